@@ -1,0 +1,24 @@
+project('verbsd', 'cpp',
+  version: '0.1.0',
+  meson_version: '>= 1.0',
+  default_options: ['cpp_std=gnu++20', 'buildtype=debugoptimized', 'warning_level=2', 'werror=true'])
+
+cpp = meson.get_compiler('cpp')
+add_project_arguments(
+  '-Wshadow', '-Wconversion', '-Wno-sign-conversion', '-Wnon-virtual-dtor',
+  # Designated initializers leave the other fields at their defaults on purpose.
+  '-Wno-missing-field-initializers',
+  '-DVERBSD_VERSION="@0@"'.format(meson.project_version()),
+  language: 'cpp')
+
+root = include_directories('.')
+threads = dependency('threads')
+abseil = []
+foreach part : ['flat_hash_map', 'flat_hash_set', 'str_format', 'strings']
+  abseil += dependency('absl_' + part, include_type: 'system')
+endforeach
+# The product uses rdma-core's types and constants, and none of its code.
+verbs_headers = dependency('libibverbs').partial_dependency(compile_args: true)
+
+# One library a folder, each linked only to those it may include.
+subdir('protocol')

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+// Where mlx5 or rxe has a counter with the same meaning, it has the same name here.
+// clang-format off
+#define VERBSD_PORT_COUNTERS(X) \
+  X(kSentPkts, "sent_pkts", "Packets sent, local ones included") \
+  X(kSentBytes, "sent_bytes", "Bytes sent, from the IP header to the ICRC") \
+  X(kRcvdPkts, "rcvd_pkts", "Well-formed packets received, local ones included") \
+  X(kRcvdBytes, "rcvd_bytes", "Bytes received, from the IP header to the ICRC") \
+  X(kLocalPkts, "local_pkts", "Packets sent that never left the daemon") \
+  X(kRetransmittedPkts, "retransmitted_pkts", "Request packets sent again") \
+  X(kRdmaSends, "rdma_sends", "SEND requests completed") \
+  X(kRdmaRecvs, "rdma_recvs", "Receives completed") \
+  X(kRxWriteRequests, "rx_write_requests", "WRITE requests served") \
+  X(kRxReadRequests, "rx_read_requests", "READ requests served") \
+  X(kRxAtomicRequests, "rx_atomic_requests", "Atomic requests served") \
+  X(kDuplicateRequest, "duplicate_request", "Request packets that had arrived before") \
+  X(kOutOfSequence, "out_of_sequence", "Request packets that arrived after a gap") \
+  X(kOutOfBuffer, "out_of_buffer", "Messages that found no receive posted") \
+  X(kPacketSeqErr, "packet_seq_err", "Sequence NAKs received") \
+  X(kImpliedNakSeqErr, "implied_nak_seq_err", "Gaps found in READ and atomic responses") \
+  X(kLocalAckTimeoutErr, "local_ack_timeout_err", "Times the ACK timer ran out") \
+  X(kRnrNakRetryErr, "rnr_nak_retry_err", "RNR NAKs received") \
+  X(kReqTransportRetriesExceeded, "req_transport_retries_exceeded", "Requests that ran out of retries") \
+  X(kReqRnrRetriesExceeded, "req_rnr_retries_exceeded", "Requests that ran out of RNR retries") \
+  X(kReqRemoteInvalidRequest, "req_remote_invalid_request", "Requests that the peer called invalid") \
+  X(kReqRemoteAccessErrors, "req_remote_access_errors", "Requests that the peer denied access") \
+  X(kReqCqeError, "req_cqe_error", "Send completions with an error, flushes included") \
+  X(kReqCqeFlushError, "req_cqe_flush_error", "Send requests flushed") \
+  X(kRespInvalidRequest, "resp_invalid_request", "Requests refused as invalid") \
+  X(kRespRemoteAccessErrors, "resp_remote_access_errors", "Requests denied access") \
+  X(kRespLocalLengthError, "resp_local_length_error", "Messages longer than their receive") \
+  X(kRespCqeError, "resp_cqe_error", "Receive completions with an error, flushes included") \
+  X(kRespCqeFlushError, "resp_cqe_flush_error", "Receives flushed") \
+  X(kRpCnpIgnored, "rp_cnp_ignored", "Congestion notifications received and ignored") \
+  X(kLinkDowned, "link_downed", "Times the port went down") \
+  X(kDropTruncated, "drop_truncated", "Dropped: shorter than its headers say") \
+  X(kDropBadIpHeader, "drop_bad_ip_header", "Dropped: IP version, options, fragment or checksum") \
+  X(kDropNotRoce, "drop_not_roce", "Dropped: not UDP to port 4791") \
+  X(kDropForeignAddress, "drop_foreign_address", "Dropped: for an address that the port lacks") \
+  X(kDropBadIcrc, "drop_bad_icrc", "Dropped: wrong ICRC") \
+  X(kDropBadVersion, "drop_bad_version", "Dropped: unknown transport header version") \
+  X(kDropBadOpcode, "drop_bad_opcode", "Dropped: unknown opcode") \
+  X(kDropBadLength, "drop_bad_length", "Dropped: a length that the opcode does not allow") \
+  X(kDropBadPkey, "drop_bad_pkey", "Dropped: not the default partition") \
+  X(kDropBadQkey, "drop_bad_qkey", "Dropped: wrong Q_Key") \
+  X(kDropUnknownQp, "drop_unknown_qp", "Dropped: no such QP on this port") \
+  X(kDropQpState, "drop_qp_state", "Dropped: the QP is not ready to receive") \
+  X(kDropWrongService, "drop_wrong_service", "Dropped: an opcode for another type of QP") \
+  X(kDropWrongPeer, "drop_wrong_peer", "Dropped: not from the QP's peer") \
+  X(kDropStaleResponse, "drop_stale_response", "Dropped: a response to nothing outstanding") \
+  X(kDropBadMad, "drop_bad_mad", "Dropped: not a connection manager message that we know") \
+  X(kDropRxRingFull, "drop_rx_ring_full", "Dropped: the link's receive ring was full") \
+  X(kDropTxFailed, "drop_tx_failed", "Dropped: the link would not take it") \
+  X(kDropNoBuffer, "drop_no_buffer", "Dropped: no packet buffer was free") \
+  X(kDropNoNeighbour, "drop_no_neighbour", "Dropped: no route, or the next hop did not answer") \
+  X(kDropQueueFull, "drop_queue_full", "Dropped: a queue between threads was full")
+
+#define VERBSD_DEVICE_COUNTERS(X) \
+  X(kRefusedCommands, "refused_commands", "Commands answered with an error") \
+  X(kBadWorkRequests, "bad_work_requests", "Malformed work requests") \
+  X(kCorruptRings, "corrupt_rings", "Rings found with an impossible index") \
+  X(kCqOverruns, "cq_overruns", "Completion queues that overflowed") \
+  X(kCompletionEvents, "completion_events", "Completion events delivered") \
+  X(kLostEvents, "lost_events", "Events dropped because their channel was full") \
+  X(kMemoryCalls, "memory_calls", "System calls made to reach application memory") \
+  X(kMemoryFaults, "memory_faults", "Accesses to application memory that failed") \
+  X(kSharedPageBytes, "shared_page_bytes", "Bytes moved through shared pages")
+// clang-format on
+
+namespace verbsd {
+
+struct CounterInfo {
+  std::string_view name;
+  std::string_view help;
+};
+
+#define VERBSD_ID(id, name, help) id,
+#define VERBSD_INFO(id, name, help) CounterInfo{name, help},
+enum class PortCounter : uint8_t { VERBSD_PORT_COUNTERS(VERBSD_ID) };
+enum class DeviceCounter : uint8_t { VERBSD_DEVICE_COUNTERS(VERBSD_ID) };
+inline constexpr std::array kPortCounterInfo{VERBSD_PORT_COUNTERS(VERBSD_INFO)};
+inline constexpr std::array kDeviceCounterInfo{VERBSD_DEVICE_COUNTERS(VERBSD_INFO)};
+#undef VERBSD_ID
+#undef VERBSD_INFO
+
+// Plain integers: each thread counts in a set of its own, and a reader adds the sets up.
+template <typename Id, const auto& Info>
+class CounterSet {
+ public:
+  void Add(Id id, uint64_t amount = 1) { values_[static_cast<size_t>(id)] += amount; }
+  uint64_t operator[](Id id) const { return values_[static_cast<size_t>(id)]; }
+
+  CounterSet& operator+=(const CounterSet& other) {
+    for (size_t i = 0; i < values_.size(); ++i) values_[i] += other.values_[i];
+    return *this;
+  }
+
+  void ForEach(auto visit) const {
+    for (size_t i = 0; i < values_.size(); ++i) visit(Info[i], values_[i]);
+  }
+
+ private:
+  std::array<uint64_t, Info.size()> values_{};
+};
+
+using PortCounters = CounterSet<PortCounter, kPortCounterInfo>;
+using DeviceCounters = CounterSet<DeviceCounter, kDeviceCounterInfo>;
+
+// Why a packet was dropped, which is also where to count it. Empty if it was not.
+using Drop = std::optional<PortCounter>;
+
+}  // namespace verbsd

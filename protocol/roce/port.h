@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "protocol/roce/path_window.h"
+#include "protocol/wire/bytes.h"
+#include "protocol/wire/packet.h"
+#include "protocol/wire/udp_ip.h"
+
+namespace verbsd::roce {
+
+// Where packets go. The port adds the IP and UDP headers and the ICRC, which depend on the link.
+// It never refuses a packet: one that it cannot send is lost, as on a wire.
+class Port {
+ public:
+  virtual ~Port() = default;
+
+  // Builds a packet in place. `fill` writes the payload, and returns false to call it off.
+  bool Send(const wire::Flow& flow, const wire::Packet& packet, size_t payload_size, auto fill) {
+    const MutableBytes space = Reserve(flow, wire::PacketSize(packet, payload_size));
+    if (!fill(wire::EmitPacket(packet, payload_size, space))) return false;
+    Commit(flow, packet.destination_qp);
+    return true;
+  }
+
+  void Send(const wire::Flow& flow, const wire::Packet& packet) {
+    Send(flow, packet, 0, [](MutableBytes) { return true; });
+  }
+
+  // The window that all of this port's QPs to that host share.
+  virtual std::shared_ptr<PathWindow> WindowTo(const wire::IpAddress& host) = 0;
+
+  // The largest payload, in bytes.
+  virtual uint32_t active_mtu() const = 0;
+
+ protected:
+  // Room for a UDP payload. It replaces any that was reserved and not committed.
+  virtual MutableBytes Reserve(const wire::Flow& flow, size_t size) = 0;
+  virtual void Commit(const wire::Flow& flow, uint32_t destination_qp) = 0;
+};
+
+}  // namespace verbsd::roce

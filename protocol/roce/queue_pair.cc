@@ -1,0 +1,59 @@
+#include "protocol/roce/queue_pair.h"
+
+#include <absl/strings/str_cat.h>
+
+#include "protocol/roce/rc_qp.h"
+#include "protocol/roce/uc_qp.h"
+#include "protocol/roce/ud_qp.h"
+
+namespace verbsd::roce {
+
+std::unique_ptr<QueuePair> QueuePair::Create(const verbs::QpParts& parts, Port& port) {
+  if (parts.type == IBV_QPT_UD) return std::make_unique<UdQp>(parts, port);
+  if (parts.type == IBV_QPT_UC) return std::make_unique<UcQp>(parts, port);
+  return std::make_unique<RcQp>(parts, port);
+}
+
+std::string QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) {
+  std::string refusal = verbs::CheckModification(type(), state(), changes, mask);
+  if (!refusal.empty()) return refusal;
+  if ((mask & IBV_QP_PATH_MTU) && verbs::MtuBytes(changes.path_mtu) > port_.active_mtu()) {
+    return absl::StrCat("a path MTU of ", verbs::MtuBytes(changes.path_mtu),
+                        " is above the port's active MTU of ", port_.active_mtu(),
+                        ": ask for less, or raise the interface's MTU");
+  }
+  constexpr unsigned kChangeableWhileDraining = IBV_QP_STATE | IBV_QP_CUR_STATE;
+  if (attributes().sq_draining && (mask & ~kChangeableWhileDraining)) {
+    return "the send queue is still draining";
+  }
+
+  Apply(changes, mask);
+  if (mask & IBV_QP_AV) {
+    path_ = path;
+    path_.source_port = wire::EntropyPort(path.flow_label, number(), attributes().dest_qp_num);
+    established_ = false;
+  }
+  OnModified(mask);
+  return {};
+}
+
+void QueuePair::Receive(Time now, const wire::Datagram& datagram, const wire::Packet& packet) {
+  if (const Drop drop = Admit(datagram.flow, packet)) return Count(*drop);
+  if (state() == IBV_QPS_RTR && type() != IBV_QPT_UD && !std::exchange(established_, true)) {
+    owner().OnEvent(IBV_EVENT_COMM_EST);
+  }
+  OnPacket(now, datagram, packet);
+}
+
+Drop QueuePair::Admit(const wire::Flow& from, const wire::Packet& packet) const {
+  if (packet.service == wire::Service::kCnp) return PortCounter::kRpCnpIgnored;
+  if (packet.service != service_) return PortCounter::kDropWrongService;
+  if (state() < IBV_QPS_RTR || state() == IBV_QPS_ERR) return PortCounter::kDropQpState;
+  if (type() != IBV_QPT_UD &&
+      (from.source != path_.destination || from.destination != path_.source)) {
+    return PortCounter::kDropWrongPeer;
+  }
+  return {};
+}
+
+}  // namespace verbsd::roce

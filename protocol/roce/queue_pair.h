@@ -1,0 +1,63 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "protocol/roce/port.h"
+#include "protocol/roce/time_wait.h"
+#include "protocol/verbs/qp_attributes.h"
+#include "protocol/verbs/queue_pair.h"
+#include "protocol/wire/packet.h"
+#include "protocol/wire/udp_ip.h"
+
+namespace verbsd::roce {
+
+// A QP of any type on RoCEv2.
+class QueuePair : public verbs::QueuePair {
+ public:
+  static std::unique_ptr<QueuePair> Create(const verbs::QpParts& parts, Port& port);
+
+  // ibv_modify_qp. `path` is the address vector with its source GID looked up, if the mask has one.
+  // Returns why it refused, or nothing.
+  std::string Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path);
+
+  // Takes a packet whose ICRC is good. Its payload may not be in memory until Settle, which must
+  // follow a run of packets before anything else uses this QP or its address space.
+  void Receive(Time now, const wire::Datagram& datagram, const wire::Packet& packet);
+  virtual void Settle() {}
+
+  // What is worth remembering after the QP is destroyed.
+  virtual std::optional<TimeWait::Entry> remains() const { return std::nullopt; }
+
+  // For the parts of a connected QP.
+  Port& port() const { return port_; }
+  const wire::Flow& path() const { return path_; }
+  uint32_t mtu() const { return verbs::MtuBytes(attributes().path_mtu); }
+  // The packets that a message takes: an empty one takes one.
+  uint32_t PacketsFor(uint32_t length) const { return length == 0 ? 1 : (length - 1) / mtu() + 1; }
+  wire::Packet NewPacket(wire::Opcode opcode, wire::Psn psn) const {
+    return {.service = service_,
+            .opcode = opcode,
+            .destination_qp = attributes().dest_qp_num,
+            .psn = wire::WirePsn(psn)};
+  }
+
+ protected:
+  QueuePair(const verbs::QpParts& parts, Port& port, wire::Service service)
+      : verbs::QueuePair(parts), port_(port), service_(service) {}
+
+  // Called once the attributes in `mask` have changed.
+  virtual void OnModified(unsigned mask) = 0;
+  virtual void OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet& packet) = 0;
+
+ private:
+  Drop Admit(const wire::Flow& from, const wire::Packet& packet) const;
+
+  Port& port_;
+  wire::Service service_;
+  wire::Flow path_;
+  bool established_ = false;
+};
+
+}  // namespace verbsd::roce

@@ -1,0 +1,111 @@
+#include "protocol/roce/reassembler.h"
+
+namespace verbsd::roce {
+namespace {
+
+// A write to memory is tagged with its packet's PSN, and this bit if it went to a receive.
+constexpr uint32_t kInReceive = 1U << 24;
+
+RequestFault BadReceive(uint32_t psn) {
+  return {wire::NakCode::kRemoteOperationalError, psn, IBV_WC_LOC_PROT_ERR, verbs::kBadScatterList};
+}
+
+}  // namespace
+
+void RequestFault::CountIn(QueuePair& qp) const {
+  if (code == wire::NakCode::kInvalidRequest) qp.Count(PortCounter::kRespInvalidRequest);
+  if (code == wire::NakCode::kRemoteAccessError) qp.Count(PortCounter::kRespRemoteAccessErrors);
+}
+
+bool Reassembler::IsReadyFor(const wire::Packet& packet) {
+  if (!packet.is(wire::kSend | wire::kHasImmediate) || qp_.ClaimReceive()) return true;
+  qp_.Count(PortCounter::kOutOfBuffer);
+  return false;
+}
+
+std::optional<RequestFault> Reassembler::Place(const wire::Packet& packet) {
+  if (auto fault = CheckSequence(packet)) return fault;
+  if (packet.is(wire::kFirst)) {
+    kind_ = packet.is(wire::kSend) ? wire::kSend : wire::kWrite;
+    offset_ = 0;
+    target_ = packet.reth;
+  }
+  unflushed_ = true;
+  if (auto fault = kind_ == wire::kSend ? PlaceSend(packet) : PlaceWrite(packet)) return fault;
+  offset_ += static_cast<uint32_t>(packet.payload.size());
+
+  if (!packet.is(wire::kLast)) return std::nullopt;
+  if (kind_ == wire::kWrite) qp_.Count(PortCounter::kRxWriteRequests);
+  kind_ = 0;
+  return packet.is(wire::kSend | wire::kHasImmediate) ? Deliver(packet) : std::nullopt;
+}
+
+std::optional<RequestFault> Reassembler::CheckSequence(const wire::Packet& packet) const {
+  if (packet.is(wire::kFirst) ? in_message() : !packet.is(kind_)) {
+    return RequestFault::Invalid(packet.psn, "the peer's opcodes are out of sequence");
+  }
+  const size_t size = packet.payload.size();
+  if (size > qp_.mtu() || (!packet.is(wire::kLast) && size != qp_.mtu())) {
+    return RequestFault::Invalid(packet.psn, "the peer uses another path MTU");
+  }
+  return std::nullopt;
+}
+
+std::optional<RequestFault> Reassembler::PlaceSend(const wire::Packet& packet) {
+  const ibv_wc_status status =
+      offset_ + packet.payload.size() > verbs::kMaxMessageSize
+          ? IBV_WC_LOC_LEN_ERR
+          : qp_.PlaceInReceive(offset_, packet.payload, packet.psn | kInReceive);
+  if (status == IBV_WC_SUCCESS) return std::nullopt;
+  if (status != IBV_WC_LOC_LEN_ERR) return BadReceive(packet.psn);
+  return RequestFault{wire::NakCode::kInvalidRequest, packet.psn, status, verbs::kShortReceive};
+}
+
+std::optional<RequestFault> Reassembler::PlaceWrite(const wire::Packet& packet) {
+  if (!(qp_.attributes().qp_access_flags & IBV_ACCESS_REMOTE_WRITE)) {
+    return RequestFault::Invalid(packet.psn, "the QP's access flags do not allow remote writes");
+  }
+  const uint32_t left = target_.dma_length - offset_;
+  const bool last = packet.is(wire::kLast);
+  if (left > verbs::kMaxMessageSize ||
+      (last ? packet.payload.size() != left : packet.payload.size() >= left)) {
+    return RequestFault::Invalid(packet.psn, "a WRITE is not as long as its first packet said");
+  }
+  if (left == 0) return std::nullopt;  // An empty WRITE needs no key (C9-88).
+
+  // All that is left must be allowed, so that a WRITE which overruns its region changes nothing.
+  const auto to = qp_.domain().keys.Remote(qp_.accessor(), target_.rkey,
+                                           target_.virtual_address + offset_, left,
+                                           IBV_ACCESS_REMOTE_WRITE);
+  if (!to) return RequestFault::BadKey(packet.psn);
+  qp_.domain().memory.Write(*to, packet.payload, packet.psn, last);
+  return std::nullopt;
+}
+
+std::optional<RequestFault> Reassembler::Deliver(const wire::Packet& packet) {
+  if (auto fault = Flush()) return fault;
+  ibv_wc completion{.opcode = packet.is(wire::kSend) ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
+                    .byte_len = offset_,
+                    .src_qp = qp_.attributes().dest_qp_num};
+  if (packet.is(wire::kHasImmediate)) {
+    completion.wc_flags = IBV_WC_WITH_IMM;
+    completion.imm_data = packet.immediate;
+  } else if (packet.is(wire::kHasIeth)) {
+    if (const char* why = qp_.domain().keys.Invalidate(qp_.accessor(), packet.invalidate_rkey)) {
+      return RequestFault::Denied(packet.psn, why);
+    }
+    completion.wc_flags = IBV_WC_WITH_INV;
+    completion.invalidated_rkey = packet.invalidate_rkey;
+  }
+  qp_.CompleteReceive(completion, packet.solicited);
+  return std::nullopt;
+}
+
+std::optional<RequestFault> Reassembler::Flush() {
+  if (!std::exchange(unflushed_, false)) return std::nullopt;
+  const std::optional<uint32_t> tag = qp_.domain().memory.Flush();
+  if (!tag) return std::nullopt;
+  return (*tag & kInReceive) ? BadReceive(*tag & wire::kPsnMask) : RequestFault::Unmapped(*tag);
+}
+
+}  // namespace verbsd::roce

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "protocol/roce/queue_pair.h"
+#include "protocol/wire/packet.h"
+
+namespace verbsd::roce {
+
+// Why a request cannot be carried out.
+struct RequestFault {
+  wire::NakCode code;
+  uint32_t psn;                  // The first packet that was not placed.
+  ibv_wc_status receive_status;  // For a receive that the message was using.
+  const char* why;
+
+  static RequestFault Invalid(uint32_t psn, const char* why) {
+    return {wire::NakCode::kInvalidRequest, psn, IBV_WC_REM_INV_REQ_ERR, why};
+  }
+  static RequestFault Denied(uint32_t psn, const char* why) {
+    return {wire::NakCode::kRemoteAccessError, psn, IBV_WC_LOC_ACCESS_ERR, why};
+  }
+  static RequestFault BadKey(uint32_t psn) {
+    return Denied(psn, "the peer's rkey does not allow that access to that range");
+  }
+  static RequestFault Unmapped(uint32_t psn) {
+    return Denied(psn, "the memory behind a region is no longer mapped");
+  }
+
+  void CountIn(QueuePair& qp) const;
+};
+
+// Places the packets of SENDs and WRITEs, given in order, and completes their receives. RC and UC
+// differ only in what they do about a fault.
+class Reassembler {
+ public:
+  explicit Reassembler(QueuePair& qp) : qp_(qp) {}
+
+  bool in_message() const { return kind_ != 0; }
+
+  // False if the packet needs a receive and none is posted.
+  bool IsReadyFor(const wire::Packet& packet);
+  [[nodiscard]] std::optional<RequestFault> Place(const wire::Packet& packet);
+  // Makes sure that all it was given is in memory.
+  [[nodiscard]] std::optional<RequestFault> Flush();
+  void AbandonMessage() { kind_ = 0; }
+
+ private:
+  std::optional<RequestFault> CheckSequence(const wire::Packet& packet) const;
+  std::optional<RequestFault> PlaceSend(const wire::Packet& packet);
+  std::optional<RequestFault> PlaceWrite(const wire::Packet& packet);
+  std::optional<RequestFault> Deliver(const wire::Packet& packet);
+
+  QueuePair& qp_;
+  unsigned kind_ = 0;  // kSend or kWrite while in a message.
+  uint32_t offset_ = 0;
+  wire::Reth target_;
+  bool unflushed_ = false;
+};
+
+}  // namespace verbsd::roce

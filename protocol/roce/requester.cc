@@ -1,0 +1,328 @@
+#include "protocol/roce/requester.h"
+
+#include <algorithm>
+
+#include "protocol/roce/segmenter.h"
+
+namespace verbsd::roce {
+namespace {
+
+using verbs::Operation;
+using wire::NakCode;
+using wire::Opcode;
+
+constexpr uint8_t kRetryForever = 7;
+
+// Packets unanswered for this long have left the peer's ring, and must not hold up other QPs.
+constexpr Duration kStallTime = std::chrono::milliseconds(20);
+
+}  // namespace
+
+uint64_t Requester::Work::ReadsBefore(wire::Psn psn) const {
+  if (!request.awaits_response()) return reads_before;
+  return reads_before + static_cast<uint64_t>(psn - first) / kReadChunk;
+}
+
+void Requester::Start(wire::Psn first_psn) {
+  works_.set_capacity(std::min(qp_.send_queue_depth(), kWindow));
+  unacked_ = next_ = unsent_ = unassigned_ = first_psn;
+  retries_ = rnr_retries_ = 0;
+}
+
+void Requester::JoinPath() {
+  share_.emplace(qp_.port().WindowTo(qp_.path().destination), qp_.owner());
+}
+
+void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
+  if (std::exchange(unflushed_, false)) (void)qp_.domain().memory.Flush();
+  for (const Work& work : works_) flush(work.request);
+  works_.clear();
+  cursor_ = 0;
+  unacked_ = unsent_ = unassigned_ = next_;
+  rnr_until_ = kNever;
+  went_back_ = stalled_ = false;
+  share_.reset();
+}
+
+// Sending.
+
+uint32_t Requester::Transmit(Time now, uint32_t budget) {
+  now_ = now;
+  if (in_flight() == 0) last_progress_ = now;
+  uint32_t sent = 0;
+  while (sent < budget && rnr_until_ == kNever && !stalled_) {
+    Work* work = NextWork();
+    const uint32_t count = work != nullptr ? Issue(*work, budget - sent) : 0;
+    Retire();
+    if (count == 0) break;
+    sent += count;
+  }
+  if (share_) share_->EndTurn();
+  return sent;
+}
+
+Requester::Work* Requester::NextWork() {
+  if (cursor_ < works_.size()) return &works_[cursor_];
+  Work work{.first = unassigned_, .end = unassigned_, .reads_before = reads_assigned_};
+  if (works_.full() || !qp_.FetchSend(work.request)) return nullptr;
+
+  const verbs::SendRequest& request = work.request;
+  const bool segmented =
+      request.is_send() || request.is_write() || request.operation == Operation::kRead;
+  const uint32_t packets = segmented ? qp_.PacketsFor(request.length) : !request.is_local();
+  if (request.awaits_response()) reads_assigned_ += (packets + kReadChunk - 1) / kReadChunk;
+  unassigned_ = work.end = work.first + packets;
+  works_.push_back(work);
+  return &works_.back();
+}
+
+// Moves a request on, as far as it may go. Returns the budget that it used: none if it must wait.
+uint32_t Requester::Issue(Work& work, uint32_t budget) {
+  verbs::SendRequest& request = work.request;
+  if (request.status != IBV_WC_SUCCESS) return 0;
+  const uint64_t reads = work.ReadsBefore(next_) - works_.front().ReadsBefore(unacked_);
+  if ((request.flags & IBV_SEND_FENCE) && next_ == work.first && reads > 0) return 0;
+
+  if (request.is_local()) {
+    if (!std::exchange(work.executed, true)) qp_.ExecuteLocal(request);
+    if (request.status == IBV_WC_SUCCESS) ++cursor_;
+    return 1;
+  }
+  const unsigned read_limit = std::max<unsigned>(qp_.attributes().max_rd_atomic, 1);
+  if (request.awaits_response() && reads >= read_limit) return 0;
+  if (in_flight() >= kWindow) return 0;
+  const uint32_t room = std::min({budget, kWindow - in_flight(), share_->Request()});
+  if (room == 0) return 0;
+
+  const bool again = next_ < unsent_;
+  uint32_t sent = 1;
+  if (request.awaits_response()) {
+    next_ += SendReadOrAtomic(work);
+  } else {
+    sent = SendSegments(qp_, request, static_cast<uint32_t>(next_ - work.first),
+                        std::min(room, static_cast<uint32_t>(work.end - next_)), next_);
+    next_ += sent;
+  }
+  if (again) qp_.Count(PortCounter::kRetransmittedPkts, sent);
+  unsent_ = std::max(unsent_, next_);
+  if (next_ == work.end) ++cursor_;
+  UpdateShare();
+  return sent;
+}
+
+// Returns the PSNs that the response will take.
+uint32_t Requester::SendReadOrAtomic(Work& work) {
+  verbs::SendRequest& request = work.request;
+  const verbs::RemoteAccess& remote = request.remote;
+  wire::Packet packet = qp_.NewPacket(Opcode::kReadRequest, next_);
+  packet.ack_request = true;
+  packet.reth = {remote.address, remote.rkey, request.length};
+  uint32_t responses = 1;
+  uint32_t payload_size = 0;
+
+  switch (request.operation) {
+    case Operation::kCompareSwap:
+      packet.opcode = Opcode::kCompareSwap;
+      packet.atomic = {remote.address, remote.rkey, remote.swap, remote.compare_or_add};
+      break;
+    case Operation::kFetchAdd:
+      packet.opcode = Opcode::kFetchAdd;
+      packet.atomic = {remote.address, remote.rkey, remote.compare_or_add, 0};
+      break;
+    case Operation::kFlush:
+      packet.opcode = Opcode::kFlush;
+      packet.feth.level_and_type =
+          static_cast<uint8_t>((remote.flush_level & 3) << 4 | (remote.flush_type & 0xf));
+      break;
+    case Operation::kAtomicWrite:
+      packet.opcode = Opcode::kAtomicWrite;
+      payload_size = request.length;
+      break;
+    default: {
+      // Chunks end at fixed places: a repeated request must lie within the one it repeats.
+      const auto index = static_cast<uint32_t>(next_ - work.first);
+      const uint32_t offset = index * qp_.mtu();
+      responses = std::min(kReadChunk - index % kReadChunk, static_cast<uint32_t>(work.end - next_));
+      packet.reth.virtual_address = remote.address + offset;
+      packet.reth.dma_length = std::min(responses * qp_.mtu(), request.length - offset);
+    }
+  }
+
+  verbs::Gather data(qp_.domain(), request, 0, payload_size);
+  if (qp_.port().Send(qp_.path(), packet, payload_size, [&](auto out) { return data.CopyTo(out); })) {
+    return responses;
+  }
+  qp_.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
+  return 0;
+}
+
+// Responses.
+
+void Requester::OnResponse(Time now, const wire::Packet& packet) {
+  now_ = now;
+  const wire::Psn psn = wire::RestorePsn(packet.psn, unacked_);
+  if (psn < unacked_ || psn >= unsent_) return qp_.Count(PortCounter::kDropStaleResponse);
+  qp_.owner().Wake();
+  if (packet.opcode == Opcode::kAcknowledge) return OnAcknowledge(psn, packet.aeth);
+  if (AcknowledgeBefore(psn)) OnData(packet);
+}
+
+void Requester::OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth) {
+  using enum wire::Aeth::Kind;
+  if (aeth.kind() == kReserved) return qp_.Count(PortCounter::kDropBadOpcode);
+  // A NAK acknowledges the packets before the one it names.
+  if (!AcknowledgeBefore(aeth.kind() == kAck ? psn + 1 : psn) || aeth.kind() == kAck) return;
+  if (aeth.kind() == kRnrNak) return OnRnrNak(aeth);
+
+  switch (aeth.nak_code()) {
+    case NakCode::kSequenceError:
+      qp_.Count(PortCounter::kPacketSeqErr);
+      if (!went_back_) Retry();
+      return;
+    case NakCode::kInvalidRequest:
+      qp_.Count(PortCounter::kReqRemoteInvalidRequest);
+      return FailOldest(IBV_WC_REM_INV_REQ_ERR,
+                        "the peer's receive is too short, its QP's access flags or "
+                        "max_dest_rd_atomic forbid the request, or its path MTU differs");
+    case NakCode::kRemoteAccessError:
+      qp_.Count(PortCounter::kReqRemoteAccessErrors);
+      return FailOldest(IBV_WC_REM_ACCESS_ERR, "the rkey does not allow that access to that range");
+    case NakCode::kRemoteOperationalError:
+      return FailOldest(IBV_WC_REM_OP_ERR, "the peer could not use the receive it had posted");
+  }
+  FailOldest(IBV_WC_BAD_RESP_ERR, "the peer sent a NAK with a reserved code");
+}
+
+void Requester::OnRnrNak(const wire::Aeth& aeth) {
+  qp_.Count(PortCounter::kRnrNakRetryErr);
+  if (rnr_until_ != kNever) return;
+  const uint8_t limit = qp_.attributes().rnr_retry;
+  if (limit != kRetryForever && rnr_retries_++ >= limit) {
+    qp_.Count(PortCounter::kReqRnrRetriesExceeded);
+    return FailOldest(IBV_WC_RNR_RETRY_EXC_ERR, "the peer has no receive posted");
+  }
+  retries_ = 0;
+  rnr_until_ = now_ + aeth.rnr_wait();
+  GoBack();
+}
+
+// Takes the response whose PSN is `unacked_`. First, middle and last are not checked: they depend
+// on which of our attempts it answers.
+void Requester::OnData(const wire::Packet& packet) {
+  const Work& work = works_.front();
+  const verbs::SendRequest& request = work.request;
+  const bool atomic = packet.opcode == Opcode::kAtomicAcknowledge;
+  const uint32_t offset = static_cast<uint32_t>(unacked_ - work.first) * qp_.mtu();
+  const uint32_t size =
+      request.operation == Operation::kRead ? std::min(qp_.mtu(), request.length - offset) : 0;
+  if (!request.awaits_response() || atomic != request.is_atomic() ||
+      packet.payload.size() != size) {
+    return FailOldest(IBV_WC_BAD_RESP_ERR,
+                      "a response does not fit its request: the peer's path MTU may differ");
+  }
+
+  const uint64_t value = packet.original_value;
+  unflushed_ = true;
+  const ibv_wc_status status = verbs::Scatter(qp_.domain(), request.sges, offset,
+                                              atomic ? AsBytes(value) : packet.payload, 0);
+  if (status != IBV_WC_SUCCESS) return FailOldest(status, verbs::kBadScatterList);
+  if (unacked_ + 1 == work.end) Settle();
+  if (!idle()) Advance(unacked_ + 1);
+}
+
+// Only the oldest request can have data that is not in memory, since completing it flushes.
+void Requester::Settle() {
+  if (std::exchange(unflushed_, false) && qp_.domain().memory.Flush()) {
+    FailOldest(IBV_WC_LOC_PROT_ERR, verbs::kBadScatterList);
+  }
+}
+
+// False if that would skip a response that never came, which implies a NAK, or the QP has failed.
+bool Requester::AcknowledgeBefore(wire::Psn psn) {
+  while (!idle() && unacked_ < psn) {
+    const Work& oldest = works_.front();
+    if (oldest.request.awaits_response()) {
+      if (!went_back_) {
+        qp_.Count(PortCounter::kImpliedNakSeqErr);
+        Retry();
+      }
+      return false;
+    }
+    Advance(std::min(psn, oldest.end));
+  }
+  return !idle();
+}
+
+void Requester::Advance(wire::Psn psn) {
+  unacked_ = psn;
+  next_ = std::max(next_, psn);
+  last_progress_ = now_;
+  rnr_until_ = kNever;
+  retries_ = rnr_retries_ = 0;
+  went_back_ = stalled_ = false;
+  UpdateShare();
+  Retire();
+}
+
+// Completes, in order, the requests that are over.
+void Requester::Retire() {
+  while (!idle()) {
+    const Work& oldest = works_.front();
+    const bool done = oldest.request.is_local() ? oldest.executed : oldest.end <= unacked_;
+    if (!done && oldest.request.status == IBV_WC_SUCCESS) return;
+    const verbs::SendRequest request = oldest.request;
+    works_.pop_front();
+    if (cursor_ > 0) --cursor_;
+    qp_.CompleteSend(request);
+  }
+}
+
+// Recovery.
+
+void Requester::Retry() {
+  if (retries_++ < qp_.attributes().retry_cnt) return GoBack();
+  qp_.Count(PortCounter::kReqTransportRetriesExceeded);
+  FailOldest(IBV_WC_RETRY_EXC_ERR,
+             "the peer does not answer: it is gone or unreachable, its QP is not ready, "
+             "or the two ends disagree on GID, QP number or PSN");
+}
+
+void Requester::GoBack() {
+  next_ = unacked_;
+  cursor_ = 0;
+  went_back_ = true;
+  stalled_ = false;
+  UpdateShare();
+  qp_.owner().Wake();
+}
+
+void Requester::FailOldest(ibv_wc_status status, const char* why) {
+  if (std::exchange(unflushed_, false)) (void)qp_.domain().memory.Flush();
+  qp_.Reject(works_.front().request, status, why);
+  Retire();
+}
+
+void Requester::UpdateShare() { share_->Hold(stalled_ ? 0 : in_flight()); }
+
+Time Requester::deadline() const {
+  if (in_flight() == 0) return rnr_until_;
+  const uint8_t timeout = qp_.attributes().timeout;
+  const Time expiry =
+      timeout == 0 ? kNever : last_progress_ + IbTimeout(std::max(timeout, kMinTimeout));
+  return stalled_ ? expiry : std::min(expiry, last_progress_ + kStallTime);
+}
+
+void Requester::OnTimer(Time now) {
+  if (now < deadline()) return;
+  if (rnr_until_ != kNever) {
+    rnr_until_ = kNever;
+    return qp_.owner().Wake();
+  }
+  stalled_ = true;
+  UpdateShare();
+  if (now < deadline()) return;
+  qp_.Count(PortCounter::kLocalAckTimeoutErr);
+  Retry();
+}
+
+}  // namespace verbsd::roce

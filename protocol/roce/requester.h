@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include <absl/functional/function_ref.h>
+#include <boost/circular_buffer.hpp>
+
+#include "protocol/roce/path_window.h"
+#include "protocol/roce/queue_pair.h"
+#include "protocol/wire/psn.h"
+
+namespace verbsd::roce {
+
+// The half of an RC QP that sends its requests, and goes back to the first that was not
+// acknowledged when something is lost (IBTA 9.7.6).
+class Requester {
+ public:
+  // The most packets, or READ responses, that one QP has in flight.
+  static constexpr uint32_t kWindow = 256;
+  // Nothing paces the responses to a READ, so a long one is asked for this many packets at a time.
+  static constexpr uint32_t kReadChunk = 64;
+  // The shortest ACK timeout (17 ms). A peer made of software can be off its core for nearly that.
+  static constexpr uint8_t kMinTimeout = 12;
+
+  explicit Requester(QueuePair& qp) : qp_(qp) {}
+
+  void Start(wire::Psn first_psn);
+  // Takes up a new path.
+  void JoinPath();
+  void Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush);
+
+  uint32_t Transmit(Time now, uint32_t budget);
+  void OnResponse(Time now, const wire::Packet& packet);
+  // Ends a run of responses: places their data.
+  void Settle();
+
+  Time deadline() const;
+  void OnTimer(Time now);
+
+  bool idle() const { return works_.empty(); }
+  wire::Psn next_psn() const { return next_; }
+
+ private:
+  // A request in progress, and the PSNs that are its own.
+  struct Work {
+    verbs::SendRequest request;
+    wire::Psn first = 0;
+    wire::Psn end = 0;
+    uint64_t reads_before = 0;  // Counts READ chunks and atomics.
+    bool executed = false;      // A local operation happens once, however often we go back.
+
+    uint64_t ReadsBefore(wire::Psn psn) const;
+  };
+
+  Work* NextWork();
+  uint32_t Issue(Work& work, uint32_t budget);
+  uint32_t SendReadOrAtomic(Work& work);
+
+  void OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth);
+  void OnRnrNak(const wire::Aeth& aeth);
+  void OnData(const wire::Packet& packet);
+  bool AcknowledgeBefore(wire::Psn psn);
+  void Advance(wire::Psn psn);
+  void Retire();
+  void Retry();
+  void GoBack();
+  void FailOldest(ibv_wc_status status, const char* why);
+  void UpdateShare();
+
+  uint32_t in_flight() const { return static_cast<uint32_t>(next_ - unacked_); }
+
+  QueuePair& qp_;
+  boost::circular_buffer<Work> works_;
+  size_t cursor_ = 0;  // The work that `next_` is in.
+
+  // unacked_ <= next_ <= unsent_ <= unassigned_
+  wire::Psn unacked_ = 0;
+  wire::Psn next_ = 0;
+  wire::Psn unsent_ = 0;
+  wire::Psn unassigned_ = 0;
+  uint64_t reads_assigned_ = 0;
+
+  Time now_{};
+  Time last_progress_{};
+  Time rnr_until_ = kNever;
+  uint8_t retries_ = 0;
+  uint8_t rnr_retries_ = 0;
+  bool went_back_ = false;  // To `unacked_`: more news of that gap is old news.
+  bool stalled_ = false;    // Has given its share of the path's window back.
+  bool unflushed_ = false;
+  std::optional<PathWindow::Share> share_;
+};
+
+}  // namespace verbsd::roce

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include <boost/circular_buffer.hpp>
+
+#include "protocol/roce/queue_pair.h"
+#include "protocol/roce/reassembler.h"
+#include "protocol/wire/psn.h"
+
+namespace verbsd::roce {
+
+// The half of an RC QP that carries out the peer's requests (IBTA 9.7.4 and 9.7.5).
+class Responder {
+ public:
+  explicit Responder(QueuePair& qp) : qp_(qp), reassembler_(qp) {}
+
+  void Start(wire::Psn first_psn);
+  // Takes up a new max_dest_rd_atomic.
+  void Resize();
+  void Stop();
+
+  void OnRequest(const wire::Packet& packet);
+  // Places the data of the requests so far.
+  void Flush();
+  // Ends a run of requests: flushes, and acknowledges them all at once.
+  void Settle();
+  uint32_t Transmit(uint32_t budget);
+
+  wire::Psn expected_psn() const { return expected_; }
+  // The ACK that covers all it has carried out, if that is anything.
+  std::optional<wire::Packet> LastAck() const;
+
+ private:
+  // A READ or atomic, kept so that its response can be sent, and sent again.
+  struct Resource {
+    wire::Psn first = 0;
+    wire::Psn end = 0;
+    uint32_t msn = 0;
+    std::optional<uint64_t> original_value;  // An atomic's result.
+    bool answered = false;                   // The requester could have all of it.
+
+    // The response being sent: a duplicate request can ask for the end alone.
+    bool pending = true;
+    wire::Psn start = 0;
+    wire::Reth source;
+    uint32_t sent = 0;
+  };
+
+  void OnDuplicate(wire::Psn psn, const wire::Packet& packet);
+  void OnSegment(const wire::Packet& packet);
+  std::optional<RequestFault> Execute(const wire::Packet& packet);
+  std::optional<RequestFault> Read(const wire::Packet& packet, Resource& resource);
+  std::optional<RequestFault> Atomic(const wire::Packet& packet, Resource& resource);
+  std::optional<RequestFault> AtomicWrite(const wire::Packet& packet);
+  std::optional<RequestFault> CheckFlush(const wire::Packet& packet) const;
+  std::optional<RequestFault> Authorize(const wire::Packet& packet, unsigned access,
+                                        const wire::Reth& range, verbs::Location& out) const;
+  void Refuse(RequestFault fault);
+
+  uint32_t Respond(Resource& resource, uint32_t budget);
+  wire::Packet Acknowledgement(uint8_t syndrome) const;
+  void SendAcknowledgement();
+
+  QueuePair& qp_;
+  Reassembler reassembler_;
+  wire::Psn expected_ = 0;
+  uint32_t msn_ = 0;
+  boost::circular_buffer<Resource> resources_;
+  bool responding_ = false;              // Some resource may be pending.
+  std::optional<uint8_t> syndrome_due_;  // Goes out after the responses, which it must not pass.
+  bool awaiting_retry_ = false;          // A NAK has asked for `expected_`, and one is enough.
+  std::optional<RequestFault> fault_;    // Fails the QP once its NAK has gone.
+};
+
+}  // namespace verbsd::roce

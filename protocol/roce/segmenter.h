@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/roce/queue_pair.h"
+#include "protocol/verbs/work_request.h"
+#include "protocol/wire/psn.h"
+
+namespace verbsd::roce {
+
+// Sends `count` packets of a SEND or WRITE on a connected QP, from its packet number `index`, which
+// gets `psn`. Returns how many it sent: fewer if the data was out of reach, which fails the request.
+uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index, uint32_t count,
+                      wire::Psn psn);
+
+}  // namespace verbsd::roce

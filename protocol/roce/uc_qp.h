@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "protocol/roce/queue_pair.h"
+#include "protocol/roce/reassembler.h"
+
+namespace verbsd::roce {
+
+// Unreliable connection: SENDs and WRITEs of any size, and a message that loses a packet is lost
+// (IBTA 9.8.2).
+class UcQp final : public QueuePair {
+ public:
+  UcQp(const verbs::QpParts& parts, Port& port) : QueuePair(parts, port, wire::Service::kUc) {}
+
+  void Settle() override;
+
+ private:
+  void OnModified(unsigned mask) override;
+  void OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet& packet) override;
+  uint32_t SendPackets(Time now, uint32_t budget) override;
+  void Abandon() override;
+  bool has_sends_in_progress() const override { return sending_.has_value(); }
+
+  void OnFault(const RequestFault& fault);
+
+  std::optional<verbs::SendRequest> sending_;
+  uint32_t segments_sent_ = 0;
+  wire::Psn next_ = 0;
+  wire::Psn expected_ = 0;
+  Reassembler reassembler_{*this};
+};
+
+}  // namespace verbsd::roce

@@ -1,0 +1,79 @@
+#include "protocol/roce/ud_qp.h"
+
+#include <algorithm>
+#include <array>
+
+namespace verbsd::roce {
+namespace {
+
+// In a work request, a Q_Key with this bit stands for the QP's own (C10-15).
+constexpr uint32_t kUseOwnQkey = 1U << 31;
+
+}  // namespace
+
+void UdQp::OnModified(unsigned mask) {
+  if (mask & IBV_QP_SQ_PSN) next_ = attributes().sq_psn;
+}
+
+uint32_t UdQp::SendPackets(Time /*now*/, uint32_t budget) {
+  uint32_t used = 0;
+  for (verbs::SendRequest request; used < budget && FetchSend(request); ++used) {
+    if (request.status == IBV_WC_SUCCESS) Send(request);
+    CompleteSend(request);
+  }
+  return used;
+}
+
+void UdQp::Send(verbs::SendRequest& request) {
+  const verbs::DatagramTarget& target = request.datagram;
+  if (target.flow == nullptr) {
+    return Reject(request, IBV_WC_LOC_QP_OP_ERR, "the address handle's source GID is gone");
+  }
+  if (request.length > port().active_mtu()) {
+    return Reject(request, IBV_WC_LOC_LEN_ERR, "a datagram is longer than the port's active MTU");
+  }
+  wire::Flow flow = *target.flow;
+  flow.source_port = wire::EntropyPort(flow.flow_label, number(), target.qp);
+
+  const bool immediate = request.operation == verbs::Operation::kSendWithImmediate;
+  wire::Packet packet =
+      NewPacket(immediate ? wire::Opcode::kSendOnlyWithImmediate : wire::Opcode::kSendOnly, next_++);
+  packet.destination_qp = target.qp & wire::kMulticastQp;
+  packet.solicited = (request.flags & IBV_SEND_SOLICITED) != 0;
+  packet.deth = {.qkey = (target.qkey & kUseOwnQkey) ? attributes().qkey : target.qkey,
+                 .source_qp = number()};
+  packet.immediate = request.immediate_or_key;
+  verbs::Gather data(domain(), request, 0, request.length);
+  if (!port().Send(flow, packet, request.length, [&](auto out) { return data.CopyTo(out); })) {
+    Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
+  }
+}
+
+void UdQp::OnPacket(Time /*now*/, const wire::Datagram& datagram, const wire::Packet& packet) {
+  if (packet.deth.qkey != attributes().qkey) return Count(PortCounter::kDropBadQkey);
+  if (!ClaimReceive()) return Count(PortCounter::kOutOfBuffer);
+
+  // The IP header stands in for the GRH. An IPv4 header takes its last 20 bytes (A17.4.5.2).
+  std::array<uint8_t, sizeof(ibv_grh)> grh{};
+  std::ranges::copy_backward(datagram.ip_header, grh.end());
+  ibv_wc_status status = PlaceInReceive(0, grh, 0);
+  if (status == IBV_WC_SUCCESS) status = PlaceInReceive(grh.size(), packet.payload, 0);
+  if (domain().memory.Flush()) status = IBV_WC_LOC_PROT_ERR;
+
+  if (status == IBV_WC_LOC_PROT_ERR) {
+    owner().OnFailure(status, verbs::kBadScatterList);
+    return Fail(status);
+  }
+  // Anyone can send a long datagram, so that costs one receive and not the QP.
+  if (status == IBV_WC_LOC_LEN_ERR) owner().OnFailure(status, verbs::kShortReceive);
+  const bool immediate = packet.is(wire::kHasImmediate);
+  ibv_wc completion{.status = status,
+                    .opcode = IBV_WC_RECV,
+                    .byte_len = static_cast<uint32_t>(grh.size() + packet.payload.size()),
+                    .src_qp = packet.deth.source_qp,
+                    .wc_flags = IBV_WC_GRH | (immediate ? unsigned{IBV_WC_WITH_IMM} : 0)};
+  if (immediate) completion.imm_data = packet.immediate;
+  CompleteReceive(completion, packet.solicited);
+}
+
+}  // namespace verbsd::roce

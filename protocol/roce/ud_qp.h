@@ -1,0 +1,24 @@
+#pragma once
+
+#include "protocol/roce/queue_pair.h"
+
+namespace verbsd::roce {
+
+// Unreliable datagram: SENDs of one packet, to and from any QP (IBTA 9.8.3).
+class UdQp final : public QueuePair {
+ public:
+  UdQp(const verbs::QpParts& parts, Port& port) : QueuePair(parts, port, wire::Service::kUd) {}
+
+ private:
+  void OnModified(unsigned mask) override;
+  void OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet& packet) override;
+  uint32_t SendPackets(Time now, uint32_t budget) override;
+  void Abandon() override {}
+  bool has_sends_in_progress() const override { return false; }
+
+  void Send(verbs::SendRequest& request);
+
+  wire::Psn next_ = 0;
+};
+
+}  // namespace verbsd::roce

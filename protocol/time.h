@@ -1,0 +1,17 @@
+#pragma once
+
+#include <chrono>
+
+namespace verbsd {
+
+using Duration = std::chrono::nanoseconds;
+
+// Time since an arbitrary start. Nothing in protocol/ reads a clock: the caller says what time it is.
+using Time = std::chrono::nanoseconds;
+
+inline constexpr Time kNever = Time::max();
+
+// InfiniBand gives timeouts as an exponent: 4.096 microseconds times two to that power.
+constexpr Duration IbTimeout(unsigned exponent) { return Duration(int64_t{4096} << exponent); }
+
+}  // namespace verbsd

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "protocol/wire/bytes.h"
+
+namespace verbsd::verbs {
+
+// The part of a region that the daemon has mapped too, and where the application has it.
+struct SharedPages {
+  uint64_t address = 0;
+  MutableBytes bytes;
+};
+
+// A place in application memory that a key has allowed. Good for the current burst only.
+struct Location {
+  uint64_t address = 0;
+  SharedPages pages;
+};
+
+struct AtomicOperation {
+  std::optional<uint64_t> compare;  // Without it, `operand` is added.
+  uint64_t operand = 0;
+
+  uint64_t Apply(uint64_t value) const {
+    if (!compare) return value + operand;
+    return value == *compare ? operand : value;
+  }
+};
+
+// One application's memory. An access can cost a system call, so writes are held back and joined.
+// Whoever writes must Flush before acknowledging, completing or reading anything, and before
+// another QP runs.
+class AddressSpace {
+ public:
+  virtual ~AddressSpace() = default;
+
+  // Some of the `size` bytes at `from`, at least the first, valid until the next call. Empty on a
+  // fault.
+  virtual Bytes Read(const Location& from, size_t size) = 0;
+
+  // With `ends_message`, the final word lands after all the rest: programs spin on it.
+  virtual void Write(const Location& to, Bytes data, uint32_t tag, bool ends_message) = 0;
+
+  // On a fault, returns the tag of the first write that was not placed. No later one was.
+  [[nodiscard]] virtual std::optional<uint32_t> Flush() = 0;
+
+  // Returns the value from before, or nothing on a fault.
+  virtual std::optional<uint64_t> Update(const Location& word, const AtomicOperation& operation) = 0;
+};
+
+}  // namespace verbsd::verbs

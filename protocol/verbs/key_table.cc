@@ -1,0 +1,125 @@
+#include "protocol/verbs/key_table.h"
+
+namespace verbsd::verbs {
+namespace {
+
+// Written so that no sum can wrap.
+bool Contains(uint64_t start, uint64_t size, uint64_t iova, uint64_t length) {
+  return iova >= start && length <= size && iova - start <= size - length;
+}
+
+bool Grants(unsigned granted, unsigned needed) { return (granted & needed) == needed; }
+
+}  // namespace
+
+bool KeyTable::IsFree(uint32_t key) const {
+  return Index(key) != 0 && !regions_.contains(Index(key)) && !windows_.contains(Index(key));
+}
+
+void KeyTable::AddRegion(uint32_t key, const Region& region) {
+  regions_[Index(key)] = {.key = key, .region = region};
+}
+
+bool KeyTable::RemoveRegion(uint32_t key) {
+  if (regions_.at(Index(key)).windows != 0) return false;
+  regions_.erase(Index(key));
+  return true;
+}
+
+void KeyTable::UnshareRegion(uint32_t key) { regions_.at(Index(key)).region.start.pages = {}; }
+
+void KeyTable::AddWindow(uint32_t key, uint32_t pd, ibv_mw_type type) {
+  windows_[Index(key)] = {.key = key, .pd = pd, .type = type};
+}
+
+void KeyTable::RemoveWindow(uint32_t key) {
+  Unbind(windows_.at(Index(key)));
+  windows_.erase(Index(key));
+}
+
+const char* KeyTable::Bind(Accessor who, const WindowBinding& binding) {
+  const auto found = windows_.find(Index(binding.window_key));
+  if (found == windows_.end()) return "there is no such memory window";
+  Window& window = found->second;
+  if (window.pd != who.pd) return "the window and the QP are in different PDs";
+
+  const bool zero_based = (binding.access & IBV_ACCESS_ZERO_BASED) != 0;
+  if (window.type == IBV_MW_TYPE_1) {
+    if (zero_based) return "a type 1 window cannot be zero-based";
+  } else {
+    if (window.region_key) return "a type 2 window must be invalidated before it is bound again";
+    if (binding.length == 0) return "a type 2 window cannot be empty";
+  }
+  if (binding.length != 0) {
+    if (const char* refusal = CheckTarget(who.pd, binding)) return refusal;
+  }
+
+  Unbind(window);
+  window.key = (window.key & ~0xffU) | (binding.new_key & 0xffU);
+  if (binding.length == 0) return nullptr;
+  ++regions_.at(Index(binding.region_key)).windows;
+  window.region_key = binding.region_key;
+  window.qp = who.qp;
+  window.access = binding.access;
+  window.iova = zero_based ? 0 : binding.address;
+  window.region_iova = binding.address;
+  window.length = binding.length;
+  return nullptr;
+}
+
+const char* KeyTable::CheckTarget(uint32_t pd, const WindowBinding& binding) const {
+  const auto allows = [&](unsigned access) {
+    return Local(pd, binding.region_key, binding.address, binding.length, access).has_value();
+  };
+  if (!allows(0)) return "the window does not lie within a region of this PD";
+  if (!allows(IBV_ACCESS_MW_BIND)) return "the region lacks IBV_ACCESS_MW_BIND";
+  const bool writable = binding.access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC);
+  if (writable && !allows(IBV_ACCESS_LOCAL_WRITE)) {
+    return "a writable window needs a region with IBV_ACCESS_LOCAL_WRITE";
+  }
+  return nullptr;
+}
+
+const char* KeyTable::Invalidate(Accessor who, uint32_t key) {
+  const auto found = windows_.find(Index(key));
+  if (found == windows_.end() || found->second.key != key || found->second.pd != who.pd) {
+    return "the key to invalidate names no memory window of this PD";
+  }
+  Window& window = found->second;
+  if (window.type != IBV_MW_TYPE_2) return "only a type 2 window can be invalidated";
+  if (window.region_key && window.qp != who.qp) return "the window is bound to another QP";
+  Unbind(window);
+  return nullptr;
+}
+
+void KeyTable::Unbind(Window& window) {
+  if (window.region_key) --regions_.at(Index(*window.region_key)).windows;
+  window.region_key.reset();
+}
+
+std::optional<Location> KeyTable::Local(uint32_t pd, uint32_t lkey, uint64_t iova, uint64_t length,
+                                        unsigned access) const {
+  const auto found = regions_.find(Index(lkey));
+  if (found == regions_.end() || found->second.key != lkey) return std::nullopt;
+  const Region& region = found->second.region;
+  if (region.pd != pd || !Grants(region.access, access) ||
+      !Contains(region.iova, region.length, iova, length)) {
+    return std::nullopt;
+  }
+  return Location{region.start.address + (iova - region.iova), region.start.pages};
+}
+
+std::optional<Location> KeyTable::Remote(Accessor who, uint32_t rkey, uint64_t iova,
+                                         uint64_t length, unsigned access) const {
+  const auto found = windows_.find(Index(rkey));
+  if (found == windows_.end()) return Local(who.pd, rkey, iova, length, access);
+  const Window& window = found->second;
+  if (window.key != rkey || !window.region_key || !Grants(window.access, access) ||
+      (window.type == IBV_MW_TYPE_2 && window.qp != who.qp) ||
+      !Contains(window.iova, window.length, iova, length)) {
+    return std::nullopt;
+  }
+  return Local(who.pd, *window.region_key, window.region_iova + (iova - window.iova), length, 0);
+}
+
+}  // namespace verbsd::verbs

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <optional>
+
+#include <absl/container/flat_hash_map.h>
+
+#include "protocol/verbs/address_space.h"
+#include "protocol/verbs/work_request.h"
+
+namespace verbsd::verbs {
+
+struct Region {
+  uint32_t pd = 0;
+  uint32_t access = 0;  // ibv_access_flags
+  uint64_t iova = 0;    // What requests call the first byte.
+  uint64_t length = 0;
+  Location start;
+};
+
+// Who is using a key.
+struct Accessor {
+  uint32_t pd = 0;
+  uint32_t qp = 0;
+};
+
+// The memory regions and windows of one device context (IBTA 10.6). A key is a 24-bit index and an
+// 8-bit tag. The owner picks keys at random, so a stale key finds nothing; a window changes its tag
+// when it is bound.
+class KeyTable {
+ public:
+  bool IsFree(uint32_t key) const;
+
+  void AddRegion(uint32_t key, const Region& region);
+  // False if a window is bound to it.
+  [[nodiscard]] bool RemoveRegion(uint32_t key);
+  void UnshareRegion(uint32_t key);
+
+  void AddWindow(uint32_t key, uint32_t pd, ibv_mw_type type);
+  void RemoveWindow(uint32_t key);
+
+  // These return why they refused, or null.
+  [[nodiscard]] const char* Bind(Accessor who, const WindowBinding& binding);
+  [[nodiscard]] const char* Invalidate(Accessor who, uint32_t key);
+
+  // `access` is the rights needed. Reading through an L_Key needs none.
+  std::optional<Location> Local(uint32_t pd, uint32_t lkey, uint64_t iova, uint64_t length,
+                                unsigned access) const;
+  std::optional<Location> Remote(Accessor who, uint32_t rkey, uint64_t iova, uint64_t length,
+                                 unsigned access) const;
+
+ private:
+  struct RegionEntry {
+    uint32_t key = 0;
+    Region region;
+    uint32_t windows = 0;
+  };
+
+  struct Window {
+    uint32_t key = 0;
+    uint32_t pd = 0;
+    ibv_mw_type type = IBV_MW_TYPE_1;
+    std::optional<uint32_t> region_key;  // Set while it is bound.
+    uint32_t qp = 0;
+    uint32_t access = 0;
+    uint64_t iova = 0;
+    uint64_t region_iova = 0;
+    uint64_t length = 0;
+  };
+
+  static uint32_t Index(uint32_t key) { return key >> 8; }
+  const char* CheckTarget(uint32_t pd, const WindowBinding& binding) const;
+  void Unbind(Window& window);
+
+  absl::flat_hash_map<uint32_t, RegionEntry> regions_;
+  absl::flat_hash_map<uint32_t, Window> windows_;
+};
+
+}  // namespace verbsd::verbs

@@ -1,0 +1,192 @@
+#include "protocol/verbs/queue_pair.h"
+
+#include "protocol/verbs/qp_attributes.h"
+
+namespace verbsd::verbs {
+namespace {
+
+constexpr auto kWcFlush = static_cast<ibv_wc_opcode>(8);
+
+ibv_wc_opcode CompletionOpcode(Operation operation) {
+  switch (operation) {
+    case Operation::kWrite:
+    case Operation::kWriteWithImmediate:
+      return IBV_WC_RDMA_WRITE;
+    case Operation::kRead:
+      return IBV_WC_RDMA_READ;
+    case Operation::kCompareSwap:
+      return IBV_WC_COMP_SWAP;
+    case Operation::kFetchAdd:
+      return IBV_WC_FETCH_ADD;
+    case Operation::kLocalInvalidate:
+      return IBV_WC_LOCAL_INV;
+    case Operation::kBindWindow:
+      return IBV_WC_BIND_MW;
+    case Operation::kFlush:
+      return kWcFlush;
+    case Operation::kAtomicWrite:
+      return IBV_WC_ATOMIC_WRITE;
+    default:
+      return IBV_WC_SEND;
+  }
+}
+
+}  // namespace
+
+uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
+  if (cq_overflowed_ && state() != IBV_QPS_ERR) {
+    owner().OnFailure(IBV_WC_GENERAL_ERR, "its CQ overflowed: poll it sooner or make it larger");
+    owner().OnEvent(IBV_EVENT_QP_FATAL);
+    Fail();
+  }
+  if (state() == IBV_QPS_ERR || state() == IBV_QPS_SQE) FlushQueues();
+  if (state() == IBV_QPS_ERR || state() < IBV_QPS_RTR) return 0;
+
+  const uint32_t sent = SendPackets(now, budget);
+  if (attributes_.sq_draining && !has_sends_in_progress()) {
+    attributes_.sq_draining = 0;
+    if (attributes_.en_sqd_async_notify) owner().OnEvent(IBV_EVENT_SQ_DRAINED);
+  }
+  return sent;
+}
+
+void QueuePair::Apply(const ibv_qp_attr& changes, unsigned mask) {
+  ApplyModification(changes, mask, attributes_);
+  if (!(mask & IBV_QP_STATE) || changes.qp_state == state()) return;
+  if (changes.qp_state == IBV_QPS_RESET) return Reset();
+  if (changes.qp_state == IBV_QPS_ERR) return Fail();
+  SetState(changes.qp_state);
+  if (state() == IBV_QPS_SQD) {
+    attributes_.sq_draining = 1;
+    attributes_.en_sqd_async_notify =
+        (mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) ? changes.en_sqd_async_notify : 0;
+  }
+  if (state() >= IBV_QPS_RTS) owner().Wake();
+}
+
+void QueuePair::SetState(ibv_qp_state state) {
+  attributes_.qp_state = attributes_.cur_qp_state = state;
+  attributes_.sq_draining = 0;
+  owner().OnStateChange(state);
+}
+
+void QueuePair::Reset() {
+  attributes_ = {};
+  SetState(IBV_QPS_RESET);
+  Abandon();
+  parts_.send_queue.Discard();
+  if (!parts_.shares_receive_queue) parts_.receive_queue.Discard();
+  holds_receive_ = false;
+  cq_overflowed_ = false;
+}
+
+void QueuePair::Fail(ibv_wc_status receive_status) {
+  if (state() == IBV_QPS_ERR) return;
+  SetState(IBV_QPS_ERR);
+  if (holds_receive_) CompleteReceive({.status = receive_status, .opcode = IBV_WC_RECV}, false);
+  FlushEverything();
+}
+
+void QueuePair::FlushEverything() {
+  Abandon();
+  FlushQueues();
+  if (parts_.shares_receive_queue) owner().OnEvent(IBV_EVENT_QP_LAST_WQE_REACHED);
+}
+
+// Bounded, so that an application that keeps posting cannot hold the worker. What it posts from
+// here on rings a doorbell.
+void QueuePair::FlushQueues() {
+  SendRequest request;
+  for (uint32_t n = 0; n <= kMaxQueueDepth && parts_.send_queue.Fetch(request); ++n) {
+    FlushSend(request);
+  }
+  if (state() != IBV_QPS_ERR) return;
+  for (uint32_t n = 0; n <= kMaxQueueDepth; ++n) {
+    if (parts_.shares_receive_queue ? !holds_receive_ : !ClaimReceive()) break;
+    CompleteReceive({.status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV}, false);
+  }
+}
+
+bool QueuePair::FetchSend(SendRequest& out) {
+  if (state() != IBV_QPS_RTS || !parts_.send_queue.Fetch(out)) return false;
+  if (out.status != IBV_WC_SUCCESS) owner().OnFailure(out.status, "a work request is malformed");
+  return true;
+}
+
+void QueuePair::ExecuteLocal(SendRequest& request) {
+  KeyTable& keys = domain().keys;
+  const char* refusal = request.operation == Operation::kBindWindow
+                            ? keys.Bind(accessor(), request.bind)
+                            : keys.Invalidate(accessor(), request.immediate_or_key);
+  if (refusal != nullptr) Reject(request, IBV_WC_MW_BIND_ERR, refusal);
+}
+
+void QueuePair::Reject(SendRequest& request, ibv_wc_status status, const char* why) {
+  request.status = status;
+  owner().OnFailure(status, why);
+}
+
+void QueuePair::CompleteSend(const SendRequest& request) {
+  if (request.status == IBV_WC_SUCCESS) {
+    if (request.is_send()) Count(PortCounter::kRdmaSends);
+    return PushSend(request, IBV_WC_SUCCESS);
+  }
+  // The state changes first: an application that sees the completion may query it at once.
+  const bool reliable = type() == IBV_QPT_RC;
+  SetState(reliable ? IBV_QPS_ERR : IBV_QPS_SQE);
+  PushSend(request, request.status);
+  if (reliable) return FlushEverything();
+  FlushQueues();
+}
+
+void QueuePair::FlushSend(const SendRequest& request) {
+  if (state() == IBV_QPS_RESET) return;
+  Count(PortCounter::kReqCqeFlushError);
+  PushSend(request, IBV_WC_WR_FLUSH_ERR);
+}
+
+void QueuePair::PushSend(const SendRequest& request, ibv_wc_status status) {
+  // The slot is freed first, so that whoever sees the completion can post again.
+  parts_.send_queue.Release();
+  if (status != IBV_WC_SUCCESS) {
+    Count(PortCounter::kReqCqeError);
+  } else if (!parts_.signal_all && !(request.flags & IBV_SEND_SIGNALED)) {
+    return;
+  }
+  Push(parts_.send_cq,
+       {.wr_id = request.wr_id,
+        .status = status,
+        .opcode = CompletionOpcode(request.operation),
+        .byte_len = request.length,
+        .qp_num = number()},
+       false);
+}
+
+bool QueuePair::ClaimReceive() {
+  if (!holds_receive_) holds_receive_ = parts_.receive_queue.Fetch(receive_);
+  return holds_receive_;
+}
+
+ibv_wc_status QueuePair::PlaceInReceive(uint64_t offset, Bytes data, uint32_t tag) {
+  return Scatter({domain().memory, domain().keys, parts_.receive_pd}, receive_.sges(), offset, data,
+                 tag);
+}
+
+void QueuePair::CompleteReceive(ibv_wc completion, bool solicited) {
+  holds_receive_ = false;
+  completion.wr_id = receive_.wr_id;
+  completion.qp_num = number();
+  Count(completion.status == IBV_WC_SUCCESS ? PortCounter::kRdmaRecvs : PortCounter::kRespCqeError);
+  if (completion.status == IBV_WC_WR_FLUSH_ERR) Count(PortCounter::kRespCqeFlushError);
+  if (completion.status == IBV_WC_LOC_LEN_ERR) Count(PortCounter::kRespLocalLengthError);
+  Push(parts_.receive_cq, completion, solicited);
+}
+
+void QueuePair::Push(CompletionQueue& cq, const ibv_wc& completion, bool solicited) {
+  if (cq.Push(completion, solicited || completion.status != IBV_WC_SUCCESS)) return;
+  // Failing here would pull the queues from under the caller.
+  cq_overflowed_ = true;
+  if (state() != IBV_QPS_ERR) owner().Wake();
+}
+
+}  // namespace verbsd::verbs

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include "protocol/verbs/work_request.h"
+
+// The queues between an application and a QP, as the QP sees them.
+namespace verbsd::verbs {
+
+class SendQueue {
+ public:
+  virtual ~SendQueue() = default;
+
+  // Takes the next request. Its slot stays in use until it is released.
+  virtual bool Fetch(SendRequest& out) = 0;
+
+  // Frees the oldest fetched slot.
+  virtual void Release() = 0;
+
+  // Forgets everything posted, without completions.
+  virtual void Discard() = 0;
+
+  virtual uint32_t depth() const = 0;
+};
+
+// A QP's own receive queue, or a shared one.
+class ReceiveQueue {
+ public:
+  virtual ~ReceiveQueue() = default;
+
+  virtual bool Fetch(ReceiveRequest& out) = 0;
+  virtual void Discard() = 0;
+};
+
+class CompletionQueue {
+ public:
+  virtual ~CompletionQueue() = default;
+
+  // False if the queue has overflowed.
+  [[nodiscard]] virtual bool Push(const ibv_wc& completion, bool solicited) = 0;
+};
+
+}  // namespace verbsd::verbs

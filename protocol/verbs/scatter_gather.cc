@@ -1,0 +1,92 @@
+#include "protocol/verbs/scatter_gather.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+namespace verbsd::verbs {
+namespace {
+
+// The fence keeps the compiler from reading the application's copy a second time.
+ibv_sge Snapshot(const ibv_sge& shared) {
+  const ibv_sge copy = shared;
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  return copy;
+}
+
+// The whole entry must be valid, whatever part of it is used.
+std::optional<Location> Open(const Domain& domain, const ibv_sge& sge, uint64_t offset,
+                             unsigned access) {
+  auto location = domain.keys.Local(domain.pd, sge.lkey, sge.addr, sge.length, access);
+  if (location) location->address += offset;
+  return location;
+}
+
+}  // namespace
+
+Gather::Gather(const Domain& domain, const SendRequest& request, uint32_t offset, uint32_t length)
+    : domain_(domain), sges_(request.sges), skip_(offset), unopened_(length) {
+  if (!request.inline_data.empty()) ready_ = request.inline_data.subspan(offset, length);
+}
+
+Gather::Gather(const Domain& domain, const Location& from, uint32_t length)
+    : domain_(domain), next_(from), unread_(length) {}
+
+bool Gather::CopyTo(MutableBytes out) {
+  while (!out.empty()) {
+    if (ready_.empty() && !ReadMore()) return false;
+    const size_t size = std::min(out.size(), ready_.size());
+    std::memcpy(out.data(), ready_.data(), size);
+    out = out.subspan(size);
+    ready_ = ready_.subspan(size);
+  }
+  return true;
+}
+
+bool Gather::ReadMore() {
+  if (unread_ == 0 && !OpenNextEntry()) return false;
+  ready_ = domain_.memory.Read(next_, unread_);
+  next_.address += ready_.size();
+  unread_ -= static_cast<uint32_t>(ready_.size());
+  return !ready_.empty();
+}
+
+bool Gather::OpenNextEntry() {
+  while (!sges_.empty()) {
+    const ibv_sge sge = Snapshot(sges_.front());
+    sges_ = sges_.subspan(1);
+    if (skip_ >= sge.length) {
+      skip_ -= sge.length;
+      continue;
+    }
+    const auto location = Open(domain_, sge, skip_, 0);
+    if (!location) return false;
+    next_ = *location;
+    unread_ = std::min(sge.length - skip_, unopened_);
+    unopened_ -= unread_;
+    skip_ = 0;
+    return true;
+  }
+  return false;
+}
+
+ibv_wc_status Scatter(const Domain& domain, std::span<const ibv_sge> sges, uint64_t offset,
+                      Bytes data, uint32_t tag) {
+  for (; !data.empty(); sges = sges.subspan(1)) {
+    if (sges.empty()) return IBV_WC_LOC_LEN_ERR;
+    const ibv_sge sge = Snapshot(sges.front());
+    if (offset >= sge.length) {
+      offset -= sge.length;
+      continue;
+    }
+    const auto location = Open(domain, sge, offset, IBV_ACCESS_LOCAL_WRITE);
+    if (!location) return IBV_WC_LOC_PROT_ERR;
+    const size_t size = std::min<size_t>(data.size(), sge.length - offset);
+    domain.memory.Write(*location, data.first(size), tag, false);
+    data = data.subspan(size);
+    offset = 0;
+  }
+  return IBV_WC_SUCCESS;
+}
+
+}  // namespace verbsd::verbs

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <span>
+
+#include "protocol/verbs/address_space.h"
+#include "protocol/verbs/key_table.h"
+#include "protocol/verbs/work_request.h"
+
+namespace verbsd::verbs {
+
+// Application memory as one protection domain may use it.
+struct Domain {
+  AddressSpace& memory;
+  KeyTable& keys;
+  uint32_t pd;
+};
+
+// Likely causes, for the log.
+inline constexpr const char* kBadGatherList =
+    "the data to send is unmapped, or not within the region that its lkey names";
+inline constexpr const char* kBadScatterList =
+    "the buffer is unmapped, or not within a region of its lkey with IBV_ACCESS_LOCAL_WRITE";
+inline constexpr const char* kShortReceive = "a message is longer than the receive posted for it";
+
+// Copies part of a message out of application memory, a packet at a time, while reading it in as
+// few accesses as it can. Lives for one burst, so each burst checks its keys again.
+class Gather {
+ public:
+  // The `length` bytes from `offset` in a request's scatter list or inline data.
+  Gather(const Domain& domain, const SendRequest& request, uint32_t offset, uint32_t length);
+  // The `length` bytes at a place that has been checked.
+  Gather(const Domain& domain, const Location& from, uint32_t length);
+
+  // False on a bad key or a fault.
+  [[nodiscard]] bool CopyTo(MutableBytes out);
+
+ private:
+  bool ReadMore();
+  bool OpenNextEntry();
+
+  const Domain& domain_;
+  std::span<const ibv_sge> sges_;
+  uint32_t skip_ = 0;
+  uint32_t unopened_ = 0;
+  Location next_;
+  uint32_t unread_ = 0;  // Of the entry that `next_` is in.
+  Bytes ready_;
+};
+
+// Writes `data` at `offset` in a scatter list. The caller flushes. Returns IBV_WC_SUCCESS,
+// IBV_WC_LOC_LEN_ERR if the list is too short, or IBV_WC_LOC_PROT_ERR for a bad key.
+ibv_wc_status Scatter(const Domain& domain, std::span<const ibv_sge> sges, uint64_t offset,
+                      Bytes data, uint32_t tag);
+
+}  // namespace verbsd::verbs

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/wire/bytes.h"
+
+namespace verbsd::wire {
+
+inline constexpr uint16_t kDefaultPkey = 0xffff;
+inline constexpr uint32_t kGeneralServicesQp = 1;
+inline constexpr uint32_t kMulticastQp = 0xffffff;
+
+// Base transport header (IBTA 9.2).
+struct Bth {
+  static constexpr uint8_t kSolicited = 0x80;
+  static constexpr uint8_t kMigrated = 0x40;
+  static constexpr uint8_t kPadShift = 4;
+  static constexpr uint8_t kVersionMask = 0x0f;
+  static constexpr uint8_t kAckRequest = 0x80;
+
+  uint8_t opcode = 0;
+  uint8_t flags = 0;
+  Be16 pkey;
+  uint8_t congestion = 0;
+  Be24 destination_qp;
+  uint8_t ack_flags = 0;
+  Be24 psn;
+
+  unsigned pad_count() const { return (flags >> kPadShift) & 3U; }
+};
+static_assert(sizeof(Bth) == 12);
+
+}  // namespace verbsd::wire

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <type_traits>
+
+namespace verbsd {
+
+using Bytes = std::span<const uint8_t>;
+using MutableBytes = std::span<uint8_t>;
+
+template <typename T>
+concept Plain = std::is_trivially_copyable_v<T>;
+
+template <Plain T>
+Bytes AsBytes(const T& value) {
+  return {reinterpret_cast<const uint8_t*>(&value), sizeof value};
+}
+
+template <Plain T>
+MutableBytes AsMutableBytes(T& value) {
+  return {reinterpret_cast<uint8_t*>(&value), sizeof value};
+}
+
+// Copies a T off the front of `in`, which the caller has checked is long enough.
+template <Plain T>
+T Take(Bytes& in) {
+  T value;
+  std::memcpy(&value, in.data(), sizeof value);
+  in = in.subspan(sizeof value);
+  return value;
+}
+
+// Copies a T to the front of `out`, which the caller has made long enough.
+template <Plain T>
+void Put(MutableBytes& out, const T& value) {
+  std::memcpy(out.data(), &value, sizeof value);
+  out = out.subspan(sizeof value);
+}
+
+namespace wire {
+
+// An unaligned integer of N bytes in network order. A struct of these is its own wire format.
+template <typename T, size_t N = sizeof(T)>
+class BigEndian {
+ public:
+  constexpr BigEndian() = default;
+
+  constexpr BigEndian(T value) {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < N; ++i) bytes_[i] = static_cast<uint8_t>(value >> (8 * (N - 1 - i)));
+  }
+
+  constexpr operator T() const {
+    T value = 0;
+#pragma GCC unroll 8
+    for (size_t i = 0; i < N; ++i) value |= static_cast<T>(T{bytes_[i]} << (8 * (N - 1 - i)));
+    return value;
+  }
+
+ private:
+  std::array<uint8_t, N> bytes_{};
+};
+
+using Be16 = BigEndian<uint16_t>;
+using Be24 = BigEndian<uint32_t, 3>;
+using Be32 = BigEndian<uint32_t>;
+using Be64 = BigEndian<uint64_t>;
+
+}  // namespace wire
+}  // namespace verbsd

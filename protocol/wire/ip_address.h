@@ -1,0 +1,47 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string>
+#include <utility>
+
+namespace verbsd::wire {
+
+using Ipv4Bytes = std::array<uint8_t, 4>;
+
+// An IPv6 address, or an IPv4 address mapped as ::ffff:a.b.c.d. On RoCEv2 this is also the GID.
+struct IpAddress {
+  std::array<uint8_t, 16> bytes{};
+
+  static constexpr IpAddress FromV4(Ipv4Bytes v4) {
+    return {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, v4[0], v4[1], v4[2], v4[3]}};
+  }
+
+  static IpAddress FromGid(const uint8_t* gid) {
+    IpAddress address;
+    std::copy_n(gid, address.bytes.size(), address.bytes.begin());
+    return address;
+  }
+
+  Ipv4Bytes v4() const { return {bytes[12], bytes[13], bytes[14], bytes[15]}; }
+
+  bool is_v4() const {
+    static constexpr IpAddress kPrefix = FromV4({});
+    return std::equal(bytes.begin(), bytes.begin() + 12, kPrefix.bytes.begin());
+  }
+  bool is_unspecified() const { return *this == IpAddress{} || *this == FromV4({}); }
+  bool is_multicast() const { return is_v4() ? bytes[12] >> 4 == 0xe : bytes[0] == 0xff; }
+  bool is_link_local() const { return bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80; }
+
+  std::string ToString() const;
+
+  bool operator==(const IpAddress&) const = default;
+
+  template <typename H>
+  friend H AbslHashValue(H state, const IpAddress& address) {
+    return H::combine_contiguous(std::move(state), address.bytes.data(), address.bytes.size());
+  }
+};
+
+}  // namespace verbsd::wire

@@ -1,0 +1,82 @@
+#include "protocol/wire/packet.h"
+
+#include <algorithm>
+
+#include "protocol/wire/icrc.h"
+
+namespace verbsd::wire {
+namespace {
+
+constexpr unsigned kServiceShift = 5;
+constexpr uint8_t kOpcodeMask = 0x1f;
+constexpr uint16_t kPartitionMask = 0x7fff;
+
+// Visits the extended headers that a packet has, in wire order.
+void ForEachHeader(auto& packet, auto visit) {
+  const unsigned traits = TraitsOf(packet.opcode);
+  if (packet.service == Service::kUd) visit(packet.deth);
+  if (traits & kHasFeth) visit(packet.feth);
+  if (traits & kHasReth) visit(packet.reth);
+  if (traits & kHasAtomicEth) visit(packet.atomic);
+  if (traits & kHasAeth) visit(packet.aeth);
+  if (traits & kHasAtomicAckEth) visit(packet.original_value);
+  if (traits & kHasImmediate) visit(packet.immediate);
+  if (traits & kHasIeth) visit(packet.invalidate_rkey);
+}
+
+size_t ExtendedHeaderSize(const Packet& packet) {
+  size_t size = 0;
+  ForEachHeader(packet, [&](const auto& header) { size += sizeof header; });
+  return size;
+}
+
+size_t PadCount(size_t payload_size) { return -payload_size & 3; }
+
+}  // namespace
+
+Drop ParsePacket(Bytes in, Packet& out) {
+  if (in.size() < sizeof(Bth) + kIcrcSize) return PortCounter::kDropTruncated;
+  in = in.first(in.size() - kIcrcSize);
+  const auto bth = Take<Bth>(in);
+  if ((bth.flags & Bth::kVersionMask) != 0) return PortCounter::kDropBadVersion;
+
+  out.service = static_cast<Service>(bth.opcode >> kServiceShift);
+  out.opcode = static_cast<Opcode>(bth.opcode & kOpcodeMask);
+  if (!Carries(out.service, out.opcode)) return PortCounter::kDropBadOpcode;
+  if ((bth.pkey & kPartitionMask) != kPartitionMask) return PortCounter::kDropBadPkey;
+  out.solicited = (bth.flags & Bth::kSolicited) != 0;
+  out.ack_request = (bth.ack_flags & Bth::kAckRequest) != 0;
+  out.destination_qp = bth.destination_qp;
+  out.psn = bth.psn;
+
+  if (in.size() < ExtendedHeaderSize(out) + bth.pad_count()) return PortCounter::kDropTruncated;
+  ForEachHeader(out, [&]<typename Header>(Header& header) { header = Take<Header>(in); });
+  if (in.size() % 4 != 0 || in.size() > (out.is(kHasPayload) ? kMaxMtu : 0)) {
+    return PortCounter::kDropBadLength;
+  }
+  out.payload = in.first(in.size() - bth.pad_count());
+  return {};
+}
+
+size_t PacketSize(const Packet& packet, size_t payload_size) {
+  return sizeof(Bth) + ExtendedHeaderSize(packet) + payload_size + PadCount(payload_size) +
+         kIcrcSize;
+}
+
+MutableBytes EmitPacket(const Packet& packet, size_t payload_size, MutableBytes out) {
+  const size_t pad = PadCount(payload_size);
+  // With no alternate path, a QP is always in the migrated state.
+  Put(out, Bth{.opcode = static_cast<uint8_t>(static_cast<uint8_t>(packet.service) << kServiceShift |
+                                              static_cast<uint8_t>(packet.opcode)),
+               .flags = static_cast<uint8_t>((packet.solicited ? Bth::kSolicited : 0) |
+                                             Bth::kMigrated | pad << Bth::kPadShift),
+               .pkey = kDefaultPkey,
+               .destination_qp = packet.destination_qp,
+               .ack_flags = packet.ack_request ? Bth::kAckRequest : uint8_t{0},
+               .psn = packet.psn});
+  ForEachHeader(packet, [&](const auto& header) { Put(out, header); });
+  std::ranges::fill(out.subspan(payload_size, pad), 0);
+  return out.first(payload_size);
+}
+
+}  // namespace verbsd::wire

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/counters.h"
+#include "protocol/wire/bth.h"
+#include "protocol/wire/bytes.h"
+#include "protocol/wire/extended_headers.h"
+#include "protocol/wire/opcode.h"
+
+namespace verbsd::wire {
+
+inline constexpr size_t kMaxMtu = 4096;
+
+// The most that a packet adds to its payload: IPv6, UDP, BTH, RETH, immediate data and ICRC.
+inline constexpr size_t kMaxOverhead = 40 + 8 + 12 + 16 + 4 + 4;
+
+// One transport packet, from the BTH to the payload. The opcode says which headers are present.
+struct Packet {
+  Service service = Service::kRc;
+  Opcode opcode = Opcode::kAcknowledge;
+  bool solicited = false;
+  bool ack_request = false;
+  uint32_t destination_qp = 0;
+  uint32_t psn = 0;
+
+  Deth deth;
+  Feth feth;
+  Reth reth;
+  AtomicEth atomic;
+  Aeth aeth;
+  Be64 original_value;     // AtomicAckETH
+  uint32_t immediate = 0;  // ImmDt, in network order here as in the verbs
+  Be32 invalidate_rkey;    // IETH
+
+  Bytes payload;  // Set by ParsePacket. A sender writes its payload where EmitPacket says.
+
+  bool is(unsigned traits) const { return (TraitsOf(opcode) & traits) != 0; }
+};
+
+// Parses a UDP payload, which ends with the ICRC. Checking that is VerifyIcrc's job.
+Drop ParsePacket(Bytes in, Packet& out);
+
+// The size of the UDP payload, with padding and ICRC.
+size_t PacketSize(const Packet& packet, size_t payload_size);
+
+// Writes headers and padding to `out`, of PacketSize() bytes. Returns the place for the payload.
+MutableBytes EmitPacket(const Packet& packet, size_t payload_size, MutableBytes out);
+
+}  // namespace verbsd::wire

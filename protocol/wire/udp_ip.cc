@@ -1,0 +1,108 @@
+#include "protocol/wire/udp_ip.h"
+
+namespace verbsd::wire {
+namespace {
+
+constexpr uint8_t kUdp = 17;
+constexpr uint16_t kDontFragment = 0x4000;
+constexpr uint16_t kFragmentBits = 0x3fff;
+constexpr uint32_t kFlowLabelMask = 0xfffff;
+
+uint16_t InternetChecksum(Bytes header) {
+  uint32_t sum = 0;
+  while (!header.empty()) sum += Take<Be16>(header);
+  sum = (sum & 0xffff) + (sum >> 16);
+  return static_cast<uint16_t>(~(sum + (sum >> 16)));
+}
+
+Drop ParseIpv4(Bytes in, Datagram& out) {
+  Bytes rest = in;
+  const auto ip = Take<Ipv4Header>(rest);
+  if (ip.version_and_length != Ipv4Header{}.version_and_length ||
+      (ip.flags_and_offset & kFragmentBits) != 0 || InternetChecksum(AsBytes(ip)) != 0) {
+    return PortCounter::kDropBadIpHeader;
+  }
+  if (ip.protocol != kUdp) return PortCounter::kDropNotRoce;
+  if (ip.total_length > in.size()) return PortCounter::kDropTruncated;
+  out.flow = {.source = IpAddress::FromV4(ip.source),
+              .destination = IpAddress::FromV4(ip.destination),
+              .traffic_class = ip.type_of_service,
+              .hop_limit = ip.time_to_live};
+  out.whole = in.first(ip.total_length);
+  out.ip_header = in.first(sizeof ip);
+  return {};
+}
+
+Drop ParseIpv6(Bytes in, Datagram& out) {
+  if (in.size() < sizeof(Ipv6Header)) return PortCounter::kDropTruncated;
+  Bytes rest = in;
+  const auto ip = Take<Ipv6Header>(rest);
+  // A mapped address on the wire would pass for an IPv4 peer.
+  if (ip.source.is_v4() || ip.destination.is_v4()) return PortCounter::kDropBadIpHeader;
+  if (ip.next_header != kUdp) return PortCounter::kDropNotRoce;
+  if (ip.payload_length > rest.size()) return PortCounter::kDropTruncated;
+  out.flow = {.source = ip.source,
+              .destination = ip.destination,
+              .flow_label = ip.version_class_and_label & kFlowLabelMask,
+              .traffic_class = static_cast<uint8_t>(ip.version_class_and_label >> 20),
+              .hop_limit = ip.hop_limit};
+  out.whole = in.first(sizeof ip + ip.payload_length);
+  out.ip_header = in.first(sizeof ip);
+  return {};
+}
+
+}  // namespace
+
+Drop ParseDatagram(Bytes in, Datagram& out) {
+  if (in.size() < sizeof(Ipv4Header)) return PortCounter::kDropTruncated;
+  if (const Drop drop = in[0] >> 4 == 6 ? ParseIpv6(in, out) : ParseIpv4(in, out)) return drop;
+  if (out.whole.size() < out.ip_header.size() + sizeof(UdpHeader)) {
+    return PortCounter::kDropTruncated;
+  }
+
+  out.udp_payload = out.whole.subspan(out.ip_header.size());
+  const auto udp = Take<UdpHeader>(out.udp_payload);
+  if (udp.destination_port != kRocePort) return PortCounter::kDropNotRoce;
+  if (udp.length != sizeof udp + out.udp_payload.size()) return PortCounter::kDropBadLength;
+  out.flow.source_port = udp.source_port;
+  return {};
+}
+
+void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram) {
+  if (flow.destination.is_v4()) {
+    Ipv4Header ip{.type_of_service = flow.traffic_class,
+                  .total_length = static_cast<uint16_t>(datagram.size()),
+                  .flags_and_offset = kDontFragment,
+                  .time_to_live = flow.hop_limit,
+                  .protocol = kUdp,
+                  .source = flow.source.v4(),
+                  .destination = flow.destination.v4()};
+    ip.checksum = InternetChecksum(AsBytes(ip));
+    Put(datagram, ip);
+  } else {
+    Put(datagram,
+        Ipv6Header{.version_class_and_label = 6U << 28 | uint32_t{flow.traffic_class} << 20 |
+                                              (flow.flow_label & kFlowLabelMask),
+                   .payload_length = static_cast<uint16_t>(datagram.size() - sizeof(Ipv6Header)),
+                   .next_header = kUdp,
+                   .hop_limit = flow.hop_limit,
+                   .source = flow.source,
+                   .destination = flow.destination});
+  }
+  Put(datagram, UdpHeader{.source_port = flow.source_port,
+                          .destination_port = kRocePort,
+                          .length = static_cast<uint16_t>(datagram.size())});
+}
+
+uint16_t EntropyPort(uint32_t flow_label, uint32_t local_qp, uint32_t remote_qp) {
+  uint64_t label = flow_label;
+  if (label == 0) {
+    label = uint64_t{local_qp} * remote_qp;
+    label ^= label >> 20;
+    label ^= label >> 40;
+  }
+  label &= kFlowLabelMask;
+  return static_cast<uint16_t>(0xc000 | (label ^ label >> 14));
+}
+
+}  // namespace verbsd::wire

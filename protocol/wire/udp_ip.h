@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/counters.h"
+#include "protocol/wire/bytes.h"
+#include "protocol/wire/ip_address.h"
+
+// The IP and UDP headers around a RoCEv2 packet (IBTA annex A17.3).
+namespace verbsd::wire {
+
+inline constexpr uint16_t kRocePort = 4791;
+
+struct Ipv4Header {
+  uint8_t version_and_length = 0x45;
+  uint8_t type_of_service = 0;
+  Be16 total_length;
+  Be16 identification;
+  Be16 flags_and_offset;
+  uint8_t time_to_live = 0;
+  uint8_t protocol = 0;
+  Be16 checksum;
+  Ipv4Bytes source{};
+  Ipv4Bytes destination{};
+};
+static_assert(sizeof(Ipv4Header) == 20);
+
+struct Ipv6Header {
+  Be32 version_class_and_label;
+  Be16 payload_length;
+  uint8_t next_header = 0;
+  uint8_t hop_limit = 0;
+  IpAddress source;
+  IpAddress destination;
+};
+static_assert(sizeof(Ipv6Header) == 40);
+
+struct UdpHeader {
+  Be16 source_port;
+  Be16 destination_port;
+  Be16 length;
+  Be16 checksum;
+};
+static_assert(sizeof(UdpHeader) == 8);
+
+// What the headers say that stays the same from packet to packet.
+struct Flow {
+  IpAddress source;
+  IpAddress destination;
+  uint32_t flow_label = 0;
+  uint16_t source_port = 0;
+  uint8_t traffic_class = 0;
+  uint8_t hop_limit = 0;
+
+  size_t header_size() const {
+    return (destination.is_v4() ? sizeof(Ipv4Header) : sizeof(Ipv6Header)) + sizeof(UdpHeader);
+  }
+};
+
+// Views of one received datagram, without any padding that the link added.
+struct Datagram {
+  Flow flow;
+  Bytes whole;
+  Bytes ip_header;
+  Bytes udp_payload;
+};
+
+// Accepts only UDP to the RoCE port, unfragmented and without options. The UDP checksum is not
+// checked: the ICRC covers more, and a raw link can see it before an offload has filled it in.
+Drop ParseDatagram(Bytes in, Datagram& out);
+
+// Fills in the first flow.header_size() bytes of `datagram`, which has its final length.
+void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram);
+
+// The UDP source port that spreads connections over a network's paths, as Linux chooses it.
+uint16_t EntropyPort(uint32_t flow_label, uint32_t local_qp, uint32_t remote_qp);
+
+}  // namespace verbsd::wire
