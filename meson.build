@@ -22,3 +22,7 @@ verbs_headers = dependency('libibverbs').partial_dependency(compile_args: true)
 
 # One library a folder, each linked only to those it may include.
 subdir('protocol')
+subdir('datapath')
+subdir('config')
+subdir('daemon')
+subdir('verbs_shim')

@@ -22,5 +22,7 @@ inline constexpr uint32_t kMaxMulticastGroups = 1024;
 inline constexpr uint32_t kMaxQpsPerGroup = 64;
 inline constexpr uint32_t kGidTableSize = 128;
 inline constexpr uint8_t kPortNumber = 1;
+// How long an ACK can take us, as an IbTimeout: software can be off its core for a long while.
+inline constexpr uint8_t kAckDelay = 15;
 
 }  // namespace verbsd::verbs

@@ -93,18 +93,15 @@ void QueuePair::FlushEverything() {
   if (parts_.shares_receive_queue) owner().OnEvent(IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 
-// Bounded, so that an application that keeps posting cannot hold the worker. What it posts from
-// here on rings a doorbell.
+// Bounded, so that an application that keeps posting cannot hold the worker.
 void QueuePair::FlushQueues() {
-  SendRequest request;
-  for (uint32_t n = 0; n <= kMaxQueueDepth && parts_.send_queue.Fetch(request); ++n) {
-    FlushSend(request);
-  }
-  if (state() != IBV_QPS_ERR) return;
-  for (uint32_t n = 0; n <= kMaxQueueDepth; ++n) {
+  uint32_t left = 2 * kMaxQueueDepth + 1;
+  for (SendRequest request; left > 0 && parts_.send_queue.Fetch(request); --left) FlushSend(request);
+  for (; left > 0 && state() == IBV_QPS_ERR; --left) {
     if (parts_.shares_receive_queue ? !holds_receive_ : !ClaimReceive()) break;
     CompleteReceive({.status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV}, false);
   }
+  if (left == 0) owner().Wake();
 }
 
 bool QueuePair::FetchSend(SendRequest& out) {

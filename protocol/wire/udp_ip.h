@@ -11,6 +11,7 @@
 namespace verbsd::wire {
 
 inline constexpr uint16_t kRocePort = 4791;
+inline constexpr uint8_t kDefaultHopLimit = 64;
 
 struct Ipv4Header {
   uint8_t version_and_length = 0x45;

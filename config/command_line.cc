@@ -1,0 +1,104 @@
+#include "config/command_line.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <optional>
+
+#include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+namespace verbsd::config {
+namespace {
+
+constexpr unsigned kMaxWorkers = 32;
+
+// `names` is in the order of the enumeration.
+template <typename Enum>
+Enum ParseChoice(const std::string& flag, const std::string& value,
+                 std::initializer_list<const char*> names) {
+  const auto* found = std::ranges::find_if(
+      names, [&](const char* name) { return absl::EqualsIgnoreCase(name, value); });
+  if (found != names.end()) return static_cast<Enum>(found - names.begin());
+  throw UsageError(
+      absl::StrCat(flag, " does not take '", value, "': choose from ", absl::StrJoin(names, ", ")));
+}
+
+unsigned ParseWorkers(const std::string& value) {
+  unsigned workers = 0;
+  if (absl::SimpleAtoi(value, &workers) && workers >= 1 && workers <= kMaxWorkers) return workers;
+  throw UsageError(absl::StrCat("--workers takes a number from 1 to ", kMaxWorkers));
+}
+
+void AddDevice(Settings& settings, const std::string& netdev) {
+  if (std::ranges::count(settings.devices, netdev, &DeviceSettings::netdev) != 0) {
+    throw UsageError(absl::StrCat("--netdev ", netdev, " is given twice"));
+  }
+  settings.devices.push_back({netdev});
+}
+
+}  // namespace
+
+CommandLine ParseCommandLine(std::span<const std::string_view> arguments) {
+  Settings settings;
+  LinkKind link = LinkKind::kAfPacket;
+  for (auto next = arguments.begin(); next != arguments.end();) {
+    const std::string_view word = *next++;
+    const std::string flag(word.substr(0, word.find('=')));
+    const auto value = [&] {
+      if (flag.size() < word.size()) return std::string(word.substr(flag.size() + 1));
+      if (next == arguments.end()) throw UsageError(absl::StrCat(flag, " needs a value"));
+      return std::string(*next++);
+    };
+
+    if (word == "--help" || word == "-h") return {.action = CommandLine::Action::kHelp};
+    if (word == "--version") return {.action = CommandLine::Action::kVersion};
+    if (word == "--private") {
+      settings.is_private = true;
+    } else if (word == "--adaptive-moderation") {
+      settings.adaptive_moderation = true;
+    } else if (flag == "--netdev") {
+      AddDevice(settings, value());
+    } else if (flag == "--link") {
+      link = ParseChoice<LinkKind>(flag, value(), {"af_packet", "none"});
+    } else if (flag == "--workers") {
+      settings.workers = ParseWorkers(value());
+    } else if (flag == "--poll") {
+      settings.poll_context = ParseChoice<PollContext>(flag, value(), {"busy", "interrupt", "adaptive"});
+    } else if (flag == "--log-level") {
+      settings.log_level = ParseChoice<LogLevel>(flag, value(), {"error", "warning", "info", "debug"});
+    } else {
+      throw UsageError(absl::StrCat("unknown argument '", std::string(word), "'"));
+    }
+  }
+
+  if (settings.is_private && !settings.devices.empty()) {
+    throw UsageError("--private serves every interface, so it takes no --netdev");
+  }
+  if (!settings.is_private && settings.devices.empty()) {
+    throw UsageError("name an interface to serve with --netdev");
+  }
+  for (DeviceSettings& device : settings.devices) device.link = link;
+  return {.settings = std::move(settings)};
+}
+
+std::string_view Usage() {
+  return R"(Usage: verbsd --netdev IF [--netdev IF]... [OPTION]...
+
+Serves the RDMA device roce_IF on each interface. Programs reach it through `verbsctl run`.
+
+  --link KIND            af_packet (default), or none to reach only this host
+  --workers N            datapath threads (default 1)
+  --poll CONTEXT         adaptive (default), interrupt, or busy for a core each
+  --adaptive-moderation  hold completion events back while that raises throughput
+  --log-level LEVEL      error, warning, info (default) or debug
+  --private              be the daemon that `verbsctl run` starts when there is none
+  --version, --help
+
+VERBSD_RUNTIME_DIR says where the daemon meets its clients. The default is /run/verbsd, or a
+folder of the user's own if that cannot be written.
+)";
+}
+
+}  // namespace verbsd::config

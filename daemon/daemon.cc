@@ -1,0 +1,207 @@
+#include "daemon/daemon.h"
+
+#include <sys/epoll.h>
+
+#include <algorithm>
+
+#include "daemon/report.h"
+#include "daemon/uverbs/session.h"
+#include "datapath/log.h"
+#include "datapath/scheduling.h"
+
+namespace verbsd::daemon {
+namespace {
+
+using datapath::Worker;
+
+// How long a private daemon waits for another run.
+constexpr Duration kLinger = std::chrono::seconds(5);
+
+const Interface* Find(const std::vector<Interface>& interfaces, const std::string& name) {
+  const auto found = std::ranges::find(interfaces, name, &Interface::name);
+  return found == interfaces.end() ? nullptr : &*found;
+}
+
+// The MAC address as an EUI-64. librdmacm finds devices by GUID, and interfaces can share an address.
+Guid NewGuid(const wire::MacAddress& mac, const Devices& others) {
+  Guid guid;
+  std::ranges::copy(Bytes(wire::LinkLocalAddress(mac).bytes).last(guid.size()), guid.begin());
+  if (std::ranges::any_of(others, [&](const auto& other) { return other->guid() == guid; })) {
+    guid[3] = static_cast<uint8_t>(others.size() >> 8);
+    guid[4] = static_cast<uint8_t>(others.size());
+  }
+  return guid;
+}
+
+}  // namespace
+
+Daemon::Daemon(config::Settings settings, const std::filesystem::path& runtime_dir, int stop_fd)
+    : settings_(std::move(settings)),
+      dpdk_(settings_.workers),
+      sysfs_(runtime_dir / "sys"),
+      stop_watch_(loop_, stop_fd, EPOLLIN, [this] { stopping_ = true; }),
+      netlink_watch_(loop_, netlink_.changes_fd(), EPOLLIN, [this] { OnNetlink(); }),
+      worker_watch_(loop_, worker_calls_.get(), EPOLLIN | EPOLLET, [this] { OnWorkerCall(); }) {
+  CreateWorkers();
+  const std::vector<Interface> interfaces = netlink_.Interfaces();
+  if (settings_.is_private) AddPrivateDevices(interfaces);
+  for (const config::DeviceSettings& device : settings_.devices) {
+    const Interface* interface = Find(interfaces, device.netdev);
+    if (interface == nullptr) {
+      throw std::runtime_error("there is no interface '" + device.netdev + "': `ip link` lists them");
+    }
+    AddDevice(*interface, device.link);
+  }
+  server_.emplace(loop_, runtime_dir,
+                  [this](Exchange& exchange, const Peer& peer) { return Open(exchange, peer); });
+  Log(Severity::kInfo, "ready in ", runtime_dir.string());
+}
+
+Daemon::~Daemon() {
+  server_.reset();
+  for (const auto& worker : workers_) worker->Stop();
+}
+
+// Busy workers take the last CPUs: the first is where the kernel tends to put its own work.
+void Daemon::CreateWorkers() {
+  static_assert(int(config::PollContext::kAdaptive) == int(datapath::PollContext::kAdaptive));
+  std::vector<int> cpus = datapath::AllowedCpus();
+  const bool busy = settings_.poll_context == config::PollContext::kBusy;
+  if (busy && cpus.size() < settings_.workers) {
+    throw std::runtime_error("--poll busy needs a CPU for each worker");
+  }
+  for (unsigned i = 0; i < settings_.workers; ++i) {
+    Worker::Options options{.poll_context = static_cast<datapath::PollContext>(settings_.poll_context),
+                            .control_fd = worker_calls_.get()};
+    if (busy) options.cpu = cpus[cpus.size() - 1 - i];
+    workers_.push_back(std::make_unique<Worker>(dpdk_, workers_, settings_.workers, options));
+  }
+}
+
+void Daemon::AddDevice(const Interface& interface, config::LinkKind link) {
+  const Device& device = *devices_.emplace_back(std::make_unique<Device>(
+      Device::Host{dpdk_, workers_, netlink_}, static_cast<uint16_t>(devices_.size()),
+      NewGuid(interface.mac, devices_), link, interface));
+  sysfs_.Add(device);
+  Log(Severity::kInfo, "serving ", device.name(), ", MTU ", device.state().active_mtu,
+      device.link_kind() == config::LinkKind::kNone ? ", for this host only" : "");
+}
+
+void Daemon::AddPrivateDevices(const std::vector<Interface>& interfaces) {
+  for (const Interface& interface : interfaces) {
+    const bool served = std::ranges::any_of(
+        devices_, [&](const auto& device) { return device->netdev() == interface.name; });
+    if (!served && (interface.loopback || !interface.addresses.empty())) {
+      AddDevice(interface, config::LinkKind::kNone);
+    }
+  }
+}
+
+void Daemon::Run() {
+  for (const auto& worker : workers_) worker->Start();
+  datapath::PreemptAsControl();
+  for (Time deadline = RunTimers(); !stopping_; deadline = RunTimers()) loop_.RunOne(deadline);
+}
+
+// Returns when they next need to run.
+Time Daemon::RunTimers() {
+  const Time now = Now();
+  Time deadline = kNever;
+  for (const auto& device : devices_) {
+    device->next_hops().OnTimer(now);
+    deadline = std::min(deadline, device->next_hops().deadline());
+  }
+  if (!settings_.is_private) return deadline;
+
+  if (server_->has_clients() || !leases_.empty()) {
+    last_used_ = kNever;
+    return deadline;
+  }
+  last_used_ = std::min(last_used_, now);
+  if (now >= last_used_ + kLinger) stopping_ = true;
+  return std::min(deadline, last_used_ + kLinger);
+}
+
+void Daemon::OnNetlink() {
+  const Netlink::Changes changes = netlink_.TakeChanges();
+  if (changes.interfaces) FollowInterfaces();
+  for (const auto& device : devices_) {
+    if (changes.routes) device->next_hops().OnRoutesChanged();
+    for (const auto& [interface, neighbour] : changes.neighbours) {
+      if (interface == device->interface_index()) device->next_hops().OnNeighbourChanged(neighbour);
+    }
+  }
+}
+
+void Daemon::FollowInterfaces() {
+  const std::vector<Interface> interfaces = netlink_.Interfaces();
+  for (const auto& device : devices_) {
+    try {
+      if (device->Follow(Find(interfaces, device->netdev()))) sysfs_.Update(*device);
+    } catch (const std::exception& failure) {
+      Log(Severity::kError, device->name(), ": ", failure.what());
+    }
+    device->Announce();
+  }
+  if (settings_.is_private) AddPrivateDevices(interfaces);
+}
+
+void Daemon::OnWorkerCall() {
+  for (const auto& worker : workers_) {
+    std::vector<std::vector<wire::IpAddress>> questions;
+    {
+      const Worker::Pause pause(*worker);
+      for (const auto& device : devices_) {
+        questions.push_back(worker->port(device->number()).neighbours().TakeQuestions());
+      }
+    }
+    for (const auto& device : devices_) {
+      for (const wire::IpAddress& destination : questions[device->number()]) {
+        device->next_hops().Want(destination);
+      }
+    }
+  }
+}
+
+std::unique_ptr<Session> Daemon::Open(Exchange& exchange, const Peer& peer) {
+  switch (exchange.request.call) {
+    case abi::Call::kOpenDevice:
+      return OpenDevice(exchange, peer);
+    case abi::Call::kLease:
+      AddLease(exchange.TakeDescriptor());
+      return nullptr;
+    case abi::Call::kReport: {
+      Census census;
+      server_->AddTo(census);
+      exchange.given.push_back(WriteReport(devices_, census, server_->bad_requests()));
+      return nullptr;
+    }
+    default:
+      Refuse(EINVAL, "a connection must open a device or an event channel first");
+  }
+}
+
+std::unique_ptr<Session> Daemon::OpenDevice(Exchange& exchange, const Peer& peer) {
+  if (exchange.request.argument >= devices_.size()) Refuse(ENODEV, "there is no such device");
+  Worker& least_busy =
+      **std::ranges::min_element(workers_, {}, [](const auto& worker) { return worker->context_count(); });
+  return std::make_unique<VerbsSession>(
+      VerbsSession::Setup{loop_, *devices_[exchange.request.argument], least_busy, peer,
+                          settings_.adaptive_moderation},
+      exchange);
+}
+
+void Daemon::AddLease(UniqueFd holder) {
+  if (!settings_.is_private) return;
+  const int fd = holder.get();
+  Lease& lease = leases_[fd];
+  try {
+    lease.ended.emplace(loop_, fd, EPOLLIN, [this, fd] { leases_.erase(fd); });
+  } catch (const std::system_error&) {
+    leases_.erase(fd);
+    throw;
+  }
+  lease.holder = std::move(holder);
+}
+
+}  // namespace verbsd::daemon

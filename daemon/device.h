@@ -1,0 +1,108 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
+
+#include "config/settings.h"
+#include "daemon/netlink.h"
+#include "daemon/next_hops.h"
+#include "datapath/worker.h"
+
+namespace verbsd::daemon {
+
+using Guid = std::array<uint8_t, 8>;
+
+// An RDMA device with one port, on a network interface whose state it follows.
+class Device {
+ public:
+  class Observer {
+   public:
+    virtual ~Observer() = default;
+    virtual void OnPortEvent(ibv_event_type event) = 0;
+  };
+
+  // Keeps the port in a multicast group for as long as anyone holds it.
+  using Membership = std::shared_ptr<const void>;
+
+  struct Totals {
+    PortCounters port;
+    DeviceCounters device;
+  };
+
+  struct Host {
+    const datapath::Dpdk& dpdk;
+    const datapath::Worker::Team& workers;
+    Netlink& netlink;
+  };
+
+  // Devices are numbered from 0, in the order that they are made.
+  Device(const Host& host, uint16_t number, const Guid& guid, config::LinkKind link,
+         const Interface& interface);
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  ~Device();
+
+  const std::string& name() const { return name_; }
+  const std::string& netdev() const { return netdev_; }
+  int interface_index() const { return interface_index_; }
+  uint16_t number() const { return number_; }
+  const Guid& guid() const { return guid_; }
+  config::LinkKind link_kind() const { return link_kind_; }
+  const datapath::PortState& state() const { return state_; }
+  ibv_mtu active_mtu() const;
+  std::optional<uint8_t> GidIndex(const wire::IpAddress& address) const;
+  NextHops& next_hops() { return next_hops_; }
+
+  void AddObserver(Observer& observer) { observers_.insert(&observer); }
+  void RemoveObserver(Observer& observer) { observers_.erase(&observer); }
+
+  // Takes up the interface's new state, or with null its absence. False if nothing changed. The
+  // events that it causes wait for Announce.
+  bool Follow(const Interface* interface);
+  void Announce();
+
+  // Prepares to send to another host. Refuses if there is no way there.
+  void Reach(const wire::IpAddress& destination);
+  Membership Join(const wire::IpAddress& group);
+
+  void Count(DeviceCounter counter) { totals_.device.Add(counter); }
+  void Count(PortCounter counter) { totals_.port.Add(counter); }
+  Totals ReadCounters();
+
+ private:
+  class Group;
+
+  // Visits the port on each worker, with that worker paused.
+  void ForEachPort(const std::function<void(datapath::Port&)>& visit);
+  void OpenLink();
+  void CloseLink();
+
+  Host host_;
+  uint16_t number_;
+  Guid guid_;
+  config::LinkKind link_kind_;
+  std::string netdev_;
+  std::string name_;
+  int interface_index_ = 0;
+  datapath::PortState state_;
+  std::unique_ptr<datapath::Link> link_;
+  uint32_t link_mtu_ = 0;
+  UniqueFd udp_port_;
+  NextHops next_hops_;
+  absl::flat_hash_map<wire::IpAddress, std::weak_ptr<Group>> groups_;
+  absl::flat_hash_set<Observer*> observers_;
+  std::vector<ibv_event_type> unannounced_;
+  Totals totals_;  // What the control thread has counted.
+};
+
+using Devices = std::vector<std::unique_ptr<Device>>;
+
+}  // namespace verbsd::daemon

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <system_error>
+
+#include <absl/strings/str_cat.h>
+
+namespace verbsd::daemon {
+
+// Ends a command: the application gets the errno, and the log gets the reason.
+[[noreturn]] void Refuse(int error, const auto&... why) {
+  throw std::system_error(error, std::generic_category(), absl::StrCat(why...));
+}
+
+}  // namespace verbsd::daemon

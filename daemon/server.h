@@ -1,0 +1,54 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include <absl/container/node_hash_map.h>
+
+#include "daemon/event_loop.h"
+#include "daemon/session.h"
+
+namespace verbsd::daemon {
+
+// The control socket: accepts clients, and passes their requests to their sessions.
+class Server {
+ public:
+  // Handles a request on a connection that has no session yet. Returns one if that opened it.
+  using Opener = std::function<std::unique_ptr<Session>(Exchange&, const Peer&)>;
+
+  Server(EventLoop& loop, const std::filesystem::path& runtime_dir, Opener opener);
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  ~Server();
+
+  bool has_clients() const { return !connections_.empty(); }
+  // Messages that made no sense before they reached a device.
+  uint64_t bad_requests() const { return bad_requests_; }
+  void AddTo(Census& census) const;
+
+ private:
+  struct Connection {
+    UniqueFd socket;
+    Peer peer;
+    std::unique_ptr<Session> session;
+    std::optional<EventLoop::Watch> watch;
+  };
+
+  void Accept();
+  // False once the connection must close.
+  bool Serve(Connection& connection);
+  void Dispatch(Connection& connection, Exchange& exchange);
+
+  EventLoop& loop_;
+  std::filesystem::path path_;
+  Opener opener_;
+  UniqueFd listener_;
+  UniqueFd spare_ = MakeEventFd();  // Given up to turn a client away when descriptors run out.
+  EventLoop::Watch watch_;
+  absl::node_hash_map<int, Connection> connections_;
+  uint64_t bad_requests_ = 0;
+};
+
+}  // namespace verbsd::daemon

@@ -1,0 +1,107 @@
+#include "daemon/sysfs_tree.h"
+
+#include <fstream>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+
+#include "verbs_shim/abi/messages.h"
+
+namespace verbsd::daemon {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A reader sees the old contents or the new, never a part.
+void WriteFile(const fs::path& path, const std::string& line) {
+  fs::create_directories(path.parent_path());
+  const fs::path draft = path.parent_path() / ".draft";
+  std::ofstream file(draft);
+  file << line << '\n';
+  file.close();
+  CheckCall(file ? 0 : -1, "writing " + path.string());
+  fs::rename(draft, path);
+}
+
+std::string HexGroups(Bytes bytes) {
+  std::string text;
+  for (size_t i = 0; i < bytes.size(); i += 2) {
+    absl::StrAppendFormat(&text, "%s%02x%02x", i == 0 ? "" : ":", bytes[i], bytes[i + 1]);
+  }
+  return text;
+}
+
+// NCCL takes this for a PCI address, and devices that differ only in its end for ports of one card.
+std::string BusName(const Device& device) {
+  return absl::StrFormat("%04x:%02x:00.0", device.number() >> 8, device.number() & 0xff);
+}
+
+}  // namespace
+
+SysfsTree::SysfsTree(fs::path root) : root_(std::move(root)) {
+  fs::remove_all(root_);
+  fs::create_directories(root_ / "class/infiniband");
+  WriteFile(root_ / "class/infiniband_verbs/abi_version", "6");
+  WriteFile(root_ / "class/misc/rdma_cm/abi_version", "4");
+}
+
+SysfsTree::~SysfsTree() {
+  std::error_code ignored;
+  fs::remove_all(root_, ignored);
+}
+
+void SysfsTree::Add(const Device& device) {
+  const fs::path bus = root_ / "devices/verbsd" / BusName(device);
+  // This is what binds the stock rxe provider to the device, whatever its name.
+  WriteFile(bus / "modalias", "rdma_device:Nrxe");
+  WriteFile(bus / "numa_node", "-1");
+  fs::create_directories(bus / "net" / device.netdev());
+
+  const fs::path node = fs::path("infiniband") / device.name();
+  WriteFile(bus / node / "node_type", "1: CA");
+  WriteFile(bus / node / "node_desc", "verbsd");
+  WriteFile(bus / node / "node_guid", HexGroups(device.guid()));
+  WriteFile(bus / node / "sys_image_guid", HexGroups(device.guid()));
+  WriteFile(bus / node / "board_id", "verbsd");
+  WriteFile(bus / node / "fw_ver", VERBSD_VERSION);
+  WriteFile(bus / node / "ports/1/link_layer", "Ethernet");
+  WriteFile(bus / node / "ports/1/rate", "10 Gb/sec (1X QDR)");
+  WriteFile(bus / node / "ports/1/pkeys/0", "0xffff");
+  Update(device);
+
+  const fs::path uverbs = fs::path("infiniband_verbs") / absl::StrCat("uverbs", device.number());
+  WriteFile(bus / uverbs / "ibdev", device.name());
+  WriteFile(bus / uverbs / "abi_version", "2");
+  WriteFile(bus / uverbs / "dev",
+            absl::StrCat(abi::kUverbsMajor, ":", abi::kUverbsFirstMinor + device.number()));
+
+  for (const fs::path& entry : {node, uverbs}) {
+    fs::create_directory_symlink("../..", bus / entry / "device");
+    fs::create_directory_symlink(fs::path(abi::kDeviceLinkPrefix) / BusName(device) / entry,
+                                 root_ / "class" / entry);
+  }
+}
+
+void SysfsTree::Update(const Device& device) {
+  const fs::path port =
+      root_ / "devices/verbsd" / BusName(device) / "infiniband" / device.name() / "ports/1";
+  const datapath::PortState& state = device.state();
+  WriteFile(port / "state", state.up ? "4: ACTIVE" : "1: DOWN");
+  WriteFile(port / "phys_state", state.up ? "5: LinkUp" : "3: Disabled");
+  for (size_t i = 0; i < state.gids.size(); ++i) {
+    const std::string index = std::to_string(i);
+    const bool used = !state.gids[i].is_unspecified();
+    // A GID that can be read has its attributes.
+    if (used) {
+      WriteFile(port / "gid_attrs/types" / index, "RoCE v2");
+      WriteFile(port / "gid_attrs/ndevs" / index, device.netdev());
+    }
+    WriteFile(port / "gids" / index, HexGroups(state.gids[i].bytes));
+    if (!used) {
+      fs::remove(port / "gid_attrs/types" / index);
+      fs::remove(port / "gid_attrs/ndevs" / index);
+    }
+  }
+}
+
+}  // namespace verbsd::daemon

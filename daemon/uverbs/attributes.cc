@@ -1,0 +1,94 @@
+#include "daemon/uverbs/attributes.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace verbsd::daemon {
+namespace {
+
+// The ABI has two forms of an address vector, and the library a third. Their names agree.
+void CopyRoute(const auto& from, auto& to) {
+  std::memcpy(&to.dgid, &from.dgid, sizeof to.dgid);
+  to.flow_label = from.flow_label;
+  to.sgid_index = from.sgid_index;
+  to.hop_limit = from.hop_limit;
+  to.traffic_class = from.traffic_class;
+}
+
+void CopyLink(const auto& from, auto& to) {
+  to.dlid = from.dlid;
+  to.sl = from.sl;
+  to.src_path_bits = from.src_path_bits;
+  to.static_rate = from.static_rate;
+  to.is_global = from.is_global;
+  to.port_num = from.port_num;
+}
+
+// The attributes that are plain numbers.
+void CopyNumbers(const auto& from, auto& to) {
+  to.qkey = from.qkey;
+  to.rq_psn = from.rq_psn;
+  to.sq_psn = from.sq_psn;
+  to.dest_qp_num = from.dest_qp_num;
+  to.qp_access_flags = from.qp_access_flags;
+  to.pkey_index = from.pkey_index;
+  to.max_rd_atomic = from.max_rd_atomic;
+  to.max_dest_rd_atomic = from.max_dest_rd_atomic;
+  to.min_rnr_timer = from.min_rnr_timer;
+  to.port_num = from.port_num;
+  to.timeout = from.timeout;
+  to.retry_cnt = from.retry_cnt;
+  to.rnr_retry = from.rnr_retry;
+}
+
+// An enumeration may not hold just any number. `invalid` is one that it may, and that is refused.
+template <typename Enum>
+Enum Clamp(uint8_t value, unsigned invalid) {
+  return static_cast<Enum>(std::min<unsigned>(value, invalid));
+}
+
+}  // namespace
+
+ibv_ah_attr FromAbi(const ib_uverbs_ah_attr& address) {
+  ibv_ah_attr out{};
+  CopyRoute(address.grh, out.grh);
+  CopyLink(address, out);
+  return out;
+}
+
+ib_uverbs_ah_attr ToAbi(const ibv_ah_attr& address) {
+  ib_uverbs_ah_attr out{};
+  CopyRoute(address.grh, out.grh);
+  CopyLink(address, out);
+  return out;
+}
+
+ibv_qp_attr FromAbi(const ib_uverbs_modify_qp& command) {
+  ibv_qp_attr out{.qp_state = Clamp<ibv_qp_state>(command.qp_state, IBV_QPS_UNKNOWN),
+                  .cur_qp_state = Clamp<ibv_qp_state>(command.cur_qp_state, IBV_QPS_UNKNOWN),
+                  .path_mtu = Clamp<ibv_mtu>(command.path_mtu, IBV_MTU_4096 + 1),
+                  .path_mig_state = Clamp<ibv_mig_state>(command.path_mig_state, IBV_MIG_ARMED),
+                  .en_sqd_async_notify = command.en_sqd_async_notify};
+  CopyNumbers(command, out);
+  CopyRoute(command.dest, out.ah_attr.grh);
+  CopyLink(command.dest, out.ah_attr);
+  return out;
+}
+
+ib_uverbs_query_qp_resp ToAbi(const ibv_qp_attr& attributes) {
+  ib_uverbs_query_qp_resp out{.max_send_wr = attributes.cap.max_send_wr,
+                              .max_recv_wr = attributes.cap.max_recv_wr,
+                              .max_send_sge = attributes.cap.max_send_sge,
+                              .max_recv_sge = attributes.cap.max_recv_sge,
+                              .max_inline_data = attributes.cap.max_inline_data,
+                              .qp_state = static_cast<uint8_t>(attributes.qp_state),
+                              .cur_qp_state = static_cast<uint8_t>(attributes.cur_qp_state),
+                              .path_mtu = static_cast<uint8_t>(attributes.path_mtu),
+                              .sq_draining = attributes.sq_draining};
+  CopyNumbers(attributes, out);
+  CopyRoute(attributes.ah_attr.grh, out.dest);
+  CopyLink(attributes.ah_attr, out.dest);
+  return out;
+}
+
+}  // namespace verbsd::daemon

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <rdma/ib_user_verbs.h>
+
+// Between the library's structures and their forms in the kernel's ABI.
+namespace verbsd::daemon {
+
+ibv_ah_attr FromAbi(const ib_uverbs_ah_attr& address);
+ib_uverbs_ah_attr ToAbi(const ibv_ah_attr& address);
+
+ibv_qp_attr FromAbi(const ib_uverbs_modify_qp& command);
+ib_uverbs_query_qp_resp ToAbi(const ibv_qp_attr& attributes);
+
+}  // namespace verbsd::daemon

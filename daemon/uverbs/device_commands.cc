@@ -1,0 +1,115 @@
+#include <bit>
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+
+#include "daemon/uverbs/session.h"
+
+namespace verbsd::daemon {
+namespace {
+
+constexpr uint64_t kCapabilities =
+    IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID |
+    IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SRQ_RESIZE | IBV_DEVICE_BAD_PKEY_CNTR |
+    IBV_DEVICE_BAD_QKEY_CNTR | IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B |
+    IBV_DEVICE_MEM_MGT_EXTENSIONS;
+
+// Bits of device_cap_flags_ex that older headers do not name.
+constexpr uint64_t kFlushGlobal = uint64_t{1} << 38;
+constexpr uint64_t kAtomicWrite = uint64_t{1} << 40;
+
+// The release, which the provider prints as the firmware version.
+uint64_t PackedVersion() {
+  uint64_t packed = 0;
+  for (const absl::string_view part : absl::StrSplit(VERBSD_VERSION, '.')) {
+    uint32_t number = 0;
+    packed = packed << 16 | (absl::SimpleAtoi(part, &number) ? number : 0);
+  }
+  return packed;
+}
+
+ib_uverbs_query_device_resp Attributes(const Device& device) {
+  using namespace verbs;
+  return {.fw_ver = PackedVersion(),
+          .node_guid = std::bit_cast<uint64_t>(device.guid()),
+          .sys_image_guid = std::bit_cast<uint64_t>(device.guid()),
+          .max_mr_size = UINT64_MAX,
+          .page_size_cap = 0xfffff000,
+          .vendor_id = 0xffffff,  // No vendor's, so that no program applies a vendor's tricks.
+          .max_qp = kMaxQps,
+          .max_qp_wr = kMaxQueueDepth,
+          .device_cap_flags = static_cast<uint32_t>(kCapabilities),
+          .max_sge = kMaxSge,
+          .max_sge_rd = kMaxSge,
+          .max_cq = kMaxCqs,
+          .max_cqe = kMaxCqe,
+          .max_mr = kMaxMrs,
+          .max_pd = kMaxPds,
+          .max_qp_rd_atom = kMaxReadsAndAtomics,
+          .max_res_rd_atom = kMaxReadsAndAtomics * kMaxQps,
+          .max_qp_init_rd_atom = kMaxReadsAndAtomics,
+          .atomic_cap = IBV_ATOMIC_HCA,
+          .max_mw = kMaxMws,
+          .max_mcast_grp = kMaxMulticastGroups,
+          .max_mcast_qp_attach = kMaxQpsPerGroup,
+          .max_total_mcast_qp_attach = kMaxMulticastGroups * kMaxQpsPerGroup,
+          .max_ah = kMaxAhs,
+          .max_srq = kMaxSrqs,
+          .max_srq_wr = kMaxQueueDepth,
+          .max_srq_sge = kMaxSge,
+          .max_pkeys = 1,
+          .local_ca_ack_delay = kAckDelay,
+          .phys_port_cnt = 1};
+}
+
+}  // namespace
+
+void VerbsSession::GetContext(Exchange& exchange) {
+  UniqueFd events = context_->async_events().TakeReadEnd();
+  if (!events) Refuse(EINVAL, "the context is already open");
+  exchange.given.push_back(std::move(events));
+  exchange.Respond(ib_uverbs_get_context_resp{.num_comp_vectors = 1});
+}
+
+void VerbsSession::QueryDevice(Exchange& exchange) { exchange.Respond(Attributes(device_)); }
+
+void VerbsSession::QueryDeviceEx(Exchange& exchange) {
+  if (exchange.Read<ib_uverbs_ex_query_device>().comp_mask != 0) Refuse(EINVAL, "unknown comp_mask");
+  // Regions follow addresses and pin nothing, so every operation can page on demand.
+  constexpr uint32_t kUd = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+  constexpr uint32_t kUc = kUd | IBV_ODP_SUPPORT_WRITE;
+  constexpr uint32_t kRc = kUc | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
+  RespondExtended(exchange,
+                  ib_uverbs_ex_query_device_resp{
+                      .base = Attributes(device_),
+                      .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT, {kRc, kUc, kUd}},
+                      .device_cap_flags_ex = kCapabilities | kFlushGlobal | kAtomicWrite,
+                      .cq_moderation_caps = {UINT16_MAX, UINT16_MAX}});
+}
+
+void VerbsSession::QueryPort(Exchange& exchange) {
+  if (exchange.Read<ib_uverbs_query_port>().port_num != verbs::kPortNumber) {
+    Refuse(EINVAL, "the device has only port 1");
+  }
+  constexpr uint8_t kDisabled = 3, kLinkUp = 5, kWidth1x = 1, kSpeed10Gbps = 4, kGrhRequired = 1;
+  const bool up = device_.state().up;
+  const PortCounters counters = device_.ReadCounters().port;
+  exchange.Respond(ib_uverbs_query_port_resp{
+      .port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
+      .max_msg_sz = verbs::kMaxMessageSize,
+      .bad_pkey_cntr = static_cast<uint32_t>(counters[PortCounter::kDropBadPkey]),
+      .qkey_viol_cntr = static_cast<uint32_t>(counters[PortCounter::kDropBadQkey]),
+      .gid_tbl_len = verbs::kGidTableSize,
+      .pkey_tbl_len = 1,
+      .state = static_cast<uint8_t>(up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN),
+      .max_mtu = IBV_MTU_4096,
+      .active_mtu = static_cast<uint8_t>(device_.active_mtu()),
+      .max_vl_num = 1,
+      .active_width = kWidth1x,
+      .active_speed = kSpeed10Gbps,
+      .phys_state = up ? kLinkUp : kDisabled,
+      .link_layer = IBV_LINK_LAYER_ETHERNET,
+      .flags = kGrhRequired});
+}
+
+}  // namespace verbsd::daemon

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "daemon/refusal.h"
+
+namespace verbsd::daemon {
+
+// One client's objects of one kind. An object that depends on another holds a pointer to it, and
+// that is what makes the other busy.
+template <typename T>
+class HandleTable {
+ public:
+  HandleTable(const char* kind, uint32_t limit) : kind_(kind), limit_(limit) {}
+
+  size_t size() const { return objects_.size() - free_.size(); }
+
+  // The handle that Add will give.
+  uint32_t NextHandle() const {
+    if (size() == limit_) Refuse(ENOMEM, "a context may have only ", limit_, " of ", kind_);
+    return free_.empty() ? static_cast<uint32_t>(objects_.size()) : free_.back();
+  }
+
+  uint32_t Add(std::shared_ptr<T> object) {
+    const uint32_t handle = NextHandle();
+    if (free_.empty()) {
+      objects_.push_back(std::move(object));
+    } else {
+      objects_[handle] = std::move(object);
+      free_.pop_back();
+    }
+    return handle;
+  }
+
+  const std::shared_ptr<T>& Get(uint32_t handle) const {
+    if (handle >= objects_.size() || !objects_[handle]) Refuse(EINVAL, "no ", kind_, " has handle ", handle);
+    return objects_[handle];
+  }
+
+  std::shared_ptr<T> Remove(uint32_t handle) {
+    if (Get(handle).use_count() > 1) Refuse(EBUSY, "the ", kind_, " is in use");
+    free_.push_back(handle);
+    return std::move(objects_[handle]);
+  }
+
+  void ForEach(auto visit) const {
+    for (const auto& object : objects_) {
+      if (object) visit(*object);
+    }
+  }
+
+  void Clear() {
+    objects_.clear();
+    free_.clear();
+  }
+
+ private:
+  const char* kind_;
+  uint32_t limit_;
+  std::vector<std::shared_ptr<T>> objects_;
+  std::vector<uint32_t> free_;
+};
+
+}  // namespace verbsd::daemon

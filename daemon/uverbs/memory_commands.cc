@@ -1,0 +1,120 @@
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+#include "daemon/random.h"
+#include "daemon/uverbs/session.h"
+
+namespace verbsd::daemon {
+namespace {
+
+// A device may ignore the flags in this range, relaxed ordering among them.
+constexpr uint32_t kOptionalAccess = (IBV_ACCESS_OPTIONAL_FIRST << 10) - IBV_ACCESS_OPTIONAL_FIRST;
+constexpr uint32_t kKnownAccess = (IBV_ACCESS_HUGETLB * 2 - 1) | verbs::kAccessFlushGlobal | kOptionalAccess;
+
+void CheckRegion(const ib_uverbs_reg_mr& command) {
+  const uint32_t access = command.access_flags;
+  if (access & verbs::kAccessFlushPersistent) Refuse(EOPNOTSUPP, "no memory is persistent");
+  if (access & ~kKnownAccess) Refuse(EINVAL, "unknown access flags");
+  if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&
+      !(access & IBV_ACCESS_LOCAL_WRITE)) {
+    Refuse(EINVAL, "remote write and atomic access need IBV_ACCESS_LOCAL_WRITE");
+  }
+  if (command.length == 0 || command.length > UINT64_MAX - std::max(command.start, command.hca_va)) {
+    Refuse(EINVAL, "the range is empty, or wraps");
+  }
+}
+
+// Touching a page beyond the end of a file would kill the daemon, so it must be unable to shrink.
+Mapping MapSharedPages(const UniqueFd& file, size_t size) {
+  struct stat status {};
+  struct statfs filesystem {};
+  const int seals = fcntl(file.get(), F_GET_SEALS);
+  if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstatfs(file.get(), &filesystem) != 0 ||
+      filesystem.f_type != TMPFS_MAGIC || fstat(file.get(), &status) != 0 ||
+      static_cast<size_t>(status.st_size) < size) {
+    Refuse(EINVAL, "shared pages must be a sealed memfd that covers the region's whole pages");
+  }
+  return {file.get(), size};
+}
+
+}  // namespace
+
+void VerbsSession::AllocPd(Exchange& exchange) {
+  exchange.Respond(ib_uverbs_alloc_pd_resp{.pd_handle = pds_.Add(std::make_shared<Pd>())});
+}
+
+void VerbsSession::DeallocPd(Exchange& exchange) {
+  pds_.Remove(exchange.Read<ib_uverbs_dealloc_pd>().pd_handle);
+}
+
+uint32_t VerbsSession::NewKey() {
+  for (;;) {
+    if (const uint32_t key = Random(); context_->keys().IsFree(key)) return key;
+  }
+}
+
+void VerbsSession::RegMr(Exchange& exchange) {
+  const auto command = exchange.Read<ib_uverbs_reg_mr>();
+  CheckRegion(command);
+  const auto mr = std::make_shared<Mr>(Mr{.pd = pds_.Get(command.pd_handle)});
+  verbs::Region region{.pd = command.pd_handle,
+                       .access = command.access_flags,
+                       .iova = (command.access_flags & IBV_ACCESS_ZERO_BASED) ? 0 : command.hca_va,
+                       .length = command.length,
+                       .start = {.address = command.start}};
+  if (!exchange.received.empty()) {
+    const abi::PageRange pages = abi::WholePages(command.start, command.length);
+    mr->shared_pages = MapSharedPages(exchange.TakeDescriptor(), pages.size());
+    region.start.pages = {pages.begin, mr->shared_pages.bytes()};
+  }
+  const uint32_t handle = mrs_.Add(mr);
+
+  const Pause pause(worker_);
+  mr->key = NewKey();
+  context_->keys().AddRegion(mr->key, region);
+  exchange.Respond(ib_uverbs_reg_mr_resp{.mr_handle = handle, .lkey = mr->key, .rkey = mr->key});
+}
+
+// No write is ever left unflushed between bursts, so once this is answered the memory is the
+// application's alone.
+void VerbsSession::DeregMr(Exchange& exchange) {
+  const uint32_t handle = exchange.Read<ib_uverbs_dereg_mr>().mr_handle;
+  const uint32_t key = mrs_.Get(handle)->key;
+  if (const Pause pause(worker_); !context_->keys().RemoveRegion(key)) {
+    Refuse(EBUSY, "a memory window is bound to the region");
+  }
+  mrs_.Remove(handle);
+}
+
+void VerbsSession::UnsharePages() {
+  mrs_.ForEach([&](Mr& mr) {
+    if (mr.shared_pages.bytes().empty()) return;
+    const Mapping last_use = std::move(mr.shared_pages);
+    const Pause pause(worker_);
+    context_->keys().UnshareRegion(mr.key);
+  });
+}
+
+void VerbsSession::AllocMw(Exchange& exchange) {
+  const auto command = exchange.Read<ib_uverbs_alloc_mw>();
+  if (command.mw_type != IBV_MW_TYPE_1 && command.mw_type != IBV_MW_TYPE_2) {
+    Refuse(EINVAL, "a window is of type 1 or 2");
+  }
+  const auto mw = std::make_shared<Mw>(Mw{.pd = pds_.Get(command.pd_handle)});
+  const uint32_t handle = mws_.Add(mw);
+
+  const Pause pause(worker_);
+  mw->key = NewKey();
+  context_->keys().AddWindow(mw->key, command.pd_handle, static_cast<ibv_mw_type>(command.mw_type));
+  exchange.Respond(ib_uverbs_alloc_mw_resp{.mw_handle = handle, .rkey = mw->key});
+}
+
+void VerbsSession::DeallocMw(Exchange& exchange) {
+  const auto mw = mws_.Remove(exchange.Read<ib_uverbs_dealloc_mw>().mw_handle);
+  const Pause pause(worker_);
+  context_->keys().RemoveWindow(mw->key);
+}
+
+}  // namespace verbsd::daemon

@@ -1,0 +1,105 @@
+#include "daemon/random.h"
+#include "daemon/uverbs/attributes.h"
+#include "daemon/uverbs/session.h"
+
+namespace verbsd::daemon {
+namespace {
+
+ibv_qp_cap CheckedCapacity(const ib_uverbs_create_qp& command) {
+  const ibv_qp_cap capacity{.max_send_wr = command.max_send_wr,
+                            .max_recv_wr = command.is_srq ? 0 : command.max_recv_wr,
+                            .max_send_sge = std::max(command.max_send_sge, 1U),
+                            .max_recv_sge = command.is_srq ? 0 : std::max(command.max_recv_sge, 1U),
+                            .max_inline_data = command.max_inline_data};
+  if (std::max(capacity.max_send_wr, capacity.max_recv_wr) > verbs::kMaxQueueDepth ||
+      std::max(capacity.max_send_sge, capacity.max_recv_sge) > verbs::kMaxSge ||
+      capacity.max_inline_data > verbs::kMaxInlineData) {
+    Refuse(EINVAL, "a QP has at most ", verbs::kMaxQueueDepth, " requests in a queue, ",
+           verbs::kMaxSge, " entries in a list and ", verbs::kMaxInlineData, " inline bytes");
+  }
+  return capacity;
+}
+
+}  // namespace
+
+uint32_t VerbsSession::NewQpNumber() {
+  for (;;) {
+    const uint32_t number = Random() & wire::kMulticastQp;
+    if (number > wire::kGeneralServicesQp && number != wire::kMulticastQp &&
+        worker_.Serves(number) && worker_.IsQpNumberFree(number)) {
+      return number;
+    }
+  }
+}
+
+void VerbsSession::CreateQp(Exchange& exchange) {
+  const auto command = exchange.Read<ib_uverbs_create_qp>();
+  const ibv_qp_cap wanted = CheckedCapacity(command);
+  if (command.qp_type < IBV_QPT_RC || command.qp_type > IBV_QPT_UD) {
+    Refuse(EOPNOTSUPP, "a QP is of type RC, UC or UD");
+  }
+  const uint32_t handle = qps_.NextHandle();
+  const auto qp = std::make_shared<Qp>();
+  qp->pd = pds_.Get(command.pd_handle);
+  qp->send_cq = cqs_.Get(command.send_cq_handle);
+  qp->receive_cq = cqs_.Get(command.recv_cq_handle);
+  if (command.is_srq) qp->srq = srqs_.Get(command.srq_handle);
+
+  const Pause pause(worker_);
+  const datapath::Qp& pair = qp->pair.emplace(
+      *context_, datapath::Qp::Spec{.handle = handle,
+                                    .number = NewQpNumber(),
+                                    .user_handle = command.user_handle,
+                                    .type = static_cast<ibv_qp_type>(command.qp_type),
+                                    .pd = command.pd_handle,
+                                    .signal_all = command.sq_sig_all != 0,
+                                    .capacity = wanted,
+                                    .send_cq = qp->send_cq.get(),
+                                    .receive_cq = qp->receive_cq.get(),
+                                    .srq = qp->srq ? &*qp->srq->queue : nullptr});
+  const ibv_qp_cap& capacity = pair.spec().capacity;
+  DescribeRings(exchange, pair.block(), pair.layouts());
+  exchange.Respond(ib_uverbs_create_qp_resp{.qp_handle = qps_.Add(qp),
+                                            .qpn = pair.spec().number,
+                                            .max_send_wr = capacity.max_send_wr,
+                                            .max_recv_wr = capacity.max_recv_wr,
+                                            .max_send_sge = capacity.max_send_sge,
+                                            .max_recv_sge = capacity.max_recv_sge,
+                                            .max_inline_data = capacity.max_inline_data});
+  exchange.Respond(std::array<abi::ProviderRing, 2>{});
+}
+
+void VerbsSession::ModifyQp(Exchange& exchange) {
+  const auto command = exchange.Read<ib_uverbs_modify_qp>();
+  roce::QueuePair& transport = qps_.Get(command.qp_handle)->pair->transport();
+  const ibv_qp_attr changes = FromAbi(command);
+  wire::Flow path;
+  if (command.attr_mask & IBV_QP_AV) {
+    path = ResolvePath(changes.ah_attr);
+    if (path.destination.is_multicast()) Refuse(EINVAL, "only a UD QP can send to a group");
+  }
+  const Pause pause(worker_);
+  const std::string refusal = transport.Modify(changes, command.attr_mask, path);
+  if (!refusal.empty()) Refuse(EINVAL, "QP 0x", absl::Hex(transport.number()), ": ", refusal);
+}
+
+void VerbsSession::QueryQp(Exchange& exchange) {
+  const datapath::Qp& pair = *qps_.Get(exchange.Read<ib_uverbs_query_qp>().qp_handle)->pair;
+  const Pause pause(worker_);
+  ibv_qp_attr attributes = pair.transport().Query();
+  attributes.cap = pair.spec().capacity;
+  ib_uverbs_query_qp_resp response = ToAbi(attributes);
+  response.sq_sig_all = pair.spec().signal_all;
+  exchange.Respond(response);
+}
+
+void VerbsSession::DestroyQp(Exchange& exchange) {
+  const uint32_t handle = exchange.Read<ib_uverbs_destroy_qp>().qp_handle;
+  if (!qps_.Get(handle)->groups.empty()) Refuse(EBUSY, "the QP is attached to a multicast group");
+  const Pause pause(worker_);
+  const auto qp = qps_.Remove(handle);
+  exchange.Respond(
+      ib_uverbs_destroy_qp_resp{.events_reported = context_->RetireEvents(qp->pair->events())});
+}
+
+}  // namespace verbsd::daemon

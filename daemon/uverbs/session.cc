@@ -1,0 +1,156 @@
+#include "daemon/uverbs/session.h"
+
+#include <linux/magic.h>
+#include <sys/vfs.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "datapath/log.h"
+
+namespace verbsd::daemon {
+namespace {
+
+constexpr uint32_t kExtended = IB_USER_VERBS_CMD_FLAG_EXTENDED;
+
+// Any other file could block the worker for as long as its owner liked.
+UniqueFd CheckedMemoryDescriptor(UniqueFd fd) {
+  std::error_code ignored;
+  struct statfs filesystem {};
+  if (fstatfs(fd.get(), &filesystem) != 0 || filesystem.f_type != PROC_SUPER_MAGIC ||
+      std::filesystem::read_symlink(absl::StrCat("/proc/self/fd/", fd.get()), ignored).filename() != "mem") {
+    Refuse(EINVAL, "the memory descriptor is not a process's mem file");
+  }
+  return fd;
+}
+
+}  // namespace
+
+struct VerbsSession::Command {
+  uint32_t code;
+  const char* name;
+  void (VerbsSession::*handler)(Exchange&);
+  // Libraries find limits and features by trying, so most refusals are not worth a warning.
+  Severity on_refusal = Severity::kDebug;
+};
+
+const VerbsSession::Command* VerbsSession::FindCommand(uint32_t code) {
+  using S = VerbsSession;
+  static constexpr auto kCommands = std::to_array<Command>({
+      {IB_USER_VERBS_CMD_GET_CONTEXT, "ibv_open_device", &S::GetContext},
+      {IB_USER_VERBS_CMD_QUERY_DEVICE, "ibv_query_device", &S::QueryDevice},
+      {IB_USER_VERBS_EX_CMD_QUERY_DEVICE | kExtended, "ibv_query_device_ex", &S::QueryDeviceEx},
+      {IB_USER_VERBS_CMD_QUERY_PORT, "ibv_query_port", &S::QueryPort},
+      {IB_USER_VERBS_CMD_ALLOC_PD, "ibv_alloc_pd", &S::AllocPd},
+      {IB_USER_VERBS_CMD_DEALLOC_PD, "ibv_dealloc_pd", &S::DeallocPd},
+      {IB_USER_VERBS_CMD_REG_MR, "ibv_reg_mr", &S::RegMr},
+      {IB_USER_VERBS_CMD_DEREG_MR, "ibv_dereg_mr", &S::DeregMr},
+      {IB_USER_VERBS_CMD_ALLOC_MW, "ibv_alloc_mw", &S::AllocMw},
+      {IB_USER_VERBS_CMD_DEALLOC_MW, "ibv_dealloc_mw", &S::DeallocMw},
+      {IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL, "ibv_create_comp_channel", &S::CreateCompChannel},
+      {IB_USER_VERBS_CMD_CREATE_CQ, "ibv_create_cq", &S::CreateCq},
+      {IB_USER_VERBS_EX_CMD_CREATE_CQ | kExtended, "ibv_create_cq_ex", &S::CreateCqEx},
+      {IB_USER_VERBS_CMD_RESIZE_CQ, "ibv_resize_cq", &S::ResizeCq},
+      {IB_USER_VERBS_EX_CMD_MODIFY_CQ | kExtended, "ibv_modify_cq", &S::ModifyCq},
+      {IB_USER_VERBS_CMD_DESTROY_CQ, "ibv_destroy_cq", &S::DestroyCq},
+      {IB_USER_VERBS_CMD_CREATE_SRQ, "ibv_create_srq", &S::CreateSrq},
+      {IB_USER_VERBS_CMD_MODIFY_SRQ, "ibv_modify_srq", &S::ModifySrq},
+      {IB_USER_VERBS_CMD_QUERY_SRQ, "ibv_query_srq", &S::QuerySrq},
+      {IB_USER_VERBS_CMD_DESTROY_SRQ, "ibv_destroy_srq", &S::DestroySrq},
+      {IB_USER_VERBS_CMD_CREATE_QP, "ibv_create_qp", &S::CreateQp},
+      {IB_USER_VERBS_CMD_MODIFY_QP, "ibv_modify_qp", &S::ModifyQp, Severity::kWarning},
+      {IB_USER_VERBS_CMD_QUERY_QP, "ibv_query_qp", &S::QueryQp},
+      {IB_USER_VERBS_CMD_DESTROY_QP, "ibv_destroy_qp", &S::DestroyQp},
+      {IB_USER_VERBS_CMD_CREATE_AH, "ibv_create_ah", &S::CreateAh, Severity::kWarning},
+      {IB_USER_VERBS_CMD_DESTROY_AH, "ibv_destroy_ah", &S::DestroyAh},
+      {IB_USER_VERBS_CMD_ATTACH_MCAST, "ibv_attach_mcast", &S::AttachMcast, Severity::kWarning},
+      {IB_USER_VERBS_CMD_DETACH_MCAST, "ibv_detach_mcast", &S::DetachMcast},
+  });
+  const auto* found = std::ranges::find(kCommands, code, &Command::code);
+  return found == kCommands.end() ? nullptr : found;
+}
+
+VerbsSession::VerbsSession(const Setup& setup, Exchange& exchange)
+    : loop_(setup.loop),
+      device_(setup.device),
+      worker_(setup.worker),
+      peer_(setup.peer),
+      adaptive_moderation_(setup.adaptive_moderation) {
+  UniqueFd memory = CheckedMemoryDescriptor(exchange.TakeDescriptor());
+  const Pause pause(worker_);
+  context_.emplace(worker_, worker_.port(device_.number()), arena_, std::move(memory),
+                   absl::StrCat(device_.name(), ": pid ", peer_.pid));
+  device_.AddObserver(*this);
+  exchange.lent = {arena_.fd(), context_->doorbell_fd()};
+}
+
+VerbsSession::~VerbsSession() {
+  device_.RemoveObserver(*this);
+  // Leaving a group pauses every worker, so it waits until this one runs again.
+  std::vector<Device::Membership> memberships;
+  const Pause pause(worker_);
+  qps_.ForEach([&](Qp& qp) {
+    for (auto& [group, membership] : qp.groups) {
+      LeaveGroup(qp, group);
+      memberships.push_back(std::move(membership));
+    }
+  });
+  qps_.Clear();
+  srqs_.Clear();
+  cqs_.Clear();
+  context_.reset();
+}
+
+void VerbsSession::Handle(Exchange& exchange) {
+  if (exchange.request.call == abi::Call::kUnsharePages) return UnsharePages();
+  const Command* command = nullptr;
+  try {
+    if (exchange.request.call != abi::Call::kUverbs) Refuse(EINVAL, "it is not for a device");
+    const auto header = exchange.Read<ib_uverbs_cmd_hdr>();
+    command = FindCommand(header.command);
+    if (command == nullptr) Refuse(EOPNOTSUPP, "code 0x", absl::Hex(header.command));
+    ReadHeader(exchange, header);
+    (this->*command->handler)(exchange);
+  } catch (const std::system_error& refusal) {
+    device_.Count(DeviceCounter::kRefusedCommands);
+    Log(command != nullptr ? command->on_refusal : Severity::kDebug, context_->name(), ": ",
+        command != nullptr ? command->name : "an unknown command", ": ", refusal.what());
+    throw;
+  }
+}
+
+void VerbsSession::ReadHeader(Exchange& exchange, const ib_uverbs_cmd_hdr& header) {
+  size_t claimed = header.in_words * size_t{4} - sizeof header;
+  if (header.command & kExtended) {
+    claimed = (header.in_words + exchange.Read<ib_uverbs_ex_cmd_hdr>().provider_in_words) * size_t{8};
+    core_response_size_ = std::min(header.out_words * size_t{8}, abi::kMaxBody / 2);
+  }
+  if (claimed != exchange.body.size()) Refuse(EINVAL, "it is not as long as its header says");
+}
+
+void VerbsSession::DescribeRings(Exchange& exchange, const datapath::Arena::Block& block,
+                                 const std::array<abi::RingLayout, 2>& rings) {
+  exchange.reply.arena_offset = block.offset();
+  exchange.reply.arena_size = block.size();
+  exchange.reply.rings = rings;
+}
+
+void VerbsSession::AddTo(Census& census) const {
+  census["contexts"] += 1;
+  census["pds"] += pds_.size();
+  census["ahs"] += ahs_.size();
+  census["mrs"] += mrs_.size();
+  census["mws"] += mws_.size();
+  census["channels"] += channels_.size();
+  census["cqs"] += cqs_.size();
+  census["srqs"] += srqs_.size();
+  census["qps"] += qps_.size();
+}
+
+void VerbsSession::OnPortEvent(ibv_event_type event) {
+  const Pause pause(worker_);
+  datapath::EventSource port{.user_handle = verbs::kPortNumber};
+  context_->Raise(port, event);
+}
+
+}  // namespace verbsd::daemon

@@ -1,0 +1,154 @@
+#pragma once
+
+#include <rdma/ib_user_verbs.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/node_hash_map.h>
+
+#include "daemon/device.h"
+#include "daemon/event_loop.h"
+#include "daemon/session.h"
+#include "daemon/uverbs/handle_table.h"
+#include "datapath/srq.h"
+#include "datapath/worker.h"
+
+namespace verbsd::daemon {
+
+// One open device of one process: serves the commands that libibverbs would write to the kernel.
+// The commands for each kind of object have a file of their own.
+class VerbsSession final : public Session, public Device::Observer {
+ public:
+  struct Setup {
+    EventLoop& loop;
+    Device& device;
+    datapath::Worker& worker;
+    Peer peer;
+    bool adaptive_moderation;
+  };
+
+  // Serves abi::Call::kOpenDevice.
+  VerbsSession(const Setup& setup, Exchange& exchange);
+  VerbsSession(const VerbsSession&) = delete;
+  VerbsSession& operator=(const VerbsSession&) = delete;
+  ~VerbsSession() override;
+
+  void Handle(Exchange& exchange) override;
+  void AddTo(Census& census) const override;
+  void OnPortEvent(ibv_event_type event) override;
+
+ private:
+  using Pause = datapath::Worker::Pause;
+
+  struct Pd {};
+  struct Ah {
+    std::shared_ptr<Pd> pd;
+  };
+  struct Mr {
+    std::shared_ptr<Pd> pd;
+    uint32_t key = 0;
+    Mapping shared_pages;
+  };
+  struct Mw {
+    std::shared_ptr<Pd> pd;
+    uint32_t key = 0;
+  };
+  struct Channel {
+    std::shared_ptr<datapath::EventPipe> pipe;
+    std::optional<EventLoop::Watch> closed;
+  };
+  struct Srq {
+    std::shared_ptr<Pd> pd;
+    std::optional<datapath::Srq> queue;
+  };
+  struct Qp {
+    std::shared_ptr<Pd> pd;
+    std::shared_ptr<datapath::Cq> send_cq, receive_cq;
+    std::shared_ptr<Srq> srq;
+    std::optional<datapath::Qp> pair;
+    absl::flat_hash_map<wire::IpAddress, Device::Membership> groups;
+  };
+
+  struct Command;
+  static const Command* FindCommand(uint32_t code);
+  void ReadHeader(Exchange& exchange, const ib_uverbs_cmd_hdr& header);
+  // For an extended command, whose caller says how much of the response it knows.
+  template <typename Response>
+  void RespondExtended(Exchange& exchange, Response response) const {
+    response.response_length = static_cast<uint32_t>(std::min(sizeof response, core_response_size_));
+    exchange.Respond(response);
+    exchange.response.resize(core_response_size_);
+  }
+  // Tells the shim where an object's rings are.
+  static void DescribeRings(Exchange& exchange, const datapath::Arena::Block& block,
+                            const std::array<abi::RingLayout, 2>& rings);
+
+  // device_commands.cc
+  void GetContext(Exchange& exchange);
+  void QueryDevice(Exchange& exchange);
+  void QueryDeviceEx(Exchange& exchange);
+  void QueryPort(Exchange& exchange);
+
+  // memory_commands.cc
+  void AllocPd(Exchange& exchange);
+  void DeallocPd(Exchange& exchange);
+  void RegMr(Exchange& exchange);
+  void DeregMr(Exchange& exchange);
+  void AllocMw(Exchange& exchange);
+  void DeallocMw(Exchange& exchange);
+  void UnsharePages();
+  uint32_t NewKey();
+
+  // cq_commands.cc
+  void CreateCompChannel(Exchange& exchange);
+  void CreateCq(Exchange& exchange);
+  void CreateCqEx(Exchange& exchange);
+  void ResizeCq(Exchange& exchange);
+  void ModifyCq(Exchange& exchange);
+  void DestroyCq(Exchange& exchange);
+  ib_uverbs_create_cq_resp AddCq(Exchange& exchange, const ib_uverbs_ex_create_cq& command);
+
+  // srq_commands.cc
+  void CreateSrq(Exchange& exchange);
+  void ModifySrq(Exchange& exchange);
+  void QuerySrq(Exchange& exchange);
+  void DestroySrq(Exchange& exchange);
+
+  // qp_commands.cc
+  void CreateQp(Exchange& exchange);
+  void ModifyQp(Exchange& exchange);
+  void QueryQp(Exchange& exchange);
+  void DestroyQp(Exchange& exchange);
+  uint32_t NewQpNumber();
+
+  // address_commands.cc
+  void CreateAh(Exchange& exchange);
+  void DestroyAh(Exchange& exchange);
+  void AttachMcast(Exchange& exchange);
+  void DetachMcast(Exchange& exchange);
+  wire::Flow ResolvePath(const ibv_ah_attr& address);
+  void LeaveGroup(Qp& qp, const wire::IpAddress& group);
+
+  EventLoop& loop_;
+  Device& device_;
+  datapath::Worker& worker_;
+  Peer peer_;
+  bool adaptive_moderation_;
+  size_t core_response_size_ = 0;
+
+  datapath::Arena arena_;
+  std::optional<datapath::Context> context_;
+  absl::node_hash_map<uint64_t, Channel> channels_;  // By inode.
+  HandleTable<Pd> pds_{"PD", verbs::kMaxPds};
+  HandleTable<Ah> ahs_{"AH", verbs::kMaxAhs};
+  HandleTable<Mr> mrs_{"MR", verbs::kMaxMrs};
+  HandleTable<Mw> mws_{"MW", verbs::kMaxMws};
+  HandleTable<datapath::Cq> cqs_{"CQ", verbs::kMaxCqs};
+  HandleTable<Srq> srqs_{"SRQ", verbs::kMaxSrqs};
+  HandleTable<Qp> qps_{"QP", verbs::kMaxQps};
+};
+
+}  // namespace verbsd::daemon

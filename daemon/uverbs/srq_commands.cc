@@ -1,0 +1,63 @@
+#include "daemon/uverbs/session.h"
+
+namespace verbsd::daemon {
+namespace {
+
+void CheckDepth(uint32_t max_wr) {
+  if (max_wr == 0 || max_wr > verbs::kMaxQueueDepth) {
+    Refuse(EINVAL, "an SRQ has from 1 to ", verbs::kMaxQueueDepth, " entries");
+  }
+}
+
+}  // namespace
+
+void VerbsSession::CreateSrq(Exchange& exchange) {
+  const auto command = exchange.Read<ib_uverbs_create_srq>();
+  CheckDepth(command.max_wr);
+  if (command.max_sge > verbs::kMaxSge) Refuse(EINVAL, "too many scatter entries");
+  const auto srq = std::make_shared<Srq>();
+  srq->pd = pds_.Get(command.pd_handle);
+  const datapath::Srq& queue = srq->queue.emplace(*context_, command.user_handle, command.pd_handle,
+                                                  command.max_wr, std::max(command.max_sge, 1U));
+  DescribeRings(exchange, queue.block(), {queue.layout()});
+  exchange.Respond(ib_uverbs_create_srq_resp{
+      .srq_handle = srqs_.Add(srq), .max_wr = queue.layout().slots, .max_sge = queue.max_sge()});
+  exchange.Respond(abi::ProviderRing{});
+  exchange.Respond(uint64_t{0});  // The provider's SRQ number, which only XRC uses.
+}
+
+void VerbsSession::ModifySrq(Exchange& exchange) {
+  const auto command = exchange.Read<ib_uverbs_modify_srq>();
+  datapath::Srq& queue = *srqs_.Get(command.srq_handle)->queue;
+  const bool resize = (command.attr_mask & IBV_SRQ_MAX_WR) != 0;
+  const bool arm = (command.attr_mask & IBV_SRQ_LIMIT) != 0;
+  if (command.attr_mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT)) Refuse(EINVAL, "unknown attributes");
+  if (resize) CheckDepth(command.max_wr);
+
+  const Pause pause(worker_);
+  if ((arm ? command.srq_limit : queue.limit()) > (resize ? command.max_wr : queue.layout().slots)) {
+    Refuse(EINVAL, "the limit is above the SRQ's size");
+  }
+  if (resize) {
+    if (!queue.Resize(command.max_wr)) Refuse(EINVAL, "the SRQ holds more receives than that");
+    DescribeRings(exchange, queue.block(), {queue.layout()});
+  }
+  if (arm) queue.SetLimit(command.srq_limit);
+}
+
+void VerbsSession::QuerySrq(Exchange& exchange) {
+  const datapath::Srq& queue = *srqs_.Get(exchange.Read<ib_uverbs_query_srq>().srq_handle)->queue;
+  const Pause pause(worker_);
+  exchange.Respond(ib_uverbs_query_srq_resp{
+      .max_wr = queue.layout().slots, .max_sge = queue.max_sge(), .srq_limit = queue.limit()});
+}
+
+void VerbsSession::DestroySrq(Exchange& exchange) {
+  const uint32_t handle = exchange.Read<ib_uverbs_destroy_srq>().srq_handle;
+  const Pause pause(worker_);
+  const auto srq = srqs_.Remove(handle);
+  exchange.Respond(
+      ib_uverbs_destroy_srq_resp{.events_reported = context_->RetireEvents(srq->queue->events())});
+}
+
+}  // namespace verbsd::daemon

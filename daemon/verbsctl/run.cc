@@ -1,0 +1,160 @@
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <thread>
+
+#include <absl/strings/str_split.h>
+
+#include "daemon/runtime_dir.h"
+#include "daemon/verbsctl/commands.h"
+#include "verbs_shim/abi/runtime_dir.h"
+
+namespace verbsd::verbsctl {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+constexpr Duration kStartTimeout = 30s;
+
+// Our other parts are found from where this program is, so an installation can be anywhere.
+fs::path FindPart(std::initializer_list<const char*> places) {
+  const fs::path here = fs::read_symlink("/proc/self/exe").parent_path();
+  for (const char* place : places) {
+    if (fs::exists(here / place)) return fs::canonical(here / place);
+  }
+  throw std::runtime_error("cannot find " + (here / *places.begin()).lexically_normal().string());
+}
+
+// Starts a daemon that is no child of ours, since the program we become may wait for its children.
+// Returns a pipe that hangs up when the daemon exits.
+UniqueFd SpawnPrivateDaemon(const fs::path& dir) {
+  const fs::path program = FindPart({"verbsd"});
+  const std::string doing = "starting a daemon";
+  const UniqueFd log(CheckCall(
+      open((dir / "verbsd.log").c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0600), doing));
+  std::array<int, 2> ends{};
+  CheckCall(pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK), doing);
+  const UniqueFd alive(ends[1]);
+
+  const pid_t child = CheckCall(fork(), doing);
+  if (child == 0) {
+    if (setsid() < 0 || fork() != 0) _exit(0);
+    dup2(log.get(), STDERR_FILENO);
+    dup2(log.get(), STDOUT_FILENO);
+    dup2(alive.get(), STDIN_FILENO);
+    closefrom(STDERR_FILENO + 1);
+    unsetenv("LD_PRELOAD");
+    setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
+    if (chdir("/") == 0) execl(program.c_str(), "verbsd", "--private", nullptr);
+    std::perror(program.c_str());
+    _exit(1);
+  }
+  waitpid(child, nullptr, 0);
+  return UniqueFd(ends[0]);
+}
+
+// Keeps a private daemon alive while this process is: the program may take its time to open a
+// device. False if no daemon answers.
+bool TakeLease(const fs::path& dir) {
+  const UniqueFd connection(abi::Connect(dir.c_str()));
+  if (!connection) return false;
+  UniqueFd holder(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
+  // Without pidfds, a pipe whose other end the program inherits.
+  if (std::array<int, 2> ends{}; !holder && pipe(ends.data()) == 0) holder = UniqueFd(ends[0]);
+  try {
+    Ask(connection, abi::Call::kLease, std::array{holder.get()});
+    return true;
+  } catch (const std::system_error&) {
+    return false;  // It was just leaving.
+  }
+}
+
+std::string LastLine(const fs::path& path) {
+  std::ifstream file(path);
+  std::string last;
+  for (std::string line; std::getline(file, line);) last = line;
+  return last;
+}
+
+// A daemon that exits at once has either failed, or found that another holds the folder.
+fs::path ReachDaemon() {
+  fs::path dir = fs::absolute(abi::FindRuntimeDir().data());
+  if (TakeLease(dir)) return dir;
+  daemon::MakeRuntimeDir(dir, true);
+  UniqueFd starting;
+  for (const Time deadline = Now() + kStartTimeout; Now() < deadline; std::this_thread::sleep_for(10ms)) {
+    if (TakeLease(dir)) return dir;
+    if (char none = 0; starting && read(starting.get(), &none, 1) != 0) continue;
+    if (!daemon::LockRuntimeDir(dir)) {
+      starting = {};
+    } else if (starting) {
+      break;
+    } else {
+      starting = SpawnPrivateDaemon(dir);
+    }
+  }
+  throw std::runtime_error("no daemon would start in " + dir.string() + ": " + LastLine(dir / "verbsd.log"));
+}
+
+void CheckDevices(const fs::path& dir, const std::string& wanted) {
+  const fs::path served = dir / "sys/class/infiniband";
+  for (const absl::string_view part : absl::StrSplit(wanted, ',', absl::SkipEmpty())) {
+    const std::string name(part);
+    if (fs::exists(served / name)) continue;
+    std::string message = "there is no device '" + name + "'. The daemon serves:";
+    for (const auto& entry : fs::directory_iterator(served)) message += " " + entry.path().filename().string();
+    throw std::runtime_error(message);
+  }
+}
+
+// It goes last, so that a library such as librspreload or a sanitizer keeps its place.
+void Preload(const fs::path& shim) {
+  if (shim.string().find_first_of(": ") != std::string::npos) {
+    throw std::runtime_error("LD_PRELOAD cannot name a path with a space or a colon: " + shim.string());
+  }
+  const char* others = abi::Setting("LD_PRELOAD");
+  const std::string list = others != nullptr ? others + (":" + shim.string()) : shim.string();
+  setenv("LD_PRELOAD", list.c_str(), 1);
+}
+
+}  // namespace
+
+int Run(Arguments arguments) {
+  std::string devices;
+  while (!arguments.empty() && arguments.front()[0] == '-') {
+    const std::string flag = arguments.front();
+    arguments = arguments.subspan(1);
+    if (flag == "--") break;
+    if (flag == "--share-pages") {
+      setenv("VERBSD_SHARE_PAGES", "1", 1);
+    } else if (flag.starts_with("--device=")) {
+      devices += "," + flag.substr(flag.find('=') + 1);
+    } else if (flag == "--device" && !arguments.empty()) {
+      devices += std::string(",") + arguments.front();
+      arguments = arguments.subspan(1);
+    } else {
+      throw UsageError(flag == "--device" ? "--device needs a name" : "run does not take '" + flag + "'");
+    }
+  }
+  if (arguments.empty()) throw UsageError("name a program to run");
+
+  Preload(FindPart({VERBSD_LIBDIR_FROM_BINDIR "/libverbsd-shim.so", "../verbs_shim/libverbsd-shim.so"}));
+  const fs::path dir = ReachDaemon();
+  CheckDevices(dir, devices);
+  setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
+  if (!devices.empty()) setenv("VERBSD_DEVICES", devices.c_str() + 1, 1);
+
+  // Becoming the program leaves its signals and its exit status exactly as they would be.
+  execvp(arguments.front(), arguments.data());
+  const int error = errno;
+  std::cerr << "verbsctl: " << arguments.front() << ": " << std::strerror(error) << '\n';
+  return error == ENOENT ? 127 : 126;
+}
+
+}  // namespace verbsd::verbsctl

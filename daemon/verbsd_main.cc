@@ -1,0 +1,74 @@
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+
+#include <csignal>
+#include <iostream>
+#include <vector>
+
+#include "config/command_line.h"
+#include "daemon/daemon.h"
+#include "daemon/runtime_dir.h"
+#include "datapath/log.h"
+
+namespace verbsd::daemon {
+namespace {
+
+// Must come before any thread starts, so that all of them inherit the mask.
+UniqueFd CatchStopSignals() {
+  (void)std::signal(SIGPIPE, SIG_IGN);
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGTERM);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return UniqueFd(CheckCall(signalfd(-1, &signals, SFD_CLOEXEC), "catching signals"));
+}
+
+void RaiseLimit(int resource) {
+  rlimit limit{};
+  if (getrlimit(resource, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(resource, &limit);
+}
+
+int Serve(const config::Settings& settings) {
+  static_assert(int(config::LogLevel::kDebug) == int(Severity::kDebug));
+  SetLogThreshold(static_cast<Severity>(settings.log_level));
+  RaiseLimit(RLIMIT_NOFILE);
+  RaiseLimit(RLIMIT_MEMLOCK);
+  umask(022);
+  const UniqueFd stop = CatchStopSignals();
+
+  const std::filesystem::path dir = std::filesystem::absolute(ChooseRuntimeDir(settings.is_private));
+  MakeRuntimeDir(dir, settings.is_private);
+  const UniqueFd lock = LockRuntimeDir(dir);
+  if (!lock) {
+    if (settings.is_private) return 0;  // Two runs raced to start one.
+    throw std::runtime_error("another daemon serves " + dir.string() +
+                             ": stop it, or set VERBSD_RUNTIME_DIR to run a second");
+  }
+  std::make_unique<Daemon>(settings, dir, stop.get())->Run();
+  return 0;
+}
+
+}  // namespace
+}  // namespace verbsd::daemon
+
+int main(int argc, char** argv) {
+  using namespace verbsd;
+  try {
+    const std::vector<std::string_view> arguments(argv + 1, argv + argc);
+    const config::CommandLine line = config::ParseCommandLine(arguments);
+    if (line.action == config::CommandLine::Action::kServe) return daemon::Serve(line.settings);
+    std::cout << (line.action == config::CommandLine::Action::kHelp ? config::Usage()
+                                                                    : "verbsd " VERBSD_VERSION "\n");
+    return 0;
+  } catch (const config::UsageError& mistake) {
+    Log(Severity::kError, mistake.what(), "; see verbsd --help");
+    return 2;
+  } catch (const std::exception& failure) {
+    Log(Severity::kError, failure.what());
+    return 1;
+  }
+}

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include <boost/container/static_vector.hpp>
+
+struct rte_mbuf;
+struct rte_mempool;
+
+namespace verbsd::datapath {
+
+inline constexpr size_t kBurst = 64;
+using Burst = boost::container::static_vector<rte_mbuf*, kBurst>;
+
+// DPDK's environment and the packet buffers. It needs neither root nor huge pages. One per process.
+class Dpdk {
+ public:
+  // The longest frame that a buffer holds.
+  static constexpr uint16_t kFrameRoom = 5120;
+
+  explicit Dpdk(unsigned workers);
+  Dpdk(const Dpdk&) = delete;
+  Dpdk& operator=(const Dpdk&) = delete;
+  ~Dpdk();
+
+  rte_mempool* pool() const { return pool_; }
+
+ private:
+  rte_mempool* pool_;
+};
+
+}  // namespace verbsd::datapath

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include <absl/strings/str_cat.h>
+
+namespace verbsd {
+
+enum class Severity : uint8_t { kError, kWarning, kInfo, kDebug };
+
+void SetLogThreshold(Severity least);
+bool ShouldLog(Severity severity);
+void WriteLogLine(Severity severity, const std::string& line);
+
+// One line on standard error, from any thread. Clients and peers can cause warnings at will, so
+// those are limited in rate, and a later line says how many were left out.
+void Log(Severity severity, const auto&... parts) {
+  if (ShouldLog(severity)) WriteLogLine(severity, absl::StrCat(parts...));
+}
+
+}  // namespace verbsd

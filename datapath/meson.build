@@ -1,0 +1,25 @@
+# DPDK loads its drivers at run time, but the virtual bus is called by name.
+dpdk = [dependency('libdpdk', include_type: 'system'), cpp.find_library('rte_bus_vdev')]
+
+datapath = declare_dependency(
+  dependencies: [protocol, threads],
+  link_with: static_library('datapath',
+    'af_packet_link.cc',
+    'arena.cc',
+    'client_memory.cc',
+    'context.cc',
+    'cq.cc',
+    'dpdk.cc',
+    'event_pipe.cc',
+    'log.cc',
+    'neighbour_cache.cc',
+    'port.cc',
+    'qp.cc',
+    'scheduling.cc',
+    'srq.cc',
+    'timer_wheel.cc',
+    'work_rings.cc',
+    'worker.cc',
+    'worker_delivery.cc',
+    implicit_include_directories: false,
+    dependencies: [protocol, dpdk, threads]))

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <chrono>
+#include <string>
+#include <system_error>
+#include <utility>
+
+#include "protocol/time.h"
+#include "protocol/wire/bytes.h"
+
+// Owners for what the kernel hands out. Setting things up may throw; moving packets never does.
+namespace verbsd {
+
+// Passes on the result of a system call, or throws its errno with what was being done.
+template <typename Result>
+Result CheckCall(Result result, const std::string& doing) {
+  if (result < 0) throw std::system_error(errno, std::generic_category(), doing);
+  return result;
+}
+
+inline Time Now() { return std::chrono::steady_clock::now().time_since_epoch(); }
+
+class UniqueFd {
+ public:
+  UniqueFd() = default;
+  explicit UniqueFd(int fd) : fd_(fd) {}
+  UniqueFd(UniqueFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  UniqueFd& operator=(UniqueFd&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~UniqueFd() {
+    if (fd_ >= 0) close(fd_);
+  }
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+inline UniqueFd MakeEventFd() {
+  return UniqueFd(CheckCall(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating an eventfd"));
+}
+
+// The first `size` bytes of a file, shared and writable.
+class Mapping {
+ public:
+  Mapping() = default;
+  Mapping(int fd, size_t size) {
+    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
+    CheckCall(start == MAP_FAILED ? -1 : 0, "mapping shared memory");
+    madvise(start, size, MADV_DONTDUMP);
+    bytes_ = {static_cast<uint8_t*>(start), size};
+  }
+  Mapping(Mapping&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+  Mapping& operator=(Mapping&& other) noexcept {
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Mapping() {
+    if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
+  }
+
+  MutableBytes bytes() const { return bytes_; }
+
+ private:
+  MutableBytes bytes_;
+};
+
+}  // namespace verbsd

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+// How the daemon's threads stand with the kernel's scheduler.
+namespace verbsd::datapath {
+
+// The CPUs that the calling thread may run on.
+std::vector<int> AllowedCpus();
+
+void PinToCpu(int cpu);
+
+// Applications spin, often on the daemon's core. A thread that has to wait out their time slice
+// takes a thousand times longer to answer than one that preempts them. These ask for the best that
+// the process is allowed: a real-time class (workers only), a high priority, a short slice.
+void PreemptAsWorker();
+void PreemptAsControl();
+
+}  // namespace verbsd::datapath

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include <boost/intrusive/list.hpp>
+
+#include "protocol/time.h"
+
+namespace verbsd::datapath {
+
+// For lists that an object leaves by itself when it is destroyed.
+template <typename Tag>
+using ListHook = boost::intrusive::list_base_hook<
+    boost::intrusive::tag<Tag>, boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
+template <typename T, typename Tag>
+using List = boost::intrusive::list<T, boost::intrusive::base_hook<ListHook<Tag>>,
+                                    boost::intrusive::constant_time_size<false>>;
+
+class Timer : public ListHook<Timer> {
+ public:
+  virtual ~Timer() = default;
+  virtual void OnExpiry(Time now) = 0;
+
+ private:
+  friend class TimerWheel;
+  Time due_ = kNever;
+};
+
+// A hashed timing wheel. Timers are never postponed or cancelled: an ACK timer moves with every
+// ACK, and it is cheaper to let it fire early and have its owner look at the time.
+class TimerWheel {
+ public:
+  static constexpr Duration kTick{1 << 13};
+
+  // Makes sure that the timer fires no later than a tick after `due`.
+  void ArmBy(Timer& timer, Time due);
+  // Fires the timers that are due.
+  void Advance(Time now);
+  // Nothing fires before this.
+  Time NextExpiry() const;
+
+ private:
+  static constexpr size_t kSlots = 8192;
+
+  void Insert(Timer& timer);
+  void Expire(size_t slot, Time now);
+
+  int64_t tick_ = 0;  // The first that has not been served.
+  std::array<uint64_t, kSlots / 64> occupied_{};
+  std::array<List<Timer, Timer>, kSlots> slots_;
+};
+
+}  // namespace verbsd::datapath

@@ -1,0 +1,249 @@
+#include "datapath/worker.h"
+
+#include <pthread.h>
+#include <rte_lcore.h>
+#include <rte_mbuf.h>
+#include <rte_ring.h>
+#include <sys/epoll.h>
+
+#include <algorithm>
+
+#include <absl/strings/str_cat.h>
+
+#include "datapath/scheduling.h"
+
+// The poll loop, and how it sleeps and pauses. worker_delivery.cc has the way of a received packet.
+namespace verbsd::datapath {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr unsigned kInboxSize = 2048;
+
+// The packets that a QP may send before the next has its turn.
+constexpr uint32_t kQuantum = 32;
+
+// How long a context that the worker is not watching can go unheard while others keep it busy.
+constexpr Duration kEventInterval = 50us;
+
+// How soon to offer a link the frames that it could not take.
+constexpr Duration kTransmitRetry = 50us;
+
+// epoll_pwait2 came with Linux 5.11. Before that, timers are only good to a millisecond.
+int WaitOnEpoll(int epoll, std::span<epoll_event> events, std::optional<Duration> timeout) {
+  const int capacity = static_cast<int>(events.size());
+  if (!timeout) return epoll_wait(epoll, events.data(), capacity, -1);
+  const timespec precise{.tv_sec = *timeout / 1s, .tv_nsec = (*timeout % 1s).count()};
+  const int count = epoll_pwait2(epoll, events.data(), capacity, &precise, nullptr);
+  if (count >= 0 || errno == EINTR) return count;
+  return epoll_wait(epoll, events.data(), capacity, static_cast<int>((*timeout + 1ms - 1ns) / 1ms));
+}
+
+}  // namespace
+
+Worker::Pause::Pause(Worker& worker) : worker_(worker) {
+  worker_.pause_wanted_.store(true);
+  worker_.running_.lock();
+  worker_.now_ = Now();
+}
+
+Worker::Pause::~Pause() {
+  worker_.FinishBurst();
+  const bool left_work = !worker_.runnable_.empty() || worker_.stopping_ ||
+                         worker_.timers_.NextExpiry() < worker_.asleep_until_;
+  worker_.pause_wanted_.store(false);
+  worker_.pauses_ended_.fetch_add(1);
+  worker_.running_.unlock();
+  worker_.pauses_ended_.notify_one();
+  if (left_work) worker_.Interrupt();
+}
+
+Worker::Worker(const Dpdk& dpdk, const Team& team, size_t team_size, const Options& options)
+    : team_(team),
+      index_(team.size()),
+      options_(options),
+      pool_(dpdk.pool()),
+      inbox_(rte_ring_create(absl::StrCat("inbox", index_).c_str(), kInboxSize, SOCKET_ID_ANY,
+                             RING_F_SC_DEQ)),
+      epoll_(CheckCall(epoll_create1(EPOLL_CLOEXEC), "creating a worker")),
+      outboxes_(team_size) {
+  if (inbox_ == nullptr) throw std::runtime_error("DPDK has no memory for a worker's inbox");
+  WakeOn(interrupt_fd_.get());
+}
+
+Worker::~Worker() { rte_ring_free(inbox_); }
+
+void Worker::Start() { thread_ = std::thread(&Worker::Run, this); }
+
+void Worker::Stop() {
+  if (!thread_.joinable()) return;
+  {
+    const Pause pause(*this);
+    stopping_ = true;
+  }
+  thread_.join();
+}
+
+Port& Worker::AddPort() {
+  return *ports_.emplace_back(std::make_unique<Port>(*this, static_cast<uint16_t>(ports_.size())));
+}
+
+Port* Worker::PortOwning(const wire::IpAddress& address) const {
+  if (ports_.size() == 1 || address.is_link_local()) return nullptr;
+  const auto found = std::ranges::find_if(ports_, [&](auto& port) { return port->Owns(address); });
+  return found == ports_.end() ? nullptr : found->get();
+}
+
+// Edge-triggered, so that an eventfd never has to be read.
+void Worker::WakeOn(int fd) {
+  epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.fd = fd}};
+  CheckCall(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event), "watching a descriptor");
+}
+
+void Worker::Add(Context& context) {
+  WakeOn(context.doorbell_fd());
+  contexts_[context.doorbell_fd()] = &context;
+}
+
+void Worker::Remove(Context& context) {
+  // Closing it would not be enough: the application has the eventfd too.
+  epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, context.doorbell_fd(), nullptr);
+  contexts_.erase(context.doorbell_fd());
+  if (context.is_linked()) --attended_count_;
+}
+
+void Worker::Add(Qp& qp) { qps_[qp.spec().number] = &qp; }
+
+void Worker::Remove(Qp& qp) { qps_.erase(qp.spec().number); }
+
+bool Worker::IsQpNumberFree(uint32_t number) const {
+  return !qps_.contains(number) &&
+         std::ranges::none_of(ports_, [&](auto& port) { return port->time_wait().Contains(number); });
+}
+
+void Worker::Run() {
+  pthread_setname_np(pthread_self(), absl::StrCat("verbsd-w", index_).c_str());
+  if (options_.cpu) PinToCpu(*options_.cpu);
+  // A real-time thread that never slept would starve the kernel's own work on its core.
+  if (options_.poll_context != PollContext::kBusy) PreemptAsWorker();
+  rte_thread_register();  // For a mempool cache of its own.
+
+  IdlePolicy idle(options_.poll_context);
+  for (std::unique_lock lock(running_); !stopping_;) {
+    now_ = Now();
+    if (RunBurst()) {
+      idle.OnWork();
+    } else if (idle.ShouldSleep(now_)) {
+      Sleep(lock);
+      continue;
+    } else {
+      for (auto& port : ports_) {
+        if (port->link() != nullptr) port->link()->FinishTransmit();
+      }
+    }
+    if (attended_count_ < contexts_.size() && now_ - events_checked_ > kEventInterval) {
+      WaitForEvents(now_, nullptr);
+    }
+    if (pause_wanted_.load(std::memory_order_relaxed)) {
+      const uint32_t ended = pauses_ended_.load();
+      lock.unlock();
+      pauses_ended_.wait(ended);
+      lock.lock();
+    }
+  }
+  rte_thread_unregister();
+}
+
+// Packets come before timers, so that a worker which was off its core does not time out on ACKs
+// that are waiting in its ring.
+bool Worker::RunBurst() {
+  bool worked = PollInbox();
+  for (auto& port : ports_) worked |= port->Poll();
+  SettleReceiver();
+  PollDoorbells();
+  timers_.Advance(now_);
+  worked |= RunQps();
+  FinishBurst();
+  return worked;
+}
+
+bool Worker::PollDoorbells() {
+  bool rung = false;
+  for (Context& context : attended_) rung |= context.AnswerDoorbells();
+  return rung;
+}
+
+// Round robin, for about a burst of packets.
+bool Worker::RunQps() {
+  if (runnable_.empty()) return false;
+  for (size_t spent = 0; spent < kBurst && !runnable_.empty();) {
+    Qp& qp = runnable_.front();
+    runnable_.pop_front();
+    const uint32_t used = qp.Run(now_, kQuantum);
+    if (used >= kQuantum) Schedule(qp);
+    spent += std::max(used, 1U);
+  }
+  return true;
+}
+
+// Packets leave before events do, since an event may hand the core to the application.
+void Worker::FinishBurst() {
+  for (auto& port : ports_) port->Flush();
+  for (size_t worker = 0; worker < outboxes_.size(); ++worker) FlushOutbox(worker);
+  while (!to_notify_.empty()) {
+    Cq& cq = to_notify_.front();
+    to_notify_.pop_front();
+    cq.Notify(now_);
+  }
+  if (std::exchange(control_wanted_, false)) eventfd_write(options_.control_fd, 1);
+}
+
+// Says that it is going to sleep, then looks once more: either it sees what was posted meanwhile,
+// or whoever posted it sees that it must be woken.
+void Worker::Sleep(std::unique_lock<std::mutex>& lock) {
+  for (Context& context : attended_) context.SetAttended(false);
+  asleep_.store(true);
+  const bool more = PollDoorbells() || !rte_ring_empty(inbox_);
+  attended_.clear();
+  attended_count_ = 0;
+
+  if (!more) {
+    asleep_until_ = timers_.NextExpiry();
+    for (auto& port : ports_) {
+      if (port->link() != nullptr && port->link()->FinishTransmit()) {
+        asleep_until_ = std::min(asleep_until_, now_ + kTransmitRetry);
+      }
+    }
+    WaitForEvents(asleep_until_, &lock);
+  }
+  asleep_until_ = {};
+  asleep_.store(false, std::memory_order_relaxed);
+}
+
+void Worker::WaitForEvents(Time until, std::unique_lock<std::mutex>* lock) {
+  std::optional<Duration> timeout;
+  if (until != kNever) timeout = std::max(until - now_, Duration::zero());
+  std::array<epoll_event, 64> events;
+  if (lock != nullptr) lock->unlock();
+  const int count = WaitOnEpoll(epoll_.get(), events, timeout);
+  if (lock != nullptr) lock->lock();
+
+  events_checked_ = Now();
+  for (int i = 0; i < count; ++i) {
+    const auto rung = contexts_.find(events[i].data.fd);
+    if (rung != contexts_.end()) Attend(*rung->second);
+  }
+}
+
+void Worker::Attend(Context& context) {
+  if (context.is_linked()) return;
+  context.SetAttended(true);
+  attended_.push_back(context);
+  ++attended_count_;
+}
+
+void Worker::Interrupt() {
+  if (asleep_.exchange(false)) eventfd_write(interrupt_fd_.get(), 1);
+}
+
+}  // namespace verbsd::datapath

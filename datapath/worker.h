@@ -1,0 +1,161 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include <absl/container/flat_hash_map.h>
+
+#include "datapath/client_memory.h"
+#include "datapath/context.h"
+#include "datapath/cq.h"
+#include "datapath/dpdk.h"
+#include "datapath/idle_policy.h"
+#include "datapath/port.h"
+#include "datapath/qp.h"
+#include "datapath/timer_wheel.h"
+
+struct rte_ring;
+
+namespace verbsd::datapath {
+
+// A management datagram for QP 1, on its way to the control thread.
+struct ReceivedMad {
+  uint16_t port;
+  wire::Flow flow;
+  std::array<uint8_t, 256> bytes;
+};
+
+// A thread that polls links and doorbells and runs the QPs of its contexts. It owns all that it
+// touches; the control thread borrows that, between bursts, by holding a Pause.
+class Worker {
+ public:
+  using Team = std::vector<std::unique_ptr<Worker>>;
+
+  struct Options {
+    PollContext poll_context;
+    std::optional<int> cpu;
+    int control_fd;  // An eventfd, written when there are MADs or neighbours to see to.
+  };
+
+  // While one lives, its holder may do whatever the worker could. A sleeping worker is not woken
+  // for it, unless it leaves work behind.
+  class Pause {
+   public:
+    explicit Pause(Worker& worker);
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+    ~Pause();
+
+   private:
+    Worker& worker_;
+  };
+
+  // `team` will have `team_size` members, of which this is the next.
+  Worker(const Dpdk& dpdk, const Team& team, size_t team_size, const Options& options);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();
+
+  void Start();
+  void Stop();
+
+  size_t index() const { return index_; }
+  size_t team_size() const { return outboxes_.size(); }
+  // A QP's number names its worker, so any worker knows where a packet belongs.
+  bool Serves(uint32_t qp) const { return WorkerOf(qp) == index_; }
+
+  // All that follows is for the worker's own thread, or under a Pause.
+
+  Time now() const { return now_; }
+  rte_mempool* pool() const { return pool_; }
+  Staging& staging() { return staging_; }
+  TimerWheel& timers() { return timers_; }
+  size_t context_count() const { return contexts_.size(); }
+
+  Port& AddPort();
+  Port& port(size_t index) const { return *ports_[index]; }
+  Port* PortOwning(const wire::IpAddress& address) const;
+  void WakeOn(int fd);
+
+  void Add(Context& context);
+  void Remove(Context& context);
+  void Add(Qp& qp);
+  void Remove(Qp& qp);
+  bool IsQpNumberFree(uint32_t number) const;
+
+  void Schedule(Qp& qp) {
+    if (!qp.ListHook<Qp>::is_linked()) runnable_.push_back(qp);
+  }
+  void NotifyAfterBurst(Cq& cq) {
+    if (!cq.ListHook<Cq>::is_linked()) to_notify_.push_back(cq);
+  }
+  void CallControl() { control_wanted_ = true; }
+  std::vector<ReceivedMad> TakeMads();
+
+  // Takes a checked packet for one of this worker's QPs.
+  void Deliver(Port& port, const wire::Datagram& datagram, const wire::Packet& packet);
+  // Passes a checked datagram to the worker of its QP, which may be this one.
+  void Forward(Port& port, uint32_t qp, rte_mbuf* datagram);
+  // Passes a copy of a multicast datagram to every worker.
+  void ForwardToAll(Port& port, const rte_mbuf* datagram);
+
+ private:
+  size_t WorkerOf(uint32_t qp) const { return qp % outboxes_.size(); }
+
+  void Run();
+  bool RunBurst();
+  bool PollInbox();
+  bool PollDoorbells();
+  bool RunQps();
+  void FinishBurst();
+  void Sleep(std::unique_lock<std::mutex>& lock);
+  void WaitForEvents(Time until, std::unique_lock<std::mutex>* lock);
+  void Attend(Context& context);
+  void Interrupt();
+
+  void DeliverTo(Qp& qp, const wire::Datagram& datagram, const wire::Packet& packet);
+  void DeliverMad(Port& port, const wire::Datagram& datagram, const wire::Packet& packet);
+  void SettleReceiver();
+  void PostTo(size_t worker, Port& port, rte_mbuf* datagram);
+  void FlushOutbox(size_t worker);
+
+  const Team& team_;
+  const size_t index_;
+  const Options options_;
+  rte_mempool* const pool_;
+  rte_ring* const inbox_;
+  UniqueFd epoll_;
+  UniqueFd interrupt_fd_ = MakeEventFd();
+  std::thread thread_;
+
+  std::mutex running_;  // The worker holds it, except while it sleeps or is paused.
+  std::atomic<bool> pause_wanted_ = false;
+  std::atomic<uint32_t> pauses_ended_ = 0;
+  std::atomic<bool> asleep_ = false;
+  bool stopping_ = false;
+
+  Time now_{};
+  Time asleep_until_{};
+  Time events_checked_{};
+  TimerWheel timers_;
+  std::vector<std::unique_ptr<Port>> ports_;
+  absl::flat_hash_map<int, Context*> contexts_;  // By doorbell descriptor.
+  List<Context, Context> attended_;
+  size_t attended_count_ = 0;
+  absl::flat_hash_map<uint32_t, Qp*> qps_;
+  List<Qp, Qp> runnable_;
+  List<Cq, Cq> to_notify_;
+  Qp* receiver_ = nullptr;  // Has taken packets, and has not settled.
+  std::vector<Burst> outboxes_;
+  std::vector<ReceivedMad> mads_;
+  bool control_wanted_ = false;
+  Staging staging_;
+};
+
+}  // namespace verbsd::datapath

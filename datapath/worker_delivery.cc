@@ -1,0 +1,133 @@
+#include <rte_ring.h>
+
+#include <algorithm>
+
+#include "datapath/mbuf.h"
+#include "datapath/worker.h"
+
+// The way of a checked packet to its QP, within a worker and between workers.
+namespace verbsd::datapath {
+namespace {
+
+constexpr uint32_t kGeneralServicesQkey = 0x80010000;
+constexpr size_t kMaxWaitingMads = 2048;
+
+}  // namespace
+
+void Worker::Deliver(Port& port, const wire::Datagram& datagram, const wire::Packet& packet) {
+  PortCounters& counters = port.counters();
+  const uint32_t number = packet.destination_qp;
+  const bool multicast = datagram.flow.destination.is_multicast();
+  // Every worker gets a copy of a multicast.
+  if (!multicast || index_ == 0) {
+    counters.Add(PortCounter::kRcvdPkts);
+    counters.Add(PortCounter::kRcvdBytes, datagram.whole.size());
+  }
+
+  if (multicast) {
+    const auto group = port.groups().find(datagram.flow.destination);
+    if (group == port.groups().end() || number != wire::kMulticastQp) {
+      return counters.Add(PortCounter::kDropUnknownQp);
+    }
+    for (Qp* member : group->second) DeliverTo(*member, datagram, packet);
+    return;
+  }
+  if (number == wire::kGeneralServicesQp) return DeliverMad(port, datagram, packet);
+
+  const auto found = qps_.find(number);
+  if (found != qps_.end() && &found->second->context().port() == &port) {
+    return DeliverTo(*found->second, datagram, packet);
+  }
+  const bool answered = port.time_wait().Answer(now_, datagram.flow, packet, port);
+  counters.Add(answered ? PortCounter::kDuplicateRequest : PortCounter::kDropUnknownQp);
+}
+
+void Worker::DeliverTo(Qp& qp, const wire::Datagram& datagram, const wire::Packet& packet) {
+  if (receiver_ != &qp) {
+    SettleReceiver();
+    receiver_ = &qp;
+    Attend(qp.context());  // Its application is about to answer.
+  }
+  qp.transport().Receive(now_, datagram, packet);
+}
+
+void Worker::SettleReceiver() {
+  if (receiver_ != nullptr) std::exchange(receiver_, nullptr)->Settle();
+}
+
+void Worker::DeliverMad(Port& port, const wire::Datagram& datagram, const wire::Packet& packet) {
+  ReceivedMad mad{.port = port.index(), .flow = datagram.flow};
+  Drop drop;
+  if (packet.service != wire::Service::kUd) {
+    drop = PortCounter::kDropWrongService;
+  } else if (packet.deth.qkey != kGeneralServicesQkey) {
+    drop = PortCounter::kDropBadQkey;
+  } else if (packet.payload.size() != mad.bytes.size()) {
+    drop = PortCounter::kDropBadMad;
+  } else if (mads_.size() == kMaxWaitingMads) {
+    drop = PortCounter::kDropQueueFull;
+  }
+  if (drop) return port.counters().Add(*drop);
+  std::ranges::copy(packet.payload, mad.bytes.begin());
+  mads_.push_back(mad);
+  CallControl();
+}
+
+std::vector<ReceivedMad> Worker::TakeMads() { return std::exchange(mads_, {}); }
+
+void Worker::Forward(Port& port, uint32_t qp, rte_mbuf* datagram) {
+  PostTo(WorkerOf(qp), port, datagram);
+}
+
+void Worker::ForwardToAll(Port& port, const rte_mbuf* datagram) {
+  for (size_t worker = 0; worker < outboxes_.size(); ++worker) {
+    if (rte_mbuf* copy = rte_pktmbuf_copy(datagram, pool_, 0, UINT32_MAX)) {
+      PostTo(worker, port, copy);
+    } else {
+      port.counters().Add(PortCounter::kDropNoBuffer);
+    }
+  }
+}
+
+void Worker::PostTo(size_t worker, Port& port, rte_mbuf* datagram) {
+  if (outboxes_[worker].size() == kBurst) FlushOutbox(worker);
+  datagram->port = port.index();
+  outboxes_[worker].push_back(datagram);
+}
+
+void Worker::FlushOutbox(size_t worker) {
+  Burst& outbox = outboxes_[worker];
+  if (outbox.empty()) return;
+  Worker& other = *team_[worker];
+  const unsigned taken = rte_ring_enqueue_burst(other.inbox_, reinterpret_cast<void**>(outbox.data()),
+                                                static_cast<unsigned>(outbox.size()), nullptr);
+  for (size_t i = taken; i < outbox.size(); ++i) {
+    ports_[outbox[i]->port]->counters().Add(PortCounter::kDropQueueFull);
+    rte_pktmbuf_free(outbox[i]);
+  }
+  outbox.clear();
+  other.Interrupt();
+}
+
+// Takes more than a burst can send, so that unacknowledged local traffic cannot pile up.
+bool Worker::PollInbox() {
+  std::array<rte_mbuf*, 4 * kBurst> datagrams;
+  const unsigned count = rte_ring_sc_dequeue_burst(
+      inbox_, reinterpret_cast<void**>(datagrams.data()), datagrams.size(), nullptr);
+  for (rte_mbuf* buffer : std::span(datagrams).first(count)) {
+    Port& port = *ports_[buffer->port];
+    wire::Datagram datagram;
+    wire::Packet packet;
+    Drop drop = wire::ParseDatagram(BytesOf(buffer), datagram);
+    if (!drop) drop = wire::ParsePacket(datagram.udp_payload, packet);
+    if (drop) {
+      port.counters().Add(*drop);
+    } else {
+      Deliver(port, datagram, packet);
+    }
+  }
+  rte_pktmbuf_free_bulk(datagrams.data(), count);
+  return count != 0;
+}
+
+}  // namespace verbsd::datapath

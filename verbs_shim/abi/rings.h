@@ -1,0 +1,152 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+// The memory that an application shares with its worker. The application can write all of it, so
+// the daemon keeps each ring's shape and its own index to itself, and checks what it reads.
+namespace verbsd::abi {
+
+inline constexpr size_t kCacheLine = 64;
+
+// Indices run freely: an entry's slot is its index modulo the slot count, a power of two.
+struct RingHeader {
+  alignas(kCacheLine) std::atomic<uint32_t> producer;
+  alignas(kCacheLine) std::atomic<uint32_t> consumer;
+  // Send ring: 1 once the worker has found it empty, so the next post must ring the doorbell.
+  // Completion ring: an Arm value.
+  alignas(kCacheLine) std::atomic<uint32_t> notify;
+  // Send ring only: the ibv_qp_state.
+  std::atomic<uint32_t> qp_state;
+};
+
+enum Arm : uint32_t { kDisarmed = 0, kArmedForSolicited = 1, kArmedForAny = 3 };
+
+// Where a ring lies in its object's part of the arena.
+struct RingLayout {
+  uint32_t offset = 0;
+  uint32_t slots = 0;
+  uint32_t stride = 0;
+
+  size_t size() const { return sizeof(RingHeader) + size_t{slots} * stride; }
+};
+
+class RingView {
+ public:
+  RingView() = default;
+  RingView(void* object, const RingLayout& layout)
+      : header_(reinterpret_cast<RingHeader*>(static_cast<uint8_t*>(object) + layout.offset)),
+        slots_(layout.slots),
+        stride_(layout.stride) {}
+
+  RingHeader& header() const { return *header_; }
+  uint32_t slots() const { return slots_; }
+  uint32_t stride() const { return stride_; }
+
+  template <typename Entry>
+  Entry* At(uint32_t index) const {
+    return reinterpret_cast<Entry*>(reinterpret_cast<uint8_t*>(header_ + 1) +
+                                    size_t{index & (slots_ - 1)} * stride_);
+  }
+
+ private:
+  RingHeader* header_ = nullptr;
+  uint32_t slots_ = 0;
+  uint32_t stride_ = 0;
+};
+
+// An address handle travels inside each request, so it may be destroyed as soon as that is posted.
+struct AddressVector {
+  std::array<uint8_t, 16> destination_gid;
+  uint32_t flow_label;
+  uint8_t source_gid_index;
+  uint8_t hop_limit;
+  uint8_t traffic_class;
+
+  // From any of the structures that rdma-core and the kernel have for a global route.
+  static AddressVector From(const auto& route) {
+    AddressVector vector{{}, route.flow_label, route.sgid_index, route.hop_limit, route.traffic_class};
+    std::memcpy(vector.destination_gid.data(), &route.dgid, vector.destination_gid.size());
+    return vector;
+  }
+};
+
+// Followed by `count` ibv_sge, or with IBV_SEND_INLINE by `count` bytes. With one entry, or 16
+// inline bytes, a request is one cache line.
+struct SendEntry {
+  uint64_t wr_id;
+  uint8_t opcode;  // ibv_wr_opcode
+  uint8_t flags;   // ibv_send_flags
+  uint16_t count;
+  uint32_t immediate_or_key;
+  union {
+    struct {
+      uint64_t address;
+      uint32_t rkey;
+      uint8_t flush_type;
+      uint8_t flush_level;
+      uint64_t compare_or_add;  // For a FLUSH, its length.
+      uint64_t swap;
+    } remote;
+    struct {
+      uint32_t window_key;
+      uint32_t new_key;
+      uint32_t region_key;
+      uint32_t access;
+      uint64_t address;
+      uint64_t length;
+    } bind;
+    struct {
+      AddressVector address;
+      uint32_t qp;
+      uint32_t qkey;
+    } datagram;
+  };
+};
+static_assert(sizeof(SendEntry) + sizeof(ibv_sge) == kCacheLine);
+
+inline constexpr uint8_t kOpcodeFlush = 14;
+
+constexpr bool QpTypeTakes(ibv_qp_type type, unsigned opcode) {
+  constexpr unsigned kDatagram = 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM;
+  constexpr unsigned kConnected = kDatagram | 1 << IBV_WR_RDMA_WRITE |
+                                  1 << IBV_WR_RDMA_WRITE_WITH_IMM | 1 << IBV_WR_LOCAL_INV |
+                                  1 << IBV_WR_BIND_MW;
+  constexpr unsigned kReliable = kConnected | 1 << IBV_WR_RDMA_READ | 1 << IBV_WR_SEND_WITH_INV |
+                                 1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD |
+                                 1 << IBV_WR_ATOMIC_WRITE | 1 << kOpcodeFlush;
+  const unsigned taken = type == IBV_QPT_RC ? kReliable : type == IBV_QPT_UC ? kConnected : kDatagram;
+  return opcode < 32 && (taken >> opcode & 1) != 0;
+}
+
+// For any other opcode, IBV_SEND_INLINE means nothing.
+constexpr bool SendsData(unsigned opcode) {
+  return opcode <= IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_SEND_WITH_INV ||
+         opcode == IBV_WR_ATOMIC_WRITE;
+}
+
+// Followed by `count` ibv_sge.
+struct ReceiveEntry {
+  uint64_t wr_id;
+  uint32_t count;
+};
+
+using CompletionEntry = ibv_wc;
+
+// At the start of a context's arena. A bit for each QP handle and a bit for each word of those, so
+// that a worker finds new work without looking at idle QPs.
+struct Doorbells {
+  static constexpr uint32_t kQps = 1 << 15;
+
+  // While this is 0 the worker is not looking: whoever changes it must write the eventfd.
+  alignas(kCacheLine) std::atomic<uint32_t> attended;
+  alignas(kCacheLine) std::array<std::atomic<uint64_t>, kQps / 64 / 64> summary;
+  std::array<std::atomic<uint64_t>, kQps / 64> rung;
+};
+
+}  // namespace verbsd::abi

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "verbs_shim/connection.h"
+#include "verbs_shim/files.h"
+
+namespace verbsd::shim {
+
+// An open /dev/infiniband/rdma_cm. The application's descriptor is a pipe that holds a token while
+// the daemon has an event for it, so blocking, O_NONBLOCK and epoll all work as they should.
+class CmChannel final : public File {
+ public:
+  static constexpr dev_t kDeviceNumber = 10 << 8 | 58;  // A miscellaneous device.
+
+  // As open(2).
+  static int Open();
+
+  static bool IsGetEvent(std::span<const uint8_t> written);
+  // Waits for an event, holding nothing, and fetches it. Returns an errno.
+  static int GetEvent(int fd, std::span<const uint8_t> written);
+
+  int Execute(std::span<const uint8_t> written) override;
+
+ private:
+  CmChannel() : File(Kind::kCmChannel, kDeviceNumber) {}
+
+  Connection connection_;
+  uint64_t token_ = 0;
+};
+
+}  // namespace verbsd::shim

@@ -1,0 +1,88 @@
+#include "verbs_shim/connection.h"
+
+#include <poll.h>
+#include <sys/stat.h>
+
+#include <ctime>
+#include <mutex>
+
+namespace verbsd::shim {
+namespace {
+
+// The daemon gets full access to our memory. Trust root, ourselves, or the user to whom root has
+// given the runtime folder, as a service manager does.
+bool IsTrusted(uid_t daemon, const char* dir) {
+  if (daemon == 0 || daemon == geteuid() || daemon == getuid()) return true;
+  struct stat folder {}, parent {};
+  return lstat(dir, &folder) == 0 && S_ISDIR(folder.st_mode) && folder.st_uid == daemon &&
+         stat(abi::MakeDirName(dir, "/..").data(), &parent) == 0 && parent.st_uid == 0 &&
+         (parent.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+}
+
+}  // namespace
+
+int Connection::Open() {
+  const NoCancellation no_cancellation;
+  const abi::DirName dir = RuntimeDir();
+  const int fd = abi::Connect(dir.data());
+  if (fd < 0) {
+    const int error = errno;
+    if (error == EMFILE || error == ENFILE) return error;
+    ComplainOnce("no daemon answers in %s (%m): start `verbsd --netdev IF`, or use `verbsctl run -- PROGRAM`",
+                 dir.data());
+    return ENODEV;
+  }
+  socket_.Adopt(fd);
+
+  ucred daemon{};
+  socklen_t size = sizeof daemon;
+  if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &daemon, &size) == 0 && IsTrusted(daemon.uid, dir.data())) {
+    return 0;
+  }
+  ComplainOnce("the daemon in %s runs as uid %u, which may not have this process's memory: set "
+               "VERBSD_RUNTIME_DIR to a folder of your own", dir.data(), daemon.uid);
+  return EACCES;
+}
+
+int Connection::Call(const abi::Request& request, std::span<const uint8_t> body, Answer& answer, int fd) {
+  if (lost()) return EIO;
+  if (body.size() > abi::kMaxBody) return EINVAL;
+  const NoCancellation no_cancellation;
+  const std::lock_guard lock(mutex_);
+  const int socket = socket_.checked();
+  ssize_t size = -1;
+  if (abi::SendMessage(socket, request, body, std::span(&fd, fd >= 0 ? 1 : 0))) {
+    size = abi::ReceiveMessage(socket, answer.reply, answer.body, answer.received);
+  }
+  if (answer.reply.version != abi::kVersion) {
+    ComplainOnce("the daemon has ABI version %u and the shim has %u: restart the daemon, or preload its own shim",
+                 answer.reply.version, abi::kVersion);
+    size = FailWith(EPROTO);
+  }
+  if (size >= 0) {
+    answer.size = static_cast<size_t>(size);
+    return answer.reply.error;
+  }
+
+  const int error = errno;
+  for (size_t i = 0; i < answer.received.count; ++i) close(answer.received.fds[i]);
+  // The reply came, but this process had no room for its descriptors.
+  if (error == EBADMSG) return EMFILE;
+  lost_ = true;
+  return error == EPROTO ? EPROTO : EIO;
+}
+
+bool Connection::CheckLost() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  const int64_t tenths = now.tv_sec * 10 + now.tv_nsec / 100'000'000;
+  if (checked_at_.load(std::memory_order_relaxed) == tenths) return lost();
+  checked_at_.store(tenths, std::memory_order_relaxed);
+
+  const NoCancellation no_cancellation;
+  pollfd hang_up{.fd = socket_.get(), .events = POLLRDHUP};
+  if (hang_up.fd < 0 || poll(&hang_up, 1, 0) > 0) lost_ = true;
+  return lost();
+}
+
+}  // namespace verbsd::shim

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <span>
+
+#include "verbs_shim/connection.h"
+#include "verbs_shim/files.h"
+#include "verbs_shim/queues.h"
+
+namespace verbsd::shim {
+
+// An open /dev/infiniband/uverbsN: passes commands to the daemon, and keeps the rings they create.
+class Device final : public File {
+ public:
+  // As open(2).
+  static int Open(unsigned number);
+
+  // Null if the context is of no more use.
+  static Device* Of(const ibv_context* context) {
+    File* file = files.Get(context->cmd_fd);
+    if (file == nullptr || file->kind() != Kind::kDevice) return nullptr;
+    auto* device = static_cast<Device*>(file);
+    return device->connection_.lost() ? nullptr : device;
+  }
+
+  // An event descriptor has reached its end, so the daemon has gone. True if this is to be
+  // reported on it as a fatal event, which happens once.
+  static bool TakeFatalEvent(int fd);
+
+  ~Device() override;
+
+  int Execute(std::span<const uint8_t> written) override;
+
+  Connection& connection() { return connection_; }
+  Qp* Find(const ibv_qp& qp) const { return qps_.Get(qp.handle); }
+  Cq* Find(const ibv_cq& cq) const { return cqs_.Get(cq.handle); }
+  Srq* Find(const ibv_srq& srq) const { return srqs_.Get(srq.handle); }
+  const Ah* Find(const ibv_ah& ah) const { return ahs_.Get(ah.handle); }
+
+  // Has the worker look at a QP. A system call only if it is asleep.
+  void RingDoorbell(uint32_t qp_handle);
+
+ private:
+  class Command;
+
+  static constexpr size_t kMaxHandles = 1 << 16;
+
+  explicit Device(unsigned number);
+  int Connect(unsigned number);
+  int Dispatch(Command& command);
+  int Forward(Command& command, uint64_t argument = 0, int fd = -1);
+  bool Map(SharedMemory& memory, const Command& command);
+  void TakeOver(ibv_context& context);
+
+  int ReturnDescriptor(Command& command);
+  int RegMr(Command& command);
+  int DeregMr(Command& command);
+  int CreateCq(Command& command);
+  int ResizeCq(Command& command);
+  int CreateSrq(Command& command);
+  int ModifySrq(Command& command);
+  int CreateQp(Command& command);
+  int CreateAh(Command& command);
+  template <typename T>
+  int Keep(Table<T, kMaxHandles>& table, uint32_t handle, T* object, uint32_t destroy_code);
+  template <typename T>
+  int Destroy(Table<T, kMaxHandles>& table, uint32_t handle, Command& command);
+
+  Connection connection_;
+  PrivateFd arena_;
+  PrivateFd doorbell_fd_;
+  SharedMemory doorbells_;
+  std::atomic<ino_t> async_events_inode_ = 0;
+
+  Mutex mutex_;  // A handle can be given out again as soon as the daemon has answered.
+  bool taken_over_ = false;
+  Table<Qp, kMaxHandles> qps_;
+  Table<Cq, kMaxHandles> cqs_;
+  Table<Srq, kMaxHandles> srqs_;
+  Table<Ah, kMaxHandles> ahs_;
+};
+
+}  // namespace verbsd::shim

@@ -1,0 +1,293 @@
+#include <rdma/ib_user_verbs.h>
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+
+#include "verbs_shim/device.h"
+#include "verbs_shim/mappings.h"
+#include "verbs_shim/shared_pages.h"
+
+// The uverbs commands that need something of the shim. The rest pass straight through.
+namespace verbsd::shim {
+namespace {
+
+constexpr uint32_t kExtended = IB_USER_VERBS_CMD_FLAG_EXTENDED;
+
+template <typename T>
+std::span<const uint8_t> BytesOf(const T& value) {
+  return {reinterpret_cast<const uint8_t*>(&value), sizeof value};
+}
+
+// libibverbs gives the kernel each object's address, to have it back in events.
+template <typename Object>
+Object& ObjectAt(uint64_t user_handle) {
+  return *reinterpret_cast<Object*>(user_handle);
+}
+
+constinit decltype(verbs_context::create_qp_ex) provider_create_qp_ex = nullptr;
+constinit decltype(verbs_context::create_cq_ex) provider_create_cq_ex = nullptr;
+
+ibv_qp* CreateQpEx(ibv_context* context, ibv_qp_init_attr_ex* attributes) {
+  ibv_qp* qp = provider_create_qp_ex(context, attributes);
+  if (qp != nullptr && (attributes->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) {
+    TakeOver(*reinterpret_cast<ibv_qp_ex*>(qp), attributes->send_ops_flags);
+  }
+  return qp;
+}
+
+ibv_cq_ex* CreateCqEx(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
+  ibv_cq_ex* cq = provider_create_cq_ex(context, attributes);
+  if (cq != nullptr) TakeOver(*cq);
+  return cq;
+}
+
+// The provider lacks this verb.
+int ModifyCq(ibv_cq* cq, ibv_modify_cq_attr* attributes) {
+  Device* device = Device::Of(cq->context);
+  if (device == nullptr) return EIO;
+  const struct {
+    ib_uverbs_cmd_hdr header;
+    ib_uverbs_ex_cmd_hdr extension;
+    ib_uverbs_ex_modify_cq body;
+  } command{.header = {IB_USER_VERBS_EX_CMD_MODIFY_CQ | kExtended, sizeof command.body / 8},
+            .body = {cq->handle, attributes->attr_mask,
+                     {attributes->moderate.cq_count, attributes->moderate.cq_period}}};
+  return device->Execute(BytesOf(command));
+}
+
+}  // namespace
+
+// A command as the library wrote it, and the daemon's answer.
+class Device::Command {
+ public:
+  explicit Command(std::span<const uint8_t> written) : bytes(written) {}
+
+  uint32_t code() const { return Load<ib_uverbs_cmd_hdr>(bytes).command; }
+  bool extended() const { return (code() & kExtended) != 0; }
+
+  template <typename T>
+  T body(size_t offset = 0) const {
+    return Load<T>(bytes, sizeof(ib_uverbs_cmd_hdr) + (extended() ? sizeof(ib_uverbs_ex_cmd_hdr) : 0) + offset);
+  }
+
+  template <typename T>
+  T response() const {
+    return Load<T>(std::span(answer.body).first(answer.size));
+  }
+
+  // In both forms of command, the response's address comes straight after the first header.
+  void DeliverResponse() const {
+    const auto header = Load<ib_uverbs_cmd_hdr>(bytes);
+    const auto extension = Load<ib_uverbs_ex_cmd_hdr>(bytes, sizeof header);
+    const size_t room = extended() ? (header.out_words + extension.provider_out_words) * size_t{8}
+                                   : header.out_words * size_t{4};
+    if (room == 0) return;
+    auto* out = reinterpret_cast<uint8_t*>(extension.response);
+    std::memset(out, 0, room);
+    std::memcpy(out, answer.body.data(), std::min(room, answer.size));
+  }
+
+  std::span<const uint8_t> bytes;
+  Answer answer;
+};
+
+int Device::Execute(std::span<const uint8_t> written) {
+  if (connection_.lost()) return EIO;
+  const NoCancellation no_cancellation;
+  const std::lock_guard lock(mutex_);
+  Command command(written);
+  const int error = Dispatch(command);
+  if (error == 0) command.DeliverResponse();
+  return error;
+}
+
+int Device::Dispatch(Command& command) {
+  switch (command.code()) {
+    case IB_USER_VERBS_CMD_GET_CONTEXT:
+    case IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL:
+      return ReturnDescriptor(command);
+    case IB_USER_VERBS_CMD_REG_MR:
+      return RegMr(command);
+    case IB_USER_VERBS_CMD_DEREG_MR:
+      return DeregMr(command);
+    case IB_USER_VERBS_CMD_CREATE_CQ:
+    case IB_USER_VERBS_EX_CMD_CREATE_CQ | kExtended:
+      return CreateCq(command);
+    case IB_USER_VERBS_CMD_RESIZE_CQ:
+      return ResizeCq(command);
+    case IB_USER_VERBS_CMD_DESTROY_CQ:
+      return Destroy(cqs_, command.body<ib_uverbs_destroy_cq>().cq_handle, command);
+    case IB_USER_VERBS_CMD_CREATE_SRQ:
+      return CreateSrq(command);
+    case IB_USER_VERBS_CMD_MODIFY_SRQ:
+      return ModifySrq(command);
+    case IB_USER_VERBS_CMD_DESTROY_SRQ:
+      return Destroy(srqs_, command.body<ib_uverbs_destroy_srq>().srq_handle, command);
+    case IB_USER_VERBS_CMD_CREATE_QP:
+      return CreateQp(command);
+    case IB_USER_VERBS_CMD_DESTROY_QP:
+      return Destroy(qps_, command.body<ib_uverbs_destroy_qp>().qp_handle, command);
+    case IB_USER_VERBS_CMD_CREATE_AH:
+      return CreateAh(command);
+    case IB_USER_VERBS_CMD_DESTROY_AH:
+      return Destroy(ahs_, command.body<ib_uverbs_destroy_ah>().ah_handle, command);
+    default:
+      return Forward(command);
+  }
+}
+
+int Device::Forward(Command& command, uint64_t argument, int fd) {
+  return connection_.Call({.call = abi::Call::kUverbs, .argument = argument}, command.bytes, command.answer, fd);
+}
+
+bool Device::Map(SharedMemory& memory, const Command& command) {
+  return memory.Map(arena_.checked(), command.answer.reply.arena_offset, command.answer.reply.arena_size);
+}
+
+// Records a new object, or with null has the daemon destroy its half.
+template <typename T>
+int Device::Keep(Table<T, kMaxHandles>& table, uint32_t handle, T* object, uint32_t destroy_code) {
+  if (object != nullptr && table.Set(handle, object)) return 0;
+  delete object;
+  // An AH's handle comes first in its command, and the others' after the response's address.
+  const struct {
+    ib_uverbs_cmd_hdr header;
+    std::array<uint32_t, 4> body;
+  } bytes{{destroy_code, sizeof bytes / 4}, {handle, 0, handle, 0}};
+  Command destroy(BytesOf(bytes));
+  Forward(destroy);
+  return ENOMEM;
+}
+
+template <typename T>
+int Device::Destroy(Table<T, kMaxHandles>& table, uint32_t handle, Command& command) {
+  if (const int error = Forward(command)) return error;
+  delete table.Get(handle);
+  table.Set(handle, nullptr);
+  return 0;
+}
+
+// A context needs a CQ or an SRQ before it can post or poll, and the first shows us where it is.
+void Device::TakeOver(ibv_context& context) {
+  if (std::exchange(taken_over_, true)) return;
+  TakeOverPosting(context);
+  TakeOverPolling(context);
+  verbs_context& extended = *verbs_get_ctx(&context);
+  provider_create_qp_ex = std::exchange(extended.create_qp_ex, CreateQpEx);
+  provider_create_cq_ex = std::exchange(extended.create_cq_ex, CreateCqEx);
+  extended.modify_cq = ModifyCq;
+}
+
+// Both responses start with the descriptor's number.
+int Device::ReturnDescriptor(Command& command) {
+  if (const int error = Forward(command)) return error;
+  const int fd = command.answer.received.fds[0];
+  std::memcpy(command.answer.body.data(), &fd, sizeof fd);
+  if (command.code() == IB_USER_VERBS_CMD_GET_CONTEXT) async_events_inode_ = InodeOf(fd);
+  return 0;
+}
+
+int Device::RegMr(Command& command) {
+  const auto body = command.body<ib_uverbs_reg_mr>();
+  // The memory descriptor ignores page protection, so this is the only check of it.
+  const bool on_demand = (body.access_flags & IBV_ACCESS_ON_DEMAND) != 0;
+  const bool writes = (body.access_flags & IBV_ACCESS_LOCAL_WRITE) != 0;
+  if (!on_demand && body.start + body.length > body.start && !IsAccessible(body.start, body.length, writes)) {
+    return EFAULT;
+  }
+  PendingRegion region(connection_, body.start, body.length, !on_demand);
+  if (const int error = Forward(command, 0, region.shared_pages_fd())) return error;
+  region.Confirm(command.response<ib_uverbs_reg_mr_resp>().mr_handle);
+  return 0;
+}
+
+int Device::DeregMr(Command& command) {
+  if (const int error = Forward(command)) return error;
+  ForgetRegion(connection_, command.body<ib_uverbs_dereg_mr>().mr_handle);
+  return 0;
+}
+
+int Device::CreateCq(Command& command) {
+  // The older command is the extended one with the response's address in front.
+  const auto body = command.body<ib_uverbs_ex_create_cq>(command.extended() ? 0 : sizeof(uint64_t));
+  if (const int error = Forward(command, InodeOf(body.comp_channel))) return error;
+  TakeOver(*ObjectAt<ibv_cq>(body.user_handle).context);
+
+  auto* cq = new Cq;
+  if (cq != nullptr && !Map(cq->memory, command)) delete std::exchange(cq, nullptr);
+  if (cq != nullptr) {
+    cq->ring = {cq->memory.data(), command.answer.reply.rings[0]};
+    cq->object = &ObjectAt<ibv_cq_ex>(body.user_handle);
+  }
+  return Keep(cqs_, command.response<ib_uverbs_create_cq_resp>().cq_handle, cq, IB_USER_VERBS_CMD_DESTROY_CQ);
+}
+
+int Device::ResizeCq(Command& command) {
+  Cq* cq = cqs_.Get(command.body<ib_uverbs_resize_cq>().cq_handle);
+  if (cq == nullptr) return EINVAL;
+  const std::lock_guard lock(cq->lock);
+  if (const int error = Forward(command)) return error;
+  cq->polled = cq->produced = 0;
+  if (!Map(cq->memory, command)) return connection_.Abandon();
+  cq->ring = {cq->memory.data(), command.answer.reply.rings[0]};
+  return 0;
+}
+
+int Device::CreateSrq(Command& command) {
+  if (const int error = Forward(command)) return error;
+  TakeOver(*ObjectAt<ibv_srq>(command.body<ib_uverbs_create_srq>().user_handle).context);
+
+  const auto response = command.response<ib_uverbs_create_srq_resp>();
+  auto* srq = new Srq;
+  if (srq != nullptr && !Map(srq->memory, command)) delete std::exchange(srq, nullptr);
+  if (srq != nullptr) {
+    srq->queue.ring.Attach({srq->memory.data(), command.answer.reply.rings[0]});
+    srq->queue.max_sge = response.max_sge;
+  }
+  return Keep(srqs_, response.srq_handle, srq, IB_USER_VERBS_CMD_DESTROY_SRQ);
+}
+
+int Device::ModifySrq(Command& command) {
+  const auto body = command.body<ib_uverbs_modify_srq>();
+  Srq* srq = srqs_.Get(body.srq_handle);
+  if (srq == nullptr || !(body.attr_mask & IBV_SRQ_MAX_WR)) return Forward(command);
+
+  const std::lock_guard lock(srq->queue.lock);
+  if (const int error = Forward(command)) return error;
+  if (!Map(srq->memory, command)) return connection_.Abandon();
+  srq->queue.ring.Attach({srq->memory.data(), command.answer.reply.rings[0]});
+  // The provider's part of the command says where it wants to hear of its new ring.
+  ObjectAt<abi::ProviderRing>(command.body<uint64_t>(sizeof body)) = {};
+  return 0;
+}
+
+int Device::CreateQp(Command& command) {
+  if (const int error = Forward(command)) return error;
+  const auto response = command.response<ib_uverbs_create_qp_resp>();
+  auto* qp = new Qp;
+  if (qp != nullptr && !Map(qp->memory, command)) delete std::exchange(qp, nullptr);
+  if (qp != nullptr) {
+    qp->sends.Attach({qp->memory.data(), command.answer.reply.rings[0]});
+    qp->receives.ring.Attach({qp->memory.data(), command.answer.reply.rings[1]});
+    qp->max_send_sge = response.max_send_sge;
+    qp->max_inline_data = response.max_inline_data;
+    qp->receives.max_sge = response.max_recv_sge;
+
+    // A context's first CQ was made before we could wrap its creation. It has been empty until now.
+    const auto body = command.body<ib_uverbs_create_qp>();
+    for (const uint32_t handle : {body.send_cq_handle, body.recv_cq_handle}) {
+      shim::TakeOver(*cqs_.Get(handle)->object);
+    }
+  }
+  return Keep(qps_, response.qp_handle, qp, IB_USER_VERBS_CMD_DESTROY_QP);
+}
+
+int Device::CreateAh(Command& command) {
+  if (const int error = Forward(command)) return error;
+  auto* ah = new Ah;
+  if (ah != nullptr) ah->address = abi::AddressVector::From(command.body<ib_uverbs_create_ah>().attr.grh);
+  return Keep(ahs_, command.response<ib_uverbs_create_ah_resp>().ah_handle, ah, IB_USER_VERBS_CMD_DESTROY_AH);
+}
+
+}  // namespace verbsd::shim

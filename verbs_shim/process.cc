@@ -1,0 +1,110 @@
+#include "verbs_shim/process.h"
+
+#include <fcntl.h>
+#include <sys/syscall.h>
+
+#include <cstdarg>
+#include <mutex>
+
+#include "verbs_shim/files.h"
+#include "verbs_shim/shared_pages.h"
+
+namespace verbsd::shim {
+
+constinit unsigned generation = 0;
+
+namespace {
+
+// Out of the way of programs that expect the low numbers, shells among them.
+constexpr int kHighFd = 384;
+
+constinit PrivateFd memory;
+constinit Mutex mutex;
+constinit abi::DirName runtime_dir{};
+
+void OpenMemory() {
+  const int saved_errno = errno;
+  const int low = static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/mem", O_RDWR | O_CLOEXEC));
+  if (low < 0) return;
+  const int high = static_cast<int>(syscall(SYS_fcntl, low, F_DUPFD_CLOEXEC, kHighFd));
+  if (high >= 0) syscall(SYS_close, low);
+  memory.Adopt(high >= 0 ? high : low);
+  errno = saved_errno;
+}
+
+void BeforeFork() {
+  UnsharePagesAndLock();
+  mutex.lock();
+  LockFilesForFork();
+}
+
+void InParent() {
+  UnlockFilesInParent();
+  mutex.unlock();
+  UnlockPagesInParent();
+}
+
+void InChild() {
+  const int saved_errno = errno;
+  ++generation;
+  DropPrivateFdsInChild();
+  mutex.unlock();
+  ForgetPagesInChild();
+  OpenMemory();
+  errno = saved_errno;
+}
+
+// The descriptor is opened this early because a process that has changed its uid no longer may.
+[[gnu::constructor]] void Start() {
+  const int saved_errno = errno;
+  OpenMemory();
+  pthread_atfork(BeforeFork, InParent, InChild);
+  errno = saved_errno;
+}
+
+}  // namespace
+
+int MemoryDescriptor() {
+  const std::lock_guard lock(mutex);
+  if (memory.checked() < 0) OpenMemory();
+  return memory.get();
+}
+
+// The choice stands once it has found a daemon's files, and until then is made afresh.
+abi::DirName RuntimeDir() {
+  {
+    const std::lock_guard lock(mutex);
+    if (runtime_dir[0] != '\0') return runtime_dir;
+  }
+  const abi::DirName found = abi::FindRuntimeDir();
+  const std::lock_guard lock(mutex);
+  if (eaccess(abi::MakeDirName(found.data(), "/sys").data(), X_OK) == 0) runtime_dir = found;
+  return found;
+}
+
+bool IsEntryVisible(int dir, const char* name) {
+  const char* list = abi::Setting("VERBSD_DEVICES");
+  if (list == nullptr) return true;
+  // A uverbs entry names its device in a file. A device's entry is its name.
+  const int file = openat(dir, abi::MakeDirName(name, "/ibdev").data(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return abi::IsVisible(list, name);
+  std::array<char, 128> line{};
+  const ssize_t size = read(file, line.data(), line.size());
+  close(file);
+  return size > 0 && abi::IsVisible(list, {line.data(), static_cast<size_t>(size - 1)});
+}
+
+void ComplainOnce(const char* format, ...) {
+  static constinit std::atomic<bool> complained = false;
+  if (complained.exchange(true)) return;
+  const int saved_errno = errno;
+  std::array<char, 1024> line{};
+  va_list arguments;
+  va_start(arguments, format);
+  (void)std::vsnprintf(line.data(), line.size(), format, arguments);
+  va_end(arguments);
+  dprintf(STDERR_FILENO, "verbsd: %s\n", line.data());
+  errno = saved_errno;
+}
+
+}  // namespace verbsd::shim
