@@ -64,13 +64,11 @@ class Query {
     return *this;
   }
 
-  // Returns zero, or a negative libnl error. A dump ends by itself; anything else with its ACK.
-  int Ask(nl_sock* socket, Visitor visit = [](nlmsghdr*) {}) {
+  // Returns zero, or a negative libnl error.
+  int Ask(nl_sock* socket, Visitor visit) {
     SetVisitor(socket, visit);
-    int result = nl_send_auto(socket, message_.get());
-    const bool dump = (nlmsg_hdr(message_.get())->nlmsg_flags & NLM_F_DUMP) == NLM_F_DUMP;
-    if (result >= 0) result = dump ? nl_recvmsgs_default(socket) : nl_wait_for_ack(socket);
-    return result;
+    const int sent = nl_send_auto(socket, message_.get());
+    return sent < 0 ? sent : nl_recvmsgs_default(socket);
   }
 
   static void SetVisitor(nl_sock* socket, Visitor& visit) {
@@ -114,6 +112,7 @@ uint8_t Family(const wire::IpAddress& address) { return static_cast<uint8_t>(Fam
 void Netlink::Closer::operator()(nl_sock* socket) const { nl_socket_free(socket); }
 
 Netlink::Netlink() : queries_(OpenSocket()), changes_(OpenSocket()) {
+  nl_socket_disable_auto_ack(queries_.get());  // Every query has an answer or an error.
   nl_socket_disable_seq_check(changes_.get());
   nl_socket_set_nonblocking(changes_.get());
   nl_socket_add_memberships(changes_.get(), RTNLGRP_LINK, RTNLGRP_NEIGH, RTNLGRP_IPV4_IFADDR,

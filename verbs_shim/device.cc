@@ -15,7 +15,9 @@ namespace {
 int MakeStandIn() {
   const int fd = memfd_create("verbsd-uverbs", MFD_CLOEXEC | MFD_ALLOW_SEALING);
   if (fd < 0) return -1;
-  if (ftruncate(fd, abi::ProviderRing{}.size) != 0 || lseek(fd, 0, SEEK_END) < 0 ||
+  const uint32_t log2_slot_size = 8;  // A ring's first field, which the provider checks.
+  if (pwrite(fd, &log2_slot_size, sizeof log2_slot_size, 0) < 0 ||
+      ftruncate(fd, abi::ProviderRing{}.size) != 0 || lseek(fd, 0, SEEK_END) < 0 ||
       fcntl(fd, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK) != 0) {
     close(fd);
     return FailWith(ENOMEM);
