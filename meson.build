@@ -26,3 +26,6 @@ subdir('datapath')
 subdir('config')
 subdir('daemon')
 subdir('verbs_shim')
+if get_option('tests')
+  subdir('tests')
+endif

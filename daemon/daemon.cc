@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "daemon/cm/channel.h"
 #include "daemon/report.h"
 #include "daemon/uverbs/session.h"
 #include "datapath/log.h"
@@ -99,7 +100,7 @@ void Daemon::AddPrivateDevices(const std::vector<Interface>& interfaces) {
 
 void Daemon::Run() {
   for (const auto& worker : workers_) worker->Start();
-  datapath::PreemptAsControl();
+  datapath::PreemptApplications(-10);
   for (Time deadline = RunTimers(); !stopping_; deadline = RunTimers()) loop_.RunOne(deadline);
 }
 
@@ -111,6 +112,7 @@ Time Daemon::RunTimers() {
     device->next_hops().OnTimer(now);
     deadline = std::min(deadline, device->next_hops().deadline());
   }
+  deadline = std::min(deadline, cm_.RunTimers(now));
   if (!settings_.is_private) return deadline;
 
   if (server_->has_clients() || !leases_.empty()) {
@@ -149,8 +151,10 @@ void Daemon::FollowInterfaces() {
 void Daemon::OnWorkerCall() {
   for (const auto& worker : workers_) {
     std::vector<std::vector<wire::IpAddress>> questions;
+    std::vector<datapath::ReceivedMad> mads;
     {
       const Worker::Pause pause(*worker);
+      mads = worker->TakeMads();
       for (const auto& device : devices_) {
         questions.push_back(worker->port(device->number()).neighbours().TakeQuestions());
       }
@@ -160,6 +164,7 @@ void Daemon::OnWorkerCall() {
         device->next_hops().Want(destination);
       }
     }
+    for (const datapath::ReceivedMad& mad : mads) cm_.Receive(mad);
   }
 }
 
@@ -167,6 +172,8 @@ std::unique_ptr<Session> Daemon::Open(Exchange& exchange, const Peer& peer) {
   switch (exchange.request.call) {
     case abi::Call::kOpenDevice:
       return OpenDevice(exchange, peer);
+    case abi::Call::kOpenCm:
+      return std::make_unique<CmChannel>(cm_, peer, exchange);
     case abi::Call::kLease:
       AddLease(exchange.TakeDescriptor());
       return nullptr;

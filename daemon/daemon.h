@@ -7,6 +7,7 @@
 #include <absl/container/node_hash_map.h>
 
 #include "config/settings.h"
+#include "daemon/cm/service.h"
 #include "daemon/device.h"
 #include "daemon/event_loop.h"
 #include "daemon/netlink.h"
@@ -55,6 +56,7 @@ class Daemon {
   datapath::Worker::Team workers_;
   SysfsTree sysfs_;
   Devices devices_;
+  CmService cm_{devices_, netlink_};
   absl::node_hash_map<int, Lease> leases_;
   std::optional<Server> server_;
   EventLoop::Watch stop_watch_;

@@ -142,13 +142,26 @@ void Device::CloseLink() {
   udp_port_ = {};
 }
 
+bool Device::IsLocal(const wire::IpAddress& address) {
+  if (GidIndex(address)) return true;
+  datapath::Worker& any = *host_.workers.front();
+  const datapath::Worker::Pause pause(any);
+  return any.PortOwning(address) != nullptr;
+}
+
+NextHops::Status Device::NeighbourStatus(const wire::IpAddress& destination) {
+  if (wire::ImpliedMac(destination) || IsLocal(destination)) return NextHops::Status::kResolved;
+  return next_hops_.StatusOf(destination);
+}
+
+void Device::SendMad(const wire::Flow& flow, const wire::Mad& mad) {
+  datapath::Worker& any = *host_.workers.front();
+  const datapath::Worker::Pause pause(any);
+  any.port(number_).SendMad(flow, mad);
+}
+
 void Device::Reach(const wire::IpAddress& destination) {
-  if (destination.is_multicast() || GidIndex(destination)) return;
-  {
-    datapath::Worker& any = *host_.workers.front();
-    const datapath::Worker::Pause pause(any);
-    if (any.PortOwning(destination) != nullptr) return;
-  }
+  if (destination.is_multicast() || IsLocal(destination)) return;
   if (link_kind_ == config::LinkKind::kNone) {
     Refuse(ENETUNREACH, destination.ToString(), " is on another host, and ", name_,
            " reaches only this one: start `verbsd --netdev IF` to reach others");

@@ -18,7 +18,7 @@
 
 namespace verbsd::daemon {
 
-using Guid = std::array<uint8_t, 8>;
+using wire::Guid;
 
 // An RDMA device with one port, on a network interface whose state it follows.
 class Device {
@@ -71,6 +71,8 @@ class Device {
 
   // Prepares to send to another host. Refuses if there is no way there.
   void Reach(const wire::IpAddress& destination);
+  NextHops::Status NeighbourStatus(const wire::IpAddress& destination);
+  void SendMad(const wire::Flow& flow, const wire::Mad& mad);
   Membership Join(const wire::IpAddress& group);
 
   void Count(DeviceCounter counter) { totals_.device.Add(counter); }
@@ -82,6 +84,7 @@ class Device {
 
   // Visits the port on each worker, with that worker paused.
   void ForEachPort(const std::function<void(datapath::Port&)>& visit);
+  bool IsLocal(const wire::IpAddress& address);
   void OpenLink();
   void CloseLink();
 

@@ -3,6 +3,12 @@ json = dependency('nlohmann_json')
 daemon = declare_dependency(
   dependencies: [datapath, config],
   link_with: static_library('daemon',
+    'cm/addressing.cc',
+    'cm/channel.cc',
+    'cm/id.cc',
+    'cm/id_connection.cc',
+    'cm/port_space.cc',
+    'cm/service.cc',
     'daemon.cc',
     'device.cc',
     'event_loop.cc',

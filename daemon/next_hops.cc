@@ -27,6 +27,12 @@ bool NextHops::Want(const wire::IpAddress& destination) {
   return true;
 }
 
+NextHops::Status NextHops::StatusOf(const wire::IpAddress& destination) const {
+  const auto found = entries_.find(destination);
+  if (found == entries_.end()) return Status::kFailed;
+  return found->second.mac ? Status::kResolved : Status::kPending;
+}
+
 // An address that the kernel has dropped stays in use until it gives us another.
 bool NextHops::Resolve(const wire::IpAddress& destination, Entry& entry) {
   const std::optional<Route> route = netlink_.FindRoute(destination, interface_);

@@ -14,6 +14,8 @@ namespace verbsd::daemon {
 // does not see that traffic, so this also keeps those neighbours fresh.
 class NextHops {
  public:
+  enum class Status : uint8_t { kResolved, kPending, kFailed };
+
   struct Hooks {
     // Tells the workers a destination's MAC address, or that it has none.
     std::function<void(const wire::IpAddress&, const std::optional<wire::MacAddress>&)> publish;
@@ -27,6 +29,7 @@ class NextHops {
 
   // Starts to follow a destination. False if there is no route to it.
   bool Want(const wire::IpAddress& destination);
+  Status StatusOf(const wire::IpAddress& destination) const;
 
   void OnRoutesChanged();
   void OnNeighbourChanged(const wire::IpAddress& neighbour);

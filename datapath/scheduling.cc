@@ -31,11 +31,6 @@ bool Request(const SchedulingAttributes& attributes) {
   return syscall(SYS_sched_setattr, 0, &attributes, 0) == 0;
 }
 
-void RequestShortSlice(int wanted_nice) {
-  if (Request({.nice = wanted_nice, .runtime_ns = kShortSliceNs})) return;
-  Request({.nice = nice(0), .runtime_ns = kShortSliceNs});
-}
-
 }  // namespace
 
 std::vector<int> AllowedCpus() {
@@ -55,11 +50,10 @@ void PinToCpu(int cpu) {
   sched_setaffinity(0, sizeof set, &set);
 }
 
-void PreemptAsWorker() {
+void PreemptApplications(int wanted_nice) {
   prctl(PR_SET_TIMERSLACK, 1000);
-  if (!Request({.policy = SCHED_FIFO, .priority = 1})) RequestShortSlice(-20);
+  if (Request({.nice = wanted_nice, .runtime_ns = kShortSliceNs})) return;
+  Request({.nice = nice(0), .runtime_ns = kShortSliceNs});
 }
-
-void PreemptAsControl() { RequestShortSlice(-10); }
 
 }  // namespace verbsd::datapath

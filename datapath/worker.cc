@@ -124,8 +124,8 @@ bool Worker::IsQpNumberFree(uint32_t number) const {
 void Worker::Run() {
   pthread_setname_np(pthread_self(), absl::StrCat("verbsd-w", index_).c_str());
   if (options_.cpu) PinToCpu(*options_.cpu);
-  // A real-time thread that never slept would starve the kernel's own work on its core.
-  if (options_.poll_context != PollContext::kBusy) PreemptAsWorker();
+  // One that never sleeps has no wake-up to win, and would only starve whatever shares its core.
+  if (options_.poll_context != PollContext::kBusy) PreemptApplications(-20);
   rte_thread_register();  // For a mempool cache of its own.
 
   IdlePolicy idle(options_.poll_context);

@@ -19,6 +19,7 @@
 #include "datapath/port.h"
 #include "datapath/qp.h"
 #include "datapath/timer_wheel.h"
+#include "protocol/wire/cm_mad.h"
 
 struct rte_ring;
 
@@ -28,7 +29,7 @@ namespace verbsd::datapath {
 struct ReceivedMad {
   uint16_t port;
   wire::Flow flow;
-  std::array<uint8_t, 256> bytes;
+  wire::Mad mad;
 };
 
 // A thread that polls links and doorbells and runs the QPs of its contexts. It owns all that it

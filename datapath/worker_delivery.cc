@@ -9,7 +9,6 @@
 namespace verbsd::datapath {
 namespace {
 
-constexpr uint32_t kGeneralServicesQkey = 0x80010000;
 constexpr size_t kMaxWaitingMads = 2048;
 
 }  // namespace
@@ -56,20 +55,19 @@ void Worker::SettleReceiver() {
 }
 
 void Worker::DeliverMad(Port& port, const wire::Datagram& datagram, const wire::Packet& packet) {
-  ReceivedMad mad{.port = port.index(), .flow = datagram.flow};
   Drop drop;
   if (packet.service != wire::Service::kUd) {
     drop = PortCounter::kDropWrongService;
-  } else if (packet.deth.qkey != kGeneralServicesQkey) {
+  } else if (packet.deth.qkey != wire::kGeneralServicesQkey) {
     drop = PortCounter::kDropBadQkey;
-  } else if (packet.payload.size() != mad.bytes.size()) {
+  } else if (packet.payload.size() != sizeof(wire::Mad)) {
     drop = PortCounter::kDropBadMad;
   } else if (mads_.size() == kMaxWaitingMads) {
     drop = PortCounter::kDropQueueFull;
   }
   if (drop) return port.counters().Add(*drop);
-  std::ranges::copy(packet.payload, mad.bytes.begin());
-  mads_.push_back(mad);
+  Bytes payload = packet.payload;
+  mads_.push_back({port.index(), datagram.flow, Take<wire::Mad>(payload)});
   CallControl();
 }
 

@@ -75,6 +75,12 @@ ibv_qp_attr FromAbi(const ib_uverbs_modify_qp& command) {
   return out;
 }
 
+ib_uverbs_qp_attr ToAbi(const ibv_qp_attr& attributes, unsigned mask) {
+  ib_uverbs_qp_attr out{.qp_attr_mask = mask, .qp_state = attributes.qp_state, .path_mtu = attributes.path_mtu, .ah_attr = ToAbi(attributes.ah_attr)};
+  CopyNumbers(attributes, out);
+  return out;
+}
+
 ib_uverbs_query_qp_resp ToAbi(const ibv_qp_attr& attributes) {
   ib_uverbs_query_qp_resp out{.max_send_wr = attributes.cap.max_send_wr,
                               .max_recv_wr = attributes.cap.max_recv_wr,

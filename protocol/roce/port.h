@@ -6,6 +6,7 @@
 
 #include "protocol/roce/path_window.h"
 #include "protocol/wire/bytes.h"
+#include "protocol/wire/cm_mad.h"
 #include "protocol/wire/packet.h"
 #include "protocol/wire/udp_ip.h"
 
@@ -27,6 +28,14 @@ class Port {
 
   void Send(const wire::Flow& flow, const wire::Packet& packet) {
     Send(flow, packet, 0, [](MutableBytes) { return true; });
+  }
+
+  void SendMad(const wire::Flow& flow, const wire::Mad& mad) {
+    const wire::Packet packet{.service = wire::Service::kUd,
+                              .opcode = wire::Opcode::kSendOnly,
+                              .destination_qp = wire::kGeneralServicesQp,
+                              .deth = {.qkey = wire::kGeneralServicesQkey, .source_qp = wire::kGeneralServicesQp}};
+    Send(flow, packet, sizeof mad, [&](MutableBytes out) { return Put(out, mad), true; });
   }
 
   // The window that all of this port's QPs to that host share.

@@ -33,6 +33,12 @@ struct IpAddress {
   bool is_unspecified() const { return *this == IpAddress{} || *this == FromV4({}); }
   bool is_multicast() const { return is_v4() ? bytes[12] >> 4 == 0xe : bytes[0] == 0xff; }
   bool is_link_local() const { return bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80; }
+  bool is_loopback() const { return is_v4() ? bytes[12] == 127 : *this == LoopbackOfFamily(); }
+
+  // 127.0.0.1 or ::1.
+  IpAddress LoopbackOfFamily() const {
+    return is_v4() ? FromV4({127, 0, 0, 1}) : IpAddress{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}};
+  }
 
   std::string ToString() const;
 

@@ -1,0 +1,232 @@
+#include "daemon/cm/channel.h"
+
+#include "daemon/cm/event_types.h"
+#include "daemon/cm/service.h"
+#include "daemon/random.h"
+#include "datapath/log.h"
+
+namespace verbsd::daemon {
+namespace {
+
+constexpr uint64_t kToken = 0;
+
+// Commands have grown over the years, and an older library leaves off the end.
+template <typename Command>
+Command ReadCommand(Exchange& exchange, size_t oldest_size) {
+  if (exchange.body.size() < oldest_size) Refuse(EINVAL, "the command is truncated");
+  Command command{};
+  std::memcpy(&command, exchange.body.data(), std::min(sizeof command, exchange.body.size()));
+  return command;
+}
+
+SocketAddress CheckedAddress(const sockaddr_in6& any) {
+  const std::optional<SocketAddress> address = SocketAddress::From(any);
+  if (!address) Refuse(EINVAL, "an address must be IPv4 or IPv6");
+  return *address;
+}
+
+}  // namespace
+
+CmChannel::CmChannel(CmService& service, const Peer& peer, Exchange& exchange)
+    : service_(service),
+      peer_(peer),
+      visible_devices_(exchange.body.begin(), exchange.body.end()),
+      secret_(Random<uint64_t>()) {
+  exchange.reply.token = secret_;
+  exchange.given.push_back(pipe_.TakeReadEnd());
+}
+
+CmChannel::~CmChannel() {
+  for (CmId* id : ids_) service_.DestroyId(*id);
+}
+
+void CmChannel::AddTo(Census& census) const {
+  census["cm_channels"] += 1;
+  census["cm_ids"] += ids_.size();
+  census["cm_listeners"] += std::ranges::count_if(ids_, &CmId::is_listening);
+}
+
+void CmChannel::Handle(Exchange& exchange) {
+  if (exchange.request.call != abi::Call::kUcma) Refuse(EINVAL, "it is not for an event channel");
+  const uint32_t command = exchange.Read<rdma_ucm_cmd_hdr>().cmd;
+  try {
+    Dispatch(command, exchange);
+  } catch (const std::system_error& refusal) {
+    Log(Severity::kDebug, "pid ", peer_.pid, ": RDMA CM command ", command, ": ", refusal.what());
+    throw;
+  }
+}
+
+void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
+  switch (command) {
+    case RDMA_USER_CM_CMD_CREATE_ID:
+      return CreateId(exchange);
+    case RDMA_USER_CM_CMD_DESTROY_ID: {
+      CmId& id = Id(exchange.Read<rdma_ucm_destroy_id>().id);
+      exchange.Respond(rdma_ucm_destroy_id_resp{id.events_reported()});
+      return DestroyId(id);
+    }
+    case RDMA_USER_CM_CMD_BIND_IP: {
+      const auto bind = exchange.Read<rdma_ucm_bind_ip>();
+      return Id(bind.id).Bind(CheckedAddress(bind.addr));
+    }
+    case RDMA_USER_CM_CMD_RESOLVE_IP: {
+      const auto resolve = exchange.Read<rdma_ucm_resolve_ip>();
+      if (!has_room()) Refuse(ENOMEM, "the channel has too many unread events");
+      return Id(resolve.id).ResolveAddress(SocketAddress::From(resolve.src_addr), CheckedAddress(resolve.dst_addr),
+                                           std::chrono::milliseconds(resolve.timeout_ms));
+    }
+    case RDMA_USER_CM_CMD_RESOLVE_ROUTE:
+      return Id(exchange.Read<rdma_ucm_resolve_route>().id).ResolveRoute();
+    case RDMA_USER_CM_CMD_QUERY_ROUTE:
+      return exchange.Respond(Id(exchange.Read<rdma_ucm_query>().id).QueryRoute());
+    case RDMA_USER_CM_CMD_LISTEN: {
+      const auto listen = exchange.Read<rdma_ucm_listen>();
+      return Id(listen.id).Listen(listen.backlog);
+    }
+    case RDMA_USER_CM_CMD_CONNECT: {
+      const auto connect = ReadCommand<rdma_ucm_connect>(exchange, offsetof(rdma_ucm_connect, ece));
+      return Id(connect.id).Connect(connect.conn_param);
+    }
+    case RDMA_USER_CM_CMD_ACCEPT:
+      return Accept(exchange);
+    case RDMA_USER_CM_CMD_REJECT: {
+      const auto reject = exchange.Read<rdma_ucm_reject>();
+      return Id(reject.id).Reject(reject.reason, {reject.private_data, reject.private_data_len});
+    }
+    case RDMA_USER_CM_CMD_DISCONNECT:
+      return Id(exchange.Read<rdma_ucm_disconnect>().id).Disconnect();
+    case RDMA_USER_CM_CMD_INIT_QP_ATTR: {
+      const auto query = exchange.Read<rdma_ucm_init_qp_attr>();
+      return exchange.Respond(Id(query.id).QpAttributes(query.qp_state));
+    }
+    case RDMA_USER_CM_CMD_GET_EVENT:
+      return GetEvent(exchange);
+    case RDMA_USER_CM_CMD_SET_OPTION:
+      return SetOption(exchange);
+    case RDMA_USER_CM_CMD_NOTIFY: {
+      const auto notify = exchange.Read<rdma_ucm_notify>();
+      return Id(notify.id).Notify(notify.event);
+    }
+    case RDMA_USER_CM_CMD_JOIN_IP_MCAST:
+      return Join(exchange);
+    case RDMA_USER_CM_CMD_LEAVE_MCAST:
+      return Leave(exchange);
+    case RDMA_USER_CM_CMD_MIGRATE_ID:
+      return Migrate(exchange);
+    default:
+      // Refusing the library's first BIND, to AF_IB, keeps it to the commands above.
+      Refuse(EINVAL, "it is unknown, or only for AF_IB");
+  }
+}
+
+CmId& CmChannel::Id(uint32_t number) const {
+  CmId* id = service_.FindId(number);
+  if (id == nullptr || &id->channel() != this) Refuse(ENOENT, "the channel has no id ", number);
+  return *id;
+}
+
+void CmChannel::CreateId(Exchange& exchange) {
+  const auto create = exchange.Read<rdma_ucm_create_id>();
+  const bool any_type = create.ps == RDMA_PS_IB;
+  if (any_type ? create.qp_type != IBV_QPT_RC && create.qp_type != IBV_QPT_UD
+               : create.ps != RDMA_PS_TCP && create.ps != RDMA_PS_UDP && create.ps != RDMA_PS_IPOIB) {
+    Refuse(EINVAL, "unknown port space or QP type");
+  }
+  if (!has_room()) Refuse(ENOMEM, "the channel has too many ids or unread events");
+  CmId& id = service_.CreateId(*this, create.ps, any_type ? create.qp_type == IBV_QPT_UD : create.ps != RDMA_PS_TCP);
+  id.SetUserHandle(create.uid);
+  exchange.Respond(rdma_ucm_create_id_resp{id.number()});
+}
+
+CmChannel::Events CmChannel::TakeEvents(auto matches) {
+  Events taken;
+  for (auto next = events_.begin(); next != events_.end();) {
+    const auto queued = next++;
+    if (matches(*queued)) taken.splice(taken.end(), events_, queued);
+  }
+  UpdateToken();
+  return taken;
+}
+
+// The requests that a listener never heard of go with it.
+void CmChannel::DestroyId(CmId& id) {
+  for (const Queued& queued : TakeEvents([&](const Queued& q) { return q.owner == &id; })) {
+    CmId* child = queued.event.event == kConnectRequest ? service_.FindId(queued.event.id) : nullptr;
+    if (child != nullptr && ids_.erase(child) != 0) service_.DestroyId(*child);
+  }
+  ids_.erase(&id);
+  service_.DestroyId(id);
+}
+
+void CmChannel::SetOption(Exchange& exchange) {
+  const auto option = exchange.Read<rdma_ucm_set_option>();
+  if (option.level != RDMA_OPTION_ID) Refuse(ENOSYS, "only an id has options");
+  Id(option.id).SetOption(option.optname, exchange.body);
+}
+
+void CmChannel::Accept(Exchange& exchange) {
+  const auto accept = ReadCommand<rdma_ucm_accept>(exchange, offsetof(rdma_ucm_accept, ece));
+  CmId& id = Id(accept.id);
+  id.Accept(accept.conn_param);
+  if (accept.conn_param.valid) id.SetUserHandle(accept.uid);
+}
+
+void CmChannel::Join(Exchange& exchange) {
+  const auto join = exchange.Read<rdma_ucm_join_ip_mcast>();
+  const uint32_t number = service_.NewNumber();
+  Id(join.id).Join(number, join.uid, CheckedAddress(join.addr));
+  exchange.Respond(rdma_ucm_create_id_resp{number});
+}
+
+void CmChannel::Leave(Exchange& exchange) {
+  const uint32_t number = exchange.Read<rdma_ucm_destroy_id>().id;
+  const auto member = std::ranges::find_if(ids_, [&](const CmId* id) { return id->HasJoined(number); });
+  if (member == ids_.end()) Refuse(ENOENT, "no id of the channel has that membership");
+  TakeEvents([&](const Queued& q) { return q.event.event == kMulticastJoin && q.event.id == number; });
+  exchange.Respond(rdma_ucm_destroy_id_resp{(*member)->Leave(number)});
+}
+
+// Moves an id here, with its unread events and the ids of the requests among them.
+void CmChannel::Migrate(Exchange& exchange) {
+  CmId* id = service_.FindId(exchange.Read<rdma_ucm_migrate_id>().id);
+  if (id == nullptr || id->channel().secret_ != exchange.request.argument) Refuse(ENOENT, "the old channel has no such id");
+  CmChannel& from = id->channel();
+  const auto move_here = [&](CmId* moved) {
+    if (moved == nullptr || from.ids_.erase(moved) == 0) return;
+    ids_.insert(moved);
+    moved->MoveTo(*this);
+  };
+  Events events = from.TakeEvents([&](const Queued& q) { return q.owner == id; });
+  for (const Queued& queued : events) {
+    if (queued.event.event == kConnectRequest) move_here(service_.FindId(queued.event.id));
+  }
+  move_here(id);
+  events_.splice(events_.end(), events);
+  UpdateToken();
+  exchange.Respond(rdma_ucm_migrate_resp{id->events_reported()});
+}
+
+void CmChannel::Post(CmId& owner, const rdma_ucm_event_resp& event) {
+  events_.push_back({&owner, event});
+  UpdateToken();
+}
+
+// The shim has just read the token.
+void CmChannel::GetEvent(Exchange& exchange) {
+  token_out_ = false;
+  if (events_.empty()) Refuse(EAGAIN, "the event was withdrawn");
+  const Queued queued = events_.front();
+  events_.pop_front();
+  queued.owner->OnReported(queued.event);
+  exchange.Respond(queued.event);
+  UpdateToken();
+}
+
+// If the token cannot be taken back, a thread has read it, and its GetEvent is on the way.
+void CmChannel::UpdateToken() {
+  if (!events_.empty() && !token_out_) token_out_ = pipe_.Post(AsBytes(kToken));
+  if (events_.empty() && token_out_) token_out_ = pipe_.Withdraw(kToken) == 0;
+}
+
+}  // namespace verbsd::daemon

@@ -1,0 +1,208 @@
+#include "daemon/cm/id.h"
+
+#include "daemon/cm/channel.h"
+#include "daemon/cm/event_types.h"
+#include "daemon/cm/service.h"
+#include "daemon/random.h"
+#include "daemon/uverbs/attributes.h"
+#include "datapath/log.h"
+
+// An id's addresses: binding, listening, resolving and multicast. id_connection.cc has the rest.
+namespace verbsd::daemon {
+namespace {
+
+constexpr uint16_t kFirstUnprivilegedPort = 1024;
+constexpr uint32_t kMaxBacklog = 1024;
+constexpr uint8_t kDefaultAckTimeout = 17;  // As Linux's RDMA CM gives a RoCE QP: 0.54 seconds.
+
+}  // namespace
+
+CmId::CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t space, bool datagram)
+    : service_(service),
+      channel_(&channel),
+      number_(number),
+      datagram_(datagram),
+      binding_{.owner = this, .space = space},
+      path_{.flow = {.hop_limit = wire::kDefaultHopLimit}, .ack_timeout = kDefaultAckTimeout} {}
+
+CmId::~CmId() {
+  service_.ports().Unbind(binding_);
+  if (connection_ != nullptr) connection_->Release(Now());
+}
+
+void CmId::Require(bool in_turn) const {
+  if (!in_turn) Refuse(EINVAL, "id ", number_, " is in the wrong state");
+}
+
+void CmId::SetOption(uint32_t name, Bytes value) {
+  const bool is_flag = name == RDMA_OPTION_ID_REUSEADDR || name == RDMA_OPTION_ID_AFONLY;
+  if (name > RDMA_OPTION_ID_ACK_TIMEOUT) Refuse(ENOSYS, "unknown option");
+  if (value.size() != (is_flag ? sizeof(int) : 1)) Refuse(EINVAL, "the value has the wrong size");
+  if (name == RDMA_OPTION_ID_REUSEADDR) {
+    const bool reuse = Take<int>(value) != 0;
+    Require(state_ == State::kIdle || (reuse && state_ != State::kListening));
+    binding_.reuse_address = reuse;
+  } else if (name == RDMA_OPTION_ID_AFONLY) {
+    Require(state_ <= State::kBound);
+    binding_.one_family = Take<int>(value) != 0;
+  } else if (name == RDMA_OPTION_ID_TOS) {
+    path_.flow.traffic_class = value[0];
+  } else {
+    if (datagram_ || value[0] > 31) Refuse(EINVAL, "an ACK timeout is for RC, and at most 31");
+    ack_timeout_ = value[0];
+  }
+}
+
+void CmId::Bind(const SocketAddress& address) {
+  Require(state_ == State::kIdle);
+  LocalAddress local;
+  if (!address.ip.is_unspecified()) {
+    const auto found = FindLocal(service_.devices(), channel_->visible_devices(), address);
+    if (!found) Refuse(ENODEV, "no device that the process can see has address ", address.ip.ToString());
+    local = *found;
+  }
+  if (address.port != 0 && address.port < kFirstUnprivilegedPort && channel_->peer().uid != 0) {
+    Refuse(EACCES, "ports below ", kFirstUnprivilegedPort, " are for root");
+  }
+  binding_.address = address;
+  service_.ports().Bind(binding_);
+  local_ = local;
+  state_ = State::kBound;
+}
+
+void CmId::Listen(uint32_t backlog) {
+  if (state_ == State::kIdle) Bind({wire::IpAddress::FromV4({})});
+  Require(state_ <= State::kListening);
+  service_.ports().Listen(binding_);
+  backlog_ = backlog == 0 ? kMaxBacklog : std::min(backlog, kMaxBacklog);
+  state_ = State::kListening;
+}
+
+void CmId::ResolveAddress(const std::optional<SocketAddress>& source, SocketAddress destination, Duration timeout) {
+  if (destination.ip.is_unspecified()) destination.ip = destination.ip.LoopbackOfFamily();
+  if (state_ == State::kIdle) {
+    Bind(source.value_or(SocketAddress{destination.ip.is_v4() ? wire::IpAddress::FromV4({}) : wire::IpAddress{}}));
+  }
+  Require(state_ == State::kBound);
+  if (binding_.address.ip.is_v4() != destination.ip.is_v4()) Refuse(EINVAL, "the two addresses are of different families");
+  peer_ = destination;
+  try {
+    FindPath();
+  } catch (const std::system_error& failure) {
+    Log(Severity::kWarning, "pid ", channel_->peer().pid, ": rdma_resolve_addr: ", failure.what());
+    return channel_->Post(*this, NewEvent(kAddressError, -failure.code().value()));
+  }
+  state_ = State::kResolving;
+  resolve_by_ = Now() + timeout;
+  if (CheckResolution(Now())) service_.AwaitResolution(*this);
+}
+
+void CmId::FindPath() {
+  const SocketAddress& peer = peer_.value();
+  const LocalAddress local = local_.device != nullptr
+                                 ? local_
+                                 : ChooseSource(service_.devices(), channel_->visible_devices(), service_.netlink(), peer);
+  const wire::IpAddress destination = peer.ip.is_loopback() ? local.gid : peer.ip;
+  if (!local.device->state().up) Refuse(ENETDOWN, local.device->name(), " is down");
+  if (local.gid.is_v4() != destination.is_v4()) Refuse(ENETUNREACH, "a loopback address reaches no other");
+  local.device->Reach(destination);
+
+  local_ = local;
+  binding_.address.ip = local.ip;
+  path_.flow.source = local.gid;
+  path_.flow.destination = destination;
+  path_.flow.flow_label = Random() & 0xfffff;
+  path_.flow.source_port = wire::EntropyPort(path_.flow.flow_label, 0, 0);
+  path_.mtu = local.device->active_mtu();
+}
+
+std::optional<Time> CmId::CheckResolution(Time now) {
+  const NextHops::Status status = local_.device->NeighbourStatus(path_.flow.destination);
+  if (status == NextHops::Status::kPending && now < resolve_by_) return resolve_by_;
+  const bool resolved = status == NextHops::Status::kResolved;
+  state_ = resolved ? State::kAddressResolved : State::kBound;
+  channel_->Post(*this, resolved ? NewEvent(kAddressResolved) : NewEvent(kAddressError, -ETIMEDOUT));
+  return std::nullopt;
+}
+
+// Ethernet has no subnet manager to ask.
+void CmId::ResolveRoute() {
+  Require(state_ == State::kAddressResolved);
+  state_ = State::kRouteResolved;
+  channel_->Post(*this, NewEvent(kRouteResolved));
+}
+
+rdma_ucm_query_route_resp CmId::QueryRoute() const {
+  // Without netlink the library knows a device only by its GUID.
+  rdma_ucm_query_route_resp response{.ibdev_index = UINT32_MAX};
+  const auto scoped = [&](SocketAddress address) {
+    if (local_.device != nullptr) address.scope = static_cast<uint32_t>(local_.device->interface_index());
+    return address.ToSockaddr();
+  };
+  if (state_ != State::kIdle) response.src_addr = scoped(binding_.address);
+  if (peer_) response.dst_addr = scoped(*peer_);
+  if (local_.device == nullptr) return response;
+
+  const roce::cm::Path& path = connection_ != nullptr ? connection_->path() : path_;
+  response.node_guid = std::bit_cast<uint64_t>(local_.device->guid());
+  response.port_num = verbs::kPortNumber;
+  response.num_paths = state_ >= State::kRouteResolved ? 1 : 0;
+  constexpr uint8_t kExactly = 2;
+  response.ib_route[0] = {.flow_label = htonl(path.flow.flow_label),
+                          .reversible = 1,
+                          .mtu = path.mtu,
+                          .pkey = wire::kDefaultPkey,
+                          .hop_limit = path.flow.hop_limit,
+                          .traffic_class = path.flow.traffic_class,
+                          .numb_path = 1,
+                          .mtu_selector = kExactly,
+                          .rate_selector = kExactly,
+                          .rate = IBV_RATE_10_GBPS,
+                          .packet_life_time_selector = kExactly,
+                          .packet_life_time = kDefaultAckTimeout - 1};
+  std::ranges::copy(local_.gid.bytes, response.ib_route[0].sgid);
+  std::ranges::copy(path.flow.destination.bytes, response.ib_route[0].dgid);
+  return response;
+}
+
+ibv_ah_attr CmId::AddressVectorOf(const wire::Flow& flow) const {
+  ibv_ah_attr address{.grh = {.flow_label = flow.flow_label,
+                              .sgid_index = local_.device->GidIndex(flow.source).value_or(UINT8_MAX),
+                              .hop_limit = flow.hop_limit,
+                              .traffic_class = flow.traffic_class},
+                      .is_global = 1,
+                      .port_num = verbs::kPortNumber};
+  std::ranges::copy(flow.destination.bytes, address.grh.dgid.raw);
+  return address;
+}
+
+void CmId::Join(uint32_t number, uint64_t user_handle, const SocketAddress& group) {
+  Require(datagram_ && local_.device != nullptr && state_ != State::kResolving);
+  if (!group.ip.is_multicast() || group.ip.is_v4() != local_.gid.is_v4()) {
+    Refuse(EINVAL, group.ip.ToString(), " is not a group of the id's address family");
+  }
+  if (joins_.size() == verbs::kMaxMulticastGroups) Refuse(ENOMEM, "the id has joined too many groups");
+  Device::Membership membership = local_.device->Join(group.ip);
+  joins_[number].membership = std::move(membership);
+
+  wire::Flow flow = path_.flow;
+  flow.source = local_.gid;
+  flow.destination = group.ip;
+  rdma_ucm_event_resp event{.uid = user_handle, .id = number, .event = kMulticastJoin};
+  event.param.ud = {.qp_num = wire::kMulticastQp, .qkey = kUdpQkey, .ah_attr = ToAbi(AddressVectorOf(flow))};
+  channel_->Post(*this, event);
+}
+
+uint32_t CmId::Leave(uint32_t number) { return joins_.extract(number).mapped().events_reported; }
+
+rdma_ucm_event_resp CmId::NewEvent(uint32_t type, int status) const {
+  return {.uid = user_handle_, .id = number_, .event = type, .status = static_cast<uint32_t>(status)};
+}
+
+void CmId::OnReported(const rdma_ucm_event_resp& event) {
+  ++events_reported_;
+  if (event.event == kConnectRequest) --unreported_requests_;
+  if (event.event == kMulticastJoin) ++joins_.at(event.id).events_reported;
+}
+
+}  // namespace verbsd::daemon

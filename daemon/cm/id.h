@@ -1,0 +1,103 @@
+#pragma once
+
+#include <rdma/rdma_user_cm.h>
+
+#include <cstdint>
+#include <optional>
+
+#include <absl/container/flat_hash_map.h>
+
+#include "daemon/cm/addressing.h"
+#include "daemon/cm/port_space.h"
+#include "protocol/roce/cm/connection.h"
+
+namespace verbsd::daemon {
+
+class CmChannel;
+class CmService;
+
+// An rdma_cm_id: what a socket is to TCP. Each verb refuses when it is out of turn.
+class CmId final : public roce::cm::User {
+ public:
+  CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t space, bool datagram);
+  CmId(const CmId&) = delete;
+  CmId& operator=(const CmId&) = delete;
+  ~CmId() override;
+
+  uint32_t number() const { return number_; }
+  bool datagram() const { return datagram_; }
+  CmChannel& channel() const { return *channel_; }
+  void MoveTo(CmChannel& channel) { channel_ = &channel; }
+  // The library's own name for it, which comes back in events. Until it has one it gets none.
+  void SetUserHandle(uint64_t handle) { user_handle_ = handle; }
+
+  void SetOption(uint32_t name, Bytes value);
+  void Bind(const SocketAddress& address);
+  void Listen(uint32_t backlog);
+  void ResolveAddress(const std::optional<SocketAddress>& source, SocketAddress destination, Duration timeout);
+  void ResolveRoute();
+  void Connect(const rdma_ucm_conn_param& parameters);
+  void Accept(const rdma_ucm_conn_param& parameters);
+  void Reject(uint8_t reason, Bytes private_data);
+  void Disconnect();
+  void Notify(uint32_t event);
+  rdma_ucm_query_route_resp QueryRoute() const;
+  ib_uverbs_qp_attr QpAttributes(uint32_t state) const;
+
+  void Join(uint32_t number, uint64_t user_handle, const SocketAddress& group);
+  bool HasJoined(uint32_t number) const { return joins_.contains(number); }
+  // Returns how many of its events the application has read.
+  uint32_t Leave(uint32_t number);
+
+  // Ends the wait for a neighbour if it is over. Otherwise returns when to give up.
+  std::optional<Time> CheckResolution(Time now);
+
+  // For a listener.
+  bool is_listening() const { return binding_.listening; }
+  bool has_room() const { return unreported_requests_ < backlog_; }
+  // Makes a new id for a request, and tells the application.
+  CmId& Spawn(const LocalAddress& local, const SocketAddress& peer, roce::cm::Connection& connection);
+
+  // The application has read one of this id's events. The library waits for that many
+  // acknowledgements before it lets an id go.
+  void OnReported(const rdma_ucm_event_resp& event);
+  uint32_t events_reported() const { return events_reported_; }
+
+  void OnEvent(const roce::cm::Event& event) override;
+
+ private:
+  enum class State : uint8_t { kIdle, kBound, kListening, kResolving, kAddressResolved, kRouteResolved, kConnected };
+
+  struct Multicast {
+    Device::Membership membership;
+    uint32_t events_reported = 0;
+  };
+
+  void Require(bool in_turn) const;
+  roce::cm::Connection& connection() const;
+  void FindPath();
+  ibv_ah_attr AddressVectorOf(const wire::Flow& flow) const;
+  rdma_ucm_event_resp NewEvent(uint32_t type, int status = 0) const;
+  void Describe(const roce::cm::Terms& terms, Bytes private_data, rdma_ucm_event_resp& event) const;
+
+  CmService& service_;
+  CmChannel* channel_;
+  const uint32_t number_;
+  const bool datagram_;
+  uint64_t user_handle_ = 0;
+  uint32_t events_reported_ = 0;
+  State state_ = State::kIdle;
+
+  Binding binding_;
+  LocalAddress local_;  // Its device is null while the id is bound to a wildcard.
+  std::optional<SocketAddress> peer_;
+  roce::cm::Path path_;
+  std::optional<uint8_t> ack_timeout_;  // If the application chose one.
+  Time resolve_by_{};
+  uint32_t backlog_ = 0;
+  uint32_t unreported_requests_ = 0;
+  roce::cm::Connection* connection_ = nullptr;
+  absl::flat_hash_map<uint32_t, Multicast> joins_;
+};
+
+}  // namespace verbsd::daemon

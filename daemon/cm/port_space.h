@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <absl/container/flat_hash_map.h>
+
+#include "daemon/socket_address.h"
+
+namespace verbsd::daemon {
+
+class CmId;
+
+// One id's claim on an address and port.
+struct Binding {
+  CmId* owner = nullptr;
+  uint16_t space = 0;  // rdma_ucm_port_space
+  SocketAddress address;
+  bool reuse_address = false;
+  bool one_family = false;  // An IPv6 wildcard that leaves IPv4 alone.
+  bool listening = false;
+
+  bool Covers(const wire::IpAddress& ip) const;
+  uint64_t service_id() const { return uint64_t{space} << 16 | address.port; }
+};
+
+// The RDMA CM's ports, which on RoCE have nothing to do with the kernel's TCP and UDP ports.
+class PortSpace {
+ public:
+  // Picks a port if the binding has none. Refuses with EADDRINUSE or EADDRNOTAVAIL.
+  void Bind(Binding& binding);
+  void Unbind(const Binding& binding);
+  // Refuses if anyone else has the port: a listener shares with nobody.
+  void Listen(Binding& binding);
+  CmId* FindListener(uint64_t service_id, const wire::IpAddress& ip) const;
+
+ private:
+  bool Conflicts(const Binding& binding, bool exclusive) const;
+
+  absl::flat_hash_map<uint64_t, std::vector<const Binding*>> by_service_;
+};
+
+}  // namespace verbsd::daemon

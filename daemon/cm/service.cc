@@ -1,0 +1,105 @@
+#include "daemon/cm/service.h"
+
+#include "daemon/cm/channel.h"
+#include "daemon/random.h"
+#include "verbs_shim/abi/runtime_dir.h"
+
+namespace verbsd::daemon {
+
+// Joins a device's connection manager to its port and to the listeners.
+class CmService::Agent final : public roce::cm::Manager::Host {
+ public:
+  Agent(CmService& service, Device& device) : service_(service), device_(device), manager_(*this, device.guid()) {}
+
+  roce::cm::Manager& manager() { return manager_; }
+
+  void Send(const wire::Flow& flow, const wire::Mad& mad) override { device_.SendMad(flow, mad); }
+  uint32_t Random() override { return daemon::Random(); }
+  ibv_mtu active_mtu() const override { return device_.active_mtu(); }
+
+  Verdict OnRequest(roce::cm::Connection& connection) override {
+    Bytes private_data = connection.peer_terms().private_data;
+    const auto header = Take<wire::IpCmHeader>(private_data);
+    const wire::Flow& flow = connection.path().flow;
+    const LocalAddress local{&device_, header.Restore(header.destination), flow.source};
+    const SocketAddress peer{header.Restore(header.source), header.source_port};
+    // The header must agree with the packet, so that nobody can pose as a local process.
+    const bool from_this_host = service_.IsLocalGid(flow.destination);
+    const auto agrees = [&](const wire::IpAddress& claimed, const wire::IpAddress& seen) {
+      return claimed == seen || (claimed.is_loopback() && from_this_host);
+    };
+    if (!header.is_valid() || !agrees(local.ip, flow.source) || !agrees(peer.ip, flow.destination)) return {};
+
+    CmId* listener = service_.ports_.FindListener(connection.service_id(), local.ip);
+    if (listener == nullptr || listener->datagram() != connection.datagram() ||
+        !abi::IsVisible(listener->channel().visible_devices(), device_.name())) {
+      return {};
+    }
+    if (!listener->has_room() || !listener->channel().has_room()) return {.busy = true};
+    return {.user = &listener->Spawn(local, peer, connection)};
+  }
+
+ private:
+  CmService& service_;
+  Device& device_;
+  roce::cm::Manager manager_;
+};
+
+CmService::CmService(const Devices& devices, Netlink& netlink) : devices_(devices), netlink_(netlink) {}
+
+CmService::~CmService() = default;
+
+roce::cm::Manager& CmService::manager(const Device& device) {
+  while (agents_.size() <= device.number()) agents_.push_back(std::make_unique<Agent>(*this, *devices_[agents_.size()]));
+  return agents_[device.number()]->manager();
+}
+
+bool CmService::IsLocalGid(const wire::IpAddress& gid) const {
+  return std::ranges::any_of(devices_, [&](const auto& device) { return device->GidIndex(gid).has_value(); });
+}
+
+// The library keeps these in an int.
+uint32_t CmService::NewNumber() {
+  do {
+    last_number_ = last_number_ % INT32_MAX + 1;
+  } while (ids_.contains(last_number_));
+  return last_number_;
+}
+
+CmId& CmService::CreateId(CmChannel& channel, uint16_t space, bool datagram) {
+  const uint32_t number = NewNumber();
+  CmId& id = *(ids_[number] = std::make_unique<CmId>(*this, channel, number, space, datagram));
+  channel.Adopt(id);
+  return id;
+}
+
+CmId* CmService::FindId(uint32_t number) const {
+  const auto found = ids_.find(number);
+  return found != ids_.end() ? found->second.get() : nullptr;
+}
+
+void CmService::DestroyId(CmId& id) {
+  resolving_.erase(&id);
+  ids_.erase(id.number());
+}
+
+void CmService::Receive(const datapath::ReceivedMad& received) {
+  Device& device = *devices_[received.port];
+  if (const Drop drop = manager(device).Receive(Now(), received.flow, received.mad)) device.Count(*drop);
+}
+
+Time CmService::RunTimers(Time now) {
+  Time deadline = kNever;
+  absl::erase_if(resolving_, [&](CmId* id) {
+    const std::optional<Time> until = id->CheckResolution(now);
+    deadline = std::min(deadline, until.value_or(kNever));
+    return !until;
+  });
+  for (const auto& agent : agents_) {
+    agent->manager().OnTimer(now);
+    deadline = std::min(deadline, agent->manager().deadline());
+  }
+  return deadline;
+}
+
+}  // namespace verbsd::daemon

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
+
+#include "daemon/cm/id.h"
+#include "daemon/cm/port_space.h"
+#include "daemon/device.h"
+#include "protocol/roce/cm/manager.h"
+
+namespace verbsd::daemon {
+
+// What all of the daemon's RDMA CM clients share: ids, ports, and each device's connection manager.
+class CmService {
+ public:
+  CmService(const Devices& devices, Netlink& netlink);
+  CmService(const CmService&) = delete;
+  CmService& operator=(const CmService&) = delete;
+  ~CmService();
+
+  const Devices& devices() const { return devices_; }
+  Netlink& netlink() const { return netlink_; }
+  PortSpace& ports() { return ports_; }
+  roce::cm::Manager& manager(const Device& device);
+
+  // For an id or a multicast join.
+  uint32_t NewNumber();
+  CmId& CreateId(CmChannel& channel, uint16_t space, bool datagram);
+  // Null if there is none. An id keeps its number when it moves to another channel.
+  CmId* FindId(uint32_t number) const;
+  void DestroyId(CmId& id);
+  void AwaitResolution(CmId& id) { resolving_.insert(&id); }
+
+  void Receive(const datapath::ReceivedMad& received);
+  // Also notices neighbours that have been resolved. Returns when it next has something to do.
+  Time RunTimers(Time now);
+
+ private:
+  class Agent;
+
+  bool IsLocalGid(const wire::IpAddress& gid) const;
+
+  const Devices& devices_;
+  Netlink& netlink_;
+  PortSpace ports_;
+  std::vector<std::unique_ptr<Agent>> agents_;  // By device number.
+  absl::flat_hash_map<uint32_t, std::unique_ptr<CmId>> ids_;
+  absl::flat_hash_set<CmId*> resolving_;
+  uint32_t last_number_ = 0;
+};
+
+}  // namespace verbsd::daemon

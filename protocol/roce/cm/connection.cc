@@ -1,0 +1,319 @@
+#include "protocol/roce/cm/connection.h"
+
+#include <cerrno>
+
+#include "protocol/roce/cm/manager.h"
+#include "protocol/roce/cm/messages.h"
+#include "protocol/verbs/work_request.h"
+#include "protocol/wire/bth.h"
+#include "protocol/wire/psn.h"
+
+namespace verbsd::roce::cm {
+namespace {
+
+using enum Connection::State;
+using Kind = Event::Kind;
+using wire::CmAttribute;
+using wire::CmSubject;
+using wire::RejectReason;
+
+// Ethernet does lose packets, so the first retry comes sooner than the peer is allowed to take.
+constexpr unsigned kFirstTimeout = 16;
+constexpr uint8_t kServiceTimeout = 24;
+constexpr Duration kTimeWaitPeriod = IbTimeout(18);
+
+Duration RetryInterval(unsigned retries) {
+  return IbTimeout(std::min<unsigned>(kFirstTimeout + retries, kResponseTimeout));
+}
+
+}  // namespace
+
+Connection::Connection(Manager& manager, uint32_t local_id, uint64_t service_id, const Path& path, bool datagram)
+    : manager_(manager),
+      local_id_(local_id),
+      service_id_(service_id),
+      datagram_(datagram),
+      path_(path),
+      transaction_(uint64_t{manager.host().Random()} << 32 | local_id),
+      receive_psn_(manager.host().Random() & wire::kPsnMask) {}
+
+void Connection::Send(const auto& message) {
+  last_sent_ = wire::Mad::Of(transaction_, message);
+  manager_.host().Send(path_.flow, last_sent_);
+}
+
+void Connection::SendUntilAnswered(Time now, State state, const auto& message) {
+  retries_ = 0;
+  Enter(state, now + RetryInterval(0));
+  Send(message);
+}
+
+void Connection::SendMra(CmSubject subject) {
+  manager_.host().Send(path_.flow, wire::Mad::Of(transaction_, wire::Mra{ids(), subject, kServiceTimeout << 3}));
+}
+
+void Connection::Enter(State state, Time deadline) {
+  state_ = state;
+  was_established_ |= state == kEstablished;
+  manager_.Reschedule(*this, deadline);
+}
+
+void Connection::EnterTimeWait(Time now) { Enter(kTimeWait, now + kTimeWaitPeriod); }
+
+void Connection::Tell(Kind kind, int status, const Terms& terms) {
+  if (user_ != nullptr) user_->OnEvent({kind, status, terms});
+}
+
+// What the user does.
+
+void Connection::SendRequest(Time now, const Terms& terms) {
+  own_ = terms;
+  if (datagram_) {
+    wire::SidrReq req{.request_id = local_id_, .pkey = wire::kDefaultPkey, .service_id = service_id_};
+    SetPrivateData(req, terms.private_data);
+    return SendUntilAnswered(now, kReqSent, req);
+  }
+  wire::Req req = MakeReq(terms, path_);
+  req.local_id = local_id_;
+  req.service_id = service_id_;
+  req.guid = manager_.guid();
+  req.starting_psn = receive_psn_;
+  SendUntilAnswered(now, kReqSent, req);
+}
+
+bool Connection::Accept(Time now, const Terms& terms) {
+  if (state_ != kReqReceived) return false;
+  own_ = terms;
+  if (datagram_) {
+    wire::SidrRep rep{.request_id = remote_id_, .qp = terms.qp, .service_id = service_id_, .qkey = terms.qkey};
+    SetPrivateData(rep, terms.private_data);
+    EnterTimeWait(now);
+    Send(rep);
+    return true;
+  }
+  peer_.responder_resources = terms.responder_resources;
+  peer_.initiator_depth = terms.initiator_depth;
+  wire::Rep rep = MakeRep(terms);
+  rep.ids = ids();
+  rep.guid = manager_.guid();
+  rep.starting_psn = receive_psn_;
+  SendUntilAnswered(now, kRepSent, rep);
+  return true;
+}
+
+bool Connection::Confirm() {
+  if (state_ != kRepReceived) return false;
+  Enter(kEstablished);
+  Send(wire::Rtu{ids()});
+  return true;
+}
+
+bool Connection::Reject(Time now, RejectReason reason, Bytes private_data) {
+  if (state_ > kRepReceived) return false;
+  const State before = state_;
+  EnterTimeWait(now);
+  if (datagram_) {
+    wire::SidrRep rep{.request_id = remote_id_,
+                      .status = reason == RejectReason::kInvalidServiceId ? wire::SidrStatus::kUnsupported
+                                                                          : wire::SidrStatus::kRejected,
+                      .service_id = service_id_};
+    SetPrivateData(rep, private_data);
+    if (passive_) Send(rep);
+    return true;
+  }
+  wire::Rej rej{.ids = ids(), .subject = CmSubject::kOther, .reason = static_cast<uint16_t>(reason)};
+  if (before == kReqReceived) rej.subject = CmSubject::kReq;
+  if (before == kRepReceived) rej.subject = CmSubject::kRep;
+  if (reason == RejectReason::kTimeout) {
+    // We may not know the peer's ID, so it finds the connection by our GUID and ours.
+    rej.information_length = sizeof(wire::Guid) << 1;
+    std::ranges::copy(manager_.guid(), rej.information.begin());
+  }
+  SetPrivateData(rej, private_data);
+  Send(rej);
+  return true;
+}
+
+bool Connection::Establish() {
+  if (state_ != kRepSent) return false;
+  Enter(kEstablished);
+  Tell(Kind::kEstablished);
+  return true;
+}
+
+bool Connection::Disconnect(Time now) {
+  if (state_ == kEstablished || state_ == kRepSent) {
+    ++transaction_;
+    SendUntilAnswered(now, kDreqSent, wire::Dreq{ids(), peer_.qp});
+  } else if (state_ == kDreqReceived) {
+    EnterTimeWait(now);
+    Send(wire::Drep{ids()});
+  }
+  return !datagram_;
+}
+
+void Connection::Release(Time now) {
+  user_ = nullptr;
+  if (state_ == kClosed) return Enter(kClosed, now);
+  // An RTU may be on its way, and then only a DREQ would be heard.
+  if (state_ == kRepSent || !Reject(now, state_ == kReqSent ? RejectReason::kTimeout : RejectReason::kConsumer)) {
+    Disconnect(now);
+  }
+}
+
+unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
+  // The limits are the peer's until the passive end has named its own.
+  const auto limit = [](uint8_t reads) { return std::min<uint8_t>(reads, verbs::kMaxReadsAndAtomics); };
+  const uint8_t resources = limit((state_ == kReqSent ? own_ : peer_).responder_resources);
+  out = {.qp_state = state,
+         .path_mtu = path_.mtu,
+         .rq_psn = receive_psn_,
+         .sq_psn = send_psn_,
+         .dest_qp_num = peer_.qp,
+         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | verbs::kAccessFlushGlobal |
+                            (resources != 0 ? unsigned{IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC} : 0),
+         .max_rd_atomic = limit(peer_.initiator_depth),
+         .max_dest_rd_atomic = resources,
+         .port_num = verbs::kPortNumber,
+         .timeout = path_.ack_timeout,
+         .retry_cnt = std::min<uint8_t>((passive_ ? peer_ : own_).retry_count, 7),
+         .rnr_retry = peer_.rnr_retry_count};
+  if (state_ >= kTimeWait) return 0;
+  if (state == IBV_QPS_INIT) return IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+  if (state_ == kReqSent) return 0;
+  if (state == IBV_QPS_RTR) {
+    return IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+           IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+  }
+  if (state != IBV_QPS_RTS) return 0;
+  return IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+         IBV_QP_MAX_QP_RD_ATOMIC;
+}
+
+// What the peer does.
+
+void Connection::OnRequest(const wire::Mad& mad) {
+  passive_ = true;
+  transaction_ = mad.transaction;
+  remote_id_ = mad.As<wire::Req>().local_id;
+  if (datagram_) {
+    peer_.private_data = PrivateDataOf(mad.As<wire::SidrReq>());
+  } else {
+    peer_ = TermsOf(mad.As<wire::Req>());
+    send_psn_ = mad.As<wire::Req>().starting_psn;
+  }
+  Enter(kReqReceived);
+}
+
+// Either our answer was lost, or the user is slow to give one.
+void Connection::OnRepeatedRequest() {
+  const CmAttribute answer = last_sent_.attribute();
+  if (state_ == kRepSent || answer == CmAttribute::kRej || answer == CmAttribute::kSidrRep) {
+    manager_.host().Send(path_.flow, last_sent_);
+  } else if (state_ == kReqReceived && !datagram_) {
+    SendMra(CmSubject::kReq);
+  }
+}
+
+void Connection::OnMad(Time now, const wire::Mad& mad) {
+  switch (mad.attribute()) {
+    case CmAttribute::kRep:
+      return OnRep(mad.As<wire::Rep>());
+    case CmAttribute::kRtu:
+      Establish();
+      return;
+    case CmAttribute::kMra:
+      // The peer is there. Keep asking, since its answer could be lost, but do not give up.
+      if (state_ == kReqSent || state_ == kRepSent) retries_ = kResponseTimeout - kFirstTimeout;
+      return;
+    case CmAttribute::kRej:
+      return OnRej(now, mad.As<wire::Rej>());
+    case CmAttribute::kDreq:
+      return OnDreq(now, mad);
+    case CmAttribute::kDrep:
+      if (state_ != kDreqSent) return;
+      EnterTimeWait(now);
+      return Tell(Kind::kDisconnected);
+    default:
+      return OnSidrRep(now, mad.As<wire::SidrRep>());
+  }
+}
+
+void Connection::OnRep(const wire::Rep& rep) {
+  if (state_ == kRepReceived) return SendMra(CmSubject::kRep);
+  if (state_ != kReqSent) {
+    // Our RTU or REJ was lost, or we gave up before we knew whom to tell.
+    if (state_ == kEstablished && !passive_) Send(wire::Rtu{ids()});
+    if (state_ >= kTimeWait && !was_established_) {
+      Send(wire::Rej{{local_id_, rep.ids.local}, CmSubject::kRep, 0, static_cast<uint16_t>(RejectReason::kConsumer)});
+    }
+    return;
+  }
+  remote_id_ = rep.ids.local;
+  peer_ = TermsOf(rep);
+  send_psn_ = rep.starting_psn;
+  Enter(kRepReceived);
+  Tell(Kind::kReplied, 0, peer_);
+}
+
+void Connection::OnRej(Time now, const wire::Rej& rej) {
+  if (state_ >= kDreqReceived) return;
+  if (state_ == kReqSent && rej.reason == static_cast<uint16_t>(RejectReason::kInvalidPathMtu) &&
+      path_.mtu > IBV_MTU_256) {
+    // A repeat of this REJ must not lower it again, so the new request is a new transaction.
+    path_.mtu = static_cast<ibv_mtu>(path_.mtu - 1);
+    ++transaction_;
+    return SendRequest(now, own_);
+  }
+  const bool connected = state_ >= kEstablished;
+  EnterTimeWait(now);
+  if (connected) return Tell(Kind::kDisconnected);
+  Tell(Kind::kRejected, rej.reason, {.private_data = PrivateDataOf(rej)});
+}
+
+void Connection::OnDreq(Time now, const wire::Mad& mad) {
+  if (state_ == kReqSent) {
+    // The peer accepted and then went away, and its REP has not come.
+    remote_id_ = mad.As<wire::Dreq>().ids.local;
+  } else if (state_ == kReqReceived || mad.As<wire::Dreq>().remote_qp != own_.qp) {
+    return;
+  }
+  Establish();  // It shows that the peer had our REP.
+  const State before = state_;
+  transaction_ = mad.transaction;
+  if (before == kEstablished) {
+    // The reply waits for the user, who must first stop its QP.
+    Enter(kDreqReceived);
+    return Tell(Kind::kDisconnected);
+  }
+  if (before == kDreqReceived) return;
+  if (before < kTimeWait) EnterTimeWait(now);
+  Send(wire::Drep{ids()});
+  if (before == kDreqSent) Tell(Kind::kDisconnected);
+  if (before < kEstablished) Tell(Kind::kRejected, static_cast<int>(RejectReason::kConsumer));
+}
+
+void Connection::OnSidrRep(Time now, const wire::SidrRep& rep) {
+  if (state_ != kReqSent) return;
+  EnterTimeWait(now);
+  Tell(rep.status == wire::SidrStatus::kSuccess ? Kind::kEstablished : Kind::kUnreachable,
+       static_cast<int>(rep.status), {.qp = rep.qp, .qkey = rep.qkey, .private_data = PrivateDataOf(rep)});
+}
+
+void Connection::OnTimer(Time now) {
+  if (state_ == kTimeWait) {
+    Enter(kClosed);
+    if (was_established_) Tell(Kind::kTimeWaitOver);
+  } else if (retries_ < kMaxRetries) {
+    Enter(state_, now + RetryInterval(++retries_));
+    manager_.host().Send(path_.flow, last_sent_);
+  } else if (state_ == kDreqSent) {
+    EnterTimeWait(now);
+    Tell(Kind::kDisconnected, -ETIMEDOUT);
+  } else {
+    Reject(now, RejectReason::kTimeout);
+    Tell(Kind::kUnreachable, -ETIMEDOUT);
+  }
+}
+
+}  // namespace verbsd::roce::cm

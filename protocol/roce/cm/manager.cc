@@ -1,0 +1,142 @@
+#include "protocol/roce/cm/manager.h"
+
+#include "protocol/roce/cm/messages.h"
+
+namespace verbsd::roce::cm {
+
+using wire::CmAttribute;
+using wire::RejectReason;
+using State = Connection::State;
+
+Connection& Manager::Create(uint64_t service_id, const Path& path, bool datagram) {
+  for (;;) {
+    const uint32_t id = host_.Random();
+    if (id == 0) continue;
+    const auto [entry, is_new] = connections_.try_emplace(id, *this, id, service_id, path, datagram);
+    if (is_new) return entry->second;
+  }
+}
+
+void Manager::Delete(Connection& connection) {
+  Reschedule(connection, kNever);
+  const auto forget = [&](auto& index, uint32_t number) {
+    const auto found = index.find(PeerKey{connection.path_.flow.destination, number});
+    if (found != index.end() && found->second == &connection) index.erase(found);
+  };
+  forget(by_remote_id_, connection.remote_id_);
+  forget(by_remote_qp_, connection.peer_.qp);
+  connections_.erase(uint32_t{connection.local_id_});
+}
+
+void Manager::Reschedule(Connection& connection, Time deadline) {
+  timers_.erase({std::exchange(connection.deadline_, deadline), connection.local_id_});
+  if (deadline != kNever) timers_.emplace(deadline, connection.local_id_);
+}
+
+void Manager::OnTimer(Time now) {
+  while (deadline() <= now) {
+    Connection& connection = connections_.at(timers_.begin()->second);
+    if (connection.state() != State::kClosed) connection.OnTimer(now);
+    if (connection.state() == State::kClosed && connection.user_ == nullptr) Delete(connection);
+  }
+}
+
+Connection& Manager::Connect(Time now, User& user, uint64_t service_id, const Path& path, const Terms& terms, bool datagram) {
+  Connection& connection = Create(service_id, path, datagram);
+  connection.user_ = &user;
+  connection.SendRequest(now, terms);
+  return connection;
+}
+
+Drop Manager::Receive(Time now, const wire::Flow& from, const wire::Mad& mad) {
+  const CmAttribute attribute = mad.attribute();
+  if (!mad.is_cm() || attribute < CmAttribute::kReq || attribute > CmAttribute::kSidrRep) {
+    return PortCounter::kDropBadMad;
+  }
+  const wire::Flow back{.source = from.destination,
+                        .destination = from.source,
+                        .source_port = wire::EntropyPort(from.source_port, 0, 0),
+                        .hop_limit = wire::kDefaultHopLimit};
+  if (attribute == CmAttribute::kReq || attribute == CmAttribute::kSidrReq) {
+    OnRequest(now, back, mad);
+  } else if (Connection* connection = Find(from.source, mad)) {
+    connection->OnMad(now, mad);
+  } else {
+    AnswerForNobody(back, mad);
+    return PortCounter::kDropStaleResponse;
+  }
+  return {};
+}
+
+void Manager::OnRequest(Time now, const wire::Flow& back, const wire::Mad& mad) {
+  // Both kinds of request have the sender's ID and the service in the same places.
+  const auto req = mad.As<wire::Req>();
+  const PeerKey key{back.destination, req.local_id};
+  if (const auto known = by_remote_id_.find(key); known != by_remote_id_.end()) {
+    return known->second->OnRepeatedRequest();
+  }
+
+  const bool datagram = mad.attribute() == CmAttribute::kSidrReq;
+  Connection& connection = Create(req.service_id, datagram ? Path{back} : PathOf(req, back), datagram);
+  connection.OnRequest(mad);
+  std::optional<RejectReason> refusal = Screen(now, mad, connection);
+  if (!refusal) {
+    const Host::Verdict verdict = host_.OnRequest(connection);
+    if (verdict.user != nullptr) {
+      connection.user_ = verdict.user;
+      by_remote_id_[key] = &connection;
+      if (connection.peer_.qp != 0) by_remote_qp_[{back.destination, connection.peer_.qp}] = &connection;
+      return;
+    }
+    if (!verdict.busy) refusal = RejectReason::kInvalidServiceId;
+  }
+  // A request that no listener took leaves nothing behind, so a flood of them costs no memory.
+  if (refusal) connection.Reject(now, *refusal);
+  Delete(connection);
+}
+
+std::optional<RejectReason> Manager::Screen(Time now, const wire::Mad& mad, const Connection& connection) {
+  if (connection.datagram()) return std::nullopt;
+  const Path& path = connection.path();
+  if (!IsForRc(mad.As<wire::Req>())) return RejectReason::kInvalidTransport;
+  if (path.mtu < IBV_MTU_256 || path.mtu > host_.active_mtu()) return RejectReason::kInvalidPathMtu;
+
+  // A QP that we think is connected asks again: its host has restarted (12.9.8.3).
+  const auto old = by_remote_qp_.find(PeerKey{path.flow.destination, connection.peer_.qp});
+  if (old == by_remote_qp_.end() || old->second->state() != State::kEstablished) return std::nullopt;
+  old->second->Disconnect(now);
+  return RejectReason::kStaleConnection;
+}
+
+Connection* Manager::Find(const wire::IpAddress& peer, const wire::Mad& mad) {
+  const wire::CommunicationIds ids = mad.As<wire::Rtu>().ids;
+  const bool datagram = mad.attribute() == CmAttribute::kSidrRep;
+  if (mad.attribute() == CmAttribute::kRej && ids.remote == 0) {
+    // The peer gave up before it had learnt our ID.
+    const auto found = by_remote_id_.find(PeerKey{peer, ids.local});
+    return found != by_remote_id_.end() && !found->second->datagram() ? found->second : nullptr;
+  }
+
+  const auto found = connections_.find(datagram ? ids.local : ids.remote);
+  if (found == connections_.end()) return nullptr;
+  Connection& connection = found->second;
+  if (connection.datagram() != datagram || connection.path().flow.destination != peer) return nullptr;
+  if (connection.remote_id_ != 0) return connection.remote_id_ == ids.local ? &connection : nullptr;
+  const bool answers_an_older_request = mad.attribute() == CmAttribute::kRej &&
+                                        mad.As<wire::Rej>().subject == wire::CmSubject::kReq &&
+                                        mad.transaction != connection.transaction_;
+  return answers_an_older_request ? nullptr : &connection;
+}
+
+// So that a peer which still believes in a connection does not have to time out.
+void Manager::AnswerForNobody(const wire::Flow& back, const wire::Mad& mad) {
+  const wire::CommunicationIds theirs = mad.As<wire::Rtu>().ids;
+  const wire::CommunicationIds ids{theirs.remote, theirs.local};
+  if (mad.attribute() == CmAttribute::kDreq) host_.Send(back, wire::Mad::Of(mad.transaction, wire::Drep{ids}));
+  if (mad.attribute() == CmAttribute::kRep) {
+    const wire::Rej rej{ids, wire::CmSubject::kRep, 0, static_cast<uint16_t>(RejectReason::kInvalidCommunicationId)};
+    host_.Send(back, wire::Mad::Of(mad.transaction, rej));
+  }
+}
+
+}  // namespace verbsd::roce::cm

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/node_hash_map.h>
+
+#include "protocol/counters.h"
+#include "protocol/roce/cm/connection.h"
+
+namespace verbsd::roce::cm {
+
+// The connection manager of one port: finds the connection that each MAD is for, and keeps time.
+class Manager {
+ public:
+  class Host {
+   public:
+    struct Verdict {
+      User* user = nullptr;  // With none, the request is rejected,
+      bool busy = false;     // or else ignored, so that the peer asks again.
+    };
+
+    virtual ~Host() = default;
+    virtual void Send(const wire::Flow& flow, const wire::Mad& mad) = 0;
+    virtual uint32_t Random() = 0;
+    virtual ibv_mtu active_mtu() const = 0;
+    // Finds a listener. The connection stays until its user releases it.
+    virtual Verdict OnRequest(Connection& connection) = 0;
+  };
+
+  Manager(Host& host, const wire::Guid& guid) : host_(host), guid_(guid) {}
+
+  Connection& Connect(Time now, User& user, uint64_t service_id, const Path& path, const Terms& terms, bool datagram);
+
+  Drop Receive(Time now, const wire::Flow& from, const wire::Mad& mad);
+  Time deadline() const { return timers_.empty() ? kNever : timers_.begin()->first; }
+  void OnTimer(Time now);
+
+  size_t size() const { return connections_.size(); }
+
+ private:
+  friend class Connection;
+
+  // A peer, and its communication ID or QP number.
+  using PeerKey = std::pair<wire::IpAddress, uint32_t>;
+
+  Host& host() const { return host_; }
+  const wire::Guid& guid() const { return guid_; }
+  void Reschedule(Connection& connection, Time deadline);
+
+  Connection& Create(uint64_t service_id, const Path& path, bool datagram);
+  void Delete(Connection& connection);
+  void OnRequest(Time now, const wire::Flow& back, const wire::Mad& mad);
+  std::optional<wire::RejectReason> Screen(Time now, const wire::Mad& mad, const Connection& connection);
+  Connection* Find(const wire::IpAddress& peer, const wire::Mad& mad);
+  void AnswerForNobody(const wire::Flow& back, const wire::Mad& mad);
+
+  Host& host_;
+  wire::Guid guid_;
+  absl::node_hash_map<uint32_t, Connection> connections_;  // By local ID.
+  // The passive ends.
+  absl::flat_hash_map<PeerKey, Connection*> by_remote_id_;
+  absl::flat_hash_map<PeerKey, Connection*> by_remote_qp_;
+  std::set<std::pair<Time, uint32_t>> timers_;
+};
+
+}  // namespace verbsd::roce::cm

@@ -1,0 +1,78 @@
+#include "protocol/roce/cm/messages.h"
+
+#include "protocol/verbs/limits.h"
+#include "protocol/wire/bth.h"
+
+namespace verbsd::roce::cm {
+namespace {
+
+constexpr uint32_t kRate10Gbps = 3;
+constexpr unsigned kFailoverUnsupported = 1;
+
+uint8_t Byte(unsigned value) { return static_cast<uint8_t>(value); }
+uint8_t ThreeBits(uint8_t count) { return std::min<uint8_t>(count, 7); }
+
+}  // namespace
+
+wire::Req MakeReq(const Terms& terms, const Path& path) {
+  wire::Req req{.qp = terms.qp,
+                .responder_resources = terms.responder_resources,
+                .initiator_depth = terms.initiator_depth,
+                .timeout_and_transport = Byte(kResponseTimeout << 3 | terms.flow_control),
+                .timeout_and_retries = Byte(kResponseTimeout << 3 | ThreeBits(terms.retry_count)),
+                .pkey = wire::kDefaultPkey,
+                .mtu_and_rnr_retries = Byte(path.mtu << 4 | ThreeBits(terms.rnr_retry_count)),
+                .cm_retries_and_srq = Byte(kMaxRetries << 4 | terms.srq << 3),
+                .primary = {.local_gid = path.flow.source,
+                            .remote_gid = path.flow.destination,
+                            .label_and_rate = path.flow.flow_label << 12 | kRate10Gbps,
+                            .traffic_class = path.flow.traffic_class,
+                            .hop_limit = path.flow.hop_limit,
+                            .ack_timeout = Byte(path.ack_timeout << 3)}};
+  SetPrivateData(req, terms.private_data);
+  return req;
+}
+
+wire::Rep MakeRep(const Terms& terms) {
+  wire::Rep rep{.qp = terms.qp,
+                .responder_resources = terms.responder_resources,
+                .initiator_depth = terms.initiator_depth,
+                .delay_and_flow_control = Byte(verbs::kAckDelay << 3 | kFailoverUnsupported << 1 | terms.flow_control),
+                .rnr_retries_and_srq = Byte(ThreeBits(terms.rnr_retry_count) << 5 | terms.srq << 4)};
+  SetPrivateData(rep, terms.private_data);
+  return rep;
+}
+
+// The sender's initiator depth is what we need of responder resources, and the other way round.
+Terms TermsOf(const wire::Req& req) {
+  return {.qp = req.qp,
+          .responder_resources = req.initiator_depth,
+          .initiator_depth = req.responder_resources,
+          .retry_count = Byte(req.timeout_and_retries & 7),
+          .rnr_retry_count = Byte(req.mtu_and_rnr_retries & 7),
+          .flow_control = (req.timeout_and_transport & 1) != 0,
+          .srq = (req.cm_retries_and_srq & 8) != 0,
+          .private_data = PrivateDataOf(req)};
+}
+
+Terms TermsOf(const wire::Rep& rep) {
+  return {.qp = rep.qp,
+          .responder_resources = rep.initiator_depth,
+          .initiator_depth = rep.responder_resources,
+          .rnr_retry_count = Byte(rep.rnr_retries_and_srq >> 5),
+          .flow_control = (rep.delay_and_flow_control & 1) != 0,
+          .srq = (rep.rnr_retries_and_srq & 0x10) != 0,
+          .private_data = PrivateDataOf(rep)};
+}
+
+Path PathOf(const wire::Req& req, wire::Flow flow) {
+  flow.flow_label = req.primary.label_and_rate >> 12;
+  flow.traffic_class = req.primary.traffic_class;
+  return {.flow = flow,
+          .mtu = static_cast<ibv_mtu>(std::min(req.mtu_and_rnr_retries >> 4, IBV_MTU_4096 + 1)),
+          .ack_timeout = Byte(req.primary.ack_timeout >> 3)};
+}
+
+bool IsForRc(const wire::Req& req) { return (req.timeout_and_transport & 6) == 0; }
+
+}  // namespace verbsd::roce::cm

@@ -1,0 +1,192 @@
+"""The daemon's life: starting, bad commands, clients that die, and its own death."""
+
+import errno
+import os
+import random
+import signal
+import socket
+import struct
+from pathlib import Path
+
+import pytest
+
+from tests.lab import NOBODY, result_rows, run_tool, wait_for
+
+OPEN_DEVICE, OPEN_CM, UVERBS, UCMA = 1, 2, 5, 6
+
+
+def start_endless_traffic(client, server, command="ib_write_bw"):
+    words = f"{command} -x 1 -F -D 100".split()
+    serving = server.start_rdma(*words)
+    serving.until(server.is_listening, "listening")
+    sending = client.start_rdma(*words, server.ipv4)
+    before = server.counters()["rcvd_pkts"]
+    sending.until(lambda: server.counters()["rcvd_pkts"] > before + 1000, "traffic")
+    return sending, serving
+
+
+@pytest.mark.parametrize("context", ["busy", "interrupt", "adaptive"])
+def test_each_poll_context_moves_data_and_only_busy_never_sleeps(lab, context):
+    client, server = lab.cabled_hosts()
+    client.start_daemon("--poll", context)
+    server.start_daemon()
+    assert "iters in" in run_tool(server, client, "ibv_rc_pingpong -g 1 -n 50 -c")
+    worker = next(task for task in Path(f"/proc/{client.daemon.pid}/task").iterdir()
+                  if (task / "comm").read_text().strip() == "verbsd-w0")
+    state = "running" if context == "busy" else "sleeping"
+    wait_for(lambda: all(state in (worker / "status").read_text() for _ in range(200)), state)
+
+
+@pytest.mark.parametrize("options, prefix, message", [
+    (["--netdev", "nothing0"], [], "no interface 'nothing0'"),
+    (["--netdev", "wire1"], ["setpriv", "--bounding-set=-net_raw"], "CAP_NET_RAW"),
+])
+def test_a_daemon_that_cannot_start_says_why(lab, options, prefix, message):
+    host, _ = lab.cabled_hosts()
+    assert message in host.run(*prefix, lab.verbsd, *options, status=1)
+
+
+def test_a_second_daemon_is_refused_the_folder_and_the_interface(own_hosts):
+    host = own_hosts[0]
+    command = [host.lab.verbsd, "--netdev", host.netdev]
+    assert "another daemon serves" in host.run(*command, status=1)
+    elsewhere = {"VERBSD_RUNTIME_DIR": str(host.lab.dir / "second")}
+    assert "UDP port 4791" in host.run(*command, env=elsewhere, status=1)
+    assert "PORT_ACTIVE" in host.start_rdma("ibv_devinfo").finish()
+
+
+def test_a_program_of_another_user_is_served_with_only_ld_preload(own_hosts):
+    client, server = own_hosts
+    command = [*NOBODY, "env", f"LD_PRELOAD={client.lab.shim}", "ibv_rc_pingpong", "-g1", "-c"]
+    serving = server.start(*command)
+    serving.until(server.is_listening, "listening")
+    assert "1000 iters in" in client.run(*command, server.ipv4)
+
+
+def test_without_a_gid_the_program_fails_at_once_and_the_log_says_why(own_hosts):
+    client, server = own_hosts
+    serving = server.start_rdma("ibv_rc_pingpong")
+    serving.until(server.is_listening, "listening")
+    client.start_rdma("ibv_rc_pingpong", server.ipv4).finish(1)
+    assert "ibv_rc_pingpong -g 1" in server.daemon.output
+
+
+def test_a_killed_client_leaves_nothing_and_its_peer_is_told_why(own_hosts):
+    client, server = own_hosts
+    proc = Path(f"/proc/{server.daemon.pid}")
+
+    def holdings():
+        return len(list((proc / "fd").iterdir())), (proc / "maps").read_text().count("memfd:verbsd")
+
+    idle = holdings()
+    server.share_pages = True
+    sending, serving = start_endless_traffic(client, server)
+    serving.popen.kill()
+    assert "Failed status 12" in sending.finish(None)
+    wait_for(lambda: holdings() == idle, "descriptors and mappings to go")
+    assert server.resources() == {}
+    line = next(line for line in client.daemon.output.splitlines() if "RETRY_EXC_ERR" in line)
+    assert "QP 0x" in line and server.ipv4 in line and "does not answer" in line
+    assert result_rows(run_tool(server, client, "ib_write_bw -x 1 -F -n 10"))
+
+
+def test_traffic_resumes_after_the_receiver_stalls(own_hosts):
+    client, server = own_hosts
+    start_endless_traffic(client, server, "ib_write_bw -q 64 -u 16")
+    os.kill(server.daemon.pid, signal.SIGSTOP)
+    before = client.counters()["local_ack_timeout_err"]
+    wait_for(lambda: client.counters()["local_ack_timeout_err"] > before, "a timeout")
+    os.kill(server.daemon.pid, signal.SIGCONT)
+    received = server.counters()["rcvd_pkts"]
+    wait_for(lambda: server.counters()["rcvd_pkts"] > received + 10000, "traffic to resume")
+    assert client.counters()["req_cqe_error"] == 0
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_when_the_daemon_dies_no_program_hangs(own_hosts, how):
+    client, server = own_hosts
+    polling, _ = start_endless_traffic(client, server)
+    blocked, _ = start_endless_traffic(client, server, "ib_send_lat -e -p 18600")
+    watching = client.start_rdma("stdbuf", "-oL", "ibv_asyncwatch")
+    watching.until_it_says("async event FD")
+    listening = client.start_rdma("ucmatose")
+    listening.until(client.is_listening, "listening")
+
+    client.daemon.popen.send_signal(how)
+    for program in (polling, blocked, watching, listening):
+        program.finish(None, seconds=30)
+    assert "IBV_EVENT_DEVICE_FATAL" in watching.output
+
+    client.daemon.finish(None)
+    client.start_daemon()
+    assert "PORT_ACTIVE" in client.start_rdma("ibv_devinfo").finish()
+
+
+class RawClient:
+    """Speaks to the control socket without the shim."""
+
+    def __init__(self, host):
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.socket.settimeout(30)
+        self.socket.connect(str(host.runtime_dir / "control.sock"))
+
+    def send(self, message, fds=()):
+        socket.send_fds(self.socket, [message], fds)
+        return struct.unpack_from("Ii", self.socket.recv(4096))[1]
+
+    def call(self, call, body=b"", argument=0, fds=(), version=1):
+        return self.send(struct.pack("IIQ", version, call, argument) + body, fds)
+
+    def open_device(self, number=0, path="/proc/self/mem"):
+        with open(path, "r+b") as memory:
+            return self.call(OPEN_DEVICE, argument=number, fds=[memory.fileno()])
+
+    def uverbs(self, code, body=b"", words=None):
+        return self.call(UVERBS, struct.pack("IHH", code, words or 2 + len(body) // 4, 0) + body)
+
+
+def test_bad_requests_get_an_errno_and_a_counter(own_hosts):
+    client, server = own_hosts
+    raw = RawClient(server)
+    assert raw.send(b"x") == errno.EBADMSG
+    assert raw.call(UVERBS, bytes(5000)) == errno.EBADMSG
+    assert raw.call(OPEN_DEVICE, fds=[0, 1, 2, 0, 1]) == errno.EBADMSG
+    assert raw.call(OPEN_DEVICE, version=99) == errno.EPROTO
+    assert raw.call(UVERBS) == errno.EINVAL
+    assert raw.call(OPEN_DEVICE) == errno.EINVAL
+    assert raw.open_device(number=7) == errno.ENODEV
+    assert raw.open_device(path="/dev/zero") == errno.EINVAL
+    assert server.report("status")["bad_requests"] == 8
+
+    assert raw.open_device() == 0
+    assert raw.uverbs(200) == errno.EOPNOTSUPP
+    assert raw.uverbs(9, bytes(8)) == errno.EINVAL, "a truncated REG_MR"
+    assert raw.uverbs(3, bytes(8), words=9) == errno.EINVAL, "a length that is wrong"
+    assert raw.uverbs(4, struct.pack("I", 5)) == errno.EINVAL, "a PD that does not exist"
+    assert server.counters()["refused_commands"] == 4
+    assert "iters in" in run_tool(server, client, "ibv_rc_pingpong -g 1 -n 10")
+
+
+def test_random_commands_harm_nobody(own_hosts):
+    client, server = own_hosts
+    dice = random.Random(1)
+
+    def body():
+        """Mostly small numbers, which pass for handles, states and sizes."""
+        words = dice.choices([0, 1, 2, 3, dice.getrandbits(32)], [10, 5, 2, 1, 1], k=80)
+        return struct.pack("80I", *words)
+
+    device, channel = RawClient(server), RawClient(server)
+    assert device.open_device() == 0 and channel.call(OPEN_CM) == 0
+    results = set()
+    for _ in range(5000):
+        results.add(device.uverbs(dice.randrange(41), body()))
+        results.add(channel.call(UCMA, struct.pack("IHH", dice.randrange(23), 320, 0) + body()))
+        if dice.random() < 0.01:
+            channel.call(UCMA, struct.pack("IHHQQH6x", 0, 24, 4, 1, 0, 0x106))
+    assert results >= {0, errno.EINVAL, errno.EOPNOTSUPP}
+    assert "iters in" in run_tool(server, client, "ibv_rc_pingpong -g 1 -n 10")
+    for raw in (device, channel):
+        raw.socket.close()
+    wait_for(lambda: not server.resources(), "their objects to go")
+    server.stop_daemon()

@@ -1,0 +1,93 @@
+"""verbsd against Linux's rxe in a QEMU guest, in each role."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.lab import Process, result_rows, run_pair, run_tool, wait_for
+
+PEER = Path(__file__).parent / "kernel-peer"
+FAMILIES = ["ipv4", "ipv6"]
+
+
+class Guest:
+    """Has as much of a Host as run_pair needs."""
+
+    ipv4, ipv6 = "192.0.2.2", "fd00::2"
+
+    def __init__(self, lab, switch):
+        self.lab, self.name = lab, switch.name[-12:].lstrip("-")
+        subprocess.run([PEER, "prepare"], check=True)
+        lab.cleanup.callback(subprocess.run, [PEER, "down", self.name], check=True)
+        subprocess.run([PEER, "up", self.name, "--netns", switch.name, "--drivers", "rxe",
+                        "--addr", f"{self.ipv4}/24", "--addr", f"{self.ipv6}/64"], check=True)
+        switch.ip(f"link set kp-{self.name} master bridge0")
+
+    def start_rdma(self, *command):
+        return Process(self.lab, [PEER, "exec", self.name, "--", *command])
+
+    def is_listening(self):
+        return "LISTEN" in self.start_rdma("sh", "-c", "ss -ltn; rdma res show cm_id").finish()
+
+
+@pytest.fixture(scope="module")
+def ends(shared_lab):
+    switch = shared_lab.switch()
+    ours = shared_lab.host_on(switch, 1)
+    ours.start_daemon()
+    yield ours, Guest(shared_lab, switch)
+    ours.stop_daemon()
+
+
+@pytest.fixture(params=["verbsd-serves", "rxe-serves"])
+def roles(ends, request):
+    """The server, then the client."""
+    ours = ends[0]
+    before = ours.counters()
+    yield ends if request.param == "verbsd-serves" else ends[::-1]
+    after = ours.counters()
+    assert after["rcvd_pkts"] + after["sent_pkts"] > before["rcvd_pkts"] + before["sent_pkts"]
+    assert [name for name in after if name.startswith("drop_bad") and after[name]] == []
+
+
+@pytest.mark.parametrize("command", ["rc -g 0", "rc -g 1 -s 3001", "rc -g 2 -e", "uc -g 1",
+                                     "uc -g 2", "ud -g 1", "ud -g 2", "srq -g 1"])
+def test_pingpong(roles, command):
+    kind, options = command.split(" ", 1)
+    output = run_tool(*roles, f"ibv_{kind}_pingpong -c -n 50 {options}")
+    assert "50 iters in" in output and "invalid data" not in output
+
+
+@pytest.mark.parametrize("command", [
+    "write_bw -s 1048576 -n 10", "read_bw -s 1048576 -n 10", "send_bw -s 65536 -n 50",
+    "atomic_bw -n 200", "write_lat -n 50", "read_lat -n 50", "send_lat -n 50",
+    "atomic_lat -n 50 -A CMP_AND_SWAP"])
+def test_perftest(roles, command):
+    assert len(result_rows(run_tool(*roles, f"ib_{command} -x 1 -F -u 17"))) == 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("server_command, client_command, sign", [
+    ("rping -s -a {} -C 5 -V -S 9000", "rping -c -a {} -C 5 -V -v -S 9000", "rdma-ping-4"),
+    ("ucmatose -b {} -c 3", "ucmatose -s {} -c 3", "return status 0"),
+    ("udaddy -b {}", "udaddy -s {}", "return status 0"),
+], ids=["rping", "ucmatose", "udaddy"])
+def test_cm_tool(roles, family, server_command, client_command, sign):
+    address = getattr(roles[0], family)
+    assert sign in run_pair(*roles, server_command.format(address), client_command.format(address))
+
+
+def test_a_request_with_no_listener_is_rejected(roles):
+    server, client = roles
+    output = client.start_rdma("rping", "-c", "-a", server.ipv4).finish(None)
+    assert "RDMA_CM_EVENT_REJECTED, error 8" in output
+
+
+def test_mckey(roles):
+    receiver, sender = roles
+    receiving = receiver.start_rdma("stdbuf", "-oL", "mckey", "-m", "239.1.1.1",
+                                    "-b", receiver.ipv4)
+    wait_for(lambda: "joined" in receiving.output, "the join")
+    sender.start_rdma("mckey", "-m", "239.1.1.1", "-b", sender.ipv4, "-s").finish()
+    assert "return status 0" in receiving.finish()

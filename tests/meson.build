@@ -1,0 +1,36 @@
+gtest = [dependency('gmock', main: true, include_type: 'system')]
+# GoogleTest compares a size with a plain literal in a template of its own.
+test_args = ['-Wno-sign-compare', '-DVERBSD_CAPTURES="@0@"'.format(meson.current_source_dir() / 'captures')]
+
+test('unit', executable('unit-tests',
+  'unit/daemon_test.cc',
+  'unit/datapath_test.cc',
+  'unit/verbs_test.cc',
+  'unit/wire_test.cc',
+  cpp_args: test_args,
+  dependencies: [daemon, gtest]))
+
+test('sim', executable('sim-tests',
+  'sim/cm_test.cc',
+  'sim/host.cc',
+  'sim/network.cc',
+  'sim/rc_error_test.cc',
+  'sim/rc_random_test.cc',
+  'sim/rc_recovery_test.cc',
+  'sim/uc_test.cc',
+  cpp_args: test_args,
+  dependencies: [protocol, gtest]), timeout: 300)
+
+rdma_core = [dependency('libibverbs'), dependency('librdmacm'), threads]
+
+# Needs a daemon, so tests/e2e runs it.
+executable('api-tests',
+  'e2e/api/cm_test.cc',
+  'e2e/api/fixture.cc',
+  'e2e/api/memory_test.cc',
+  'e2e/api/queue_test.cc',
+  'e2e/api/transfer_test.cc',
+  cpp_args: test_args,
+  include_directories: root,
+  override_options: ['b_sanitize=none'],
+  dependencies: [rdma_core, gtest])

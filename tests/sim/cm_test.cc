@@ -1,0 +1,304 @@
+#include <deque>
+
+#include <gmock/gmock.h>
+
+#include "protocol/roce/cm/manager.h"
+#include "tests/sim/host.h"
+#include "tests/unit/captures.h"
+
+// The connection manager, over a network that loses and repeats its messages.
+namespace verbsd::sim {
+namespace {
+
+using namespace roce;
+using enum wire::CmAttribute;
+using Kind = cm::Event::Kind;
+using State = cm::Connection::State;
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+constexpr uint64_t kService = 0x01061234;
+
+struct Application : cm::User {
+  void OnEvent(const cm::Event& event) override {
+    events.push_back(event.kind);
+    last = event;
+  }
+
+  cm::Connection* connection = nullptr;
+  std::vector<Kind> events;
+  cm::Event last{};
+};
+
+// A host with a connection manager. Its applications act only when a test says so.
+class Node final : public cm::Manager::Host {
+ public:
+  Node(Network& network, const wire::IpAddress& address) : host(network, address, 64) {
+    host.on_mad = [this](const wire::Flow& from, Bytes bytes) {
+      manager->Receive(host.network.now(), from, Take<wire::Mad>(bytes));
+    };
+    Restart();
+    Tick();
+  }
+
+  void Restart() { manager = std::make_unique<cm::Manager>(*this, wire::Guid{host.address.bytes.back()}); }
+
+  Application& Connect(const Node& to, uint32_t qp = 77, bool datagram = false) {
+    Application& application = applications.emplace_back();
+    application.connection = &manager->Connect(host.network.now(), application, kService, {host.FlowTo(to.host), mtu, 14},
+                                               {.qp = qp, .initiator_depth = 2, .private_data = {1, 2, 3}}, datagram);
+    return application;
+  }
+
+  void Send(const wire::Flow& flow, const wire::Mad& mad) override {
+    sent.push_back(mad.attribute());
+    if (lose[mad.attribute()]-- <= 0) host.SendMad(flow, mad);
+  }
+  uint32_t Random() override { return static_cast<uint32_t>(host.network.dice.Bits()); }
+  ibv_mtu active_mtu() const override { return mtu; }
+  Verdict OnRequest(cm::Connection& connection) override {
+    if (!listening) return {};
+    applications.emplace_back().connection = &connection;
+    return {.user = &applications.back()};
+  }
+
+  sim::Host host;
+  std::unique_ptr<cm::Manager> manager;
+  bool listening = true;
+  ibv_mtu mtu = IBV_MTU_1024;
+  std::deque<Application> applications;
+  std::vector<wire::CmAttribute> sent;
+  std::map<wire::CmAttribute, int> lose;  // How many of each to lose.
+
+ private:
+  void Tick() {
+    manager->OnTimer(host.network.now());
+    host.network.After(20ms, [this] { Tick(); });
+  }
+};
+
+class Cm : public testing::Test {
+ protected:
+  void Run(Duration duration = 1ms) { network.RunFor(duration); }
+  Application& active() { return a.applications.back(); }
+  Application& passive() { return b.applications.back(); }
+
+  void Accept() {
+    ASSERT_TRUE(network.RunUntil([&] { return !b.applications.empty(); }));
+    ASSERT_TRUE(passive().connection->Accept(network.now(), {.qp = 88, .responder_resources = 2}));
+    ASSERT_TRUE(network.RunUntil([&] { return !active().events.empty(); }));
+    ASSERT_TRUE(active().connection->Confirm());
+    Run();
+  }
+
+  void Establish() {
+    a.Connect(b);
+    Accept();
+    for (Node* node : {&a, &b}) {
+      node->applications.back().events.clear();
+      node->sent.clear();
+    }
+  }
+
+  Network network{1};
+  Node a{network, kAddressA};
+  Node b{network, kAddressB};
+};
+
+TEST_F(Cm, TheTwoEndsGetQpAttributesThatAgree) {
+  a.Connect(b);
+  Accept();
+  EXPECT_THAT(a.sent, ElementsAre(kReq, kRtu));
+  EXPECT_THAT(passive().events, ElementsAre(Kind::kEstablished));
+  ibv_qp_attr on_a{}, on_b{};
+  ASSERT_NE(active().connection->QpAttributes(IBV_QPS_RTS, on_a), 0);
+  ASSERT_NE(passive().connection->QpAttributes(IBV_QPS_RTS, on_b), 0);
+  EXPECT_EQ(on_a.sq_psn, on_b.rq_psn);
+  EXPECT_EQ(on_a.rq_psn, on_b.sq_psn);
+  EXPECT_EQ(on_a.dest_qp_num, 88);
+  EXPECT_EQ(on_b.dest_qp_num, 77);
+  EXPECT_EQ(on_a.max_rd_atomic, 2);
+  EXPECT_EQ(on_b.max_dest_rd_atomic, 2);
+}
+
+TEST_F(Cm, ALostReqRepOrRtuIsSentAgain) {
+  a.lose = {{kReq, 2}, {kRtu, 2}};
+  b.lose = {{kRep, 2}};
+  a.Connect(b);
+  Accept();
+  Run(30s);
+  EXPECT_EQ(b.applications.size(), 1);
+  EXPECT_THAT(active().events, ElementsAre(Kind::kReplied));
+  EXPECT_THAT(passive().events, ElementsAre(Kind::kEstablished));
+}
+
+TEST_F(Cm, DataBeforeTheRtuEstablishesOnce) {
+  a.lose = {{kRtu, 1}};
+  a.Connect(b);
+  Accept();
+  EXPECT_TRUE(passive().connection->Establish());
+  Run(30s);
+  EXPECT_THAT(b.sent, ElementsAre(kRep));
+  EXPECT_THAT(passive().events, ElementsAre(Kind::kEstablished));
+}
+
+TEST_F(Cm, AnMraKeepsTheRequesterWaitingForASlowAccept) {
+  a.Connect(b);
+  Run(5min);
+  EXPECT_THAT(b.sent, testing::Each(kMra));
+  EXPECT_THAT(active().events, IsEmpty());
+  Accept();
+  EXPECT_EQ(passive().connection->state(), State::kEstablished);
+}
+
+TEST_F(Cm, SilenceEndsInUnreachable) {
+  network.faults.drop = 1;
+  a.Connect(b);
+  Run(2min);
+  EXPECT_EQ(std::ranges::count(a.sent, kReq), 16);
+  EXPECT_THAT(active().events, ElementsAre(Kind::kUnreachable));
+  EXPECT_EQ(active().last.status, -ETIMEDOUT);
+}
+
+TEST_F(Cm, ARequestWithNoListenerIsRejectedAndCostsNothing) {
+  b.listening = false;
+  a.Connect(b);
+  Run();
+  EXPECT_EQ(active().last.status, 8);
+  EXPECT_EQ(b.manager->size(), 0);
+}
+
+TEST_F(Cm, ALostRejIsSentAgainAndIsNoSecondRequest) {
+  b.lose = {{kRej, 1}};
+  a.Connect(b);
+  Run();
+  passive().connection->Release(network.now());
+  Run(1s);
+  EXPECT_EQ(b.applications.size(), 1);
+  EXPECT_EQ(active().last.status, 28);
+}
+
+TEST_F(Cm, ARequesterThatGivesUpTellsTheListener) {
+  a.Connect(b).connection->Release(network.now());
+  Run();
+  EXPECT_THAT(passive().events, ElementsAre(Kind::kRejected));
+}
+
+TEST_F(Cm, ThePathMtuComesDownToWhatBothEndsHave) {
+  a.mtu = IBV_MTU_4096;
+  network.faults.repeat = 1;
+  a.Connect(b);
+  Accept();
+  EXPECT_EQ(active().connection->path().mtu, IBV_MTU_1024);
+  EXPECT_EQ(passive().connection->path().mtu, IBV_MTU_1024);
+}
+
+TEST_F(Cm, CrossedDisconnectsEndBothSidesOnce) {
+  Establish();
+  active().connection->Disconnect(network.now());
+  passive().connection->Disconnect(network.now());
+  Run(5s);
+  for (const Application& end : {active(), passive()}) EXPECT_THAT(end.events, ElementsAre(Kind::kDisconnected, Kind::kTimeWaitOver));
+}
+
+TEST_F(Cm, ALostDrepIsRepeatedFromTimeWait) {
+  Establish();
+  b.lose = {{kDrep, 1}};
+  active().connection->Disconnect(network.now());
+  Run();
+  EXPECT_THAT(b.sent, IsEmpty()) << "the DREP waits for the application";
+  passive().connection->Release(network.now());
+  Run(500ms);
+  EXPECT_THAT(active().events, ElementsAre(Kind::kDisconnected));
+  EXPECT_EQ(active().last.status, 0);
+}
+
+TEST_F(Cm, APeerThatRestartedMakesItsOldConnectionStale) {
+  Establish();
+  a.Restart();
+  a.Connect(b);
+  Run();
+  EXPECT_EQ(active().last.status, 10);
+  EXPECT_THAT(passive().events, ElementsAre(Kind::kDisconnected));
+}
+
+TEST_F(Cm, ServiceResolutionSurvivesALostReply) {
+  b.lose = {{kSidrRep, 1}};
+  a.Connect(b, 0, true);
+  Run();
+  ASSERT_TRUE(passive().connection->Accept(network.now(), {.qp = 88, .qkey = 99}));
+  Run(5s);
+  EXPECT_EQ(b.applications.size(), 1);
+  EXPECT_THAT(active().events, ElementsAre(Kind::kEstablished));
+  EXPECT_EQ(active().last.terms.qp, 88);
+  EXPECT_EQ(active().last.terms.qkey, 99);
+}
+
+TEST_F(Cm, ReadsTheRequestsThatLinuxSends) {
+  for (const char* capture : {"roce-cm-rping.", "roce-cm-rping-ipv6.", "roce-cm-sidr."}) {
+    const Buffer first = CapturedDatagrams(capture).front();
+    wire::Datagram datagram;
+    wire::Packet packet;
+    ASSERT_FALSE(wire::ParseDatagram(first, datagram) || wire::ParsePacket(datagram.udp_payload, packet));
+    b.host.on_mad(datagram.flow, packet.payload);
+    const cm::Connection& connection = *passive().connection;
+    EXPECT_EQ(connection.service_id(), (connection.datagram() ? 0x01110000 : 0x01060000) + 7174);
+    Bytes private_data = connection.peer_terms().private_data;
+    const auto header = Take<wire::IpCmHeader>(private_data);
+    const auto ours = wire::IpCmHeader::For(datagram.flow.source, header.source_port, datagram.flow.destination);
+    EXPECT_TRUE(std::ranges::equal(AsBytes(header), AsBytes(ours)));
+  }
+  EXPECT_EQ(b.applications.size(), 3);
+}
+
+// Applications do what they may at random moments, until the faults stop and the rest give up.
+void RunSeed(uint64_t seed) {
+  Network network(seed);
+  Dice& dice = network.dice;
+  Node a(network, kAddressA), b(network, kAddressB);
+  network.faults = {.drop = dice.Between(0, 30) / 100.0, .repeat = 0.2, .delay = 0.3, .longest_delay = 600ms};
+  for (uint32_t i = 1; i <= 6; ++i) (i % 2 == 0 ? a : b).Connect(i % 2 == 0 ? b : a, i);
+
+  for (int step = 0; step < 300; ++step) {
+    network.RunFor(Duration(dice.Between(0, 50'000'000)));
+    std::deque<Application>& applications = (dice.Chance(0.5) ? a : b).applications;
+    Application& application = applications[dice.Between(0, static_cast<uint32_t>(applications.size() - 1))];
+    cm::Connection* connection = application.connection;
+    if (connection == nullptr) continue;
+    if (dice.Chance(0.03)) {
+      std::exchange(application.connection, nullptr)->Release(network.now());
+    } else if (dice.Chance(0.05)) {
+      if (!connection->Reject(network.now(), wire::RejectReason::kConsumer)) connection->Disconnect(network.now());
+    } else if (!connection->Accept(network.now(), {.qp = 100})) {
+      connection->Confirm();
+    }
+  }
+
+  network.faults = {};
+  network.RunFor(1min);
+  const auto established = [](const Node& node) {
+    return std::ranges::count_if(node.applications, [](const Application& application) {
+      return application.connection != nullptr && application.connection->state() == State::kEstablished;
+    });
+  };
+  EXPECT_EQ(established(a), established(b)) << "a connection is half open";
+  for (Node* node : {&a, &b}) {
+    node->listening = false;
+    for (Application& application : node->applications) {
+      for (const Kind kind : application.events) EXPECT_EQ(std::ranges::count(application.events, kind), 1);
+      if (application.connection != nullptr) application.connection->Release(network.now());
+    }
+  }
+  network.RunFor(1min);
+  EXPECT_EQ(a.manager->size() + b.manager->size(), 0);
+}
+
+TEST(CmSimulation, NoEventComesTwiceNothingIsHalfOpenAndNothingIsLeft) {
+  for (const uint64_t seed : Seeds(1000)) {
+    RunSeed(seed);
+    ASSERT_FALSE(HasFailure()) << "repeat it with VERBSD_SIM_SEEDS=" << seed;
+  }
+}
+
+}  // namespace
+}  // namespace verbsd::sim

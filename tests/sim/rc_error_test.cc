@@ -1,0 +1,264 @@
+#include "tests/sim/script.h"
+
+// RC's error completions and events, and the flush after each.
+namespace verbsd::sim {
+namespace {
+
+using enum Opcode;
+
+class RcError : public Script<IBV_QPT_RC> {
+ protected:
+  // Puts a good request before the bad one and another after, and expects the three outcomes.
+  void ExpectFailure(ibv_wc_status status, const std::function<void()>& post_bad) {
+    Post(Operation::kWrite, 0);
+    post_bad();
+    Post(Operation::kWrite, 0);
+    a.PostReceive(0, {});
+    Run();
+    EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS, status, IBV_WC_WR_FLUSH_ERR));
+    EXPECT_THAT(Statuses(a.received), ElementsAre(IBV_WC_WR_FLUSH_ERR));
+    EXPECT_EQ(a.qp->state(), IBV_QPS_ERR);
+    EXPECT_NE(a.failure, "");
+  }
+
+  void ExpectResponderFailed(ibv_event_type event) {
+    EXPECT_THAT(b.events, ElementsAre(event));
+    EXPECT_EQ(b.qp->state(), IBV_QPS_ERR);
+    EXPECT_TRUE(host_b.memory.bytes == untouched_b);
+  }
+};
+
+class RemoteOperation : public RcError, public testing::WithParamInterface<Operation> {};
+INSTANTIATE_TEST_SUITE_P(Each, RemoteOperation,
+                         testing::Values(Operation::kWrite, Operation::kRead, Operation::kFetchAdd,
+                                         Operation::kCompareSwap, Operation::kAtomicWrite));
+
+TEST_P(RemoteOperation, WithABadKeyIsDenied) {
+  Connect(a, b);
+  ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(GetParam(), 8, 0, Host::kKey + 1); });
+  ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
+  EXPECT_EQ(host_b.counters[PortCounter::kRespRemoteAccessErrors], 1);
+}
+
+TEST_P(RemoteOperation, OnARegionWithoutTheRightIsDenied) {
+  host_b.keys.AddRegion(0x700, {Host::kPd, IBV_ACCESS_LOCAL_WRITE, Memory::kBase, 64, {Memory::kBase}});
+  Connect(a, b);
+  ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(GetParam(), 8, 0, 0x700); });
+  ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
+}
+
+TEST_P(RemoteOperation, OnUnmappedMemoryIsDenied) {
+  host_b.memory.unmapped_from = Memory::kBase;
+  Connect(a, b);
+  ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(GetParam(), 8); });
+  ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
+}
+
+TEST_P(RemoteOperation, WithABadLocalKeyFailsLocally) {
+  Connect(a, b);
+  ExpectFailure(IBV_WC_LOC_PROT_ERR, [&] {
+    Post(GetParam(), 8);
+    a.sends.slots.back().sges[0].lkey += 1;
+  });
+}
+
+TEST_P(RemoteOperation, OnUnmappedLocalMemoryFailsLocally) {
+  host_a.memory.unmapped_from = Memory::kBase;
+  Connect(a, b);
+  ExpectFailure(IBV_WC_LOC_PROT_ERR, [&] { Post(GetParam(), 8); });
+}
+
+TEST_F(RcError, AnOperationThatTheQpForbidsIsInvalid) {
+  Connect(a, b, {.access = IBV_ACCESS_REMOTE_WRITE});
+  ExpectFailure(IBV_WC_REM_INV_REQ_ERR, [&] { Post(Operation::kRead, 8); });
+  ExpectResponderFailed(IBV_EVENT_QP_REQ_ERR);
+}
+
+TEST_F(RcError, AMisalignedAtomicIsInvalid) {
+  Connect(a, b);
+  ExpectFailure(IBV_WC_REM_INV_REQ_ERR, [&] { Post(Operation::kFetchAdd, 8, 4); });
+  ExpectResponderFailed(IBV_EVENT_QP_REQ_ERR);
+}
+
+TEST_F(RcError, AReadToAResponderWithNoResourcesIsInvalid) {
+  Connect(a, b, {.reads = 0});
+  ExpectFailure(IBV_WC_REM_INV_REQ_ERR, [&] { Post(Operation::kRead, 8); });
+}
+
+TEST_F(RcError, AWriteThatOverrunsItsRegionChangesNothing) {
+  host_b.keys.AddRegion(0x700, {Host::kPd, IBV_ACCESS_REMOTE_WRITE, Memory::kBase, size_t{3} * kMtu, {Memory::kBase}});
+  Connect(a, b);
+  ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(Operation::kWrite, 3 * kMtu + 1, 0, 0x700); });
+  ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
+}
+
+TEST_F(RcError, AFailedFlushBlamesTheFirstWriteThatWasNotPlaced) {
+  host_b.memory.unmapped_from = Memory::kBase + 24;
+  Connect(a, b);
+  for (uint64_t i = 0; i < 5; ++i) Post(Operation::kWrite, 8, 8 * i);
+  Run();
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_SUCCESS, IBV_WC_SUCCESS,
+                                            IBV_WC_REM_ACCESS_ERR, IBV_WC_WR_FLUSH_ERR));
+  EXPECT_TRUE(Copied(0, 24));
+}
+
+TEST_F(RcError, ANakDoesNotPassTheResponseToAnEarlierRead) {
+  Connect(a, b);
+  Post(Operation::kRead, 60 * kMtu);
+  Post(Operation::kWrite, 8, 0, Host::kKey + 1);
+  Run();
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_REM_ACCESS_ERR));
+}
+
+TEST_F(RcError, ARetransmissionChecksItsKeyAgain) {
+  Connect(a, b);
+  Lose(host_a, kPsn);
+  Post(Operation::kWrite, 8);
+  network.RunFor(1ms);
+  ASSERT_TRUE(host_a.keys.RemoveRegion(Host::kKey));
+  Run();
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_LOC_PROT_ERR));
+}
+
+TEST_F(RcError, AStaleRepeatOfAReadDoesNotFailTheResponder) {
+  Connect(a, b);
+  Post(Operation::kRead, 8);
+  Run();
+  ASSERT_TRUE(host_b.keys.RemoveRegion(Host::kKey));
+  Inject(a, SentBy(host_a)[0].packet);
+  EXPECT_EQ(b.qp->state(), IBV_QPS_RTS);
+  EXPECT_EQ(SentBy(host_b).size(), 1);
+}
+
+TEST_F(RcError, AShortReceiveFailsBothEnds) {
+  Connect(a, b);
+  b.PostReceive(0, {Host::Sge(0, kMtu)});
+  b.PostReceive(1, {Host::Sge(0, kMtu)});
+  ExpectFailure(IBV_WC_REM_INV_REQ_ERR, [&] { Post(Operation::kSend, kMtu + 1); });
+  EXPECT_THAT(Statuses(b.received), ElementsAre(IBV_WC_LOC_LEN_ERR, IBV_WC_WR_FLUSH_ERR));
+  EXPECT_THAT(b.events, IsEmpty());
+}
+
+TEST_F(RcError, AReceiveWithABadKeyIsAnOperationalError) {
+  Connect(a, b);
+  b.PostReceive(0, {{Memory::kBase, 8, Host::kKey + 1}});
+  ExpectFailure(IBV_WC_REM_OP_ERR, [&] { Post(Operation::kSend, 8); });
+  EXPECT_THAT(Statuses(b.received), ElementsAre(IBV_WC_LOC_PROT_ERR));
+}
+
+TEST_F(RcError, RunsOutOfRnrRetries) {
+  Connect(a, b, {.rnr_retry = 2});
+  ExpectFailure(IBV_WC_RNR_RETRY_EXC_ERR, [&] { Post(Operation::kSend, 8); });
+  EXPECT_EQ(host_b.counters[PortCounter::kOutOfBuffer], 3);
+  EXPECT_EQ(b.qp->state(), IBV_QPS_RTS);
+}
+
+TEST_F(RcError, RunsOutOfRetries) {
+  Connect(a, b, {.retry_count = 3});
+  network.lose = [&](const Network::Record& sent) { return sent.packet.psn > kPsn; };
+  ExpectFailure(IBV_WC_RETRY_EXC_ERR, [&] { Post(Operation::kWrite, 8); });
+  EXPECT_EQ(host_a.counters[PortCounter::kLocalAckTimeoutErr], 4);
+}
+
+TEST_F(RcError, AResponseOfTheWrongKindOrSizeIsBad) {
+  for (const auto& [opcode, size] : {std::pair{kAtomicAcknowledge, 0}, {kReadResponseOnly, 12}}) {
+    ConnectOneEnd(a, b, {});
+    Post(Operation::kRead, 8);
+    network.RunFor(100us);
+    host_b.Send(host_b.FlowTo(host_a), {.opcode = opcode, .destination_qp = a.qp->number(), .psn = kPsn},
+                size, [](MutableBytes) { return true; });
+    Run();
+    EXPECT_EQ(a.sent.back().status, IBV_WC_BAD_RESP_ERR);
+    a.Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
+  }
+  EXPECT_EQ(a.sent.size(), 2);
+}
+
+struct BadSequence {
+  const char* name;
+  std::vector<std::pair<Opcode, size_t>> packets;  // The last is the invalid one.
+};
+
+class Sequence : public RcError, public testing::WithParamInterface<BadSequence> {};
+INSTANTIATE_TEST_SUITE_P(
+    Each, Sequence,
+    testing::Values(BadSequence{"MiddleWithoutFirst", {{kWriteMiddle, 1024}}},
+                    BadSequence{"FirstTwice", {{kWriteFirst, 1024}, {kWriteFirst, 1024}}},
+                    BadSequence{"SendInsideWrite", {{kWriteFirst, 1024}, {kSendLast, 8}}},
+                    BadSequence{"ReadInsideWrite", {{kWriteFirst, 1024}, {kReadRequest, 0}}},
+                    BadSequence{"ShortFirst", {{kWriteFirst, 512}}},
+                    BadSequence{"AboveTheMtu", {{kWriteOnly, 2048}}},
+                    BadSequence{"EndsEarly", {{kWriteFirst, 1024}, {kWriteLast, 8}}},
+                    BadSequence{"RunsOn", {{kWriteFirst, 1024}, {kWriteMiddle, 1024}}}),
+    [](const auto& test) { return test.param.name; });
+
+TEST_P(Sequence, IsAnInvalidRequest) {
+  Connect(a, b);
+  b.PostReceive(0, {Host::Sge(0, 4096)});
+  uint32_t psn = kPsn;
+  for (const auto& [opcode, size] : GetParam().packets) {
+    wire::Packet packet = a.qp->NewPacket(opcode, psn++);
+    packet.reth = {Memory::kBase, Host::kKey, 2048};
+    Inject(a, packet, size);
+  }
+  EXPECT_EQ(network.log.back().packet.aeth.syndrome, wire::Aeth::Nak(wire::NakCode::kInvalidRequest));
+  EXPECT_EQ(network.log.back().packet.psn, psn - 1);
+  EXPECT_EQ(b.qp->state(), IBV_QPS_ERR);
+}
+
+TEST_F(RcError, PacketsThatAreNotForTheQpAreCountedAndChangeNothing) {
+  ConnectOneEnd(a, b, {});
+  const wire::Packet write = a.qp->NewPacket(kWriteOnly, kPsn);
+  Inject(a, write);
+  EXPECT_EQ(host_b.counters[PortCounter::kDropQpState], 1);
+
+  ConnectOneEnd(b, a, {});
+  Host stranger(network, wire::IpAddress::FromV4({192, 0, 2, 3}));
+  stranger.Send(stranger.FlowTo(host_b), write);
+  wire::Packet unreliable = write;
+  unreliable.service = wire::Service::kUc;
+  Inject(a, unreliable);
+  Inject(a, a.qp->NewPacket(kAcknowledge, kPsn));
+  EXPECT_EQ(host_b.counters[PortCounter::kDropWrongPeer], 1);
+  EXPECT_EQ(host_b.counters[PortCounter::kDropWrongService], 1);
+  EXPECT_EQ(host_b.counters[PortCounter::kDropStaleResponse], 1);
+  EXPECT_EQ(b.qp->Query().rq_psn, kPsn);
+}
+
+// Whatever a peer sends, memory outside the one region that it may use stays as it was.
+TEST(HostilePeer, CannotReachBeyondItsRegion) {
+  constexpr uint32_t kRkey = 0x700;
+  constexpr uint64_t kStart = 8192, kLength = 4096;
+  for (const uint64_t seed : Seeds(300)) {
+    Network network(seed);
+    Dice& dice = network.dice;
+    Host attacker(network, kAddressA, 64);
+    Host victim(network, kAddressB, 32768);
+    victim.keys.AddRegion(kRkey, {Host::kPd, Connection{}.access, Memory::kBase + kStart, kLength, {Memory::kBase + kStart}});
+    Buffer expected = victim.memory.bytes;
+    const ibv_qp_type type = dice.Chance(0.7) ? IBV_QPT_RC : IBV_QPT_UC;
+    Endpoint& from = attacker.AddEndpoint(type);
+    Endpoint& to = victim.AddEndpoint(type);
+    ConnectOneEnd(from, to, {});
+    for (uint32_t i = 0; i < 200; ++i) {
+      if (to.qp->state() == IBV_QPS_ERR) to.Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
+      if (to.qp->state() == IBV_QPS_RESET) ConnectOneEnd(to, from, {.mtu = IBV_MTU_256});
+      wire::Packet packet = from.qp->NewPacket(static_cast<Opcode>(dice.Between(0, 31)),
+                                               int64_t{to.qp->Query().rq_psn} + dice.Between(0, 4) / 2 - 1 + dice.Between(0, 1));
+      if (!wire::Carries(packet.service, packet.opcode)) continue;
+      const uint32_t size = packet.is(wire::kHasPayload) ? std::array{8U, 256U, dice.Between(0, 300)}[dice.Between(0, 2)] : 0;
+      const uint64_t address = Memory::kBase + kStart + (dice.Chance(0.5) ? 0 : kLength) + 8 * uint64_t{dice.Between(0, 128)} - 512;
+      packet.reth = {address, kRkey, std::array{size, 512U, ~0U, dice.Between(0, 8192)}[dice.Between(0, 3)]};
+      packet.atomic = {address, kRkey, dice.Bits(), dice.Bits()};
+      packet.aeth.syndrome = static_cast<uint8_t>(dice.Bits());
+      attacker.Send(from.qp->path(), packet, size, [](MutableBytes) { return true; });
+      if (dice.Chance(0.5)) network.RunFor(50us);
+    }
+    network.RunFor(1s);
+    std::ranges::copy(victim.memory.At(Memory::kBase + kStart, kLength), &expected[kStart]);
+    ASSERT_TRUE(victim.memory.bytes == expected) << "seed " << seed;
+  }
+}
+
+}  // namespace
+}  // namespace verbsd::sim

@@ -1,0 +1,65 @@
+#include <gmock/gmock.h>
+
+#include "config/command_line.h"
+#include "daemon/gid_table.h"
+#include "verbs_shim/abi/runtime_dir.h"
+
+namespace verbsd {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using wire::IpAddress;
+
+TEST(GidTable, PutsIpv4FirstAndNeverMovesAnEntry) {
+  const wire::MacAddress mac{0x02, 0x60, 0xb7, 0x25, 0xf1, 0x0c};
+  const IpAddress one = IpAddress::FromV4({192, 0, 2, 1});
+  const IpAddress two = IpAddress::FromV4({192, 0, 2, 2});
+  const IpAddress six{{0xfd}};
+  std::vector<IpAddress> table;
+  const auto update = [&](std::vector<IpAddress> addresses) {
+    daemon::UpdateGidTable(table, mac, std::move(addresses));
+    return std::array{table[0].ToString(), table[1].ToString(), table[2].ToString(), table[3].ToString()};
+  };
+  const char* first = "fe80::60:b7ff:fe25:f10c";
+  EXPECT_THAT(update({six, wire::LinkLocalAddress(mac), one}), ElementsAre(first, "192.0.2.1", "fd00::", "::"));
+  EXPECT_THAT(update({six}), ElementsAre(first, "::", "fd00::", "::"));
+  EXPECT_THAT(update({two, one, six}), ElementsAre(first, "192.0.2.2", "fd00::", "192.0.2.1"));
+}
+
+config::Settings Parse(const std::vector<std::string_view>& words) { return config::ParseCommandLine(words).settings; }
+
+TEST(CommandLine, TakesBothSpellingsOfAValueInAnyOrder) {
+  const config::Settings settings = Parse({"--link=none", "--netdev", "a", "--netdev=b", "--poll", "Busy", "--workers=2"});
+  ASSERT_EQ(settings.devices.size(), 2);
+  EXPECT_EQ(settings.devices[1].netdev, "b");
+  EXPECT_EQ(settings.devices[1].link, config::LinkKind::kNone);
+  EXPECT_EQ(settings.poll_context, config::PollContext::kBusy);
+  EXPECT_EQ(settings.workers, 2);
+}
+
+TEST(CommandLine, AMistakeIsNamed) {
+  const auto mistake = [](const std::vector<std::string_view>& words) -> std::string {
+    try {
+      Parse(words);
+    } catch (const config::UsageError& error) {
+      return error.what();
+    }
+    return "";
+  };
+  EXPECT_THAT(mistake({}), HasSubstr("--netdev"));
+  EXPECT_THAT(mistake({"--netdev"}), HasSubstr("needs a value"));
+  EXPECT_THAT(mistake({"--netdev=a", "--netdev=a"}), HasSubstr("twice"));
+  EXPECT_THAT(mistake({"--netdev=a", "--link=wifi"}), HasSubstr("af_packet"));
+  EXPECT_THAT(mistake({"--netdev=a", "--workers=0"}), HasSubstr("from 1"));
+  EXPECT_THAT(mistake({"--netdev=a", "--fast"}), HasSubstr("--fast"));
+}
+
+TEST(Visibility, MatchesWholeNames) {
+  EXPECT_TRUE(abi::IsVisible("", "roce_lo"));
+  EXPECT_TRUE(abi::IsVisible("roce_eth1,roce_lo", "roce_lo"));
+  EXPECT_FALSE(abi::IsVisible("roce_eth10,roce_lo", "roce_eth1"));
+}
+
+}  // namespace
+}  // namespace verbsd

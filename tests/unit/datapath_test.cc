@@ -1,0 +1,138 @@
+#include <fcntl.h>
+
+#include <numeric>
+#include <random>
+
+#include <gtest/gtest.h>
+
+#include "datapath/client_memory.h"
+#include "datapath/event_pipe.h"
+#include "datapath/idle_policy.h"
+#include "datapath/timer_wheel.h"
+
+namespace verbsd::datapath {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct Alarm : Timer {
+  void OnExpiry(Time now) override { fired.push_back(now); }
+  Time due{};
+  std::vector<Time> fired;
+};
+
+TEST(TimerWheel, FiresEachTimerOnceAndOnTimeForOneWhoSleepsUntilNextExpiry) {
+  std::mt19937_64 random(1);
+  const auto wheel = std::make_unique<TimerWheel>();
+  const Time start = 1000h;
+  wheel->Advance(start);
+  std::vector<Alarm> alarms(2000);
+  for (Alarm& alarm : alarms) {
+    alarm.due = start + 1ns + Duration(random() % (uint64_t{1} << (random() % 32)));
+    wheel->ArmBy(alarm, alarm.due + 1s);
+    wheel->ArmBy(alarm, alarm.due);
+    wheel->ArmBy(alarm, alarm.due + 1ms);
+  }
+  while (wheel->NextExpiry() != kNever) wheel->Advance(wheel->NextExpiry());
+  for (const Alarm& alarm : alarms) {
+    ASSERT_EQ(alarm.fired.size(), 1);
+    EXPECT_GE(alarm.fired[0], alarm.due);
+    EXPECT_LE(alarm.fired[0], alarm.due + TimerWheel::kTick);
+  }
+}
+
+TEST(TimerWheel, CatchesUpAfterALongGapAndForgetsADestroyedTimer) {
+  const auto wheel = std::make_unique<TimerWheel>();
+  Alarm kept;
+  wheel->ArmBy(kept, 5ms);
+  wheel->ArmBy(*std::make_unique<Alarm>(), 5ms);
+  wheel->Advance(1h);
+  EXPECT_EQ(kept.fired.size(), 1);
+}
+
+// Counts the spins of a worker whose work comes `gap` after it goes idle.
+int SpinsIn1000Idles(PollContext context, Duration gap) {
+  IdlePolicy policy(context);
+  int spins = 0;
+  for (Time now{}; now < 1000 * gap; now += gap) {
+    if (!policy.ShouldSleep(now)) {
+      ++spins;
+      policy.ShouldSleep(now + gap);
+    }
+    policy.OnWork();
+  }
+  return spins;
+}
+
+TEST(IdlePolicy, OnlyAdaptiveLearnsWhetherSpinningPays) {
+  EXPECT_EQ(SpinsIn1000Idles(PollContext::kBusy, 1ms), 1000);
+  EXPECT_EQ(SpinsIn1000Idles(PollContext::kInterrupt, 1us), 0);
+  EXPECT_EQ(SpinsIn1000Idles(PollContext::kAdaptive, 1us), 1000);
+  EXPECT_LT(SpinsIn1000Idles(PollContext::kAdaptive, 1ms), 10);
+}
+
+TEST(EventPipe, WithdrawsOnlyOneObjectsRecordsAndKeepsTheOrder) {
+  EventPipe pipe(sizeof(uint64_t));
+  const UniqueFd reader = pipe.TakeReadEnd();
+  for (const uint64_t object : {1, 2, 1, 3}) ASSERT_TRUE(pipe.Post(AsBytes(object)));
+  EXPECT_EQ(pipe.Withdraw(1), 2);
+  std::array<uint64_t, 3> left{};
+  EXPECT_EQ(read(reader.get(), left.data(), sizeof left), 16);
+  EXPECT_EQ(left, (std::array<uint64_t, 3>{2, 3, 0}));
+}
+
+// Our own memory, through the descriptor: three pages, and then a hole.
+class Memory : public testing::Test {
+ protected:
+  static constexpr size_t kPage = 4096;
+
+  Memory() {
+    munmap(pages + 3 * kPage, kPage);
+    std::iota(data.begin(), data.end(), 1);
+  }
+  ~Memory() override { munmap(pages, 3 * kPage); }
+
+  verbs::Location At(size_t offset) const { return {reinterpret_cast<uint64_t>(pages) + offset, shared}; }
+
+  DeviceCounters counters;
+  std::unique_ptr<Staging> staging = std::make_unique<Staging>();
+  ClientMemory memory{UniqueFd(open("/proc/self/mem", O_RDWR)), *staging, counters};
+  std::array<uint8_t, 1024> data{};
+  verbs::SharedPages shared;
+  uint8_t* pages = static_cast<uint8_t*>(mmap(nullptr, 4 * kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+};
+
+TEST_F(Memory, JoinsAdjacentWritesIntoOneCall) {
+  for (uint32_t i = 0; i < 12; ++i) memory.Write(At(i * data.size()), data, i, i % 3 == 2);
+  EXPECT_EQ(memory.Flush(), std::nullopt);
+  EXPECT_EQ(counters[DeviceCounter::kMemoryCalls], 1);
+  for (size_t i = 0; i < 3 * kPage; ++i) ASSERT_EQ(pages[i], data[i % data.size()]);
+}
+
+TEST_F(Memory, AFaultNamesTheFirstWriteNotPlacedAndStopsTheRest) {
+  for (uint32_t i = 10; i < 14; ++i) memory.Write(At(i * data.size()), data, i, false);
+  memory.Write(At(0), data, 99, false);
+  EXPECT_EQ(memory.Flush(), 12);
+  EXPECT_EQ(pages[0], 0);
+  EXPECT_EQ(memory.Flush(), std::nullopt);
+  EXPECT_TRUE(memory.Read(At(3 * kPage), 1).empty());
+  EXPECT_EQ(memory.Update(At(3 * kPage), {}), std::nullopt);
+}
+
+TEST_F(Memory, SplitsAnAccessAtTheEdgesOfSharedPages) {
+  std::vector<uint8_t> daemons_view(kPage);
+  shared = {At(kPage).address, daemons_view};
+  memory.Write(At(kPage - 24), data, 0, true);
+  memory.Write(At(2 * kPage - 24), data, 0, true);
+  EXPECT_EQ(memory.Flush(), std::nullopt);
+  EXPECT_EQ(pages[kPage - 1], data[23]);
+  EXPECT_EQ(pages[kPage], 0);
+  EXPECT_EQ(daemons_view.front(), data[24]);
+  EXPECT_EQ(daemons_view.back(), data[23]);
+  EXPECT_EQ(pages[2 * kPage], data[24]);
+  EXPECT_EQ(memory.Read(At(kPage - 24), 100).size(), 24);
+  EXPECT_EQ(memory.Read(At(kPage), 100).data(), daemons_view.data());
+}
+
+}  // namespace
+}  // namespace verbsd::datapath
