@@ -65,9 +65,11 @@ CommandLine ParseCommandLine(std::span<const std::string_view> arguments) {
     } else if (flag == "--workers") {
       settings.workers = ParseWorkers(value());
     } else if (flag == "--poll") {
-      settings.poll_context = ParseChoice<PollContext>(flag, value(), {"busy", "interrupt", "adaptive"});
+      settings.poll_context =
+          ParseChoice<PollContext>(flag, value(), {"busy", "interrupt", "adaptive"});
     } else if (flag == "--log-level") {
-      settings.log_level = ParseChoice<LogLevel>(flag, value(), {"error", "warning", "info", "debug"});
+      settings.log_level =
+          ParseChoice<LogLevel>(flag, value(), {"error", "warning", "info", "debug"});
     } else {
       throw UsageError(absl::StrCat("unknown argument '", std::string(word), "'"));
     }

@@ -23,7 +23,8 @@ const Interface* Find(const std::vector<Interface>& interfaces, const std::strin
   return found == interfaces.end() ? nullptr : &*found;
 }
 
-// The MAC address as an EUI-64. librdmacm finds devices by GUID, and interfaces can share an address.
+// The MAC address as an EUI-64. librdmacm finds devices by GUID, and interfaces can share an
+// address.
 Guid NewGuid(const wire::MacAddress& mac, const Devices& others) {
   Guid guid;
   std::ranges::copy(Bytes(wire::LinkLocalAddress(mac).bytes).last(guid.size()), guid.begin());
@@ -49,7 +50,8 @@ Daemon::Daemon(config::Settings settings, const std::filesystem::path& runtime_d
   for (const config::DeviceSettings& device : settings_.devices) {
     const Interface* interface = Find(interfaces, device.netdev);
     if (interface == nullptr) {
-      throw std::runtime_error("there is no interface '" + device.netdev + "': `ip link` lists them");
+      throw std::runtime_error("there is no interface '" + device.netdev +
+                               "': `ip link` lists them");
     }
     AddDevice(*interface, device.link);
   }
@@ -72,8 +74,9 @@ void Daemon::CreateWorkers() {
     throw std::runtime_error("--poll busy needs a CPU for each worker");
   }
   for (unsigned i = 0; i < settings_.workers; ++i) {
-    Worker::Options options{.poll_context = static_cast<datapath::PollContext>(settings_.poll_context),
-                            .control_fd = worker_calls_.get()};
+    Worker::Options options{
+        .poll_context = static_cast<datapath::PollContext>(settings_.poll_context),
+        .control_fd = worker_calls_.get()};
     if (busy) options.cpu = cpus[cpus.size() - 1 - i];
     workers_.push_back(std::make_unique<Worker>(dpdk_, workers_, settings_.workers, options));
   }
@@ -190,8 +193,8 @@ std::unique_ptr<Session> Daemon::Open(Exchange& exchange, const Peer& peer) {
 
 std::unique_ptr<Session> Daemon::OpenDevice(Exchange& exchange, const Peer& peer) {
   if (exchange.request.argument >= devices_.size()) Refuse(ENODEV, "there is no such device");
-  Worker& least_busy =
-      **std::ranges::min_element(workers_, {}, [](const auto& worker) { return worker->context_count(); });
+  Worker& least_busy = **std::ranges::min_element(
+      workers_, {}, [](const auto& worker) { return worker->context_count(); });
   return std::make_unique<VerbsSession>(
       VerbsSession::Setup{loop_, *devices_[exchange.request.argument], least_busy, peer,
                           settings_.adaptive_moderation},

@@ -17,7 +17,8 @@ using datapath::Port;
 constexpr uint32_t kMinMtu = 256;
 
 uint32_t ActiveMtuFor(uint32_t interface_mtu) {
-  const size_t room = std::max<size_t>(interface_mtu, kMinMtu + wire::kMaxOverhead) - wire::kMaxOverhead;
+  const size_t room =
+      std::max<size_t>(interface_mtu, kMinMtu + wire::kMaxOverhead) - wire::kMaxOverhead;
   return static_cast<uint32_t>(std::bit_floor(std::min(room, wire::kMaxMtu)));
 }
 
@@ -50,19 +51,21 @@ Device::Device(const Host& host, uint16_t number, const Guid& guid, config::Link
       link_kind_(interface.loopback ? config::LinkKind::kNone : link),
       netdev_(interface.name),
       name_("roce_" + netdev_),
-      next_hops_(host.netlink,
-                 {.publish =
-                      [this](const auto& destination, const auto& mac) {
-                        ForEachPort([&](Port& port) { port.SetNeighbour(destination, mac); });
-                      },
-                  .take_used =
-                      [this](const auto& destination) {
-                        bool used = false;
-                        ForEachPort([&](Port& port) { used |= port.neighbours().TakeUsed(destination); });
-                        return used;
-                      }}) {
+      next_hops_(
+          host.netlink,
+          {.publish =
+               [this](const auto& destination, const auto& mac) {
+                 ForEachPort([&](Port& port) { port.SetNeighbour(destination, mac); });
+               },
+           .take_used =
+               [this](const auto& destination) {
+                 bool used = false;
+                 ForEachPort([&](Port& port) { used |= port.neighbours().TakeUsed(destination); });
+                 return used;
+               }}) {
   if (link_kind_ != config::LinkKind::kNone && !interface.ethernet) {
-    throw std::runtime_error(netdev_ + " is not an Ethernet interface: only --link none can serve it");
+    throw std::runtime_error(netdev_ +
+                             " is not an Ethernet interface: only --link none can serve it");
   }
   for (const auto& worker : host_.workers) {
     const datapath::Worker::Pause pause(*worker);
@@ -98,12 +101,14 @@ bool Device::Follow(const Interface* interface) {
     next.mac = interface->mac;
     next.active_mtu = ActiveMtuFor(interface->mtu);
   }
-  UpdateGidTable(next.gids, next.mac, interface != nullptr ? interface->addresses : std::vector<wire::IpAddress>{});
+  UpdateGidTable(next.gids, next.mac,
+                 interface != nullptr ? interface->addresses : std::vector<wire::IpAddress>{});
   const int index = interface != nullptr ? interface->index : 0;
   if (next == state_ && index == interface_index_) return false;
 
   if (next.gids != state_.gids) unannounced_.push_back(IBV_EVENT_GID_CHANGE);
-  if (next.up != state_.up) unannounced_.push_back(next.up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+  if (next.up != state_.up)
+    unannounced_.push_back(next.up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
   if (state_.up && !next.up) Count(PortCounter::kLinkDowned);
   state_ = std::move(next);
   ForEachPort([&](Port& port) { port.SetState(state_); });

@@ -9,14 +9,16 @@
 namespace verbsd::daemon {
 namespace {
 
-void SetOption(const UniqueFd& socket, int level, int option, const auto& value, const char* doing) {
+void SetOption(const UniqueFd& socket, int level, int option, const auto& value,
+               const char* doing) {
   CheckCall(setsockopt(socket.get(), level, option, &value, sizeof value), doing);
 }
 
 }  // namespace
 
 UniqueFd HoldRocePort(int interface) {
-  constexpr const char* kDoing = "holding UDP port 4791 (is rxe or another verbsd on the interface?)";
+  constexpr const char* kDoing =
+      "holding UDP port 4791 (is rxe or another verbsd on the interface?)";
   SocketAddress any{.port = wire::kRocePort};
   UniqueFd holder(socket(AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   if (holder) {
@@ -30,7 +32,8 @@ UniqueFd HoldRocePort(int interface) {
   SetOption(holder, SOL_SOCKET, SO_ATTACH_FILTER, sock_fprog{1, &drop_all}, kDoing);
   SetOption(holder, SOL_SOCKET, SO_BINDTOIFINDEX, interface, kDoing);
   const sockaddr_in6 address = any.ToSockaddr();
-  CheckCall(bind(holder.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), kDoing);
+  CheckCall(bind(holder.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
+            kDoing);
   return holder;
 }
 

@@ -48,7 +48,8 @@ struct Parsed {
 class Query {
  public:
   template <typename Header>
-  Query(int type, int flags, Header header) : message_(nlmsg_alloc_simple(type, flags), nlmsg_free) {
+  Query(int type, int flags, Header header)
+      : message_(nlmsg_alloc_simple(type, flags), nlmsg_free) {
     if (!message_) throw std::bad_alloc();
     nlmsg_append(message_.get(), &header, sizeof header, NLMSG_ALIGNTO);
   }
@@ -163,9 +164,11 @@ std::vector<Interface> Netlink::Interfaces() {
   do {
     interfaces.clear();
     result = Query(RTM_GETLINK, NLM_F_DUMP, ifinfomsg{}).Ask(queries_.get(), add_link);
-    if (result == 0) result = Query(RTM_GETADDR, NLM_F_DUMP, ifaddrmsg{}).Ask(queries_.get(), add_address);
+    if (result == 0)
+      result = Query(RTM_GETADDR, NLM_F_DUMP, ifaddrmsg{}).Ask(queries_.get(), add_address);
   } while (result == -NLE_DUMP_INTR);
-  if (result < 0) throw std::runtime_error(absl::StrCat("cannot list interfaces: ", nl_geterror(result)));
+  if (result < 0)
+    throw std::runtime_error(absl::StrCat("cannot list interfaces: ", nl_geterror(result)));
   return interfaces;
 }
 
@@ -185,7 +188,8 @@ std::optional<Route> Netlink::FindRoute(const wire::IpAddress& destination, int 
   return route;
 }
 
-std::optional<wire::MacAddress> Netlink::FindNeighbour(int interface, const wire::IpAddress& address) {
+std::optional<wire::MacAddress> Netlink::FindNeighbour(int interface,
+                                                       const wire::IpAddress& address) {
   std::optional<wire::MacAddress> mac;
   // The kernel reports a link-layer address only while it is usable.
   Query(RTM_GETNEIGH, 0, ndmsg{.ndm_family = Family(address), .ndm_ifindex = interface})
@@ -201,7 +205,8 @@ std::optional<wire::MacAddress> Netlink::FindNeighbour(int interface, const wire
 void Netlink::Solicit(int interface, const wire::IpAddress& address) {
   const UniqueFd probe(socket(FamilyOf(address), SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   setsockopt(probe.get(), SOL_SOCKET, SO_BINDTOIFINDEX, &interface, sizeof interface);
-  const sockaddr_in6 to = SocketAddress{address, kDiscardPort, static_cast<uint32_t>(interface)}.ToSockaddr();
+  const sockaddr_in6 to =
+      SocketAddress{address, kDiscardPort, static_cast<uint32_t>(interface)}.ToSockaddr();
   sendto(probe.get(), "", 0, 0, reinterpret_cast<const sockaddr*>(&to), sizeof to);
 }
 

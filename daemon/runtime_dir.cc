@@ -13,12 +13,14 @@ void MakeRuntimeDir(const std::filesystem::path& dir, bool is_private) {
   if (mkdir(dir.c_str(), is_private ? 0700 : 0755) == 0) return;
   CheckCall(errno == EEXIST ? 0 : -1, "creating " + dir.string());
 
-  struct stat name {}, folder {};
+  struct stat name {
+  }, folder{};
   CheckCall(lstat(dir.c_str(), &name) | stat(dir.c_str(), &folder), "examining " + dir.string());
   for (const uid_t owner : {name.st_uid, folder.st_uid}) {
     if (owner != geteuid() && owner != 0) {
-      throw std::runtime_error(dir.string() +
-                               " belongs to another user: set VERBSD_RUNTIME_DIR to a folder of your own");
+      throw std::runtime_error(
+          dir.string() +
+          " belongs to another user: set VERBSD_RUNTIME_DIR to a folder of your own");
     }
   }
 }

@@ -14,9 +14,11 @@ UniqueFd Listen(const std::filesystem::path& dir) {
   const std::string doing = "listening in " + dir.string();
   sockaddr_un address{};
   CheckCall(abi::SocketAddress(dir.c_str(), address) ? 0 : -1, doing);
-  UniqueFd listener(CheckCall(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), doing));
+  UniqueFd listener(
+      CheckCall(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), doing));
   unlink(address.sun_path);
-  CheckCall(bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), doing);
+  CheckCall(bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
+            doing);
   CheckCall(chmod(address.sun_path, 0666), doing);
   CheckCall(listen(listener.get(), SOMAXCONN), doing);
   return listener;
@@ -82,7 +84,8 @@ bool Server::Serve(Connection& connection) {
 
   for (const UniqueFd& fd : exchange.given) exchange.lent.push_back(fd.get());
   // A client has one request outstanding, so a socket that is full has a client that is broken.
-  return abi::SendMessage(connection.socket.get(), exchange.reply, exchange.response, exchange.lent);
+  return abi::SendMessage(connection.socket.get(), exchange.reply, exchange.response,
+                          exchange.lent);
 }
 
 void Server::Dispatch(Connection& connection, Exchange& exchange) {

@@ -32,7 +32,8 @@ struct SocketAddress {
   sockaddr_in6 ToSockaddr() const {
     sockaddr_in6 any{};
     if (!ip.is_v4()) {
-      return {AF_INET6, htons(port), 0, std::bit_cast<in6_addr>(ip.bytes), ip.is_link_local() ? scope : 0};
+      return {AF_INET6, htons(port), 0, std::bit_cast<in6_addr>(ip.bytes),
+              ip.is_link_local() ? scope : 0};
     }
     const sockaddr_in v4{AF_INET, htons(port), std::bit_cast<in_addr>(ip.v4())};
     std::memcpy(&any, &v4, sizeof v4);

@@ -91,16 +91,11 @@ void SysfsTree::Update(const Device& device) {
   for (size_t i = 0; i < state.gids.size(); ++i) {
     const std::string index = std::to_string(i);
     const bool used = !state.gids[i].is_unspecified();
-    // A GID that can be read has its attributes.
-    if (used) {
-      WriteFile(port / "gid_attrs/types" / index, "RoCE v2");
-      WriteFile(port / "gid_attrs/ndevs" / index, device.netdev());
-    }
+    // libibverbs reads the type of a free entry too. A GID that can be read has its interface.
+    WriteFile(port / "gid_attrs/types" / index, "RoCE v2");
+    if (used) WriteFile(port / "gid_attrs/ndevs" / index, device.netdev());
     WriteFile(port / "gids" / index, HexGroups(state.gids[i].bytes));
-    if (!used) {
-      fs::remove(port / "gid_attrs/types" / index);
-      fs::remove(port / "gid_attrs/ndevs" / index);
-    }
+    if (!used) fs::remove(port / "gid_attrs/ndevs" / index);
   }
 }
 

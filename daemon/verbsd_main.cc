@@ -40,7 +40,8 @@ int Serve(const config::Settings& settings) {
   umask(022);
   const UniqueFd stop = CatchStopSignals();
 
-  const std::filesystem::path dir = std::filesystem::absolute(ChooseRuntimeDir(settings.is_private));
+  const std::filesystem::path dir =
+      std::filesystem::absolute(ChooseRuntimeDir(settings.is_private));
   MakeRuntimeDir(dir, settings.is_private);
   const UniqueFd lock = LockRuntimeDir(dir);
   if (!lock) {
@@ -62,7 +63,8 @@ int main(int argc, char** argv) {
     const config::CommandLine line = config::ParseCommandLine(arguments);
     if (line.action == config::CommandLine::Action::kServe) return daemon::Serve(line.settings);
     std::cout << (line.action == config::CommandLine::Action::kHelp ? config::Usage()
-                                                                    : "verbsd " VERBSD_VERSION "\n");
+                                                                    : "verbsd " VERBSD_VERSION
+                                                                      "\n");
     return 0;
   } catch (const config::UsageError& mistake) {
     Log(Severity::kError, mistake.what(), "; see verbsd --help");

@@ -193,8 +193,9 @@ class AfPacketLink final : public Link {
 std::unique_ptr<Link> OpenAfPacketLink(const Dpdk& dpdk, const std::string& netdev, uint32_t mtu,
                                        unsigned workers) {
   if (!UniqueFd(socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0))) {
-    CheckCall(-1, "link af_packet needs root or CAP_NET_RAW (`verbsctl run` needs neither, for "
-                  "traffic within this host)");
+    CheckCall(-1,
+              "link af_packet needs root or CAP_NET_RAW (`verbsctl run` needs neither, for "
+              "traffic within this host)");
   }
   return std::make_unique<AfPacketLink>(dpdk, netdev, mtu <= 1024 ? kSmallFrames : kJumboFrames,
                                         static_cast<uint16_t>(workers));

@@ -79,7 +79,8 @@ void ClientMemory::Stage(uint64_t address, Bytes data, uint32_t tag, bool ends_m
   }
   if (failed_tag_) return;
   std::memcpy(staging_.outgoing.data() + staging_.size(), data.data(), data.size());
-  staging_.writes.push_back({staging_.size() + static_cast<uint32_t>(data.size()), tag, ends_message});
+  staging_.writes.push_back(
+      {staging_.size() + static_cast<uint32_t>(data.size()), tag, ends_message});
 }
 
 // The kernel copies one iovec after another, so a final word gets one to itself.

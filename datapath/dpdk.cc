@@ -23,14 +23,15 @@ constexpr unsigned kCachedBuffers = 128;
 
 rte_mempool* Start(unsigned workers) {
   // Without --lcores, DPDK pins this thread, and so every later one, to CPU 0.
-  std::vector<std::string> words{"verbsd",
-                                 "--no-huge",
-                                 "--no-pci",
-                                 "--no-shconf",
-                                 "--no-telemetry",
-                                 "--log-level=*:critical",
-                                 absl::StrCat("-m", 16 + kMegabytesPerWorker * workers),
-                                 absl::StrCat("--lcores=0@(", absl::StrJoin(AllowedCpus(), ","), ")")};
+  std::vector<std::string> words{
+      "verbsd",
+      "--no-huge",
+      "--no-pci",
+      "--no-shconf",
+      "--no-telemetry",
+      "--log-level=*:critical",
+      absl::StrCat("-m", 16 + kMegabytesPerWorker * workers),
+      absl::StrCat("--lcores=0@(", absl::StrJoin(AllowedCpus(), ","), ")")};
   std::vector<char*> argv;
   argv.reserve(words.size());
   for (std::string& word : words) argv.push_back(word.data());

@@ -44,7 +44,8 @@ bool ShouldLog(Severity severity) {
 
 void WriteLogLine(Severity severity, const std::string& line) {
   static constexpr std::array kLabels{"error: ", "warning: ", "", "debug: "};
-  (void)std::fprintf(stderr, "verbsd: %s%s\n", kLabels[static_cast<size_t>(severity)], line.c_str());
+  (void)std::fprintf(stderr, "verbsd: %s%s\n", kLabels[static_cast<size_t>(severity)],
+                     line.c_str());
 }
 
 }  // namespace verbsd

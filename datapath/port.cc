@@ -19,7 +19,8 @@ std::optional<wire::Flow> PortState::FlowTo(const abi::AddressVector& to) const 
     return std::nullopt;
   }
   // Linux overrides the hop limit, so programs that set 0 or 1 still expect to cross routers.
-  if (flow.hop_limit <= (flow.destination.is_multicast() ? 0 : 1)) flow.hop_limit = wire::kDefaultHopLimit;
+  if (flow.hop_limit <= (flow.destination.is_multicast() ? 0 : 1))
+    flow.hop_limit = wire::kDefaultHopLimit;
   return flow;
 }
 

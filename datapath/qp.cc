@@ -13,7 +13,8 @@ namespace {
 
 std::array<abi::RingLayout, 2> LayOut(const Qp::Spec& spec) {
   const ibv_qp_cap& wanted = spec.capacity;
-  const size_t tail = std::max<size_t>(wanted.max_send_sge * sizeof(ibv_sge), wanted.max_inline_data);
+  const size_t tail =
+      std::max<size_t>(wanted.max_send_sge * sizeof(ibv_sge), wanted.max_inline_data);
   const abi::RingLayout send = LayOutRing(wanted.max_send_wr, sizeof(abi::SendEntry) + tail);
   if (spec.srq != nullptr) return {send, {.offset = static_cast<uint32_t>(send.size())}};
   return {send, LayOutReceiveRing(wanted.max_recv_wr, wanted.max_recv_sge, send.size())};
@@ -21,10 +22,11 @@ std::array<abi::RingLayout, 2> LayOut(const Qp::Spec& spec) {
 
 std::string StatusName(ibv_wc_status status) {
   static constexpr std::array kNames{
-      "SUCCESS",         "LOC_LEN_ERR",    "LOC_QP_OP_ERR", "LOC_EEC_OP_ERR", "LOC_PROT_ERR",
-      "WR_FLUSH_ERR",    "MW_BIND_ERR",    "BAD_RESP_ERR",  "LOC_ACCESS_ERR", "REM_INV_REQ_ERR",
-      "REM_ACCESS_ERR",  "REM_OP_ERR",     "RETRY_EXC_ERR", "RNR_RETRY_EXC_ERR"};
-  return absl::StrCat(status < kNames.size() ? kNames[status] : "GENERAL_ERR", " (status ", status, ")");
+      "SUCCESS",        "LOC_LEN_ERR", "LOC_QP_OP_ERR", "LOC_EEC_OP_ERR",   "LOC_PROT_ERR",
+      "WR_FLUSH_ERR",   "MW_BIND_ERR", "BAD_RESP_ERR",  "LOC_ACCESS_ERR",   "REM_INV_REQ_ERR",
+      "REM_ACCESS_ERR", "REM_OP_ERR",  "RETRY_EXC_ERR", "RNR_RETRY_EXC_ERR"};
+  return absl::StrCat(status < kNames.size() ? kNames[status] : "GENERAL_ERR", " (status ", status,
+                      ")");
 }
 
 }  // namespace
@@ -39,26 +41,27 @@ Qp::Qp(Context& context, const Spec& spec)
   ibv_qp_cap& capacity = spec_.capacity;
   capacity.max_send_wr = layouts_[0].slots;
   capacity.max_recv_wr = layouts_[1].slots;
-  capacity.max_inline_data =
-      std::min<uint32_t>(layouts_[0].stride - uint32_t{sizeof(abi::SendEntry)}, verbs::kMaxInlineData);
+  capacity.max_inline_data = std::min<uint32_t>(
+      layouts_[0].stride - uint32_t{sizeof(abi::SendEntry)}, verbs::kMaxInlineData);
 
   verbs::ReceiveQueue* receive_queue = spec.srq;
   if (spec.srq == nullptr) {
     receive_queue = &receive_ring_.emplace(context, abi::RingView(block_.data(), layouts_[1]));
   }
-  transport_ = roce::QueuePair::Create({.number = spec.number,
-                                        .type = spec.type,
-                                        .signal_all = spec.signal_all,
-                                        .shares_receive_queue = spec.srq != nullptr,
-                                        .domain = {context.memory(), context.keys(), spec.pd},
-                                        .receive_pd = spec.srq != nullptr ? spec.srq->pd() : spec.pd,
-                                        .send_queue = send_ring_,
-                                        .receive_queue = *receive_queue,
-                                        .send_cq = *spec.send_cq,
-                                        .receive_cq = *spec.receive_cq,
-                                        .owner = *this,
-                                        .counters = context.port().counters()},
-                                       context.port());
+  transport_ =
+      roce::QueuePair::Create({.number = spec.number,
+                               .type = spec.type,
+                               .signal_all = spec.signal_all,
+                               .shares_receive_queue = spec.srq != nullptr,
+                               .domain = {context.memory(), context.keys(), spec.pd},
+                               .receive_pd = spec.srq != nullptr ? spec.srq->pd() : spec.pd,
+                               .send_queue = send_ring_,
+                               .receive_queue = *receive_queue,
+                               .send_cq = *spec.send_cq,
+                               .receive_cq = *spec.receive_cq,
+                               .owner = *this,
+                               .counters = context.port().counters()},
+                              context.port());
   context_.SetQp(spec.handle, this);
   context_.worker().Add(*this);
 }

@@ -109,7 +109,8 @@ ibv_wc_status SendRing::Decode(const abi::SendEntry& entry, Bytes tail, verbs::S
 void SendRing::DecodeTarget(const abi::SendEntry& entry, verbs::SendRequest& out) {
   if (type_ == IBV_QPT_UD) {
     datagram_flow_ = context_.port().FlowTo(entry.datagram.address);
-    out.datagram = {datagram_flow_ ? &*datagram_flow_ : nullptr, entry.datagram.qp, entry.datagram.qkey};
+    out.datagram = {datagram_flow_ ? &*datagram_flow_ : nullptr, entry.datagram.qp,
+                    entry.datagram.qkey};
   } else if (out.operation == Operation::kBindWindow) {
     const auto& bind = entry.bind;
     out.bind = {bind.window_key, bind.new_key, bind.region_key,

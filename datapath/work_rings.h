@@ -63,7 +63,8 @@ class SendRing final : public verbs::SendQueue {
 
 class ReceiveRing final : public verbs::ReceiveQueue {
  public:
-  ReceiveRing(Context& context, const abi::RingView& ring) : context_(&context), reader_(context, ring) {}
+  ReceiveRing(Context& context, const abi::RingView& ring)
+      : context_(&context), reader_(context, ring) {}
 
   bool Fetch(verbs::ReceiveRequest& out) override;
   void Discard() override { reader_.Discard(); }

@@ -117,8 +117,9 @@ void Worker::Add(Qp& qp) { qps_[qp.spec().number] = &qp; }
 void Worker::Remove(Qp& qp) { qps_.erase(qp.spec().number); }
 
 bool Worker::IsQpNumberFree(uint32_t number) const {
-  return !qps_.contains(number) &&
-         std::ranges::none_of(ports_, [&](auto& port) { return port->time_wait().Contains(number); });
+  return !qps_.contains(number) && std::ranges::none_of(ports_, [&](auto& port) {
+    return port->time_wait().Contains(number);
+  });
 }
 
 void Worker::Run() {

@@ -97,8 +97,9 @@ void Worker::FlushOutbox(size_t worker) {
   Burst& outbox = outboxes_[worker];
   if (outbox.empty()) return;
   Worker& other = *team_[worker];
-  const unsigned taken = rte_ring_enqueue_burst(other.inbox_, reinterpret_cast<void**>(outbox.data()),
-                                                static_cast<unsigned>(outbox.size()), nullptr);
+  const unsigned taken =
+      rte_ring_enqueue_burst(other.inbox_, reinterpret_cast<void**>(outbox.data()),
+                             static_cast<unsigned>(outbox.size()), nullptr);
   for (size_t i = taken; i < outbox.size(); ++i) {
     ports_[outbox[i]->port]->counters().Add(PortCounter::kDropQueueFull);
     rte_pktmbuf_free(outbox[i]);

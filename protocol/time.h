@@ -6,7 +6,8 @@ namespace verbsd {
 
 using Duration = std::chrono::nanoseconds;
 
-// Time since an arbitrary start. Nothing in protocol/ reads a clock: the caller says what time it is.
+// Time since an arbitrary start. Nothing in protocol/ reads a clock: the caller says what time it
+// is.
 using Time = std::chrono::nanoseconds;
 
 inline constexpr Time kNever = Time::max();

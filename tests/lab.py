@@ -68,7 +68,7 @@ class Process:
             self.popen.wait(seconds)
         actual = self.popen.returncode
         assert actual is not None and status in (actual, None), \
-            f"{' '.join(self.command)} gave status {actual}:\n{self.output}"
+            f"{' '.join(self.command)} gave status {actual}:\n{self.output[-3000:]}"
         return self.output
 
     def stop(self):

@@ -21,16 +21,21 @@ test('sim', executable('sim-tests',
   cpp_args: test_args,
   dependencies: [protocol, gtest]), timeout: 300)
 
-rdma_core = [dependency('libibverbs'), dependency('librdmacm'), threads]
+# These two need a daemon: tests/e2e and tests/bench run them.
+api_program = {
+  'cpp_args': test_args,
+  'include_directories': root,
+  'override_options': ['b_sanitize=none'],
+  'dependencies': [dependency('libibverbs'), dependency('librdmacm'), threads, gtest],
+}
+fixture = static_library('api-fixture', 'e2e/api/fixture.cc', kwargs: api_program)
 
-# Needs a daemon, so tests/e2e runs it.
 executable('api-tests',
   'e2e/api/cm_test.cc',
-  'e2e/api/fixture.cc',
   'e2e/api/memory_test.cc',
   'e2e/api/queue_test.cc',
   'e2e/api/transfer_test.cc',
-  cpp_args: test_args,
-  include_directories: root,
-  override_options: ['b_sanitize=none'],
-  dependencies: [rdma_core, gtest])
+  link_with: fixture,
+  kwargs: api_program)
+
+executable('bench-rates', 'bench/rates.cc', link_with: fixture, kwargs: api_program)

@@ -11,7 +11,8 @@ int CmChannel::Open() {
   auto* channel = new CmChannel;
   if (channel == nullptr) return FailWith(ENOMEM);
   const char* devices = abi::Setting("VERBSD_DEVICES");
-  const std::span visible(reinterpret_cast<const uint8_t*>(devices), devices != nullptr ? std::strlen(devices) : 0);
+  const std::span visible(reinterpret_cast<const uint8_t*>(devices),
+                          devices != nullptr ? std::strlen(devices) : 0);
   Answer answer;
   int error = channel->connection_.Open();
   if (error == 0) error = channel->connection_.Call({.call = abi::Call::kOpenCm}, visible, answer);
@@ -59,17 +60,20 @@ int CmChannel::Execute(std::span<const uint8_t> written) {
     const auto option = Load<rdma_ucm_set_option>(written, sizeof header);
     if (written.size() + option.optlen > with_value.size()) return EINVAL;
     std::ranges::copy(written, with_value.begin());
-    std::memcpy(with_value.data() + written.size(), reinterpret_cast<const void*>(option.optval), option.optlen);
+    std::memcpy(with_value.data() + written.size(), reinterpret_cast<const void*>(option.optval),
+                option.optlen);
     written = std::span(with_value).first(written.size() + option.optlen);
   }
 
   Answer answer;
-  if (const int error = connection_.Call(request, written, answer)) return error == EIO ? ENODEV : error;
+  if (const int error = connection_.Call(request, written, answer))
+    return error == EIO ? ENODEV : error;
   if (answer.size != 0) {
     // The response's address comes first in every command but this one.
-    const size_t at = header.cmd == RDMA_USER_CM_CMD_CREATE_ID ? offsetof(rdma_ucm_create_id, response) : 0;
-    std::memcpy(reinterpret_cast<void*>(Load<uint64_t>(written, sizeof header + at)), answer.body.data(),
-                std::min<size_t>(answer.size, header.out));
+    const size_t at =
+        header.cmd == RDMA_USER_CM_CMD_CREATE_ID ? offsetof(rdma_ucm_create_id, response) : 0;
+    std::memcpy(reinterpret_cast<void*>(Load<uint64_t>(written, sizeof header + at)),
+                answer.body.data(), std::min<size_t>(answer.size, header.out));
   }
   return 0;
 }

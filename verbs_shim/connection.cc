@@ -13,7 +13,8 @@ namespace {
 // given the runtime folder, as a service manager does.
 bool IsTrusted(uid_t daemon, const char* dir) {
   if (daemon == 0 || daemon == geteuid() || daemon == getuid()) return true;
-  struct stat folder {}, parent {};
+  struct stat folder {
+  }, parent{};
   return lstat(dir, &folder) == 0 && S_ISDIR(folder.st_mode) && folder.st_uid == daemon &&
          stat(abi::MakeDirName(dir, "/..").data(), &parent) == 0 && parent.st_uid == 0 &&
          (parent.st_mode & (S_IWGRP | S_IWOTH)) == 0;
@@ -28,23 +29,29 @@ int Connection::Open() {
   if (fd < 0) {
     const int error = errno;
     if (error == EMFILE || error == ENFILE) return error;
-    ComplainOnce("no daemon answers in %s (%m): start `verbsd --netdev IF`, or use `verbsctl run -- PROGRAM`",
-                 dir.data());
+    ComplainOnce(
+        "no daemon answers in %s (%m): start `verbsd --netdev IF`, or use `verbsctl run -- "
+        "PROGRAM`",
+        dir.data());
     return ENODEV;
   }
   socket_.Adopt(fd);
 
   ucred daemon{};
   socklen_t size = sizeof daemon;
-  if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &daemon, &size) == 0 && IsTrusted(daemon.uid, dir.data())) {
+  if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &daemon, &size) == 0 &&
+      IsTrusted(daemon.uid, dir.data())) {
     return 0;
   }
-  ComplainOnce("the daemon in %s runs as uid %u, which may not have this process's memory: set "
-               "VERBSD_RUNTIME_DIR to a folder of your own", dir.data(), daemon.uid);
+  ComplainOnce(
+      "the daemon in %s runs as uid %u, which may not have this process's memory: set "
+      "VERBSD_RUNTIME_DIR to a folder of your own",
+      dir.data(), daemon.uid);
   return EACCES;
 }
 
-int Connection::Call(const abi::Request& request, std::span<const uint8_t> body, Answer& answer, int fd) {
+int Connection::Call(const abi::Request& request, std::span<const uint8_t> body, Answer& answer,
+                     int fd) {
   if (lost()) return EIO;
   if (body.size() > abi::kMaxBody) return EINVAL;
   const NoCancellation no_cancellation;
@@ -55,8 +62,10 @@ int Connection::Call(const abi::Request& request, std::span<const uint8_t> body,
     size = abi::ReceiveMessage(socket, answer.reply, answer.body, answer.received);
   }
   if (answer.reply.version != abi::kVersion) {
-    ComplainOnce("the daemon has ABI version %u and the shim has %u: restart the daemon, or preload its own shim",
-                 answer.reply.version, abi::kVersion);
+    ComplainOnce(
+        "the daemon has ABI version %u and the shim has %u: restart the daemon, or preload its own "
+        "shim",
+        answer.reply.version, abi::kVersion);
     size = FailWith(EPROTO);
   }
   if (size >= 0) {

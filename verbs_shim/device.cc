@@ -29,7 +29,8 @@ int MakeStandIn() {
 
 // Raw system calls, because some libraries hook mmap and take locks there.
 bool SharedMemory::Map(int arena, uint64_t offset, size_t size) {
-  const long start = syscall(SYS_mmap, nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, arena, offset);
+  const long start =
+      syscall(SYS_mmap, nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, arena, offset);
   if (start == -1) return false;
   syscall(SYS_madvise, start, size, MADV_DONTFORK);
   Unmap();
@@ -61,12 +62,14 @@ int Device::Connect(unsigned number) {
   if (const int error = connection_.Open()) return error;
   const int memory = MemoryDescriptor();
   if (memory < 0) {
-    ComplainOnce("cannot open /proc/self/mem (%m): mount /proc, and keep the descriptor that the "
-                 "shim opens at start if the program changes its uid");
+    ComplainOnce(
+        "cannot open /proc/self/mem (%m): mount /proc, and keep the descriptor that the "
+        "shim opens at start if the program changes its uid");
     return errno;
   }
   Answer answer;
-  if (const int error = connection_.Call({.call = abi::Call::kOpenDevice, .argument = number}, {}, answer, memory)) {
+  if (const int error = connection_.Call({.call = abi::Call::kOpenDevice, .argument = number}, {},
+                                         answer, memory)) {
     return error;
   }
   arena_.Adopt(answer.received.fds[0]);

@@ -51,7 +51,8 @@ int ModifyCq(ibv_cq* cq, ibv_modify_cq_attr* attributes) {
     ib_uverbs_ex_cmd_hdr extension;
     ib_uverbs_ex_modify_cq body;
   } command{.header = {IB_USER_VERBS_EX_CMD_MODIFY_CQ | kExtended, sizeof command.body / 8},
-            .body = {cq->handle, attributes->attr_mask,
+            .body = {cq->handle,
+                     attributes->attr_mask,
                      {attributes->moderate.cq_count, attributes->moderate.cq_period}}};
   return device->Execute(BytesOf(command));
 }
@@ -68,7 +69,14 @@ class Device::Command {
 
   template <typename T>
   T body(size_t offset = 0) const {
-    return Load<T>(bytes, sizeof(ib_uverbs_cmd_hdr) + (extended() ? sizeof(ib_uverbs_ex_cmd_hdr) : 0) + offset);
+    return Load<T>(bytes, sizeof(ib_uverbs_cmd_hdr) +
+                              (extended() ? sizeof(ib_uverbs_ex_cmd_hdr) : 0) + offset);
+  }
+
+  // For a command with two forms. The older has the response's address, then the other's start.
+  template <typename T>
+  T extended_body() const {
+    return body<T>(extended() ? 0 : sizeof(uint64_t));
   }
 
   template <typename T>
@@ -125,6 +133,7 @@ int Device::Dispatch(Command& command) {
     case IB_USER_VERBS_CMD_DESTROY_SRQ:
       return Destroy(srqs_, command.body<ib_uverbs_destroy_srq>().srq_handle, command);
     case IB_USER_VERBS_CMD_CREATE_QP:
+    case IB_USER_VERBS_EX_CMD_CREATE_QP | kExtended:
       return CreateQp(command);
     case IB_USER_VERBS_CMD_DESTROY_QP:
       return Destroy(qps_, command.body<ib_uverbs_destroy_qp>().qp_handle, command);
@@ -138,11 +147,13 @@ int Device::Dispatch(Command& command) {
 }
 
 int Device::Forward(Command& command, uint64_t argument, int fd) {
-  return connection_.Call({.call = abi::Call::kUverbs, .argument = argument}, command.bytes, command.answer, fd);
+  return connection_.Call({.call = abi::Call::kUverbs, .argument = argument}, command.bytes,
+                          command.answer, fd);
 }
 
 bool Device::Map(SharedMemory& memory, const Command& command) {
-  return memory.Map(arena_.checked(), command.answer.reply.arena_offset, command.answer.reply.arena_size);
+  return memory.Map(arena_.checked(), command.answer.reply.arena_offset,
+                    command.answer.reply.arena_size);
 }
 
 // Records a new object, or with null has the daemon destroy its half.
@@ -193,7 +204,8 @@ int Device::RegMr(Command& command) {
   // The memory descriptor ignores page protection, so this is the only check of it.
   const bool on_demand = (body.access_flags & IBV_ACCESS_ON_DEMAND) != 0;
   const bool writes = (body.access_flags & IBV_ACCESS_LOCAL_WRITE) != 0;
-  if (!on_demand && body.start + body.length > body.start && !IsAccessible(body.start, body.length, writes)) {
+  if (!on_demand && body.start + body.length > body.start &&
+      !IsAccessible(body.start, body.length, writes)) {
     return EFAULT;
   }
   PendingRegion region(connection_, body.start, body.length, !on_demand);
@@ -209,8 +221,7 @@ int Device::DeregMr(Command& command) {
 }
 
 int Device::CreateCq(Command& command) {
-  // The older command is the extended one with the response's address in front.
-  const auto body = command.body<ib_uverbs_ex_create_cq>(command.extended() ? 0 : sizeof(uint64_t));
+  const auto body = command.extended_body<ib_uverbs_ex_create_cq>();
   if (const int error = Forward(command, InodeOf(body.comp_channel))) return error;
   TakeOver(*ObjectAt<ibv_cq>(body.user_handle).context);
 
@@ -220,7 +231,8 @@ int Device::CreateCq(Command& command) {
     cq->ring = {cq->memory.data(), command.answer.reply.rings[0]};
     cq->object = &ObjectAt<ibv_cq_ex>(body.user_handle);
   }
-  return Keep(cqs_, command.response<ib_uverbs_create_cq_resp>().cq_handle, cq, IB_USER_VERBS_CMD_DESTROY_CQ);
+  return Keep(cqs_, command.response<ib_uverbs_create_cq_resp>().cq_handle, cq,
+              IB_USER_VERBS_CMD_DESTROY_CQ);
 }
 
 int Device::ResizeCq(Command& command) {
@@ -275,7 +287,7 @@ int Device::CreateQp(Command& command) {
     qp->receives.max_sge = response.max_recv_sge;
 
     // A context's first CQ was made before we could wrap its creation. It has been empty until now.
-    const auto body = command.body<ib_uverbs_create_qp>();
+    const auto body = command.extended_body<ib_uverbs_ex_create_qp>();
     for (const uint32_t handle : {body.send_cq_handle, body.recv_cq_handle}) {
       shim::TakeOver(*cqs_.Get(handle)->object);
     }
@@ -286,8 +298,10 @@ int Device::CreateQp(Command& command) {
 int Device::CreateAh(Command& command) {
   if (const int error = Forward(command)) return error;
   auto* ah = new Ah;
-  if (ah != nullptr) ah->address = abi::AddressVector::From(command.body<ib_uverbs_create_ah>().attr.grh);
-  return Keep(ahs_, command.response<ib_uverbs_create_ah_resp>().ah_handle, ah, IB_USER_VERBS_CMD_DESTROY_AH);
+  if (ah != nullptr)
+    ah->address = abi::AddressVector::From(command.body<ib_uverbs_create_ah>().attr.grh);
+  return Keep(ahs_, command.response<ib_uverbs_create_ah_resp>().ah_handle, ah,
+              IB_USER_VERBS_CMD_DESTROY_AH);
 }
 
 }  // namespace verbsd::shim

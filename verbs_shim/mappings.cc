@@ -45,8 +45,9 @@ bool MappingReader::ReadEntry(Mapping& out) {
                    (mode[2] == 'x' ? PROT_EXEC : 0);
   out.shared = mode[3] == 's';
   const std::string_view name = line_ + name_at;
-  out.plain = name.empty() || name.starts_with("[heap]") || name.starts_with("[anon:") ||
-              (name.starts_with("/memfd:") && std::strstr(name.data(), kSharedPagesName) != nullptr);
+  out.plain =
+      name.empty() || name.starts_with("[heap]") || name.starts_with("[anon:") ||
+      (name.starts_with("/memfd:") && std::strstr(name.data(), kSharedPagesName) != nullptr);
 
   while (with_flags_ && getline(&line_, &capacity_, file_) >= 0) {
     if (!std::string_view(line_).starts_with("VmFlags:")) continue;

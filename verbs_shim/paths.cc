@@ -24,7 +24,8 @@ bool StartsWith(const char* path, std::string_view prefix) {
 }  // namespace
 
 Redirected::Redirected(const char* path) : path_(path) {
-  if (!StartsWith(path, "/sys/class/infiniband") && !StartsWith(path, "/sys/class/misc/rdma_cm")) return;
+  if (!StartsWith(path, "/sys/class/infiniband") && !StartsWith(path, "/sys/class/misc/rdma_cm"))
+    return;
   const int size = std::snprintf(buffer_.data(), buffer_.size(), "%s%s", RuntimeDir().data(), path);
   path_ = static_cast<size_t>(size) < buffer_.size() ? buffer_.data() : "";
 }
@@ -53,7 +54,8 @@ bool DeviceNode::Exists() const {
 }
 
 dev_t DeviceNode::number() const {
-  return uverbs_ ? makedev(abi::kUverbsMajor, abi::kUverbsFirstMinor + *uverbs_) : CmChannel::kDeviceNumber;
+  return uverbs_ ? makedev(abi::kUverbsMajor, abi::kUverbsFirstMinor + *uverbs_)
+                 : CmChannel::kDeviceNumber;
 }
 
 int DeviceNode::Open() const {
@@ -63,14 +65,18 @@ int DeviceNode::Open() const {
 }
 
 // A daemon that was killed leaves its tree behind.
-bool MayList(const char* path) { return !StartsWith(path, kUverbsClass) || Connection().Open() == 0; }
+bool MayList(const char* path) {
+  return !StartsWith(path, kUverbsClass) || Connection().Open() == 0;
+}
 
 bool IsHidden(DIR* dir, unsigned char type, const char* name) {
-  if ((type != DT_LNK && type != DT_UNKNOWN) || abi::Setting("VERBSD_DEVICES") == nullptr) return false;
+  if ((type != DT_LNK && type != DT_UNKNOWN) || abi::Setting("VERBSD_DEVICES") == nullptr)
+    return false;
   const int saved_errno = errno;
   std::array<char, 64> target{};
   const bool hidden = readlinkat(dirfd(dir), name, target.data(), target.size() - 1) > 0 &&
-                      StartsWith(target.data(), abi::kDeviceLinkPrefix) && !IsEntryVisible(dirfd(dir), name);
+                      StartsWith(target.data(), abi::kDeviceLinkPrefix) &&
+                      !IsEntryVisible(dirfd(dir), name);
   errno = saved_errno;
   return hidden;
 }

@@ -52,7 +52,8 @@ class Sender {
     if (!IsBuilding()) return;
     abi::SendEntry& entry = *qp_->building;
     if (!(entry.flags & IBV_SEND_INLINE)) entry.count = 0;
-    if (!Require(abi::SendsData(entry.opcode) && size <= qp_->max_inline_data - entry.count)) return;
+    if (!Require(abi::SendsData(entry.opcode) && size <= qp_->max_inline_data - entry.count))
+      return;
     if (size != 0) std::memcpy(reinterpret_cast<uint8_t*>(&entry + 1) + entry.count, data, size);
     entry.count = static_cast<uint16_t>(entry.count + size);
     entry.flags |= IBV_SEND_INLINE;
@@ -65,10 +66,12 @@ class Sender {
   }
 
   void SetBinding(const ibv_mw* window, uint32_t new_key, const ibv_mw_bind_info& to) {
-    constexpr unsigned kWindowAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
-                                       IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_ZERO_BASED;
-    if (!IsBuilding() || !Require(window != nullptr && (to.mw_access_flags & ~kWindowAccess) == 0)) return;
-    qp_->building->bind = {window->rkey, new_key, to.mr != nullptr ? to.mr->lkey : 0,
+    constexpr unsigned kWindowAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
+                                       IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC |
+                                       IBV_ACCESS_ZERO_BASED;
+    if (!IsBuilding() || !Require(window != nullptr && (to.mw_access_flags & ~kWindowAccess) == 0))
+      return;
+    qp_->building->bind = {window->rkey,       new_key, to.mr != nullptr ? to.mr->lkey : 0,
                            to.mw_access_flags, to.addr, to.length};
   }
 
@@ -204,7 +207,8 @@ void Begin(ibv_qp_ex* qp, unsigned opcode, uint32_t immediate_or_key = 0,
   entry.remote = remote;
 }
 
-void Flush(ibv_qp_ex* qp, uint32_t rkey, uint64_t address, size_t length, uint8_t type, uint8_t level) {
+void Flush(ibv_qp_ex* qp, uint32_t rkey, uint64_t address, size_t length, uint8_t type,
+           uint8_t level) {
   Begin(qp, abi::kOpcodeFlush, 0, {address, rkey, type, level, length});
 }
 
@@ -222,12 +226,14 @@ void TakeOverOperations(ibv_qp_ex& ex) {
   ex.wr_rdma_write_imm = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address, __be32 data) {
     Begin(qp, IBV_WR_RDMA_WRITE_WITH_IMM, data, {address, rkey});
   };
-  ex.wr_atomic_cmp_swp = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address, uint64_t compare, uint64_t swap) {
+  ex.wr_atomic_cmp_swp = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address, uint64_t compare,
+                            uint64_t swap) {
     Begin(qp, IBV_WR_ATOMIC_CMP_AND_SWP, 0,
           {.address = address, .rkey = rkey, .compare_or_add = compare, .swap = swap});
   };
   ex.wr_atomic_fetch_add = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address, uint64_t add) {
-    Begin(qp, IBV_WR_ATOMIC_FETCH_AND_ADD, 0, {.address = address, .rkey = rkey, .compare_or_add = add});
+    Begin(qp, IBV_WR_ATOMIC_FETCH_AND_ADD, 0,
+          {.address = address, .rkey = rkey, .compare_or_add = add});
   };
   ex.wr_bind_mw = [](ibv_qp_ex* qp, ibv_mw* window, uint32_t key, const ibv_mw_bind_info* to) {
     Begin(qp, IBV_WR_BIND_MW);
@@ -243,11 +249,16 @@ void TakeOverSetters(ibv_qp_ex& ex) {
     const ibv_sge sge{address, length, lkey};
     Sender(qp).SetList(&sge, 1);
   };
-  ex.wr_set_sge_list = [](ibv_qp_ex* qp, size_t count, const ibv_sge* list) { Sender(qp).SetList(list, count); };
-  ex.wr_set_inline_data = [](ibv_qp_ex* qp, void* data, size_t size) { Sender(qp).AppendInline(data, size); };
+  ex.wr_set_sge_list = [](ibv_qp_ex* qp, size_t count, const ibv_sge* list) {
+    Sender(qp).SetList(list, count);
+  };
+  ex.wr_set_inline_data = [](ibv_qp_ex* qp, void* data, size_t size) {
+    Sender(qp).AppendInline(data, size);
+  };
   ex.wr_set_inline_data_list = [](ibv_qp_ex* qp, size_t count, const ibv_data_buf* list) {
     Sender sender(qp);
-    for (const ibv_data_buf& part : std::span(list, count)) sender.AppendInline(part.addr, part.length);
+    for (const ibv_data_buf& part : std::span(list, count))
+      sender.AppendInline(part.addr, part.length);
   };
 }
 
@@ -277,7 +288,9 @@ void TakeOver(ibv_qp_ex& ex, uint64_t send_operations) {
   constexpr uint64_t kWithFlush = 1 << 11;
   if (send_operations & kWithFlush) {
     auto* const flush = &Flush;
-    std::memcpy(reinterpret_cast<uint8_t*>(&ex) + offsetof(ibv_qp_ex, wr_atomic_write) + sizeof flush, &flush, sizeof flush);
+    std::memcpy(
+        reinterpret_cast<uint8_t*>(&ex) + offsetof(ibv_qp_ex, wr_atomic_write) + sizeof flush,
+        &flush, sizeof flush);
   }
 }
 

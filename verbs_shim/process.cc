@@ -24,7 +24,8 @@ constinit abi::DirName runtime_dir{};
 
 void OpenMemory() {
   const int saved_errno = errno;
-  const int low = static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/mem", O_RDWR | O_CLOEXEC));
+  const int low =
+      static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/mem", O_RDWR | O_CLOEXEC));
   if (low < 0) return;
   const int high = static_cast<int>(syscall(SYS_fcntl, low, F_DUPFD_CLOEXEC, kHighFd));
   if (high >= 0) syscall(SYS_close, low);

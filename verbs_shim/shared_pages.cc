@@ -46,7 +46,8 @@ bool IsQuiet(abi::PageRange pages) {
     if (other->moved.size() != 0) ++moved;
   }
   struct stat threads {};
-  return moved < kMaxMovedRegions && stat("/proc/self/task", &threads) == 0 && threads.st_nlink == 3;
+  return moved < kMaxMovedRegions && stat("/proc/self/task", &threads) == 0 &&
+         threads.st_nlink == 3;
 }
 
 bool IsMovable(abi::PageRange pages, bool& dont_fork) {
@@ -69,7 +70,8 @@ bool IsMovable(abi::PageRange pages, bool& dont_fork) {
 
 // Raw system calls: to a library that hooks mmap, this would look like the region being freed.
 bool Remap(const Region& region, abi::PageRange range, int protection, int flags, uint64_t offset) {
-  if (syscall(SYS_mmap, range.begin, range.size(), protection, flags | MAP_FIXED, region.file.get(), offset) == -1) {
+  if (syscall(SYS_mmap, range.begin, range.size(), protection, flags | MAP_FIXED, region.file.get(),
+              offset) == -1) {
     return false;
   }
   if (region.dont_fork) syscall(SYS_madvise, range.begin, range.size(), MADV_DONTFORK);
@@ -147,7 +149,8 @@ void UnshareAll(Connection& connection) {
 
 }  // namespace
 
-PendingRegion::PendingRegion(Connection& connection, uint64_t start, uint64_t length, bool may_share) {
+PendingRegion::PendingRegion(Connection& connection, uint64_t start, uint64_t length,
+                             bool may_share) {
   if (!IsEnabled()) return;
   region_ = new Region{.connection = &connection, .start = start, .end = start + length};
   if (region_ == nullptr) return;
@@ -174,7 +177,9 @@ void PendingRegion::Confirm(uint32_t handle) {
 
 void ForgetRegion(const Connection& connection, uint32_t handle) {
   const std::lock_guard lock(mutex);
-  RemoveIf([&](const Region& region) { return region.connection == &connection && region.handle == handle; });
+  RemoveIf([&](const Region& region) {
+    return region.connection == &connection && region.handle == handle;
+  });
 }
 
 void ForgetRegions(Connection& connection) {

@@ -19,15 +19,16 @@
 namespace verbsd::shim {
 
 // The function that a wrapper hides: the C library's, or another preloaded library's.
-#define VERBSD_NEXT(name)                                                   \
-  ([] {                                                                     \
-    static constinit std::atomic<void*> next;                               \
+#define VERBSD_NEXT(name)                                                    \
+  ([] {                                                                      \
+    static constinit std::atomic<void*> next;                                \
     return reinterpret_cast<decltype(&::name)>(shim::FindNext(next, #name)); \
   }())
 
 inline void* FindNext(std::atomic<void*>& cache, const char* name) {
   void* function = cache.load(std::memory_order_relaxed);
-  if (function == nullptr) cache.store(function = dlsym(RTLD_NEXT, name), std::memory_order_relaxed);
+  if (function == nullptr)
+    cache.store(function = dlsym(RTLD_NEXT, name), std::memory_order_relaxed);
   return function;
 }
 
@@ -75,7 +76,8 @@ class SpinLock {
   std::atomic<bool> held_ = false;
 };
 
-// Destructors do not run here when a thread is cancelled, so it must not be while it holds anything.
+// Destructors do not run here when a thread is cancelled, so it must not be while it holds
+// anything.
 class NoCancellation {
  public:
   NoCancellation() { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before_); }
@@ -94,7 +96,8 @@ class Table {
   T* Get(size_t index) const {
     if (index >= Capacity) return nullptr;
     const Page* page = pages_[index / kPageSize].load(std::memory_order_acquire);
-    return page != nullptr ? page->entries[index % kPageSize].load(std::memory_order_acquire) : nullptr;
+    return page != nullptr ? page->entries[index % kPageSize].load(std::memory_order_acquire)
+                           : nullptr;
   }
 
   // False if there is no room.

@@ -22,7 +22,8 @@ int WriteCommand(int fd, std::span<const uint8_t> written) {
   {
     const FileRef file(fd);
     if (!file) return -1;
-    if (file->kind() != File::Kind::kCmChannel || !CmChannel::IsGetEvent(written)) return file->Execute(written);
+    if (file->kind() != File::Kind::kCmChannel || !CmChannel::IsGetEvent(written))
+      return file->Execute(written);
   }
   return CmChannel::GetEvent(fd, written);
 }
@@ -103,14 +104,16 @@ int dup(int fd) noexcept { return shim::Duplicated(fd, VERBSD_NEXT(dup)(fd)); }
 
 int dup2(int fd, int to) noexcept { return shim::Duplicated(fd, VERBSD_NEXT(dup2)(fd, to)); }
 
-int dup3(int fd, int to, int flags) noexcept { return shim::Duplicated(fd, VERBSD_NEXT(dup3)(fd, to, flags)); }
+int dup3(int fd, int to, int flags) noexcept {
+  return shim::Duplicated(fd, VERBSD_NEXT(dup3)(fd, to, flags));
+}
 
-#define VERBSD_WRAP_FCNTL(name)                                              \
-  int name(int fd, int command, ...) {                                       \
-    va_list rest;                                                            \
-    va_start(rest, command);                                                 \
-    void* argument = va_arg(rest, void*);                                    \
-    va_end(rest);                                                            \
+#define VERBSD_WRAP_FCNTL(name)                                                  \
+  int name(int fd, int command, ...) {                                           \
+    va_list rest;                                                                \
+    va_start(rest, command);                                                     \
+    void* argument = va_arg(rest, void*);                                        \
+    va_end(rest);                                                                \
     return shim::Control(VERBSD_NEXT(name)(fd, command, argument), fd, command); \
   }
 VERBSD_WRAP_FCNTL(fcntl)

@@ -59,32 +59,46 @@ char* __realpath_chk(const char* path, char* resolved, size_t size) noexcept;
     va_start(rest, flags);                                                                         \
     const mode_t mode = shim::ModeArgument(flags, rest);                                           \
     va_end(rest);                                                                                  \
-    return shim::Open(path, [&](const char* to) { return VERBSD_NEXT(open##suffix)(to, flags, mode); }); \
+    return shim::Open(path,                                                                        \
+                      [&](const char* to) { return VERBSD_NEXT(open##suffix)(to, flags, mode); }); \
   }                                                                                                \
   int openat##suffix(int dir, const char* path, int flags, ...) {                                  \
     va_list rest;                                                                                  \
     va_start(rest, flags);                                                                         \
     const mode_t mode = shim::ModeArgument(flags, rest);                                           \
     va_end(rest);                                                                                  \
-    return shim::Open(path, [&](const char* to) { return VERBSD_NEXT(openat##suffix)(dir, to, flags, mode); }); \
+    return shim::Open(                                                                             \
+        path, [&](const char* to) { return VERBSD_NEXT(openat##suffix)(dir, to, flags, mode); });  \
   }                                                                                                \
   int __open##suffix##_2(const char* path, int flags) { return open##suffix(path, flags, 0); }     \
-  int __openat##suffix##_2(int dir, const char* path, int flags) { return openat##suffix(dir, path, flags, 0); } \
+  int __openat##suffix##_2(int dir, const char* path, int flags) {                                 \
+    return openat##suffix(dir, path, flags, 0);                                                    \
+  }                                                                                                \
   FILE* fopen##suffix(const char* path, const char* mode) {                                        \
     return VERBSD_NEXT(fopen##suffix)(shim::Redirected(path), mode);                               \
   }                                                                                                \
   int stat##suffix(const char* path, struct stat##suffix* out) noexcept {                          \
-    return shim::Stat(path, out, [&](const char* to) { return VERBSD_NEXT(stat##suffix)(to, out); }); \
+    return shim::Stat(path, out,                                                                   \
+                      [&](const char* to) { return VERBSD_NEXT(stat##suffix)(to, out); });         \
   }                                                                                                \
   int lstat##suffix(const char* path, struct stat##suffix* out) noexcept {                         \
-    return shim::Stat(path, out, [&](const char* to) { return VERBSD_NEXT(lstat##suffix)(to, out); }); \
+    return shim::Stat(path, out,                                                                   \
+                      [&](const char* to) { return VERBSD_NEXT(lstat##suffix)(to, out); });        \
   }                                                                                                \
   int fstatat##suffix(int dir, const char* path, struct stat##suffix* out, int flags) noexcept {   \
-    return shim::Stat(path, out, [&](const char* to) { return VERBSD_NEXT(fstatat##suffix)(dir, to, out, flags); }); \
+    return shim::Stat(path, out, [&](const char* to) {                                             \
+      return VERBSD_NEXT(fstatat##suffix)(dir, to, out, flags);                                    \
+    });                                                                                            \
   }                                                                                                \
-  int __xstat##suffix(int, const char* path, struct stat##suffix* out) { return stat##suffix(path, out); } \
-  int __lxstat##suffix(int, const char* path, struct stat##suffix* out) { return lstat##suffix(path, out); } \
-  dirent##suffix* readdir##suffix(DIR* dir) { return shim::NextVisible(dir, VERBSD_NEXT(readdir##suffix)); } \
+  int __xstat##suffix(int, const char* path, struct stat##suffix* out) {                           \
+    return stat##suffix(path, out);                                                                \
+  }                                                                                                \
+  int __lxstat##suffix(int, const char* path, struct stat##suffix* out) {                          \
+    return lstat##suffix(path, out);                                                               \
+  }                                                                                                \
+  dirent##suffix* readdir##suffix(DIR* dir) {                                                      \
+    return shim::NextVisible(dir, VERBSD_NEXT(readdir##suffix));                                   \
+  }                                                                                                \
   int scandir##suffix(const char* path, dirent##suffix*** out, int (*keep)(const dirent##suffix*), \
                       int (*order)(const dirent##suffix**, const dirent##suffix**)) {              \
     return VERBSD_NEXT(scandir##suffix)(shim::Redirected(path), out, keep, order);                 \
@@ -93,7 +107,8 @@ VERBSD_WRAP_PATHS()
 VERBSD_WRAP_PATHS(64)
 
 int statx(int dir, const char* path, int flags, unsigned mask, struct statx* out) noexcept {
-  return shim::Examine(path, [&](const char* to) { return VERBSD_NEXT(statx)(dir, to, flags, mask, out); });
+  return shim::Examine(
+      path, [&](const char* to) { return VERBSD_NEXT(statx)(dir, to, flags, mask, out); });
 }
 
 int access(const char* path, int mode) noexcept {
@@ -101,7 +116,8 @@ int access(const char* path, int mode) noexcept {
 }
 
 int faccessat(int dir, const char* path, int mode, int flags) noexcept {
-  return shim::Examine(path, [&](const char* to) { return VERBSD_NEXT(faccessat)(dir, to, mode, flags); });
+  return shim::Examine(
+      path, [&](const char* to) { return VERBSD_NEXT(faccessat)(dir, to, mode, flags); });
 }
 
 DIR* opendir(const char* path) {

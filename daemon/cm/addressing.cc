@@ -15,17 +15,20 @@ Device* FirstVisible(const Devices& devices, std::string_view visible, auto suit
 
 }  // namespace
 
-std::optional<LocalAddress> FindLocal(const Devices& devices, std::string_view visible, const SocketAddress& address) {
+std::optional<LocalAddress> FindLocal(const Devices& devices, std::string_view visible,
+                                      const SocketAddress& address) {
   const wire::IpAddress& ip = address.ip;
   const wire::IpAddress gid = ip.is_loopback() ? ip.LoopbackOfFamily() : ip;
   const bool scoped = ip.is_link_local() && address.scope != 0;
   Device* owner = FirstVisible(devices, visible, [&](const Device& device) {
-    return device.GidIndex(gid) && (!scoped || device.interface_index() == static_cast<int>(address.scope));
+    return device.GidIndex(gid) &&
+           (!scoped || device.interface_index() == static_cast<int>(address.scope));
   });
   if (owner != nullptr) return LocalAddress{owner, ip, gid};
   if (!ip.is_loopback()) return std::nullopt;
 
-  Device* any = FirstVisible(devices, visible, [](const Device& device) { return device.state().up; });
+  Device* any =
+      FirstVisible(devices, visible, [](const Device& device) { return device.state().up; });
   if (any == nullptr) return std::nullopt;
   return LocalAddress{any, ip, any->state().gids.front()};
 }

@@ -19,7 +19,8 @@ struct LocalAddress {
 };
 
 // The first visible device that owns the address.
-std::optional<LocalAddress> FindLocal(const Devices& devices, std::string_view visible, const SocketAddress& address);
+std::optional<LocalAddress> FindLocal(const Devices& devices, std::string_view visible,
+                                      const SocketAddress& address);
 
 // Where the kernel would send from to reach the destination. Refuses if that is no visible device.
 LocalAddress ChooseSource(const Devices& devices, std::string_view visible, Netlink& netlink,

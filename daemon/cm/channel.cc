@@ -73,8 +73,9 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
     case RDMA_USER_CM_CMD_RESOLVE_IP: {
       const auto resolve = exchange.Read<rdma_ucm_resolve_ip>();
       if (!has_room()) Refuse(ENOMEM, "the channel has too many unread events");
-      return Id(resolve.id).ResolveAddress(SocketAddress::From(resolve.src_addr), CheckedAddress(resolve.dst_addr),
-                                           std::chrono::milliseconds(resolve.timeout_ms));
+      return Id(resolve.id)
+          .ResolveAddress(SocketAddress::From(resolve.src_addr), CheckedAddress(resolve.dst_addr),
+                          std::chrono::milliseconds(resolve.timeout_ms));
     }
     case RDMA_USER_CM_CMD_RESOLVE_ROUTE:
       return Id(exchange.Read<rdma_ucm_resolve_route>().id).ResolveRoute();
@@ -129,12 +130,14 @@ CmId& CmChannel::Id(uint32_t number) const {
 void CmChannel::CreateId(Exchange& exchange) {
   const auto create = exchange.Read<rdma_ucm_create_id>();
   const bool any_type = create.ps == RDMA_PS_IB;
-  if (any_type ? create.qp_type != IBV_QPT_RC && create.qp_type != IBV_QPT_UD
-               : create.ps != RDMA_PS_TCP && create.ps != RDMA_PS_UDP && create.ps != RDMA_PS_IPOIB) {
+  if (any_type
+          ? create.qp_type != IBV_QPT_RC && create.qp_type != IBV_QPT_UD
+          : create.ps != RDMA_PS_TCP && create.ps != RDMA_PS_UDP && create.ps != RDMA_PS_IPOIB) {
     Refuse(EINVAL, "unknown port space or QP type");
   }
   if (!has_room()) Refuse(ENOMEM, "the channel has too many ids or unread events");
-  CmId& id = service_.CreateId(*this, create.ps, any_type ? create.qp_type == IBV_QPT_UD : create.ps != RDMA_PS_TCP);
+  CmId& id = service_.CreateId(*this, create.ps,
+                               any_type ? create.qp_type == IBV_QPT_UD : create.ps != RDMA_PS_TCP);
   id.SetUserHandle(create.uid);
   exchange.Respond(rdma_ucm_create_id_resp{id.number()});
 }
@@ -152,7 +155,8 @@ CmChannel::Events CmChannel::TakeEvents(auto matches) {
 // The requests that a listener never heard of go with it.
 void CmChannel::DestroyId(CmId& id) {
   for (const Queued& queued : TakeEvents([&](const Queued& q) { return q.owner == &id; })) {
-    CmId* child = queued.event.event == kConnectRequest ? service_.FindId(queued.event.id) : nullptr;
+    CmId* child =
+        queued.event.event == kConnectRequest ? service_.FindId(queued.event.id) : nullptr;
     if (child != nullptr && ids_.erase(child) != 0) service_.DestroyId(*child);
   }
   ids_.erase(&id);
@@ -181,16 +185,19 @@ void CmChannel::Join(Exchange& exchange) {
 
 void CmChannel::Leave(Exchange& exchange) {
   const uint32_t number = exchange.Read<rdma_ucm_destroy_id>().id;
-  const auto member = std::ranges::find_if(ids_, [&](const CmId* id) { return id->HasJoined(number); });
+  const auto member =
+      std::ranges::find_if(ids_, [&](const CmId* id) { return id->HasJoined(number); });
   if (member == ids_.end()) Refuse(ENOENT, "no id of the channel has that membership");
-  TakeEvents([&](const Queued& q) { return q.event.event == kMulticastJoin && q.event.id == number; });
+  TakeEvents(
+      [&](const Queued& q) { return q.event.event == kMulticastJoin && q.event.id == number; });
   exchange.Respond(rdma_ucm_destroy_id_resp{(*member)->Leave(number)});
 }
 
 // Moves an id here, with its unread events and the ids of the requests among them.
 void CmChannel::Migrate(Exchange& exchange) {
   CmId* id = service_.FindId(exchange.Read<rdma_ucm_migrate_id>().id);
-  if (id == nullptr || id->channel().secret_ != exchange.request.argument) Refuse(ENOENT, "the old channel has no such id");
+  if (id == nullptr || id->channel().secret_ != exchange.request.argument)
+    Refuse(ENOENT, "the old channel has no such id");
   CmChannel& from = id->channel();
   const auto move_here = [&](CmId* moved) {
     if (moved == nullptr || from.ids_.erase(moved) == 0) return;

@@ -58,7 +58,8 @@ void CmId::Bind(const SocketAddress& address) {
   LocalAddress local;
   if (!address.ip.is_unspecified()) {
     const auto found = FindLocal(service_.devices(), channel_->visible_devices(), address);
-    if (!found) Refuse(ENODEV, "no device that the process can see has address ", address.ip.ToString());
+    if (!found)
+      Refuse(ENODEV, "no device that the process can see has address ", address.ip.ToString());
     local = *found;
   }
   if (address.port != 0 && address.port < kFirstUnprivilegedPort && channel_->peer().uid != 0) {
@@ -78,13 +79,16 @@ void CmId::Listen(uint32_t backlog) {
   state_ = State::kListening;
 }
 
-void CmId::ResolveAddress(const std::optional<SocketAddress>& source, SocketAddress destination, Duration timeout) {
+void CmId::ResolveAddress(const std::optional<SocketAddress>& source, SocketAddress destination,
+                          Duration timeout) {
   if (destination.ip.is_unspecified()) destination.ip = destination.ip.LoopbackOfFamily();
   if (state_ == State::kIdle) {
-    Bind(source.value_or(SocketAddress{destination.ip.is_v4() ? wire::IpAddress::FromV4({}) : wire::IpAddress{}}));
+    Bind(source.value_or(
+        SocketAddress{destination.ip.is_v4() ? wire::IpAddress::FromV4({}) : wire::IpAddress{}}));
   }
   Require(state_ == State::kBound);
-  if (binding_.address.ip.is_v4() != destination.ip.is_v4()) Refuse(EINVAL, "the two addresses are of different families");
+  if (binding_.address.ip.is_v4() != destination.ip.is_v4())
+    Refuse(EINVAL, "the two addresses are of different families");
   peer_ = destination;
   try {
     FindPath();
@@ -99,12 +103,14 @@ void CmId::ResolveAddress(const std::optional<SocketAddress>& source, SocketAddr
 
 void CmId::FindPath() {
   const SocketAddress& peer = peer_.value();
-  const LocalAddress local = local_.device != nullptr
-                                 ? local_
-                                 : ChooseSource(service_.devices(), channel_->visible_devices(), service_.netlink(), peer);
+  const LocalAddress local =
+      local_.device != nullptr
+          ? local_
+          : ChooseSource(service_.devices(), channel_->visible_devices(), service_.netlink(), peer);
   const wire::IpAddress destination = peer.ip.is_loopback() ? local.gid : peer.ip;
   if (!local.device->state().up) Refuse(ENETDOWN, local.device->name(), " is down");
-  if (local.gid.is_v4() != destination.is_v4()) Refuse(ENETUNREACH, "a loopback address reaches no other");
+  if (local.gid.is_v4() != destination.is_v4())
+    Refuse(ENETUNREACH, "a loopback address reaches no other");
   local.device->Reach(destination);
 
   local_ = local;
@@ -121,7 +127,8 @@ std::optional<Time> CmId::CheckResolution(Time now) {
   if (status == NextHops::Status::kPending && now < resolve_by_) return resolve_by_;
   const bool resolved = status == NextHops::Status::kResolved;
   state_ = resolved ? State::kAddressResolved : State::kBound;
-  channel_->Post(*this, resolved ? NewEvent(kAddressResolved) : NewEvent(kAddressError, -ETIMEDOUT));
+  channel_->Post(*this,
+                 resolved ? NewEvent(kAddressResolved) : NewEvent(kAddressError, -ETIMEDOUT));
   return std::nullopt;
 }
 
@@ -136,7 +143,8 @@ rdma_ucm_query_route_resp CmId::QueryRoute() const {
   // Without netlink the library knows a device only by its GUID.
   rdma_ucm_query_route_resp response{.ibdev_index = UINT32_MAX};
   const auto scoped = [&](SocketAddress address) {
-    if (local_.device != nullptr) address.scope = static_cast<uint32_t>(local_.device->interface_index());
+    if (local_.device != nullptr)
+      address.scope = static_cast<uint32_t>(local_.device->interface_index());
     return address.ToSockaddr();
   };
   if (state_ != State::kIdle) response.src_addr = scoped(binding_.address);
@@ -166,12 +174,13 @@ rdma_ucm_query_route_resp CmId::QueryRoute() const {
 }
 
 ibv_ah_attr CmId::AddressVectorOf(const wire::Flow& flow) const {
-  ibv_ah_attr address{.grh = {.flow_label = flow.flow_label,
-                              .sgid_index = local_.device->GidIndex(flow.source).value_or(UINT8_MAX),
-                              .hop_limit = flow.hop_limit,
-                              .traffic_class = flow.traffic_class},
-                      .is_global = 1,
-                      .port_num = verbs::kPortNumber};
+  ibv_ah_attr address{
+      .grh = {.flow_label = flow.flow_label,
+              .sgid_index = local_.device->GidIndex(flow.source).value_or(UINT8_MAX),
+              .hop_limit = flow.hop_limit,
+              .traffic_class = flow.traffic_class},
+      .is_global = 1,
+      .port_num = verbs::kPortNumber};
   std::ranges::copy(flow.destination.bytes, address.grh.dgid.raw);
   return address;
 }
@@ -181,7 +190,8 @@ void CmId::Join(uint32_t number, uint64_t user_handle, const SocketAddress& grou
   if (!group.ip.is_multicast() || group.ip.is_v4() != local_.gid.is_v4()) {
     Refuse(EINVAL, group.ip.ToString(), " is not a group of the id's address family");
   }
-  if (joins_.size() == verbs::kMaxMulticastGroups) Refuse(ENOMEM, "the id has joined too many groups");
+  if (joins_.size() == verbs::kMaxMulticastGroups)
+    Refuse(ENOMEM, "the id has joined too many groups");
   Device::Membership membership = local_.device->Join(group.ip);
   joins_[number].membership = std::move(membership);
 
@@ -189,14 +199,16 @@ void CmId::Join(uint32_t number, uint64_t user_handle, const SocketAddress& grou
   flow.source = local_.gid;
   flow.destination = group.ip;
   rdma_ucm_event_resp event{.uid = user_handle, .id = number, .event = kMulticastJoin};
-  event.param.ud = {.qp_num = wire::kMulticastQp, .qkey = kUdpQkey, .ah_attr = ToAbi(AddressVectorOf(flow))};
+  event.param.ud = {
+      .qp_num = wire::kMulticastQp, .qkey = kUdpQkey, .ah_attr = ToAbi(AddressVectorOf(flow))};
   channel_->Post(*this, event);
 }
 
 uint32_t CmId::Leave(uint32_t number) { return joins_.extract(number).mapped().events_reported; }
 
 rdma_ucm_event_resp CmId::NewEvent(uint32_t type, int status) const {
-  return {.uid = user_handle_, .id = number_, .event = type, .status = static_cast<uint32_t>(status)};
+  return {
+      .uid = user_handle_, .id = number_, .event = type, .status = static_cast<uint32_t>(status)};
 }
 
 void CmId::OnReported(const rdma_ucm_event_resp& event) {

@@ -34,7 +34,8 @@ class CmId final : public roce::cm::User {
   void SetOption(uint32_t name, Bytes value);
   void Bind(const SocketAddress& address);
   void Listen(uint32_t backlog);
-  void ResolveAddress(const std::optional<SocketAddress>& source, SocketAddress destination, Duration timeout);
+  void ResolveAddress(const std::optional<SocketAddress>& source, SocketAddress destination,
+                      Duration timeout);
   void ResolveRoute();
   void Connect(const rdma_ucm_conn_param& parameters);
   void Accept(const rdma_ucm_conn_param& parameters);
@@ -56,7 +57,8 @@ class CmId final : public roce::cm::User {
   bool is_listening() const { return binding_.listening; }
   bool has_room() const { return unreported_requests_ < backlog_; }
   // Makes a new id for a request, and tells the application.
-  CmId& Spawn(const LocalAddress& local, const SocketAddress& peer, roce::cm::Connection& connection);
+  CmId& Spawn(const LocalAddress& local, const SocketAddress& peer,
+              roce::cm::Connection& connection);
 
   // The application has read one of this id's events. The library waits for that many
   // acknowledgements before it lets an id go.
@@ -66,7 +68,15 @@ class CmId final : public roce::cm::User {
   void OnEvent(const roce::cm::Event& event) override;
 
  private:
-  enum class State : uint8_t { kIdle, kBound, kListening, kResolving, kAddressResolved, kRouteResolved, kConnected };
+  enum class State : uint8_t {
+    kIdle,
+    kBound,
+    kListening,
+    kResolving,
+    kAddressResolved,
+    kRouteResolved,
+    kConnected
+  };
 
   struct Multicast {
     Device::Membership membership;

@@ -18,8 +18,10 @@ Terms TermsFrom(const rdma_ucm_conn_param& parameters, Bytes prefix, size_t room
   if (prefix.size() + parameters.private_data_len > room) {
     Refuse(EINVAL, "there is room for ", room - prefix.size(), " bytes of private data");
   }
-  if (std::max(parameters.responder_resources, parameters.initiator_depth) > verbs::kMaxReadsAndAtomics) {
-    Refuse(EINVAL, "a QP has at most ", verbs::kMaxReadsAndAtomics, " READs and atomics outstanding");
+  if (std::max(parameters.responder_resources, parameters.initiator_depth) >
+      verbs::kMaxReadsAndAtomics) {
+    Refuse(EINVAL, "a QP has at most ", verbs::kMaxReadsAndAtomics,
+           " READs and atomics outstanding");
   }
   Terms terms{.qp = parameters.qp_num & wire::kMulticastQp,
               .qkey = kUdpQkey,
@@ -30,12 +32,14 @@ Terms TermsFrom(const rdma_ucm_conn_param& parameters, Bytes prefix, size_t room
               .flow_control = parameters.flow_control != 0,
               .srq = parameters.srq != 0,
               .private_data = {prefix.begin(), prefix.end()}};
-  std::copy_n(parameters.private_data, parameters.private_data_len, std::back_inserter(terms.private_data));
+  std::copy_n(parameters.private_data, parameters.private_data_len,
+              std::back_inserter(terms.private_data));
   return terms;
 }
 
 uint32_t EventType(roce::cm::Event::Kind kind) {
-  static constexpr std::array kTypes{kConnectResponse, kEstablished, kRejected, kUnreachable, kDisconnected, kTimeWaitExit};
+  static constexpr std::array kTypes{kConnectResponse, kEstablished,  kRejected,
+                                     kUnreachable,     kDisconnected, kTimeWaitExit};
   return kTypes[static_cast<size_t>(kind)];
 }
 
@@ -51,10 +55,12 @@ void CmId::Connect(const rdma_ucm_conn_param& parameters) {
   const SocketAddress& peer = peer_.value();
   if (peer.ip.is_multicast()) Refuse(EINVAL, "a group is joined, not connected to");
   const auto header = wire::IpCmHeader::For(local_.ip, binding_.address.port, peer.ip);
-  const Terms terms = TermsFrom(parameters, AsBytes(header), datagram_ ? kRoom<wire::SidrReq> : kRoom<wire::Req>);
+  const Terms terms =
+      TermsFrom(parameters, AsBytes(header), datagram_ ? kRoom<wire::SidrReq> : kRoom<wire::Req>);
   path_.ack_timeout = ack_timeout_.value_or(path_.ack_timeout);
   const uint64_t service_id = Binding{.space = binding_.space, .address = peer}.service_id();
-  connection_ = &service_.manager(*local_.device).Connect(Now(), *this, service_id, path_, terms, datagram_);
+  connection_ =
+      &service_.manager(*local_.device).Connect(Now(), *this, service_id, path_, terms, datagram_);
   state_ = State::kConnected;
 }
 
@@ -87,7 +93,8 @@ void CmId::Reject(uint8_t reason, Bytes private_data) {
   if (private_data.size() > (datagram_ ? kRoom<wire::SidrRep> : kRoom<wire::Rej>)) {
     Refuse(EINVAL, "there is too much private data");
   }
-  const auto why = reason == 0 ? wire::RejectReason::kConsumer : static_cast<wire::RejectReason>(reason);
+  const auto why =
+      reason == 0 ? wire::RejectReason::kConsumer : static_cast<wire::RejectReason>(reason);
   Require(connection().Reject(Now(), why, private_data));
 }
 
@@ -95,14 +102,16 @@ void CmId::Disconnect() { Require(connection().Disconnect(Now())); }
 
 void CmId::Notify(uint32_t event) {
   if (event != IBV_EVENT_COMM_EST) Refuse(EINVAL, "only IBV_EVENT_COMM_EST means anything here");
-  if (connection().state() == Connection::State::kEstablished) Refuse(EISCONN, "it is established already");
+  if (connection().state() == Connection::State::kEstablished)
+    Refuse(EISCONN, "it is established already");
   Require(connection().Establish());
 }
 
 ib_uverbs_qp_attr CmId::QpAttributes(uint32_t state) const {
   Require(local_.device != nullptr && state <= IBV_QPS_ERR);
   ibv_qp_attr attributes{.qkey = kUdpQkey, .port_num = verbs::kPortNumber};
-  unsigned mask = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | (datagram_ ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);
+  unsigned mask = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
+                  (datagram_ ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);
   if (connection_ != nullptr && !datagram_) {
     mask = connection_->QpAttributes(static_cast<ibv_qp_state>(state), attributes);
     Require(mask != 0);
@@ -119,7 +128,9 @@ void CmId::Describe(const Terms& terms, Bytes private_data, rdma_ucm_event_resp&
     std::ranges::copy(private_data, parameters.private_data);
   };
   if (datagram_) {
-    event.param.ud = {.qp_num = terms.qp, .qkey = terms.qkey, .ah_attr = ToAbi(AddressVectorOf(connection_->path().flow))};
+    event.param.ud = {.qp_num = terms.qp,
+                      .qkey = terms.qkey,
+                      .ah_attr = ToAbi(AddressVectorOf(connection_->path().flow))};
     return attach_data(event.param.ud);
   }
   event.param.conn = {.qp_num = terms.qp,

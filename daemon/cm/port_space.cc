@@ -21,8 +21,10 @@ bool Binding::Covers(const wire::IpAddress& ip) const {
 
 bool PortSpace::Conflicts(const Binding& binding, bool exclusive) const {
   const auto found = by_service_.find(binding.service_id());
-  return found != by_service_.end() && std::ranges::any_of(found->second, [&](const Binding* other) {
-           const bool shared = !exclusive && binding.reuse_address && other->reuse_address && !other->listening;
+  return found != by_service_.end() &&
+         std::ranges::any_of(found->second, [&](const Binding* other) {
+           const bool shared =
+               !exclusive && binding.reuse_address && other->reuse_address && !other->listening;
            return other != &binding && !shared &&
                   (other->Covers(binding.address.ip) || binding.Covers(other->address.ip));
          });
@@ -36,7 +38,8 @@ void PortSpace::Bind(Binding& binding) {
     uint32_t tried = 0;
     do {
       if (tried == kEphemeralCount) Refuse(EADDRNOTAVAIL, "no port is free");
-      binding.address.port = static_cast<uint16_t>(kFirstEphemeral + (start + tried++) % kEphemeralCount);
+      binding.address.port =
+          static_cast<uint16_t>(kFirstEphemeral + (start + tried++) % kEphemeralCount);
     } while (by_service_.contains(binding.service_id()));
   }
   by_service_[binding.service_id()].push_back(&binding);

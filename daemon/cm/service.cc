@@ -9,7 +9,8 @@ namespace verbsd::daemon {
 // Joins a device's connection manager to its port and to the listeners.
 class CmService::Agent final : public roce::cm::Manager::Host {
  public:
-  Agent(CmService& service, Device& device) : service_(service), device_(device), manager_(*this, device.guid()) {}
+  Agent(CmService& service, Device& device)
+      : service_(service), device_(device), manager_(*this, device.guid()) {}
 
   roce::cm::Manager& manager() { return manager_; }
 
@@ -28,7 +29,8 @@ class CmService::Agent final : public roce::cm::Manager::Host {
     const auto agrees = [&](const wire::IpAddress& claimed, const wire::IpAddress& seen) {
       return claimed == seen || (claimed.is_loopback() && from_this_host);
     };
-    if (!header.is_valid() || !agrees(local.ip, flow.source) || !agrees(peer.ip, flow.destination)) return {};
+    if (!header.is_valid() || !agrees(local.ip, flow.source) || !agrees(peer.ip, flow.destination))
+      return {};
 
     CmId* listener = service_.ports_.FindListener(connection.service_id(), local.ip);
     if (listener == nullptr || listener->datagram() != connection.datagram() ||
@@ -45,17 +47,20 @@ class CmService::Agent final : public roce::cm::Manager::Host {
   roce::cm::Manager manager_;
 };
 
-CmService::CmService(const Devices& devices, Netlink& netlink) : devices_(devices), netlink_(netlink) {}
+CmService::CmService(const Devices& devices, Netlink& netlink)
+    : devices_(devices), netlink_(netlink) {}
 
 CmService::~CmService() = default;
 
 roce::cm::Manager& CmService::manager(const Device& device) {
-  while (agents_.size() <= device.number()) agents_.push_back(std::make_unique<Agent>(*this, *devices_[agents_.size()]));
+  while (agents_.size() <= device.number())
+    agents_.push_back(std::make_unique<Agent>(*this, *devices_[agents_.size()]));
   return agents_[device.number()]->manager();
 }
 
 bool CmService::IsLocalGid(const wire::IpAddress& gid) const {
-  return std::ranges::any_of(devices_, [&](const auto& device) { return device->GidIndex(gid).has_value(); });
+  return std::ranges::any_of(devices_,
+                             [&](const auto& device) { return device->GidIndex(gid).has_value(); });
 }
 
 // The library keeps these in an int.
@@ -85,7 +90,8 @@ void CmService::DestroyId(CmId& id) {
 
 void CmService::Receive(const datapath::ReceivedMad& received) {
   Device& device = *devices_[received.port];
-  if (const Drop drop = manager(device).Receive(Now(), received.flow, received.mad)) device.Count(*drop);
+  if (const Drop drop = manager(device).Receive(Now(), received.flow, received.mad))
+    device.Count(*drop);
 }
 
 Time CmService::RunTimers(Time now) {

@@ -8,8 +8,9 @@ namespace verbsd::daemon {
 wire::Flow VerbsSession::ResolvePath(const ibv_ah_attr& address) {
   if (address.port_num != verbs::kPortNumber) Refuse(EINVAL, "the device has only port 1");
   if (!address.is_global) {
-    Refuse(EINVAL, "RoCE needs a global route, and the address has none: give the program a GID "
-                   "index, as with `ibv_rc_pingpong -g 1` or perftest's `-x 1`");
+    Refuse(EINVAL,
+           "RoCE needs a global route, and the address has none: give the program a GID "
+           "index, as with `ibv_rc_pingpong -g 1` or perftest's `-x 1`");
   }
   const abi::AddressVector vector = abi::AddressVector::From(address.grh);
   const wire::IpAddress destination{vector.destination_gid};

@@ -76,7 +76,10 @@ ibv_qp_attr FromAbi(const ib_uverbs_modify_qp& command) {
 }
 
 ib_uverbs_qp_attr ToAbi(const ibv_qp_attr& attributes, unsigned mask) {
-  ib_uverbs_qp_attr out{.qp_attr_mask = mask, .qp_state = attributes.qp_state, .path_mtu = attributes.path_mtu, .ah_attr = ToAbi(attributes.ah_attr)};
+  ib_uverbs_qp_attr out{.qp_attr_mask = mask,
+                        .qp_state = attributes.qp_state,
+                        .path_mtu = attributes.path_mtu,
+                        .ah_attr = ToAbi(attributes.ah_attr)};
   CopyNumbers(attributes, out);
   return out;
 }

@@ -6,7 +6,8 @@ namespace {
 constexpr size_t kMaxChannels = verbs::kMaxCqs;
 
 void CheckSize(uint32_t entries) {
-  if (entries == 0 || entries > verbs::kMaxCqe) Refuse(EINVAL, "a CQ has from 1 to ", verbs::kMaxCqe, " entries");
+  if (entries == 0 || entries > verbs::kMaxCqe)
+    Refuse(EINVAL, "a CQ has from 1 to ", verbs::kMaxCqe, " entries");
 }
 
 }  // namespace
@@ -41,7 +42,8 @@ void VerbsSession::CreateCqEx(Exchange& exchange) {
   exchange.Respond(abi::ProviderRing{});
 }
 
-ib_uverbs_create_cq_resp VerbsSession::AddCq(Exchange& exchange, const ib_uverbs_ex_create_cq& command) {
+ib_uverbs_create_cq_resp VerbsSession::AddCq(Exchange& exchange,
+                                             const ib_uverbs_ex_create_cq& command) {
   CheckSize(command.cqe);
   if (command.comp_vector != 0) Refuse(EINVAL, "the device has one completion vector");
   std::shared_ptr<datapath::EventPipe> channel;

@@ -8,11 +8,11 @@
 namespace verbsd::daemon {
 namespace {
 
-constexpr uint64_t kCapabilities =
-    IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID |
-    IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SRQ_RESIZE | IBV_DEVICE_BAD_PKEY_CNTR |
-    IBV_DEVICE_BAD_QKEY_CNTR | IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B |
-    IBV_DEVICE_MEM_MGT_EXTENSIONS;
+constexpr uint64_t kCapabilities = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_PORT_ACTIVE_EVENT |
+                                   IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
+                                   IBV_DEVICE_SRQ_RESIZE | IBV_DEVICE_BAD_PKEY_CNTR |
+                                   IBV_DEVICE_BAD_QKEY_CNTR | IBV_DEVICE_MEM_WINDOW |
+                                   IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS;
 
 // Bits of device_cap_flags_ex that older headers do not name.
 constexpr uint64_t kFlushGlobal = uint64_t{1} << 38;
@@ -74,7 +74,8 @@ void VerbsSession::GetContext(Exchange& exchange) {
 void VerbsSession::QueryDevice(Exchange& exchange) { exchange.Respond(Attributes(device_)); }
 
 void VerbsSession::QueryDeviceEx(Exchange& exchange) {
-  if (exchange.Read<ib_uverbs_ex_query_device>().comp_mask != 0) Refuse(EINVAL, "unknown comp_mask");
+  if (exchange.Read<ib_uverbs_ex_query_device>().comp_mask != 0)
+    Refuse(EINVAL, "unknown comp_mask");
   // Regions follow addresses and pin nothing, so every operation can page on demand.
   constexpr uint32_t kUd = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
   constexpr uint32_t kUc = kUd | IBV_ODP_SUPPORT_WRITE;

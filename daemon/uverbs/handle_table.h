@@ -36,7 +36,8 @@ class HandleTable {
   }
 
   const std::shared_ptr<T>& Get(uint32_t handle) const {
-    if (handle >= objects_.size() || !objects_[handle]) Refuse(EINVAL, "no ", kind_, " has handle ", handle);
+    if (handle >= objects_.size() || !objects_[handle])
+      Refuse(EINVAL, "no ", kind_, " has handle ", handle);
     return objects_[handle];
   }
 

@@ -11,7 +11,8 @@ namespace {
 
 // A device may ignore the flags in this range, relaxed ordering among them.
 constexpr uint32_t kOptionalAccess = (IBV_ACCESS_OPTIONAL_FIRST << 10) - IBV_ACCESS_OPTIONAL_FIRST;
-constexpr uint32_t kKnownAccess = (IBV_ACCESS_HUGETLB * 2 - 1) | verbs::kAccessFlushGlobal | kOptionalAccess;
+constexpr uint32_t kKnownAccess =
+    (IBV_ACCESS_HUGETLB * 2 - 1) | verbs::kAccessFlushGlobal | kOptionalAccess;
 
 void CheckRegion(const ib_uverbs_reg_mr& command) {
   const uint32_t access = command.access_flags;
@@ -21,7 +22,8 @@ void CheckRegion(const ib_uverbs_reg_mr& command) {
       !(access & IBV_ACCESS_LOCAL_WRITE)) {
     Refuse(EINVAL, "remote write and atomic access need IBV_ACCESS_LOCAL_WRITE");
   }
-  if (command.length == 0 || command.length > UINT64_MAX - std::max(command.start, command.hca_va)) {
+  if (command.length == 0 ||
+      command.length > UINT64_MAX - std::max(command.start, command.hca_va)) {
     Refuse(EINVAL, "the range is empty, or wraps");
   }
 }

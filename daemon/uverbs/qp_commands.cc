@@ -5,7 +5,7 @@
 namespace verbsd::daemon {
 namespace {
 
-ibv_qp_cap CheckedCapacity(const ib_uverbs_create_qp& command) {
+ibv_qp_cap CheckedCapacity(const ib_uverbs_ex_create_qp& command) {
   const ibv_qp_cap capacity{.max_send_wr = command.max_send_wr,
                             .max_recv_wr = command.is_srq ? 0 : command.max_recv_wr,
                             .max_send_sge = std::max(command.max_send_sge, 1U),
@@ -32,8 +32,25 @@ uint32_t VerbsSession::NewQpNumber() {
   }
 }
 
+// After the response's address, the older command is the start of the extended one.
 void VerbsSession::CreateQp(Exchange& exchange) {
-  const auto command = exchange.Read<ib_uverbs_create_qp>();
+  const auto older = exchange.Read<ib_uverbs_create_qp>();
+  ib_uverbs_ex_create_qp command{};
+  std::ranges::copy(AsBytes(older).subspan(sizeof older.response), AsMutableBytes(command).begin());
+  exchange.Respond(AddQp(exchange, command));
+  exchange.Respond(std::array<abi::ProviderRing, 2>{});
+}
+
+void VerbsSession::CreateQpEx(Exchange& exchange) {
+  const auto command = exchange.Read<ib_uverbs_ex_create_qp>();
+  if (command.comp_mask != 0 || command.create_flags != 0)
+    Refuse(EOPNOTSUPP, "a QP takes no creation flags");
+  RespondExtended(exchange, ib_uverbs_ex_create_qp_resp{.base = AddQp(exchange, command)});
+  exchange.Respond(std::array<abi::ProviderRing, 2>{});
+}
+
+ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
+                                             const ib_uverbs_ex_create_qp& command) {
   const ibv_qp_cap wanted = CheckedCapacity(command);
   if (command.qp_type < IBV_QPT_RC || command.qp_type > IBV_QPT_UD) {
     Refuse(EOPNOTSUPP, "a QP is of type RC, UC or UD");
@@ -59,14 +76,13 @@ void VerbsSession::CreateQp(Exchange& exchange) {
                                     .srq = qp->srq ? &*qp->srq->queue : nullptr});
   const ibv_qp_cap& capacity = pair.spec().capacity;
   DescribeRings(exchange, pair.block(), pair.layouts());
-  exchange.Respond(ib_uverbs_create_qp_resp{.qp_handle = qps_.Add(qp),
-                                            .qpn = pair.spec().number,
-                                            .max_send_wr = capacity.max_send_wr,
-                                            .max_recv_wr = capacity.max_recv_wr,
-                                            .max_send_sge = capacity.max_send_sge,
-                                            .max_recv_sge = capacity.max_recv_sge,
-                                            .max_inline_data = capacity.max_inline_data});
-  exchange.Respond(std::array<abi::ProviderRing, 2>{});
+  return {.qp_handle = qps_.Add(qp),
+          .qpn = pair.spec().number,
+          .max_send_wr = capacity.max_send_wr,
+          .max_recv_wr = capacity.max_recv_wr,
+          .max_send_sge = capacity.max_send_sge,
+          .max_recv_sge = capacity.max_recv_sge,
+          .max_inline_data = capacity.max_inline_data};
 }
 
 void VerbsSession::ModifyQp(Exchange& exchange) {

@@ -18,7 +18,8 @@ UniqueFd CheckedMemoryDescriptor(UniqueFd fd) {
   std::error_code ignored;
   struct statfs filesystem {};
   if (fstatfs(fd.get(), &filesystem) != 0 || filesystem.f_type != PROC_SUPER_MAGIC ||
-      std::filesystem::read_symlink(absl::StrCat("/proc/self/fd/", fd.get()), ignored).filename() != "mem") {
+      std::filesystem::read_symlink(absl::StrCat("/proc/self/fd/", fd.get()), ignored).filename() !=
+          "mem") {
     Refuse(EINVAL, "the memory descriptor is not a process's mem file");
   }
   return fd;
@@ -58,6 +59,7 @@ const VerbsSession::Command* VerbsSession::FindCommand(uint32_t code) {
       {IB_USER_VERBS_CMD_QUERY_SRQ, "ibv_query_srq", &S::QuerySrq},
       {IB_USER_VERBS_CMD_DESTROY_SRQ, "ibv_destroy_srq", &S::DestroySrq},
       {IB_USER_VERBS_CMD_CREATE_QP, "ibv_create_qp", &S::CreateQp},
+      {IB_USER_VERBS_EX_CMD_CREATE_QP | kExtended, "ibv_create_qp_ex", &S::CreateQpEx},
       {IB_USER_VERBS_CMD_MODIFY_QP, "ibv_modify_qp", &S::ModifyQp, Severity::kWarning},
       {IB_USER_VERBS_CMD_QUERY_QP, "ibv_query_qp", &S::QueryQp},
       {IB_USER_VERBS_CMD_DESTROY_QP, "ibv_destroy_qp", &S::DestroyQp},
@@ -122,7 +124,8 @@ void VerbsSession::Handle(Exchange& exchange) {
 void VerbsSession::ReadHeader(Exchange& exchange, const ib_uverbs_cmd_hdr& header) {
   size_t claimed = header.in_words * size_t{4} - sizeof header;
   if (header.command & kExtended) {
-    claimed = (header.in_words + exchange.Read<ib_uverbs_ex_cmd_hdr>().provider_in_words) * size_t{8};
+    claimed =
+        (header.in_words + exchange.Read<ib_uverbs_ex_cmd_hdr>().provider_in_words) * size_t{8};
     core_response_size_ = std::min(header.out_words * size_t{8}, abi::kMaxBody / 2);
   }
   if (claimed != exchange.body.size()) Refuse(EINVAL, "it is not as long as its header says");

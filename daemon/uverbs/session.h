@@ -78,7 +78,8 @@ class VerbsSession final : public Session, public Device::Observer {
   // For an extended command, whose caller says how much of the response it knows.
   template <typename Response>
   void RespondExtended(Exchange& exchange, Response response) const {
-    response.response_length = static_cast<uint32_t>(std::min(sizeof response, core_response_size_));
+    response.response_length =
+        static_cast<uint32_t>(std::min(sizeof response, core_response_size_));
     exchange.Respond(response);
     exchange.response.resize(core_response_size_);
   }
@@ -119,9 +120,11 @@ class VerbsSession final : public Session, public Device::Observer {
 
   // qp_commands.cc
   void CreateQp(Exchange& exchange);
+  void CreateQpEx(Exchange& exchange);
   void ModifyQp(Exchange& exchange);
   void QueryQp(Exchange& exchange);
   void DestroyQp(Exchange& exchange);
+  ib_uverbs_create_qp_resp AddQp(Exchange& exchange, const ib_uverbs_ex_create_qp& command);
   uint32_t NewQpNumber();
 
   // address_commands.cc

@@ -35,7 +35,8 @@ void VerbsSession::ModifySrq(Exchange& exchange) {
   if (resize) CheckDepth(command.max_wr);
 
   const Pause pause(worker_);
-  if ((arm ? command.srq_limit : queue.limit()) > (resize ? command.max_wr : queue.layout().slots)) {
+  if ((arm ? command.srq_limit : queue.limit()) >
+      (resize ? command.max_wr : queue.layout().slots)) {
     Refuse(EINVAL, "the limit is above the SRQ's size");
   }
   if (resize) {

@@ -43,10 +43,12 @@ UniqueFd Ask(const UniqueFd& connection, abi::Call call, std::span<const int> fd
   const std::string doing = "asking the daemon";
   abi::Reply reply;
   abi::Descriptors received;
-  CheckCall(abi::SendMessage(connection.get(), abi::Request{.call = call}, {}, fds) ? 0 : -1, doing);
+  CheckCall(abi::SendMessage(connection.get(), abi::Request{.call = call}, {}, fds) ? 0 : -1,
+            doing);
   const ssize_t size = abi::ReceiveMessage(connection.get(), reply, {}, received);
   if (reply.version != abi::kVersion) {
-    throw std::runtime_error("the daemon is of another version: restart it, or use its own verbsctl");
+    throw std::runtime_error(
+        "the daemon is of another version: restart it, or use its own verbsctl");
   }
   CheckCall(size, doing);
   if (reply.error != 0) throw std::system_error(reply.error, std::generic_category(), doing);

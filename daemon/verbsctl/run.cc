@@ -36,8 +36,9 @@ fs::path FindPart(std::initializer_list<const char*> places) {
 UniqueFd SpawnPrivateDaemon(const fs::path& dir) {
   const fs::path program = FindPart({"verbsd"});
   const std::string doing = "starting a daemon";
-  const UniqueFd log(CheckCall(
-      open((dir / "verbsd.log").c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0600), doing));
+  const UniqueFd log(CheckCall(open((dir / "verbsd.log").c_str(),
+                                    O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0600),
+                               doing));
   std::array<int, 2> ends{};
   CheckCall(pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK), doing);
   const UniqueFd alive(ends[1]);
@@ -88,7 +89,8 @@ fs::path ReachDaemon() {
   if (TakeLease(dir)) return dir;
   daemon::MakeRuntimeDir(dir, true);
   UniqueFd starting;
-  for (const Time deadline = Now() + kStartTimeout; Now() < deadline; std::this_thread::sleep_for(10ms)) {
+  for (const Time deadline = Now() + kStartTimeout; Now() < deadline;
+       std::this_thread::sleep_for(10ms)) {
     if (TakeLease(dir)) return dir;
     if (char none = 0; starting && read(starting.get(), &none, 1) != 0) continue;
     if (!daemon::LockRuntimeDir(dir)) {
@@ -99,7 +101,8 @@ fs::path ReachDaemon() {
       starting = SpawnPrivateDaemon(dir);
     }
   }
-  throw std::runtime_error("no daemon would start in " + dir.string() + ": " + LastLine(dir / "verbsd.log"));
+  throw std::runtime_error("no daemon would start in " + dir.string() + ": " +
+                           LastLine(dir / "verbsd.log"));
 }
 
 void CheckDevices(const fs::path& dir, const std::string& wanted) {
@@ -108,7 +111,8 @@ void CheckDevices(const fs::path& dir, const std::string& wanted) {
     const std::string name(part);
     if (fs::exists(served / name)) continue;
     std::string message = "there is no device '" + name + "'. The daemon serves:";
-    for (const auto& entry : fs::directory_iterator(served)) message += " " + entry.path().filename().string();
+    for (const auto& entry : fs::directory_iterator(served))
+      message += " " + entry.path().filename().string();
     throw std::runtime_error(message);
   }
 }
@@ -116,7 +120,8 @@ void CheckDevices(const fs::path& dir, const std::string& wanted) {
 // It goes last, so that a library such as librspreload or a sanitizer keeps its place.
 void Preload(const fs::path& shim) {
   if (shim.string().find_first_of(": ") != std::string::npos) {
-    throw std::runtime_error("LD_PRELOAD cannot name a path with a space or a colon: " + shim.string());
+    throw std::runtime_error("LD_PRELOAD cannot name a path with a space or a colon: " +
+                             shim.string());
   }
   const char* others = abi::Setting("LD_PRELOAD");
   const std::string list = others != nullptr ? others + (":" + shim.string()) : shim.string();
@@ -139,12 +144,14 @@ int Run(Arguments arguments) {
       devices += std::string(",") + arguments.front();
       arguments = arguments.subspan(1);
     } else {
-      throw UsageError(flag == "--device" ? "--device needs a name" : "run does not take '" + flag + "'");
+      throw UsageError(flag == "--device" ? "--device needs a name"
+                                          : "run does not take '" + flag + "'");
     }
   }
   if (arguments.empty()) throw UsageError("name a program to run");
 
-  Preload(FindPart({VERBSD_LIBDIR_FROM_BINDIR "/libverbsd-shim.so", "../verbs_shim/libverbsd-shim.so"}));
+  Preload(FindPart(
+      {VERBSD_LIBDIR_FROM_BINDIR "/libverbsd-shim.so", "../verbs_shim/libverbsd-shim.so"}));
   const fs::path dir = ReachDaemon();
   CheckDevices(dir, devices);
   setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);

@@ -10,7 +10,8 @@
 namespace verbsd::roce {
 
 // Limits the packets in flight to one host, over all QPs. Ordinary Ethernet has no flow control, so
-// this is what keeps senders from overrunning the receiver's ring. QPs that find it full take turns.
+// this is what keeps senders from overrunning the receiver's ring. QPs that find it full take
+// turns.
 class PathWindow {
  public:
   // What a QP gets for its turn.

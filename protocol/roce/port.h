@@ -31,10 +31,11 @@ class Port {
   }
 
   void SendMad(const wire::Flow& flow, const wire::Mad& mad) {
-    const wire::Packet packet{.service = wire::Service::kUd,
-                              .opcode = wire::Opcode::kSendOnly,
-                              .destination_qp = wire::kGeneralServicesQp,
-                              .deth = {.qkey = wire::kGeneralServicesQkey, .source_qp = wire::kGeneralServicesQp}};
+    const wire::Packet packet{
+        .service = wire::Service::kUd,
+        .opcode = wire::Opcode::kSendOnly,
+        .destination_qp = wire::kGeneralServicesQp,
+        .deth = {.qkey = wire::kGeneralServicesQkey, .source_qp = wire::kGeneralServicesQp}};
     Send(flow, packet, sizeof mad, [&](MutableBytes out) { return Put(out, mad), true; });
   }
 

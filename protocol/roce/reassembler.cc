@@ -74,9 +74,9 @@ std::optional<RequestFault> Reassembler::PlaceWrite(const wire::Packet& packet) 
   if (left == 0) return std::nullopt;  // An empty WRITE needs no key (C9-88).
 
   // All that is left must be allowed, so that a WRITE which overruns its region changes nothing.
-  const auto to = qp_.domain().keys.Remote(qp_.accessor(), target_.rkey,
-                                           target_.virtual_address + offset_, left,
-                                           IBV_ACCESS_REMOTE_WRITE);
+  const auto to =
+      qp_.domain().keys.Remote(qp_.accessor(), target_.rkey, target_.virtual_address + offset_,
+                               left, IBV_ACCESS_REMOTE_WRITE);
   if (!to) return RequestFault::BadKey(packet.psn);
   qp_.domain().memory.Write(*to, packet.payload, packet.psn, last);
   return std::nullopt;

@@ -142,14 +142,16 @@ uint32_t Requester::SendReadOrAtomic(Work& work) {
       // Chunks end at fixed places: a repeated request must lie within the one it repeats.
       const auto index = static_cast<uint32_t>(next_ - work.first);
       const uint32_t offset = index * qp_.mtu();
-      responses = std::min(kReadChunk - index % kReadChunk, static_cast<uint32_t>(work.end - next_));
+      responses =
+          std::min(kReadChunk - index % kReadChunk, static_cast<uint32_t>(work.end - next_));
       packet.reth.virtual_address = remote.address + offset;
       packet.reth.dma_length = std::min(responses * qp_.mtu(), request.length - offset);
     }
   }
 
   verbs::Gather data(qp_.domain(), request, 0, payload_size);
-  if (qp_.port().Send(qp_.path(), packet, payload_size, [&](auto out) { return data.CopyTo(out); })) {
+  if (qp_.port().Send(qp_.path(), packet, payload_size,
+                      [&](auto out) { return data.CopyTo(out); })) {
     return responses;
   }
   qp_.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);

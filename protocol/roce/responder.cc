@@ -64,7 +64,8 @@ void Responder::OnRequest(const wire::Packet& packet) {
 void Responder::OnDuplicate(wire::Psn psn, const wire::Packet& packet) {
   qp_.Count(PortCounter::kDuplicateRequest);
   if (packet.is(wire::kSend | wire::kWrite)) {
-    if (!syndrome_due_ && (packet.ack_request || packet.is(wire::kLast))) syndrome_due_ = Aeth::kAck;
+    if (!syndrome_due_ && (packet.ack_request || packet.is(wire::kLast)))
+      syndrome_due_ = Aeth::kAck;
     return;
   }
   const auto resource = std::ranges::find_if(

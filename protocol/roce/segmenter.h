@@ -9,7 +9,8 @@
 namespace verbsd::roce {
 
 // Sends `count` packets of a SEND or WRITE on a connected QP, from its packet number `index`, which
-// gets `psn`. Returns how many it sent: fewer if the data was out of reach, which fails the request.
+// gets `psn`. Returns how many it sent: fewer if the data was out of reach, which fails the
+// request.
 uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index, uint32_t count,
                       wire::Psn psn);
 

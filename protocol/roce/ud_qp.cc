@@ -36,8 +36,8 @@ void UdQp::Send(verbs::SendRequest& request) {
   flow.source_port = wire::EntropyPort(flow.flow_label, number(), target.qp);
 
   const bool immediate = request.operation == verbs::Operation::kSendWithImmediate;
-  wire::Packet packet =
-      NewPacket(immediate ? wire::Opcode::kSendOnlyWithImmediate : wire::Opcode::kSendOnly, next_++);
+  wire::Packet packet = NewPacket(
+      immediate ? wire::Opcode::kSendOnlyWithImmediate : wire::Opcode::kSendOnly, next_++);
   packet.destination_qp = target.qp & wire::kMulticastQp;
   packet.solicited = (request.flags & IBV_SEND_SOLICITED) != 0;
   packet.deth = {.qkey = (target.qkey & kUseOwnQkey) ? attributes().qkey : target.qkey,

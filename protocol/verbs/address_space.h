@@ -48,7 +48,8 @@ class AddressSpace {
   [[nodiscard]] virtual std::optional<uint32_t> Flush() = 0;
 
   // Returns the value from before, or nothing on a fault.
-  virtual std::optional<uint64_t> Update(const Location& word, const AtomicOperation& operation) = 0;
+  virtual std::optional<uint64_t> Update(const Location& word,
+                                         const AtomicOperation& operation) = 0;
 };
 
 }  // namespace verbsd::verbs

@@ -96,7 +96,8 @@ void QueuePair::FlushEverything() {
 // Bounded, so that an application that keeps posting cannot hold the worker.
 void QueuePair::FlushQueues() {
   uint32_t left = 2 * kMaxQueueDepth + 1;
-  for (SendRequest request; left > 0 && parts_.send_queue.Fetch(request); --left) FlushSend(request);
+  for (SendRequest request; left > 0 && parts_.send_queue.Fetch(request); --left)
+    FlushSend(request);
   for (; left > 0 && state() == IBV_QPS_ERR; --left) {
     if (parts_.shares_receive_queue ? !holds_receive_ : !ClaimReceive()) break;
     CompleteReceive({.status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV}, false);

@@ -30,9 +30,8 @@ uint32_t Compute(Bytes covered) {
     IpHeader ip;
     UdpHeader udp;
     Bth bth;
-  } masked{.ip = Take<IpHeader>(covered),
-           .udp = Take<UdpHeader>(covered),
-           .bth = Take<Bth>(covered)};
+  } masked{
+      .ip = Take<IpHeader>(covered), .udp = Take<UdpHeader>(covered), .bth = Take<Bth>(covered)};
   Mask(masked.ip);
   masked.udp.checksum = 0xffff;
   masked.bth.congestion = 0xff;

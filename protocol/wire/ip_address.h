@@ -37,7 +37,8 @@ struct IpAddress {
 
   // 127.0.0.1 or ::1.
   IpAddress LoopbackOfFamily() const {
-    return is_v4() ? FromV4({127, 0, 0, 1}) : IpAddress{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}};
+    return is_v4() ? FromV4({127, 0, 0, 1})
+                   : IpAddress{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}};
   }
 
   std::string ToString() const;

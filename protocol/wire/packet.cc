@@ -66,14 +66,15 @@ size_t PacketSize(const Packet& packet, size_t payload_size) {
 MutableBytes EmitPacket(const Packet& packet, size_t payload_size, MutableBytes out) {
   const size_t pad = PadCount(payload_size);
   // With no alternate path, a QP is always in the migrated state.
-  Put(out, Bth{.opcode = static_cast<uint8_t>(static_cast<uint8_t>(packet.service) << kServiceShift |
-                                              static_cast<uint8_t>(packet.opcode)),
-               .flags = static_cast<uint8_t>((packet.solicited ? Bth::kSolicited : 0) |
-                                             Bth::kMigrated | pad << Bth::kPadShift),
-               .pkey = kDefaultPkey,
-               .destination_qp = packet.destination_qp,
-               .ack_flags = packet.ack_request ? Bth::kAckRequest : uint8_t{0},
-               .psn = packet.psn});
+  Put(out,
+      Bth{.opcode = static_cast<uint8_t>(static_cast<uint8_t>(packet.service) << kServiceShift |
+                                         static_cast<uint8_t>(packet.opcode)),
+          .flags = static_cast<uint8_t>((packet.solicited ? Bth::kSolicited : 0) | Bth::kMigrated |
+                                        pad << Bth::kPadShift),
+          .pkey = kDefaultPkey,
+          .destination_qp = packet.destination_qp,
+          .ack_flags = packet.ack_request ? Bth::kAckRequest : uint8_t{0},
+          .psn = packet.psn});
   ForEachHeader(packet, [&](const auto& header) { Put(out, header); });
   std::ranges::fill(out.subspan(payload_size, pad), 0);
   return out.first(payload_size);

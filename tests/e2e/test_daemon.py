@@ -15,12 +15,12 @@ from tests.lab import NOBODY, result_rows, run_tool, wait_for
 OPEN_DEVICE, OPEN_CM, UVERBS, UCMA = 1, 2, 5, 6
 
 
-def start_endless_traffic(client, server, command="ib_write_bw"):
-    words = f"{command} -x 1 -F -D 100".split()
+def start_endless_traffic(client, server, command="ib_write_bw -x 1 -F -D 100"):
+    words = command.split()
     serving = server.start_rdma(*words)
     serving.until(server.is_listening, "listening")
-    sending = client.start_rdma(*words, server.ipv4)
     before = server.counters()["rcvd_pkts"]
+    sending = client.start_rdma(*words, server.ipv4)
     sending.until(lambda: server.counters()["rcvd_pkts"] > before + 1000, "traffic")
     return sending, serving
 
@@ -92,7 +92,7 @@ def test_a_killed_client_leaves_nothing_and_its_peer_is_told_why(own_hosts):
 
 def test_traffic_resumes_after_the_receiver_stalls(own_hosts):
     client, server = own_hosts
-    start_endless_traffic(client, server, "ib_write_bw -q 64 -u 16")
+    start_endless_traffic(client, server, "ib_write_bw -x 1 -F -D 100 -q 64 -u 16")
     os.kill(server.daemon.pid, signal.SIGSTOP)
     before = client.counters()["local_ack_timeout_err"]
     wait_for(lambda: client.counters()["local_ack_timeout_err"] > before, "a timeout")
@@ -105,8 +105,9 @@ def test_traffic_resumes_after_the_receiver_stalls(own_hosts):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_when_the_daemon_dies_no_program_hangs(own_hosts, how):
     client, server = own_hosts
+    blocked, _ = start_endless_traffic(client, server, "ibv_rc_pingpong -g1 -e -n1000000 -p18600")
     polling, _ = start_endless_traffic(client, server)
-    blocked, _ = start_endless_traffic(client, server, "ib_send_lat -e -p 18600")
+    polling.until(lambda: server.counters()["rx_write_requests"], "traffic")
     watching = client.start_rdma("stdbuf", "-oL", "ibv_asyncwatch")
     watching.until_it_says("async event FD")
     listening = client.start_rdma("ucmatose")

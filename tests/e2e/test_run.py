@@ -83,7 +83,7 @@ def test_device_hides_the_others(user):
 
 def test_status_signals_and_preloads_are_the_programs_own(user):
     user.start_rdma("sh", "-c", "exit 7").finish(7)
-    user.start_rdma("no-such-program").finish(127)
+    user.start_rdma("/no/such/program").finish(127)
     user.start_rdma("sh", "-c", "kill -USR1 $$").finish(-signal.SIGUSR1)
     preloads = user.start_rdma("printenv", "LD_PRELOAD", env={"LD_PRELOAD": "libm.so.6"}).finish()
     assert preloads.strip() == f"libm.so.6:{user.lab.shim}"

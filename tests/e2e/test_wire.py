@@ -103,7 +103,7 @@ def gsi(qkey, size):
     ("drop_bad_icrc", {}, lambda sent: sent[:-1] + bytes([sent[-1] ^ 1])),
     ("drop_truncated", {}, lambda sent: sent[:-3]),
     ("drop_truncated", {"opcode": 10}, bytes),
-    ("drop_bad_ip_header", {"ip": {"flags": "MF", "chksum": 1}}, bytes),
+    ("drop_bad_ip_header", {"ip": {"chksum": 1}}, bytes),
     ("drop_foreign_address", {"ip": {"dst": "192.0.2.99"}}, bytes),
     ("drop_wrong_peer", {"ip": {"src": "192.0.2.2"}}, bytes),
     ("drop_bad_version", {"version": 1}, bytes),

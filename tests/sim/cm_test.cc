@@ -41,12 +41,15 @@ class Node final : public cm::Manager::Host {
     Tick();
   }
 
-  void Restart() { manager = std::make_unique<cm::Manager>(*this, wire::Guid{host.address.bytes.back()}); }
+  void Restart() {
+    manager = std::make_unique<cm::Manager>(*this, wire::Guid{host.address.bytes.back()});
+  }
 
   Application& Connect(const Node& to, uint32_t qp = 77, bool datagram = false) {
     Application& application = applications.emplace_back();
-    application.connection = &manager->Connect(host.network.now(), application, kService, {host.FlowTo(to.host), mtu, 14},
-                                               {.qp = qp, .initiator_depth = 2, .private_data = {1, 2, 3}}, datagram);
+    application.connection = &manager->Connect(
+        host.network.now(), application, kService, {host.FlowTo(to.host), mtu, 14},
+        {.qp = qp, .initiator_depth = 2, .private_data = {1, 2, 3}}, datagram);
     return application;
   }
 
@@ -198,7 +201,8 @@ TEST_F(Cm, CrossedDisconnectsEndBothSidesOnce) {
   active().connection->Disconnect(network.now());
   passive().connection->Disconnect(network.now());
   Run(5s);
-  for (const Application& end : {active(), passive()}) EXPECT_THAT(end.events, ElementsAre(Kind::kDisconnected, Kind::kTimeWaitOver));
+  for (const Application& end : {active(), passive()})
+    EXPECT_THAT(end.events, ElementsAre(Kind::kDisconnected, Kind::kTimeWaitOver));
 }
 
 TEST_F(Cm, ALostDrepIsRepeatedFromTimeWait) {
@@ -239,13 +243,15 @@ TEST_F(Cm, ReadsTheRequestsThatLinuxSends) {
     const Buffer first = CapturedDatagrams(capture).front();
     wire::Datagram datagram;
     wire::Packet packet;
-    ASSERT_FALSE(wire::ParseDatagram(first, datagram) || wire::ParsePacket(datagram.udp_payload, packet));
+    ASSERT_FALSE(wire::ParseDatagram(first, datagram) ||
+                 wire::ParsePacket(datagram.udp_payload, packet));
     b.host.on_mad(datagram.flow, packet.payload);
     const cm::Connection& connection = *passive().connection;
     EXPECT_EQ(connection.service_id(), (connection.datagram() ? 0x01110000 : 0x01060000) + 7174);
     Bytes private_data = connection.peer_terms().private_data;
     const auto header = Take<wire::IpCmHeader>(private_data);
-    const auto ours = wire::IpCmHeader::For(datagram.flow.source, header.source_port, datagram.flow.destination);
+    const auto ours =
+        wire::IpCmHeader::For(datagram.flow.source, header.source_port, datagram.flow.destination);
     EXPECT_TRUE(std::ranges::equal(AsBytes(header), AsBytes(ours)));
   }
   EXPECT_EQ(b.applications.size(), 3);
@@ -256,19 +262,22 @@ void RunSeed(uint64_t seed) {
   Network network(seed);
   Dice& dice = network.dice;
   Node a(network, kAddressA), b(network, kAddressB);
-  network.faults = {.drop = dice.Between(0, 30) / 100.0, .repeat = 0.2, .delay = 0.3, .longest_delay = 600ms};
+  network.faults = {
+      .drop = dice.Between(0, 30) / 100.0, .repeat = 0.2, .delay = 0.3, .longest_delay = 600ms};
   for (uint32_t i = 1; i <= 6; ++i) (i % 2 == 0 ? a : b).Connect(i % 2 == 0 ? b : a, i);
 
   for (int step = 0; step < 300; ++step) {
     network.RunFor(Duration(dice.Between(0, 50'000'000)));
     std::deque<Application>& applications = (dice.Chance(0.5) ? a : b).applications;
-    Application& application = applications[dice.Between(0, static_cast<uint32_t>(applications.size() - 1))];
+    Application& application =
+        applications[dice.Between(0, static_cast<uint32_t>(applications.size() - 1))];
     cm::Connection* connection = application.connection;
     if (connection == nullptr) continue;
     if (dice.Chance(0.03)) {
       std::exchange(application.connection, nullptr)->Release(network.now());
     } else if (dice.Chance(0.05)) {
-      if (!connection->Reject(network.now(), wire::RejectReason::kConsumer)) connection->Disconnect(network.now());
+      if (!connection->Reject(network.now(), wire::RejectReason::kConsumer))
+        connection->Disconnect(network.now());
     } else if (!connection->Accept(network.now(), {.qp = 100})) {
       connection->Confirm();
     }
@@ -278,14 +287,16 @@ void RunSeed(uint64_t seed) {
   network.RunFor(1min);
   const auto established = [](const Node& node) {
     return std::ranges::count_if(node.applications, [](const Application& application) {
-      return application.connection != nullptr && application.connection->state() == State::kEstablished;
+      return application.connection != nullptr &&
+             application.connection->state() == State::kEstablished;
     });
   };
   EXPECT_EQ(established(a), established(b)) << "a connection is half open";
   for (Node* node : {&a, &b}) {
     node->listening = false;
     for (Application& application : node->applications) {
-      for (const Kind kind : application.events) EXPECT_EQ(std::ranges::count(application.events, kind), 1);
+      for (const Kind kind : application.events)
+        EXPECT_EQ(std::ranges::count(application.events, kind), 1);
       if (application.connection != nullptr) application.connection->Release(network.now());
     }
   }

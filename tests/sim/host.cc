@@ -33,7 +33,8 @@ std::optional<uint32_t> Memory::Flush() {
   return std::nullopt;
 }
 
-std::optional<uint64_t> Memory::Update(const verbs::Location& word, const verbs::AtomicOperation& operation) {
+std::optional<uint64_t> Memory::Update(const verbs::Location& word,
+                                       const verbs::AtomicOperation& operation) {
   EXPECT_FALSE(has_unflushed_writes()) << "an atomic passed a write";
   if (word.address >= unmapped_from) return std::nullopt;
   Bytes in = At(word.address, sizeof(uint64_t));
@@ -68,7 +69,8 @@ void Endpoint::Post(verbs::SendRequest request, std::vector<ibv_sge> sges) {
 
 void Endpoint::PostInline(verbs::SendRequest request, Bytes data) {
   request.length = static_cast<uint32_t>(data.size());
-  Sends::Slot& slot = sends.slots.emplace_back(Sends::Slot{request, {}, {data.begin(), data.end()}});
+  Sends::Slot& slot =
+      sends.slots.emplace_back(Sends::Slot{request, {}, {data.begin(), data.end()}});
   slot.request.inline_data = slot.inline_data;
   Wake();
 }
@@ -138,13 +140,15 @@ Host::Host(Network& on, const wire::IpAddress& at, size_t memory_size)
                         .length = memory_size,
                         .start = {Memory::kBase}});
   network.Attach(address, [this](Buffer datagram) {
-    if (arrived_.empty()) network.After(Duration(network.dice.Between(0, 3000)), [this] { ReceiveBurst(); });
+    if (arrived_.empty())
+      network.After(Duration(network.dice.Between(0, 3000)), [this] { ReceiveBurst(); });
     arrived_.push_back(std::move(datagram));
   });
 }
 
 Endpoint& Host::AddEndpoint(ibv_qp_type type) {
-  const auto number = static_cast<uint32_t>(size_t{address.bytes.back()} * 0x100 + endpoints_.size());
+  const auto number =
+      static_cast<uint32_t>(size_t{address.bytes.back()} * 0x100 + endpoints_.size());
   return endpoints_.try_emplace(number, *this, number, type).first->second;
 }
 
@@ -215,9 +219,10 @@ void ConnectOneEnd(Endpoint& local, const Endpoint& remote, const Connection& co
                    (reliable ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0),
                local.host.FlowTo(remote.host));
   attributes.qp_state = IBV_QPS_RTS;
-  local.Modify(attributes,
-               IBV_QP_STATE | IBV_QP_SQ_PSN |
-                   (reliable ? IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC : 0));
+  local.Modify(attributes, IBV_QP_STATE | IBV_QP_SQ_PSN |
+                               (reliable ? IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+                                               IBV_QP_MAX_QP_RD_ATOMIC
+                                         : 0));
 }
 
 std::vector<uint64_t> Seeds(uint64_t usual) {

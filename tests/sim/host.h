@@ -22,10 +22,13 @@ class Memory final : public verbs::AddressSpace {
   Bytes Read(const verbs::Location& from, size_t size) override;
   void Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) override;
   std::optional<uint32_t> Flush() override;
-  std::optional<uint64_t> Update(const verbs::Location& word, const verbs::AtomicOperation& operation) override;
+  std::optional<uint64_t> Update(const verbs::Location& word,
+                                 const verbs::AtomicOperation& operation) override;
 
   bool has_unflushed_writes() const { return !pending_.empty(); }
-  Bytes At(uint64_t address, size_t size) const { return Bytes(bytes).subspan(address - kBase, size); }
+  Bytes At(uint64_t address, size_t size) const {
+    return Bytes(bytes).subspan(address - kBase, size);
+  }
 
   Buffer bytes;
   uint64_t unmapped_from = UINT64_MAX;
@@ -114,7 +117,9 @@ class Host final : public roce::Port {
   wire::Flow FlowTo(const Host& other) const {
     return {.source = address, .destination = other.address, .hop_limit = 64};
   }
-  static ibv_sge Sge(uint64_t offset, uint32_t length) { return {Memory::kBase + offset, length, kKey}; }
+  static ibv_sge Sge(uint64_t offset, uint32_t length) {
+    return {Memory::kBase + offset, length, kKey};
+  }
 
   std::shared_ptr<roce::PathWindow> WindowTo(const wire::IpAddress& host) override;
   uint32_t active_mtu() const override { return wire::kMaxMtu; }

@@ -40,7 +40,8 @@ void Network::Send(Buffer datagram) {
   const auto host = hosts_.find(parsed.flow.destination.bytes);
   if (lose(log.back()) || host == hosts_.end() || dice.Chance(faults.drop)) return;
   if (dice.Chance(faults.corrupt)) {
-    datagram[dice.Between(0, static_cast<uint32_t>(datagram.size() - 1))] ^= static_cast<uint8_t>(1 << dice.Between(0, 7));
+    datagram[dice.Between(0, static_cast<uint32_t>(datagram.size() - 1))] ^=
+        static_cast<uint8_t>(1 << dice.Between(0, 7));
   }
   for (int copies = dice.Chance(faults.repeat) ? 2 : 1; copies > 0; --copies) {
     Duration delay = kLatency;

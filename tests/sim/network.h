@@ -25,7 +25,9 @@ class Dice {
   uint32_t Between(uint32_t low, uint32_t high) {
     return low + static_cast<uint32_t>(Bits() % (uint64_t{high} - low + 1));
   }
-  bool Chance(double probability) { return static_cast<double>(Bits() >> 11) < probability * 0x1p53; }
+  bool Chance(double probability) {
+    return static_cast<double>(Bits() >> 11) < probability * 0x1p53;
+  }
 
  private:
   std::mt19937_64 engine_;

@@ -41,7 +41,8 @@ TEST_P(RemoteOperation, WithABadKeyIsDenied) {
 }
 
 TEST_P(RemoteOperation, OnARegionWithoutTheRightIsDenied) {
-  host_b.keys.AddRegion(0x700, {Host::kPd, IBV_ACCESS_LOCAL_WRITE, Memory::kBase, 64, {Memory::kBase}});
+  host_b.keys.AddRegion(0x700,
+                        {Host::kPd, IBV_ACCESS_LOCAL_WRITE, Memory::kBase, 64, {Memory::kBase}});
   Connect(a, b);
   ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(GetParam(), 8, 0, 0x700); });
   ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
@@ -86,7 +87,9 @@ TEST_F(RcError, AReadToAResponderWithNoResourcesIsInvalid) {
 }
 
 TEST_F(RcError, AWriteThatOverrunsItsRegionChangesNothing) {
-  host_b.keys.AddRegion(0x700, {Host::kPd, IBV_ACCESS_REMOTE_WRITE, Memory::kBase, size_t{3} * kMtu, {Memory::kBase}});
+  host_b.keys.AddRegion(
+      0x700,
+      {Host::kPd, IBV_ACCESS_REMOTE_WRITE, Memory::kBase, size_t{3} * kMtu, {Memory::kBase}});
   Connect(a, b);
   ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(Operation::kWrite, 3 * kMtu + 1, 0, 0x700); });
   ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
@@ -165,8 +168,9 @@ TEST_F(RcError, AResponseOfTheWrongKindOrSizeIsBad) {
     ConnectOneEnd(a, b, {});
     Post(Operation::kRead, 8);
     network.RunFor(100us);
-    host_b.Send(host_b.FlowTo(host_a), {.opcode = opcode, .destination_qp = a.qp->number(), .psn = kPsn},
-                size, [](MutableBytes) { return true; });
+    host_b.Send(host_b.FlowTo(host_a),
+                {.opcode = opcode, .destination_qp = a.qp->number(), .psn = kPsn}, size,
+                [](MutableBytes) { return true; });
     Run();
     EXPECT_EQ(a.sent.back().status, IBV_WC_BAD_RESP_ERR);
     a.Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
@@ -201,7 +205,8 @@ TEST_P(Sequence, IsAnInvalidRequest) {
     packet.reth = {Memory::kBase, Host::kKey, 2048};
     Inject(a, packet, size);
   }
-  EXPECT_EQ(network.log.back().packet.aeth.syndrome, wire::Aeth::Nak(wire::NakCode::kInvalidRequest));
+  EXPECT_EQ(network.log.back().packet.aeth.syndrome,
+            wire::Aeth::Nak(wire::NakCode::kInvalidRequest));
   EXPECT_EQ(network.log.back().packet.psn, psn - 1);
   EXPECT_EQ(b.qp->state(), IBV_QPS_ERR);
 }
@@ -234,7 +239,11 @@ TEST(HostilePeer, CannotReachBeyondItsRegion) {
     Dice& dice = network.dice;
     Host attacker(network, kAddressA, 64);
     Host victim(network, kAddressB, 32768);
-    victim.keys.AddRegion(kRkey, {Host::kPd, Connection{}.access, Memory::kBase + kStart, kLength, {Memory::kBase + kStart}});
+    victim.keys.AddRegion(kRkey, {Host::kPd,
+                                  Connection{}.access,
+                                  Memory::kBase + kStart,
+                                  kLength,
+                                  {Memory::kBase + kStart}});
     Buffer expected = victim.memory.bytes;
     const ibv_qp_type type = dice.Chance(0.7) ? IBV_QPT_RC : IBV_QPT_UC;
     Endpoint& from = attacker.AddEndpoint(type);
@@ -243,12 +252,17 @@ TEST(HostilePeer, CannotReachBeyondItsRegion) {
     for (uint32_t i = 0; i < 200; ++i) {
       if (to.qp->state() == IBV_QPS_ERR) to.Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
       if (to.qp->state() == IBV_QPS_RESET) ConnectOneEnd(to, from, {.mtu = IBV_MTU_256});
-      wire::Packet packet = from.qp->NewPacket(static_cast<Opcode>(dice.Between(0, 31)),
-                                               int64_t{to.qp->Query().rq_psn} + dice.Between(0, 4) / 2 - 1 + dice.Between(0, 1));
+      wire::Packet packet = from.qp->NewPacket(
+          static_cast<Opcode>(dice.Between(0, 31)),
+          int64_t{to.qp->Query().rq_psn} + dice.Between(0, 4) / 2 - 1 + dice.Between(0, 1));
       if (!wire::Carries(packet.service, packet.opcode)) continue;
-      const uint32_t size = packet.is(wire::kHasPayload) ? std::array{8U, 256U, dice.Between(0, 300)}[dice.Between(0, 2)] : 0;
-      const uint64_t address = Memory::kBase + kStart + (dice.Chance(0.5) ? 0 : kLength) + 8 * uint64_t{dice.Between(0, 128)} - 512;
-      packet.reth = {address, kRkey, std::array{size, 512U, ~0U, dice.Between(0, 8192)}[dice.Between(0, 3)]};
+      const uint32_t size = packet.is(wire::kHasPayload)
+                                ? std::array{8U, 256U, dice.Between(0, 300)}[dice.Between(0, 2)]
+                                : 0;
+      const uint64_t address = Memory::kBase + kStart + (dice.Chance(0.5) ? 0 : kLength) +
+                               8 * uint64_t{dice.Between(0, 128)} - 512;
+      packet.reth = {address, kRkey,
+                     std::array{size, 512U, ~0U, dice.Between(0, 8192)}[dice.Between(0, 3)]};
       packet.atomic = {address, kRkey, dice.Bits(), dice.Bits()};
       packet.aeth.syndrome = static_cast<uint8_t>(dice.Bits());
       attacker.Send(from.qp->path(), packet, size, [](MutableBytes) { return true; });

@@ -15,7 +15,8 @@ using Sges = std::vector<ibv_sge>;
 // A host, and what its memory must hold in the end. Each request gets bytes of its own, with gaps
 // between, so one comparison shows both that data is exact and that none strayed.
 struct Side {
-  Side(Network& network, const wire::IpAddress& address) : host(network, address), expected(host.memory.bytes) {}
+  Side(Network& network, const wire::IpAddress& address)
+      : host(network, address), expected(host.memory.bytes) {}
 
   ibv_sge Allocate(uint32_t length) {
     const uint64_t offset = (used + host.network.dice.Between(1, 40) + 7) / 8 * 8;
@@ -62,8 +63,13 @@ struct Side {
 class Stream {
  public:
   Stream(Side& local, Endpoint& requester, Side& remote, Endpoint& responder, uint32_t mtu)
-      : dice_(local.host.network.dice), local_(local), remote_(remote), requester_(requester),
-        responder_(responder), mtu_(mtu), counter_(remote.Allocate(8)) {
+      : dice_(local.host.network.dice),
+        local_(local),
+        remote_(remote),
+        requester_(requester),
+        responder_(responder),
+        mtu_(mtu),
+        counter_(remote.Allocate(8)) {
     requester.sent.on_push = [this](const ibv_wc& wc) { Check(wc, sends_); };
     responder.received.on_push = [this](const ibv_wc& wc) { Check(wc, receives_); };
   }
@@ -104,12 +110,14 @@ class Stream {
     EXPECT_EQ(actual.byte_len, next.completion.byte_len);
     EXPECT_EQ(actual.wc_flags, next.completion.wc_flags);
     EXPECT_EQ(actual.imm_data, next.completion.imm_data);
-    EXPECT_TRUE(next.side->Holds(next.placed)) << "request " << actual.wr_id << " completed before its data";
+    EXPECT_TRUE(next.side->Holds(next.placed))
+        << "request " << actual.wr_id << " completed before its data";
   }
 
   // Mostly near a packet boundary, and now and then longer than a READ chunk.
   uint32_t Length() {
-    if (std::max(local_.used, remote_.used) > local_.expected.size() / 2) return dice_.Between(0, 64);
+    if (std::max(local_.used, remote_.used) > local_.expected.size() / 2)
+      return dice_.Between(0, 64);
     if (dice_.Chance(0.03)) return dice_.Between(0, std::min(200 * mtu_, 150'000U));
     if (dice_.Chance(0.5)) return dice_.Between(0, 3 * mtu_);
     return std::max(dice_.Between(0, 3) * mtu_ + dice_.Between(0, 2), 1U) - 1;
@@ -123,13 +131,15 @@ class Stream {
                                      .flags = static_cast<uint8_t>(flags),
                                      .immediate_or_key = static_cast<uint32_t>(dice_.Bits())};
     if (flags & IBV_SEND_SIGNALED) {
-      sends_.push_back({{.wr_id = request.wr_id, .opcode = opcode, .byte_len = length}, &side, placed});
+      sends_.push_back(
+          {{.wr_id = request.wr_id, .opcode = opcode, .byte_len = length}, &side, placed});
     }
     return request;
   }
 
   // Receives are often posted late, which makes for RNR NAKs.
-  void PostReceive(const verbs::SendRequest& request, const Sges& buffer, const Sges& placed, uint32_t length) {
+  void PostReceive(const verbs::SendRequest& request, const Sges& buffer, const Sges& placed,
+                   uint32_t length) {
     ibv_wc completion{.wr_id = request.wr_id,
                       .opcode = request.is_send() ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
                       .byte_len = length};
@@ -140,7 +150,8 @@ class Stream {
     receives_.push_back({completion, &remote_, placed});
     Network& network = local_.host.network;
     receive_time_ = std::max(receive_time_, network.now()) + (dice_.Chance(0.2) ? 300us : 0us);
-    network.At(receive_time_, [this, id = request.wr_id, buffer] { responder_.PostReceive(id, buffer); });
+    network.At(receive_time_,
+               [this, id = request.wr_id, buffer] { responder_.PostReceive(id, buffer); });
   }
 
   void Send() {
@@ -148,8 +159,9 @@ class Stream {
     const Sges from = local_.AllocateList(length);
     const Sges to = remote_.AllocateList(length + dice_.Between(0, 20));
     remote_.Expect(to, local_.Expected(from));
-    const auto request = NewRequest(dice_.Chance(0.5) ? Operation::kSend : Operation::kSendWithImmediate,
-                                    IBV_WC_SEND, remote_, to, length);
+    const auto request =
+        NewRequest(dice_.Chance(0.5) ? Operation::kSend : Operation::kSendWithImmediate,
+                   IBV_WC_SEND, remote_, to, length);
     PostReceive(request, to, to, length);
     if (length <= verbs::kMaxInlineData && dice_.Chance(0.5)) {
       return requester_.PostInline(request, local_.Expected(from));
@@ -171,7 +183,8 @@ class Stream {
 
   // It must see an earlier WRITE, and a fenced WRITE must see what it read.
   void Read() {
-    const bool read_back = last_written_.lkey != 0 && last_written_.length < 4 * mtu_ && dice_.Chance(0.4);
+    const bool read_back =
+        last_written_.lkey != 0 && last_written_.length < 4 * mtu_ && dice_.Chance(0.4);
     const ibv_sge from = read_back ? last_written_ : remote_.Allocate(Length());
     const Sges to = local_.AllocateList(from.length);
     local_.Expect(to, remote_.Expected({from}));
@@ -216,8 +229,13 @@ class Stream {
 };
 
 Faults RandomFaults(Dice& dice) {
-  const auto maybe = [&](uint32_t most_percent) { return dice.Chance(0.6) ? dice.Between(0, most_percent * 10) / 1000.0 : 0; };
-  return {.drop = maybe(6), .repeat = maybe(10), .corrupt = maybe(2), .delay = maybe(10),
+  const auto maybe = [&](uint32_t most_percent) {
+    return dice.Chance(0.6) ? dice.Between(0, most_percent * 10) / 1000.0 : 0;
+  };
+  return {.drop = maybe(6),
+          .repeat = maybe(10),
+          .corrupt = maybe(2),
+          .delay = maybe(10),
           .longest_delay = dice.Chance(0.2) ? 30ms : 200us};
 }
 
@@ -226,8 +244,10 @@ PortCounters RunSeed(uint64_t seed) {
   Network network(seed);
   Dice& dice = network.dice;
   const bool ipv6 = dice.Chance(0.3);
-  Side a(network, ipv6 ? wire::IpAddress{{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}} : kAddressA);
-  Side b(network, ipv6 ? wire::IpAddress{{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 2}} : kAddressB);
+  Side a(network,
+         ipv6 ? wire::IpAddress{{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}} : kAddressA);
+  Side b(network,
+         ipv6 ? wire::IpAddress{{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 2}} : kAddressB);
   a.host.window_capacity = b.host.window_capacity = dice.Between(32, 384);
 
   std::deque<Stream> streams;
@@ -236,7 +256,8 @@ PortCounters RunSeed(uint64_t seed) {
     Endpoint& on_b = b.host.AddEndpoint();
     const Connection connection{
         .mtu = static_cast<ibv_mtu>(dice.Between(IBV_MTU_256, IBV_MTU_4096)),
-        .psn = dice.Chance(0.5) ? wire::kPsnMask - dice.Between(0, 100) : dice.Between(0, wire::kPsnMask),
+        .psn = dice.Chance(0.5) ? wire::kPsnMask - dice.Between(0, 100)
+                                : dice.Between(0, wire::kPsnMask),
         .reads = static_cast<uint8_t>(dice.Between(1, 20))};
     Connect(on_a, on_b, connection);
     streams.emplace_back(a, on_a, b, on_b, verbs::MtuBytes(connection.mtu));
@@ -244,7 +265,8 @@ PortCounters RunSeed(uint64_t seed) {
   }
 
   // Faults of every kind, then a blackout that the retries just cover, then a clean network.
-  const std::array<Faults, 3> phases{RandomFaults(dice), {.drop = dice.Chance(0.3) ? 1.0 : 0.0}, {}};
+  const std::array<Faults, 3> phases{
+      RandomFaults(dice), {.drop = dice.Chance(0.3) ? 1.0 : 0.0}, {}};
   for (const Faults& faults : phases) {
     network.faults = faults;
     for (Stream& stream : streams) stream.PostSome(dice.Between(0, 25));
@@ -270,9 +292,11 @@ TEST(RcSimulation, EveryRequestCompletesOnceInOrderWithExactData) {
   }
   if (seeds.size() < 100) return;
   using enum PortCounter;
-  for (const PortCounter path : {kDuplicateRequest, kOutOfSequence, kPacketSeqErr, kImpliedNakSeqErr,
-                                 kLocalAckTimeoutErr, kRnrNakRetryErr, kDropBadIcrc, kDropStaleResponse}) {
-    EXPECT_GT(total[path], 0) << kPortCounterInfo[static_cast<size_t>(path)].name << " was never reached";
+  for (const PortCounter path :
+       {kDuplicateRequest, kOutOfSequence, kPacketSeqErr, kImpliedNakSeqErr, kLocalAckTimeoutErr,
+        kRnrNakRetryErr, kDropBadIcrc, kDropStaleResponse}) {
+    EXPECT_GT(total[path], 0) << kPortCounterInfo[static_cast<size_t>(path)].name
+                              << " was never reached";
   }
 }
 

@@ -16,7 +16,8 @@ TEST_F(Rc, SegmentsAMessageAtEveryMtu) {
     b.PostReceive(0, {});
     Post(Operation::kWriteWithImmediate, 2 * bytes + 1);
     Run();
-    EXPECT_THAT(OpcodesFrom(host_a), ElementsAre(kWriteFirst, kWriteMiddle, kWriteLastWithImmediate));
+    EXPECT_THAT(OpcodesFrom(host_a),
+                ElementsAre(kWriteFirst, kWriteMiddle, kWriteLastWithImmediate));
     EXPECT_EQ(SentBy(host_a)[1].payload_size, bytes);
     EXPECT_EQ(b.received.back().byte_len, 2 * bytes + 1);
     for (Endpoint* end : {&a, &b}) end->Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
@@ -179,7 +180,8 @@ TEST_F(Rc, SqdFinishesWhatHasStartedAndStartsNothing) {
   Connect(a, b);
   Post(Operation::kWrite, 100 * kMtu);
   network.RunFor(2us);
-  a.Modify({.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1}, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY);
+  a.Modify({.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1},
+           IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY);
   Post(Operation::kWrite, 8);
   EXPECT_TRUE(a.qp->Query().sq_draining);
   Run();
@@ -193,8 +195,10 @@ TEST_F(Rc, SqdFinishesWhatHasStartedAndStartsNothing) {
 TEST_F(Rc, AtomicWriteAndFlushAreAnsweredByAnEmptyReadResponse) {
   Connect(a, b);
   Post(Operation::kAtomicWrite, 8);
-  verbs::SendRequest flush{.operation = Operation::kFlush, .flags = IBV_SEND_SIGNALED, .length = 4 * kMtu};
-  flush.remote = {.address = Memory::kBase, .rkey = Host::kKey, .flush_type = wire::Feth::kGlobalVisibility};
+  verbs::SendRequest flush{
+      .operation = Operation::kFlush, .flags = IBV_SEND_SIGNALED, .length = 4 * kMtu};
+  flush.remote = {
+      .address = Memory::kBase, .rkey = Host::kKey, .flush_type = wire::Feth::kGlobalVisibility};
   a.Post(flush, {});
   Run();
   EXPECT_THAT(OpcodesFrom(host_a), ElementsAre(kAtomicWrite, kFlush));

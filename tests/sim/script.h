@@ -23,9 +23,12 @@ class Script : public testing::Test {
   static constexpr uint32_t kPsn = Connection{}.psn;
 
   // Its data is at `offset` on both hosts.
-  void Post(Operation operation, uint32_t length, uint64_t offset = 0, uint32_t rkey = Host::kKey, unsigned flags = 0) {
-    verbs::SendRequest request{.wr_id = next_id_++, .operation = operation,
-                               .flags = static_cast<uint8_t>(IBV_SEND_SIGNALED | flags), .immediate_or_key = rkey};
+  void Post(Operation operation, uint32_t length, uint64_t offset = 0, uint32_t rkey = Host::kKey,
+            unsigned flags = 0) {
+    verbs::SendRequest request{.wr_id = next_id_++,
+                               .operation = operation,
+                               .flags = static_cast<uint8_t>(IBV_SEND_SIGNALED | flags),
+                               .immediate_or_key = rkey};
     request.remote = {.address = Memory::kBase + offset, .rkey = rkey, .compare_or_add = 1};
     a.Post(request, {Host::Sge(offset, length)});
   }
@@ -41,7 +44,8 @@ class Script : public testing::Test {
 
   std::vector<Network::Record> SentBy(const Host& host) const {
     std::vector<Network::Record> sent;
-    std::ranges::copy_if(network.log, std::back_inserter(sent), [&](auto& r) { return r.source == host.address; });
+    std::ranges::copy_if(network.log, std::back_inserter(sent),
+                         [&](auto& r) { return r.source == host.address; });
     return sent;
   }
 
@@ -64,7 +68,8 @@ class Script : public testing::Test {
 
   // Sends a packet as if from `from`'s QP, with a payload of zeros.
   void Inject(Endpoint& from, const wire::Packet& packet, size_t payload_size = 0) {
-    from.host.Send(from.qp->path(), packet, payload_size, [](MutableBytes out) { return std::ranges::fill(out, 0), true; });
+    from.host.Send(from.qp->path(), packet, payload_size,
+                   [](MutableBytes out) { return std::ranges::fill(out, 0), true; });
     network.RunFor(100us);
   }
 

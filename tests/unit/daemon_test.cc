@@ -19,18 +19,23 @@ TEST(GidTable, PutsIpv4FirstAndNeverMovesAnEntry) {
   std::vector<IpAddress> table;
   const auto update = [&](std::vector<IpAddress> addresses) {
     daemon::UpdateGidTable(table, mac, std::move(addresses));
-    return std::array{table[0].ToString(), table[1].ToString(), table[2].ToString(), table[3].ToString()};
+    return std::array{table[0].ToString(), table[1].ToString(), table[2].ToString(),
+                      table[3].ToString()};
   };
   const char* first = "fe80::60:b7ff:fe25:f10c";
-  EXPECT_THAT(update({six, wire::LinkLocalAddress(mac), one}), ElementsAre(first, "192.0.2.1", "fd00::", "::"));
+  EXPECT_THAT(update({six, wire::LinkLocalAddress(mac), one}),
+              ElementsAre(first, "192.0.2.1", "fd00::", "::"));
   EXPECT_THAT(update({six}), ElementsAre(first, "::", "fd00::", "::"));
   EXPECT_THAT(update({two, one, six}), ElementsAre(first, "192.0.2.2", "fd00::", "192.0.2.1"));
 }
 
-config::Settings Parse(const std::vector<std::string_view>& words) { return config::ParseCommandLine(words).settings; }
+config::Settings Parse(const std::vector<std::string_view>& words) {
+  return config::ParseCommandLine(words).settings;
+}
 
 TEST(CommandLine, TakesBothSpellingsOfAValueInAnyOrder) {
-  const config::Settings settings = Parse({"--link=none", "--netdev", "a", "--netdev=b", "--poll", "Busy", "--workers=2"});
+  const config::Settings settings =
+      Parse({"--link=none", "--netdev", "a", "--netdev=b", "--poll", "Busy", "--workers=2"});
   ASSERT_EQ(settings.devices.size(), 2);
   EXPECT_EQ(settings.devices[1].netdev, "b");
   EXPECT_EQ(settings.devices[1].link, config::LinkKind::kNone);

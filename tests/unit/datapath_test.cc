@@ -92,14 +92,17 @@ class Memory : public testing::Test {
   }
   ~Memory() override { munmap(pages, 3 * kPage); }
 
-  verbs::Location At(size_t offset) const { return {reinterpret_cast<uint64_t>(pages) + offset, shared}; }
+  verbs::Location At(size_t offset) const {
+    return {reinterpret_cast<uint64_t>(pages) + offset, shared};
+  }
 
   DeviceCounters counters;
   std::unique_ptr<Staging> staging = std::make_unique<Staging>();
   ClientMemory memory{UniqueFd(open("/proc/self/mem", O_RDWR)), *staging, counters};
   std::array<uint8_t, 1024> data{};
   verbs::SharedPages shared;
-  uint8_t* pages = static_cast<uint8_t*>(mmap(nullptr, 4 * kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  uint8_t* pages = static_cast<uint8_t*>(
+      mmap(nullptr, 4 * kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
 };
 
 TEST_F(Memory, JoinsAdjacentWritesIntoOneCall) {

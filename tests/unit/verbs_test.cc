@@ -14,9 +14,12 @@ class Keys : public testing::Test {
  protected:
   static constexpr uint32_t kRegion = 0x1100, kWindow = 0x2200;
   static constexpr Accessor kQp{.pd = 1, .qp = 10}, kOtherQp{.pd = 1, .qp = 11};
-  static constexpr WindowBinding kBinding{kWindow, kWindow + 1, kRegion, IBV_ACCESS_REMOTE_READ, 1010, 20};
+  static constexpr WindowBinding kBinding{kWindow, kWindow + 1, kRegion, IBV_ACCESS_REMOTE_READ,
+                                          1010,    20};
 
-  Keys() { keys.AddRegion(kRegion, {1, IBV_ACCESS_MW_BIND | IBV_ACCESS_REMOTE_READ, 1000, 100, {5000}}); }
+  Keys() {
+    keys.AddRegion(kRegion, {1, IBV_ACCESS_MW_BIND | IBV_ACCESS_REMOTE_READ, 1000, 100, {5000}});
+  }
 
   // Zero if it is refused.
   uint64_t Reach(uint32_t key, uint64_t iova, uint64_t length, Accessor who = kQp) const {
@@ -74,19 +77,23 @@ TEST_F(Keys, AWindowCannotGiveMoreThanItsRegionAllows) {
   keys.AddWindow(kWindow, 1, IBV_MW_TYPE_1);
   keys.AddRegion(0x3300, {1, IBV_ACCESS_LOCAL_WRITE, 1000, 100, {5000}});
   EXPECT_THAT(keys.Bind(kQp, {kWindow, 1, kRegion, 0, 1090, 11}), HasSubstr("within"));
-  EXPECT_THAT(keys.Bind(kQp, {kWindow, 1, kRegion, IBV_ACCESS_REMOTE_WRITE, 1000, 1}), HasSubstr("LOCAL_WRITE"));
+  EXPECT_THAT(keys.Bind(kQp, {kWindow, 1, kRegion, IBV_ACCESS_REMOTE_WRITE, 1000, 1}),
+              HasSubstr("LOCAL_WRITE"));
   EXPECT_THAT(keys.Bind(kQp, {kWindow, 1, 0x3300, 0, 1000, 1}), HasSubstr("MW_BIND"));
   EXPECT_THAT(keys.Bind({.pd = 2}, kBinding), HasSubstr("PD"));
 }
 
 TEST(QpStates, OnlyTheTransitionsOfTheSpecificationExist) {
   // By row RESET, INIT, RTR, RTS, SQD, SQE and ERR; a column for each in the same order.
-  const std::array<std::string_view, 7> allowed{"xx....x", "xxx...x", "x..x..x", "x..xx.x", "x..xx.x", "x..x..x", "x.....x"};
+  const std::array<std::string_view, 7> allowed{"xx....x", "xxx...x", "x..x..x", "x..xx.x",
+                                                "x..xx.x", "x..x..x", "x.....x"};
   for (size_t from = 0; from < allowed.size(); ++from) {
     for (size_t to = 0; to < allowed.size(); ++to) {
-      const std::string refusal = CheckModification(IBV_QPT_RC, static_cast<ibv_qp_state>(from),
-                                                    {.qp_state = static_cast<ibv_qp_state>(to)}, IBV_QP_STATE);
-      EXPECT_EQ(refusal.find("not a transition") == std::string::npos, allowed[from][to] == 'x') << refusal;
+      const std::string refusal =
+          CheckModification(IBV_QPT_RC, static_cast<ibv_qp_state>(from),
+                            {.qp_state = static_cast<ibv_qp_state>(to)}, IBV_QP_STATE);
+      EXPECT_EQ(refusal.find("not a transition") == std::string::npos, allowed[from][to] == 'x')
+          << refusal;
     }
   }
 }
@@ -94,13 +101,16 @@ TEST(QpStates, OnlyTheTransitionsOfTheSpecificationExist) {
 TEST(QpStates, ARefusalNamesTheAttribute) {
   constexpr unsigned kInit = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
   const auto check = [](ibv_qp_type type, unsigned mask, uint8_t port = 1) {
-    return CheckModification(type, IBV_QPS_RESET, {.qp_state = IBV_QPS_INIT, .port_num = port}, mask);
+    return CheckModification(type, IBV_QPS_RESET, {.qp_state = IBV_QPS_INIT, .port_num = port},
+                             mask);
   };
   EXPECT_EQ(check(IBV_QPT_RC, kInit | IBV_QP_ACCESS_FLAGS), "");
   EXPECT_EQ(check(IBV_QPT_UD, kInit | IBV_QP_QKEY), "");
   EXPECT_EQ(check(IBV_QPT_RC, kInit), "RESET to INIT needs IBV_QP_ACCESS_FLAGS");
-  EXPECT_EQ(check(IBV_QPT_UC, kInit | IBV_QP_ACCESS_FLAGS | IBV_QP_QKEY), "RESET to INIT does not take IBV_QP_QKEY");
-  EXPECT_EQ(check(IBV_QPT_UD, kInit | IBV_QP_QKEY, 2), "RESET to INIT: IBV_QP_PORT is out of range");
+  EXPECT_EQ(check(IBV_QPT_UC, kInit | IBV_QP_ACCESS_FLAGS | IBV_QP_QKEY),
+            "RESET to INIT does not take IBV_QP_QKEY");
+  EXPECT_EQ(check(IBV_QPT_UD, kInit | IBV_QP_QKEY, 2),
+            "RESET to INIT: IBV_QP_PORT is out of range");
 }
 
 // Drives the policy with an application whose every event costs it `overhead`.

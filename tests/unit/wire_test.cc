@@ -48,7 +48,8 @@ TEST(Captures, EmittingWhatWasParsedGivesTheSameBytes) {
 TEST(Captures, EveryTruncationIsDropped) {
   for (const Buffer& captured : CapturedDatagrams("roce-")) {
     for (size_t size = 0; size < captured.size(); ++size) {
-      ASSERT_EQ(Check(Buffer(captured.data(), captured.data() + size)), PortCounter::kDropTruncated);
+      ASSERT_EQ(Check(Buffer(captured.data(), captured.data() + size)),
+                PortCounter::kDropTruncated);
     }
   }
 }
@@ -68,7 +69,8 @@ TEST(Icrc, IgnoresExactlyTheFieldsThatARouterMayChange) {
 }
 
 Buffer Build(const Packet& packet, size_t payload_size) {
-  const Flow flow{.source = IpAddress::FromV4({192, 0, 2, 1}), .destination = IpAddress::FromV4({192, 0, 2, 2})};
+  const Flow flow{.source = IpAddress::FromV4({192, 0, 2, 1}),
+                  .destination = IpAddress::FromV4({192, 0, 2, 2})};
   Buffer datagram(flow.header_size() + PacketSize(packet, payload_size));
   EmitPacket(packet, payload_size, MutableBytes(datagram).subspan(flow.header_size()));
   EmitDatagramHeaders(flow, datagram);
@@ -79,16 +81,19 @@ Buffer Build(const Packet& packet, size_t payload_size) {
 // From the opcode table of IBTA 9.2.1 and annex A19, written out apart from ours.
 TEST(Opcodes, EveryRowHasTheHeadersOfTheSpecification) {
   constexpr int kNo = -1;
-  constexpr std::array<int, 32> kRc{0, 0,  0,  4,   0, 4, 16,  0,   0,   4,   16, 20, 16,  4,  0,   4,
-                                    4, 4, 12, 28, 28, kNo, 4, 4, kNo, kNo, kNo, kNo, 20, 16, kNo, kNo};
+  constexpr std::array<int, 32> kRc{0,  0,  0,   4,   0,   4,   16, 0,  0,   4,  16,
+                                    20, 16, 4,   0,   4,   4,   4,  12, 28,  28, kNo,
+                                    4,  4,  kNo, kNo, kNo, kNo, 20, 16, kNo, kNo};
   for (unsigned code = 0; code < 256; ++code) {
     int expected = kNo;
     if (code < 0x2c) expected = kRc[code % 32];
     if (code == 0x64 || code == 0x65) expected = 8 + kRc[code % 32];
     if (code == 0x81) expected = 0;
 
-    const Packet packet{.service = static_cast<Service>(code >> 5), .opcode = static_cast<Opcode>(code % 32)};
-    EXPECT_EQ(Check(Build(packet, 0)), expected == kNo ? Drop{PortCounter::kDropBadOpcode} : Drop{}) << code;
+    const Packet packet{.service = static_cast<Service>(code >> 5),
+                        .opcode = static_cast<Opcode>(code % 32)};
+    EXPECT_EQ(Check(Build(packet, 0)), expected == kNo ? Drop{PortCounter::kDropBadOpcode} : Drop{})
+        << code;
     if (expected != kNo) {
       EXPECT_EQ(PacketSize(packet, 0), sizeof(Bth) + expected + kIcrcSize) << code;
     }

@@ -70,7 +70,8 @@ struct AddressVector {
 
   // From any of the structures that rdma-core and the kernel have for a global route.
   static AddressVector From(const auto& route) {
-    AddressVector vector{{}, route.flow_label, route.sgid_index, route.hop_limit, route.traffic_class};
+    AddressVector vector{
+        {}, route.flow_label, route.sgid_index, route.hop_limit, route.traffic_class};
     std::memcpy(vector.destination_gid.data(), &route.dgid, vector.destination_gid.size());
     return vector;
   }
@@ -120,7 +121,9 @@ constexpr bool QpTypeTakes(ibv_qp_type type, unsigned opcode) {
   constexpr unsigned kReliable = kConnected | 1 << IBV_WR_RDMA_READ | 1 << IBV_WR_SEND_WITH_INV |
                                  1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD |
                                  1 << IBV_WR_ATOMIC_WRITE | 1 << kOpcodeFlush;
-  const unsigned taken = type == IBV_QPT_RC ? kReliable : type == IBV_QPT_UC ? kConnected : kDatagram;
+  const unsigned taken = type == IBV_QPT_RC   ? kReliable
+                         : type == IBV_QPT_UC ? kConnected
+                                              : kDatagram;
   return opcode < 32 && (taken >> opcode & 1) != 0;
 }
 

@@ -84,7 +84,8 @@ inline bool IsVisible(std::string_view list, std::string_view device) {
   if (list.empty()) return true;
   for (;;) {
     const size_t comma = list.find(',');
-    if (std::string_view(list.data(), comma == list.npos ? list.size() : comma) == device) return true;
+    if (std::string_view(list.data(), comma == list.npos ? list.size() : comma) == device)
+      return true;
     if (comma == list.npos) return false;
     list.remove_prefix(comma + 1);
   }

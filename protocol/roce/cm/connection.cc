@@ -28,7 +28,8 @@ Duration RetryInterval(unsigned retries) {
 
 }  // namespace
 
-Connection::Connection(Manager& manager, uint32_t local_id, uint64_t service_id, const Path& path, bool datagram)
+Connection::Connection(Manager& manager, uint32_t local_id, uint64_t service_id, const Path& path,
+                       bool datagram)
     : manager_(manager),
       local_id_(local_id),
       service_id_(service_id),
@@ -49,7 +50,8 @@ void Connection::SendUntilAnswered(Time now, State state, const auto& message) {
 }
 
 void Connection::SendMra(CmSubject subject) {
-  manager_.host().Send(path_.flow, wire::Mad::Of(transaction_, wire::Mra{ids(), subject, kServiceTimeout << 3}));
+  manager_.host().Send(
+      path_.flow, wire::Mad::Of(transaction_, wire::Mra{ids(), subject, kServiceTimeout << 3}));
 }
 
 void Connection::Enter(State state, Time deadline) {
@@ -69,7 +71,8 @@ void Connection::Tell(Kind kind, int status, const Terms& terms) {
 void Connection::SendRequest(Time now, const Terms& terms) {
   own_ = terms;
   if (datagram_) {
-    wire::SidrReq req{.request_id = local_id_, .pkey = wire::kDefaultPkey, .service_id = service_id_};
+    wire::SidrReq req{
+        .request_id = local_id_, .pkey = wire::kDefaultPkey, .service_id = service_id_};
     SetPrivateData(req, terms.private_data);
     return SendUntilAnswered(now, kReqSent, req);
   }
@@ -85,7 +88,8 @@ bool Connection::Accept(Time now, const Terms& terms) {
   if (state_ != kReqReceived) return false;
   own_ = terms;
   if (datagram_) {
-    wire::SidrRep rep{.request_id = remote_id_, .qp = terms.qp, .service_id = service_id_, .qkey = terms.qkey};
+    wire::SidrRep rep{
+        .request_id = remote_id_, .qp = terms.qp, .service_id = service_id_, .qkey = terms.qkey};
     SetPrivateData(rep, terms.private_data);
     EnterTimeWait(now);
     Send(rep);
@@ -110,18 +114,22 @@ bool Connection::Confirm() {
 
 bool Connection::Reject(Time now, RejectReason reason, Bytes private_data) {
   if (state_ > kRepReceived) return false;
+  // The peer may be established by now. A lost REJ would leave it so, but a DREQ is sent again.
+  if (state_ == kRepSent && reason != RejectReason::kTimeout) return Disconnect(now);
   const State before = state_;
   EnterTimeWait(now);
   if (datagram_) {
     wire::SidrRep rep{.request_id = remote_id_,
-                      .status = reason == RejectReason::kInvalidServiceId ? wire::SidrStatus::kUnsupported
-                                                                          : wire::SidrStatus::kRejected,
+                      .status = reason == RejectReason::kInvalidServiceId
+                                    ? wire::SidrStatus::kUnsupported
+                                    : wire::SidrStatus::kRejected,
                       .service_id = service_id_};
     SetPrivateData(rep, private_data);
     if (passive_) Send(rep);
     return true;
   }
-  wire::Rej rej{.ids = ids(), .subject = CmSubject::kOther, .reason = static_cast<uint16_t>(reason)};
+  wire::Rej rej{
+      .ids = ids(), .subject = CmSubject::kOther, .reason = static_cast<uint16_t>(reason)};
   if (before == kReqReceived) rej.subject = CmSubject::kReq;
   if (before == kRepReceived) rej.subject = CmSubject::kRep;
   if (reason == RejectReason::kTimeout) {
@@ -155,23 +163,25 @@ bool Connection::Disconnect(Time now) {
 void Connection::Release(Time now) {
   user_ = nullptr;
   if (state_ == kClosed) return Enter(kClosed, now);
-  // An RTU may be on its way, and then only a DREQ would be heard.
-  if (state_ == kRepSent || !Reject(now, state_ == kReqSent ? RejectReason::kTimeout : RejectReason::kConsumer)) {
+  if (!Reject(now, state_ == kReqSent ? RejectReason::kTimeout : RejectReason::kConsumer)) {
     Disconnect(now);
   }
 }
 
 unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
   // The limits are the peer's until the passive end has named its own.
-  const auto limit = [](uint8_t reads) { return std::min<uint8_t>(reads, verbs::kMaxReadsAndAtomics); };
+  const auto limit = [](uint8_t reads) {
+    return std::min<uint8_t>(reads, verbs::kMaxReadsAndAtomics);
+  };
   const uint8_t resources = limit((state_ == kReqSent ? own_ : peer_).responder_resources);
   out = {.qp_state = state,
          .path_mtu = path_.mtu,
          .rq_psn = receive_psn_,
          .sq_psn = send_psn_,
          .dest_qp_num = peer_.qp,
-         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | verbs::kAccessFlushGlobal |
-                            (resources != 0 ? unsigned{IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC} : 0),
+         .qp_access_flags =
+             IBV_ACCESS_REMOTE_WRITE | verbs::kAccessFlushGlobal |
+             (resources != 0 ? unsigned{IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC} : 0),
          .max_rd_atomic = limit(peer_.initiator_depth),
          .max_dest_rd_atomic = resources,
          .port_num = verbs::kPortNumber,
@@ -179,7 +189,8 @@ unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
          .retry_cnt = std::min<uint8_t>((passive_ ? peer_ : own_).retry_count, 7),
          .rnr_retry = peer_.rnr_retry_count};
   if (state_ >= kTimeWait) return 0;
-  if (state == IBV_QPS_INIT) return IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+  if (state == IBV_QPS_INIT)
+    return IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
   if (state_ == kReqSent) return 0;
   if (state == IBV_QPS_RTR) {
     return IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
@@ -245,7 +256,10 @@ void Connection::OnRep(const wire::Rep& rep) {
     // Our RTU or REJ was lost, or we gave up before we knew whom to tell.
     if (state_ == kEstablished && !passive_) Send(wire::Rtu{ids()});
     if (state_ >= kTimeWait && !was_established_) {
-      Send(wire::Rej{{local_id_, rep.ids.local}, CmSubject::kRep, 0, static_cast<uint16_t>(RejectReason::kConsumer)});
+      Send(wire::Rej{{local_id_, rep.ids.local},
+                     CmSubject::kRep,
+                     0,
+                     static_cast<uint16_t>(RejectReason::kConsumer)});
     }
     return;
   }
@@ -297,7 +311,8 @@ void Connection::OnSidrRep(Time now, const wire::SidrRep& rep) {
   if (state_ != kReqSent) return;
   EnterTimeWait(now);
   Tell(rep.status == wire::SidrStatus::kSuccess ? Kind::kEstablished : Kind::kUnreachable,
-       static_cast<int>(rep.status), {.qp = rep.qp, .qkey = rep.qkey, .private_data = PrivateDataOf(rep)});
+       static_cast<int>(rep.status),
+       {.qp = rep.qp, .qkey = rep.qkey, .private_data = PrivateDataOf(rep)});
 }
 
 void Connection::OnTimer(Time now) {

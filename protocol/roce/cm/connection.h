@@ -54,9 +54,9 @@ class User {
   virtual void OnEvent(const Event& event) = 0;
 };
 
-// One end of a connection (IBTA 12.9), or of a service ID resolution (12.11) if it is for datagrams.
-// It sets up no QP: the application does, from QpAttributes. A call that returns false was made in
-// the wrong state.
+// One end of a connection (IBTA 12.9), or of a service ID resolution (12.11) if it is for
+// datagrams. It sets up no QP: the application does, from QpAttributes. A call that returns false
+// was made in the wrong state.
 class Connection {
  public:
   enum class State : uint8_t {
@@ -71,7 +71,8 @@ class Connection {
     kClosed,
   };
 
-  Connection(Manager& manager, uint32_t local_id, uint64_t service_id, const Path& path, bool datagram);
+  Connection(Manager& manager, uint32_t local_id, uint64_t service_id, const Path& path,
+             bool datagram);
 
   State state() const { return state_; }
   bool datagram() const { return datagram_; }

@@ -12,7 +12,8 @@ Connection& Manager::Create(uint64_t service_id, const Path& path, bool datagram
   for (;;) {
     const uint32_t id = host_.Random();
     if (id == 0) continue;
-    const auto [entry, is_new] = connections_.try_emplace(id, *this, id, service_id, path, datagram);
+    const auto [entry, is_new] =
+        connections_.try_emplace(id, *this, id, service_id, path, datagram);
     if (is_new) return entry->second;
   }
 }
@@ -41,7 +42,8 @@ void Manager::OnTimer(Time now) {
   }
 }
 
-Connection& Manager::Connect(Time now, User& user, uint64_t service_id, const Path& path, const Terms& terms, bool datagram) {
+Connection& Manager::Connect(Time now, User& user, uint64_t service_id, const Path& path,
+                             const Terms& terms, bool datagram) {
   Connection& connection = Create(service_id, path, datagram);
   connection.user_ = &user;
   connection.SendRequest(now, terms);
@@ -77,7 +79,8 @@ void Manager::OnRequest(Time now, const wire::Flow& back, const wire::Mad& mad) 
   }
 
   const bool datagram = mad.attribute() == CmAttribute::kSidrReq;
-  Connection& connection = Create(req.service_id, datagram ? Path{back} : PathOf(req, back), datagram);
+  Connection& connection =
+      Create(req.service_id, datagram ? Path{back} : PathOf(req, back), datagram);
   connection.OnRequest(mad);
   std::optional<RejectReason> refusal = Screen(now, mad, connection);
   if (!refusal) {
@@ -85,7 +88,8 @@ void Manager::OnRequest(Time now, const wire::Flow& back, const wire::Mad& mad) 
     if (verdict.user != nullptr) {
       connection.user_ = verdict.user;
       by_remote_id_[key] = &connection;
-      if (connection.peer_.qp != 0) by_remote_qp_[{back.destination, connection.peer_.qp}] = &connection;
+      if (connection.peer_.qp != 0)
+        by_remote_qp_[{back.destination, connection.peer_.qp}] = &connection;
       return;
     }
     if (!verdict.busy) refusal = RejectReason::kInvalidServiceId;
@@ -95,7 +99,8 @@ void Manager::OnRequest(Time now, const wire::Flow& back, const wire::Mad& mad) 
   Delete(connection);
 }
 
-std::optional<RejectReason> Manager::Screen(Time now, const wire::Mad& mad, const Connection& connection) {
+std::optional<RejectReason> Manager::Screen(Time now, const wire::Mad& mad,
+                                            const Connection& connection) {
   if (connection.datagram()) return std::nullopt;
   const Path& path = connection.path();
   if (!IsForRc(mad.As<wire::Req>())) return RejectReason::kInvalidTransport;
@@ -103,7 +108,8 @@ std::optional<RejectReason> Manager::Screen(Time now, const wire::Mad& mad, cons
 
   // A QP that we think is connected asks again: its host has restarted (12.9.8.3).
   const auto old = by_remote_qp_.find(PeerKey{path.flow.destination, connection.peer_.qp});
-  if (old == by_remote_qp_.end() || old->second->state() != State::kEstablished) return std::nullopt;
+  if (old == by_remote_qp_.end() || old->second->state() != State::kEstablished)
+    return std::nullopt;
   old->second->Disconnect(now);
   return RejectReason::kStaleConnection;
 }
@@ -120,7 +126,8 @@ Connection* Manager::Find(const wire::IpAddress& peer, const wire::Mad& mad) {
   const auto found = connections_.find(datagram ? ids.local : ids.remote);
   if (found == connections_.end()) return nullptr;
   Connection& connection = found->second;
-  if (connection.datagram() != datagram || connection.path().flow.destination != peer) return nullptr;
+  if (connection.datagram() != datagram || connection.path().flow.destination != peer)
+    return nullptr;
   if (connection.remote_id_ != 0) return connection.remote_id_ == ids.local ? &connection : nullptr;
   const bool answers_an_older_request = mad.attribute() == CmAttribute::kRej &&
                                         mad.As<wire::Rej>().subject == wire::CmSubject::kReq &&
@@ -132,9 +139,11 @@ Connection* Manager::Find(const wire::IpAddress& peer, const wire::Mad& mad) {
 void Manager::AnswerForNobody(const wire::Flow& back, const wire::Mad& mad) {
   const wire::CommunicationIds theirs = mad.As<wire::Rtu>().ids;
   const wire::CommunicationIds ids{theirs.remote, theirs.local};
-  if (mad.attribute() == CmAttribute::kDreq) host_.Send(back, wire::Mad::Of(mad.transaction, wire::Drep{ids}));
+  if (mad.attribute() == CmAttribute::kDreq)
+    host_.Send(back, wire::Mad::Of(mad.transaction, wire::Drep{ids}));
   if (mad.attribute() == CmAttribute::kRep) {
-    const wire::Rej rej{ids, wire::CmSubject::kRep, 0, static_cast<uint16_t>(RejectReason::kInvalidCommunicationId)};
+    const wire::Rej rej{ids, wire::CmSubject::kRep, 0,
+                        static_cast<uint16_t>(RejectReason::kInvalidCommunicationId)};
     host_.Send(back, wire::Mad::Of(mad.transaction, rej));
   }
 }

@@ -33,7 +33,8 @@ class Manager {
 
   Manager(Host& host, const wire::Guid& guid) : host_(host), guid_(guid) {}
 
-  Connection& Connect(Time now, User& user, uint64_t service_id, const Path& path, const Terms& terms, bool datagram);
+  Connection& Connect(Time now, User& user, uint64_t service_id, const Path& path,
+                      const Terms& terms, bool datagram);
 
   Drop Receive(Time now, const wire::Flow& from, const wire::Mad& mad);
   Time deadline() const { return timers_.empty() ? kNever : timers_.begin()->first; }
@@ -54,7 +55,8 @@ class Manager {
   Connection& Create(uint64_t service_id, const Path& path, bool datagram);
   void Delete(Connection& connection);
   void OnRequest(Time now, const wire::Flow& back, const wire::Mad& mad);
-  std::optional<wire::RejectReason> Screen(Time now, const wire::Mad& mad, const Connection& connection);
+  std::optional<wire::RejectReason> Screen(Time now, const wire::Mad& mad,
+                                           const Connection& connection);
   Connection* Find(const wire::IpAddress& peer, const wire::Mad& mad);
   void AnswerForNobody(const wire::Flow& back, const wire::Mad& mad);
 

@@ -34,11 +34,13 @@ wire::Req MakeReq(const Terms& terms, const Path& path) {
 }
 
 wire::Rep MakeRep(const Terms& terms) {
-  wire::Rep rep{.qp = terms.qp,
-                .responder_resources = terms.responder_resources,
-                .initiator_depth = terms.initiator_depth,
-                .delay_and_flow_control = Byte(verbs::kAckDelay << 3 | kFailoverUnsupported << 1 | terms.flow_control),
-                .rnr_retries_and_srq = Byte(ThreeBits(terms.rnr_retry_count) << 5 | terms.srq << 4)};
+  wire::Rep rep{
+      .qp = terms.qp,
+      .responder_resources = terms.responder_resources,
+      .initiator_depth = terms.initiator_depth,
+      .delay_and_flow_control =
+          Byte(verbs::kAckDelay << 3 | kFailoverUnsupported << 1 | terms.flow_control),
+      .rnr_retries_and_srq = Byte(ThreeBits(terms.rnr_retry_count) << 5 | terms.srq << 4)};
   SetPrivateData(rep, terms.private_data);
   return rep;
 }

@@ -23,7 +23,8 @@ Path PathOf(const wire::Req& req, wire::Flow flow);
 bool IsForRc(const wire::Req& req);
 
 void SetPrivateData(auto& message, Bytes data) {
-  std::ranges::copy(data.first(std::min(data.size(), message.private_data.size())), message.private_data.begin());
+  std::ranges::copy(data.first(std::min(data.size(), message.private_data.size())),
+                    message.private_data.begin());
 }
 
 // The wire does not say how much of it is meant, so this is all of it.

@@ -40,7 +40,8 @@ class Cm : public testing::Test {
     }
     EXPECT_STREQ(rdma_event_str(event->event), rdma_event_str(type));
     const rdma_conn_param& given = event->param.conn;
-    Event copy{event->id, event->status, given, given.private_data != nullptr ? static_cast<const char*>(given.private_data) : ""};
+    Event copy{event->id, event->status, given,
+               given.private_data != nullptr ? static_cast<const char*>(given.private_data) : ""};
     rdma_ack_cm_event(event);
     return copy;
   }
@@ -61,10 +62,13 @@ class Cm : public testing::Test {
   }
 
   static rdma_conn_param With(const char* text) {
-    return {.private_data = text, .private_data_len = static_cast<uint8_t>(std::strlen(text) + 1), .retry_count = 7};
+    return {.private_data = text,
+            .private_data_len = static_cast<uint8_t>(std::strlen(text) + 1),
+            .retry_count = 7};
   }
 
-  void Listen(const char* address = "0.0.0.0", int backlog = 0, rdma_port_space space = RDMA_PS_TCP) {
+  void Listen(const char* address = "0.0.0.0", int backlog = 0,
+              rdma_port_space space = RDMA_PS_TCP) {
     listener = NewId(server, space);
     ASSERT_EQ(Bind(listener, address, 0), 0);
     ASSERT_EQ(rdma_listen(listener, backlog), 0);
@@ -196,8 +200,8 @@ TEST_F(Cm, OptionsReachTheQp) {
 
 TEST_F(Cm, CallsOutOfTurnAndTooMuchDataAreRefused) {
   Listen();
-  EXPECT_EQ(rdma_resolve_route(NewId(client), 100), -1);
   rdma_cm_id* id = Resolve();
+  EXPECT_EQ(rdma_resolve_route(id, 100), -1);
   EXPECT_EQ(rdma_listen(id, 1), -1);
   EXPECT_EQ(rdma_disconnect(id), -1);
   const std::string too_long(56, 'x');

@@ -23,7 +23,8 @@ bool IsReadable(int fd, int timeout_ms) {
 
 ibv_wc NextCompletion(ibv_cq* cq) {
   ibv_wc completion{.status = IBV_WC_GENERAL_ERR};
-  EXPECT_TRUE(Eventually([&] { return ibv_poll_cq(cq, 1, &completion) != 0; })) << "no completion came";
+  EXPECT_TRUE(Eventually([&] { return ibv_poll_cq(cq, 1, &completion) != 0; }))
+      << "no completion came";
   return completion;
 }
 
@@ -44,7 +45,9 @@ void Verbs::TearDown() {
 
 std::span<uint8_t> Verbs::Map(size_t size) {
   static std::minstd_rand pattern(1);
-  const std::span bytes(static_cast<uint8_t*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)), size);
+  const std::span bytes(static_cast<uint8_t*>(mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                                                   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
+                        size);
   for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(pattern() >> 8);
   return bytes;
 }
@@ -56,7 +59,8 @@ Buffer Verbs::NewBuffer(size_t size, int access) const {
 }
 
 End Verbs::NewEnd(const Options& options) const {
-  ibv_cq* cq = options.cq != nullptr ? options.cq : ibv_create_cq(context, 1024, nullptr, nullptr, 0);
+  ibv_cq* cq =
+      options.cq != nullptr ? options.cq : ibv_create_cq(context, 1024, nullptr, nullptr, 0);
   ibv_qp_init_attr_ex attributes{.send_cq = cq,
                                  .recv_cq = cq,
                                  .srq = options.srq,
@@ -70,7 +74,8 @@ End Verbs::NewEnd(const Options& options) const {
 }
 
 ibv_ah_attr Verbs::AddressOfSelf(uint8_t gid_index) const {
-  ibv_ah_attr address{.grh = {.sgid_index = gid_index, .hop_limit = 1}, .is_global = 1, .port_num = 1};
+  ibv_ah_attr address{
+      .grh = {.sgid_index = gid_index, .hop_limit = 1}, .is_global = 1, .port_num = 1};
   EXPECT_EQ(ibv_query_gid(context, 1, gid_index, &address.grh.dgid), 0);
   return address;
 }
@@ -94,15 +99,23 @@ void Verbs::BringUp(const End& end, uint32_t remote_qp, const Options& options) 
                          .timeout = 14,
                          .retry_cnt = 7,
                          .rnr_retry = options.rnr_retry};
-  EXPECT_EQ(ibv_modify_qp(end.qp, &attributes, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | (connected ? IBV_QP_ACCESS_FLAGS : IBV_QP_QKEY)), 0);
-  attributes.qp_state = IBV_QPS_RTR;
   EXPECT_EQ(ibv_modify_qp(end.qp, &attributes,
-                          IBV_QP_STATE | when(connected, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
-                              when(reliable, IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)), 0);
+                          IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
+                              (connected ? IBV_QP_ACCESS_FLAGS : IBV_QP_QKEY)),
+            0);
+  attributes.qp_state = IBV_QPS_RTR;
+  EXPECT_EQ(ibv_modify_qp(
+                end.qp, &attributes,
+                IBV_QP_STATE |
+                    when(connected, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
+                    when(reliable, IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)),
+            0);
   attributes.qp_state = IBV_QPS_RTS;
   EXPECT_EQ(ibv_modify_qp(end.qp, &attributes,
                           IBV_QP_STATE | IBV_QP_SQ_PSN |
-                              when(reliable, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC)), 0);
+                              when(reliable, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+                                                 IBV_QP_MAX_QP_RD_ATOMIC)),
+            0);
 }
 
 void Verbs::Connect(const Options& for_a, const Options& for_b) {
@@ -115,7 +128,8 @@ void Verbs::Connect(const Options& for_a, const Options& for_b) {
 int Verbs::PostReceive(const End& end, std::vector<ibv_sge> sges, uint64_t wr_id) {
   ibv_recv_wr wr{.wr_id = wr_id, .sg_list = sges.data(), .num_sge = static_cast<int>(sges.size())};
   ibv_recv_wr* bad = nullptr;
-  return end.qp->srq != nullptr ? ibv_post_srq_recv(end.qp->srq, &wr, &bad) : ibv_post_recv(end.qp, &wr, &bad);
+  return end.qp->srq != nullptr ? ibv_post_srq_recv(end.qp->srq, &wr, &bad)
+                                : ibv_post_recv(end.qp, &wr, &bad);
 }
 
 int Verbs::Post(const End& end, ibv_send_wr wr, std::vector<ibv_sge> sges) {
@@ -155,7 +169,8 @@ int Verbs::MoveTo(const End& end, ibv_qp_state state) {
 
 std::optional<ibv_event_type> Verbs::NextEvent(int timeout_ms) const {
   ibv_async_event event{};
-  if (!IsReadable(context->async_fd, timeout_ms) || ibv_get_async_event(context, &event) != 0) return std::nullopt;
+  if (!IsReadable(context->async_fd, timeout_ms) || ibv_get_async_event(context, &event) != 0)
+    return std::nullopt;
   ibv_ack_async_event(&event);
   return event.event_type;
 }

@@ -13,8 +13,9 @@
 // These tests are an ordinary program of stock libibverbs, run under the shim.
 namespace verbsd::api {
 
-inline constexpr int kEveryAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
-                                    IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND;
+inline constexpr int kEveryAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
+                                    IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC |
+                                    IBV_ACCESS_MW_BIND;
 inline constexpr uint32_t kQkey = 0x11112222;
 inline constexpr size_t kPage = 4096;
 
@@ -29,9 +30,15 @@ struct Buffer {
   std::span<uint8_t> bytes;
   ibv_mr* mr = nullptr;
 
-  uint64_t address(size_t offset = 0) const { return reinterpret_cast<uint64_t>(bytes.data()) + offset; }
-  ibv_sge sge(size_t offset, size_t length) const { return {address(offset), static_cast<uint32_t>(length), mr->lkey}; }
-  std::vector<uint8_t> copy(size_t offset, size_t length) const { return {&bytes[offset], &bytes[offset] + length}; }
+  uint64_t address(size_t offset = 0) const {
+    return reinterpret_cast<uint64_t>(bytes.data()) + offset;
+  }
+  ibv_sge sge(size_t offset, size_t length) const {
+    return {address(offset), static_cast<uint32_t>(length), mr->lkey};
+  }
+  std::vector<uint8_t> copy(size_t offset, size_t length) const {
+    return {&bytes[offset], &bytes[offset] + length};
+  }
 };
 
 struct End {

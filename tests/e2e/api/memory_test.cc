@@ -29,7 +29,8 @@ class Memory : public Verbs {
   static bool IsSharedMapping(const uint8_t* byte) {
     std::ifstream maps("/proc/self/maps");
     for (std::string line; std::getline(maps, line);) {
-      if (reinterpret_cast<uint64_t>(byte) < std::stoull(line.substr(line.find('-') + 1), nullptr, 16)) {
+      if (reinterpret_cast<uint64_t>(byte) <
+          std::stoull(line.substr(line.find('-') + 1), nullptr, 16)) {
         return line.find(" rw-s ") != std::string::npos;
       }
     }
@@ -49,7 +50,9 @@ TEST_F(Memory, RegistrationChecksTheRangeAndTheFlags) {
   const std::span<uint8_t> pages = Map(3 * kPage);
   mprotect(&pages[kPage], kPage, PROT_READ);
   mprotect(&pages[2 * kPage], kPage, PROT_NONE);
-  const auto error = [&](void* start, size_t size, int access) { return ibv_reg_mr(pd, start, size, access) == nullptr ? errno : 0; };
+  const auto error = [&](void* start, size_t size, int access) {
+    return ibv_reg_mr(pd, start, size, access) == nullptr ? errno : 0;
+  };
   EXPECT_EQ(error(pages.data(), 2 * kPage, IBV_ACCESS_REMOTE_READ), 0);
   EXPECT_EQ(error(pages.data(), kPage + 1, IBV_ACCESS_LOCAL_WRITE), EFAULT);
   EXPECT_EQ(error(pages.data(), 2 * kPage + 1, 0), EFAULT);
@@ -81,10 +84,12 @@ TEST_F(Memory, AnImplicitRegionFollowsMappingsAsTheyComeAndGo) {
   const ibv_mr* everything = ibv_reg_mr(pd, nullptr, SIZE_MAX, kEveryAccess | IBV_ACCESS_ON_DEMAND);
   ASSERT_NE(everything, nullptr);
   const std::span<uint8_t> later = Map(kPage);
-  EXPECT_EQ(WriteTo(reinterpret_cast<uint64_t>(later.data()), everything->rkey, kPage), IBV_WC_SUCCESS);
+  EXPECT_EQ(WriteTo(reinterpret_cast<uint64_t>(later.data()), everything->rkey, kPage),
+            IBV_WC_SUCCESS);
   EXPECT_TRUE(std::ranges::equal(later, local.copy(0, kPage)));
   munmap(later.data(), kPage);
-  EXPECT_EQ(WriteTo(reinterpret_cast<uint64_t>(later.data()), everything->rkey), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(WriteTo(reinterpret_cast<uint64_t>(later.data()), everything->rkey),
+            IBV_WC_REM_ACCESS_ERR);
 }
 
 TEST_F(Memory, AType2WindowServesOneQpAndOneBinding) {
@@ -137,12 +142,15 @@ TEST_F(Memory, OverlappingRegionsSeeTheSameBytesAndOutliveEachOther) {
   EXPECT_EQ(WriteTo(remote.address(3 * kPage), remote.mr->rkey, 2 * kPage), IBV_WC_SUCCESS);
   ASSERT_EQ(ibv_dereg_mr(remote.mr), 0);
   EXPECT_EQ(WriteTo(remote.address(5 * kPage), second->rkey, 2 * kPage), IBV_WC_SUCCESS);
-  for (const size_t page : {1, 3, 5}) EXPECT_EQ(remote.copy(page * kPage, 2 * kPage), local.copy(0, 2 * kPage));
+  for (const size_t page : {1, 3, 5})
+    EXPECT_EQ(remote.copy(page * kPage, 2 * kPage), local.copy(0, 2 * kPage));
 }
 
 TEST_F(Memory, DeregistrationLeavesAloneWhatWasMappedThereSince) {
   uint8_t* page = remote.bytes.data() - 64 + kPage;
-  ASSERT_EQ(mmap(page, kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0), page);
+  ASSERT_EQ(
+      mmap(page, kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
+      page);
   std::fill_n(page, kPage, 7);
   ASSERT_EQ(ibv_dereg_mr(remote.mr), 0);
   EXPECT_EQ(std::count(page, page + kPage, 7), kPage);
@@ -154,7 +162,8 @@ TEST_F(Memory, AChildKeepsItsSnapshotWhileTrafficGoesOn) {
   std::array<int, 2> go{};
   ASSERT_EQ(pipe(go.data()), 0);
   const pid_t child = fork();
-  if (child == 0) _exit(IsReadable(go[0], 20'000) && std::ranges::equal(remote.bytes, snapshot) ? 0 : 1);
+  if (child == 0)
+    _exit(IsReadable(go[0], 20'000) && std::ranges::equal(remote.bytes, snapshot) ? 0 : 1);
 
   EXPECT_EQ(WriteTo(remote.address(), remote.mr->rkey, remote.bytes.size()), IBV_WC_SUCCESS);
   EXPECT_TRUE(std::ranges::equal(remote.bytes, local.bytes));
@@ -169,14 +178,21 @@ TEST_F(Memory, AChildHasNoWayIntoItsParentButCanOpenTheDeviceItself) {
   EXPECT_EQ(StatusOfChild([&] {
               for (const auto& fd : std::filesystem::directory_iterator("/proc/self/fd")) {
                 const std::string target = std::filesystem::read_symlink(fd);
-                if (target == "/proc/" + std::to_string(getppid()) + "/mem" || target.find("verbsd-rings") != std::string::npos) return 1;
+                if (target == "/proc/" + std::to_string(getppid()) + "/mem" ||
+                    target.find("verbsd-rings") != std::string::npos)
+                  return 1;
               }
-              if (Post(a, {.opcode = IBV_WR_SEND}, {}) != EIO || ibv_alloc_pd(context) != nullptr) return 2;
+              if (Post(a, {.opcode = IBV_WR_SEND}, {}) != EIO || ibv_alloc_pd(context) != nullptr)
+                return 2;
               ibv_close_device(context);
               SetUp();
               Connect();
-              return WriteTo(remote.address(), remote.mr->rkey) == IBV_WC_SUCCESS && remote.copy(0, 8) == local.copy(0, 8) ? 0 : 3;
-            }), 0);
+              return WriteTo(remote.address(), remote.mr->rkey) == IBV_WC_SUCCESS &&
+                             remote.copy(0, 8) == local.copy(0, 8)
+                         ? 0
+                         : 3;
+            }),
+            0);
   EXPECT_EQ(std::system("true"), 0);
   EXPECT_EQ(WriteTo(remote.address(), remote.mr->rkey), IBV_WC_SUCCESS);
 }
@@ -187,7 +203,8 @@ TEST_F(Memory, AProgramThatClosesEveryDescriptorCanStillOpenTheDevice) {
               SetUp();
               Connect();
               return WriteTo(remote.address(), remote.mr->rkey);
-            }), 0);
+            }),
+            0);
 }
 
 }  // namespace

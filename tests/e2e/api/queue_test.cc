@@ -12,7 +12,9 @@ class Queues : public Verbs {
  protected:
   void CompleteOnA(uint64_t first_id, uint64_t count) {
     for (uint64_t id = first_id; id < first_id + count; ++id) {
-      ASSERT_EQ(Post(a, {.wr_id = id, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED}, {}), 0);
+      ASSERT_EQ(
+          Post(a, {.wr_id = id, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED}, {}),
+          0);
     }
     // Its receive completes elsewhere, and only after they have been carried out.
     for (int round = 0; round < 2; ++round) {
@@ -30,7 +32,8 @@ class Queues : public Verbs {
   bool TakeEvent(int timeout_ms) {
     ibv_cq* cq = nullptr;
     void* unused = nullptr;
-    if (!IsReadable(channel->fd, timeout_ms) || ibv_get_cq_event(channel, &cq, &unused) != 0) return false;
+    if (!IsReadable(channel->fd, timeout_ms) || ibv_get_cq_event(channel, &cq, &unused) != 0)
+      return false;
     ibv_ack_cq_events(cq, 1);
     return true;
   }
@@ -67,7 +70,8 @@ TEST_F(Queues, TheAdvertisedLimitsAreTheRealOnes) {
   const auto depth = static_cast<uint32_t>(device.max_qp_wr);
   const auto sges = static_cast<uint32_t>(device.max_sge);
   const auto creates = [&](const ibv_qp_cap& capacity) {
-    ibv_qp_init_attr attributes{.send_cq = cq, .recv_cq = cq, .cap = capacity, .qp_type = IBV_QPT_RC};
+    ibv_qp_init_attr attributes{
+        .send_cq = cq, .recv_cq = cq, .cap = capacity, .qp_type = IBV_QPT_RC};
     return ibv_create_qp(pd, &attributes) != nullptr;
   };
   EXPECT_TRUE(creates({depth, depth, sges, sges, 1024}));
@@ -136,7 +140,8 @@ TEST_F(Queues, ResizingACqKeepsItsCompletions) {
 
 TEST_F(Queues, OverrunIsAnEventAndFailsTheQp) {
   Connect({.cq = ibv_create_cq(context, 3, nullptr, nullptr, 0)}, {});
-  for (int i = 0; i <= a.cq->cqe; ++i) Post(a, {.opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED}, {});
+  for (int i = 0; i <= a.cq->cqe; ++i)
+    Post(a, {.opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED}, {});
   EXPECT_EQ(NextEvent(), IBV_EVENT_CQ_ERR);
   EXPECT_EQ(NextEvent(), IBV_EVENT_QP_FATAL);
   EXPECT_EQ(StateOf(b), IBV_QPS_RTS);
@@ -207,7 +212,8 @@ class BrokenRings : public Queues {
     for (std::string line; std::getline(maps, line);) {
       if (line.find("verbsd-rings") == std::string::npos) continue;
       const uint64_t offset = std::stoull(line.substr(line.find("rw-s") + 5), nullptr, 16);
-      if (offset > best_offset) std::tie(best_offset, best_start) = std::pair(offset, std::stoull(line, nullptr, 16));
+      if (offset > best_offset)
+        std::tie(best_offset, best_start) = std::pair(offset, std::stoull(line, nullptr, 16));
     }
     return *reinterpret_cast<abi::RingHeader*>(best_start);
   }

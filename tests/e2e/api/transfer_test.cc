@@ -13,7 +13,8 @@ using Transfer = Verbs;
 
 TEST_F(Transfer, EachOperationMovesExactlyItsBytes) {
   Connect();
-  for (const size_t size : {0UL, 1UL, 1023UL, 1024UL, 1025UL, kPage, 33 * kPage + 5, 64 * kPage - 6}) {
+  for (const size_t size :
+       {0UL, 1UL, 1023UL, 1024UL, 1025UL, kPage, 33 * kPage + 5, 64 * kPage - 6}) {
     for (const ibv_wr_opcode opcode : {IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ}) {
       const bool reads = opcode == IBV_WR_RDMA_READ;
       const Buffer& from = reads ? remote : local;
@@ -23,10 +24,14 @@ TEST_F(Transfer, EachOperationMovesExactlyItsBytes) {
       std::vector<uint8_t> expected(to.bytes.size());
       std::ranges::copy(from.copy(3, size), &expected[3]);
 
-      if (opcode == IBV_WR_SEND) PostReceive(b, {remote.sge(3, size / 2), remote.sge(3 + size / 2, size - size / 2)});
-      ASSERT_EQ(Do(Rdma(opcode, remote.address(3), remote.mr->rkey),
-                   {local.sge(3, size / 3), local.sge(0, 0), local.sge(3 + size / 3, size - size / 3)}), IBV_WC_SUCCESS);
-      ASSERT_TRUE(std::ranges::equal(to.bytes, expected)) << "opcode " << opcode << ", size " << size;
+      if (opcode == IBV_WR_SEND)
+        PostReceive(b, {remote.sge(3, size / 2), remote.sge(3 + size / 2, size - size / 2)});
+      ASSERT_EQ(
+          Do(Rdma(opcode, remote.address(3), remote.mr->rkey),
+             {local.sge(3, size / 3), local.sge(0, 0), local.sge(3 + size / 3, size - size / 3)}),
+          IBV_WC_SUCCESS);
+      ASSERT_TRUE(std::ranges::equal(to.bytes, expected))
+          << "opcode " << opcode << ", size " << size;
     }
   }
 }
@@ -35,7 +40,8 @@ TEST_F(Transfer, WriteWithImmediateReportsValueAndLength) {
   Connect();
   for (const uint32_t size : {0, 3000}) {
     PostReceive(b, {});
-    ibv_send_wr wr = Rdma(IBV_WR_RDMA_WRITE_WITH_IMM, remote.address(), size == 0 ? 0 : remote.mr->rkey);
+    ibv_send_wr wr =
+        Rdma(IBV_WR_RDMA_WRITE_WITH_IMM, remote.address(), size == 0 ? 0 : remote.mr->rkey);
     wr.imm_data = 0x11223344;
     ASSERT_EQ(Do(wr, {local.sge(0, size)}), IBV_WC_SUCCESS);
     const ibv_wc received = NextCompletion(b.cq);
@@ -57,7 +63,8 @@ TEST_F(Transfer, AtomicsFromTwoContextsLoseNoUpdate) {
     Connect();
     const ibv_mr* mr = ibv_reg_mr(pd, &word, sizeof word, kEveryAccess);
     threads.emplace_back([&word, mr, end = a, result = NewBuffer(8)] {
-      ibv_send_wr wr = Rdma(IBV_WR_ATOMIC_FETCH_AND_ADD, reinterpret_cast<uint64_t>(&word), mr->rkey);
+      ibv_send_wr wr =
+          Rdma(IBV_WR_ATOMIC_FETCH_AND_ADD, reinterpret_cast<uint64_t>(&word), mr->rkey);
       wr.send_flags = IBV_SEND_SIGNALED;
       for (uint64_t done = 0; done < kEach; done += 50) {
         for (int i = 0; i < 50; ++i) Post(end, wr, {result.sge(0, 8)});
@@ -78,9 +85,11 @@ TEST_F(Transfer, TheLastByteOfAWriteLandsLast) {
     ibv_send_wr wr = Rdma(IBV_WR_RDMA_WRITE, remote.address(), remote.mr->rkey);
     wr.send_flags = IBV_SEND_SIGNALED;
     Post(a, wr, {local.sge(0, size)});
-    ASSERT_TRUE(Eventually([&] { return std::atomic_ref(remote.bytes[size - 1]).load() == round; }));
+    ASSERT_TRUE(
+        Eventually([&] { return std::atomic_ref(remote.bytes[size - 1]).load() == round; }));
     const auto written = remote.bytes.first(size - 8);
-    ASSERT_TRUE(std::all_of(written.rbegin(), written.rend(), [&](uint8_t byte) { return byte == round; }));
+    ASSERT_TRUE(
+        std::all_of(written.rbegin(), written.rend(), [&](uint8_t byte) { return byte == round; }));
     NextCompletion(a.cq);
   }
 }
@@ -89,7 +98,9 @@ TEST_F(Transfer, InlineDataAndItsListMayBeFreedAtOnce) {
   Connect();
   std::array<char, 12> text{"hello world"};
   const auto at = [&](size_t offset) { return reinterpret_cast<uint64_t>(&text[offset]); };
-  ASSERT_EQ(Post(a, {.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_INLINE}, {{at(0), 5, 0}, {at(5), 7, 0}}), 0);
+  ASSERT_EQ(Post(a, {.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_INLINE},
+                 {{at(0), 5, 0}, {at(5), 7, 0}}),
+            0);
   text.fill('x');
   PostReceive(b, {remote.sge(0, 64)});
   EXPECT_EQ(NextCompletion(b.cq).byte_len, 12);
@@ -99,7 +110,11 @@ TEST_F(Transfer, InlineDataAndItsListMayBeFreedAtOnce) {
 TEST_F(Transfer, OnlySignalledRequestsComplete) {
   Connect();
   for (uint64_t id = 1; id <= 9; ++id) {
-    Post(a, {.wr_id = id, .opcode = IBV_WR_RDMA_WRITE, .send_flags = id % 3 == 0 ? IBV_SEND_SIGNALED : 0U}, {});
+    Post(a,
+         {.wr_id = id,
+          .opcode = IBV_WR_RDMA_WRITE,
+          .send_flags = id % 3 == 0 ? unsigned{IBV_SEND_SIGNALED} : 0U},
+         {});
   }
   for (const uint64_t id : {3, 6, 9}) EXPECT_EQ(NextCompletion(a.cq).wr_id, id);
 }
@@ -112,7 +127,10 @@ TEST_F(Transfer, ThreadsShareAQpAndACq) {
   for (int thread = 0; thread < 4; ++thread) {
     threads.emplace_back([&] {
       for (uint64_t id = 1; id <= 1000; ++id) {
-        ASSERT_EQ(Post(a, {.wr_id = id, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED}, {}), 0);
+        ASSERT_EQ(
+            Post(a, {.wr_id = id, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED},
+                 {}),
+            0);
         sum += NextCompletion(a.cq).wr_id;
         if (id % 100 == 0) ibv_dereg_mr(NewBuffer(kPage).mr);
       }
@@ -144,7 +162,8 @@ TEST_F(Transfer, WithNoReceiveFiniteRetriesEndAndSevenWaits) {
 TEST_F(Transfer, ABadRkeyChangesNothingAndRaisesAnEvent) {
   Connect();
   const std::vector<uint8_t> before = remote.copy(0, 64);
-  EXPECT_EQ(Do(Rdma(IBV_WR_RDMA_WRITE, remote.address(), remote.mr->rkey ^ 1), {local.sge(0, 64)}), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(Do(Rdma(IBV_WR_RDMA_WRITE, remote.address(), remote.mr->rkey ^ 1), {local.sge(0, 64)}),
+            IBV_WC_REM_ACCESS_ERR);
   EXPECT_EQ(NextEvent(), IBV_EVENT_QP_ACCESS_ERR);
   EXPECT_EQ(remote.copy(0, 64), before);
 }
@@ -162,7 +181,8 @@ TEST_F(Transfer, WorkPostedToAQpInErrorIsFlushed) {
   ASSERT_EQ(MoveTo(a, IBV_QPS_ERR), 0);
   for (const bool receive : {true, false, true}) {
     usleep(20'000);  // Long enough for the worker to fall asleep.
-    ASSERT_EQ(receive ? PostReceive(a, {}, 7) : Post(a, {.wr_id = 7, .opcode = IBV_WR_SEND}, {}), 0);
+    ASSERT_EQ(receive ? PostReceive(a, {}, 7) : Post(a, {.wr_id = 7, .opcode = IBV_WR_SEND}, {}),
+              0);
     const ibv_wc flushed = NextCompletion(a.cq);
     EXPECT_EQ(flushed.status, IBV_WC_WR_FLUSH_ERR);
     EXPECT_EQ(flushed.wr_id, 7);
@@ -199,7 +219,10 @@ TEST_F(Transfer, AFullSendQueueStopsAtTheFirstThatDoesNotFit) {
   Connect({.depth = 4});
   std::array<ibv_send_wr, 6> chain{};
   for (size_t i = 0; i < chain.size(); ++i) {
-    chain[i] = {.wr_id = i, .next = i < 5 ? &chain[i + 1] : nullptr, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
+    chain[i] = {.wr_id = i,
+                .next = i < 5 ? &chain[i + 1] : nullptr,
+                .opcode = IBV_WR_RDMA_WRITE,
+                .send_flags = IBV_SEND_SIGNALED};
   }
   ibv_send_wr* bad = nullptr;
   EXPECT_EQ(ibv_post_send(a.qp, chain.data(), &bad), ENOMEM);
@@ -216,7 +239,8 @@ TEST_F(Transfer, ARequestThatTheQpCannotTakeIsRefusedAtOnce) {
   EXPECT_EQ(Post(a, {.opcode = IBV_WR_RDMA_READ}, {}), EINVAL);
   EXPECT_EQ(Post(a, {.opcode = IBV_WR_TSO}, {}), EINVAL);
   EXPECT_EQ(Post(a, {.opcode = IBV_WR_SEND}, std::vector(5, local.sge(0, 1))), EINVAL);
-  EXPECT_EQ(Post(a, {.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_INLINE}, {local.sge(0, 2000)}), EINVAL);
+  EXPECT_EQ(Post(a, {.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_INLINE}, {local.sge(0, 2000)}),
+            EINVAL);
   EXPECT_EQ(PostReceive(a, std::vector(5, local.sge(0, 1))), EINVAL);
   EXPECT_EQ(Do({.opcode = IBV_WR_RDMA_WRITE}, {}), IBV_WC_SUCCESS);
 }
@@ -282,7 +306,9 @@ TEST_F(Datagram, ItsHeaderLeadsBackToTheSender) {
     EXPECT_EQ(received.src_qp, a.qp->qp_num);
     EXPECT_EQ(remote.copy(40, 100), local.copy(0, 100));
     ibv_ah_attr back{};
-    ASSERT_EQ(ibv_init_ah_from_wc(context, 1, &received, reinterpret_cast<ibv_grh*>(remote.bytes.data()), &back), 0);
+    ASSERT_EQ(ibv_init_ah_from_wc(context, 1, &received,
+                                  reinterpret_cast<ibv_grh*>(remote.bytes.data()), &back),
+              0);
     EXPECT_EQ(back.grh.sgid_index, gid);
   }
 }
@@ -292,7 +318,8 @@ TEST_F(Datagram, AWrongQpOrQkeyIsDroppedAndOneTooLongFails) {
   PostReceive(b, {remote.sge(0, 140)});
   EXPECT_EQ(SendTo(AddressOfSelf(), b.qp->qp_num ^ 0x800000, kQkey, 1), IBV_WC_SUCCESS);
   EXPECT_EQ(SendTo(AddressOfSelf(), b.qp->qp_num, kQkey + 1, 2), IBV_WC_SUCCESS);
-  EXPECT_EQ(SendTo(AddressOfSelf(), b.qp->qp_num, 0x80000000, 3), IBV_WC_SUCCESS) << "the QP's own Q_Key";
+  EXPECT_EQ(SendTo(AddressOfSelf(), b.qp->qp_num, 0x80000000, 3), IBV_WC_SUCCESS)
+      << "the QP's own Q_Key";
   EXPECT_EQ(NextCompletion(b.cq).byte_len, 43);
   EXPECT_EQ(SendTo(AddressOfSelf(), b.qp->qp_num, kQkey, 4097), IBV_WC_LOC_LEN_ERR);
   EXPECT_EQ(StateOf(a), IBV_QPS_SQE);
