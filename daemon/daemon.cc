@@ -104,7 +104,14 @@ void Daemon::AddPrivateDevices(const std::vector<Interface>& interfaces) {
 void Daemon::Run() {
   for (const auto& worker : workers_) worker->Start();
   datapath::PreemptApplications(-10);
-  for (Time deadline = RunTimers(); !stopping_; deadline = RunTimers()) loop_.RunOne(deadline);
+  while (!stopping_) {
+    // A full disk or a failed allocation costs the event in hand, not every client its device.
+    try {
+      if (const Time deadline = RunTimers(); !stopping_) loop_.RunOne(deadline);
+    } catch (const std::exception& failure) {
+      Log(Severity::kError, failure.what());
+    }
+  }
 }
 
 // Returns when they next need to run.

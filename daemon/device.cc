@@ -104,7 +104,8 @@ bool Device::Follow(const Interface* interface) {
   UpdateGidTable(next.gids, next.mac,
                  interface != nullptr ? interface->addresses : std::vector<wire::IpAddress>{});
   const int index = interface != nullptr ? interface->index : 0;
-  if (next == state_ && index == interface_index_) return false;
+  const bool needs_link = index != 0 && link_kind_ != config::LinkKind::kNone;
+  if (next == state_ && index == interface_index_ && needs_link == (link_ != nullptr)) return false;
 
   if (next.gids != state_.gids) unannounced_.push_back(IBV_EVENT_GID_CHANGE);
   if (next.up != state_.up)
@@ -117,7 +118,7 @@ bool Device::Follow(const Interface* interface) {
   if (std::exchange(interface_index_, index) != index || state_.active_mtu > link_mtu_) {
     next_hops_.SetInterface(index);
     CloseLink();
-    if (index != 0 && link_kind_ != config::LinkKind::kNone) OpenLink();
+    if (needs_link) OpenLink();
   }
   return true;
 }
@@ -132,9 +133,10 @@ void Device::Announce() {
 }
 
 void Device::OpenLink() {
-  link_ = datapath::OpenAfPacketLink(host_.dpdk, netdev_, state_.active_mtu,
-                                     static_cast<unsigned>(host_.workers.size()));
+  auto link = datapath::OpenAfPacketLink(host_.dpdk, netdev_, state_.active_mtu,
+                                         static_cast<unsigned>(host_.workers.size()));
   udp_port_ = HoldRocePort(interface_index_);
+  link_ = std::move(link);
   link_mtu_ = state_.active_mtu;
   size_t worker = 0;
   ForEachPort([&](Port& port) { port.SetLink(&link_->queue(worker++)); });
@@ -144,6 +146,7 @@ void Device::CloseLink() {
   if (!link_) return;
   ForEachPort([](Port& port) { port.SetLink(nullptr); });
   link_.reset();
+  link_mtu_ = 0;
   udp_port_ = {};
 }
 

@@ -25,7 +25,12 @@ uint64_t EventPipe::inode() const {
   return status.st_ino;
 }
 
-bool EventPipe::Post(Bytes record) { return write(write_end(), record.data(), record.size()) > 0; }
+bool EventPipe::Post(Bytes record) {
+  // Enough for two events from each of a context's QPs.
+  constexpr int kLargest = 1 << 20;
+  const auto post = [&] { return write(write_end(), record.data(), record.size()) > 0; };
+  return post() || (errno == EAGAIN && fcntl(write_end(), F_SETPIPE_SZ, kLargest) >= 0 && post());
+}
 
 uint32_t EventPipe::Withdraw(uint64_t object) {
   int unread = 0;

@@ -18,12 +18,15 @@ const wire::MacAddress* NeighbourCache::Find(const wire::IpAddress& destination)
 }
 
 bool NeighbourCache::Park(const wire::IpAddress& destination, rte_mbuf* frame) {
-  if (parked_count_ == kMaxParked) return false;
+  if (!parked_.contains(destination)) {
+    if (parked_.size() == kMaxUnanswered) return false;
+    questions_.push_back(destination);
+  }
   std::vector<rte_mbuf*>& frames = parked_[destination];
-  if (frames.size() == kMaxParkedForOne) return false;
-  if (frames.empty()) questions_.push_back(destination);
+  // Hosts that never answer must leave most of the buffers to those that do.
+  const bool scarce = rte_mempool_in_use_count(frame->pool) > frame->pool->size / 3;
+  if (scarce || frames.size() == kMaxParkedForOne) return false;
   frames.push_back(frame);
-  ++parked_count_;
   return true;
 }
 
@@ -36,7 +39,6 @@ std::vector<rte_mbuf*> NeighbourCache::Answer(const wire::IpAddress& destination
   }
   auto waiting = parked_.extract(destination);
   if (waiting.empty()) return {};
-  parked_count_ -= waiting.mapped().size();
   return std::move(waiting.mapped());
 }
 

@@ -23,12 +23,11 @@ class NeighbourCache {
 
   // Null if it is not known.
   const wire::MacAddress* Find(const wire::IpAddress& destination);
-  // Takes the frame, unless too many are waiting.
+  // Asks about the destination, and takes the frame unless too many are waiting.
   bool Park(const wire::IpAddress& destination, rte_mbuf* frame);
 
   // For the control thread.
 
-  bool has_questions() const { return !questions_.empty(); }
   // The destinations that frames have begun to wait for.
   std::vector<wire::IpAddress> TakeQuestions() { return std::exchange(questions_, {}); }
   // Sets a destination's address, or with none forgets it. Returns the frames that were waiting.
@@ -38,7 +37,7 @@ class NeighbourCache {
   bool TakeUsed(const wire::IpAddress& destination);
 
  private:
-  static constexpr size_t kMaxParked = 1024;
+  static constexpr size_t kMaxUnanswered = 4096;
   static constexpr size_t kMaxParkedForOne = 512;
 
   struct Entry {
@@ -48,7 +47,6 @@ class NeighbourCache {
 
   absl::flat_hash_map<wire::IpAddress, Entry> known_;
   absl::flat_hash_map<wire::IpAddress, std::vector<rte_mbuf*>> parked_;
-  size_t parked_count_ = 0;
   std::vector<wire::IpAddress> questions_;
 };
 

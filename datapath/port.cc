@@ -87,7 +87,7 @@ void Port::SendOnLink(const wire::IpAddress& destination, rte_mbuf* packet) {
 
   if (const wire::MacAddress* known = neighbours_.Find(destination)) return Enqueue(packet, *known);
   if (const auto implied = wire::ImpliedMac(destination)) return Enqueue(packet, *implied);
-  if (!neighbours_.Park(destination, packet)) return Discard(packet, PortCounter::kDropNoNeighbour);
+  if (!neighbours_.Park(destination, packet)) Discard(packet, PortCounter::kDropNoNeighbour);
   worker_.CallControl();
 }
 

@@ -29,6 +29,8 @@ constexpr Duration kEventInterval = 50us;
 // How soon to offer a link the frames that it could not take.
 constexpr Duration kTransmitRetry = 50us;
 
+constexpr Duration kNap = 30us;
+
 // epoll_pwait2 came with Linux 5.11. Before that, timers are only good to a millisecond.
 int WaitOnEpoll(int epoll, std::span<epoll_event> events, std::optional<Duration> timeout) {
   const int capacity = static_cast<int>(events.size());
@@ -50,6 +52,7 @@ Worker::Pause::Pause(Worker& worker) : worker_(worker) {
 Worker::Pause::~Pause() {
   worker_.FinishBurst();
   const bool left_work = !worker_.runnable_.empty() || worker_.stopping_ ||
+                         worker_.FinishTransmit() ||
                          worker_.timers_.NextExpiry() < worker_.asleep_until_;
   worker_.pause_wanted_.store(false);
   worker_.pauses_ended_.fetch_add(1);
@@ -134,13 +137,12 @@ void Worker::Run() {
     now_ = Now();
     if (RunBurst()) {
       idle.OnWork();
+    } else if (pipelining_ && awaiting_ack_) {
+      Nap(lock);
     } else if (idle.ShouldSleep(now_)) {
       Sleep(lock);
-      continue;
     } else {
-      for (auto& port : ports_) {
-        if (port->link() != nullptr) port->link()->FinishTransmit();
-      }
+      FinishTransmit();
     }
     if (attended_count_ < contexts_.size() && now_ - events_checked_ > kEventInterval) {
       WaitForEvents(now_, nullptr);
@@ -182,6 +184,7 @@ bool Worker::RunQps() {
     runnable_.pop_front();
     const uint32_t used = qp.Run(now_, kQuantum);
     if (used >= kQuantum) Schedule(qp);
+    awaiting_ack_ = qp.transport().has_sends_in_progress();
     spent += std::max(used, 1U);
   }
   return true;
@@ -210,15 +213,28 @@ void Worker::Sleep(std::unique_lock<std::mutex>& lock) {
 
   if (!more) {
     asleep_until_ = timers_.NextExpiry();
-    for (auto& port : ports_) {
-      if (port->link() != nullptr && port->link()->FinishTransmit()) {
-        asleep_until_ = std::min(asleep_until_, now_ + kTransmitRetry);
-      }
-    }
+    if (FinishTransmit()) asleep_until_ = std::min(asleep_until_, now_ + kTransmitRetry);
     WaitForEvents(asleep_until_, &lock);
+    pipelining_ = awaiting_ack_ && !attended_.empty();
   }
   asleep_until_ = {};
   asleep_.store(false, std::memory_order_relaxed);
+}
+
+// An application on the worker's core is preempted by each doorbell, and so would never get more
+// than one request into a burst. This sleep leaves its doorbell off, until the ACK or very soon.
+void Worker::Nap(std::unique_lock<std::mutex>& lock) {
+  asleep_.store(true);
+  if (rte_ring_empty(inbox_)) WaitForEvents(now_ + kNap, &lock);
+  asleep_.store(false, std::memory_order_relaxed);
+  pipelining_ = PollDoorbells();
+}
+
+// True if a link still has frames that it could not send.
+bool Worker::FinishTransmit() {
+  bool backlog = false;
+  for (auto& port : ports_) backlog |= port->link() != nullptr && port->link()->FinishTransmit();
+  return backlog;
 }
 
 void Worker::WaitForEvents(Time until, std::unique_lock<std::mutex>* lock) {

@@ -116,6 +116,8 @@ class Worker {
   bool RunQps();
   void FinishBurst();
   void Sleep(std::unique_lock<std::mutex>& lock);
+  void Nap(std::unique_lock<std::mutex>& lock);
+  bool FinishTransmit();
   void WaitForEvents(Time until, std::unique_lock<std::mutex>* lock);
   void Attend(Context& context);
   void Interrupt();
@@ -152,7 +154,9 @@ class Worker {
   absl::flat_hash_map<uint32_t, Qp*> qps_;
   List<Qp, Qp> runnable_;
   List<Cq, Cq> to_notify_;
-  Qp* receiver_ = nullptr;  // Has taken packets, and has not settled.
+  Qp* receiver_ = nullptr;     // Has taken packets, and has not settled.
+  bool awaiting_ack_ = false;  // The last QP to run is.
+  bool pipelining_ = false;    // Applications post without waiting for that ACK.
   std::vector<Burst> outboxes_;
   std::vector<ReceivedMad> mads_;
   bool control_wanted_ = false;

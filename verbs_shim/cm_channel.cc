@@ -24,8 +24,9 @@ int CmChannel::Open() {
   return Publish(answer.received.fds[0], channel);
 }
 
-bool CmChannel::IsGetEvent(std::span<const uint8_t> written) {
-  return Load<rdma_ucm_cmd_hdr>(written).cmd == RDMA_USER_CM_CMD_GET_EVENT;
+bool CmChannel::MustWait(std::span<const uint8_t> written) const {
+  return !connection_.inherited() &&
+         Load<rdma_ucm_cmd_hdr>(written).cmd == RDMA_USER_CM_CMD_GET_EVENT;
 }
 
 int CmChannel::GetEvent(int fd, std::span<const uint8_t> written) {

@@ -17,7 +17,8 @@ class CmChannel final : public File {
   // As open(2).
   static int Open();
 
-  static bool IsGetEvent(std::span<const uint8_t> written);
+  // Whether the command is for GetEvent. In a forked child it is not: the token is the parent's.
+  bool MustWait(std::span<const uint8_t> written) const;
   // Waits for an event, holding nothing, and fetches it. Returns an errno.
   static int GetEvent(int fd, std::span<const uint8_t> written);
 

@@ -50,6 +50,17 @@ int Connection::Open() {
   return EACCES;
 }
 
+void Connection::Close() {
+  const NoCancellation no_cancellation;
+  const int saved_errno = errno;
+  lost_ = true;
+  if (const int socket = socket_.checked(); socket >= 0 && shutdown(socket, SHUT_WR) == 0) {
+    for (char none = 0; recv(socket, &none, 1, 0) < 0 && errno == EINTR;) continue;
+  }
+  socket_.Close();
+  errno = saved_errno;
+}
+
 int Connection::Call(const abi::Request& request, std::span<const uint8_t> body, Answer& answer,
                      int fd) {
   if (lost()) return EIO;

@@ -23,19 +23,16 @@ class Connection {
   Connection() = default;
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
-  ~Connection() { socket_.Close(); }
+  ~Connection() { Close(); }
 
   // Returns an errno, and tells the user what to do about it.
   int Open();
 
+  // Returns once the daemon has let go of all that the session had, the process's memory included.
+  void Close();
+
   // Returns an errno: the daemon's, or EIO if it is gone.
   int Call(const abi::Request& request, std::span<const uint8_t> body, Answer& answer, int fd = -1);
-
-  // Gives up on a session that is out of step with the daemon. Returns EIO.
-  int Abandon() {
-    lost_ = true;
-    return EIO;
-  }
 
   bool inherited() const { return generation_ != generation; }
   // Known to be of no more use.

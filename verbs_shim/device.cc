@@ -78,6 +78,7 @@ int Device::Connect(unsigned number) {
 }
 
 Device::~Device() {
+  connection_.Close();
   ForgetRegions(connection_);
   qps_.DeleteAll();
   cqs_.DeleteAll();

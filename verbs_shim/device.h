@@ -17,12 +17,12 @@ class Device final : public File {
   // As open(2).
   static int Open(unsigned number);
 
-  // Null if the context is of no more use.
+  // Null if the context has been closed, or is a parent's, whose rings this process does not have.
   static Device* Of(const ibv_context* context) {
     File* file = files.Get(context->cmd_fd);
     if (file == nullptr || file->kind() != Kind::kDevice) return nullptr;
     auto* device = static_cast<Device*>(file);
-    return device->connection_.lost() ? nullptr : device;
+    return device->connection_.inherited() ? nullptr : device;
   }
 
   // An event descriptor has reached its end, so the daemon has gone. True if this is to be
@@ -52,6 +52,7 @@ class Device final : public File {
   int Dispatch(Command& command);
   int Forward(Command& command, uint64_t argument = 0, int fd = -1);
   bool Map(SharedMemory& memory, const Command& command);
+  int Abandon();
   void TakeOver(ibv_context& context);
 
   int ReturnDescriptor(Command& command);

@@ -103,14 +103,16 @@ class Device::Command {
 int Device::Execute(std::span<const uint8_t> written) {
   if (connection_.lost()) return EIO;
   const NoCancellation no_cancellation;
-  const std::lock_guard lock(mutex_);
   Command command(written);
-  const int error = Dispatch(command);
+  // This one waits for a batch of polling to end, and that batch may call other verbs.
+  const int error =
+      command.code() == IB_USER_VERBS_CMD_RESIZE_CQ ? ResizeCq(command) : Dispatch(command);
   if (error == 0) command.DeliverResponse();
   return error;
 }
 
 int Device::Dispatch(Command& command) {
+  const std::lock_guard lock(mutex_);
   switch (command.code()) {
     case IB_USER_VERBS_CMD_GET_CONTEXT:
     case IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL:
@@ -122,8 +124,6 @@ int Device::Dispatch(Command& command) {
     case IB_USER_VERBS_CMD_CREATE_CQ:
     case IB_USER_VERBS_EX_CMD_CREATE_CQ | kExtended:
       return CreateCq(command);
-    case IB_USER_VERBS_CMD_RESIZE_CQ:
-      return ResizeCq(command);
     case IB_USER_VERBS_CMD_DESTROY_CQ:
       return Destroy(cqs_, command.body<ib_uverbs_destroy_cq>().cq_handle, command);
     case IB_USER_VERBS_CMD_CREATE_SRQ:
@@ -154,6 +154,12 @@ int Device::Forward(Command& command, uint64_t argument, int fd) {
 bool Device::Map(SharedMemory& memory, const Command& command) {
   return memory.Map(arena_.checked(), command.answer.reply.arena_offset,
                     command.answer.reply.arena_size);
+}
+
+// The daemon has moved to a ring that we could not map, and there is no way back.
+int Device::Abandon() {
+  connection_.Close();
+  return EIO;
 }
 
 // Records a new object, or with null has the daemon destroy its half.
@@ -239,9 +245,10 @@ int Device::ResizeCq(Command& command) {
   Cq* cq = cqs_.Get(command.body<ib_uverbs_resize_cq>().cq_handle);
   if (cq == nullptr) return EINVAL;
   const std::lock_guard lock(cq->lock);
+  const std::lock_guard arm_lock(cq->arm_lock);
   if (const int error = Forward(command)) return error;
   cq->polled = cq->produced = 0;
-  if (!Map(cq->memory, command)) return connection_.Abandon();
+  if (!Map(cq->memory, command)) return Abandon();
   cq->ring = {cq->memory.data(), command.answer.reply.rings[0]};
   return 0;
 }
@@ -267,7 +274,7 @@ int Device::ModifySrq(Command& command) {
 
   const std::lock_guard lock(srq->queue.lock);
   if (const int error = Forward(command)) return error;
-  if (!Map(srq->memory, command)) return connection_.Abandon();
+  if (!Map(srq->memory, command)) return Abandon();
   srq->queue.ring.Attach({srq->memory.data(), command.answer.reply.rings[0]});
   // The provider's part of the command says where it wants to hear of its new ring.
   ObjectAt<abi::ProviderRing>(command.body<uint64_t>(sizeof body)) = {};

@@ -111,13 +111,9 @@ void OnClosingRange(unsigned first, unsigned last) {
   private_fds.ForEach(visit);
 }
 
-void LockFilesForFork() { mutex.lock(); }
-
-void UnlockFilesInParent() { mutex.unlock(); }
-
 // A child that drops privilege must not keep a way into its parent.
 void DropPrivateFdsInChild() {
-  mutex.unlock();
+  mutex = {};
   owner = getpid();
   private_fds.ForEach([](size_t, PrivateFd* fd) { fd->Close(); });
 }

@@ -92,8 +92,6 @@ void OnDuplicated(int from, int to);
 void OnClosing(int fd);
 void OnClosingRange(unsigned first, unsigned last);
 
-void LockFilesForFork();
-void UnlockFilesInParent();
 void DropPrivateFdsInChild();
 
 }  // namespace verbsd::shim

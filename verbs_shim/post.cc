@@ -24,6 +24,7 @@ class Sender {
     qp_->send_lock.lock();
     qp_->building = nullptr;
     qp_->error = qp_->state() < IBV_QPS_RTS ? EINVAL : 0;
+    if (device_->connection().lost()) qp_->error = EIO;
   }
 
   // Returns the entry to fill in, which is a scratch one if there was an error.
@@ -179,7 +180,7 @@ int PostReceive(ibv_qp* object, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   Device* device = Device::Of(object->context);
   Qp* qp = device != nullptr ? device->Find(*object) : nullptr;
   int error = EIO;
-  if (qp != nullptr) {
+  if (qp != nullptr && !device->connection().lost()) {
     const bool takes_receives = qp->receives.ring.attached() && qp->state() != IBV_QPS_RESET;
     error = takes_receives ? AddReceives(qp->receives, wr) : EINVAL;
     // No packet will come to make the worker look, and these must be flushed.
@@ -190,8 +191,8 @@ int PostReceive(ibv_qp* object, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
 }
 
 int PostSharedReceive(ibv_srq* object, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
-  const Device* device = Device::Of(object->context);
-  Srq* srq = device != nullptr ? device->Find(*object) : nullptr;
+  Device* device = Device::Of(object->context);
+  Srq* srq = device != nullptr && !device->connection().lost() ? device->Find(*object) : nullptr;
   const int error = srq != nullptr ? AddReceives(srq->queue, wr) : EIO;
   if (bad_wr != nullptr) *bad_wr = wr;
   return error;

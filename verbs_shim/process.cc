@@ -33,23 +33,13 @@ void OpenMemory() {
   errno = saved_errno;
 }
 
-void BeforeFork() {
-  UnsharePagesAndLock();
-  mutex.lock();
-  LockFilesForFork();
-}
-
-void InParent() {
-  UnlockFilesInParent();
-  mutex.unlock();
-  UnlockPagesInParent();
-}
-
+// No lock of ours is held across the fork, since other libraries' handlers may call verbs. So the
+// child may find one held by a thread that it does not have.
 void InChild() {
   const int saved_errno = errno;
   ++generation;
+  mutex = {};
   DropPrivateFdsInChild();
-  mutex.unlock();
   ForgetPagesInChild();
   OpenMemory();
   errno = saved_errno;
@@ -59,7 +49,7 @@ void InChild() {
 [[gnu::constructor]] void Start() {
   const int saved_errno = errno;
   OpenMemory();
-  pthread_atfork(BeforeFork, InParent, InChild);
+  pthread_atfork(UnsharePagesBeforeFork, ResumeSharingInParent, InChild);
   errno = saved_errno;
 }
 

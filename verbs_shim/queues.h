@@ -100,7 +100,9 @@ struct Qp : Allocated {
 struct Cq : Allocated {
   ibv_cq_ex* object = nullptr;  // The provider makes room for the extended form in every CQ.
   SharedMemory memory;
+  // A program may arm a CQ in the middle of a batch that holds `lock`. Resizing takes both.
   SpinLock lock;
+  SpinLock arm_lock;
   abi::RingView ring;
   uint32_t polled = 0;
   uint32_t produced = 0;  // As last seen.

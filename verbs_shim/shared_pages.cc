@@ -32,6 +32,7 @@ constexpr unsigned kMaxMovedRegions = 128;
 
 constinit Mutex mutex;
 constinit Region* regions = nullptr;
+constinit std::atomic<unsigned> forks_under_way = 0;
 
 bool IsEnabled() {
   const char* value = abi::Setting("VERBSD_SHARE_PAGES");
@@ -155,7 +156,7 @@ PendingRegion::PendingRegion(Connection& connection, uint64_t start, uint64_t le
   region_ = new Region{.connection = &connection, .start = start, .end = start + length};
   if (region_ == nullptr) return;
   mutex.lock();
-  if (may_share) Share(*region_);
+  if (may_share && forks_under_way == 0) Share(*region_);
 }
 
 PendingRegion::~PendingRegion() {
@@ -182,26 +183,27 @@ void ForgetRegion(const Connection& connection, uint32_t handle) {
   });
 }
 
-void ForgetRegions(Connection& connection) {
+void ForgetRegions(const Connection& connection) {
   const NoCancellation no_cancellation;
   const std::lock_guard lock(mutex);
-  UnshareAll(connection);
   RemoveIf([&](const Region& region) { return region.connection == &connection; });
 }
 
-void UnsharePagesAndLock() {
+void UnsharePagesBeforeFork() {
   const NoCancellation no_cancellation;
-  mutex.lock();
+  ++forks_under_way;
+  const std::lock_guard lock(mutex);
   for (const Region* region = regions; region != nullptr; region = region->next) {
     if (region->moved.size() != 0) UnshareAll(*region->connection);
   }
 }
 
-void UnlockPagesInParent() { mutex.unlock(); }
+void ResumeSharingInParent() { --forks_under_way; }
 
 void ForgetPagesInChild() {
   regions = nullptr;
-  mutex.unlock();
+  forks_under_way = 0;
+  mutex = {};
 }
 
 }  // namespace verbsd::shim

@@ -28,12 +28,12 @@ class PendingRegion {
 
 // Gives a deregistered region's pages back to the process alone.
 void ForgetRegion(const Connection& connection, uint32_t handle);
-// The same for all that a closing device still has.
-void ForgetRegions(Connection& connection);
+// The same for all that a device had when it was closed.
+void ForgetRegions(const Connection& connection);
 
 // Around fork: a child must get a copy of its parent's memory, not a share in it.
-void UnsharePagesAndLock();
-void UnlockPagesInParent();
+void UnsharePagesBeforeFork();
+void ResumeSharingInParent();
 void ForgetPagesInChild();
 
 }  // namespace verbsd::shim

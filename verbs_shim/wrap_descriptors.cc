@@ -22,7 +22,7 @@ int WriteCommand(int fd, std::span<const uint8_t> written) {
   {
     const FileRef file(fd);
     if (!file) return -1;
-    if (file->kind() != File::Kind::kCmChannel || !CmChannel::IsGetEvent(written))
+    if (file->kind() != File::Kind::kCmChannel || !static_cast<CmChannel&>(*file).MustWait(written))
       return file->Execute(written);
   }
   return CmChannel::GetEvent(fd, written);
@@ -80,7 +80,11 @@ ssize_t write(int fd, const void* data, size_t size) {
 ssize_t read(int fd, void* data, size_t size) {
   const ssize_t result = VERBSD_NEXT(read)(fd, data, size);
   const ib_uverbs_async_event_desc fatal{.event_type = IBV_EVENT_DEVICE_FATAL};
-  if (result != 0 || size != sizeof fatal || !shim::Device::TakeFatalEvent(fd)) return result;
+  if (result != 0 || (size != sizeof fatal && size != sizeof(ib_uverbs_comp_event_desc)))
+    return result;
+  // libibverbs will report failure, and its caller must not find an EAGAIN from before.
+  if (errno == EAGAIN || errno == EINTR) errno = EIO;
+  if (size != sizeof fatal || !shim::Device::TakeFatalEvent(fd)) return 0;
   std::memcpy(data, &fatal, sizeof fatal);
   return sizeof fatal;
 }

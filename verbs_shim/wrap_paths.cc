@@ -131,6 +131,8 @@ ssize_t readlink(const char* path, char* out, size_t size) noexcept {
 }
 
 char* realpath(const char* path, char* resolved) noexcept {
+  // Before glibc 2.36, the next realpath is an old version that cannot allocate.
+  if (resolved == nullptr) return canonicalize_file_name(shim::Redirected(path));
   return VERBSD_NEXT(realpath)(shim::Redirected(path), resolved);
 }
 

@@ -123,7 +123,9 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
 
 CmId& CmChannel::Id(uint32_t number) const {
   CmId* id = service_.FindId(number);
-  if (id == nullptr || &id->channel() != this) Refuse(ENOENT, "the channel has no id ", number);
+  if (id == nullptr || &id->channel() != this || !id->is_announced()) {
+    Refuse(ENOENT, "the channel has no id ", number);
+  }
   return *id;
 }
 
@@ -155,9 +157,7 @@ CmChannel::Events CmChannel::TakeEvents(auto matches) {
 // The requests that a listener never heard of go with it.
 void CmChannel::DestroyId(CmId& id) {
   for (const Queued& queued : TakeEvents([&](const Queued& q) { return q.owner == &id; })) {
-    CmId* child =
-        queued.event.event == kConnectRequest ? service_.FindId(queued.event.id) : nullptr;
-    if (child != nullptr && ids_.erase(child) != 0) service_.DestroyId(*child);
+    if (queued.event.event == kConnectRequest) DestroyId(*service_.FindId(queued.event.id));
   }
   ids_.erase(&id);
   service_.DestroyId(id);
@@ -196,11 +196,11 @@ void CmChannel::Leave(Exchange& exchange) {
 // Moves an id here, with its unread events and the ids of the requests among them.
 void CmChannel::Migrate(Exchange& exchange) {
   CmId* id = service_.FindId(exchange.Read<rdma_ucm_migrate_id>().id);
-  if (id == nullptr || id->channel().secret_ != exchange.request.argument)
+  if (id == nullptr || !id->is_announced() || id->channel().secret_ != exchange.request.argument)
     Refuse(ENOENT, "the old channel has no such id");
   CmChannel& from = id->channel();
   const auto move_here = [&](CmId* moved) {
-    if (moved == nullptr || from.ids_.erase(moved) == 0) return;
+    from.ids_.erase(moved);
     ids_.insert(moved);
     moved->MoveTo(*this);
   };
@@ -226,6 +226,7 @@ void CmChannel::GetEvent(Exchange& exchange) {
   const Queued queued = events_.front();
   events_.pop_front();
   queued.owner->OnReported(queued.event);
+  if (queued.event.event == kConnectRequest) service_.FindId(queued.event.id)->Announce();
   exchange.Respond(queued.event);
   UpdateToken();
 }

@@ -53,6 +53,10 @@ class CmId final : public roce::cm::User {
   // Ends the wait for a neighbour if it is over. Otherwise returns when to give up.
   std::optional<Time> CheckResolution(Time now);
 
+  // A request's id is not the application's to use until it has read of it.
+  bool is_announced() const { return announced_; }
+  void Announce() { announced_ = true; }
+
   // For a listener.
   bool is_listening() const { return binding_.listening; }
   bool has_room() const { return unreported_requests_ < backlog_; }
@@ -95,6 +99,7 @@ class CmId final : public roce::cm::User {
   const uint32_t number_;
   const bool datagram_;
   uint64_t user_handle_ = 0;
+  bool announced_ = true;
   uint32_t events_reported_ = 0;
   State state_ = State::kIdle;
 

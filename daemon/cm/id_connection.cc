@@ -66,6 +66,7 @@ void CmId::Connect(const rdma_ucm_conn_param& parameters) {
 
 CmId& CmId::Spawn(const LocalAddress& local, const SocketAddress& peer, Connection& connection) {
   CmId& child = service_.CreateId(*channel_, binding_.space, datagram_);
+  child.announced_ = false;
   child.state_ = State::kConnected;
   child.binding_.address = {local.ip, binding_.address.port};
   child.local_ = local;

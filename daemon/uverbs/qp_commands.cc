@@ -89,6 +89,11 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_modify_qp>();
   roce::QueuePair& transport = qps_.Get(command.qp_handle)->pair->transport();
   const ibv_qp_attr changes = FromAbi(command);
+  // With one of these a program could pose as the connection manager (IBTA 3.5.3).
+  constexpr uint32_t kControlledQkey = 1U << 31;
+  if ((command.attr_mask & IBV_QP_QKEY) && (changes.qkey & kControlledQkey) && peer_.uid != 0) {
+    Refuse(EPERM, "a Q_Key with its top bit set is for root");
+  }
   wire::Flow path;
   if (command.attr_mask & IBV_QP_AV) {
     path = ResolvePath(changes.ah_attr);

@@ -25,7 +25,7 @@ uint64_t Requester::Work::ReadsBefore(wire::Psn psn) const {
 
 void Requester::Start(wire::Psn first_psn) {
   works_.set_capacity(std::min(qp_.send_queue_depth(), kWindow));
-  unacked_ = next_ = unsent_ = unassigned_ = first_psn;
+  unacked_ = written_off_ = next_ = unsent_ = unassigned_ = first_psn;
   retries_ = rnr_retries_ = 0;
 }
 
@@ -49,8 +49,9 @@ void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
 uint32_t Requester::Transmit(Time now, uint32_t budget) {
   now_ = now;
   if (in_flight() == 0) last_progress_ = now;
+  if (held() == 0) held_since_ = now;
   uint32_t sent = 0;
-  while (sent < budget && rnr_until_ == kNever && !stalled_) {
+  while (sent < budget && rnr_until_ == kNever) {
     Work* work = NextWork();
     const uint32_t count = work != nullptr ? Issue(*work, budget - sent) : 0;
     Retire();
@@ -90,8 +91,8 @@ uint32_t Requester::Issue(Work& work, uint32_t budget) {
   }
   const unsigned read_limit = std::max<unsigned>(qp_.attributes().max_rd_atomic, 1);
   if (request.awaits_response() && reads >= read_limit) return 0;
-  if (in_flight() >= kWindow) return 0;
-  const uint32_t room = std::min({budget, kWindow - in_flight(), share_->Request()});
+  if (in_flight() >= kWindow || (stalled_ && held() > 0)) return 0;
+  const uint32_t room = std::min({stalled_ ? 1 : budget, kWindow - in_flight(), share_->Request()});
   if (room == 0) return 0;
 
   const bool again = next_ < unsent_;
@@ -258,7 +259,7 @@ bool Requester::AcknowledgeBefore(wire::Psn psn) {
 void Requester::Advance(wire::Psn psn) {
   unacked_ = psn;
   next_ = std::max(next_, psn);
-  last_progress_ = now_;
+  last_progress_ = held_since_ = now_;
   rnr_until_ = kNever;
   retries_ = rnr_retries_ = 0;
   went_back_ = stalled_ = false;
@@ -290,12 +291,10 @@ void Requester::Retry() {
 }
 
 void Requester::GoBack() {
-  next_ = unacked_;
+  next_ = written_off_ = unacked_;
   cursor_ = 0;
   went_back_ = true;
-  stalled_ = false;
   UpdateShare();
-  qp_.owner().Wake();
 }
 
 void Requester::FailOldest(ibv_wc_status status, const char* why) {
@@ -304,25 +303,26 @@ void Requester::FailOldest(ibv_wc_status status, const char* why) {
   Retire();
 }
 
-void Requester::UpdateShare() { share_->Hold(stalled_ ? 0 : in_flight()); }
+void Requester::UpdateShare() { share_->Hold(held()); }
+
+Time Requester::ack_deadline() const {
+  const uint8_t timeout = qp_.attributes().timeout;
+  return timeout == 0 ? kNever : last_progress_ + IbTimeout(std::max(timeout, kMinTimeout));
+}
 
 Time Requester::deadline() const {
   if (in_flight() == 0) return rnr_until_;
-  const uint8_t timeout = qp_.attributes().timeout;
-  const Time expiry =
-      timeout == 0 ? kNever : last_progress_ + IbTimeout(std::max(timeout, kMinTimeout));
-  return stalled_ ? expiry : std::min(expiry, last_progress_ + kStallTime);
+  return held() == 0 ? ack_deadline() : std::min(ack_deadline(), held_since_ + kStallTime);
 }
 
 void Requester::OnTimer(Time now) {
   if (now < deadline()) return;
-  if (rnr_until_ != kNever) {
-    rnr_until_ = kNever;
-    return qp_.owner().Wake();
-  }
+  qp_.owner().Wake();
+  if (std::exchange(rnr_until_, kNever) != kNever) return;
   stalled_ = true;
+  written_off_ = next_;
   UpdateShare();
-  if (now < deadline()) return;
+  if (now < ack_deadline()) return;
   qp_.Count(PortCounter::kLocalAckTimeoutErr);
   Retry();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -69,6 +70,8 @@ class Requester {
   void UpdateShare();
 
   uint32_t in_flight() const { return static_cast<uint32_t>(next_ - unacked_); }
+  uint32_t held() const { return static_cast<uint32_t>(next_ - std::max(unacked_, written_off_)); }
+  Time ack_deadline() const;
 
   QueuePair& qp_;
   boost::circular_buffer<Work> works_;
@@ -87,7 +90,11 @@ class Requester {
   uint8_t retries_ = 0;
   uint8_t rnr_retries_ = 0;
   bool went_back_ = false;  // To `unacked_`: more news of that gap is old news.
-  bool stalled_ = false;    // Has given its share of the path's window back.
+  // Its peer has gone quiet. Until it hears again it sends one packet at a time, which is enough to
+  // draw an answer, and leaves the path's window to the QPs whose peers are alive.
+  bool stalled_ = false;
+  wire::Psn written_off_ = 0;  // Packets before this no longer count against that window.
+  Time held_since_{};
   bool unflushed_ = false;
   std::optional<PathWindow::Share> share_;
 };

@@ -39,8 +39,8 @@ uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
     owner().OnEvent(IBV_EVENT_QP_FATAL);
     Fail();
   }
-  if (state() == IBV_QPS_ERR || state() == IBV_QPS_SQE) FlushQueues();
-  if (state() == IBV_QPS_ERR || state() < IBV_QPS_RTR) return 0;
+  if (state() == IBV_QPS_ERR || state() == IBV_QPS_SQE) return FlushQueues(budget);
+  if (state() < IBV_QPS_RTR) return 0;
 
   const uint32_t sent = SendPackets(now, budget);
   if (attributes_.sq_draining && !has_sends_in_progress()) {
@@ -93,9 +93,9 @@ void QueuePair::FlushEverything() {
   if (parts_.shares_receive_queue) owner().OnEvent(IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 
-// Bounded, so that an application that keeps posting cannot hold the worker.
-void QueuePair::FlushQueues() {
-  uint32_t left = 2 * kMaxQueueDepth + 1;
+// Returns how many. Bounded, so that an application that keeps posting cannot hold the worker.
+uint32_t QueuePair::FlushQueues(uint32_t most) {
+  uint32_t left = most;
   for (SendRequest request; left > 0 && parts_.send_queue.Fetch(request); --left)
     FlushSend(request);
   for (; left > 0 && state() == IBV_QPS_ERR; --left) {
@@ -103,6 +103,7 @@ void QueuePair::FlushQueues() {
     CompleteReceive({.status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV}, false);
   }
   if (left == 0) owner().Wake();
+  return most - left;
 }
 
 bool QueuePair::FetchSend(SendRequest& out) {

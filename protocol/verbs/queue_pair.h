@@ -59,6 +59,8 @@ class QueuePair {
   virtual Time deadline() const { return kNever; }
   virtual void OnTimer(Time /*now*/) {}
 
+  virtual bool has_sends_in_progress() const = 0;
+
   // The attributes, with the PSNs as they stand now.
   virtual ibv_qp_attr Query() const { return attributes_; }
 
@@ -100,7 +102,6 @@ class QueuePair {
   virtual uint32_t SendPackets(Time now, uint32_t budget) = 0;
   // Gives up the requests in progress, oldest first, through FlushSend unless the QP is in reset.
   virtual void Abandon() = 0;
-  virtual bool has_sends_in_progress() const = 0;
 
   void FlushSend(const SendRequest& request);
 
@@ -108,7 +109,7 @@ class QueuePair {
   void SetState(ibv_qp_state state);
   void Reset();
   void FlushEverything();
-  void FlushQueues();
+  uint32_t FlushQueues(uint32_t most = 2 * kMaxQueueDepth + 1);
   void PushSend(const SendRequest& request, ibv_wc_status status);
   void Push(CompletionQueue& cq, const ibv_wc& completion, bool solicited);
 

@@ -13,6 +13,7 @@ import pytest
 from tests.lab import NOBODY, result_rows, run_tool, wait_for
 
 OPEN_DEVICE, OPEN_CM, UVERBS, UCMA = 1, 2, 5, 6
+CREATE_ID, DESTROY_ID, BIND_IP, LISTEN = 0, 1, 2, 7
 
 
 def start_endless_traffic(client, server, command="ib_write_bw -x 1 -F -D 100"):
@@ -166,6 +167,26 @@ def test_bad_requests_get_an_errno_and_a_counter(own_hosts):
     assert raw.uverbs(4, struct.pack("I", 5)) == errno.EINVAL, "a PD that does not exist"
     assert server.counters()["refused_commands"] == 4
     assert "iters in" in run_tool(server, client, "ibv_rc_pingpong -g 1 -n 10")
+
+
+def test_the_id_of_an_unread_request_cannot_be_used(own_hosts):
+    client, server = own_hosts
+    raw = RawClient(server)
+
+    def ucma(code, body):
+        return raw.call(UCMA, struct.pack("IHH", code, len(body), 0) + body)
+
+    assert raw.call(OPEN_CM) == 0
+    listener = 1
+    any_address = struct.pack("H", socket.AF_INET) + struct.pack(">H24x", 7174)
+    assert ucma(CREATE_ID, struct.pack("QQH6x", 1, 0, 0x106)) == 0
+    assert ucma(BIND_IP, bytes(8) + any_address + struct.pack("I", listener)) == 0
+    assert ucma(LISTEN, struct.pack("II", listener, 1)) == 0
+    asking = client.start_rdma("rping", "-c", "-a", server.ipv4)
+    asking.until(lambda: server.resources()["cm_ids"] == 2, "the request")
+    assert ucma(DESTROY_ID, struct.pack("QI4x", 0, listener + 1)) == errno.ENOENT
+    assert ucma(DESTROY_ID, struct.pack("QI4x", 0, listener)) == 0
+    assert "REJECTED" in asking.finish(None)
 
 
 def test_random_commands_harm_nobody(own_hosts):

@@ -32,6 +32,18 @@ def test_link_and_address_changes_are_events(own_hosts):
     pingpong(server, client)
 
 
+def test_an_interface_that_is_made_again_is_served_again(own_hosts):
+    client, server = own_hosts
+    client.ip(f"link del {client.netdev}")
+    wait_for(lambda: device(server)["state"] == "down", "the port to go down")
+    client.ip(f"link add {client.netdev} type veth peer name {server.netdev} netns {server.name}")
+    for number, host in enumerate(own_hosts, 1):
+        host.configure(host.netdev, number)
+    for host in own_hosts:
+        wait_for(lambda: device(host)["state"] == "up", "the port to come up")
+    pingpong(server, client)
+
+
 def test_every_mtu_works_once_the_interface_allows_it(own_hosts):
     client, server = own_hosts
     for host in own_hosts:

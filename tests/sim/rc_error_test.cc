@@ -178,6 +178,16 @@ TEST_F(RcError, AResponseOfTheWrongKindOrSizeIsBad) {
   EXPECT_EQ(a.sent.size(), 2);
 }
 
+TEST_F(RcError, FlushingKeepsToItsBudget) {
+  Connect(a, b);
+  a.Modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+  for (int i = 0; i < 50; ++i) Post(Operation::kWrite, 0);
+  EXPECT_EQ(a.qp->Transmit(network.now(), 10), 10);
+  EXPECT_EQ(a.sent.size(), 10);
+  Run();
+  EXPECT_EQ(a.sent.size(), 50);
+}
+
 struct BadSequence {
   const char* name;
   std::vector<std::pair<Opcode, size_t>> packets;  // The last is the invalid one.

@@ -165,6 +165,24 @@ TEST_F(Rc, AQpWhosePeerIsSilentDoesNotHoldTheWindow) {
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS));
 }
 
+TEST_F(Rc, ALaterRequestRepairsALostTailWithoutATimeout) {
+  Connect(a, b, {.timeout = 0});
+  Lose(host_a, kPsn);
+  Post(Operation::kWrite, 8);
+  Run();
+  Post(Operation::kWrite, 4 * kMtu);
+  Run();
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_SUCCESS));
+}
+
+TEST_F(Rc, AQpThatHasTimedOutSendsOnePacketAtATime) {
+  Connect(a, b, {.timeout = 12});
+  network.faults.drop = 1;
+  Post(Operation::kWrite, 1000 * kMtu);
+  Run();
+  EXPECT_EQ(SentBy(host_a).size(), roce::Requester::kWindow + 7);
+}
+
 TEST_F(Rc, ALongReadIsAskedForInParts) {
   Connect(a, b, {.reads = 16});
   network.faults.drop = 1;

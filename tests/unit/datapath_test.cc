@@ -9,6 +9,7 @@
 #include "datapath/event_pipe.h"
 #include "datapath/idle_policy.h"
 #include "datapath/timer_wheel.h"
+#include "protocol/verbs/limits.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -79,6 +80,13 @@ TEST(EventPipe, WithdrawsOnlyOneObjectsRecordsAndKeepsTheOrder) {
   std::array<uint64_t, 3> left{};
   EXPECT_EQ(read(reader.get(), left.data(), sizeof left), 16);
   EXPECT_EQ(left, (std::array<uint64_t, 3>{2, 3, 0}));
+}
+
+TEST(EventPipe, HoldsAnEventForEveryQp) {
+  EventPipe pipe(16);
+  const UniqueFd reader = pipe.TakeReadEnd();
+  for (uint64_t qp = 0; qp < verbs::kMaxQps; ++qp)
+    ASSERT_TRUE(pipe.Post(AsBytes(std::array{qp, qp})));
 }
 
 // Our own memory, through the descriptor: three pages, and then a hole.

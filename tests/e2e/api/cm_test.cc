@@ -257,6 +257,19 @@ TEST_F(Cm, AProcessThatIsKilledDisconnectsItsPeer) {
   waitpid(child, nullptr, 0);
 }
 
+TEST_F(Cm, AChildCannotTakeItsParentsEvent) {
+  Listen();
+  Request();
+  ASSERT_TRUE(IsReadable(server->fd, 20'000));
+  const pid_t child = fork();
+  if (rdma_cm_event* event = nullptr; child == 0)
+    _exit(rdma_get_cm_event(server, &event) == -1 ? 0 : 1);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  Expect(server, RDMA_CM_EVENT_CONNECT_REQUEST);
+}
+
 TEST_F(Cm, AThreadThatWaitsForAnEventCanBeCancelled) {
   pthread_t waiter{};
   const auto wait = [](void* channel) -> void* {

@@ -156,6 +156,21 @@ TEST_F(Memory, DeregistrationLeavesAloneWhatWasMappedThereSince) {
   EXPECT_EQ(std::count(page, page + kPage, 7), kPage);
 }
 
+TEST_F(Memory, NothingIsWrittenOnceTheDeviceIsClosed) {
+  for (int round = 0; round < 20; ++round) {
+    Connect();
+    for (int i = 0; i < 64; ++i) {
+      Post(a, Rdma(IBV_WR_RDMA_WRITE, remote.address(), remote.mr->rkey),
+           {local.sge(0, local.bytes.size())});
+    }
+    ASSERT_EQ(ibv_close_device(context), 0);
+    std::ranges::fill(remote.bytes, 0);
+    usleep(2000);
+    EXPECT_EQ(std::ranges::count(remote.bytes, 0), remote.bytes.size());
+    SetUp();
+  }
+}
+
 TEST_F(Memory, AChildKeepsItsSnapshotWhileTrafficGoesOn) {
   Connect();
   const std::vector<uint8_t> snapshot = remote.copy(0, remote.bytes.size());

@@ -1,5 +1,6 @@
 #include <fstream>
 #include <random>
+#include <thread>
 
 #include "tests/e2e/api/fixture.h"
 #include "verbs_shim/abi/rings.h"
@@ -160,6 +161,7 @@ TEST_F(Queues, AnExtendedCqGivesEachCompletionOnce) {
     std::vector<uint64_t> ids;
     for (int more = ibv_start_poll(cq, &none); more == 0; more = ibv_next_poll(cq)) {
       ids.push_back(cq->wr_id);
+      EXPECT_EQ(ibv_req_notify_cq(a.cq, 0), 0);
       EXPECT_EQ(ibv_wc_read_qp_num(cq), a.qp->qp_num);
       EXPECT_EQ(ibv_wc_read_opcode(cq), IBV_WC_RDMA_WRITE);
     }
@@ -167,6 +169,21 @@ TEST_F(Queues, AnExtendedCqGivesEachCompletionOnce) {
     EXPECT_THAT(ids, testing::ElementsAre(0, 1, 2));
     EXPECT_EQ(ibv_start_poll(cq, &none), ENOENT);
   }
+}
+
+TEST_F(Queues, ABatchOfPollingMayCallVerbsWhileAResizeWaits) {
+  ibv_cq_init_attr_ex attributes{.cqe = 16};
+  ibv_cq_ex* cq = ibv_create_cq_ex(context, &attributes);
+  Connect({.cq = ibv_cq_ex_to_cq(cq)}, {});
+  CompleteOnA(0, 2);
+  ibv_poll_cq_attr none{};
+  ASSERT_EQ(ibv_start_poll(cq, &none), 0);
+  std::thread resizer([&] { EXPECT_EQ(ibv_resize_cq(a.cq, 100), 0); });
+  usleep(20'000);
+  EXPECT_NE(ibv_alloc_pd(context), nullptr);
+  ibv_end_poll(cq);
+  resizer.join();
+  EXPECT_EQ(NextCompletion(a.cq).wr_id, 1);
 }
 
 TEST_F(Queues, AnSrqWarnsAtItsLimitAndKeepsItsReceivesWhenResized) {

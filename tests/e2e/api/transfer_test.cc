@@ -325,6 +325,29 @@ TEST_F(Datagram, AWrongQpOrQkeyIsDroppedAndOneTooLongFails) {
   EXPECT_EQ(StateOf(a), IBV_QPS_SQE);
 }
 
+TEST_F(Datagram, HostsThatNeverAnswerDoNotStarveTheOthers) {
+  Connect({.type = IBV_QPT_UD});
+  ibv_ah_attr nobody = AddressOfSelf();
+  for (int i = 0; i < 8000; ++i) {
+    nobody.grh.dgid.raw[15] = static_cast<uint8_t>(100 + i % 16);
+    ASSERT_EQ(SendTo(nobody, 5, kQkey, 1), IBV_WC_SUCCESS);
+  }
+  PostReceive(b, {remote.sge(0, 140)});
+  SendTo(AddressOfSelf(), b.qp->qp_num, kQkey, 1);
+  EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+}
+
+// It also shows that a program which has given up root can still open a device.
+TEST_F(Datagram, OnlyRootMayTakeTheConnectionManagersQkey) {
+  ASSERT_EQ(seteuid(65534), 0);
+  SetUp();
+  ASSERT_EQ(seteuid(0), 0);
+  ibv_qp_attr attributes{.qp_state = IBV_QPS_INIT, .qkey = 0x80010000, .port_num = 1};
+  EXPECT_EQ(ibv_modify_qp(NewEnd({.type = IBV_QPT_UD}).qp, &attributes,
+                          IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY),
+            EPERM);
+}
+
 TEST_F(Datagram, AGroupReachesEachMemberOnce) {
   Connect({.type = IBV_QPT_UD});
   const End c = NewEnd({.type = IBV_QPT_UD});
