@@ -96,6 +96,12 @@ class Worker {
   void NotifyAfterBurst(Cq& cq) {
     if (!cq.ListHook<Cq>::is_linked()) to_notify_.push_back(cq);
   }
+  // Sends a burst of what a context has posted. Hardware would have by now, and programs count on
+  // that when they post and at once disconnect, deregister or destroy.
+  void CatchUp(Context& context) {
+    context.AnswerDoorbells();
+    RunQps();
+  }
   void CallControl() { control_wanted_ = true; }
   std::vector<ReceivedMad> TakeMads();
 

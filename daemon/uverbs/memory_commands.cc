@@ -84,8 +84,11 @@ void VerbsSession::RegMr(Exchange& exchange) {
 void VerbsSession::DeregMr(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_dereg_mr>().mr_handle;
   const uint32_t key = mrs_.Get(handle)->key;
-  if (const Pause pause(worker_); !context_->keys().RemoveRegion(key)) {
-    Refuse(EBUSY, "a memory window is bound to the region");
+  {
+    const Pause pause(worker_);
+    worker_.CatchUp(*context_);
+    if (!context_->keys().RemoveRegion(key))
+      Refuse(EBUSY, "a memory window is bound to the region");
   }
   mrs_.Remove(handle);
 }

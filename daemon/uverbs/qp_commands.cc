@@ -100,6 +100,7 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
     if (path.destination.is_multicast()) Refuse(EINVAL, "only a UD QP can send to a group");
   }
   const Pause pause(worker_);
+  worker_.CatchUp(*context_);
   const std::string refusal = transport.Modify(changes, command.attr_mask, path);
   if (!refusal.empty()) Refuse(EINVAL, "QP 0x", absl::Hex(transport.number()), ": ", refusal);
 }
@@ -118,6 +119,7 @@ void VerbsSession::DestroyQp(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_destroy_qp>().qp_handle;
   if (!qps_.Get(handle)->groups.empty()) Refuse(EBUSY, "the QP is attached to a multicast group");
   const Pause pause(worker_);
+  worker_.CatchUp(*context_);
   const auto qp = qps_.Remove(handle);
   exchange.Respond(
       ib_uverbs_destroy_qp_resp{.events_reported = context_->RetireEvents(qp->pair->events())});

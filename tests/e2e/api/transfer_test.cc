@@ -189,6 +189,16 @@ TEST_F(Transfer, WorkPostedToAQpInErrorIsFlushed) {
   }
 }
 
+TEST_F(Transfer, ASendPostedJustBeforeItsQpGoesStillLeaves) {
+  for (int round = 0; round < 100; ++round) {
+    Connect();
+    PostReceive(b, {remote.sge(0, 8)});
+    Post(a, {.opcode = IBV_WR_SEND}, {local.sge(0, 8)});
+    ASSERT_EQ(round % 2 == 0 ? ibv_destroy_qp(a.qp) : MoveTo(a, IBV_QPS_ERR), 0);
+    ASSERT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+  }
+}
+
 TEST_F(Transfer, AQpWorksAgainAfterReset) {
   Connect();
   PostReceive(b, {}, 1);
