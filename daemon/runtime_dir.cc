@@ -26,7 +26,7 @@ void MakeRuntimeDir(const std::filesystem::path& dir, bool is_private) {
 }
 
 std::filesystem::path ChooseRuntimeDir(bool is_private) {
-  const std::filesystem::path system = abi::kSystemRuntimeDir;
+  std::filesystem::path system = abi::kSystemRuntimeDir;
   const bool writable = eaccess(system.c_str(), W_OK) == 0 ||
                         (errno == ENOENT && eaccess(system.parent_path().c_str(), W_OK) == 0);
   if (writable && !is_private && abi::Setting("VERBSD_RUNTIME_DIR") == nullptr) return system;

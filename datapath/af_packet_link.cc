@@ -57,7 +57,7 @@ void AttachFilter(int socket) {
       {kIfEqual, 0, 6, wire::EthernetHeader::kIpv6},
       {kLoadByte, 0, 0, kIp + offsetof(wire::Ipv6Header, next_header)},
       {kIfEqual, 0, 4, IPPROTO_UDP},
-      {BPF_LDX | BPF_W | BPF_IMM, 0, 0, sizeof(wire::Ipv6Header)},
+      {BPF_LDX | BPF_IMM, 0, 0, sizeof(wire::Ipv6Header)},
       {BPF_LD | BPF_H | BPF_IND, 0, 0, kIp + offsetof(wire::UdpHeader, destination_port)},
       {kIfEqual, 0, 1, wire::kRocePort},
       {BPF_RET | BPF_K, 0, 0, 0xffff},

@@ -58,7 +58,8 @@ void Cq::Notify(Time now) {
   const bool solicited = std::exchange(fresh_solicited_, false);
   // Either the application sees these completions after arming, or this sees it armed.
   const uint32_t armed = ring_.header().notify.fetch_or(0);
-  if (armed != abi::kArmedForAny && !(armed == abi::kArmedForSolicited && solicited)) return;
+  const bool wanted = armed == abi::kArmedForAny || (armed == abi::kArmedForSolicited && solicited);
+  if (!wanted) return;
 
   const verbs::Moderation limit = adaptive_ ? adaptive_->current() : moderation_;
   if (held_ == 0) held_until_ = now + limit.period;

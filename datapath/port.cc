@@ -78,6 +78,10 @@ void Port::Commit(const wire::Flow& flow, uint32_t destination_qp) {
 void Port::SendOnLink(const wire::IpAddress& destination, rte_mbuf* packet) {
   if (link_ == nullptr && destination.is_multicast()) return rte_pktmbuf_free(packet);
   if (link_ == nullptr) return Discard(packet, PortCounter::kDropNoNeighbour);
+  // The interface's MTU can shrink under a QP, and the kernel would drop these without a word.
+  if (packet->data_len > state_.active_mtu + wire::kMaxOverhead) {
+    return Discard(packet, PortCounter::kDropTxFailed);
+  }
   wire::SealIcrc(BytesOf(packet));
   rte_pktmbuf_prepend(packet, sizeof(wire::EthernetHeader));
   MutableBytes frame = BytesOf(packet);

@@ -91,6 +91,14 @@ def test_a_killed_client_leaves_nothing_and_its_peer_is_told_why(own_hosts):
     assert result_rows(run_tool(server, client, "ib_write_bw -x 1 -F -n 10"))
 
 
+def test_packets_that_no_longer_fit_the_interface_are_counted(own_hosts):
+    client, server = own_hosts
+    sending, _ = start_endless_traffic(client, server)
+    client.ip(f"link set {client.netdev} mtu 1000")
+    assert "Failed status 12" in sending.finish(None)
+    assert client.counters()["drop_tx_failed"] > 0
+
+
 def test_traffic_resumes_after_the_receiver_stalls(own_hosts):
     client, server = own_hosts
     start_endless_traffic(client, server, "ib_write_bw -x 1 -F -D 100 -q 64 -u 16")

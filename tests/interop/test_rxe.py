@@ -20,7 +20,7 @@ class Guest:
         self.lab, self.name = lab, switch.name[-12:].lstrip("-")
         subprocess.run([PEER, "prepare"], check=True)
         lab.cleanup.callback(subprocess.run, [PEER, "down", self.name], check=True)
-        subprocess.run([PEER, "up", self.name, "--netns", switch.name, "--drivers", "rxe",
+        subprocess.run([PEER, "up", self.name, "--netns", switch.name,
                         "--addr", f"{self.ipv4}/24", "--addr", f"{self.ipv6}/64"], check=True)
         switch.ip(f"link set kp-{self.name} master bridge0")
 
