@@ -32,8 +32,8 @@ def test_rdma_core_suite(hosts):
     host = hosts[0]
     output = host.start_rdma(sys.executable, unpack_suite(host.lab.dir), "-v",
                              "--dev", f"roce_{host.netdev}", "--gid", "1").finish(seconds=600)
-    results = dict(re.findall(r"^test\w+ \((tests[\w.]+)\).*?(?:\.\.\. |\n)(ok$|skipped|FAIL|ERROR)",
-                              output, re.M | re.S))
+    outcome = r"^test\w+ \((tests[\w.]+)\).*?(?:\.\.\. |\n)(ok$|skipped|FAIL|ERROR)"
+    results = dict(re.findall(outcome, output, re.M | re.S))
     required = set((Path(__file__).parent / "rxe-passes.txt").read_text().split())
     cm = {name for name in results if ".test_rdmacm." in name}
     # Prefetching needs the ioctl ABI, and the device has no XRC.
