@@ -39,15 +39,23 @@ std::string BusName(const Device& device) {
 }  // namespace
 
 SysfsTree::SysfsTree(fs::path root) : root_(std::move(root)) {
-  fs::remove_all(root_);
+  Clear();
   fs::create_directories(root_ / "class/infiniband");
   WriteFile(root_ / "class/infiniband_verbs/abi_version", "6");
   WriteFile(root_ / "class/misc/rdma_cm/abi_version", "4");
 }
 
-SysfsTree::~SysfsTree() {
+SysfsTree::~SysfsTree() { Clear(); }
+
+// Takes only what is ours: the runtime folder is the user's choice, and may have a `sys` already.
+void SysfsTree::Clear() {
   std::error_code ignored;
-  fs::remove_all(root_, ignored);
+  for (const char* ours :
+       {"class/infiniband", "class/infiniband_verbs", "class/misc/rdma_cm", "devices/verbsd"}) {
+    fs::remove_all(root_ / ours, ignored);
+  }
+  for (const char* if_empty : {"class/misc", "class", "devices", ""})
+    fs::remove(root_ / if_empty, ignored);
 }
 
 void SysfsTree::Add(const Device& device) {

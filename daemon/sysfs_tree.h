@@ -19,6 +19,8 @@ class SysfsTree {
   void Update(const Device& device);
 
  private:
+  void Clear();
+
   std::filesystem::path root_;
 };
 

@@ -56,6 +56,16 @@ def test_a_second_daemon_is_refused_the_folder_and_the_interface(own_hosts):
     assert "PORT_ACTIVE" in host.start_rdma("ibv_devinfo").finish()
 
 
+def test_a_daemon_removes_its_own_files_and_no_others(lab):
+    host, _ = lab.cabled_hosts()
+    notes = host.runtime_dir / "sys" / "notes"
+    notes.parent.mkdir(parents=True)
+    notes.touch()
+    host.start_daemon()
+    host.stop_daemon()
+    assert {path.name for path in host.runtime_dir.rglob("*")} == {"lock", "sys", "notes"}
+
+
 def test_a_program_of_another_user_is_served_with_only_ld_preload(own_hosts):
     client, server = own_hosts
     command = [*NOBODY, "env", f"LD_PRELOAD={client.lab.shim}", "ibv_rc_pingpong", "-g1", "-c"]

@@ -28,14 +28,14 @@ def test_pingpong(lossy, options):
 @pytest.mark.parametrize("kind", ["bw", "lat"])
 @pytest.mark.parametrize("operation", ["write", "read", "send"])
 def test_largest_messages(lossy, operation, kind):
-    output = run_tool(*lossy, f"ib_{operation}_{kind} -x 1 -F -s {8 * MIB} -n 5 -u 12")
+    output = run_tool(*lossy, f"ib_{operation}_{kind} -x 1 -F -s {8 * MIB} -n 5 -u 13")
     assert result_rows(output)[0][0] == 8 * MIB
 
 
 @pytest.mark.parametrize("kind", ["bw", "lat"])
 @pytest.mark.parametrize("operation", ["write", "read", "send", "atomic"])
 def test_small_messages(lossy, operation, kind):
-    output = run_tool(*lossy, f"ib_{operation}_{kind} -x 1 -F -s 8 -n 1500 -u 12")
+    output = run_tool(*lossy, f"ib_{operation}_{kind} -x 1 -F -s 8 -n 1500 -u 13")
     assert result_rows(output)[0][:2] == [8, 1500]
 
 
