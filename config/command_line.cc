@@ -25,17 +25,44 @@ Enum ParseChoice(const std::string& flag, const std::string& value,
       absl::StrCat(flag, " does not take '", value, "': choose from ", absl::StrJoin(names, ", ")));
 }
 
-unsigned ParseWorkers(const std::string& value) {
-  unsigned workers = 0;
-  if (absl::SimpleAtoi(value, &workers) && workers >= 1 && workers <= kMaxWorkers) return workers;
-  throw UsageError(absl::StrCat("--workers takes a number from 1 to ", kMaxWorkers));
+unsigned ParseNumber(const std::string& flag, const std::string& value, unsigned least,
+                     unsigned most) {
+  unsigned number = 0;
+  if (absl::SimpleAtoi(value, &number) && number >= least && number <= most) return number;
+  throw UsageError(absl::StrCat(flag, " takes a number from ", least, " to ", most));
+}
+
+void SetIwarp(IwarpSettings& iwarp, const std::string& flag, const std::string& value) {
+  const auto on = [&] { return ParseChoice<bool>(flag, value, {"off", "on"}); };
+  const auto time = [&](unsigned least) {
+    return std::chrono::milliseconds(ParseNumber(flag, value, least, 3'600'000));
+  };
+  if (flag == "--iwarp-mpa-revision") {
+    iwarp.mpa_revision = ParseNumber(flag, value, 1, 2);
+  } else if (flag == "--iwarp-crc") {
+    iwarp.crc = on();
+  } else if (flag == "--iwarp-markers") {
+    iwarp.markers = on();
+  } else if (flag == "--iwarp-peer-to-peer") {
+    iwarp.peer_to_peer = on();
+  } else if (flag == "--iwarp-extensions") {
+    iwarp.extensions = on();
+  } else if (flag == "--iwarp-receive-wait-ms") {
+    iwarp.receive_wait = time(0);
+  } else if (flag == "--iwarp-timeout-ms") {
+    iwarp.timeout = time(1);
+  } else {
+    throw UsageError(absl::StrCat("unknown argument '", flag, "'"));
+  }
 }
 
 void AddDevice(Settings& settings, const std::string& netdev) {
   if (std::ranges::count(settings.devices, netdev, &DeviceSettings::netdev) != 0) {
     throw UsageError(absl::StrCat("--netdev ", netdev, " is given twice"));
   }
-  settings.devices.push_back({netdev});
+  for (const Transport transport : {Transport::kRoce, Transport::kIwarp}) {
+    settings.devices.push_back({.netdev = netdev, .transport = transport});
+  }
 }
 
 }  // namespace
@@ -63,7 +90,9 @@ CommandLine ParseCommandLine(std::span<const std::string_view> arguments) {
     } else if (flag == "--link") {
       link = ParseChoice<LinkKind>(flag, value(), {"af_packet", "none"});
     } else if (flag == "--workers") {
-      settings.workers = ParseWorkers(value());
+      settings.workers = ParseNumber(flag, value(), 1, kMaxWorkers);
+    } else if (flag.starts_with("--iwarp-")) {
+      SetIwarp(settings.iwarp, flag, value());
     } else if (flag == "--poll") {
       settings.poll_context =
           ParseChoice<PollContext>(flag, value(), {"busy", "interrupt", "adaptive"});
@@ -88,7 +117,8 @@ CommandLine ParseCommandLine(std::span<const std::string_view> arguments) {
 std::string_view Usage() {
   return R"(Usage: verbsd --netdev IF [--netdev IF]... [OPTION]...
 
-Serves the RDMA device roce_IF on each interface. Programs reach it through `verbsctl run`.
+Serves the RDMA devices roce_IF and iwarp_IF on each interface. Programs reach them through
+`verbsctl run`.
 
   --link KIND            af_packet (default), or none to reach only this host
   --workers N            datapath threads (default 1)
@@ -97,6 +127,14 @@ Serves the RDMA device roce_IF on each interface. Programs reach it through `ver
   --log-level LEVEL      error, warning, info (default) or debug
   --private              be the daemon that `verbsctl run` starts when there is none
   --version, --help
+
+  --iwarp-mpa-revision N       the highest to speak: 1 or 2 (default)
+  --iwarp-crc on|off           ask for CRCs (default on)
+  --iwarp-markers on|off       ask to be sent markers (default off)
+  --iwarp-peer-to-peer on|off  let the accepting end send first (default on)
+  --iwarp-extensions on|off    atomics and immediate data, from RFC 7306 (default on)
+  --iwarp-receive-wait-ms N    how long a SEND waits for a receive (default 1000)
+  --iwarp-timeout-ms N         how long a peer has to connect or close (default 30000)
 
 VERBSD_RUNTIME_DIR says where the daemon meets its clients. The default is /run/verbsd, or a
 folder of the user's own if that cannot be written.

@@ -53,7 +53,7 @@ Daemon::Daemon(config::Settings settings, const std::filesystem::path& runtime_d
       throw std::runtime_error("there is no interface '" + device.netdev +
                                "': `ip link` lists them");
     }
-    AddDevice(*interface, device.link);
+    AddDevice(*interface, device);
   }
   server_.emplace(loop_, runtime_dir,
                   [this](Exchange& exchange, const Peer& peer) { return Open(exchange, peer); });
@@ -82,10 +82,11 @@ void Daemon::CreateWorkers() {
   }
 }
 
-void Daemon::AddDevice(const Interface& interface, config::LinkKind link) {
-  const Device& device = *devices_.emplace_back(std::make_unique<Device>(
-      Device::Host{dpdk_, workers_, netlink_}, static_cast<uint16_t>(devices_.size()),
-      NewGuid(interface.mac, devices_), link, interface));
+void Daemon::AddDevice(const Interface& interface, const config::DeviceSettings& settings) {
+  const Device& device = *devices_.emplace_back(
+      std::make_unique<Device>(Device::Host{dpdk_, workers_, netlink_, settings_.iwarp},
+                               static_cast<uint16_t>(devices_.size()),
+                               NewGuid(interface.mac, devices_), settings, interface));
   sysfs_.Add(device);
   Log(Severity::kInfo, "serving ", device.name(), ", MTU ", device.state().active_mtu,
       device.link_kind() == config::LinkKind::kNone ? ", for this host only" : "");
@@ -95,8 +96,9 @@ void Daemon::AddPrivateDevices(const std::vector<Interface>& interfaces) {
   for (const Interface& interface : interfaces) {
     const bool served = std::ranges::any_of(
         devices_, [&](const auto& device) { return device->netdev() == interface.name; });
-    if (!served && (interface.loopback || !interface.addresses.empty())) {
-      AddDevice(interface, config::LinkKind::kNone);
+    if (served || (!interface.loopback && interface.addresses.empty())) continue;
+    for (const auto transport : {config::Transport::kRoce, config::Transport::kIwarp}) {
+      AddDevice(interface, {.link = config::LinkKind::kNone, .transport = transport});
     }
   }
 }

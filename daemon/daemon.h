@@ -36,7 +36,7 @@ class Daemon {
   };
 
   void CreateWorkers();
-  void AddDevice(const Interface& interface, config::LinkKind link);
+  void AddDevice(const Interface& interface, const config::DeviceSettings& settings);
   void AddPrivateDevices(const std::vector<Interface>& interfaces);
   void OnNetlink();
   void FollowInterfaces();
@@ -56,7 +56,7 @@ class Daemon {
   datapath::Worker::Team workers_;
   SysfsTree sysfs_;
   Devices devices_;
-  CmService cm_{devices_, netlink_};
+  CmService cm_{loop_, devices_, netlink_};
   absl::node_hash_map<int, Lease> leases_;
   std::optional<Server> server_;
   EventLoop::Watch stop_watch_;

@@ -6,7 +6,7 @@
 #include "daemon/gid_table.h"
 #include "daemon/kernel_sockets.h"
 #include "daemon/refusal.h"
-#include "datapath/af_packet_link.h"
+#include "datapath/link/af_packet_link.h"
 #include "datapath/log.h"
 
 namespace verbsd::daemon {
@@ -43,14 +43,15 @@ class Device::Group {
   UniqueFd member_;
 };
 
-Device::Device(const Host& host, uint16_t number, const Guid& guid, config::LinkKind link,
-               const Interface& interface)
+Device::Device(const Host& host, uint16_t number, const Guid& guid,
+               const config::DeviceSettings& settings, const Interface& interface)
     : host_(host),
       number_(number),
       guid_(guid),
-      link_kind_(interface.loopback ? config::LinkKind::kNone : link),
+      link_kind_(interface.loopback ? config::LinkKind::kNone : settings.link),
+      transport_(settings.transport),
       netdev_(interface.name),
-      name_("roce_" + netdev_),
+      name_((is_iwarp() ? "iwarp_" : "roce_") + netdev_),
       next_hops_(
           host.netlink,
           {.publish =
@@ -63,7 +64,7 @@ Device::Device(const Host& host, uint16_t number, const Guid& guid, config::Link
                  ForEachPort([&](Port& port) { used |= port.neighbours().TakeUsed(destination); });
                  return used;
                }}) {
-  if (link_kind_ != config::LinkKind::kNone && !interface.ethernet) {
+  if (link_kind_ != config::LinkKind::kNone && !is_iwarp() && !interface.ethernet) {
     throw std::runtime_error(netdev_ +
                              " is not an Ethernet interface: only --link none can serve it");
   }
@@ -104,7 +105,7 @@ bool Device::Follow(const Interface* interface) {
   UpdateGidTable(next.gids, next.mac,
                  interface != nullptr ? interface->addresses : std::vector<wire::IpAddress>{});
   const int index = interface != nullptr ? interface->index : 0;
-  const bool needs_link = index != 0 && link_kind_ != config::LinkKind::kNone;
+  const bool needs_link = index != 0 && link_kind_ != config::LinkKind::kNone && !is_iwarp();
   if (next == state_ && index == interface_index_ && needs_link == (link_ != nullptr)) return false;
 
   if (next.gids != state_.gids) unannounced_.push_back(IBV_EVENT_GID_CHANGE);
@@ -112,7 +113,8 @@ bool Device::Follow(const Interface* interface) {
     unannounced_.push_back(next.up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
   if (state_.up && !next.up) Count(PortCounter::kLinkDowned);
   state_ = std::move(next);
-  ForEachPort([&](Port& port) { port.SetState(state_); });
+  // An iWARP device's ports only count: they must not claim the address for RoCE packets.
+  if (!is_iwarp()) ForEachPort([&](Port& port) { port.SetState(state_); });
 
   // A link is bound to one interface, with frames of one size.
   if (std::exchange(interface_index_, index) != index || state_.active_mtu > link_mtu_) {

@@ -41,11 +41,12 @@ class Device {
     const datapath::Dpdk& dpdk;
     const datapath::Worker::Team& workers;
     Netlink& netlink;
+    const config::IwarpSettings& iwarp;
   };
 
   // Devices are numbered from 0, in the order that they are made.
-  Device(const Host& host, uint16_t number, const Guid& guid, config::LinkKind link,
-         const Interface& interface);
+  Device(const Host& host, uint16_t number, const Guid& guid,
+         const config::DeviceSettings& settings, const Interface& interface);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   ~Device();
@@ -56,6 +57,8 @@ class Device {
   uint16_t number() const { return number_; }
   const Guid& guid() const { return guid_; }
   config::LinkKind link_kind() const { return link_kind_; }
+  bool is_iwarp() const { return transport_ == config::Transport::kIwarp; }
+  const config::IwarpSettings& iwarp_settings() const { return host_.iwarp; }
   const datapath::PortState& state() const { return state_; }
   ibv_mtu active_mtu() const;
   std::optional<uint8_t> GidIndex(const wire::IpAddress& address) const;
@@ -92,6 +95,7 @@ class Device {
   uint16_t number_;
   Guid guid_;
   config::LinkKind link_kind_;
+  config::Transport transport_;
   std::string netdev_;
   std::string name_;
   int interface_index_ = 0;

@@ -1,14 +1,11 @@
 json = dependency('nlohmann_json')
 
+subdir('cm')
+
 daemon = declare_dependency(
   dependencies: [datapath, config],
   link_with: static_library('daemon',
-    'cm/addressing.cc',
-    'cm/channel.cc',
-    'cm/id.cc',
-    'cm/id_connection.cc',
-    'cm/port_space.cc',
-    'cm/service.cc',
+    cm_sources,
     'daemon.cc',
     'device.cc',
     'event_loop.cc',

@@ -20,6 +20,7 @@ Json Status(const Device& device) {
     if (!state.gids[i].is_unspecified()) gids[std::to_string(i)] = state.gids[i].ToString();
   }
   return {{"netdev", device.netdev()},
+          {"transport", device.is_iwarp() ? "iwarp" : "roce"},
           {"link", device.link_kind() == config::LinkKind::kNone ? "none" : "af_packet"},
           {"state", state.up ? "up" : "down"},
           {"mtu", state.active_mtu},

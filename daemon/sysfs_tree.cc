@@ -66,7 +66,7 @@ void SysfsTree::Add(const Device& device) {
   fs::create_directories(bus / "net" / device.netdev());
 
   const fs::path node = fs::path("infiniband") / device.name();
-  WriteFile(bus / node / "node_type", "1: CA");
+  WriteFile(bus / node / "node_type", device.is_iwarp() ? "4: RNIC" : "1: CA");
   WriteFile(bus / node / "node_desc", "verbsd");
   WriteFile(bus / node / "node_guid", HexGroups(device.guid()));
   WriteFile(bus / node / "sys_image_guid", HexGroups(device.guid()));
@@ -100,7 +100,7 @@ void SysfsTree::Update(const Device& device) {
     const std::string index = std::to_string(i);
     const bool used = !state.gids[i].is_unspecified();
     // libibverbs reads the type of a free entry too. A GID that can be read has its interface.
-    WriteFile(port / "gid_attrs/types" / index, "RoCE v2");
+    WriteFile(port / "gid_attrs/types" / index, device.is_iwarp() ? "IB/RoCE v1" : "RoCE v2");
     if (used) WriteFile(port / "gid_attrs/ndevs" / index, device.netdev());
     WriteFile(port / "gids" / index, HexGroups(state.gids[i].bytes));
     if (!used) fs::remove(port / "gid_attrs/ndevs" / index);

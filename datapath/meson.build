@@ -1,10 +1,12 @@
 # DPDK loads its drivers at run time, but the virtual bus is called by name.
 dpdk = [dependency('libdpdk', include_type: 'system'), cpp.find_library('rte_bus_vdev')]
 
+subdir('link')
+
 datapath = declare_dependency(
   dependencies: [protocol, threads],
   link_with: static_library('datapath',
-    'af_packet_link.cc',
+    link_sources,
     'arena.cc',
     'client_memory.cc',
     'context.cc',
@@ -22,4 +24,4 @@ datapath = declare_dependency(
     'worker.cc',
     'worker_delivery.cc',
     implicit_include_directories: false,
-    dependencies: [protocol, dpdk, threads]))
+    dependencies: [protocol, dpdk, link_needs, threads]))

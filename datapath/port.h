@@ -9,7 +9,7 @@
 #include <absl/container/flat_hash_set.h>
 
 #include "datapath/dpdk.h"
-#include "datapath/link.h"
+#include "datapath/link/link.h"
 #include "datapath/neighbour_cache.h"
 #include "protocol/counters.h"
 #include "protocol/roce/port.h"

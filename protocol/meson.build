@@ -1,9 +1,12 @@
 protocol_needs = [abseil, verbs_headers, dependency('boost'), dependency('libisal')]
 
+subdir('tcp')
+
 protocol = declare_dependency(
   include_directories: root,
   dependencies: protocol_needs,
   link_with: static_library('protocol',
+    tcp_sources,
     'roce/cm/connection.cc',
     'roce/cm/manager.cc',
     'roce/cm/messages.cc',

@@ -6,7 +6,7 @@ from tests.lab import BUILD
 
 
 def program(name):
-    return BUILD / "tests" / name
+    return next(path for path in (BUILD / "tests").rglob(name) if path.is_file())
 
 
 def cases(name):

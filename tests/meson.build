@@ -2,15 +2,11 @@ gtest = [dependency('gmock', main: true, include_type: 'system')]
 # GoogleTest compares a size with a plain literal in a template of its own.
 test_args = ['-Wno-sign-compare', '-DVERBSD_CAPTURES="@0@"'.format(meson.current_source_dir() / 'captures')]
 
-test('unit', executable('unit-tests',
-  'unit/daemon_test.cc',
-  'unit/datapath_test.cc',
-  'unit/verbs_test.cc',
-  'unit/wire_test.cc',
-  cpp_args: test_args,
-  dependencies: [daemon, gtest]))
+subdir('unit')
+subdir('sim/tcp')
 
 test('sim', executable('sim-tests',
+  tcp_tests,
   'sim/cm_test.cc',
   'sim/host.cc',
   'sim/network.cc',

@@ -7,8 +7,11 @@ namespace verbsd::daemon {
 namespace {
 
 Device* FirstVisible(const Devices& devices, std::string_view visible, auto suits) {
-  for (const auto& device : devices) {
-    if (abi::IsVisible(visible, device->name()) && suits(*device)) return device.get();
+  for (const bool iwarp : {false, true}) {
+    for (const auto& device : devices) {
+      if (device->is_iwarp() == iwarp && abi::IsVisible(visible, device->name()) && suits(*device))
+        return device.get();
+    }
   }
   return nullptr;
 }

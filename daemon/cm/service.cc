@@ -47,8 +47,8 @@ class CmService::Agent final : public roce::cm::Manager::Host {
   roce::cm::Manager manager_;
 };
 
-CmService::CmService(const Devices& devices, Netlink& netlink)
-    : devices_(devices), netlink_(netlink) {}
+CmService::CmService(EventLoop& loop, const Devices& devices, Netlink& netlink)
+    : loop_(loop), devices_(devices), netlink_(netlink) {}
 
 CmService::~CmService() = default;
 

@@ -10,6 +10,7 @@
 #include "daemon/cm/id.h"
 #include "daemon/cm/port_space.h"
 #include "daemon/device.h"
+#include "daemon/event_loop.h"
 #include "protocol/roce/cm/manager.h"
 
 namespace verbsd::daemon {
@@ -17,11 +18,12 @@ namespace verbsd::daemon {
 // What all of the daemon's RDMA CM clients share: ids, ports, and each device's connection manager.
 class CmService {
  public:
-  CmService(const Devices& devices, Netlink& netlink);
+  CmService(EventLoop& loop, const Devices& devices, Netlink& netlink);
   CmService(const CmService&) = delete;
   CmService& operator=(const CmService&) = delete;
   ~CmService();
 
+  EventLoop& loop() const { return loop_; }
   const Devices& devices() const { return devices_; }
   Netlink& netlink() const { return netlink_; }
   PortSpace& ports() { return ports_; }
@@ -44,6 +46,7 @@ class CmService {
 
   bool IsLocalGid(const wire::IpAddress& gid) const;
 
+  EventLoop& loop_;
   const Devices& devices_;
   Netlink& netlink_;
   PortSpace ports_;

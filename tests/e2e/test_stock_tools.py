@@ -23,7 +23,7 @@ def traffic_crosses_the_wire_and_none_is_lost(hosts, request):
 def test_each_host_sees_only_its_own_device(hosts):
     for host in hosts:
         output = host.start_rdma("ibv_devinfo", "-v").finish()
-        assert output.count("hca_id") == 1
+        assert output.count("hca_id") == 2
         for fact in (f"roce_{host.netdev}", "PORT_ACTIVE", "1024 (3)", "Ethernet",
                      f"GID[  1]:\t\t::ffff:{host.ipv4}, RoCE v2", f"GID[  2]:\t\t{host.ipv6},"):
             assert fact in output

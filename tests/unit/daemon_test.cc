@@ -36,9 +36,10 @@ config::Settings Parse(const std::vector<std::string_view>& words) {
 TEST(CommandLine, TakesBothSpellingsOfAValueInAnyOrder) {
   const config::Settings settings =
       Parse({"--link=none", "--netdev", "a", "--netdev=b", "--poll", "Busy", "--workers=2"});
-  ASSERT_EQ(settings.devices.size(), 2);
-  EXPECT_EQ(settings.devices[1].netdev, "b");
-  EXPECT_EQ(settings.devices[1].link, config::LinkKind::kNone);
+  ASSERT_EQ(settings.devices.size(), 4);
+  EXPECT_EQ(settings.devices[2].netdev, "b");
+  EXPECT_EQ(settings.devices[3].transport, config::Transport::kIwarp);
+  EXPECT_EQ(settings.devices[2].link, config::LinkKind::kNone);
   EXPECT_EQ(settings.poll_context, config::PollContext::kBusy);
   EXPECT_EQ(settings.workers, 2);
 }

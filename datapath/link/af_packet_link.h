@@ -5,7 +5,7 @@
 #include <string>
 
 #include "datapath/dpdk.h"
-#include "datapath/link.h"
+#include "datapath/link/link.h"
 
 namespace verbsd::datapath {
 

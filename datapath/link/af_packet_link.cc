@@ -1,4 +1,4 @@
-#include "datapath/af_packet_link.h"
+#include "datapath/link/af_packet_link.h"
 
 #include <linux/filter.h>
 #include <linux/if_packet.h>

@@ -1,0 +1,2 @@
+link_sources = files('af_packet_link.cc')
+link_needs = []
