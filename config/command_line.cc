@@ -13,6 +13,7 @@ namespace verbsd::config {
 namespace {
 
 constexpr unsigned kMaxWorkers = 32;
+constexpr unsigned kMaxPacketBuffers = 65536;
 
 // `names` is in the order of the enumeration.
 template <typename Enum>
@@ -65,11 +66,26 @@ void AddDevice(Settings& settings, const std::string& netdev) {
   }
 }
 
+void SetDpdkPort(Settings& settings, const std::string& port) {
+  if (settings.devices.empty()) throw UsageError("--dpdk-port follows the --netdev that it is for");
+  for (DeviceSettings& device : settings.devices) {
+    if (device.netdev == settings.devices.back().netdev) device.dpdk_port = port;
+  }
+}
+
+void SetLink(DeviceSettings& device, LinkKind link) {
+  device.link = device.dpdk_port.empty() ? link : LinkKind::kDpdk;
+  if (device.link == LinkKind::kDpdk && device.dpdk_port.empty()) {
+    throw UsageError(absl::StrCat("link dpdk needs a port: put --dpdk-port PCI-ADDRESS or VDEV ",
+                                  "after --netdev ", device.netdev));
+  }
+}
+
 }  // namespace
 
 CommandLine ParseCommandLine(std::span<const std::string_view> arguments) {
   Settings settings;
-  LinkKind link = LinkKind::kAfPacket;
+  LinkKind link = LinkKind::kAuto;
   for (auto next = arguments.begin(); next != arguments.end();) {
     const std::string_view word = *next++;
     const std::string flag(word.substr(0, word.find('=')));
@@ -88,7 +104,12 @@ CommandLine ParseCommandLine(std::span<const std::string_view> arguments) {
     } else if (flag == "--netdev") {
       AddDevice(settings, value());
     } else if (flag == "--link") {
-      link = ParseChoice<LinkKind>(flag, value(), {"af_packet", "none"});
+      link = ParseChoice<LinkKind>(flag, value(),
+                                   {"auto", "af_packet", "af_xdp", "dpdk", "socket", "none"});
+    } else if (flag == "--dpdk-port") {
+      SetDpdkPort(settings, value());
+    } else if (flag == "--packet-buffers") {
+      settings.packet_buffers = ParseNumber(flag, value(), 1, kMaxPacketBuffers);
     } else if (flag == "--workers") {
       settings.workers = ParseNumber(flag, value(), 1, kMaxWorkers);
     } else if (flag.starts_with("--iwarp-")) {
@@ -110,7 +131,7 @@ CommandLine ParseCommandLine(std::span<const std::string_view> arguments) {
   if (!settings.is_private && settings.devices.empty()) {
     throw UsageError("name an interface to serve with --netdev");
   }
-  for (DeviceSettings& device : settings.devices) device.link = link;
+  for (DeviceSettings& device : settings.devices) SetLink(device, link);
   return {.settings = std::move(settings)};
 }
 
@@ -120,7 +141,11 @@ std::string_view Usage() {
 Serves the RDMA devices roce_IF and iwarp_IF on each interface. Programs reach them through
 `verbsctl run`.
 
-  --link KIND            af_packet (default), or none to reach only this host
+  --link KIND            af_packet, af_xdp, socket, dpdk, or none to reach only this host.
+                         auto (default) is af_packet, or socket without CAP_NET_RAW
+  --dpdk-port PORT       a PCI address or vdev string for DPDK to own, with the --netdev
+                         before it as its TAP. Implies the link dpdk for that interface
+  --packet-buffers N     for each worker (default: as many as the links need)
   --workers N            datapath threads (default 1)
   --poll CONTEXT         adaptive (default), interrupt, or busy for a core each
   --adaptive-moderation  hold completion events back while that raises throughput

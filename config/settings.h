@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <string>
@@ -8,9 +9,16 @@
 namespace verbsd::config {
 
 enum class LinkKind : uint8_t {
+  kAuto,  // af_packet where that is possible, and otherwise socket.
   kAfPacket,
+  kAfXdp,
+  kDpdk,
+  kSocket,
   kNone,  // The device reaches only this host.
 };
+inline constexpr std::array kLinkNames{"auto", "af_packet", "af_xdp", "dpdk", "socket", "none"};
+
+inline const char* NameOf(LinkKind kind) { return kLinkNames[static_cast<size_t>(kind)]; }
 
 enum class Transport : uint8_t { kRoce, kIwarp };
 
@@ -20,8 +28,10 @@ enum class LogLevel : uint8_t { kError, kWarning, kInfo, kDebug };
 
 struct DeviceSettings {
   std::string netdev;
-  LinkKind link = LinkKind::kAfPacket;
+  LinkKind link = LinkKind::kAuto;
   Transport transport = Transport::kRoce;
+  // For the link dpdk: a PCI address or a vdev string. `netdev` then names the port's TAP.
+  std::string dpdk_port;
 };
 
 struct IwarpSettings {
@@ -40,6 +50,7 @@ struct Settings {
   std::vector<DeviceSettings> devices;
   IwarpSettings iwarp;
   unsigned workers = 1;
+  unsigned packet_buffers = 0;  // For each worker. Zero is as many as the links need.
   PollContext poll_context = PollContext::kAdaptive;
   bool adaptive_moderation = false;
   LogLevel log_level = LogLevel::kInfo;

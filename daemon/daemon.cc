@@ -39,7 +39,7 @@ Guid NewGuid(const wire::MacAddress& mac, const Devices& others) {
 
 Daemon::Daemon(config::Settings settings, const std::filesystem::path& runtime_dir, int stop_fd)
     : settings_(std::move(settings)),
-      dpdk_(settings_.workers),
+      dpdk_(DpdkOptions(settings_)),
       sysfs_(runtime_dir / "sys"),
       stop_watch_(loop_, stop_fd, EPOLLIN, [this] { stopping_ = true; }),
       netlink_watch_(loop_, netlink_.changes_fd(), EPOLLIN, [this] { OnNetlink(); }),
@@ -48,12 +48,15 @@ Daemon::Daemon(config::Settings settings, const std::filesystem::path& runtime_d
   const std::vector<Interface> interfaces = netlink_.Interfaces();
   if (settings_.is_private) AddPrivateDevices(interfaces);
   for (const config::DeviceSettings& device : settings_.devices) {
-    const Interface* interface = Find(interfaces, device.netdev);
-    if (interface == nullptr) {
-      throw std::runtime_error("there is no interface '" + device.netdev +
-                               "': `ip link` lists them");
+    if (const Interface* interface = Find(interfaces, device.netdev)) {
+      AddDevice(*interface, device);
+      continue;
     }
-    AddDevice(*interface, device);
+    if (std::ranges::count(awaited_, device.netdev, &config::DeviceSettings::netdev) == 0) {
+      Log(Severity::kWarning, "there is no interface '", device.netdev,
+          "' (`ip link` lists them): it will be served when it appears");
+    }
+    awaited_.push_back(device);
   }
   server_.emplace(loop_, runtime_dir,
                   [this](Exchange& exchange, const Peer& peer) { return Open(exchange, peer); });
@@ -83,13 +86,29 @@ void Daemon::CreateWorkers() {
 }
 
 void Daemon::AddDevice(const Interface& interface, const config::DeviceSettings& settings) {
-  const Device& device = *devices_.emplace_back(
-      std::make_unique<Device>(Device::Host{dpdk_, workers_, netlink_, settings_.iwarp},
-                               static_cast<uint16_t>(devices_.size()),
-                               NewGuid(interface.mac, devices_), settings, interface));
+  const Device& device = *devices_.emplace_back(std::make_unique<Device>(
+      Device::Host{dpdk_, workers_, netlink_, settings_.iwarp, owned_ports_},
+      static_cast<uint16_t>(devices_.size()), NewGuid(interface.mac, devices_), settings,
+      interface));
   sysfs_.Add(device);
   Log(Severity::kInfo, "serving ", device.name(), ", MTU ", device.state().active_mtu,
-      device.link_kind() == config::LinkKind::kNone ? ", for this host only" : "");
+      device.link_kind() == config::LinkKind::kNone
+          ? ", for this host only"
+          : absl::StrCat(", link ", config::NameOf(device.link_kind())));
+}
+
+// One that cannot be served is tried again when an interface next changes.
+void Daemon::AddLateDevices(const std::vector<Interface>& interfaces) {
+  std::erase_if(awaited_, [&](const config::DeviceSettings& device) {
+    const Interface* interface = Find(interfaces, device.netdev);
+    const size_t before = devices_.size();
+    try {
+      if (interface != nullptr) AddDevice(*interface, device);
+    } catch (const std::exception& failure) {
+      Log(Severity::kError, device.netdev, ": ", failure.what());
+    }
+    return devices_.size() != before;
+  });
 }
 
 void Daemon::AddPrivateDevices(const std::vector<Interface>& interfaces) {
@@ -157,6 +176,7 @@ void Daemon::FollowInterfaces() {
     }
     device->Announce();
   }
+  AddLateDevices(interfaces);
   if (settings_.is_private) AddPrivateDevices(interfaces);
 }
 

@@ -11,6 +11,7 @@
 #include "daemon/device.h"
 #include "daemon/event_loop.h"
 #include "daemon/netlink.h"
+#include "daemon/owned_ports.h"
 #include "daemon/server.h"
 #include "daemon/sysfs_tree.h"
 #include "datapath/dpdk.h"
@@ -37,6 +38,7 @@ class Daemon {
 
   void CreateWorkers();
   void AddDevice(const Interface& interface, const config::DeviceSettings& settings);
+  void AddLateDevices(const std::vector<Interface>& interfaces);
   void AddPrivateDevices(const std::vector<Interface>& interfaces);
   void OnNetlink();
   void FollowInterfaces();
@@ -54,8 +56,10 @@ class Daemon {
   datapath::Dpdk dpdk_;
   UniqueFd worker_calls_ = MakeEventFd();
   datapath::Worker::Team workers_;
+  OwnedPorts owned_ports_{loop_, dpdk_, workers_, settings_};
   SysfsTree sysfs_;
   Devices devices_;
+  std::vector<config::DeviceSettings> awaited_;  // Their interfaces are not there yet.
   CmService cm_{loop_, devices_, netlink_};
   absl::node_hash_map<int, Lease> leases_;
   std::optional<Server> server_;

@@ -22,6 +22,12 @@ uint32_t ActiveMtuFor(uint32_t interface_mtu) {
   return static_cast<uint32_t>(std::bit_floor(std::min(room, wire::kMaxMtu)));
 }
 
+config::LinkKind ChooseLink(config::LinkKind wanted, const Interface& interface) {
+  using enum config::LinkKind;
+  if (interface.loopback) return kNone;
+  return wanted == kAuto ? kAfPacket : wanted;
+}
+
 }  // namespace
 
 class Device::Group {
@@ -48,7 +54,7 @@ Device::Device(const Host& host, uint16_t number, const Guid& guid,
     : host_(host),
       number_(number),
       guid_(guid),
-      link_kind_(interface.loopback ? config::LinkKind::kNone : settings.link),
+      link_kind_(ChooseLink(settings.link, interface)),
       transport_(settings.transport),
       netdev_(interface.name),
       name_((is_iwarp() ? "iwarp_" : "roce_") + netdev_),

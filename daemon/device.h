@@ -14,6 +14,7 @@
 #include "config/settings.h"
 #include "daemon/netlink.h"
 #include "daemon/next_hops.h"
+#include "daemon/owned_ports.h"
 #include "datapath/worker.h"
 
 namespace verbsd::daemon {
@@ -42,6 +43,7 @@ class Device {
     const datapath::Worker::Team& workers;
     Netlink& netlink;
     const config::IwarpSettings& iwarp;
+    OwnedPorts& owned_ports;
   };
 
   // Devices are numbered from 0, in the order that they are made.

@@ -13,6 +13,7 @@ daemon = declare_dependency(
     'kernel_sockets.cc',
     'netlink.cc',
     'next_hops.cc',
+    'owned_ports.cc',
     'report.cc',
     'runtime_dir.cc',
     'server.cc',

@@ -21,7 +21,7 @@ Json Status(const Device& device) {
   }
   return {{"netdev", device.netdev()},
           {"transport", device.is_iwarp() ? "iwarp" : "roce"},
-          {"link", device.link_kind() == config::LinkKind::kNone ? "none" : "af_packet"},
+          {"link", config::NameOf(device.link_kind())},
           {"state", state.up ? "up" : "down"},
           {"mtu", state.active_mtu},
           {"gids", gids}};

@@ -50,7 +50,7 @@ rte_mempool* Start(unsigned workers) {
 
 }  // namespace
 
-Dpdk::Dpdk(unsigned workers) : pool_(Start(workers)) {}
+Dpdk::Dpdk(const Options& options) : pool_(Start(options.workers)) {}
 
 Dpdk::~Dpdk() {
   rte_mempool_free(pool_);

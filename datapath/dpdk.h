@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
+#include <vector>
 
 #include <boost/container/static_vector.hpp>
 
@@ -20,7 +22,13 @@ class Dpdk {
   // The longest frame that a buffer holds.
   static constexpr uint16_t kFrameRoom = 5120;
 
-  explicit Dpdk(unsigned workers);
+  struct Options {
+    unsigned workers = 1;
+    unsigned buffers_per_worker = 0;  // Zero is as many as the links need.
+    std::vector<std::string> ports;   // Those that it will own: PCI addresses and vdev strings.
+  };
+
+  explicit Dpdk(const Options& options);
   Dpdk(const Dpdk&) = delete;
   Dpdk& operator=(const Dpdk&) = delete;
   ~Dpdk();

@@ -39,8 +39,8 @@ def test_each_poll_context_moves_data_and_only_busy_never_sleeps(lab, context):
 
 
 @pytest.mark.parametrize("options, prefix, message", [
-    (["--netdev", "nothing0"], [], "no interface 'nothing0'"),
-    (["--netdev", "wire1"], ["setpriv", "--bounding-set=-net_raw"], "CAP_NET_RAW"),
+    (["--netdev", "wire1", "--link", "af_packet"], ["setpriv", "--bounding-set=-net_raw"],
+     "CAP_NET_RAW"),
 ])
 def test_a_daemon_that_cannot_start_says_why(lab, options, prefix, message):
     host, _ = lab.cabled_hosts()

@@ -1,6 +1,7 @@
 test('unit', executable('unit-tests',
   'daemon_test.cc',
   'datapath_test.cc',
+  'link_test.cc',
   'verbs_test.cc',
   'wire_test.cc',
   cpp_args: test_args,

@@ -1,0 +1,1 @@
+// Tests of the parts of datapath/link that need no network.
