@@ -1,0 +1,101 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "protocol/wire/bytes.h"
+
+// What a worker's tap shares with `verbsctl capture` and `verbsctl debug`.
+namespace verbsd::datapath {
+
+struct TapRecord {
+  enum class Kind : uint8_t {
+    // The body is a RoCE datagram. Its ICRC is left out: local traffic never has one.
+    kSent,
+    kReceived,
+    kDropped,  // The body is whatever came, from the IP header on.
+    // The body is a TCP segment, from the IP header on.
+    kSegmentSent,
+    kSegmentReceived,
+    kState,       // An ibv_qp_state.
+    kEvent,       // An ibv_event_type.
+    kCompletion,  // An ibv_wc.
+    kFailure,     // The reason, in words.
+  };
+
+  int64_t unix_time_ns;
+  uint32_t size;       // Of the body that follows.
+  uint32_t full_size;  // Before it was cut short.
+  uint32_t qp;         // Zero if it is no QP's.
+  int32_t pid;
+  uint16_t device;
+  Kind kind;
+  std::array<uint8_t, 5> padding{};
+};
+
+// Records from one worker to one reader, in shared memory. A reader that lags loses records and
+// never holds the worker up; one that scribbles on the ring confuses only itself.
+class TapRing {
+ public:
+  static constexpr size_t kSize = size_t{16} << 20;
+
+  void Write(const TapRecord& record, Bytes head, Bytes rest) {
+    const uint64_t start = written_.load(std::memory_order_relaxed);
+    const uint64_t end = start + sizeof record + head.size() + rest.size();
+    if (end - read_.load(std::memory_order_acquire) > kSize) {
+      return lost_.store(lost() + 1, std::memory_order_relaxed);
+    }
+    CopyIn(CopyIn(CopyIn(start, AsBytes(record)), head), rest);
+    written_.store(end, std::memory_order_release);
+  }
+
+  // The oldest record, if there is one.
+  bool Peek(TapRecord& record) const {
+    if (read_ == written_) return false;
+    CopyOut(read_, AsMutableBytes(record));
+    return true;
+  }
+  // Takes that record. `body` has its size.
+  void Take(MutableBytes body) { read_ = CopyOut(read_ + sizeof(TapRecord), body); }
+
+  uint64_t lost() const { return lost_.load(std::memory_order_relaxed); }
+
+ private:
+  // Each returns the position after the bytes.
+  uint64_t CopyIn(uint64_t at, Bytes bytes) {
+    const size_t before_wrap = std::min<size_t>(bytes.size(), kSize - at % kSize);
+    std::ranges::copy(bytes.first(before_wrap), &data_[at % kSize]);
+    std::ranges::copy(bytes.subspan(before_wrap), data_.begin());
+    return at + bytes.size();
+  }
+  uint64_t CopyOut(uint64_t at, MutableBytes bytes) const {
+    const size_t before_wrap = std::min<size_t>(bytes.size(), kSize - at % kSize);
+    std::copy_n(&data_[at % kSize], before_wrap, bytes.begin());
+    std::copy_n(data_.begin(), bytes.size() - before_wrap, bytes.subspan(before_wrap).begin());
+    return at + bytes.size();
+  }
+
+  alignas(64) std::atomic<uint64_t> written_;
+  std::atomic<uint64_t> lost_;
+  alignas(64) std::atomic<uint64_t> read_;
+  alignas(64) std::array<uint8_t, kSize> data_;
+};
+
+// What a reader asks for.
+struct TapFilter {
+  static constexpr uint32_t kAny = UINT32_MAX;
+
+  uint32_t device = kAny;
+  uint32_t uid = kAny;
+  uint32_t pid = kAny;
+  uint32_t qp = kAny;
+  uint32_t snap_length = kAny;  // The most to keep of a packet.
+  uint32_t trace = 0;           // Also wants states, events, completions and failures.
+
+  // If not, it sees the device's traffic as a whole, with what belongs to no QP.
+  bool follows_qps() const { return trace != 0 || uid != kAny || pid != kAny || qp != kAny; }
+};
+
+}  // namespace verbsd::datapath
