@@ -15,14 +15,14 @@ uint16_t InternetChecksum(Bytes header) {
   return static_cast<uint16_t>(~(sum + (sum >> 16)));
 }
 
-Drop ParseIpv4(Bytes in, Datagram& out) {
+Drop ParseIpv4(Bytes in, uint8_t protocol, Datagram& out) {
   Bytes rest = in;
   const auto ip = Take<Ipv4Header>(rest);
   if (ip.version_and_length != Ipv4Header{}.version_and_length ||
       (ip.flags_and_offset & kFragmentBits) != 0 || InternetChecksum(AsBytes(ip)) != 0) {
     return PortCounter::kDropBadIpHeader;
   }
-  if (ip.protocol != kUdp) return PortCounter::kDropNotRoce;
+  if (ip.protocol != protocol) return PortCounter::kDropNotRoce;
   if (ip.total_length > in.size()) return PortCounter::kDropTruncated;
   out.flow = {.source = IpAddress::FromV4(ip.source),
               .destination = IpAddress::FromV4(ip.destination),
@@ -33,13 +33,13 @@ Drop ParseIpv4(Bytes in, Datagram& out) {
   return {};
 }
 
-Drop ParseIpv6(Bytes in, Datagram& out) {
+Drop ParseIpv6(Bytes in, uint8_t protocol, Datagram& out) {
   if (in.size() < sizeof(Ipv6Header)) return PortCounter::kDropTruncated;
   Bytes rest = in;
   const auto ip = Take<Ipv6Header>(rest);
   // A mapped address on the wire would pass for an IPv4 peer.
   if (ip.source.is_v4() || ip.destination.is_v4()) return PortCounter::kDropBadIpHeader;
-  if (ip.next_header != kUdp) return PortCounter::kDropNotRoce;
+  if (ip.next_header != protocol) return PortCounter::kDropNotRoce;
   if (ip.payload_length > rest.size()) return PortCounter::kDropTruncated;
   out.flow = {.source = ip.source,
               .destination = ip.destination,
@@ -53,9 +53,13 @@ Drop ParseIpv6(Bytes in, Datagram& out) {
 
 }  // namespace
 
-Drop ParseDatagram(Bytes in, Datagram& out) {
+Drop ParseIp(Bytes in, uint8_t protocol, Datagram& out) {
   if (in.size() < sizeof(Ipv4Header)) return PortCounter::kDropTruncated;
-  if (const Drop drop = in[0] >> 4 == 6 ? ParseIpv6(in, out) : ParseIpv4(in, out)) return drop;
+  return in[0] >> 4 == 6 ? ParseIpv6(in, protocol, out) : ParseIpv4(in, protocol, out);
+}
+
+Drop ParseDatagram(Bytes in, Datagram& out) {
+  if (const Drop drop = ParseIp(in, kUdp, out)) return drop;
   if (out.whole.size() < out.ip_header.size() + sizeof(UdpHeader)) {
     return PortCounter::kDropTruncated;
   }
@@ -68,13 +72,13 @@ Drop ParseDatagram(Bytes in, Datagram& out) {
   return {};
 }
 
-void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram) {
+void PutIpHeader(const Flow& flow, uint8_t protocol, MutableBytes& datagram) {
   if (flow.destination.is_v4()) {
     Ipv4Header ip{.type_of_service = flow.traffic_class,
                   .total_length = static_cast<uint16_t>(datagram.size()),
                   .flags_and_offset = kDontFragment,
                   .time_to_live = flow.hop_limit,
-                  .protocol = kUdp,
+                  .protocol = protocol,
                   .source = flow.source.v4(),
                   .destination = flow.destination.v4()};
     ip.checksum = InternetChecksum(AsBytes(ip));
@@ -84,11 +88,15 @@ void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram) {
         Ipv6Header{.version_class_and_label = 6U << 28 | uint32_t{flow.traffic_class} << 20 |
                                               (flow.flow_label & kFlowLabelMask),
                    .payload_length = static_cast<uint16_t>(datagram.size() - sizeof(Ipv6Header)),
-                   .next_header = kUdp,
+                   .next_header = protocol,
                    .hop_limit = flow.hop_limit,
                    .source = flow.source,
                    .destination = flow.destination});
   }
+}
+
+void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram) {
+  PutIpHeader(flow, kUdp, datagram);
   Put(datagram, UdpHeader{.source_port = flow.source_port,
                           .destination_port = kRocePort,
                           .length = static_cast<uint16_t>(datagram.size())});

@@ -67,6 +67,12 @@ struct Datagram {
   Bytes udp_payload;
 };
 
+// The IP header alone, which TCP shares. `out` gets no port and no payload, and `out.whole` may be
+// shorter than the header.
+Drop ParseIp(Bytes in, uint8_t protocol, Datagram& out);
+// Writes it at the front of `datagram`, which has its final length, and steps past it.
+void PutIpHeader(const Flow& flow, uint8_t protocol, MutableBytes& datagram);
+
 // Accepts only UDP to the RoCE port, unfragmented and without options. The UDP checksum is not
 // checked: the ICRC covers more, and a raw link can see it before an offload has filled it in.
 Drop ParseDatagram(Bytes in, Datagram& out);
