@@ -1,5 +1,14 @@
 config = declare_dependency(
   include_directories: root,
-  link_with: static_library('config', 'command_line.cc',
+  link_with: static_library('config',
+    'command_line.cc',
+    'file.cc',
+    'options.cc',
+    'values.cc',
     include_directories: root,
-    dependencies: abseil))
+    implicit_include_directories: false,
+    dependencies: [abseil, dependency('absl_time', include_type: 'system'),
+                   dependency('tomlplusplus', include_type: 'system')]))
+
+# Not into /etc, where it would replace the operator's own.
+install_data('verbsd.toml', install_dir: get_option('datadir') / 'verbsd')

@@ -3,8 +3,11 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
+
+#include "config/limits.h"
 
 namespace verbsd::config {
 
@@ -21,10 +24,17 @@ inline constexpr std::array kLinkNames{"auto", "af_packet", "af_xdp", "dpdk", "s
 inline const char* NameOf(LinkKind kind) { return kLinkNames[static_cast<size_t>(kind)]; }
 
 enum class Transport : uint8_t { kRoce, kIwarp };
+inline constexpr std::array kTransportNames{"roce", "iwarp"};
+
+inline const char* NameOf(Transport kind) { return kTransportNames[static_cast<size_t>(kind)]; }
 
 // The order of these two is that of the datapath's own enumerations.
 enum class PollContext : uint8_t { kBusy, kInterrupt, kAdaptive };
 enum class LogLevel : uint8_t { kError, kWarning, kInfo, kDebug };
+inline constexpr std::array kPollNames{"busy", "interrupt", "adaptive"};
+inline constexpr std::array kLogLevelNames{"error", "warning", "info", "debug"};
+
+inline const char* NameOf(PollContext kind) { return kPollNames[static_cast<size_t>(kind)]; }
 
 struct DeviceSettings {
   std::string netdev;
@@ -32,6 +42,7 @@ struct DeviceSettings {
   Transport transport = Transport::kRoce;
   // For the link dpdk: a PCI address or a vdev string. `netdev` then names the port's TAP.
   std::string dpdk_port;
+  std::string name = std::string(NameOf(transport)) + "_" + netdev;
 };
 
 struct IwarpSettings {
@@ -46,7 +57,14 @@ struct IwarpSettings {
   std::chrono::milliseconds timeout{30000};
 };
 
+struct MetricsSettings {
+  std::string listen;  // ADDRESS:PORT, or empty for no endpoint.
+  // How often the counters in the sysfs tree are rewritten.
+  std::chrono::milliseconds lifespan{1000};
+};
+
 struct Settings {
+  std::string file;  // That these came from, if any.
   std::vector<DeviceSettings> devices;
   IwarpSettings iwarp;
   unsigned workers = 1;
@@ -54,8 +72,13 @@ struct Settings {
   PollContext poll_context = PollContext::kAdaptive;
   bool adaptive_moderation = false;
   LogLevel log_level = LogLevel::kInfo;
+  Limits limits;
+  MetricsSettings metrics;
+  std::string socket_group;  // Empty if anyone may connect.
   // Serves one user and only this host, on every interface, and leaves when unused.
   bool is_private = false;
+  // What a private daemon calls its devices, by their usual names.
+  std::map<std::string, std::string> private_names;
 };
 
 }  // namespace verbsd::config

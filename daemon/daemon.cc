@@ -117,7 +117,10 @@ void Daemon::AddPrivateDevices(const std::vector<Interface>& interfaces) {
         devices_, [&](const auto& device) { return device->netdev() == interface.name; });
     if (served || (!interface.loopback && interface.addresses.empty())) continue;
     for (const auto transport : {config::Transport::kRoce, config::Transport::kIwarp}) {
-      AddDevice(interface, {.link = config::LinkKind::kNone, .transport = transport});
+      config::DeviceSettings device{interface.name, config::LinkKind::kNone, transport};
+      const auto other_name = settings_.private_names.find(device.name);
+      if (other_name != settings_.private_names.end()) device.name = other_name->second;
+      AddDevice(interface, device);
     }
   }
 }

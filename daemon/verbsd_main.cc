@@ -61,13 +61,17 @@ int main(int argc, char** argv) {
   try {
     const std::vector<std::string_view> arguments(argv + 1, argv + argc);
     const config::CommandLine line = config::ParseCommandLine(arguments);
-    if (line.action == config::CommandLine::Action::kServe) return daemon::Serve(line.settings);
-    std::cout << (line.action == config::CommandLine::Action::kHelp ? config::Usage()
-                                                                    : "verbsd " VERBSD_VERSION
-                                                                      "\n");
+    using enum config::CommandLine::Action;
+    if (line.action == kServe) return daemon::Serve(line.settings);
+    if (line.action == kCheck) std::cout << config::Describe(line.settings);
+    if (line.action == kHelp) std::cout << config::Usage();
+    if (line.action == kVersion) std::cout << "verbsd " VERBSD_VERSION "\n";
     return 0;
   } catch (const config::UsageError& mistake) {
     Log(Severity::kError, mistake.what(), "; see verbsd --help");
+    return 2;
+  } catch (const config::Error& mistake) {
+    Log(Severity::kError, mistake.what());
     return 2;
   } catch (const std::exception& failure) {
     Log(Severity::kError, failure.what());

@@ -1,6 +1,5 @@
 #include <gmock/gmock.h>
 
-#include "config/command_line.h"
 #include "daemon/gid_table.h"
 #include "verbs_shim/abi/runtime_dir.h"
 
@@ -8,7 +7,6 @@ namespace verbsd {
 namespace {
 
 using testing::ElementsAre;
-using testing::HasSubstr;
 using wire::IpAddress;
 
 TEST(GidTable, PutsIpv4FirstAndNeverMovesAnEntry) {
@@ -27,38 +25,6 @@ TEST(GidTable, PutsIpv4FirstAndNeverMovesAnEntry) {
               ElementsAre(first, "192.0.2.1", "fd00::", "::"));
   EXPECT_THAT(update({six}), ElementsAre(first, "::", "fd00::", "::"));
   EXPECT_THAT(update({two, one, six}), ElementsAre(first, "192.0.2.2", "fd00::", "192.0.2.1"));
-}
-
-config::Settings Parse(const std::vector<std::string_view>& words) {
-  return config::ParseCommandLine(words).settings;
-}
-
-TEST(CommandLine, TakesBothSpellingsOfAValueInAnyOrder) {
-  const config::Settings settings =
-      Parse({"--link=none", "--netdev", "a", "--netdev=b", "--poll", "Busy", "--workers=2"});
-  ASSERT_EQ(settings.devices.size(), 4);
-  EXPECT_EQ(settings.devices[2].netdev, "b");
-  EXPECT_EQ(settings.devices[3].transport, config::Transport::kIwarp);
-  EXPECT_EQ(settings.devices[2].link, config::LinkKind::kNone);
-  EXPECT_EQ(settings.poll_context, config::PollContext::kBusy);
-  EXPECT_EQ(settings.workers, 2);
-}
-
-TEST(CommandLine, AMistakeIsNamed) {
-  const auto mistake = [](const std::vector<std::string_view>& words) -> std::string {
-    try {
-      Parse(words);
-    } catch (const config::UsageError& error) {
-      return error.what();
-    }
-    return "";
-  };
-  EXPECT_THAT(mistake({}), HasSubstr("--netdev"));
-  EXPECT_THAT(mistake({"--netdev"}), HasSubstr("needs a value"));
-  EXPECT_THAT(mistake({"--netdev=a", "--netdev=a"}), HasSubstr("twice"));
-  EXPECT_THAT(mistake({"--netdev=a", "--link=wifi"}), HasSubstr("af_packet"));
-  EXPECT_THAT(mistake({"--netdev=a", "--workers=0"}), HasSubstr("from 1"));
-  EXPECT_THAT(mistake({"--netdev=a", "--fast"}), HasSubstr("--fast"));
 }
 
 TEST(Visibility, MatchesWholeNames) {

@@ -1,4 +1,5 @@
 test('unit', executable('unit-tests',
+  'config_test.cc',
   'daemon_test.cc',
   'datapath_test.cc',
   'link_test.cc',

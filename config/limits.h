@@ -1,0 +1,65 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace verbsd::config {
+
+// What clients can hold, in the order of kResources.
+enum class Resource : uint8_t {
+  kClients,
+  kContexts,
+  kPds,
+  kAhs,
+  kMrs,
+  kMws,
+  kChannels,
+  kCqs,
+  kSrqs,
+  kQps,
+  kCmIds,
+  kHalfOpen,
+  kTaps,
+  kRingMemory,
+};
+
+struct ResourceInfo {
+  const char* name;
+  uint64_t per_user;  // The default limit. The default overall is four users' worth.
+};
+
+inline constexpr auto kResources = std::to_array<ResourceInfo>({
+    {"clients", 1 << 15},
+    {"contexts", 1 << 11},
+    {"pds", 1 << 17},
+    {"ahs", 1 << 20},
+    {"mrs", 1 << 21},
+    {"mws", 1 << 21},
+    {"channels", 1 << 16},
+    {"cqs", 1 << 17},
+    {"srqs", 1 << 16},
+    {"qps", 1 << 16},
+    {"cm_ids", 1 << 17},
+    {"half_open", 1 << 14},
+    {"taps", 4},
+    {"ring_memory", uint64_t{32} << 30},
+});
+
+inline constexpr uint64_t kUnlimited = UINT64_MAX;
+
+// So much of each resource, in the order of kResources.
+using Amounts = std::array<uint64_t, kResources.size()>;
+
+constexpr Amounts DefaultLimits(uint64_t users) {
+  Amounts limits{};
+  for (size_t i = 0; i < limits.size(); ++i) limits[i] = users * kResources[i].per_user;
+  return limits;
+}
+
+struct Limits {
+  Amounts per_user = DefaultLimits(1);
+  Amounts overall = DefaultLimits(4);
+};
+
+}  // namespace verbsd::config

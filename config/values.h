@@ -1,0 +1,39 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+// Values as people type them, in a flag or in the file.
+namespace verbsd::config {
+
+// Reads on from the name of the setting, which the catcher knows: "takes a number from 1 to 32".
+class BadValue : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Each of these throws BadValue, and none minds letter case.
+
+// Returns the index of the choice.
+size_t ParseChoice(const std::string& text, std::span<const char* const> choices);
+bool ParseSwitch(const std::string& text);
+uint64_t ParseNumber(const std::string& text, uint64_t least, uint64_t most);
+// Bytes. K, M, G and T are powers of 1024, as are KiB and the like; kB and the like are of 1000.
+uint64_t ParseSize(const std::string& text);
+std::chrono::milliseconds ParseTime(const std::string& text, std::chrono::milliseconds least);
+// Gives ADDRESS:PORT, on loopback if only a port is named, and nothing for "off".
+std::string ParseEndpoint(const std::string& text);
+std::string ParseDeviceName(const std::string& text);
+std::string ParseInterfaceName(const std::string& text);
+
+std::string FormatSize(uint64_t bytes);
+std::string FormatTime(std::chrono::milliseconds time);
+
+// The candidate that the fewest edits turn `word` into.
+std::string Nearest(const std::string& word, const std::vector<std::string>& candidates);
+
+}  // namespace verbsd::config
