@@ -57,7 +57,7 @@ Device::Device(const Host& host, uint16_t number, const Guid& guid,
       link_kind_(ChooseLink(settings.link, interface)),
       transport_(settings.transport),
       netdev_(interface.name),
-      name_((is_iwarp() ? "iwarp_" : "roce_") + netdev_),
+      name_(settings.name),
       next_hops_(
           host.netlink,
           {.publish =

@@ -65,6 +65,7 @@ class Device {
   ibv_mtu active_mtu() const;
   std::optional<uint8_t> GidIndex(const wire::IpAddress& address) const;
   NextHops& next_hops() { return next_hops_; }
+  const datapath::Worker::Team& workers() const { return host_.workers; }
 
   void AddObserver(Observer& observer) { observers_.insert(&observer); }
   void RemoveObserver(Observer& observer) { observers_.erase(&observer); }
