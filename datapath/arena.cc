@@ -25,19 +25,20 @@ UniqueFd MakeSealedFile() {
 
 }  // namespace
 
-Arena::Arena() : file_(MakeSealedFile()), mapping_(file_.get(), kArenaSize) {}
+Arena::Arena(Meter meter)
+    : meter_(std::move(meter)), file_(MakeSealedFile()), mapping_(file_.get(), kArenaSize) {}
 
 uint64_t Arena::Allocate(unsigned order) {
-  if (std::vector<uint64_t>& free = free_by_order_[order]; !free.empty()) {
-    const uint64_t offset = free.back();
-    free.pop_back();
-    return offset;
-  }
+  std::vector<uint64_t>& free = free_by_order_[order];
   const uint64_t size = uint64_t{1} << order;
-  if (size > kArenaSize - never_used_) {
+  if (free.empty() && size > kArenaSize - never_used_) {
     throw std::system_error(ENOMEM, std::generic_category(), "a context's rings exceed 8 GiB");
   }
-  return std::exchange(never_used_, never_used_ + size);
+  meter_(static_cast<int64_t>(size));
+  if (free.empty()) return std::exchange(never_used_, never_used_ + size);
+  const uint64_t offset = free.back();
+  free.pop_back();
+  return offset;
 }
 
 Arena::Block::Block(Arena& arena, size_t size)
@@ -47,6 +48,7 @@ Arena::Block::~Block() {
   fallocate(arena_.fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset_),
             off_t{1} << OrderOf(size_));
   arena_.free_by_order_[OrderOf(size_)].push_back(offset_);
+  arena_.meter_(-(int64_t{1} << OrderOf(size_)));
 }
 
 }  // namespace verbsd::datapath

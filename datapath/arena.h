@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -32,13 +33,17 @@ class Arena {
     uint64_t offset_;
   };
 
-  Arena();
+  // Hears of the bytes that each block takes, and may throw to refuse, and of those that come back.
+  using Meter = std::function<void(int64_t bytes)>;
+
+  explicit Arena(Meter meter = [](int64_t) {});
 
   int fd() const { return file_.get(); }
 
  private:
   uint64_t Allocate(unsigned order);
 
+  Meter meter_;
   UniqueFd file_;
   Mapping mapping_;
   uint64_t never_used_ = 0;

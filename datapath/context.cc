@@ -22,10 +22,12 @@ void TakeBits(std::atomic<uint64_t>& word, size_t first, auto visit) {
 
 }  // namespace
 
-Context::Context(Worker& worker, Port& port, Arena& arena, UniqueFd memory, std::string name)
+Context::Context(Worker& worker, Port& port, Arena& arena, UniqueFd memory, Client client,
+                 std::string name)
     : worker_(worker),
       port_(port),
       arena_(arena),
+      client_(client),
       name_(std::move(name)),
       memory_(std::move(memory), worker.staging(), port.device_counters()),
       async_events_(sizeof(ib_uverbs_async_event_desc)),

@@ -30,7 +30,13 @@ struct EventSource {
 // while that worker is paused, and so is everything in it.
 class Context : public ListHook<Context> {
  public:
-  Context(Worker& worker, Port& port, Arena& arena, UniqueFd memory, std::string name);
+  struct Client {
+    pid_t pid;
+    uid_t uid;
+  };
+
+  Context(Worker& worker, Port& port, Arena& arena, UniqueFd memory, Client client,
+          std::string name);
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context();
@@ -42,6 +48,7 @@ class Context : public ListHook<Context> {
   verbs::KeyTable& keys() { return keys_; }
   EventPipe& async_events() { return async_events_; }
   int doorbell_fd() const { return doorbell_fd_.get(); }
+  const Client& client() const { return client_; }
   // The device and the process, for the log.
   const std::string& name() const { return name_; }
 
@@ -61,6 +68,7 @@ class Context : public ListHook<Context> {
   Worker& worker_;
   Port& port_;
   Arena& arena_;
+  Client client_;
   std::string name_;
   ClientMemory memory_;
   verbs::KeyTable keys_;

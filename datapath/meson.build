@@ -19,6 +19,7 @@ datapath = declare_dependency(
     'qp.cc',
     'scheduling.cc',
     'srq.cc',
+    'tap.cc',
     'timer_wheel.cc',
     'work_rings.cc',
     'worker.cc',

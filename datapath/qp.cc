@@ -74,13 +74,17 @@ Qp::~Qp() {
   context_.SetQp(spec_.handle, nullptr);
 }
 
+Tap& Qp::tap() const { return context_.worker().tap(); }
+
 uint32_t Qp::Run(Time now, uint32_t budget) {
+  const Tap::Turn turn(tap(), *this);
   const uint32_t used = transport_->Transmit(now, budget);
   AfterActivity();
   return used;
 }
 
 void Qp::Settle() {
+  const Tap::Turn turn(tap(), *this);
   transport_->Settle();
   AfterActivity();
 }
@@ -101,7 +105,18 @@ void Qp::AfterActivity() {
 
 void Qp::Wake() { context_.worker().Schedule(*this); }
 
+void Qp::OnStateChange(ibv_qp_state state) {
+  tap().OnQp(*this, Tap::Kind::kState, AsBytes(state));
+  send_ring_.PublishState(state);
+}
+
+void Qp::OnEvent(ibv_event_type event) {
+  tap().OnQp(*this, Tap::Kind::kEvent, AsBytes(event));
+  context_.Raise(events_, event);
+}
+
 void Qp::OnFailure(ibv_wc_status status, const char* why) {
+  tap().OnQp(*this, Tap::Kind::kFailure, {reinterpret_cast<const uint8_t*>(why), strlen(why)});
   const std::string peer =
       spec_.type == IBV_QPT_UD
           ? ""

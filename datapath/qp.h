@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "datapath/context.h"
+#include "datapath/tap.h"
 #include "datapath/timer_wheel.h"
 #include "datapath/work_rings.h"
 #include "protocol/roce/queue_pair.h"
@@ -53,11 +54,12 @@ class Qp final : public verbs::QpOwner, public Timer, public ListHook<Qp> {
 
   void OnExpiry(Time now) override;
   void Wake() override;
-  void OnStateChange(ibv_qp_state state) override { send_ring_.PublishState(state); }
-  void OnEvent(ibv_event_type event) override { context_.Raise(events_, event); }
+  void OnStateChange(ibv_qp_state state) override;
+  void OnEvent(ibv_event_type event) override;
   void OnFailure(ibv_wc_status status, const char* why) override;
 
  private:
+  Tap& tap() const;
   void AfterActivity();
 
   Context& context_;

@@ -167,6 +167,7 @@ bool Worker::RunBurst() {
   timers_.Advance(now_);
   worked |= RunQps();
   FinishBurst();
+  load_.OnTurn(now_, worked);
   return worked;
 }
 
@@ -214,6 +215,7 @@ void Worker::Sleep(std::unique_lock<std::mutex>& lock) {
   if (!more) {
     asleep_until_ = timers_.NextExpiry();
     if (FinishTransmit()) asleep_until_ = std::min(asleep_until_, now_ + kTransmitRetry);
+    load_.OnSleep();
     WaitForEvents(asleep_until_, &lock);
     pipelining_ = awaiting_ack_ && !attended_.empty();
   }

@@ -16,8 +16,10 @@
 #include "datapath/cq.h"
 #include "datapath/dpdk.h"
 #include "datapath/idle_policy.h"
+#include "datapath/load_meter.h"
 #include "datapath/port.h"
 #include "datapath/qp.h"
+#include "datapath/tap.h"
 #include "datapath/timer_wheel.h"
 #include "protocol/wire/cm_mad.h"
 
@@ -70,6 +72,9 @@ class Worker {
   size_t team_size() const { return outboxes_.size(); }
   // A QP's number names its worker, so any worker knows where a packet belongs.
   bool Serves(uint32_t qp) const { return WorkerOf(qp) == index_; }
+  const LoadMeter& load() const { return load_; }
+  // Wakes it, if it sleeps.
+  void Interrupt();
 
   // All that follows is for the worker's own thread, or under a Pause.
 
@@ -77,6 +82,7 @@ class Worker {
   rte_mempool* pool() const { return pool_; }
   Staging& staging() { return staging_; }
   TimerWheel& timers() { return timers_; }
+  Tap& tap() { return tap_; }
   size_t context_count() const { return contexts_.size(); }
 
   Port& AddPort();
@@ -126,7 +132,6 @@ class Worker {
   bool FinishTransmit();
   void WaitForEvents(Time until, std::unique_lock<std::mutex>* lock);
   void Attend(Context& context);
-  void Interrupt();
 
   void DeliverTo(Qp& qp, const wire::Datagram& datagram, const wire::Packet& packet);
   void DeliverMad(Port& port, const wire::Datagram& datagram, const wire::Packet& packet);
@@ -166,6 +171,8 @@ class Worker {
   std::vector<Burst> outboxes_;
   std::vector<ReceivedMad> mads_;
   bool control_wanted_ = false;
+  LoadMeter load_;
+  Tap tap_;
   Staging staging_;
 };
 

@@ -81,6 +81,7 @@ VerbsSession::VerbsSession(const Setup& setup, Exchange& exchange)
   UniqueFd memory = CheckedMemoryDescriptor(exchange.TakeDescriptor());
   const Pause pause(worker_);
   context_.emplace(worker_, worker_.port(device_.number()), arena_, std::move(memory),
+                   datapath::Context::Client{peer_.pid, peer_.uid},
                    absl::StrCat(device_.name(), ": pid ", peer_.pid));
   device_.AddObserver(*this);
   exchange.lent = {arena_.fd(), context_->doorbell_fd()};

@@ -23,10 +23,17 @@ struct Location {
 struct AtomicOperation {
   std::optional<uint64_t> compare;  // Without it, `operand` is added.
   uint64_t operand = 0;
+  // The masks of RFC 7306 5.1. No carry leaves a bit that is set in `field_ends`.
+  uint64_t field_ends = 0;
+  uint64_t compare_mask = UINT64_MAX;
+  uint64_t swap_mask = UINT64_MAX;
 
   uint64_t Apply(uint64_t value) const {
-    if (!compare) return value + operand;
-    return value == *compare ? operand : value;
+    if (!compare) {
+      return ((value & ~field_ends) + (operand & ~field_ends)) ^ ((value ^ operand) & field_ends);
+    }
+    if (((value ^ *compare) & compare_mask) != 0) return value;
+    return (value & ~swap_mask) | (operand & swap_mask);
   }
 };
 

@@ -26,6 +26,8 @@ struct Accessor {
   uint32_t qp = 0;
 };
 
+enum class KeyFault : uint8_t { kUnknown, kOtherOwner, kAccess, kWrap, kBounds };
+
 // The memory regions and windows of one device context (IBTA 10.6). A key is a 24-bit index and an
 // 8-bit tag. The owner picks keys at random, so a stale key finds nothing; a window changes its tag
 // when it is bound.
@@ -50,6 +52,9 @@ class KeyTable {
                                 unsigned access) const;
   std::optional<Location> Remote(Accessor who, uint32_t rkey, uint64_t iova, uint64_t length,
                                  unsigned access) const;
+  // For an access that Remote has refused.
+  KeyFault WhyNot(Accessor who, uint32_t rkey, uint64_t iova, uint64_t length,
+                  unsigned access) const;
 
  private:
   struct RegionEntry {

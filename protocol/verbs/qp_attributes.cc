@@ -103,6 +103,11 @@ unsigned OutOfRange(const ibv_qp_attr& a) {
 
 }  // namespace
 
+std::string CheckRanges(const ibv_qp_attr& changes, unsigned mask) {
+  const unsigned bad = mask & OutOfRange(changes);
+  return bad != 0 ? FirstAttributeName(bad) + " is out of range" : "";
+}
+
 std::string CheckModification(ibv_qp_type type, ibv_qp_state state, const ibv_qp_attr& changes,
                               unsigned mask) {
   const ibv_qp_state next = (mask & IBV_QP_STATE) ? changes.qp_state : state;
@@ -121,9 +126,7 @@ std::string CheckModification(ibv_qp_type type, ibv_qp_state state, const ibv_qp
   if (const unsigned surplus = mask & ~allowed) {
     return refuse(" does not take ", FirstAttributeName(surplus));
   }
-  if (const unsigned bad = mask & OutOfRange(changes)) {
-    return refuse(": ", FirstAttributeName(bad), " is out of range");
-  }
+  if (const std::string bad = CheckRanges(changes, mask); !bad.empty()) return refuse(": ", bad);
   if (mask & IBV_QP_ALT_PATH) return refuse(": the device has no path migration");
   if ((mask & IBV_QP_CUR_STATE) && changes.cur_qp_state != state) {
     return refuse(": IBV_QP_CUR_STATE is not the QP's state");

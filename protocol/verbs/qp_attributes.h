@@ -13,6 +13,9 @@ namespace verbsd::verbs {
 std::string CheckModification(ibv_qp_type type, ibv_qp_state state, const ibv_qp_attr& changes,
                               unsigned mask);
 
+// The same, for the values alone.
+std::string CheckRanges(const ibv_qp_attr& changes, unsigned mask);
+
 // Copies the attributes that `mask` names, except the state.
 void ApplyModification(const ibv_qp_attr& changes, unsigned mask, ibv_qp_attr& attributes);
 

@@ -1,5 +1,7 @@
 #include "protocol/verbs/queue_pair.h"
 
+#include <algorithm>
+
 #include "protocol/verbs/qp_attributes.h"
 
 namespace verbsd::verbs {
@@ -138,10 +140,10 @@ void QueuePair::CompleteSend(const SendRequest& request) {
   FlushQueues();
 }
 
-void QueuePair::FlushSend(const SendRequest& request) {
+void QueuePair::FlushSend(const SendRequest& request, ibv_wc_status status) {
   if (state() == IBV_QPS_RESET) return;
-  Count(PortCounter::kReqCqeFlushError);
-  PushSend(request, IBV_WC_WR_FLUSH_ERR);
+  if (status == IBV_WC_WR_FLUSH_ERR) Count(PortCounter::kReqCqeFlushError);
+  PushSend(request, status);
 }
 
 void QueuePair::PushSend(const SendRequest& request, ibv_wc_status status) {
@@ -164,6 +166,12 @@ void QueuePair::PushSend(const SendRequest& request, ibv_wc_status status) {
 bool QueuePair::ClaimReceive() {
   if (!holds_receive_) holds_receive_ = parts_.receive_queue.Fetch(receive_);
   return holds_receive_;
+}
+
+uint64_t QueuePair::receive_capacity() const {
+  uint64_t capacity = 0;
+  for (const ibv_sge& sge : receive_.sges()) capacity += sge.length;
+  return std::min<uint64_t>(capacity, kMaxMessageSize);
 }
 
 ibv_wc_status QueuePair::PlaceInReceive(uint64_t offset, Bytes data, uint32_t tag) {

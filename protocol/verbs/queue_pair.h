@@ -54,7 +54,7 @@ class QueuePair {
 
   // Sends up to about `budget` packets. Returns how many; if it is less, the QP has no more to send
   // until it wakes its owner or the application posts.
-  uint32_t Transmit(Time now, uint32_t budget);
+  virtual uint32_t Transmit(Time now, uint32_t budget);
   // When to call OnTimer. Any other call can move it.
   virtual Time deadline() const { return kNever; }
   virtual void OnTimer(Time /*now*/) {}
@@ -74,6 +74,7 @@ class QueuePair {
   Accessor accessor() const { return {parts_.domain.pd, parts_.number}; }
   QpOwner& owner() const { return parts_.owner; }
   uint32_t send_queue_depth() const { return parts_.send_queue.depth(); }
+  PortCounters& counters() const { return parts_.counters; }
   void Count(PortCounter counter, uint64_t amount = 1) { parts_.counters.Add(counter, amount); }
 
   // Takes a new request, if the state allows one to start.
@@ -88,6 +89,7 @@ class QueuePair {
   // Makes sure that the QP holds a receive to place a message in. False if none is posted.
   bool ClaimReceive();
   bool holds_receive() const { return holds_receive_; }
+  uint64_t receive_capacity() const;
   ibv_wc_status PlaceInReceive(uint64_t offset, Bytes data, uint32_t tag);
   // Completes the receive it holds. The caller fills in what describes the message.
   void CompleteReceive(ibv_wc completion, bool solicited);
@@ -103,7 +105,7 @@ class QueuePair {
   // Gives up the requests in progress, oldest first, through FlushSend unless the QP is in reset.
   virtual void Abandon() = 0;
 
-  void FlushSend(const SendRequest& request);
+  void FlushSend(const SendRequest& request, ibv_wc_status status = IBV_WC_WR_FLUSH_ERR);
 
  private:
   void SetState(ibv_qp_state state);

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <span>
 #include <type_traits>
+#include <vector>
 
 namespace verbsd {
 
@@ -39,6 +40,14 @@ template <Plain T>
 void Put(MutableBytes& out, const T& value) {
   std::memcpy(out.data(), &value, sizeof value);
   out = out.subspan(sizeof value);
+}
+
+inline void Append(std::vector<uint8_t>& to, Bytes more) {
+  to.insert(to.end(), more.begin(), more.end());
+}
+
+inline void DropFront(std::vector<uint8_t>& from, size_t count) {
+  from.erase(from.begin(), from.begin() + static_cast<ptrdiff_t>(count));
 }
 
 namespace wire {

@@ -27,7 +27,7 @@ enum class Call : uint32_t {
   kOpenCm,
   // Keeps a private daemon alive until the descriptor it carries becomes readable.
   kLease,
-  // The reply carries a file of JSON: devices, resources and counters.
+  // For verbsctl. `argument` is one of the topics in daemon/topics.h.
   kReport,
 
   // The body is what the library wrote to the kernel's device, and the reply's is the response.

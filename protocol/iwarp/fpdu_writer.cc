@@ -1,0 +1,53 @@
+#include "protocol/iwarp/fpdu_writer.h"
+
+#include <utility>
+
+namespace verbsd::iwarp {
+
+FpduWriter::FpduWriter(ByteStream& stream, Scratch& scratch, PortCounters& counters,
+                       wire::Framing framing, Bytes preamble)
+    : stream_(stream),
+      scratch_(scratch),
+      counters_(counters),
+      framing_(framing),
+      preamble_size_(preamble.size()),
+      added_(preamble.size()),
+      backlog_(preamble.begin(), preamble.end()) {}
+
+void FpduWriter::BeginTurn(size_t most) {
+  // The last turn left no backlog, so the stream is keeping up.
+  if (backlog_.empty()) backlog_.shrink_to_fit();
+  Flush();
+  turn_end_ = added_ + most;
+  max_ulpdu_ = wire::MaxUlpduSize(framing_, stream_.segment_size());
+}
+
+bool FpduWriter::Flush() {
+  if (!backlog_.empty()) DropFront(backlog_, stream_.Write(backlog_));
+  Bytes fresh = Bytes(scratch_.outgoing).first(std::exchange(staged_, 0));
+  if (backlog_.empty() && !fresh.empty()) fresh = fresh.subspan(stream_.Write(fresh));
+  Append(backlog_, fresh);
+  return backlog_.empty();
+}
+
+void FpduWriter::Add(const wire::Segment& header, Bytes payload) {
+  std::ranges::copy(payload, Open(header).begin());
+  Seal(header.header_size() + payload.size());
+}
+
+MutableBytes FpduWriter::Open(const wire::Segment& header) {
+  return wire::EmitSegmentHeader(
+      header, MutableBytes(scratch_.outgoing).subspan(staged_ + wire::kFpduHeaderSize));
+}
+
+void FpduWriter::Seal(size_t ulpdu_size) {
+  const size_t size = wire::SealFpdu(framing_, added_ - preamble_size_, ulpdu_size,
+                                     MutableBytes(scratch_.outgoing).subspan(staged_));
+  staged_ += size;
+  added_ += size;
+  counters_.Add(PortCounter::kSentPkts);
+  counters_.Add(PortCounter::kSentBytes, size);
+  if (stream_.keeps_records()) Flush();
+}
+
+}  // namespace verbsd::iwarp

@@ -1,0 +1,84 @@
+#include "protocol/iwarp/queue_pair.h"
+
+#include <algorithm>
+
+#include "protocol/iwarp/connection.h"
+#include "protocol/verbs/qp_attributes.h"
+
+namespace verbsd::iwarp {
+namespace {
+
+// What a scheduler's packet is worth on a stream.
+constexpr size_t kBytesPerPacket = Scratch::kTurn / 32;
+
+}  // namespace
+
+QueuePair::QueuePair(const verbs::QpParts& parts, Scratch& scratch)
+    : verbs::QueuePair(parts), scratch_(scratch) {}
+
+QueuePair::~QueuePair() = default;
+
+// TCP and MPA settle all that the other attributes say, so they are ignored, as Linux does.
+std::string QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask) {
+  if (std::string refusal = verbs::CheckRanges(changes, mask); !refusal.empty()) return refusal;
+  const ibv_qp_state next = (mask & IBV_QP_STATE) ? changes.qp_state : state();
+  if (next > IBV_QPS_ERR || (is_idle() && (next == IBV_QPS_RTS || next == IBV_QPS_SQE))) {
+    return "an iWARP QP gets to RTS by being connected: use the RDMA CM (perftest: -R)";
+  }
+  Apply(changes, mask & (IBV_QP_ACCESS_FLAGS | IBV_QP_PORT));
+  if (next == IBV_QPS_SQD) {
+    Close();
+  } else if (next == IBV_QPS_SQE && state() != IBV_QPS_ERR) {
+    connection_->Terminate({wire::TermError::kRdmapCatastrophic, "the application asked for it"});
+  } else if (next == IBV_QPS_RESET || next == IBV_QPS_ERR || is_idle()) {
+    Apply({.qp_state = next}, IBV_QP_STATE);
+  }
+  return {};
+}
+
+void QueuePair::Connect(Time now, std::unique_ptr<ByteStream> stream, const Agreement& agreement) {
+  Apply({.qp_state = IBV_QPS_RTS,
+         .max_rd_atomic = static_cast<uint8_t>(agreement.ord),
+         .max_dest_rd_atomic = static_cast<uint8_t>(agreement.ird)},
+        IBV_QP_STATE | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_MAX_DEST_RD_ATOMIC);
+  connection_ = std::make_unique<Connection>(*this, std::move(stream), scratch_, agreement);
+  connection_->Start(now);
+}
+
+void QueuePair::Close() {
+  if (state() == IBV_QPS_RTS) Apply({.qp_state = IBV_QPS_SQD}, IBV_QP_STATE);
+}
+
+uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
+  const uint32_t used = verbs::QueuePair::Transmit(now, budget);
+  if (connection_ && connection_->has_stopped() && !connection_->Linger(now)) connection_.reset();
+  return used;
+}
+
+uint32_t QueuePair::SendPackets(Time now, uint32_t budget) {
+  if (is_idle()) return 0;
+  const size_t moved = connection_->Run(now, std::min(budget * kBytesPerPacket, Scratch::kTurn));
+  return static_cast<uint32_t>(moved / kBytesPerPacket);
+}
+
+Time QueuePair::deadline() const { return connection_ ? connection_->deadline() : kNever; }
+
+void QueuePair::OnTimer(Time now) {
+  if (now >= deadline()) connection_->OnDeadline(now);
+}
+
+bool QueuePair::has_sends_in_progress() const {
+  return connection_ && !connection_->requester().is_idle();
+}
+
+// The connection may be the caller, so it goes in the next turn.
+void QueuePair::Abandon() {
+  if (!connection_) return;
+  connection_->Stop();
+  connection_->requester().Stop([this](const verbs::SendRequest& request) {
+    FlushSend(request, request.status == IBV_WC_SUCCESS ? IBV_WC_WR_FLUSH_ERR : request.status);
+  });
+  owner().Wake();
+}
+
+}  // namespace verbsd::iwarp

@@ -1,0 +1,211 @@
+#include "protocol/iwarp/requester.h"
+
+#include <algorithm>
+
+namespace verbsd::iwarp {
+namespace {
+
+using verbs::Operation;
+using wire::RdmapOpcode;
+using wire::TermError;
+
+bool IsSolicited(const verbs::SendRequest& work) { return work.flags & IBV_SEND_SOLICITED; }
+
+RdmapOpcode SendOpcode(const verbs::SendRequest& work) {
+  if (work.operation == Operation::kSendWithInvalidate) {
+    return IsSolicited(work) ? RdmapOpcode::kSendSolicitedInvalidate : RdmapOpcode::kSendInvalidate;
+  }
+  return IsSolicited(work) ? RdmapOpcode::kSendSolicited : RdmapOpcode::kSend;
+}
+
+}  // namespace
+
+Requester::Requester(verbs::QueuePair& qp, FpduWriter& writer, uint16_t ord)
+    : qp_(qp), writer_(writer), ord_(ord), requests_(qp.send_queue_depth()), awaited_(ord + 1) {}
+
+// Some devices look at the STag of an empty message, and take 0 for a privileged one.
+void Requester::SendRtr(RdmapOpcode form) {
+  constexpr uint32_t kAnyStag = 1;
+  if (form == RdmapOpcode::kReadRequest) {
+    rtr_.work = {.operation = Operation::kRead, .remote = {.rkey = kAnyStag}};
+    SendReadRequest(rtr_);
+  } else if (form == RdmapOpcode::kWrite) {
+    writer_.Add({.opcode = form, .stag = kAnyStag}, {});
+  } else {
+    writer_.Add({.opcode = form, .msn = writer_.NextMsn(form)}, {});
+  }
+}
+
+Progress Requester::Transmit() {
+  if (sent_ == requests_.size()) {
+    verbs::SendRequest work;
+    if (requests_.full() || !qp_.FetchSend(work)) return Progress::kNone;
+    requests_.push_back({work});
+  }
+  Request& request = requests_[sent_];
+  verbs::SendRequest& work = request.work;
+  if (work.status != IBV_WC_SUCCESS || !(in_message_ || MayStart(request))) return Progress::kNone;
+
+  if (work.is_local()) {
+    qp_.ExecuteLocal(work);
+  } else if (work.is_atomic()) {
+    SendAtomicRequest(request);
+  } else if (work.operation == Operation::kRead) {
+    SendReadRequest(request);
+  } else {
+    const Progress progress = SendData(request);
+    in_message_ = progress == Progress::kPart;
+    if (in_message_) return progress;
+    if (progress == Progress::kFault) qp_.Reject(work, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
+  }
+  if (work.status != IBV_WC_SUCCESS) return Progress::kNone;
+  request.end = writer_.added();
+  ++sent_;
+  return Progress::kWhole;
+}
+
+bool Requester::MayStart(Request& request) {
+  verbs::SendRequest& work = request.work;
+  if ((work.flags & IBV_SEND_FENCE) && !awaited_.empty()) return false;
+  if (!work.awaits_response()) return true;
+  if (ord_ == 0) {
+    qp_.Reject(work, IBV_WC_LOC_QP_OP_ERR,
+               "a READ or atomic needs an initiator_depth here, and responder_resources at the "
+               "peer, of 1 or more");
+  }
+  return awaited_.size() < ord_;
+}
+
+Progress Requester::SendData(Request& request) {
+  const verbs::SendRequest& work = request.work;
+  wire::Segment first{.stag = work.remote.rkey, .offset = work.remote.address};
+  if (work.is_send()) {
+    const RdmapOpcode opcode = SendOpcode(work);
+    if (!in_message_) request.msn = writer_.NextMsn(opcode);
+    first = {.opcode = opcode,
+             .stag = wire::Invalidates(opcode) ? work.immediate_or_key : 0,
+             .msn = request.msn};
+  }
+  const Progress progress =
+      writer_.Add(first, work.length, request.progress, [&](uint32_t offset, uint32_t size) {
+        return verbs::Gather(qp_.domain(), work, offset, size);
+      });
+  if (progress == Progress::kWhole && work.operation == Operation::kWriteWithImmediate) {
+    const auto opcode =
+        IsSolicited(work) ? RdmapOpcode::kImmediateSolicited : RdmapOpcode::kImmediate;
+    writer_.Add({.opcode = opcode, .msn = writer_.NextMsn(opcode)},
+                AsBytes(wire::ImmediateData{work.immediate_or_key}));
+  }
+  return progress;
+}
+
+// The sink STag is the request's number, and names no region. So a Read can have a scatter list,
+// and its buffer need not be open to the peer's Writes.
+void Requester::SendReadRequest(Request& request) {
+  const verbs::SendRequest& work = request.work;
+  request.msn = writer_.NextMsn(RdmapOpcode::kReadRequest);
+  writer_.Add({.opcode = RdmapOpcode::kReadRequest, .msn = request.msn},
+              AsBytes(wire::ReadRequest{.sink_stag = request.msn,
+                                        .size = work.length,
+                                        .source_stag = work.remote.rkey,
+                                        .source_offset = work.remote.address}));
+  awaited_.push_back(&request);
+}
+
+void Requester::SendAtomicRequest(Request& request) {
+  const verbs::RemoteAccess& remote = request.work.remote;
+  request.msn = writer_.NextMsn(RdmapOpcode::kAtomicRequest);
+  wire::AtomicRequest header{.opcode = wire::AtomicRequest::kFetchAdd,
+                             .identifier = request.msn,
+                             .stag = remote.rkey,
+                             .offset = remote.address,
+                             .add_or_swap = remote.compare_or_add,
+                             .compare_mask = UINT64_MAX};
+  if (request.work.operation == Operation::kCompareSwap) {
+    header.opcode = wire::AtomicRequest::kCompareSwap;
+    header.add_or_swap = remote.swap;
+    header.add_or_swap_mask = UINT64_MAX;
+    header.compare = remote.compare_or_add;
+  }
+  writer_.Add({.opcode = RdmapOpcode::kAtomicRequest, .msn = request.msn}, AsBytes(header));
+  awaited_.push_back(&request);
+}
+
+std::optional<Fault> Requester::OnResponse(const wire::Segment& segment) {
+  if (awaited_.empty() || awaited_.front()->work.is_atomic() == segment.tagged) {
+    return Fault{TermError::kRdmapOpcode, "the peer sent a response that nothing asked for"};
+  }
+  Request& request = *awaited_.front();
+  Bytes data = segment.payload;
+  if (!segment.tagged) {
+    const auto response = Take<wire::AtomicResponse>(data);
+    if (response.identifier != request.msn) {
+      return Fault{TermError::kRdmapUnspecified, "an Atomic Response is for another request"};
+    }
+    const uint64_t value = response.original_value;
+    return Place(request, 0, AsBytes(value), true);
+  }
+
+  if (!data.empty() && segment.stag != request.msn) {
+    return Fault{TermError::kTaggedInvalidStag, "a Read Response is for another request"};
+  }
+  const uint32_t left = request.work.length - request.progress;
+  if ((!data.empty() && segment.offset != request.progress) || data.size() > left ||
+      (segment.last && data.size() != left)) {
+    return Fault{TermError::kTaggedBounds, "a Read Response is not the bytes that were asked for"};
+  }
+  const uint32_t offset = request.progress;
+  request.progress += static_cast<uint32_t>(data.size());
+  return Place(request, offset, data, segment.last);
+}
+
+std::optional<Fault> Requester::Place(Request& request, uint32_t offset, Bytes data, bool last) {
+  const verbs::Domain& domain = qp_.domain();
+  if (verbs::Scatter(domain, request.work.sges, offset, data, 0) != IBV_WC_SUCCESS ||
+      (last && domain.memory.Flush())) {
+    request.work.status = IBV_WC_LOC_PROT_ERR;
+    return Fault{TermError::kDdpCatastrophic, verbs::kBadScatterList};
+  }
+  request.answered = last;
+  if (last) awaited_.pop_front();
+  return std::nullopt;
+}
+
+bool Requester::Complete() {
+  for (; sent_ > 0; --sent_, requests_.pop_front()) {
+    const Request& request = requests_.front();
+    if (request.work.awaits_response() ? !request.answered : request.end > writer_.written()) {
+      return false;
+    }
+    qp_.CompleteSend(request.work);
+  }
+  return !requests_.empty() && requests_.front().work.status != IBV_WC_SUCCESS;
+}
+
+// A Read is known by its sink STag where that is given, because Linux's siw garbles the number.
+bool Requester::Blame(const wire::Segment& culprit, ibv_wc_status status) {
+  const auto matches = [&](const Request& request) {
+    const verbs::SendRequest& work = request.work;
+    if (culprit.tagged) {
+      return culprit.opcode == RdmapOpcode::kWrite && work.is_write() && request.progress != 0 &&
+             culprit.stag == work.remote.rkey && culprit.offset - work.remote.address < work.length;
+    }
+    if (culprit.queue == wire::kSendQueue) return work.is_send() && culprit.msn == request.msn;
+    if (culprit.queue != wire::kRequestQueue || !work.awaits_response() || request.answered) {
+      return false;
+    }
+    if (culprit.payload.size() != sizeof(wire::ReadRequest)) return culprit.msn == request.msn;
+    Bytes header = culprit.payload;
+    return Take<wire::ReadRequest>(header).sink_stag == request.msn;
+  };
+  const auto found = std::ranges::find_if(requests_, matches);
+  if (found != requests_.end()) found->work.status = status;
+  return found != requests_.end();
+}
+
+bool Requester::BlameOldest(ibv_wc_status status) {
+  if (!requests_.empty()) requests_.front().work.status = status;
+  return !requests_.empty();
+}
+
+}  // namespace verbsd::iwarp

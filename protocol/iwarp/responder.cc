@@ -1,0 +1,168 @@
+#include "protocol/iwarp/responder.h"
+
+#include <array>
+#include <utility>
+
+namespace verbsd::iwarp {
+namespace {
+
+using wire::RdmapOpcode;
+using wire::TermError;
+
+// DDP checks where it places a Write, and RDMAP all else (RFC 5041 7.1, RFC 5040 7.2).
+struct Denial {
+  TermError of_write;
+  TermError of_request;
+  const char* why;
+};
+
+// By verbs::KeyFault.
+constexpr std::array<Denial, 5> kDenials{{
+    {TermError::kTaggedInvalidStag, TermError::kRdmapInvalidStag,
+     "the peer used an rkey that is wrong or stale"},
+    {TermError::kTaggedOtherStream, TermError::kRdmapOtherStream,
+     "the peer used an rkey of another PD, or a window of another QP"},
+    {TermError::kRdmapAccess, TermError::kRdmapAccess,
+     "the peer used an rkey whose access flags do not allow that"},
+    {TermError::kTaggedWrap, TermError::kRdmapWrap, "the peer named a range that wraps"},
+    {TermError::kTaggedBounds, TermError::kRdmapBounds,
+     "the peer named a range outside its rkey's region"},
+}};
+
+}  // namespace
+
+// An empty message needs no key.
+std::optional<Fault> Responder::Authorize(uint32_t stag, uint64_t offset, uint64_t length,
+                                          unsigned access, verbs::Location& out) const {
+  if (length == 0) return std::nullopt;
+  const verbs::KeyTable& keys = qp_.domain().keys;
+  if (const auto location = keys.Remote(qp_.accessor(), stag, offset, length, access)) {
+    out = *location;
+    return std::nullopt;
+  }
+  const Denial& denial =
+      kDenials[static_cast<size_t>(keys.WhyNot(qp_.accessor(), stag, offset, length, access))];
+  return Fault{access == IBV_ACCESS_REMOTE_WRITE ? denial.of_write : denial.of_request, denial.why};
+}
+
+std::optional<Fault> Responder::OnWrite(const wire::Segment& segment) {
+  verbs::Location to;
+  const Bytes data = segment.payload;
+  if (auto fault =
+          Authorize(segment.stag, segment.offset, data.size(), IBV_ACCESS_REMOTE_WRITE, to))
+    return fault;
+  if (!data.empty()) qp_.domain().memory.Write(to, data, 0, segment.last);
+  if (!std::exchange(in_write_, !segment.last)) write_length_ = 0;
+  write_length_ += static_cast<uint32_t>(data.size());
+  if (segment.last) qp_.Count(PortCounter::kRxWriteRequests);
+  return std::nullopt;
+}
+
+std::optional<Fault> Responder::OnSend(const wire::Segment& segment) {
+  const uint64_t end = segment.offset + segment.payload.size();
+  if (end > qp_.receive_capacity()) {
+    return Fault{TermError::kUntaggedTooLong, verbs::kShortReceive, IBV_WC_LOC_LEN_ERR};
+  }
+  ibv_wc completion{.opcode = IBV_WC_RECV, .byte_len = static_cast<uint32_t>(end)};
+  const verbs::Domain& domain = qp_.domain();
+  if (segment.last && wire::Invalidates(segment.opcode)) {
+    if (const char* why = domain.keys.Invalidate(qp_.accessor(), segment.stag)) {
+      return Fault{TermError::kRdmapCannotInvalidate, why};
+    }
+    completion.wc_flags = IBV_WC_WITH_INV;
+    completion.invalidated_rkey = segment.stag;
+  }
+  if (qp_.PlaceInReceive(segment.offset, segment.payload, 0) != IBV_WC_SUCCESS ||
+      (segment.last && domain.memory.Flush())) {
+    return Fault{TermError::kDdpCatastrophic, verbs::kBadScatterList, IBV_WC_LOC_PROT_ERR};
+  }
+  write_length_ = 0;
+  if (segment.last) qp_.CompleteReceive(completion, wire::IsSolicited(segment.opcode));
+  return std::nullopt;
+}
+
+std::optional<Fault> Responder::OnImmediate(const wire::Segment& segment) {
+  if (qp_.domain().memory.Flush()) return kUnmapped;
+  Bytes data = segment.payload;
+  qp_.CompleteReceive({.opcode = IBV_WC_RECV_RDMA_WITH_IMM,
+                       .byte_len = std::exchange(write_length_, 0),
+                       .imm_data = Take<wire::ImmediateData>(data).value,
+                       .wc_flags = IBV_WC_WITH_IMM},
+                      wire::IsSolicited(segment.opcode));
+  return std::nullopt;
+}
+
+std::optional<Fault> Responder::OnRequest(const wire::Segment& segment) {
+  if (responses_.full()) {
+    return Fault{TermError::kUntaggedNoBuffer,
+                 "the peer has more READs and atomics outstanding than responder_resources allows"};
+  }
+  Bytes header = segment.payload;
+  if (segment.opcode == RdmapOpcode::kAtomicRequest) {
+    return OnAtomic(Take<wire::AtomicRequest>(header));
+  }
+  const auto read = Take<wire::ReadRequest>(header);
+  verbs::Location unused;
+  if (auto fault = Authorize(read.source_stag, read.source_offset, read.size,
+                             IBV_ACCESS_REMOTE_READ, unused))
+    return fault;
+  responses_.push_back({read});
+  qp_.Count(PortCounter::kRxReadRequests);
+  return std::nullopt;
+}
+
+std::optional<Fault> Responder::OnAtomic(const wire::AtomicRequest& request) {
+  verbs::AtomicOperation operation{.operand = request.add_or_swap};
+  const uint32_t opcode = request.opcode & wire::AtomicRequest::kOpcodeMask;
+  if (opcode == wire::AtomicRequest::kCompareSwap) {
+    operation.compare = request.compare;
+    operation.compare_mask = request.compare_mask;
+    operation.swap_mask = request.add_or_swap_mask;
+  } else if (opcode == wire::AtomicRequest::kFetchAdd) {
+    operation.field_ends = request.add_or_swap_mask;
+  } else {
+    return Fault{TermError::kRdmapOpcode, "the peer asked for an unknown atomic"};
+  }
+  if (request.offset % sizeof(uint64_t) != 0) {
+    return Fault{TermError::kRdmapStreamFatal, "an atomic is not aligned to 8 bytes"};
+  }
+  verbs::Location word;
+  if (auto fault =
+          Authorize(request.stag, request.offset, sizeof(uint64_t), IBV_ACCESS_REMOTE_ATOMIC, word))
+    return fault;
+
+  verbs::AddressSpace& memory = qp_.domain().memory;
+  if (memory.Flush()) return kUnmapped;
+  const std::optional<uint64_t> before = memory.Update(word, operation);
+  if (!before) return kUnmapped;
+  responses_.push_back({.atomic = wire::AtomicResponse{request.identifier, *before}});
+  qp_.Count(PortCounter::kRxAtomicRequests);
+  return std::nullopt;
+}
+
+Progress Responder::Transmit() {
+  if (responses_.empty()) return Progress::kNone;
+  auto& [read, atomic, sent] = responses_.front();
+  Progress progress = Progress::kWhole;
+  if (atomic) {
+    constexpr auto kOpcode = RdmapOpcode::kAtomicResponse;
+    writer_.Add({.opcode = kOpcode, .msn = writer_.NextMsn(kOpcode)}, AsBytes(*atomic));
+  } else {
+    // The key may have gone since the last turn.
+    verbs::Location from;
+    if (const auto fault = Authorize(read.source_stag, read.source_offset, read.size,
+                                     IBV_ACCESS_REMOTE_READ, from)) {
+      fault_ = *fault;
+      return Progress::kFault;
+    }
+    progress = writer_.Add(
+        {.opcode = RdmapOpcode::kReadResponse, .stag = read.sink_stag, .offset = read.sink_offset},
+        read.size, sent, [&](uint32_t offset, uint32_t size) {
+          return verbs::Gather(qp_.domain(), {from.address + offset, from.pages}, size);
+        });
+  }
+  if (progress == Progress::kWhole) responses_.pop_front();
+  return progress;
+}
+
+}  // namespace verbsd::iwarp

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include <boost/circular_buffer.hpp>
+
+#include "protocol/iwarp/fault.h"
+#include "protocol/iwarp/fpdu_writer.h"
+#include "protocol/verbs/queue_pair.h"
+
+namespace verbsd::iwarp {
+
+// Places the peer's Writes and Sends, and answers its Read Requests and atomics in order. Each
+// takes a segment whose header has been checked.
+class Responder {
+ public:
+  Responder(verbs::QueuePair& qp, FpduWriter& writer, uint16_t ird)
+      : qp_(qp), writer_(writer), responses_(ird) {}
+
+  std::optional<Fault> OnWrite(const wire::Segment& segment);
+  // For these two, the QP must hold a receive.
+  std::optional<Fault> OnSend(const wire::Segment& segment);
+  std::optional<Fault> OnImmediate(const wire::Segment& segment);
+  std::optional<Fault> OnRequest(const wire::Segment& segment);
+
+  // Works on one response. There must be room. After kFault, see `fault`.
+  Progress Transmit();
+  const Fault& fault() const { return fault_; }
+
+  bool owes_responses() const { return !responses_.empty(); }
+  bool in_message() const { return owes_responses() && responses_.front().sent != 0; }
+  bool in_write() const { return in_write_; }
+
+ private:
+  struct Response {
+    wire::ReadRequest read;
+    std::optional<wire::AtomicResponse> atomic;
+    uint32_t sent = 0;
+  };
+
+  std::optional<Fault> OnAtomic(const wire::AtomicRequest& request);
+  std::optional<Fault> Authorize(uint32_t stag, uint64_t offset, uint64_t length, unsigned access,
+                                 verbs::Location& out) const;
+
+  verbs::QueuePair& qp_;
+  FpduWriter& writer_;
+  boost::circular_buffer<Response> responses_;
+  Fault fault_ = kUnmapped;
+  bool in_write_ = false;
+  uint32_t write_length_ = 0;  // Immediate data reports the Write that came before it.
+};
+
+}  // namespace verbsd::iwarp
