@@ -1,0 +1,154 @@
+#include "protocol/tcp/stack.h"
+
+#include <algorithm>
+
+#include "protocol/tcp/socket.h"
+
+namespace verbsd::tcp {
+namespace {
+
+// The segments that a connection may send before the next has its turn.
+constexpr uint32_t kQuantum = 32;
+
+}  // namespace
+
+Stack::Stack(Port& port, PortCounters& counters, const SipKey& secret, const Settings& settings)
+    : host_{port, counters, settings}, secret_(secret) {}
+
+std::unique_ptr<Socket> Stack::Connect(Time now, const Endpoints& ends, uint8_t traffic_class) {
+  if (table_.contains(ends)) return nullptr;
+  return std::make_unique<Socket>(Open(now, ends, traffic_class, nullptr));
+}
+
+std::unique_ptr<Listener> Stack::Listen(const wire::IpAddress& address, uint16_t port,
+                                        size_t backlog) {
+  if (listeners_.contains({address, port})) return nullptr;
+  return std::make_unique<Listener>(*this, address, port, backlog);
+}
+
+// RFC 6528 for the sequence number, and RFC 7323 7.1 for the timestamp.
+std::shared_ptr<Tcb> Stack::Open(Time now, const Endpoints& ends, uint8_t traffic_class,
+                                 const Segment* syn) {
+  const uint64_t hash = SipHash(secret_, AsBytes(ends));
+  const Connection::Spec spec{.ends = ends,
+                              .traffic_class = traffic_class,
+                              .iss = static_cast<uint32_t>(hash + now / 4us),
+                              .timestamp_offset = static_cast<uint32_t>(hash >> 32)};
+  auto tcb = std::make_shared<Tcb>(*this, host_, now, spec, syn);
+  table_[ends] = tcb;
+  turns_.push_back(*tcb);
+  return tcb;
+}
+
+void Stack::Adopt(Socket& socket) {
+  Tcb& tcb = *socket.tcb_;
+  if (tcb.stack == this) return;
+  const bool listed = tcb.listed;
+  if (listed) tcb.stack->Remove(tcb);
+  tcb.stack = this;
+  tcb.connection.set_host(host_);
+  if (!listed) return;
+  // Anything here by that name is what remains of an earlier connection.
+  if (const auto old = table_.find(tcb.connection.ends()); old != table_.end()) {
+    Remove(*old->second);
+  }
+  table_[tcb.connection.ends()] = socket.tcb_;
+  tcb.listed = true;
+  Update(tcb);
+}
+
+void Stack::AbortAll(int error) {
+  for (const auto& [ends, tcb] : decltype(table_)(table_)) {
+    tcb->connection.Abort(error);
+    Update(*tcb);
+  }
+}
+
+void Stack::Receive(Time now, Bytes datagram) {
+  Endpoints ends;
+  Segment segment;
+  if (const Drop drop = ParseSegment(datagram, ends, segment)) return host_.counters.Add(*drop);
+  host_.counters.Add(PortCounter::kTcpInSegs);
+
+  const auto found = table_.find(ends);
+  if (found == table_.end()) return ReceiveUnknown(now, ends, segment);
+  Tcb& tcb = *found->second;
+  if (segment.has(kSyn) && !segment.has(kAck) && tcb.connection.IsSupersededBy(segment)) {
+    Remove(tcb);
+    return ReceiveUnknown(now, ends, segment);
+  }
+  tcb.connection.Receive(now, segment);
+  Update(tcb);
+}
+
+// RFC 9293 3.10.7.1 and 3.10.7.2.
+void Stack::ReceiveUnknown(Time now, const Endpoints& ends, const Segment& segment) {
+  Listener* listener = FindListener(ends);
+  if (listener == nullptr || segment.has(kAck) || !segment.has(kSyn)) {
+    if (listener == nullptr || segment.has(kAck)) host_.Refuse(ends, segment);
+    return host_.counters.Add(PortCounter::kDropTcpNoConnection);
+  }
+  if (!listener->MakeRoom(now)) return host_.counters.Add(PortCounter::kDropTcpBacklog);
+  listener->Add(Open(now, ends, 0, &segment));
+}
+
+Listener* Stack::FindListener(const Endpoints& ends) const {
+  const wire::IpAddress any = ends.local.is_v4() ? wire::IpAddress::FromV4({}) : wire::IpAddress{};
+  auto found = listeners_.find({ends.local, ends.local_port});
+  if (found == listeners_.end()) found = listeners_.find({any, ends.local_port});
+  return found == listeners_.end() ? nullptr : found->second;
+}
+
+void Stack::Transmit(Time now, uint32_t budget) {
+  for (uint32_t spent = 0; spent < budget && !turns_.empty();) {
+    Tcb& tcb = turns_.front();
+    turns_.pop_front();
+    const uint32_t used = tcb.connection.Transmit(now, kQuantum);
+    spent += std::max(used, 1U);
+    if (used == kQuantum) turns_.push_back(tcb);
+    Arm(tcb);
+    // Its last ACK has left, and a flood of connections must not take all memory.
+    if (tcb.in_time_wait && time_wait_count_ > host_.settings.max_time_wait) Remove(tcb);
+  }
+}
+
+void Stack::OnTimer(Time now) {
+  while (deadline() <= now) {
+    Tcb& tcb = *timers_.begin();
+    tcb.timer.unlink();
+    tcb.connection.OnTimer(now);
+    Update(tcb);
+  }
+}
+
+void Stack::Update(Tcb& tcb) {
+  const State state = tcb.connection.state();
+  if (tcb.connection.TakeNews()) {
+    Observer* observer = tcb.listener != nullptr ? tcb.listener->observer_ : tcb.observer;
+    if (observer != nullptr) observer->OnReady();
+  }
+  if (!tcb.listed) return;
+  if (state == State::kClosed) return Remove(tcb);
+  if (state == State::kTimeWait && !std::exchange(tcb.in_time_wait, true)) ++time_wait_count_;
+  if (!tcb.turn.is_linked()) turns_.push_back(tcb);
+}
+
+// A timer is never postponed. Deadlines move with every ACK, and it is cheaper to wake too soon.
+void Stack::Arm(Tcb& tcb) {
+  const Time due = tcb.connection.deadline();
+  if (tcb.timer.is_linked() && tcb.armed <= due) return;
+  tcb.timer.unlink();
+  tcb.armed = due;
+  timers_.insert(tcb);
+}
+
+void Stack::Remove(Tcb& tcb) {
+  tcb.listed = false;
+  tcb.turn.unlink();
+  tcb.timer.unlink();
+  if (std::exchange(tcb.in_time_wait, false)) --time_wait_count_;
+  if (tcb.listener != nullptr) tcb.listener->Forget(tcb);
+  table_.erase(table_.find(tcb.connection.ends()));
+}
+
+}  // namespace verbsd::tcp

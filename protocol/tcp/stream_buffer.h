@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "protocol/tcp/ring.h"
+#include "protocol/tcp/sequence.h"
+#include "protocol/wire/bytes.h"
+
+namespace verbsd::tcp {
+
+inline constexpr size_t kPageSize = 4096;
+using Page = std::array<uint8_t, kPageSize>;
+
+// The pages that one thread's connections pass among themselves. The last given back is the first
+// taken, since it is still in the cache.
+class PagePool {
+ public:
+  std::unique_ptr<Page> Take();
+  void Give(std::unique_ptr<Page> page);
+
+  size_t spare() const { return spare_.size(); }
+
+ private:
+  static constexpr size_t kMaxSpare = 4096;
+
+  std::vector<std::unique_ptr<Page>> spare_;
+};
+
+// A stretch of a stream, addressed by sequence number. It may have gaps, and holds a page only
+// where it has data.
+class StreamBuffer {
+ public:
+  StreamBuffer(PagePool& pool, Seq begin) : pool_(&pool), base_(begin), end_(begin) {}
+
+  // Not before what has been released.
+  void Store(Seq at, Bytes bytes);
+  // Only what has been stored.
+  void Load(Seq at, MutableBytes out) const;
+  void ReleaseBefore(Seq seq);
+
+  void ShrinkToFit() { pages_.ShrinkToFit(); }
+  void set_pool(PagePool& pool) { pool_ = &pool; }
+
+ private:
+  PagePool* pool_;
+  Ring<std::unique_ptr<Page>> pages_;
+  Seq base_;  // Of the first page.
+  Seq end_;   // Of all that has been stored.
+};
+
+}  // namespace verbsd::tcp
