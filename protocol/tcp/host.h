@@ -37,6 +37,8 @@ class Port {
 
   // The largest IP datagram.
   virtual size_t mtu() const = 0;
+  // Whether it fills in the TCP checksum.
+  virtual bool sums() const { return false; }
   // Room for an IP datagram, which Commit sends.
   virtual MutableBytes Reserve(size_t size) = 0;
   virtual void Commit(const wire::IpAddress& destination) = 0;
@@ -50,7 +52,7 @@ struct Host {
     const MutableBytes datagram =
         port.Reserve(ends.header_size() + segment.options_size() + payload_size);
     fill(datagram.last(payload_size));
-    EmitSegment(ends, traffic_class, segment, datagram);
+    EmitSegment(ends, traffic_class, segment, datagram, port.sums());
     port.Commit(ends.remote);
     counters.Add(PortCounter::kTcpOutSegs);
     if (segment.has(kRst)) counters.Add(PortCounter::kTcpOutRsts);

@@ -105,25 +105,24 @@ size_t Segment::options_size() const {
          (sack.empty() ? 0 : 4 + sack.size() * sizeof(SackBlock));
 }
 
-std::optional<Endpoints> PeekEndpoints(Bytes datagram) {
-  wire::Datagram ip;
-  if (wire::ParseIp(datagram, kIpProtocol, ip)) return std::nullopt;
-  Bytes rest = datagram.subspan(ip.ip_header.size());
-  if (rest.size() < sizeof(Header)) return std::nullopt;
+std::optional<Endpoints> PeekEndpoints(const wire::Datagram& ip) {
+  if (ip.whole.size() < ip.ip_header.size() + sizeof(Header)) return std::nullopt;
+  Bytes rest = ip.whole.subspan(ip.ip_header.size());
   const auto header = Take<Header>(rest);
   return Endpoints{ip.flow.destination, ip.flow.source, header.destination_port,
                    header.source_port};
 }
 
-Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out) {
+Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out, bool summed) {
   wire::Datagram ip;
   if (const Drop drop = wire::ParseIp(datagram, kIpProtocol, ip)) return drop;
-  if (ip.whole.size() < ip.ip_header.size() + sizeof(Header)) return PortCounter::kDropTruncated;
+  const std::optional<Endpoints> peeked = PeekEndpoints(ip);
+  if (!peeked) return PortCounter::kDropTruncated;
+  ends = *peeked;
   const Bytes whole = ip.whole.subspan(ip.ip_header.size());
   Bytes rest = whole;
   const auto header = Take<Header>(rest);
-  ends = {ip.flow.destination, ip.flow.source, header.destination_port, header.source_port};
-  if (Checksum(ends, whole) != 0) return PortCounter::kDropTcpChecksum;
+  if (!summed && Checksum(ends, whole) != 0) return PortCounter::kDropTcpChecksum;
 
   // Nothing could be sent back to these (RFC 9293 3.9.2.3).
   if (ends.remote.is_unspecified() || ends.remote.is_multicast() || ends.local.is_multicast() ||
@@ -146,7 +145,7 @@ Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out) {
 }
 
 void EmitSegment(const Endpoints& ends, uint8_t traffic_class, const Segment& segment,
-                 MutableBytes datagram) {
+                 MutableBytes datagram, bool nic_sums) {
   wire::PutIpHeader({.source = ends.local,
                      .destination = ends.remote,
                      .traffic_class = traffic_class,
@@ -169,6 +168,7 @@ void EmitSegment(const Endpoints& ends, uint8_t traffic_class, const Segment& se
     PutOption(out, kSack,
               {AsBytes(segment.sack.front()).data(), segment.sack.size() * sizeof(SackBlock)});
   }
+  if (nic_sums) return;
   MutableBytes field = datagram.subspan(offsetof(Header, checksum));
   Put(field, Be16(Checksum(ends, datagram)));
 }

@@ -94,15 +94,16 @@ struct Segment {
   size_t options_size() const;
 };
 
-// Whose an IP datagram is, with nothing checked. Empty unless it starts like a TCP segment.
-std::optional<Endpoints> PeekEndpoints(Bytes datagram);
+// Whose a segment is, with nothing checked. Empty if it is too short to say.
+std::optional<Endpoints> PeekEndpoints(const wire::Datagram& ip);
 
-// Checks an IP datagram, both checksums included. `out` must be as constructed.
-Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out);
+// Checks an IP datagram, and its TCP checksum unless a NIC has. `out` must be as constructed.
+Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out, bool summed = false);
 
-// Fills in the headers of `datagram`, which has its final length and ends with its payload.
+// Fills in the headers of `datagram`, which has its final length and ends with its payload. The
+// TCP checksum is left zero if a NIC will fill it in.
 void EmitSegment(const Endpoints& ends, uint8_t traffic_class, const Segment& segment,
-                 MutableBytes datagram);
+                 MutableBytes datagram, bool nic_sums = false);
 
 // The Internet checksum (RFC 1071) of a segment and its pseudo-header. Zero if it holds its own.
 uint16_t Checksum(const Endpoints& ends, Bytes segment);

@@ -64,10 +64,11 @@ void Stack::AbortAll(int error) {
   }
 }
 
-void Stack::Receive(Time now, Bytes datagram) {
+void Stack::Receive(Time now, Bytes datagram, bool summed) {
   Endpoints ends;
   Segment segment;
-  if (const Drop drop = ParseSegment(datagram, ends, segment)) return host_.counters.Add(*drop);
+  if (const Drop drop = ParseSegment(datagram, ends, segment, summed))
+    return host_.counters.Add(*drop);
   host_.counters.Add(PortCounter::kTcpInSegs);
 
   const auto found = table_.find(ends);

@@ -63,8 +63,8 @@ class Stack {
   // Resets every connection.
   void AbortAll(int error);
 
-  // Takes an IP datagram for one of this host's addresses.
-  void Receive(Time now, Bytes datagram);
+  // Takes an IP datagram for one of this host's addresses. `summed` says that a NIC has checked it.
+  void Receive(Time now, Bytes datagram, bool summed = false);
   // Sends about `budget` segments, if there are so many.
   void Transmit(Time now, uint32_t budget);
   bool has_output() const { return !turns_.empty(); }

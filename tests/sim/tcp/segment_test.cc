@@ -47,7 +47,6 @@ TEST(TcpSegment, ASynsOptionsAreRead) {
   Segment syn;
   ASSERT_FALSE(ParseSegment(kSynV4, ends, syn));
   EXPECT_EQ(ends, kEnds);
-  EXPECT_EQ(PeekEndpoints(kSynV4), kEnds);
   EXPECT_EQ(syn.seq, 0x01020304);
   EXPECT_EQ(syn.length(), 1);
   EXPECT_EQ(syn.window, 64240);
@@ -77,6 +76,16 @@ TEST(TcpSegment, TheChecksumIsRightAtEveryLengthAndAlignment) {
       ASSERT_EQ(Checksum(kEnds, segment), 0xfffe - (sum - 1) % 0xffff) << size;
     }
   }
+}
+
+TEST(TcpSegment, TheChecksumCanBeLeftToANic) {
+  Buffer datagram(kEnds.header_size());
+  EmitSegment(kEnds, 0, {.flags = kAck}, datagram, true);
+  Bytes header = Bytes(datagram).last(sizeof(Header));
+  EXPECT_EQ(Take<Header>(header).checksum, 0);
+  Endpoints ends;
+  Segment segment;
+  EXPECT_EQ(ParseSegment(datagram, ends, segment, true), std::nullopt);
 }
 
 TEST(TcpSegment, EachFaultHasItsCounter) {
