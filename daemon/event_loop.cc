@@ -22,6 +22,11 @@ EventLoop::Watch::~Watch() {
 EventLoop::EventLoop() : epoll_(CheckCall(epoll_create1(EPOLL_CLOEXEC), "creating an epoll")) {}
 
 void EventLoop::RunOne(Time deadline) {
+  if (!alarms_.empty()) {
+    const Time due = alarms_.begin()->first.first;
+    if (due <= Now()) return alarms_.extract(alarms_.begin()).mapped()();
+    deadline = std::min(deadline, due);
+  }
   int timeout_ms = -1;
   if (deadline != kNever) {
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Now());

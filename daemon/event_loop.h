@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 
 #include <absl/container/flat_hash_map.h>
 
@@ -26,6 +27,21 @@ class EventLoop {
     int fd_;
   };
 
+  // Calls a handler once, if it still lives at that time.
+  class Alarm {
+   public:
+    Alarm(EventLoop& loop, Time due, std::function<void()> handler) : loop_(loop), due_(due) {
+      loop_.alarms_[{due_, this}] = std::move(handler);
+    }
+    Alarm(const Alarm&) = delete;
+    Alarm& operator=(const Alarm&) = delete;
+    ~Alarm() { loop_.alarms_.erase({due_, this}); }
+
+   private:
+    EventLoop& loop_;
+    Time due_;
+  };
+
   EventLoop();
 
   // Runs one handler, or returns at the deadline. A handler may destroy any watch, its own too.
@@ -34,6 +50,7 @@ class EventLoop {
  private:
   UniqueFd epoll_;
   absl::flat_hash_map<int, std::function<void()>> handlers_;
+  std::map<std::pair<Time, const Alarm*>, std::function<void()>> alarms_;
 };
 
 }  // namespace verbsd::daemon

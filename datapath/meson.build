@@ -13,6 +13,7 @@ datapath = declare_dependency(
     'cq.cc',
     'dpdk.cc',
     'event_pipe.cc',
+    'kernel_stream.cc',
     'log.cc',
     'neighbour_cache.cc',
     'port.cc',

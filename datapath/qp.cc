@@ -37,7 +37,7 @@ Qp::Qp(Context& context, const Spec& spec)
       events_{spec.user_handle},
       layouts_(LayOut(spec)),
       block_(context.arena(), layouts_[1].offset + layouts_[1].size()),
-      send_ring_(context, {block_.data(), layouts_[0]}, spec.type) {
+      send_ring_(context, {block_.data(), layouts_[0]}, spec.type, spec.opcodes) {
   ibv_qp_cap& capacity = spec_.capacity;
   capacity.max_send_wr = layouts_[0].slots;
   capacity.max_recv_wr = layouts_[1].slots;
@@ -48,26 +48,30 @@ Qp::Qp(Context& context, const Spec& spec)
   if (spec.srq == nullptr) {
     receive_queue = &receive_ring_.emplace(context, abi::RingView(block_.data(), layouts_[1]));
   }
-  transport_ =
-      roce::QueuePair::Create({.number = spec.number,
-                               .type = spec.type,
-                               .signal_all = spec.signal_all,
-                               .shares_receive_queue = spec.srq != nullptr,
-                               .domain = {context.memory(), context.keys(), spec.pd},
-                               .receive_pd = spec.srq != nullptr ? spec.srq->pd() : spec.pd,
-                               .send_queue = send_ring_,
-                               .receive_queue = *receive_queue,
-                               .send_cq = *spec.send_cq,
-                               .receive_cq = *spec.receive_cq,
-                               .owner = *this,
-                               .counters = context.port().counters()},
-                              context.port());
+  const verbs::QpParts parts{.number = spec.number,
+                             .type = spec.type,
+                             .signal_all = spec.signal_all,
+                             .shares_receive_queue = spec.srq != nullptr,
+                             .domain = {context.memory(), context.keys(), spec.pd},
+                             .receive_pd = spec.srq != nullptr ? spec.srq->pd() : spec.pd,
+                             .send_queue = send_ring_,
+                             .receive_queue = *receive_queue,
+                             .send_cq = *spec.send_cq,
+                             .receive_cq = *spec.receive_cq,
+                             .owner = *this,
+                             .counters = context.port().counters()};
+  if (spec.iwarp) {
+    transport_ = std::make_unique<iwarp::QueuePair>(parts, context.worker().scratch());
+  } else {
+    transport_ = roce::QueuePair::Create(parts, context.port());
+  }
   context_.SetQp(spec.handle, this);
   context_.worker().Add(*this);
 }
 
 Qp::~Qp() {
-  if (const auto remains = transport_->remains()) {
+  CutTether();
+  if (const auto remains = spec_.iwarp ? std::nullopt : transport().remains()) {
     context_.port().time_wait().Add(context_.worker().now(), spec_.number, *remains);
   }
   context_.worker().Remove(*this);
@@ -85,8 +89,30 @@ uint32_t Qp::Run(Time now, uint32_t budget) {
 
 void Qp::Settle() {
   const Tap::Turn turn(tap(), *this);
-  transport_->Settle();
+  transport().Settle();
   AfterActivity();
+}
+
+std::shared_ptr<Qp::Tether> Qp::Connect(std::unique_ptr<Stream> stream,
+                                        const iwarp::Agreement& agreement, std::string peer,
+                                        std::function<void()> on_cut) {
+  stream->HandTo(*this);
+  stream_peer_ = std::move(peer);
+  auto tether = tether_ = std::make_shared<Tether>(Tether{this, std::move(on_cut)});
+  iwarp()->Connect(context_.worker().now(), std::move(stream), agreement);
+  return tether;
+}
+
+void Qp::OnStreamNews() {
+  context_.worker().Attend(context_);  // Its application may be about to answer.
+  Wake();
+}
+
+void Qp::CutTether() {
+  if (const auto tether = std::exchange(tether_, nullptr)) {
+    tether->qp = nullptr;
+    tether->on_cut();
+  }
 }
 
 void Qp::OnExpiry(Time now) {
@@ -108,6 +134,7 @@ void Qp::Wake() { context_.worker().Schedule(*this); }
 void Qp::OnStateChange(ibv_qp_state state) {
   tap().OnQp(*this, Tap::Kind::kState, AsBytes(state));
   send_ring_.PublishState(state);
+  if (state == IBV_QPS_ERR || state == IBV_QPS_RESET) CutTether();
 }
 
 void Qp::OnEvent(ibv_event_type event) {
@@ -115,15 +142,17 @@ void Qp::OnEvent(ibv_event_type event) {
   context_.Raise(events_, event);
 }
 
+std::string Qp::peer() const {
+  if (spec_.iwarp || spec_.type == IBV_QPT_UD) return stream_peer_;
+  return absl::StrCat(transport().path().destination.ToString(), " QP 0x",
+                      absl::Hex(transport_->attributes().dest_qp_num));
+}
+
 void Qp::OnFailure(ibv_wc_status status, const char* why) {
   tap().OnQp(*this, Tap::Kind::kFailure, {reinterpret_cast<const uint8_t*>(why), strlen(why)});
-  const std::string peer =
-      spec_.type == IBV_QPT_UD
-          ? ""
-          : absl::StrCat(" to ", transport_->path().destination.ToString(), " QP 0x",
-                         absl::Hex(transport_->attributes().dest_qp_num));
-  Log(Severity::kWarning, context_.name(), ": QP 0x", absl::Hex(spec_.number), peer, ": ",
-      StatusName(status), ": ", why);
+  const std::string far_end = peer();
+  Log(Severity::kWarning, context_.name(), ": QP 0x", absl::Hex(spec_.number),
+      far_end.empty() ? "" : " to ", far_end, ": ", StatusName(status), ": ", why);
 }
 
 }  // namespace verbsd::datapath

@@ -4,13 +4,17 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "datapath/context.h"
+#include "datapath/stream.h"
 #include "datapath/tap.h"
 #include "datapath/timer_wheel.h"
 #include "datapath/work_rings.h"
+#include "protocol/iwarp/queue_pair.h"
 #include "protocol/roce/queue_pair.h"
 
 namespace verbsd::datapath {
@@ -32,6 +36,14 @@ class Qp final : public verbs::QpOwner, public Timer, public ListHook<Qp> {
     Cq* send_cq;
     Cq* receive_cq;
     Srq* srq;  // May be null.
+    bool iwarp;
+    uint32_t opcodes;  // A bit for each ibv_wr_opcode that it takes.
+  };
+
+  // How the CM holds an iWARP QP, which is null once that has left the connection.
+  struct Tether {
+    Qp* qp;
+    std::function<void()> on_cut;
   };
 
   Qp(Context& context, const Spec& spec);
@@ -40,7 +52,15 @@ class Qp final : public verbs::QpOwner, public Timer, public ListHook<Qp> {
   ~Qp() override;
 
   Context& context() const { return context_; }
-  roce::QueuePair& transport() const { return *transport_; }
+  verbs::QueuePair& state_machine() const { return *transport_; }
+  // For a RoCE QP.
+  roce::QueuePair& transport() const { return static_cast<roce::QueuePair&>(*transport_); }
+  // Null for a RoCE QP.
+  iwarp::QueuePair* iwarp() const {
+    return spec_.iwarp ? static_cast<iwarp::QueuePair*>(transport_.get()) : nullptr;
+  }
+  // Its far end, in words. Empty if it has none.
+  std::string peer() const;
   // The capacity is what the rings really hold.
   const Spec& spec() const { return spec_; }
   const std::array<abi::RingLayout, 2>& layouts() const { return layouts_; }
@@ -52,6 +72,11 @@ class Qp final : public verbs::QpOwner, public Timer, public ListHook<Qp> {
   // Ends a run of received packets.
   void Settle();
 
+  // Gives an idle iWARP QP its connection. `on_cut` may be called on either thread.
+  std::shared_ptr<Tether> Connect(std::unique_ptr<Stream> stream, const iwarp::Agreement& agreement,
+                                  std::string peer, std::function<void()> on_cut);
+  void OnStreamNews();
+
   void OnExpiry(Time now) override;
   void Wake() override;
   void OnStateChange(ibv_qp_state state) override;
@@ -61,6 +86,7 @@ class Qp final : public verbs::QpOwner, public Timer, public ListHook<Qp> {
  private:
   Tap& tap() const;
   void AfterActivity();
+  void CutTether();
 
   Context& context_;
   Spec spec_;
@@ -69,7 +95,9 @@ class Qp final : public verbs::QpOwner, public Timer, public ListHook<Qp> {
   Arena::Block block_;
   SendRing send_ring_;
   std::optional<ReceiveRing> receive_ring_;
-  std::unique_ptr<roce::QueuePair> transport_;
+  std::shared_ptr<Tether> tether_;
+  std::string stream_peer_;
+  std::unique_ptr<verbs::QueuePair> transport_;
 };
 
 }  // namespace verbsd::datapath

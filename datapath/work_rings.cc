@@ -57,8 +57,8 @@ void RingReader::Discard() {
   ring_.header().consumer.store(released_);
 }
 
-SendRing::SendRing(Context& context, const abi::RingView& ring, ibv_qp_type type)
-    : context_(context), reader_(context, ring), type_(type) {
+SendRing::SendRing(Context& context, const abi::RingView& ring, ibv_qp_type type, uint32_t opcodes)
+    : context_(context), reader_(context, ring), type_(type), opcodes_(opcodes) {
   ring.header().notify.store(1);
 }
 
@@ -80,7 +80,7 @@ bool SendRing::Fetch(verbs::SendRequest& out) {
 }
 
 ibv_wc_status SendRing::Decode(const abi::SendEntry& entry, Bytes tail, verbs::SendRequest& out) {
-  if (!abi::QpTypeTakes(type_, entry.opcode)) return IBV_WC_LOC_QP_OP_ERR;
+  if (!abi::HasOpcode(opcodes_, entry.opcode)) return IBV_WC_LOC_QP_OP_ERR;
   out.operation = static_cast<Operation>(entry.opcode);
   DecodeTarget(entry, out);
 

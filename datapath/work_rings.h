@@ -41,7 +41,7 @@ class RingReader {
 
 class SendRing final : public verbs::SendQueue {
  public:
-  SendRing(Context& context, const abi::RingView& ring, ibv_qp_type type);
+  SendRing(Context& context, const abi::RingView& ring, ibv_qp_type type, uint32_t opcodes);
 
   bool Fetch(verbs::SendRequest& out) override;
   void Release() override { reader_.Release(); }
@@ -58,6 +58,7 @@ class SendRing final : public verbs::SendQueue {
   Context& context_;
   RingReader reader_;
   ibv_qp_type type_;
+  uint32_t opcodes_;
   std::optional<wire::Flow> datagram_flow_;
 };
 

@@ -23,7 +23,8 @@ constexpr unsigned kInboxSize = 2048;
 // The packets that a QP may send before the next has its turn.
 constexpr uint32_t kQuantum = 32;
 
-// How long a context that the worker is not watching can go unheard while others keep it busy.
+// How long a socket, or a context that the worker is not watching, can go unheard while others keep
+// it busy.
 constexpr Duration kEventInterval = 50us;
 
 // How soon to offer a link the frames that it could not take.
@@ -103,6 +104,12 @@ void Worker::WakeOn(int fd) {
   CheckCall(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event), "watching a descriptor");
 }
 
+void Worker::Watch(int socket, std::function<void(uint32_t)> handler) {
+  epoll_event event{.events = EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, .data = {.fd = socket}};
+  CheckCall(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket, &event), "watching a socket");
+  sockets_[socket] = std::move(handler);
+}
+
 void Worker::Add(Context& context) {
   WakeOn(context.doorbell_fd());
   contexts_[context.doorbell_fd()] = &context;
@@ -118,6 +125,11 @@ void Worker::Remove(Context& context) {
 void Worker::Add(Qp& qp) { qps_[qp.spec().number] = &qp; }
 
 void Worker::Remove(Qp& qp) { qps_.erase(qp.spec().number); }
+
+Qp* Worker::FindQp(uint32_t number) const {
+  const auto found = qps_.find(number);
+  return found != qps_.end() ? found->second : nullptr;
+}
 
 bool Worker::IsQpNumberFree(uint32_t number) const {
   return !qps_.contains(number) && std::ranges::none_of(ports_, [&](auto& port) {
@@ -143,8 +155,10 @@ void Worker::Run() {
       Sleep(lock);
     } else {
       FinishTransmit();
+      if (!sockets_.empty()) WaitForEvents(now_, nullptr);
     }
-    if (attended_count_ < contexts_.size() && now_ - events_checked_ > kEventInterval) {
+    if ((attended_count_ < contexts_.size() || !sockets_.empty()) &&
+        now_ - events_checked_ > kEventInterval) {
       WaitForEvents(now_, nullptr);
     }
     if (pause_wanted_.load(std::memory_order_relaxed)) {
@@ -251,6 +265,8 @@ void Worker::WaitForEvents(Time until, std::unique_lock<std::mutex>* lock) {
   for (int i = 0; i < count; ++i) {
     const auto rung = contexts_.find(events[i].data.fd);
     if (rung != contexts_.end()) Attend(*rung->second);
+    const auto socket = sockets_.find(events[i].data.fd);
+    if (socket != sockets_.end()) socket->second(events[i].events);
   }
 }
 

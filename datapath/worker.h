@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -81,6 +82,7 @@ class Worker {
   Time now() const { return now_; }
   rte_mempool* pool() const { return pool_; }
   Staging& staging() { return staging_; }
+  iwarp::Scratch& scratch() { return *scratch_; }
   TimerWheel& timers() { return timers_; }
   Tap& tap() { return tap_; }
   size_t context_count() const { return contexts_.size(); }
@@ -89,16 +91,22 @@ class Worker {
   Port& port(size_t index) const { return *ports_[index]; }
   Port* PortOwning(const wire::IpAddress& address) const;
   void WakeOn(int fd);
+  // Calls the handler with each edge's epoll events. Closing the socket must follow Unwatch.
+  void Watch(int socket, std::function<void(uint32_t)> handler);
+  void Unwatch(int socket) { sockets_.erase(socket); }
 
   void Add(Context& context);
   void Remove(Context& context);
   void Add(Qp& qp);
   void Remove(Qp& qp);
+  Qp* FindQp(uint32_t number) const;
   bool IsQpNumberFree(uint32_t number) const;
 
   void Schedule(Qp& qp) {
     if (!qp.ListHook<Qp>::is_linked()) runnable_.push_back(qp);
   }
+  // Watches the context's doorbells until the next sleep.
+  void Attend(Context& context);
   void NotifyAfterBurst(Cq& cq) {
     if (!cq.ListHook<Cq>::is_linked()) to_notify_.push_back(cq);
   }
@@ -131,7 +139,6 @@ class Worker {
   void Nap(std::unique_lock<std::mutex>& lock);
   bool FinishTransmit();
   void WaitForEvents(Time until, std::unique_lock<std::mutex>* lock);
-  void Attend(Context& context);
 
   void DeliverTo(Qp& qp, const wire::Datagram& datagram, const wire::Packet& packet);
   void DeliverMad(Port& port, const wire::Datagram& datagram, const wire::Packet& packet);
@@ -160,6 +167,7 @@ class Worker {
   TimerWheel timers_;
   std::vector<std::unique_ptr<Port>> ports_;
   absl::flat_hash_map<int, Context*> contexts_;  // By doorbell descriptor.
+  absl::flat_hash_map<int, std::function<void(uint32_t)>> sockets_;
   List<Context, Context> attended_;
   size_t attended_count_ = 0;
   absl::flat_hash_map<uint32_t, Qp*> qps_;
@@ -174,6 +182,8 @@ class Worker {
   LoadMeter load_;
   Tap tap_;
   Staging staging_;
+  // Left untouched, so that it takes no memory until there is iWARP traffic.
+  std::unique_ptr<iwarp::Scratch> scratch_ = std::make_unique_for_overwrite<iwarp::Scratch>();
 };
 
 }  // namespace verbsd::datapath

@@ -289,6 +289,7 @@ int Device::CreateQp(Command& command) {
   if (qp != nullptr) {
     qp->sends.Attach({qp->memory.data(), command.answer.reply.rings[0]});
     qp->receives.ring.Attach({qp->memory.data(), command.answer.reply.rings[1]});
+    qp->opcodes = static_cast<uint32_t>(command.answer.reply.token);
     qp->max_send_sge = response.max_send_sge;
     qp->max_inline_data = response.max_inline_data;
     qp->receives.max_sge = response.max_recv_sge;

@@ -31,7 +31,7 @@ class Sender {
   abi::SendEntry& Add(uint64_t wr_id, unsigned opcode, unsigned flags) {
     if (error() != 0) return scratch_;
     qp_->building = nullptr;
-    if (!Require(abi::QpTypeTakes(object_.qp_type, opcode))) return scratch_;
+    if (!Require(abi::HasOpcode(qp_->opcodes, opcode))) return scratch_;
     qp_->building = qp_->sends.Add<abi::SendEntry>();
     if (qp_->building == nullptr) {
       qp_->error = device_->connection().CheckLost() ? EIO : ENOMEM;

@@ -88,6 +88,7 @@ struct Qp : Allocated {
 
   SpinLock send_lock;
   RingWriter sends;
+  uint32_t opcodes = 0;
   uint32_t max_send_sge = 0;
   uint32_t max_inline_data = 0;
   // Between ibv_wr_start and ibv_wr_complete: the request being built, and the first error.

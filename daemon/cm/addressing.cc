@@ -1,16 +1,14 @@
 #include "daemon/cm/addressing.h"
 
 #include "daemon/refusal.h"
-#include "verbs_shim/abi/runtime_dir.h"
 
 namespace verbsd::daemon {
 namespace {
 
-Device* FirstVisible(const Devices& devices, std::string_view visible, auto suits) {
+Device* First(const Devices& devices, DeviceFilter usable, auto suits) {
   for (const bool iwarp : {false, true}) {
     for (const auto& device : devices) {
-      if (device->is_iwarp() == iwarp && abi::IsVisible(visible, device->name()) && suits(*device))
-        return device.get();
+      if (device->is_iwarp() == iwarp && usable(*device) && suits(*device)) return device.get();
     }
   }
   return nullptr;
@@ -18,30 +16,29 @@ Device* FirstVisible(const Devices& devices, std::string_view visible, auto suit
 
 }  // namespace
 
-std::optional<LocalAddress> FindLocal(const Devices& devices, std::string_view visible,
+std::optional<LocalAddress> FindLocal(const Devices& devices, DeviceFilter usable,
                                       const SocketAddress& address) {
   const wire::IpAddress& ip = address.ip;
   const wire::IpAddress gid = ip.is_loopback() ? ip.LoopbackOfFamily() : ip;
   const bool scoped = ip.is_link_local() && address.scope != 0;
-  Device* owner = FirstVisible(devices, visible, [&](const Device& device) {
+  Device* owner = First(devices, usable, [&](const Device& device) {
     return device.GidIndex(gid) &&
            (!scoped || device.interface_index() == static_cast<int>(address.scope));
   });
   if (owner != nullptr) return LocalAddress{owner, ip, gid};
   if (!ip.is_loopback()) return std::nullopt;
 
-  Device* any =
-      FirstVisible(devices, visible, [](const Device& device) { return device.state().up; });
+  Device* any = First(devices, usable, [](const Device& device) { return device.state().up; });
   if (any == nullptr) return std::nullopt;
   return LocalAddress{any, ip, any->state().gids.front()};
 }
 
-LocalAddress ChooseSource(const Devices& devices, std::string_view visible, Netlink& netlink,
+LocalAddress ChooseSource(const Devices& devices, DeviceFilter usable, Netlink& netlink,
                           const SocketAddress& destination) {
-  if (const auto local = FindLocal(devices, visible, destination)) return *local;
+  if (const auto local = FindLocal(devices, usable, destination)) return *local;
   const auto route = netlink.FindRoute(destination.ip, static_cast<int>(destination.scope));
   if (!route) Refuse(ENETUNREACH, "there is no route to ", destination.ip.ToString());
-  Device* device = FirstVisible(devices, visible, [&](const Device& candidate) {
+  Device* device = First(devices, usable, [&](const Device& candidate) {
     return candidate.interface_index() == route->interface && candidate.GidIndex(route->source);
   });
   if (device == nullptr) {

@@ -1,14 +1,17 @@
 #pragma once
 
 #include <optional>
-#include <string_view>
+
+#include <absl/functional/function_ref.h>
 
 #include "daemon/device.h"
 #include "daemon/netlink.h"
 #include "daemon/socket_address.h"
 
-// Which device an RDMA CM address belongs to. `visible` is the client's VERBSD_DEVICES.
+// Which device an RDMA CM address belongs to: the first that will do, RoCE before iWARP.
 namespace verbsd::daemon {
+
+using DeviceFilter = absl::FunctionRef<bool(const Device&)>;
 
 // An address of this host, and the GID that stands for it on a device. They differ only for
 // loopback addresses, which any device can carry.
@@ -18,12 +21,11 @@ struct LocalAddress {
   wire::IpAddress gid;
 };
 
-// The first visible device that owns the address.
-std::optional<LocalAddress> FindLocal(const Devices& devices, std::string_view visible,
+std::optional<LocalAddress> FindLocal(const Devices& devices, DeviceFilter usable,
                                       const SocketAddress& address);
 
-// Where the kernel would send from to reach the destination. Refuses if that is no visible device.
-LocalAddress ChooseSource(const Devices& devices, std::string_view visible, Netlink& netlink,
+// Where the kernel would send from to reach the destination. Refuses if that is no usable device.
+LocalAddress ChooseSource(const Devices& devices, DeviceFilter usable, Netlink& netlink,
                           const SocketAddress& destination);
 
 }  // namespace verbsd::daemon

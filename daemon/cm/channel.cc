@@ -172,8 +172,8 @@ void CmChannel::SetOption(Exchange& exchange) {
 void CmChannel::Accept(Exchange& exchange) {
   const auto accept = ReadCommand<rdma_ucm_accept>(exchange, offsetof(rdma_ucm_accept, ece));
   CmId& id = Id(accept.id);
-  id.Accept(accept.conn_param);
   if (accept.conn_param.valid) id.SetUserHandle(accept.uid);
+  id.Accept(accept.conn_param);
 }
 
 void CmChannel::Join(Exchange& exchange) {

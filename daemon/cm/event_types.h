@@ -10,6 +10,7 @@ inline constexpr uint32_t kAddressError = 1;
 inline constexpr uint32_t kRouteResolved = 2;
 inline constexpr uint32_t kConnectRequest = 4;
 inline constexpr uint32_t kConnectResponse = 5;
+inline constexpr uint32_t kConnectError = 6;
 inline constexpr uint32_t kUnreachable = 7;
 inline constexpr uint32_t kRejected = 8;
 inline constexpr uint32_t kEstablished = 9;

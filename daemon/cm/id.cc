@@ -2,10 +2,12 @@
 
 #include "daemon/cm/channel.h"
 #include "daemon/cm/event_types.h"
+#include "daemon/cm/iwarp_listener.h"
 #include "daemon/cm/service.h"
 #include "daemon/random.h"
 #include "daemon/uverbs/attributes.h"
 #include "datapath/log.h"
+#include "verbs_shim/abi/runtime_dir.h"
 
 // An id's addresses: binding, listening, resolving and multicast. id_connection.cc has the rest.
 namespace verbsd::daemon {
@@ -27,7 +29,26 @@ CmId::CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t spa
 
 CmId::~CmId() {
   service_.ports().Unbind(binding_);
-  if (connection_ != nullptr) connection_->Release(Now());
+  connection_.reset();
+}
+
+bool CmId::MayUse(const Device& device) const {
+  return abi::IsVisible(channel_->visible_devices(), device.name()) &&
+         (!device.is_iwarp() || binding_.space == RDMA_PS_TCP);
+}
+
+bool CmId::ListensOn(const Device& device) const {
+  // The address that it is bound to can be on several devices, but it has one transport.
+  return MayUse(device) &&
+         (local_.device == nullptr || local_.device->is_iwarp() == device.is_iwarp());
+}
+
+bool CmId::has_room() const { return unreported_requests_ < backlog_ && channel_->has_room(); }
+
+SocketAddress CmId::Scoped(SocketAddress address) const {
+  if (local_.device != nullptr)
+    address.scope = static_cast<uint32_t>(local_.device->interface_index());
+  return address;
 }
 
 void CmId::Require(bool in_turn) const {
@@ -57,7 +78,7 @@ void CmId::Bind(const SocketAddress& address) {
   Require(state_ == State::kIdle);
   LocalAddress local;
   if (!address.ip.is_unspecified()) {
-    const auto found = FindLocal(service_.devices(), channel_->visible_devices(), address);
+    const auto found = FindLocal(service_.devices(), std::bind_front(&CmId::MayUse, this), address);
     if (!found)
       Refuse(ENODEV, "no device that the process can see has address ", address.ip.ToString());
     local = *found;
@@ -74,7 +95,10 @@ void CmId::Bind(const SocketAddress& address) {
 void CmId::Listen(uint32_t backlog) {
   if (state_ == State::kIdle) Bind({wire::IpAddress::FromV4({})});
   Require(state_ <= State::kListening);
+  std::unique_ptr<IwarpListener> streams = std::move(iwarp_listener_);
+  if (!streams) streams = std::make_unique<IwarpListener>(*this);
   service_.ports().Listen(binding_);
+  iwarp_listener_ = std::move(streams);
   backlog_ = backlog == 0 ? kMaxBacklog : std::min(backlog, kMaxBacklog);
   state_ = State::kListening;
 }
@@ -106,12 +130,16 @@ void CmId::FindPath() {
   const LocalAddress local =
       local_.device != nullptr
           ? local_
-          : ChooseSource(service_.devices(), channel_->visible_devices(), service_.netlink(), peer);
+          : ChooseSource(service_.devices(), std::bind_front(&CmId::MayUse, this),
+                         service_.netlink(), peer);
   const wire::IpAddress destination = peer.ip.is_loopback() ? local.gid : peer.ip;
   if (!local.device->state().up) Refuse(ENETDOWN, local.device->name(), " is down");
   if (local.gid.is_v4() != destination.is_v4())
     Refuse(ENETUNREACH, "a loopback address reaches no other");
-  local.device->Reach(destination);
+  if (!local.device->is_iwarp() ||
+      (service_.SourceOf(*local.device) == nullptr && !service_.IsLocal(peer))) {
+    local.device->Reach(destination);
+  }
 
   local_ = local;
   binding_.address.ip = local.ip;
@@ -123,7 +151,10 @@ void CmId::FindPath() {
 }
 
 std::optional<Time> CmId::CheckResolution(Time now) {
-  const NextHops::Status status = local_.device->NeighbourStatus(path_.flow.destination);
+  // TCP finds its own neighbours.
+  const NextHops::Status status = local_.device->is_iwarp()
+                                      ? NextHops::Status::kResolved
+                                      : local_.device->NeighbourStatus(path_.flow.destination);
   if (status == NextHops::Status::kPending && now < resolve_by_) return resolve_by_;
   const bool resolved = status == NextHops::Status::kResolved;
   state_ = resolved ? State::kAddressResolved : State::kBound;
@@ -142,19 +173,16 @@ void CmId::ResolveRoute() {
 rdma_ucm_query_route_resp CmId::QueryRoute() const {
   // Without netlink the library knows a device only by its GUID.
   rdma_ucm_query_route_resp response{.ibdev_index = UINT32_MAX};
-  const auto scoped = [&](SocketAddress address) {
-    if (local_.device != nullptr)
-      address.scope = static_cast<uint32_t>(local_.device->interface_index());
-    return address.ToSockaddr();
-  };
-  if (state_ != State::kIdle) response.src_addr = scoped(binding_.address);
-  if (peer_) response.dst_addr = scoped(*peer_);
+  if (state_ != State::kIdle) response.src_addr = source().ToSockaddr();
+  if (peer_) response.dst_addr = destination().ToSockaddr();
   if (local_.device == nullptr) return response;
 
-  const roce::cm::Path& path = connection_ != nullptr ? connection_->path() : path_;
+  const bool iwarp = local_.device->is_iwarp();
+  const roce::cm::Path& path =
+      connection_ != nullptr && !iwarp ? connection_->roce()->path() : path_;
   response.node_guid = std::bit_cast<uint64_t>(local_.device->guid());
   response.port_num = verbs::kPortNumber;
-  response.num_paths = state_ >= State::kRouteResolved ? 1 : 0;
+  response.num_paths = state_ >= State::kRouteResolved && !iwarp ? 1 : 0;
   constexpr uint8_t kExactly = 2;
   response.ib_route[0] = {.flow_label = htonl(path.flow.flow_label),
                           .reversible = 1,
@@ -211,9 +239,16 @@ rdma_ucm_event_resp CmId::NewEvent(uint32_t type, int status) const {
       .uid = user_handle_, .id = number_, .event = type, .status = static_cast<uint32_t>(status)};
 }
 
+void CmId::Post(const rdma_ucm_event_resp& event) {
+  if (user_handle_ != 0) channel_->Post(*this, event);
+}
+
 void CmId::OnReported(const rdma_ucm_event_resp& event) {
   ++events_reported_;
-  if (event.event == kConnectRequest) --unreported_requests_;
+  if (event.event == kConnectRequest) {
+    --unreported_requests_;
+    iwarp_listener_->Offer();
+  }
   if (event.event == kMulticastJoin) ++joins_.at(event.id).events_reported;
 }
 

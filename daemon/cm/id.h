@@ -3,26 +3,29 @@
 #include <rdma/rdma_user_cm.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include <absl/container/flat_hash_map.h>
 
 #include "daemon/cm/addressing.h"
+#include "daemon/cm/connection.h"
 #include "daemon/cm/port_space.h"
-#include "protocol/roce/cm/connection.h"
+#include "daemon/cm/stream_source.h"
 
 namespace verbsd::daemon {
 
 class CmChannel;
 class CmService;
+class IwarpListener;
 
 // An rdma_cm_id: what a socket is to TCP. Each verb refuses when it is out of turn.
-class CmId final : public roce::cm::User {
+class CmId {
  public:
   CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t space, bool datagram);
   CmId(const CmId&) = delete;
   CmId& operator=(const CmId&) = delete;
-  ~CmId() override;
+  ~CmId();
 
   uint32_t number() const { return number_; }
   bool datagram() const { return datagram_; }
@@ -59,17 +62,34 @@ class CmId final : public roce::cm::User {
 
   // For a listener.
   bool is_listening() const { return binding_.listening; }
-  bool has_room() const { return unreported_requests_ < backlog_; }
+  bool ListensOn(const Device& device) const;
+  bool has_room() const;
+  IwarpListener* iwarp_listener() const { return iwarp_listener_.get(); }
   // Makes a new id for a request, and tells the application.
-  CmId& Spawn(const LocalAddress& local, const SocketAddress& peer,
-              roce::cm::Connection& connection);
+  void Spawn(const LocalAddress& local, const SocketAddress& peer,
+             std::unique_ptr<CmConnection> connection);
+
+  // For its connection.
+  CmService& service() const { return service_; }
+  const Binding& binding() const { return binding_; }
+  const LocalAddress& local() const { return local_; }
+  SocketAddress source() const { return Scoped(binding_.address); }
+  SocketAddress destination() const { return Scoped(peer_.value()); }
+  // That of the destination.
+  uint64_t service_id() const {
+    return Binding{.space = binding_.space, .address = destination()}.service_id();
+  }
+  StreamSource::Tuning tuning(const Device& device) const {
+    return {path_.flow.traffic_class, device.iwarp_settings().timeout};
+  }
+  ibv_ah_attr AddressVectorOf(const wire::Flow& flow) const;
+  rdma_ucm_event_resp NewEvent(uint32_t type, int status = 0) const;
+  void Post(const rdma_ucm_event_resp& event);
 
   // The application has read one of this id's events. The library waits for that many
   // acknowledgements before it lets an id go.
   void OnReported(const rdma_ucm_event_resp& event);
   uint32_t events_reported() const { return events_reported_; }
-
-  void OnEvent(const roce::cm::Event& event) override;
 
  private:
   enum class State : uint8_t {
@@ -88,11 +108,10 @@ class CmId final : public roce::cm::User {
   };
 
   void Require(bool in_turn) const;
-  roce::cm::Connection& connection() const;
+  CmConnection& connection() const;
+  bool MayUse(const Device& device) const;
+  SocketAddress Scoped(SocketAddress address) const;
   void FindPath();
-  ibv_ah_attr AddressVectorOf(const wire::Flow& flow) const;
-  rdma_ucm_event_resp NewEvent(uint32_t type, int status = 0) const;
-  void Describe(const roce::cm::Terms& terms, Bytes private_data, rdma_ucm_event_resp& event) const;
 
   CmService& service_;
   CmChannel* channel_;
@@ -111,8 +130,9 @@ class CmId final : public roce::cm::User {
   Time resolve_by_{};
   uint32_t backlog_ = 0;
   uint32_t unreported_requests_ = 0;
-  roce::cm::Connection* connection_ = nullptr;
   absl::flat_hash_map<uint32_t, Multicast> joins_;
+  std::unique_ptr<IwarpListener> iwarp_listener_;
+  std::unique_ptr<CmConnection> connection_;
 };
 
 }  // namespace verbsd::daemon

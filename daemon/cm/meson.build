@@ -1,7 +1,12 @@
 cm_sources = files(
   'addressing.cc',
   'channel.cc',
+  'handshake.cc',
   'id.cc',
   'id_connection.cc',
+  'iwarp_connection.cc',
+  'iwarp_listener.cc',
+  'kernel_tcp.cc',
   'port_space.cc',
+  'roce_connection.cc',
   'service.cc')

@@ -1,8 +1,11 @@
 #include "daemon/cm/service.h"
 
+#include <sys/epoll.h>
+
 #include "daemon/cm/channel.h"
+#include "daemon/cm/iwarp_connection.h"
+#include "daemon/cm/roce_connection.h"
 #include "daemon/random.h"
-#include "verbs_shim/abi/runtime_dir.h"
 
 namespace verbsd::daemon {
 
@@ -34,11 +37,14 @@ class CmService::Agent final : public roce::cm::Manager::Host {
 
     CmId* listener = service_.ports_.FindListener(connection.service_id(), local.ip);
     if (listener == nullptr || listener->datagram() != connection.datagram() ||
-        !abi::IsVisible(listener->channel().visible_devices(), device_.name())) {
+        !listener->ListensOn(device_)) {
       return {};
     }
-    if (!listener->has_room() || !listener->channel().has_room()) return {.busy = true};
-    return {.user = &listener->Spawn(local, peer, connection)};
+    if (!listener->has_room()) return {.busy = true};
+    auto request = std::make_unique<RoceConnection>(connection);
+    const Verdict verdict{.user = request.get()};
+    listener->Spawn(local, peer, std::move(request));
+    return verdict;
   }
 
  private:
@@ -48,7 +54,10 @@ class CmService::Agent final : public roce::cm::Manager::Host {
 };
 
 CmService::CmService(EventLoop& loop, const Devices& devices, Netlink& netlink)
-    : loop_(loop), devices_(devices), netlink_(netlink) {}
+    : loop_(loop),
+      devices_(devices),
+      netlink_(netlink),
+      ended_watch_(loop, ended_fd_.get(), EPOLLIN | EPOLLET, [this] { OnStreamsEnded(); }) {}
 
 CmService::~CmService() = default;
 
@@ -61,6 +70,36 @@ roce::cm::Manager& CmService::manager(const Device& device) {
 bool CmService::IsLocalGid(const wire::IpAddress& gid) const {
   return std::ranges::any_of(devices_,
                              [&](const auto& device) { return device->GidIndex(gid).has_value(); });
+}
+
+bool CmService::IsLocal(const SocketAddress& address) const {
+  return FindLocal(
+             devices_, [](const Device&) { return true; }, address)
+      .has_value();
+}
+
+StreamSource* CmService::SourceOf(const Device& device) {
+  return device.link_kind() == config::LinkKind::kNone ? nullptr : &kernel_tcp_;
+}
+
+std::function<void()> CmService::WatchStream(uint32_t id, IwarpConnection& connection) {
+  streams_[id] = &connection;
+  return [this, id] {
+    const std::lock_guard lock(ended_mutex_);
+    ended_.push_back(id);
+    eventfd_write(ended_fd_.get(), 1);
+  };
+}
+
+void CmService::OnStreamsEnded() {
+  std::vector<uint32_t> ended;
+  {
+    const std::lock_guard lock(ended_mutex_);
+    ended.swap(ended_);
+  }
+  for (const uint32_t id : ended) {
+    if (const auto found = streams_.find(id); found != streams_.end()) found->second->CheckEnded();
+  }
 }
 
 // The library keeps these in an int.

@@ -1,19 +1,24 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 
 #include "daemon/cm/id.h"
+#include "daemon/cm/kernel_tcp.h"
 #include "daemon/cm/port_space.h"
 #include "daemon/device.h"
 #include "daemon/event_loop.h"
 #include "protocol/roce/cm/manager.h"
 
 namespace verbsd::daemon {
+
+class IwarpConnection;
 
 // What all of the daemon's RDMA CM clients share: ids, ports, and each device's connection manager.
 class CmService {
@@ -28,6 +33,13 @@ class CmService {
   Netlink& netlink() const { return netlink_; }
   PortSpace& ports() { return ports_; }
   roce::cm::Manager& manager(const Device& device);
+  // Null for a device that reaches only this host.
+  StreamSource* SourceOf(const Device& device);
+  bool IsLocal(const SocketAddress& address) const;
+
+  // Returns what a worker is to call when that id's QP leaves its connection.
+  std::function<void()> WatchStream(uint32_t id, IwarpConnection& connection);
+  void ForgetStream(uint32_t id) { streams_.erase(id); }
 
   // For an id or a multicast join.
   uint32_t NewNumber();
@@ -45,12 +57,19 @@ class CmService {
   class Agent;
 
   bool IsLocalGid(const wire::IpAddress& gid) const;
+  void OnStreamsEnded();
 
   EventLoop& loop_;
   const Devices& devices_;
   Netlink& netlink_;
   PortSpace ports_;
   std::vector<std::unique_ptr<Agent>> agents_;  // By device number.
+  KernelTcp kernel_tcp_{loop_};
+  absl::flat_hash_map<uint32_t, IwarpConnection*> streams_;
+  std::mutex ended_mutex_;
+  std::vector<uint32_t> ended_;
+  UniqueFd ended_fd_ = MakeEventFd();
+  EventLoop::Watch ended_watch_;
   absl::flat_hash_map<uint32_t, std::unique_ptr<CmId>> ids_;
   absl::flat_hash_set<CmId*> resolving_;
   uint32_t last_number_ = 0;

@@ -6,6 +6,7 @@
 namespace verbsd::daemon {
 
 wire::Flow VerbsSession::ResolvePath(const ibv_ah_attr& address) {
+  if (device_.is_iwarp()) Refuse(EOPNOTSUPP, "iWARP has no address handles");
   if (address.port_num != verbs::kPortNumber) Refuse(EINVAL, "the device has only port 1");
   if (!address.is_global) {
     Refuse(EINVAL,

@@ -8,15 +8,20 @@
 namespace verbsd::daemon {
 namespace {
 
-constexpr uint64_t kCapabilities = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_PORT_ACTIVE_EVENT |
-                                   IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
-                                   IBV_DEVICE_SRQ_RESIZE | IBV_DEVICE_BAD_PKEY_CNTR |
-                                   IBV_DEVICE_BAD_QKEY_CNTR | IBV_DEVICE_MEM_WINDOW |
-                                   IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS;
+uint64_t Capabilities(const Device& device) {
+  // Bits of device_cap_flags_ex that older headers do not name.
+  constexpr uint64_t kFlushGlobal = uint64_t{1} << 38, kAtomicWrite = uint64_t{1} << 40;
+  constexpr uint64_t kBoth = IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID |
+                             IBV_DEVICE_SRQ_RESIZE | IBV_DEVICE_MEM_WINDOW |
+                             IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS;
+  if (device.is_iwarp()) return kBoth;
+  return kBoth | IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_RC_RNR_NAK_GEN |
+         IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR | kFlushGlobal | kAtomicWrite;
+}
 
-// Bits of device_cap_flags_ex that older headers do not name.
-constexpr uint64_t kFlushGlobal = uint64_t{1} << 38;
-constexpr uint64_t kAtomicWrite = uint64_t{1} << 40;
+bool HasAtomics(const Device& device) {
+  return !device.is_iwarp() || device.iwarp_settings().extensions;
+}
 
 // The release, which the provider prints as the firmware version.
 uint64_t PackedVersion() {
@@ -30,6 +35,7 @@ uint64_t PackedVersion() {
 
 ib_uverbs_query_device_resp Attributes(const Device& device) {
   using namespace verbs;
+  const auto on_roce = [&](uint32_t limit) { return device.is_iwarp() ? 0 : limit; };
   return {.fw_ver = PackedVersion(),
           .node_guid = std::bit_cast<uint64_t>(device.guid()),
           .sys_image_guid = std::bit_cast<uint64_t>(device.guid()),
@@ -38,7 +44,7 @@ ib_uverbs_query_device_resp Attributes(const Device& device) {
           .vendor_id = 0xffffff,  // No vendor's, so that no program applies a vendor's tricks.
           .max_qp = kMaxQps,
           .max_qp_wr = kMaxQueueDepth,
-          .device_cap_flags = static_cast<uint32_t>(kCapabilities),
+          .device_cap_flags = static_cast<uint32_t>(Capabilities(device)),
           .max_sge = kMaxSge,
           .max_sge_rd = kMaxSge,
           .max_cq = kMaxCqs,
@@ -48,12 +54,12 @@ ib_uverbs_query_device_resp Attributes(const Device& device) {
           .max_qp_rd_atom = kMaxReadsAndAtomics,
           .max_res_rd_atom = kMaxReadsAndAtomics * kMaxQps,
           .max_qp_init_rd_atom = kMaxReadsAndAtomics,
-          .atomic_cap = IBV_ATOMIC_HCA,
+          .atomic_cap = HasAtomics(device) ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE,
           .max_mw = kMaxMws,
-          .max_mcast_grp = kMaxMulticastGroups,
-          .max_mcast_qp_attach = kMaxQpsPerGroup,
-          .max_total_mcast_qp_attach = kMaxMulticastGroups * kMaxQpsPerGroup,
-          .max_ah = kMaxAhs,
+          .max_mcast_grp = on_roce(kMaxMulticastGroups),
+          .max_mcast_qp_attach = on_roce(kMaxQpsPerGroup),
+          .max_total_mcast_qp_attach = on_roce(kMaxMulticastGroups * kMaxQpsPerGroup),
+          .max_ah = on_roce(kMaxAhs),
           .max_srq = kMaxSrqs,
           .max_srq_wr = kMaxQueueDepth,
           .max_srq_sge = kMaxSge,
@@ -79,13 +85,15 @@ void VerbsSession::QueryDeviceEx(Exchange& exchange) {
   // Regions follow addresses and pin nothing, so every operation can page on demand.
   constexpr uint32_t kUd = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
   constexpr uint32_t kUc = kUd | IBV_ODP_SUPPORT_WRITE;
-  constexpr uint32_t kRc = kUc | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
-  RespondExtended(exchange,
-                  ib_uverbs_ex_query_device_resp{
-                      .base = Attributes(device_),
-                      .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT, {kRc, kUc, kUd}},
-                      .device_cap_flags_ex = kCapabilities | kFlushGlobal | kAtomicWrite,
-                      .cq_moderation_caps = {UINT16_MAX, UINT16_MAX}});
+  const uint32_t rc =
+      kUc | IBV_ODP_SUPPORT_READ | (HasAtomics(device_) ? IBV_ODP_SUPPORT_ATOMIC : 0);
+  const bool iwarp = device_.is_iwarp();
+  RespondExtended(exchange, ib_uverbs_ex_query_device_resp{
+                                .base = Attributes(device_),
+                                .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+                                             {rc, iwarp ? 0 : kUc, iwarp ? 0 : kUd}},
+                                .device_cap_flags_ex = Capabilities(device_),
+                                .cq_moderation_caps = {UINT16_MAX, UINT16_MAX}});
 }
 
 void VerbsSession::QueryPort(Exchange& exchange) {
@@ -110,7 +118,7 @@ void VerbsSession::QueryPort(Exchange& exchange) {
       .active_speed = kSpeed10Gbps,
       .phys_state = up ? kLinkUp : kDisabled,
       .link_layer = IBV_LINK_LAYER_ETHERNET,
-      .flags = kGrhRequired});
+      .flags = device_.is_iwarp() ? uint8_t{0} : kGrhRequired});
 }
 
 }  // namespace verbsd::daemon

@@ -20,6 +20,22 @@ ibv_qp_cap CheckedCapacity(const ib_uverbs_ex_create_qp& command) {
   return capacity;
 }
 
+uint32_t OpcodesOf(const Device& device, ibv_qp_type type) {
+  constexpr uint32_t kBasic =
+      1 << IBV_WR_SEND | 1 << IBV_WR_RDMA_WRITE | 1 << IBV_WR_LOCAL_INV | 1 << IBV_WR_BIND_MW;
+  constexpr uint32_t kReliable = 1 << IBV_WR_RDMA_READ | 1 << IBV_WR_SEND_WITH_INV;
+  constexpr uint32_t kAtomics = 1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD;
+  if (device.is_iwarp()) {
+    const bool extended = device.iwarp_settings().extensions;
+    return kBasic | kReliable | (extended ? kAtomics | 1 << IBV_WR_RDMA_WRITE_WITH_IMM : 0);
+  }
+  if (type == IBV_QPT_UD) return 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM;
+  constexpr uint32_t kConnected =
+      kBasic | 1 << IBV_WR_SEND_WITH_IMM | 1 << IBV_WR_RDMA_WRITE_WITH_IMM;
+  if (type == IBV_QPT_UC) return kConnected;
+  return kConnected | kReliable | kAtomics | 1 << IBV_WR_ATOMIC_WRITE | 1 << abi::kOpcodeFlush;
+}
+
 }  // namespace
 
 uint32_t VerbsSession::NewQpNumber() {
@@ -55,6 +71,8 @@ ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
   if (command.qp_type < IBV_QPT_RC || command.qp_type > IBV_QPT_UD) {
     Refuse(EOPNOTSUPP, "a QP is of type RC, UC or UD");
   }
+  const auto type = static_cast<ibv_qp_type>(command.qp_type);
+  if (device_.is_iwarp() && type != IBV_QPT_RC) Refuse(EOPNOTSUPP, "iWARP has only RC QPs");
   const uint32_t handle = qps_.NextHandle();
   const auto qp = std::make_shared<Qp>();
   qp->pd = pds_.Get(command.pd_handle);
@@ -63,17 +81,20 @@ ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
   if (command.is_srq) qp->srq = srqs_.Get(command.srq_handle);
 
   const Pause pause(worker_);
-  const datapath::Qp& pair = qp->pair.emplace(
-      *context_, datapath::Qp::Spec{.handle = handle,
-                                    .number = NewQpNumber(),
-                                    .user_handle = command.user_handle,
-                                    .type = static_cast<ibv_qp_type>(command.qp_type),
-                                    .pd = command.pd_handle,
-                                    .signal_all = command.sq_sig_all != 0,
-                                    .capacity = wanted,
-                                    .send_cq = qp->send_cq.get(),
-                                    .receive_cq = qp->receive_cq.get(),
-                                    .srq = qp->srq ? &*qp->srq->queue : nullptr});
+  const datapath::Qp& pair =
+      qp->pair.emplace(*context_, datapath::Qp::Spec{.handle = handle,
+                                                     .number = NewQpNumber(),
+                                                     .user_handle = command.user_handle,
+                                                     .type = type,
+                                                     .pd = command.pd_handle,
+                                                     .signal_all = command.sq_sig_all != 0,
+                                                     .capacity = wanted,
+                                                     .send_cq = qp->send_cq.get(),
+                                                     .receive_cq = qp->receive_cq.get(),
+                                                     .srq = qp->srq ? &*qp->srq->queue : nullptr,
+                                                     .iwarp = device_.is_iwarp(),
+                                                     .opcodes = OpcodesOf(device_, type)});
+  exchange.reply.token = pair.spec().opcodes;
   const ibv_qp_cap& capacity = pair.spec().capacity;
   DescribeRings(exchange, pair.block(), pair.layouts());
   return {.qp_handle = qps_.Add(qp),
@@ -87,7 +108,7 @@ ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
 
 void VerbsSession::ModifyQp(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_modify_qp>();
-  roce::QueuePair& transport = qps_.Get(command.qp_handle)->pair->transport();
+  const datapath::Qp& pair = *qps_.Get(command.qp_handle)->pair;
   const ibv_qp_attr changes = FromAbi(command);
   // With one of these a program could pose as the connection manager (IBTA 3.5.3).
   constexpr uint32_t kControlledQkey = 1U << 31;
@@ -95,20 +116,22 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
     Refuse(EPERM, "a Q_Key with its top bit set is for root");
   }
   wire::Flow path;
-  if (command.attr_mask & IBV_QP_AV) {
+  if ((command.attr_mask & IBV_QP_AV) && !device_.is_iwarp()) {
     path = ResolvePath(changes.ah_attr);
     if (path.destination.is_multicast()) Refuse(EINVAL, "only a UD QP can send to a group");
   }
   const Pause pause(worker_);
   worker_.CatchUp(*context_);
-  const std::string refusal = transport.Modify(changes, command.attr_mask, path);
-  if (!refusal.empty()) Refuse(EINVAL, "QP 0x", absl::Hex(transport.number()), ": ", refusal);
+  const std::string refusal = device_.is_iwarp()
+                                  ? pair.iwarp()->Modify(changes, command.attr_mask)
+                                  : pair.transport().Modify(changes, command.attr_mask, path);
+  if (!refusal.empty()) Refuse(EINVAL, "QP 0x", absl::Hex(pair.spec().number), ": ", refusal);
 }
 
 void VerbsSession::QueryQp(Exchange& exchange) {
   const datapath::Qp& pair = *qps_.Get(exchange.Read<ib_uverbs_query_qp>().qp_handle)->pair;
   const Pause pause(worker_);
-  ibv_qp_attr attributes = pair.transport().Query();
+  ibv_qp_attr attributes = pair.state_machine().Query();
   attributes.cap = pair.spec().capacity;
   ib_uverbs_query_qp_resp response = ToAbi(attributes);
   response.sq_sig_all = pair.spec().signal_all;

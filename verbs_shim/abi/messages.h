@@ -32,7 +32,8 @@ enum class Call : uint32_t {
 
   // The body is what the library wrote to the kernel's device, and the reply's is the response.
   // For CREATE_CQ, `argument` is the inode of the completion channel. REG_MR may carry a memfd for
-  // the region's whole pages. For MIGRATE_ID, `argument` is the old channel's token.
+  // the region's whole pages. For MIGRATE_ID, `argument` is the old channel's token. For
+  // CREATE_QP, the reply's `token` has a bit for each opcode that the QP takes.
   kUverbs,
   kUcma,
 

@@ -113,18 +113,9 @@ static_assert(sizeof(SendEntry) + sizeof(ibv_sge) == kCacheLine);
 
 inline constexpr uint8_t kOpcodeFlush = 14;
 
-constexpr bool QpTypeTakes(ibv_qp_type type, unsigned opcode) {
-  constexpr unsigned kDatagram = 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM;
-  constexpr unsigned kConnected = kDatagram | 1 << IBV_WR_RDMA_WRITE |
-                                  1 << IBV_WR_RDMA_WRITE_WITH_IMM | 1 << IBV_WR_LOCAL_INV |
-                                  1 << IBV_WR_BIND_MW;
-  constexpr unsigned kReliable = kConnected | 1 << IBV_WR_RDMA_READ | 1 << IBV_WR_SEND_WITH_INV |
-                                 1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD |
-                                 1 << IBV_WR_ATOMIC_WRITE | 1 << kOpcodeFlush;
-  const unsigned taken = type == IBV_QPT_RC   ? kReliable
-                         : type == IBV_QPT_UC ? kConnected
-                                              : kDatagram;
-  return opcode < 32 && (taken >> opcode & 1) != 0;
+// `opcodes` has a bit for each that a QP takes.
+constexpr bool HasOpcode(uint32_t opcodes, unsigned opcode) {
+  return opcode < 32 && (opcodes >> opcode & 1) != 0;
 }
 
 // For any other opcode, IBV_SEND_INLINE means nothing.

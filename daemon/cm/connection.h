@@ -1,0 +1,43 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <rdma/rdma_user_cm.h>
+
+#include <cstdint>
+
+#include "protocol/roce/cm/connection.h"
+#include "protocol/wire/bytes.h"
+
+namespace verbsd::daemon {
+
+class CmId;
+
+// The part of an id that depends on the transport. A verb that is out of turn returns false.
+// Destroying it rejects or disconnects the peer.
+class CmConnection {
+ public:
+  virtual ~CmConnection() = default;
+
+  void BelongTo(CmId& id) { id_ = &id; }
+
+  // Fills in the parameters of a CONNECT_REQUEST.
+  virtual void DescribeRequest(rdma_ucm_event_resp& event) const = 0;
+  [[nodiscard]] virtual bool Accept(const rdma_ucm_conn_param& parameters) = 0;
+  // The active end says that its QP is ready.
+  [[nodiscard]] virtual bool Confirm() = 0;
+  [[nodiscard]] virtual bool Reject(uint8_t reason, Bytes private_data) = 0;
+  [[nodiscard]] virtual bool Disconnect() = 0;
+  // The application has seen data arrive.
+  [[nodiscard]] virtual bool Establish() = 0;
+
+  // Null on iWARP.
+  virtual const roce::cm::Connection* roce() const { return nullptr; }
+
+ protected:
+  CmId& id() const { return *id_; }
+
+ private:
+  CmId* id_ = nullptr;
+};
+
+}  // namespace verbsd::daemon

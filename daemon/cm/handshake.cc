@@ -1,0 +1,55 @@
+#include "daemon/cm/handshake.h"
+
+#include <sys/epoll.h>
+
+namespace verbsd::daemon {
+
+using State = iwarp::Startup::State;
+
+iwarp::Options OptionsOf(const Device& device) {
+  const config::IwarpSettings& settings = device.iwarp_settings();
+  return {.mpa_revision = static_cast<uint8_t>(settings.mpa_revision),
+          .crc = settings.crc,
+          .markers = settings.markers,
+          .peer_to_peer = settings.peer_to_peer,
+          .extensions = settings.extensions,
+          .receive_wait = settings.receive_wait,
+          .timeout = settings.timeout};
+}
+
+Handshake::Handshake(EventLoop& loop, std::unique_ptr<datapath::Stream> stream,
+                     const iwarp::Options& options, const std::optional<iwarp::Terms>& terms,
+                     std::function<void()> on_outcome)
+    : stream_(std::move(stream)),
+      startup_(terms ? iwarp::Startup(*stream_, options, *terms)
+                     : iwarp::Startup(*stream_, options)),
+      on_outcome_(std::move(on_outcome)) {
+  watch_.emplace(loop, stream_->startup_fd(), EPOLLIN | EPOLLOUT | EPOLLET, [this] {
+    if (startup_.Poll() != State::kWaiting) Finish();
+  });
+  alarm_.emplace(loop, Now() + options.timeout, [this] { Finish(); });
+}
+
+Handshake::~Handshake() {
+  if (startup_.state() == State::kRequested) startup_.Reject({});
+}
+
+void Handshake::Finish() {
+  watch_.reset();
+  alarm_.reset();
+  std::exchange(on_outcome_, nullptr)();
+}
+
+int Handshake::error() const {
+  if (startup_.state() == State::kWaiting) return ETIMEDOUT;
+  if (stream_->condition() == ByteStream::Condition::kBroken) return stream_->error();
+  return startup_.state() == State::kClosed ? ECONNRESET : EPROTO;
+}
+
+std::string Handshake::failure() const {
+  if (startup_.state() == State::kWaiting) return "the peer's MPA frame did not come in time";
+  if (stream_->condition() != ByteStream::Condition::kBroken) return startup_.failure();
+  return std::generic_category().message(error());
+}
+
+}  // namespace verbsd::daemon

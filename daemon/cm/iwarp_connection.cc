@@ -1,0 +1,190 @@
+#include "daemon/cm/iwarp_connection.h"
+
+#include "daemon/cm/channel.h"
+#include "daemon/cm/event_types.h"
+#include "daemon/cm/iwarp_listener.h"
+#include "daemon/cm/service.h"
+#include "datapath/log.h"
+
+namespace verbsd::daemon {
+namespace {
+
+using Pause = datapath::Worker::Pause;
+using State = iwarp::Startup::State;
+
+iwarp::Terms TermsFrom(const rdma_ucm_conn_param& parameters) {
+  return {.ird = parameters.responder_resources,
+          .ord = parameters.initiator_depth,
+          .private_data = {parameters.private_data,
+                           parameters.private_data + parameters.private_data_len}};
+}
+
+// MPA has room for 512 bytes, and librdmacm for 255.
+rdma_ucm_conn_param ToAbi(const iwarp::Terms& peer) {
+  rdma_ucm_conn_param parameters{
+      .private_data_len = static_cast<uint8_t>(std::min<size_t>(peer.private_data.size(), 255)),
+      .responder_resources = static_cast<uint8_t>(peer.ord),
+      .initiator_depth = static_cast<uint8_t>(peer.ird)};
+  std::copy_n(peer.private_data.begin(), parameters.private_data_len, parameters.private_data);
+  return parameters;
+}
+
+uint32_t EventFor(int error) {
+  if (error == ECONNREFUSED || error == ECONNRESET) return kRejected;
+  const bool unreachable = error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH;
+  return unreachable ? kUnreachable : kConnectError;
+}
+
+}  // namespace
+
+IwarpConnection::IwarpConnection(CmId& owner, const rdma_ucm_conn_param& parameters)
+    : qp_number_(parameters.qp_num),
+      terms_(TermsFrom(parameters)),
+      options_(OptionsOf(*owner.local().device)) {
+  BelongTo(owner);
+  {
+    const Pause pause(WorkerOfQp());
+    IdleQp();
+  }
+  Dial();
+}
+
+IwarpConnection::~IwarpConnection() {
+  if (!tether_) return;
+  id().service().ForgetStream(id().number());
+  const Pause pause(WorkerOfQp());
+  if (tether_->qp != nullptr) WorkerOfQp().CatchUp(tether_->qp->context());
+  if (tether_->qp != nullptr) tether_->qp->state_machine().Fail();
+}
+
+datapath::Worker& IwarpConnection::WorkerOfQp() const {
+  return **std::ranges::find_if(id().local().device->workers(),
+                                [&](const auto& worker) { return worker->Serves(qp_number_); });
+}
+
+// The number comes from the client, and must not name another's QP.
+datapath::Qp& IwarpConnection::IdleQp() const {
+  datapath::Qp* qp = WorkerOfQp().FindQp(qp_number_);
+  const Peer& client = id().channel().peer();
+  if (qp == nullptr || qp->context().port().index() != id().local().device->number() ||
+      qp->context().client().pid != client.pid || qp->context().client().uid != client.uid ||
+      !qp->iwarp()->is_idle()) {
+    Refuse(EINVAL, "the process has no idle QP 0x", absl::Hex(qp_number_), " on the id's device");
+  }
+  return *qp;
+}
+
+// Once the id has a connection, all that goes wrong with it is an event.
+void IwarpConnection::Dial() {
+  try {
+    handshake_ = std::make_unique<Handshake>(id().service().loop(), OpenStream(), options_, terms_,
+                                             [this] { OnReply(); });
+  } catch (const std::system_error& failure) {
+    Fail(failure.code().value(), failure.what());
+  }
+}
+
+std::unique_ptr<datapath::Stream> IwarpConnection::OpenStream() const {
+  CmService& service = id().service();
+  Device& device = *id().local().device;
+  const SocketAddress from = id().source(), to = id().destination();
+  const CmId* here = service.ports().FindListener(id().service_id(), to.ip);
+  if (here != nullptr && here->iwarp_listener() != nullptr && service.IsLocal(to)) {
+    auto [ours, theirs] = MakeLocalStreams();
+    if (here->iwarp_listener()->Take({std::move(theirs), to, from})) return std::move(ours);
+  }
+  StreamSource* source = service.SourceOf(device);
+  if (source == nullptr) Refuse(ECONNREFUSED, "no iWARP listener has port ", to.port);
+  return source->Connect(from, to, id().tuning(device));
+}
+
+void IwarpConnection::OnReply() {
+  iwarp::Startup& startup = handshake_->startup();
+  Device& device = *id().local().device;
+  if (startup.state() == State::kClosed && handshake_->error() == ECONNRESET &&
+      options_.mpa_revision > 1) {
+    device.Count(PortCounter::kMpaFallbacks);
+    options_.mpa_revision = 1;
+    return Dial();
+  }
+  if (startup.state() != State::kAccepted && startup.state() != State::kRejected) {
+    if (handshake_->error() != ECONNREFUSED) device.Count(PortCounter::kMpaStartupErrors);
+    return Fail(handshake_->error(), handshake_->failure());
+  }
+
+  const bool accepted = startup.state() == State::kAccepted;
+  rdma_ucm_event_resp event =
+      accepted ? id().NewEvent(kEstablished) : id().NewEvent(kRejected, -ECONNREFUSED);
+  event.param.conn = ToAbi(startup.peer_terms());
+  if (accepted) {
+    if (startup.Conclude().objection) event = id().NewEvent(kConnectError, -EPROTO);
+    try {
+      HandOver([&] { return startup.Conclude(); });
+    } catch (const std::system_error& failure) {
+      return Fail(failure.code().value(), failure.what());
+    }
+  }
+  handshake_.reset();
+  ended_ = event.event != kEstablished;
+  id().Post(event);
+}
+
+void IwarpConnection::Fail(int error, const std::string& why) {
+  // Programs try again and again until their server is there.
+  Log(error == ECONNREFUSED ? Severity::kDebug : Severity::kWarning, id().local().device->name(),
+      ": pid ", id().channel().peer().pid, ": rdma_connect to ", id().destination().ip.ToString(),
+      ": ", why);
+  handshake_.reset();
+  ended_ = true;
+  id().Post(id().NewEvent(EventFor(error), -error));
+}
+
+void IwarpConnection::HandOver(auto agree) {
+  const Pause pause(WorkerOfQp());
+  datapath::Qp& qp = IdleQp();
+  const iwarp::Agreement agreement = agree();
+  const SocketAddress peer = id().destination();
+  tether_ = qp.Connect(handshake_->TakeStream(), agreement,
+                       absl::StrCat(peer.ip.ToString(), " port ", peer.port),
+                       id().service().WatchStream(id().number(), *this));
+}
+
+// The pause also waits for the flush, so that the event comes after the completions.
+void IwarpConnection::CheckEnded() {
+  if (const Pause pause(WorkerOfQp()); tether_->qp != nullptr) return;
+  if (!std::exchange(ended_, true)) id().Post(id().NewEvent(kDisconnected));
+}
+
+bool IwarpConnection::is_requested() const {
+  return handshake_ && handshake_->startup().state() == State::kRequested;
+}
+
+void IwarpConnection::DescribeRequest(rdma_ucm_event_resp& event) const {
+  event.param.conn = ToAbi(handshake_->startup().peer_terms());
+}
+
+bool IwarpConnection::Accept(const rdma_ucm_conn_param& parameters) {
+  if (!is_requested()) return false;
+  qp_number_ = parameters.qp_num;
+  HandOver([&] { return handshake_->startup().Accept(TermsFrom(parameters)); });
+  handshake_.reset();
+  id().Post(id().NewEvent(kEstablished));
+  return true;
+}
+
+bool IwarpConnection::Reject(uint8_t /*reason*/, Bytes private_data) {
+  if (!is_requested()) return false;
+  handshake_->startup().Reject(private_data);
+  handshake_.reset();
+  return true;
+}
+
+bool IwarpConnection::Disconnect() {
+  if (!tether_) return ended_;
+  const Pause pause(WorkerOfQp());
+  if (tether_->qp != nullptr) WorkerOfQp().CatchUp(tether_->qp->context());
+  if (tether_->qp != nullptr) tether_->qp->iwarp()->Close();
+  return true;
+}
+
+}  // namespace verbsd::daemon

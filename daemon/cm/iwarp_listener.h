@@ -1,0 +1,42 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "daemon/cm/addressing.h"
+#include "daemon/cm/handshake.h"
+#include "daemon/cm/stream_source.h"
+
+namespace verbsd::daemon {
+
+class CmId;
+
+// A listening id's TCP ports, and the connections that the application has yet to hear of.
+class IwarpListener {
+ public:
+  explicit IwarpListener(CmId& owner);
+
+  // Reads the MPA request from a new stream. False if the id does not listen on that address.
+  bool Take(StreamSource::Incoming incoming);
+  // Tells the application of as many requests as it has room for.
+  void Offer();
+
+ private:
+  struct Pending {
+    LocalAddress local;
+    SocketAddress peer;
+    std::unique_ptr<Handshake> handshake;
+  };
+  using List = std::list<Pending>;
+
+  void OpenPort(StreamSource& source, const Device& device);
+  void OnOutcome(List::iterator pending);
+
+  CmId& id_;
+  std::vector<std::unique_ptr<StreamSource::Listener>> ports_;
+  List silent_;
+  List requested_;
+};
+
+}  // namespace verbsd::daemon

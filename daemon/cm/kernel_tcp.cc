@@ -1,0 +1,112 @@
+#include "daemon/cm/kernel_tcp.h"
+
+#include <netinet/tcp.h>
+#include <sys/epoll.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "datapath/kernel_stream.h"
+#include "datapath/log.h"
+
+namespace verbsd::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+using datapath::KernelStream;
+
+constexpr int kFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+void Set(const UniqueFd& socket, int level, int option, int64_t value) {
+  const int narrow = static_cast<int>(value);
+  CheckCall(setsockopt(socket.get(), level, option, &narrow, sizeof narrow), "tuning a TCP socket");
+}
+
+// A listener passes all this on to what it accepts.
+UniqueFd OpenSocket(const wire::IpAddress& ip, const StreamSource::Tuning& tuning) {
+  UniqueFd tcp(CheckCall(socket(FamilyOf(ip), SOCK_STREAM | kFlags, 0), "opening a TCP socket"));
+  Set(tcp, SOL_SOCKET, SO_REUSEADDR, 1);
+  Set(tcp, IPPROTO_TCP, TCP_NODELAY, 1);
+  Set(tcp, IPPROTO_IP, IP_TOS, tuning.traffic_class);
+  if (!ip.is_v4()) Set(tcp, IPPROTO_IPV6, IPV6_TCLASS, tuning.traffic_class);
+  const int64_t probe_seconds = std::max<int64_t>(tuning.timeout / 3s, 1);
+  Set(tcp, SOL_SOCKET, SO_KEEPALIVE, 1);
+  Set(tcp, IPPROTO_TCP, TCP_KEEPIDLE, probe_seconds);
+  Set(tcp, IPPROTO_TCP, TCP_KEEPINTVL, probe_seconds);
+  Set(tcp, IPPROTO_TCP, TCP_USER_TIMEOUT, tuning.timeout / 1ms);
+  return tcp;
+}
+
+// For bind and connect.
+int CallWith(auto call, const UniqueFd& socket, const SocketAddress& address) {
+  const sockaddr_in6 any = address.ToSockaddr();
+  return call(socket.get(), reinterpret_cast<const sockaddr*>(&any), sizeof any);
+}
+
+class TcpListener final : public StreamSource::Listener {
+ public:
+  TcpListener(EventLoop& loop, UniqueFd socket, std::function<void(StreamSource::Incoming)> take)
+      : loop_(loop), socket_(std::move(socket)), take_(std::move(take)) {
+    Resume();
+  }
+
+ private:
+  void Resume() {
+    watch_.emplace(loop_, socket_.get(), EPOLLIN, [this] { Accept(); });
+  }
+
+  void Accept() {
+    sockaddr_in6 local{}, peer{};
+    socklen_t size = sizeof peer;
+    UniqueFd tcp(accept4(socket_.get(), reinterpret_cast<sockaddr*>(&peer), &size, kFlags));
+    if (!tcp && (errno == EMFILE || errno == ENFILE)) {
+      Log(Severity::kWarning, "out of file descriptors: iWARP connections have to wait");
+      watch_.reset();
+      rest_.emplace(loop_, Now() + 100ms, [this] { Resume(); });
+    }
+    size = sizeof local;
+    if (!tcp || getsockname(tcp.get(), reinterpret_cast<sockaddr*>(&local), &size) != 0) return;
+    take_({std::make_unique<KernelStream>(std::move(tcp)), SocketAddress::From(local).value(),
+           SocketAddress::From(peer).value()});
+  }
+
+  EventLoop& loop_;
+  UniqueFd socket_;
+  std::function<void(StreamSource::Incoming)> take_;
+  std::optional<EventLoop::Watch> watch_;
+  std::optional<EventLoop::Alarm> rest_;
+};
+
+}  // namespace
+
+std::unique_ptr<StreamSource::Listener> KernelTcp::Listen(
+    const Binding& binding, const Tuning& tuning, std::function<void(Incoming)> on_incoming) {
+  const std::string doing = absl::StrCat("listening on TCP port ", binding.address.port);
+  UniqueFd tcp = OpenSocket(binding.address.ip, tuning);
+  if (!binding.address.ip.is_v4()) Set(tcp, IPPROTO_IPV6, IPV6_V6ONLY, binding.one_family);
+  CheckCall(CallWith(bind, tcp, binding.address), doing);
+  CheckCall(listen(tcp.get(), SOMAXCONN), doing);
+  return std::make_unique<TcpListener>(loop_, std::move(tcp), std::move(on_incoming));
+}
+
+std::unique_ptr<datapath::Stream> KernelTcp::Connect(const SocketAddress& from,
+                                                     const SocketAddress& to,
+                                                     const Tuning& tuning) {
+  UniqueFd tcp = OpenSocket(to.ip, tuning);
+  if (CallWith(bind, tcp, from) == 0 && (CallWith(connect, tcp, to) == 0 || errno == EINPROGRESS)) {
+    return std::make_unique<KernelStream>(std::move(tcp));
+  }
+  if (from.port == 0 || (errno != EADDRINUSE && errno != EADDRNOTAVAIL)) {
+    CheckCall(-1, "connecting to " + to.ip.ToString());
+  }
+  return Connect({from.ip, 0, from.scope}, to, tuning);
+}
+
+std::array<std::unique_ptr<datapath::Stream>, 2> MakeLocalStreams() {
+  std::array<int, 2> ends{};
+  CheckCall(socketpair(AF_UNIX, SOCK_STREAM | kFlags, 0, ends.data()), "making a local stream");
+  return {std::make_unique<KernelStream>(UniqueFd(ends[0])),
+          std::make_unique<KernelStream>(UniqueFd(ends[1]))};
+}
+
+}  // namespace verbsd::daemon

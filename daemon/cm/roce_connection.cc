@@ -1,0 +1,111 @@
+#include "daemon/cm/roce_connection.h"
+
+#include "daemon/cm/event_types.h"
+#include "daemon/cm/service.h"
+#include "daemon/refusal.h"
+#include "daemon/uverbs/attributes.h"
+
+namespace verbsd::daemon {
+namespace {
+
+using roce::cm::Terms;
+
+template <typename Message>
+constexpr size_t kRoom = sizeof(Message::private_data);
+
+Terms TermsFrom(const rdma_ucm_conn_param& parameters, Bytes prefix, size_t room) {
+  if (prefix.size() + parameters.private_data_len > room) {
+    Refuse(EINVAL, "there is room for ", room - prefix.size(), " bytes of private data");
+  }
+  Terms terms{.qp = parameters.qp_num & wire::kMulticastQp,
+              .qkey = kUdpQkey,
+              .responder_resources = parameters.responder_resources,
+              .initiator_depth = parameters.initiator_depth,
+              .retry_count = parameters.retry_count,
+              .rnr_retry_count = parameters.rnr_retry_count,
+              .flow_control = parameters.flow_control != 0,
+              .srq = parameters.srq != 0,
+              .private_data = {prefix.begin(), prefix.end()}};
+  std::copy_n(parameters.private_data, parameters.private_data_len,
+              std::back_inserter(terms.private_data));
+  return terms;
+}
+
+uint32_t EventType(roce::cm::Event::Kind kind) {
+  static constexpr std::array kTypes{kConnectResponse, kEstablished,  kRejected,
+                                     kUnreachable,     kDisconnected, kTimeWaitExit};
+  return kTypes[static_cast<size_t>(kind)];
+}
+
+}  // namespace
+
+RoceConnection::RoceConnection(CmId& owner, const roce::cm::Path& path,
+                               const rdma_ucm_conn_param& parameters) {
+  BelongTo(owner);
+  const auto header =
+      wire::IpCmHeader::For(owner.local().ip, owner.source().port, owner.destination().ip);
+  const Terms terms = TermsFrom(parameters, AsBytes(header),
+                                owner.datagram() ? kRoom<wire::SidrReq> : kRoom<wire::Req>);
+  connection_ = &owner.service()
+                     .manager(*owner.local().device)
+                     .Connect(Now(), *this, owner.service_id(), path, terms, owner.datagram());
+}
+
+RoceConnection::~RoceConnection() { connection_->Release(Now()); }
+
+void RoceConnection::DescribeRequest(rdma_ucm_event_resp& event) const {
+  const Terms& terms = connection_->peer_terms();
+  Describe(terms, Bytes(terms.private_data).subspan(sizeof(wire::IpCmHeader)), event);
+}
+
+bool RoceConnection::Accept(const rdma_ucm_conn_param& parameters) {
+  const size_t room = connection_->datagram() ? kRoom<wire::SidrRep> : kRoom<wire::Rep>;
+  return connection_->Accept(Now(), TermsFrom(parameters, {}, room));
+}
+
+bool RoceConnection::Reject(uint8_t reason, Bytes private_data) {
+  if (private_data.size() > (connection_->datagram() ? kRoom<wire::SidrRep> : kRoom<wire::Rej>)) {
+    Refuse(EINVAL, "there is too much private data");
+  }
+  const auto why =
+      reason == 0 ? wire::RejectReason::kConsumer : static_cast<wire::RejectReason>(reason);
+  return connection_->Reject(Now(), why, private_data);
+}
+
+bool RoceConnection::Disconnect() { return connection_->Disconnect(Now()); }
+
+bool RoceConnection::Establish() {
+  if (connection_->state() == roce::cm::Connection::State::kEstablished)
+    Refuse(EISCONN, "it is established already");
+  return connection_->Establish();
+}
+
+void RoceConnection::Describe(const Terms& terms, Bytes private_data,
+                              rdma_ucm_event_resp& event) const {
+  const auto attach_data = [&](auto& parameters) {
+    parameters.private_data_len = static_cast<uint8_t>(private_data.size());
+    std::ranges::copy(private_data, parameters.private_data);
+  };
+  if (connection_->datagram()) {
+    event.param.ud = {.qp_num = terms.qp,
+                      .qkey = terms.qkey,
+                      .ah_attr = ToAbi(id().AddressVectorOf(connection_->path().flow))};
+    return attach_data(event.param.ud);
+  }
+  event.param.conn = {.qp_num = terms.qp,
+                      .srq = terms.srq,
+                      .responder_resources = terms.responder_resources,
+                      .initiator_depth = terms.initiator_depth,
+                      .flow_control = terms.flow_control,
+                      .retry_count = terms.retry_count,
+                      .rnr_retry_count = terms.rnr_retry_count};
+  attach_data(event.param.conn);
+}
+
+void RoceConnection::OnEvent(const roce::cm::Event& event) {
+  rdma_ucm_event_resp response = id().NewEvent(EventType(event.kind), event.status);
+  Describe(event.terms, event.terms.private_data, response);
+  id().Post(response);
+}
+
+}  // namespace verbsd::daemon

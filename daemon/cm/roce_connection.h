@@ -1,0 +1,35 @@
+#pragma once
+
+#include "daemon/cm/connection.h"
+#include "protocol/roce/cm/manager.h"
+
+namespace verbsd::daemon {
+
+// Between the ucma ABI and a connection of the RoCE connection manager.
+class RoceConnection final : public CmConnection, public roce::cm::User {
+ public:
+  // For a request that has come.
+  explicit RoceConnection(roce::cm::Connection& request) : connection_(&request) {}
+  // Sends one.
+  RoceConnection(CmId& owner, const roce::cm::Path& path, const rdma_ucm_conn_param& parameters);
+  RoceConnection(const RoceConnection&) = delete;
+  RoceConnection& operator=(const RoceConnection&) = delete;
+  ~RoceConnection() override;
+
+  void DescribeRequest(rdma_ucm_event_resp& event) const override;
+  bool Accept(const rdma_ucm_conn_param& parameters) override;
+  bool Confirm() override { return connection_->Confirm(); }
+  bool Reject(uint8_t reason, Bytes private_data) override;
+  bool Disconnect() override;
+  bool Establish() override;
+  const roce::cm::Connection* roce() const override { return connection_; }
+
+  void OnEvent(const roce::cm::Event& event) override;
+
+ private:
+  void Describe(const roce::cm::Terms& terms, Bytes private_data, rdma_ucm_event_resp& event) const;
+
+  roce::cm::Connection* connection_ = nullptr;
+};
+
+}  // namespace verbsd::daemon
