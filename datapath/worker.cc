@@ -199,7 +199,7 @@ bool Worker::RunQps() {
     runnable_.pop_front();
     const uint32_t used = qp.Run(now_, kQuantum);
     if (used >= kQuantum) Schedule(qp);
-    awaiting_ack_ = qp.transport().has_sends_in_progress();
+    awaiting_ack_ = qp.state_machine().has_sends_in_progress();
     spent += std::max(used, 1U);
   }
   return true;

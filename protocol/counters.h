@@ -42,6 +42,7 @@
 
 #define VERBSD_ROCE_COUNTERS(X) \
   X(kLocalPkts, "local_pkts", "Packets sent that never left the daemon") \
+  X(kGsoPkts, "gso_pkts", "Packets sent as segments of a UDP GSO burst") \
   X(kRetransmittedPkts, "retransmitted_pkts", "Request packets sent again") \
   X(kDuplicateRequest, "duplicate_request", "Request packets that had arrived before") \
   X(kOutOfSequence, "out_of_sequence", "Request packets that arrived after a gap") \
@@ -54,6 +55,7 @@
   X(kRpCnpIgnored, "rp_cnp_ignored", "Congestion notifications received and ignored") \
   X(kDropNotRoce, "drop_not_roce", "Dropped: not UDP to port 4791") \
   X(kDropBadIcrc, "drop_bad_icrc", "Dropped: wrong ICRC") \
+  X(kDropUncutProbe, "drop_uncut_probe", "Dropped: a peer's test of UDP GSO, which this link cannot take") \
   X(kDropBadVersion, "drop_bad_version", "Dropped: unknown transport header version") \
   X(kDropBadOpcode, "drop_bad_opcode", "Dropped: unknown opcode") \
   X(kDropBadLength, "drop_bad_length", "Dropped: a length that the opcode does not allow") \

@@ -13,6 +13,7 @@ namespace verbsd::shim {
 namespace {
 
 constexpr std::string_view kDeviceFolder = "/dev/infiniband/";
+constexpr std::string_view kUverbs = "uverbs";
 constexpr const char* kUverbsClass = "/sys/class/infiniband_verbs";
 
 // The C library promises the compiler that paths are not null, but programs do pass null.
@@ -20,6 +21,12 @@ bool StartsWith(const char* path, std::string_view prefix) {
   const char* volatile unpromised = path;
   return unpromised != nullptr && std::strncmp(path, prefix.data(), prefix.size()) == 0;
 }
+
+// This thread's listing of the uverbs class, and how many devices that has given.
+[[gnu::tls_model("initial-exec")]] constinit thread_local struct {
+  const DIR* dir = nullptr;
+  unsigned devices = 0;
+} listing;
 
 }  // namespace
 
@@ -36,11 +43,10 @@ std::optional<DeviceNode> DeviceNode::At(const char* path) {
 }
 
 DeviceNode::DeviceNode(const char* name) : name_(name) {
-  constexpr std::string_view kPrefix = "uverbs";
-  if (!StartsWith(name, kPrefix)) return;
+  if (!StartsWith(name, kUverbs)) return;
   const char* end = name + std::strlen(name);
   unsigned number = 0;
-  const auto parsed = std::from_chars(name + kPrefix.size(), end, number);
+  const auto parsed = std::from_chars(name + kUverbs.size(), end, number);
   if (parsed.ec == std::errc{} && parsed.ptr == end) uverbs_ = number;
 }
 
@@ -67,6 +73,21 @@ int DeviceNode::Open() const {
 // A daemon that was killed leaves its tree behind.
 bool MayList(const char* path) {
   return !StartsWith(path, kUverbsClass) || Connection().Open() == 0;
+}
+
+void OnListing(const char* path, const DIR* dir) {
+  if (StartsWith(path, kUverbsClass)) {
+    listing = {dir};
+  } else if (dir == listing.dir) {
+    listing = {};
+  }
+}
+
+// Devices are numbered from 0 with no gaps, and padding gives any entry room for six digits.
+void PutInOrder(const DIR* dir, char* name) {
+  if (dir != listing.dir || !StartsWith(name, kUverbs)) return;
+  char* digits = name + kUverbs.size();
+  *std::to_chars(digits, digits + 5, listing.devices++).ptr = '\0';
 }
 
 bool IsHidden(DIR* dir, unsigned char type, const char* name) {

@@ -37,9 +37,12 @@ int Stat(const char* path, auto* status, auto next) {
 }
 
 auto* NextVisible(DIR* dir, auto next) {
-  auto* entry = next(dir);
-  while (entry != nullptr && IsHidden(dir, entry->d_type, entry->d_name)) entry = next(dir);
-  return entry;
+  for (;;) {
+    auto* entry = next(dir);
+    if (entry == nullptr) return entry;
+    PutInOrder(dir, entry->d_name);
+    if (!IsHidden(dir, entry->d_type, entry->d_name)) return entry;
+  }
 }
 
 }  // namespace
@@ -121,9 +124,10 @@ int faccessat(int dir, const char* path, int mode, int flags) noexcept {
 }
 
 DIR* opendir(const char* path) {
-  if (shim::MayList(path)) return VERBSD_NEXT(opendir)(shim::Redirected(path));
-  errno = ENODEV;
-  return nullptr;
+  if (!shim::MayList(path)) return errno = ENODEV, nullptr;
+  DIR* dir = VERBSD_NEXT(opendir)(shim::Redirected(path));
+  shim::OnListing(path, dir);
+  return dir;
 }
 
 ssize_t readlink(const char* path, char* out, size_t size) noexcept {

@@ -95,10 +95,11 @@ void CmId::Bind(const SocketAddress& address) {
 void CmId::Listen(uint32_t backlog) {
   if (state_ == State::kIdle) Bind({wire::IpAddress::FromV4({})});
   Require(state_ <= State::kListening);
-  std::unique_ptr<IwarpListener> streams = std::move(iwarp_listener_);
-  if (!streams) streams = std::make_unique<IwarpListener>(*this);
-  service_.ports().Listen(binding_);
-  iwarp_listener_ = std::move(streams);
+  if (state_ != State::kListening) {
+    auto streams = std::make_unique<IwarpListener>(*this);
+    service_.ports().Listen(binding_);
+    iwarp_listener_ = std::move(streams);
+  }
   backlog_ = backlog == 0 ? kMaxBacklog : std::min(backlog, kMaxBacklog);
   state_ = State::kListening;
 }

@@ -1,5 +1,6 @@
 #include "daemon/cm/roce_connection.h"
 
+#include "daemon/cm/channel.h"
 #include "daemon/cm/event_types.h"
 #include "daemon/cm/service.h"
 #include "daemon/refusal.h"

@@ -65,7 +65,9 @@ Drop Manager::Receive(Time now, const wire::Flow& from, const wire::Mad& mad) {
     connection->OnMad(now, mad);
   } else {
     AnswerForNobody(back, mad);
-    return PortCounter::kDropStaleResponse;
+    // A DREQ for QP 0 asks only for an answer: the socket link probes its peers that way.
+    const bool probe = attribute == CmAttribute::kDreq && mad.As<wire::Dreq>().remote_qp == 0;
+    if (!probe) return PortCounter::kDropStaleResponse;
   }
   return {};
 }
