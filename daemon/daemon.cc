@@ -1,12 +1,21 @@
 #include "daemon/daemon.h"
 
 #include <sys/epoll.h>
+#include <sys/signalfd.h>
+#include <systemd/sd-daemon.h>
 
 #include <algorithm>
+#include <csignal>
 
+#include <absl/strings/str_join.h>
+
+#include "config/options.h"
 #include "daemon/cm/channel.h"
 #include "daemon/report.h"
+#include "daemon/tap_session.h"
+#include "daemon/topics.h"
 #include "daemon/uverbs/session.h"
+#include "daemon/watchdog.h"
 #include "datapath/log.h"
 #include "datapath/scheduling.h"
 
@@ -17,6 +26,9 @@ using datapath::Worker;
 
 // How long a private daemon waits for another run.
 constexpr Duration kLinger = std::chrono::seconds(5);
+
+// How long a daemon that is stopping stays to finish closing its connections.
+constexpr Duration kGoodbye = std::chrono::milliseconds(200);
 
 const Interface* Find(const std::vector<Interface>& interfaces, const std::string& name) {
   const auto found = std::ranges::find(interfaces, name, &Interface::name);
@@ -37,11 +49,13 @@ Guid NewGuid(const wire::MacAddress& mac, const Devices& others) {
 
 }  // namespace
 
-Daemon::Daemon(config::Settings settings, const std::filesystem::path& runtime_dir, int stop_fd)
+Daemon::Daemon(config::Settings settings, SettingsReader read_again,
+               const std::filesystem::path& runtime_dir, int signals)
     : settings_(std::move(settings)),
+      read_again_(std::move(read_again)),
       dpdk_(DpdkOptions(settings_)),
-      sysfs_(runtime_dir / "sys"),
-      stop_watch_(loop_, stop_fd, EPOLLIN, [this] { stopping_ = true; }),
+      sysfs_(runtime_dir / "sys", settings_.metrics.lifespan),
+      signal_watch_(loop_, signals, EPOLLIN, [this, signals] { OnSignal(signals); }),
       netlink_watch_(loop_, netlink_.changes_fd(), EPOLLIN, [this] { OnNetlink(); }),
       worker_watch_(loop_, worker_calls_.get(), EPOLLIN | EPOLLET, [this] { OnWorkerCall(); }) {
   CreateWorkers();
@@ -58,7 +72,11 @@ Daemon::Daemon(config::Settings settings, const std::filesystem::path& runtime_d
     }
     awaited_.push_back(device);
   }
-  server_.emplace(loop_, runtime_dir,
+  if (!settings_.metrics.listen.empty()) {
+    metrics_.emplace(loop_, settings_.metrics.listen, [this] { return Look(); });
+    Log(Severity::kInfo, "metrics at http://", settings_.metrics.listen, "/metrics");
+  }
+  server_.emplace(loop_, runtime_dir, settings_.socket_group, quotas_,
                   [this](Exchange& exchange, const Peer& peer) { return Open(exchange, peer); });
   Log(Severity::kInfo, "ready in ", runtime_dir.string());
 }
@@ -86,7 +104,10 @@ void Daemon::CreateWorkers() {
 }
 
 void Daemon::AddDevice(const Interface& interface, const config::DeviceSettings& settings) {
-  const Device& device = *devices_.emplace_back(std::make_unique<Device>(
+  if (std::ranges::count(devices_, settings.name, &Device::name) != 0) {
+    throw std::runtime_error("two devices are named " + settings.name);
+  }
+  Device& device = *devices_.emplace_back(std::make_unique<Device>(
       Device::Host{dpdk_, workers_, netlink_, settings_.iwarp, owned_ports_},
       static_cast<uint16_t>(devices_.size()), NewGuid(interface.mac, devices_), settings,
       interface));
@@ -127,7 +148,9 @@ void Daemon::AddPrivateDevices(const std::vector<Interface>& interfaces) {
 
 void Daemon::Run() {
   for (const auto& worker : workers_) worker->Start();
+  const Watchdog watchdog(loop_, workers_);
   datapath::PreemptApplications(-10);
+  sd_notify(0, "READY=1");
   while (!stopping_) {
     // A full disk or a failed allocation costs the event in hand, not every client its device.
     try {
@@ -136,26 +159,74 @@ void Daemon::Run() {
       Log(Severity::kError, failure.what());
     }
   }
+  sd_notify(0, "STOPPING=1");
+  SayGoodbye();
+}
+
+// Closing a client's session sends its peers a DREQ or a FIN. The workers stay a moment for the
+// next hop's address, if that has to be found, and for the answers.
+void Daemon::SayGoodbye() {
+  const bool connected = server_->TakeCensus()["cm_ids"] != 0;
+  server_.reset();
+  if (!connected) return;
+  for (const Time end = Now() + kGoodbye; Now() < end;) {
+    loop_.RunOne(std::min(end, cm_.RunTimers(Now())));
+  }
+}
+
+void Daemon::OnSignal(int signals) {
+  signalfd_siginfo signal{};
+  if (read(signals, &signal, sizeof signal) != sizeof signal) return;
+  if (signal.ssi_signo != SIGHUP) stopping_ = true;
+  if (!stopping_) Reload();
+}
+
+void Daemon::Reload() {
+  sd_notify(0, "RELOADING=1");
+  try {
+    const std::vector<std::string> left = config::Reload(settings_, read_again_());
+    SetLogThreshold(static_cast<Severity>(settings_.log_level));
+    last_reload_succeeded_ = true;
+    Log(Severity::kInfo, "reloaded the log level and the limits");
+    if (!left.empty())
+      Log(Severity::kWarning, "only a restart changes ", absl::StrJoin(left, ", "));
+  } catch (const std::exception& mistake) {
+    last_reload_succeeded_ = false;
+    Log(Severity::kError, mistake.what(), "; the running settings stay");
+  }
+  sd_notify(0, "READY=1");
 }
 
 // Returns when they next need to run.
 Time Daemon::RunTimers() {
   const Time now = Now();
-  Time deadline = kNever;
+  Time deadline = Refresh(now);
   for (const auto& device : devices_) {
     device->next_hops().OnTimer(now);
     deadline = std::min(deadline, device->next_hops().deadline());
   }
   deadline = std::min(deadline, cm_.RunTimers(now));
-  if (!settings_.is_private) return deadline;
+  return settings_.is_private ? std::min(deadline, LeaveIfUnused(now)) : deadline;
+}
 
+Time Daemon::Refresh(Time now) {
+  if (now < next_refresh_) return next_refresh_;
+  next_refresh_ = now + settings_.metrics.lifespan;
+  FlushLog();
+  for (const auto& device : devices_) sysfs_.UpdateCounters(*device);
+  return next_refresh_;
+}
+
+// One with names of its own goes at once, since the next run may expect the usual ones.
+Time Daemon::LeaveIfUnused(Time now) {
   if (server_->has_clients() || !leases_.empty()) {
     last_used_ = kNever;
-    return deadline;
+    return kNever;
   }
   last_used_ = std::min(last_used_, now);
-  if (now >= last_used_ + kLinger) stopping_ = true;
-  return std::min(deadline, last_used_ + kLinger);
+  const bool renamed = was_leased_ && !settings_.private_names.empty();
+  if (renamed || now >= last_used_ + kLinger) stopping_ = true;
+  return last_used_ + kLinger;
 }
 
 void Daemon::OnNetlink() {
@@ -212,12 +283,8 @@ std::unique_ptr<Session> Daemon::Open(Exchange& exchange, const Peer& peer) {
     case abi::Call::kLease:
       AddLease(exchange.TakeDescriptor());
       return nullptr;
-    case abi::Call::kReport: {
-      Census census;
-      server_->AddTo(census);
-      exchange.given.push_back(WriteReport(devices_, census, server_->bad_requests()));
-      return nullptr;
-    }
+    case abi::Call::kReport:
+      return Report(exchange, peer);
     default:
       Refuse(EINVAL, "a connection must open a device or an event channel first");
   }
@@ -229,12 +296,39 @@ std::unique_ptr<Session> Daemon::OpenDevice(Exchange& exchange, const Peer& peer
       workers_, {}, [](const auto& worker) { return worker->context_count(); });
   return std::make_unique<VerbsSession>(
       VerbsSession::Setup{loop_, *devices_[exchange.request.argument], least_busy, peer,
-                          settings_.adaptive_moderation},
+                          settings_.poll_context, settings_.adaptive_moderation},
       exchange);
+}
+
+std::unique_ptr<Session> Daemon::Report(Exchange& exchange, const Peer& peer) {
+  switch (static_cast<Topic>(exchange.request.argument)) {
+    case Topic::kOverview:
+      exchange.given.push_back(WriteReport(Look(), peer));
+      return nullptr;
+    case Topic::kResources:
+      exchange.given.push_back(WriteReport(server_->ListFor(peer)));
+      return nullptr;
+    case Topic::kTap:
+      return std::make_unique<TapSession>(workers_, peer, exchange);
+  }
+  Refuse(EINVAL, "there is no such report");
+}
+
+Overview Daemon::Look() const {
+  return {.settings = settings_,
+          .awaited = awaited_,
+          .devices = devices_,
+          .workers = workers_,
+          .quotas = quotas_,
+          .census = server_ ? server_->TakeCensus() : Census{},
+          .bad_requests = server_ ? server_->bad_requests() : 0,
+          .started = started_,
+          .last_reload_succeeded = last_reload_succeeded_};
 }
 
 void Daemon::AddLease(UniqueFd holder) {
   if (!settings_.is_private) return;
+  was_leased_ = true;
   const int fd = holder.get();
   Lease& lease = leases_[fd];
   try {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -10,6 +11,7 @@
 #include "daemon/cm/service.h"
 #include "daemon/device.h"
 #include "daemon/event_loop.h"
+#include "daemon/metrics.h"
 #include "daemon/netlink.h"
 #include "daemon/owned_ports.h"
 #include "daemon/server.h"
@@ -22,8 +24,11 @@ namespace verbsd::daemon {
 // The control thread: owns the workers, the devices and the clients, and wires them together.
 class Daemon {
  public:
-  // `stop_fd` becomes readable when it is time to stop.
-  Daemon(config::Settings settings, const std::filesystem::path& runtime_dir, int stop_fd);
+  using SettingsReader = std::function<config::Settings()>;
+
+  // `signals` is a signalfd. SIGHUP has the settings read again, and any other stops the daemon.
+  Daemon(config::Settings settings, SettingsReader read_again,
+         const std::filesystem::path& runtime_dir, int signals);
   Daemon(const Daemon&) = delete;
   Daemon& operator=(const Daemon&) = delete;
   ~Daemon();
@@ -40,17 +45,30 @@ class Daemon {
   void AddDevice(const Interface& interface, const config::DeviceSettings& settings);
   void AddLateDevices(const std::vector<Interface>& interfaces);
   void AddPrivateDevices(const std::vector<Interface>& interfaces);
+  void OnSignal(int signals);
+  void Reload();
+  void SayGoodbye();
   void OnNetlink();
   void FollowInterfaces();
   void OnWorkerCall();
   std::unique_ptr<Session> Open(Exchange& exchange, const Peer& peer);
   std::unique_ptr<Session> OpenDevice(Exchange& exchange, const Peer& peer);
+  std::unique_ptr<Session> Report(Exchange& exchange, const Peer& peer);
+  Overview Look() const;
   void AddLease(UniqueFd holder);
   Time RunTimers();
+  Time Refresh(Time now);
+  Time LeaveIfUnused(Time now);
 
   config::Settings settings_;
+  SettingsReader read_again_;
+  bool last_reload_succeeded_ = true;
+  const std::time_t started_ = std::time(nullptr);
   bool stopping_ = false;
+  bool was_leased_ = false;
   Time last_used_ = Now();
+  Time next_refresh_{};
+  Quotas quotas_{settings_.limits};
   EventLoop loop_;
   Netlink netlink_;
   datapath::Dpdk dpdk_;
@@ -63,7 +81,8 @@ class Daemon {
   CmService cm_{loop_, devices_, netlink_};
   absl::node_hash_map<int, Lease> leases_;
   std::optional<Server> server_;
-  EventLoop::Watch stop_watch_;
+  std::optional<MetricsEndpoint> metrics_;
+  EventLoop::Watch signal_watch_;
   EventLoop::Watch netlink_watch_;
   EventLoop::Watch worker_watch_;
 };

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <cstdint>
+#include "daemon/overview.h"
 
-#include "daemon/device.h"
-#include "daemon/session.h"
-
+// What verbsctl shows, as files of JSON: too much for one message.
 namespace verbsd::daemon {
 
-// What verbsctl shows, as a file of JSON: too much for one message.
-UniqueFd WriteReport(const Devices& devices, const Census& census, uint64_t bad_requests);
+UniqueFd WriteReport(const Overview& overview, const Peer& reader);
+UniqueFd WriteReport(const Listing& listing);
 
 }  // namespace verbsd::daemon

@@ -1,6 +1,11 @@
 #include "daemon/server.h"
 
+#include <grp.h>
 #include <sys/epoll.h>
+
+#include <fstream>
+
+#include <absl/strings/escaping.h>
 
 #include "datapath/log.h"
 #include "verbs_shim/abi/runtime_dir.h"
@@ -9,8 +14,17 @@
 namespace verbsd::daemon {
 namespace {
 
-// As with /dev/infiniband, anyone may connect. The runtime folder's mode can narrow that.
-UniqueFd Listen(const std::filesystem::path& dir) {
+void OpenTo(const std::string& name, const char* socket) {
+  const std::string doing = "giving the socket to group " + name;
+  if (!name.empty()) {
+    const group* found = getgrnam(name.c_str());
+    if (found == nullptr) throw std::runtime_error(doing + ": there is no such group");
+    CheckCall(chown(socket, geteuid(), found->gr_gid), doing);
+  }
+  CheckCall(chmod(socket, name.empty() ? 0666 : 0660), "opening the socket to clients");
+}
+
+UniqueFd Listen(const std::filesystem::path& dir, const std::string& group) {
   const std::string doing = "listening in " + dir.string();
   sockaddr_un address{};
   CheckCall(abi::SocketAddress(dir.c_str(), address) ? 0 : -1, doing);
@@ -19,26 +33,49 @@ UniqueFd Listen(const std::filesystem::path& dir) {
   unlink(address.sun_path);
   CheckCall(bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
             doing);
-  CheckCall(chmod(address.sun_path, 0666), doing);
+  OpenTo(group, address.sun_path);
   CheckCall(listen(listener.get(), SOMAXCONN), doing);
   return listener;
 }
 
+Peer Identify(const UniqueFd& socket, Quotas& quotas) {
+  ucred credentials{};
+  socklen_t size = sizeof credentials;
+  CheckCall(getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &size),
+            "identifying a client");
+  std::string command;
+  std::getline(std::ifstream(absl::StrCat("/proc/", credentials.pid, "/comm")), command, '\0');
+  if (command.ends_with('\n')) command.pop_back();
+  return {credentials.pid, credentials.uid, absl::CHexEscape(command), &quotas};
+}
+
 }  // namespace
 
-Server::Server(EventLoop& loop, const std::filesystem::path& runtime_dir, Opener opener)
+Server::Server(EventLoop& loop, const std::filesystem::path& runtime_dir, const std::string& group,
+               Quotas& quotas, Opener opener)
     : loop_(loop),
       path_(runtime_dir / abi::kSocketName),
+      quotas_(quotas),
       opener_(std::move(opener)),
-      listener_(Listen(runtime_dir)),
+      listener_(Listen(runtime_dir, group)),
       watch_(loop, listener_.get(), EPOLLIN, [this] { Accept(); }) {}
 
 Server::~Server() { unlink(path_.c_str()); }
 
-void Server::AddTo(Census& census) const {
+Census Server::TakeCensus() const {
+  Census census;
   for (const auto& [fd, connection] : connections_) {
     if (connection.session) connection.session->AddTo(census);
   }
+  return census;
+}
+
+Listing Server::ListFor(const Peer& reader) const {
+  Listing listing;
+  for (const auto& [fd, connection] : connections_) {
+    if (connection.session && reader.MaySee(connection.peer)) connection.session->List(listing);
+  }
+  return listing;
 }
 
 void Server::Accept() {
@@ -51,13 +88,15 @@ void Server::Accept() {
     spare_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
     return;
   }
-  ucred credentials{};
-  socklen_t size = sizeof credentials;
-  getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &credentials, &size);
+  UniqueFd socket(fd);
+  Peer peer = Identify(socket, quotas_);
+  // An operator is not counted, and so can always get in to see who has taken everything.
+  if (!peer.is_operator() && !quotas_.Admit(peer.uid, Resource::kClients)) return;
 
   Connection& connection = connections_[fd];
-  connection.socket = UniqueFd(fd);
-  connection.peer = {credentials.pid, credentials.uid};
+  connection.socket = std::move(socket);
+  connection.charge = peer.Take(Resource::kClients, peer.is_operator() ? 0 : 1);
+  connection.peer = std::move(peer);
   connection.watch.emplace(loop_, fd, EPOLLIN, [this, fd] {
     if (!Serve(connections_.at(fd))) connections_.erase(fd);
   });
@@ -95,7 +134,8 @@ void Server::Dispatch(Connection& connection, Exchange& exchange) {
   } catch (const std::exception& failure) {
     const auto* refusal = dynamic_cast<const std::system_error*>(&failure);
     exchange = {.reply = {.error = refusal != nullptr ? refusal->code().value() : ENOMEM}};
-    if (connection.session) return;
+    // A limit has counted and logged its own refusal.
+    if (connection.session || (refusal != nullptr && exchange.reply.error == ENOMEM)) return;
     ++bad_requests_;
     Log(Severity::kWarning, "pid ", connection.peer.pid, ": ", failure.what());
   }

@@ -18,7 +18,9 @@ class Server {
   // Handles a request on a connection that has no session yet. Returns one if that opened it.
   using Opener = std::function<std::unique_ptr<Session>(Exchange&, const Peer&)>;
 
-  Server(EventLoop& loop, const std::filesystem::path& runtime_dir, Opener opener);
+  // With no `group`, anyone may connect, as with /dev/infiniband.
+  Server(EventLoop& loop, const std::filesystem::path& runtime_dir, const std::string& group,
+         Quotas& quotas, Opener opener);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();
@@ -26,12 +28,14 @@ class Server {
   bool has_clients() const { return !connections_.empty(); }
   // Messages that made no sense before they reached a device.
   uint64_t bad_requests() const { return bad_requests_; }
-  void AddTo(Census& census) const;
+  Census TakeCensus() const;
+  Listing ListFor(const Peer& reader) const;
 
  private:
   struct Connection {
     UniqueFd socket;
     Peer peer;
+    Charge charge;
     std::unique_ptr<Session> session;
     std::optional<EventLoop::Watch> watch;
   };
@@ -43,6 +47,7 @@ class Server {
 
   EventLoop& loop_;
   std::filesystem::path path_;
+  Quotas& quotas_;
   Opener opener_;
   UniqueFd listener_;
   UniqueFd spare_ = MakeEventFd();  // Given up to turn a client away when descriptors run out.

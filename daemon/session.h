@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <variant>
 #include <vector>
 
+#include "daemon/quotas.h"
 #include "daemon/refusal.h"
 #include "datapath/posix.h"
 #include "protocol/wire/bytes.h"
@@ -41,10 +43,38 @@ struct Exchange {
   }
 };
 
+// One object, as `verbsctl res` shows it.
+using Row = std::vector<std::pair<const char*, std::variant<uint64_t, bool, std::string>>>;
+
+struct Listing {
+  std::vector<Row> qps, cqs, mrs, cm_ids;
+};
+
 // The process at the other end of a connection.
 struct Peer {
   pid_t pid = 0;
   uid_t uid = 0;
+  std::string command;  // Its own choice, so all but printable ASCII is escaped.
+  Quotas* quotas = nullptr;
+
+  // Whoever could read the daemon's memory anyway may see every client.
+  bool is_operator() const { return uid == 0 || uid == geteuid(); }
+  bool MaySee(const Peer& other) const { return is_operator() || uid == other.uid; }
+
+  // Refuses past a limit.
+  Charge Take(Resource resource, int64_t amount = 1) const {
+    Charge charge(*quotas, uid, resource);
+    charge.Add(amount);
+    return charge;
+  }
+
+  // Says whose an object is, and where.
+  Row Owning(const std::string& device, Row row) const {
+    row.insert(
+        row.begin(),
+        {{"pid", static_cast<uint64_t>(pid)}, {"comm", command}, {"uid", uid}, {"device", device}});
+    return row;
+  }
 };
 
 // How many of each kind of object exist.
@@ -58,6 +88,7 @@ class Session {
   // Throws std::system_error to refuse.
   virtual void Handle(Exchange& exchange) = 0;
   virtual void AddTo(Census& census) const = 0;
+  virtual void List(Listing& /*listing*/) const {}
 };
 
 }  // namespace verbsd::daemon

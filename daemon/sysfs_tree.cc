@@ -12,17 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A reader sees the old contents or the new, never a part.
-void WriteFile(const fs::path& path, const std::string& line) {
-  fs::create_directories(path.parent_path());
-  const fs::path draft = path.parent_path() / ".draft";
-  std::ofstream file(draft);
-  file << line << '\n';
-  file.close();
-  CheckCall(file ? 0 : -1, "writing " + path.string());
-  fs::rename(draft, path);
-}
-
 std::string HexGroups(Bytes bytes) {
   std::string text;
   for (size_t i = 0; i < bytes.size(); i += 2) {
@@ -36,11 +25,29 @@ std::string BusName(const Device& device) {
   return absl::StrFormat("%04x:%02x:00.0", device.number() >> 8, device.number() & 0xff);
 }
 
+// The counters that IBTA 16.1.3.5 gives every port, so far as they mean anything on Ethernet.
+void VisitStandardCounters(const PortCounters& port, auto visit) {
+  using enum PortCounter;
+  constexpr uint64_t kBytesPerWord = 4;
+  visit("port_xmit_data", port[kSentBytes] / kBytesPerWord);
+  visit("port_rcv_data", port[kRcvdBytes] / kBytesPerWord);
+  visit("port_xmit_packets", port[kSentPkts]);
+  visit("port_rcv_packets", port[kRcvdPkts]);
+  visit("port_xmit_discards", port[kDropTxFailed] + port[kDropNoNeighbour]);
+  visit("port_rcv_discards", port[kDropRxRingFull] + port[kDropQueueFull]);
+  visit("port_rcv_errors", port[kDropTruncated] + port[kDropBadIpHeader] + port[kDropBadIcrc] +
+                               port[kDropBadVersion] + port[kDropBadOpcode] + port[kDropBadLength]);
+  visit("port_rcv_constraint_errors", port[kDropBadPkey]);
+  visit("link_downed", port[kLinkDowned]);
+}
+
 }  // namespace
 
-SysfsTree::SysfsTree(fs::path root) : root_(std::move(root)) {
+SysfsTree::SysfsTree(fs::path root, std::chrono::milliseconds lifespan)
+    : root_(std::move(root)), lifespan_(lifespan) {
   Clear();
   fs::create_directories(root_ / "class/infiniband");
+  fs::create_directories(root_ / "devices/verbsd");
   WriteFile(root_ / "class/infiniband_verbs/abi_version", "6");
   WriteFile(root_ / "class/misc/rdma_cm/abi_version", "4");
 }
@@ -58,7 +65,22 @@ void SysfsTree::Clear() {
     fs::remove(root_ / if_empty, ignored);
 }
 
-void SysfsTree::Add(const Device& device) {
+// A reader sees the old contents or the new, never a part, and never the draft.
+void SysfsTree::WriteFile(const fs::path& path, const std::string& line) const {
+  fs::create_directories(path.parent_path());
+  const fs::path draft = root_ / "devices/verbsd/.draft";
+  std::ofstream file(draft);
+  file << line << '\n';
+  file.close();
+  CheckCall(file ? 0 : -1, "writing " + path.string());
+  fs::rename(draft, path);
+}
+
+fs::path SysfsTree::FolderOf(const Device& device) const {
+  return root_ / "devices/verbsd" / BusName(device) / "infiniband" / device.name();
+}
+
+void SysfsTree::Add(Device& device) {
   const fs::path bus = root_ / "devices/verbsd" / BusName(device);
   // This is what binds the stock rxe provider to the device, whatever its name.
   WriteFile(bus / "modalias", "rdma_device:Nrxe");
@@ -71,11 +93,16 @@ void SysfsTree::Add(const Device& device) {
   WriteFile(bus / node / "node_guid", HexGroups(device.guid()));
   WriteFile(bus / node / "sys_image_guid", HexGroups(device.guid()));
   WriteFile(bus / node / "board_id", "verbsd");
+  WriteFile(bus / node / "hca_type", "verbsd");
   WriteFile(bus / node / "fw_ver", VERBSD_VERSION);
   WriteFile(bus / node / "ports/1/link_layer", "Ethernet");
   WriteFile(bus / node / "ports/1/rate", "10 Gb/sec (1X QDR)");
   WriteFile(bus / node / "ports/1/pkeys/0", "0xffff");
+  for (const char* folder : {"hw_counters", "ports/1/hw_counters"}) {
+    WriteFile(bus / node / folder / "lifespan", absl::StrCat(lifespan_.count()));
+  }
   Update(device);
+  UpdateCounters(device);
 
   const fs::path uverbs = fs::path("infiniband_verbs") / absl::StrCat("uverbs", device.number());
   WriteFile(bus / uverbs / "ibdev", device.name());
@@ -91,8 +118,7 @@ void SysfsTree::Add(const Device& device) {
 }
 
 void SysfsTree::Update(const Device& device) {
-  const fs::path port =
-      root_ / "devices/verbsd" / BusName(device) / "infiniband" / device.name() / "ports/1";
+  const fs::path port = FolderOf(device) / "ports/1";
   const datapath::PortState& state = device.state();
   WriteFile(port / "state", state.up ? "4: ACTIVE" : "1: DOWN");
   WriteFile(port / "phys_state", state.up ? "5: LinkUp" : "3: Disabled");
@@ -105,6 +131,25 @@ void SysfsTree::Update(const Device& device) {
     WriteFile(port / "gids" / index, HexGroups(state.gids[i].bytes));
     if (!used) fs::remove(port / "gid_attrs/ndevs" / index);
   }
+}
+
+void SysfsTree::UpdateCounters(Device& device) {
+  std::vector<uint64_t>& written = written_[device.number()];
+  size_t next = 0;
+  const auto write = [&](const char* folder, std::string_view name, uint64_t value) {
+    if (next == written.size()) written.push_back(~value);
+    if (written[next] != value) WriteFile(FolderOf(device) / folder / name, absl::StrCat(value));
+    written[next++] = value;
+  };
+  const Device::Totals totals = device.ReadCounters();
+  totals.device.ForEach(
+      [&](const CounterInfo& info, uint64_t value) { write("hw_counters", info.name, value); });
+  totals.port.ForEach([&](const CounterInfo& info, uint64_t value) {
+    if (info.AppliesTo(device.is_iwarp())) write("ports/1/hw_counters", info.name, value);
+  });
+  VisitStandardCounters(totals.port, [&](const char* name, uint64_t value) {
+    write("ports/1/counters", name, value);
+  });
 }
 
 }  // namespace verbsd::daemon

@@ -15,12 +15,11 @@ namespace verbsd::daemon {
 namespace {
 
 // Must come before any thread starts, so that all of them inherit the mask.
-UniqueFd CatchStopSignals() {
+UniqueFd CatchSignals() {
   (void)std::signal(SIGPIPE, SIG_IGN);
   sigset_t signals;
   sigemptyset(&signals);
-  sigaddset(&signals, SIGINT);
-  sigaddset(&signals, SIGTERM);
+  for (const int signal : {SIGHUP, SIGINT, SIGTERM}) sigaddset(&signals, signal);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   return UniqueFd(CheckCall(signalfd(-1, &signals, SFD_CLOEXEC), "catching signals"));
 }
@@ -32,13 +31,13 @@ void RaiseLimit(int resource) {
   setrlimit(resource, &limit);
 }
 
-int Serve(const config::Settings& settings) {
+int Serve(const config::Settings& settings, std::span<const std::string_view> arguments) {
   static_assert(int(config::LogLevel::kDebug) == int(Severity::kDebug));
   SetLogThreshold(static_cast<Severity>(settings.log_level));
   RaiseLimit(RLIMIT_NOFILE);
   RaiseLimit(RLIMIT_MEMLOCK);
   umask(022);
-  const UniqueFd stop = CatchStopSignals();
+  const UniqueFd signals = CatchSignals();
 
   const std::filesystem::path dir =
       std::filesystem::absolute(ChooseRuntimeDir(settings.is_private));
@@ -49,7 +48,8 @@ int Serve(const config::Settings& settings) {
     throw std::runtime_error("another daemon serves " + dir.string() +
                              ": stop it, or set VERBSD_RUNTIME_DIR to run a second");
   }
-  std::make_unique<Daemon>(settings, dir, stop.get())->Run();
+  const auto read_again = [arguments] { return config::ParseCommandLine(arguments).settings; };
+  std::make_unique<Daemon>(settings, read_again, dir, signals.get())->Run();
   return 0;
 }
 
@@ -62,7 +62,7 @@ int main(int argc, char** argv) {
     const std::vector<std::string_view> arguments(argv + 1, argv + argc);
     const config::CommandLine line = config::ParseCommandLine(arguments);
     using enum config::CommandLine::Action;
-    if (line.action == kServe) return daemon::Serve(line.settings);
+    if (line.action == kServe) return daemon::Serve(line.settings, arguments);
     if (line.action == kCheck) std::cout << config::Describe(line.settings);
     if (line.action == kHelp) std::cout << config::Usage();
     if (line.action == kVersion) std::cout << "verbsd " VERBSD_VERSION "\n";

@@ -34,6 +34,8 @@ class Cq final : public verbs::CompletionQueue, public Timer, public ListHook<Cq
   // How many completion events the application has read. It will get no more.
   uint32_t RetireCompletionEvents();
 
+  bool has_channel() const { return channel_ != nullptr; }
+  bool is_adaptive() const { return adaptive_.has_value(); }
   const abi::RingLayout& layout() const { return layout_; }
   const Arena::Block& block() const { return *block_; }
   const EventSource& async_events() const { return async_events_; }

@@ -11,10 +11,13 @@ enum class Severity : uint8_t { kError, kWarning, kInfo, kDebug };
 
 void SetLogThreshold(Severity least);
 bool ShouldLog(Severity severity);
+// Says how many warnings were left out, if any were and their second is over.
+void FlushLog();
 void WriteLogLine(Severity severity, const std::string& line);
 
-// One line on standard error, from any thread. Clients and peers can cause warnings at will, so
-// those are limited in rate, and a later line says how many were left out.
+// One line on standard error, from any thread, with its priority if that is the journal. Clients
+// and peers can cause warnings at will, so those are limited in rate, and a later line says how
+// many were left out.
 void Log(Severity severity, const auto&... parts) {
   if (ShouldLog(severity)) WriteLogLine(severity, absl::StrCat(parts...));
 }

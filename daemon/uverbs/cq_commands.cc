@@ -14,6 +14,7 @@ void CheckSize(uint32_t entries) {
 
 void VerbsSession::CreateCompChannel(Exchange& exchange) {
   if (channels_.size() == kMaxChannels) Refuse(ENOMEM, "too many completion channels");
+  Charge charge = peer_.Take(Resource::kChannels);
   auto pipe = std::make_shared<datapath::EventPipe>(sizeof(ib_uverbs_comp_event_desc));
   const uint64_t inode = pipe->inode();
   exchange.given.push_back(pipe->TakeReadEnd());
@@ -23,6 +24,7 @@ void VerbsSession::CreateCompChannel(Exchange& exchange) {
   Channel& channel = channels_[inode];
   channel.closed.emplace(loop_, pipe->write_end(), 0, [this, inode] { channels_.erase(inode); });
   channel.pipe = std::move(pipe);
+  channel.charge = std::move(charge);
 }
 
 void VerbsSession::CreateCq(Exchange& exchange) {

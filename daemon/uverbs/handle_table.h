@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "daemon/quotas.h"
 #include "daemon/refusal.h"
 
 namespace verbsd::daemon {
@@ -14,18 +15,22 @@ namespace verbsd::daemon {
 template <typename T>
 class HandleTable {
  public:
-  HandleTable(const char* kind, uint32_t limit) : kind_(kind), limit_(limit) {}
+  // `limit` is for this table. Each object is also added to `charge`.
+  HandleTable(const char* kind, uint32_t limit, Charge charge)
+      : kind_(kind), limit_(limit), charge_(std::move(charge)) {}
 
   size_t size() const { return objects_.size() - free_.size(); }
 
   // The handle that Add will give.
   uint32_t NextHandle() const {
     if (size() == limit_) Refuse(ENOMEM, "a context may have only ", limit_, " of ", kind_);
+    charge_.RequireRoom(1);
     return free_.empty() ? static_cast<uint32_t>(objects_.size()) : free_.back();
   }
 
   uint32_t Add(std::shared_ptr<T> object) {
     const uint32_t handle = NextHandle();
+    charge_.Add(1);
     if (free_.empty()) {
       objects_.push_back(std::move(object));
     } else {
@@ -44,6 +49,7 @@ class HandleTable {
   std::shared_ptr<T> Remove(uint32_t handle) {
     if (Get(handle).use_count() > 1) Refuse(EBUSY, "the ", kind_, " is in use");
     free_.push_back(handle);
+    charge_.Add(-1);
     return std::move(objects_[handle]);
   }
 
@@ -53,7 +59,14 @@ class HandleTable {
     }
   }
 
+  void ForEachHandle(auto visit) const {
+    for (uint32_t handle = 0; handle < objects_.size(); ++handle) {
+      if (objects_[handle]) visit(handle, objects_[handle]);
+    }
+  }
+
   void Clear() {
+    charge_.Add(-static_cast<int64_t>(size()));
     objects_.clear();
     free_.clear();
   }
@@ -61,6 +74,7 @@ class HandleTable {
  private:
   const char* kind_;
   uint32_t limit_;
+  Charge charge_;
   std::vector<std::shared_ptr<T>> objects_;
   std::vector<uint32_t> free_;
 };

@@ -60,7 +60,8 @@ uint32_t VerbsSession::NewKey() {
 void VerbsSession::RegMr(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_reg_mr>();
   CheckRegion(command);
-  const auto mr = std::make_shared<Mr>(Mr{.pd = pds_.Get(command.pd_handle)});
+  const auto mr = std::make_shared<Mr>(Mr{
+      .pd = pds_.Get(command.pd_handle), .access = command.access_flags, .length = command.length});
   verbs::Region region{.pd = command.pd_handle,
                        .access = command.access_flags,
                        .iova = (command.access_flags & IBV_ACCESS_ZERO_BASED) ? 0 : command.hca_va,

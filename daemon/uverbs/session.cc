@@ -77,12 +77,13 @@ VerbsSession::VerbsSession(const Setup& setup, Exchange& exchange)
       device_(setup.device),
       worker_(setup.worker),
       peer_(setup.peer),
+      poll_context_(setup.poll_context),
       adaptive_moderation_(setup.adaptive_moderation) {
   UniqueFd memory = CheckedMemoryDescriptor(exchange.TakeDescriptor());
   const Pause pause(worker_);
   context_.emplace(worker_, worker_.port(device_.number()), arena_, std::move(memory),
                    datapath::Context::Client{peer_.pid, peer_.uid},
-                   absl::StrCat(device_.name(), ": pid ", peer_.pid));
+                   absl::StrCat(device_.name(), ": pid ", peer_.pid, " (", peer_.command, ")"));
   device_.AddObserver(*this);
   exchange.lent = {arena_.fd(), context_->doorbell_fd()};
 }

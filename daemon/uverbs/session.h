@@ -27,6 +27,7 @@ class VerbsSession final : public Session, public Device::Observer {
     Device& device;
     datapath::Worker& worker;
     Peer peer;
+    config::PollContext poll_context;
     bool adaptive_moderation;
   };
 
@@ -38,6 +39,7 @@ class VerbsSession final : public Session, public Device::Observer {
 
   void Handle(Exchange& exchange) override;
   void AddTo(Census& census) const override;
+  void List(Listing& listing) const override;
   void OnPortEvent(ibv_event_type event) override;
 
  private:
@@ -50,6 +52,8 @@ class VerbsSession final : public Session, public Device::Observer {
   struct Mr {
     std::shared_ptr<Pd> pd;
     uint32_t key = 0;
+    uint32_t access = 0;
+    uint64_t length = 0;
     Mapping shared_pages;
   };
   struct Mw {
@@ -57,6 +61,7 @@ class VerbsSession final : public Session, public Device::Observer {
     uint32_t key = 0;
   };
   struct Channel {
+    Charge charge;
     std::shared_ptr<datapath::EventPipe> pipe;
     std::optional<EventLoop::Watch> closed;
   };
@@ -139,19 +144,22 @@ class VerbsSession final : public Session, public Device::Observer {
   Device& device_;
   datapath::Worker& worker_;
   Peer peer_;
+  config::PollContext poll_context_;
   bool adaptive_moderation_;
   size_t core_response_size_ = 0;
 
-  datapath::Arena arena_;
+  Charge context_charge_ = peer_.Take(Resource::kContexts);
+  Charge ring_memory_ = peer_.Take(Resource::kRingMemory, 0);
+  datapath::Arena arena_{[this](int64_t bytes) { ring_memory_.Add(bytes); }};
   std::optional<datapath::Context> context_;
   absl::node_hash_map<uint64_t, Channel> channels_;  // By inode.
-  HandleTable<Pd> pds_{"PD", verbs::kMaxPds};
-  HandleTable<Ah> ahs_{"AH", verbs::kMaxAhs};
-  HandleTable<Mr> mrs_{"MR", verbs::kMaxMrs};
-  HandleTable<Mw> mws_{"MW", verbs::kMaxMws};
-  HandleTable<datapath::Cq> cqs_{"CQ", verbs::kMaxCqs};
-  HandleTable<Srq> srqs_{"SRQ", verbs::kMaxSrqs};
-  HandleTable<Qp> qps_{"QP", verbs::kMaxQps};
+  HandleTable<Pd> pds_{"PD", verbs::kMaxPds, peer_.Take(Resource::kPds, 0)};
+  HandleTable<Ah> ahs_{"AH", verbs::kMaxAhs, peer_.Take(Resource::kAhs, 0)};
+  HandleTable<Mr> mrs_{"MR", verbs::kMaxMrs, peer_.Take(Resource::kMrs, 0)};
+  HandleTable<Mw> mws_{"MW", verbs::kMaxMws, peer_.Take(Resource::kMws, 0)};
+  HandleTable<datapath::Cq> cqs_{"CQ", verbs::kMaxCqs, peer_.Take(Resource::kCqs, 0)};
+  HandleTable<Srq> srqs_{"SRQ", verbs::kMaxSrqs, peer_.Take(Resource::kSrqs, 0)};
+  HandleTable<Qp> qps_{"QP", verbs::kMaxQps, peer_.Take(Resource::kQps, 0)};
 };
 
 }  // namespace verbsd::daemon

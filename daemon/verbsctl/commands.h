@@ -1,29 +1,24 @@
 #pragma once
 
-#include <span>
-#include <stdexcept>
-#include <string>
+#include <filesystem>
 
-#include "datapath/posix.h"
-#include "verbs_shim/abi/messages.h"
+#include "daemon/verbsctl/flags.h"
 
+// Each command returns its exit status, or throws.
 namespace verbsd::verbsctl {
-
-class UsageError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-// The words after the command's name, followed in memory by a null.
-using Arguments = std::span<char*>;
 
 // Returns only on failure, with the status that a shell would give.
 int Run(Arguments arguments);
 
-// Prints the "status" or "counters" part of the daemon's report.
-int Show(const std::string& part, Arguments arguments);
+int Status(Arguments arguments);
+int Counters(Arguments arguments);
+int Res(Arguments arguments);
+int Top(Arguments arguments);
+int Capture(Arguments arguments);
+int Debug(Arguments arguments);
+int Doctor(Arguments arguments);
 
-// One request to a daemon. Returns the descriptor that the reply carried, if any.
-UniqueFd Ask(const UniqueFd& connection, abi::Call call, std::span<const int> fds = {});
+// The shim that was built or installed with this program.
+std::filesystem::path FindShim();
 
 }  // namespace verbsd::verbsctl

@@ -1,60 +1,66 @@
+#include <algorithm>
 #include <iostream>
 
+#include "config/values.h"
 #include "daemon/verbsctl/commands.h"
-#include "verbs_shim/abi/socket.h"
 
 namespace verbsd::verbsctl {
 namespace {
 
 constexpr const char* kUsage = R"(Usage: verbsctl COMMAND
 
-  run [--device NAME]... [--share-pages] -- PROGRAM [ARGUMENT]...
+  run [--device NAME]... [--name [DEVICE=]NAME]... [--share-pages] -- PROGRAM [ARGUMENT]...
         Runs a program with verbsd's RDMA devices. If no daemon is running, starts a private one
         that reaches only this host and leaves when unused.
           --device NAME   show the program only this device
+          --name NAME     have that daemon call roce_lo, or DEVICE, something else
           --share-pages   move registered memory to pages that the daemon maps too
   status [--json]
-        Shows the daemon's devices and how many resources its clients hold.
-  counters [--json]
+        Shows the daemon's devices, workers and limits.
+  res [qp|cq|mr|cm_id] [--device NAME] [--pid PID] [--json]
+        Lists the objects that programs hold.
+  counters [DEVICE] [--nonzero] [--json]
         Shows each device's and port's counters.
+  top [--interval TIME] [--count N] [--json]
+        Shows rates and worker load as they change.
+  capture DEVICE [-w FILE] [--snaplen BYTES] [--qp QPN] [--pid PID] [--count N] [--duration TIME]
+        Writes the device's packets as pcapng, for Wireshark.
+  debug [--device NAME] [--qp QPN] [--pid PID] [--count N] [--duration TIME]
+        Traces the packets, states and completions of QPs.
+  doctor [--json]
+        Checks the set-up, and names remedies.
   --version, --help
 
+Root and the daemon's own user see every program. Others see their own.
 VERBSD_RUNTIME_DIR says which daemon to use.
 )";
 
 int Dispatch(Arguments words) {
+  static const std::map<std::string, int (*)(Arguments)> commands{
+      {"run", Run}, {"status", Status},   {"res", Res},     {"counters", Counters},
+      {"top", Top}, {"capture", Capture}, {"debug", Debug}, {"doctor", Doctor}};
   if (words.empty()) throw UsageError("name a command");
   const std::string command = words.front();
-  if (command == "run") return Run(words.subspan(1));
-  if (command == "status" || command == "counters") return Show(command, words.subspan(1));
-  if (command == "--help" || command == "-h") {
+  const auto asks_for_help = [](const std::string& word) {
+    return word == "--help" || word == "-h";
+  };
+  if (std::ranges::any_of(words.first(std::min<size_t>(words.size(), 2)), asks_for_help)) {
     std::cout << kUsage;
-  } else if (command == "--version") {
-    std::cout << "verbsctl " VERBSD_VERSION "\n";
-  } else {
-    throw UsageError("unknown command '" + command + "'");
+    return 0;
   }
-  return 0;
+  if (command == "--version") {
+    std::cout << "verbsctl " VERBSD_VERSION "\n";
+    return 0;
+  }
+  if (commands.contains(command)) return commands.at(command)(words);
+  std::vector<std::string> names;
+  names.reserve(commands.size());
+  for (const auto& [name, run] : commands) names.push_back(name);
+  throw UsageError("unknown command '" + command + "': the nearest is " +
+                   config::Nearest(command, names));
 }
 
 }  // namespace
-
-UniqueFd Ask(const UniqueFd& connection, abi::Call call, std::span<const int> fds) {
-  const std::string doing = "asking the daemon";
-  abi::Reply reply;
-  abi::Descriptors received;
-  CheckCall(abi::SendMessage(connection.get(), abi::Request{.call = call}, {}, fds) ? 0 : -1,
-            doing);
-  const ssize_t size = abi::ReceiveMessage(connection.get(), reply, {}, received);
-  if (reply.version != abi::kVersion) {
-    throw std::runtime_error(
-        "the daemon is of another version: restart it, or use its own verbsctl");
-  }
-  CheckCall(size, doing);
-  if (reply.error != 0) throw std::system_error(reply.error, std::generic_category(), doing);
-  return UniqueFd(received.fds[0]);
-}
-
 }  // namespace verbsd::verbsctl
 
 int main(int argc, char** argv) {

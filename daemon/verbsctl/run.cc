@@ -8,10 +8,12 @@
 #include <iostream>
 #include <thread>
 
+#include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
 #include "daemon/runtime_dir.h"
 #include "daemon/verbsctl/commands.h"
+#include "daemon/verbsctl/connection.h"
 #include "verbs_shim/abi/runtime_dir.h"
 
 namespace verbsd::verbsctl {
@@ -21,6 +23,10 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr Duration kStartTimeout = 30s;
+
+constexpr const char* kAboutNames =
+    "\n--name counts only when this run starts the daemon: wait until it has left, or set "
+    "VERBSD_RUNTIME_DIR to start another";
 
 // Our other parts are found from where this program is, so an installation can be anywhere.
 fs::path FindPart(std::initializer_list<const char*> places) {
@@ -33,8 +39,11 @@ fs::path FindPart(std::initializer_list<const char*> places) {
 
 // Starts a daemon that is no child of ours, since the program we become may wait for its children.
 // Returns a pipe that hangs up when the daemon exits.
-UniqueFd SpawnPrivateDaemon(const fs::path& dir) {
+UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>& names) {
   const fs::path program = FindPart({"verbsd"});
+  std::vector<const char*> words{"verbsd", "--private"};
+  for (const std::string& name : names) words.insert(words.end(), {"--name", name.c_str()});
+  words.push_back(nullptr);
   const std::string doing = "starting a daemon";
   const UniqueFd log(CheckCall(open((dir / "verbsd.log").c_str(),
                                     O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0600),
@@ -50,9 +59,11 @@ UniqueFd SpawnPrivateDaemon(const fs::path& dir) {
     dup2(log.get(), STDOUT_FILENO);
     dup2(alive.get(), STDIN_FILENO);
     closefrom(STDERR_FILENO + 1);
-    unsetenv("LD_PRELOAD");
+    // The last two are for the program, if that is a service.
+    for (const char* variable : {"LD_PRELOAD", "NOTIFY_SOCKET", "WATCHDOG_USEC"})
+      unsetenv(variable);
     setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
-    if (chdir("/") == 0) execl(program.c_str(), "verbsd", "--private", nullptr);
+    if (chdir("/") == 0) execv(program.c_str(), const_cast<char**>(words.data()));
     std::perror(program.c_str());
     _exit(1);
   }
@@ -69,7 +80,7 @@ bool TakeLease(const fs::path& dir) {
   // Without pidfds, a pipe whose other end the program inherits.
   if (std::array<int, 2> ends{}; !holder && pipe(ends.data()) == 0) holder = UniqueFd(ends[0]);
   try {
-    Ask(connection, abi::Call::kLease, std::array{holder.get()});
+    Ask(connection, {.call = abi::Call::kLease}, {}, std::array{holder.get()});
     return true;
   } catch (const std::system_error&) {
     return false;  // It was just leaving.
@@ -84,7 +95,11 @@ std::string LastLine(const fs::path& path) {
 }
 
 // A daemon that exits at once has either failed, or found that another holds the folder.
-fs::path ReachDaemon() {
+fs::path ReachDaemon(const std::vector<std::string>& names) {
+  if (const std::string why = ExplainExclusion(); !why.empty()) {
+    if (abi::Setting("VERBSD_RUNTIME_DIR") != nullptr) throw std::runtime_error(why);
+    std::cerr << "verbsctl: using a private daemon, since " << why << '\n';
+  }
   fs::path dir = fs::absolute(abi::FindRuntimeDir().data());
   if (TakeLease(dir)) return dir;
   daemon::MakeRuntimeDir(dir, true);
@@ -98,22 +113,22 @@ fs::path ReachDaemon() {
     } else if (starting) {
       break;
     } else {
-      starting = SpawnPrivateDaemon(dir);
+      starting = SpawnPrivateDaemon(dir, names);
     }
   }
   throw std::runtime_error("no daemon would start in " + dir.string() + ": " +
                            LastLine(dir / "verbsd.log"));
 }
 
-void CheckDevices(const fs::path& dir, const std::string& wanted) {
+void CheckDevices(const fs::path& dir, const std::string& wanted, const char* advice = "") {
   const fs::path served = dir / "sys/class/infiniband";
   for (const absl::string_view part : absl::StrSplit(wanted, ',', absl::SkipEmpty())) {
     const std::string name(part);
-    if (fs::exists(served / name)) continue;
+    if (name.find('/') == name.npos && fs::exists(served / name)) continue;
     std::string message = "there is no device '" + name + "'. The daemon serves:";
     for (const auto& entry : fs::directory_iterator(served))
       message += " " + entry.path().filename().string();
-    throw std::runtime_error(message);
+    throw std::runtime_error(message + advice);
   }
 }
 
@@ -130,37 +145,32 @@ void Preload(const fs::path& shim) {
 
 }  // namespace
 
-int Run(Arguments arguments) {
-  std::string devices;
-  while (!arguments.empty() && arguments.front()[0] == '-') {
-    const std::string flag = arguments.front();
-    arguments = arguments.subspan(1);
-    if (flag == "--") break;
-    if (flag == "--share-pages") {
-      setenv("VERBSD_SHARE_PAGES", "1", 1);
-    } else if (flag.starts_with("--device=")) {
-      devices += "," + flag.substr(flag.find('=') + 1);
-    } else if (flag == "--device" && !arguments.empty()) {
-      devices += std::string(",") + arguments.front();
-      arguments = arguments.subspan(1);
-    } else {
-      throw UsageError(flag == "--device" ? "--device needs a name"
-                                          : "run does not take '" + flag + "'");
-    }
-  }
-  if (arguments.empty()) throw UsageError("name a program to run");
+fs::path FindShim() {
+  return FindPart(
+      {VERBSD_LIBDIR_FROM_BINDIR "/libverbsd-shim.so", "../verbs_shim/libverbsd-shim.so"});
+}
 
-  Preload(FindPart(
-      {VERBSD_LIBDIR_FROM_BINDIR "/libverbsd-shim.so", "../verbs_shim/libverbsd-shim.so"}));
-  const fs::path dir = ReachDaemon();
+int Run(Arguments arguments) {
+  const Flags flags(arguments, {"--device=", "--name=", "--share-pages"}, Flags::Words::kProgram);
+  const Arguments program = flags.program();
+  if (program.empty()) throw UsageError("name a program to run");
+  const std::string devices = absl::StrJoin(flags.All("--device"), ",");
+  const std::vector<std::string> names = flags.All("--name");
+
+  Preload(FindShim());
+  const fs::path dir = ReachDaemon(names);
+  for (const std::string& name : names) {
+    CheckDevices(dir, name.substr(name.find('=') + 1), kAboutNames);
+  }
   CheckDevices(dir, devices);
+  if (flags.Has("--share-pages")) setenv("VERBSD_SHARE_PAGES", "1", 1);
   setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
-  if (!devices.empty()) setenv("VERBSD_DEVICES", devices.c_str() + 1, 1);
+  if (!devices.empty()) setenv("VERBSD_DEVICES", devices.c_str(), 1);
 
   // Becoming the program leaves its signals and its exit status exactly as they would be.
-  execvp(arguments.front(), arguments.data());
+  execvp(program.front(), program.data());
   const int error = errno;
-  std::cerr << "verbsctl: " << arguments.front() << ": " << std::strerror(error) << '\n';
+  std::cerr << "verbsctl: " << program.front() << ": " << std::strerror(error) << '\n';
   return error == ENOENT ? 127 : 126;
 }
 

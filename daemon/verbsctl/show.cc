@@ -1,54 +1,164 @@
-#include <sys/stat.h>
-
-#include <iomanip>
 #include <iostream>
+#include <thread>
 
-#include <nlohmann/json.hpp>
-
+#include "config/values.h"
 #include "daemon/verbsctl/commands.h"
-#include "verbs_shim/abi/runtime_dir.h"
+#include "daemon/verbsctl/report.h"
+#include "datapath/posix.h"
 
+// The commands that print tables.
 namespace verbsd::verbsctl {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using daemon::Topic;
 
-Json FetchReport() {
-  const abi::DirName dir = abi::FindRuntimeDir();
-  const UniqueFd connection(
-      CheckCall(abi::Connect(dir.data()), std::string("no daemon answers in ") + dir.data()));
-  const UniqueFd file = Ask(connection, abi::Call::kReport);
-  struct stat status {};
-  CheckCall(fstat(file.get(), &status), "reading the report");
-  std::string text(static_cast<size_t>(status.st_size), '\0');
-  CheckCall(pread(file.get(), text.data(), text.size(), 0), "reading the report");
-  return Json::parse(text);
+void PrintSection(const Json& rows) {
+  if (!rows.empty()) std::cout << '\n';
+  PrintTable(rows);
 }
 
-void PrintOutline(const Json& object, int indent) {
-  constexpr int kValueColumn = 40;
-  for (const auto& [name, value] : object.items()) {
-    std::cout << std::string(indent, ' ');
-    if (value.is_object()) {
-      std::cout << name << '\n';
-      PrintOutline(value, indent + 2);
-    } else {
-      std::cout << std::left << std::setw(kValueColumn - indent) << name
-                << (value.is_string() ? value.get<std::string>() : value.dump()) << '\n';
-    }
+// Of the port counters whose names start so.
+double Sum(const Json& counters, std::string_view prefix) {
+  double sum = 0;
+  for (const auto& [name, value] : counters["ports"]["1"].items()) {
+    if (name.starts_with(prefix)) sum += value.get<double>();
   }
+  return sum;
+}
+
+Json Rates(const Json& before, const Json& after, double seconds) {
+  Json rates{{"devices", Json::array()}, {"workers", Json::array()}};
+  for (const auto& device : before["counters"].items()) {
+    const auto rate = [&](std::string_view counters) {
+      return (Sum(after["counters"][device.key()], counters) - Sum(device.value(), counters)) /
+             seconds;
+    };
+    const auto whole = [&](std::string_view counters) { return std::llround(rate(counters)); };
+    rates["devices"].push_back(
+        {{"device", device.key()},
+         {"tx_mbit/s", rate("sent_bytes") * 8e-6},
+         {"rx_mbit/s", rate("rcvd_bytes") * 8e-6},
+         {"tx_pkts/s", whole("sent_pkts")},
+         {"rx_pkts/s", whole("rcvd_pkts")},
+         {"resent/s", whole("retransmitted_pkts") + whole("tcp_retrans_segs")},
+         {"drops/s", whole("drop_")},
+         {"errors/s", whole("req_cqe_error") + whole("resp_cqe_error")}});
+  }
+  for (const Json& worker : after["status"]["workers"]) {
+    const Json& earlier = before["status"]["workers"][worker["worker"].get<size_t>()];
+    const auto rate = [&](const char* figure) {
+      return (worker[figure].get<double>() - earlier[figure].get<double>()) / seconds;
+    };
+    rates["workers"].push_back({{"worker", worker["worker"]},
+                                {"contexts", worker["contexts"]},
+                                {"busy_percent", 100 * rate("busy_seconds")},
+                                {"bursts/s", std::llround(rate("bursts"))},
+                                {"sleeps/s", std::llround(rate("sleeps"))}});
+  }
+  return rates;
 }
 
 }  // namespace
 
-int Show(const std::string& part, Arguments arguments) {
-  const bool json = arguments.size() == 1 && arguments.front() == std::string("--json");
-  if (!json && !arguments.empty()) throw UsageError(part + " takes only --json");
-  const Json shown = FetchReport().at(part);
-  if (json) {
-    std::cout << shown.dump(2) << '\n';
-  } else {
-    PrintOutline(shown, 0);
+int Status(Arguments arguments) {
+  const Flags flags(arguments, {"--json"});
+  const Json status = Fetch(Topic::kOverview)["status"];
+  if (flags.Has("--json")) return PrintJson(status), 0;
+
+  Json summary, gids, awaited;
+  for (const auto& [name, value] : status.items()) {
+    if (!value.is_structured()) summary[name] = value;
+  }
+  for (const auto& [name, device] : status["devices"].items()) {
+    for (const auto& [index, address] : device["gids"].items()) {
+      gids.push_back({{"device", name}, {"gid", index}, {"address", address}});
+    }
+  }
+  for (const auto& [name, netdev] : status["awaited"].items()) {
+    awaited.push_back({{"device", name}, {"waiting_for", netdev}});
+  }
+  PrintOutline(summary);
+  for (const Json& rows : {RowsOf(status["devices"], "device"), awaited, gids, status["workers"],
+                           RowsOf(status["limits"], "resource")}) {
+    PrintSection(rows);
+  }
+  return 0;
+}
+
+int Counters(Arguments arguments) {
+  const Flags flags(arguments, {"--json", "--nonzero"}, Flags::Words::kOne);
+  Json counters = Fetch(Topic::kOverview)["counters"];
+  if (!flags.word().empty()) counters = Json{{flags.word(), DeviceIn(counters, flags.word())}};
+  for (Json& device : counters) {
+    for (Json* set : {&device["device"], &device["ports"]["1"]}) {
+      for (auto next = set->begin(); flags.Has("--nonzero") && next != set->end();) {
+        next = *next == 0 ? set->erase(next) : std::next(next);
+      }
+    }
+  }
+  flags.Has("--json") ? PrintJson(counters) : PrintOutline(counters);
+  return 0;
+}
+
+int Res(Arguments arguments) {
+  const Flags flags(arguments, {"--json", "--pid=", "--device="}, Flags::Words::kOne);
+  const std::optional<uint32_t> pid = flags.Number("--pid");
+  const std::string device = flags.Text("--device");
+  if (!device.empty()) DeviceIn(Fetch(Topic::kOverview)["counters"], device);
+
+  Json tables = Fetch(Topic::kResources);
+  if (!flags.word().empty()) {
+    static constexpr std::array kKinds{"qp", "cq", "mr", "cm_id"};
+    try {
+      const char* kind = kKinds[config::ParseChoice(flags.word(), kKinds)];
+      tables = Json{{kind, tables[kind]}};
+    } catch (const config::BadValue& mistake) {
+      throw UsageError(std::string("res ") + mistake.what());
+    }
+  }
+  for (Json& table : tables) {
+    auto& rows = table.get_ref<Json::array_t&>();
+    std::erase_if(rows, [&](const Json& row) {
+      return (pid && row["pid"] != *pid) || (!device.empty() && row["device"] != device);
+    });
+    std::ranges::stable_sort(rows, {}, [](const Json& row) { return row["pid"].get<pid_t>(); });
+  }
+  if (flags.Has("--json")) return PrintJson(tables), 0;
+
+  const char* gap = "";
+  for (const auto& [kind, rows] : tables.items()) {
+    std::cout << std::exchange(gap, "\n") << kind << ": " << rows.size() << '\n';
+    PrintTable(rows);
+  }
+  return 0;
+}
+
+int Top(Arguments arguments) {
+  const Flags flags(arguments, {"--json", "--interval=", "--count="});
+  const Duration interval = flags.Time("--interval").value_or(std::chrono::seconds(1));
+  const std::optional<uint32_t> count = flags.Number("--count");
+  const bool redraws = isatty(STDOUT_FILENO) != 0 && !count;
+
+  Json before = Fetch(Topic::kOverview);
+  Time then = Now();
+  for (uint64_t shown = 0; shown != count; ++shown) {
+    std::this_thread::sleep_for(interval);
+    Json after = Fetch(Topic::kOverview);
+    if (after["status"]["pid"] != before["status"]["pid"]) {
+      throw std::runtime_error("the daemon has restarted");
+    }
+    const Time now = Now();
+    const Json rates =
+        Rates(before, after, std::chrono::duration<double>(now - std::exchange(then, now)).count());
+    before = std::move(after);
+    if (flags.Has("--json")) {
+      std::cout << rates << '\n';
+    } else {
+      std::cout << (redraws ? "\x1b[H\x1b[J" : shown == 0 ? "" : "\n");
+      PrintTable(rates["devices"]);
+      PrintSection(rates["workers"]);
+    }
+    std::cout.flush();
   }
   return 0;
 }

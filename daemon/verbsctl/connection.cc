@@ -1,0 +1,67 @@
+#include "daemon/verbsctl/connection.h"
+
+#include <grp.h>
+
+#include "verbs_shim/abi/runtime_dir.h"
+#include "verbs_shim/abi/socket.h"
+
+namespace verbsd::verbsctl {
+namespace {
+
+constexpr timeval kPatience{.tv_sec = 30};
+
+}  // namespace
+
+std::string ExplainExclusion() {
+  const char* chosen = abi::Setting("VERBSD_RUNTIME_DIR");
+  const std::string dir = chosen != nullptr ? chosen : abi::kSystemRuntimeDir;
+  const std::string socket = dir + "/" + abi::kSocketName;
+  struct stat status {};
+  if (stat(socket.c_str(), &status) != 0 || eaccess(socket.c_str(), W_OK) == 0) return "";
+  const group* entry = getgrgid(status.st_gid);
+  const std::string name = entry != nullptr ? entry->gr_name : std::to_string(status.st_gid);
+  return "the daemon in " + dir + " serves only group " + name + ": run `sudo usermod -aG " + name +
+         " $USER`, and log in again";
+}
+
+UniqueFd Connect() {
+  const std::string dir = abi::FindRuntimeDir().data();
+  UniqueFd connection(abi::Connect(dir.c_str()));
+  if (!connection) {
+    const int error = errno;
+    if (const std::string why = ExplainExclusion(); !why.empty()) throw std::runtime_error(why);
+    throw std::runtime_error("no daemon answers in " + dir + " (" + std::strerror(error) +
+                             "): run `sudo systemctl start verbsd` or `verbsd --netdev IF`");
+  }
+  setsockopt(connection.get(), SOL_SOCKET, SO_RCVTIMEO, &kPatience, sizeof kPatience);
+  return connection;
+}
+
+UniqueFd Ask(const UniqueFd& connection, const abi::Request& request, Bytes body,
+             std::span<const int> fds) {
+  abi::Reply reply;
+  abi::Descriptors received;
+  const bool answered = abi::SendMessage(connection.get(), request, body, fds) &&
+                        abi::ReceiveMessage(connection.get(), reply, {}, received) >= 0;
+  if (reply.version != abi::kVersion) {
+    throw std::runtime_error(
+        "the daemon is of another version: restart it, or use its own verbsctl");
+  }
+  if (!answered) {
+    CheckCall(-1, errno == EAGAIN ? "the daemon is stopped or stuck"
+                                  : "the daemon hung up, as it does past the limit on clients");
+  }
+  errno = reply.error;
+  CheckCall(-reply.error, "the daemon refused, and its log says why");
+  return UniqueFd(received.fds[0]);
+}
+
+Mapping AskAbout(const UniqueFd& connection, daemon::Topic topic, Bytes body) {
+  const UniqueFd file =
+      Ask(connection, {.call = abi::Call::kReport, .argument = static_cast<uint64_t>(topic)}, body);
+  struct stat status {};
+  CheckCall(fstat(file.get(), &status), "reading the daemon's answer");
+  return {file.get(), static_cast<size_t>(status.st_size)};
+}
+
+}  // namespace verbsd::verbsctl

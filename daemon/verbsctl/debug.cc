@@ -1,0 +1,123 @@
+#include <iostream>
+
+#include <absl/strings/str_format.h>
+#include <absl/time/time.h>
+
+#include "daemon/verbsctl/commands.h"
+#include "daemon/verbsctl/tap_reader.h"
+#include "protocol/verbs/names.h"
+#include "protocol/verbs/qp_attributes.h"
+#include "protocol/wire/packet.h"
+#include "protocol/wire/udp_ip.h"
+
+// `verbsctl debug`: a line for everything that happens to a QP.
+namespace verbsd::verbsctl {
+namespace {
+
+using datapath::TapRecord;
+
+// Enough for the longest headers.
+constexpr uint32_t kSnapLength = 96;
+
+std::string OpcodeName(wire::Opcode opcode) {
+  // clang-format off
+  static constexpr std::array kNames{
+      "SEND_FIRST", "SEND_MIDDLE", "SEND_LAST", "SEND_LAST_IMM", "SEND_ONLY", "SEND_ONLY_IMM",
+      "WRITE_FIRST", "WRITE_MIDDLE", "WRITE_LAST", "WRITE_LAST_IMM", "WRITE_ONLY", "WRITE_ONLY_IMM",
+      "READ_REQUEST", "READ_RESPONSE_FIRST", "READ_RESPONSE_MIDDLE", "READ_RESPONSE_LAST",
+      "READ_RESPONSE_ONLY", "ACKNOWLEDGE", "ATOMIC_ACKNOWLEDGE", "COMPARE_SWAP", "FETCH_ADD", "",
+      "SEND_LAST_INV", "SEND_ONLY_INV", "", "", "", "", "FLUSH", "ATOMIC_WRITE"};
+  // clang-format on
+  return verbs::NameIn(kNames, static_cast<size_t>(opcode));
+}
+
+std::string Verdict(const wire::Aeth& aeth) {
+  static constexpr std::array kNaks{"sequence error", "invalid request", "remote access error",
+                                    "remote operational error"};
+  if (aeth.kind() == wire::Aeth::Kind::kRnrNak) return " RNR NAK: no receive is posted";
+  if (aeth.kind() != wire::Aeth::Kind::kNak) return "";
+  return " NAK: " + verbs::NameIn(kNaks, static_cast<size_t>(aeth.nak_code()));
+}
+
+std::string DescribePacket(const TapRecord& record, Bytes headers) {
+  std::vector<uint8_t> whole(headers.begin(), headers.end());
+  whole.resize(record.full_size);
+  wire::Datagram datagram;
+  wire::Packet packet;
+  if (wire::ParseDatagram(whole, datagram) || wire::ParsePacket(datagram.udp_payload, packet)) {
+    return "a malformed packet";
+  }
+  if (packet.service == wire::Service::kCnp) return "CNP";
+  std::string text = absl::StrCat(OpcodeName(packet.opcode), " psn ", packet.psn);
+  if (packet.is(wire::kHasPayload)) absl::StrAppend(&text, " bytes ", packet.payload.size());
+  if (packet.is(wire::kHasReth)) {
+    absl::StrAppendFormat(&text, " address 0x%x rkey 0x%x length %u",
+                          uint64_t{packet.reth.virtual_address}, uint32_t{packet.reth.rkey},
+                          uint32_t{packet.reth.dma_length});
+  }
+  if (packet.is(wire::kHasAeth)) text += Verdict(packet.aeth);
+  return packet.ack_request ? text + " ack-request" : text;
+}
+
+std::string DescribeSegment(const TapRecord& record, Bytes headers) {
+  const size_t ip_size = headers[0] >> 4 == 4 ? sizeof(wire::Ipv4Header) : sizeof(wire::Ipv6Header);
+  constexpr size_t kDataOffset = 12;
+  const size_t tcp_size = (headers[ip_size + kDataOffset] >> 4) * size_t{4};
+  return absl::StrCat("stream bytes ", record.full_size - ip_size - tcp_size);
+}
+
+// After an error, only the id and the status mean anything.
+std::string DescribeCompletion(const ibv_wc& completion) {
+  return absl::StrCat(
+      "completion wr_id 0x", absl::Hex(completion.wr_id), " ",
+      completion.status != IBV_WC_SUCCESS
+          ? verbs::StatusName(completion.status)
+          : absl::StrCat(verbs::OpcodeName(completion.opcode), " bytes ", completion.byte_len));
+}
+
+std::string Describe(const TapRecord& record, Bytes body) {
+  using enum TapRecord::Kind;
+  switch (record.kind) {
+    case kSent:
+      return "tx " + DescribePacket(record, body);
+    case kReceived:
+    case kDropped:
+      return "rx " + DescribePacket(record, body);
+    case kSegmentSent:
+      return "tx " + DescribeSegment(record, body);
+    case kSegmentReceived:
+      return "rx " + DescribeSegment(record, body);
+    case kState:
+      return "state " + std::string(verbs::StateName(Take<ibv_qp_state>(body)));
+    case kEvent:
+      return "event " + verbs::EventName(Take<ibv_event_type>(body));
+    case kCompletion:
+      return DescribeCompletion(Take<ibv_wc>(body));
+    case kFailure:
+      return "failure: " + std::string(body.begin(), body.end());
+  }
+  return "";
+}
+
+}  // namespace
+
+int Debug(Arguments arguments) {
+  const Flags flags(arguments, {"--device=", "--qp=", "--pid=", "--count=", "--duration="});
+  datapath::TapFilter filter{.snap_length = kSnapLength, .trace = 1};
+  if (flags.Has("--device")) filter.device = DeviceNumber(flags.Text("--device"));
+  std::vector<std::string> devices = DeviceNames();
+  const absl::TimeZone zone = absl::LocalTimeZone();
+
+  return TapReader(flags, filter)
+      .Follow(
+          [&](const TapRecord& record, Bytes body) {
+            if (record.device >= devices.size()) devices = DeviceNames();
+            std::cout << absl::StrFormat(
+                "%s %s pid %d QP 0x%x %s\n",
+                absl::FormatTime("%H:%M:%E6S", absl::FromUnixNanos(record.unix_time_ns), zone),
+                devices.at(record.device), record.pid, record.qp, Describe(record, body));
+          },
+          [] { std::cout.flush(); });
+}
+
+}  // namespace verbsd::verbsctl

@@ -1,0 +1,205 @@
+#include <fcntl.h>
+
+#include <iostream>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+
+#include "config/file.h"
+#include "daemon/verbsctl/commands.h"
+#include "daemon/verbsctl/connection.h"
+#include "daemon/verbsctl/report.h"
+
+// `verbsctl doctor`: checks what a program needs, in the order that it needs it.
+namespace verbsd::verbsctl {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Symptom {
+  const char* counter;
+  const char* cause;
+  const char* remedy;
+};
+
+constexpr auto kSymptoms = std::to_array<Symptom>({
+    {"req_transport_retries_exceeded", "a peer stopped answering",
+     "check that it runs, that UDP port 4791 reaches it, and that both MTUs agree"},
+    {"req_rnr_retries_exceeded", "a peer had no receive posted",
+     "post receives sooner, or set rnr_retry to 7"},
+    {"req_remote_access_errors", "a peer denied access",
+     "check the rkey, the range and the access flags of its region and QP"},
+    {"mpa_startup_errors", "a TCP peer did not begin with MPA",
+     "check that both ends use their iWARP device, and that nothing else uses the port"},
+    {"connections_lost", "a TCP connection was reset or timed out",
+     "see the daemon's log for the peer, and check that it runs"},
+    {"cq_overruns", "a CQ overflowed", "poll it sooner, or make it larger"},
+    {"memory_faults", "registered memory was not mapped", "deregister a buffer before freeing it"},
+    {"drop_bad_icrc", "packets were changed on the way", "take NAT off the path"},
+    {"drop_no_neighbour", "a next hop did not answer", "ping the peer, and see `ip neigh`"},
+    {"drop_tx_failed", "the interface would not take packets",
+     "check that it is up, and that its MTU has not shrunk"},
+    {"drop_rx_ring_full", "packets came faster than a worker took them",
+     "see `verbsctl top`, and give the daemon more workers or a faster link"},
+});
+
+class Findings {
+ public:
+  void Ok(const std::string& subject, const std::string& text) { Add("ok", subject, text, ""); }
+  void Warn(const std::string& subject, const std::string& text, const std::string& remedy) {
+    Add("warning", subject, text, remedy);
+  }
+  void Fail(const std::string& subject, const std::string& text, const std::string& remedy) {
+    failed_ = true;
+    Add("failed", subject, text, remedy);
+  }
+  // Our own messages end with their remedy, after a colon.
+  void Fail(const std::string& subject, const std::string& message) {
+    const size_t colon = std::min(message.rfind(": "), message.size());
+    Fail(subject, message.substr(0, colon), message.substr(std::min(colon + 2, message.size())));
+  }
+
+  int Print(bool as_json) const {
+    if (as_json) return PrintJson(list_), failed_;
+    for (const Json& finding : list_) {
+      const auto field = [&](const char* name) { return finding[name].get<std::string>(); };
+      std::cout << absl::StrFormat("%-8s %s: %s\n", field("result"), field("check"),
+                                   field("finding"));
+      if (!field("remedy").empty()) std::cout << "         -> " << field("remedy") << '\n';
+    }
+    return failed_;
+  }
+
+ private:
+  void Add(const char* result, const std::string& subject, const std::string& text,
+           const std::string& remedy) {
+    list_.push_back(
+        {{"check", subject}, {"result", result}, {"finding", text}, {"remedy", remedy}});
+  }
+
+  Json list_ = Json::array();
+  bool failed_ = false;
+};
+
+// As the daemon will reach a program's.
+bool CanWriteOwnMemory() {
+  const UniqueFd memory(open("/proc/self/mem", O_RDWR | O_CLOEXEC));
+  char target = 0;
+  return pwrite(memory.get(), "x", 1, reinterpret_cast<off_t>(&target)) == 1;
+}
+
+void CheckHost(Findings& findings) {
+  try {
+    findings.Ok("shim", FindShim());
+  } catch (const std::exception& failure) {
+    findings.Fail("shim", failure.what(), "install verbsd again");
+  }
+
+  constexpr const char* kDriver = "/etc/libibverbs.d/rxe.driver";
+  if (fs::exists(kDriver)) {
+    findings.Ok("provider", kDriver);
+  } else {
+    findings.Fail("provider", absl::StrCat("libibverbs has no ", kDriver),
+                  "install the package ibverbs-providers");
+  }
+
+  if (CanWriteOwnMemory()) {
+    findings.Ok("memory", "/proc/self/mem can be written");
+  } else {
+    findings.Fail("memory", "/proc/self/mem cannot be written", "mount /proc read-write");
+  }
+
+  std::error_code absent;
+  if (!fs::is_empty("/sys/class/infiniband", absent) && !absent) {
+    findings.Warn("kernel", "the host has RDMA devices of its own, which the shim hides",
+                  "run the programs that need those without `verbsctl run`");
+  }
+}
+
+void CheckConfig(Findings& findings, const std::string& path) {
+  if (eaccess(path.c_str(), R_OK) != 0) return;
+  try {
+    config::LoadFile(path);
+    findings.Ok("config", path);
+  } catch (const config::Error& mistake) {
+    findings.Fail("config", mistake.what(),
+                  "mend it: until then the daemon cannot start or reload");
+  }
+}
+
+void CheckDaemon(Findings& findings, const Json& status) {
+  const std::string version = status["version"];
+  findings.Ok("daemon", absl::StrCat("version ", version, ", pid ", status["pid"].get<int>()));
+  if (version != VERBSD_VERSION) {
+    findings.Warn("daemon", "verbsctl is version " VERBSD_VERSION, "restart the daemon");
+  }
+  if (const std::string why = ExplainExclusion(); !why.empty()) findings.Fail("daemon", why);
+  if (status["private"]) {
+    findings.Warn("daemon", "it is a private one, which reaches only this host",
+                  "to reach others, run `sudo systemctl start verbsd` or `verbsd --netdev IF`");
+  }
+  for (const auto& [name, netdev] : status["awaited"].items()) {
+    findings.Fail(name, "it is not served: " + netdev.get<std::string>() + " is missing or unfit",
+                  "compare the name with `ip link`, and see the daemon's log");
+  }
+  for (const auto& [name, limit] : status["limits"].items()) {
+    if (limit["refused"] == 0) continue;
+    findings.Warn("limits",
+                  absl::StrCat(limit["refused"].dump(), " requests for ", name, " were refused"),
+                  absl::StrCat("look for a leak with `verbsctl res`, or raise ", name,
+                               " in [limits.per_user] or [limits.overall] and reload"));
+  }
+}
+
+void CheckDevice(Findings& findings, const std::string& name, const Json& device,
+                 const Json& counters) {
+  const std::string netdev = device["netdev"];
+  const auto gids = device["gids"].items();
+  const auto routable = std::find_if(gids.begin(), gids.end(), [](const auto& gid) {
+    return !gid.value().template get<std::string>().starts_with("fe80:");
+  });
+  if (device["state"] != "up") {
+    findings.Fail(name, "the port is down",
+                  "run `sudo ip link set " + netdev + " up`, and check its cable and its MTU");
+  } else if (routable == gids.end()) {
+    findings.Warn(name, "it has only a link-local address",
+                  "run `sudo ip addr add ADDRESS/PREFIX dev " + netdev + "`");
+  } else {
+    findings.Ok(name, absl::StrCat("up, MTU ", device["mtu"].dump(), ", GID ", routable.key(),
+                                   " is ", routable.value().get<std::string>(),
+                                   device["link"] == "none" ? ", for this host only" : ""));
+  }
+
+  Json all = counters["device"];
+  all.update(counters["ports"]["1"]);
+  for (const auto& [counter, cause, remedy] : kSymptoms) {
+    if (all.value(counter, 0.0) == 0) continue;
+    findings.Warn(name, absl::StrCat(cause, " (", counter, " is ", all[counter].dump(), ")"),
+                  remedy);
+  }
+}
+
+}  // namespace
+
+int Doctor(Arguments arguments) {
+  const Flags flags(arguments, {"--json"});
+  Findings findings;
+  CheckHost(findings);
+  Json report;
+  try {
+    report = Fetch(daemon::Topic::kOverview);
+  } catch (const std::exception& failure) {
+    findings.Fail("daemon", failure.what());
+    CheckConfig(findings, config::kDefaultFile);
+    return findings.Print(flags.Has("--json"));
+  }
+  const Json& status = report["status"];
+  CheckDaemon(findings, status);
+  CheckConfig(findings, status["config"]);
+  for (const auto& [name, device] : status["devices"].items()) {
+    CheckDevice(findings, name, device, report.at("counters").at(name));
+  }
+  return findings.Print(flags.Has("--json"));
+}
+
+}  // namespace verbsd::verbsctl

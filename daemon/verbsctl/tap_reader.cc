@@ -1,0 +1,96 @@
+#include "daemon/verbsctl/tap_reader.h"
+
+#include <poll.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "daemon/verbsctl/connection.h"
+#include "protocol/wire/icrc.h"
+
+namespace verbsd::verbsctl {
+namespace {
+
+using datapath::TapRecord;
+using datapath::TapRing;
+
+// The workers ring no bell, so that tapping costs them no system call.
+constexpr int kPollMs = 2;
+constexpr unsigned kRecordsBetweenPolls = 4096;
+
+UniqueFd CatchStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : {SIGINT, SIGTERM}) sigaddset(&signals, signal);
+  sigprocmask(SIG_BLOCK, &signals, nullptr);
+  return UniqueFd(CheckCall(signalfd(-1, &signals, SFD_CLOEXEC), "catching signals"));
+}
+
+}  // namespace
+
+TapReader::TapReader(const Flags& flags, datapath::TapFilter filter)
+    : most_(flags.Has("--count") ? *flags.Number("--count") : UINT64_MAX) {
+  const std::optional<Duration> duration = flags.Time("--duration");
+  filter.pid = flags.Number("--pid").value_or(filter.pid);
+  filter.qp = flags.Number("--qp").value_or(filter.qp);
+  if (flags.Has("--qp") && !CanSeeQp(filter.qp)) {
+    throw std::runtime_error("there is no QP " + flags.Text("--qp") +
+                             " that you may see: `verbsctl res qp` lists them");
+  }
+  connection_ = Connect();
+  mapping_ = AskAbout(connection_, daemon::Topic::kTap, AsBytes(filter));
+  rings_ = {reinterpret_cast<TapRing*>(mapping_.bytes().data()),
+            mapping_.bytes().size() / sizeof(TapRing)};
+  if (duration) end_ = Now() + *duration;
+}
+
+int TapReader::Follow(const Visitor& visit, const std::function<void()>& flush) {
+  signals_ = CatchStopSignals();
+  std::cerr << "verbsctl: listening\n";
+  std::array<pollfd, 2> ends{{{signals_.get(), POLLIN}, {connection_.get(), POLLIN}}};
+  for (bool stop = false; !stop && visited_ < most_;) {
+    unsigned left = kRecordsBetweenPolls;
+    while (left > 0 && VisitNext(visit)) --left;
+    if (left > 0) flush();
+    stop = poll(ends.data(), ends.size(), left > 0 ? kPollMs : 0) > 0 || Now() >= end_;
+  }
+  // The daemon takes the tap away, so what is left in the rings has an end.
+  connection_ = {};
+  while (VisitNext(visit)) continue;
+  flush();
+
+  uint64_t lost = 0;
+  for (const TapRing& ring : rings_) lost += ring.lost();
+  std::cerr << "verbsctl: " << visited_ << " records, and " << lost << " lost to a full buffer\n";
+  if (ends[1].revents != 0) std::cerr << "verbsctl: the daemon has gone\n";
+  return ends[1].revents != 0 ? 1 : 0;
+}
+
+bool TapReader::VisitNext(const Visitor& visit) {
+  TapRing* oldest = nullptr;
+  TapRecord record{};
+  for (TapRing& ring : rings_) {
+    TapRecord next{};
+    if (!ring.Peek(next) || (oldest != nullptr && next.unix_time_ns >= record.unix_time_ns))
+      continue;
+    oldest = &ring;
+    record = next;
+  }
+  if (oldest == nullptr || visited_ == most_) return false;
+  body_.resize(record.size);
+  oldest->Take(body_);
+
+  using enum TapRecord::Kind;
+  if ((record.kind == kSent || record.kind == kReceived) &&
+      record.size + wire::kIcrcSize == record.full_size) {
+    body_.resize(record.full_size);
+    wire::SealIcrc(body_);
+  }
+  ++visited_;
+  visit(record, body_);
+  return true;
+}
+
+}  // namespace verbsd::verbsctl

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "daemon/verbsctl/flags.h"
+#include "datapath/posix.h"
+#include "datapath/tap_ring.h"
+
+namespace verbsd::verbsctl {
+
+// What capture and debug need from the daemon's reports. These are in report.cc, with the JSON.
+std::vector<std::string> DeviceNames();  // In the order of their numbers.
+uint32_t DeviceNumber(const std::string& name);
+bool CanSeeQp(uint32_t number);
+
+// The reading end of the workers' taps.
+class TapReader {
+ public:
+  using Visitor = std::function<void(const datapath::TapRecord&, Bytes body)>;
+
+  // Narrows `filter` by --qp and --pid. Will stop at --count and --duration.
+  TapReader(const Flags& flags, datapath::TapFilter filter);
+
+  // Visits records, oldest first, until it is time to stop or a signal comes. Packets have their
+  // ICRC. `flush` is called whenever there are no more for now. Returns the exit status.
+  int Follow(const Visitor& visit, const std::function<void()>& flush);
+
+ private:
+  // False if there was none.
+  bool VisitNext(const Visitor& visit);
+
+  uint64_t most_;
+  Time end_ = kNever;
+  uint64_t visited_ = 0;
+  UniqueFd signals_;
+  UniqueFd connection_;
+  Mapping mapping_;
+  std::span<datapath::TapRing> rings_;
+  std::vector<uint8_t> body_;
+};
+
+}  // namespace verbsd::verbsctl
