@@ -91,7 +91,7 @@ void Server::Accept() {
   UniqueFd socket(fd);
   Peer peer = Identify(socket, quotas_);
   // An operator is not counted, and so can always get in to see who has taken everything.
-  if (!peer.is_operator() && !quotas_.Admit(peer.uid, Resource::kClients)) return;
+  if (!peer.is_operator() && !peer.MayTake(Resource::kClients)) return;
 
   Connection& connection = connections_[fd];
   connection.socket = std::move(socket);

@@ -61,6 +61,8 @@ struct Peer {
   bool is_operator() const { return uid == 0 || uid == geteuid(); }
   bool MaySee(const Peer& other) const { return is_operator() || uid == other.uid; }
 
+  // For where no client waits for an answer.
+  bool MayTake(Resource resource) const { return quotas->Admit(uid, resource); }
   // Refuses past a limit.
   Charge Take(Resource resource, int64_t amount = 1) const {
     Charge charge(*quotas, uid, resource);

@@ -36,9 +36,11 @@ void Tap::Remove(const TapRing& ring) {
   std::erase_if(listeners_, [&](const Listener& listener) { return listener.ring == &ring; });
 }
 
-void Tap::OnSegment(uint16_t port, const Qp* qp, Kind kind, Bytes headers, Bytes payload) {
-  RecordForDevice(port, kind, headers, payload);
-  if (qp != nullptr) RecordForQp(*qp, kind, headers, payload);
+void Tap::OnStream(const Qp& qp, bool for_device, bool sent, const StreamPlace& place,
+                   Bytes bytes) {
+  const Kind kind = sent ? Kind::kSegmentSent : Kind::kSegmentReceived;
+  if (for_device) RecordForDevice(qp.context().port().index(), kind, AsBytes(place), bytes);
+  RecordForQp(qp, kind, AsBytes(place), bytes);
 }
 
 void Tap::RecordSent(uint16_t port, Bytes datagram) {

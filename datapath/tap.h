@@ -50,8 +50,8 @@ class Tap {
   void OnQp(const Context& context, uint32_t qp, Kind kind, Bytes body) {
     if (is_on()) RecordForQp(context, qp, kind, body);
   }
-  // A TCP segment of an iWARP device. `qp` is null until the connection has one.
-  void OnSegment(uint16_t port, const Qp* qp, Kind kind, Bytes headers, Bytes payload);
+  // Without `for_device`, only those who follow the QP see it.
+  void OnStream(const Qp& qp, bool for_device, bool sent, const StreamPlace& place, Bytes bytes);
 
  private:
   struct Listener {

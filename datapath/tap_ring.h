@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "protocol/wire/bytes.h"
+#include "protocol/wire/ip_address.h"
 
 // What a worker's tap shares with `verbsctl capture` and `verbsctl debug`.
 namespace verbsd::datapath {
@@ -16,7 +17,7 @@ struct TapRecord {
     kSent,
     kReceived,
     kDropped,  // The body is whatever came, from the IP header on.
-    // The body is a TCP segment, from the IP header on.
+    // The body is a StreamPlace, and bytes of an iWARP stream.
     kSegmentSent,
     kSegmentReceived,
     kState,       // An ibv_qp_state.
@@ -33,6 +34,16 @@ struct TapRecord {
   uint16_t device;
   Kind kind;
   std::array<uint8_t, 5> padding{};
+};
+
+// An iWARP connection, and how many bytes have gone each way on it.
+struct StreamPlace {
+  wire::IpAddress local;
+  wire::IpAddress remote;
+  uint16_t local_port = 0;
+  uint16_t remote_port = 0;
+  uint32_t sent = 0;
+  uint32_t received = 0;
 };
 
 // Records from one worker to one reader, in shared memory. A reader that lags loses records and

@@ -17,12 +17,16 @@ std::string AccessNames(uint32_t access) {
 }
 
 Row Describe(const datapath::Qp& qp) {
-  const ibv_qp_attr attributes = qp.transport().Query();
-  const wire::IpAddress peer = qp.transport().path().destination;
+  const ibv_qp_attr attributes = qp.state_machine().Query();
+  std::string peer = qp.peer();
+  if (!qp.spec().iwarp) {
+    const wire::IpAddress& host = qp.transport().path().destination;
+    peer = host.is_unspecified() ? "" : host.ToString();
+  }
   return {{"lqpn", qp.spec().number},
           {"type", verbs::TypeName(qp.spec().type)},
           {"state", std::string(verbs::StateName(attributes.qp_state))},
-          {"peer", peer.is_unspecified() ? "" : peer.ToString()},
+          {"peer", peer},
           {"rqpn", attributes.dest_qp_num},
           {"sq_psn", attributes.sq_psn},
           {"rq_psn", attributes.rq_psn},

@@ -5,6 +5,7 @@
 
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/tap_reader.h"
+#include "protocol/tcp/segment.h"
 #include "protocol/verbs/names.h"
 #include "protocol/verbs/qp_attributes.h"
 #include "protocol/wire/packet.h"
@@ -61,9 +62,7 @@ std::string DescribePacket(const TapRecord& record, Bytes headers) {
 
 std::string DescribeSegment(const TapRecord& record, Bytes headers) {
   const size_t ip_size = headers[0] >> 4 == 4 ? sizeof(wire::Ipv4Header) : sizeof(wire::Ipv6Header);
-  constexpr size_t kDataOffset = 12;
-  const size_t tcp_size = (headers[ip_size + kDataOffset] >> 4) * size_t{4};
-  return absl::StrCat("stream bytes ", record.full_size - ip_size - tcp_size);
+  return absl::StrCat("stream bytes ", record.full_size - ip_size - sizeof(tcp::Header));
 }
 
 // After an error, only the id and the status mean anything.

@@ -8,6 +8,7 @@
 #include <iostream>
 
 #include "daemon/verbsctl/connection.h"
+#include "protocol/tcp/segment.h"
 #include "protocol/wire/icrc.h"
 
 namespace verbsd::verbsctl {
@@ -28,11 +29,34 @@ UniqueFd CatchStopSignals() {
   return UniqueFd(CheckCall(signalfd(-1, &signals, SFD_CLOEXEC), "catching signals"));
 }
 
+// Puts TCP and IP headers in place of a StreamPlace. They are made up, with the stream's own
+// addresses and offsets, so that Wireshark finds MPA where it expects it.
+void FrameAsSegment(TapRecord& record, std::vector<uint8_t>& body) {
+  Bytes payload = body;
+  const auto place = Take<datapath::StreamPlace>(payload);
+  tcp::Endpoints ends{place.local, place.remote, place.local_port, place.remote_port};
+  tcp::Segment segment{.seq = place.sent + 1,
+                       .ack = place.received + 1,
+                       .flags = tcp::kAck | tcp::kPsh,
+                       .window = UINT16_MAX};
+  if (record.kind == TapRecord::Kind::kSegmentReceived) {
+    ends = {place.remote, place.local, place.remote_port, place.local_port};
+    std::swap(segment.seq, segment.ack);
+  }
+  std::vector<uint8_t> datagram(ends.header_size() + record.full_size - sizeof place);
+  std::ranges::copy(payload, MutableBytes(datagram).subspan(ends.header_size()).begin());
+  tcp::EmitSegment(ends, 0, segment, datagram);
+  record.full_size = static_cast<uint32_t>(datagram.size());
+  datagram.resize(ends.header_size() + payload.size());
+  body = std::move(datagram);
+}
+
 }  // namespace
 
 TapReader::TapReader(const Flags& flags, datapath::TapFilter filter)
     : most_(flags.Has("--count") ? *flags.Number("--count") : UINT64_MAX) {
   const std::optional<Duration> duration = flags.Time("--duration");
+  filter.snap_length = std::max<uint32_t>(filter.snap_length, sizeof(datapath::StreamPlace));
   filter.pid = flags.Number("--pid").value_or(filter.pid);
   filter.qp = flags.Number("--qp").value_or(filter.qp);
   if (flags.Has("--qp") && !CanSeeQp(filter.qp)) {
@@ -88,6 +112,7 @@ bool TapReader::VisitNext(const Visitor& visit) {
     body_.resize(record.full_size);
     wire::SealIcrc(body_);
   }
+  if (record.kind == kSegmentSent || record.kind == kSegmentReceived) FrameAsSegment(record, body_);
   ++visited_;
   visit(record, body_);
   return true;

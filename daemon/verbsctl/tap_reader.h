@@ -24,8 +24,9 @@ class TapReader {
   // Narrows `filter` by --qp and --pid. Will stop at --count and --duration.
   TapReader(const Flags& flags, datapath::TapFilter filter);
 
-  // Visits records, oldest first, until it is time to stop or a signal comes. Packets have their
-  // ICRC. `flush` is called whenever there are no more for now. Returns the exit status.
+  // Visits records, oldest first, until it is time to stop or a signal comes. A packet comes as a
+  // whole IP datagram. `flush` is called whenever there are no more for now. Returns the exit
+  // status.
   int Follow(const Visitor& visit, const std::function<void()>& flush);
 
  private:

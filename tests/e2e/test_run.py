@@ -78,7 +78,7 @@ def test_device_hides_the_others(user):
 
     assert run("roce_lo", "ls", "/sys/class/infiniband").split() == ["roce_lo"]
     assert "roce_lo" not in run("roce_spare0", "ibv_devices")
-    assert "no device 'roce_x'. The daemon serves: roce_" in run("roce_x", "true", status=1)
+    assert "roce_lo" in run("roce_x", "true", status=1).split("'roce_x'. The daemon serves:")[1]
 
 
 def test_status_signals_and_preloads_are_the_programs_own(user):
