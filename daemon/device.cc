@@ -5,13 +5,18 @@
 
 #include "daemon/gid_table.h"
 #include "daemon/kernel_sockets.h"
+#include "daemon/pause_all.h"
 #include "daemon/refusal.h"
 #include "datapath/link/af_packet_link.h"
+#include "datapath/link/af_xdp_link.h"
+#include "datapath/link/socket_link.h"
 #include "datapath/log.h"
 
 namespace verbsd::daemon {
 namespace {
 
+using config::LinkKind;
+using datapath::Link;
 using datapath::Port;
 
 constexpr uint32_t kMinMtu = 256;
@@ -22,10 +27,11 @@ uint32_t ActiveMtuFor(uint32_t interface_mtu) {
   return static_cast<uint32_t>(std::bit_floor(std::min(room, wire::kMaxMtu)));
 }
 
-config::LinkKind ChooseLink(config::LinkKind wanted, const Interface& interface) {
-  using enum config::LinkKind;
-  if (interface.loopback) return kNone;
-  return wanted == kAuto ? kAfPacket : wanted;
+LinkKind ChooseLink(LinkKind wanted, const Interface& interface) {
+  if (interface.loopback) return LinkKind::kNone;
+  if (wanted != LinkKind::kAuto) return wanted;
+  return interface.ethernet && datapath::MayOpenAfPacket() ? LinkKind::kAfPacket
+                                                           : LinkKind::kSocket;
 }
 
 }  // namespace
@@ -33,14 +39,21 @@ config::LinkKind ChooseLink(config::LinkKind wanted, const Interface& interface)
 class Device::Group {
  public:
   Group(Device& device, const wire::IpAddress& address) : device_(device), address_(address) {
-    if (device.link_) member_ = JoinMulticastGroup(device.interface_index_, address);
+    if (device.link_ != nullptr) {
+      member_ = JoinMulticastGroup(device.interface_index_, address);
+      Link::Netdev netdev = device.link_netdev_;
+      netdev.addresses.push_back(address);
+      device.TellLink(std::move(netdev));
+    }
     device_.ForEachPort([&](Port& port) { port.groups()[address_]; });
   }
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
+  // The link may go on taking the group's packets until it is next told anything.
   ~Group() {
     device_.ForEachPort([&](Port& port) { port.groups().erase(address_); });
     device_.groups_.erase(address_);
+    std::erase(device_.link_netdev_.addresses, address_);
   }
 
  private:
@@ -58,6 +71,10 @@ Device::Device(const Host& host, uint16_t number, const Guid& guid,
       transport_(settings.transport),
       netdev_(interface.name),
       name_(settings.name),
+      interface_index_(interface.index),
+      has_neighbours_(interface.ethernet),
+      link_(host.owned_ports.LinkFor(settings)),
+      needs_link_(link_ != nullptr || (link_kind_ != LinkKind::kNone && !is_iwarp())),
       next_hops_(
           host.netlink,
           {.publish =
@@ -70,16 +87,19 @@ Device::Device(const Host& host, uint16_t number, const Guid& guid,
                  ForEachPort([&](Port& port) { used |= port.neighbours().TakeUsed(destination); });
                  return used;
                }}) {
-  if (link_kind_ != config::LinkKind::kNone && !is_iwarp() && !interface.ethernet) {
-    throw std::runtime_error(netdev_ +
-                             " is not an Ethernet interface: only --link none can serve it");
+  if (needs_link_ && link_kind_ != LinkKind::kSocket && !interface.ethernet) {
+    throw std::runtime_error(netdev_ + " is not an Ethernet interface: serve it with link socket");
   }
+  state_ = StateOf(&interface);
+  next_hops_.SetInterface(interface_index_);
+  // What can fail comes first, since a worker's port cannot be taken back.
+  if (needs_link_) OpenLink(NetdevOf(interface, state_));
   for (const auto& worker : host_.workers) {
     const datapath::Worker::Pause pause(*worker);
     worker->AddPort();
   }
-  Follow(&interface);
-  unannounced_.clear();
+  Publish();
+  if (needs_link_) AttachLink();
 }
 
 Device::~Device() { CloseLink(); }
@@ -101,33 +121,40 @@ std::optional<uint8_t> Device::GidIndex(const wire::IpAddress& address) const {
   return static_cast<uint8_t>(found - state_.gids.begin());
 }
 
-bool Device::Follow(const Interface* interface) {
-  datapath::PortState next = state_;
-  next.up = interface != nullptr && interface->up && interface->mtu >= kMinMtu + wire::kMaxOverhead;
+datapath::PortState Device::StateOf(const Interface* interface) const {
+  datapath::PortState state = state_;
+  state.up =
+      interface != nullptr && interface->up && interface->mtu >= kMinMtu + wire::kMaxOverhead;
   if (interface != nullptr) {
-    next.mac = interface->mac;
-    next.active_mtu = ActiveMtuFor(interface->mtu);
+    state.mac = interface->mac;
+    state.active_mtu = ActiveMtuFor(interface->mtu);
   }
-  UpdateGidTable(next.gids, next.mac,
+  UpdateGidTable(state.gids, state.mac,
                  interface != nullptr ? interface->addresses : std::vector<wire::IpAddress>{});
+  return state;
+}
+
+// An iWARP device's ports must not claim the addresses for RoCE packets.
+void Device::Publish() {
+  datapath::PortState state = state_;
+  if (is_iwarp()) state.gids.clear();
+  ForEachPort([&](Port& port) { port.SetState(state); });
+}
+
+bool Device::Follow(const Interface* interface) {
+  datapath::PortState next = StateOf(interface);
+  if (needs_link_ && !FollowWithLink(interface, next)) next.up = false;
   const int index = interface != nullptr ? interface->index : 0;
-  const bool needs_link = index != 0 && link_kind_ != config::LinkKind::kNone && !is_iwarp();
-  if (next == state_ && index == interface_index_ && needs_link == (link_ != nullptr)) return false;
+  if (next == state_ && index == interface_index_) return false;
 
   if (next.gids != state_.gids) unannounced_.push_back(IBV_EVENT_GID_CHANGE);
   if (next.up != state_.up)
     unannounced_.push_back(next.up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
   if (state_.up && !next.up) Count(PortCounter::kLinkDowned);
   state_ = std::move(next);
-  // An iWARP device's ports only count: they must not claim the address for RoCE packets.
-  if (!is_iwarp()) ForEachPort([&](Port& port) { port.SetState(state_); });
-
-  // A link is bound to one interface, with frames of one size.
-  if (std::exchange(interface_index_, index) != index || state_.active_mtu > link_mtu_) {
-    next_hops_.SetInterface(index);
-    CloseLink();
-    if (needs_link) OpenLink();
-  }
+  interface_index_ = index;
+  next_hops_.SetInterface(index);
+  Publish();
   return true;
 }
 
@@ -140,22 +167,77 @@ void Device::Announce() {
   }
 }
 
-void Device::OpenLink() {
-  auto link = datapath::OpenAfPacketLink(host_.dpdk, netdev_, state_.active_mtu,
-                                         static_cast<unsigned>(host_.workers.size()));
-  udp_port_ = HoldRocePort(interface_index_);
-  link_ = std::move(link);
-  link_mtu_ = state_.active_mtu;
+Link::Netdev Device::NetdevOf(const Interface& interface, const datapath::PortState& state) {
+  Link::Netdev netdev{interface.name, interface.index, interface.mtu, interface.mac, state.gids};
+  std::erase(netdev.addresses, wire::IpAddress{});
+  for (const auto& [group, members] : groups_) netdev.addresses.push_back(group);
+  return netdev;
+}
+
+// False if the link cannot serve the interface as it now is.
+bool Device::FollowWithLink(const Interface* interface, const datapath::PortState& state) {
+  // A link that we opened is bound to one interface, and af_packet's frames have one size.
+  const bool outgrown =
+      link_kind_ == LinkKind::kAfPacket && state.active_mtu > ActiveMtuFor(link_netdev_.mtu);
+  if (opened_ && (interface == nullptr || interface->index != link_netdev_.index || outgrown)) {
+    CloseLink();
+  }
+  if (interface == nullptr) return false;
+  try {
+    Link::Netdev netdev = NetdevOf(*interface, state);
+    if (link_ == nullptr) {
+      OpenLink(netdev);
+      AttachLink();
+    } else if (netdev != link_netdev_ || !link_fault_.empty()) {
+      TellLink(std::move(netdev));
+    }
+    link_fault_.clear();
+    return true;
+  } catch (const std::exception& failure) {
+    if (std::exchange(link_fault_, failure.what()) != failure.what()) {
+      Log(Severity::kError, name_, ": ", link_fault_);
+    }
+    return false;
+  }
+}
+
+void Device::OpenLink(const Link::Netdev& netdev) {
+  if (link_kind_ == LinkKind::kDpdk) return TellLink(netdev);
+  const auto workers = static_cast<unsigned>(host_.workers.size());
+  std::optional<datapath::UdpSocket> holder;
+  std::unique_ptr<Link> link;
+  if (link_kind_ == LinkKind::kSocket) {
+    link = datapath::OpenSocketLink(netdev, workers);
+  } else {
+    holder = HoldRocePort(netdev.index);
+    link = link_kind_ == LinkKind::kAfXdp
+               ? datapath::OpenAfXdpLink(netdev, workers)
+               : datapath::OpenAfPacketLink(host_.dpdk, netdev_, ActiveMtuFor(netdev.mtu), workers);
+  }
+  link->Follow(netdev);
+  udp_port_ = std::move(holder);
+  opened_ = std::move(link);
+  link_ = opened_.get();
+  link_netdev_ = netdev;
+}
+
+void Device::TellLink(Link::Netdev netdev) {
+  const PauseAll pause(host_.workers);
+  link_->Follow(netdev);
+  link_netdev_ = std::move(netdev);
+}
+
+void Device::AttachLink() {
   size_t worker = 0;
   ForEachPort([&](Port& port) { port.SetLink(&link_->queue(worker++)); });
 }
 
 void Device::CloseLink() {
-  if (!link_) return;
+  if (link_ == nullptr) return;
   ForEachPort([](Port& port) { port.SetLink(nullptr); });
-  link_.reset();
-  link_mtu_ = 0;
-  udp_port_ = {};
+  link_ = nullptr;
+  opened_.reset();
+  udp_port_.reset();
 }
 
 bool Device::IsLocal(const wire::IpAddress& address) {
@@ -166,7 +248,8 @@ bool Device::IsLocal(const wire::IpAddress& address) {
 }
 
 NextHops::Status Device::NeighbourStatus(const wire::IpAddress& destination) {
-  if (wire::ImpliedMac(destination) || IsLocal(destination)) return NextHops::Status::kResolved;
+  if (!has_neighbours_ || wire::ImpliedMac(destination) || IsLocal(destination))
+    return NextHops::Status::kResolved;
   return next_hops_.StatusOf(destination);
 }
 
@@ -178,7 +261,7 @@ void Device::SendMad(const wire::Flow& flow, const wire::Mad& mad) {
 
 void Device::Reach(const wire::IpAddress& destination) {
   if (destination.is_multicast() || IsLocal(destination)) return;
-  if (link_kind_ == config::LinkKind::kNone) {
+  if (link_kind_ == LinkKind::kNone) {
     Refuse(ENETUNREACH, destination.ToString(), " is on another host, and ", name_,
            " reaches only this one: start `verbsd --netdev IF` to reach others");
   }

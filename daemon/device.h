@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@
 #include "daemon/netlink.h"
 #include "daemon/next_hops.h"
 #include "daemon/owned_ports.h"
+#include "datapath/link/udp_socket.h"
 #include "datapath/worker.h"
 
 namespace verbsd::daemon {
@@ -81,6 +83,10 @@ class Device {
   void SendMad(const wire::Flow& flow, const wire::Mad& mad);
   Membership Join(const wire::IpAddress& group);
 
+  // Whether this device's ports poll a link. On a port that DPDK owns only one device's do: the
+  // RoCE device's, if there is one.
+  bool has_link() const { return link_ != nullptr; }
+
   void Count(DeviceCounter counter) { totals_.device.Add(counter); }
   void Count(PortCounter counter) { totals_.port.Add(counter); }
   Totals ReadCounters();
@@ -91,7 +97,14 @@ class Device {
   // Visits the port on each worker, with that worker paused.
   void ForEachPort(const std::function<void(datapath::Port&)>& visit);
   bool IsLocal(const wire::IpAddress& address);
-  void OpenLink();
+  datapath::PortState StateOf(const Interface* interface) const;
+  void Publish();
+
+  datapath::Link::Netdev NetdevOf(const Interface& interface, const datapath::PortState& state);
+  bool FollowWithLink(const Interface* interface, const datapath::PortState& state);
+  void OpenLink(const datapath::Link::Netdev& netdev);
+  void TellLink(datapath::Link::Netdev netdev);
+  void AttachLink();
   void CloseLink();
 
   Host host_;
@@ -103,9 +116,13 @@ class Device {
   std::string name_;
   int interface_index_ = 0;
   datapath::PortState state_;
-  std::unique_ptr<datapath::Link> link_;
-  uint32_t link_mtu_ = 0;
-  UniqueFd udp_port_;
+  bool has_neighbours_;   // A tunnel has none.
+  datapath::Link* link_;  // `opened_`, or a port that DPDK owns, which outlives its interface.
+  std::unique_ptr<datapath::Link> opened_;
+  bool needs_link_;
+  datapath::Link::Netdev link_netdev_;  // As the link knows it.
+  std::string link_fault_;
+  std::optional<datapath::UdpSocket> udp_port_;
   NextHops next_hops_;
   absl::flat_hash_map<wire::IpAddress, std::weak_ptr<Group>> groups_;
   absl::flat_hash_set<Observer*> observers_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "datapath/link/udp_socket.h"
 #include "datapath/posix.h"
 #include "protocol/wire/ip_address.h"
 
@@ -8,7 +9,7 @@ namespace verbsd::daemon {
 
 // The kernel sees every frame that a raw link does, and would answer "port unreachable" if nobody
 // held UDP port 4791. Holding it also keeps a second RoCE stack off the interface.
-UniqueFd HoldRocePort(int interface);
+datapath::UdpSocket HoldRocePort(int interface);
 
 // While this is open the kernel speaks IGMP or MLD for the group, and the NIC accepts its frames.
 UniqueFd JoinMulticastGroup(int interface, const wire::IpAddress& group);

@@ -1,8 +1,31 @@
 #include "daemon/owned_ports.h"
 
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+
 #include <algorithm>
 
+#include "daemon/pause_all.h"
+#include "datapath/link/host_checks.h"
+#include "datapath/log.h"
+
 namespace verbsd::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kTick = 100ms;
+// A memif handshake takes a tick for each of its messages.
+constexpr Duration kHandshakeTick = 20ms;
+// A memif client tries to connect only when it is started.
+constexpr Duration kRestartAfter = 1s;
+
+void Arm(const UniqueFd& timer, Duration after) {
+  const itimerspec once{.it_value = {.tv_nsec = after.count()}};
+  timerfd_settime(timer.get(), 0, &once, nullptr);
+}
+
+}  // namespace
 
 datapath::Dpdk::Options DpdkOptions(const config::Settings& settings) {
   datapath::Dpdk::Options options{settings.workers, settings.packet_buffers};
@@ -13,6 +36,89 @@ datapath::Dpdk::Options DpdkOptions(const config::Settings& settings) {
     }
   }
   return options;
+}
+
+OwnedPorts::OwnedPorts(EventLoop& loop, const datapath::Dpdk& dpdk,
+                       const datapath::Worker::Team& workers, const config::Settings& settings)
+    : loop_(loop), workers_(workers) {
+  for (const config::DeviceSettings& device : settings.devices) {
+    if (device.link != config::LinkKind::kDpdk) continue;
+    const auto known = std::ranges::find_if(entries_, [&](const Entry& entry) {
+      return entry.poller.netdev == device.netdev ||
+             datapath::NameOfPort(entry.poller.dpdk_port) == datapath::NameOfPort(device.dpdk_port);
+    });
+    if (known == entries_.end()) {
+      Entry& entry = entries_.emplace_back();
+      entry.poller = device;
+      entry.link = std::make_unique<datapath::DpdkLink>(dpdk, device.dpdk_port, device.netdev,
+                                                        settings.workers);
+      entry.restart_at = Now() + kRestartAfter;
+    } else if (known->poller.netdev != device.netdev ||
+               known->poller.dpdk_port != device.dpdk_port) {
+      throw std::runtime_error(
+          absl::StrCat("the devices ", known->poller.name, " and ", device.name,
+                       " must share both a DPDK port and an interface, or neither"));
+    } else if (device.transport == config::Transport::kRoce) {
+      known->poller = device;
+    }
+  }
+  if (entries_.empty()) return;
+  const auto is_memif = [](const Entry& entry) {
+    return datapath::IsMemif(entry.poller.dpdk_port);
+  };
+  if (std::ranges::any_of(entries_, is_memif)) gate_.emplace();
+  timer_ = UniqueFd(CheckCall(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "creating a timer"));
+  timer_watch_.emplace(loop_, timer_.get(), EPOLLIN, [this] { OnTick(); });
+  OnTick();
+}
+
+datapath::Link* OwnedPorts::LinkFor(const config::DeviceSettings& device) const {
+  const auto found = std::ranges::find_if(
+      entries_, [&](const Entry& entry) { return entry.poller.name == device.name; });
+  return found == entries_.end() ? nullptr : found->link.get();
+}
+
+// A TAP that has gone and cannot be made again is tried at each tick.
+void OwnedPorts::ReadTap(Entry& entry) {
+  try {
+    entry.link->ReadTap();
+    entry.tap_lost = false;
+  } catch (const std::system_error& failure) {
+    if (!std::exchange(entry.tap_lost, true)) Log(Severity::kError, failure.what());
+    entry.tap_watch.reset();
+  }
+}
+
+void OwnedPorts::OnTick() {
+  Arm(timer_, gate_ && TendMemifs() ? kHandshakeTick : kTick);
+  for (Entry& entry : entries_) {
+    entry.link->MirrorCarrier();
+    if (entry.tap_watch) continue;
+    ReadTap(entry);
+    if (entry.tap_lost) continue;
+    entry.tap_watch.emplace(loop_, entry.link->tap_fd(), EPOLLIN,
+                            [this, &entry] { ReadTap(entry); });
+  }
+}
+
+// True if any has no peer yet.
+bool OwnedPorts::TendMemifs() {
+  const PauseAll pause(workers_);
+  // The driver's thread is held again before anything is restarted under it.
+  gate_->LetRun();
+  bool waiting = false;
+  for (Entry& entry : entries_) {
+    datapath::EthPort& port = entry.link->port();
+    if (!datapath::IsMemif(port.name())) continue;
+    if (port.HasCarrier()) {
+      entry.restart_at = Now();
+      continue;
+    }
+    waiting = true;
+    if (datapath::IsMemifServer(entry.poller.dpdk_port) || Now() < entry.restart_at) continue;
+    entry.restart_at = Now() + (port.Restart() ? kRestartAfter : kTick);
+  }
+  return waiting;
 }
 
 }  // namespace verbsd::daemon

@@ -1,5 +1,8 @@
 #include "datapath/port.h"
 
+#include <netinet/in.h>
+#include <rte_tcp.h>
+
 #include <algorithm>
 
 #include "datapath/mbuf.h"
@@ -35,7 +38,9 @@ void Port::SetState(PortState state) {
 void Port::SetLink(LinkQueue* link) {
   Flush();
   link_ = link;
-  if (link != nullptr) worker_.WakeOn(link->wake_fd());
+  if (link == nullptr) return;
+  link->Attach(*this);
+  for (const int fd : link->wake_fds()) worker_.WakeOn(fd);
 }
 
 std::shared_ptr<roce::PathWindow> Port::WindowTo(const wire::IpAddress& host) {
@@ -44,7 +49,9 @@ std::shared_ptr<roce::PathWindow> Port::WindowTo(const wire::IpAddress& host) {
   if (windows_.size() * 4 > windows_.capacity() * 3) {
     absl::erase_if(windows_, [](const auto& entry) { return entry.second.expired(); });
   }
-  const auto share = static_cast<uint32_t>(kPathWindow / worker_.team_size());
+  const bool wired = link_ != nullptr && !Owns(host);
+  const uint32_t whole = wired ? link_->PathWindow(state_.active_mtu) : LinkQueue::kPathWindow;
+  const auto share = static_cast<uint32_t>(whole / worker_.team_size());
   auto window = std::make_shared<roce::PathWindow>(std::max(share, 2 * roce::PathWindow::kGrant));
   windows_[host] = window;
   return window;
@@ -65,6 +72,7 @@ void Port::Commit(const wire::Flow& flow, uint32_t destination_qp) {
   wire::EmitDatagramHeaders(flow, BytesOf(packet));
   counters_.Add(PortCounter::kSentPkts);
   counters_.Add(PortCounter::kSentBytes, packet->data_len);
+  worker_.tap().OnSent(index_, BytesOf(packet));
 
   if (flow.destination.is_multicast()) {
     if (groups_.contains(flow.destination)) worker_.ForwardToAll(*this, packet);
@@ -82,16 +90,33 @@ void Port::SendOnLink(const wire::IpAddress& destination, rte_mbuf* packet) {
   if (packet->data_len > state_.active_mtu + wire::kMaxOverhead) {
     return Discard(packet, PortCounter::kDropTxFailed);
   }
-  wire::SealIcrc(BytesOf(packet));
-  rte_pktmbuf_prepend(packet, sizeof(wire::EthernetHeader));
-  MutableBytes frame = BytesOf(packet);
-  Put(frame, wire::EthernetHeader{.source = state_.mac,
-                                  .ether_type = destination.is_v4() ? wire::EthernetHeader::kIpv4
-                                                                    : wire::EthernetHeader::kIpv6});
+  if (link_->kernel() != LinkQueue::Kernel::kCarrier) wire::SealIcrc(BytesOf(packet));
+  SendToNextHop(destination, packet);
+}
 
-  if (const wire::MacAddress* known = neighbours_.Find(destination)) return Enqueue(packet, *known);
-  if (const auto implied = wire::ImpliedMac(destination)) return Enqueue(packet, *implied);
-  if (!neighbours_.Park(destination, packet)) Discard(packet, PortCounter::kDropNoNeighbour);
+void Port::SendTcp(const wire::IpAddress& destination, rte_mbuf* datagram) {
+  if (link_ == nullptr) return Discard(datagram, PortCounter::kDropNoNeighbour);
+  const bool v4 = destination.is_v4();
+  datagram->l2_len = sizeof(wire::EthernetHeader);
+  datagram->l3_len = v4 ? sizeof(wire::Ipv4Header) : sizeof(wire::Ipv6Header);
+  Bytes checksum = BytesOf(datagram).subspan(datagram->l3_len + offsetof(rte_tcp_hdr, cksum));
+  if (Take<uint16_t>(checksum) == 0) {
+    datagram->ol_flags = RTE_MBUF_F_TX_TCP_CKSUM | (v4 ? RTE_MBUF_F_TX_IPV4 : RTE_MBUF_F_TX_IPV6);
+  }
+  SendToNextHop(destination, datagram);
+}
+
+void Port::SendToNextHop(const wire::IpAddress& destination, rte_mbuf* datagram) {
+  rte_pktmbuf_prepend(datagram, sizeof(wire::EthernetHeader));
+  MutableBytes frame = BytesOf(datagram);
+  Put(frame,
+      wire::EthernetHeader{.source = state_.mac, .ether_type = wire::EtherTypeOf(destination)});
+
+  if (link_->kernel() == LinkQueue::Kernel::kCarrier) return Enqueue(datagram, {});
+  if (const wire::MacAddress* known = neighbours_.Find(destination))
+    return Enqueue(datagram, *known);
+  if (const auto implied = wire::ImpliedMac(destination)) return Enqueue(datagram, *implied);
+  if (!neighbours_.Park(destination, datagram)) Discard(datagram, PortCounter::kDropNoNeighbour);
   worker_.CallControl();
 }
 
@@ -114,9 +139,11 @@ void Port::Enqueue(rte_mbuf* frame, const wire::MacAddress& next_hop) {
 
 void Port::Flush() {
   if (outgoing_.empty()) return;
-  const std::span<rte_mbuf*> frames(outgoing_.data(), outgoing_.size());
-  const size_t sent = link_ != nullptr && state_.up ? link_->Transmit(frames) : 0;
-  for (rte_mbuf* frame : frames.subspan(sent)) Discard(frame, PortCounter::kDropTxFailed);
+  if (link_ != nullptr && state_.up) {
+    link_->Transmit({outgoing_.data(), outgoing_.size()});
+  } else {
+    for (rte_mbuf* frame : outgoing_) Discard(frame, PortCounter::kDropTxFailed);
+  }
   outgoing_.clear();
 }
 
@@ -127,42 +154,55 @@ void Port::Discard(rte_mbuf* packet, PortCounter reason) {
 
 // Receiving.
 
-bool Port::Poll() {
-  if (link_ == nullptr) return false;
-  std::array<rte_mbuf*, kBurst> frames;
-  const size_t count = link_->Receive(frames);
-  for (rte_mbuf* frame : std::span(frames).first(count)) {
-    wire::Datagram datagram;
-    wire::Packet packet;
-    if (const Drop drop = Check(frame, datagram, packet)) {
-      Discard(frame, *drop);
-    } else if (datagram.flow.destination.is_multicast()) {
-      worker_.ForwardToAll(*this, frame);
-      rte_pktmbuf_free(frame);
-    } else if (worker_.Serves(packet.destination_qp)) {
-      worker_.Deliver(*this, datagram, packet);
-      rte_pktmbuf_free(frame);
-    } else {
-      worker_.Forward(*this, packet.destination_qp, frame);
-    }
-  }
-  return count != 0;
+Time Port::now() const { return worker_.now(); }
+
+void Port::OnFrame(Bytes frame, bool summed) {
+  const Bytes ip = wire::IpDatagramOf(frame);
+  wire::Datagram datagram;
+  Drop drop = wire::ParseDatagram(ip, datagram);
+  if (drop && link_->kernel() == LinkQueue::Kernel::kBehind) return PassOn(frame, summed);
+  wire::Packet packet;
+  if (!drop) drop = Check(datagram, packet);
+  if (!drop) return Dispatch(datagram, packet);
+  counters_.Add(*drop);
+  worker_.tap().OnDropped(index_, ip);
 }
 
-// Leaves the buffer starting at the IP header.
-Drop Port::Check(rte_mbuf* frame, wire::Datagram& datagram, wire::Packet& packet) const {
-  if (rte_pktmbuf_adj(frame, sizeof(wire::EthernetHeader)) == nullptr) {
-    return PortCounter::kDropTruncated;
-  }
-  if (const Drop drop = wire::ParseDatagram(BytesOf(frame), datagram)) return drop;
+Drop Port::Check(const wire::Datagram& datagram, wire::Packet& packet) const {
   if (!Owns(datagram.flow.destination) && !groups_.contains(datagram.flow.destination)) {
     return PortCounter::kDropForeignAddress;
   }
   // Our own addresses never come from the wire.
   if (Owns(datagram.flow.source)) return PortCounter::kDropWrongPeer;
   if (const Drop drop = wire::ParsePacket(datagram.udp_payload, packet)) return drop;
-  if (!wire::VerifyIcrc(datagram.whole)) return PortCounter::kDropBadIcrc;
-  return {};
+  const bool guessed = link_->kernel() == LinkQueue::Kernel::kCarrier;
+  if (guessed ? wire::VerifyIcrcOfAnyIdentification(datagram.whole)
+              : wire::VerifyIcrc(datagram.whole)) {
+    return {};
+  }
+  const bool two_mads = packet.destination_qp == wire::kGeneralServicesQp &&
+                        packet.payload.size() > 2 * sizeof(wire::Mad);
+  return two_mads ? PortCounter::kDropUncutProbe : PortCounter::kDropBadIcrc;
+}
+
+void Port::Dispatch(const wire::Datagram& datagram, const wire::Packet& packet) {
+  const bool multicast = datagram.flow.destination.is_multicast();
+  if (!multicast && worker_.Serves(packet.destination_qp)) {
+    return worker_.Deliver(*this, datagram, packet);
+  }
+  rte_mbuf* copy = CopyToBuffer(worker_.pool(), datagram.whole);
+  if (copy == nullptr) return counters_.Add(PortCounter::kDropNoBuffer);
+  if (!multicast) return worker_.Forward(*this, packet.destination_qp, copy);
+  worker_.ForwardToAll(*this, copy);
+  rte_pktmbuf_free(copy);
+}
+
+void Port::PassOn(Bytes frame, bool summed) {
+  wire::Datagram datagram;
+  const bool taken = tcp_ != nullptr &&
+                     !wire::ParseIp(wire::IpDatagramOf(frame), IPPROTO_TCP, datagram) &&
+                     tcp_->OnTcp(datagram, summed);
+  if (!taken) link_->PassToKernel(frame);
 }
 
 }  // namespace verbsd::datapath

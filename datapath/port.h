@@ -36,11 +36,16 @@ struct PortState {
 
 // One worker's side of a device's port: frames packets for the link and checks those from it.
 // A packet for an address of this daemon skips the link, and so needs no ICRC.
-class Port final : public roce::Port {
+class Port final : public roce::Port, private LinkQueue::Client {
  public:
-  // The packets in flight to one host, from all workers. Half the smallest receive ring of a link:
-  // the rest is for the host's own requests and for ACKs.
-  static constexpr uint32_t kPathWindow = 384;
+  // On a port that DPDK owns, gets each TCP segment before the kernel does.
+  class TcpReceiver {
+   public:
+    virtual ~TcpReceiver() = default;
+    // Returns false to leave it to the kernel. The datagram starts at an IP header that is sound,
+    // and lasts until this returns. `summed` says that the NIC has checked the TCP checksum.
+    virtual bool OnTcp(const wire::Datagram& datagram, bool summed) = 0;
+  };
 
   Port(Worker& worker, uint16_t index) : worker_(worker), index_(index) {}
   Port(const Port&) = delete;
@@ -48,7 +53,7 @@ class Port final : public roce::Port {
   ~Port() override;
 
   uint16_t index() const { return index_; }
-  PortCounters& counters() { return counters_; }
+  PortCounters& counters() override { return counters_; }
   DeviceCounters& device_counters() { return device_counters_; }
   roce::TimeWait& time_wait() { return time_wait_; }
   NeighbourCache& neighbours() { return neighbours_; }
@@ -65,8 +70,13 @@ class Port final : public roce::Port {
   void SetNeighbour(const wire::IpAddress& destination, const std::optional<wire::MacAddress>& mac);
 
   // Hands a burst from the link to the worker. False if there was none.
-  bool Poll();
+  bool Poll() { return link_ != nullptr && link_->Receive(); }
   void Flush();
+
+  void SetTcpReceiver(TcpReceiver* receiver) { tcp_ = receiver; }
+  // Takes a buffer that starts at the IP header, and sends it to the next hop for `destination`,
+  // which is another host. A TCP checksum left zero is filled in, by the NIC if it can.
+  void SendTcp(const wire::IpAddress& destination, rte_mbuf* datagram);
 
   std::shared_ptr<roce::PathWindow> WindowTo(const wire::IpAddress& host) override;
   uint32_t active_mtu() const override { return state_.active_mtu; }
@@ -75,15 +85,22 @@ class Port final : public roce::Port {
   MutableBytes Reserve(const wire::Flow& flow, size_t size) override;
   void Commit(const wire::Flow& flow, uint32_t destination_qp) override;
   void SendOnLink(const wire::IpAddress& destination, rte_mbuf* packet);
+  void SendToNextHop(const wire::IpAddress& destination, rte_mbuf* datagram);
   void Enqueue(rte_mbuf* frame, const wire::MacAddress& next_hop);
   void Discard(rte_mbuf* packet, PortCounter reason);
-  Drop Check(rte_mbuf* frame, wire::Datagram& datagram, wire::Packet& packet) const;
+
+  void OnFrame(Bytes frame, bool summed) override;
+  Time now() const override;
+  Drop Check(const wire::Datagram& datagram, wire::Packet& packet) const;
+  void Dispatch(const wire::Datagram& datagram, const wire::Packet& packet);
+  void PassOn(Bytes frame, bool summed);
 
   Worker& worker_;
   uint16_t index_;
   PortState state_;
   absl::flat_hash_set<wire::IpAddress> addresses_;
   LinkQueue* link_ = nullptr;
+  TcpReceiver* tcp_ = nullptr;
   NeighbourCache neighbours_;
   roce::TimeWait time_wait_;
   absl::flat_hash_map<wire::IpAddress, std::vector<Qp*>> groups_;

@@ -1,5 +1,3 @@
-#include <rte_ring.h>
-
 #include <algorithm>
 
 #include "datapath/mbuf.h"
@@ -21,6 +19,9 @@ void Worker::Deliver(Port& port, const wire::Datagram& datagram, const wire::Pac
   if (!multicast || index_ == 0) {
     counters.Add(PortCounter::kRcvdPkts);
     counters.Add(PortCounter::kRcvdBytes, datagram.whole.size());
+    if (tap_.is_on() && !port.Owns(datagram.flow.source)) {
+      tap_.OnArrival(port.index(), datagram.whole);
+    }
   }
 
   if (multicast) {
@@ -47,6 +48,8 @@ void Worker::DeliverTo(Qp& qp, const wire::Datagram& datagram, const wire::Packe
     receiver_ = &qp;
     Attend(qp.context());  // Its application is about to answer.
   }
+  tap_.OnQp(qp, Tap::Kind::kReceived, datagram.whole);
+  const Tap::Turn turn(tap_, qp);
   qp.transport().Receive(now_, datagram, packet);
 }
 
@@ -97,12 +100,9 @@ void Worker::FlushOutbox(size_t worker) {
   Burst& outbox = outboxes_[worker];
   if (outbox.empty()) return;
   Worker& other = *team_[worker];
-  const unsigned taken =
-      rte_ring_enqueue_burst(other.inbox_, reinterpret_cast<void**>(outbox.data()),
-                             static_cast<unsigned>(outbox.size()), nullptr);
-  for (size_t i = taken; i < outbox.size(); ++i) {
-    ports_[outbox[i]->port]->counters().Add(PortCounter::kDropQueueFull);
-    rte_pktmbuf_free(outbox[i]);
+  for (rte_mbuf* datagram : Enqueue(other.inbox_, {outbox.data(), outbox.size()})) {
+    ports_[datagram->port]->counters().Add(PortCounter::kDropQueueFull);
+    rte_pktmbuf_free(datagram);
   }
   outbox.clear();
   other.Interrupt();
@@ -110,10 +110,9 @@ void Worker::FlushOutbox(size_t worker) {
 
 // Takes more than a burst can send, so that unacknowledged local traffic cannot pile up.
 bool Worker::PollInbox() {
-  std::array<rte_mbuf*, 4 * kBurst> datagrams;
-  const unsigned count = rte_ring_sc_dequeue_burst(
-      inbox_, reinterpret_cast<void**>(datagrams.data()), datagrams.size(), nullptr);
-  for (rte_mbuf* buffer : std::span(datagrams).first(count)) {
+  std::array<rte_mbuf*, 4 * kBurst> room;
+  const std::span<rte_mbuf*> datagrams = Dequeue(inbox_, room);
+  for (rte_mbuf* buffer : datagrams) {
     Port& port = *ports_[buffer->port];
     wire::Datagram datagram;
     wire::Packet packet;
@@ -125,8 +124,8 @@ bool Worker::PollInbox() {
       Deliver(port, datagram, packet);
     }
   }
-  rte_pktmbuf_free_bulk(datagrams.data(), count);
-  return count != 0;
+  Free(datagrams);
+  return !datagrams.empty();
 }
 
 }  // namespace verbsd::datapath

@@ -15,6 +15,10 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / os.environ.get("VERBSD_BUILD", "build")
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 PATIENCE = 120
+# What a daemon has unless its test says otherwise.
+LINK = os.environ.get("VERBSD_TEST_LINK", "af_packet")
+WORKERS = os.environ.get("VERBSD_TEST_WORKERS")
+SHARED_LINKS = ["af_packet", "af_xdp", "socket"]
 
 _serial = itertools.count()
 
@@ -78,16 +82,19 @@ class Process:
         except subprocess.TimeoutExpired:
             self.popen.kill()
             self.popen.wait()
+        report = re.search(r"(WARNING|ERROR): \w+Sanitizer", self.output)
+        assert not report, self.output[report.start():][:8000]
 
 
 class Host:
-    def __init__(self, lab, cpu=None):
+    def __init__(self, lab, cpu=None, link=None):
         self.lab = lab
+        self.link = link or LINK
         self.name = f"verbsd-{os.getpid()}-{next(_serial)}"
         self.runtime_dir = lab.dir / self.name
         self.prefix = [] if cpu is None else ["taskset", "-c", str(cpu)]
         self.share_pages = False
-        self.daemon = self.netdev = self.ipv4 = self.ipv6 = None
+        self.daemon = self.netdev = self.ipv4 = self.ipv6 = self.dpdk_port = None
         subprocess.run(["ip", "netns", "add", self.name], check=True)
         lab.cleanup.callback(subprocess.run, ["ip", "netns", "del", self.name], check=True)
         self.ip("link set lo up")
@@ -103,6 +110,23 @@ class Host:
         self.ip(f"addr add {self.ipv4}/24 dev {netdev}")
         self.ip(f"addr add {self.ipv6}/64 dev {netdev}")
         self.ip(f"link set {netdev} mtu {mtu} up")
+
+    def plug(self, netdev, other, other_netdev, mtu=1500):
+        """Joins the host to another by veth. With the link dpdk, `netdev` is a TAP, and DPDK's
+        af_packet driver stands in for a NIC's on a veth that the kernel does not hear."""
+        nic = f"nic-{netdev}" if self.link == "dpdk" else netdev
+        self.ip(f"link add {nic} type veth peer name {other_netdev} netns {other.name}")
+        if self.link == "dpdk":
+            self.give_to_dpdk(nic, netdev, mtu)
+            other.run("ethtool", "-K", other_netdev, "tx", "off")
+
+    def give_to_dpdk(self, nic, netdev, mtu):
+        self.ip(f"link set {nic} addrgenmode none")
+        self.ip(f"link set {nic} mtu {mtu} up")
+        self.run("nft", f"add table netdev owned; add chain netdev owned {netdev} "
+                 f'{{ type filter hook ingress device "{nic}" priority 0; policy drop; }}')
+        self.ip(f"tuntap add {netdev} mode tap")
+        self.dpdk_port = f"net_af_packet0,iface={nic}"
 
     @property
     def mac(self):
@@ -131,10 +155,23 @@ class Host:
         flags = ["--share-pages"] if self.share_pages else []
         return self.start(self.lab.verbsctl, "run", *flags, "--", *command, **options)
 
-    def start_daemon(self, *options):
-        self.daemon = self.start(self.lab.verbsd, "--netdev", self.netdev, "--link", "af_packet",
-                                 *options)
+    def daemon_command(self, *options):
+        port = ["--dpdk-port", self.dpdk_port] if self.dpdk_port else []
+        workers = ["--workers", WORKERS] if WORKERS else []
+        return [self.lab.verbsd, "--netdev", self.netdev, "--link", self.link, *port, *workers,
+                *options]
+
+    def start_daemon(self, *options, prefix=()):
+        self.daemon = self.start(*prefix, *self.daemon_command(*options))
         self.daemon.until_it_says("ready")
+        if self.dpdk_port and not self.dpdk_port.startswith("net_memif"):
+            self.until_port_is("up")
+
+    def device(self):
+        return self.report("status")["devices"][f"roce_{self.netdev}"]
+
+    def until_port_is(self, state):
+        self.daemon.until(lambda: self.device()["state"] == state, f"the port to be {state}")
 
     def stop_daemon(self):
         self.daemon.popen.terminate()
@@ -181,12 +218,26 @@ class Lab:
     def __exit__(self, *_):
         self.cleanup.close()
 
-    def cabled_hosts(self, cpus=(None, None), mtu=1500):
-        a, b = (Host(self, cpu) for cpu in cpus)
-        a.ip(f"link add wire1 type veth peer name wire2 netns {b.name}")
+    def cabled_hosts(self, cpus=(None, None), mtu=1500, links=(None, None)):
+        a, b = (Host(self, cpu, link) for cpu, link in zip(cpus, links))
+        a.plug("wire1", b, "nic-wire2" if b.link == "dpdk" else "wire2", mtu)
+        if b.link == "dpdk":
+            b.give_to_dpdk("nic-wire2", "wire2", mtu)
+            if a.link != "dpdk":
+                a.run("ethtool", "-K", "wire1", "tx", "off")
         a.configure("wire1", 1, mtu)
         b.configure("wire2", 2, mtu)
         return a, b
+
+    def memif_hosts(self, cpus=(None, None), mtu=1500):
+        """The ports come up a moment after both daemons have started: see `serve`."""
+        hosts = [Host(self, cpu, "dpdk") for cpu in cpus]
+        for number, (host, role) in enumerate(zip(hosts, ("client", "server")), 1):
+            host.dpdk_port = (f"net_memif0,role={role},socket-abstract=no,"
+                              f"socket={self.dir}/{hosts[0].name}.memif")
+            host.ip(f"tuntap add wire{number} mode tap")
+            host.configure(f"wire{number}", number, mtu)
+        return hosts
 
     def switch(self):
         switch = Host(self)
@@ -194,12 +245,21 @@ class Lab:
         switch.ip("link set bridge0 up")
         return switch
 
-    def host_on(self, switch, number, mtu=1500):
-        host = Host(self)
-        switch.ip(f"link add port{number} type veth peer name wire{number} netns {host.name}")
+    def host_on(self, switch, number, mtu=1500, link=None):
+        host = Host(self, link=link)
+        host.plug(f"wire{number}", switch, f"port{number}", mtu)
         switch.ip(f"link set port{number} mtu {mtu} master bridge0 up")
         host.configure(f"wire{number}", number, mtu)
         return host
+
+
+def serve(hosts, *options):
+    """Starts each host's daemon, and waits until their ports are up."""
+    for host in hosts:
+        host.start_daemon(*options)
+    for host in hosts:
+        host.until_port_is("up")
+    return hosts
 
 
 def lose_roce_packets(switch, percent):

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <filesystem>
 #include <stdexcept>
 #include <vector>
@@ -85,7 +86,8 @@ std::vector<int> PacketSockets() {
 
 class Queue final : public LinkQueue {
  public:
-  Queue(uint16_t port, uint16_t index, int socket) : port_(port), index_(index), socket_(socket) {
+  Queue(uint16_t port, uint16_t index, int socket)
+      : LinkQueue(Kernel::kBeside), port_(port), index_(index), socket_(socket) {
     AttachFilter(socket);
     const int room = 4 << 20;
     if (setsockopt(socket, SOL_SOCKET, SO_SNDBUFFORCE, &room, sizeof room) != 0) {
@@ -97,17 +99,20 @@ class Queue final : public LinkQueue {
     }
   }
 
-  size_t Receive(std::span<rte_mbuf*> out) override {
-    return rte_eth_rx_burst(port_, index_, out.data(), static_cast<uint16_t>(out.size()));
+  bool Receive() override {
+    std::array<rte_mbuf*, kBurst> frames;
+    const size_t count = rte_eth_rx_burst(port_, index_, frames.data(), kBurst);
+    HandOver(std::span(frames).first(count));
+    return count != 0;
   }
 
-  size_t Transmit(std::span<rte_mbuf*> frames) override {
+  void Transmit(std::span<rte_mbuf*> frames) override {
     // The driver does not report a kick that the kernel cut short, but errno does.
     errno = 0;
     const size_t taken =
         rte_eth_tx_burst(port_, index_, frames.data(), static_cast<uint16_t>(frames.size()));
     backlogged_ = errno != 0 || frames.size() >= kLongBurst;
-    return taken;
+    Discard(frames.subspan(taken));
   }
 
   bool FinishTransmit() override {
@@ -116,7 +121,7 @@ class Queue final : public LinkQueue {
     return backlogged_ = sent > 0 || (sent < 0 && (errno == EAGAIN || errno == ENOBUFS));
   }
 
-  int wake_fd() const override { return socket_; }
+  std::vector<int> wake_fds() const override { return {socket_}; }
 
   uint64_t TakeOverruns() override {
     tpacket_stats statistics{};
@@ -185,17 +190,18 @@ class AfPacketLink final : public Link {
  private:
   std::vector<int> earlier_sockets_;
   VirtualDevice device_;
-  std::vector<Queue> queues_;
+  std::deque<Queue> queues_;
 };
 
 }  // namespace
 
+bool MayOpenAfPacket() { return bool{UniqueFd(socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0))}; }
+
 std::unique_ptr<Link> OpenAfPacketLink(const Dpdk& dpdk, const std::string& netdev, uint32_t mtu,
                                        unsigned workers) {
-  if (!UniqueFd(socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0))) {
-    CheckCall(-1,
-              "link af_packet needs root or CAP_NET_RAW (`verbsctl run` needs neither, for "
-              "traffic within this host)");
+  if (!MayOpenAfPacket()) {
+    throw std::runtime_error(
+        "link af_packet needs root or CAP_NET_RAW (link socket needs neither)");
   }
   return std::make_unique<AfPacketLink>(dpdk, netdev, mtu <= 1024 ? kSmallFrames : kJumboFrames,
                                         static_cast<uint16_t>(workers));

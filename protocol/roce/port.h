@@ -12,6 +12,13 @@
 
 namespace verbsd::roce {
 
+// The headers of a management datagram.
+inline constexpr wire::Packet kMadPacket{
+    .service = wire::Service::kUd,
+    .opcode = wire::Opcode::kSendOnly,
+    .destination_qp = wire::kGeneralServicesQp,
+    .deth = {.qkey = wire::kGeneralServicesQkey, .source_qp = wire::kGeneralServicesQp}};
+
 // Where packets go. The port adds the IP and UDP headers and the ICRC, which depend on the link.
 // It never refuses a packet: one that it cannot send is lost, as on a wire.
 class Port {
@@ -31,12 +38,7 @@ class Port {
   }
 
   void SendMad(const wire::Flow& flow, const wire::Mad& mad) {
-    const wire::Packet packet{
-        .service = wire::Service::kUd,
-        .opcode = wire::Opcode::kSendOnly,
-        .destination_qp = wire::kGeneralServicesQp,
-        .deth = {.qkey = wire::kGeneralServicesQkey, .source_qp = wire::kGeneralServicesQp}};
-    Send(flow, packet, sizeof mad, [&](MutableBytes out) { return Put(out, mad), true; });
+    Send(flow, kMadPacket, sizeof mad, [&](MutableBytes out) { return Put(out, mad), true; });
   }
 
   // The window that all of this port's QPs to that host share.

@@ -14,12 +14,30 @@ using MacAddress = std::array<uint8_t, 6>;
 struct EthernetHeader {
   static constexpr uint16_t kIpv4 = 0x0800;
   static constexpr uint16_t kIpv6 = 0x86dd;
+  // An 802.1Q tag has this type, then the priority and the VLAN, and the real type follows it.
+  static constexpr uint16_t kVlan = 0x8100;
+  static constexpr uint16_t kVlanIdMask = 0x0fff;
+  static constexpr uint16_t kTagSize = 4;
 
   MacAddress destination{};
   MacAddress source{};
   Be16 ether_type;
 };
 static_assert(sizeof(EthernetHeader) == 14);
+
+inline uint16_t EtherTypeOf(const IpAddress& address) {
+  return address.is_v4() ? EthernetHeader::kIpv4 : EthernetHeader::kIpv6;
+}
+
+// Empty if the frame is not IP, or belongs to a VLAN. A tag for VLAN 0 carries only a priority.
+inline Bytes IpDatagramOf(Bytes frame) {
+  if (frame.size() < sizeof(EthernetHeader) + EthernetHeader::kTagSize) return {};
+  uint16_t type = Take<EthernetHeader>(frame).ether_type;
+  if (type == EthernetHeader::kVlan && (Take<Be16>(frame) & EthernetHeader::kVlanIdMask) == 0) {
+    type = Take<Be16>(frame);
+  }
+  return type == EthernetHeader::kIpv4 || type == EthernetHeader::kIpv6 ? frame : Bytes{};
+}
 
 // fe80:: and the modified EUI-64 of RFC 4291 appendix A.
 inline IpAddress LinkLocalAddress(const MacAddress& mac) {

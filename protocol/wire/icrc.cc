@@ -4,8 +4,10 @@
 #include <isa-l/crc.h>
 
 #include <array>
+#include <cstddef>
 
 #include "protocol/wire/bth.h"
+#include "protocol/wire/packet.h"
 #include "protocol/wire/udp_ip.h"
 
 namespace verbsd::wire {
@@ -46,6 +48,30 @@ uint32_t WireIcrc(Bytes datagram) {
                                        : Compute<Ipv6Header>(covered));
 }
 
+// Polynomials modulo the CRC's, held as its register holds them: the top bit is x^0.
+constexpr uint32_t kPolynomial = 0xedb88320;
+constexpr uint32_t kOne = 0x80000000;
+
+uint32_t Multiply(uint32_t a, uint32_t b) {
+  uint32_t product = 0;
+  for (; a != 0; a <<= 1) {
+    product ^= a & kOne ? b : 0;
+    b = b >> 1 ^ (b & 1 ? kPolynomial : 0);
+  }
+  return product;
+}
+
+// Entry n is x^(-32n), which undoes the passing of n words through the register.
+constexpr auto kRewind = [] {
+  std::array<uint32_t, (kMaxMtu + 2 * kMaxOverhead) / 4> table{};
+  uint32_t value = kOne;
+  for (uint32_t& entry : table) {
+    entry = value;
+    for (int i = 0; i < 32; ++i) value = value & kOne ? (value ^ kPolynomial) << 1 | 1 : value << 1;
+  }
+  return table;
+}();
+
 }  // namespace
 
 void SealIcrc(MutableBytes datagram) {
@@ -56,6 +82,16 @@ void SealIcrc(MutableBytes datagram) {
 bool VerifyIcrc(Bytes datagram) {
   Bytes field = datagram.last(kIcrcSize);
   return Take<uint32_t>(field) == WireIcrc(datagram);
+}
+
+// A CRC is linear, so the two values differ by the CRC of the difference between the datagrams.
+// Wound back to the word that starts with the identification, that is the difference itself.
+bool VerifyIcrcOfAnyIdentification(Bytes datagram) {
+  Bytes field = datagram.last(kIcrcSize);
+  const uint32_t syndrome = le32toh(Take<uint32_t>(field) ^ WireIcrc(datagram));
+  if (syndrome == 0 || datagram[0] >> 4 != 4) return syndrome == 0;
+  const size_t words = (datagram.size() - kIcrcSize - offsetof(Ipv4Header, identification)) / 4;
+  return Multiply(syndrome, kRewind[words]) <= UINT16_MAX;
 }
 
 }  // namespace verbsd::wire

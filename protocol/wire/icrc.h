@@ -4,7 +4,7 @@
 
 #include "protocol/wire/bytes.h"
 
-// The invariant CRC that ends a RoCEv2 packet (IBTA annex A17.3.3). Both functions take a whole
+// The invariant CRC that ends a RoCEv2 packet (IBTA annex A17.3.3). These functions take a whole
 // datagram, from the IP header to the ICRC, that has at least a BTH.
 namespace verbsd::wire {
 
@@ -12,5 +12,10 @@ inline constexpr size_t kIcrcSize = 4;
 
 void SealIcrc(MutableBytes datagram);
 bool VerifyIcrc(Bytes datagram);
+
+// For a datagram that ParsePacket has accepted, and whose IPv4 identification is only a guess, as a
+// UDP socket does not report it. True if the ICRC is right for some identification, which leaves 16
+// of its 32 bits as a check. Over IPv6 it is VerifyIcrc.
+bool VerifyIcrcOfAnyIdentification(Bytes datagram);
 
 }  // namespace verbsd::wire

@@ -4,8 +4,6 @@ namespace verbsd::wire {
 namespace {
 
 constexpr uint8_t kUdp = 17;
-constexpr uint16_t kDontFragment = 0x4000;
-constexpr uint16_t kFragmentBits = 0x3fff;
 constexpr uint32_t kFlowLabelMask = 0xfffff;
 
 uint16_t InternetChecksum(Bytes header) {
@@ -19,7 +17,8 @@ Drop ParseIpv4(Bytes in, uint8_t protocol, Datagram& out) {
   Bytes rest = in;
   const auto ip = Take<Ipv4Header>(rest);
   if (ip.version_and_length != Ipv4Header{}.version_and_length ||
-      (ip.flags_and_offset & kFragmentBits) != 0 || InternetChecksum(AsBytes(ip)) != 0) {
+      (ip.flags_and_offset & Ipv4Header::kFragmentBits) != 0 ||
+      InternetChecksum(AsBytes(ip)) != 0) {
     return PortCounter::kDropBadIpHeader;
   }
   if (ip.protocol != protocol) return PortCounter::kDropNotRoce;
@@ -72,11 +71,13 @@ Drop ParseDatagram(Bytes in, Datagram& out) {
   return {};
 }
 
-void PutIpHeader(const Flow& flow, uint8_t protocol, MutableBytes& datagram) {
+void PutIpHeader(const Flow& flow, uint8_t protocol, MutableBytes& datagram,
+                 uint16_t identification) {
   if (flow.destination.is_v4()) {
     Ipv4Header ip{.type_of_service = flow.traffic_class,
                   .total_length = static_cast<uint16_t>(datagram.size()),
-                  .flags_and_offset = kDontFragment,
+                  .identification = identification,
+                  .flags_and_offset = Ipv4Header::kDontFragment,
                   .time_to_live = flow.hop_limit,
                   .protocol = protocol,
                   .source = flow.source.v4(),
@@ -95,8 +96,8 @@ void PutIpHeader(const Flow& flow, uint8_t protocol, MutableBytes& datagram) {
   }
 }
 
-void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram) {
-  PutIpHeader(flow, kUdp, datagram);
+void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram, uint16_t identification) {
+  PutIpHeader(flow, kUdp, datagram, identification);
   Put(datagram, UdpHeader{.source_port = flow.source_port,
                           .destination_port = kRocePort,
                           .length = static_cast<uint16_t>(datagram.size())});

@@ -14,6 +14,9 @@ inline constexpr uint16_t kRocePort = 4791;
 inline constexpr uint8_t kDefaultHopLimit = 64;
 
 struct Ipv4Header {
+  static constexpr uint16_t kDontFragment = 0x4000;
+  static constexpr uint16_t kFragmentBits = 0x3fff;  // More fragments, and the offset.
+
   uint8_t version_and_length = 0x45;
   uint8_t type_of_service = 0;
   Be16 total_length;
@@ -71,14 +74,15 @@ struct Datagram {
 // shorter than the header.
 Drop ParseIp(Bytes in, uint8_t protocol, Datagram& out);
 // Writes it at the front of `datagram`, which has its final length, and steps past it.
-void PutIpHeader(const Flow& flow, uint8_t protocol, MutableBytes& datagram);
+void PutIpHeader(const Flow& flow, uint8_t protocol, MutableBytes& datagram,
+                 uint16_t identification = 0);
 
 // Accepts only UDP to the RoCE port, unfragmented and without options. The UDP checksum is not
 // checked: the ICRC covers more, and a raw link can see it before an offload has filled it in.
 Drop ParseDatagram(Bytes in, Datagram& out);
 
 // Fills in the first flow.header_size() bytes of `datagram`, which has its final length.
-void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram);
+void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram, uint16_t identification = 0);
 
 // The UDP source port that spreads connections over a network's paths, as Linux chooses it.
 uint16_t EntropyPort(uint32_t flow_label, uint32_t local_qp, uint32_t remote_qp);

@@ -1,17 +1,16 @@
 import pytest
 
-from tests.lab import Lab
+from tests.lab import Lab, serve
 
 # Each way to application memory. The second also has two workers, so packets cross between them.
 SETUPS = {"descriptor": (False, []), "shared-pages": (True, ["--workers", "2"])}
 
 
-def serve(hosts, setup):
+def serving(hosts, setup):
     share_pages, options = SETUPS[setup]
     for host in hosts:
         host.share_pages = share_pages
-        host.start_daemon(*options)
-    yield hosts
+    yield serve(hosts, *options)
     for host in hosts:
         host.stop_daemon()
 
@@ -20,7 +19,7 @@ def serve(hosts, setup):
 def hosts(installed, request):
     """A client and a server joined by veth, each with a daemon that must end cleanly."""
     with Lab(installed) as lab:
-        yield from serve(lab.cabled_hosts(), request.param)
+        yield from serving(lab.cabled_hosts(), request.param)
 
 
 @pytest.fixture(scope="module", params=SETUPS)
@@ -28,14 +27,11 @@ def switched(installed, request):
     """The same with a bridge between them: the switch, the client and the server."""
     with Lab(installed) as lab:
         switch = lab.switch()
-        for hosts in serve([lab.host_on(switch, number) for number in (1, 2)], request.param):
+        for hosts in serving([lab.host_on(switch, number) for number in (1, 2)], request.param):
             yield switch, *hosts
 
 
 @pytest.fixture
 def own_hosts(lab):
     """For a test that changes or breaks them."""
-    hosts = lab.cabled_hosts()
-    for host in hosts:
-        host.start_daemon()
-    return hosts
+    return serve(lab.cabled_hosts())

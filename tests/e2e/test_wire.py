@@ -17,16 +17,16 @@ from tests.lab import run_pair, run_tool, wait_for
 @pytest.fixture(scope="module")
 def network(shared_lab):
     switch = shared_lab.switch()
-    hosts = [shared_lab.host_on(switch, number) for number in (1, 2)]
+    hosts = [shared_lab.host_on(switch, number, link="af_packet") for number in (1, 2)]
     for host in hosts:
         host.start_daemon()
     return switch, *hosts
 
 
 @contextlib.contextmanager
-def capturing(switch, path):
-    tcpdump = switch.start("tcpdump", "-Z", "root", "-i", "port1", "-U", "--immediate-mode",
-                           "-s", "2048", "-B", "16384", "-w", path, "udp port 4791 or icmp")
+def capturing(switch, path, port="port1", selection="udp port 4791 or icmp"):
+    tcpdump = switch.start("tcpdump", "-Z", "root", "-i", port, "-U", "--immediate-mode",
+                           "-s", "2048", "-B", "16384", "-w", path, selection)
     tcpdump.until_it_says("listening on")
     yield
     tcpdump.stop()

@@ -1,0 +1,47 @@
+#include "datapath/link/relay.h"
+
+#include <array>
+#include <stdexcept>
+
+#include <absl/strings/str_cat.h>
+
+#include "datapath/mbuf.h"
+
+namespace verbsd::datapath {
+namespace {
+
+rte_ring* NewRing() {
+  static unsigned serial = 0;
+  rte_ring* ring = rte_ring_create(absl::StrCat("relay", serial++).c_str(), Relay::kCapacity,
+                                   SOCKET_ID_ANY, RING_F_SC_DEQ);
+  if (ring == nullptr) throw std::runtime_error("DPDK has no memory for a link's ring");
+  return ring;
+}
+
+}  // namespace
+
+Relay::Relay() : ring_(NewRing()) {}
+
+Relay::~Relay() {
+  std::array<rte_mbuf*, kCapacity> left;
+  Free(Dequeue(ring_, left));
+  rte_ring_free(ring_);
+}
+
+void Relay::Push(std::span<rte_mbuf*> frames) {
+  if (const std::span<rte_mbuf*> rest = Enqueue(ring_, frames); !rest.empty()) {
+    lost_ += rest.size();
+    Free(rest);
+  }
+  eventfd_write(wake_.get(), 1);
+}
+
+bool Relay::Drain(LinkQueue& queue, PortCounters& counters) {
+  if (lost_ != 0) counters.Add(PortCounter::kDropQueueFull, lost_.exchange(0));
+  std::array<rte_mbuf*, kBurst> room;
+  const std::span<rte_mbuf*> frames = Dequeue(ring_, room);
+  if (!frames.empty()) queue.Transmit(frames);
+  return !frames.empty();
+}
+
+}  // namespace verbsd::datapath

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <xdp/xsk.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "datapath/link/link.h"
+
+namespace verbsd::datapath {
+
+// An AF_XDP socket on one of a NIC's queues, with the memory for its frames.
+class XdpSocket {
+ public:
+  // One page, less the room that XDP drivers keep before and after a frame, and the link header.
+  static constexpr uint32_t kMaxMtu = 3498;
+
+  // Throws, with the remedy, if it cannot be bound.
+  XdpSocket(const Link::Netdev& netdev, uint32_t queue, bool transmits);
+  XdpSocket(const XdpSocket&) = delete;
+  XdpSocket& operator=(const XdpSocket&) = delete;
+
+  int fd() const { return xsk_socket__fd(socket_.get()); }
+
+  // Hands the client a burst of frames where they lie. False if there was none.
+  bool Receive(LinkQueue::Client& client);
+  // Copies the first frames to the transmit ring, and returns how many.
+  size_t Transmit(std::span<rte_mbuf*> frames);
+  // Has the kernel send what is in the ring. True if some is still there.
+  bool Kick();
+  uint64_t TakeOverruns();
+
+ private:
+  struct Closer {
+    void operator()(xsk_umem* umem) const { xsk_umem__delete(umem); }
+    void operator()(xsk_socket* socket) const { xsk_socket__delete(socket); }
+    void operator()(uint8_t* memory) const { std::free(memory); }
+  };
+
+  int Bind(const Link::Netdev& netdev, uint32_t queue, uint32_t frames);
+  void Reclaim();
+
+  xsk_ring_prod fill_{};
+  xsk_ring_cons receive_{};
+  xsk_ring_prod transmit_{};
+  xsk_ring_cons completion_{};
+  std::unique_ptr<uint8_t, Closer> memory_;
+  std::unique_ptr<xsk_umem, Closer> umem_;
+  std::unique_ptr<xsk_socket, Closer> socket_;
+  std::vector<uint64_t> free_;  // The transmit frames that are ours to fill.
+  uint64_t overruns_ = 0;
+};
+
+}  // namespace verbsd::datapath

@@ -1,0 +1,107 @@
+"""The socket link: no privilege, a valid ICRC, and GSO only for peers that can take it."""
+
+import socket
+
+import pytest
+from scapy.contrib.roce import BTH
+from scapy.layers.inet import IP, UDP
+from scapy.utils import rdpcap
+
+from tests.e2e.test_wire import capturing, frame, inject
+from tests.lab import NOBODY, result_rows, run_pair, run_tool, serve, wait_for
+
+
+def rping(server, client, count=20):
+    common = f"-a {server.ipv4} -C {count} -V -S 60000"
+    assert "mismatch" not in run_pair(server, client, f"rping -s {common}", f"rping -c {common}")
+
+
+def rping_until_both_use_gso(server, client):
+    wait_for(lambda: rping(server, client, 5)
+             or all(host.counters()["gso_pkts"] for host in (server, client)), "GSO")
+
+
+@pytest.fixture(scope="module")
+def network(shared_lab):
+    """The switch cuts bursts apart on their way to the server, as a NIC's driver would."""
+    switch = shared_lab.switch()
+    hosts = [shared_lab.host_on(switch, number, link="socket") for number in (1, 2)]
+    switch.run("ethtool", "-K", "port2", "tx", "off")
+    return switch, *serve(hosts)
+
+
+def test_unprivileged_daemons_choose_it_and_talk(lab):
+    client, server = hosts = lab.cabled_hosts(links=("auto", "auto"))
+    for host in hosts:
+        host.runtime_dir.mkdir()
+        host.run("chown", "65534", host.runtime_dir)
+        host.prefix = NOBODY
+        host.start_daemon()
+        assert host.device()["link"] == "socket"
+    rping_until_both_use_gso(server, client)
+    assert result_rows(run_tool(server, client, "ib_write_bw -x 2 -F -n 100"))
+
+
+def test_scapy_computes_the_same_icrc_for_each_segment_of_a_burst(network):
+    switch, client, server = network
+    rping_until_both_use_gso(server, client)
+    path = switch.lab.dir / "bursts.pcap"
+    with capturing(switch, path, "port2", f"src {client.ipv4} and udp port 4791"):
+        rping(server, client, 2)
+    packets = rdpcap(str(path))
+    assert max(packet[IP].id for packet in packets) > 20
+    for packet in packets:
+        sent = bytes(packet)
+        packet[BTH].icrc = None
+        assert bytes(packet) == sent
+
+
+@pytest.mark.parametrize("counter, fields, damage", [
+    ("drop_unknown_qp", {"ip": {"id": 0xbeef}}, bytes),
+    ("drop_bad_icrc", {"ip": {"id": 0xbeef}}, lambda sent: sent[:-5] + b"\1" + sent[-4:]),
+    ("drop_bad_opcode", {"opcode": 0x1f}, bytes),
+])
+def test_what_is_checked_on_receipt(network, counter, fields, damage):
+    switch, client, server = network
+    fields = fields | {"ip": fields.get("ip", {}) | {"flags": "DF"}}
+    before = server.counters()[counter]
+    inject(switch, "port2", damage(frame(client, server, payload=bytes(8), **fields)))
+    wait_for(lambda: server.counters()[counter] == before + 1, counter)
+
+
+@pytest.mark.parametrize("size, counter", [(0, "drop_truncated"), (60000, "drop_bad_length")])
+def test_a_datagram_of_an_impossible_size_is_counted(network, size, counter):
+    _, client, server = network
+    before = server.counters()[counter]
+    with client.entered(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
+        packet = bytes(IP() / UDP() / BTH(opcode=4))[28:] + bytes(size)
+        udp.sendto(packet[:size], (server.ipv4, 4791))
+    wait_for(lambda: server.counters()[counter] == before + 1, counter)
+
+
+def test_a_peer_that_cannot_take_bursts_gets_none(lab):
+    client, server = serve(lab.cabled_hosts(links=("socket", "af_packet")))
+    rping(server, client)
+    assert server.counters()["drop_uncut_probe"] > 0
+    assert client.counters()["gso_pkts"] == 0
+    assert [server.counters()[name] for name in ("drop_truncated", "drop_bad_icrc")] == [0, 0]
+
+
+def test_bursts_stop_when_the_peer_can_no_longer_take_them(lab):
+    client, server = serve(lab.cabled_hosts(links=("socket", "socket")))
+    rping_until_both_use_gso(server, client)
+    server.stop_daemon()
+    server.link = "af_packet"
+    server.start_daemon()
+    assert "iters in" in run_tool(server, client, "ibv_rc_pingpong -g 1 -c -s 60000 -n 5")
+    assert server.counters()["drop_truncated"] > 0
+    bursts = client.counters()["gso_pkts"]
+    rping(server, client)
+    assert client.counters()["gso_pkts"] == bursts
+
+
+def test_a_second_daemon_is_refused_the_port(network):
+    host = network[1]
+    elsewhere = {"VERBSD_RUNTIME_DIR": str(host.lab.dir / "second")}
+    assert "UDP port 4791" in host.run(*host.daemon_command("--workers", "2"), env=elsewhere,
+                                       status=1)
