@@ -26,6 +26,7 @@ subdir('datapath')
 subdir('config')
 subdir('daemon')
 subdir('verbs_shim')
+subdir('deploy')
 if get_option('tests')
   subdir('tests')
 endif

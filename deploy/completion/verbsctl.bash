@@ -1,0 +1,30 @@
+# shellcheck shell=bash disable=SC2207
+
+_verbsctl_devices() { "${COMP_WORDS[0]}" counters 2>/dev/null | grep -v '^ '; }
+
+_verbsctl() {
+    local word=$2 previous=$3 choices i
+    local tap='--qp --pid --count --duration'
+    case ${COMP_WORDS[1]} in
+    run) choices='--device --name --share-pages --' ;;
+    status | doctor) choices=--json ;;
+    res) choices='qp cq mr cm_id --device --pid --json' ;;
+    counters) choices="$(_verbsctl_devices) --nonzero --json" ;;
+    top) choices='--interval --count --json' ;;
+    capture) choices="$(_verbsctl_devices) -w --snaplen $tap" ;;
+    debug) choices="--device $tap" ;;
+    esac
+    ((COMP_CWORD > 1)) || choices='run status res counters top capture debug doctor --version --help'
+
+    for ((i = 2; i < COMP_CWORD; i++)); do
+        [[ ${COMP_WORDS[i]} != -- ]] || { _command_offset $((i + 1)) && return; }
+    done
+    case $previous in
+    --device) choices=$(_verbsctl_devices) ;;
+    -w) compopt -o default && return ;;
+    --name | --qp | --pid | --count | --duration | --interval | --snaplen) return ;;
+    esac
+    COMPREPLY=($(compgen -W "$choices" -- "$word"))
+}
+
+complete -F _verbsctl verbsctl

@@ -1,0 +1,110 @@
+verbsd.toml(5)
+
+# NAME
+
+verbsd.toml - the settings of verbsd
+
+# DESCRIPTION
+
+_/etc/verbsd/verbsd.toml_ is TOML, in UTF-8. Choices may be in any letter case.
+Times need a unit ("500ms", "30s"), and sizes may have one ("512MiB", "1.5GB").
+*verbsd --check-config* _FILE_ prints every key with its value.
+
+A reload applies [logging] and [limits]. The rest needs a restart.
+
+# [[device]]
+
+One for each interface, or for each of its transports.
+
+*netdev*
+	The interface. One that is missing is served when it appears.
+
+*port*
+	A PCI address or vdev string for DPDK to own. *netdev* then names the TAP
+	that the daemon makes for it, by default dpdk0, dpdk1 and so on.
+
+*transport*
+	"roce", "iwarp" or "both" (the default).
+
+*link*
+	"af_packet", "af_xdp", "socket", "dpdk", or "none" to reach only this host.
+	"auto" (the default) is af_packet, or socket without CAP_NET_RAW.
+
+*name*
+	In place of roce\_NETDEV or iwarp\_NETDEV. With both transports it names
+	the RoCE device.
+
+# [workers]
+
+*count*
+	Datapath threads, from 1 (the default) to 32.
+
+*poll*
+	"adaptive" (the default) spins while that pays, "interrupt" sleeps whenever
+	it is idle, and "busy" takes a core for each worker.
+
+*adaptive_moderation*
+	Hold completion events back while that raises throughput. Default false.
+
+*packet_buffers*
+	For each worker. The default, 0, is as many as the links need.
+
+# [logging]
+
+*level*
+	"error", "warning", "info" (the default) or "debug".
+
+# [metrics]
+
+*listen*
+	Where Prometheus finds /metrics: "ADDRESS:PORT", a port alone for loopback,
+	or "off" (the default). There is no authentication.
+
+*lifespan*
+	How often the counters in the sysfs tree are rewritten. Default "1s".
+
+# [iwarp]
+
+*mpa_revision*
+	The highest to speak: 1 or 2 (the default).
+
+*crc*, *markers*
+	Ask the peer for them. Defaults true and false.
+
+*peer_to_peer*
+	Let the accepting end send first. Default true.
+
+*extensions*
+	Atomics and immediate data, from RFC 7306. Default true.
+
+*receive_wait*
+	How long a SEND waits for a receive to be posted. Default "1s".
+
+*timeout*
+	How long a peer has for each step of connecting or closing. Default "30s".
+
+# [limits.per_user] and [limits.overall]
+
+The most that one user, and that all users together, may hold: a number, or
+"unlimited". A call that would pass a limit fails with ENOMEM. *verbsctl status*
+shows each limit and its use.
+
+*clients*
+	Connections to the daemon. Those of root and the daemon's own user are not
+	counted.
+
+*contexts*, *pds*, *ahs*, *mrs*, *mws*, *channels*, *cqs*, *srqs*, *qps*, *cm_ids*
+	Open devices, and the objects of those kinds.
+
+*half_open*
+	Requests that have reached a listener and are not yet established.
+
+*taps*
+	Runs of *verbsctl capture* and *verbsctl debug*.
+
+*ring_memory*
+	The size of all queues.
+
+# SEE ALSO
+
+*verbsd*(8), *verbsctl*(1)
