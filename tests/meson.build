@@ -9,6 +9,9 @@ test('sim', executable('sim-tests',
   tcp_tests,
   'sim/cm_test.cc',
   'sim/host.cc',
+  'sim/iwarp_rig.cc',
+  'sim/iwarp_test.cc',
+  'sim/iwarp_wire_test.cc',
   'sim/network.cc',
   'sim/rc_error_test.cc',
   'sim/rc_random_test.cc',
@@ -28,6 +31,7 @@ fixture = static_library('api-fixture', 'e2e/api/fixture.cc', kwargs: api_progra
 
 executable('api-tests',
   'e2e/api/cm_test.cc',
+  'e2e/api/iwarp_test.cc',
   'e2e/api/memory_test.cc',
   'e2e/api/queue_test.cc',
   'e2e/api/transfer_test.cc',
@@ -35,3 +39,7 @@ executable('api-tests',
   kwargs: api_program)
 
 executable('bench-rates', 'bench/rates.cc', link_with: fixture, kwargs: api_program)
+
+executable('cm-peer', 'e2e/cm_peer.cc',
+  override_options: api_program['override_options'],
+  dependencies: [dependency('libibverbs'), dependency('librdmacm')])

@@ -44,30 +44,32 @@ std::optional<uint64_t> Memory::Update(const verbs::Location& word,
   return before;
 }
 
-Endpoint::Endpoint(Host& on, uint32_t number, ibv_qp_type type)
-    : host(on),
-      qp(roce::QueuePair::Create({.number = number,
-                                  .type = type,
-                                  .signal_all = false,
-                                  .shares_receive_queue = false,
-                                  .domain = {on.memory, on.keys, Host::kPd},
-                                  .receive_pd = Host::kPd,
-                                  .send_queue = sends,
-                                  .receive_queue = receives,
-                                  .send_cq = sent,
-                                  .receive_cq = received,
-                                  .owner = *this,
-                                  .counters = on.counters},
-                                 on)) {}
+verbs::QpParts Application::Parts(uint32_t number, ibv_qp_type type) {
+  return {.number = number,
+          .type = type,
+          .signal_all = false,
+          .shares_receive_queue = false,
+          .domain = {host.memory, host.keys, Host::kPd},
+          .receive_pd = Host::kPd,
+          .send_queue = sends,
+          .receive_queue = receives,
+          .send_cq = sent,
+          .receive_cq = received,
+          .owner = *this,
+          .counters = host.counters};
+}
 
-void Endpoint::Post(verbs::SendRequest request, std::vector<ibv_sge> sges) {
+Endpoint::Endpoint(Host& on, uint32_t number, ibv_qp_type type)
+    : Application(on), qp(roce::QueuePair::Create(Parts(number, type), on)) {}
+
+void Application::Post(verbs::SendRequest request, std::vector<ibv_sge> sges) {
   for (const ibv_sge& sge : sges) request.length += sge.length;
   Sends::Slot& slot = sends.slots.emplace_back(Sends::Slot{request, std::move(sges)});
   slot.request.sges = slot.sges;
   Wake();
 }
 
-void Endpoint::PostInline(verbs::SendRequest request, Bytes data) {
+void Application::PostInline(verbs::SendRequest request, Bytes data) {
   request.length = static_cast<uint32_t>(data.size());
   Sends::Slot& slot =
       sends.slots.emplace_back(Sends::Slot{request, {}, {data.begin(), data.end()}});
@@ -75,58 +77,59 @@ void Endpoint::PostInline(verbs::SendRequest request, Bytes data) {
   Wake();
 }
 
-void Endpoint::PostReceive(uint64_t wr_id, const std::vector<ibv_sge>& sges) {
+void Application::PostReceive(uint64_t wr_id, const std::vector<ibv_sge>& sges) {
   verbs::ReceiveRequest request{.wr_id = wr_id, .sge_count = static_cast<uint32_t>(sges.size())};
   std::ranges::copy(sges, request.sge_storage.begin());
   receives.posted.push_back(request);
-  if (qp->state() == IBV_QPS_ERR) Wake();
+  if (pair().state() == IBV_QPS_ERR) Wake();
 }
 
 void Endpoint::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) {
   EXPECT_EQ(qp->Modify(changes, mask, path), "");
 }
 
-void Endpoint::Wake() {
+void Application::Wake() {
   if (std::exchange(scheduled_, true)) return;
   host.network.After(1us, [this] {
     scheduled_ = false;
     const uint32_t budget = host.network.dice.Between(1, 32);
-    if (qp->Transmit(host.network.now(), budget) >= budget) Wake();
+    if (pair().Transmit(host.network.now(), budget) >= budget) Wake();
+    EXPECT_FALSE(host.memory.has_unflushed_writes()) << "a QP left writes for the next to flush";
     ArmTimer();
   });
 }
 
-void Endpoint::ArmTimer() {
-  if (qp->deadline() >= timer_) return;
-  timer_ = qp->deadline();
+void Application::ArmTimer() {
+  if (pair().deadline() >= timer_) return;
+  timer_ = pair().deadline();
   host.network.At(timer_, [this] {
     if (host.network.now() < timer_) return;
     timer_ = kNever;
-    qp->OnTimer(host.network.now());
+    pair().OnTimer(host.network.now());
     ArmTimer();
   });
 }
 
-bool Endpoint::Sends::Fetch(verbs::SendRequest& out) {
+bool Application::Sends::Fetch(verbs::SendRequest& out) {
   if (fetched == slots.size()) return false;
   out = slots[fetched++].request;
   return true;
 }
 
-void Endpoint::Sends::Release() {
+void Application::Sends::Release() {
   ASSERT_GT(fetched, 0) << "a slot was released twice";
   slots.pop_front();
   --fetched;
 }
 
-bool Endpoint::Receives::Fetch(verbs::ReceiveRequest& out) {
+bool Application::Receives::Fetch(verbs::ReceiveRequest& out) {
   if (posted.empty()) return false;
   out = posted.front();
   posted.pop_front();
   return true;
 }
 
-bool Endpoint::Completions::Push(const ibv_wc& completion, bool /*solicited*/) {
+bool Application::Completions::Push(const ibv_wc& completion, bool /*solicited*/) {
   push_back(completion);
   on_push(completion);
   return true;

@@ -46,16 +46,16 @@ class Memory final : public verbs::AddressSpace {
 
 class Host;
 
-// A QP with its queues, and all that it has told its application.
-class Endpoint final : public verbs::QpOwner {
+// The queues of a QP of either transport, and all that it has told its application.
+class Application : public verbs::QpOwner {
  public:
-  Endpoint(Host& host, uint32_t number, ibv_qp_type type);
+  explicit Application(Host& on) : host(on) {}
+
+  virtual verbs::QueuePair& pair() = 0;
 
   void Post(verbs::SendRequest request, std::vector<ibv_sge> sges);
   void PostInline(verbs::SendRequest request, Bytes data);
   void PostReceive(uint64_t wr_id, const std::vector<ibv_sge>& sges);
-  // Expects the change to be allowed.
-  void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path = {});
 
   void Wake() override;
   void OnStateChange(ibv_qp_state /*state*/) override {}
@@ -97,11 +97,24 @@ class Endpoint final : public verbs::QpOwner {
   Completions sent, received;
   std::vector<ibv_event_type> events;
   std::string failure;
-  std::unique_ptr<roce::QueuePair> qp;
+
+ protected:
+  verbs::QpParts Parts(uint32_t number, ibv_qp_type type);
 
  private:
   bool scheduled_ = false;
   Time timer_ = kNever;
+};
+
+class Endpoint final : public Application {
+ public:
+  Endpoint(Host& on, uint32_t number, ibv_qp_type type);
+
+  verbs::QueuePair& pair() override { return *qp; }
+  // Expects the change to be allowed.
+  void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path = {});
+
+  std::unique_ptr<roce::QueuePair> qp;
 };
 
 // Stands where a worker does: frames packets, takes them in bursts, and runs QPs and their timers.

@@ -56,6 +56,10 @@ class Cm : public testing::Test {
     return rdma_bind_addr(id, Address(address, port).get()) == 0 ? 0 : errno;
   }
 
+  static bool IsIwarp(const rdma_cm_id* id) {
+    return id->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
+  }
+
   static void AddQp(rdma_cm_id* id) {
     ibv_qp_init_attr attributes{.cap = {4, 4, 1, 1, 0}, .qp_type = id->qp_type};
     ASSERT_EQ(rdma_create_qp(id, nullptr, &attributes), 0);
@@ -113,7 +117,7 @@ TEST_F(Cm, ConnectsWithPrivateDataAndLimitsThenDisconnects) {
     rdma_cm_id* active = Request(address, offer);
     const Event request = Expect(server, RDMA_CM_EVENT_CONNECT_REQUEST);
     EXPECT_EQ(request.private_data, "hello");
-    EXPECT_EQ(request.parameters.private_data_len, 56);
+    EXPECT_EQ(request.parameters.private_data_len, IsIwarp(active) ? 6 : 56);
     EXPECT_EQ(request.parameters.responder_resources, 5);
     EXPECT_EQ(request.parameters.initiator_depth, 3);
     EXPECT_EQ(rdma_get_dst_port(request.id), rdma_get_src_port(active));
@@ -128,20 +132,21 @@ TEST_F(Cm, ConnectsWithPrivateDataAndLimitsThenDisconnects) {
     Expect(server, RDMA_CM_EVENT_DISCONNECTED);
     ASSERT_EQ(rdma_disconnect(request.id), 0);
     Expect(client, RDMA_CM_EVENT_DISCONNECTED);
-    Expect(client, RDMA_CM_EVENT_TIMEWAIT_EXIT);
+    if (!IsIwarp(active)) Expect(client, RDMA_CM_EVENT_TIMEWAIT_EXIT);
     EXPECT_EQ(rdma_destroy_id(request.id), 0);
   }
 }
 
 TEST_F(Cm, ARejectSaysWhy) {
   Listen();
-  Request();
+  const bool iwarp = IsIwarp(Request());
   ASSERT_EQ(rdma_reject(Expect(server, RDMA_CM_EVENT_CONNECT_REQUEST).id, "full", 5), 0);
   const Event refused = Expect(client, RDMA_CM_EVENT_REJECTED);
-  EXPECT_EQ(refused.status, 28);
+  EXPECT_EQ(refused.status, iwarp ? -ECONNREFUSED : 28);
   EXPECT_EQ(refused.private_data, "full");
   Request("::1");
-  EXPECT_EQ(Expect(client, RDMA_CM_EVENT_REJECTED).status, 8) << "an IPv4 wildcard hears no IPv6";
+  EXPECT_EQ(Expect(client, RDMA_CM_EVENT_REJECTED).status, iwarp ? -ECONNREFUSED : 8)
+      << "an IPv4 wildcard hears no IPv6";
 }
 
 TEST_F(Cm, AListenerThatGoesRejectsTheRequestsItNeverRead) {

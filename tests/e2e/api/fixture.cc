@@ -121,8 +121,35 @@ void Verbs::BringUp(const End& end, uint32_t remote_qp, const Options& options) 
 void Verbs::Connect(const Options& for_a, const Options& for_b) {
   a = NewEnd(for_a);
   b = NewEnd(for_b);
+  if (is_iwarp()) return ConnectThroughCm();
   BringUp(a, b.qp->qp_num, for_a);
   BringUp(b, a.qp->qp_num, for_b);
+}
+
+void Verbs::ConnectThroughCm() {
+  rdma_event_channel* channel = rdma_create_event_channel();
+  const auto next = [&](rdma_cm_event_type type) {
+    rdma_cm_event* event = nullptr;
+    rdma_get_cm_event(channel, &event);
+    EXPECT_EQ(event->event, type);
+    rdma_cm_id* id = event->id;
+    rdma_ack_cm_event(event);
+    return id;
+  };
+  sockaddr_in loopback{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  rdma_cm_id* listener = nullptr;
+  rdma_create_id(channel, &listener, nullptr, RDMA_PS_TCP);
+  rdma_create_id(channel, &id_of_a, nullptr, RDMA_PS_TCP);
+  ASSERT_EQ(rdma_bind_addr(listener, reinterpret_cast<sockaddr*>(&loopback)), 0);
+  ASSERT_EQ(rdma_listen(listener, 1), 0);
+  rdma_resolve_addr(id_of_a, nullptr, rdma_get_local_addr(listener), 1000);
+  rdma_resolve_route(next(RDMA_CM_EVENT_ADDR_RESOLVED), 1000);
+  rdma_conn_param terms{.responder_resources = 4, .initiator_depth = 4, .qp_num = a.qp->qp_num};
+  ASSERT_EQ(rdma_connect(next(RDMA_CM_EVENT_ROUTE_RESOLVED), &terms), 0);
+  terms.qp_num = b.qp->qp_num;
+  ASSERT_EQ(rdma_accept(next(RDMA_CM_EVENT_CONNECT_REQUEST), &terms), 0);
+  for (int end = 0; end < 2; ++end) next(RDMA_CM_EVENT_ESTABLISHED);
+  rdma_destroy_id(listener);
 }
 
 int Verbs::PostReceive(const End& end, std::vector<ibv_sge> sges, uint64_t wr_id) {
@@ -142,6 +169,9 @@ int Verbs::Post(const End& end, ibv_send_wr wr, std::vector<ibv_sge> sges) {
 ibv_wc_status Verbs::Do(ibv_send_wr wr, std::vector<ibv_sge> sges) const {
   wr.send_flags |= IBV_SEND_SIGNALED;
   EXPECT_EQ(Post(a, wr, std::move(sges)), 0);
+  const ibv_wc_status status = NextCompletion(a.cq).status;
+  if (!is_iwarp() || status != IBV_WC_SUCCESS) return status;
+  EXPECT_EQ(Post(a, {.opcode = IBV_WR_RDMA_READ, .send_flags = IBV_SEND_SIGNALED}, {}), 0);
   return NextCompletion(a.cq).status;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
 
 #include <cstdint>
 #include <functional>
@@ -66,13 +67,16 @@ class Verbs : public testing::Test {
   End NewEnd(const Options& options) const;
   ibv_ah_attr AddressOfSelf(uint8_t gid_index = 1) const;
   void BringUp(const End& end, uint32_t remote_qp, const Options& options) const;
+  bool is_iwarp() const { return context->device->transport_type == IBV_TRANSPORT_IWARP; }
+  // What Do gives when the peer refuses a WRITE. On iWARP that has completed by then.
+  ibv_wc_status denied() const { return is_iwarp() ? IBV_WC_WR_FLUSH_ERR : IBV_WC_REM_ACCESS_ERR; }
   // Makes `a` and `b`, connected to each other.
   void Connect(const Options& options = {}) { Connect(options, options); }
   void Connect(const Options& for_a, const Options& for_b);
 
   static int PostReceive(const End& end, std::vector<ibv_sge> sges, uint64_t wr_id = 0);
   static int Post(const End& end, ibv_send_wr wr, std::vector<ibv_sge> sges);
-  // Posts a signalled request on `a`, and waits for it.
+  // Posts a signalled request on `a`, and waits until the peer has carried it out.
   ibv_wc_status Do(ibv_send_wr wr, std::vector<ibv_sge> sges) const;
   static ibv_send_wr Rdma(ibv_wr_opcode opcode, uint64_t address, uint32_t rkey);
   static ibv_qp_state StateOf(const End& end);
@@ -84,6 +88,10 @@ class Verbs : public testing::Test {
   ibv_pd* pd = nullptr;
   Buffer local, remote;
   End a, b;
+  rdma_cm_id* id_of_a = nullptr;  // On iWARP.
+
+ private:
+  void ConnectThroughCm();
 };
 
 }  // namespace verbsd::api

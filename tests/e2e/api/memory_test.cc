@@ -68,7 +68,7 @@ TEST_F(Memory, ARegionCanHaveItsOwnAddresses) {
   const ibv_mr* mr = ibv_reg_mr_iova(pd, remote.bytes.data(), 1000, 0x10040, kEveryAccess);
   EXPECT_EQ(WriteTo(0x10040 + 100, mr->rkey), IBV_WC_SUCCESS);
   EXPECT_EQ(remote.copy(100, 8), local.copy(0, 8));
-  EXPECT_EQ(WriteTo(remote.address(), mr->rkey), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(WriteTo(remote.address(), mr->rkey), denied());
 }
 
 TEST_F(Memory, AStaleKeyIsRefused) {
@@ -76,7 +76,7 @@ TEST_F(Memory, AStaleKeyIsRefused) {
   const uint32_t stale = remote.mr->rkey;
   ASSERT_EQ(ibv_dereg_mr(remote.mr), 0);
   EXPECT_NE(ibv_reg_mr(pd, remote.bytes.data(), remote.bytes.size(), kEveryAccess)->rkey, stale);
-  EXPECT_EQ(WriteTo(remote.address(), stale), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(WriteTo(remote.address(), stale), denied());
 }
 
 TEST_F(Memory, AnImplicitRegionFollowsMappingsAsTheyComeAndGo) {
@@ -88,8 +88,7 @@ TEST_F(Memory, AnImplicitRegionFollowsMappingsAsTheyComeAndGo) {
             IBV_WC_SUCCESS);
   EXPECT_TRUE(std::ranges::equal(later, local.copy(0, kPage)));
   munmap(later.data(), kPage);
-  EXPECT_EQ(WriteTo(reinterpret_cast<uint64_t>(later.data()), everything->rkey),
-            IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(WriteTo(reinterpret_cast<uint64_t>(later.data()), everything->rkey), denied());
 }
 
 TEST_F(Memory, AType2WindowServesOneQpAndOneBinding) {
@@ -101,7 +100,7 @@ TEST_F(Memory, AType2WindowServesOneQpAndOneBinding) {
   EXPECT_EQ(WriteTo(remote.address(), key), IBV_WC_SUCCESS);
   EXPECT_EQ(ibv_dereg_mr(remote.mr), EBUSY);
   Connect();
-  EXPECT_EQ(WriteTo(remote.address(), key), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(WriteTo(remote.address(), key), denied());
   EXPECT_EQ(BindOn(owner, window, ibv_inc_rkey(key)), IBV_WC_MW_BIND_ERR);
 }
 
@@ -117,7 +116,7 @@ TEST_F(Memory, SendWithInvalidateClosesAWindow) {
   const ibv_wc received = NextCompletion(b.cq);
   EXPECT_EQ(received.wc_flags, IBV_WC_WITH_INV);
   EXPECT_EQ(received.invalidated_rkey, key);
-  EXPECT_EQ(WriteTo(remote.address(), key), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(WriteTo(remote.address(), key), denied());
 }
 
 TEST_F(Memory, PagesAreSharedOnlyOnRequestAndOnlyWhileRegistered) {

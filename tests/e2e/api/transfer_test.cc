@@ -163,7 +163,7 @@ TEST_F(Transfer, ABadRkeyChangesNothingAndRaisesAnEvent) {
   Connect();
   const std::vector<uint8_t> before = remote.copy(0, 64);
   EXPECT_EQ(Do(Rdma(IBV_WR_RDMA_WRITE, remote.address(), remote.mr->rkey ^ 1), {local.sge(0, 64)}),
-            IBV_WC_REM_ACCESS_ERR);
+            denied());
   EXPECT_EQ(NextEvent(), IBV_EVENT_QP_ACCESS_ERR);
   EXPECT_EQ(remote.copy(0, 64), before);
 }

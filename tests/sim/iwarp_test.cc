@@ -1,0 +1,282 @@
+#include <gmock/gmock.h>
+
+#include "tests/sim/iwarp_rig.h"
+#include "tests/sim/workload.h"
+
+// iWARP QPs on a stream that splits, stalls and ends by seed.
+namespace verbsd::sim {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+void ChooseOptions(Dice& dice, IwarpPair& pair) {
+  for (IwarpEnd* end : {&pair.a, &pair.b}) {
+    end->options = {
+        .crc = dice.Chance(0.6), .markers = dice.Chance(0.3), .peer_to_peer = dice.Chance(0.7)};
+    end->terms = {static_cast<uint16_t>(dice.Between(1, 20)),
+                  static_cast<uint16_t>(dice.Between(1, 20))};
+  }
+  if (dice.Chance(0.8)) return;
+  // Revision 1 leaves these to the applications.
+  pair.a.options.mpa_revision = 1;
+  pair.b.terms = {pair.a.terms.ord, pair.a.terms.ird};
+}
+
+// Takes forms of RTR out of a request, as if the initiator lacked them.
+auto Offering(bool write, bool read) {
+  return [=](std::deque<uint8_t>& request) {
+    constexpr size_t kRevision = 17, kOrd = 22;
+    if (request[kRevision] == 2) request[kOrd] &= (write ? 0x80 : 0) | (read ? 0x40 : 0) | 0x3f;
+  };
+}
+
+struct World {
+  explicit World(uint64_t seed) : network(seed) {}
+
+  Network network;
+  Side a{network, kAddressA}, b{network, kAddressB};
+  IwarpPair pair{a.host, b.host};
+};
+
+TEST(IwarpSimulation, EveryRequestCompletesOnceInOrderWithExactData) {
+  for (const uint64_t seed : Seeds(300)) {
+    World world(seed);
+    auto& [network, a, b, first] = world;
+    Dice& dice = network.dice;
+    IwarpPair second(a.host, b.host);
+    std::deque<Stream> streams;
+    for (IwarpPair* pair : {&first, &second}) {
+      ChooseOptions(dice, *pair);
+      const bool write = dice.Chance(0.4);
+      pair->Connect(Offering(write, dice.Chance(0.5)));
+      streams.emplace_back(a, pair->a, b, pair->b, 1400, true);
+      streams.emplace_back(b, pair->b, a, pair->a, 1400, true);
+    }
+    for (int round = 0; round < 2; ++round) {
+      for (Stream& stream : streams) stream.PostSome(dice.Between(0, 25));
+      first.pipe.frozen = dice.Chance(0.3);
+      network.RunFor(50ms);
+      first.pipe.Thaw();
+      EXPECT_TRUE(
+          network.RunUntil([&] { return std::ranges::all_of(streams, &Stream::finished); }));
+    }
+    // An orderly close loses nothing that has completed.
+    first.a.qp.Close();
+    network.RunFor(5s);
+    EXPECT_EQ(first.b.qp.state(), IBV_QPS_ERR);
+    EXPECT_EQ(second.b.qp.state(), IBV_QPS_RTS);
+    EXPECT_THAT(first.a.events, IsEmpty());
+    EXPECT_TRUE(a.host.memory.bytes == a.expected);
+    EXPECT_TRUE(b.host.memory.bytes == b.expected);
+    ASSERT_FALSE(HasFailure()) << "repeat it with VERBSD_SIM_SEEDS=" << seed;
+  }
+}
+
+// Posts requests that copy memory from one host to the same place on the other.
+void PostCopies(IwarpEnd& end, uint64_t offset, uint64_t count) {
+  Dice& dice = end.host.network.dice;
+  for (uint64_t id = 0; id < count; ++id, offset += 20'000) {
+    const ibv_sge sge = Host::Sge(offset, dice.Between(0, 20'000));
+    end.PostReceive(id, {});
+    end.Post({.wr_id = id,
+              .operation = dice.Chance(0.3)   ? Operation::kRead
+                           : dice.Chance(0.3) ? Operation::kWriteWithImmediate
+                                              : Operation::kWrite,
+              .flags = IBV_SEND_SIGNALED,
+              .remote = {sge.addr, Host::kKey}},
+             {sge});
+  }
+}
+
+void EndSomehow(Dice& dice, IwarpPair& pair) {
+  IwarpEnd& end = dice.Chance(0.5) ? pair.a : pair.b;
+  switch (dice.Between(0, 5)) {
+    case 0:
+      return pair.pipe.Break(dice.Chance(0.5) ? ECONNRESET : ETIMEDOUT);
+    case 1:
+      return end.qp.Close();
+    case 2:
+      return (void)end.qp.Modify({.qp_state = IBV_QPS_SQE}, IBV_QP_STATE);
+    case 3:
+      return (void)end.qp.Modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+    case 4:
+      end.host.memory.unmapped_from = Memory::kBase + dice.Between(0, 400'000);
+      return pair.b.qp.Close();
+    default:
+      pair.pipe.frozen = true;
+      pair.a.qp.Close();
+      pair.b.qp.Close();
+  }
+}
+
+TEST(IwarpSimulation, HoweverItEndsEachRequestCompletesOnceAndNoByteIsWrong) {
+  PortCounters total;
+  for (const uint64_t seed : Seeds(500)) {
+    World world(seed);
+    auto& [network, a, b, pair] = world;
+    Dice& dice = network.dice;
+    ChooseOptions(dice, pair);
+    pair.a.options.crc = true;
+    pair.Connect();
+    if (dice.Chance(0.2)) {
+      pair.pipe.corrupt_byte = pair.pipe.directions[0].log.size() + dice.Between(0, 30'000);
+    }
+    PostCopies(pair.a, 0, 10);
+    PostCopies(pair.b, 200'000, 10);
+    for (uint32_t ways = dice.Between(1, 2); ways > 0; --ways) {
+      network.RunFor(Duration(1U << dice.Between(10, 22)));
+      EndSomehow(dice, pair);
+    }
+    network.RunFor(100s);
+
+    for (IwarpEnd* end : {&pair.a, &pair.b}) {
+      EXPECT_EQ(end->qp.state(), IBV_QPS_ERR);
+      EXPECT_EQ(end->qp.deadline(), kNever);
+      EXPECT_LE(end->events.size(), 1);
+      for (const auto* queue : {&end->sent, &end->received}) {
+        ASSERT_EQ(queue->size(), 10) << seed;
+        for (uint64_t id = 0; id < 10; ++id) EXPECT_EQ((*queue)[id].wr_id, id);
+        EXPECT_TRUE(
+            std::ranges::is_partitioned(*queue, [](const ibv_wc& wc) { return !wc.status; }));
+      }
+    }
+    for (size_t i = 0; i < 400'000; ++i) {
+      for (const uint8_t byte : {a.host.memory.bytes[i], b.host.memory.bytes[i]}) {
+        if (byte != a.expected[i] && byte != b.expected[i]) FAIL() << "byte " << i << ", " << seed;
+      }
+    }
+    (total += a.host.counters) += b.host.counters;
+    ASSERT_FALSE(HasFailure()) << "repeat it with VERBSD_SIM_SEEDS=" << seed;
+  }
+  if (Seeds(500).size() < 500) return;
+  using enum PortCounter;
+  for (const PortCounter path :
+       {kConnectionsLost, kSentMpaCrc, kRcvdMpaCrc, kRcvdRdmapCatastrophic, kRcvdDdpCatastrophic}) {
+    EXPECT_GT(total[path], 0) << kPortCounterInfo[static_cast<size_t>(path)].name;
+  }
+}
+
+// With no CRC, a changed byte reaches the checks of DDP and RDMAP.
+TEST(IwarpSimulation, NoGarbageReachesMemoryOutsideThePeersRegion) {
+  for (const uint64_t seed : Seeds(500)) {
+    World world(seed);
+    auto& [network, a, b, pair] = world;
+    pair.a.options.crc = pair.b.options.crc = false;
+    ASSERT_TRUE(b.host.keys.RemoveRegion(Host::kKey));
+    b.host.keys.AddRegion(
+        Host::kKey, {Host::kPd, Connection{}.access, Memory::kBase, 100'000, {Memory::kBase}});
+    pair.Connect();
+    pair.pipe.corrupt_byte = pair.pipe.directions[0].log.size() + network.dice.Between(0, 40);
+    for (uint64_t id = 0; id < 5; ++id) pair.b.PostReceive(id, {});
+    PostCopies(pair.a, 0, 5);
+    network.RunFor(5s);
+    ASSERT_TRUE(std::equal(&b.expected[100'000], &b.expected.back(), &b.host.memory.bytes[100'000]))
+        << "repeat it with VERBSD_SIM_SEEDS=" << seed;
+  }
+}
+
+class Iwarp : public testing::Test, public World {
+ protected:
+  Iwarp() : World(1) { pair.pipe.capacity = pair.pipe.segment_size = 1460; }
+
+  static void Post(IwarpEnd& end, Operation operation, uint32_t length, uint32_t key = Host::kKey) {
+    end.Post({.operation = operation, .flags = IBV_SEND_SIGNALED, .remote = {Memory::kBase, key}},
+             {Host::Sge(500'000, length)});
+  }
+  static std::vector<ibv_wc_status> Statuses(const std::vector<ibv_wc>& completions) {
+    std::vector<ibv_wc_status> statuses;
+    std::ranges::transform(completions, std::back_inserter(statuses), &ibv_wc::status);
+    return statuses;
+  }
+};
+
+TEST_F(Iwarp, AResponderSpeaksFirstOnlyAfterTheRtr) {
+  pair.Connect();
+  pair.pipe.frozen = true;
+  const size_t reply = pair.pipe.directions[1].log.size();
+  Post(pair.b, Operation::kWrite, 8);
+  network.RunFor(5s);
+  EXPECT_EQ(pair.pipe.directions[1].log.size(), reply);
+  pair.pipe.Thaw();
+  network.RunFor(100ms);
+  EXPECT_THAT(Statuses(pair.b.sent), ElementsAre(IBV_WC_SUCCESS));
+}
+
+TEST_F(Iwarp, AnRtrThatNeverComesEndsTheConnection) {
+  pair.Connect();
+  pair.pipe.frozen = true;
+  network.RunFor(31s);
+  EXPECT_THAT(pair.b.events, ElementsAre(IBV_EVENT_QP_FATAL));
+  EXPECT_THAT(pair.b.failure, HasSubstr("ready to receive"));
+}
+
+TEST_F(Iwarp, WithoutAnRtrAResponderWaitsAWhileForTheFirstFpdu) {
+  pair.a.options.peer_to_peer = false;
+  pair.Connect();
+  Post(pair.b, Operation::kWrite, 8);
+  network.RunFor(400ms);
+  EXPECT_THAT(pair.b.sent, IsEmpty());
+  network.RunFor(200ms);
+  EXPECT_THAT(Statuses(pair.b.sent), ElementsAre(IBV_WC_SUCCESS));
+}
+
+TEST_F(Iwarp, ReadsKeepWithinOrdAndOneTooManyIsTerminated) {
+  pair.a.options.mpa_revision = 1;
+  pair.a.terms.ord = 3;
+  pair.b.terms.ird = 2;
+  pair.Connect();
+  for (int i = 0; i < 4; ++i) Post(pair.a, Operation::kRead, 100'000);
+  network.RunFor(1s);
+  EXPECT_EQ(a.host.counters[PortCounter::kSentPkts], 3);
+  EXPECT_THAT(Statuses(pair.a.sent), ElementsAre(IBV_WC_WR_FLUSH_ERR, IBV_WC_WR_FLUSH_ERR,
+                                                 IBV_WC_REM_INV_REQ_ERR, IBV_WC_WR_FLUSH_ERR));
+}
+
+TEST_F(Iwarp, AReadWithNoOrdFails) {
+  pair.b.terms.ird = 0;
+  pair.Connect();
+  Post(pair.a, Operation::kRead, 8);
+  network.RunFor(1s);
+  EXPECT_THAT(Statuses(pair.a.sent), ElementsAre(IBV_WC_LOC_QP_OP_ERR));
+}
+
+TEST_F(Iwarp, ResponsesAndRequestsTakeTurns) {
+  pair.Connect();
+  for (int i = 0; i < 40; ++i) Post(pair.b, Operation::kWrite, 20'000);
+  for (int i = 0; i < 20; ++i) Post(pair.a, Operation::kRead, 20'000);
+  ASSERT_TRUE(network.RunUntil([&] { return pair.a.sent.size() == 20; }));
+  EXPECT_THAT(pair.b.sent.size(), testing::AllOf(testing::Ge(18), testing::Le(25)));
+}
+
+TEST_F(Iwarp, AWriteThatIsStillUnderWayGetsTheTerminatesStatus) {
+  pair.Connect();
+  Post(pair.a, Operation::kWrite, 400'000, 0xbad00);
+  network.RunFor(1s);
+  EXPECT_THAT(Statuses(pair.a.sent), ElementsAre(IBV_WC_REM_ACCESS_ERR));
+  EXPECT_THAT(pair.a.events, IsEmpty());
+  EXPECT_THAT(pair.a.failure, HasSubstr("TERMINATE 1/1/0x00 (DDP: invalid STag)"));
+}
+
+TEST_F(Iwarp, ARegionThatGoesInTheMiddleOfAReadEndsIt) {
+  pair.Connect();
+  Post(pair.a, Operation::kRead, 400'000);
+  ASSERT_TRUE(network.RunUntil([&] { return a.host.counters[PortCounter::kRcvdPkts] > 2; }));
+  ASSERT_TRUE(b.host.keys.RemoveRegion(Host::kKey));
+  network.RunFor(5s);
+  EXPECT_EQ(a.host.counters[PortCounter::kRcvdRdmapInvalidStag], 1) << "it cut an FPDU";
+  EXPECT_THAT(Statuses(pair.a.sent), ElementsAre(IBV_WC_REM_ACCESS_ERR));
+}
+
+TEST_F(Iwarp, APeerThatVanishesFailsTheOldestRequest) {
+  pair.Connect();
+  for (int i = 0; i < 2; ++i) Post(pair.a, Operation::kWrite, 400'000);
+  network.RunFor(100us);
+  pair.pipe.Break(ETIMEDOUT);
+  network.RunFor(1s);
+  EXPECT_THAT(Statuses(pair.a.sent), ElementsAre(IBV_WC_RETRY_EXC_ERR, IBV_WC_WR_FLUSH_ERR));
+}
+
+}  // namespace
+}  // namespace verbsd::sim
