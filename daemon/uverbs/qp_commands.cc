@@ -94,6 +94,8 @@ ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
                                                      .srq = qp->srq ? &*qp->srq->queue : nullptr,
                                                      .iwarp = device_.is_iwarp(),
                                                      .opcodes = OpcodesOf(device_, type)});
+  // An iWARP QP starts in Idle, which Linux calls INIT.
+  if (pair.iwarp() != nullptr) pair.iwarp()->Modify({.qp_state = IBV_QPS_INIT}, IBV_QP_STATE);
   exchange.reply.token = pair.spec().opcodes;
   const ibv_qp_cap& capacity = pair.spec().capacity;
   DescribeRings(exchange, pair.block(), pair.layouts());

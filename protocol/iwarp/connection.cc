@@ -173,7 +173,7 @@ size_t Connection::Send(size_t most) {
   const bool may_send = hold_until_ == kNever && !shut_down_;
   for (int idle = 0; may_send && idle < 2 && writer_.has_room();) {
     const Progress progress = responding_ ? responder_.Transmit() : requester_.Transmit();
-    if (progress == Progress::kFault) return Terminate(responder_.fault()), 0;
+    if (progress == Progress::kFault) return Terminate(responder_.fault(), responder_.Culprit()), 0;
     idle = progress == Progress::kNone ? idle + 1 : 0;
     if (progress != Progress::kPart) responding_ = !responding_;
   }

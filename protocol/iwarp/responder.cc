@@ -106,7 +106,7 @@ std::optional<Fault> Responder::OnRequest(const wire::Segment& segment) {
   if (auto fault = Authorize(read.source_stag, read.source_offset, read.size,
                              IBV_ACCESS_REMOTE_READ, unused))
     return fault;
-  responses_.push_back({read});
+  responses_.push_back({segment.msn, read});
   qp_.Count(PortCounter::kRxReadRequests);
   return std::nullopt;
 }
@@ -142,7 +142,7 @@ std::optional<Fault> Responder::OnAtomic(const wire::AtomicRequest& request) {
 
 Progress Responder::Transmit() {
   if (responses_.empty()) return Progress::kNone;
-  auto& [read, atomic, sent] = responses_.front();
+  auto& [msn, read, atomic, sent] = responses_.front();
   Progress progress = Progress::kWhole;
   if (atomic) {
     constexpr auto kOpcode = RdmapOpcode::kAtomicResponse;
@@ -163,6 +163,14 @@ Progress Responder::Transmit() {
   }
   if (progress == Progress::kWhole) responses_.pop_front();
   return progress;
+}
+
+std::vector<uint8_t> Responder::Culprit() const {
+  const Response& response = responses_.front();
+  std::vector<uint8_t> ulpdu(sizeof(wire::UntaggedHeader));
+  wire::EmitSegmentHeader({.opcode = RdmapOpcode::kReadRequest, .msn = response.msn}, ulpdu);
+  Append(ulpdu, AsBytes(response.read));
+  return ulpdu;
 }
 
 }  // namespace verbsd::iwarp

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include <boost/circular_buffer.hpp>
 
@@ -24,9 +25,11 @@ class Responder {
   std::optional<Fault> OnImmediate(const wire::Segment& segment);
   std::optional<Fault> OnRequest(const wire::Segment& segment);
 
-  // Works on one response. There must be room. After kFault, see `fault`.
+  // Works on one response. There must be room. After kFault, see `fault` and `Culprit`.
   Progress Transmit();
   const Fault& fault() const { return fault_; }
+  // The Read Request that is being answered, as it came.
+  std::vector<uint8_t> Culprit() const;
 
   bool owes_responses() const { return !responses_.empty(); }
   bool in_message() const { return owes_responses() && responses_.front().sent != 0; }
@@ -34,6 +37,7 @@ class Responder {
 
  private:
   struct Response {
+    uint32_t msn = 0;
     wire::ReadRequest read;
     std::optional<wire::AtomicResponse> atomic;
     uint32_t sent = 0;

@@ -14,7 +14,22 @@ from tests.lab import wait_for
 SUITE = Path("/usr/share/doc/rdma-core/tests")
 
 
-@pytest.mark.parametrize("case", gtest.cases("api-tests"))
+# The other transport lacks the feature, or has a case of its own for it.
+ONLY = {
+    "iwarp": r"Iwarp\.",
+    "roce": r"Datagram\.|BrokenRings\.|Queues\.Overrun"
+            r"|Cm\.(ServiceResolution|OptionsReach|PortsConflict|CallsOutOfTurn)"
+            r"|Transfer\.(AShortReceive|WithNoReceive|APeerThatIsGone|AQpWorksAgain|Sqd"
+            r"|ARequestThatTheQpCannotTake|ABatchThatFails)",
+}
+
+
+def cases_for(transport):
+    others = ONLY["roce" if transport == "iwarp" else "iwarp"]
+    return [case for case in gtest.cases("api-tests") if not re.match(others, case)]
+
+
+@pytest.mark.parametrize("case", cases_for("roce"))
 def test_case(hosts, case):
     host = hosts[0]
     gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
@@ -28,12 +43,17 @@ def unpack_suite(folder):
     return folder / "tests" / "run_tests.py"
 
 
-def test_rdma_core_suite(hosts):
-    host = hosts[0]
-    output = host.start_rdma(sys.executable, unpack_suite(host.lab.dir), "-v",
-                             "--dev", f"roce_{host.netdev}", "--gid", "1").finish(seconds=600)
+def run_suite(host, device, *names):
+    """Each test's outcome, by name. None may fail."""
+    selection = [name.removeprefix("tests.") for name in names]
+    output = host.start_rdma(sys.executable, unpack_suite(host.lab.dir), "-v", "--dev", device,
+                             "--gid", "1", *selection).finish(seconds=600)
     outcome = r"^test\w+ \((tests[\w.]+)\).*?(?:\.\.\. |\n)(ok$|skipped|FAIL|ERROR)"
-    results = dict(re.findall(outcome, output, re.M | re.S))
+    return dict(re.findall(outcome, output, re.M | re.S))
+
+
+def test_rdma_core_suite(hosts):
+    results = run_suite(hosts[0], f"roce_{hosts[0].netdev}")
     required = set((Path(__file__).parent / "rxe-passes.txt").read_text().split())
     cm = {name for name in results if ".test_rdmacm." in name}
     # Prefetching needs the ioctl ABI, and the device has no XRC.

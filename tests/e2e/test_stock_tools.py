@@ -1,5 +1,8 @@
 """Unmodified programs between two hosts."""
 
+import json
+from itertools import product
+
 import pytest
 
 from tests.lab import result_rows, run_pair, run_tool, wait_for
@@ -42,14 +45,28 @@ def test_pingpong(hosts, command):
     assert server.counters()["rdma_recvs"] > before
 
 
-@pytest.mark.parametrize("kind", ["bw", "lat"])
-@pytest.mark.parametrize("operation", ["write", "read", "send"])
-def test_perftest_at_every_size(hosts, operation, kind):
+def check_every_size(server, client, options):
+    """All six at once, because perftest takes 10 seconds just to time the CPU for each size."""
+    def listening(port):
+        ids = json.dumps(server.report("res")) if "-R" in options else server.run("ss", "-Hltn")
+        return f":{port}" in ids
+
+    running = []
+    for port, (operation, kind) in enumerate(product(("write", "read", "send"), ("bw", "lat")), 7100):
+        command = f"ib_{operation}_{kind} {options} -F -a -n 5 -p {port}".split()
+        serving = server.start_rdma(*command)
+        serving.until(lambda: listening(port), "listening")
+        running.append((serving, client.start_rdma(*command, server.ipv4)))
+    for serving, calling in running:
+        assert [row[0] for row in result_rows(calling.finish())] == [2 ** n for n in range(1, 24)]
+        serving.finish()
+
+
+def test_perftest_at_every_size(hosts):
     client, server = hosts
     before = server.counters()["shared_page_bytes"]
-    rows = result_rows(run_tool(server, client, f"ib_{operation}_{kind} -x 1 -F -a -n 5"))
-    assert [row[0] for row in rows] == [2 ** power for power in range(1, 24)]
-    assert (server.counters()["shared_page_bytes"] - before > 8 * MIB) == server.share_pages
+    check_every_size(server, client, "-x 1")
+    assert (server.counters()["shared_page_bytes"] - before > 48 * MIB) == server.share_pages
 
 
 @pytest.mark.parametrize("command", [

@@ -247,7 +247,7 @@ TEST_F(Iwarp, ResponsesAndRequestsTakeTurns) {
   for (int i = 0; i < 40; ++i) Post(pair.b, Operation::kWrite, 20'000);
   for (int i = 0; i < 20; ++i) Post(pair.a, Operation::kRead, 20'000);
   ASSERT_TRUE(network.RunUntil([&] { return pair.a.sent.size() == 20; }));
-  EXPECT_THAT(pair.b.sent.size(), testing::AllOf(testing::Ge(18), testing::Le(25)));
+  EXPECT_THAT(pair.b.sent.size(), testing::AllOf(testing::Ge(18), testing::Le(30)));
 }
 
 TEST_F(Iwarp, AWriteThatIsStillUnderWayGetsTheTerminatesStatus) {

@@ -95,8 +95,9 @@ class Cm : public testing::Test {
     return id;
   }
 
-  rdma_cm_id* AcceptNext() {
-    rdma_cm_id* id = Expect(server, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+  rdma_cm_id* AcceptNext() { return Accept(Expect(server, RDMA_CM_EVENT_CONNECT_REQUEST).id); }
+
+  static rdma_cm_id* Accept(rdma_cm_id* id) {
     AddQp(id);
     EXPECT_EQ(rdma_accept(id, nullptr), 0);
     return id;
@@ -161,7 +162,9 @@ TEST_F(Cm, AListenerThatGoesRejectsTheRequestsItNeverRead) {
 TEST_F(Cm, RequestsBeyondTheBacklogWaitTheirTurn) {
   Listen("0.0.0.0", 1);
   for (int i = 0; i < 3; ++i) Request();
-  for (int i = 0; i < 3; ++i) AcceptNext();
+  std::array<rdma_cm_id*, 3> requests{};
+  for (rdma_cm_id*& id : requests) id = Expect(server, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+  for (rdma_cm_id* id : requests) Accept(id);
   for (int i = 0; i < 3; ++i) Expect(client, RDMA_CM_EVENT_ESTABLISHED);
 }
 

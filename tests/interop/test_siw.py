@@ -1,0 +1,96 @@
+"""verbsd against Linux's siw in a QEMU guest, in each role."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests import gtest
+from tests.interop.test_rxe import PEER, Guest
+from tests.iwarp import OnIwarp
+from tests.lab import result_rows, run_pair, run_tool, wait_for
+
+MODULE = os.environ.get("VERBSD_SIW_MODULE")
+pytestmark = pytest.mark.skipif(
+    not MODULE, reason="Debian's kernels lack siw: name a siw.ko in VERBSD_SIW_MODULE")
+
+# The daemon's options, and siw's.
+SETTINGS = {
+    "crc": ([], {}),
+    "no-crc": (["--iwarp-crc=off", "--iwarp-peer-to-peer=off"], {}),
+    "siw-wants-crc-and-rtr": (["--iwarp-crc=off"], {"mpa_crc_required": 1, "peer_to_peer": 1}),
+}
+
+
+class SiwGuest(Guest):
+    def __init__(self, lab, switch):
+        self.lab, self.name = lab, switch.name[-12:].lstrip("-")
+        subprocess.run([PEER, "prepare"], check=True)
+        lab.cleanup.callback(subprocess.run, [PEER, "down", self.name], check=True)
+        subprocess.run([PEER, "up", self.name, "--netns", switch.name, "--siw", MODULE,
+                        "--addr", f"{self.ipv4}/24", "--addr", f"{self.ipv6}/64"], check=True)
+        switch.ip(f"link set kp-{self.name} master bridge0")
+
+    def configure(self, wanted):
+        for name in ("mpa_crc_required", "peer_to_peer"):
+            self.start_rdma("sh", "-c", f"echo {wanted.get(name, 0)} "
+                            f">/sys/module/siw/parameters/{name}").finish()
+
+
+@pytest.fixture(scope="module")
+def network(shared_lab):
+    switch = shared_lab.switch()
+    return OnIwarp(shared_lab.host_on(switch, 1)), SiwGuest(shared_lab, switch)
+
+
+@pytest.fixture(scope="module", params=SETTINGS)
+def ends(network, request):
+    ours, guest = network
+    options, parameters = SETTINGS[request.param]
+    guest.configure(parameters)
+    ours.start_daemon(*options)
+    yield network
+    ours.stop_daemon()
+
+
+@pytest.fixture(params=["verbsd-serves", "siw-serves"])
+def roles(ends, request):
+    """The server, then the client."""
+    before = ends[0].counters()["rcvd_pkts"] + ends[0].counters()["sent_pkts"]
+    yield ends if request.param == "verbsd-serves" else ends[::-1]
+    assert ends[0].counters()["rcvd_pkts"] + ends[0].counters()["sent_pkts"] > before
+
+
+@pytest.mark.parametrize("family", ["ipv4", "ipv6"])
+def test_rping(roles, family):
+    common = f"-a {getattr(roles[0], family)} -C 5 -V -S 9000"
+    assert "rdma-ping-4" in run_pair(*roles, f"rping -s {common}", f"rping -c -v {common}")
+
+
+def test_a_program_whose_server_speaks_first(roles):
+    address = roles[0].ipv4
+    assert "return status 0" in run_pair(*roles, f"ucmatose -b {address}", f"ucmatose -s {address}")
+
+
+@pytest.mark.parametrize("command", [
+    "write_bw -s 1048576 -n 10", "read_bw -s 1048576 -n 10", "send_bw -s 65536 -n 50",
+    "write_lat -n 50", "read_lat -n 50", "send_lat -n 50"])
+def test_perftest(roles, command):
+    assert len(result_rows(run_tool(*roles, f"ib_{command} -R -F -I 0"))) == 1
+
+
+@pytest.mark.parametrize("operation, error", [
+    ("write-bad-rkey", "ddp_tagged_invalid_stag"),
+    ("read-bad-rkey", "rdmap_protection_invalid_stag"),
+    ("no-receive", "ddp_untagged_no_buffer")])
+def test_terminate(ends, roles, operation, error):
+    ours, program = ends[0], gtest.program("cm-peer")
+    counter = f"terminate_{'sent' if roles[0] is ours else 'rcvd'}_{error}"
+    before = ours.counters()[counter]
+    output = run_pair(*roles, f"{program} serve {roles[0].ipv4}",
+                      f"{program} {operation} {roles[0].ipv4}", server_ends=False)
+    wait_for(lambda: ours.counters()[counter] == before + 1, counter)
+    assert "ended:" in output
+    if roles[1] is ours:
+        assert {"write-bad-rkey": "event=3", "read-bad-rkey": "send=10",
+                "no-receive": "event=2"}[operation] in output
