@@ -21,6 +21,7 @@ datapath = declare_dependency(
     'scheduling.cc',
     'srq.cc',
     'tap.cc',
+    'tapped_stream.cc',
     'timer_wheel.cc',
     'work_rings.cc',
     'worker.cc',

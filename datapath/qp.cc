@@ -7,6 +7,7 @@
 #include "datapath/port.h"
 #include "datapath/srq.h"
 #include "datapath/worker.h"
+#include "protocol/verbs/names.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -18,15 +19,6 @@ std::array<abi::RingLayout, 2> LayOut(const Qp::Spec& spec) {
   const abi::RingLayout send = LayOutRing(wanted.max_send_wr, sizeof(abi::SendEntry) + tail);
   if (spec.srq != nullptr) return {send, {.offset = static_cast<uint32_t>(send.size())}};
   return {send, LayOutReceiveRing(wanted.max_recv_wr, wanted.max_recv_sge, send.size())};
-}
-
-std::string StatusName(ibv_wc_status status) {
-  static constexpr std::array kNames{
-      "SUCCESS",        "LOC_LEN_ERR", "LOC_QP_OP_ERR", "LOC_EEC_OP_ERR",   "LOC_PROT_ERR",
-      "WR_FLUSH_ERR",   "MW_BIND_ERR", "BAD_RESP_ERR",  "LOC_ACCESS_ERR",   "REM_INV_REQ_ERR",
-      "REM_ACCESS_ERR", "REM_OP_ERR",  "RETRY_EXC_ERR", "RNR_RETRY_EXC_ERR"};
-  return absl::StrCat(status < kNames.size() ? kNames[status] : "GENERAL_ERR", " (status ", status,
-                      ")");
 }
 
 }  // namespace
@@ -152,7 +144,7 @@ void Qp::OnFailure(ibv_wc_status status, const char* why) {
   tap().OnQp(*this, Tap::Kind::kFailure, {reinterpret_cast<const uint8_t*>(why), strlen(why)});
   const std::string far_end = peer();
   Log(Severity::kWarning, context_.name(), ": QP 0x", absl::Hex(spec_.number),
-      far_end.empty() ? "" : " to ", far_end, ": ", StatusName(status), ": ", why);
+      far_end.empty() ? "" : " to ", far_end, ": ", verbs::StatusName(status), ": ", why);
 }
 
 }  // namespace verbsd::datapath

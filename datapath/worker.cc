@@ -229,6 +229,9 @@ void Worker::Sleep(std::unique_lock<std::mutex>& lock) {
   if (!more) {
     asleep_until_ = timers_.NextExpiry();
     if (FinishTransmit()) asleep_until_ = std::min(asleep_until_, now_ + kTransmitRetry);
+    for (auto& port : ports_) {
+      if (port->link()) asleep_until_ = std::min(asleep_until_, port->link()->PrepareToSleep());
+    }
     load_.OnSleep();
     WaitForEvents(asleep_until_, &lock);
     pipelining_ = awaiting_ack_ && !attended_.empty();

@@ -98,6 +98,12 @@
 
 #define VERBSD_DEVICE_COUNTERS(X) \
   X(kRefusedCommands, "refused_commands", "Commands answered with an error") \
+  X(kCmConnects, "cm_connects", "Connection requests sent") \
+  X(kCmRequests, "cm_requests", "Connection requests given to a listener") \
+  X(kCmEstablished, "cm_established", "Connections established, in either role") \
+  X(kCmRejected, "cm_rejected", "Connections that the peer rejected") \
+  X(kCmFailed, "cm_failed", "Connections that timed out or broke while being set up") \
+  X(kCmDisconnected, "cm_disconnected", "Connections that ended while their id was open") \
   X(kBadWorkRequests, "bad_work_requests", "Malformed work requests") \
   X(kCorruptRings, "corrupt_rings", "Rings found with an impossible index") \
   X(kCqOverruns, "cq_overruns", "Completion queues that overflowed") \

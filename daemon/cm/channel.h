@@ -34,6 +34,7 @@ class CmChannel final : public Session {
 
   void Handle(Exchange& exchange) override;
   void AddTo(Census& census) const override;
+  void List(Listing& listing) const override;
 
  private:
   static constexpr size_t kMaxIds = 1 << 16;

@@ -2,6 +2,8 @@
 
 #include <sys/epoll.h>
 
+#include "datapath/tapped_stream.h"
+
 namespace verbsd::daemon {
 
 using State = iwarp::Startup::State;
@@ -15,6 +17,14 @@ iwarp::Options OptionsOf(const Device& device) {
           .extensions = settings.extensions,
           .receive_wait = settings.receive_wait,
           .timeout = settings.timeout};
+}
+
+std::unique_ptr<datapath::Stream> Tapped(std::unique_ptr<datapath::Stream> stream,
+                                         const SocketAddress& local, const SocketAddress& peer,
+                                         bool initiator) {
+  return std::make_unique<datapath::TappedStream>(
+      std::move(stream), datapath::StreamPlace{local.ip, peer.ip, local.port, peer.port},
+      initiator);
 }
 
 Handshake::Handshake(EventLoop& loop, std::unique_ptr<datapath::Stream> stream,

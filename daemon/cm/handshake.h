@@ -6,12 +6,18 @@
 
 #include "daemon/device.h"
 #include "daemon/event_loop.h"
+#include "daemon/socket_address.h"
 #include "datapath/stream.h"
 #include "protocol/iwarp/startup.h"
 
 namespace verbsd::daemon {
 
 iwarp::Options OptionsOf(const Device& device);
+
+// Lets `verbsctl capture` and `verbsctl debug` see a stream.
+std::unique_ptr<datapath::Stream> Tapped(std::unique_ptr<datapath::Stream> stream,
+                                         const SocketAddress& local, const SocketAddress& peer,
+                                         bool initiator);
 
 // Runs MPA's startup on the control thread, until the peer's frame has come or the time is up.
 class Handshake {

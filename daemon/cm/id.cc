@@ -24,6 +24,7 @@ CmId::CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t spa
       channel_(&channel),
       number_(number),
       datagram_(datagram),
+      charge_(channel.peer().Take(Resource::kCmIds)),
       binding_{.owner = this, .space = space},
       path_{.flow = {.hop_limit = wire::kDefaultHopLimit}, .ack_timeout = kDefaultAckTimeout} {}
 
@@ -241,6 +242,7 @@ rdma_ucm_event_resp CmId::NewEvent(uint32_t type, int status) const {
 }
 
 void CmId::Post(const rdma_ucm_event_resp& event) {
+  NoteOutcome(event.event);
   if (user_handle_ != 0) channel_->Post(*this, event);
 }
 

@@ -12,6 +12,7 @@
 #include "daemon/cm/connection.h"
 #include "daemon/cm/port_space.h"
 #include "daemon/cm/stream_source.h"
+#include "daemon/session.h"
 
 namespace verbsd::daemon {
 
@@ -33,6 +34,8 @@ class CmId {
   void MoveTo(CmChannel& channel) { channel_ = &channel; }
   // The library's own name for it, which comes back in events. Until it has one it gets none.
   void SetUserHandle(uint64_t handle) { user_handle_ = handle; }
+
+  Row Describe() const;
 
   void SetOption(uint32_t name, Bytes value);
   void Bind(const SocketAddress& address);
@@ -67,7 +70,7 @@ class CmId {
   IwarpListener* iwarp_listener() const { return iwarp_listener_.get(); }
   // Makes a new id for a request, and tells the application.
   void Spawn(const LocalAddress& local, const SocketAddress& peer,
-             std::unique_ptr<CmConnection> connection);
+             std::unique_ptr<CmConnection> connection, Charge half_open);
 
   // For its connection.
   CmService& service() const { return service_; }
@@ -112,6 +115,7 @@ class CmId {
   bool MayUse(const Device& device) const;
   SocketAddress Scoped(SocketAddress address) const;
   void FindPath();
+  void NoteOutcome(uint32_t event);
 
   CmService& service_;
   CmChannel* channel_;
@@ -121,6 +125,9 @@ class CmId {
   bool announced_ = true;
   uint32_t events_reported_ = 0;
   State state_ = State::kIdle;
+  const char* outcome_ = nullptr;  // Of connecting, in a word.
+  Charge charge_;
+  Charge half_open_;  // A request's, until it has an outcome.
 
   Binding binding_;
   LocalAddress local_;  // Its device is null while the id is bound to a wildcard.

@@ -36,11 +36,14 @@ void CmId::Connect(const rdma_ucm_conn_param& parameters) {
     connection_ = std::make_unique<RoceConnection>(*this, path_, parameters);
   }
   state_ = State::kConnected;
+  local_.device->Count(DeviceCounter::kCmConnects);
 }
 
 void CmId::Spawn(const LocalAddress& local, const SocketAddress& peer,
-                 std::unique_ptr<CmConnection> connection) {
+                 std::unique_ptr<CmConnection> connection, Charge half_open) {
   CmId& child = service_.CreateId(*channel_, binding_.space, datagram_);
+  local.device->Count(DeviceCounter::kCmRequests);
+  child.half_open_ = std::move(half_open);
   child.announced_ = false;
   child.state_ = State::kConnected;
   child.binding_.address = {local.ip, binding_.address.port};
@@ -62,10 +65,12 @@ void CmId::Accept(const rdma_ucm_conn_param& parameters) {
   if (!parameters.valid) return Require(connection().Confirm());
   CheckDepths(parameters);
   Require(connection().Accept(parameters));
+  if (datagram_) NoteOutcome(kEstablished);
 }
 
 void CmId::Reject(uint8_t reason, Bytes private_data) {
   Require(connection().Reject(reason, private_data));
+  half_open_ = {};
 }
 
 void CmId::Disconnect() { Require(connection().Disconnect()); }

@@ -77,8 +77,9 @@ datapath::Qp& IwarpConnection::IdleQp() const {
 // Once the id has a connection, all that goes wrong with it is an event.
 void IwarpConnection::Dial() {
   try {
-    handshake_ = std::make_unique<Handshake>(id().service().loop(), OpenStream(), options_, terms_,
-                                             [this] { OnReply(); });
+    auto stream = Tapped(OpenStream(), id().source(), id().destination(), true);
+    handshake_ = std::make_unique<Handshake>(id().service().loop(), std::move(stream), options_,
+                                             terms_, [this] { OnReply(); });
   } catch (const std::system_error& failure) {
     Fail(failure.code().value(), failure.what());
   }

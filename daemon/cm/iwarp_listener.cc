@@ -45,15 +45,17 @@ bool IwarpListener::Take(StreamSource::Incoming incoming) {
       [&](const Device& device) { return device.is_iwarp() && id_.ListensOn(device); },
       incoming.local);
   if (!local) return false;
-  if (silent_.size() + requested_.size() >= kMaxPending) {
+  const Peer& user = id_.channel().peer();
+  while (silent_.size() + requested_.size() >= kMaxPending || !user.MayTake(Resource::kHalfOpen)) {
     local->device->Count(PortCounter::kMpaStartupErrors);
     if (silent_.empty()) return true;
     silent_.pop_front();
   }
+  auto stream = Tapped(std::move(incoming.stream), incoming.local, incoming.peer, false);
   List fresh(1);
   const auto pending = fresh.begin();
-  *pending = {*local, incoming.peer,
-              std::make_unique<Handshake>(id_.service().loop(), std::move(incoming.stream),
+  *pending = {*local, incoming.peer, user.Take(Resource::kHalfOpen),
+              std::make_unique<Handshake>(id_.service().loop(), std::move(stream),
                                           OptionsOf(*local->device), std::nullopt,
                                           [this, pending] { OnOutcome(pending); })};
   silent_.splice(silent_.end(), fresh);
@@ -76,8 +78,10 @@ void IwarpListener::Offer() {
   while (!requested_.empty() && id_.has_room()) {
     Pending pending = std::move(requested_.front());
     requested_.pop_front();
+    if (!id_.channel().peer().MayTake(Resource::kCmIds)) continue;
     id_.Spawn(pending.local, pending.peer,
-              std::make_unique<IwarpConnection>(std::move(pending.handshake)));
+              std::make_unique<IwarpConnection>(std::move(pending.handshake)),
+              std::move(pending.half_open));
   }
 }
 

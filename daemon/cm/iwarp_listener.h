@@ -7,6 +7,7 @@
 #include "daemon/cm/addressing.h"
 #include "daemon/cm/handshake.h"
 #include "daemon/cm/stream_source.h"
+#include "daemon/quotas.h"
 
 namespace verbsd::daemon {
 
@@ -26,6 +27,7 @@ class IwarpListener {
   struct Pending {
     LocalAddress local;
     SocketAddress peer;
+    Charge half_open;
     std::unique_ptr<Handshake> handshake;
   };
   using List = std::list<Pending>;

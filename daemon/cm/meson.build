@@ -4,6 +4,7 @@ cm_sources = files(
   'handshake.cc',
   'id.cc',
   'id_connection.cc',
+  'id_report.cc',
   'iwarp_connection.cc',
   'iwarp_listener.cc',
   'kernel_tcp.cc',

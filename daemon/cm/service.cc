@@ -41,9 +41,11 @@ class CmService::Agent final : public roce::cm::Manager::Host {
       return {};
     }
     if (!listener->has_room()) return {.busy = true};
+    const Peer& user = listener->channel().peer();
+    if (!user.MayTake(Resource::kCmIds) || !user.MayTake(Resource::kHalfOpen)) return {};
     auto request = std::make_unique<RoceConnection>(connection);
     const Verdict verdict{.user = request.get()};
-    listener->Spawn(local, peer, std::move(request));
+    listener->Spawn(local, peer, std::move(request), user.Take(Resource::kHalfOpen));
     return verdict;
   }
 
