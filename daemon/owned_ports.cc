@@ -15,10 +15,11 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kTick = 100ms;
-// A memif handshake takes a tick for each of its messages.
+// Through a closed gate, a memif handshake takes a tick or two for each of its messages.
 constexpr Duration kHandshakeTick = 20ms;
-// A memif client tries to connect only when it is started.
-constexpr Duration kRestartAfter = 1s;
+// A memif client tries to connect only when it is started, and does not say if it was turned away.
+// It must be patient: the driver's server is left unsound by one that gives up before it is heard.
+constexpr Duration kHandshakeTime = 10s;
 
 void Arm(const UniqueFd& timer, Duration after) {
   const itimerspec once{.it_value = {.tv_nsec = after.count()}};
@@ -52,7 +53,7 @@ OwnedPorts::OwnedPorts(EventLoop& loop, const datapath::Dpdk& dpdk,
       entry.poller = device;
       entry.link = std::make_unique<datapath::DpdkLink>(dpdk, device.dpdk_port, device.netdev,
                                                         settings.workers);
-      entry.restart_at = Now() + kRestartAfter;
+      if (entry.link->port().is_ready()) entry.restart_at = Now() + kHandshakeTime;
     } else if (known->poller.netdev != device.netdev ||
                known->poller.dpdk_port != device.dpdk_port) {
       throw std::runtime_error(
@@ -101,24 +102,30 @@ void OwnedPorts::OnTick() {
   }
 }
 
-// True if any has no peer yet.
+// The gate stays closed while any memif has a peer, and workers keep off those that have none.
+// Returns whether one of those must then do its handshake through the gate.
 bool OwnedPorts::TendMemifs() {
   const PauseAll pause(workers_);
-  // The driver's thread is held again before anything is restarted under it.
-  gate_->LetRun();
-  bool waiting = false;
+  gate_->Close();
+  std::vector<Entry*> alone;
+  bool any_connected = false;
   for (Entry& entry : entries_) {
-    datapath::EthPort& port = entry.link->port();
-    if (!datapath::IsMemif(port.name())) continue;
-    if (port.HasCarrier()) {
-      entry.restart_at = Now();
-      continue;
+    if (!datapath::IsMemif(entry.poller.dpdk_port)) continue;
+    const bool connected = entry.link->port().HasCarrier();
+    entry.link->port().SetSuspended(!connected);
+    any_connected |= connected;
+    if (connected) {
+      entry.restart_at = {};
+    } else {
+      alone.push_back(&entry);
     }
-    waiting = true;
-    if (datapath::IsMemifServer(entry.poller.dpdk_port) || Now() < entry.restart_at) continue;
-    entry.restart_at = Now() + (port.Restart() ? kRestartAfter : kTick);
   }
-  return waiting;
+  if (!any_connected) gate_->Open();
+  for (Entry* entry : alone) {
+    if (datapath::IsMemifServer(entry->poller.dpdk_port) || Now() < entry->restart_at) continue;
+    entry->restart_at = Now() + (entry->link->port().Restart() ? kHandshakeTime : kTick);
+  }
+  return any_connected && !alone.empty();
 }
 
 }  // namespace verbsd::daemon

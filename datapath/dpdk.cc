@@ -19,6 +19,7 @@
 #include "datapath/link/memif.h"
 #include "datapath/log.h"
 #include "datapath/scheduling.h"
+#include "datapath/thread_sanitizer.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -58,6 +59,21 @@ unsigned BuffersPerWorker(const Dpdk::Options& options) {
                                         " packet buffers a worker are too few for these links: "
                                         "give at least ",
                                         least, ", or leave the setting out"));
+}
+
+// A buffer passes from one thread's cache to another's through the pool's driver.
+void AnnotateHandOffs(const rte_mempool* pool) {
+  rte_mempool_ops& driver = *rte_mempool_get_ops(pool->ops_index);
+  static const rte_mempool_ops plain = driver;
+  driver.enqueue = [](rte_mempool* to, void* const* buffers, unsigned count) {
+    AnnotateRelease(to);
+    return plain.enqueue(to, buffers, count);
+  };
+  driver.dequeue = [](rte_mempool* from, void** buffers, unsigned count) {
+    const int result = plain.dequeue(from, buffers, count);
+    AnnotateAcquire(from);
+    return result;
+  };
 }
 
 void StartEnvironment(const Dpdk::Options& options, PageSize pages, uint64_t bytes) {
@@ -106,6 +122,7 @@ Dpdk::Dpdk(const Options& options)
     throw std::runtime_error(absl::StrCat(
         "cannot make ", buffers, " packet buffers: ", rte_strerror(rte_errno), TakeComplaints()));
   }
+  if (kThreadSanitizer) AnnotateHandOffs(pool_);
 }
 
 Dpdk::~Dpdk() {

@@ -5,6 +5,7 @@
 
 #include <span>
 
+#include "datapath/thread_sanitizer.h"
 #include "protocol/wire/bytes.h"
 
 namespace verbsd::datapath {
@@ -29,15 +30,20 @@ inline void Free(std::span<rte_mbuf*> packets) {
 }
 
 // Passes packets to another thread. Returns those that did not fit.
-inline std::span<rte_mbuf*> Enqueue(rte_ring* ring, std::span<rte_mbuf*> packets) {
+VERBSD_ORDERS_ITSELF inline std::span<rte_mbuf*> Enqueue(rte_ring* ring,
+                                                         std::span<rte_mbuf*> packets) {
+  AnnotateRelease(ring);
   return packets.subspan(rte_ring_enqueue_burst(ring, reinterpret_cast<void**>(packets.data()),
                                                 static_cast<unsigned>(packets.size()), nullptr));
 }
 
 // For the ring's one consumer. Returns the part of `room` that it filled.
-inline std::span<rte_mbuf*> Dequeue(rte_ring* ring, std::span<rte_mbuf*> room) {
-  return room.first(rte_ring_sc_dequeue_burst(ring, reinterpret_cast<void**>(room.data()),
-                                              static_cast<unsigned>(room.size()), nullptr));
+VERBSD_ORDERS_ITSELF inline std::span<rte_mbuf*> Dequeue(rte_ring* ring,
+                                                         std::span<rte_mbuf*> room) {
+  const unsigned count = rte_ring_sc_dequeue_burst(ring, reinterpret_cast<void**>(room.data()),
+                                                   static_cast<unsigned>(room.size()), nullptr);
+  if (count != 0) AnnotateAcquire(ring);
+  return room.first(count);
 }
 
 }  // namespace verbsd::datapath

@@ -125,7 +125,7 @@ class Host:
         self.ip(f"link set {nic} mtu {mtu} up")
         self.run("nft", f"add table netdev owned; add chain netdev owned {netdev} "
                  f'{{ type filter hook ingress device "{nic}" priority 0; policy drop; }}')
-        self.ip(f"tuntap add {netdev} mode tap")
+        self.ip(f"tuntap add {netdev} mode tap user 0")
         self.dpdk_port = f"net_af_packet0,iface={nic}"
 
     @property
@@ -235,7 +235,7 @@ class Lab:
         for number, (host, role) in enumerate(zip(hosts, ("client", "server")), 1):
             host.dpdk_port = (f"net_memif0,role={role},socket-abstract=no,"
                               f"socket={self.dir}/{hosts[0].name}.memif")
-            host.ip(f"tuntap add wire{number} mode tap")
+            host.ip(f"tuntap add wire{number} mode tap user 0")
             host.configure(f"wire{number}", number, mtu)
         return hosts
 

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <stdexcept>
+#include <vector>
 
 #include "datapath/log.h"
 #include "datapath/mbuf.h"
@@ -22,6 +23,13 @@ using namespace std::chrono_literals;
 constexpr int kQuietShare = 4;
 constexpr Duration kShortestSleep = 10us;
 constexpr Duration kLongestSleep = 4ms;
+
+// Frames wait for room in a full transmit ring, unless it has stopped moving.
+constexpr size_t kMaxBacklog = 512;
+constexpr Duration kStallTime = 200ms;
+
+// The kernel's senders fill any queue. They must leave room in the relay for the workers' frames.
+constexpr unsigned kKernelShareOfRelay = Relay::kCapacity / 2;
 
 // A NIC wants the pseudo-header's sum to start from.
 void SumTcp(rte_mbuf* frame, bool by_nic) {
@@ -43,13 +51,18 @@ class DpdkLink::Queue final : public LinkQueue {
  public:
   Queue(DpdkLink& link, uint16_t index)
       : LinkQueue(Kernel::kBehind), link_(link), port_(link.port_), index_(index) {
+    backlog_.reserve(kMaxBacklog);
     WatchInterrupt();
   }
-  ~Queue() override { Free(std::span(received_).first(received_count_)); }
+  ~Queue() override {
+    Free(std::span(received_).first(received_count_));
+    Free(backlog_);
+  }
 
   bool Receive() override {
-    const bool relayed = index_ == 0 && link_.relay_.Drain(*this, client().counters());
-    if (!port_.is_started()) return relayed;
+    const bool relayed =
+        !FinishTransmit() && index_ == 0 && link_.relay_.Drain(*this, client().counters());
+    if (!port_.is_ready()) return relayed;
     if (std::exchange(armed_, false)) rte_eth_dev_rx_intr_disable(port_.id(), index_);
     if (received_count_ == 0) Fetch();
     if (received_count_ == 0) return relayed;
@@ -59,13 +72,31 @@ class DpdkLink::Queue final : public LinkQueue {
   }
 
   void Transmit(std::span<rte_mbuf*> frames) override {
-    if (!port_.is_started()) return Discard(frames);
+    if (!port_.is_ready()) return Discard(frames);
     for (rte_mbuf* frame : frames) {
       if (frame->ol_flags & RTE_MBUF_F_TX_TCP_CKSUM) SumTcp(frame, port_.sums_tcp());
     }
     last_frame_ = client().now();
-    Discard(frames.subspan(
-        rte_eth_tx_burst(port_.id(), index_, frames.data(), static_cast<uint16_t>(frames.size()))));
+    if (!FinishTransmit()) {
+      frames = frames.subspan(Send(frames));
+      last_progress_ = client().now();
+    }
+    const std::span<rte_mbuf*> kept =
+        frames.first(std::min(frames.size(), kMaxBacklog - backlog_.size()));
+    backlog_.insert(backlog_.end(), kept.begin(), kept.end());
+    Discard(frames.subspan(kept.size()));
+  }
+
+  bool FinishTransmit() override {
+    if (backlog_.empty()) return false;
+    if (const size_t sent = port_.is_ready() ? Send(backlog_) : 0; sent != 0) {
+      backlog_.erase(backlog_.begin(), backlog_.begin() + static_cast<ptrdiff_t>(sent));
+      last_progress_ = client().now();
+    } else if (client().now() - last_progress_ > kStallTime) {
+      Discard(backlog_);
+      backlog_.clear();
+    }
+    return !backlog_.empty();
   }
 
   void PassToKernel(Bytes frame) override { link_.tap_.Write(frame); }
@@ -77,7 +108,9 @@ class DpdkLink::Queue final : public LinkQueue {
 
   Time PrepareToSleep() override {
     const Time now = client().now();
-    if (!port_.is_started() || !port_.has_interrupts()) {
+    // The relay is left alone while there is a backlog, and will not signal again.
+    if (index_ == 0 && backlog_.empty() && link_.relay_.size() != 0) return now;
+    if (!port_.is_ready() || !port_.has_interrupts()) {
       return now + std::clamp((now - last_frame_) / kQuietShare, kShortestSleep, kLongestSleep);
     }
     // A frame that came just before this raises no interrupt.
@@ -102,6 +135,10 @@ class DpdkLink::Queue final : public LinkQueue {
   }
 
  private:
+  size_t Send(std::span<rte_mbuf*> frames) {
+    return rte_eth_tx_burst(port_.id(), index_, frames.data(),
+                            static_cast<uint16_t>(frames.size()));
+  }
   void Fetch() { received_count_ = rte_eth_rx_burst(port_.id(), index_, received_.data(), kBurst); }
 
   DpdkLink& link_;
@@ -110,6 +147,8 @@ class DpdkLink::Queue final : public LinkQueue {
   UniqueFd interrupt_{CheckCall(epoll_create1(EPOLL_CLOEXEC), "opening a port's queue")};
   bool armed_ = false;
   Time last_frame_{};
+  Time last_progress_{};
+  std::vector<rte_mbuf*> backlog_;
   uint64_t overruns_ = 0;
   size_t received_count_ = 0;
   std::array<rte_mbuf*, kBurst> received_{};
@@ -142,11 +181,13 @@ void DpdkLink::Follow(const Netdev& netdev) {
 
 void DpdkLink::ReadTap() {
   std::array<uint8_t, Dpdk::kJumboFrameRoom + 1> bytes;
+  const bool has_room = relay_.size() < kKernelShareOfRelay;
   Burst frames;
   for (size_t i = 0; i < kBurst; ++i) {
     const size_t size = tap_.Read(bytes);
     if (size == 0) break;
-    if (rte_mbuf* frame = CopyToBuffer(pool_, Bytes(bytes).first(std::min(size, bytes.size())))) {
+    const Bytes read = Bytes(bytes).first(std::min(size, bytes.size()));
+    if (rte_mbuf* frame = has_room ? CopyToBuffer(pool_, read) : nullptr) {
       frames.push_back(frame);
     } else {
       relay_.CountLost();

@@ -29,7 +29,7 @@ class DpdkLink final : public Link {
   // Has a worker transmit a burst of what the kernel has to send.
   void ReadTap();
   // Gives the TAP the port's carrier.
-  void MirrorCarrier() { tap_.SetCarrier(port_.HasCarrier()); }
+  void MirrorCarrier() { tap_.SetCarrier(port_.is_ready() && port_.HasCarrier()); }
 
  private:
   class Queue;

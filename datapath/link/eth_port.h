@@ -22,7 +22,8 @@ class EthPort {
   const std::string& name() const { return name_; }
   // One for each worker if the NIC can spread flows over that many, and otherwise one.
   uint16_t queues() const { return queues_; }
-  bool is_started() const { return started_; }
+  // Whether workers may use its queues.
+  bool is_ready() const { return started_ && !suspended_; }
   bool sums_tcp() const { return sums_tcp_; }
   bool has_interrupts() const { return has_interrupts_; }
   uint32_t max_mtu() const { return max_mtu_; }
@@ -33,6 +34,7 @@ class EthPort {
   // Frames that found a receive ring full, since it was opened.
   uint64_t Overruns() const;
 
+  void SetSuspended(bool suspended) { suspended_ = suspended; }
   // False if it will not start.
   bool Restart();
   void SetMtu(uint32_t mtu);
@@ -48,6 +50,7 @@ class EthPort {
   uint16_t id_;
   uint16_t queues_ = 1;
   bool started_ = false;
+  bool suspended_ = false;
   bool sums_tcp_ = false;
   bool has_interrupts_ = true;
   uint32_t mtu_ = 1500;

@@ -64,11 +64,10 @@ InterruptGate::InterruptGate() : handle_(rte_intr_instance_alloc(RTE_INTR_INSTAN
     rte_intr_instance_free(handle_);
     throw std::runtime_error("cannot reach DPDK's interrupt thread");
   }
-  Summon();
 }
 
 InterruptGate::~InterruptGate() {
-  sem_post(&released_);
+  Open();
   rte_intr_callback_unregister_sync(handle_, Hold, this);
   rte_intr_instance_free(handle_);
 }
@@ -81,12 +80,13 @@ void InterruptGate::Hold(void* gate) {
   Wait(self.released_);
 }
 
-void InterruptGate::LetRun() {
-  sem_post(&released_);
-  Summon();
+void InterruptGate::Open() {
+  if (std::exchange(closed_, false)) sem_post(&released_);
 }
 
-void InterruptGate::Summon() {
+void InterruptGate::Close() {
+  Open();
+  closed_ = true;
   eventfd_write(summons_.get(), 1);
   Wait(arrived_);
 }

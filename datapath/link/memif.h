@@ -22,8 +22,8 @@ void RemoveStaleMemifSocket(const std::string& port);
 std::string WithMemifDefaults(const std::string& port, unsigned frame_room);
 
 // When its peer leaves, the driver unmaps their rings from DPDK's interrupt thread, with no regard
-// for a worker that is reading them. So that thread is held in a callback of ours, and runs only
-// while the workers are paused.
+// for a worker that is reading them. This holds that thread in a callback of ours, so that it can
+// be let run only while no worker is.
 class InterruptGate {
  public:
   InterruptGate();
@@ -31,13 +31,14 @@ class InterruptGate {
   InterruptGate& operator=(const InterruptGate&) = delete;
   ~InterruptGate();
 
-  // Returns when the thread has had a look at its descriptors, and is held again.
-  void LetRun();
+  void Open();
+  // Returns when the thread has had a look at its descriptors, and is held.
+  void Close();
 
  private:
   static void Hold(void* gate);
-  void Summon();
 
+  bool closed_ = false;
   UniqueFd summons_ = MakeEventFd();
   rte_intr_handle* handle_;
   sem_t arrived_{};

@@ -36,6 +36,8 @@ void Relay::Push(std::span<rte_mbuf*> frames) {
   eventfd_write(wake_.get(), 1);
 }
 
+unsigned Relay::size() const { return rte_ring_count(ring_); }
+
 bool Relay::Drain(LinkQueue& queue, PortCounters& counters) {
   if (lost_ != 0) counters.Add(PortCounter::kDropQueueFull, lost_.exchange(0));
   std::array<rte_mbuf*, kBurst> room;

@@ -24,6 +24,7 @@ class Relay {
   void Push(std::span<rte_mbuf*> frames);
   void CountLost() { ++lost_; }
 
+  unsigned size() const;
   int wake_fd() const { return wake_.get(); }
   // Transmits a burst on the worker's own queue. False if there was none.
   bool Drain(LinkQueue& queue, PortCounters& counters);

@@ -10,7 +10,9 @@ from tests.lab import Lab, result_rows, run_pair, run_tool, serve, wait_for
 PAIRS = [("af_packet", "af_packet", 1), ("af_xdp", "af_xdp", 2), ("socket", "socket", 2),
          ("memif", "memif", 2), ("af_packet", "af_xdp", 1), ("af_xdp", "socket", 1),
          ("socket", "af_packet", 1)]
-HARMLESS = {"drop_uncut_probe", "drop_stale_response", "drop_unknown_qp", "drop_qp_state"}
+# What is still in flight when a program ends, and what iperf3 sends to a TAP faster than it drains.
+HARMLESS = {"drop_uncut_probe", "drop_stale_response", "drop_unknown_qp", "drop_qp_state",
+            "drop_queue_full"}
 
 
 @pytest.fixture(scope="module", params=PAIRS, ids=lambda pair: "-".join(pair[:2]))
