@@ -127,6 +127,7 @@ datapath::PortState Device::StateOf(const Interface* interface) const {
       interface != nullptr && interface->up && interface->mtu >= kMinMtu + wire::kMaxOverhead;
   if (interface != nullptr) {
     state.mac = interface->mac;
+    state.interface_mtu = interface->mtu;
     state.active_mtu = ActiveMtuFor(interface->mtu);
   }
   UpdateGidTable(state.gids, state.mac,
@@ -137,7 +138,7 @@ datapath::PortState Device::StateOf(const Interface* interface) const {
 // An iWARP device's ports must not claim the addresses for RoCE packets.
 void Device::Publish() {
   datapath::PortState state = state_;
-  if (is_iwarp()) state.gids.clear();
+  if (is_iwarp()) state.gids.swap(state.tcp_addresses);
   ForEachPort([&](Port& port) { port.SetState(state); });
 }
 

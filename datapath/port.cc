@@ -133,11 +133,16 @@ void Port::SetNeighbour(const wire::IpAddress& destination,
 
 void Port::Enqueue(rte_mbuf* frame, const wire::MacAddress& next_hop) {
   std::ranges::copy(next_hop, BytesOf(frame).begin());
-  if (outgoing_.size() == kBurst) Flush();
+  if (outgoing_.size() == kBurst) SendBurst();
   outgoing_.push_back(frame);
 }
 
 void Port::Flush() {
+  if (tcp_ != nullptr) tcp_->Transmit();
+  SendBurst();
+}
+
+void Port::SendBurst() {
   if (outgoing_.empty()) return;
   if (link_ != nullptr && state_.up) {
     link_->Transmit({outgoing_.data(), outgoing_.size()});
@@ -201,7 +206,7 @@ void Port::PassOn(Bytes frame, bool summed) {
   wire::Datagram datagram;
   const bool taken = tcp_ != nullptr &&
                      !wire::ParseIp(wire::IpDatagramOf(frame), IPPROTO_TCP, datagram) &&
-                     tcp_->OnTcp(datagram, summed);
+                     tcp_->OnSegment(datagram, summed);
   if (!taken) link_->PassToKernel(frame);
 }
 

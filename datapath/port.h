@@ -25,8 +25,10 @@ class Worker;
 struct PortState {
   bool up = false;
   uint32_t active_mtu = 0;
+  uint32_t interface_mtu = 0;
   wire::MacAddress mac{};
-  std::vector<wire::IpAddress> gids;  // Unspecified where an entry is free.
+  std::vector<wire::IpAddress> gids;           // Unspecified where an entry is free.
+  std::vector<wire::IpAddress> tcp_addresses;  // Where an iWARP device's ports have them instead.
 
   // Empty if the source GID is missing, or is not of the destination's IP version.
   std::optional<wire::Flow> FlowTo(const abi::AddressVector& to) const;
@@ -38,13 +40,17 @@ struct PortState {
 // A packet for an address of this daemon skips the link, and so needs no ICRC.
 class Port final : public roce::Port, private LinkQueue::Client {
  public:
-  // On a port that DPDK owns, gets each TCP segment before the kernel does.
-  class TcpReceiver {
+  // On a port that DPDK owns, our TCP gets each segment before the kernel's does.
+  class Tcp {
    public:
-    virtual ~TcpReceiver() = default;
+    virtual ~Tcp() = default;
     // Returns false to leave it to the kernel. The datagram starts at an IP header that is sound,
     // and lasts until this returns. `summed` says that the NIC has checked the TCP checksum.
-    virtual bool OnTcp(const wire::Datagram& datagram, bool summed) = 0;
+    virtual bool OnSegment(const wire::Datagram& datagram, bool summed) = 0;
+    // One that another worker has posted as RTE_PTYPE_L4_TCP.
+    virtual void OnForwarded(rte_mbuf* datagram) = 0;
+    // Called at the end of each burst.
+    virtual void Transmit() = 0;
   };
 
   Port(Worker& worker, uint16_t index) : worker_(worker), index_(index) {}
@@ -57,6 +63,7 @@ class Port final : public roce::Port, private LinkQueue::Client {
   DeviceCounters& device_counters() { return device_counters_; }
   roce::TimeWait& time_wait() { return time_wait_; }
   NeighbourCache& neighbours() { return neighbours_; }
+  const PortState& state() const { return state_; }
   LinkQueue* link() const { return link_; }
   std::optional<wire::Flow> FlowTo(const abi::AddressVector& to) const { return state_.FlowTo(to); }
   bool Owns(const wire::IpAddress& address) const { return addresses_.contains(address); }
@@ -73,7 +80,8 @@ class Port final : public roce::Port, private LinkQueue::Client {
   bool Poll() { return link_ != nullptr && link_->Receive(); }
   void Flush();
 
-  void SetTcpReceiver(TcpReceiver* receiver) { tcp_ = receiver; }
+  void SetTcp(Tcp* tcp) { tcp_ = tcp; }
+  Tcp* tcp() const { return tcp_; }
   // Takes a buffer that starts at the IP header, and sends it to the next hop for `destination`,
   // which is another host. A TCP checksum left zero is filled in, by the NIC if it can.
   void SendTcp(const wire::IpAddress& destination, rte_mbuf* datagram);
@@ -87,6 +95,7 @@ class Port final : public roce::Port, private LinkQueue::Client {
   void SendOnLink(const wire::IpAddress& destination, rte_mbuf* packet);
   void SendToNextHop(const wire::IpAddress& destination, rte_mbuf* datagram);
   void Enqueue(rte_mbuf* frame, const wire::MacAddress& next_hop);
+  void SendBurst();
   void Discard(rte_mbuf* packet, PortCounter reason);
 
   void OnFrame(Bytes frame, bool summed) override;
@@ -100,7 +109,7 @@ class Port final : public roce::Port, private LinkQueue::Client {
   PortState state_;
   absl::flat_hash_set<wire::IpAddress> addresses_;
   LinkQueue* link_ = nullptr;
-  TcpReceiver* tcp_ = nullptr;
+  Tcp* tcp_ = nullptr;
   NeighbourCache neighbours_;
   roce::TimeWait time_wait_;
   absl::flat_hash_map<wire::IpAddress, std::vector<Qp*>> groups_;

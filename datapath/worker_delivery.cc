@@ -114,6 +114,10 @@ bool Worker::PollInbox() {
   const std::span<rte_mbuf*> datagrams = Dequeue(inbox_, room);
   for (rte_mbuf* buffer : datagrams) {
     Port& port = *ports_[buffer->port];
+    if (buffer->packet_type == RTE_PTYPE_L4_TCP) {
+      port.tcp()->OnForwarded(buffer);
+      continue;
+    }
     wire::Datagram datagram;
     wire::Packet packet;
     Drop drop = wire::ParseDatagram(BytesOf(buffer), datagram);

@@ -100,6 +100,7 @@ class DpdkLink::Queue final : public LinkQueue {
   }
 
   void PassToKernel(Bytes frame) override { link_.tap_.Write(frame); }
+  bool sums_tcp() const override { return port_.sums_tcp(); }
 
   std::vector<int> wake_fds() const override {
     if (index_ != 0) return {interrupt_.get()};

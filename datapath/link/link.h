@@ -53,6 +53,8 @@ class LinkQueue {
   virtual void Transmit(std::span<rte_mbuf*> frames) = 0;
   // For Kernel::kBehind.
   virtual void PassToKernel(Bytes /*frame*/) {}
+  // Whether the NIC fills in TCP checksums.
+  virtual bool sums_tcp() const { return false; }
 
   // Called when idle. True if frames may still be waiting to leave, so a sleep must be short.
   virtual bool FinishTransmit() { return false; }
