@@ -42,6 +42,12 @@ class Port {
   // Room for an IP datagram, which Commit sends.
   virtual MutableBytes Reserve(size_t size) = 0;
   virtual void Commit(const wire::IpAddress& destination) = 0;
+
+  // Offers a datagram that is for no connection here and opens none. If nobody else takes it, the
+  // stack answers as for a closed port.
+  virtual bool PassOn(const Endpoints& /*ends*/, Bytes /*datagram*/) { return false; }
+  // A connection has left the stack.
+  virtual void OnRemoved(const Endpoints& /*ends*/) {}
 };
 
 // What the connections of one stack share.

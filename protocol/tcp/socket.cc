@@ -20,17 +20,18 @@ size_t Socket::Read(MutableBytes out) {
   const size_t size = tcb_->connection.Read(out);
   if (size > 0) {
     tcb_->stack->Update(*tcb_);
-  } else if (connection().readable() == 0) {
-    if (connection().peer_has_closed()) condition_ = Condition::kEnded;
+  } else if (condition_ == Condition::kOpen && connection().readable() == 0) {
     if (error() != 0) condition_ = Condition::kBroken;
+    if (connection().peer_has_closed()) condition_ = Condition::kEnded;
   }
   return size;
 }
 
+// A failure is left for Read to report, after what has arrived.
 size_t Socket::Write(Bytes bytes) {
   const size_t size = tcb_->connection.Write(bytes);
   if (size > 0) tcb_->stack->Update(*tcb_);
-  if (error() != 0) condition_ = Condition::kBroken;
+  if (error() != 0 && condition_ == Condition::kEnded) condition_ = Condition::kBroken;
   return size;
 }
 
@@ -41,7 +42,8 @@ void Socket::Shutdown() {
 
 void Socket::Abort() {
   tcb_->connection.Abort(ECONNABORTED);
-  if (error() != 0) condition_ = Condition::kBroken;
+  tcb_->connection.TakeNews();  // The caller knows.
+  condition_ = Condition::kBroken;
   tcb_->stack->Update(*tcb_);
 }
 

@@ -69,28 +69,28 @@ void Stack::Receive(Time now, Bytes datagram, bool summed) {
   Segment segment;
   if (const Drop drop = ParseSegment(datagram, ends, segment, summed))
     return host_.counters.Add(*drop);
-  host_.counters.Add(PortCounter::kTcpInSegs);
 
-  const auto found = table_.find(ends);
-  if (found == table_.end()) return ReceiveUnknown(now, ends, segment);
-  Tcb& tcb = *found->second;
-  if (segment.has(kSyn) && !segment.has(kAck) && tcb.connection.IsSupersededBy(segment)) {
+  const bool opens = segment.has(kSyn) && !segment.has(kAck);
+  if (const auto found = table_.find(ends); found != table_.end()) {
+    Tcb& tcb = *found->second;
+    if (!opens || !tcb.connection.IsSupersededBy(segment)) {
+      host_.counters.Add(PortCounter::kTcpInSegs);
+      tcb.connection.Receive(now, segment);
+      return Update(tcb);
+    }
     Remove(tcb);
-    return ReceiveUnknown(now, ends, segment);
   }
-  tcb.connection.Receive(now, segment);
-  Update(tcb);
-}
 
-// RFC 9293 3.10.7.1 and 3.10.7.2.
-void Stack::ReceiveUnknown(Time now, const Endpoints& ends, const Segment& segment) {
+  // RFC 9293 3.10.7.1 and 3.10.7.2.
   Listener* listener = FindListener(ends);
-  if (listener == nullptr || segment.has(kAck) || !segment.has(kSyn)) {
+  if (listener != nullptr && opens) {
+    host_.counters.Add(PortCounter::kTcpInSegs);
+    if (!listener->MakeRoom(now)) return host_.counters.Add(PortCounter::kDropTcpBacklog);
+    listener->Add(Open(now, ends, 0, &segment));
+  } else if (!host_.port.PassOn(ends, datagram)) {
     if (listener == nullptr || segment.has(kAck)) host_.Refuse(ends, segment);
-    return host_.counters.Add(PortCounter::kDropTcpNoConnection);
+    host_.counters.Add(PortCounter::kDropTcpNoConnection);
   }
-  if (!listener->MakeRoom(now)) return host_.counters.Add(PortCounter::kDropTcpBacklog);
-  listener->Add(Open(now, ends, 0, &segment));
 }
 
 Listener* Stack::FindListener(const Endpoints& ends) const {
@@ -149,6 +149,7 @@ void Stack::Remove(Tcb& tcb) {
   tcb.timer.unlink();
   if (std::exchange(tcb.in_time_wait, false)) --time_wait_count_;
   if (tcb.listener != nullptr) tcb.listener->Forget(tcb);
+  host_.port.OnRemoved(tcb.connection.ends());
   table_.erase(table_.find(tcb.connection.ends()));
 }
 

@@ -94,7 +94,6 @@ class Stack {
   std::shared_ptr<Tcb> Open(Time now, const Endpoints& ends, uint8_t traffic_class,
                             const Segment* syn);
   Listener* FindListener(const Endpoints& ends) const;
-  void ReceiveUnknown(Time now, const Endpoints& ends, const Segment& segment);
   // Follows anything that happens to a connection. It may destroy it.
   void Update(Tcb& tcb);
   void Arm(Tcb& tcb);

@@ -236,11 +236,23 @@ TEST_F(TcpClose, WhatCameBeforeAResetCanBeRead) {
   Establish();
   Receive({.size = 10});
   Receive({.flags = kRst, .seq = 11});
+  EXPECT_EQ(socket_->Write(Pattern(0, 1)), 0);
+  EXPECT_EQ(socket_->condition(), Condition::kOpen);
   EXPECT_EQ(Read(), 10);
   EXPECT_EQ(Read(), 0);
   EXPECT_EQ(socket_->condition(), Condition::kBroken);
   EXPECT_EQ(socket_->error(), ECONNRESET);
   EXPECT_EQ(counters_[kTcpInRsts], 1);
+}
+
+TEST_F(TcpClose, AResetAfterAFinBreaksOnlyTheWriter) {
+  Establish();
+  Receive({.flags = kFin | kAck});
+  Receive({.flags = kRst, .seq = 2});
+  EXPECT_EQ(Read(), 0);
+  EXPECT_EQ(socket_->condition(), Condition::kEnded);
+  EXPECT_EQ(socket_->Write(Pattern(0, 1)), 0);
+  EXPECT_EQ(socket_->condition(), Condition::kBroken);
 }
 
 TEST_F(TcpClose, AnOrphanDiscardsDataAndDoesNotLingerForEver) {
