@@ -40,14 +40,14 @@ std::shared_ptr<Tcb> Stack::Open(Time now, const Endpoints& ends, uint8_t traffi
   return tcb;
 }
 
-void Stack::Adopt(Socket& socket) {
+bool Stack::Adopt(Socket& socket) {
   Tcb& tcb = *socket.tcb_;
-  if (tcb.stack == this) return;
+  if (tcb.stack == this) return tcb.listed;
   const bool listed = tcb.listed;
   if (listed) tcb.stack->Remove(tcb);
   tcb.stack = this;
   tcb.connection.set_host(host_);
-  if (!listed) return;
+  if (!listed) return false;
   // Anything here by that name is what remains of an earlier connection.
   if (const auto old = table_.find(tcb.connection.ends()); old != table_.end()) {
     Remove(*old->second);
@@ -55,6 +55,7 @@ void Stack::Adopt(Socket& socket) {
   table_[tcb.connection.ends()] = socket.tcb_;
   tcb.listed = true;
   Update(tcb);
+  return true;
 }
 
 void Stack::AbortAll(int error) {

@@ -58,8 +58,8 @@ class Stack {
   std::unique_ptr<Socket> Connect(Time now, const Endpoints& ends, uint8_t traffic_class = 0);
   // 0.0.0.0 stands for every IPv4 address, and :: for every IPv6 one. Null if it is in use.
   std::unique_ptr<Listener> Listen(const wire::IpAddress& address, uint16_t port, size_t backlog);
-  // Takes over a connection from another stack, which must be still meanwhile.
-  void Adopt(Socket& socket);
+  // Takes over a connection from another stack, which must be still meanwhile. False if it is over.
+  bool Adopt(Socket& socket);
   // Resets every connection.
   void AbortAll(int error);
 
