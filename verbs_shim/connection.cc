@@ -1,5 +1,6 @@
 #include "verbs_shim/connection.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/stat.h>
 
@@ -9,15 +10,21 @@
 namespace verbsd::shim {
 namespace {
 
-// The daemon gets full access to our memory. Trust root, ourselves, or the user to whom root has
-// given the runtime folder, as a service manager does.
+// The daemon gets full access to our memory. Trust root, ourselves, or the owner of a runtime
+// folder that someone with power over us has put there: root, as a service manager does, or whoever
+// mounted it into our container, where all outside users look alike.
 bool IsTrusted(uid_t daemon, const char* dir) {
   if (daemon == 0 || daemon == geteuid() || daemon == getuid()) return true;
-  struct stat folder {
-  }, parent{};
-  return lstat(dir, &folder) == 0 && S_ISDIR(folder.st_mode) && folder.st_uid == daemon &&
-         stat(abi::MakeDirName(dir, "/..").data(), &parent) == 0 && parent.st_uid == 0 &&
-         (parent.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+  const auto is_shut = [](unsigned mode) { return (mode & (S_IWGRP | S_IWOTH)) == 0; };
+  struct statx folder {};
+  if (statx(AT_FDCWD, dir, AT_SYMLINK_NOFOLLOW, STATX_BASIC_STATS, &folder) != 0 ||
+      !S_ISDIR(folder.stx_mode) || folder.stx_uid != daemon) {
+    return false;
+  }
+  if ((folder.stx_attributes & STATX_ATTR_MOUNT_ROOT) && is_shut(folder.stx_mode)) return true;
+  struct stat parent {};
+  return stat(abi::MakeDirName(dir, "/..").data(), &parent) == 0 && parent.st_uid == 0 &&
+         is_shut(parent.st_mode);
 }
 
 }  // namespace

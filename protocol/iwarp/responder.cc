@@ -167,9 +167,10 @@ Progress Responder::Transmit() {
 
 std::vector<uint8_t> Responder::Culprit() const {
   const Response& response = responses_.front();
-  std::vector<uint8_t> ulpdu(sizeof(wire::UntaggedHeader));
-  wire::EmitSegmentHeader({.opcode = RdmapOpcode::kReadRequest, .msn = response.msn}, ulpdu);
-  Append(ulpdu, AsBytes(response.read));
+  std::vector<uint8_t> ulpdu(sizeof(wire::UntaggedHeader) + sizeof response.read);
+  MutableBytes rest =
+      wire::EmitSegmentHeader({.opcode = RdmapOpcode::kReadRequest, .msn = response.msn}, ulpdu);
+  Put(rest, response.read);
   return ulpdu;
 }
 
