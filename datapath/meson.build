@@ -22,6 +22,8 @@ datapath = declare_dependency(
     'srq.cc',
     'tap.cc',
     'tapped_stream.cc',
+    'tcp_port.cc',
+    'tcp_team.cc',
     'timer_wheel.cc',
     'work_rings.cc',
     'worker.cc',

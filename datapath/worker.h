@@ -123,6 +123,7 @@ class Worker {
   void Deliver(Port& port, const wire::Datagram& datagram, const wire::Packet& packet);
   // Passes a checked datagram to the worker of its QP, which may be this one.
   void Forward(Port& port, uint32_t qp, rte_mbuf* datagram);
+  void PostTo(size_t worker, Port& port, rte_mbuf* datagram);
   // Passes a copy of a multicast datagram to every worker.
   void ForwardToAll(Port& port, const rte_mbuf* datagram);
 
@@ -143,7 +144,6 @@ class Worker {
   void DeliverTo(Qp& qp, const wire::Datagram& datagram, const wire::Packet& packet);
   void DeliverMad(Port& port, const wire::Datagram& datagram, const wire::Packet& packet);
   void SettleReceiver();
-  void PostTo(size_t worker, Port& port, rte_mbuf* datagram);
   void FlushOutbox(size_t worker);
 
   const Team& team_;

@@ -8,6 +8,7 @@ cm_sources = files(
   'iwarp_connection.cc',
   'iwarp_listener.cc',
   'kernel_tcp.cc',
+  'owned_port_tcp.cc',
   'port_space.cc',
   'roce_connection.cc',
   'service.cc')

@@ -81,7 +81,7 @@ bool CmService::IsLocal(const SocketAddress& address) const {
 }
 
 StreamSource* CmService::SourceOf(const Device& device) {
-  return device.link_kind() == config::LinkKind::kNone ? nullptr : &kernel_tcp_;
+  return device.link_kind() == config::LinkKind::kNone ? nullptr : &tcp_;
 }
 
 std::function<void()> CmService::WatchStream(uint32_t id, IwarpConnection& connection) {

@@ -11,6 +11,7 @@
 
 #include "daemon/cm/id.h"
 #include "daemon/cm/kernel_tcp.h"
+#include "daemon/cm/owned_port_tcp.h"
 #include "daemon/cm/port_space.h"
 #include "daemon/device.h"
 #include "daemon/event_loop.h"
@@ -65,6 +66,7 @@ class CmService {
   PortSpace ports_;
   std::vector<std::unique_ptr<Agent>> agents_;  // By device number.
   KernelTcp kernel_tcp_{loop_};
+  OwnedPortTcp tcp_{loop_, devices_, kernel_tcp_};
   absl::flat_hash_map<uint32_t, IwarpConnection*> streams_;
   std::mutex ended_mutex_;
   std::vector<uint32_t> ended_;
