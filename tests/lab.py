@@ -91,7 +91,7 @@ class Host:
         self.lab = lab
         self.link = link or LINK
         self.name = f"verbsd-{os.getpid()}-{next(_serial)}"
-        self.runtime_dir = lab.dir / self.name
+        self.runtime_dir = lab.run_dir / self.name
         self.prefix = [] if cpu is None else ["taskset", "-c", str(cpu)]
         self.share_pages = False
         self.daemon = self.netdev = self.ipv4 = self.ipv6 = self.dpdk_port = None
@@ -201,8 +201,9 @@ class Lab:
 
     def __init__(self, installed=None):
         self.cleanup = contextlib.ExitStack()
-        self.dir = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="verbsd-")))
-        self.dir.chmod(0o755)
+        self.dir = self.scratch()
+        # In memory, as /run is: on a disk, replacing the many files of a sysfs tree is slow.
+        self.run_dir = self.scratch("/dev/shm")
         # Tests use what `meson install` gives, from a place that any user can read.
         self.installed = installed or self.dir / "root"
         if installed is None:
@@ -211,6 +212,12 @@ class Lab:
         self.verbsd, self.verbsctl, self.shim = (
             next(path for path in self.installed.rglob(name) if path.is_file())
             for name in ("verbsd", "verbsctl", "libverbsd-shim.so"))
+
+    def scratch(self, parent=None):
+        folder = tempfile.TemporaryDirectory(prefix="verbsd-", dir=parent)
+        path = Path(self.cleanup.enter_context(folder))
+        path.chmod(0o755)
+        return path
 
     def __enter__(self):
         return self

@@ -1,14 +1,18 @@
-"""verbsd against Linux's rxe in a QEMU guest, in each role."""
+"""verbsd against Linux's rxe in a QEMU guest, over each link and in each role."""
 
+import itertools
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.lab import Process, result_rows, run_pair, run_tool, wait_for
+from tests.lab import SHARED_LINKS, Process, result_rows, run_pair, run_tool, wait_for
 
 PEER = Path(__file__).parent / "kernel-peer"
 FAMILIES = ["ipv4", "ipv6"]
+
+_serial = itertools.count()
 
 
 class Guest:
@@ -16,27 +20,40 @@ class Guest:
 
     ipv4, ipv6 = "192.0.2.2", "fd00::2"
 
-    def __init__(self, lab, switch):
-        self.lab, self.name = lab, switch.name[-12:].lstrip("-")
+    def __init__(self, lab, switch, *options, number=2):
+        self.lab, self.name = lab, f"{os.getpid()}-{next(_serial)}"
+        self.ipv4, self.ipv6 = f"192.0.2.{number}", f"fd00::{number}"
         subprocess.run([PEER, "prepare"], check=True)
         lab.cleanup.callback(subprocess.run, [PEER, "down", self.name], check=True)
-        subprocess.run([PEER, "up", self.name, "--netns", switch.name,
+        subprocess.run([PEER, "up", self.name, "--netns", switch.name, *options,
                         "--addr", f"{self.ipv4}/24", "--addr", f"{self.ipv6}/64"], check=True)
         switch.ip(f"link set kp-{self.name} master bridge0")
 
-    def start_rdma(self, *command):
+    def start(self, *command):
         return Process(self.lab, [PEER, "exec", self.name, "--", *command])
+
+    def start_rdma(self, *command):
+        return self.start(*command)
+
+    def shell(self, script):
+        return self.start("sh", "-ec", script).finish()
 
     def is_listening(self):
         return "LISTEN" in self.start_rdma("sh", "-c", "ss -ltn; rdma res show cm_id").finish()
 
 
 @pytest.fixture(scope="module")
-def ends(shared_lab):
+def network(shared_lab):
     switch = shared_lab.switch()
-    ours = shared_lab.host_on(switch, 1)
+    return switch, Guest(shared_lab, switch)
+
+
+@pytest.fixture(scope="module", params=[*SHARED_LINKS, "dpdk"])
+def ends(network, request):
+    switch, guest = network
+    ours = switch.lab.host_on(switch, 11 + request.param_index, link=request.param)
     ours.start_daemon()
-    yield ours, Guest(shared_lab, switch)
+    yield ours, guest
     ours.stop_daemon()
 
 
@@ -76,6 +93,16 @@ def test_perftest(roles, command):
 def test_cm_tool(roles, family, server_command, client_command, sign):
     address = getattr(roles[0], family)
     assert sign in run_pair(*roles, server_command.format(address), client_command.format(address))
+
+
+def test_rxe_answers_the_socket_link_s_probe_and_takes_its_bursts(network):
+    switch, guest = network
+    ours = switch.lab.host_on(switch, 1, link="socket")
+    ours.start_daemon()
+    common = f"-a {guest.ipv4} -C 10 -V -S 30000"
+    assert "mismatch" not in run_pair(guest, ours, f"rping -s {common}", f"rping -c {common}")
+    assert ours.counters()["gso_pkts"] > 100
+    ours.stop_daemon()
 
 
 def test_a_request_with_no_listener_is_rejected(roles):

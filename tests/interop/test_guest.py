@@ -1,0 +1,134 @@
+"""verbsd inside a QEMU guest, for what needs a machine of its own: a PCI NIC, huge pages, VLANs."""
+
+import contextlib
+import json
+
+import pytest
+
+from tests.interop.test_rxe import Guest
+from tests.lab import SHARED_LINKS, Lab, result_rows, run_pair, run_tool, wait_for
+
+VIRTIO = "virtio-net-pci,disable-legacy=on,iommu_platform=on"
+NIC = "0000:00:09.0"
+
+
+class VerbsdGuest(Guest):
+    def __init__(self, lab, switch, nic):
+        super().__init__(lab, switch, "--nic", f"{nic},addr=9", "--share", lab.installed, number=3)
+        self.netdev = None
+
+    def start_rdma(self, *command):
+        return self.start(self.lab.verbsctl, "run", "--", *command)
+
+    def is_listening(self):
+        return bool(self.shell(f"ss -Hltn; {self.lab.verbsctl} status --json | grep cm_listeners "
+                               "|| true"))
+
+    def report(self, part):
+        return json.loads(self.start(self.lab.verbsctl, part, "--json").finish())
+
+    def refusal(self, *options):
+        return self.start(self.lab.verbsd, *options).finish(1)
+
+    @contextlib.contextmanager
+    def serving(self, netdev, *options):
+        self.netdev = netdev
+        daemon = self.start("sh", "-c", 'echo $$ >/run/pid; exec "$@"', "-",
+                            self.lab.verbsd, "--netdev", netdev, *options)
+        daemon.until(lambda: "ready" in daemon.output, "starting", 300)
+        try:
+            yield daemon
+        finally:
+            self.shell("kill $(cat /run/pid)")
+            daemon.finish()
+
+    def until_up(self, mtu=1024):
+        def is_up():
+            device = self.report("status")["devices"][f"roce_{self.netdev}"]
+            return (device["state"], device["mtu"]) == ("up", mtu) \
+                and self.ipv4 in device["gids"].values()
+        wait_for(is_up, "the port", 120)
+
+    def bind(self, driver):
+        self.shell(f"cd /sys/bus/pci/devices/{NIC}; echo {driver} >driver_override; "
+                   f"[ ! -e driver ] || echo {NIC} >driver/unbind; "
+                   f"echo {NIC} >/sys/bus/pci/drivers_probe")
+
+
+def talk(one, other):
+    for server, client in ((one, other), (other, one)):
+        common = f"-a {server.ipv4} -C 5 -V -S 9000"
+        assert "rdma-ping-4" in run_pair(server, client, f"rping -s {common}",
+                                         f"rping -c -v {common}")
+
+
+def use_the_port(guest, peer):
+    guest.shell(f"ip addr add {guest.ipv4}/24 dev dpdk0")
+    guest.until_up()
+    assert "1 received" in peer.run("ping", "-c", "1", "-w", "30", guest.ipv4)
+    talk(guest, peer)
+    for operation in ("write", "read"):
+        assert result_rows(run_tool(guest, peer, f"ib_{operation}_bw -x 1 -F -n 20 -u 18"))
+
+
+def outside(lab):
+    switch = lab.switch()
+    peer = lab.host_on(switch, 1, mtu=9000)
+    peer.ip(f"link set {peer.netdev} mtu 1500")
+    peer.start_daemon()
+    return switch, peer
+
+
+def test_a_nic_behind_an_iommu_with_interrupts_and_either_page_size(lab):
+    switch, peer = outside(lab)
+    guest = VerbsdGuest(lab, switch, VIRTIO)
+    assert "is bound to virtio-pci: give it to DPDK" \
+        in guest.refusal("--netdev", "dpdk0", "--dpdk-port", NIC)
+    guest.bind("vfio-pci")
+    with guest.serving("dpdk0", "--dpdk-port", NIC) as daemon:
+        assert "receive interrupts" in daemon.output and "ordinary pages" in daemon.output
+        use_the_port(guest, peer)
+
+    guest.shell("echo 128 >/proc/sys/vm/nr_hugepages")
+    with guest.serving("dpdk0", "--dpdk-port", NIC, "--workers", "2") as daemon:
+        assert "huge pages" in daemon.output
+        use_the_port(guest, peer)
+        switch.ip(f"link set kp-{guest.name} mtu 9000")
+        peer.ip(f"link set {peer.netdev} mtu 9000")
+        guest.shell("ip link set dpdk0 mtu 9000")
+        guest.until_up(mtu=4096)
+        assert "1 received" in peer.run("ping", "-c", "1", "-w", "30", "-s", "8972", guest.ipv4)
+        talk(guest, peer)
+
+
+def test_a_nic_through_uio_needs_huge_pages(lab):
+    switch, peer = outside(lab)
+    guest = VerbsdGuest(lab, switch, "e1000")
+    guest.bind("uio_pci_generic")
+    guest.shell("echo 4 >/proc/sys/vm/nr_hugepages")
+    assert "too few huge pages: 8 MiB are free" \
+        in guest.refusal("--netdev", "dpdk0", "--dpdk-port", NIC)
+    guest.shell("echo 64 >/proc/sys/vm/nr_hugepages")
+    with guest.serving("dpdk0", "--dpdk-port", NIC):
+        use_the_port(guest, peer)
+
+
+@pytest.fixture(scope="module")
+def on_a_vlan(installed):
+    """Their addresses are only on VLAN 5, so nothing untagged can pass for it."""
+    with Lab(installed) as lab:
+        switch = lab.switch()
+        guests = VerbsdGuest(lab, switch, "virtio-net-pci"), Guest(lab, switch)
+        for guest in guests:
+            guest.shell("ip addr flush dev eth0 scope global; "
+                        "ip link add link eth0 name eth0.5 type vlan id 5; "
+                        f"ip addr add {guest.ipv4}/24 dev eth0.5; ip link set eth0.5 up")
+        yield guests
+
+
+@pytest.mark.parametrize("link", SHARED_LINKS)
+def test_a_vlan_interface_against_rxe(on_a_vlan, link):
+    ours, rxe = on_a_vlan
+    with ours.serving("eth0.5", "--link", link):
+        ours.until_up()
+        talk(ours, rxe)
