@@ -19,7 +19,7 @@ using testing::IsEmpty;
 
 constexpr uint64_t kService = 0x01061234;
 
-struct Application : cm::User {
+struct CmApplication : cm::User {
   void OnEvent(const cm::Event& event) override {
     events.push_back(event.kind);
     last = event;
@@ -45,8 +45,8 @@ class Node final : public cm::Manager::Host {
     manager = std::make_unique<cm::Manager>(*this, wire::Guid{host.address.bytes.back()});
   }
 
-  Application& Connect(const Node& to, uint32_t qp = 77, bool datagram = false) {
-    Application& application = applications.emplace_back();
+  CmApplication& Connect(const Node& to, uint32_t qp = 77, bool datagram = false) {
+    CmApplication& application = applications.emplace_back();
     application.connection = &manager->Connect(
         host.network.now(), application, kService, {host.FlowTo(to.host), mtu, 14},
         {.qp = qp, .initiator_depth = 2, .private_data = {1, 2, 3}}, datagram);
@@ -69,7 +69,7 @@ class Node final : public cm::Manager::Host {
   std::unique_ptr<cm::Manager> manager;
   bool listening = true;
   ibv_mtu mtu = IBV_MTU_1024;
-  std::deque<Application> applications;
+  std::deque<CmApplication> applications;
   std::vector<wire::CmAttribute> sent;
   std::map<wire::CmAttribute, int> lose;  // How many of each to lose.
 
@@ -83,8 +83,8 @@ class Node final : public cm::Manager::Host {
 class Cm : public testing::Test {
  protected:
   void Run(Duration duration = 1ms) { network.RunFor(duration); }
-  Application& active() { return a.applications.back(); }
-  Application& passive() { return b.applications.back(); }
+  CmApplication& active() { return a.applications.back(); }
+  CmApplication& passive() { return b.applications.back(); }
 
   void Accept() {
     ASSERT_TRUE(network.RunUntil([&] { return !b.applications.empty(); }));
@@ -201,7 +201,7 @@ TEST_F(Cm, CrossedDisconnectsEndBothSidesOnce) {
   active().connection->Disconnect(network.now());
   passive().connection->Disconnect(network.now());
   Run(5s);
-  for (const Application& end : {active(), passive()})
+  for (const CmApplication& end : {active(), passive()})
     EXPECT_THAT(end.events, ElementsAre(Kind::kDisconnected, Kind::kTimeWaitOver));
 }
 
@@ -268,8 +268,8 @@ void RunSeed(uint64_t seed) {
 
   for (int step = 0; step < 300; ++step) {
     network.RunFor(Duration(dice.Between(0, 50'000'000)));
-    std::deque<Application>& applications = (dice.Chance(0.5) ? a : b).applications;
-    Application& application =
+    std::deque<CmApplication>& applications = (dice.Chance(0.5) ? a : b).applications;
+    CmApplication& application =
         applications[dice.Between(0, static_cast<uint32_t>(applications.size() - 1))];
     cm::Connection* connection = application.connection;
     if (connection == nullptr) continue;
@@ -286,7 +286,7 @@ void RunSeed(uint64_t seed) {
   network.faults = {};
   network.RunFor(1min);
   const auto established = [](const Node& node) {
-    return std::ranges::count_if(node.applications, [](const Application& application) {
+    return std::ranges::count_if(node.applications, [](const CmApplication& application) {
       return application.connection != nullptr &&
              application.connection->state() == State::kEstablished;
     });
@@ -294,7 +294,7 @@ void RunSeed(uint64_t seed) {
   EXPECT_EQ(established(a), established(b)) << "a connection is half open";
   for (Node* node : {&a, &b}) {
     node->listening = false;
-    for (Application& application : node->applications) {
+    for (CmApplication& application : node->applications) {
       for (const Kind kind : application.events)
         EXPECT_EQ(std::ranges::count(application.events, kind), 1);
       if (application.connection != nullptr) application.connection->Release(network.now());
