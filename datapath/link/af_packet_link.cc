@@ -84,9 +84,9 @@ std::vector<int> PacketSockets() {
   return sockets;
 }
 
-class Queue final : public LinkQueue {
+class PacketQueue final : public LinkQueue {
  public:
-  Queue(uint16_t port, uint16_t index, int socket)
+  PacketQueue(uint16_t port, uint16_t index, int socket)
       : LinkQueue(Kernel::kBeside), port_(port), index_(index), socket_(socket) {
     AttachFilter(socket);
     const int room = 4 << 20;
@@ -190,7 +190,7 @@ class AfPacketLink final : public Link {
  private:
   std::vector<int> earlier_sockets_;
   VirtualDevice device_;
-  std::deque<Queue> queues_;
+  std::deque<PacketQueue> queues_;
 };
 
 }  // namespace

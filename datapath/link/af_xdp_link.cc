@@ -54,9 +54,9 @@ void CheckMtu(const Link::Netdev& netdev) {
 }
 
 // Receives from its share of the sockets, and transmits on the first.
-class Queue final : public LinkQueue {
+class XdpQueue final : public LinkQueue {
  public:
-  Queue(std::vector<XdpSocket*> sockets, Relay* relay)
+  XdpQueue(std::vector<XdpSocket*> sockets, Relay* relay)
       : LinkQueue(Kernel::kBeside), sockets_(std::move(sockets)), relay_(relay) {}
 
   bool Receive() override {
@@ -104,7 +104,7 @@ class AfXdpLink final : public Link {
       shares[i % owners].push_back(&socket);
     }
     for (const std::vector<XdpSocket*>& share : shares) {
-      queues_.push_back(std::make_unique<Queue>(share, queues_.empty() ? &relay_ : nullptr));
+      queues_.push_back(std::make_unique<XdpQueue>(share, queues_.empty() ? &relay_ : nullptr));
     }
     while (queues_.size() < workers) {
       queues_.push_back(std::make_unique<RelayQueue>(LinkQueue::Kernel::kBeside, relay_));

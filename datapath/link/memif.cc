@@ -1,6 +1,3 @@
-// The calls that make an interrupt handle are not part of the stable ABI.
-#define ALLOW_EXPERIMENTAL_API
-
 #include "datapath/link/memif.h"
 
 #include <rte_interrupts.h>

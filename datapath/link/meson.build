@@ -18,4 +18,6 @@ link_sources = files(
 link_needs = [
   dependency('libbpf', include_type: 'system'),
   dependency('libxdp', include_type: 'system'),
+  # For the interrupt handles in memif.cc.
+  declare_dependency(compile_args: '-DALLOW_EXPERIMENTAL_API'),
 ]

@@ -23,9 +23,9 @@ bool IsReliable(const wire::Datagram& datagram) {
   return static_cast<wire::Service>(datagram.udp_payload[0] >> 5) == wire::Service::kRc;
 }
 
-class Queue final : public LinkQueue {
+class SocketQueue final : public LinkQueue {
  public:
-  Queue(int interface, bool is_first, GsoPeers& peers)
+  SocketQueue(int interface, bool is_first, GsoPeers& peers)
       : LinkQueue(Kernel::kCarrier),
         receiver_(interface, is_first),
         sender_(interface),
@@ -143,7 +143,7 @@ class SocketLink final : public Link {
 
  private:
   GsoPeers peers_;
-  std::deque<Queue> queues_;
+  std::deque<SocketQueue> queues_;
 };
 
 }  // namespace

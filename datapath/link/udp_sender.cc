@@ -16,7 +16,7 @@ static_assert(kBurst <= 64, "a GSO burst has at most 64 segments");
 // passing it on whole.
 constexpr size_t kMaxBurstBytes = 65'400;
 
-constexpr int kBufferBytes = 4 << 20;
+constexpr int kSendBufferBytes = 4 << 20;
 
 template <Plain T>
 void AddControl(msghdr& header, int level, int type, const T& value) {
@@ -39,8 +39,8 @@ UdpSender::UdpSender(int interface) : socket_(interface) {
     socket_.Set(IPPROTO_IPV6, IPV6_MULTICAST_LOOP, 0);
     socket_.Set(IPPROTO_IPV6, IPV6_AUTOFLOWLABEL, 0);
   }
-  if (!socket_.TrySet(SOL_SOCKET, SO_SNDBUFFORCE, kBufferBytes)) {
-    socket_.Set(SOL_SOCKET, SO_SNDBUF, kBufferBytes);
+  if (!socket_.TrySet(SOL_SOCKET, SO_SNDBUFFORCE, kSendBufferBytes)) {
+    socket_.Set(SOL_SOCKET, SO_SNDBUF, kSendBufferBytes);
   }
   socket_.RefuseAll();
   socket_.BindToAnyPort();
