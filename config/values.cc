@@ -57,13 +57,6 @@ uint64_t BytesPerUnit(const std::string& unit) {
   return 0;
 }
 
-bool IsAddress(const std::string& host) {
-  in6_addr ignored{};
-  if (!host.starts_with('[')) return inet_pton(AF_INET, host.c_str(), &ignored) == 1;
-  return host.ends_with(']') &&
-         inet_pton(AF_INET6, host.substr(1, host.size() - 2).c_str(), &ignored) == 1;
-}
-
 }  // namespace
 
 std::string Nearest(const std::string& word, const std::vector<std::string>& candidates) {
@@ -136,10 +129,12 @@ std::string ParseEndpoint(const std::string& text) {
   const size_t colon = word.rfind(':');
   std::string host = colon == word.npos ? "" : word.substr(0, colon);
   if (host.empty() || host == "localhost") host = "127.0.0.1";
+  // Debian builds the HTTP server without IPv6.
+  in_addr address{};
   uint32_t port = 0;
-  if (!IsAddress(host) || !absl::SimpleAtoi(word.substr(colon + 1), &port) || port == 0 ||
-      port > UINT16_MAX) {
-    Expected(text, "a port, IPV4:PORT, [IPV6]:PORT or off");
+  if (inet_pton(AF_INET, host.c_str(), &address) != 1 ||
+      !absl::SimpleAtoi(word.substr(colon + 1), &port) || port == 0 || port > UINT16_MAX) {
+    Expected(text, "a port, IPV4:PORT or off");
   }
   return absl::StrCat(host, ":", port);
 }

@@ -11,6 +11,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
+#include "config/values.h"
 #include "daemon/runtime_dir.h"
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/connection.h"
@@ -132,6 +133,17 @@ void CheckDevices(const fs::path& dir, const std::string& wanted, const char* ad
   }
 }
 
+// From each [DEVICE=]NAME, as a list like VERBSD_DEVICES.
+std::string NewNames(const std::vector<std::string>& names) try {
+  std::string list;
+  for (const std::string& name : names) {
+    list += config::ParseDeviceName(name.substr(name.find('=') + 1)) + ",";
+  }
+  return list;
+} catch (const config::BadValue& mistake) {
+  throw UsageError(std::string("--name ") + mistake.what());
+}
+
 // It goes last, so that a library such as librspreload or a sanitizer keeps its place.
 void Preload(const fs::path& shim) {
   if (shim.string().find_first_of(": ") != std::string::npos) {
@@ -156,12 +168,11 @@ int Run(Arguments arguments) {
   if (program.empty()) throw UsageError("name a program to run");
   const std::string devices = absl::StrJoin(flags.All("--device"), ",");
   const std::vector<std::string> names = flags.All("--name");
+  const std::string new_names = NewNames(names);
 
   Preload(FindShim());
   const fs::path dir = ReachDaemon(names);
-  for (const std::string& name : names) {
-    CheckDevices(dir, name.substr(name.find('=') + 1), kAboutNames);
-  }
+  CheckDevices(dir, new_names, kAboutNames);
   CheckDevices(dir, devices);
   if (flags.Has("--share-pages")) setenv("VERBSD_SHARE_PAGES", "1", 1);
   setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);

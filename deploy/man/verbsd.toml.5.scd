@@ -57,7 +57,7 @@ One for each interface, or for each of its transports.
 # [metrics]
 
 *listen*
-	Where Prometheus finds /metrics: "ADDRESS:PORT", a port alone for loopback,
+	Where Prometheus finds /metrics: "IPV4:PORT", a port alone for loopback,
 	or "off" (the default). There is no authentication.
 
 *lifespan*

@@ -120,3 +120,18 @@ def test_the_shim_needs_only_libc_and_exports_only_its_wrappers(lab):
     exports = [{name.split("@")[0] for name in words("nm", "-Dj", "--defined-only", library)}
                for library in (lab.shim, libc)]
     assert "write" in exports[0] and exports[0] <= exports[1]
+
+
+def test_a_run_can_name_the_private_daemons_devices(user):
+    def run(*words, **options):
+        return user.start(user.lab.verbsctl, "run", *words, **options)
+
+    first = run("--name", "mlx5_0", "--name=iwarp_lo=siw0", "sh", "-c", "ibv_devinfo; exec cat",
+                stdin=subprocess.PIPE)
+    first.until_it_says("siw0")
+    assert "mlx5_0" in run("--name", "mlx5_0", "ibv_devices").finish()
+    assert "only when this run starts the daemon" in run("--name", "rxe0", "true").finish(1)
+    first.popen.stdin.close()
+    assert "roce_lo" not in first.finish()
+    assert "roce_lo" in run("ibv_devices").finish()
+    assert "such as rxe0" in run("--name", "../x", "true").finish(2)

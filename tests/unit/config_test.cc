@@ -174,7 +174,7 @@ TEST(ConfigValues, TakeUnitsAndShortForms) {
   EXPECT_EQ(ParseTime("1.5 S", 0ms), 1500ms);
   EXPECT_EQ(ParseTime("2min", 0ms), 2min);
   EXPECT_EQ(ParseEndpoint(":80"), "127.0.0.1:80");
-  EXPECT_EQ(ParseEndpoint("[::1]:80"), "[::1]:80");
+  EXPECT_THROW(ParseEndpoint("[::1]:80"), BadValue);
   EXPECT_EQ(ParseEndpoint("OFF"), "");
 }
 

@@ -1,0 +1,81 @@
+"""What the tests of running verbsd as a service share."""
+
+import contextlib
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.lab import BUILD, Host, wait_for
+
+STRANGER = ["setpriv", "--reuid=65533", "--regid=65533", "--clear-groups"]
+
+
+def tool(name):
+    """`./dev` unpacks the monitoring programs, since installing them would start servers."""
+    path = shutil.which(name, path=f"{BUILD}/tools/usr/bin:{os.environ['PATH']}")
+    assert path, f"{name} is missing: `./dev test` fetches it"
+    return path
+
+
+def lone_host(lab, *options, **how):
+    """A host whose daemon serves lo."""
+    host = Host(lab)
+    host.netdev, host.ipv4 = "lo", "127.0.0.1"
+    host.daemon = host.start(lab.verbsd, "--netdev", "lo", *options, **how)
+    host.daemon.until_it_says("ready")
+    return host
+
+
+def start_as(host, user, *command, **options):
+    return host.start(*user, host.lab.verbsctl, "run", "--", *command, **options)
+
+
+def start_script(host, name, *arguments, user=()):
+    """One of the programs in scripts/. Its source is passed, since `user` may not reach it."""
+    source = (Path(__file__).parent / "scripts" / name).read_text()
+    return start_as(host, user, sys.executable, "-uc", source, *arguments, stdin=subprocess.PIPE)
+
+
+def verbsctl(host, *words, user=(), status=0):
+    return host.run(*user, host.lab.verbsctl, *words, status=status)
+
+
+def verbsctl_json(host, *words, **options):
+    return json.loads(verbsctl(host, *words, "--json", **options))
+
+
+def start_tap(host, *words, user=()):
+    tap = host.start(*user, host.lab.verbsctl, *words)
+    tap.until_it_says("listening")
+    return tap
+
+
+def tshark(capture, *fields, where=""):
+    """A list of those fields for each packet."""
+    output = subprocess.run(["tshark", "-r", capture, "--disable-protocol=rpcordma", "-Y", where,
+                             "-T", "fields", *(f"-e{field}" for field in fields)],
+                            check=True, stdout=subprocess.PIPE, text=True).stdout
+    return [line.split("\t") for line in output.splitlines()]
+
+
+@contextlib.contextmanager
+def stuck_worker(daemon, number):
+    """Holds one thread of the daemon still, as a debugger would, in its sleep."""
+    seize, interrupt, detach, any_thread = 0x4206, 0x4207, 17, 0x40000000
+    ptrace = ctypes.CDLL(None).ptrace
+    task = wait_for(lambda: next((task for task in Path(f"/proc/{daemon}/task").iterdir()
+                                  if (task / "comm").read_text() == f"verbsd-w{number}\n"), None),
+                    "the worker")
+    thread = int(task.name)
+    wait_for(lambda: (task / "wchan").read_text() in ("ep_poll", "do_epoll_wait"), "it to sleep")
+    assert ptrace(seize, thread, None, None) == 0 and ptrace(interrupt, thread, None, None) == 0
+    os.waitpid(thread, any_thread)
+    try:
+        yield
+    finally:
+        if ptrace(detach, thread, None, None) != 0:
+            os.waitpid(thread, any_thread)

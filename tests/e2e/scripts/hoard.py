@@ -1,0 +1,48 @@
+"""Takes as many as it can of each resource named, up to 20, and prints the errno that stopped it
+with how many it then held. It keeps the last kind until its input ends."""
+
+import gc
+import json
+import sys
+
+from pyverbs.addr import AH, AHAttr, GlobalRoute
+from pyverbs.cmid import CMID, CMEventChannel
+from pyverbs.cq import CQ, CompChannel
+from pyverbs.device import Context
+from pyverbs.mr import MR, MW
+from pyverbs.pd import PD
+from pyverbs.pyverbs_error import PyverbsRDMAError
+from pyverbs.qp import QP, QPInitAttr
+from pyverbs.srq import SRQ, SrqAttr, SrqInitAttr
+
+context = Context(name="roce_lo")
+pd, cq, events = PD(context), CQ(context, 1), CMEventChannel()
+route = GlobalRoute(dgid=context.query_gid(1, 1), sgid_index=1)
+MAKERS = {
+    "contexts": lambda: Context(name="roce_lo"),
+    "pds": lambda: PD(context),
+    "ahs": lambda: AH(pd, attr=AHAttr(gr=route, is_global=1)),
+    "mrs": lambda: MR(pd, 64, 0),
+    "mws": lambda: MW(pd, 1),
+    "channels": lambda: CompChannel(context),
+    "cqs": lambda: CQ(context, 1),
+    "srqs": lambda: SRQ(pd, SrqInitAttr(SrqAttr())),
+    "qps": lambda: QP(pd, QPInitAttr(scq=cq, rcq=cq)),
+    "cm_ids": lambda: CMID(creator=events),
+    "ring_memory": lambda: CQ(context, 1 << 14),
+}
+
+results, held = {}, []
+for kind in sys.argv[1:]:
+    for one in held:
+        one.close()
+    held, error = [], 0
+    gc.collect()
+    try:
+        while len(held) < 20:
+            held.append(MAKERS[kind]())
+    except PyverbsRDMAError as failure:
+        error = failure.error_code
+    results[kind] = [len(held) + (kind in ("contexts", "pds", "cqs")), error]
+print(json.dumps(results))
+sys.stdin.read()

@@ -1,0 +1,108 @@
+"""Moves the counters that no test of a feature does, and checks that none is left out."""
+
+import re
+import struct
+
+import pytest
+
+from tests import gtest
+from tests.e2e.operating import lone_host, start_script, stuck_worker
+from tests.e2e.test_daemon import RawClient
+from tests.e2e.test_wire import frame, inject
+from tests.lab import ROOT, run_pair, serve, wait_for
+
+
+@pytest.fixture(scope="module")
+def pair(shared_lab):
+    return serve(shared_lab.cabled_hosts())
+
+
+def moved(host, before, device=None):
+    return {name: value - before[name] for name, value in host.counters(device).items()
+            if value != before[name]}
+
+
+@pytest.mark.parametrize("case, counters", [
+    ("Transfer.EachOperationMovesExactlyItsBytes", "rdma_sends rx_read_requests memory_calls"),
+    ("Transfer.AShortReceiveFailsBothEnds",
+     "req_remote_invalid_request resp_invalid_request resp_local_length_error resp_cqe_error"),
+    ("Transfer.ABadRkeyChangesNothingAndRaisesAnEvent",
+     "req_remote_access_errors resp_remote_access_errors req_cqe_error"),
+    ("Transfer.WorkPostedToAQpInErrorIsFlushed", "req_cqe_flush_error resp_cqe_flush_error"),
+    ("Transfer.WithNoReceiveFiniteRetriesEndAndSevenWaits",
+     "out_of_buffer rnr_nak_retry_err req_rnr_retries_exceeded"),
+    ("Transfer.APeerThatIsGoneExhaustsTheRetries",
+     "retransmitted_pkts req_transport_retries_exceeded"),
+    ("Datagram.HostsThatNeverAnswerDoNotStarveTheOthers", "drop_no_neighbour"),
+    ("Memory.AnImplicitRegionFollowsMappingsAsTheyComeAndGo", "memory_faults"),
+    ("Queues.ArmingGivesOneEventAndSolicitedOnlyWaitsForOne", "completion_events"),
+    ("Queues.OverrunIsAnEventAndFailsTheQp", "cq_overruns"),
+    ("BrokenRings.AnImpossibleIndexFailsOnlyItsQp", "corrupt_rings"),
+    ("BrokenRings.AMalformedRequestCompletesWithAnError", "bad_work_requests"),
+])
+def test_a_program_moves(pair, case, counters):
+    host = pair[0]
+    before = host.counters()
+    gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
+    assert set(counters.split()) <= moved(host, before).keys()
+
+
+@pytest.mark.parametrize("transport", ["roce", "iwarp"])
+def test_connections_are_counted_at_both_ends(pair, transport):
+    client, server = pair
+    ends = [(host, f"{transport}_{host.netdev}") for host in pair]
+    before = [host.counters(device) for host, device in ends]
+    rping = f"env VERBSD_DEVICES={ends[0][1]},{ends[1][1]} rping -a {server.ipv4} -C1"
+    client.start_rdma(*rping.split(), "-c").finish(None)
+    run_pair(server, client, f"{rping} -s", f"{rping} -c")
+    changes = [moved(host, earlier, device) for (host, device), earlier in zip(ends, before)]
+    assert {"cm_connects": 2, "cm_rejected": 1, "cm_established": 1}.items() <= changes[0].items()
+    assert {"cm_requests": 1, "cm_established": 1, "cm_disconnected": 1}.items() <= changes[1].items()
+
+
+def test_a_connection_that_times_out(lab):
+    client, server = lab.cabled_hosts()
+    client.start_daemon("--iwarp-timeout-ms=100")
+    server.run("nft", "add table ip deaf; "
+               "add chain ip deaf input { type filter hook input priority 0; policy drop; }")
+    client.start_rdma("env", "VERBSD_DEVICES=iwarp_wire1", "rping", "-ca", server.ipv4).finish(None)
+    assert client.counters("iwarp_wire1")["cm_failed"] == 1
+
+
+def test_a_congestion_notification(pair):
+    client, server = pair
+    server.start_rdma("ibv_ud_pingpong", "-g1", "-s64").until(server.is_listening, "listening")
+    (qp,) = server.report("res")["qp"]
+    inject(client, client.netdev,
+           frame(client, server, opcode=0x81, dqpn=qp["lqpn"], payload=bytes(16)))
+    wait_for(lambda: server.counters()["rp_cnp_ignored"] == 1, "the counter")
+
+
+def test_an_event_that_nobody_can_read(lab):
+    host = lone_host(lab)
+    raw = RawClient(host)
+    get_context = 0
+    # The reply's descriptor, which is the event channel, is not taken.
+    assert raw.open_device() == 0 and raw.uverbs(get_context, struct.pack("Q", 0)) == 0
+    host.ip("link set lo down")
+    wait_for(lambda: host.counters()["lost_events"], "the counter")
+    assert host.counters()["link_downed"] == 1
+
+
+@pytest.mark.parametrize("counter, buffers", [("drop_queue_full", 3072), ("drop_no_buffer", 1024)])
+def test_packets_for_a_worker_that_is_stuck(lab, counter, buffers):
+    host = lone_host(lab, "--workers=2", f"--packet-buffers={buffers}")
+    with stuck_worker(host.daemon.pid, 1):
+        start_script(host, "send_datagrams.py", 3, 3000).finish()
+    assert host.counters()[counter] > 0
+
+
+def test_every_counter_is_in_a_test_and_in_the_manual():
+    """The iWARP tests go through the TERMINATE counters, from the table that makes them."""
+    counters = re.findall(r'X\((k\w+), "(\w+)"', (ROOT / "protocol/counters.h").read_text())
+    words = {word for pattern in ("*.py", "*.cc", "*.h") for path in (ROOT / "tests").rglob(pattern)
+             for word in re.findall(r"\w+", path.read_text())}
+    manual = (ROOT / "docs/metrics.md").read_text()
+    assert len(counters) > 80
+    assert [name for symbol, name in counters if not {symbol, name} & words] == []
+    assert [name for _, name in counters if f"`{name}`" not in manual] == []

@@ -1,0 +1,90 @@
+"""Limits for each user and overall."""
+
+import contextlib
+import errno
+import json
+import socket
+import sys
+
+import pytest
+
+from tests.e2e.operating import STRANGER, lone_host, start_as, start_script, start_tap, verbsctl
+from tests.lab import NOBODY, wait_for
+
+COUNTED = "contexts pds ahs mrs mws channels cqs srqs qps cm_ids".split()
+
+
+def limited(scope, **limits):
+    return [f"--set=limits.{scope}.{name}={most}" for name, most in limits.items()]
+
+
+def hoard(host, user, *kinds):
+    program = start_script(host, "hoard.py", *kinds, user=user)
+    program.until_it_says("}")
+    return program, json.loads(program.output)
+
+
+def column(host, name):
+    return {kind: row[name] for kind, row in host.report("status")["limits"].items() if row[name]}
+
+
+def test_each_resource_stops_at_its_limit_and_all_comes_back(lab):
+    host = lone_host(lab, *limited("per_user", **dict.fromkeys(COUNTED, 5), ring_memory="9MiB"))
+    program, results = hoard(host, NOBODY, *COUNTED, "ring_memory")
+    # Each of those CQs takes 4 MiB. Where a device will not open, libibverbs looks for another node.
+    assert results == dict.fromkeys(COUNTED, [5, errno.ENOMEM]) \
+        | {"ring_memory": [2, errno.ENOMEM], "contexts": [5, errno.ENOENT]}
+    assert column(host, "refused") == dict.fromkeys(results, 1)
+    assert "uid 65534 was refused: limits.per_user.qps is 5" in host.daemon.output
+    assert "1 requests for qps were refused" in verbsctl(host, "doctor")
+    program.popen.kill()
+    wait_for(lambda: not column(host, "used"), "everything to be given back")
+
+
+def test_one_user_leaves_the_rest_to_another(lab):
+    host = lone_host(lab, *limited("per_user", qps=4), *limited("overall", qps=7))
+    assert hoard(host, NOBODY, "qps")[1]["qps"][0] == 4
+    assert hoard(host, NOBODY, "qps")[1]["qps"][0] == 0
+    assert hoard(host, STRANGER, "qps")[1]["qps"][0] == 3
+    assert "uid 65533 was refused: limits.overall.qps is 7" in host.daemon.output
+
+
+def test_a_user_with_too_many_connections_cannot_keep_the_operator_out(lab):
+    host = lone_host(lab, *limited("overall", clients=2), *limited("per_user", taps=1))
+    start_tap(host, "debug", user=NOBODY)
+    assert "refused" in verbsctl(host, "debug", user=NOBODY, status=1)
+    hold = ("import socket, sys, time; held = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET);"
+            "held.connect(sys.argv[1]); time.sleep(100)")
+    host.start(*NOBODY, sys.executable, "-c", hold, host.runtime_dir / "control.sock")
+    wait_for(lambda: column(host, "used").get("clients") == 2, "the second connection")
+    assert "limit on clients" in verbsctl(host, "status", user=STRANGER, status=1)
+    assert column(host, "refused") == {"clients": 1, "taps": 1}
+
+
+@pytest.mark.parametrize("transport", ["roce", "iwarp"])
+@pytest.mark.parametrize("limit", [{"half_open": 0}, {"cm_ids": 1}], ids=str)
+def test_a_request_past_the_listeners_limit_is_turned_away(lab, transport, limit):
+    host = lone_host(lab, *limited("per_user", **limit))
+    device = ["env", f"VERBSD_DEVICES={transport}_lo"]
+    server = start_as(host, NOBODY, *device, "rping", "-s", "-a", host.ipv4)
+    server.until(host.is_listening, "listening")
+    output = start_as(host, STRANGER, *device, "rping", "-c", "-a", host.ipv4).finish(None)
+    assert "REJECTED" in output or "CONNECT_ERROR" in output
+    assert server.running and column(host, "refused").keys() == limit.keys()
+
+
+def test_silent_connections_are_bounded_and_make_way_for_a_real_one(lab):
+    client, server = lab.cabled_hosts()
+    client.start_daemon()
+    server.start_daemon(*limited("per_user", half_open=3))
+    rping = ["env", "VERBSD_DEVICES=iwarp_wire1,iwarp_wire2", "rping", "-a", server.ipv4, "-C1"]
+    serving = server.start_rdma(*rping, "-s")
+    serving.until(server.is_listening, "listening")
+    with contextlib.ExitStack() as sockets:
+        with client.entered():
+            for _ in range(8):
+                sockets.enter_context(socket.create_connection((server.ipv4, 7174)))
+        wait_for(lambda: column(server, "refused").get("half_open") == 5, "five to make way")
+        assert column(server, "used")["half_open"] == 3
+        client.start_rdma(*rping, "-c").finish()
+    serving.finish()

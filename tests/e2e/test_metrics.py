@@ -1,0 +1,166 @@
+"""The counters, as Prometheus, promtool and node_exporter read them."""
+
+import json
+import re
+import subprocess
+import urllib.parse
+import urllib.request
+
+import pytest
+
+from tests.e2e.operating import lone_host, tool, tshark
+from tests.lab import ROOT, Host, serve, wait_for
+
+DEPLOY = ROOT / "deploy"
+ALERTS = DEPLOY / "prometheus/alerts.yml"
+
+
+def get(host, port, path="metrics", address="127.0.0.1"):
+    """Empty until something answers there."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with host.entered(), direct.open(f"http://{address}:{port}/{path}", timeout=30) as page:
+            return page.read().decode()
+    except urllib.error.HTTPError as error:
+        assert error.code == 503, error.read()
+    except urllib.error.URLError:
+        pass
+    return ""
+
+
+def samples(text):
+    return {line.rsplit(" ", 1)[0]: float(line.rsplit(" ", 1)[1])
+            for line in text.splitlines() if not line.startswith("#")}
+
+
+def query(host, expression):
+    page = get(host, 9090, "api/v1/query?" + urllib.parse.urlencode({"query": expression}))
+    return [float(row["value"][1]) for row in json.loads(page)["data"]["result"]] if page else []
+
+
+@pytest.fixture(scope="module")
+def network(shared_lab):
+    """A switch, a client that a Prometheus scrapes, and a server."""
+    switch = shared_lab.switch()
+    client, server = (shared_lab.host_on(switch, number, link="af_packet") for number in (1, 2))
+    config = shared_lab.dir / "prometheus.yml"
+    config.write_text(json.dumps({
+        "global": {"scrape_interval": "500ms"}, "rule_files": [str(ALERTS)],
+        "scrape_configs": [{"job_name": "verbsd",
+                            "static_configs": [{"targets": ["127.0.0.1:9791"]}]}]}))
+    client.start(tool("prometheus"), f"--config.file={config}", "--web.listen-address=127.0.0.1:9090",
+                 f"--storage.tsdb.path={shared_lab.dir}/tsdb")
+    serve([client], "--metrics=9791", "--set=metrics.lifespan=100ms")
+    serve([server])
+    return switch, client, server
+
+
+def test_promtool_accepts_the_metrics(network):
+    subprocess.run([tool("promtool"), "check", "metrics"], input=get(network[1], 9791), text=True,
+                   check=True)
+
+
+def test_each_alert_fires_when_it_should():
+    tests = DEPLOY / "prometheus/alerts_test.yml"
+    subprocess.run([tool("promtool"), "test", "rules", tests], check=True)
+    assert re.findall(r"alert: (\w+)", ALERTS.read_text()) \
+        == re.findall(r"alertname: (\w+)", tests.read_text())
+
+
+def test_the_endpoint_is_on_loopback_unless_told_otherwise(network, lab):
+    _, client, server = network
+    assert get(client, 9791) and not get(server, 9791, address=client.ipv4)
+    host = lone_host(lab, "--metrics=0.0.0.0:9000")
+    assert "verbsd_build_info" in get(host, 9000, address="127.0.0.2")
+    host.daemon.popen.kill()
+    assert "cannot serve metrics on 192.0.2.9:1" in Host(lab).run(
+        lab.verbsd, "--netdev=lo", "--metrics=192.0.2.9:1", status=1)
+
+
+def test_the_manual_lists_every_metric_that_is_not_a_counter_of_a_device(network):
+    _, client, _ = network
+    counted = {f"verbsd_{name}_total" for name in client.counters() | client.counters("iwarp_wire1")}
+    exposed = set(re.findall(r"TYPE (verbsd_\w+)", get(client, 9791)))
+    documented = set(re.findall(r"verbsd_\w*[a-z]\b", (ROOT / "docs/metrics.md").read_text()))
+    assert exposed - counted <= documented <= exposed
+
+
+@pytest.fixture(scope="module")
+def traffic(network):
+    """Runs perftest across two scrapes. Gives the packets and bytes that tcpdump saw each way."""
+    switch, client, server = network
+    path = switch.lab.dir / "wire.pcap"
+    wait_for(lambda: query(client, "up") == [1], "Prometheus to scrape")
+    tcpdump = switch.start("tcpdump", "-Z", "root", "-i", "port1", "-s", "64", "-B", "65536", "-U",
+                           "-w", path, "udp port 4791")
+    tcpdump.until_it_says("listening on")
+    perftest = "ib_write_bw -x 1 -F -D 100 -s 2000 -t 1".split()
+    serving = server.start_rdma(*perftest)
+    serving.until(server.is_listening, "listening")
+    sending = client.start_rdma(*perftest, server.ipv4)
+    sending.until(lambda: query(client, "changes(verbsd_sent_bytes_total[1m]) >= 2"), "two scrapes")
+    for program, host in ((sending, client), (serving, server)):
+        program.stop()
+        wait_for(lambda: not host.resources(), "its QP to go")
+
+    def packets():
+        return client.counters()["sent_pkts"] + server.counters()["sent_pkts"]
+
+    # A file has a header of 24 bytes, and each packet one of 16. The shortest frame is an ACK's.
+    wait_for(lambda: path.stat().st_size == 24 + 80 * packets() - 2 * server.counters()["sent_pkts"],
+             "tcpdump to write all")
+    tcpdump.stop()
+    rows = tshark(path, "ip.src", "ip.len")
+    sizes = [[int(size) for source, size in rows if source == host.ipv4] for host in (client, server)]
+    return [figure for one_way in sizes for figure in (len(one_way), sum(one_way))]
+
+
+def test_prometheus_counts_what_a_capture_does(network, traffic):
+    def counted():
+        return [query(network[1], f'verbsd_{name}_total{{device="roce_wire1",port="1"}}')[0]
+                for name in ("sent_pkts", "sent_bytes", "rcvd_pkts", "rcvd_bytes")]
+
+    assert min(traffic) > 0
+    wait_for(lambda: counted() == traffic, f"Prometheus to have {traffic}")
+    for figure in ("busy_seconds", "bursts", "sleeps"):
+        assert query(network[1], f"verbsd_worker_{figure}_total")[0] > 0
+    for gauge in ('verbsd_resource_used{resource="qps",scope="per_user"}', "verbsd_worker_contexts"):
+        assert query(network[1], f"max_over_time({gauge}[5m])") == [1]
+
+
+def test_node_exporter_reads_the_sysfs_tree(network, traffic):
+    _, client, _ = network
+    client.start(tool("prometheus-node-exporter"), "--collector.disable-defaults",
+                 "--collector.infiniband", f"--path.sysfs={client.runtime_dir}/sys",
+                 "--web.listen-address=127.0.0.1:9100")
+    # The files count words of four bytes, and so does a RoCE packet.
+    expected = {f'node_infiniband_port_{name}_total{{device="roce_wire1",port="1"}}': value
+                for name, value in zip(("packets_transmitted", "data_transmitted_bytes",
+                                        "packets_received", "data_received_bytes"), traffic)}
+    expected['node_scrape_collector_success{collector="infiniband"}'] = 1
+    expected['node_infiniband_state_id{device="iwarp_wire1",port="1"}'] = 4
+    wait_for(lambda: expected.items() <= samples(get(client, 9100)).items(), f"{expected}")
+
+
+def test_hw_counters_keep_device_and_port_apart(network, traffic):
+    _, client, _ = network
+    for name, counters in client.report("counters").items():
+        for folder, wanted in (("", counters["device"]), ("ports/1", counters["ports"]["1"])):
+            path = client.runtime_dir / "sys/class/infiniband" / name / folder / "hw_counters"
+            wait_for(lambda: {file.name: int(file.read_text()) for file in path.iterdir()}
+                     == wanted | {"lifespan": 100}, f"{path}")
+
+
+def test_every_query_is_valid_and_selects_series_that_exist(network, traffic):
+    dashboard = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    text = "\n".join(queries + [variable["query"] for variable in dashboard["templating"]["list"]])
+
+    def filled(words):
+        return re.sub(r"\$instance|\$device", ".*", words).replace("$__rate_interval", "1m")
+
+    for expression in queries:
+        query(network[1], filled(expression))
+    selectors = set(re.findall(r"verbsd_\w+(?:{.*?})?", filled(text + ALERTS.read_text())))
+    assert len(selectors) > 30
+    assert [selector for selector in selectors if not query(network[1], selector)] == []
