@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
@@ -65,15 +66,19 @@ void SysfsTree::Clear() {
     fs::remove(root_ / if_empty, ignored);
 }
 
-// A reader sees the old contents or the new, never a part, and never the draft.
-void SysfsTree::WriteFile(const fs::path& path, const std::string& line) const {
-  fs::create_directories(path.parent_path());
-  const fs::path draft = root_ / "devices/verbsd/.draft";
+// A reader sees the old contents or the new, never a part. Nobody reads a device that is being
+// added, so its hundreds of files are spared the draft.
+void SysfsTree::WriteFile(const fs::path& path, const std::string& line) {
+  const auto known = written_.find(path.native());
+  if (known != written_.end() && known->second == line) return;
+  if (known == written_.end()) fs::create_directories(path.parent_path());
+  const fs::path draft = adding_ ? path : root_ / "devices/verbsd/.draft";
   std::ofstream file(draft);
   file << line << '\n';
   file.close();
   CheckCall(file ? 0 : -1, "writing " + path.string());
-  fs::rename(draft, path);
+  if (!adding_) fs::rename(draft, path);
+  written_[path.native()] = line;
 }
 
 fs::path SysfsTree::FolderOf(const Device& device) const {
@@ -81,6 +86,8 @@ fs::path SysfsTree::FolderOf(const Device& device) const {
 }
 
 void SysfsTree::Add(Device& device) {
+  adding_ = true;
+  const absl::Cleanup added = [this] { adding_ = false; };
   const fs::path bus = root_ / "devices/verbsd" / BusName(device);
   // This is what binds the stock rxe provider to the device, whatever its name.
   WriteFile(bus / "modalias", "rdma_device:Nrxe");
@@ -124,22 +131,20 @@ void SysfsTree::Update(const Device& device) {
   WriteFile(port / "phys_state", state.up ? "5: LinkUp" : "3: Disabled");
   for (size_t i = 0; i < state.gids.size(); ++i) {
     const std::string index = std::to_string(i);
+    const fs::path ndev = port / "gid_attrs/ndevs" / index;
     const bool used = !state.gids[i].is_unspecified();
     // libibverbs reads the type of a free entry too. A GID that can be read has its interface.
     WriteFile(port / "gid_attrs/types" / index, device.is_iwarp() ? "IB/RoCE v1" : "RoCE v2");
-    if (used) WriteFile(port / "gid_attrs/ndevs" / index, device.netdev());
+    if (used) WriteFile(ndev, device.netdev());
     WriteFile(port / "gids" / index, HexGroups(state.gids[i].bytes));
-    if (!used) fs::remove(port / "gid_attrs/ndevs" / index);
+    if (!used && written_.erase(ndev.native()) != 0) fs::remove(ndev);
   }
 }
 
 void SysfsTree::UpdateCounters(Device& device) {
-  std::vector<uint64_t>& written = written_[device.number()];
-  size_t next = 0;
+  const fs::path node = FolderOf(device);
   const auto write = [&](const char* folder, std::string_view name, uint64_t value) {
-    if (next == written.size()) written.push_back(~value);
-    if (written[next] != value) WriteFile(FolderOf(device) / folder / name, absl::StrCat(value));
-    written[next++] = value;
+    WriteFile(node / folder / name, absl::StrCat(value));
   };
   const Device::Totals totals = device.ReadCounters();
   totals.device.ForEach(

@@ -2,13 +2,16 @@
 
 #include <chrono>
 #include <filesystem>
-#include <map>
+#include <string>
+
+#include <absl/container/flat_hash_map.h>
 
 #include "daemon/device.h"
 
 namespace verbsd::daemon {
 
-// The files that the shim shows in place of /sys/class/infiniband and its neighbours.
+// The files that the shim shows in place of /sys/class/infiniband and its neighbours. Only
+// those that change are written again.
 class SysfsTree {
  public:
   // `lifespan` is how often UpdateCounters will be called.
@@ -20,17 +23,17 @@ class SysfsTree {
   void Add(Device& device);
   // Rewrites what follows the interface: the port's state and its GIDs.
   void Update(const Device& device);
-  // Rewrites the counters that have moved.
   void UpdateCounters(Device& device);
 
  private:
   void Clear();
-  void WriteFile(const std::filesystem::path& path, const std::string& line) const;
+  void WriteFile(const std::filesystem::path& path, const std::string& line);
   std::filesystem::path FolderOf(const Device& device) const;
 
   std::filesystem::path root_;
   std::chrono::milliseconds lifespan_;
-  std::map<uint16_t, std::vector<uint64_t>> written_;  // Each device's counters, by its number.
+  absl::flat_hash_map<std::string, std::string> written_;  // Each file's line, by its path.
+  bool adding_ = false;
 };
 
 }  // namespace verbsd::daemon

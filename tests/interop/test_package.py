@@ -1,0 +1,257 @@
+"""The package and `meson install` in a clean Debian 12 root, and the unit under real systemd.
+
+To save time, VERBSD_CLEAN_ROOT may name a root from debootstrap, which is copied, and
+VERBSD_PACKAGE a package that is already built.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.operating import stuck_worker
+from tests.lab import ROOT, Process, result_rows, wait_for
+
+APT = "DEBIAN_FRONTEND=noninteractive apt-get -qq --no-install-recommends"
+DROP_INS = "/etc/systemd/system/verbsd.service.d"
+PERFTEST_AS_NOBODY = """
+    ip link set lo up
+    run="setpriv --reuid=65534 --regid=65534 --clear-groups verbsctl run -- ib_write_bw -F -n 100"
+    $run -d roce_lo -x 1 >/dev/null &
+    until ss -Hltn | grep -q 18515; do kill -0 $!; sleep 0.1; done
+    $run -d roce_lo -x 1 127.0.0.1
+"""
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def in_root(root, script, network=False):
+    """Whatever the script starts ends with it."""
+    return run("unshare", "--pid", "--kill-child", f"--mount-proc={root}/proc",
+               *([] if network else ["--net"]), "chroot", root, "sh", "-ec", script, timeout=1200,
+               env=os.environ | {"PATH": "/opt/verbsd/bin:/usr/sbin:/usr/bin", "LC_ALL": "C"})
+
+
+@pytest.fixture(scope="module")
+def package():
+    built = os.environ.get("VERBSD_PACKAGE") or ROOT / run(ROOT / "dev", "package").split()[-1]
+    return Path(built)
+
+
+@pytest.fixture(scope="module")
+def clean(shared_lab):
+    """Makes copies of a root that has had nothing installed."""
+    base = shared_lab.dir / "base"
+    if given := os.environ.get("VERBSD_CLEAN_ROOT"):
+        run("cp", "-a", given, base)
+    else:
+        run("debootstrap", "--variant=minbase", "bookworm", base)
+    (base / "usr/sbin/policy-rc.d").write_text("#!/bin/sh\nexit 101\n")
+    (base / "usr/sbin/policy-rc.d").chmod(0o755)
+
+    def copy(name):
+        run("cp", "-a", base, shared_lab.dir / name)
+        return shared_lab.dir / name
+
+    return copy
+
+
+@pytest.fixture(scope="module")
+def with_package(clean, package):
+    root = clean("with-package")
+    shutil.copy(package, root / "verbsd.deb")
+    in_root(root, f"{APT} update; {APT} install /verbsd.deb; {APT} install perftest iproute2",
+            network=True)
+    return root
+
+
+def test_the_package_runs_perftest(with_package):
+    assert result_rows(in_root(with_package, PERFTEST_AS_NOBODY))
+    files = in_root(with_package, "dpkg -L verbsd")
+    for name in ("verbsd.8.gz", "verbsd.toml.5.gz", "verbsctl.1.gz", "completions/verbsctl.bash",
+                 "verbsd/alerts.yml", "verbsd/dashboard.json"):
+        assert name in files
+
+
+def test_meson_install_from_a_clone_that_is_then_removed(clean, package, tmp_path):
+    root, clone = clean("with-meson"), tmp_path / "clone"
+    libraries = shlex.quote(run("dpkg-deb", "--field", package, "Depends").strip())
+    in_root(root, f"{APT} update; {APT} satisfy {libraries} perftest iproute2", network=True)
+    run("git", "-c", "safe.directory=*", "clone", "--quiet", ROOT, clone)
+    run("meson", "setup", "build", "--prefix=/opt/verbsd", "-Ddebug=false", cwd=clone)
+    run("meson", "install", "-C", "build", "--destdir", root, cwd=clone, umask=0o022)
+    shutil.rmtree(clone)
+    assert result_rows(in_root(root, PERFTEST_AS_NOBODY))
+
+
+def own_cgroups(host):
+    """Without systemd on the host, nspawn would take over the cgroups that it starts in."""
+    mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
+    folders = [Path(place) / host.name for _, place, kind, options, *_ in mounts
+               if kind == "cgroup2" or (kind == "cgroup" and "name=systemd" in options)]
+    for folder in folders:
+        folder.mkdir()
+        host.lab.cleanup.callback(run, "find", folder, "-depth", "-type", "d", "-delete")
+    return folders
+
+
+class Machine:
+    """A root booted in a host's network, with a shell behind the socket /shell."""
+
+    def __init__(self, host, root):
+        self.host, self.root, self.ipv4 = host, root, host.ipv4
+        units = root / "etc/systemd/system"
+        (units / "shell.socket").write_text("[Socket]\nListenStream=/shell\nAccept=yes\n")
+        (units / "shell@.service").write_text("[Service]\nExecStart=-/bin/sh\nStandardInput=socket\n")
+        in_root(root, "mkdir -p /etc/systemd/system/sockets.target.wants; rm /usr/sbin/policy-rc.d;"
+                "ln -s ../shell.socket /etc/systemd/system/sockets.target.wants/")
+
+        nspawn = ["systemd-nspawn", "--boot", f"--directory={root}", f"--machine={host.name}",
+                  "--register=no", "--link-journal=no", "--console=pipe",
+                  f"--network-namespace-path=/run/netns/{host.name}",
+                  "--capability=CAP_BPF,CAP_IPC_LOCK,CAP_NET_ADMIN", "--system-call-filter=bpf"]
+        if not Path("/run/systemd/system").exists():
+            joins = "".join(f"echo $$ >{folder}/cgroup.procs; " for folder in own_cgroups(host))
+            nspawn = ["sh", "-ec", joins + 'exec "$@"', "sh", *nspawn, "--keep-unit"]
+        self.init = Process(host.lab, ["unshare", "--mount", *nspawn])
+        self.init.until((root / "shell").exists, "booting")
+        self.sh("systemctl is-system-running --wait || true")
+
+    def sh(self, script, status=0):
+        with socket.socket(socket.AF_UNIX) as shell:
+            shell.settimeout(120)
+            shell.connect(str(self.root / "shell"))
+            shell.sendall(f"(set -e; {script}\n) </dev/null; echo status $?; exit\n".encode())
+            output, actual = shell.makefile().read().rsplit("status ", 1)
+        assert status in (int(actual), None), f"{script} gave status {actual}{output}"
+        return output.strip()
+
+    def unit(self, name):
+        return self.sh(f"systemctl show verbsd --value -p {name}")
+
+    def journal(self, options=""):
+        return self.sh(f"journalctl --sync; journalctl -u verbsd -o cat {options}")
+
+    def daemon_pid(self):
+        """As this side knows it."""
+        pids = run("ip", "netns", "pids", self.host.name).split()
+        return next(int(pid) for pid in pids if Path(f"/proc/{pid}/comm").read_text() == "verbsd\n")
+
+    def configure(self, device, drop_in=None):
+        (self.root / "etc/verbsd/verbsd.toml").write_text(f"metrics.listen = 9791\n[[device]]\n{device}")
+        self.sh(f"rm -f {DROP_INS}/link-*"
+                + (f"; cp /usr/share/verbsd/systemd/link-{drop_in}.conf {DROP_INS}" if drop_in else ""))
+        self.sh("systemctl daemon-reload; systemctl reset-failed; systemctl restart verbsd")
+
+    def serve(self, command):
+        """Starts an RDMA server as an ordinary member of the group."""
+        self.sh("systemctl stop app || true; systemd-run --unit app --collect --uid member "
+                f"verbsctl run -- {command}")
+        wait_for(lambda: "LISTEN" in self.sh("verbsctl res cm_id; ss -Hltn sport = 18515"), "it")
+
+
+@pytest.fixture(scope="module")
+def ends(shared_lab, with_package):
+    """A client with a daemon of its own, and a machine at the other end of its cable."""
+    client, server = shared_lab.cabled_hosts(links=("af_packet", "af_packet"))
+    client.start_daemon()
+    root = shared_lab.dir / "machine"
+    run("cp", "-a", with_package, root)
+    in_root(root, f"{APT} install systemd systemd-sysv rdmacm-utils", network=True)
+    machine = Machine(server, root)
+    machine.sh(f"useradd -G verbsd member; mkdir {DROP_INS}")
+    return client, machine
+
+
+def check_perftest(client, machine, transport="roce"):
+    perftest = "ib_write_bw -F -n 200 " + ("-x 1" if transport == "roce" else "-R")
+    machine.serve(f"env VERBSD_DEVICES={transport}_wire2 {perftest}")
+    assert result_rows(client.start_rdma("env", f"VERBSD_DEVICES={transport}_wire1",
+                                         *perftest.split(), machine.ipv4).finish())
+
+
+def test_it_starts_at_boot_and_serves_only_its_group(ends):
+    _, machine = ends
+    assert machine.unit("ActiveState") == "active" and machine.unit("NRestarts") == "0"
+    assert "ok       roce_lo: up" in machine.sh("runuser -u member verbsctl doctor")
+    assert "usermod -aG verbsd" in machine.sh("runuser -u nobody verbsctl status", status=1)
+    assert machine.sh("runuser -u nobody cat /run/verbsd/sys/class/infiniband/roce_lo/ports/1/state") \
+        == "4: ACTIVE"
+
+
+def test_its_exposure_is_low(ends):
+    score = re.search(r"exposure level .*: ([\d.]+)", ends[1].sh("systemd-analyze security verbsd"))
+    print(score[0])
+    assert float(score[1]) <= 3.0
+
+
+@pytest.mark.parametrize("link, drop_in, capabilities", [
+    ("socket", "socket", 0), ("af_xdp", "af_xdp", 0x8000007000), ("af_packet", None, 0x2000)])
+def test_it_serves_another_user_with_only_what_its_link_needs(ends, link, drop_in, capabilities):
+    client, machine = ends
+    machine.configure(f'netdev = "wire2"\nlink = "{link}"', drop_in)
+    status = Path(f"/proc/{machine.daemon_pid()}/status").read_text()
+    assert f"CapEff:\t{capabilities:016x}" in status and "Uid:\t0\t" not in status
+    for transport in ("roce", "iwarp"):
+        check_perftest(client, machine, transport)
+
+
+def test_the_drop_in_for_dpdk_lets_it_make_a_tap(ends):
+    _, machine = ends
+    machine.host.ip("link add nic0 up type veth peer name nic1")
+    machine.configure('port = "net_af_packet0,iface=nic0"', "dpdk")
+    assert re.search("roce_dpdk0 .* dpdk ", machine.sh("verbsctl status"))
+
+
+@pytest.fixture
+def machine(ends):
+    ends[1].configure('netdev = "wire2"')
+    return ends[1]
+
+
+def test_it_is_restarted_after_a_kill(ends, machine):
+    machine.sh("systemctl kill -s KILL verbsd")
+    wait_for(lambda: (machine.unit("NRestarts"), machine.unit("SubState")) == ("1", "running"), "it")
+    check_perftest(*ends)
+
+
+def test_it_is_restarted_when_a_worker_sticks(ends, machine):
+    with stuck_worker(machine.daemon_pid(), 0):
+        wait_for(lambda: "Watchdog timeout" in machine.journal(), "the watchdog", seconds=90)
+    assert "worker 0 is stuck" in machine.journal("-p err")
+    wait_for(lambda: (machine.unit("NRestarts"), machine.unit("SubState")) == ("1", "running"), "it")
+    check_perftest(*ends)
+
+
+def test_a_reload_of_a_bad_file_fails_and_the_daemon_goes_on(machine):
+    pid = machine.unit("MainPID")
+    machine.sh("printf '\\n[logging]\\nlevel = \"debug\"\\n' >>/etc/verbsd/verbsd.toml; systemctl reload verbsd")
+    wait_for(lambda: re.search("log_level +debug", machine.sh("verbsctl status")), "the reload")
+    machine.sh("echo 'levle = 1' >>/etc/verbsd/verbsd.toml; systemctl reload verbsd", status=1)
+    assert "verbsd.toml:6: unknown key" in machine.journal("-p err")
+    assert machine.unit("MainPID") == pid and "ready in" not in machine.journal("-p warning")
+
+
+def test_a_stop_disconnects_the_peer_and_leaves_nothing(ends, machine):
+    client, _ = ends
+    machine.serve(f"rping -s -a {machine.ipv4}")
+    before = client.counters()["rdma_recvs"]
+    pinging = client.start_rdma("rping", "-c", "-a", machine.ipv4)
+    pinging.until(lambda: client.counters()["rdma_recvs"] > before + 10, "pings")
+    assert re.search(r"rping +1000 +roce_wire2", machine.sh("verbsctl res qp"))
+    machine.sh("systemctl stop verbsd; test ! -e /run/verbsd")
+    pinging.until_it_says("DISCONNECT EVENT")
+    assert machine.unit("Result") == "success"
+
+
+def test_purging_stops_it_and_installing_starts_it(machine):
+    machine.sh("dpkg --purge verbsd; test ! -e /etc/verbsd; test ! -e /run/verbsd")
+    machine.sh("dpkg --install /verbsd.deb; systemctl is-active verbsd")
+    assert "roce_lo" in machine.sh("verbsctl status")
