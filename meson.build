@@ -1,7 +1,9 @@
 project('verbsd', 'cpp',
   version: '0.1.0',
   meson_version: '>= 1.0',
-  default_options: ['cpp_std=gnu++20', 'buildtype=debugoptimized', 'warning_level=2', 'werror=true'])
+  default_options: ['cpp_std=gnu++20', 'buildtype=debugoptimized', 'warning_level=2', 'werror=true',
+    # Headers are most of the work, for the compiler and for clang-tidy.
+    'unity=on', 'unity_size=14'])
 
 cpp = meson.get_compiler('cpp')
 add_project_arguments(

@@ -81,7 +81,7 @@ def test_the_manual_lists_every_metric_that_is_not_a_counter_of_a_device(network
     _, client, _ = network
     counted = {f"verbsd_{name}_total" for name in client.counters() | client.counters("iwarp_wire1")}
     exposed = set(re.findall(r"TYPE (verbsd_\w+)", get(client, 9791)))
-    documented = set(re.findall(r"verbsd_\w*[a-z]\b", (ROOT / "docs/metrics.md").read_text()))
+    documented = set(re.findall(r"verbsd_[a-z_]+\b", (ROOT / "docs/metrics.md").read_text()))
     assert exposed - counted <= documented <= exposed
 
 
