@@ -55,9 +55,10 @@ def test_connections_are_counted_at_both_ends(pair, transport):
     rping = f"env VERBSD_DEVICES={ends[0][1]},{ends[1][1]} rping -a {server.ipv4} -C1"
     client.start_rdma(*rping.split(), "-c").finish(None)
     run_pair(server, client, f"{rping} -s", f"{rping} -c")
-    changes = [moved(host, earlier, device) for (host, device), earlier in zip(ends, before)]
-    assert {"cm_connects": 2, "cm_rejected": 1, "cm_established": 1}.items() <= changes[0].items()
-    assert {"cm_requests": 1, "cm_established": 1, "cm_disconnected": 1}.items() <= changes[1].items()
+    active, passive = (moved(host, earlier, device).items()
+                       for (host, device), earlier in zip(ends, before))
+    assert {"cm_connects": 2, "cm_rejected": 1, "cm_established": 1}.items() <= active
+    assert {"cm_requests": 1, "cm_established": 1, "cm_disconnected": 1}.items() <= passive
 
 
 def test_a_connection_that_times_out(lab):

@@ -31,7 +31,7 @@ def column(host, name):
 def test_each_resource_stops_at_its_limit_and_all_comes_back(lab):
     host = lone_host(lab, *limited("per_user", **dict.fromkeys(COUNTED, 5), ring_memory="9MiB"))
     program, results = hoard(host, NOBODY, *COUNTED, "ring_memory")
-    # Each of those CQs takes 4 MiB. Where a device will not open, libibverbs looks for another node.
+    # Each of those CQs takes 4 MiB. libibverbs has its own errno for a device that won't open.
     assert results == dict.fromkeys(COUNTED, [5, errno.ENOMEM]) \
         | {"ring_memory": [2, errno.ENOMEM], "contexts": [5, errno.ENOENT]}
     assert column(host, "refused") == dict.fromkeys(results, 1)

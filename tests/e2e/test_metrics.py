@@ -48,8 +48,8 @@ def network(shared_lab):
         "global": {"scrape_interval": "500ms"}, "rule_files": [str(ALERTS)],
         "scrape_configs": [{"job_name": "verbsd",
                             "static_configs": [{"targets": ["127.0.0.1:9791"]}]}]}))
-    client.start(tool("prometheus"), f"--config.file={config}", "--web.listen-address=127.0.0.1:9090",
-                 f"--storage.tsdb.path={shared_lab.dir}/tsdb")
+    client.start(tool("prometheus"), f"--config.file={config}",
+                 "--web.listen-address=127.0.0.1:9090", f"--storage.tsdb.path={shared_lab.dir}/tsdb")
     serve([client], "--metrics=9791", "--set=metrics.lifespan=100ms")
     serve([server])
     return switch, client, server
@@ -79,7 +79,8 @@ def test_the_endpoint_is_on_loopback_unless_told_otherwise(network, lab):
 
 def test_the_manual_lists_every_metric_that_is_not_a_counter_of_a_device(network):
     _, client, _ = network
-    counted = {f"verbsd_{name}_total" for name in client.counters() | client.counters("iwarp_wire1")}
+    counted = {f"verbsd_{name}_total"
+               for name in client.counters() | client.counters("iwarp_wire1")}
     exposed = set(re.findall(r"TYPE (verbsd_\w+)", get(client, 9791)))
     documented = set(re.findall(r"verbsd_[a-z_]+\b", (ROOT / "docs/metrics.md").read_text()))
     assert exposed - counted <= documented <= exposed
@@ -103,15 +104,14 @@ def traffic(network):
         program.stop()
         wait_for(lambda: not host.resources(), "its QP to go")
 
-    def packets():
-        return client.counters()["sent_pkts"] + server.counters()["sent_pkts"]
-
-    # A file has a header of 24 bytes, and each packet one of 16. The shortest frame is an ACK's.
-    wait_for(lambda: path.stat().st_size == 24 + 80 * packets() - 2 * server.counters()["sent_pkts"],
+    # The file has a header of 24 bytes, and each packet one of 16. An ACK's frame is 62 bytes.
+    requests, acks = (host.counters()["sent_pkts"] for host in (client, server))
+    wait_for(lambda: path.stat().st_size >= 24 + (16 + 64) * requests + (16 + 62) * acks,
              "tcpdump to write all")
     tcpdump.stop()
     rows = tshark(path, "ip.src", "ip.len")
-    sizes = [[int(size) for source, size in rows if source == host.ipv4] for host in (client, server)]
+    sizes = [[int(size) for source, size in rows if source == host.ipv4]
+             for host in (client, server)]
     return [figure for one_way in sizes for figure in (len(one_way), sum(one_way))]
 
 
@@ -124,8 +124,8 @@ def test_prometheus_counts_what_a_capture_does(network, traffic):
     wait_for(lambda: counted() == traffic, f"Prometheus to have {traffic}")
     for figure in ("busy_seconds", "bursts", "sleeps"):
         assert query(network[1], f"verbsd_worker_{figure}_total")[0] > 0
-    for gauge in ('verbsd_resource_used{resource="qps",scope="per_user"}', "verbsd_worker_contexts"):
-        assert query(network[1], f"max_over_time({gauge}[5m])") == [1]
+    for gauge in ('resource_used{resource="qps",scope="per_user"}', "worker_contexts"):
+        assert query(network[1], f"max_over_time(verbsd_{gauge}[5m])") == [1]
 
 
 def test_node_exporter_reads_the_sysfs_tree(network, traffic):

@@ -97,11 +97,12 @@ def test_lines_for_the_journal_have_a_priority(lab):
 @pytest.mark.parametrize("transport", ["roce", "iwarp"])
 def test_a_stop_disconnects_the_peers(own_hosts, transport):
     client, server = own_hosts
-    rping = ["env", f"VERBSD_DEVICES={transport}_wire1,{transport}_wire2", "rping", "-a", server.ipv4]
+    device = f"{transport}_wire2"
+    rping = ["env", f"VERBSD_DEVICES={transport}_wire1,{device}", "rping", "-a", server.ipv4]
     serving = server.start_rdma(*rping, "-s")
     serving.until(server.is_listening, "listening")
-    device = f"{transport}_wire2"
-    client.start_rdma(*rping, "-c").until(lambda: server.counters(device)["rdma_recvs"] > 10, "pings")
+    pinging = client.start_rdma(*rping, "-c")
+    pinging.until(lambda: server.counters(device)["rdma_recvs"] > 10, "pings")
     client.stop_daemon()
     serving.until_it_says("DISCONNECT EVENT")
     assert server.counters(device)["cm_disconnected"] == 1

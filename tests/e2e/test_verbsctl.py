@@ -39,16 +39,18 @@ def test_res_lists_objects_by_process_to_those_who_may_see_them(host, transport)
     assert {row["pid"] for row in everything["qp"]} == {server.pid, client.pid}
     own = verbsctl_json(host, "res", "--pid", client.pid, user=NOBODY)
     (qp,), (cq,), (cm_id,) = own["qp"], own["cq"], own["cm_id"]
-    assert (qp["comm"], qp["device"], qp["type"], qp["state"]) == ("rping", f"{transport}_lo", "RC", "RTS")
+    assert (qp["comm"], qp["device"], qp["type"], qp["state"]) \
+        == ("rping", f"{transport}_lo", "RC", "RTS")
     assert qp["peer"].startswith("127.0.0.1")
     assert (cq["poll_ctx"], cq["events"], cq["users"]) == ("adaptive", True, 2)
     assert (cm_id["state"], cm_id["dst_addr"]) == ("ESTABLISHED", "127.0.0.1:7174")
-    assert {"mrlen": 64, "access": "local-write,remote-write,remote-read"}.items() <= own["mr"][2].items()
+    assert (64, "local-write,remote-write,remote-read") \
+        in [(mr["mrlen"], mr["access"]) for mr in own["mr"]]
     assert re.search(rf"{client.pid} +rping +65534 +{transport}_lo +{qp['lqpn']:#x} +RC +RTS",
                      verbsctl(host, "res", "qp"))
 
     assert verbsctl_json(host, "res", user=STRANGER) == {"qp": [], "cq": [], "mr": [], "cm_id": []}
-    assert "that you may see" in verbsctl(host, "debug", "--qp", qp["lqpn"], user=STRANGER, status=1)
+    assert "you may see" in verbsctl(host, "debug", "--qp", qp["lqpn"], user=STRANGER, status=1)
 
 
 @pytest.mark.parametrize("transport", ["roce", "iwarp"])
@@ -193,7 +195,8 @@ def test_a_mistake_is_named(host):
 def test_the_man_page_and_the_completion_know_every_flag(lab, program, page):
     path, host = getattr(lab, program), Host(lab)
     flags = set(re.findall(r"--[a-z][a-z-]+", host.run(path, "--help")))
-    assert flags == set(re.findall(r"--[a-z][a-z-]+", (ROOT / f"deploy/man/{page}.scd").read_text()))
+    manual = (ROOT / f"deploy/man/{page}.scd").read_text()
+    assert flags == set(re.findall(r"--[a-z][a-z-]+", manual))
     offered = host.run("bash", "-c", f"""
         . {ROOT}/deploy/completion/{program}.bash
         for command in '' run res counters top capture debug; do

@@ -109,7 +109,8 @@ class Machine:
         self.host, self.root, self.ipv4 = host, root, host.ipv4
         units = root / "etc/systemd/system"
         (units / "shell.socket").write_text("[Socket]\nListenStream=/shell\nAccept=yes\n")
-        (units / "shell@.service").write_text("[Service]\nExecStart=-/bin/sh\nStandardInput=socket\n")
+        (units / "shell@.service").write_text(
+            "[Service]\nExecStart=-/bin/sh\nStandardInput=socket\n")
         in_root(root, "mkdir -p /etc/systemd/system/sockets.target.wants; rm /usr/sbin/policy-rc.d;"
                 "ln -s ../shell.socket /etc/systemd/system/sockets.target.wants/")
 
@@ -136,6 +137,10 @@ class Machine:
     def unit(self, name):
         return self.sh(f"systemctl show verbsd --value -p {name}")
 
+    def until_restarted(self):
+        wait_for(lambda: (self.unit("NRestarts"), self.unit("SubState")) == ("1", "running"),
+                 "a restart")
+
     def journal(self, options=""):
         return self.sh(f"journalctl --sync; journalctl -u verbsd -o cat {options}")
 
@@ -145,9 +150,11 @@ class Machine:
         return next(int(pid) for pid in pids if Path(f"/proc/{pid}/comm").read_text() == "verbsd\n")
 
     def configure(self, device, drop_in=None):
-        (self.root / "etc/verbsd/verbsd.toml").write_text(f"metrics.listen = 9791\n[[device]]\n{device}")
-        self.sh(f"rm -f {DROP_INS}/link-*"
-                + (f"; cp /usr/share/verbsd/systemd/link-{drop_in}.conf {DROP_INS}" if drop_in else ""))
+        (self.root / "etc/verbsd/verbsd.toml").write_text(
+            f"metrics.listen = 9791\n[[device]]\n{device}")
+        self.sh(f"rm -f {DROP_INS}/link-*")
+        if drop_in:
+            self.sh(f"cp /usr/share/verbsd/systemd/link-{drop_in}.conf {DROP_INS}")
         self.sh("systemctl daemon-reload; systemctl reset-failed; systemctl restart verbsd")
 
     def serve(self, command):
@@ -182,8 +189,8 @@ def test_it_starts_at_boot_and_serves_only_its_group(ends):
     assert machine.unit("ActiveState") == "active" and machine.unit("NRestarts") == "0"
     assert "ok       roce_lo: up" in machine.sh("runuser -u member verbsctl doctor")
     assert "usermod -aG verbsd" in machine.sh("runuser -u nobody verbsctl status", status=1)
-    assert machine.sh("runuser -u nobody cat /run/verbsd/sys/class/infiniband/roce_lo/ports/1/state") \
-        == "4: ACTIVE"
+    state = "/run/verbsd/sys/class/infiniband/roce_lo/ports/1/state"
+    assert machine.sh(f"runuser -u nobody cat {state}") == "4: ACTIVE"
 
 
 def test_its_exposure_is_low(ends):
@@ -218,7 +225,7 @@ def machine(ends):
 
 def test_it_is_restarted_after_a_kill(ends, machine):
     machine.sh("systemctl kill -s KILL verbsd")
-    wait_for(lambda: (machine.unit("NRestarts"), machine.unit("SubState")) == ("1", "running"), "it")
+    machine.until_restarted()
     check_perftest(*ends)
 
 
@@ -226,13 +233,14 @@ def test_it_is_restarted_when_a_worker_sticks(ends, machine):
     with stuck_worker(machine.daemon_pid(), 0):
         wait_for(lambda: "Watchdog timeout" in machine.journal(), "the watchdog", seconds=90)
     assert "worker 0 is stuck" in machine.journal("-p err")
-    wait_for(lambda: (machine.unit("NRestarts"), machine.unit("SubState")) == ("1", "running"), "it")
+    machine.until_restarted()
     check_perftest(*ends)
 
 
 def test_a_reload_of_a_bad_file_fails_and_the_daemon_goes_on(machine):
     pid = machine.unit("MainPID")
-    machine.sh("printf '\\n[logging]\\nlevel = \"debug\"\\n' >>/etc/verbsd/verbsd.toml; systemctl reload verbsd")
+    machine.sh("""printf '\\n[logging]\\nlevel = "debug"\\n' >>/etc/verbsd/verbsd.toml""")
+    machine.sh("systemctl reload verbsd")
     wait_for(lambda: re.search("log_level +debug", machine.sh("verbsctl status")), "the reload")
     machine.sh("echo 'levle = 1' >>/etc/verbsd/verbsd.toml; systemctl reload verbsd", status=1)
     assert "verbsd.toml:6: unknown key" in machine.journal("-p err")
