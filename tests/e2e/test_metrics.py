@@ -49,7 +49,8 @@ def network(shared_lab):
         "scrape_configs": [{"job_name": "verbsd",
                             "static_configs": [{"targets": ["127.0.0.1:9791"]}]}]}))
     client.start(tool("prometheus"), f"--config.file={config}",
-                 "--web.listen-address=127.0.0.1:9090", f"--storage.tsdb.path={shared_lab.dir}/tsdb")
+                 "--web.listen-address=127.0.0.1:9090",
+                 f"--storage.tsdb.path={shared_lab.dir}/tsdb")
     serve([client], "--metrics=9791", "--set=metrics.lifespan=100ms")
     serve([server])
     return switch, client, server
