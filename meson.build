@@ -12,6 +12,10 @@ add_project_arguments(
   '-Wno-missing-field-initializers',
   '-DVERBSD_VERSION="@0@"'.format(meson.project_version()),
   language: 'cpp')
+# The sanitizer does not model fences. Ours order memory that is shared with other processes.
+if get_option('b_sanitize') == 'thread'
+  add_project_arguments(cpp.get_supported_arguments('-Wno-tsan'), language: 'cpp')
+endif
 
 root = include_directories('.')
 threads = dependency('threads')

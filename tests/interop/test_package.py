@@ -20,6 +20,7 @@ from tests.lab import ROOT, Process, result_rows, wait_for
 APT = "DEBIAN_FRONTEND=noninteractive apt-get -qq --no-install-recommends"
 DROP_INS = "/etc/systemd/system/verbsd.service.d"
 PERFTEST_AS_NOBODY = """
+    mount -t sysfs -o ro sysfs /sys
     ip link set lo up
     run="setpriv --reuid=65534 --regid=65534 --clear-groups verbsctl run -- ib_write_bw -F -n 100"
     $run -d roce_lo -x 1 >/dev/null &
@@ -155,7 +156,8 @@ class Machine:
         self.sh(f"rm -f {DROP_INS}/link-*")
         if drop_in:
             self.sh(f"cp /usr/share/verbsd/systemd/link-{drop_in}.conf {DROP_INS}")
-        self.sh("systemctl daemon-reload; systemctl reset-failed; systemctl restart verbsd")
+        self.sh("systemctl daemon-reload; systemctl reset-failed;"
+                "systemctl restart verbsd || ! journalctl -u verbsd -n 10 -o cat || false")
 
     def serve(self, command):
         """Starts an RDMA server as an ordinary member of the group."""
