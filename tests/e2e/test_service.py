@@ -115,3 +115,11 @@ def test_a_socket_group_keeps_others_out_and_they_are_told_how_to_join(lab):
         assert "usermod -aG nogroup" in verbsctl(host, *command, user=STRANGER, status=1)
     assert "no such group" in Host(lab).run(lab.verbsd, "--netdev=lo", "--socket-group=no-such",
                                             status=1)
+
+
+@pytest.mark.parametrize("prefix", [[], ["setpriv", "--bounding-set=-all,+net_raw"]])
+def test_af_packet_needs_only_the_units_capability_and_leaves_the_interface_as_it_is(lab, prefix):
+    host, _ = lab.cabled_hosts(links=("af_packet", None))
+    host.ip("link set wire1 promisc on")
+    host.start_daemon(prefix=prefix)
+    assert "PROMISC" in host.ip("link show wire1")

@@ -215,6 +215,8 @@ def test_it_serves_another_user_with_only_what_its_link_needs(ends, link, drop_i
 def test_the_drop_in_for_dpdk_lets_it_make_a_tap(ends):
     _, machine = ends
     machine.host.ip("link add nic0 up type veth peer name nic1")
+    # As udev makes it. The container's own is a copy of the host's, whatever that is.
+    machine.sh("mount -t tmpfs tmpfs /dev/net; mknod -m 666 /dev/net/tun c 10 200")
     machine.configure('port = "net_af_packet0,iface=nic0"', "dpdk")
     assert re.search("roce_dpdk0 .* dpdk ", machine.sh("verbsctl status"))
 
