@@ -35,16 +35,19 @@ const Interface* Find(const std::vector<Interface>& interfaces, const std::strin
   return found == interfaces.end() ? nullptr : &*found;
 }
 
-// The MAC address as an EUI-64. librdmacm finds devices by GUID, and interfaces can share an
-// address.
-Guid NewGuid(const wire::MacAddress& mac, const Devices& others) {
-  Guid guid;
-  std::ranges::copy(Bytes(wire::LinkLocalAddress(mac).bytes).last(guid.size()), guid.begin());
-  if (std::ranges::any_of(others, [&](const auto& other) { return other->guid() == guid; })) {
-    guid[3] = static_cast<uint8_t>(others.size() >> 8);
-    guid[4] = static_cast<uint8_t>(others.size());
+// The MAC address as an EUI-64, or the next that is free. librdmacm finds devices by GUID and lists
+// them in that order, and libfabric takes the first. So iWARP follows RoCE, and loopback comes
+// last.
+Guid NewGuid(const Interface& interface, const Devices& others) {
+  constexpr wire::MacAddress kLast{0xfc, 0xff, 0xf0};
+  const wire::IpAddress address =
+      wire::LinkLocalAddress(interface.loopback ? kLast : interface.mac);
+  Bytes identifier = Bytes(address.bytes).last(sizeof(Guid));
+  for (uint64_t number = Take<wire::Be64>(identifier);; number += 1 << 24) {
+    const auto guid = std::bit_cast<Guid>(wire::Be64(number));
+    if (std::ranges::none_of(others, [&](auto& other) { return other->guid() == guid; }))
+      return guid;
   }
-  return guid;
 }
 
 }  // namespace
@@ -109,8 +112,7 @@ void Daemon::AddDevice(const Interface& interface, const config::DeviceSettings&
   }
   Device& device = *devices_.emplace_back(std::make_unique<Device>(
       Device::Host{dpdk_, workers_, netlink_, settings_.iwarp, owned_ports_},
-      static_cast<uint16_t>(devices_.size()), NewGuid(interface.mac, devices_), settings,
-      interface));
+      static_cast<uint16_t>(devices_.size()), NewGuid(interface, devices_), settings, interface));
   sysfs_.Add(device);
   Log(Severity::kInfo, "serving ", device.name(), ", MTU ", device.state().active_mtu,
       device.link_kind() == config::LinkKind::kNone
