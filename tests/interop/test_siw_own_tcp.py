@@ -1,0 +1,48 @@
+"""Our own TCP, on the link dpdk, against Linux's siw in a QEMU guest: in each role, and with loss."""
+
+import pytest
+
+from tests.e2e.test_own_tcp import lose_tcp_segments
+from tests.interop import test_siw
+from tests.iwarp import OnIwarp
+from tests.lab import result_rows, run_pair, run_tool
+
+pytestmark = test_siw.pytestmark
+
+
+@pytest.fixture(scope="module")
+def network(shared_lab):
+    switch = shared_lab.switch()
+    ours = OnIwarp(shared_lab.host_on(switch, 1, link="dpdk"))
+    ours.start_daemon("--workers", "2")
+    yield switch, ours, test_siw.SiwGuest(shared_lab, switch)
+    ours.stop_daemon()
+
+
+@pytest.fixture(params=[0, 2], ids=["lossless", "2%-loss"])
+def loss(request):
+    return request.param
+
+
+@pytest.fixture(params=["verbsd-serves", "siw-serves"])
+def roles(network, loss, request):
+    """The server, then the client."""
+    switch, ours, guest = network
+    lost = lose_tcp_segments(switch, loss)
+    before = ours.counters()
+    yield (ours, guest) if request.param == "verbsd-serves" else (guest, ours)
+    assert ours.counters()["tcp_in_segs"] > before["tcp_in_segs"]
+    assert (lost() > 0) == (loss > 0)
+
+
+@pytest.mark.parametrize("family", ["ipv4", "ipv6"])
+def test_rping(roles, family):
+    common = f"-a {getattr(roles[0], family)} -C 20 -V -S 60000"
+    assert "rdma-ping-19" in run_pair(*roles, f"rping -s {common}", f"rping -c -v {common}")
+
+
+@pytest.mark.parametrize("command", [
+    "write_bw -s 1048576 -n 10", "read_bw -s 1048576 -n 10", "send_bw -s 65536 -n 50",
+    "send_lat -n 500"])
+def test_perftest(roles, command):
+    assert len(result_rows(run_tool(*roles, f"ib_{command} -R -F -I 0"))) == 1
