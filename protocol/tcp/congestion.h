@@ -18,7 +18,10 @@ class Congestion {
   void OnAck(int64_t bytes) {
     if (cwnd_ < ssthresh_) {
       cwnd_ = std::min(cwnd_ + std::min(bytes, kMaxGrowth * smss_), ssthresh_);
-    } else if ((bytes_acked_ += bytes) >= cwnd_) {
+      return;
+    }
+    bytes_acked_ += bytes;
+    if (bytes_acked_ >= cwnd_) {
       bytes_acked_ -= cwnd_;
       cwnd_ += smss_;
     }

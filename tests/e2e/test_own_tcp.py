@@ -161,6 +161,7 @@ def test_a_peer_can_use_its_port_again_after_a_connection_has_moved(network):
                 stream = rnic.Stream(tcp)
                 stream.send(rnic.frame(rnic.REQUEST))
                 assert not stream.read_frame()[0] & rnic.REJECT
+                assert {cq["worker"] for cq in ours.report("res")["cq"]} == {1}
                 # A Terminate has our end close first, and so wait in TIME-WAIT.
                 stream.send(rnic.fpdu(rnic.tagged(rnic.WRITE, 0, 0)))
                 assert stream.read_ulpdu()[1] & 0xf == rnic.TERMINATE and stream.has_ended()

@@ -1,4 +1,4 @@
-"""Our own TCP, on the link dpdk, against Linux's siw in a QEMU guest: in each role, and with loss."""
+"""Our own TCP, on the link dpdk, against Linux's siw in a QEMU guest, also with loss."""
 
 import pytest
 
@@ -10,16 +10,30 @@ from tests.lab import result_rows, run_pair, run_tool
 pytestmark = test_siw.pytestmark
 
 
+def give_siw_time_to_accept(switch):
+    """siw sends its MPA reply before it starts to watch the socket, and an FPDU that comes between
+    the two lies unread until the next. An emulated CPU makes that gap wide. So for 300 ms after
+    each of its replies, the switch drops what answers it."""
+    is_reply = f"@th,256,80 0x{b'MPA ID Rep'.hex()}"  # After a header with timestamps.
+    switch.run("nft", "add table bridge accepting; add set bridge accepting ports "
+               "{ type inet_service; flags dynamic, timeout; timeout 300ms; }; "
+               "add chain bridge accepting forward { type filter hook forward priority 1; }; "
+               f'add rule bridge accepting forward iifname "kp-*" meta l4proto tcp {is_reply} '
+               "update @ports { tcp dport }; "
+               "add rule bridge accepting forward tcp sport @ports drop")
+
+
 @pytest.fixture(scope="module")
 def network(shared_lab):
     switch = shared_lab.switch()
+    give_siw_time_to_accept(switch)
     ours = OnIwarp(shared_lab.host_on(switch, 1, link="dpdk"))
     ours.start_daemon("--workers", "2")
     yield switch, ours, test_siw.SiwGuest(shared_lab, switch)
     ours.stop_daemon()
 
 
-@pytest.fixture(params=[0, 2], ids=["lossless", "2%-loss"])
+@pytest.fixture(params=[0, 2], ids=["0%-loss", "2%-loss"])
 def loss(request):
     return request.param
 
@@ -43,6 +57,6 @@ def test_rping(roles, family):
 
 @pytest.mark.parametrize("command", [
     "write_bw -s 1048576 -n 10", "read_bw -s 1048576 -n 10", "send_bw -s 65536 -n 50",
-    "send_lat -n 500"])
+    "send_lat -n 500 -I 0"])
 def test_perftest(roles, command):
-    assert len(result_rows(run_tool(*roles, f"ib_{command} -R -F -I 0"))) == 1
+    assert len(result_rows(run_tool(*roles, f"ib_{command} -R -F"))) == 1
