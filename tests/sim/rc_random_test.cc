@@ -21,7 +21,7 @@ Faults RandomFaults(Dice& dice) {
 }
 
 // Returns what was counted, so that the test can show that it reached the rare paths.
-PortCounters RunSeed(uint64_t seed) {
+PortCounters RunRcSeed(uint64_t seed) {
   Network network(seed);
   Dice& dice = network.dice;
   const bool ipv6 = dice.Chance(0.3);
@@ -68,7 +68,7 @@ TEST(RcSimulation, EveryRequestCompletesOnceInOrderWithExactData) {
   PortCounters total;
   const std::vector<uint64_t> seeds = Seeds(600);
   for (const uint64_t seed : seeds) {
-    total += RunSeed(seed);
+    total += RunRcSeed(seed);
     ASSERT_FALSE(HasFailure()) << "repeat it with VERBSD_SIM_SEEDS=" << seed;
   }
   if (seeds.size() < 100) return;
@@ -87,8 +87,8 @@ TEST(RcSimulation, ASeedAlwaysRunsTheSameWay) {
     counters.ForEach([&](const CounterInfo&, uint64_t value) { all.push_back(value); });
     return all;
   };
-  EXPECT_EQ(values(RunSeed(7)), values(RunSeed(7)));
-  EXPECT_NE(values(RunSeed(7)), values(RunSeed(8)));
+  EXPECT_EQ(values(RunRcSeed(7)), values(RunRcSeed(7)));
+  EXPECT_NE(values(RunRcSeed(7)), values(RunRcSeed(8)));
 }
 
 }  // namespace
