@@ -177,7 +177,9 @@ rdma_ucm_query_route_resp CmId::QueryRoute() const {
   rdma_ucm_query_route_resp response{.ibdev_index = UINT32_MAX};
   if (state_ != State::kIdle) response.src_addr = source().ToSockaddr();
   if (peer_) response.dst_addr = destination().ToSockaddr();
-  if (local_.device == nullptr) return response;
+  // As in Linux, binding to a loopback address names no device. libfabric does that to learn
+  // whether it was asked for one, and would offer no other.
+  if (local_.device == nullptr || (!peer_ && local_.ip.is_loopback())) return response;
 
   const bool iwarp = local_.device->is_iwarp();
   const roce::cm::Path& path =

@@ -72,6 +72,8 @@ void UdQp::OnPacket(Time /*now*/, const wire::Datagram& datagram, const wire::Pa
                     .byte_len = static_cast<uint32_t>(grh.size() + packet.payload.size()),
                     .src_qp = packet.deth.source_qp,
                     .wc_flags = IBV_WC_GRH | (immediate ? unsigned{IBV_WC_WITH_IMM} : 0)};
+  // RoCE has no service level. mlx5 reports the IP version there, and UCX drops IPv4 without it.
+  completion.sl = datagram.flow.source.is_v4() ? 2 : 1;
   if (immediate) completion.imm_data = packet.immediate;
   CompleteReceive(completion, packet.solicited);
 }

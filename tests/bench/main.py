@@ -1,4 +1,4 @@
-"""Measures verbsd beside other software on one veth link. Each host has one core to itself."""
+"""Measures verbsd beside other software on the same link. Each host has one core to itself."""
 
 import argparse
 import json
@@ -9,9 +9,11 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from typing import Callable, NamedTuple
 
 from tests import gtest
-from tests.lab import Lab, result_rows, run_pair, run_tool
+from tests.iwarp import OnIwarp
+from tests.lab import SHARED_LINKS, Lab, result_rows, run_pair, run_tool, serve
 
 # The Ethernet frame that carries 1024 bytes of a WRITE.
 PAYLOAD, FRAME = 1024, 1082
@@ -19,7 +21,8 @@ PAYLOAD, FRAME = 1024, 1082
 
 def perftest(command, column, scale=1):
     def measure(client, server):
-        return result_rows(run_tool(server, client, f"{command} -x 1 -F"))[0][column] * scale
+        way = "-R" if isinstance(client, OnIwarp) else "-x 1"
+        return result_rows(run_tool(server, client, f"{command} {way} -F"))[0][column] * scale
     return measure
 
 
@@ -29,6 +32,10 @@ def bandwidth(operation):
 
 def latency(operation, column=4):
     return perftest(f"ib_{operation}_lat -s 8 -n 10000", column)
+
+
+def rate():
+    return perftest("ib_write_bw -s 8 -n 100000", 4, 1e3)
 
 
 def plain_pair(client, server, server_command, client_command, env=None):
@@ -113,6 +120,14 @@ def own_program(case):
     return measure
 
 
+def write_call(preloaded):
+    def measure(client, _):
+        start = client.start_rdma if preloaded else client.start
+        output = start("dd", "if=/dev/zero", "of=/dev/null", "bs=1", "count=1000000").finish()
+        return float(re.search(r"copied, ([\d.]+) s", output)[1]) * 1000
+    return measure
+
+
 def adaptive_events(client, server):
     client.stop_daemon()
     client.start_daemon("--adaptive-moderation")
@@ -122,48 +137,73 @@ def adaptive_events(client, server):
     return value
 
 
-# Name, unit, how to measure it, and the row that it is compared with.
-TESTPMD, UCX_LATENCY, UCX_RATE = "testpmd on af_packet", "UCX 8 B put latency", "UCX 8 B put rate"
+class Row(NamedTuple):
+    name: str
+    unit: str
+    measure: Callable
+    reference: str | None = None  # The row that it is compared with.
+    setup: str = "af_packet"
+
+
+IPERF3, TESTPMD = "iperf3", "testpmd on af_packet"
+UCX_LATENCY, UCX_RATE = "UCX 8 B put latency", "UCX 8 B put rate"
+LINKS = [*SHARED_LINKS, "memif"]
+
+
+def transfer_rows(setup):
+    operations = ["write", "read", "send"] if setup in ("socket", "iwarp") else ["write"]
+    return [
+        *(Row(f"{setup}: 64 KiB {operation.upper()}", "Gbit/s", bandwidth(operation),
+              TESTPMD if setup == "af_packet" else IPERF3, setup) for operation in operations),
+        Row(f"{setup}: 8 B WRITE latency", "us", latency("write"), UCX_LATENCY, setup),
+        Row(f"{setup}: the same, p99", "us", latency("write", 7), UCX_LATENCY, setup),
+        Row(f"{setup}: 8 B WRITE rate", "k/s", rate(), UCX_RATE, setup)]
+
+
 ROWS = [
-    ("iperf3", "Gbit/s", iperf3, None),
-    ("UCX 64 KiB put", "Gbit/s", ucx("ucp_put_bw", 65536, 5000, 5, 8 * 2**20 / 1e9), None),
-    (TESTPMD, "Gbit/s", testpmd, None),
-    ("64 KiB WRITE", "Gbit/s", bandwidth("write"), TESTPMD),
-    ("64 KiB READ", "Gbit/s", bandwidth("read"), TESTPMD),
-    ("64 KiB SEND", "Gbit/s", bandwidth("send"), TESTPMD),
-    (UCX_LATENCY, "us", ucx("ucp_put_lat", 8, 10000, 1), None),
-    ("8 B WRITE latency", "us", latency("write"), UCX_LATENCY),
-    ("8 B WRITE latency, p99", "us", latency("write", 7), UCX_LATENCY),
-    ("8 B SEND latency", "us", latency("send"), UCX_LATENCY),
-    ("8 B READ round trip", "us", latency("read"), None),
-    (UCX_RATE, "k/s", ucx("ucp_put_bw", 8, 100000, 7, 1e-3), None),
-    ("8 B WRITE rate", "k/s", perftest("ib_write_bw -s 8 -n 100000", 4, 1e3), UCX_RATE),
-    ("connections", "/s", connections, None),
-    ("registrations of 64 KiB", "/s", own_program("Registrations"), None),
-    ("window binds", "/s", own_program("WindowBinds"), None),
-    ("events, no moderation", "/completion", own_program("Events"), None),
-    ("events, 16 or 500 us", "/completion", own_program("ModeratedEvents"), None),
-    ("events, adaptive", "/completion", adaptive_events, None),
-    ("idle CPU", "% of a core", idle_cpu, None),
-    ("idle memory", "MiB", idle_memory, None),
+    Row(IPERF3, "Gbit/s", iperf3),
+    Row("UCX 64 KiB put", "Gbit/s", ucx("ucp_put_bw", 65536, 5000, 5, 8 * 2**20 / 1e9)),
+    Row(UCX_LATENCY, "us", ucx("ucp_put_lat", 8, 10000, 1)),
+    Row(UCX_RATE, "k/s", ucx("ucp_put_bw", 8, 100000, 7, 1e-3)),
+    Row(TESTPMD, "Gbit/s", testpmd),
+    *(row for setup in [*LINKS, "iwarp", "iwarp-memif"] for row in transfer_rows(setup)),
+    *(Row(f"{link}: idle CPU", "% of a core", idle_cpu, setup=link) for link in LINKS),
+    Row("idle memory", "MiB", idle_memory),
+    Row("connections", "/s", connections),
+    Row("iwarp: connections", "/s", connections, setup="iwarp"),
+    Row("registrations of 64 KiB", "/s", own_program("Registrations")),
+    Row("window binds", "/s", own_program("WindowBinds")),
+    Row("events, no moderation", "/completion", own_program("Events")),
+    Row("events, 16 or 500 us", "/completion", own_program("ModeratedEvents")),
+    Row("events, adaptive", "/completion", adaptive_events),
+    Row("read and write", "ns", write_call(False)),
+    Row("the same with the shim", "ns", write_call(True), "read and write"),
 ]
 
 # A row, the least and the most that it may be: as a ratio, if it is compared with another.
-FLOORS = [("64 KiB WRITE", 0.5, None), ("8 B WRITE latency", None, 3), ("idle CPU", None, 1)]
+FLOORS = [("af_packet: 64 KiB WRITE", 0.5, None), ("af_packet: 8 B WRITE latency", None, 3),
+          ("af_packet: idle CPU", None, 1)]
+
+
+def set_up(lab, setup):
+    allowed = sorted(os.sched_getaffinity(0))
+    cpus = allowed[0], allowed[-1]
+    link = setup if setup in SHARED_LINKS else "af_packet"
+    hosts = serve(lab.memif_hosts(cpus) if "memif" in setup
+                  else lab.cabled_hosts(cpus, links=(link, link)))
+    return [OnIwarp(host) for host in hosts] if "iwarp" in setup else hosts
 
 
 def measure_all(rows, rounds):
     """Rounds are interleaved, so that a noisy minute does not fall on one row alone."""
-    cpus = sorted(os.sched_getaffinity(0))
-    samples = {row[0]: [] for row in rows}
-    with Lab() as lab:
-        hosts = lab.cabled_hosts(cpus=(cpus[0], cpus[-1]))
-        for host in hosts:
-            host.start_daemon()
-        for number in range(1, rounds + 1):
-            print(f"round {number} of {rounds}", file=sys.stderr)
-            for name, _, measure, _ in rows:
-                samples[name].append(measure(*hosts))
+    samples = {row.name: [] for row in rows}
+    for number in range(1, rounds + 1):
+        print(f"round {number} of {rounds}", file=sys.stderr)
+        for setup in dict.fromkeys(row.setup for row in rows):
+            with Lab() as lab:
+                hosts = set_up(lab, setup)
+                for row in (row for row in rows if row.setup == setup):
+                    samples[row.name].append(row.measure(*hosts))
     return samples
 
 
@@ -172,15 +212,15 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", metavar="REGEX", help="the rows to measure")
     options = parser.parse_args()
-    rows = [row for row in ROWS if re.search(options.only, row[0])]
+    rows = [row for row in ROWS if re.search(options.only, row.name)]
     samples = measure_all(rows, options.rounds)
 
     median = {name: statistics.median(values) for name, values in samples.items()}
     score = {}
-    print(f"{'':26}{'median':>10} {'':12}{'range':>20}")
-    for name, unit, _, reference in rows:
+    print(f"{'':32}{'median':>10} {'':12}{'range':>20}")
+    for name, unit, _, reference, _ in rows:
         spread = f"{min(samples[name]):.5g} to {max(samples[name]):.5g}"
-        line = f"{name:26}{median[name]:10.2f} {unit:12}{spread:>20}"
+        line = f"{name:32}{median[name]:10.2f} {unit:12}{spread:>20}"
         if reference is None:
             score[name] = median[name]
         elif reference in median:

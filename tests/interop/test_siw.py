@@ -1,12 +1,11 @@
 """verbsd against Linux's siw in a QEMU guest, in each role."""
 
 import os
-import subprocess
 
 import pytest
 
 from tests import gtest
-from tests.interop.test_rxe import PEER, Guest
+from tests.interop.test_rxe import Guest
 from tests.iwarp import OnIwarp
 from tests.lab import result_rows, run_pair, run_tool, wait_for
 
@@ -24,12 +23,7 @@ SETTINGS = {
 
 class SiwGuest(Guest):
     def __init__(self, lab, switch):
-        self.lab, self.name = lab, switch.name[-12:].lstrip("-")
-        subprocess.run([PEER, "prepare"], check=True)
-        lab.cleanup.callback(subprocess.run, [PEER, "down", self.name], check=True)
-        subprocess.run([PEER, "up", self.name, "--netns", switch.name, "--siw", MODULE,
-                        "--addr", f"{self.ipv4}/24", "--addr", f"{self.ipv6}/64"], check=True)
-        switch.ip(f"link set kp-{self.name} master bridge0")
+        super().__init__(lab, switch, "--siw", MODULE)
 
     def configure(self, wanted):
         for name in ("mpa_crc_required", "peer_to_peer"):

@@ -314,6 +314,7 @@ TEST_F(Datagram, ItsHeaderLeadsBackToTheSender) {
     ibv_wc received = NextCompletion(b.cq);
     EXPECT_EQ(received.byte_len, 140);
     EXPECT_EQ(received.src_qp, a.qp->qp_num);
+    EXPECT_EQ(received.sl, 1 + gid) << "the IP version";
     EXPECT_EQ(remote.copy(40, 100), local.copy(0, 100));
     ibv_ah_attr back{};
     ASSERT_EQ(ibv_init_ah_from_wc(context, 1, &received,

@@ -1,0 +1,58 @@
+"""Middleware between two hosts. Each check also shows that its data went through the daemon."""
+
+import contextlib
+import os
+import re
+
+from tests.iwarp import OnIwarp
+from tests.lab import result_rows, run_pair, run_tool
+
+MIB = 1 << 20
+UCX_TESTS = [("tag_lat", 8), ("tag_bw", 65536), ("ucp_put_bw", 65536), ("ucp_get", 65536),
+             ("ucp_fadd", 8), ("ucp_cswap", 8)]
+FABRIC_ENDPOINTS = [("roce", "msg"), ("roce", "rdm"), ("roce", "dgram"), ("iwarp", "msg"),
+                    ("iwarp", "rdm")]
+
+
+def on(transport, hosts):
+    """The server, then the client."""
+    return [OnIwarp(host) if transport == "iwarp" else host for host in reversed(hosts)]
+
+
+@contextlib.contextmanager
+def moving(ends, at_least):
+    def total():
+        return sum(end.counters()["rcvd_bytes"] for end in ends)
+
+    before = total()
+    yield
+    assert total() - before >= at_least, "the data took another way"
+
+
+def ucx_perftest(ends, test, size, prefix="", count=200):
+    command = f"env UCX_TLS=rc_verbs,ud_verbs {prefix}ucx_perftest"
+    with moving(ends, size * count):
+        output = run_pair(*ends, command,
+                          f"{command} {ends[0].ipv4} -t {test} -s {size} -n {count} -w 10 -f")
+    assert result_rows(output)[-1][0] == count
+    assert "ERROR" not in output and "WARN" not in output, output
+
+
+def ucx_info(host, prefix=""):
+    output = host.start_rdma(f"{prefix}ucx_info", "-d").finish()
+    offered = set(re.findall(r"Transport: (\w+_verbs)\n#\s+Device: (\S+)", output))
+    assert offered == {(name, f"roce_{host.netdev}:1") for name in ("rc_verbs", "ud_verbs")}
+    assert "Connection manager: rdmacm" in output and "ERROR" not in output
+
+
+def fi_pingpong(ends, endpoint, prefix=""):
+    size = 1024 if endpoint == "dgram" else 65536
+    with moving(ends, 2 * 50 * size):
+        output = run_tool(*ends, f"{prefix}fi_pingpong -p verbs -c -e {endpoint} -I 50 -S {size}")
+    assert re.search(r"^\d+k +50 +=50 ", output, re.M), output
+
+
+def random_file(folder, size):
+    path = folder / f"random-{size}"
+    path.write_bytes(os.urandom(size))
+    return path
