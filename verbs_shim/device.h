@@ -63,6 +63,7 @@ class Device final : public File {
   int CreateSrq(Command& command);
   int ModifySrq(Command& command);
   int CreateQp(Command& command);
+  int DestroyQp(Command& command);
   int CreateAh(Command& command);
   template <typename T>
   int Keep(Table<T, kMaxHandles>& table, uint32_t handle, T* object, uint32_t destroy_code);

@@ -104,9 +104,10 @@ int Device::Execute(std::span<const uint8_t> written) {
   if (connection_.lost()) return EIO;
   const NoCancellation no_cancellation;
   Command command(written);
-  // This one waits for a batch of polling to end, and that batch may call other verbs.
-  const int error =
-      command.code() == IB_USER_VERBS_CMD_RESIZE_CQ ? ResizeCq(command) : Dispatch(command);
+  // These two wait for a batch of polling to end, and that batch may call other verbs.
+  const int error = command.code() == IB_USER_VERBS_CMD_RESIZE_CQ    ? ResizeCq(command)
+                    : command.code() == IB_USER_VERBS_CMD_DESTROY_QP ? DestroyQp(command)
+                                                                     : Dispatch(command);
   if (error == 0) command.DeliverResponse();
   return error;
 }
@@ -289,6 +290,7 @@ int Device::CreateQp(Command& command) {
   if (qp != nullptr) {
     qp->sends.Attach({qp->memory.data(), command.answer.reply.rings[0]});
     qp->receives.ring.Attach({qp->memory.data(), command.answer.reply.rings[1]});
+    qp->number = response.qpn;
     qp->opcodes = static_cast<uint32_t>(command.answer.reply.token);
     qp->max_send_sge = response.max_send_sge;
     qp->max_inline_data = response.max_inline_data;
@@ -296,11 +298,21 @@ int Device::CreateQp(Command& command) {
 
     // A context's first CQ was made before we could wrap its creation. It has been empty until now.
     const auto body = command.extended_body<ib_uverbs_ex_create_qp>();
-    for (const uint32_t handle : {body.send_cq_handle, body.recv_cq_handle}) {
-      shim::TakeOver(*cqs_.Get(handle)->object);
-    }
+    qp->cqs = {cqs_.Get(body.send_cq_handle), cqs_.Get(body.recv_cq_handle)};
+    for (const Cq* cq : qp->cqs) shim::TakeOver(*cq->object);
   }
   return Keep(qps_, response.qp_handle, qp, IB_USER_VERBS_CMD_DESTROY_QP);
+}
+
+int Device::DestroyQp(Command& command) {
+  const Qp* qp = qps_.Get(command.body<ib_uverbs_destroy_qp>().qp_handle);
+  if (qp == nullptr) return Dispatch(command);
+  const uint32_t number = qp->number;
+  const auto [send_cq, receive_cq] = qp->cqs;
+  if (const int error = Dispatch(command)) return error;
+  Purge(*send_cq, number);
+  if (receive_cq != send_cq) Purge(*receive_cq, number);
+  return 0;
 }
 
 int Device::CreateAh(Command& command) {

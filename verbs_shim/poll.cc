@@ -92,6 +92,17 @@ Result Read(ibv_cq_ex* object) {
 
 }  // namespace
 
+// The others move towards the producer, since only the consumer's index is ours to change.
+void Purge(Cq& cq, uint32_t qp_number) {
+  const std::lock_guard lock(cq.lock);
+  uint32_t kept = cq.produced = cq.ring.header().producer.load();
+  for (uint32_t index = kept; index-- != cq.polled;) {
+    const auto entry = *cq.ring.At<abi::CompletionEntry>(index);
+    if (entry.qp_num != qp_number) *cq.ring.At<abi::CompletionEntry>(--kept) = entry;
+  }
+  cq.ring.header().consumer.store(cq.polled = kept, std::memory_order_release);
+}
+
 void TakeOverPolling(ibv_context& context) {
   context.ops.poll_cq = Poll;
   context.ops.req_notify_cq = Arm;

@@ -82,7 +82,11 @@ struct Srq : Allocated {
   ReceiveQueue queue;
 };
 
+struct Cq;
+
 struct Qp : Allocated {
+  uint32_t number = 0;
+  std::array<Cq*, 2> cqs{};
   SharedMemory memory;
   ReceiveQueue receives;
 
@@ -114,6 +118,10 @@ struct Cq : Allocated {
 struct Ah : Allocated {
   abi::AddressVector address{};
 };
+
+// Takes a destroyed QP's completions out of a CQ, as hardware's providers do. libfabric counts on
+// that, and would follow them to what it has freed.
+void Purge(Cq& cq, uint32_t qp_number);
 
 // These point the library's objects at the shim's functions.
 void TakeOverPosting(ibv_context& context);

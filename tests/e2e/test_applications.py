@@ -3,7 +3,6 @@
 import glob
 import json
 import re
-import sys
 
 import pytest
 
@@ -70,32 +69,16 @@ def test_rcopy(hosts, transport):
     assert copy.read_bytes() == source.read_bytes()
 
 
-ECHO = """
-import os, socket, sys
-if sys.argv[1] == "serve":
-    peer = socket.create_server((sys.argv[2], 7000)).accept()[0]
-    while data := peer.recv(65536):
-        peer.sendall(data)
-else:
-    peer = socket.create_connection((sys.argv[2], 7000))
-    for _ in range(50):
-        peer.sendall(sent := os.urandom(30000))
-        received = b""
-        while len(received) < len(sent):
-            received += peer.recv(65536)
-        assert received == sent
-peer.close()
-"""
-
-
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_socket_program_under_librspreload(hosts, transport):
+    """With -T s, rstream calls the C library's socket functions."""
     server, client = ends = on(transport, hosts)
     env = {"LD_PRELOAD": glob.glob("/usr/lib/*/rsocket/librspreload.so")[0]}
-    with moving(ends, 2 * 50 * 30000):
-        serving = server.start_rdma(sys.executable, "-c", ECHO, "serve", server.ipv4, env=env)
+    command = "rstream -T s -T v -S 65536 -C 10 -I 3".split()
+    with moving(ends, 2 * 30 * 65536):
+        serving = server.start_rdma(*command, env=env)
         serving.until(server.is_listening, "listening")
-        client.start_rdma(sys.executable, "-c", ECHO, "call", server.ipv4, env=env).finish()
+        assert "failed" not in client.start_rdma(*command, "-s", server.ipv4, env=env).finish()
         serving.finish()
 
 
@@ -103,9 +86,12 @@ def test_a_socket_program_under_librspreload(hosts, transport):
 @pytest.mark.parametrize("verb", ["write", "read", "send"])
 def test_fio(hosts, transport, verb):
     ends = on(transport, hosts)
-    job = "fio --name=job --ioengine=rdma --port=8998 --bs=64k --size=8m --iodepth=4"
+    job = "fio --name=job --ioengine=rdma --port=8998 --bs=64k --size=8m"
+    # fio asks for no RNR retries, so its receiver must have a buffer posted for every send.
+    depth = 128 if verb == "send" else 4
     with moving(ends, 8 * MIB):
-        output = run_pair(*ends, f"{job} --rw=read", f"{job} --rw=write --verb={verb} "
+        output = run_pair(*ends, f"{job} --rw=read --iodepth={depth}",
+                          f"{job} --rw=write --iodepth=4 --verb={verb} "
                           f"--hostname={ends[0].ipv4} --output-format=json")
     result = json.loads(output[output.index("{"):])["jobs"][0]
     assert (result["error"], result["write"]["io_bytes"]) == (0, 8 * MIB)

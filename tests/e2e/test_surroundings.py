@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.e2e.test_run import user  # noqa: F401
 from tests.lab import NOBODY, Host, result_rows
 
 # Both ends of two programs. The container has no network: RDMA is its only way to these addresses.
@@ -31,6 +32,20 @@ def test_an_application_in_a_rootless_container(own_hosts, transport):
     assert "1000 iters in" in output and "rdma-ping-2" in output
     assert host.counters()["local_pkts"] > 2000
     assert server.counters(f"{transport}_wire2")["rdma_recvs"] == 6
+
+
+def test_middleware_in_a_ci_job_with_no_root(user):  # noqa: F811
+    user.ip("link set spare1 up")
+    for command, more, sign in [
+            ("fi_pingpong -p verbs -c -e rdm -I 50 -S 4096", "", "=50"),
+            ("env UCX_TLS=rc_verbs,ud_verbs ucx_perftest", "-t tag_bw -s 4096 -n 100", "Final")]:
+        server = user.start_rdma(*command.split())
+        server.until(user.is_listening, "listening")
+        before = sum(user.counters(f"roce_{name}")["rcvd_bytes"] for name in ("lo", "spare0"))
+        assert sign in user.start_rdma(*command.split(), user.ipv4, *more.split()).finish()
+        server.finish()
+        assert sum(user.counters(f"roce_{name}")["rcvd_bytes"] for name in ("lo", "spare0")) \
+            > before + 100 * 4096
 
 
 BY_HAND = """

@@ -110,6 +110,19 @@ TEST_F(Queues, AnUnreadEventDiesWithItsCq) {
   EXPECT_FALSE(IsReadable(channel->fd, 0));
 }
 
+TEST_F(Queues, ADestroyedQpsCompletionsGoAndTheOthersStay) {
+  ibv_cq* shared = ibv_create_cq(context, 16, nullptr, nullptr, 0);
+  std::vector<ibv_qp*> qps;
+  for (const uint64_t first_id : {0, 2, 4}) {
+    Connect({.cq = shared}, {});
+    CompleteOnA(first_id, 2);
+    qps.push_back(a.qp);
+  }
+  ASSERT_EQ(ibv_destroy_qp(qps[1]), 0);
+  CompleteOnA(6, 1);
+  for (const uint64_t id : {0, 1, 4, 5, 6}) EXPECT_EQ(NextCompletion(shared).wr_id, id);
+}
+
 TEST_F(Queues, ModerationWaitsForTheCountOrThePeriod) {
   Connect({.cq = NewCqWithChannel()}, {});
   ibv_modify_cq_attr moderation{IBV_CQ_ATTR_MODERATE, {.cq_count = 8, .cq_period = 60'000}};
