@@ -21,6 +21,19 @@ SETTINGS = {
 }
 
 
+def give_siw_time_to_accept(switch):
+    """siw sends its MPA reply before it starts to watch the socket, and an FPDU that comes between
+    the two lies unread until the next. An emulated CPU makes that gap wide. So for 300 ms after
+    each of its replies, the switch drops what answers it."""
+    is_reply = f"@th,256,80 0x{b'MPA ID Rep'.hex()}"  # After a header with timestamps.
+    switch.run("nft", "add table bridge accepting; add set bridge accepting ports "
+               "{ type inet_service; flags dynamic, timeout; timeout 300ms; }; "
+               "add chain bridge accepting forward { type filter hook forward priority 1; }; "
+               f'add rule bridge accepting forward iifname "kp-*" meta l4proto tcp {is_reply} '
+               "update @ports { tcp dport }; "
+               "add rule bridge accepting forward tcp sport @ports drop")
+
+
 class SiwGuest(Guest):
     def __init__(self, lab, switch):
         super().__init__(lab, switch, "--siw", MODULE)
@@ -34,6 +47,7 @@ class SiwGuest(Guest):
 @pytest.fixture(scope="module")
 def network(shared_lab):
     switch = shared_lab.switch()
+    give_siw_time_to_accept(switch)
     return OnIwarp(shared_lab.host_on(switch, 1)), SiwGuest(shared_lab, switch)
 
 
@@ -68,9 +82,9 @@ def test_a_program_whose_server_speaks_first(roles):
 
 @pytest.mark.parametrize("command", [
     "write_bw -s 1048576 -n 10", "read_bw -s 1048576 -n 10", "send_bw -s 65536 -n 50",
-    "write_lat -n 50", "read_lat -n 50", "send_lat -n 50"])
+    "write_lat -n 50 -I 0", "read_lat -n 50", "send_lat -n 50 -I 0"])
 def test_perftest(roles, command):
-    assert len(result_rows(run_tool(*roles, f"ib_{command} -R -F -I 0"))) == 1
+    assert len(result_rows(run_tool(*roles, f"ib_{command} -R -F"))) == 1
 
 
 @pytest.mark.parametrize("operation, error", [
