@@ -21,6 +21,13 @@
 #include "datapath/scheduling.h"
 #include "datapath/thread_sanitizer.h"
 
+#ifdef __SANITIZE_THREAD__
+// These libraries guard their descriptors with spin locks, which the sanitizer cannot see.
+extern "C" const char* __tsan_default_suppressions() {
+  return "called_from_lib:librte_eal.so\ncalled_from_lib:librte_net_memif.so\n";
+}
+#endif
+
 namespace verbsd::datapath {
 namespace {
 

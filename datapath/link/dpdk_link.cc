@@ -52,7 +52,7 @@ class DpdkLink::Queue final : public LinkQueue {
   Queue(DpdkLink& link, uint16_t index)
       : LinkQueue(Kernel::kBehind), link_(link), port_(link.port_), index_(index) {
     backlog_.reserve(kMaxBacklog);
-    WatchInterrupt();
+    OnStart();
   }
   ~Queue() override {
     Free(std::span(received_).first(received_count_));
@@ -103,8 +103,8 @@ class DpdkLink::Queue final : public LinkQueue {
   bool sums_tcp() const override { return port_.sums_tcp(); }
 
   std::vector<int> wake_fds() const override {
-    if (index_ != 0) return {interrupt_.get()};
-    return {interrupt_.get(), link_.relay_.wake_fd()};
+    if (index_ != 0) return {interrupt_.get(), restarted_.get()};
+    return {interrupt_.get(), restarted_.get(), link_.relay_.wake_fd()};
   }
 
   Time PrepareToSleep() override {
@@ -128,11 +128,13 @@ class DpdkLink::Queue final : public LinkQueue {
   }
 
   // The driver's descriptor is new each time that the port starts, so the worker waits on ours.
-  void WatchInterrupt() {
+  // The interrupt also starts out disarmed, so a sleeping worker must wake to arm it.
+  void OnStart() {
     if (!port_.has_interrupts()) return;
     epoll_event event{.events = EPOLLIN | EPOLLET};
     epoll_ctl(interrupt_.get(), EPOLL_CTL_ADD, rte_eth_dev_rx_intr_ctl_q_get_fd(port_.id(), index_),
               &event);
+    eventfd_write(restarted_.get(), 1);
   }
 
  private:
@@ -146,6 +148,7 @@ class DpdkLink::Queue final : public LinkQueue {
   EthPort& port_;
   uint16_t index_;
   UniqueFd interrupt_{CheckCall(epoll_create1(EPOLL_CLOEXEC), "opening a port's queue")};
+  UniqueFd restarted_ = MakeEventFd();
   bool armed_ = false;
   Time last_frame_{};
   Time last_progress_{};
@@ -177,7 +180,7 @@ void DpdkLink::Follow(const Netdev& netdev) {
                                           port_.max_mtu(), "`"));
   }
   port_.SetMtu(netdev.mtu);
-  for (uint16_t i = 0; i < port_.queues(); ++i) static_cast<Queue&>(*queues_[i]).WatchInterrupt();
+  for (uint16_t i = 0; i < port_.queues(); ++i) static_cast<Queue&>(*queues_[i]).OnStart();
 }
 
 void DpdkLink::ReadTap() {
