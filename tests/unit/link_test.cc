@@ -1,1 +1,108 @@
-// Tests of the parts of datapath/link that need no network.
+#include <fstream>
+
+#include <gmock/gmock.h>
+
+#include "datapath/link/gso_peers.h"
+#include "datapath/link/host_checks.h"
+
+namespace verbsd::datapath {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+using testing::AllOf, testing::HasSubstr, testing::ThrowsMessage;
+
+constexpr auto kPeer = wire::IpAddress::FromV4({192, 0, 2, 1});
+constexpr auto kOther = wire::IpAddress::FromV4({192, 0, 2, 2});
+
+wire::Mad AnswerTo(const wire::Mad& dreq) { return wire::Mad::Of(dreq.transaction, wire::Drep{}); }
+
+TEST(GsoPeers, OnlyThePeersOwnAnswerToTheSecondSegmentIsProof) {
+  GsoPeers peers;
+  const auto [first, second] = GsoPeers::ProbeFor(kPeer);
+  EXPECT_TRUE(peers.TakeAnswer(kPeer, AnswerTo(first)));
+  EXPECT_FALSE(peers.TakeAnswer(kOther, AnswerTo(second)));
+  EXPECT_FALSE(peers.TakeAnswer(kPeer, second));
+  EXPECT_FALSE(peers.TakesBursts(kPeer));
+
+  EXPECT_TRUE(peers.TakeAnswer(kPeer, AnswerTo(second)));
+  EXPECT_TRUE(peers.TakesBursts(kPeer));
+  EXPECT_FALSE(peers.TakesBursts(kOther));
+  peers.Doubt();
+  EXPECT_FALSE(peers.TakesBursts(kPeer));
+}
+
+TEST(GsoPeers, APeerThatNeverAnswersIsSoonProbedOnlyOnceAMinute) {
+  GsoPeers peers;
+  const auto probes_between = [&](Time from, Time to) {
+    int count = 0;
+    for (Time now = from; now < to; now += 1ms) count += peers.ShouldProbe(kPeer, now);
+    return count;
+  };
+  EXPECT_EQ(probes_between(0s, 60s), 8);
+  EXPECT_EQ(probes_between(60s, 660s), 9);
+}
+
+class HostChecks : public testing::Test {
+ protected:
+  static constexpr uint64_t kNeeded = 64 << 20;
+
+  void SetUp() override {
+    std::string name = fs::temp_directory_path() / "verbsd-sysfs-XXXXXX";
+    sysfs_ = mkdtemp(name.data());
+    fs::create_directories(nic());
+  }
+  void TearDown() override { fs::remove_all(sysfs_); }
+
+  fs::path nic() const { return sysfs_ / "bus/pci/devices/0000:3b:00.1"; }
+  void Bind(const std::string& driver) const {
+    fs::remove(nic() / "driver");
+    fs::create_symlink("../../drivers/" + driver, nic() / "driver");
+  }
+  static void Write(const fs::path& file, const std::string& text) {
+    fs::create_directories(file.parent_path());
+    std::ofstream(file) << text << '\n';
+  }
+  void SetFreePages(int count) const {
+    Write(sysfs_ / "kernel/mm/hugepages/hugepages-2048kB/free_hugepages", std::to_string(count));
+  }
+  PageSize Check(const std::string& port = "3b:00.1,argument=1") const {
+    return CheckHost({port}, kNeeded, sysfs_);
+  }
+  void ExpectRefusal(const std::string& cause, const std::string& remedy) const {
+    EXPECT_THAT([&] { Check(); },
+                ThrowsMessage<std::runtime_error>(AllOf(HasSubstr(cause), HasSubstr(remedy))));
+  }
+
+  fs::path sysfs_;
+};
+
+TEST_F(HostChecks, ANicMustBeBoundUnlessItsDriverSharesIt) {
+  ExpectRefusal("bound to no driver", "dpdk-devbind.py --bind=vfio-pci 3b:00.1");
+  Bind("ixgbe");
+  ExpectRefusal("bound to ixgbe", "dpdk-devbind.py");
+  Bind("mlx5_core");
+  EXPECT_EQ(Check(), PageSize::kOrdinary);
+}
+
+TEST_F(HostChecks, HugePagesAreUsedIfThereAreEnoughAndAnyPortIsOwned) {
+  Bind("vfio-pci");
+  SetFreePages(31);
+  EXPECT_EQ(Check(), PageSize::kOrdinary);
+  SetFreePages(32);
+  EXPECT_EQ(Check(), PageSize::kHuge);
+  EXPECT_EQ(Check("net_memif0"), PageSize::kHuge);
+  EXPECT_EQ(CheckHost({}, kNeeded, sysfs_), PageSize::kOrdinary);
+}
+
+TEST_F(HostChecks, WithoutAnIommuTheyAreRequired) {
+  SetFreePages(2);
+  Bind("uio_pci_generic");
+  ExpectRefusal("4 MiB are free and 64 are needed", "Add 30 pages");
+  Bind("vfio-pci");
+  Write(nic() / "iommu_group/name", "vfio-noiommu");
+  ExpectRefusal("too few huge pages", "vm.nr_hugepages");
+}
+
+}  // namespace
+}  // namespace verbsd::datapath

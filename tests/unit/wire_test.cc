@@ -54,6 +54,45 @@ TEST(Captures, EveryTruncationIsDropped) {
   }
 }
 
+TEST(Icrc, WithoutTheIdentificationAllElseIsStillChecked) {
+  for (Buffer datagram : CapturedDatagrams("roce-")) {
+    const bool v4 = datagram[0] >> 4 == 4;
+    for (const size_t at : {4, 5}) datagram[at] ^= v4 ? 0xa5 : 0;
+    ASSERT_EQ(VerifyIcrc(datagram), !v4);
+    ASSERT_TRUE(VerifyIcrcOfAnyIdentification(datagram));
+    for (const size_t at : {size_t{6}, size_t{12}, datagram.size() - 5, datagram.size() - 1}) {
+      datagram[at] ^= 0x40;
+      EXPECT_FALSE(VerifyIcrcOfAnyIdentification(datagram)) << at;
+      datagram[at] ^= 0x40;
+    }
+  }
+}
+
+TEST(Icrc, TheIdentificationIsSolvedForAtEverySize) {
+  const Flow flow{.source = IpAddress::FromV4({192, 0, 2, 1}),
+                  .destination = IpAddress::FromV4({192, 0, 2, 2})};
+  for (size_t size = 44; size <= kMaxMtu + kMaxOverhead; size += 4) {
+    Buffer datagram(size, 0x5a);
+    EmitDatagramHeaders(flow, datagram, static_cast<uint16_t>(size * 251));
+    SealIcrc(datagram);
+    EmitDatagramHeaders(flow, datagram, 1);
+    ASSERT_TRUE(VerifyIcrcOfAnyIdentification(datagram)) << size;
+  }
+}
+
+TEST(Ethernet, OnlyIpOutsideAnyVlanHasADatagram) {
+  const auto size_after = [](const Buffer& from_the_type) {
+    Buffer frame(64);
+    std::ranges::copy(from_the_type, frame.begin() + offsetof(EthernetHeader, ether_type));
+    return IpDatagramOf(frame).size();
+  };
+  EXPECT_EQ(size_after({0x08, 0x00}), 50);
+  EXPECT_EQ(size_after({0x81, 0x00, 0x60, 0x00, 0x86, 0xdd}), 46);
+  EXPECT_EQ(size_after({0x81, 0x00, 0x00, 0x05, 0x08, 0x00}), 0);
+  EXPECT_EQ(size_after({0x08, 0x06}), 0);
+  EXPECT_TRUE(IpDatagramOf(Buffer(13, 0x08)).empty());
+}
+
 TEST(Icrc, IgnoresExactlyTheFieldsThatARouterMayChange) {
   const std::vector<size_t> ipv4{1, 8, 10, 11, 26, 27, 32};
   const std::vector<size_t> ipv6{0, 1, 2, 3, 7, 46, 47, 52};
