@@ -1,7 +1,8 @@
 #pragma once
 
-// DPDK's rings order memory with barriers that ThreadSanitizer cannot see. These tell it what they
-// do: all that a thread did before a release is visible after a later acquire of the same address.
+// DPDK's rings and locks order memory in ways that ThreadSanitizer cannot see. These tell it what
+// they do: all that a thread did before a release is visible after a later acquire of the same
+// address.
 
 #ifdef __SANITIZE_THREAD__
 #include <sanitizer/tsan_interface.h>

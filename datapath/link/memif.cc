@@ -12,6 +12,8 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
+#include "datapath/thread_sanitizer.h"
+
 namespace verbsd::datapath {
 namespace {
 
@@ -55,6 +57,7 @@ std::string WithMemifDefaults(const std::string& port, unsigned frame_room) {
 InterruptGate::InterruptGate() : handle_(rte_intr_instance_alloc(RTE_INTR_INSTANCE_F_PRIVATE)) {
   sem_init(&arrived_, 0, 0);
   sem_init(&released_, 0, 0);
+  AnnotateRelease(this);
   if (handle_ == nullptr || rte_intr_fd_set(handle_, summons_.get()) != 0 ||
       rte_intr_type_set(handle_, RTE_INTR_HANDLE_EXT) != 0 ||
       rte_intr_callback_register(handle_, Hold, this) != 0) {
@@ -66,15 +69,19 @@ InterruptGate::InterruptGate() : handle_(rte_intr_instance_alloc(RTE_INTR_INSTAN
 InterruptGate::~InterruptGate() {
   Open();
   rte_intr_callback_unregister_sync(handle_, Hold, this);
+  AnnotateAcquire(this);
   rte_intr_instance_free(handle_);
 }
 
 void InterruptGate::Hold(void* gate) {
+  AnnotateAcquire(gate);
   auto& self = *static_cast<InterruptGate*>(gate);
   eventfd_t count = 0;
-  if (eventfd_read(self.summons_.get(), &count) != 0) return;
-  sem_post(&self.arrived_);
-  Wait(self.released_);
+  if (eventfd_read(self.summons_.get(), &count) == 0) {
+    sem_post(&self.arrived_);
+    Wait(self.released_);
+  }
+  AnnotateRelease(gate);
 }
 
 void InterruptGate::Open() {
