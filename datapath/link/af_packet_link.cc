@@ -2,15 +2,21 @@
 
 #include <linux/filter.h>
 #include <linux/if_packet.h>
+#include <linux/seccomp.h>
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <rte_bus_vdev.h>
 #include <rte_ethdev.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <deque>
 #include <filesystem>
+#include <future>
 #include <stdexcept>
 #include <vector>
 
@@ -29,6 +35,29 @@ struct RingShape {
 };
 constexpr RingShape kSmallFrames{2048, 65536, 1024};
 constexpr RingShape kJumboFrames{Dpdk::kFrameRoom, 61440, 768};
+
+// Starting a port has the driver turn the interface's promiscuous mode off, which is not ours to do
+// and fails without CAP_NET_ADMIN. DPDK has no option for that, but lets it be unsupported. So the
+// port is started from a thread of its own, to which the kernel says just that.
+bool StartLeavingFlagsAlone(uint16_t port) {
+  const auto start = [port] {
+    constexpr uint32_t kRequest =
+        offsetof(seccomp_data, args[1]) + (std::endian::native == std::endian::big ? 4 : 0);
+    auto code = std::to_array<sock_filter>({
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_ioctl, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, kRequest),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SIOCSIFFLAGS, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOTSUP),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    });
+    const sock_fprog filter{code.size(), code.data()};
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter);
+    return rte_eth_dev_start(port) == 0;
+  };
+  return std::async(std::launch::async, start).get();
+}
 
 // A burst this long may have filled the socket's buffer or the device's queue.
 constexpr size_t kLongBurst = 16;
@@ -181,7 +210,8 @@ class AfPacketLink final : public Link {
       ok = rte_eth_rx_queue_setup(port, i, 0, SOCKET_ID_ANY, nullptr, dpdk.pool()) == 0 &&
            rte_eth_tx_queue_setup(port, i, 0, SOCKET_ID_ANY, nullptr) == 0;
     }
-    if (!ok || rte_eth_dev_start(port) != 0) throw std::runtime_error("DPDK cannot start the port");
+    if (!ok || !StartLeavingFlagsAlone(port))
+      throw std::runtime_error("DPDK cannot start the port");
     for (uint16_t i = 0; i < queues; ++i) queues_.emplace_back(port, i, sockets[i]);
   }
 
