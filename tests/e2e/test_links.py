@@ -21,10 +21,12 @@ def pair(installed, request):
     *links, workers = request.param
     with Lab(installed) as lab:
         hosts = lab.memif_hosts() if "memif" in links else lab.cabled_hosts(links=links)
-        yield serve(hosts, "--workers", workers)[::-1]
-        for host in hosts:
+        # The kernel may have sent to a TAP before its port had a peer.
+        before = [host.counters() for host in serve(hosts, "--workers", workers)]
+        yield hosts[::-1]
+        for host, old in zip(hosts, before):
             drops = {name for name, value in host.counters().items()
-                     if name.startswith("drop_") and value}
+                     if name.startswith("drop_") and value != old[name]}
             assert drops <= HARMLESS
         for host in hosts:
             host.stop_daemon()

@@ -116,7 +116,10 @@ def test_mckey(roles):
     receiving = receiver.start_rdma("stdbuf", "-oL", "mckey", "-m", "239.1.1.1",
                                     "-b", receiver.ipv4)
     wait_for(lambda: "joined" in receiving.output, "the join")
-    # mckey exits without waiting for its sends, so rxe's own threads must get the CPU first.
-    sender.start_rdma("chrt", "-i", "0", "mckey", "-m", "239.1.1.1", "-b", sender.ipv4,
-                      "-s").finish()
+    # mckey exits without waiting for its sends, so rxe's own threads must get the CPU first. Even
+    # then it may send only some.
+    for _ in range(3):
+        if receiving.running:
+            sender.start_rdma("chrt", "-i", "0", "mckey", "-m", "239.1.1.1", "-b", sender.ipv4,
+                              "-s").finish()
     assert "return status 0" in receiving.finish()
