@@ -25,6 +25,10 @@ void Quotas::Add(uid_t uid, Resource resource, int64_t change) {
   if (own == config::Amounts{}) used_by_user_.erase(uid);
 }
 
+Charge::~Charge() {
+  if (amount_ != 0) quotas_->Add(uid_, resource_, -amount_);
+}
+
 Charge& Charge::operator=(Charge&& other) noexcept {
   std::swap(quotas_, other.quotas_);
   std::swap(uid_, other.uid_);

@@ -43,7 +43,7 @@ class Charge {
       : quotas_(&quotas), uid_(uid), resource_(resource) {}
   Charge(Charge&& other) noexcept { *this = std::move(other); }
   Charge& operator=(Charge&& other) noexcept;
-  ~Charge() { Add(-amount_); }
+  ~Charge();
 
   // Both refuse with ENOMEM to go past a limit.
   void RequireRoom(uint64_t amount) const;

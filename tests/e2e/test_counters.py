@@ -90,7 +90,7 @@ def test_an_event_that_nobody_can_read(lab):
     assert host.counters()["link_downed"] == 1
 
 
-@pytest.mark.parametrize("counter, buffers", [("drop_queue_full", 3072), ("drop_no_buffer", 1024)])
+@pytest.mark.parametrize("counter, buffers", [("drop_queue_full", 3072), ("drop_no_buffer", 512)])
 def test_packets_for_a_worker_that_is_stuck(lab, counter, buffers):
     host = lone_host(lab, "--workers=2", f"--packet-buffers={buffers}")
     with stuck_worker(host.daemon.pid, 1):

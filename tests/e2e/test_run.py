@@ -105,7 +105,7 @@ def test_a_program_without_rdma_runs_unchanged_and_in_silence(user):
 def test_the_shim_keeps_its_memory_from_another_users_daemon(user):
     user.start_rdma("true").finish()
     user.prefix = []
-    user.lab.dir.chmod(0o1777)
+    user.runtime_dir.parent.chmod(0o1777)
     output = user.run("env", f"LD_PRELOAD={user.lab.shim}", "ibv_devinfo", status=None)
     assert "runs as uid 65534" in output and "hca_id" not in output
 
