@@ -4,7 +4,8 @@
 //                            "no-receive", or for "bad-lkey": a SEND that fails on the spot.
 //   cm-peer OPERATION ADDRESS   posts one of: write-bad-rkey, read-bad-rkey, send, no-receive
 //
-// When a connection has ended, it prints one line of what happened on it.
+// With serve-once it exits after one connection. When a connection has ended, it prints one line of
+// what happened on it.
 #include <fcntl.h>
 #include <rdma/rdma_verbs.h>
 #include <sys/mman.h>
@@ -93,7 +94,7 @@ class End {
   uint8_t* page_;
 };
 
-[[noreturn]] void Serve(rdma_cm_id* listener) {
+void Serve(rdma_cm_id* listener, bool once) {
   Check(rdma_listen(listener, 1) == 0, "rdma_listen");
   for (rdma_cm_id* id = nullptr;; rdma_destroy_ep(id)) {
     Check(rdma_get_request(listener, &id) == 0, "rdma_get_request");
@@ -107,6 +108,7 @@ class End {
     if (wish == "bad-lkey") end.Post(IBV_WR_SEND, 0);
     end.AwaitEnd();
     end.Report();
+    if (once) return;
   }
 }
 
@@ -132,13 +134,12 @@ void Call(rdma_cm_id* id, const std::string& operation) {
 
 int main(int argc, char** argv) {
   if (argc != 3) return 2;
-  const bool serves = std::strcmp(argv[1], "serve") == 0;
+  const bool serves = std::string(argv[1]).starts_with("serve");
   const rdma_addrinfo hints{.ai_flags = serves ? RAI_PASSIVE : 0, .ai_port_space = RDMA_PS_TCP};
   rdma_addrinfo* address = nullptr;
   Check(rdma_getaddrinfo(argv[2], "7471", &hints, &address) == 0, "rdma_getaddrinfo");
   ibv_qp_init_attr shape{.cap = {4, 4, 1, 1, 0}, .sq_sig_all = 1};
   rdma_cm_id* id = nullptr;
   Check(rdma_create_ep(&id, address, nullptr, &shape) == 0, "rdma_create_ep");
-  if (serves) Serve(id);
-  Call(id, argv[1]);
+  serves ? Serve(id, std::strcmp(argv[1], "serve-once") == 0) : Call(id, argv[1]);
 }

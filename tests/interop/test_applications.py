@@ -9,6 +9,7 @@ import pytest
 
 from tests import applications as app
 from tests.applications import MIB, moving, on
+from tests.interop.test_rxe import Guest
 from tests.lab import run_pair, serve
 
 
@@ -23,7 +24,8 @@ def test_open_mpi_over_ucx(hosts):
                     "-o", lab.dir / "mpi-check"], check=True)
     # What ssh would do. Each host needs a name of its own too.
     agent = lab.dir / "remote-shell"
-    agent.write_text(f'#!/bin/sh\nhost=$1; shift\nexec env VERBSD_RUNTIME_DIR="{lab.dir}/$host" '
+    agent.write_text('#!/bin/sh\nhost=$1; shift\n'
+                     f'exec env VERBSD_RUNTIME_DIR="{hosts[0].runtime_dir.parent}/$host" '
                      'ip netns exec "$host" unshare --uts sh -c "hostname $host; $*"\n')
     agent.chmod(0o755)
     with moving(hosts, 8 * MIB):
@@ -76,9 +78,36 @@ def test_newer_rdma_core(hosts, newer, transport):
 def test_newer_ucx(hosts, newer):
     app.ucx_info(hosts[0], newer)
     for test, size in app.UCX_TESTS:
-        app.ucx_perftest(on("roce", hosts), test, size, newer)
+        # See test_two_faults_show_on_rxe_too.
+        avoid = "UCX_TLS=ud_verbs " if test == "ucp_put_bw" else ""
+        app.ucx_perftest(on("roce", hosts), test, size, avoid + newer)
 
 
 @pytest.mark.parametrize("transport, endpoint", app.FABRIC_ENDPOINTS)
 def test_newer_libfabric(hosts, newer, transport, endpoint):
-    app.fi_pingpong(on(transport, hosts), endpoint, newer)
+    """Its package has no fi_pingpong, so Debian's is given its library."""
+    libraries = f"env LD_LIBRARY_PATH={newer}../lib "
+    assert newer in hosts[0].run(*libraries.split(), "sh", "-c", "ldd $(which fi_pingpong)")
+    app.fi_pingpong(on(transport, hosts), endpoint, libraries)
+
+
+def test_two_faults_show_on_rxe_too(lab, newer):
+    """Both ends are in the guest, so verbsd has no part in these."""
+    guest = Guest(lab, lab.switch(), "--mem", "2048")
+
+    def fails_with(sign, server, client):
+        serving = guest.start("sh", "-c", server)
+        serving.until(guest.is_listening, "listening", 120)
+        calling = guest.start("sh", "-c", client)
+        calling.until(lambda: re.search(sign, calling.output), sign, 120)
+        for process in (calling, serving):
+            process.stop()
+
+    # fio asks for no RNR retries.
+    job = "exec fio --name=job --ioengine=rdma --port=8998 --bs=4k --size=8m"
+    fails_with("RNR retry counter exceeded", f"{job} --rw=read --iodepth=4",
+               f"{job} --rw=write --iodepth=4 --verb=send --hostname={guest.ipv4}")
+    # After a put, UCX 1.22 flushes with a READ of rkey 0xff, its own mark for having no such key.
+    ucx = ("exec env UCX_TLS=rc_verbs,ud_verbs UCX_UD_VERBS_ETH_DGID_CHECK=n UCX_LOG_LEVEL=debug "
+           f"stdbuf -oL {newer}ucx_perftest")
+    fails_with("remote access error", ucx, f"{ucx} {guest.ipv4} -t ucp_put_bw -s 64 -n 10 -w 1")

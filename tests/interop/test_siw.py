@@ -21,17 +21,22 @@ SETTINGS = {
 }
 
 
-def give_siw_time_to_accept(switch):
+def give_siw_time(switch):
     """siw sends its MPA reply before it starts to watch the socket, and an FPDU that comes between
     the two lies unread until the next. An emulated CPU makes that gap wide. So for 300 ms after
-    each of its replies, the switch drops what answers it."""
+    each of its replies, the switch drops what answers it. siw also fails a Send if the peer's
+    close comes before it has returned from sending, so each FIN gets through at its second try."""
     is_reply = f"@th,256,80 0x{b'MPA ID Rep'.hex()}"  # After a header with timestamps.
     switch.run("nft", "add table bridge accepting; add set bridge accepting ports "
                "{ type inet_service; flags dynamic, timeout; timeout 300ms; }; "
                "add chain bridge accepting forward { type filter hook forward priority 1; }; "
                f'add rule bridge accepting forward iifname "kp-*" meta l4proto tcp {is_reply} '
                "update @ports { tcp dport }; "
-               "add rule bridge accepting forward tcp sport @ports drop")
+               "add rule bridge accepting forward tcp sport @ports drop; "
+               "add set bridge accepting closed { type inet_service . inet_service; "
+               "flags dynamic, timeout; timeout 5s; }; "
+               'add rule bridge accepting forward oifname "kp-*" tcp flags & fin == fin '
+               "tcp sport . tcp dport != @closed add @closed { tcp sport . tcp dport } drop")
 
 
 class SiwGuest(Guest):
@@ -47,7 +52,7 @@ class SiwGuest(Guest):
 @pytest.fixture(scope="module")
 def network(shared_lab):
     switch = shared_lab.switch()
-    give_siw_time_to_accept(switch)
+    give_siw_time(switch)
     return OnIwarp(shared_lab.host_on(switch, 1)), SiwGuest(shared_lab, switch)
 
 
@@ -95,8 +100,8 @@ def test_terminate(ends, roles, operation, error):
     ours, program = ends[0], gtest.program("cm-peer")
     counter = f"terminate_{'sent' if roles[0] is ours else 'rcvd'}_{error}"
     before = ours.counters()[counter]
-    output = run_pair(*roles, f"{program} serve {roles[0].ipv4}",
-                      f"{program} {operation} {roles[0].ipv4}", server_ends=False)
+    output = run_pair(*roles, f"{program} serve-once {roles[0].ipv4}",
+                      f"{program} {operation} {roles[0].ipv4}")
     wait_for(lambda: ours.counters()[counter] == before + 1, counter)
     assert "ended:" in output
     if roles[1] is ours:

@@ -10,23 +10,10 @@ from tests.lab import result_rows, run_pair, run_tool
 pytestmark = test_siw.pytestmark
 
 
-def give_siw_time_to_accept(switch):
-    """siw sends its MPA reply before it starts to watch the socket, and an FPDU that comes between
-    the two lies unread until the next. An emulated CPU makes that gap wide. So for 300 ms after
-    each of its replies, the switch drops what answers it."""
-    is_reply = f"@th,256,80 0x{b'MPA ID Rep'.hex()}"  # After a header with timestamps.
-    switch.run("nft", "add table bridge accepting; add set bridge accepting ports "
-               "{ type inet_service; flags dynamic, timeout; timeout 300ms; }; "
-               "add chain bridge accepting forward { type filter hook forward priority 1; }; "
-               f'add rule bridge accepting forward iifname "kp-*" meta l4proto tcp {is_reply} '
-               "update @ports { tcp dport }; "
-               "add rule bridge accepting forward tcp sport @ports drop")
-
-
 @pytest.fixture(scope="module")
 def network(shared_lab):
     switch = shared_lab.switch()
-    give_siw_time_to_accept(switch)
+    test_siw.give_siw_time(switch)
     ours = OnIwarp(shared_lab.host_on(switch, 1, link="dpdk"))
     ours.start_daemon("--workers", "2")
     yield switch, ours, test_siw.SiwGuest(shared_lab, switch)
