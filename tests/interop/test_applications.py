@@ -10,7 +10,7 @@ import pytest
 from tests import applications as app
 from tests.applications import MIB, moving, on
 from tests.interop.test_rxe import Guest
-from tests.lab import run_pair, serve
+from tests.lab import run_pair, serve, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +53,21 @@ def test_qperf(hosts, transport, test):
     assert re.search(r"(bw|latency|msg_rate) += +[\d.]+ ", output), output
 
 
+QPERF_WITHOUT_GID = [("uc_lat", "failed to modify QP to RTR"),
+                     ("ud_lat", "failed to create address handle")]
+
+
+@pytest.mark.parametrize("test, sign", QPERF_WITHOUT_GID)
+def test_the_log_explains_why_qperf_has_no_uc_or_ud(hosts, test, sign):
+    client, server = hosts
+    before = len(client.daemon.output)
+    serving = server.start_rdma("qperf")
+    serving.until(server.is_listening, "listening")
+    assert sign in client.start_rdma("qperf", server.ipv4, test).finish(1)
+    assert "RoCE needs a global route" in client.daemon.output[before:]
+    serving.stop()
+
+
 @pytest.fixture(scope="module")
 def newer():
     """The folder of conda-forge's programs, which bring their own rdma-core."""
@@ -78,7 +93,7 @@ def test_newer_rdma_core(hosts, newer, transport):
 def test_newer_ucx(hosts, newer):
     app.ucx_info(hosts[0], newer)
     for test, size in app.UCX_TESTS:
-        # See test_two_faults_show_on_rxe_too.
+        # See test_the_programs_own_faults_show_on_rxe_too.
         avoid = "UCX_TLS=ud_verbs " if test == "ucp_put_bw" else ""
         app.ucx_perftest(on("roce", hosts), test, size, avoid + newer)
 
@@ -91,7 +106,7 @@ def test_newer_libfabric(hosts, newer, transport, endpoint):
     app.fi_pingpong(on(transport, hosts), endpoint, libraries)
 
 
-def test_two_faults_show_on_rxe_too(lab, newer):
+def test_the_programs_own_faults_show_on_rxe_too(lab, newer):
     """Both ends are in the guest, so verbsd has no part in these."""
     guest = Guest(lab, lab.switch(), "--mem", "2048")
 
@@ -102,7 +117,11 @@ def test_two_faults_show_on_rxe_too(lab, newer):
         calling.until(lambda: re.search(sign, calling.output), sign, 120)
         for process in (calling, serving):
             process.stop()
+        wait_for(lambda: not guest.is_listening(), "the server to go")
 
+    # qperf names its peer by LID alone, and uses the RDMA CM only for RC.
+    for test, sign in QPERF_WITHOUT_GID:
+        fails_with(sign, "exec qperf", f"exec qperf {guest.ipv4} {test}")
     # fio asks for no RNR retries.
     job = "exec fio --name=job --ioengine=rdma --port=8998 --bs=4k --size=8m"
     fails_with("RNR retry counter exceeded", f"{job} --rw=read --iodepth=4",
