@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <rdma/rdma_verbs.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -122,6 +123,13 @@ void Call(rdma_cm_id* id, const std::string& operation) {
   Keys theirs{};
   const rdma_conn_param& reply = id->event->param.conn;
   std::memcpy(&theirs, reply.private_data, std::min<size_t>(sizeof theirs, reply.private_data_len));
+  // Linux's iw_cm has a BUG() for a connection that ends before siw has reported it established.
+  if (operation != "send") {
+    end.Post(IBV_WR_RDMA_READ, end.keys.every_access, theirs.address, theirs.every_access);
+    ibv_wc read{};
+    Check(rdma_get_send_comp(id, &read) == 1 && read.status == IBV_WC_SUCCESS, "a first READ");
+    usleep(300'000);
+  }
   end.Post(operation == "write-bad-rkey"  ? IBV_WR_RDMA_WRITE
            : operation == "read-bad-rkey" ? IBV_WR_RDMA_READ
                                           : IBV_WR_SEND,
