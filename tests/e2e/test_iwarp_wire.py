@@ -140,7 +140,8 @@ PROVOCATIONS = [
      lambda k: [read(k.good, k.address, msn=msn) for msn in (1, 2)], INVALID),
     ("ddp_untagged_msn", (1, 2, 3), lambda k: [untagged(rnic.SEND, b"\xff", msn=2)], INVALID),
     ("ddp_untagged_offset", (1, 2, 4), lambda k: [untagged(rnic.SEND, b"\xff", offset=4)], INVALID),
-    ("ddp_untagged_too_long", (1, 2, 5), lambda k: [untagged(rnic.SEND, b"\xff" * 65)], "receive=1"),
+    ("ddp_untagged_too_long", (1, 2, 5), lambda k: [untagged(rnic.SEND, b"\xff" * 65)],
+     "receive=1"),
     ("ddp_untagged_version", (1, 2, 6), lambda k: [untagged(rnic.SEND, ddp=0)], INVALID),
 ]
 
@@ -242,7 +243,8 @@ def test_our_first_fpdu_is_the_rtr_that_the_responder_picks(rig, form, first):
         assert (flags, revision, data[4:]) == (rnic.CRC | rnic.ENHANCED, 2, b"send")
         stream.send(frame(rnic.REPLY, word=rnic.PEER_TO_PEER | form | 1 << 16))
         assert stream.read_ulpdu() == first
-        assert stream.read_ulpdu() == untagged(rnic.SEND, bytes(64), msn=1 + (form == rnic.RTR_SEND))
+        msn = 2 if form == rnic.RTR_SEND else 1
+        assert stream.read_ulpdu() == untagged(rnic.SEND, bytes(64), msn=msn)
         stream.close()
     assert caller.finish() == "ended: send=0\n"
 
@@ -251,8 +253,8 @@ def test_atomics_and_immediate_data_are_as_rfc_7306_has_them(rig):
     stream, keys = rig.connect(flags=rnic.CRC, revision=1)
     for msn, before in enumerate((0, 0x81c1, 0x0282), 1):
         stream.send(fpdu(atomic(keys.good, keys.address, 0x81c1, mask=0x8080, msn=msn)))
-        assert stream.read_ulpdu() == untagged(rnic.ATOMIC_RESPONSE, struct.pack("!IQ", msn, before),
-                                               queue=3, msn=msn)
+        response = struct.pack("!IQ", msn, before)
+        assert stream.read_ulpdu() == untagged(rnic.ATOMIC_RESPONSE, response, queue=3, msn=msn)
     stream.send(fpdu(untagged(rnic.IMMEDIATE, bytes(8))))
     stream.close()
     assert rig.report() == "receive=0 written"
@@ -287,7 +289,7 @@ def test_a_peer_that_closes_on_revision_2_is_asked_again_in_revision_1(rig):
 def test_a_startup_that_is_bad_or_silent_is_dropped(lab):
     rig = Rig(lab, "--iwarp-timeout-ms", "500")
     good = frame(rnic.REQUEST)
-    openings = [b"GET / HTTP/1.1\r\nHost: x\r\n", frame(rnic.REPLY), frame(rnic.REQUEST, revision=3),
+    openings = [b"GET /index HTTP/1.1\r\n", frame(rnic.REPLY), frame(rnic.REQUEST, revision=3),
                 good[:18] + b"\x02\x01", good[:18] + b"\0\2", good[:-1], b""]
     streams = [rig.dial() for _ in openings]
     for stream, opening in zip(streams, openings):

@@ -52,7 +52,8 @@ def check_every_size(server, client, options):
         return f":{port}" in ids
 
     running = []
-    for port, (operation, kind) in enumerate(product(("write", "read", "send"), ("bw", "lat")), 7100):
+    tests = product(("write", "read", "send"), ("bw", "lat"))
+    for port, (operation, kind) in enumerate(tests, 7100):
         command = f"ib_{operation}_{kind} {options} -F -a -n 5 -p {port}".split()
         serving = server.start_rdma(*command)
         serving.until(lambda: listening(port), "listening")

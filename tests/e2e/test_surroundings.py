@@ -1,4 +1,4 @@
-"""The places that programs run in: containers, crowded cores, and processes with no use for RDMA."""
+"""Where programs run: containers, crowded cores, and processes with no use for RDMA."""
 
 import os
 import socket
