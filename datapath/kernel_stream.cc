@@ -1,24 +1,49 @@
 #include "datapath/kernel_stream.h"
 
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
+
+#include <climits>
 
 #include "datapath/worker.h"
 
 namespace verbsd::datapath {
+namespace {
 
+// Discards what comes. True once the peer has acknowledged all that we wrote, or never will.
+bool HasDelivered(int tcp) {
+  int unacknowledged = 0;
+  const ssize_t count = recv(tcp, nullptr, INT_MAX, MSG_TRUNC);
+  return count == 0 || (count < 0 && errno != EAGAIN) ||
+         ioctl(tcp, SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
+}
+
+}  // namespace
+
+// A closed socket answers any data with a reset, and forgets what it had yet to send. Those
+// requests have completed, so the worker keeps the socket for them. TCP's own timeout bounds that.
 KernelStream::~KernelStream() {
-  if (worker_ != nullptr) worker_->Unwatch(socket_.get());
+  if (worker_ == nullptr) return;
+  if (!is_tcp_ || condition_ != Condition::kOpen || HasDelivered(socket_.get())) {
+    worker_->Unwatch(socket_.get());
+    return;
+  }
+  Shutdown();
+  const auto orphan = std::make_shared<UniqueFd>(std::move(socket_));
+  worker_->Watch(orphan->get(), [worker = worker_, orphan](uint32_t) {
+    if (HasDelivered(orphan->get())) worker->Unwatch(orphan->get());
+  });
 }
 
 size_t KernelStream::Read(MutableBytes out) {
   if (drained_ || condition_ != Condition::kOpen) return 0;
   const ssize_t count = recv(socket_.get(), out.data(), out.size(), 0);
   if (count > 0 || (count < 0 && errno == EAGAIN)) {
-    // The end of the stream brings no edge of its own if it came with the last bytes.
-    drained_ = worker_ != nullptr && !hung_up_ && count < std::ssize(out);
+    drained_ = worker_ != nullptr && !reads_short_ && count < std::ssize(out);
     return static_cast<size_t>(std::max<ssize_t>(count, 0));
   }
   if (count < 0 && error_ == 0) error_ = errno;
@@ -48,11 +73,12 @@ void KernelStream::Abort() {
 void KernelStream::HandTo(Qp& qp) {
   int mss = 0;
   socklen_t size = sizeof mss;
-  if (getsockopt(socket_.get(), IPPROTO_TCP, TCP_MAXSEG, &mss, &size) == 0) segment_size_ = mss;
+  is_tcp_ = getsockopt(socket_.get(), IPPROTO_TCP, TCP_MAXSEG, &mss, &size) == 0;
+  if (is_tcp_) segment_size_ = mss;
   worker_ = &qp.context().worker();
   worker_->Watch(socket_.get(), [this, &qp](uint32_t events) {
-    hung_up_ |= (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
-    if (hung_up_ || (events & EPOLLIN)) drained_ = false;
+    reads_short_ |= (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR | EPOLLPRI)) != 0;
+    if (reads_short_ || (events & EPOLLIN)) drained_ = false;
     qp.OnStreamNews();
   });
 }

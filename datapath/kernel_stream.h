@@ -36,7 +36,9 @@ class KernelStream final : public Stream {
   int error_ = 0;
   size_t segment_size_ = UINT16_MAX;
   bool drained_ = false;  // Until epoll says otherwise, a read would be a wasted system call.
-  bool hung_up_ = false;
+  // A read stops at the end of the stream or at urgent data, and no edge comes for what is left.
+  bool reads_short_ = false;
+  bool is_tcp_ = false;
 };
 
 }  // namespace verbsd::datapath

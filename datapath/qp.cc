@@ -63,7 +63,7 @@ Qp::Qp(Context& context, const Spec& spec)
 
 Qp::~Qp() {
   CutTether();
-  if (const auto remains = spec_.iwarp ? std::nullopt : transport().remains()) {
+  if (const auto remains = spec_.iwarp ? std::nullopt : roce().remains()) {
     context_.port().time_wait().Add(context_.worker().now(), spec_.number, *remains);
   }
   context_.worker().Remove(*this);
@@ -81,7 +81,7 @@ uint32_t Qp::Run(Time now, uint32_t budget) {
 
 void Qp::Settle() {
   const Tap::Turn turn(tap(), *this);
-  transport().Settle();
+  roce().Settle();
   AfterActivity();
 }
 
@@ -136,7 +136,7 @@ void Qp::OnEvent(ibv_event_type event) {
 
 std::string Qp::peer() const {
   if (spec_.iwarp || spec_.type == IBV_QPT_UD) return stream_peer_;
-  return absl::StrCat(transport().path().destination.ToString(), " QP 0x",
+  return absl::StrCat(roce().path().destination.ToString(), " QP 0x",
                       absl::Hex(transport_->attributes().dest_qp_num));
 }
 

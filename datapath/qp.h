@@ -54,7 +54,7 @@ class Qp final : public verbs::QpOwner, public Timer, public ListHook<Qp> {
   Context& context() const { return context_; }
   verbs::QueuePair& state_machine() const { return *transport_; }
   // For a RoCE QP.
-  roce::QueuePair& transport() const { return static_cast<roce::QueuePair&>(*transport_); }
+  roce::QueuePair& roce() const { return static_cast<roce::QueuePair&>(*transport_); }
   // Null for a RoCE QP.
   iwarp::QueuePair* iwarp() const {
     return spec_.iwarp ? static_cast<iwarp::QueuePair*>(transport_.get()) : nullptr;

@@ -105,8 +105,11 @@ void Worker::WakeOn(int fd) {
 }
 
 void Worker::Watch(int socket, std::function<void(uint32_t)> handler) {
-  epoll_event event{.events = EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, .data = {.fd = socket}};
-  CheckCall(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket, &event), "watching a socket");
+  epoll_event event{.events = EPOLLIN | EPOLLPRI | EPOLLOUT | EPOLLRDHUP | EPOLLET,
+                    .data = {.fd = socket}};
+  if (!sockets_.contains(socket)) {
+    CheckCall(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket, &event), "watching a socket");
+  }
   sockets_[socket] = std::move(handler);
 }
 

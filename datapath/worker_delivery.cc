@@ -50,7 +50,7 @@ void Worker::DeliverTo(Qp& qp, const wire::Datagram& datagram, const wire::Packe
   }
   tap_.OnQp(qp, Tap::Kind::kReceived, datagram.whole);
   const Tap::Turn turn(tap_, qp);
-  qp.transport().Receive(now_, datagram, packet);
+  qp.roce().Receive(now_, datagram, packet);
 }
 
 void Worker::SettleReceiver() {

@@ -74,7 +74,9 @@ void IwarpListener::OnOutcome(List::iterator pending) {
   silent_.erase(pending);
 }
 
+// Only room in the backlog brings another call, so a channel that is full rejects them.
 void IwarpListener::Offer() {
+  if (!id_.channel().has_room()) requested_.clear();
   while (!requested_.empty() && id_.has_room()) {
     Pending pending = std::move(requested_.front());
     requested_.pop_front();

@@ -20,7 +20,7 @@ Row Describe(const datapath::Qp& qp) {
   const ibv_qp_attr attributes = qp.state_machine().Query();
   std::string peer = qp.peer();
   if (!qp.spec().iwarp) {
-    const wire::IpAddress& host = qp.transport().path().destination;
+    const wire::IpAddress& host = qp.roce().path().destination;
     peer = host.is_unspecified() ? "" : host.ToString();
   }
   return {{"lqpn", qp.spec().number},

@@ -126,7 +126,7 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
   worker_.CatchUp(*context_);
   const std::string refusal = device_.is_iwarp()
                                   ? pair.iwarp()->Modify(changes, command.attr_mask)
-                                  : pair.transport().Modify(changes, command.attr_mask, path);
+                                  : pair.roce().Modify(changes, command.attr_mask, path);
   if (!refusal.empty()) Refuse(EINVAL, "QP 0x", absl::Hex(pair.spec().number), ": ", refusal);
 }
 

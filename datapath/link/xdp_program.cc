@@ -20,7 +20,7 @@ class Assembler {
 
   void Set(Register to, int value) { Emit(BPF_ALU64 | BPF_MOV | BPF_K, to, kR0, 0, value); }
   void Copy(Register to, Register from) { Emit(BPF_ALU64 | BPF_MOV | BPF_X, to, from, 0, 0); }
-  void Add(Register to, int value) { Emit(BPF_ALU64 | BPF_ADD | BPF_K, to, kR0, 0, value); }
+  void Add(Register to, int value) { Emit(BPF_ALU64 | BPF_ADD, to, kR0, 0, value); }
   void Load(int size, Register to, Register base, int offset) {
     Emit(BPF_LDX | BPF_MEM | size, to, base, offset, 0);
   }
@@ -31,7 +31,7 @@ class Assembler {
     Emit(BPF_ST | BPF_MEM | size, base, kR0, offset, static_cast<int>(value));
   }
   void SetMap(Register to, int fd) {
-    Emit(BPF_LD | BPF_DW | BPF_IMM, to, BPF_PSEUDO_MAP_FD, 0, fd);
+    Emit(BPF_LD | BPF_DW, to, BPF_PSEUDO_MAP_FD, 0, fd);
     Emit(0, kR0, kR0, 0, 0);
   }
   void Call(bpf_func_id helper) { Emit(BPF_JMP | BPF_CALL, kR0, kR0, 0, helper); }

@@ -178,11 +178,14 @@ size_t Connection::Send(size_t most) {
     if (progress != Progress::kPart) responding_ = !responding_;
   }
   const bool cut_short = !writer_.has_room();
+  const bool was_full = requester_.is_full();
   if (writer_.Flush() && cut_short) qp_.owner().Wake();
   if (requester_.Complete()) {
     SendTerminate(TermError::kRdmapCatastrophic, {});
     qp_.Fail();
   }
+  // The application rings no doorbell until we have found its queue empty.
+  if (was_full && !requester_.is_full()) qp_.owner().Wake();
   return writer_.added() - start;
 }
 

@@ -27,6 +27,8 @@ class Connection {
 
   Requester& requester() { return requester_; }
 
+  bool is_holding() const { return hold_until_ != kNever; }
+
   void Start(Time now);
   // Receives and sends up to about `most` bytes each way. Returns how many.
   size_t Run(Time now, size_t most);

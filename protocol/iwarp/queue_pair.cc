@@ -42,11 +42,15 @@ void QueuePair::Connect(Time now, std::unique_ptr<ByteStream> stream, const Agre
          .max_dest_rd_atomic = static_cast<uint8_t>(agreement.ird)},
         IBV_QP_STATE | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_MAX_DEST_RD_ATOMIC);
   connection_ = std::make_unique<Connection>(*this, std::move(stream), scratch_, agreement);
+  close_wanted_ = false;
   connection_->Start(now);
 }
 
+// What a responder has posted while it may not send yet gets its turn first.
 void QueuePair::Close() {
-  if (state() == IBV_QPS_RTS) Apply({.qp_state = IBV_QPS_SQD}, IBV_QP_STATE);
+  if (state() != IBV_QPS_RTS) return;
+  close_wanted_ = connection_->is_holding();
+  if (!close_wanted_) Apply({.qp_state = IBV_QPS_SQD}, IBV_QP_STATE);
 }
 
 uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
@@ -58,6 +62,7 @@ uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
 uint32_t QueuePair::SendPackets(Time now, uint32_t budget) {
   if (is_idle()) return 0;
   const size_t moved = connection_->Run(now, std::min(budget * kBytesPerPacket, Scratch::kTurn));
+  if (close_wanted_) Close();
   return static_cast<uint32_t>(moved / kBytesPerPacket);
 }
 

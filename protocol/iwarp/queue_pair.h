@@ -42,6 +42,7 @@ class QueuePair final : public verbs::QueuePair {
 
   Scratch& scratch_;
   std::unique_ptr<Connection> connection_;
+  bool close_wanted_ = false;
 };
 
 }  // namespace verbsd::iwarp

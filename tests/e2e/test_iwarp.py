@@ -55,7 +55,7 @@ def test_perftest_at_every_size(ends):
 
 
 @pytest.mark.parametrize("command", ["atomic_lat", "atomic_bw -A CMP_AND_SWAP", "write_bw -b -q 8",
-                                     "send_bw --use-srq", "send_lat -e"])
+                                     "write_bw -s 8 -t 1", "send_bw --use-srq", "send_lat -e"])
 def test_perftest(ends, command):
     assert len(result_rows(run_tool(*ends, f"ib_{command} -R -F -n 200"))) == 1
 

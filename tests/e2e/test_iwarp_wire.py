@@ -273,6 +273,34 @@ def test_a_stream_that_is_cut_or_reset_ends_only_its_connection(rig):
     assert rig.host.counters()["connections_lost"] == before + 2
 
 
+def test_a_send_that_has_completed_outlives_its_program(rig):
+    """The first copy is lost, and the peer goes on talking after the program has gone."""
+    with rig.called() as (caller, accept):
+        stream = accept()
+        stream.read_frame()
+        rig.outside.run("nft", "add table ip hold; add chain ip hold input { type filter hook "
+                        "input priority 0; }; add rule ip hold input tcp flags & psh == psh drop")
+        before = rig.host.counters()["rdma_sends"]
+        stream.send(frame(rnic.REPLY))
+        rig.host.until_counted("rdma_sends", before + 1)
+        caller.stop()
+        wait_for(lambda: not rig.host.resources().get("qps"), "the QP to go")
+        stream.send(fpdu(tagged(rnic.WRITE, 1, 0, b"")))
+        rig.outside.run("nft", "delete table ip hold")
+        assert stream.read_ulpdu() == untagged(rnic.SEND, bytes(64))
+        assert stream.has_ended()
+
+
+def test_urgent_data_does_not_stall_a_stream(rig):
+    stream, keys = rig.connect()
+    write = fpdu(tagged(rnic.WRITE, keys.good, keys.address))
+    stream.tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+    stream.tcp.send(write[:20], socket.MSG_OOB)
+    stream.send(write[20:], write)
+    expect_terminate(stream, (2, 0, 2))
+    assert rig.report() == f"{FLUSHED} {FATAL}"
+
+
 def test_a_peer_that_closes_on_revision_2_is_asked_again_in_revision_1(rig):
     with rig.called() as (caller, accept):
         for revision in (2, 1):

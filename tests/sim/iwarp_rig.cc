@@ -108,7 +108,7 @@ IwarpPair::IwarpPair(Host& for_a, Host& for_b)
     : pipe(for_a.network), a(for_a, scratch), b(for_b, scratch) {}
 
 void IwarpPair::Connect(const std::function<void(std::deque<uint8_t>&)>& tamper) {
-  using State = iwarp::Startup::State;
+  using Phase = iwarp::Startup::State;
   Network& network = a.host.network;
   std::array streams{pipe.End(0), pipe.End(1)};
   a.terms.private_data.assign(network.dice.Between(0, 508), 'a');
@@ -118,15 +118,15 @@ void IwarpPair::Connect(const std::function<void(std::deque<uint8_t>&)>& tamper)
   initiator.Poll();
   tamper(pipe.directions[0].bytes);
   ASSERT_TRUE(network.RunUntil([&] {
-    const State state = responder.Poll();
+    const Phase state = responder.Poll();
     initiator.Poll();
-    return state == State::kRequested;
+    return state == Phase::kRequested;
   }));
   EXPECT_EQ(responder.peer_terms().private_data, a.terms.private_data);
 
   pipe.directions[0].wake_reader = [this] { b.Wake(); };
   b.qp.Connect(network.now(), std::move(streams[1]), responder.Accept(b.terms));
-  ASSERT_TRUE(network.RunUntil([&] { return initiator.Poll() == State::kAccepted; }));
+  ASSERT_TRUE(network.RunUntil([&] { return initiator.Poll() == Phase::kAccepted; }));
   EXPECT_EQ(initiator.peer_terms().private_data, b.terms.private_data);
   pipe.directions[1].wake_reader = [this] { a.Wake(); };
   a.qp.Connect(network.now(), std::move(streams[0]), initiator.Conclude());

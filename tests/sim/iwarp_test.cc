@@ -234,6 +234,25 @@ TEST_F(Iwarp, ReadsKeepWithinOrdAndOneTooManyIsTerminated) {
                                                  IBV_WC_REM_INV_REQ_ERR, IBV_WC_WR_FLUSH_ERR));
 }
 
+TEST_F(Iwarp, AResponderThatPostsAndAtOnceClosesStillSends) {
+  pair.Connect();
+  Post(pair.b, Operation::kWrite, 8);
+  pair.b.qp.Close();
+  network.RunFor(1s);
+  EXPECT_THAT(Statuses(pair.b.sent), ElementsAre(IBV_WC_SUCCESS));
+  EXPECT_EQ(pair.a.qp.state(), IBV_QPS_ERR);
+}
+
+TEST_F(Iwarp, AFullSendQueueIsLookedAtAgainWithNoNewsFromThePeer) {
+  pair.pipe.capacity = 1 << 20;
+  pair.Connect();
+  network.RunFor(100ms);
+  pair.pipe.frozen = true;
+  for (int i = 0; i < 200; ++i) Post(pair.a, Operation::kWrite, 0);
+  network.RunFor(1s);
+  EXPECT_EQ(pair.a.sent.size(), 200);
+}
+
 TEST_F(Iwarp, AReadWithNoOrdFails) {
   pair.b.terms.ird = 0;
   pair.Connect();
