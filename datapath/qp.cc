@@ -63,6 +63,7 @@ Qp::Qp(Context& context, const Spec& spec)
 
 Qp::~Qp() {
   CutTether();
+  if (!spec_.iwarp) roce().SendHeldAck();
   if (const auto remains = spec_.iwarp ? std::nullopt : roce().remains()) {
     context_.port().time_wait().Add(context_.worker().now(), spec_.number, *remains);
   }

@@ -27,6 +27,7 @@ std::string QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const w
     return "the send queue is still draining";
   }
 
+  SendHeldAck();
   Apply(changes, mask);
   if (mask & IBV_QP_AV) {
     path_ = path;

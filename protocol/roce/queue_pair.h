@@ -26,6 +26,8 @@ class QueuePair : public verbs::QueuePair {
   // follow a run of packets before anything else uses this QP or its address space.
   void Receive(Time now, const wire::Datagram& datagram, const wire::Packet& packet);
   virtual void Settle() {}
+  // Must come before the QP is destroyed.
+  virtual void SendHeldAck() {}
 
   // What is worth remembering after the QP is destroyed.
   virtual std::optional<TimeWait::Entry> remains() const { return std::nullopt; }

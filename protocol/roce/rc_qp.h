@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+
+#include "protocol/roce/ack_hold.h"
 #include "protocol/roce/queue_pair.h"
 #include "protocol/roce/requester.h"
 #include "protocol/roce/responder.h"
@@ -12,8 +15,9 @@ class RcQp final : public QueuePair {
   RcQp(const verbs::QpParts& parts, Port& port) : QueuePair(parts, port, wire::Service::kRc) {}
 
   void Settle() override;
-  Time deadline() const override { return requester_.deadline(); }
-  void OnTimer(Time now) override { requester_.OnTimer(now); }
+  void SendHeldAck() override;
+  Time deadline() const override { return std::min(requester_.deadline(), ack_hold_.deadline()); }
+  void OnTimer(Time now) override;
   ibv_qp_attr Query() const override;
   std::optional<TimeWait::Entry> remains() const override;
 
@@ -26,6 +30,9 @@ class RcQp final : public QueuePair {
 
   Requester requester_{*this};
   Responder responder_{*this};
+  AckHold ack_hold_;
+  uint32_t run_requests_ = 0;  // Since Settle.
+  Time run_time_{};
 };
 
 }  // namespace verbsd::roce

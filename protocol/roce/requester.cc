@@ -24,7 +24,6 @@ uint64_t Requester::Work::ReadsBefore(wire::Psn psn) const {
 }
 
 void Requester::Start(wire::Psn first_psn) {
-  works_.set_capacity(std::min(qp_.send_queue_depth(), kWindow));
   unacked_ = written_off_ = next_ = unsent_ = unassigned_ = first_psn;
   retries_ = rnr_retries_ = 0;
 }
@@ -65,7 +64,9 @@ uint32_t Requester::Transmit(Time now, uint32_t budget) {
 Requester::Work* Requester::NextWork() {
   if (cursor_ < works_.size()) return &works_[cursor_];
   Work work{.first = unassigned_, .end = unassigned_, .reads_before = reads_assigned_};
-  if (works_.full() || !qp_.FetchSend(work.request)) return nullptr;
+  if (works_.size() == kWindow || !qp_.FetchSend(work.request)) return nullptr;
+  // Most of many QPs never have more than a few in progress.
+  if (works_.full()) works_.set_capacity(std::max<size_t>(2 * works_.size(), 4));
 
   const verbs::SendRequest& request = work.request;
   const bool segmented =

@@ -28,6 +28,10 @@ class Responder {
   void Settle();
   uint32_t Transmit(uint32_t budget);
 
+  // For whole messages.
+  bool owes_only_an_ack() const {
+    return syndrome_due_ == wire::Aeth::kAck && !responding_ && !reassembler_.in_message();
+  }
   wire::Psn expected_psn() const { return expected_; }
   // The ACK that covers all it has carried out, if that is anything.
   std::optional<wire::Packet> LastAck() const;
