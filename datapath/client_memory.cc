@@ -49,7 +49,25 @@ Bytes ClientMemory::Read(const verbs::Location& from, size_t size) {
   return {};
 }
 
+Bytes ClientMemory::ReadPosted(const verbs::Location& from, size_t size) {
+  auto& [page, loaded, bytes] = staging_.ahead;
+  const size_t offset = from.address % bytes.size();
+  if (size > bytes.size() - offset || FirstRun(from, size).shared != nullptr) {
+    return Read(from, size);
+  }
+  if (page != from.address - offset) {
+    page = from.address - offset;
+    loaded = false;
+  } else if (!loaded) {
+    counters_.Add(DeviceCounter::kMemoryCalls);
+    loaded = pread(descriptor_.get(), bytes.data(), bytes.size(), static_cast<off_t>(*page)) ==
+             std::ssize(bytes);
+  }
+  return loaded ? Bytes(bytes).subspan(offset, size) : Read(from, size);
+}
+
 void ClientMemory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) {
+  ForgetReadAhead();
   for (verbs::Location at = to; !data.empty();) {
     const Run run = FirstRun(at, data.size());
     const bool ends = ends_message && run.size == data.size();
@@ -100,8 +118,11 @@ void ClientMemory::Drain() {
   cut_at(staging_.size());
 
   counters_.Add(DeviceCounter::kMemoryCalls);
-  const ssize_t placed = pwritev(descriptor_.get(), parts.data(), static_cast<int>(parts.size()),
-                                 static_cast<off_t>(staging_.address));
+  const auto at = static_cast<off_t>(staging_.address);
+  const ssize_t placed =
+      parts.size() == 1
+          ? pwrite(descriptor_.get(), staging_.outgoing.data(), staging_.size(), at)
+          : pwritev(descriptor_.get(), parts.data(), static_cast<int>(parts.size()), at);
   if (placed != staging_.size()) {
     counters_.Add(DeviceCounter::kMemoryFaults);
     failed_tag_ = std::ranges::find_if(staging_.writes, [&](const Staging::Write& write) {

@@ -31,6 +31,15 @@ struct Staging {
   std::array<uint8_t, kSize> outgoing;
   std::array<uint8_t, kSize> incoming;
 
+  // Short requests often lie side by side, so the second in a page reads all of it.
+  struct ReadAhead {
+    static constexpr size_t kPage = 4096;
+
+    std::optional<uint64_t> page;
+    bool loaded = false;
+    std::array<uint8_t, kPage> bytes;
+  } ahead;
+
   uint32_t size() const { return writes.empty() ? 0 : writes.back().end; }
 };
 
@@ -42,6 +51,9 @@ class ClientMemory final : public verbs::AddressSpace {
       : descriptor_(std::move(descriptor)), staging_(staging), counters_(counters) {}
 
   Bytes Read(const verbs::Location& from, size_t size) override;
+  Bytes ReadPosted(const verbs::Location& from, size_t size) override;
+  // Must start each QP's turn, and follow each sight of new requests.
+  void ForgetReadAhead() { staging_.ahead.page.reset(); }
   void Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) override;
   std::optional<uint32_t> Flush() override;
   std::optional<uint64_t> Update(const verbs::Location& word,

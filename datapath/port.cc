@@ -31,8 +31,8 @@ Port::~Port() { rte_pktmbuf_free(building_); }
 
 void Port::SetState(PortState state) {
   state_ = std::move(state);
-  addresses_ = {state_.gids.begin(), state_.gids.end()};
-  addresses_.erase(wire::IpAddress{});
+  addresses_ = state_.gids;
+  std::erase(addresses_, wire::IpAddress{});
 }
 
 void Port::SetLink(LinkQueue* link) {

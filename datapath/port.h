@@ -1,12 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
 #include <absl/container/flat_hash_map.h>
-#include <absl/container/flat_hash_set.h>
 
 #include "datapath/dpdk.h"
 #include "datapath/link/link.h"
@@ -66,7 +66,9 @@ class Port final : public roce::Port, private LinkQueue::Client {
   const PortState& state() const { return state_; }
   LinkQueue* link() const { return link_; }
   std::optional<wire::Flow> FlowTo(const abi::AddressVector& to) const { return state_.FlowTo(to); }
-  bool Owns(const wire::IpAddress& address) const { return addresses_.contains(address); }
+  bool Owns(const wire::IpAddress& address) const {
+    return std::ranges::find(addresses_, address) != addresses_.end();
+  }
 
   // The groups that any worker's QPs have joined, and this worker's members.
   absl::flat_hash_map<wire::IpAddress, std::vector<Qp*>>& groups() { return groups_; }
@@ -76,8 +78,6 @@ class Port final : public roce::Port, private LinkQueue::Client {
   void SetLink(LinkQueue* link);
   void SetNeighbour(const wire::IpAddress& destination, const std::optional<wire::MacAddress>& mac);
 
-  // Hands a burst from the link to the worker. False if there was none.
-  bool Poll() { return link_ != nullptr && link_->Receive(); }
   void Flush();
 
   void SetTcp(Tcp* tcp) { tcp_ = tcp; }
@@ -107,7 +107,7 @@ class Port final : public roce::Port, private LinkQueue::Client {
   Worker& worker_;
   uint16_t index_;
   PortState state_;
-  absl::flat_hash_set<wire::IpAddress> addresses_;
+  std::vector<wire::IpAddress> addresses_;
   LinkQueue* link_ = nullptr;
   Tcp* tcp_ = nullptr;
   NeighbourCache neighbours_;

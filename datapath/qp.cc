@@ -75,6 +75,7 @@ Tap& Qp::tap() const { return context_.worker().tap(); }
 
 uint32_t Qp::Run(Time now, uint32_t budget) {
   const Tap::Turn turn(tap(), *this);
+  context_.memory().ForgetReadAhead();
   const uint32_t used = transport_->Transmit(now, budget);
   AfterActivity();
   return used;

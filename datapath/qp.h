@@ -67,6 +67,8 @@ class Qp final : public verbs::QpOwner, public Timer, public ListHook<Qp> {
   const Arena::Block& block() const { return block_; }
   const EventSource& events() const { return events_; }
 
+  const RingReader& requests() const { return send_ring_.reader(); }
+
   // Gives the QP a turn at sending. Returns how much of the budget it used.
   uint32_t Run(Time now, uint32_t budget);
   // Ends a run of received packets.

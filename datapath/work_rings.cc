@@ -42,7 +42,7 @@ uint32_t RingReader::Available() {
     Log(Severity::kWarning, context_->name(), ": a work queue's producer index is impossible");
     return 0;
   }
-  posted_ = posted;
+  if (std::exchange(posted_, posted) != posted) context_->memory().ForgetReadAhead();
   return posted_ - fetched_;
 }
 

@@ -22,6 +22,8 @@ class RingReader {
   const abi::RingView& ring() const { return ring_; }
   // The producer index was impossible. The ring reads as empty until it is discarded.
   bool corrupt() const { return corrupt_; }
+  uint32_t fetched() const { return fetched_; }
+  uint32_t unreleased() const { return fetched_ - released_; }
 
   // Entries posted and not fetched, by a fresh look at the producer index.
   uint32_t Available();
@@ -49,6 +51,7 @@ class SendRing final : public verbs::SendQueue {
   uint32_t depth() const override { return reader_.ring().slots(); }
 
   bool corrupt() const { return reader_.corrupt(); }
+  const RingReader& reader() const { return reader_; }
   void PublishState(ibv_qp_state state) { reader_.ring().header().qp_state.store(state); }
 
  private:

@@ -21,7 +21,7 @@ using namespace std::chrono_literals;
 constexpr unsigned kInboxSize = 2048;
 
 // The packets that a QP may send before the next has its turn.
-constexpr uint32_t kQuantum = 32;
+constexpr uint32_t kQuantum = kBurst;
 
 // How long a socket, or a context that the worker is not watching, can go unheard while others keep
 // it busy.
@@ -31,6 +31,9 @@ constexpr Duration kEventInterval = 50us;
 constexpr Duration kTransmitRetry = 50us;
 
 constexpr Duration kNap = 30us;
+
+// How long a worker that has other work takes a link that was empty to be empty still.
+constexpr Duration kQuietTime = 20us;
 
 // epoll_pwait2 came with Linux 5.11. Before that, timers are only good to a millisecond.
 int WaitOnEpoll(int epoll, std::span<epoll_event> events, std::optional<Duration> timeout) {
@@ -147,16 +150,16 @@ void Worker::Run() {
   if (options_.poll_context != PollContext::kBusy) PreemptApplications(-20);
   rte_thread_register();  // For a mempool cache of its own.
 
-  IdlePolicy idle(options_.poll_context);
   for (std::unique_lock lock(running_); !stopping_;) {
     now_ = Now();
     if (RunBurst()) {
-      idle.OnWork();
-    } else if (pipelining_ && awaiting_ack_) {
+      idle_.OnWork();
+    } else if (const IdlePolicy::Step step = idle_.OnIdle(now_); step == IdlePolicy::Step::kNap) {
       Nap(lock);
-    } else if (idle.ShouldSleep(now_)) {
+    } else if (step == IdlePolicy::Step::kSleep) {
       Sleep(lock);
     } else {
+      links_quiet_until_ = {};
       FinishTransmit();
       if (!sockets_.empty()) WaitForEvents(now_, nullptr);
     }
@@ -178,13 +181,24 @@ void Worker::Run() {
 // that are waiting in its ring.
 bool Worker::RunBurst() {
   bool worked = PollInbox();
-  for (auto& port : ports_) worked |= port->Poll();
+  worked |= PollLinks();
   SettleReceiver();
   PollDoorbells();
   timers_.Advance(now_);
   worked |= RunQps();
   FinishBurst();
   load_.OnTurn(now_, worked);
+  return worked;
+}
+
+bool Worker::PollLinks() {
+  const bool quiet = now_ < links_quiet_until_;
+  if (!quiet) links_quiet_until_ = now_ + kQuietTime;
+  bool worked = false;
+  for (auto& port : ports_) {
+    LinkQueue* link = port->link();
+    if (link != nullptr && !(quiet && link->is_drained())) worked |= link->Receive();
+  }
   return worked;
 }
 
@@ -197,14 +211,20 @@ bool Worker::PollDoorbells() {
 // Round robin, for about a burst of packets.
 bool Worker::RunQps() {
   if (runnable_.empty()) return false;
+  uint32_t fresh = 0;
+  uint32_t outstanding = 0;
   for (size_t spent = 0; spent < kBurst && !runnable_.empty();) {
     Qp& qp = runnable_.front();
     runnable_.pop_front();
+    const RingReader& requests = qp.requests();
+    const uint32_t fetched = requests.fetched();
     const uint32_t used = qp.Run(now_, kQuantum);
     if (used >= kQuantum) Schedule(qp);
-    awaiting_ack_ = qp.state_machine().has_sends_in_progress();
+    fresh += requests.fetched() - fetched;
+    outstanding += std::max(requests.fetched() - fetched, requests.unreleased());
     spent += std::max(used, 1U);
   }
+  idle_.OnRequests(fresh, outstanding);
   return true;
 }
 
@@ -236,20 +256,18 @@ void Worker::Sleep(std::unique_lock<std::mutex>& lock) {
       if (port->link()) asleep_until_ = std::min(asleep_until_, port->link()->PrepareToSleep());
     }
     load_.OnSleep();
-    WaitForEvents(asleep_until_, &lock);
-    pipelining_ = awaiting_ack_ && !attended_.empty();
+    idle_.OnWaking(WaitForEvents(asleep_until_, &lock));
   }
   asleep_until_ = {};
   asleep_.store(false, std::memory_order_relaxed);
 }
 
-// An application on the worker's core is preempted by each doorbell, and so would never get more
-// than one request into a burst. This sleep leaves its doorbell off, until the ACK or very soon.
+// A sleep that leaves the doorbells off, until a packet comes or very soon.
 void Worker::Nap(std::unique_lock<std::mutex>& lock) {
   asleep_.store(true);
   if (rte_ring_empty(inbox_)) WaitForEvents(now_ + kNap, &lock);
   asleep_.store(false, std::memory_order_relaxed);
-  pipelining_ = PollDoorbells();
+  idle_.OnWaking(PollDoorbells());
 }
 
 // True if a link still has frames that it could not send.
@@ -259,7 +277,7 @@ bool Worker::FinishTransmit() {
   return backlog;
 }
 
-void Worker::WaitForEvents(Time until, std::unique_lock<std::mutex>* lock) {
+bool Worker::WaitForEvents(Time until, std::unique_lock<std::mutex>* lock) {
   std::optional<Duration> timeout;
   if (until != kNever) timeout = std::max(until - now_, Duration::zero());
   std::array<epoll_event, 64> events;
@@ -268,12 +286,21 @@ void Worker::WaitForEvents(Time until, std::unique_lock<std::mutex>* lock) {
   if (lock != nullptr) lock->lock();
 
   events_checked_ = Now();
+  // A link with something to say would have ended the wait.
+  if (lock != nullptr) links_quiet_until_ = events_checked_ + kQuietTime;
+  bool rung = false;
   for (int i = 0; i < count; ++i) {
-    const auto rung = contexts_.find(events[i].data.fd);
-    if (rung != contexts_.end()) Attend(*rung->second);
-    const auto socket = sockets_.find(events[i].data.fd);
-    if (socket != sockets_.end()) socket->second(events[i].events);
+    const int fd = events[i].data.fd;
+    if (const auto context = contexts_.find(fd); context != contexts_.end()) {
+      Attend(*context->second);
+      rung = true;
+    } else if (const auto socket = sockets_.find(fd); socket != sockets_.end()) {
+      socket->second(events[i].events);
+    } else {
+      links_quiet_until_ = {};
+    }
   }
+  return rung;
 }
 
 void Worker::Attend(Context& context) {

@@ -133,13 +133,15 @@ class Worker {
   void Run();
   bool RunBurst();
   bool PollInbox();
+  bool PollLinks();
   bool PollDoorbells();
   bool RunQps();
   void FinishBurst();
   void Sleep(std::unique_lock<std::mutex>& lock);
   void Nap(std::unique_lock<std::mutex>& lock);
   bool FinishTransmit();
-  void WaitForEvents(Time until, std::unique_lock<std::mutex>* lock);
+  // True if a doorbell rang.
+  bool WaitForEvents(Time until, std::unique_lock<std::mutex>* lock);
 
   void DeliverTo(Qp& qp, const wire::Datagram& datagram, const wire::Packet& packet);
   void DeliverMad(Port& port, const wire::Datagram& datagram, const wire::Packet& packet);
@@ -164,6 +166,7 @@ class Worker {
   Time now_{};
   Time asleep_until_{};
   Time events_checked_{};
+  Time links_quiet_until_{};  // A drained link is left alone until then.
   TimerWheel timers_;
   std::vector<std::unique_ptr<Port>> ports_;
   absl::flat_hash_map<int, Context*> contexts_;  // By doorbell descriptor.
@@ -174,8 +177,7 @@ class Worker {
   List<Qp, Qp> runnable_;
   List<Cq, Cq> to_notify_;
   Qp* receiver_ = nullptr;     // Has taken packets, and has not settled.
-  bool awaiting_ack_ = false;  // The last QP to run is.
-  bool pipelining_ = false;    // Applications post without waiting for that ACK.
+  IdlePolicy idle_{options_.poll_context};
   std::vector<Burst> outboxes_;
   std::vector<ReceivedMad> mads_;
   bool control_wanted_ = false;

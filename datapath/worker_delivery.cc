@@ -34,10 +34,8 @@ void Worker::Deliver(Port& port, const wire::Datagram& datagram, const wire::Pac
   }
   if (number == wire::kGeneralServicesQp) return DeliverMad(port, datagram, packet);
 
-  const auto found = qps_.find(number);
-  if (found != qps_.end() && &found->second->context().port() == &port) {
-    return DeliverTo(*found->second, datagram, packet);
-  }
+  Qp* qp = receiver_ != nullptr && receiver_->spec().number == number ? receiver_ : FindQp(number);
+  if (qp != nullptr && &qp->context().port() == &port) return DeliverTo(*qp, datagram, packet);
   const bool answered = port.time_wait().Answer(now_, datagram.flow, packet, port);
   counters.Add(answered ? PortCounter::kDuplicateRequest : PortCounter::kDropUnknownQp);
 }

@@ -49,6 +49,8 @@ class LinkQueue {
 
   // Hands the client a burst. False if there was nothing to do.
   virtual bool Receive() = 0;
+  // The last Receive left nothing behind, and the next would cost a system call.
+  virtual bool is_drained() const { return false; }
   // Takes ownership of at most kBurst frames, and counts those that it cannot send.
   virtual void Transmit(std::span<rte_mbuf*> frames) = 0;
   // For Kernel::kBehind.

@@ -62,6 +62,7 @@ class SocketQueue final : public LinkQueue {
     if (unproven && peers_.ShouldProbe(unproven->destination, client().now())) Probe(*unproven);
   }
 
+  bool is_drained() const override { return receiver_.is_drained(); }
   std::vector<int> wake_fds() const override { return {receiver_.fd()}; }
   uint64_t TakeOverruns() override { return receiver_.TakeOverruns(); }
 
@@ -104,6 +105,7 @@ class SocketQueue final : public LinkQueue {
     std::array<std::array<uint8_t, kRoom>, mads.size()> buffers{};
     const auto build = [&](size_t i) {
       const auto datagram = MutableBytes(buffers[i]).first(flow.header_size() + kMadPacketSize);
+      wire::EmitDatagramHeaders(flow, datagram);
       MutableBytes payload = wire::EmitPacket(roce::kMadPacket, sizeof(wire::Mad),
                                               datagram.subspan(flow.header_size()));
       Put(payload, mads[i]);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 namespace verbsd::datapath {
 namespace {
@@ -117,6 +118,7 @@ UdpReceiver::Arrival UdpReceiver::Read(size_t index) {
 
 std::span<const UdpReceiver::Arrival> UdpReceiver::Receive() {
   const int count = recvmmsg(fd(), headers_.data(), static_cast<unsigned>(batch_), 0, nullptr);
+  drained_ = std::cmp_less(count, batch_);
   if (count <= 0) return {};
   size_t bytes = 1;
   for (int i = 0; i < count; ++i) {

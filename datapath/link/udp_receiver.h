@@ -36,6 +36,7 @@ class UdpReceiver {
 
   // The arrivals last until the next call.
   std::span<const Arrival> Receive();
+  bool is_drained() const { return drained_; }
   uint64_t TakeOverruns();
 
  private:
@@ -55,6 +56,7 @@ class UdpReceiver {
   uint32_t buffer_bytes_;
   uint32_t overruns_ = 0;
   size_t batch_ = kBatch;
+  bool drained_ = false;
   // Not initialised, so that only the pages in use take memory.
   std::unique_ptr<std::array<Slot, kBatch>> slots_{new std::array<Slot, kBatch>};
   std::array<mmsghdr, kBatch> headers_{};

@@ -61,7 +61,6 @@ bool UdpSender::CanExtend(const wire::Flow& flow, size_t size) const {
 void UdpSender::Begin(const wire::Flow& flow, MutableBytes datagram) {
   Message& message = messages_[message_count_++];
   message.flow = flow;
-  message.flow.source_port = port_;
   message.first = payload_count_;
   message.segments = 0;
   message.segment_size = datagram.size();
@@ -70,7 +69,15 @@ void UdpSender::Begin(const wire::Flow& flow, MutableBytes datagram) {
 
 void UdpSender::Extend(MutableBytes datagram) {
   Message& message = messages_[message_count_ - 1];
-  wire::EmitDatagramHeaders(message.flow, datagram, static_cast<uint16_t>(message.segments++));
+  const auto patch = [&](size_t offset, wire::Be16 value) {
+    MutableBytes field = datagram.subspan(offset);
+    Put(field, value);
+  };
+  patch(message.flow.header_size() - sizeof(wire::UdpHeader), port_);
+  if (message.flow.destination.is_v4()) {
+    patch(offsetof(wire::Ipv4Header, identification), static_cast<uint16_t>(message.segments));
+  }
+  ++message.segments;
   wire::SealIcrc(datagram);
   const MutableBytes payload = datagram.subspan(message.flow.header_size());
   payloads_[payload_count_++] = {payload.data(), payload.size()};

@@ -48,6 +48,9 @@ class AddressSpace {
   // fault.
   virtual Bytes Read(const Location& from, size_t size) = 0;
 
+  // The same, for the data of a posted request. That may not change, so it can be read early.
+  virtual Bytes ReadPosted(const Location& from, size_t size) { return Read(from, size); }
+
   // With `ends_message`, the final word lands after all the rest: programs spin on it.
   virtual void Write(const Location& to, Bytes data, uint32_t tag, bool ends_message) = 0;
 

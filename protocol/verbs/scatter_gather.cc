@@ -25,7 +25,7 @@ std::optional<Location> Open(const Domain& domain, const ibv_sge& sge, uint64_t 
 }  // namespace
 
 Gather::Gather(const Domain& domain, const SendRequest& request, uint32_t offset, uint32_t length)
-    : domain_(domain), sges_(request.sges), skip_(offset), unopened_(length) {
+    : domain_(domain), sges_(request.sges), posted_(true), skip_(offset), unopened_(length) {
   if (!request.inline_data.empty()) ready_ = request.inline_data.subspan(offset, length);
 }
 
@@ -45,7 +45,8 @@ bool Gather::CopyTo(MutableBytes out) {
 
 bool Gather::ReadMore() {
   if (unread_ == 0 && !OpenNextEntry()) return false;
-  ready_ = domain_.memory.Read(next_, unread_);
+  AddressSpace& memory = domain_.memory;
+  ready_ = posted_ ? memory.ReadPosted(next_, unread_) : memory.Read(next_, unread_);
   next_.address += ready_.size();
   unread_ -= static_cast<uint32_t>(ready_.size());
   return !ready_.empty();

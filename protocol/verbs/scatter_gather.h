@@ -43,6 +43,7 @@ class Gather {
 
   const Domain& domain_;
   std::span<const ibv_sge> sges_;
+  bool posted_ = false;
   uint32_t skip_ = 0;
   uint32_t unopened_ = 0;
   Location next_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -27,8 +28,8 @@ struct IpAddress {
   Ipv4Bytes v4() const { return {bytes[12], bytes[13], bytes[14], bytes[15]}; }
 
   bool is_v4() const {
-    static constexpr IpAddress kPrefix = FromV4({});
-    return std::equal(bytes.begin(), bytes.begin() + 12, kPrefix.bytes.begin());
+    const Words mine = words(), prefix = FromV4({}).words();
+    return (mine[0] | mine[1]) == 0 && mine[2] == prefix[2];
   }
   bool is_unspecified() const { return *this == IpAddress{} || *this == FromV4({}); }
   bool is_multicast() const { return is_v4() ? bytes[12] >> 4 == 0xe : bytes[0] == 0xff; }
@@ -43,7 +44,13 @@ struct IpAddress {
 
   std::string ToString() const;
 
-  bool operator==(const IpAddress&) const = default;
+  // Each packet needs a dozen comparisons, and the default would call memcmp for each.
+  using Words = std::array<uint32_t, 4>;
+  constexpr Words words() const { return std::bit_cast<Words>(bytes); }
+  bool operator==(const IpAddress& other) const {
+    const Words a = words(), b = other.words();
+    return ((a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3])) == 0;
+  }
 
   template <typename H>
   friend H AbslHashValue(H state, const IpAddress& address) {

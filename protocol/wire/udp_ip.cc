@@ -1,14 +1,21 @@
 #include "protocol/wire/udp_ip.h"
 
+#include <bit>
+
 namespace verbsd::wire {
 namespace {
 
 constexpr uint8_t kUdp = 17;
 constexpr uint32_t kFlowLabelMask = 0xfffff;
 
-uint16_t InternetChecksum(Bytes header) {
-  uint32_t sum = 0;
-  while (!header.empty()) sum += Take<Be16>(header);
+uint32_t HalvesAdded(uint32_t word) { return (word >> 16) + (word & 0xffff); }
+
+// Field by field, so that a header being built can stay in registers.
+uint16_t InternetChecksum(const Ipv4Header& ip) {
+  uint32_t sum = (ip.version_and_length << 8 | ip.type_of_service) + ip.total_length +
+                 ip.identification + ip.flags_and_offset + (ip.time_to_live << 8 | ip.protocol) +
+                 ip.checksum + HalvesAdded(std::bit_cast<Be32>(ip.source)) +
+                 HalvesAdded(std::bit_cast<Be32>(ip.destination));
   sum = (sum & 0xffff) + (sum >> 16);
   return static_cast<uint16_t>(~(sum + (sum >> 16)));
 }
@@ -18,7 +25,7 @@ Drop ParseIpv4(Bytes in, uint8_t protocol, Datagram& out) {
   const auto ip = Take<Ipv4Header>(rest);
   if (ip.version_and_length != Ipv4Header{}.version_and_length ||
       (ip.flags_and_offset & Ipv4Header::kFragmentBits) != 0 ||
-      InternetChecksum(AsBytes(ip)) != 0) {
+      InternetChecksum(ip) != 0) {
     return PortCounter::kDropBadIpHeader;
   }
   if (ip.protocol != protocol) return PortCounter::kDropNotRoce;
@@ -82,7 +89,7 @@ void PutIpHeader(const Flow& flow, uint8_t protocol, MutableBytes& datagram,
                   .protocol = protocol,
                   .source = flow.source.v4(),
                   .destination = flow.destination.v4()};
-    ip.checksum = InternetChecksum(AsBytes(ip));
+    ip.checksum = InternetChecksum(ip);
     Put(datagram, ip);
   } else {
     Put(datagram,
