@@ -186,7 +186,7 @@ Serves the RDMA devices roce_IF and iwarp_IF on each interface. Programs reach t
   --set KEY=VALUE        any key of the file, as in limits.per_user.qps=1000
   --name [DEVICE=]NAME   call that device, or the first, something else, such as rxe0
   --link KIND            af_packet, af_xdp, socket, dpdk, or none to reach only this host.
-                         auto (default) is af_packet, or socket without CAP_NET_RAW
+                         auto (default) is socket
   --dpdk-port PORT       a PCI address or vdev string for DPDK to own, with the --netdev
                          before it as its TAP. Implies the link dpdk for that interface
   --packet-buffers N     for each worker (default: as many as the links need)

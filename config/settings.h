@@ -12,7 +12,7 @@
 namespace verbsd::config {
 
 enum class LinkKind : uint8_t {
-  kAuto,  // af_packet where that is possible, and otherwise socket.
+  kAuto,  // socket, unless the interface is the TAP of a DPDK port.
   kAfPacket,
   kAfXdp,
   kDpdk,

@@ -29,9 +29,7 @@ uint32_t ActiveMtuFor(uint32_t interface_mtu) {
 
 LinkKind ChooseLink(LinkKind wanted, const Interface& interface) {
   if (interface.loopback) return LinkKind::kNone;
-  if (wanted != LinkKind::kAuto) return wanted;
-  return interface.ethernet && datapath::MayOpenAfPacket() ? LinkKind::kAfPacket
-                                                           : LinkKind::kSocket;
+  return wanted == LinkKind::kAuto ? LinkKind::kSocket : wanted;
 }
 
 }  // namespace

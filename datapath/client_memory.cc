@@ -24,15 +24,15 @@ Run FirstRun(const verbs::Location& at, size_t size) {
   return {std::min<size_t>(size, bytes.size() - offset), bytes.data() + offset};
 }
 
+}  // namespace
+
 void CopyFinalWordLast(uint8_t* to, Bytes data) {
   const size_t body = data.size() - std::min(data.size(), kWord);
-  std::memcpy(to, data.data(), body);
+  std::memmove(to, data.data(), body);
   std::atomic_signal_fence(std::memory_order_seq_cst);
   std::atomic_thread_fence(std::memory_order_release);
-  std::memcpy(to + body, data.data() + body, data.size() - body);
+  std::memmove(to + body, data.data() + body, data.size() - body);
 }
-
-}  // namespace
 
 Bytes ClientMemory::Read(const verbs::Location& from, size_t size) {
   const Run run = FirstRun(from, size);

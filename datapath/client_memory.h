@@ -43,6 +43,9 @@ struct Staging {
   uint32_t size() const { return writes.empty() ? 0 : writes.back().end; }
 };
 
+// Programs spin on the end of a message. The two ranges may overlap.
+void CopyFinalWordLast(uint8_t* to, Bytes data);
+
 // An application's memory, reached through its /proc/self/mem, or directly where a region has
 // shared pages.
 class ClientMemory final : public verbs::AddressSpace {

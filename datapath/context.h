@@ -63,6 +63,7 @@ class Context : public ListHook<Context> {
   bool AnswerDoorbells();
   // Says whether the worker is looking at the doorbells.
   void SetAttended(bool attended) { doorbells_.attended.store(attended); }
+  int ringing_cpu() const { return doorbells_.cpu.load(std::memory_order_relaxed); }
 
  private:
   Worker& worker_;

@@ -19,6 +19,7 @@ datapath = declare_dependency(
     'port.cc',
     'qp.cc',
     'scheduling.cc',
+    'shortcut.cc',
     'srq.cc',
     'tap.cc',
     'tapped_stream.cc',

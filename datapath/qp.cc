@@ -5,6 +5,7 @@
 #include "datapath/cq.h"
 #include "datapath/log.h"
 #include "datapath/port.h"
+#include "datapath/shortcut.h"
 #include "datapath/srq.h"
 #include "datapath/worker.h"
 #include "protocol/verbs/names.h"
@@ -76,7 +77,9 @@ Tap& Qp::tap() const { return context_.worker().tap(); }
 uint32_t Qp::Run(Time now, uint32_t budget) {
   const Tap::Turn turn(tap(), *this);
   context_.memory().ForgetReadAhead();
-  const uint32_t used = transport_->Transmit(now, budget);
+  uint32_t used = TakeShortcut(*this, send_ring_, budget);
+  if (used < budget) used += transport_->Transmit(now, budget - used);
+  send_ring_.set_closed(false);
   AfterActivity();
   return used;
 }

@@ -1,7 +1,6 @@
 #include "datapath/scheduling.h"
 
 #include <sched.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -51,7 +50,6 @@ void PinToCpu(int cpu) {
 }
 
 void PreemptApplications(int wanted_nice) {
-  prctl(PR_SET_TIMERSLACK, 1000);
   if (Request({.nice = wanted_nice, .runtime_ns = kShortSliceNs})) return;
   Request({.nice = nice(0), .runtime_ns = kShortSliceNs});
 }

@@ -46,9 +46,15 @@ uint32_t RingReader::Available() {
   return posted_ - fetched_;
 }
 
-const uint8_t* RingReader::Fetch() {
+const uint8_t* RingReader::Peek() {
   if (fetched_ == posted_ && Available() == 0) return nullptr;
-  return ring_.At<const uint8_t>(fetched_++);
+  return ring_.At<const uint8_t>(fetched_);
+}
+
+const uint8_t* RingReader::Fetch() {
+  const uint8_t* next = Peek();
+  if (next != nullptr) Pop();
+  return next;
 }
 
 void RingReader::Discard() {
@@ -63,19 +69,25 @@ SendRing::SendRing(Context& context, const abi::RingView& ring, ibv_qp_type type
 }
 
 bool SendRing::Fetch(verbs::SendRequest& out) {
-  const uint8_t* next = reader_.Fetch();
+  if (closed_ || !Peek(out)) return false;
+  Pop();
+  if (out.status != IBV_WC_SUCCESS) context_.Count(DeviceCounter::kBadWorkRequests);
+  return true;
+}
+
+bool SendRing::Peek(verbs::SendRequest& out) {
+  const uint8_t* next = reader_.Peek();
   if (next == nullptr) {
     // Ask for a doorbell, then look again: a post may have slipped in between.
     std::atomic<uint32_t>& notify = reader_.ring().header().notify;
     if (notify.load() == 0) notify.store(1);
-    next = reader_.Fetch();
+    next = reader_.Peek();
     if (next == nullptr) return false;
   }
   Bytes slot(next, reader_.ring().stride());
   const auto entry = TakeOnce<abi::SendEntry>(slot);
   out = {.wr_id = entry.wr_id, .flags = entry.flags, .immediate_or_key = entry.immediate_or_key};
   out.status = Decode(entry, slot, out);
-  if (out.status != IBV_WC_SUCCESS) context_.Count(DeviceCounter::kBadWorkRequests);
   return true;
 }
 

@@ -29,6 +29,9 @@ class RingReader {
   uint32_t Available();
   // The next entry, or null.
   const uint8_t* Fetch();
+  // The same in two steps.
+  const uint8_t* Peek();
+  void Pop() { ++fetched_; }
   void Release() { ring_.header().consumer.store(++released_, std::memory_order_release); }
   void Discard();
 
@@ -46,6 +49,11 @@ class SendRing final : public verbs::SendQueue {
   SendRing(Context& context, const abi::RingView& ring, ibv_qp_type type, uint32_t opcodes);
 
   bool Fetch(verbs::SendRequest& out) override;
+  // The same in two steps. If there is nothing, the next post rings the doorbell.
+  bool Peek(verbs::SendRequest& out);
+  void Pop() { reader_.Pop(); }
+  // While it is closed, Fetch finds nothing.
+  void set_closed(bool closed) { closed_ = closed; }
   void Release() override { reader_.Release(); }
   void Discard() override { reader_.Discard(); }
   uint32_t depth() const override { return reader_.ring().slots(); }
@@ -62,6 +70,7 @@ class SendRing final : public verbs::SendQueue {
   RingReader reader_;
   ibv_qp_type type_;
   uint32_t opcodes_;
+  bool closed_ = false;
   std::optional<wire::Flow> datagram_flow_;
 };
 

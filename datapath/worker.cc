@@ -4,6 +4,7 @@
 #include <rte_lcore.h>
 #include <rte_mbuf.h>
 #include <rte_ring.h>
+#include <sched.h>
 #include <sys/epoll.h>
 
 #include <algorithm>
@@ -34,16 +35,6 @@ constexpr Duration kNap = 30us;
 
 // How long a worker that has other work takes a link that was empty to be empty still.
 constexpr Duration kQuietTime = 20us;
-
-// epoll_pwait2 came with Linux 5.11. Before that, timers are only good to a millisecond.
-int WaitOnEpoll(int epoll, std::span<epoll_event> events, std::optional<Duration> timeout) {
-  const int capacity = static_cast<int>(events.size());
-  if (!timeout) return epoll_wait(epoll, events.data(), capacity, -1);
-  const timespec precise{.tv_sec = *timeout / 1s, .tv_nsec = (*timeout % 1s).count()};
-  const int count = epoll_pwait2(epoll, events.data(), capacity, &precise, nullptr);
-  if (count >= 0 || errno == EINTR) return count;
-  return epoll_wait(epoll, events.data(), capacity, static_cast<int>((*timeout + 1ms - 1ns) / 1ms));
-}
 
 }  // namespace
 
@@ -76,6 +67,7 @@ Worker::Worker(const Dpdk& dpdk, const Team& team, size_t team_size, const Optio
       outboxes_(team_size) {
   if (inbox_ == nullptr) throw std::runtime_error("DPDK has no memory for a worker's inbox");
   WakeOn(interrupt_fd_.get());
+  WakeOn(alarm_.fd());
 }
 
 Worker::~Worker() { rte_ring_free(inbox_); }
@@ -256,7 +248,7 @@ void Worker::Sleep(std::unique_lock<std::mutex>& lock) {
       if (port->link()) asleep_until_ = std::min(asleep_until_, port->link()->PrepareToSleep());
     }
     load_.OnSleep();
-    idle_.OnWaking(WaitForEvents(asleep_until_, &lock));
+    idle_.OnWaking(IdlePolicy::Step::kSleep, WaitForEvents(asleep_until_, &lock));
   }
   asleep_until_ = {};
   asleep_.store(false, std::memory_order_relaxed);
@@ -267,7 +259,7 @@ void Worker::Nap(std::unique_lock<std::mutex>& lock) {
   asleep_.store(true);
   if (rte_ring_empty(inbox_)) WaitForEvents(now_ + kNap, &lock);
   asleep_.store(false, std::memory_order_relaxed);
-  idle_.OnWaking(PollDoorbells());
+  idle_.OnWaking(IdlePolicy::Step::kNap, PollDoorbells());
 }
 
 // True if a link still has frames that it could not send.
@@ -278,11 +270,11 @@ bool Worker::FinishTransmit() {
 }
 
 bool Worker::WaitForEvents(Time until, std::unique_lock<std::mutex>* lock) {
-  std::optional<Duration> timeout;
-  if (until != kNever) timeout = std::max(until - now_, Duration::zero());
+  const bool blocks = until > now_;
+  if (blocks) alarm_.RingBy(until, now_);
   std::array<epoll_event, 64> events;
   if (lock != nullptr) lock->unlock();
-  const int count = WaitOnEpoll(epoll_.get(), events, timeout);
+  const int count = epoll_wait(epoll_.get(), events.data(), events.size(), blocks ? -1 : 0);
   if (lock != nullptr) lock->lock();
 
   events_checked_ = Now();
@@ -293,9 +285,12 @@ bool Worker::WaitForEvents(Time until, std::unique_lock<std::mutex>* lock) {
     const int fd = events[i].data.fd;
     if (const auto context = contexts_.find(fd); context != contexts_.end()) {
       Attend(*context->second);
+      idle_.OnDoorbell(context->second->ringing_cpu() == sched_getcpu());
       rung = true;
     } else if (const auto socket = sockets_.find(fd); socket != sockets_.end()) {
       socket->second(events[i].events);
+    } else if (fd == alarm_.fd()) {
+      alarm_.OnRing();
     } else {
       links_quiet_until_ = {};
     }

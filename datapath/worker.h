@@ -12,6 +12,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "datapath/alarm.h"
 #include "datapath/client_memory.h"
 #include "datapath/context.h"
 #include "datapath/cq.h"
@@ -155,6 +156,7 @@ class Worker {
   rte_ring* const inbox_;
   UniqueFd epoll_;
   UniqueFd interrupt_fd_ = MakeEventFd();
+  Alarm alarm_;
   std::thread thread_;
 
   std::mutex running_;  // The worker holds it, except while it sleeps or is paused.

@@ -6,6 +6,8 @@ from tests.lab import wait_for
 class OnIwarp:
     """Stands in for a Host."""
 
+    is_iwarp = True
+
     def __init__(self, host, device=None):
         self.host, self.device = host, device or f"iwarp_{host.netdev}"
 

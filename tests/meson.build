@@ -38,7 +38,11 @@ executable('api-tests',
   link_with: fixture,
   kwargs: api_program)
 
-executable('bench-rates', 'bench/rates.cc', link_with: fixture, kwargs: api_program)
+executable('bench-rates', 'bench/local.cc', 'bench/rates.cc', link_with: fixture, kwargs: api_program)
+
+executable('bench-sleeping-writer', 'bench/sleeping_writer.cc',
+  override_options: api_program['override_options'],
+  dependencies: [dependency('libibverbs'), dependency('librdmacm')])
 
 executable('cm-peer', 'e2e/cm_peer.cc',
   override_options: api_program['override_options'],

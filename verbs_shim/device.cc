@@ -107,6 +107,7 @@ void Device::RingDoorbell(uint32_t qp_handle) {
   doorbells.rung[word].fetch_or(uint64_t{1} << qp_handle % 64);
   doorbells.summary[word / 64].fetch_or(uint64_t{1} << word % 64);
   if (doorbells.attended.load() == 0 && doorbells.attended.exchange(1) == 0) {
+    doorbells.cpu.store(sched_getcpu(), std::memory_order_relaxed);
     const uint64_t one = 1;
     syscall(SYS_write, doorbell_fd_.get(), &one, sizeof one);
   }

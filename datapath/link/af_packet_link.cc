@@ -225,11 +225,9 @@ class AfPacketLink final : public Link {
 
 }  // namespace
 
-bool MayOpenAfPacket() { return bool{UniqueFd(socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0))}; }
-
 std::unique_ptr<Link> OpenAfPacketLink(const Dpdk& dpdk, const std::string& netdev, uint32_t mtu,
                                        unsigned workers) {
-  if (!MayOpenAfPacket()) {
+  if (!UniqueFd(socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0))) {
     throw std::runtime_error(
         "link af_packet needs root or CAP_NET_RAW (link socket needs neither)");
   }

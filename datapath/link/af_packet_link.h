@@ -9,8 +9,6 @@
 
 namespace verbsd::datapath {
 
-bool MayOpenAfPacket();
-
 // DPDK's af_packet driver on an interface that the kernel keeps using. `mtu` is the largest RDMA
 // payload that it must carry. Throws, with the remedy, if it cannot be opened.
 std::unique_ptr<Link> OpenAfPacketLink(const Dpdk& dpdk, const std::string& netdev, uint32_t mtu,

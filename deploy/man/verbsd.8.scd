@@ -79,7 +79,7 @@ _verbsd.service_ runs the daemon as the user verbsd, with CAP_NET_RAW alone,
 for the members of the group verbsd. A thread that stops for 30 seconds trips
 the watchdog, and the daemon is restarted.
 
-For a link other than af_packet, copy its drop-in from
+For the link af_xdp or dpdk, or to drop that capability, copy its drop-in from
 _/usr/share/verbsd/systemd_ to _/etc/systemd/system/verbsd.service.d_.
 
 # ENVIRONMENT

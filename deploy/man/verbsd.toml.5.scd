@@ -28,7 +28,7 @@ One for each interface, or for each of its transports.
 
 *link*
 	"af_packet", "af_xdp", "socket", "dpdk", or "none" to reach only this host.
-	"auto" (the default) is af_packet, or socket without CAP_NET_RAW.
+	"auto" (the default) is socket.
 
 *name*
 	In place of roce\_NETDEV or iwarp\_NETDEV. With both transports it names

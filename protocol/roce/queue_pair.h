@@ -29,6 +29,13 @@ class QueuePair : public verbs::QueuePair {
   // Must come before the QP is destroyed.
   virtual void SendHeldAck() {}
 
+  // Something has come from the peer. The first time, a QP in RTR tells its application.
+  void OnHeard() {
+    if (state() == IBV_QPS_RTR && !std::exchange(established_, true)) {
+      owner().OnEvent(IBV_EVENT_COMM_EST);
+    }
+  }
+
   // What is worth remembering after the QP is destroyed.
   virtual std::optional<TimeWait::Entry> remains() const { return std::nullopt; }
 

@@ -7,13 +7,6 @@
 namespace verbsd::verbs {
 namespace {
 
-// The fence keeps the compiler from reading the application's copy a second time.
-ibv_sge Snapshot(const ibv_sge& shared) {
-  const ibv_sge copy = shared;
-  std::atomic_signal_fence(std::memory_order_seq_cst);
-  return copy;
-}
-
 // The whole entry must be valid, whatever part of it is used.
 std::optional<Location> Open(const Domain& domain, const ibv_sge& sge, uint64_t offset,
                              unsigned access) {
@@ -23,6 +16,13 @@ std::optional<Location> Open(const Domain& domain, const ibv_sge& sge, uint64_t 
 }
 
 }  // namespace
+
+// The fence keeps the compiler from reading the application's copy a second time.
+ibv_sge Snapshot(const ibv_sge& shared) {
+  const ibv_sge copy = shared;
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  return copy;
+}
 
 Gather::Gather(const Domain& domain, const SendRequest& request, uint32_t offset, uint32_t length)
     : domain_(domain), sges_(request.sges), posted_(true), skip_(offset), unopened_(length) {

@@ -25,6 +25,9 @@ inline constexpr const char* kBadScatterList =
     "the buffer is unmapped, or not within a region of its lkey with IBV_ACCESS_LOCAL_WRITE";
 inline constexpr const char* kShortReceive = "a message is longer than the receive posted for it";
 
+// For an entry that lies in a ring.
+ibv_sge Snapshot(const ibv_sge& shared);
+
 // Copies part of a message out of application memory, a packet at a time, while reading it in as
 // few accesses as it can. Lives for one burst, so each burst checks its keys again.
 class Gather {

@@ -1,9 +1,10 @@
 #include <chrono>
+#include <iostream>
 #include <thread>
 
 #include "tests/e2e/api/fixture.h"
 
-// Rates that no stock tool measures. Each is recorded as a property, which main.py reads.
+// Rates that no stock tool measures. Each is recorded as a property, which measures.py reads.
 namespace verbsd::api {
 namespace {
 
@@ -62,6 +63,21 @@ TEST_F(Rates, WindowBinds) {
     ASSERT_EQ(ibv_bind_mw(a.qp, window, &bind), 0);
     ASSERT_EQ(NextCompletion(a.cq).status, IBV_WC_SUCCESS);
   });
+}
+
+// Each has been used once. It holds them until it is killed.
+TEST_F(Rates, HoldIdleQps) {
+  constexpr int kQps = 10'000;
+  ibv_cq* cq = ibv_create_cq(context, 16, nullptr, nullptr, 0);
+  for (int i = 0; i < kQps; i += 2) {
+    Connect({.cq = cq, .depth = 16});
+    for (int end = 0; end < 2; ++end, std::swap(a, b)) {
+      ASSERT_EQ(Do(Rdma(IBV_WR_RDMA_WRITE, remote.address(), remote.mr->rkey), {local.sge(0, 8)}),
+                IBV_WC_SUCCESS);
+    }
+  }
+  std::cerr << "holding " << kQps << '\n';
+  std::this_thread::sleep_for(std::chrono::minutes(5));
 }
 
 TEST_F(Rates, Events) { RecordEventsPerCompletion(std::nullopt); }

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import gtest
-from tests.lab import wait_for
+from tests.lab import Host, run_tool, wait_for
 
 SUITE = Path("/usr/share/doc/rdma-core/tests")
 
@@ -34,6 +34,16 @@ def test_case(hosts, case):
     host = hosts[0]
     gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
     wait_for(lambda: not host.resources(), "the daemon to release what the program left")
+
+
+def test_local_writes_in_shared_pages_take_no_packets(lab):
+    host = Host(lab, link="none")
+    host.netdev, host.share_pages = "lo", True
+    host.start_daemon("--workers", "1")
+    run_tool(host, host, "ib_write_bw -x 1 -F -s 65536 -n 100", "127.0.0.1")
+    counters = host.counters()
+    assert counters["rx_write_requests"] == counters["sent_pkts"] == 100
+    assert counters["shared_page_bytes"] == 2 * 100 * 65536
 
 
 def unpack_suite(folder):

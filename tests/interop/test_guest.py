@@ -13,12 +13,14 @@ NIC = "0000:00:09.0"
 
 
 class VerbsdGuest(Guest):
-    def __init__(self, lab, switch, nic):
-        super().__init__(lab, switch, "--nic", f"{nic},addr=9", "--share", lab.installed, number=3)
-        self.netdev = None
+    def __init__(self, lab, switch, nic=None, number=3):
+        kind = ["--nic", f"{nic},addr=9"] if nic else ["--driver", "none"]
+        super().__init__(lab, switch, *kind, "--share", lab.installed, number=number)
+        self.netdev = self.device = None
 
     def start_rdma(self, *command):
-        return self.start(self.lab.verbsctl, "run", "--", *command)
+        flags = ["--device", self.device] if self.device else []
+        return self.start(self.lab.verbsctl, "run", *flags, "--", *command)
 
     def is_listening(self):
         return bool(self.shell(f"ss -Hltn; {self.lab.verbsctl} status --json | grep cm_listeners "

@@ -43,8 +43,10 @@ def give_siw_time(switch):
 
 
 class SiwGuest(Guest):
-    def __init__(self, lab, switch):
-        super().__init__(lab, switch, "--siw", MODULE)
+    is_iwarp = True
+
+    def __init__(self, lab, switch, number=2):
+        super().__init__(lab, switch, "--siw", MODULE, number=number)
 
     def configure(self, wanted):
         for name in ("mpa_crc_required", "peer_to_peer"):

@@ -1,5 +1,6 @@
 #include <fcntl.h>
 
+#include <map>
 #include <numeric>
 #include <random>
 
@@ -51,14 +52,16 @@ TEST(TimerWheel, CatchesUpAfterALongGapAndForgetsADestroyedTimer) {
   EXPECT_EQ(kept.fired.size(), 1);
 }
 
+using Step = IdlePolicy::Step;
+
 // Counts the spins of a worker whose work comes `gap` after it goes idle.
 int SpinsIn1000Idles(PollContext context, Duration gap) {
   IdlePolicy policy(context);
   int spins = 0;
   for (Time now{}; now < 1000 * gap; now += gap) {
-    if (!policy.ShouldSleep(now)) {
+    if (policy.OnIdle(now) == Step::kLook) {
       ++spins;
-      policy.ShouldSleep(now + gap);
+      policy.OnIdle(now + gap);
     }
     policy.OnWork();
   }
@@ -70,6 +73,38 @@ TEST(IdlePolicy, OnlyAdaptiveLearnsWhetherSpinningPays) {
   EXPECT_EQ(SpinsIn1000Idles(PollContext::kInterrupt, 1us), 0);
   EXPECT_EQ(SpinsIn1000Idles(PollContext::kAdaptive, 1us), 1000);
   EXPECT_LT(SpinsIn1000Idles(PollContext::kAdaptive, 1ms), 10);
+}
+
+// Counts a worker's first steps after each burst. When it gives up the core, the application posts
+// `in_a_nap` requests, or only the one that wakes it. If that is none, an answer comes first.
+std::map<Step, int> StepsAfterPosts(bool same_core, uint32_t in_a_nap) {
+  IdlePolicy policy(PollContext::kAdaptive);
+  policy.OnDoorbell(same_core);
+  std::map<Step, int> steps;
+  uint32_t fresh = 1;
+  for (Time now{}; now < 1s; now += 1ms) {
+    policy.OnRequests(fresh, fresh);
+    policy.OnWork();
+    Step step = policy.OnIdle(now);
+    ++steps[step];
+    if (step == Step::kLook && same_core) step = policy.OnIdle(now + (in_a_nap ? 500us : 50us));
+    if (step != Step::kLook) policy.OnWaking(step, in_a_nap != 0);
+    fresh = step == Step::kNap ? std::max(in_a_nap, 1U) : 1;
+  }
+  return steps;
+}
+
+TEST(IdlePolicy, NapsOnlyWhereThatGathersRequests) {
+  EXPECT_GT(StepsAfterPosts(true, 50)[Step::kNap], 990);
+  EXPECT_LT(StepsAfterPosts(true, 1)[Step::kNap], 15);
+  EXPECT_EQ(StepsAfterPosts(true, 0)[Step::kNap], 0);
+  EXPECT_EQ(StepsAfterPosts(false, 50)[Step::kNap], 0);
+}
+
+TEST(IdlePolicy, SpinsForTheAnswerToALoneRequestAndNowAndThenChecksThatItIsAlone) {
+  auto steps = StepsAfterPosts(true, 0);
+  EXPECT_GT(steps[Step::kLook], 950);
+  EXPECT_GT(steps[Step::kSleep], 5);
 }
 
 TEST(EventPipe, WithdrawsOnlyOneObjectsRecordsAndKeepsTheOrder) {
@@ -128,6 +163,23 @@ TEST_F(Memory, AFaultNamesTheFirstWriteNotPlacedAndStopsTheRest) {
   EXPECT_EQ(memory.Flush(), std::nullopt);
   EXPECT_TRUE(memory.Read(At(3 * kPage), 1).empty());
   EXPECT_EQ(memory.Update(At(3 * kPage), {}), std::nullopt);
+}
+
+TEST_F(Memory, ReadsAPageOfShortRequestsAtOnceUntilItCouldBeStale) {
+  const auto read = [&](size_t offset) { return memory.ReadPosted(At(offset), 1).front(); };
+  std::ranges::copy(data, pages);
+  for (size_t i = 0; i < data.size(); i += 64) EXPECT_EQ(read(i), data[i]);
+  EXPECT_EQ(counters[DeviceCounter::kMemoryCalls], 2);
+
+  pages[7] = 70;
+  EXPECT_EQ(memory.Read(At(7), 1).front(), 70);
+  memory.ForgetReadAhead();
+  EXPECT_EQ(read(7), 70);
+  EXPECT_EQ(read(8), data[8]);
+  memory.Write(At(8), Bytes(data).first(1), 0, false);
+  EXPECT_EQ(memory.Flush(), std::nullopt);
+  EXPECT_EQ(read(8), data[0]);
+  for (int i = 0; i < 3; ++i) EXPECT_TRUE(memory.ReadPosted(At(3 * kPage), 1).empty());
 }
 
 TEST_F(Memory, SplitsAnAccessAtTheEdgesOfSharedPages) {

@@ -139,6 +139,7 @@ struct Doorbells {
 
   // While this is 0 the worker is not looking: whoever changes it must write the eventfd.
   alignas(kCacheLine) std::atomic<uint32_t> attended;
+  std::atomic<int32_t> cpu;  // Where the last to write the eventfd was running.
   alignas(kCacheLine) std::array<std::atomic<uint64_t>, kQps / 64 / 64> summary;
   std::array<std::atomic<uint64_t>, kQps / 64> rung;
 };

@@ -85,7 +85,7 @@ void Verbs::BringUp(const End& end, uint32_t remote_qp, const Options& options) 
   const bool connected = options.type != IBV_QPT_UD;
   const bool reliable = options.type == IBV_QPT_RC;
   ibv_qp_attr attributes{.qp_state = IBV_QPS_INIT,
-                         .path_mtu = IBV_MTU_1024,
+                         .path_mtu = options.mtu,
                          .qkey = kQkey,
                          .rq_psn = 0xfffff0,
                          .sq_psn = 0xfffff0,

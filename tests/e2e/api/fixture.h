@@ -54,6 +54,7 @@ struct Options {
   uint32_t depth = 64;
   uint64_t builders = 0;  // ibv_qp_create_send_ops_flags
   uint8_t rnr_retry = 7;
+  ibv_mtu mtu = IBV_MTU_1024;
 };
 
 // Makes things, and leaves it to ibv_close_device to clear them away.

@@ -36,6 +36,30 @@ TEST_F(Transfer, EachOperationMovesExactlyItsBytes) {
   }
 }
 
+// Each source is filled just before its post. Those with two entries cannot take the shortcut that
+// the rest may, and all go to one word, so any that passed another would show.
+TEST_F(Transfer, AStreamOfShortWritesKeepsItsOrderAndSendsFreshData) {
+  Connect();
+  const std::span words(reinterpret_cast<uint64_t*>(&local.bytes[2 * kPage]), 32);
+  for (uint64_t round = 0; round < 300; ++round) {
+    for (size_t i = 0; i < words.size(); ++i) {
+      words[i] = round * words.size() + i;
+      const size_t at = 2 * kPage + 8 * i;
+      const std::vector whole{local.sge(at, 8)}, split{local.sge(at, 4), local.sge(at + 4, 4)};
+      for (const size_t to : {at, kPage}) {
+        ASSERT_EQ(Post(a, Rdma(IBV_WR_RDMA_WRITE, remote.address(to), remote.mr->rkey),
+                       i == round % 64 ? split : whole),
+                  0);
+      }
+      if (i % 16 == 15) {
+        ASSERT_EQ(Do(Rdma(IBV_WR_RDMA_WRITE, 0, 0), {}), IBV_WC_SUCCESS);
+      }
+    }
+    ASSERT_EQ(remote.copy(2 * kPage, 256), local.copy(2 * kPage, 256));
+    ASSERT_EQ(remote.copy(kPage, 8), local.copy(2 * kPage + 248, 8));
+  }
+}
+
 TEST_F(Transfer, WriteWithImmediateReportsValueAndLength) {
   Connect();
   for (const uint32_t size : {0, 3000}) {

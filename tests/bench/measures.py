@@ -1,0 +1,208 @@
+"""Each measure takes a client and a server, and gives one figure."""
+
+import json
+import re
+import signal
+import statistics
+import time
+from pathlib import Path
+
+from tests import gtest
+from tests.lab import Process, result_rows, run_pair, run_tool
+
+IDLE_QPS = 10000
+
+
+def perftest(command, column, scale=1):
+    def measure(client, server):
+        way = "-R" if getattr(client, "is_iwarp", False) else "-x 1"
+        return result_rows(run_tool(server, client, f"{command} {way} -F"))[0][column] * scale
+    return measure
+
+
+def bandwidth(operation, options="-n 8000"):
+    return perftest(f"ib_{operation}_bw -s 65536 {options} --report_gbits -N", 4, 65536 * 8e-3)
+
+
+def latency(column=4, count=10000):
+    return perftest(f"ib_write_lat -s 8 -n {count}", column)
+
+
+def rate(options="-n 400000 -t 512"):
+    return perftest(f"ib_write_bw -s 8 {options} -N", 4, 1e3)
+
+
+def sharing_pages(measure):
+    def shared(*ends):
+        hosts = [getattr(end, "host", end) for end in ends]
+        for host in hosts:
+            host.share_pages = True
+        value = measure(*ends)
+        for host in hosts:
+            host.share_pages = False
+        return value
+    return shared
+
+
+def with_options(measure, *options):
+    """Restarts the daemons for it."""
+    def restart(hosts, *wanted):
+        for host in hosts:
+            host.stop_daemon()
+            host.start_daemon(*wanted)
+
+    def restarted(*hosts):
+        restart(hosts, *options)
+        value = measure(*hosts)
+        restart(hosts)
+        return value
+    return restarted
+
+
+# Our own programs.
+
+def own_program(case, rdma=True):
+    def measure(client, _):
+        report = client.lab.dir / "rates.json"
+        command = *gtest.command("bench-rates", case), f"--gtest_output=json:{report}"
+        if rdma:
+            client.start_rdma(*command).finish()
+        else:
+            Process(client.lab, command).finish()
+        return float(json.loads(report.read_text())["testsuites"][0]["testsuite"][0]["value"])
+    return measure
+
+
+def sleeping_writer(client, server):
+    program = gtest.program("bench-sleeping-writer")
+    return float(run_pair(server, client, f"{program} serve {server.ipv4}",
+                          f"{program} write {server.ipv4}"))
+
+
+def hold_idle_qps(host):
+    holder = host.start_rdma(*gtest.command("bench-rates", "Rates.HoldIdleQps"))
+    holder.until_it_says(f"holding {IDLE_QPS}")
+    return holder
+
+
+def beside_idle_qps(measure):
+    def beside(*hosts):
+        holders = [hold_idle_qps(host) for host in hosts]
+        value = measure(*hosts)
+        for holder in holders:
+            holder.stop()
+        return value
+    return beside
+
+
+def connections(client, server):
+    output = run_pair(server, client, f"cmtime -b {server.ipv4} -c 500",
+                      f"cmtime -s {server.ipv4} -c 500", server_ends=False)
+    steps = dict(re.findall(r"^(\w[\w ]*?) *:.* ([\d.]+)$", output, re.M))
+    return 1e6 / sum(float(steps[step]) for step in
+                     ("create id", "resolve addr", "resolve route", "create qp", "connect"))
+
+
+def write_call(preloaded):
+    def measure(client, _):
+        start = client.start_rdma if preloaded else client.start
+        output = start("dd", "if=/dev/zero", "of=/dev/null", "bs=1", "count=1000000").finish()
+        return float(re.search(r"copied, ([\d.]+) s", output)[1]) * 1000
+    return measure
+
+
+# The daemon's footprint.
+
+def kib_of(host, field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{host.daemon.pid}/status").read_text())[1])
+
+
+def idle_memory(client, _):
+    return kib_of(client, "VmRSS") / 1024
+
+
+def memory_per_qp(client, _):
+    """Rings are shared memory, so they do not count here."""
+    before = kib_of(client, "RssAnon")
+    holder = hold_idle_qps(client)
+    grown = kib_of(client, "RssAnon") - before
+    holder.stop()
+    return grown / IDLE_QPS
+
+
+def cpu_seconds(host):
+    tasks = Path(f"/proc/{host.daemon.pid}/task").iterdir()
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+
+def idle_cpu(client, _):
+    """With a program that has a device open."""
+    idler = client.start_rdma("stdbuf", "-oL", "ibv_asyncwatch")
+    idler.until_it_says("async event FD")
+    start = cpu_seconds(client)
+    time.sleep(2)
+    used = cpu_seconds(client) - start
+    idler.stop()
+    return used / 2 * 100
+
+
+def cost_per_packet(end, mtu):
+    """The CPU time of the sender's daemon (0) or the receiver's (1), the kernel's share included."""
+    messages = 8000
+
+    def measure(*hosts):
+        start = cpu_seconds(hosts[end])
+        bandwidth("write", f"-n {messages} -m {mtu}")(*hosts)
+        return (cpu_seconds(hosts[end]) - start) * 1e9 / (messages * 65536 / mtu)
+    return measure
+
+
+# Other software.
+
+def plain_pair(client, server, server_command, client_command, env=None):
+    serving = server.start(*server_command.split(), env=env)
+    serving.until(server.is_listening, "listening")
+    output = client.run(*client_command.split(), env=env)
+    serving.finish()
+    return output
+
+
+def ucx(test, size, count, column, scale=1):
+    def measure(client, server):
+        output = plain_pair(client, server, "ucx_perftest",
+                            f"ucx_perftest {server.ipv4} -t {test} -s {size} -n {count} -w 100 -f",
+                            env={"UCX_TLS": "tcp"})
+        return result_rows(output)[-1][column] * scale
+    return measure
+
+
+def iperf3(client, server):
+    output = plain_pair(client, server, "iperf3 -s -1", f"iperf3 -c {server.ipv4} -t 1 -J")
+    return json.loads(output)["end"]["sum_received"]["bits_per_second"] / 1e9
+
+
+def testpmd(vdev, payload=1024):
+    """Sends frames as long as a WRITE's, and counts only the payload that they would carry."""
+    def start(host, *options):
+        cpu = host.prefix[-1]
+        return host.start("stdbuf", "-oL", "dpdk-testpmd", "--no-huge", "-m", "256", "--no-pci",
+                          "--no-shconf", "--no-telemetry", "--lcores", f"0@{cpu},1@{cpu}",
+                          "--vdev", vdev(host), "--", "--total-num-mbufs", "8192",
+                          "--mbuf-size", 2176 if payload <= 1024 else 5120,
+                          "--stats-period", "1", *options)
+
+    def measure(client, server):
+        def rates():
+            return [int(n) for n in re.findall(r"Rx-pps:\s+(\d+)", receiver.output) if int(n)]
+
+        receiver = start(server, "--forward-mode", "rxonly")
+        receiver.until_it_says("Port statistics")
+        sender = start(client, "--forward-mode", "txonly", "--txpkts", payload + 58,
+                       "--eth-peer", f"0,{server.mac}", "--tx-ip", f"{client.ipv4},{server.ipv4}")
+        receiver.until(lambda: len(rates()) >= 3, "three samples")
+        packets = statistics.mean(rates()[1:3])
+        for process in (sender, receiver):
+            process.popen.send_signal(signal.SIGINT)
+            process.finish(None)
+        return packets * payload * 8 / 1e9
+    return measure

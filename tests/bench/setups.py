@@ -1,0 +1,65 @@
+"""Each set-up takes a Lab, and gives a client and a server."""
+
+import contextlib
+import os
+
+from tests.interop.test_guest import VerbsdGuest
+from tests.interop.test_rxe import Guest
+from tests.interop.test_siw import SiwGuest, give_siw_time
+from tests.iwarp import OnIwarp
+from tests.lab import Host, serve, wait_for
+
+CPUS = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+
+
+def veth(link=None, mtu=1500):
+    """With no link, no daemon."""
+    def set_up(lab):
+        hosts = lab.cabled_hosts(CPUS, mtu, links=(link, link))
+        for host in hosts:
+            wait_for(lambda: "state UP" in host.ip(f"link show {host.netdev}"), "the carrier")
+        return serve(hosts) if link else hosts
+    return set_up
+
+
+def memif(mtu, served=True):
+    def set_up(lab):
+        hosts = lab.memif_hosts(CPUS, mtu)
+        return serve(hosts) if served else hosts
+    return set_up
+
+
+def on_iwarp(set_up):
+    return lambda lab: [OnIwarp(host) for host in set_up(lab)]
+
+
+def busy_worker(lab):
+    """One host, whose daemon has one core and whose programs have the other."""
+    host = Host(lab, CPUS[1], "none")
+    host.netdev = "lo"
+    host.start_daemon("--poll", "busy")
+    host.prefix[-1] = str(CPUS[0])
+    host.share_pages = True
+    return host, host
+
+
+def guests(stack):
+    def set_up(lab):
+        switch = lab.switch()
+        if stack == "rxe":
+            return [Guest(lab, switch, number=number) for number in (2, 3)]
+        if stack == "siw":
+            give_siw_time(switch)
+            pair = [SiwGuest(lab, switch, number) for number in (2, 3)]
+            for guest in pair:
+                guest.configure({"mpa_crc_required": 1})
+            return pair
+        pair = [VerbsdGuest(lab, switch, number=number) for number in (2, 3)]
+        daemons = lab.cleanup.enter_context(contextlib.ExitStack())
+        for guest in pair:
+            daemons.enter_context(guest.serving("eth0"))
+            guest.until_up()
+            guest.device = f"{stack}_eth0"
+            guest.is_iwarp = stack == "iwarp"
+        return pair
+    return set_up
