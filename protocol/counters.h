@@ -52,6 +52,10 @@
   X(kRnrNakRetryErr, "rnr_nak_retry_err", "RNR NAKs received") \
   X(kReqTransportRetriesExceeded, "req_transport_retries_exceeded", "Requests that ran out of retries") \
   X(kReqRnrRetriesExceeded, "req_rnr_retries_exceeded", "Requests that ran out of RNR retries") \
+  X(kRoceAdpRetrans, "roce_adp_retrans", "Probes sent because the measured round trip had passed") \
+  X(kNpEcnMarkedRocePackets, "np_ecn_marked_roce_packets", "Data packets that arrived marked for congestion") \
+  X(kNpCnpSent, "np_cnp_sent", "Congestion notifications sent") \
+  X(kRpCnpHandled, "rp_cnp_handled", "Congestion notifications that slowed a QP") \
   X(kRpCnpIgnored, "rp_cnp_ignored", "Congestion notifications received and ignored") \
   X(kDropNotRoce, "drop_not_roce", "Dropped: not UDP to port 4791") \
   X(kDropBadIcrc, "drop_bad_icrc", "Dropped: wrong ICRC") \

@@ -19,6 +19,8 @@ protocol = declare_dependency(
     'roce/cm/connection.cc',
     'roce/cm/manager.cc',
     'roce/cm/messages.cc',
+    'roce/dcqcn.cc',
+    'roce/pacer.cc',
     'roce/path_window.cc',
     'roce/queue_pair.cc',
     'roce/rc_qp.cc',

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -7,6 +8,7 @@
 #include "protocol/roce/path_window.h"
 #include "protocol/wire/bytes.h"
 #include "protocol/wire/cm_mad.h"
+#include "protocol/wire/ecn.h"
 #include "protocol/wire/packet.h"
 #include "protocol/wire/udp_ip.h"
 
@@ -41,8 +43,17 @@ class Port {
     Send(flow, kMadPacket, sizeof mad, [&](MutableBytes out) { return Put(out, mad), true; });
   }
 
+  void SendCnp(wire::Flow flow, uint32_t qp) {
+    flow.traffic_class = wire::WithEcn(flow.traffic_class, wire::Ecn::kNotEct);
+    Send(flow, {.service = wire::Service::kCnp, .opcode = wire::kCnpOpcode, .destination_qp = qp},
+         wire::kCnpReservedBytes, [](MutableBytes out) { return std::ranges::fill(out, 0), true; });
+  }
+
   // The window that all of this port's QPs to that host share.
   virtual std::shared_ptr<PathWindow> WindowTo(const wire::IpAddress& host) = 0;
+
+  // Whether RC packets ask to be marked, and CNPs are heeded.
+  virtual bool uses_ecn() const { return false; }
 
   // The largest payload, in bytes.
   virtual uint32_t active_mtu() const = 0;

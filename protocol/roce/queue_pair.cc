@@ -32,6 +32,7 @@ std::string QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const w
   if (mask & IBV_QP_AV) {
     path_ = path;
     path_.source_port = wire::EntropyPort(path.flow_label, number(), attributes().dest_qp_num);
+    if (heeds_cnps()) path_.traffic_class = wire::WithEcn(path.traffic_class, wire::Ecn::kEct0);
     established_ = false;
   }
   OnModified(mask);
@@ -40,6 +41,7 @@ std::string QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const w
 
 void QueuePair::Receive(Time now, const wire::Datagram& datagram, const wire::Packet& packet) {
   if (const Drop drop = Admit(datagram.flow, packet)) return Count(*drop);
+  if (packet.service == wire::Service::kCnp) return OnCnp(now);
   if (state() == IBV_QPS_RTR && type() != IBV_QPT_UD && !std::exchange(established_, true)) {
     owner().OnEvent(IBV_EVENT_COMM_EST);
   }
@@ -47,8 +49,11 @@ void QueuePair::Receive(Time now, const wire::Datagram& datagram, const wire::Pa
 }
 
 Drop QueuePair::Admit(const wire::Flow& from, const wire::Packet& packet) const {
-  if (packet.service == wire::Service::kCnp) return PortCounter::kRpCnpIgnored;
-  if (packet.service != service_) return PortCounter::kDropWrongService;
+  if (packet.service == wire::Service::kCnp) {
+    if (!heeds_cnps()) return PortCounter::kRpCnpIgnored;
+  } else if (packet.service != service_) {
+    return PortCounter::kDropWrongService;
+  }
   if (state() < IBV_QPS_RTR || state() == IBV_QPS_ERR) return PortCounter::kDropQpState;
   if (type() != IBV_QPT_UD &&
       (from.source != path_.destination || from.destination != path_.source)) {

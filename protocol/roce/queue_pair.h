@@ -59,8 +59,10 @@ class QueuePair : public verbs::QueuePair {
   // Called once the attributes in `mask` have changed.
   virtual void OnModified(unsigned mask) = 0;
   virtual void OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet& packet) = 0;
+  virtual void OnCnp(Time /*now*/) {}
 
  private:
+  bool heeds_cnps() const { return type() == IBV_QPT_RC && port_.uses_ecn(); }
   Drop Admit(const wire::Flow& from, const wire::Packet& packet) const;
 
   Port& port_;

@@ -1,16 +1,24 @@
 #include "protocol/roce/rc_qp.h"
 
+#include <algorithm>
+
 namespace verbsd::roce {
 
 void RcQp::OnModified(unsigned mask) {
-  if (mask & IBV_QP_AV) requester_.JoinPath();
+  if (mask & IBV_QP_AV) {
+    requester_.JoinPath();
+    pacer_ = {};
+  }
   if (mask & IBV_QP_SQ_PSN) requester_.Start(attributes().sq_psn);
   if (mask & IBV_QP_RQ_PSN) responder_.Start(attributes().rq_psn);
   if (mask & IBV_QP_MAX_DEST_RD_ATOMIC) responder_.Resize();
 }
 
 // Each half flushes before the other writes, so that a fault is laid at the right door.
-void RcQp::OnPacket(Time now, const wire::Datagram& /*datagram*/, const wire::Packet& packet) {
+void RcQp::OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet& packet) {
+  if (wire::EcnOf(datagram.flow.traffic_class) == wire::Ecn::kCe && packet.is(wire::kHasPayload)) {
+    OnCongestionMark(now);
+  }
   if (packet.is(wire::kResponse)) {
     responder_.Flush();
     requester_.OnResponse(now, packet);
@@ -22,9 +30,25 @@ void RcQp::OnPacket(Time now, const wire::Datagram& /*datagram*/, const wire::Pa
   }
 }
 
+void RcQp::OnCongestionMark(Time now) {
+  Count(PortCounter::kNpEcnMarkedRocePackets);
+  if (now < next_cnp_) return;
+  next_cnp_ = now + Dcqcn::kCnpInterval;
+  cnp_due_ = true;
+}
+
+void RcQp::OnCnp(Time now) {
+  Count(PortCounter::kRpCnpHandled);
+  pacer_.OnCnp(now);
+}
+
 void RcQp::Settle() {
   requester_.Settle();
   responder_.Flush();
+  if (std::exchange(cnp_due_, false)) {
+    port().SendCnp(path(), attributes().dest_qp_num);
+    Count(PortCounter::kNpCnpSent);
+  }
   const uint32_t requests = std::exchange(run_requests_, 0);
   if (requests == 1 && requester_.idle() && responder_.owes_only_an_ack()) {
     ack_hold_.OnLoneMessage(run_time_);
@@ -39,7 +63,15 @@ void RcQp::SendHeldAck() {
   ack_hold_.Release();
 }
 
+Time RcQp::deadline() const {
+  return std::min({requester_.deadline(), ack_hold_.deadline(), pacer_.deadline()});
+}
+
 void RcQp::OnTimer(Time now) {
+  if (now >= pacer_.deadline()) {
+    pacer_.OnDeadline();
+    owner().Wake();
+  }
   if (now >= ack_hold_.deadline()) {
     ack_hold_.OnDeadline();
     responder_.Settle();
@@ -47,16 +79,24 @@ void RcQp::OnTimer(Time now) {
   requester_.OnTimer(now);
 }
 
-// Responses go first, but leave room for requests, so that neither starves.
+// Responses go first, but leave room for requests, so that neither starves. They take turns at
+// an odd packet, which may be all that the pacer allows.
 uint32_t RcQp::SendPackets(Time now, uint32_t budget) {
-  uint32_t sent = responder_.Transmit((budget + 1) / 2);
-  if (const uint32_t requests = requester_.Transmit(now, budget - sent)) {
-    // The ACK is the shorter, so in this order a link can send the two as one burst.
-    if (ack_hold_.is_holding()) responder_.Settle();
-    ack_hold_.OnAnswer(now);
-    sent += requests;
-  }
+  budget = pacer_.Allow(now, budget);
+  responses_lead_ = !responses_lead_;
+  uint32_t sent = responder_.Transmit((budget + responses_lead_) / 2);
+  sent += SendRequests(now, budget - sent);
   if (sent < budget) sent += responder_.Transmit(budget - sent);
+  pacer_.OnSent(now, sent);
+  return sent;
+}
+
+uint32_t RcQp::SendRequests(Time now, uint32_t budget) {
+  const uint32_t sent = requester_.Transmit(now, budget);
+  if (sent == 0) return 0;
+  // The ACK is the shorter, so in this order a link can send the two as one burst.
+  if (ack_hold_.is_holding()) responder_.Settle();
+  ack_hold_.OnAnswer(now);
   return sent;
 }
 

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <algorithm>
-
 #include "protocol/roce/ack_hold.h"
+#include "protocol/roce/pacer.h"
 #include "protocol/roce/queue_pair.h"
 #include "protocol/roce/requester.h"
 #include "protocol/roce/responder.h"
@@ -16,7 +15,7 @@ class RcQp final : public QueuePair {
 
   void Settle() override;
   void SendHeldAck() override;
-  Time deadline() const override { return std::min(requester_.deadline(), ack_hold_.deadline()); }
+  Time deadline() const override;
   void OnTimer(Time now) override;
   ibv_qp_attr Query() const override;
   std::optional<TimeWait::Entry> remains() const override;
@@ -24,12 +23,20 @@ class RcQp final : public QueuePair {
  private:
   void OnModified(unsigned mask) override;
   void OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet& packet) override;
+  void OnCnp(Time now) override;
   uint32_t SendPackets(Time now, uint32_t budget) override;
   void Abandon() override;
   bool has_sends_in_progress() const override { return !requester_.idle(); }
 
+  void OnCongestionMark(Time now);
+  uint32_t SendRequests(Time now, uint32_t budget);
+
   Requester requester_{*this};
   Responder responder_{*this};
+  Pacer pacer_;
+  Time next_cnp_{};
+  bool cnp_due_ = false;
+  bool responses_lead_ = false;
   AckHold ack_hold_;
   uint32_t run_requests_ = 0;  // Since Settle.
   Time run_time_{};

@@ -30,6 +30,9 @@ void Requester::Start(wire::Psn first_psn) {
 
 void Requester::JoinPath() {
   share_.emplace(qp_.port().WindowTo(qp_.path().destination), qp_.owner());
+  window_ = {};
+  round_trip_ = {};
+  probes_ = 0;
 }
 
 void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
@@ -38,7 +41,7 @@ void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
   works_.clear();
   cursor_ = 0;
   unacked_ = unsent_ = unassigned_ = next_;
-  rnr_until_ = kNever;
+  rnr_until_ = timed_since_ = kNever;
   went_back_ = stalled_ = false;
   share_.reset();
 }
@@ -92,31 +95,42 @@ uint32_t Requester::Issue(Work& work, uint32_t budget) {
   }
   const unsigned read_limit = std::max<unsigned>(qp_.attributes().max_rd_atomic, 1);
   if (request.awaits_response() && reads >= read_limit) return 0;
-  if (in_flight() >= kWindow || (stalled_ && held() > 0)) return 0;
-  const uint32_t room = std::min({stalled_ ? 1 : budget, kWindow - in_flight(), share_->Request()});
+  const uint32_t room = Room(budget);
   if (room == 0) return 0;
 
   const bool again = next_ < unsent_;
-  uint32_t sent = 1;
-  if (request.awaits_response()) {
-    next_ += SendReadOrAtomic(work);
-  } else {
-    sent = SendSegments(qp_, request, static_cast<uint32_t>(next_ - work.first),
-                        std::min(room, static_cast<uint32_t>(work.end - next_)), next_);
-    next_ += sent;
+  const uint32_t psns = Send(work, next_, room);
+  const uint32_t sent = request.awaits_response() ? 1 : psns;
+  if (again) {
+    qp_.Count(PortCounter::kRetransmittedPkts, sent);
+  } else if (timed_since_ == kNever) {
+    timed_ = next_ + sent - 1;
+    timed_since_ = now_;
   }
-  if (again) qp_.Count(PortCounter::kRetransmittedPkts, sent);
+  next_ += psns;
   unsent_ = std::max(unsent_, next_);
+  quiet_since_ = now_;
   if (next_ == work.end) ++cursor_;
   UpdateShare();
   return sent;
 }
 
-// Returns the PSNs that the response will take.
-uint32_t Requester::SendReadOrAtomic(Work& work) {
+uint32_t Requester::Room(uint32_t budget) {
+  if (in_flight() >= window_.packets() || (stalled_ && held() > 0)) return 0;
+  return std::min({stalled_ ? 1 : budget, window_.packets() - in_flight(), share_->Request()});
+}
+
+// Sends up to `count` packets from `psn` on. Returns the PSNs that they, or their responses, take.
+uint32_t Requester::Send(Work& work, wire::Psn psn, uint32_t count) {
+  if (work.request.awaits_response()) return SendReadOrAtomic(work, psn);
+  return SendSegments(qp_, work.request, static_cast<uint32_t>(psn - work.first),
+                      std::min(count, static_cast<uint32_t>(work.end - psn)), psn);
+}
+
+uint32_t Requester::SendReadOrAtomic(Work& work, wire::Psn psn) {
   verbs::SendRequest& request = work.request;
   const verbs::RemoteAccess& remote = request.remote;
-  wire::Packet packet = qp_.NewPacket(Opcode::kReadRequest, next_);
+  wire::Packet packet = qp_.NewPacket(Opcode::kReadRequest, psn);
   packet.ack_request = true;
   packet.reth = {remote.address, remote.rkey, request.length};
   uint32_t responses = 1;
@@ -142,10 +156,9 @@ uint32_t Requester::SendReadOrAtomic(Work& work) {
       break;
     default: {
       // Chunks end at fixed places: a repeated request must lie within the one it repeats.
-      const auto index = static_cast<uint32_t>(next_ - work.first);
+      const auto index = static_cast<uint32_t>(psn - work.first);
       const uint32_t offset = index * qp_.mtu();
-      responses =
-          std::min(kReadChunk - index % kReadChunk, static_cast<uint32_t>(work.end - next_));
+      responses = std::min(kReadChunk - index % kReadChunk, static_cast<uint32_t>(work.end - psn));
       packet.reth.virtual_address = remote.address + offset;
       packet.reth.dma_length = std::min(responses * qp_.mtu(), request.length - offset);
     }
@@ -258,9 +271,14 @@ bool Requester::AcknowledgeBefore(wire::Psn psn) {
 }
 
 void Requester::Advance(wire::Psn psn) {
+  if (psn > timed_ && timed_since_ != kNever) {
+    round_trip_.Add(now_ - std::exchange(timed_since_, kNever));
+    probes_ = 0;
+  }
+  window_.OnAcknowledged(static_cast<uint32_t>(psn - unacked_));
   unacked_ = psn;
   next_ = std::max(next_, psn);
-  last_progress_ = held_since_ = now_;
+  last_progress_ = held_since_ = quiet_since_ = now_;
   rnr_until_ = kNever;
   retries_ = rnr_retries_ = 0;
   went_back_ = stalled_ = false;
@@ -283,7 +301,26 @@ void Requester::Retire() {
 
 // Recovery.
 
+// The silence may be only a peer that is off its core, so this does not go back, and is not one of
+// the retries. The oldest packet draws an answer whatever was lost. If more is missing after it,
+// the newest then draws a NAK.
+void Requester::Probe() {
+  qp_.Count(PortCounter::kRoceAdpRetrans);
+  quiet_since_ = now_;
+  timed_since_ = kNever;
+  if (probes_ < UINT8_MAX) ++probes_;
+  const auto resend = [this](Work& work, wire::Psn psn) {
+    if (work.request.status != IBV_WC_SUCCESS || Send(work, psn, 1) == 0) return;
+    qp_.Count(PortCounter::kRetransmittedPkts);
+  };
+  resend(WorkAt(unacked_), unacked_);
+  Work& newest = WorkAt(next_ - 1);
+  if (in_flight() > 1 && !newest.request.awaits_response()) resend(newest, next_ - 1);
+}
+
 void Requester::Retry() {
+  window_.OnLoss();
+  round_trip_.OnLoss();
   if (retries_++ < qp_.attributes().retry_cnt) return GoBack();
   qp_.Count(PortCounter::kReqTransportRetriesExceeded);
   FailOldest(IBV_WC_RETRY_EXC_ERR,
@@ -295,6 +332,7 @@ void Requester::GoBack() {
   next_ = written_off_ = unacked_;
   cursor_ = 0;
   went_back_ = true;
+  timed_since_ = kNever;
   UpdateShare();
 }
 
@@ -306,20 +344,37 @@ void Requester::FailOldest(ibv_wc_status status, const char* why) {
 
 void Requester::UpdateShare() { share_->Hold(held()); }
 
+// `psn` is from `unacked_` up to `unsent_`.
+Requester::Work& Requester::WorkAt(wire::Psn psn) {
+  return *std::ranges::upper_bound(works_, psn, {}, &Work::end);
+}
+
 Time Requester::ack_deadline() const {
   const uint8_t timeout = qp_.attributes().timeout;
   return timeout == 0 ? kNever : last_progress_ + IbTimeout(std::max(timeout, kMinTimeout));
 }
 
+Time Requester::stall_deadline() const {
+  return held() == 0 ? kNever : held_since_ + kStallTime + 2 * round_trip_.smoothed();
+}
+
+// A QP that may never send a packet again sends no probe either.
+Time Requester::probe_deadline() const {
+  if (qp_.attributes().timeout == 0 || qp_.attributes().retry_cnt == 0) return kNever;
+  return quiet_since_ + round_trip_.ProbeWait(probes_);
+}
+
 Time Requester::deadline() const {
   if (in_flight() == 0) return rnr_until_;
-  return held() == 0 ? ack_deadline() : std::min(ack_deadline(), held_since_ + kStallTime);
+  return std::min({ack_deadline(), stall_deadline(), probe_deadline()});
 }
 
 void Requester::OnTimer(Time now) {
   if (now < deadline()) return;
+  now_ = now;
   qp_.owner().Wake();
   if (std::exchange(rnr_until_, kNever) != kNever) return;
+  if (now < std::min(ack_deadline(), stall_deadline())) return Probe();
   stalled_ = true;
   written_off_ = next_;
   UpdateShare();

@@ -7,8 +7,10 @@
 #include <absl/functional/function_ref.h>
 #include <boost/circular_buffer.hpp>
 
+#include "protocol/roce/loss_window.h"
 #include "protocol/roce/path_window.h"
 #include "protocol/roce/queue_pair.h"
+#include "protocol/roce/round_trip.h"
 #include "protocol/wire/psn.h"
 
 namespace verbsd::roce {
@@ -18,7 +20,7 @@ namespace verbsd::roce {
 class Requester {
  public:
   // The most packets, or READ responses, that one QP has in flight.
-  static constexpr uint32_t kWindow = 256;
+  static constexpr uint32_t kWindow = LossWindow::kMost;
   // Nothing paces the responses to a READ, so a long one is asked for this many packets at a time.
   static constexpr uint32_t kReadChunk = 64;
   // The shortest ACK timeout (17 ms). A peer made of software can be off its core for nearly that.
@@ -56,7 +58,9 @@ class Requester {
 
   Work* NextWork();
   uint32_t Issue(Work& work, uint32_t budget);
-  uint32_t SendReadOrAtomic(Work& work);
+  uint32_t Room(uint32_t budget);
+  uint32_t Send(Work& work, wire::Psn psn, uint32_t count);
+  uint32_t SendReadOrAtomic(Work& work, wire::Psn psn);
 
   void OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth);
   void OnRnrNak(const wire::Aeth& aeth);
@@ -64,6 +68,7 @@ class Requester {
   bool AcknowledgeBefore(wire::Psn psn);
   void Advance(wire::Psn psn);
   void Retire();
+  void Probe();
   void Retry();
   void GoBack();
   void FailOldest(ibv_wc_status status, const char* why);
@@ -71,7 +76,10 @@ class Requester {
 
   uint32_t in_flight() const { return static_cast<uint32_t>(next_ - unacked_); }
   uint32_t held() const { return static_cast<uint32_t>(next_ - std::max(unacked_, written_off_)); }
+  Work& WorkAt(wire::Psn psn);
   Time ack_deadline() const;
+  Time stall_deadline() const;
+  Time probe_deadline() const;
 
   QueuePair& qp_;
   boost::circular_buffer<Work> works_;
@@ -97,6 +105,14 @@ class Requester {
   Time held_since_{};
   bool unflushed_ = false;
   std::optional<PathWindow::Share> share_;
+  LossWindow window_;
+
+  // One packet at a time is timed, and none that was sent twice (Karn's rule).
+  RoundTrip round_trip_;
+  wire::Psn timed_ = 0;
+  Time timed_since_ = kNever;
+  Time quiet_since_{};
+  uint8_t probes_ = 0;  // Since the last sample.
 };
 
 }  // namespace verbsd::roce

@@ -226,7 +226,7 @@ uint32_t Responder::Transmit(uint32_t budget) {
   uint32_t sent = 0;
   for (Resource& resource : resources_) {
     if (!resource.pending || resource.start >= expected_) continue;
-    sent += Respond(resource, budget - sent);
+    if (sent < budget) sent += Respond(resource, budget - sent);
     if (sent == budget) return sent;
   }
   responding_ = false;

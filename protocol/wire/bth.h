@@ -16,6 +16,7 @@ struct Bth {
   static constexpr uint8_t kMigrated = 0x40;
   static constexpr uint8_t kPadShift = 4;
   static constexpr uint8_t kVersionMask = 0x0f;
+  static constexpr uint8_t kBecn = 0x40;
   static constexpr uint8_t kAckRequest = 0x80;
 
   uint8_t opcode = 0;

@@ -36,6 +36,9 @@ enum class Opcode : uint8_t {
   kAtomicWrite = 0x1d,
 };
 
+// With Service::kCnp, the only one.
+inline constexpr Opcode kCnpOpcode{0x01};
+
 // What a packet with some opcode is, and what follows its BTH.
 enum Trait : uint16_t {
   kFirst = 1 << 0,
@@ -98,7 +101,7 @@ constexpr bool Carries(Service service, Opcode opcode) {
     case Service::kUd:
       return opcode == Opcode::kSendOnly || opcode == Opcode::kSendOnlyWithImmediate;
     case Service::kCnp:
-      return static_cast<uint8_t>(opcode) == 1;
+      return opcode == kCnpOpcode;
   }
   return false;
 }

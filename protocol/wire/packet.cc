@@ -72,6 +72,7 @@ MutableBytes EmitPacket(const Packet& packet, size_t payload_size, MutableBytes 
           .flags = static_cast<uint8_t>((packet.solicited ? Bth::kSolicited : 0) | Bth::kMigrated |
                                         pad << Bth::kPadShift),
           .pkey = kDefaultPkey,
+          .congestion = packet.service == Service::kCnp ? Bth::kBecn : uint8_t{0},
           .destination_qp = packet.destination_qp,
           .ack_flags = packet.ack_request ? Bth::kAckRequest : uint8_t{0},
           .psn = packet.psn});

@@ -155,9 +155,10 @@ Endpoint& Host::AddEndpoint(ibv_qp_type type) {
   return endpoints_.try_emplace(number, *this, number, type).first->second;
 }
 
-std::shared_ptr<roce::PathWindow> Host::WindowTo(const wire::IpAddress& /*host*/) {
-  if (!window_) window_ = std::make_shared<roce::PathWindow>(window_capacity);
-  return window_;
+std::shared_ptr<roce::PathWindow> Host::WindowTo(const wire::IpAddress& host) {
+  std::shared_ptr<roce::PathWindow>& window = windows_[host.bytes];
+  if (!window) window = std::make_shared<roce::PathWindow>(window_capacity);
+  return window;
 }
 
 MutableBytes Host::Reserve(const wire::Flow& flow, size_t size) {

@@ -135,6 +135,7 @@ class Host final : public roce::Port {
   }
 
   std::shared_ptr<roce::PathWindow> WindowTo(const wire::IpAddress& host) override;
+  bool uses_ecn() const override { return ecn; }
   uint32_t active_mtu() const override { return wire::kMaxMtu; }
 
   Network& network;
@@ -143,6 +144,7 @@ class Host final : public roce::Port {
   verbs::KeyTable keys;
   PortCounters counters;
   uint32_t window_capacity = 384;
+  bool ecn = true;
   // Takes the packets for QP 1.
   std::function<void(const wire::Flow&, Bytes)> on_mad;
 
@@ -153,7 +155,7 @@ class Host final : public roce::Port {
 
   Buffer building_;
   std::vector<Buffer> arrived_;
-  std::shared_ptr<roce::PathWindow> window_;
+  std::map<std::array<uint8_t, 16>, std::shared_ptr<roce::PathWindow>> windows_;
   std::map<uint32_t, Endpoint> endpoints_;
 };
 

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "protocol/wire/ecn.h"
+
 namespace verbsd::sim {
 
 void Network::Step() {
@@ -35,20 +37,33 @@ void Network::Send(Buffer datagram) {
   ASSERT_FALSE(wire::ParseDatagram(datagram, parsed));
   ASSERT_FALSE(wire::ParsePacket(parsed.udp_payload, packet));
   const size_t payload_size = std::exchange(packet.payload, {}).size();
-  log.push_back({now_, parsed.flow.source, packet, payload_size});
+  const Record record{now_, parsed.flow.source, packet, payload_size, parsed.flow.traffic_class};
+  if (keeps_log) log.push_back(record);
 
   const auto host = hosts_.find(parsed.flow.destination.bytes);
-  if (lose(log.back()) || host == hosts_.end() || dice.Chance(faults.drop)) return;
+  if (lose(record) || host == hosts_.end() || dice.Chance(faults.drop)) return;
+  Time departure = now_;
+  if (const auto port = ports_.find(host->first); port != ports_.end()) {
+    wire::Flow flow = parsed.flow;
+    if (wire::EcnOf(flow.traffic_class) != wire::Ecn::kNotEct &&
+        dice.Chance(port->second.MarkingChance(now_))) {
+      flow.traffic_class = wire::WithEcn(flow.traffic_class, wire::Ecn::kCe);
+      wire::EmitDatagramHeaders(flow, datagram);
+    }
+    const std::optional<Time> gone = port->second.Enqueue(now_, datagram.size());
+    if (!gone) return;
+    departure = *gone;
+  }
   if (dice.Chance(faults.corrupt)) {
     datagram[dice.Between(0, static_cast<uint32_t>(datagram.size() - 1))] ^=
         static_cast<uint8_t>(1 << dice.Between(0, 7));
   }
   for (int copies = dice.Chance(faults.repeat) ? 2 : 1; copies > 0; --copies) {
-    Duration delay = kLatency;
+    Duration delay = latency;
     if (dice.Chance(faults.delay)) {
       delay += Duration(dice.Between(0, static_cast<uint32_t>(faults.longest_delay.count())));
     }
-    After(delay, [&receive = host->second, datagram] { receive(datagram); });
+    At(departure + delay, [&receive = host->second, datagram] { receive(datagram); });
   }
 }
 

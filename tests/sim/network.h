@@ -9,6 +9,7 @@
 #include "protocol/time.h"
 #include "protocol/wire/packet.h"
 #include "protocol/wire/udp_ip.h"
+#include "tests/sim/switch.h"
 
 namespace verbsd::sim {
 
@@ -52,6 +53,7 @@ class Network {
     wire::IpAddress source;
     wire::Packet packet;  // Without its payload.
     size_t payload_size;
+    uint8_t traffic_class;
   };
 
   explicit Network(uint64_t seed) : dice(seed) {}
@@ -66,12 +68,16 @@ class Network {
 
   void Attach(const wire::IpAddress& address, std::function<void(Buffer)> receive);
   void Send(Buffer datagram);
+  // Puts a switch's port before a host, whose link otherwise has no limit.
+  SwitchPort& PortTo(const wire::IpAddress& host) { return ports_[host.bytes]; }
 
   Dice dice;
   Faults faults;
+  Duration latency = kLatency;
   // Returns true to lose a packet.
   std::function<bool(const Record&)> lose = [](const Record&) { return false; };
   std::vector<Record> log;
+  bool keeps_log = true;
 
  private:
   void Step();
@@ -79,6 +85,7 @@ class Network {
   Time now_{};
   std::multimap<Time, std::function<void()>> events_;
   std::map<std::array<uint8_t, 16>, std::function<void(Buffer)>> hosts_;
+  std::map<std::array<uint8_t, 16>, SwitchPort> ports_;
 };
 
 }  // namespace verbsd::sim

@@ -48,13 +48,12 @@ TEST_F(Rc, AGapGetsOneNakAndIsResentFromThere) {
   EXPECT_TRUE(Copied(0, size_t{8} * kMtu));
 }
 
-TEST_F(Rc, ALostTailIsResentAfterTheTimeout) {
+TEST_F(Rc, WhenProbesAreLostTooTheTimeoutResends) {
   Connect(a, b, {.timeout = 15});
-  Lose(host_a, kPsn);
+  network.lose = [&](auto&) { return host_a.counters[PortCounter::kLocalAckTimeoutErr] == 0; };
   Post(Operation::kWrite, 8);
   Run();
-  ASSERT_EQ(SentBy(host_a).size(), 2);
-  EXPECT_GE(SentBy(host_a)[1].time - SentBy(host_a)[0].time, IbTimeout(15));
+  EXPECT_EQ(SentBy(host_a).back().time - SentBy(host_a)[0].time, IbTimeout(15) + 1us);
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS));
 }
 
@@ -180,7 +179,9 @@ TEST_F(Rc, AQpThatHasTimedOutSendsOnePacketAtATime) {
   network.faults.drop = 1;
   Post(Operation::kWrite, 1000 * kMtu);
   Run();
-  EXPECT_EQ(SentBy(host_a).size(), roce::Requester::kWindow + 7);
+  const uint64_t probes = host_a.counters[PortCounter::kRoceAdpRetrans];
+  EXPECT_LE(SentBy(host_a).size(), roce::Requester::kWindow + 7 + 2 * probes);
+  EXPECT_LT(probes, 10);
 }
 
 TEST_F(Rc, ALongReadIsAskedForInParts) {

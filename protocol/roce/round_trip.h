@@ -1,0 +1,45 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+
+#include "protocol/time.h"
+
+namespace verbsd::roce {
+
+// The measured round trip (RFC 6298), and how long a silence may last before a probe breaks it.
+class RoundTrip {
+ public:
+  // Until something has been lost, silence most likely means that the peer is off its core.
+  static constexpr Duration kLeastWait = std::chrono::milliseconds(5);
+  static constexpr Duration kLeastWaitAfterLoss = std::chrono::microseconds(250);
+
+  void Add(Duration sample) {
+    if (least_ == kNever) {
+      smoothed_ = sample;
+      deviation_ = sample / 2;
+    }
+    deviation_ += (std::chrono::abs(sample - smoothed_) - deviation_) / 4;
+    smoothed_ += (sample - smoothed_) / 8;
+    least_ = std::min(least_, sample);
+  }
+  void OnLoss() { lossy_ = true; }
+
+  // Both are zero until there is a sample.
+  Duration smoothed() const { return smoothed_; }
+  Duration least() const { return least_ == kNever ? Duration::zero() : least_; }
+
+  // Each probe that brought no news doubles it.
+  Duration ProbeWait(unsigned probes) const {
+    const Duration wait = smoothed_ + std::max(4 * deviation_, smoothed_ / 8);
+    return std::max(wait, lossy_ ? kLeastWaitAfterLoss : kLeastWait) * (1 << std::min(probes, 16U));
+  }
+
+ private:
+  Duration smoothed_{};
+  Duration deviation_{};
+  Duration least_ = kNever;
+  bool lossy_ = false;
+};
+
+}  // namespace verbsd::roce
