@@ -57,6 +57,17 @@
   X(kNpCnpSent, "np_cnp_sent", "Congestion notifications sent") \
   X(kRpCnpHandled, "rp_cnp_handled", "Congestion notifications that slowed a QP") \
   X(kRpCnpIgnored, "rp_cnp_ignored", "Congestion notifications received and ignored") \
+  X(kBulkOffers, "bulk_offers", "Offers of a bulk leg sent") \
+  X(kBulkLegs, "bulk_legs", "Bulk legs opened") \
+  X(kBulkSentPkts, "bulk_sent_pkts", "Packets sent on a bulk leg for the first time") \
+  X(kBulkRetransmittedPkts, "bulk_retransmitted_pkts", "Packets that a bulk leg sent again") \
+  X(kBulkPlacedPkts, "bulk_placed_pkts", "Packets that arrived after a gap and were placed at once") \
+  X(kBulkHeldPkts, "bulk_held_pkts", "Packets that arrived after a gap and were held until it closed") \
+  X(kBulkDuplicatePkts, "bulk_duplicate_pkts", "Packets that had arrived on a bulk leg before") \
+  X(kBulkProbes, "bulk_probes", "Times a bulk leg asked a silent peer for its status") \
+  X(kBulkResyncs, "bulk_resyncs", "Times a bulk leg skipped packets to agree with its peer") \
+  X(kDropBulkRefused, "drop_bulk_refused", "Dropped: for a bulk leg that is turned off, or of another version or QP") \
+  X(kDropBulkNoRoom, "drop_bulk_no_room", "Dropped: too far ahead on a bulk leg, or no buffer was free to hold it") \
   X(kDropNotRoce, "drop_not_roce", "Dropped: not UDP to port 4791") \
   X(kDropBadIcrc, "drop_bad_icrc", "Dropped: wrong ICRC") \
   X(kDropUncutProbe, "drop_uncut_probe", "Dropped: a peer's test of UDP GSO, which this link cannot take") \

@@ -7,8 +7,10 @@ subdir('sim/tcp')
 
 test('sim', executable('sim-tests',
   tcp_tests,
+  'sim/bulk_test.cc',
   'sim/cm_test.cc',
   'sim/congestion_test.cc',
+  'sim/goodput_test.cc',
   'sim/host.cc',
   'sim/iwarp_rig.cc',
   'sim/iwarp_test.cc',

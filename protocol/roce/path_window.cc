@@ -11,8 +11,10 @@ PathWindow::Share::~Share() {
 }
 
 uint32_t PathWindow::Share::Request() {
+  if (window_->waiting_.empty() && window_->free_ > 0) {
+    return granted_ + static_cast<uint32_t>(window_->free_);
+  }
   if (granted_ > 0) return granted_;
-  if (window_->waiting_.empty() && window_->free_ > 0) return static_cast<uint32_t>(window_->free_);
   if (!is_linked()) window_->waiting_.push_back(*this);
   return 0;
 }
@@ -30,12 +32,18 @@ void PathWindow::Share::EndTurn() {
   window_->GrantTurns();
 }
 
+void PathWindow::Resize(uint32_t capacity) {
+  free_ += int64_t{capacity} - std::exchange(capacity_, capacity);
+  GrantTurns();
+}
+
 void PathWindow::GrantTurns() {
-  while (free_ >= kGrant && !waiting_.empty()) {
+  const uint32_t turn = std::min(kGrant, capacity_);
+  while (free_ >= turn && !waiting_.empty()) {
     Share& next = waiting_.front();
     waiting_.pop_front();
-    free_ -= kGrant;
-    next.granted_ += kGrant;
+    free_ -= turn;
+    next.granted_ += turn;
     next.owner_.Wake();
   }
 }

@@ -14,7 +14,7 @@ namespace verbsd::roce {
 // turns.
 class PathWindow {
  public:
-  // What a QP gets for its turn.
+  // What a QP gets for its turn, if the window is that large.
   static constexpr uint32_t kGrant = 32;
 
   // One QP's part of a window.
@@ -43,13 +43,17 @@ class PathWindow {
     uint32_t granted_ = 0;
   };
 
-  // `capacity` is at least kGrant.
-  explicit PathWindow(uint32_t capacity) : free_(capacity) {}
+  // `capacity` is not zero.
+  explicit PathWindow(uint32_t capacity) : capacity_(capacity), free_(capacity) {}
+
+  uint32_t capacity() const { return capacity_; }
+  void Resize(uint32_t capacity);
 
  private:
   void GrantTurns();
 
-  int64_t free_;  // Below zero when a READ has asked for more than was left.
+  uint32_t capacity_;
+  int64_t free_;  // Below zero when a READ has asked for more than was left, or after shrinking.
   boost::intrusive::list<Share, boost::intrusive::constant_time_size<false>> waiting_;
 };
 

@@ -14,6 +14,10 @@
 
 namespace verbsd::roce {
 
+namespace bulk {
+class Pool;
+}
+
 // The headers of a management datagram.
 inline constexpr wire::Packet kMadPacket{
     .service = wire::Service::kUd,
@@ -51,6 +55,9 @@ class Port {
 
   // The window that all of this port's QPs to that host share.
   virtual std::shared_ptr<PathWindow> WindowTo(const wire::IpAddress& host) = 0;
+
+  // Null if QPs to that host are to have no bulk leg.
+  virtual bulk::Pool* BulkPoolFor(const wire::IpAddress& /*host*/) { return nullptr; }
 
   // Whether RC packets ask to be marked, and CNPs are heeded.
   virtual bool uses_ecn() const { return false; }

@@ -51,7 +51,7 @@ void QueuePair::Receive(Time now, const wire::Datagram& datagram, const wire::Pa
 Drop QueuePair::Admit(const wire::Flow& from, const wire::Packet& packet) const {
   if (packet.service == wire::Service::kCnp) {
     if (!heeds_cnps()) return PortCounter::kRpCnpIgnored;
-  } else if (packet.service != service_) {
+  } else if ((packet.on_bulk_leg() ? wire::Service::kRc : packet.service) != service_) {
     return PortCounter::kDropWrongService;
   }
   if (state() < IBV_QPS_RTR || state() == IBV_QPS_ERR) return PortCounter::kDropQpState;

@@ -7,6 +7,7 @@ namespace verbsd::roce {
 void RcQp::OnModified(unsigned mask) {
   if (mask & IBV_QP_AV) {
     requester_.JoinPath();
+    leg_.JoinPath();
     pacer_ = {};
   }
   if (mask & IBV_QP_SQ_PSN) requester_.Start(attributes().sq_psn);
@@ -14,19 +15,69 @@ void RcQp::OnModified(unsigned mask) {
   if (mask & IBV_QP_MAX_DEST_RD_ATOMIC) responder_.Resize();
 }
 
-// Each half flushes before the other writes, so that a fault is laid at the right door.
 void RcQp::OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet& packet) {
-  if (wire::EcnOf(datagram.flow.traffic_class) == wire::Ecn::kCe && packet.is(wire::kHasPayload)) {
+  run_time_ = now;
+  if (wire::EcnOf(datagram.flow.traffic_class) == wire::Ecn::kCe && packet.is(wire::kHasPayload) &&
+      !packet.is(wire::kBulkControl)) {
     OnCongestionMark(now);
   }
+  if (!packet.on_bulk_leg()) return Deliver(now, packet);
+  if (leg_.Admit(packet)) OnLegPacket(now, packet);
+}
+
+void RcQp::Deliver(Time now, const wire::Packet& packet) {
+  if (!FlushOtherHalf(packet)) return;
+  if (packet.is(wire::kResponse)) return requester_.OnResponse(now, packet);
+  ++run_requests_;
+  responder_.OnRequest(packet);
+}
+
+// Each half flushes before the other writes, so that a fault is laid at the right door. False if
+// that has failed the QP.
+bool RcQp::FlushOtherHalf(const wire::Packet& packet) {
   if (packet.is(wire::kResponse)) {
     responder_.Flush();
-    requester_.OnResponse(now, packet);
   } else {
-    ++run_requests_;
-    run_time_ = now;
     requester_.Settle();
-    if (state() != IBV_QPS_ERR) responder_.OnRequest(packet);
+  }
+  return state() != IBV_QPS_ERR;
+}
+
+void RcQp::OnLegPacket(Time now, const wire::Packet& packet) {
+  switch (packet.opcode) {
+    case wire::Opcode::kBulkOffer:
+      return leg_.receiver()->OnOffer();
+    case wire::Opcode::kBulkStatus:
+      leg_.sender()->OnStatus(now, packet);
+      responder_.Flush();
+      return requester_.OnCarriedOut(now, packet.psn);
+    case wire::Opcode::kBulkResync:
+      leg_.receiver()->OnResync(packet);
+      return DeliverHeld(now);
+    default:
+      return OnLegData(now, packet);
+  }
+}
+
+void RcQp::OnLegData(Time now, const wire::Packet& packet) {
+  using enum bulk::Receiver::Arrival;
+  const bulk::Receiver::Arrival arrival = leg_.receiver()->OnData(now, packet);
+  const bool response = packet.is(wire::kResponse);
+  if (response && arrival != kUseless) requester_.PutOffTimeout(now);
+  if (arrival == kNext) {
+    Deliver(now, packet);
+    DeliverHeld(now);
+  } else if (arrival == kEarly && FlushOtherHalf(packet)) {
+    leg_.receiver()->Hold(packet,
+                          response ? requester_.PlaceEarly(packet) : responder_.PlaceEarly(packet));
+  }
+}
+
+void RcQp::DeliverHeld(Time now) {
+  while (bulk::Receiver* receiver = leg_.receiver()) {
+    const bulk::Pool::Held held = receiver->Release();
+    if (held == nullptr) return;
+    Deliver(now, held->packet);
   }
 }
 
@@ -49,6 +100,9 @@ void RcQp::Settle() {
     port().SendCnp(path(), attributes().dest_qp_num);
     Count(PortCounter::kNpCnpSent);
   }
+  if (bulk::Receiver* receiver = leg_.receiver(); receiver != nullptr && receiver->status_due()) {
+    receiver->SendStatus(run_time_, responder_.expected_psn());
+  }
   const uint32_t requests = std::exchange(run_requests_, 0);
   if (requests == 1 && requester_.idle() && responder_.owes_only_an_ack()) {
     ack_hold_.OnLoneMessage(run_time_);
@@ -64,7 +118,8 @@ void RcQp::SendHeldAck() {
 }
 
 Time RcQp::deadline() const {
-  return std::min({requester_.deadline(), ack_hold_.deadline(), pacer_.deadline()});
+  return std::min(
+      {requester_.deadline(), ack_hold_.deadline(), pacer_.deadline(), leg_.deadline()});
 }
 
 void RcQp::OnTimer(Time now) {
@@ -77,18 +132,39 @@ void RcQp::OnTimer(Time now) {
     responder_.Settle();
   }
   requester_.OnTimer(now);
+  leg_.OnTimer(now);
 }
 
-// Responses go first, but leave room for requests, so that neither starves. They take turns at
-// an odd packet, which may be all that the pacer allows.
+// Responses and requests take turns to go first, so that neither starves, however little the pacer
+// or the leg allows.
 uint32_t RcQp::SendPackets(Time now, uint32_t budget) {
   budget = pacer_.Allow(now, budget);
-  responses_lead_ = !responses_lead_;
-  uint32_t sent = responder_.Transmit((budget + responses_lead_) / 2);
-  sent += SendRequests(now, budget - sent);
+  const bool was_responding = responder_.responding();
+  responses_lead_ = was_responding && !responses_lead_;
+  uint32_t sent = RepairLeg(now, budget);
+  if (responses_lead_) sent += responder_.Transmit(budget - sent);
+  if (sent < budget) sent += SendRequests(now, budget - sent);
   if (sent < budget) sent += responder_.Transmit(budget - sent);
   pacer_.OnSent(now, sent);
+  EndLegTurn(now, was_responding && !responder_.responding());
   return sent;
+}
+
+uint32_t RcQp::RepairLeg(Time now, uint32_t budget) {
+  if (leg_.sender() == nullptr) return 0;
+  return leg_.sender()->Repair(now, budget, [this](const bulk::Sender::Run& lost) {
+    if (lost.responses) return responder_.Resend(lost);
+    requester_.Resend(lost);
+  });
+}
+
+// READ requests seldom ask for a status, so they get one when the last has been answered.
+void RcQp::EndLegTurn(Time now, bool answered_all) {
+  if (leg_.sender() == nullptr) return;
+  leg_.sender()->EndTurn();
+  if (answered_all && leg_.receiver()->has_news()) {
+    leg_.receiver()->SendStatus(now, responder_.expected_psn());
+  }
 }
 
 uint32_t RcQp::SendRequests(Time now, uint32_t budget) {
@@ -102,6 +178,7 @@ uint32_t RcQp::SendRequests(Time now, uint32_t budget) {
 
 void RcQp::Abandon() {
   SendHeldAck();
+  leg_.Close();
   responder_.Stop();
   requester_.Stop([this](const verbs::SendRequest& request) { FlushSend(request); });
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "protocol/roce/ack_hold.h"
+#include "protocol/roce/bulk/leg.h"
 #include "protocol/roce/pacer.h"
 #include "protocol/roce/queue_pair.h"
 #include "protocol/roce/requester.h"
@@ -28,11 +29,19 @@ class RcQp final : public QueuePair {
   void Abandon() override;
   bool has_sends_in_progress() const override { return !requester_.idle(); }
 
+  void Deliver(Time now, const wire::Packet& packet);
+  void OnLegPacket(Time now, const wire::Packet& packet);
+  void OnLegData(Time now, const wire::Packet& packet);
+  void DeliverHeld(Time now);
+  bool FlushOtherHalf(const wire::Packet& packet);
   void OnCongestionMark(Time now);
+  uint32_t RepairLeg(Time now, uint32_t budget);
+  void EndLegTurn(Time now, bool answered_all);
   uint32_t SendRequests(Time now, uint32_t budget);
 
-  Requester requester_{*this};
-  Responder responder_{*this};
+  bulk::Leg leg_{*this};
+  Requester requester_{*this, leg_};
+  Responder responder_{*this, leg_};
   Pacer pacer_;
   Time next_cnp_{};
   bool cnp_due_ = false;

@@ -78,8 +78,26 @@ std::optional<RequestFault> Reassembler::PlaceWrite(const wire::Packet& packet) 
       qp_.domain().keys.Remote(qp_.accessor(), target_.rkey, target_.virtual_address + offset_,
                                left, IBV_ACCESS_REMOTE_WRITE);
   if (!to) return RequestFault::BadKey(packet.psn);
-  qp_.domain().memory.Write(*to, packet.payload, packet.psn, last);
+  if (!packet.placed) qp_.domain().memory.Write(*to, packet.payload, packet.psn, last);
   return std::nullopt;
+}
+
+// Earlier messages are in memory, and this one's last packet waits, so no order that shows is lost.
+bool Reassembler::PlaceEarly(const wire::Packet& packet, uint32_t next_psn, uint64_t ahead) {
+  const uint32_t mtu = qp_.mtu();
+  const uint64_t offset = offset_ + ahead * mtu;
+  if (kind_ != wire::kWrite || packet.opcode != wire::Opcode::kWriteMiddle ||
+      packet.payload.size() != mtu || offset + mtu >= target_.dma_length ||
+      !(qp_.attributes().qp_access_flags & IBV_ACCESS_REMOTE_WRITE)) {
+    return false;
+  }
+  const auto to = qp_.domain().keys.Remote(
+      qp_.accessor(), target_.rkey, target_.virtual_address + offset, mtu, IBV_ACCESS_REMOTE_WRITE);
+  if (!to) return false;
+  // A fault's NAK must not acknowledge the gap.
+  qp_.domain().memory.Write(*to, packet.payload, next_psn, false);
+  unflushed_ = true;
+  return true;
 }
 
 std::optional<RequestFault> Reassembler::Deliver(const wire::Packet& packet) {

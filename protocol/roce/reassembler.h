@@ -44,6 +44,9 @@ class Reassembler {
   // False if the packet needs a receive and none is posted.
   bool IsReadyFor(const wire::Packet& packet);
   [[nodiscard]] std::optional<RequestFault> Place(const wire::Packet& packet);
+  // Places a middle packet of the WRITE in progress, which comes `ahead` packets after `next_psn`,
+  // the one that is due. False if it must wait for its turn.
+  bool PlaceEarly(const wire::Packet& packet, uint32_t next_psn, uint64_t ahead);
   // Makes sure that all it was given is in memory.
   [[nodiscard]] std::optional<RequestFault> Flush();
   void AbandonMessage() { kind_ = 0; }

@@ -13,9 +13,6 @@ using wire::Opcode;
 
 constexpr uint8_t kRetryForever = 7;
 
-// Packets unanswered for this long have left the peer's ring, and must not hold up other QPs.
-constexpr Duration kStallTime = std::chrono::milliseconds(20);
-
 }  // namespace
 
 uint64_t Requester::Work::ReadsBefore(wire::Psn psn) const {
@@ -25,6 +22,7 @@ uint64_t Requester::Work::ReadsBefore(wire::Psn psn) const {
 
 void Requester::Start(wire::Psn first_psn) {
   unacked_ = written_off_ = next_ = unsent_ = unassigned_ = first_psn;
+  leg_end_ = carried_out_ = first_psn;
   retries_ = rnr_retries_ = 0;
 }
 
@@ -95,24 +93,45 @@ uint32_t Requester::Issue(Work& work, uint32_t budget) {
   }
   const unsigned read_limit = std::max<unsigned>(qp_.attributes().max_rd_atomic, 1);
   if (request.awaits_response() && reads >= read_limit) return 0;
-  const uint32_t room = Room(budget);
+  bulk::Sender* leg = LegFor(work);
+  if (leg != nullptr && !FitsOnLeg(request)) {
+    if (in_flight() > 0) return 0;
+    leg = nullptr;
+  }
+  const uint32_t room = leg != nullptr ? std::min(budget, leg->Room()) : Room(budget);
   if (room == 0) return 0;
 
   const bool again = next_ < unsent_;
-  const uint32_t psns = Send(work, next_, room);
+  const uint32_t psns = Send(work, next_, room, leg);
   const uint32_t sent = request.awaits_response() ? 1 : psns;
   if (again) {
     qp_.Count(PortCounter::kRetransmittedPkts, sent);
-  } else if (timed_since_ == kNever) {
+  } else if (timed_since_ == kNever && leg == nullptr) {
     timed_ = next_ + sent - 1;
     timed_since_ = now_;
   }
   next_ += psns;
   unsent_ = std::max(unsent_, next_);
+  if (leg != nullptr) leg_end_ = written_off_ = next_;  // The leg has a window of its own.
   quiet_since_ = now_;
   if (next_ == work.end) ++cursor_;
   UpdateShare();
   return sent;
+}
+
+// Bulk data goes on the leg. So does whatever follows it, which could otherwise overtake it.
+bulk::Sender* Requester::LegFor(const Work& work) {
+  const bool is_bulk = work.end - work.first >= bulk::Leg::kLeastPackets && !work.request.is_send();
+  if (!is_bulk && unacked_ >= leg_end_) return nullptr;
+  bulk::Sender* leg = leg_.sender();
+  if (leg == nullptr) leg_.Offer(now_);
+  return leg != nullptr && !leg->stalled() ? leg : nullptr;
+}
+
+// One packet already has all the headers that the MTU leaves room for.
+bool Requester::FitsOnLeg(const verbs::SendRequest& request) const {
+  return request.operation != Operation::kWriteWithImmediate || qp_.path().destination.is_v4() ||
+         request.length > qp_.mtu() || request.length + sizeof(wire::Beth) <= qp_.mtu();
 }
 
 uint32_t Requester::Room(uint32_t budget) {
@@ -121,17 +140,24 @@ uint32_t Requester::Room(uint32_t budget) {
 }
 
 // Sends up to `count` packets from `psn` on. Returns the PSNs that they, or their responses, take.
-uint32_t Requester::Send(Work& work, wire::Psn psn, uint32_t count) {
-  if (work.request.awaits_response()) return SendReadOrAtomic(work, psn);
+uint32_t Requester::Send(Work& work, wire::Psn psn, uint32_t count, bulk::Sender* leg) {
+  if (work.request.awaits_response()) return SendReadOrAtomic(work, psn, leg);
   return SendSegments(qp_, work.request, static_cast<uint32_t>(psn - work.first),
-                      std::min(count, static_cast<uint32_t>(work.end - psn)), psn);
+                      std::min(count, static_cast<uint32_t>(work.end - psn)), psn, leg);
 }
 
-uint32_t Requester::SendReadOrAtomic(Work& work, wire::Psn psn) {
+void Requester::Resend(const bulk::Sender::Run& lost) {
+  const wire::Psn psn = wire::RestorePsn(lost.psn, unacked_);
+  if (psn < unacked_ || psn >= unsent_) return;
+  Work& work = WorkAt(psn);
+  if (work.request.status == IBV_WC_SUCCESS) Send(work, psn, lost.count, leg_.sender());
+}
+
+uint32_t Requester::SendReadOrAtomic(Work& work, wire::Psn psn, bulk::Sender* leg) {
   verbs::SendRequest& request = work.request;
   const verbs::RemoteAccess& remote = request.remote;
   wire::Packet packet = qp_.NewPacket(Opcode::kReadRequest, psn);
-  packet.ack_request = true;
+  packet.ack_request = leg == nullptr;
   packet.reth = {remote.address, remote.rkey, request.length};
   uint32_t responses = 1;
   uint32_t payload_size = 0;
@@ -164,6 +190,7 @@ uint32_t Requester::SendReadOrAtomic(Work& work, wire::Psn psn) {
     }
   }
 
+  if (leg != nullptr) leg->Label(packet);
   verbs::Gather data(qp_.domain(), request, 0, payload_size);
   if (qp_.port().Send(qp_.path(), packet, payload_size,
                       [&](auto out) { return data.CopyTo(out); })) {
@@ -182,6 +209,34 @@ void Requester::OnResponse(Time now, const wire::Packet& packet) {
   qp_.owner().Wake();
   if (packet.opcode == Opcode::kAcknowledge) return OnAcknowledge(psn, packet.aeth);
   if (AcknowledgeBefore(psn)) OnData(packet);
+  CatchUp();
+}
+
+void Requester::OnCarriedOut(Time now, uint32_t before_psn) {
+  now_ = now;
+  const wire::Psn psn = wire::RestorePsn(before_psn, unacked_);
+  if (psn <= unsent_) carried_out_ = std::max(carried_out_, psn);
+  CatchUp();
+}
+
+void Requester::CatchUp() {
+  while (unacked_ < carried_out_ && !idle() && !works_.front().request.awaits_response()) {
+    Advance(std::min(carried_out_, works_.front().end));
+  }
+}
+
+// Only for the oldest request, since READs can share a buffer, and never its last packet.
+bool Requester::PlaceEarly(const wire::Packet& packet) {
+  if (idle()) return false;
+  const Work& work = works_.front();
+  const wire::Psn psn = wire::RestorePsn(packet.psn, unacked_);
+  if (work.request.operation != Operation::kRead || psn <= unacked_ ||
+      psn >= std::min(work.end - 1, unsent_) || packet.payload.size() != qp_.mtu()) {
+    return false;
+  }
+  unflushed_ = true;
+  return verbs::Scatter(qp_.domain(), work.request.sges, (psn - work.first) * qp_.mtu(),
+                        packet.payload, 0) == IBV_WC_SUCCESS;
 }
 
 void Requester::OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth) {
@@ -238,11 +293,13 @@ void Requester::OnData(const wire::Packet& packet) {
                       "a response does not fit its request: the peer's path MTU may differ");
   }
 
-  const uint64_t value = packet.original_value;
-  unflushed_ = true;
-  const ibv_wc_status status = verbs::Scatter(qp_.domain(), request.sges, offset,
-                                              atomic ? AsBytes(value) : packet.payload, 0);
-  if (status != IBV_WC_SUCCESS) return FailOldest(status, verbs::kBadScatterList);
+  if (!packet.placed) {
+    const uint64_t value = packet.original_value;
+    unflushed_ = true;
+    const ibv_wc_status status = verbs::Scatter(qp_.domain(), request.sges, offset,
+                                                atomic ? AsBytes(value) : packet.payload, 0);
+    if (status != IBV_WC_SUCCESS) return FailOldest(status, verbs::kBadScatterList);
+  }
   if (unacked_ + 1 == work.end) Settle();
   if (!idle()) Advance(unacked_ + 1);
 }
@@ -310,7 +367,7 @@ void Requester::Probe() {
   timed_since_ = kNever;
   if (probes_ < UINT8_MAX) ++probes_;
   const auto resend = [this](Work& work, wire::Psn psn) {
-    if (work.request.status != IBV_WC_SUCCESS || Send(work, psn, 1) == 0) return;
+    if (work.request.status != IBV_WC_SUCCESS || Send(work, psn, 1, nullptr) == 0) return;
     qp_.Count(PortCounter::kRetransmittedPkts);
   };
   resend(WorkAt(unacked_), unacked_);
@@ -355,12 +412,15 @@ Time Requester::ack_deadline() const {
 }
 
 Time Requester::stall_deadline() const {
-  return held() == 0 ? kNever : held_since_ + kStallTime + 2 * round_trip_.smoothed();
+  return held() == 0 ? kNever : held_since_ + round_trip_.StallTime();
 }
 
 // A QP that may never send a packet again sends no probe either.
 Time Requester::probe_deadline() const {
   if (qp_.attributes().timeout == 0 || qp_.attributes().retry_cnt == 0) return kNever;
+  // One end of the leg or the other has its own timer running.
+  const bulk::Sender* leg = unacked_ < leg_end_ ? leg_.sender() : nullptr;
+  if (leg != nullptr && (!leg->idle() || works_.front().request.awaits_response())) return kNever;
   return quiet_since_ + round_trip_.ProbeWait(probes_);
 }
 
@@ -380,6 +440,7 @@ void Requester::OnTimer(Time now) {
   UpdateShare();
   if (now < ack_deadline()) return;
   qp_.Count(PortCounter::kLocalAckTimeoutErr);
+  if (bulk::Sender* leg = leg_.sender()) leg->Rouse();
   Retry();
 }
 

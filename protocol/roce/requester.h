@@ -7,6 +7,7 @@
 #include <absl/functional/function_ref.h>
 #include <boost/circular_buffer.hpp>
 
+#include "protocol/roce/bulk/leg.h"
 #include "protocol/roce/loss_window.h"
 #include "protocol/roce/path_window.h"
 #include "protocol/roce/queue_pair.h"
@@ -19,14 +20,14 @@ namespace verbsd::roce {
 // acknowledged when something is lost (IBTA 9.7.6).
 class Requester {
  public:
-  // The most packets, or READ responses, that one QP has in flight.
+  // The most packets, or READ responses, that one QP has in flight off the bulk leg.
   static constexpr uint32_t kWindow = LossWindow::kMost;
   // Nothing paces the responses to a READ, so a long one is asked for this many packets at a time.
   static constexpr uint32_t kReadChunk = 64;
   // The shortest ACK timeout (17 ms). A peer made of software can be off its core for nearly that.
   static constexpr uint8_t kMinTimeout = 12;
 
-  explicit Requester(QueuePair& qp) : qp_(qp) {}
+  Requester(QueuePair& qp, bulk::Leg& leg) : qp_(qp), leg_(leg) {}
 
   void Start(wire::Psn first_psn);
   // Takes up a new path.
@@ -35,6 +36,15 @@ class Requester {
 
   uint32_t Transmit(Time now, uint32_t budget);
   void OnResponse(Time now, const wire::Packet& packet);
+  // Sends again what the leg has lost, if it still can.
+  void Resend(const bulk::Sender::Run& lost);
+  // For a packet that the leg cannot deliver yet. True if its payload has been placed.
+  bool PlaceEarly(const wire::Packet& packet);
+  // The leg's status says that the requests before this are carried out. Unlike an ACK, it may pass
+  // their responses.
+  void OnCarriedOut(Time now, uint32_t before_psn);
+  // The leg is bringing responses, and going back would only put repeats in their way.
+  void PutOffTimeout(Time now) { last_progress_ = now; }
   // Ends a run of responses: places their data.
   void Settle();
 
@@ -58,14 +68,17 @@ class Requester {
 
   Work* NextWork();
   uint32_t Issue(Work& work, uint32_t budget);
+  bulk::Sender* LegFor(const Work& work);
+  bool FitsOnLeg(const verbs::SendRequest& request) const;
   uint32_t Room(uint32_t budget);
-  uint32_t Send(Work& work, wire::Psn psn, uint32_t count);
-  uint32_t SendReadOrAtomic(Work& work, wire::Psn psn);
+  uint32_t Send(Work& work, wire::Psn psn, uint32_t count, bulk::Sender* leg);
+  uint32_t SendReadOrAtomic(Work& work, wire::Psn psn, bulk::Sender* leg);
 
   void OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth);
   void OnRnrNak(const wire::Aeth& aeth);
   void OnData(const wire::Packet& packet);
   bool AcknowledgeBefore(wire::Psn psn);
+  void CatchUp();
   void Advance(wire::Psn psn);
   void Retire();
   void Probe();
@@ -82,6 +95,7 @@ class Requester {
   Time probe_deadline() const;
 
   QueuePair& qp_;
+  bulk::Leg& leg_;
   boost::circular_buffer<Work> works_;
   size_t cursor_ = 0;  // The work that `next_` is in.
 
@@ -91,6 +105,8 @@ class Requester {
   wire::Psn unsent_ = 0;
   wire::Psn unassigned_ = 0;
   uint64_t reads_assigned_ = 0;
+  wire::Psn leg_end_ = 0;  // After the last that went on the leg.
+  wire::Psn carried_out_ = 0;
 
   Time now_{};
   Time last_progress_{};

@@ -64,8 +64,7 @@ void Responder::OnRequest(const wire::Packet& packet) {
 void Responder::OnDuplicate(wire::Psn psn, const wire::Packet& packet) {
   qp_.Count(PortCounter::kDuplicateRequest);
   if (packet.is(wire::kSend | wire::kWrite)) {
-    if (!syndrome_due_ && (packet.ack_request || packet.is(wire::kLast)))
-      syndrome_due_ = Aeth::kAck;
+    if (!syndrome_due_) OweAck(packet);
     return;
   }
   const auto resource = std::ranges::find_if(
@@ -80,6 +79,7 @@ void Responder::OnDuplicate(wire::Psn psn, const wire::Packet& packet) {
     resource->source = packet.reth;
   }
   resource->sent = 0;
+  resource->on_leg = packet.on_bulk_leg();
   resource->pending = responding_ = true;
 }
 
@@ -92,7 +92,18 @@ void Responder::OnSegment(const wire::Packet& packet) {
   if (const auto fault = reassembler_.Place(packet)) return Refuse(*fault);
   ++expected_;
   if (packet.is(wire::kLast)) ++msn_;
-  if (packet.ack_request || packet.is(wire::kLast)) syndrome_due_ = Aeth::kAck;
+  OweAck(packet);
+}
+
+// On the leg, a status stands for the ACK.
+void Responder::OweAck(const wire::Packet& packet) {
+  if (!packet.on_bulk_leg() && (packet.ack_request || packet.is(wire::kLast)))
+    syndrome_due_ = Aeth::kAck;
+}
+
+bool Responder::PlaceEarly(const wire::Packet& packet) {
+  const wire::Psn ahead = wire::RestorePsn(packet.psn, expected_) - expected_;
+  return !fault_ && ahead > 0 && reassembler_.PlaceEarly(packet, wire::WirePsn(expected_), ahead);
 }
 
 // Carries out a request that has a response of its own.
@@ -125,6 +136,7 @@ std::optional<RequestFault> Responder::Execute(const wire::Packet& packet) {
   }
   if (fault) return fault;
 
+  resource.on_leg = packet.on_bulk_leg();
   resources_.push_back(resource);
   responding_ = true;
   expected_ = resource.end;
@@ -221,61 +233,90 @@ void Responder::Settle() {
   SendAcknowledgement();
 }
 
+// A stalled leg holds up only its own responses: the requester may be asking off the leg by now.
 uint32_t Responder::Transmit(uint32_t budget) {
   if (!responding_) return 0;
   uint32_t sent = 0;
+  bool skipped = false;
   for (Resource& resource : resources_) {
-    if (!resource.pending || resource.start >= expected_) continue;
-    if (sent < budget) sent += Respond(resource, budget - sent);
-    if (sent == budget) return sent;
+    while (resource.pending && resource.start < expected_) {
+      if (sent == budget) return sent;
+      bulk::Sender* leg = resource.on_leg ? leg_.sender() : nullptr;
+      if (leg != nullptr && leg->stalled()) {
+        skipped = true;
+        break;
+      }
+      const uint32_t room = leg != nullptr ? std::min(budget - sent, leg->Room()) : budget - sent;
+      if (room == 0) return sent;
+      sent += Respond(resource, room, leg);
+    }
   }
-  responding_ = false;
+  responding_ = skipped;
   SendAcknowledgement();
   return sent;
 }
 
-uint32_t Responder::Respond(Resource& resource, uint32_t budget) {
-  wire::Packet packet = qp_.NewPacket(Opcode::kAtomicAcknowledge, resource.start);
-  packet.aeth.msn = resource.msn;
-  if (resource.original_value) {
-    packet.original_value = *resource.original_value;
-    qp_.port().Send(qp_.path(), packet);
-    resource.pending = false;
-    resource.answered = true;
-    return 1;
+uint32_t Responder::Respond(Resource& resource, uint32_t budget, bulk::Sender* leg) {
+  const uint32_t total = qp_.PacketsFor(resource.source.dma_length);
+  const uint32_t count = std::min(budget, total - resource.sent);
+  const uint32_t sent = SendResponses(resource, resource.sent, count, leg);
+  resource.sent += sent;
+  resource.answered |= resource.sent == total;
+  resource.pending = sent == count && resource.sent < total;
+  // The network can repeat a request long after the application has let go of the memory.
+  // If the requester still wants it, it will run out of retries.
+  if (sent < count && !resource.answered) {
+    const uint32_t psn = wire::WirePsn(resource.start + resource.sent);
+    const bool allowed = Locate(resource, 0, resource.source.dma_length).has_value();
+    Refuse(allowed ? RequestFault::Unmapped(psn) : RequestFault::BadKey(psn));
   }
+  return sent;
+}
 
+void Responder::Resend(const bulk::Sender::Run& lost) {
+  const wire::Psn psn = wire::RestorePsn(lost.psn, expected_);
+  const auto resource = std::ranges::upper_bound(resources_, psn, {}, &Resource::end);
+  if (resource == resources_.end() || psn < resource->start) return;
+  const auto index = static_cast<uint32_t>(psn - resource->start);
+  const uint32_t total = qp_.PacketsFor(resource->source.dma_length);
+  if (index >= total) return;
+  SendResponses(*resource, index, std::min(lost.count, total - index), leg_.sender());
+}
+
+// Returns how many it sent: fewer than `count` if the data is out of reach.
+uint32_t Responder::SendResponses(const Resource& resource, uint32_t index, uint32_t count,
+                                  bulk::Sender* leg) {
   const uint32_t mtu = qp_.mtu();
   const uint32_t length = resource.source.dma_length;
-  const uint32_t total = qp_.PacketsFor(length);
-  const uint32_t count = std::min(budget, total - resource.sent);
-  uint32_t offset = resource.sent * mtu;
-  const uint32_t span = std::min(count * mtu, length - offset);
-  const auto from = qp_.domain().keys.Remote(qp_.accessor(), resource.source.rkey,
-                                             resource.source.virtual_address + offset, span,
-                                             IBV_ACCESS_REMOTE_READ);
-  verbs::Gather data(qp_.domain(), from.value_or(verbs::Location{}), from ? span : 0);
+  const uint32_t span = std::min(count * mtu, length - index * mtu);
+  const auto from = Locate(resource, index * mtu, span);
+  if (!from && span > 0) return 0;
+  verbs::Gather data(qp_.domain(), from.value_or(verbs::Location{}), span);
 
-  for (uint32_t i = 0; i < count; ++i, ++resource.sent) {
-    const uint32_t size = std::min(mtu, length - offset);
-    packet.opcode = kReadResponse.At(resource.sent == 0, resource.sent + 1 == total);
-    packet.psn = wire::WirePsn(resource.start + resource.sent);
-    if (!qp_.port().Send(qp_.path(), packet, size, [&](auto out) { return data.CopyTo(out); })) {
-      resource.pending = false;
-      // The network can repeat a request long after the application has let go of the memory.
-      // If the requester still wants it, it will run out of retries.
-      if (!resource.answered) {
-        Refuse(from ? RequestFault::Unmapped(packet.psn) : RequestFault::BadKey(packet.psn));
-      }
-      return i;
+  wire::Packet packet = qp_.NewPacket(Opcode::kAtomicAcknowledge, resource.start);
+  packet.aeth.msn = resource.msn;
+  packet.original_value = resource.original_value.value_or(0);
+  for (uint32_t sent = 0; sent < count; ++sent, ++index) {
+    const uint32_t size = std::min(mtu, length - index * mtu);
+    const bool last = index * mtu + size == length;
+    if (!resource.original_value) packet.opcode = kReadResponse.At(index == 0, last);
+    packet.psn = wire::WirePsn(resource.start + index);
+    if (leg != nullptr) {
+      packet.ack_request = last && &resource == &resources_.back();
+      leg->Label(packet);
     }
-    offset += size;
-  }
-  if (resource.sent == total) {
-    resource.pending = false;
-    resource.answered = true;
+    if (!qp_.port().Send(qp_.path(), packet, size, [&](auto out) { return data.CopyTo(out); })) {
+      return sent;
+    }
   }
   return count;
+}
+
+std::optional<verbs::Location> Responder::Locate(const Resource& resource, uint32_t offset,
+                                                 uint32_t length) const {
+  return qp_.domain().keys.Remote(qp_.accessor(), resource.source.rkey,
+                                  resource.source.virtual_address + offset, length,
+                                  IBV_ACCESS_REMOTE_READ);
 }
 
 wire::Packet Responder::Acknowledgement(uint8_t syndrome) const {

@@ -5,6 +5,7 @@
 
 #include <boost/circular_buffer.hpp>
 
+#include "protocol/roce/bulk/leg.h"
 #include "protocol/roce/queue_pair.h"
 #include "protocol/roce/reassembler.h"
 #include "protocol/wire/psn.h"
@@ -14,7 +15,7 @@ namespace verbsd::roce {
 // The half of an RC QP that carries out the peer's requests (IBTA 9.7.4 and 9.7.5).
 class Responder {
  public:
-  explicit Responder(QueuePair& qp) : qp_(qp), reassembler_(qp) {}
+  Responder(QueuePair& qp, bulk::Leg& leg) : qp_(qp), leg_(leg), reassembler_(qp) {}
 
   void Start(wire::Psn first_psn);
   // Takes up a new max_dest_rd_atomic.
@@ -22,16 +23,21 @@ class Responder {
   void Stop();
 
   void OnRequest(const wire::Packet& packet);
+  // For a packet that the leg cannot deliver yet. True if its payload has been placed.
+  bool PlaceEarly(const wire::Packet& packet);
   // Places the data of the requests so far.
   void Flush();
   // Ends a run of requests: flushes, and acknowledges them all at once.
   void Settle();
   uint32_t Transmit(uint32_t budget);
+  // Sends again what the leg has lost, if it still can.
+  void Resend(const bulk::Sender::Run& lost);
 
   // For whole messages.
   bool owes_only_an_ack() const {
     return syndrome_due_ == wire::Aeth::kAck && !responding_ && !reassembler_.in_message();
   }
+  bool responding() const { return responding_; }
   wire::Psn expected_psn() const { return expected_; }
   // The ACK that covers all it has carried out, if that is anything.
   std::optional<wire::Packet> LastAck() const;
@@ -47,6 +53,7 @@ class Responder {
 
     // The response being sent: a duplicate request can ask for the end alone.
     bool pending = true;
+    bool on_leg = false;  // It goes the way that its request came.
     wire::Psn start = 0;
     wire::Reth source;
     uint32_t sent = 0;
@@ -63,11 +70,17 @@ class Responder {
                                         const wire::Reth& range, verbs::Location& out) const;
   void Refuse(RequestFault fault);
 
-  uint32_t Respond(Resource& resource, uint32_t budget);
+  uint32_t Respond(Resource& resource, uint32_t budget, bulk::Sender* leg);
+  uint32_t SendResponses(const Resource& resource, uint32_t index, uint32_t count,
+                         bulk::Sender* leg);
+  std::optional<verbs::Location> Locate(const Resource& resource, uint32_t offset,
+                                        uint32_t length) const;
+  void OweAck(const wire::Packet& packet);
   wire::Packet Acknowledgement(uint8_t syndrome) const;
   void SendAcknowledgement();
 
   QueuePair& qp_;
+  bulk::Leg& leg_;
   Reassembler reassembler_;
   wire::Psn expected_ = 0;
   uint32_t msn_ = 0;

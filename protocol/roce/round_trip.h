@@ -30,12 +30,21 @@ class RoundTrip {
   Duration least() const { return least_ == kNever ? Duration::zero() : least_; }
 
   // Each probe that brought no news doubles it.
-  Duration ProbeWait(unsigned probes) const {
-    const Duration wait = smoothed_ + std::max(4 * deviation_, smoothed_ / 8);
+  Duration ProbeWait(unsigned probes) const { return Wait(4 * deviation_, probes); }
+  // For a probe that costs next to nothing, and so need not allow for the odd slow answer.
+  Duration ShortProbeWait(unsigned probes) const {
+    return Wait(std::min(4 * deviation_, smoothed_ / 2), probes);
+  }
+
+  // Packets unanswered for this long have left the peer's ring, and must not hold up other QPs.
+  Duration StallTime() const { return std::chrono::milliseconds(20) + 2 * smoothed_; }
+
+ private:
+  Duration Wait(Duration margin, unsigned probes) const {
+    const Duration wait = smoothed_ + std::max(margin, smoothed_ / 8);
     return std::max(wait, lossy_ ? kLeastWaitAfterLoss : kLeastWait) * (1 << std::min(probes, 16U));
   }
 
- private:
   Duration smoothed_{};
   Duration deviation_{};
   Duration least_ = kNever;

@@ -24,7 +24,7 @@ wire::OpcodeFamily FamilyOf(verbs::Operation operation) {
 }  // namespace
 
 uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index, uint32_t count,
-                      wire::Psn psn) {
+                      wire::Psn psn, bulk::Sender* leg) {
   const wire::OpcodeFamily family = FamilyOf(request.operation);
   const bool solicits =
       (request.flags & IBV_SEND_SOLICITED) && request.operation != verbs::Operation::kWrite;
@@ -46,6 +46,7 @@ uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index
     packet.solicited = last && solicits;
     // The sender may have to wait for the window after this burst, so it must hear back.
     packet.ack_request = qp.type() == IBV_QPT_RC && sent + 1 == count;
+    if (leg != nullptr) leg->Label(packet);
     if (!qp.port().Send(qp.path(), packet, size, [&](auto out) { return data.CopyTo(out); })) {
       qp.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
       return sent;

@@ -13,7 +13,10 @@ bool TimeWait::Answer(Time now, const wire::Flow& from, const wire::Packet& pack
   const auto found = entries_.find(packet.destination_qp);
   if (found == entries_.end()) return false;
   const auto& [path, last_ack] = found->second;
-  if (from.source != path.destination || packet.service != wire::Service::kRc ||
+  if (from.source != path.destination) return false;
+  // That is how a bulk leg asks for an ACK that it has missed.
+  if (packet.opcode == wire::Opcode::kBulkResync) return port.Send(path, last_ack), true;
+  if ((packet.service != wire::Service::kRc && !packet.on_bulk_leg()) ||
       !packet.is(wire::kSend | wire::kWrite) ||
       wire::RestorePsn(packet.psn, last_ack.psn) > last_ack.psn) {
     return false;

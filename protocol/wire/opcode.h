@@ -6,7 +6,8 @@
 // A BTH opcode is a service in its top three bits and an operation in the rest (IBTA 9.2.1).
 namespace verbsd::wire {
 
-enum class Service : uint8_t { kRc = 0, kUc = 1, kUd = 3, kCnp = 4 };
+// kBulk is among the opcodes that are left to manufacturers.
+enum class Service : uint8_t { kRc = 0, kUc = 1, kUd = 3, kCnp = 4, kBulk = 6 };
 
 enum class Opcode : uint8_t {
   kSendFirst = 0x00,
@@ -32,6 +33,9 @@ enum class Opcode : uint8_t {
   kFetchAdd = 0x14,
   kSendLastWithInvalidate = 0x16,
   kSendOnlyWithInvalidate = 0x17,
+  kBulkStatus = 0x18,
+  kBulkResync = 0x19,
+  kBulkOffer = 0x1a,  // Never in a BTH: see ParsePacket.
   kFlush = 0x1c,
   kAtomicWrite = 0x1d,
 };
@@ -55,6 +59,8 @@ enum Trait : uint16_t {
   kHasImmediate = 1 << 10,
   kHasIeth = 1 << 11,
   kHasPayload = 1 << 12,
+  kHasSeth = 1 << 13,
+  kBulkControl = 1 << 14,
 };
 
 // Zero for a reserved opcode.
@@ -87,6 +93,9 @@ constexpr unsigned TraitsOf(Opcode opcode) {
     case kReadResponseOnly:       return kResponse | kOnly | kHasAeth | kHasPayload;
     case kAcknowledge:            return kResponse | kOnly | kHasAeth;
     case kAtomicAcknowledge:      return kResponse | kOnly | kHasAeth | kHasAtomicAckEth;
+    case kBulkStatus:             return kBulkControl | kHasSeth | kHasPayload;
+    case kBulkResync:
+    case kBulkOffer:              return kBulkControl;
   }
   // clang-format on
   return 0;
@@ -95,7 +104,10 @@ constexpr unsigned TraitsOf(Opcode opcode) {
 constexpr bool Carries(Service service, Opcode opcode) {
   switch (service) {
     case Service::kRc:
-      return TraitsOf(opcode) != 0;
+      return TraitsOf(opcode) != 0 && !(TraitsOf(opcode) & kBulkControl);
+    case Service::kBulk:
+      return TraitsOf(opcode) != 0 && opcode != Opcode::kAcknowledge &&
+             opcode != Opcode::kBulkOffer;
     case Service::kUc:
       return opcode <= Opcode::kWriteOnlyWithImmediate;
     case Service::kUd:

@@ -14,6 +14,8 @@ constexpr uint16_t kPartitionMask = 0x7fff;
 // Visits the extended headers that a packet has, in wire order.
 void ForEachHeader(auto& packet, auto visit) {
   const unsigned traits = TraitsOf(packet.opcode);
+  if (packet.service == Service::kBulk) visit(packet.beth);
+  if (traits & kHasSeth) visit(packet.seth);
   if (packet.service == Service::kUd) visit(packet.deth);
   if (traits & kHasFeth) visit(packet.feth);
   if (traits & kHasReth) visit(packet.reth);
@@ -31,6 +33,21 @@ size_t ExtendedHeaderSize(const Packet& packet) {
 }
 
 size_t PadCount(size_t payload_size) { return -payload_size & 3; }
+
+// An offer then finds its QP, and that QP's worker, as any other packet does.
+void UnwrapBulkOffer(Packet& packet) {
+  if (packet.service != Service::kUd || packet.deth.qkey != kGeneralServicesQkey ||
+      packet.payload.size() != sizeof(Mad)) {
+    return;
+  }
+  Bytes payload = packet.payload;
+  const std::optional<BulkOffer> offer = BulkOffer::In(Take<Mad>(payload));
+  if (!offer) return;
+  packet.service = Service::kBulk;
+  packet.opcode = Opcode::kBulkOffer;
+  packet.destination_qp = offer->destination_qp;
+  packet.payload = packet.payload.subspan(offsetof(Mad, data), sizeof(BulkOffer));
+}
 
 }  // namespace
 
@@ -55,6 +72,7 @@ Drop ParsePacket(Bytes in, Packet& out) {
     return PortCounter::kDropBadLength;
   }
   out.payload = in.first(in.size() - bth.pad_count());
+  if (out.destination_qp == kGeneralServicesQp) UnwrapBulkOffer(out);
   return {};
 }
 

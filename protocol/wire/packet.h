@@ -5,6 +5,7 @@
 
 #include "protocol/counters.h"
 #include "protocol/wire/bth.h"
+#include "protocol/wire/bulk_headers.h"
 #include "protocol/wire/bytes.h"
 #include "protocol/wire/extended_headers.h"
 #include "protocol/wire/opcode.h"
@@ -22,9 +23,12 @@ struct Packet {
   Opcode opcode = Opcode::kAcknowledge;
   bool solicited = false;
   bool ack_request = false;
+  bool placed = false;  // Not on the wire: it came early, and its payload is in memory already.
   uint32_t destination_qp = 0;
   uint32_t psn = 0;
 
+  Beth beth;
+  Seth seth;
   Deth deth;
   Feth feth;
   Reth reth;
@@ -36,10 +40,13 @@ struct Packet {
 
   Bytes payload;  // Set by ParsePacket. A sender writes its payload where EmitPacket says.
 
+  bool on_bulk_leg() const { return service == Service::kBulk; }
   bool is(unsigned traits) const { return (TraitsOf(opcode) & traits) != 0; }
 };
 
-// Parses a UDP payload, which ends with the ICRC. Checking that is VerifyIcrc's job.
+// Parses a UDP payload, which ends with the ICRC. Checking that is VerifyIcrc's job. The MAD that
+// offers a bulk leg comes out as a kBulkOffer for the QP that it names, with a BulkOffer as
+// payload.
 Drop ParsePacket(Bytes in, Packet& out);
 
 // The size of the UDP payload, with padding and ICRC.

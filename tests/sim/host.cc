@@ -90,7 +90,7 @@ void Endpoint::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flo
 
 void Application::Wake() {
   if (std::exchange(scheduled_, true)) return;
-  host.network.After(1us, [this] {
+  host.Schedule(host.network.now() + 1us, [this] {
     scheduled_ = false;
     const uint32_t budget = host.network.dice.Between(1, 32);
     if (pair().Transmit(host.network.now(), budget) >= budget) Wake();
@@ -102,7 +102,7 @@ void Application::Wake() {
 void Application::ArmTimer() {
   if (pair().deadline() >= timer_) return;
   timer_ = pair().deadline();
-  host.network.At(timer_, [this] {
+  host.Schedule(timer_, [this] {
     if (host.network.now() < timer_) return;
     timer_ = kNever;
     pair().OnTimer(host.network.now());
@@ -143,9 +143,19 @@ Host::Host(Network& on, const wire::IpAddress& at, size_t memory_size)
                         .length = memory_size,
                         .start = {Memory::kBase}});
   network.Attach(address, [this](Buffer datagram) {
-    if (arrived_.empty())
-      network.After(Duration(network.dice.Between(0, 3000)), [this] { ReceiveBurst(); });
-    arrived_.push_back(std::move(datagram));
+    if (arrived_.empty()) {
+      Schedule(network.now() + Duration(network.dice.Between(0, 3000)), [this] { ReceiveBurst(); });
+    }
+    if (network.now() >= frozen_until_ || arrived_.size() < 2 * window_capacity) {
+      arrived_.push_back(std::move(datagram));
+    }
+  });
+}
+
+void Host::Schedule(Time time, const std::function<void()>& action) {
+  network.At(time, [this, action] {
+    if (network.now() < frozen_until_) return Schedule(frozen_until_, action);
+    action();
   });
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "protocol/roce/bulk/pool.h"
 #include "protocol/roce/queue_pair.h"
 #include "tests/sim/network.h"
 
@@ -130,11 +131,18 @@ class Host final : public roce::Port {
   wire::Flow FlowTo(const Host& other) const {
     return {.source = address, .destination = other.address, .hop_limit = 64};
   }
+  // Takes its worker off its core for a while. Packets then queue, as far as its ring has room.
+  void Freeze(Duration duration) { frozen_until_ = network.now() + duration; }
+  // Does something at that time, or as soon after as it is on its core.
+  void Schedule(Time time, const std::function<void()>& action);
   static ibv_sge Sge(uint64_t offset, uint32_t length) {
     return {Memory::kBase + offset, length, kKey};
   }
 
   std::shared_ptr<roce::PathWindow> WindowTo(const wire::IpAddress& host) override;
+  roce::bulk::Pool* BulkPoolFor(const wire::IpAddress& /*host*/) override {
+    return bulk_pool ? &*bulk_pool : nullptr;
+  }
   bool uses_ecn() const override { return ecn; }
   uint32_t active_mtu() const override { return wire::kMaxMtu; }
 
@@ -145,6 +153,8 @@ class Host final : public roce::Port {
   PortCounters counters;
   uint32_t window_capacity = 384;
   bool ecn = true;
+  // Without one, it is a standard peer.
+  std::optional<roce::bulk::Pool> bulk_pool;
   // Takes the packets for QP 1.
   std::function<void(const wire::Flow&, Bytes)> on_mad;
 
@@ -153,6 +163,7 @@ class Host final : public roce::Port {
   void Commit(const wire::Flow& flow, uint32_t destination_qp) override;
   void ReceiveBurst();
 
+  Time frozen_until_{};
   Buffer building_;
   std::vector<Buffer> arrived_;
   std::map<std::array<uint8_t, 16>, std::shared_ptr<roce::PathWindow>> windows_;

@@ -240,10 +240,33 @@ TEST_F(RcError, PacketsThatAreNotForTheQpAreCountedAndChangeNothing) {
   EXPECT_EQ(b.qp->Query().rq_psn, kPsn);
 }
 
+// Sends a packet of the bulk leg in place of `packet`, with numbers near enough to be believed.
+void SendOnBulkLeg(Endpoint& from, wire::Packet packet, uint32_t size, uint32_t bsn) {
+  Dice& dice = from.host.network.dice;
+  const auto near = [&] {
+    return dice.Chance(0.05) ? dice.Between(0, wire::kPsnMask) : bsn + dice.Between(0, 4) - 1;
+  };
+  const auto byte = [&](uint32_t most) { return static_cast<uint8_t>(dice.Between(0, most)); };
+  packet.service = wire::Service::kBulk;
+  if (dice.Chance(0.4)) packet.opcode = kBulkStatus;
+  packet.psn += dice.Between(0, 2);
+  packet.beth = {byte(2), near()};
+  packet.seth = {.expected = dice.Chance(0.8) ? dice.Between(0, 20) : near(),
+                 .echo = static_cast<wire::Seth::Echo>(byte(3)),
+                 .duplicates = byte(255),
+                 .span = static_cast<uint16_t>(dice.Bits() >> dice.Between(48, 63)),
+                 .window = static_cast<uint16_t>(dice.Bits() >> dice.Between(48, 63))};
+  if (!wire::Carries(packet.service, packet.opcode)) return;
+  from.host.Send(from.qp->path(), packet, size, [&](MutableBytes out) {
+    return std::ranges::generate(out, [&] { return byte(255); }), true;
+  });
+}
+
 // Whatever a peer sends, memory outside the one region that it may use stays as it was.
 TEST(HostilePeer, CannotReachBeyondItsRegion) {
   constexpr uint32_t kRkey = 0x700;
   constexpr uint64_t kStart = 8192, kLength = 4096;
+  PortCounters total;
   for (const uint64_t seed : Seeds(300)) {
     Network network(seed);
     Dice& dice = network.dice;
@@ -254,6 +277,14 @@ TEST(HostilePeer, CannotReachBeyondItsRegion) {
                                   Memory::kBase + kStart,
                                   kLength,
                                   {Memory::kBase + kStart}});
+    victim.bulk_pool.emplace(8);
+    const double leg_chance = dice.Between(0, 2) / 2.0;
+    uint32_t bsn = 0;
+    network.lose = [&](const Network::Record& sent) {
+      if (sent.source == kAddressB && sent.packet.opcode == kBulkStatus)
+        bsn = sent.packet.seth.expected;
+      return false;
+    };
     Buffer expected = victim.memory.bytes;
     const ibv_qp_type type = dice.Chance(0.7) ? IBV_QPT_RC : IBV_QPT_UC;
     Endpoint& from = attacker.AddEndpoint(type);
@@ -261,11 +292,19 @@ TEST(HostilePeer, CannotReachBeyondItsRegion) {
     ConnectOneEnd(from, to, {});
     for (uint32_t i = 0; i < 200; ++i) {
       if (to.qp->state() == IBV_QPS_ERR) to.Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
-      if (to.qp->state() == IBV_QPS_RESET) ConnectOneEnd(to, from, {.mtu = IBV_MTU_256});
+      if (to.qp->state() == IBV_QPS_RESET) {
+        ConnectOneEnd(to, from, {.mtu = IBV_MTU_256});
+        bsn = 0;
+      }
+      // The victim's own requests give forged responses and statuses something to act on.
+      const bool reads = type == IBV_QPT_RC && dice.Chance(0.5);
+      if (dice.Chance(0.1)) {
+        to.Post({.operation = reads ? Operation::kRead : Operation::kWrite},
+                {Host::Sge(kStart, kLength)});
+      }
       wire::Packet packet = from.qp->NewPacket(
           static_cast<Opcode>(dice.Between(0, 31)),
           int64_t{to.qp->Query().rq_psn} + dice.Between(0, 4) / 2 - 1 + dice.Between(0, 1));
-      if (!wire::Carries(packet.service, packet.opcode)) continue;
       const uint32_t size = packet.is(wire::kHasPayload)
                                 ? std::array{8U, 256U, dice.Between(0, 300)}[dice.Between(0, 2)]
                                 : 0;
@@ -275,12 +314,23 @@ TEST(HostilePeer, CannotReachBeyondItsRegion) {
                      std::array{size, 512U, ~0U, dice.Between(0, 8192)}[dice.Between(0, 3)]};
       packet.atomic = {address, kRkey, dice.Bits(), dice.Bits()};
       packet.aeth.syndrome = static_cast<uint8_t>(dice.Bits());
-      attacker.Send(from.qp->path(), packet, size, [](MutableBytes) { return true; });
+      if (dice.Chance(leg_chance)) {
+        SendOnBulkLeg(from, packet, size, bsn);
+      } else if (wire::Carries(packet.service, packet.opcode)) {
+        attacker.Send(from.qp->path(), packet, size, [](MutableBytes) { return true; });
+      }
       if (dice.Chance(0.5)) network.RunFor(50us);
     }
     network.RunFor(1s);
     std::ranges::copy(victim.memory.At(Memory::kBase + kStart, kLength), &expected[kStart]);
     ASSERT_TRUE(victim.memory.bytes == expected) << "seed " << seed;
+    total += victim.counters;
+  }
+  if (Seeds(300).size() < 300) return;
+  using enum PortCounter;
+  for (const PortCounter path :
+       {kBulkPlacedPkts, kBulkHeldPkts, kBulkResyncs, kBulkRetransmittedPkts}) {
+    EXPECT_GT(total[path], 0) << kPortCounterInfo[static_cast<size_t>(path)].name;
   }
 }
 

@@ -21,7 +21,7 @@ Faults RandomFaults(Dice& dice) {
 }
 
 // Returns what was counted, so that the test can show that it reached the rare paths.
-PortCounters RunRcSeed(uint64_t seed) {
+PortCounters RunRcSeed(uint64_t seed, bool bulk_leg = false) {
   Network network(seed);
   Dice& dice = network.dice;
   const bool ipv6 = dice.Chance(0.3);
@@ -30,6 +30,14 @@ PortCounters RunRcSeed(uint64_t seed) {
   Side b(network,
          ipv6 ? wire::IpAddress{{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 2}} : kAddressB);
   a.host.window_capacity = b.host.window_capacity = dice.Between(32, 384);
+  // Without the leg, one end still offers it.
+  for (Side* side : {&a, &b}) {
+    if (bulk_leg || side == &a) side->host.bulk_pool.emplace(dice.Chance(0.3) ? 16 : 16384);
+    if (dice.Chance(0.7)) continue;
+    network.PortTo(side->host.address) = {.queue_bytes = dice.Between(50'000, 500'000),
+                                          .mark_from = 10'000,
+                                          .mark_all_from = dice.Between(20'000, 1'000'000)};
+  }
 
   std::deque<Stream> streams;
   for (uint32_t qps = dice.Between(1, 3); qps > 0; --qps) {
@@ -45,6 +53,10 @@ PortCounters RunRcSeed(uint64_t seed) {
     streams.emplace_back(b, on_b, a, on_a, verbs::MtuBytes(connection.mtu));
   }
 
+  if (bulk_leg) {
+    for (Stream& stream : streams) stream.long_chance = 0.2;
+  }
+
   // Faults of every kind, then a blackout that the retries just cover, then a clean network.
   const std::array<Faults, 3> phases{
       RandomFaults(dice), {.drop = dice.Chance(0.3) ? 1.0 : 0.0}, {}};
@@ -58,27 +70,46 @@ PortCounters RunRcSeed(uint64_t seed) {
           << "traffic stopped";
     }
   }
-  network.RunFor(1s);  // Late repeats must change nothing.
+  network.RunFor(3s);  // Late repeats must change nothing.
+  EXPECT_EQ(a.host.bulk_pool->in_use(), 0);
+  const auto on_leg = [](auto& sent) {
+    return sent.packet.service == wire::Service::kBulk &&
+           sent.packet.opcode != wire::Opcode::kBulkOffer;
+  };
+  EXPECT_TRUE(bulk_leg || std::ranges::none_of(network.log, on_leg));
   EXPECT_TRUE(a.host.memory.bytes == a.expected);
   EXPECT_TRUE(b.host.memory.bytes == b.expected);
   return a.host.counters += b.host.counters;
 }
 
-TEST(RcSimulation, EveryRequestCompletesOnceInOrderWithExactData) {
+void RunRcSeeds(uint64_t usual, bool bulk_leg, std::initializer_list<PortCounter> paths) {
   PortCounters total;
-  const std::vector<uint64_t> seeds = Seeds(600);
+  const std::vector<uint64_t> seeds = Seeds(usual);
   for (const uint64_t seed : seeds) {
-    total += RunRcSeed(seed);
-    ASSERT_FALSE(HasFailure()) << "repeat it with VERBSD_SIM_SEEDS=" << seed;
+    total += RunRcSeed(seed, bulk_leg);
+    ASSERT_FALSE(testing::Test::HasFailure()) << "repeat it with VERBSD_SIM_SEEDS=" << seed;
   }
   if (seeds.size() < 100) return;
-  using enum PortCounter;
-  for (const PortCounter path :
-       {kDuplicateRequest, kOutOfSequence, kPacketSeqErr, kImpliedNakSeqErr, kLocalAckTimeoutErr,
-        kRnrNakRetryErr, kDropBadIcrc, kDropStaleResponse}) {
+  for (const PortCounter path : paths) {
     EXPECT_GT(total[path], 0) << kPortCounterInfo[static_cast<size_t>(path)].name
                               << " was never reached";
   }
+}
+
+TEST(RcSimulation, EveryRequestCompletesOnceInOrderWithExactData) {
+  using enum PortCounter;
+  RunRcSeeds(600, false,
+             {kDuplicateRequest, kOutOfSequence, kPacketSeqErr, kImpliedNakSeqErr,
+              kLocalAckTimeoutErr, kRnrNakRetryErr, kDropBadIcrc, kDropStaleResponse,
+              kRoceAdpRetrans, kRpCnpHandled, kDropBulkRefused});
+}
+
+TEST(RcSimulation, AndSoItDoesOnTheBulkLeg) {
+  using enum PortCounter;
+  RunRcSeeds(
+      300, true,
+      {kBulkRetransmittedPkts, kBulkPlacedPkts, kBulkHeldPkts, kBulkDuplicatePkts, kBulkProbes,
+       kBulkResyncs, kDropBulkNoRoom, kLocalAckTimeoutErr, kRnrNakRetryErr, kRpCnpHandled});
 }
 
 TEST(RcSimulation, ASeedAlwaysRunsTheSameWay) {

@@ -77,6 +77,9 @@ class Stream {
     responder.received.on_push = [this](const ibv_wc& wc) { Check(wc, receives_); };
   }
 
+  // The share of messages that are long.
+  double long_chance = 0.03;
+
   bool finished() const { return sends_.empty() && receives_.empty(); }
 
   void PostSome(uint32_t count) {
@@ -121,7 +124,7 @@ class Stream {
   uint32_t Length() {
     if (std::max(local_.used, remote_.used) > local_.expected.size() / 2)
       return dice_.Between(0, 64);
-    if (dice_.Chance(0.03)) return dice_.Between(0, std::min(200 * mtu_, 150'000U));
+    if (dice_.Chance(long_chance)) return dice_.Between(0, std::min(200 * mtu_, 150'000U));
     if (dice_.Chance(0.5)) return dice_.Between(0, 3 * mtu_);
     return std::max(dice_.Between(0, 3) * mtu_ + dice_.Between(0, 2), 1U) - 1;
   }
@@ -189,7 +192,7 @@ class Stream {
   // It must see an earlier WRITE, and a fenced WRITE must see what it read.
   void Read() {
     const bool read_back =
-        last_written_.lkey != 0 && last_written_.length < 4 * mtu_ && dice_.Chance(0.4);
+        last_written_.lkey != 0 && last_written_.length < 32 * mtu_ && dice_.Chance(0.4);
     const ibv_sge from = read_back ? last_written_ : remote_.Allocate(Length());
     const Sges to = local_.AllocateList(from.length);
     local_.Expect(to, remote_.Expected({from}));

@@ -128,6 +128,10 @@ TEST(Opcodes, EveryRowHasTheHeadersOfTheSpecification) {
     if (code < 0x2c) expected = kRc[code % 32];
     if (code == 0x64 || code == 0x65) expected = 8 + kRc[code % 32];
     if (code == 0x81) expected = 0;
+    // The bulk leg's, from docs/bulk-leg.md.
+    if (code >> 5 == 6 && code != 0xd1 && kRc[code % 32] != kNo) expected = 4 + kRc[code % 32];
+    if (code == 0xd8) expected = 16;
+    if (code == 0xd9) expected = 4;
 
     const Packet packet{.service = static_cast<Service>(code >> 5),
                         .opcode = static_cast<Opcode>(code % 32)};

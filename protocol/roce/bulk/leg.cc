@@ -1,0 +1,69 @@
+#include "protocol/roce/bulk/leg.h"
+
+#include <algorithm>
+
+namespace verbsd::roce::bulk {
+namespace {
+
+// An offer can be lost, and a standard peer never answers. Each wait is four times the last.
+constexpr Duration kFirstOfferWait = std::chrono::milliseconds(2);
+constexpr uint8_t kMostOffers = 6;
+
+}  // namespace
+
+void Leg::JoinPath() {
+  Close();
+  pool_ = qp_.port().BulkPoolFor(qp_.path().destination);
+  next_offer_ = {};
+  offers_ = 0;
+}
+
+void Leg::Close() {
+  ends_.reset();
+  pool_ = nullptr;
+}
+
+void Leg::Offer(Time now) {
+  if (pool_ == nullptr || offers_ == kMostOffers || now < next_offer_) return;
+  next_offer_ = now + kFirstOfferWait * (1 << 2 * offers_++);
+  const wire::BulkOffer offer{.destination_qp = qp_.attributes().dest_qp_num,
+                              .source_qp = qp_.number()};
+  wire::Flow flow = qp_.path();
+  flow.traffic_class = wire::WithEcn(flow.traffic_class, wire::Ecn::kNotEct);
+  qp_.port().SendMad(flow, offer.ToMad());
+  qp_.Count(PortCounter::kBulkOffers);
+}
+
+bool Leg::Admit(const wire::Packet& packet) {
+  if (pool_ == nullptr || !IsAcceptable(packet)) {
+    qp_.Count(PortCounter::kDropBulkRefused);
+    return false;
+  }
+  if (ends_ == nullptr) {
+    ends_ = std::make_unique<Ends>(qp_, *pool_, pool_->PeerAt(qp_.path().destination));
+    qp_.Count(PortCounter::kBulkLegs);
+  }
+  if (packet.opcode != wire::Opcode::kBulkStatus) ends_->sender.Rouse();
+  return true;
+}
+
+bool Leg::IsAcceptable(const wire::Packet& packet) const {
+  if (packet.opcode == wire::Opcode::kBulkStatus) return packet.seth.version == wire::kBulkVersion;
+  if (packet.opcode != wire::Opcode::kBulkOffer) return true;
+  Bytes payload = packet.payload;
+  const auto offer = Take<wire::BulkOffer>(payload);
+  return offer.source_qp == qp_.attributes().dest_qp_num &&
+         offer.lowest_version <= wire::kBulkVersion && wire::kBulkVersion <= offer.highest_version;
+}
+
+Time Leg::deadline() const {
+  return ends_ ? std::min(ends_->sender.deadline(), ends_->receiver.deadline()) : kNever;
+}
+
+void Leg::OnTimer(Time now) {
+  if (ends_ == nullptr) return;
+  if (now >= ends_->sender.deadline()) ends_->sender.OnDeadline(now);
+  if (now >= ends_->receiver.deadline()) ends_->receiver.OnDeadline();
+}
+
+}  // namespace verbsd::roce::bulk

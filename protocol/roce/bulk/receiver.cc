@@ -1,0 +1,111 @@
+#include "protocol/roce/bulk/receiver.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace verbsd::roce::bulk {
+
+using Echo = wire::Seth::Echo;
+
+Receiver::Receiver(QueuePair& qp, Pool& pool, std::shared_ptr<Peer> peer)
+    : qp_(qp),
+      pool_(pool),
+      peer_(std::move(peer)),
+      ring_(qp.port().WindowTo(qp.path().destination)->capacity()) {}
+
+Receiver::Arrival Receiver::OnData(Time now, const wire::Packet& packet) {
+  pool_.OnDataFrom(now, *peer_);
+  last_arrival_ = now;
+  const wire::Psn bsn = wire::RestorePsn(packet.beth.bsn, expected_);
+  // The sender hears at once of a gap that opens or closes.
+  status_due_ |= packet.ack_request || bsn != unseen_;
+  if (bsn >= expected_ + most_span()) {
+    qp_.Count(PortCounter::kDropBulkNoRoom);
+    return Arrival::kUseless;
+  }
+  echo_ = Echo::kData;
+  echoed_ = packet.beth;
+  if (bsn == expected_) {
+    unseen_ = std::max(unseen_, ++expected_);
+    return Arrival::kNext;
+  }
+  if (bsn > expected_ && (bsn >= unseen_ || Slot(bsn) == nullptr)) return Arrival::kEarly;
+  ++duplicates_;
+  qp_.Count(PortCounter::kBulkDuplicatePkts);
+  return Arrival::kUseless;
+}
+
+void Receiver::Hold(const wire::Packet& packet, bool placed) {
+  Pool::Held held = pool_.Take();
+  if (held == nullptr) return qp_.Count(PortCounter::kDropBulkNoRoom);
+  qp_.Count(placed ? PortCounter::kBulkPlacedPkts : PortCounter::kBulkHeldPkts);
+  const size_t size = packet.payload.size();
+  if (held->bytes.size() < size) held->bytes.resize(size);
+  if (!placed) std::ranges::copy(packet.payload, held->bytes.begin());
+  held->packet = packet;
+  held->packet.payload = Bytes(held->bytes).first(size);
+  held->packet.placed = placed;
+
+  const wire::Psn bsn = wire::RestorePsn(packet.beth.bsn, expected_);
+  if (const auto span = static_cast<size_t>(bsn + 1 - expected_); span > slots_.size()) Grow(span);
+  unseen_ = std::max(unseen_, bsn + 1);
+  Slot(bsn) = std::move(held);
+}
+
+void Receiver::Grow(size_t span) {
+  std::vector<Pool::Held> larger(std::bit_ceil(span));
+  for (wire::Psn bsn = expected_; bsn < unseen_; ++bsn) {
+    larger[bsn & (larger.size() - 1)] = std::move(Slot(bsn));
+  }
+  slots_ = std::move(larger);
+}
+
+void Receiver::OnResync(const wire::Packet& packet) {
+  status_due_ = true;
+  echo_ = Echo::kResync;
+  echoed_ = packet.beth;
+  const wire::Psn bsn = wire::RestorePsn(packet.beth.bsn, expected_);
+  if (bsn <= expected_) return;
+  qp_.Count(PortCounter::kBulkResyncs);
+  given_up_ = bsn;
+}
+
+Pool::Held Receiver::Release() {
+  while (expected_ < unseen_) {
+    if (Slot(expected_) != nullptr) return std::move(Slot(expected_++));
+    if (expected_ >= given_up_) return nullptr;
+    ++expected_;
+  }
+  expected_ = unseen_ = std::max(expected_, given_up_);
+  return nullptr;
+}
+
+void Receiver::SendStatus(Time now, wire::Psn expected_psn) {
+  const uint32_t senders = pool_.Senders(now);
+  wire::Packet status = qp_.NewPacket(wire::Opcode::kBulkStatus, expected_psn);
+  status.service = wire::Service::kBulk;
+  status.beth = echoed_;
+  status.seth = {.expected = wire::WirePsn(expected_),
+                 .echo = std::exchange(echo_, Echo::kNothing),
+                 .duplicates = duplicates_,
+                 .span = static_cast<uint16_t>(std::min(pool_.capacity() / senders, most_span())),
+                 .window = static_cast<uint16_t>(ring_ / senders)};
+  const auto bits = static_cast<size_t>(unseen_ - expected_);
+  qp_.port().Send(qp_.path(), status, (bits + 7) / 8, [&](MutableBytes map) {
+    std::ranges::fill(map, 0);
+    for (size_t i = 0; i < bits; ++i) {
+      if (Slot(expected_ + static_cast<wire::Psn>(i)))
+        map[i / 8] |= static_cast<uint8_t>(1 << i % 8);
+    }
+    return true;
+  });
+  status_due_ = false;
+}
+
+// A sender that comes back finds them missing, and gives them up. RC then sends them again.
+void Receiver::OnDeadline() {
+  slots_ = std::vector<Pool::Held>();
+  unseen_ = expected_;
+}
+
+}  // namespace verbsd::roce::bulk

@@ -1,0 +1,315 @@
+#include "protocol/roce/bulk/leg.h"
+#include "tests/sim/script.h"
+
+// The bulk leg on the wire: how it opens, and what it does about each thing that can go wrong.
+namespace verbsd::sim {
+namespace {
+
+using enum PortCounter;
+
+class BulkOpening : public Script<IBV_QPT_RC> {
+ protected:
+  static constexpr uint32_t kLong = 16 * kMtu;
+
+  BulkOpening() {
+    host_a.bulk_pool.emplace();
+    host_b.bulk_pool.emplace();
+  }
+
+  static bool IsLegData(const wire::Packet& packet) {
+    return packet.service == wire::Service::kBulk && !packet.is(wire::kBulkControl);
+  }
+};
+
+TEST_F(BulkOpening, SmallMessagesMakeNoOffer) {
+  Connect(a, b);
+  Post(Operation::kWrite, 2 * kMtu);
+  Run();
+  EXPECT_THAT(OpcodesFrom(host_a), ElementsAre(Opcode::kWriteFirst, Opcode::kWriteLast));
+}
+
+TEST_F(BulkOpening, DataDoesNotWaitForTheAnswer) {
+  Connect(a, b);
+  Post(Operation::kWrite, 1000 * kMtu);
+  Run();
+  const auto sent = SentBy(host_a);
+  EXPECT_EQ(sent[0].packet.opcode, Opcode::kBulkOffer);
+  EXPECT_EQ(sent[1].packet.service, wire::Service::kRc);
+  EXPECT_EQ(sent[1].time, sent[0].time);
+  EXPECT_TRUE(IsLegData(sent.back().packet));
+  EXPECT_EQ(host_a.counters[kBulkLegs] + host_b.counters[kBulkLegs], 2);
+  EXPECT_TRUE(Copied(0, size_t{1000} * kMtu));
+}
+
+TEST_F(BulkOpening, APeerThatDoesNotAnswerGetsAFewOffersAndStandardPackets) {
+  host_b.bulk_pool.reset();
+  Connect(a, b);
+  for (int i = 0; i < 20; ++i) {
+    Post(i % 2 == 0 ? Operation::kWrite : Operation::kRead, kLong);
+    Run();
+  }
+  EXPECT_EQ(a.sent.size(), 20);
+  EXPECT_EQ(host_a.counters[kBulkOffers], 6);
+  for (const Network::Record& sent : network.log) {
+    EXPECT_TRUE(sent.packet.service == wire::Service::kRc ||
+                sent.packet.opcode == Opcode::kBulkOffer);
+  }
+}
+
+TEST_F(BulkOpening, AnOfferMustShareAVersionAndNameThePeersQp) {
+  Connect(a, b);
+  const auto answered = [&](uint8_t lowest, uint8_t highest, uint32_t source) {
+    host_a.SendMad(a.qp->path(), wire::BulkOffer{.lowest_version = lowest,
+                                                 .destination_qp = b.qp->number(),
+                                                 .highest_version = highest,
+                                                 .source_qp = source}
+                                     .ToMad());
+    Run();
+    return !SentBy(host_b).empty();
+  };
+  EXPECT_FALSE(answered(2, 3, a.qp->number()));
+  EXPECT_FALSE(answered(1, 1, a.qp->number() + 1));
+  EXPECT_EQ(host_b.counters[kDropBulkRefused], 2);
+  ASSERT_TRUE(answered(1, 3, a.qp->number()));
+  EXPECT_EQ(SentBy(host_b)[0].packet.seth.version, 1);
+}
+
+// Starts with the leg open, and the log empty.
+class Bulk : public BulkOpening {
+ protected:
+  static constexpr uint32_t kNext = kPsn + kLong / kMtu;
+
+  void Open(const Connection& connection = {}) {
+    Connect(a, b, connection);
+    Post(Operation::kWrite, kLong, 1 << 19);
+    Run();
+    a.sent.clear();
+    network.log.clear();
+  }
+
+  // Loses the packet with this PSN for as long as `losing` is set.
+  void KeepLosing(uint32_t psn) {
+    network.lose = [this, psn](const Network::Record& sent) {
+      return losing && sent.payload_size == kMtu && sent.packet.psn == psn;
+    };
+  }
+
+  void Reset(Endpoint& end) { end.Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE); }
+
+  bool losing = true;
+};
+
+class BulkOperation : public Bulk, public testing::WithParamInterface<Operation> {
+ protected:
+  Host& source() { return GetParam() == Operation::kRead ? host_b : host_a; }
+  Host& sink() { return GetParam() == Operation::kRead ? host_a : host_b; }
+};
+INSTANTIATE_TEST_SUITE_P(Each, BulkOperation, testing::Values(Operation::kWrite, Operation::kRead));
+
+TEST_P(BulkOperation, SendsAgainOnlyWhatWasLost) {
+  Open();
+  uint64_t losses = 0;
+  for (const uint32_t index : {0, 5, 15}) {
+    network.lose = [psn = a.qp->Query().sq_psn + index](const Network::Record& sent) {
+      return sent.payload_size == kMtu && sent.packet.psn == psn && sent.packet.beth.attempt < 2;
+    };
+    Post(GetParam(), kLong, size_t{index} * kLong);
+    network.RunFor(20ms);
+    EXPECT_EQ(source().counters[kBulkRetransmittedPkts], losses += 2);
+    EXPECT_TRUE(Copied(size_t{index} * kLong, kLong));
+  }
+  EXPECT_EQ(a.sent.size(), 3);
+  EXPECT_EQ(host_a.counters[kRetransmittedPkts], 0);
+}
+
+TEST_P(BulkOperation, PlacesPastAGapButNotTheLastPacketOrALaterMessage) {
+  Open();
+  KeepLosing(kNext + 2);
+  Post(GetParam(), kLong);
+  Post(GetParam(), kLong, kLong);
+  network.RunFor(1ms);
+  EXPECT_TRUE(Copied(size_t{3} * kMtu, size_t{12} * kMtu));
+  EXPECT_FALSE(Copied(kLong - 8, 8));
+  EXPECT_FALSE(Copied(kLong + kMtu, 8));
+  EXPECT_THAT(a.sent, IsEmpty());
+  EXPECT_EQ(sink().counters[kBulkPlacedPkts], 12);
+  EXPECT_EQ(sink().counters[kBulkHeldPkts], 17);
+  losing = false;
+  Run();
+  EXPECT_TRUE(Copied(0, size_t{2} * kLong));
+}
+
+TEST_P(BulkOperation, NothingIsPlacedOnceItsKeyIsGone) {
+  Open();
+  KeepLosing(kNext + 2);
+  Post(GetParam(), kLong);
+  Post(GetParam(), kLong, kLong);
+  network.RunFor(1ms);
+  ASSERT_TRUE(sink().keys.RemoveRegion(Host::kKey));
+  const Buffer before = sink().memory.bytes;
+  losing = false;
+  Run();
+  EXPECT_TRUE(sink().memory.bytes == before);
+  const ibv_wc_status status =
+      GetParam() == Operation::kRead ? IBV_WC_LOC_PROT_ERR : IBV_WC_REM_ACCESS_ERR;
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(status, IBV_WC_WR_FLUSH_ERR));
+  EXPECT_EQ(sink().bulk_pool->in_use(), 0);
+}
+
+TEST_P(BulkOperation, NothingIsSentAgainOnceItsKeyIsGone) {
+  Open();
+  KeepLosing(kNext + 2);
+  Post(GetParam(), kLong);
+  network.RunFor(1ms);
+  ASSERT_TRUE(source().keys.RemoveRegion(Host::kKey));
+  network.RunFor(100us);
+  losing = false;
+  Run();
+  ASSERT_EQ(a.sent.size(), 1);
+  EXPECT_NE(a.sent[0].status, IBV_WC_SUCCESS);
+  EXPECT_FALSE(Copied(size_t{2} * kMtu, 8));
+}
+
+TEST_P(BulkOperation, AFaultPastAGapFailsItsOwnRequest) {
+  Open();
+  KeepLosing(kNext + 2);
+  sink().memory.unmapped_from = Memory::kBase + kLong / 2;
+  Post(GetParam(), kLong);
+  Run();
+  EXPECT_THAT(
+      Statuses(a.sent),
+      ElementsAre(GetParam() == Operation::kRead ? IBV_WC_LOC_PROT_ERR : IBV_WC_REM_ACCESS_ERR));
+}
+
+TEST_P(BulkOperation, FallsBackToStandardPacketsIfThePathStopsCarryingIt) {
+  Open();
+  network.lose = [](auto& sent) { return sent.packet.service == wire::Service::kBulk; };
+  Post(GetParam(), 500 * kMtu);
+  Run();
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS));
+  EXPECT_TRUE(Copied(0, size_t{500} * kMtu));
+}
+
+TEST_P(BulkOperation, ADeadPeerFailsItNoSoonerThanTheAttributesSay) {
+  Open({.timeout = 12, .retry_count = 5});
+  Post(GetParam(), 1000 * kMtu);
+  network.RunFor(40us);
+  network.faults.drop = 1;
+  const Time died = network.now();
+  ASSERT_TRUE(network.RunUntil([&] { return !a.sent.empty(); }));
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_RETRY_EXC_ERR));
+  EXPECT_GE(network.now() - died, 6 * IbTimeout(12) - 40us);
+  network.RunFor(30s);
+  EXPECT_EQ(b.qp->deadline(), kNever) << "the responder gives up too";
+}
+
+TEST_P(BulkOperation, ResyncsWhenOneEndHasStartedAfresh) {
+  Open();
+  for (Endpoint* afresh : {&b, &a}) {
+    Post(GetParam(), 100 * kMtu);
+    Post(Operation::kWrite, kLong);
+    Run();
+    const ibv_qp_attr was = afresh->qp->Query();
+    Reset(*afresh);
+    ConnectOneEnd(*afresh, afresh == &a ? b : a, {.psn = afresh == &a ? was.sq_psn : was.rq_psn});
+    const uint64_t resyncs = host_a.counters[kBulkResyncs] + host_b.counters[kBulkResyncs];
+    const uint64_t offset = afresh == &a ? 200 * kMtu : 600 * kMtu;
+    Post(GetParam(), 400 * kMtu, offset);
+    Run();
+    EXPECT_TRUE(Copied(offset, size_t{400} * kMtu));
+    EXPECT_GT(host_a.counters[kBulkResyncs] + host_b.counters[kBulkResyncs], resyncs);
+  }
+  EXPECT_THAT(Statuses(a.sent), testing::AllOf(testing::SizeIs(6), testing::Each(IBV_WC_SUCCESS)));
+}
+
+TEST_F(Bulk, LaterRequestsWaitForTheData) {
+  Open();
+  b.PostReceive(0, {Host::Sge(kLong, 8)});
+  KeepLosing(kNext + 2);
+  Post(Operation::kWrite, kLong);
+  Post(Operation::kSend, 8);
+  Post(Operation::kFetchAdd, 8, size_t{2} * kLong);
+  Post(Operation::kRead, 8, size_t{3} * kLong);
+  network.RunFor(1ms);
+  EXPECT_THAT(b.received, IsEmpty());
+  EXPECT_EQ(host_b.counters[kRxAtomicRequests] + host_b.counters[kRxReadRequests], 0);
+  losing = false;
+  Run();
+  EXPECT_THAT(Statuses(a.sent), testing::AllOf(testing::SizeIs(4), testing::Each(IBV_WC_SUCCESS)));
+  EXPECT_EQ(host_a.counters[kRetransmittedPkts], 0);
+}
+
+TEST_F(Bulk, ALaterWriteToTheSamePlaceWins) {
+  Open();
+  Lose(host_a, kNext + 2);
+  Post(Operation::kWrite, kLong, kLong);
+  Post(Operation::kWrite, kLong);
+  a.sends.slots.front().request.remote.address = Memory::kBase;
+  Run();
+  EXPECT_EQ(host_a.counters[kBulkRetransmittedPkts], 1);
+  EXPECT_TRUE(Copied(0, kLong));
+}
+
+TEST_F(Bulk, SmallMessagesLeaveItOnceTheDataIsAcknowledged) {
+  Open();
+  Post(Operation::kWrite, kLong);
+  Run();
+  Post(Operation::kWrite, 8);
+  Run();
+  EXPECT_EQ(SentBy(host_a).back().packet.service, wire::Service::kRc);
+}
+
+TEST_F(Bulk, KeepsToItsGrant) {
+  host_b.window_capacity = 40;
+  Open();
+  network.faults.drop = 1;
+  Post(Operation::kWrite, 1000 * kMtu);
+  network.RunFor(1ms);
+  EXPECT_EQ(SentBy(host_a).size(), 40);
+}
+
+TEST_F(Bulk, PacketsHeldForASenderThatIsGoneAreFreed) {
+  Open();
+  KeepLosing(kNext);
+  Post(Operation::kWrite, kLong);
+  network.RunFor(1ms);
+  Reset(a);
+  EXPECT_EQ(host_b.bulk_pool->in_use(), 15);
+  Run();
+  EXPECT_EQ(host_b.bulk_pool->in_use(), 0);
+}
+
+TEST_F(Bulk, TimeWaitAnswersAProbe) {
+  Open();
+  roce::TimeWait time_wait;
+  time_wait.Add(network.now(), b.qp->number(), b.qp->remains().value_or(roce::TimeWait::Entry{}));
+  wire::Packet probe = a.qp->NewPacket(Opcode::kBulkResync, 0);
+  probe.service = wire::Service::kBulk;
+  ASSERT_TRUE(time_wait.Answer(network.now(), a.qp->path(), probe, host_b));
+  EXPECT_EQ(network.log.back().packet.psn, kNext - 1);
+}
+
+TEST(BulkOverIpv6, NoPacketOutgrowsTheMtu) {
+  Network network(1);
+  Host from(network, {{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}});
+  Host to(network, {{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 2}});
+  for (Host* host : {&from, &to}) host->bulk_pool.emplace();
+  Endpoint& a = from.AddEndpoint();
+  Endpoint& b = to.AddEndpoint();
+  Connect(a, b);
+  verbs::SendRequest write{.operation = Operation::kWriteWithImmediate};
+  write.remote = {Memory::kBase, Host::kKey};
+  for (const uint32_t length : {500'000, 1024, 500'000, 1021, 500'000, 1020}) {
+    b.PostReceive(0, {});
+    a.Post(write, {Host::Sge(0, length)});
+  }
+  network.RunFor(5ms);
+  EXPECT_EQ(b.received.size(), 6);
+  for (const Network::Record& sent : network.log) {
+    EXPECT_LE(a.qp->path().header_size() + wire::PacketSize(sent.packet, sent.payload_size),
+              1024 + wire::kMaxOverhead);
+  }
+}
+
+}  // namespace
+}  // namespace verbsd::sim

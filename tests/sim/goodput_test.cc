@@ -1,0 +1,120 @@
+#include <iostream>
+
+#include "tests/sim/flows.h"
+
+// Goodput and fairness through a switch. Each test prints what it measured.
+namespace verbsd::sim {
+namespace {
+
+using verbs::Operation;
+
+Flows::Result Report(Flows::Result result) {
+  std::cout << "share " << result.share << ", fairness " << result.fairness
+            << ", dropped at the port " << result.dropped << "\n";
+  return result;
+}
+
+struct IncastCase {
+  const char* name;
+  Operation operation;
+  bool bulk_leg;
+  bool marks;
+};
+
+class Incast : public testing::TestWithParam<IncastCase> {};
+INSTANTIATE_TEST_SUITE_P(
+    Each, Incast,
+    testing::Values(IncastCase{"StandardWritesWithEcn", Operation::kWrite, false, true},
+                    IncastCase{"StandardReadsWithEcn", Operation::kRead, false, true},
+                    IncastCase{"BulkWritesWithEcn", Operation::kWrite, true, true},
+                    IncastCase{"BulkWrites", Operation::kWrite, true, false},
+                    IncastCase{"BulkReads", Operation::kRead, true, false}),
+    [](const auto& test) { return test.param.name; });
+
+TEST_P(Incast, SixtyFourSendersFillThePortAndShareIt) {
+  Network network(1);
+  Flows flows(network,
+              {.senders = 64, .operation = GetParam().operation, .bulk_leg = GetParam().bulk_leg});
+  if (GetParam().marks) {
+    flows.port.mark_from = 100'000;
+    flows.port.mark_all_from = 800'000;
+  }
+  const auto [share, fairness, dropped] = Report(flows.Measure(70ms, 80ms));
+  EXPECT_GE(share, 0.9);
+  EXPECT_GE(fairness, 0.95);
+  EXPECT_EQ(dropped, 0);
+}
+
+// Go-back-N finds the limit only by losing packets, and each loss wastes those that follow it.
+TEST(IncastWithoutEcn, StandardWritesDoNotCollapse) {
+  Network network(1);
+  Flows flows(network, {.senders = 64, .bulk_leg = false});
+  const auto [share, fairness, dropped] = Report(flows.Measure(70ms, 80ms));
+  EXPECT_GE(share, 0.8);
+  EXPECT_GE(fairness, 0.95);
+}
+
+class BulkGoodput : public testing::TestWithParam<Operation> {
+ protected:
+  Network network{1};
+};
+INSTANTIATE_TEST_SUITE_P(Each, BulkGoodput, testing::Values(Operation::kWrite, Operation::kRead),
+                         [](const auto& test) {
+                           return test.param == Operation::kRead ? "Read" : "Write";
+                         });
+
+TEST_P(BulkGoodput, FillsALongPathThatLosesPackets) {
+  network.latency = 10ms;
+  network.faults.drop = 0.001;
+  Flows flows(network, {.operation = GetParam(),
+                        .message_size = 1 << 20,
+                        .connection = {.timeout = 16, .reads = 128}});
+  flows.port.bits_per_second = 1e9;
+  EXPECT_GE(Report(flows.Measure(0s, 1500ms)).share, 0.7);
+}
+
+TEST_P(BulkGoodput, SendsAgainLittleMoreThanWhatIsLost) {
+  network.faults.drop = 0.05;
+  Flows flows(network, {.operation = GetParam()});
+  EXPECT_GE(Report(flows.Measure(20ms, 50ms)).share, 0.85);
+  EXPECT_LT(flows[PortCounter::kBulkRetransmittedPkts],
+            flows[PortCounter::kBulkSentPkts] * 6 / 100);
+}
+
+TEST_P(BulkGoodput, TakesLittleReorderingForLoss) {
+  network.faults.delay = 0.1;
+  Flows flows(network, {.operation = GetParam()});
+  EXPECT_GE(Report(flows.Measure(0s, 100ms)).share, 0.9);
+  const uint64_t again =
+      flows[PortCounter::kBulkRetransmittedPkts] + flows[PortCounter::kRetransmittedPkts];
+  std::cout << again << " of " << flows[PortCounter::kBulkSentPkts] << " sent again\n";
+  EXPECT_LT(again, flows[PortCounter::kBulkSentPkts] / 100);
+}
+
+// The longest pauses outlast the ACK timeout, so RC goes back under the leg.
+TEST_P(BulkGoodput, RecoversFromHostsThatAreOffTheirCores) {
+  for (const uint64_t seed : Seeds(3)) {
+    Network lossy(seed);
+    Dice& dice = lossy.dice;
+    lossy.faults.drop = dice.Between(0, 5) / 100.0;
+    Flows flows(lossy,
+                {.operation = GetParam(), .depth = 64, .connection = {.timeout = 12, .reads = 64}});
+    for (int i = 0; i < 10; ++i) {
+      const Duration pause = 1ms * dice.Between(1, 60);
+      (dice.Chance(0.5) ? flows.receiver : flows.senders[0]).Freeze(pause);
+      lossy.RunFor(pause + 1us * dice.Between(100, 2000));
+    }
+    ASSERT_GE(flows.Measure(30ms, 10ms).share, 0.8) << "seed " << seed;
+  }
+}
+
+TEST_P(BulkGoodput, BacksOffFromAQueueThatIsSmallerThanItsGrant) {
+  Flows flows(network, {.senders = 4, .operation = GetParam()});
+  flows.port.queue_bytes = 64'000;
+  const auto [share, fairness, dropped] = Report(flows.Measure(0ms, 70ms));
+  EXPECT_GE(share, 0.9);
+  EXPECT_LT(dropped, flows[PortCounter::kBulkSentPkts] / 6);
+}
+
+}  // namespace
+}  // namespace verbsd::sim
