@@ -57,6 +57,12 @@ std::shared_ptr<roce::PathWindow> Port::WindowTo(const wire::IpAddress& host) {
   return window;
 }
 
+// Packets that stay in the daemon cross no network that could lose them.
+roce::bulk::Pool* Port::BulkPoolFor(const wire::IpAddress& host) {
+  const bool local = Owns(host) || worker_.PortOwning(host) != nullptr;
+  return state_.bulk_leg && !local ? &bulk_pool_ : nullptr;
+}
+
 // Sending.
 
 MutableBytes Port::Reserve(const wire::Flow& flow, size_t size) {

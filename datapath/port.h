@@ -12,6 +12,7 @@
 #include "datapath/link/link.h"
 #include "datapath/neighbour_cache.h"
 #include "protocol/counters.h"
+#include "protocol/roce/bulk/pool.h"
 #include "protocol/roce/port.h"
 #include "protocol/roce/time_wait.h"
 #include "verbs_shim/abi/rings.h"
@@ -24,6 +25,8 @@ class Worker;
 // What the control thread knows about a port.
 struct PortState {
   bool up = false;
+  bool ecn = false;
+  bool bulk_leg = false;
   uint32_t active_mtu = 0;
   uint32_t interface_mtu = 0;
   wire::MacAddress mac{};
@@ -87,6 +90,8 @@ class Port final : public roce::Port, private LinkQueue::Client {
   void SendTcp(const wire::IpAddress& destination, rte_mbuf* datagram);
 
   std::shared_ptr<roce::PathWindow> WindowTo(const wire::IpAddress& host) override;
+  roce::bulk::Pool* BulkPoolFor(const wire::IpAddress& host) override;
+  bool uses_ecn() const override { return state_.ecn; }
   uint32_t active_mtu() const override { return state_.active_mtu; }
 
  private:
@@ -112,6 +117,7 @@ class Port final : public roce::Port, private LinkQueue::Client {
   Tcp* tcp_ = nullptr;
   NeighbourCache neighbours_;
   roce::TimeWait time_wait_;
+  roce::bulk::Pool bulk_pool_;
   absl::flat_hash_map<wire::IpAddress, std::vector<Qp*>> groups_;
   absl::flat_hash_map<wire::IpAddress, std::weak_ptr<roce::PathWindow>> windows_;
   PortCounters counters_;

@@ -20,7 +20,8 @@ constexpr size_t kMadPacketSize =
 
 // The top bits of the opcode name the service.
 bool IsReliable(const wire::Datagram& datagram) {
-  return static_cast<wire::Service>(datagram.udp_payload[0] >> 5) == wire::Service::kRc;
+  const auto service = static_cast<wire::Service>(datagram.udp_payload[0] >> 5);
+  return service == wire::Service::kRc || service == wire::Service::kBulk;
 }
 
 class SocketQueue final : public LinkQueue {
