@@ -199,6 +199,8 @@ Serves the RDMA devices roce_IF and iwarp_IF on each interface. Programs reach t
   --private              be the daemon that `verbsctl run` starts when there is none
   --version, --help
 
+  --roce-ecn on|off            ask for ECN marks and heed CNPs (default on)
+  --roce-bulk-leg on|off       resend only what is lost, with verbsd peers (default on)
   --iwarp-mpa-revision N       the highest to speak: 1 or 2 (default)
   --iwarp-crc on|off           ask for CRCs (default on)
   --iwarp-markers on|off       ask to be sent markers (default off)

@@ -97,6 +97,8 @@ std::vector<Option> OptionsOf(Settings& settings) {
       Choice("logging.level", "--log-level", settings.log_level, kLogLevelNames),
       Endpoint("metrics.listen", "--metrics", settings.metrics.listen),
       Time("metrics.lifespan", "", settings.metrics.lifespan, 10ms),
+      Switch("roce.ecn", "--roce-ecn", settings.roce.ecn),
+      Switch("roce.bulk_leg", "--roce-bulk-leg", settings.roce.bulk_leg),
       Number("iwarp.mpa_revision", "--iwarp-mpa-revision", iwarp.mpa_revision, 1, 2),
       Switch("iwarp.crc", "--iwarp-crc", iwarp.crc),
       Switch("iwarp.markers", "--iwarp-markers", iwarp.markers),

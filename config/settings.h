@@ -45,6 +45,11 @@ struct DeviceSettings {
   std::string name = std::string(NameOf(transport)) + "_" + netdev;
 };
 
+struct RoceSettings {
+  bool ecn = true;       // RC packets ask to be marked, and CNPs slow their QP.
+  bool bulk_leg = true;  // Offer it to peers, and accept their offers.
+};
+
 struct IwarpSettings {
   unsigned mpa_revision = 2;  // The highest that we speak.
   bool crc = true;            // Ask for CRCs. They are on if either end asks.
@@ -66,6 +71,7 @@ struct MetricsSettings {
 struct Settings {
   std::string file;  // That these came from, if any.
   std::vector<DeviceSettings> devices;
+  RoceSettings roce;
   IwarpSettings iwarp;
   unsigned workers = 1;
   unsigned packet_buffers = 0;  // For each worker. Zero is as many as the links need.

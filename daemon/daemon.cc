@@ -111,7 +111,7 @@ void Daemon::AddDevice(const Interface& interface, const config::DeviceSettings&
     throw std::runtime_error("two devices are named " + settings.name);
   }
   Device& device = *devices_.emplace_back(std::make_unique<Device>(
-      Device::Host{dpdk_, workers_, netlink_, settings_.iwarp, owned_ports_},
+      Device::Host{dpdk_, workers_, netlink_, settings_.roce, settings_.iwarp, owned_ports_},
       static_cast<uint16_t>(devices_.size()), NewGuid(interface, devices_), settings, interface));
   sysfs_.Add(device);
   Log(Severity::kInfo, "serving ", device.name(), ", MTU ", device.state().active_mtu,

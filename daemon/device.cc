@@ -89,6 +89,8 @@ Device::Device(const Host& host, uint16_t number, const Guid& guid,
     throw std::runtime_error(netdev_ + " is not an Ethernet interface: serve it with link socket");
   }
   state_ = StateOf(&interface);
+  state_.ecn = host.roce.ecn;
+  state_.bulk_leg = host.roce.bulk_leg;
   next_hops_.SetInterface(interface_index_);
   // What can fail comes first, since a worker's port cannot be taken back.
   if (needs_link_) OpenLink(NetdevOf(interface, state_));

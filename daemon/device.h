@@ -44,6 +44,7 @@ class Device {
     const datapath::Dpdk& dpdk;
     const datapath::Worker::Team& workers;
     Netlink& netlink;
+    const config::RoceSettings& roce;
     const config::IwarpSettings& iwarp;
     OwnedPorts& owned_ports;
   };

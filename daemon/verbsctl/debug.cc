@@ -27,7 +27,7 @@ std::string OpcodeName(wire::Opcode opcode) {
       "WRITE_FIRST", "WRITE_MIDDLE", "WRITE_LAST", "WRITE_LAST_IMM", "WRITE_ONLY", "WRITE_ONLY_IMM",
       "READ_REQUEST", "READ_RESPONSE_FIRST", "READ_RESPONSE_MIDDLE", "READ_RESPONSE_LAST",
       "READ_RESPONSE_ONLY", "ACKNOWLEDGE", "ATOMIC_ACKNOWLEDGE", "COMPARE_SWAP", "FETCH_ADD", "",
-      "SEND_LAST_INV", "SEND_ONLY_INV", "", "", "", "", "FLUSH", "ATOMIC_WRITE"};
+      "SEND_LAST_INV", "SEND_ONLY_INV", "STATUS", "RESYNC", "OFFER", "", "FLUSH", "ATOMIC_WRITE"};
   // clang-format on
   return verbs::NameIn(kNames, static_cast<size_t>(opcode));
 }
@@ -40,6 +40,21 @@ std::string Verdict(const wire::Aeth& aeth) {
   return " NAK: " + verbs::NameIn(kNaks, static_cast<size_t>(aeth.nak_code()));
 }
 
+std::string OnBulkLeg(const wire::Packet& packet, const std::string& plain) {
+  const uint32_t bsn = packet.beth.bsn;
+  switch (packet.opcode) {
+    case wire::Opcode::kBulkOffer:
+      return "bulk OFFER";
+    case wire::Opcode::kBulkResync:
+      return absl::StrCat("bulk RESYNC bsn ", bsn);
+    case wire::Opcode::kBulkStatus:
+      return absl::StrCat("bulk ", plain, " expects bsn ", uint32_t{packet.seth.expected},
+                          " window ", uint16_t{packet.seth.window});
+    default:
+      return absl::StrCat("bulk ", plain, " bsn ", bsn, packet.beth.attempt > 0 ? " again" : "");
+  }
+}
+
 std::string DescribePacket(const TapRecord& record, Bytes headers) {
   std::vector<uint8_t> whole(headers.begin(), headers.end());
   whole.resize(record.full_size);
@@ -50,6 +65,8 @@ std::string DescribePacket(const TapRecord& record, Bytes headers) {
   }
   if (packet.service == wire::Service::kCnp) return "CNP";
   std::string text = absl::StrCat(OpcodeName(packet.opcode), " psn ", packet.psn);
+  if (packet.on_bulk_leg()) text = OnBulkLeg(packet, text);
+  if (packet.is(wire::kBulkControl)) return text;
   if (packet.is(wire::kHasPayload)) absl::StrAppend(&text, " bytes ", packet.payload.size());
   if (packet.is(wire::kHasReth)) {
     absl::StrAppendFormat(&text, " address 0x%x rkey 0x%x length %u",

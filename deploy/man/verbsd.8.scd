@@ -50,6 +50,9 @@ override the file. *verbsd.toml*(5) explains each setting.
 *--metrics* [_ADDRESS_:]_PORT_
 	The key metrics.listen.
 
+*--roce-ecn*, *--roce-bulk-leg*
+	The keys of [roce]. Each takes a value.
+
 *--iwarp-mpa-revision*, *--iwarp-crc*, *--iwarp-markers*, *--iwarp-peer-to-peer*, *--iwarp-extensions*, *--iwarp-receive-wait-ms*, *--iwarp-timeout-ms*
 	The keys of [iwarp]. Each takes a value.
 

@@ -63,6 +63,15 @@ One for each interface, or for each of its transports.
 *lifespan*
 	How often the counters in the sysfs tree are rewritten. Default "1s".
 
+# [roce]
+
+*ecn*
+	Send RC packets as ECN-capable, and slow down on a CNP. Default true.
+
+*bulk_leg*
+	With a peer that is verbsd too, send large WRITEs and READs under its
+	grants, and resend only what is lost. Default true.
+
 # [iwarp]
 
 *mpa_revision*

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.test_wire import capturing, tshark
 from tests.lab import SHARED_LINKS, Process, result_rows, run_pair, run_tool, wait_for
 
 PEER = Path(__file__).parent / "kernel-peer"
@@ -103,6 +104,26 @@ def test_rxe_answers_the_socket_link_s_probe_and_takes_its_bursts(network):
     assert "mismatch" not in run_pair(guest, ours, f"rping -s {common}", f"rping -c {common}")
     assert ours.counters()["gso_pkts"] > 100
     ours.stop_daemon()
+
+
+def test_rxe_is_offered_the_bulk_leg_and_sees_only_standard_packets(network):
+    switch, guest = network
+    ours = switch.lab.host_on(switch, 3, link="af_packet")
+    ours.start_daemon("--roce-bulk-leg=on")
+    path = switch.lab.dir / "standard.pcap"
+    common = f"-a {ours.ipv4} -C 5 -V -S 30000"
+    with capturing(switch, path, "port3", "udp port 4791"):
+        for operation in ("write", "read"):
+            run_tool(guest, ours, f"ib_{operation}_bw -x 1 -F -u 17 -s 65536 -n 10")
+        assert "mismatch" not in run_pair(ours, guest, f"rping -s {common}", f"rping -c {common}")
+    counters = ours.counters()
+    ours.stop_daemon()
+    assert counters["bulk_offers"] >= 3 and counters["bulk_legs"] == 0
+    connected = "infiniband.bth.destqp != 1"
+    opcodes = {int(opcode) for opcode in tshark(path, connected, "infiniband.bth.opcode")}
+    assert {6, 7, 8, 12, 14} <= opcodes <= set(range(0x12))
+    assert tshark(path, f"not infiniband or ({connected} and udp.payload[8] & 0x7f)") == []
+    assert set(tshark(path, f"not ({connected})", "infiniband.bth.opcode")) == {"100"}
 
 
 def test_a_request_with_no_listener_is_rejected(roles):

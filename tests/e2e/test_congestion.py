@@ -1,0 +1,72 @@
+"""Congestion control and the bulk leg, between real daemons across a bridge."""
+
+import pytest
+from scapy.contrib.roce import BTH
+from scapy.layers.inet import IP
+from scapy.utils import rdpcap
+
+from tests.e2e.test_wire import capturing, tshark
+from tests.lab import lose_roce_packets, result_rows, run_pair, run_tool, serve
+
+
+def bridged(lab, link=None):
+    switch = lab.switch()
+    return switch, *(lab.host_on(switch, number, link=link) for number in (1, 2))
+
+
+def transfer(server, client, operation, count=200, options="-x 1"):
+    output = run_tool(server, client, f"ib_{operation}_bw -F -s 65536 -n {count} {options}")
+    assert result_rows(output)[0][:2] == [65536, count]
+
+
+def test_marks_draw_cnps_which_are_heeded(lab):
+    switch, client, server = bridged(lab, "af_packet")
+    serve([client, server])
+    switch.run("nft", "add table bridge marks; "
+               "add chain bridge marks forward { type filter hook forward priority 0; }; "
+               "add rule bridge marks forward udp dport 4791 ip ecn ect0 "
+               "numgen random mod 100 < 2 ip ecn set ce")
+    path = lab.dir / "cnps.pcap"
+    with capturing(switch, path, selection="udp port 4791 and udp[8] = 0x81"):
+        transfer(server, client, "write", 50)
+    notifier = server.counters()
+    assert notifier["np_ecn_marked_roce_packets"] >= notifier["np_cnp_sent"] > 0
+    assert client.counters()["rp_cnp_handled"] > 0
+    cnp = rdpcap(str(path))[0]
+    assert (cnp[IP].tos, cnp[BTH].becn, bytes(cnp[BTH].payload)) == (0, 1, bytes(16))
+    sent = bytes(cnp)
+    cnp[BTH].icrc = None
+    assert bytes(cnp) == sent
+
+
+@pytest.mark.parametrize("link", ["af_packet", "socket"])
+def test_the_bulk_leg_repairs_loss_with_and_without_the_cm(lab, link):
+    switch, client, server = bridged(lab, link)
+    serve([client, server], "--workers=2")
+    dropped = lose_roce_packets(switch, 5)
+    transfer(server, client, "write")
+    transfer(server, client, "read")
+    common = f"-a {server.ipv4} -C 50 -V -S 65000"
+    assert "mismatch" not in run_pair(server, client, f"rping -s {common}", f"rping -c {common}")
+    assert dropped() > 0
+    for host in (client, server):
+        counters = host.counters()
+        assert counters["bulk_legs"] == 3
+        assert 0 < counters["bulk_retransmitted_pkts"] < counters["bulk_sent_pkts"] / 4
+
+
+@pytest.mark.parametrize("refuser", [0, 1], ids=["client", "server"])
+def test_with_the_settings_off_at_one_end_the_connection_is_standard(lab, refuser):
+    switch, *hosts = bridged(lab, "af_packet")
+    serve([hosts[refuser]], "--roce-bulk-leg=off", "--roce-ecn=off")
+    serve([hosts[1 - refuser]])
+    path = lab.dir / "standard.pcap"
+    with capturing(switch, path):
+        for operation in ("write", "read"):
+            transfer(hosts[1], hosts[0], operation, 5)
+    assert (hosts[0].counters()["bulk_offers"] > 0) == (refuser == 1)
+    connected = "infiniband.bth.destqp != 1"
+    opcodes = {int(opcode) for opcode in tshark(path, connected, "infiniband.bth.opcode")}
+    assert {6, 7, 8, 12, 14} <= opcodes <= set(range(0x12))
+    assert tshark(path, f"not infiniband or ({connected} and udp.payload[8] & 0x7f)") == []
+    assert set(tshark(path, f"ip.src == {hosts[refuser].ipv4}", "ip.dsfield.ecn")) == {"0"}
