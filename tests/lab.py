@@ -252,8 +252,8 @@ class Lab:
         switch.ip("link set bridge0 up")
         return switch
 
-    def host_on(self, switch, number, mtu=1500, link=None):
-        host = Host(self, link=link)
+    def host_on(self, switch, number, mtu=1500, link=None, cpu=None):
+        host = Host(self, cpu, link)
         host.plug(f"wire{number}", switch, f"port{number}", mtu)
         switch.ip(f"link set port{number} mtu {mtu} master bridge0 up")
         host.configure(f"wire{number}", number, mtu)
@@ -269,11 +269,11 @@ def serve(hosts, *options):
     return hosts
 
 
-def lose_roce_packets(switch, percent):
+def lose_roce_packets(switch, percent, which="udp dport 4791"):
     """Returns a function that tells how many have been dropped."""
     switch.run("nft", "add table bridge loss; "
                "add chain bridge loss forward { type filter hook forward priority 0; }; "
-               "add rule bridge loss forward udp dport 4791 "
+               f"add rule bridge loss forward {which} "
                f"numgen random mod 100 < {percent} counter drop")
     return lambda: int(re.search(r"packets (\d+)", switch.run("nft", "list", "ruleset"))[1])
 

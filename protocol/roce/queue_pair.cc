@@ -42,9 +42,7 @@ std::string QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const w
 void QueuePair::Receive(Time now, const wire::Datagram& datagram, const wire::Packet& packet) {
   if (const Drop drop = Admit(datagram.flow, packet)) return Count(*drop);
   if (packet.service == wire::Service::kCnp) return OnCnp(now);
-  if (state() == IBV_QPS_RTR && type() != IBV_QPT_UD && !std::exchange(established_, true)) {
-    owner().OnEvent(IBV_EVENT_COMM_EST);
-  }
+  if (type() != IBV_QPT_UD) OnHeard();
   OnPacket(now, datagram, packet);
 }
 

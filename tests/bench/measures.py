@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from tests import gtest
-from tests.lab import Process, result_rows, run_pair, run_tool
+from tests.lab import Process, lose_roce_packets, result_rows, run_pair, run_tool
 
 IDLE_QPS = 10000
 
@@ -42,6 +42,17 @@ def sharing_pages(measure):
             host.share_pages = False
         return value
     return shared
+
+
+def with_loss(measure, percent, *which):
+    """Both ways. The rule is there even for 0%, since it costs time."""
+    def lossy(client, server):
+        dropped = lose_roce_packets(client.switch, percent, *which)
+        value = measure(client, server)
+        assert (dropped() > 0) == (percent > 0)
+        client.switch.run("nft", "flush ruleset")
+        return value
+    return lossy
 
 
 def with_options(measure, *options):
@@ -114,7 +125,8 @@ def write_call(preloaded):
 # The daemon's footprint.
 
 def kib_of(host, field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{host.daemon.pid}/status").read_text())[1])
+    status = Path(f"/proc/{host.daemon.pid}/status").read_text()
+    return int(re.search(rf"{field}:\s+(\d+)", status)[1])
 
 
 def idle_memory(client, _):
@@ -147,7 +159,7 @@ def idle_cpu(client, _):
 
 
 def cost_per_packet(end, mtu):
-    """The CPU time of the sender's daemon (0) or the receiver's (1), the kernel's share included."""
+    """The CPU time of the sender's daemon (0) or the receiver's (1), with the kernel's share."""
     messages = 8000
 
     def measure(*hosts):

@@ -31,6 +31,9 @@ SETUPS = {
     "bare-memif": setups.memif(9000, served=False),
     "memif": setups.memif(9000),
     "iwarp-memif": setups.on_iwarp(setups.memif(9000)),
+    "socket-standard": setups.veth("socket", 1500, "--roce-bulk-leg=off"),
+    "bulk leg": setups.bridged(),
+    "standard": setups.bridged("--roce-bulk-leg=off"),
     "local": setups.busy_worker,
     **{f"guests-{stack}": setups.guests(stack) for stack in ("rxe", "roce", "siw", "iwarp")},
 }
@@ -57,7 +60,8 @@ def references():
 def two_hosts():
     for operation in OPERATIONS:
         yield Row(f"socket: 64 KiB {operation.upper()}", "Gbit/s", m.bandwidth(operation), "socket",
-                  [Target(IPERF3, 0.5), Target(UCX_BULK, 2)])
+                  [Target(IPERF3, 0.5), Target(UCX_BULK, 2),
+                   Target(f"socket, no bulk leg: 64 KiB {operation.upper()}")])
     for operation in OPERATIONS:
         yield Row(f"iwarp: 64 KiB {operation.upper()}", "Gbit/s", m.bandwidth(operation), "iwarp",
                   [Target(IPERF3, 0.6)])
@@ -100,6 +104,26 @@ def many_qps():
               [Target(small, 0.8)])
     yield Row("beside idle QPs: idle CPU", "% of a core", m.beside_idle_qps(m.idle_cpu), "socket",
               [Target(most=1)])
+
+
+def under_loss():
+    for mode in ("bulk leg", "standard"):
+        for operation in ("write", "read"):
+            name = f"{mode}: {operation.upper()}, {{}}% loss".format
+            for percent, share in ((0, None), (1, 0.8), (5, 0.5)):
+                target = Target(name(0), mode == "bulk leg" and share) if percent else \
+                    Target(f"standard: {operation.upper()}, 0% loss", 0.95)
+                messages = 200 if mode == "standard" and percent == 5 else 2000
+                yield Row(name(percent), "Gbit/s",
+                          m.with_loss(m.bandwidth(operation, f"-n {messages}"), percent), mode,
+                          [target] if target.reference != name(percent) else [])
+    for percent in (0, 1, 5):
+        yield Row(f"TCP: {percent}% loss", "Gbit/s",
+                  m.with_loss(m.iperf3, percent, "meta l4proto tcp"), "standard",
+                  [Target("TCP: 0% loss")] if percent else [])
+    for operation in ("write", "read"):
+        yield Row(f"socket, no bulk leg: 64 KiB {operation.upper()}", "Gbit/s",
+                  m.bandwidth(operation), "socket-standard")
 
 
 def footprint():
@@ -148,5 +172,5 @@ def in_guests():
 
 
 # Memory is measured first, while the daemon is fresh.
-ROWS = [row for group in (references, footprint, two_hosts, one_host, many_qps, costs,
-                          control_path, in_guests) for row in group()]
+ROWS = [row for group in (references, footprint, two_hosts, one_host, many_qps, under_loss,
+                          costs, control_path, in_guests) for row in group()]

@@ -12,13 +12,13 @@ from tests.lab import Host, serve, wait_for
 CPUS = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 
 
-def veth(link=None, mtu=1500):
+def veth(link=None, mtu=1500, *options):
     """With no link, no daemon."""
     def set_up(lab):
         hosts = lab.cabled_hosts(CPUS, mtu, links=(link, link))
         for host in hosts:
             wait_for(lambda: "state UP" in host.ip(f"link show {host.netdev}"), "the carrier")
-        return serve(hosts) if link else hosts
+        return serve(hosts, *options) if link else hosts
     return set_up
 
 
@@ -26,6 +26,19 @@ def memif(mtu, served=True):
     def set_up(lab):
         hosts = lab.memif_hosts(CPUS, mtu)
         return serve(hosts) if served else hosts
+    return set_up
+
+
+def bridged(*options):
+    """Bursts are cut apart before the bridge, so that it can lose packets one by one."""
+    def set_up(lab):
+        switch = lab.switch()
+        hosts = [lab.host_on(switch, number, link="socket", cpu=cpu)
+                 for number, cpu in enumerate(CPUS, 1)]
+        for host in hosts:
+            host.switch = switch
+            host.run("ethtool", "-K", host.netdev, "tso", "off", "tx-udp-segmentation", "off")
+        return serve(hosts, *options)
     return set_up
 
 
