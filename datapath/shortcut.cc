@@ -20,7 +20,8 @@ Qp* ReadyPeerOf(Qp& qp) {
     return nullptr;
   }
   const roce::QueuePair& to = peer->roce();
-  const bool ready = (to.state() == IBV_QPS_RTR || to.state() == IBV_QPS_RTS) && to.attributes().dest_qp_num == from.number() &&
+  const bool ready = (to.state() == IBV_QPS_RTR || to.state() == IBV_QPS_RTS) &&
+                     to.attributes().dest_qp_num == from.number() &&
                      to.path().destination == from.path().source &&
                      to.path().source == from.path().destination && to.mtu() == from.mtu() &&
                      (to.attributes().qp_access_flags & IBV_ACCESS_REMOTE_WRITE) != 0 &&

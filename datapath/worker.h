@@ -178,7 +178,7 @@ class Worker {
   absl::flat_hash_map<uint32_t, Qp*> qps_;
   List<Qp, Qp> runnable_;
   List<Cq, Cq> to_notify_;
-  Qp* receiver_ = nullptr;     // Has taken packets, and has not settled.
+  Qp* receiver_ = nullptr;  // Has taken packets, and has not settled.
   IdlePolicy idle_{options_.poll_context};
   std::vector<Burst> outboxes_;
   std::vector<ReceivedMad> mads_;

@@ -7,6 +7,7 @@ subdir('sim/tcp')
 
 test('sim', executable('sim-tests',
   tcp_tests,
+  'sim/ack_hold_test.cc',
   'sim/bulk_test.cc',
   'sim/cm_test.cc',
   'sim/congestion_test.cc',

@@ -30,8 +30,8 @@ class UdpSender {
 
   // Whether a datagram could be the next segment of the last message.
   bool CanExtend(const wire::Flow& flow, size_t size) const;
-  // Each of these sets the source port and identification as the kernel will, and seals it. It must last
-  // until Send, and at most kBurst may wait.
+  // Each of these sets the source port and identification as the kernel will, and seals it. It must
+  // last until Send, and at most kBurst may wait.
   void Extend(MutableBytes datagram);
   void Begin(const wire::Flow& flow, MutableBytes datagram);
 

@@ -24,8 +24,7 @@ Drop ParseIpv4(Bytes in, uint8_t protocol, Datagram& out) {
   Bytes rest = in;
   const auto ip = Take<Ipv4Header>(rest);
   if (ip.version_and_length != Ipv4Header{}.version_and_length ||
-      (ip.flags_and_offset & Ipv4Header::kFragmentBits) != 0 ||
-      InternetChecksum(ip) != 0) {
+      (ip.flags_and_offset & Ipv4Header::kFragmentBits) != 0 || InternetChecksum(ip) != 0) {
     return PortCounter::kDropBadIpHeader;
   }
   if (ip.protocol != protocol) return PortCounter::kDropNotRoce;

@@ -73,8 +73,7 @@ TEST(Atomics, MasksWorkAsRfc7306Says) {
   using Atomic = verbs::AtomicOperation;
   EXPECT_EQ((Atomic{.operand = 0x0101}.Apply(0xffff)), 0x10100);
   EXPECT_EQ((Atomic{.operand = 0x0101, .field_ends = 0x8080}.Apply(0x7fff)), 0x8000);
-  const Atomic swap{
-      .compare = 0x12, .operand = 0xabcd, .compare_mask = 0xff, .swap_mask = 0xff00};
+  const Atomic swap{.compare = 0x12, .operand = 0xabcd, .compare_mask = 0xff, .swap_mask = 0xff00};
   EXPECT_EQ(swap.Apply(0x773412), 0x77ab12);
   EXPECT_EQ(swap.Apply(0x773413), 0x773413);
 }
