@@ -28,10 +28,12 @@ Run FirstRun(const verbs::Location& at, size_t size) {
 
 void CopyFinalWordLast(uint8_t* to, Bytes data) {
   const size_t body = data.size() - std::min(data.size(), kWord);
+  std::array<uint8_t, kWord> last;
+  std::memcpy(last.data(), data.data() + body, data.size() - body);
   std::memmove(to, data.data(), body);
   std::atomic_signal_fence(std::memory_order_seq_cst);
   std::atomic_thread_fence(std::memory_order_release);
-  std::memmove(to + body, data.data() + body, data.size() - body);
+  std::memcpy(to + body, last.data(), data.size() - body);
 }
 
 Bytes ClientMemory::Read(const verbs::Location& from, size_t size) {
@@ -50,17 +52,18 @@ Bytes ClientMemory::Read(const verbs::Location& from, size_t size) {
 }
 
 Bytes ClientMemory::ReadPosted(const verbs::Location& from, size_t size) {
-  auto& [page, loaded, bytes] = staging_.ahead;
+  auto& [owner, page, loaded, bytes] = staging_.ahead;
   const size_t offset = from.address % bytes.size();
   if (size > bytes.size() - offset || FirstRun(from, size).shared != nullptr) {
     return Read(from, size);
   }
-  if (page != from.address - offset) {
+  if (owner != this || page != from.address - offset) {
+    owner = this;
     page = from.address - offset;
     loaded = false;
   } else if (!loaded) {
     counters_.Add(DeviceCounter::kMemoryCalls);
-    loaded = pread(descriptor_.get(), bytes.data(), bytes.size(), static_cast<off_t>(*page)) ==
+    loaded = pread(descriptor_.get(), bytes.data(), bytes.size(), static_cast<off_t>(page)) ==
              std::ssize(bytes);
   }
   return loaded ? Bytes(bytes).subspan(offset, size) : Read(from, size);

@@ -35,7 +35,8 @@ struct Staging {
   struct ReadAhead {
     static constexpr size_t kPage = 4096;
 
-    std::optional<uint64_t> page;
+    const verbs::AddressSpace* owner = nullptr;
+    uint64_t page = 0;
     bool loaded = false;
     std::array<uint8_t, kPage> bytes;
   } ahead;
@@ -56,7 +57,7 @@ class ClientMemory final : public verbs::AddressSpace {
   Bytes Read(const verbs::Location& from, size_t size) override;
   Bytes ReadPosted(const verbs::Location& from, size_t size) override;
   // Must start each QP's turn, and follow each sight of new requests.
-  void ForgetReadAhead() { staging_.ahead.page.reset(); }
+  void ForgetReadAhead() { staging_.ahead.owner = nullptr; }
   void Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) override;
   std::optional<uint32_t> Flush() override;
   std::optional<uint64_t> Update(const verbs::Location& word,

@@ -78,7 +78,7 @@ uint32_t Qp::Run(Time now, uint32_t budget) {
   const Tap::Turn turn(tap(), *this);
   context_.memory().ForgetReadAhead();
   uint32_t used = TakeShortcut(*this, send_ring_, budget);
-  if (used < budget) used += transport_->Transmit(now, budget - used);
+  used += transport_->Transmit(now, budget);
   send_ring_.set_closed(false);
   AfterActivity();
   return used;
@@ -113,6 +113,7 @@ void Qp::CutTether() {
 }
 
 void Qp::OnExpiry(Time now) {
+  context_.memory().ForgetReadAhead();
   transport_->OnTimer(now);
   AfterActivity();
 }

@@ -81,9 +81,9 @@ uint32_t TakeShortcut(Qp& qp, SendRing& ring, uint32_t budget) {
   uint32_t used = 0;
   uint32_t writes = 0;
   uint64_t bytes = 0;
-  for (verbs::SendRequest request; used < budget; ++writes) {
-    if (!ring.Peek(request)) {
-      // A request posted just now must not go the long way: the rest would have to follow it.
+  for (verbs::SendRequest request;; ++writes) {
+    if (used >= budget || !ring.Peek(request)) {
+      // The next request must not go the long way: the rest would have to follow it.
       ring.set_closed(true);
       break;
     }
@@ -95,6 +95,7 @@ uint32_t TakeShortcut(Qp& qp, SendRing& ring, uint32_t budget) {
   }
   if (writes == 0) return 0;
   peer->roce().OnHeard();
+  qp.roce().SendHeldAck();
   CountShortcuts(qp.context().port(), writes, bytes);
   return std::min(used, budget);
 }

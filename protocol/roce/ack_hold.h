@@ -39,9 +39,9 @@ class AckHold {
     asked_at_ = kNever;
   }
 
-  void OnDeadline() {
+  void GiveUp() {
+    if (is_holding()) row_needed_ = std::min(8 * row_needed_, kLongestRow);
     Release();
-    row_needed_ = std::min(8 * row_needed_, kLongestRow);
   }
 
  private:

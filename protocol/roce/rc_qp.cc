@@ -9,6 +9,7 @@ void RcQp::OnModified(unsigned mask) {
     requester_.JoinPath();
     leg_.JoinPath();
     pacer_ = {};
+    owner().Wake();  // Responses may have been waiting for either.
   }
   if (mask & IBV_QP_SQ_PSN) requester_.Start(attributes().sq_psn);
   if (mask & IBV_QP_RQ_PSN) responder_.Start(attributes().rq_psn);
@@ -28,8 +29,13 @@ void RcQp::OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet
 void RcQp::Deliver(Time now, const wire::Packet& packet) {
   if (!FlushOtherHalf(packet)) return;
   if (packet.is(wire::kResponse)) return requester_.OnResponse(now, packet);
-  ++run_requests_;
+  const wire::Psn expected = responder_.expected_psn();
   responder_.OnRequest(packet);
+  if (responder_.expected_psn() != expected) {
+    ++run_requests_;
+  } else {
+    ack_hold_.GiveUp();  // The peer is probing, or has lost something.
+  }
 }
 
 // Each half flushes before the other writes, so that a fault is laid at the right door. False if
@@ -128,7 +134,7 @@ void RcQp::OnTimer(Time now) {
     owner().Wake();
   }
   if (now >= ack_hold_.deadline()) {
-    ack_hold_.OnDeadline();
+    ack_hold_.GiveUp();
     responder_.Settle();
   }
   requester_.OnTimer(now);
@@ -168,6 +174,8 @@ void RcQp::EndLegTurn(Time now, bool answered_all) {
 }
 
 uint32_t RcQp::SendRequests(Time now, uint32_t budget) {
+  // Programs count on a send's completion coming before its answer's.
+  if (ack_hold_.is_holding() && requester_.NextTakesReceive()) responder_.Settle();
   const uint32_t sent = requester_.Transmit(now, budget);
   if (sent == 0) return 0;
   // The ACK is the shorter, so in this order a link can send the two as one burst.

@@ -13,6 +13,9 @@ using wire::Opcode;
 
 constexpr uint8_t kRetryForever = 7;
 
+// The leg makes room whether or not RC moves on, and PSNs compare only within half their range.
+constexpr uint32_t kMostInFlight = 1 << 22;
+
 }  // namespace
 
 uint64_t Requester::Work::ReadsBefore(wire::Psn psn) const {
@@ -22,7 +25,7 @@ uint64_t Requester::Work::ReadsBefore(wire::Psn psn) const {
 
 void Requester::Start(wire::Psn first_psn) {
   unacked_ = written_off_ = next_ = unsent_ = unassigned_ = first_psn;
-  leg_end_ = carried_out_ = first_psn;
+  leg_end_ = standard_end_ = carried_out_ = first_psn;
   retries_ = rnr_retries_ = 0;
 }
 
@@ -62,6 +65,12 @@ uint32_t Requester::Transmit(Time now, uint32_t budget) {
   return sent;
 }
 
+bool Requester::NextTakesReceive() {
+  const Work* work = NextWork();
+  return work != nullptr &&
+         (work->request.is_send() || work->request.operation == Operation::kWriteWithImmediate);
+}
+
 Requester::Work* Requester::NextWork() {
   if (cursor_ < works_.size()) return &works_[cursor_];
   Work work{.first = unassigned_, .end = unassigned_, .reads_before = reads_assigned_};
@@ -82,7 +91,7 @@ Requester::Work* Requester::NextWork() {
 // Moves a request on, as far as it may go. Returns the budget that it used: none if it must wait.
 uint32_t Requester::Issue(Work& work, uint32_t budget) {
   verbs::SendRequest& request = work.request;
-  if (request.status != IBV_WC_SUCCESS) return 0;
+  if (request.status != IBV_WC_SUCCESS || in_flight() >= kMostInFlight) return 0;
   const uint64_t reads = work.ReadsBefore(next_) - works_.front().ReadsBefore(unacked_);
   if ((request.flags & IBV_SEND_FENCE) && next_ == work.first && reads > 0) return 0;
 
@@ -112,7 +121,8 @@ uint32_t Requester::Issue(Work& work, uint32_t budget) {
   }
   next_ += psns;
   unsent_ = std::max(unsent_, next_);
-  if (leg != nullptr) leg_end_ = written_off_ = next_;  // The leg has a window of its own.
+  (leg != nullptr ? leg_end_ : standard_end_) = next_;
+  if (leg != nullptr) written_off_ = next_;  // The leg has a window of its own.
   quiet_since_ = now_;
   if (next_ == work.end) ++cursor_;
   UpdateShare();
@@ -125,7 +135,9 @@ bulk::Sender* Requester::LegFor(const Work& work) {
   if (!is_bulk && unacked_ >= leg_end_) return nullptr;
   bulk::Sender* leg = leg_.sender();
   if (leg == nullptr) leg_.Offer(now_);
-  return leg != nullptr && !leg->stalled() ? leg : nullptr;
+  if (leg == nullptr || leg->stalled()) return nullptr;
+  // A retry must not wait for a leg that may be stuck: with nothing in flight, no timer runs.
+  return went_back_ && in_flight() == 0 && (stalled_ || leg->Room() == 0) ? nullptr : leg;
 }
 
 // One packet already has all the headers that the MTU leaves room for.
@@ -420,7 +432,9 @@ Time Requester::probe_deadline() const {
   if (qp_.attributes().timeout == 0 || qp_.attributes().retry_cnt == 0) return kNever;
   // One end of the leg or the other has its own timer running.
   const bulk::Sender* leg = unacked_ < leg_end_ ? leg_.sender() : nullptr;
-  if (leg != nullptr && (!leg->idle() || works_.front().request.awaits_response())) return kNever;
+  const bool response_on_leg =
+      works_.front().request.awaits_response() && unacked_ >= standard_end_;
+  if (leg != nullptr && (!leg->idle() || response_on_leg)) return kNever;
   return quiet_since_ + round_trip_.ProbeWait(probes_);
 }
 

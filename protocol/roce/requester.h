@@ -51,6 +51,9 @@ class Requester {
   Time deadline() const;
   void OnTimer(Time now);
 
+  // Whether the request that it would go on with takes one of the peer's receives.
+  bool NextTakesReceive();
+
   bool idle() const { return works_.empty(); }
   wire::Psn next_psn() const { return next_; }
 
@@ -105,7 +108,8 @@ class Requester {
   wire::Psn unsent_ = 0;
   wire::Psn unassigned_ = 0;
   uint64_t reads_assigned_ = 0;
-  wire::Psn leg_end_ = 0;  // After the last that went on the leg.
+  wire::Psn leg_end_ = 0;       // After the last that went on the leg.
+  wire::Psn standard_end_ = 0;  // After the last that did not.
   wire::Psn carried_out_ = 0;
 
   Time now_{};

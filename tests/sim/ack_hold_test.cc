@@ -20,8 +20,8 @@ class HeldAck : public Script<IBV_QPT_RC> {
     return OpcodesFrom(host_b);
   }
 
-  void Pong() {
-    verbs::SendRequest request{.operation = Operation::kWrite};
+  void Pong(Operation operation = Operation::kWrite) {
+    verbs::SendRequest request{.operation = operation};
     request.remote = {.address = Memory::kBase, .rkey = Host::kKey};
     b.Post(request, {Host::Sge(0, 8)});
     network.RunFor(2 * AckHold::kPrompt);
@@ -43,6 +43,14 @@ TEST_F(HeldAck, LeavesWithTheAnswerAfterARowOfPromptOnes) {
   EXPECT_EQ(a.sent.size(), AckHold::kFirstRow + 1);
 }
 
+TEST_F(HeldAck, GoesBeforeAnAnswerThatCompletesAReceive) {
+  AnswerARow();
+  a.PostReceive(0, {Host::Sge(0, 8)});
+  EXPECT_THAT(Ping(), IsEmpty());
+  Pong(Operation::kSend);
+  EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kAcknowledge, Opcode::kSendOnly));
+}
+
 TEST_F(HeldAck, LeavesAloneAtItsDeadlineAndIsNotHeldAgainSoon) {
   AnswerARow();
   EXPECT_THAT(Ping(), IsEmpty());
@@ -58,6 +66,15 @@ TEST_F(HeldAck, LeavesWhenASecondMessageComes) {
   EXPECT_THAT(Ping(), IsEmpty());
   EXPECT_THAT(Ping(), ElementsAre(Opcode::kAcknowledge));
   EXPECT_EQ(a.sent.size(), AckHold::kFirstRow + 2);
+}
+
+TEST_F(HeldAck, IsNotHeldFromARepeat) {
+  AnswerARow();
+  network.log.clear();
+  wire::Packet repeat = a.qp->NewPacket(Opcode::kWriteOnly, kPsn);
+  repeat.ack_request = true;
+  Inject(a, repeat);
+  EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kAcknowledge));
 }
 
 TEST_F(HeldAck, LeavesBeforeItsQpIsReset) {

@@ -203,6 +203,53 @@ TEST_P(BulkOperation, ADeadPeerFailsItNoSoonerThanTheAttributesSay) {
   EXPECT_EQ(b.qp->deadline(), kNever) << "the responder gives up too";
 }
 
+TEST_P(BulkOperation, APathThatCarriesOnlyShortPacketsFailsIt) {
+  Open();
+  network.lose = [](auto& sent) { return sent.payload_size == kMtu; };
+  Post(GetParam(), 64 * kMtu);
+  Run();
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_RETRY_EXC_ERR));
+}
+
+TEST_P(BulkOperation, FindsALostTailAfterThePathHasGrownMuchLonger) {
+  Open({.timeout = 20});
+  network.latency = 50ms;
+  network.lose = [](auto& sent) {
+    return sent.payload_size == kMtu && sent.packet.beth.attempt == 0;
+  };
+  Post(GetParam(), kLong);
+  network.RunFor(1s);
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS));
+}
+
+TEST_F(Bulk, ALostStandardResponseBeforeItDoesNotWaitForTheTimeout) {
+  Open({.timeout = 20});
+  Lose(host_b, kNext);
+  Post(Operation::kFetchAdd, 8);
+  Post(Operation::kWrite, kLong, kLong);
+  network.RunFor(50ms);
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_SUCCESS));
+}
+
+TEST_F(Bulk, ReadsOnManyQpsOutwaitOneAnother) {
+  network.keeps_log = false;
+  network.PortTo(host_a.address).bits_per_second = 1e9;
+  std::vector<Endpoint*> readers(1000);
+  for (Endpoint*& reader : readers) {
+    reader = &host_a.AddEndpoint();
+    Connect(*reader, host_b.AddEndpoint(), {.timeout = 12});
+  }
+  verbs::SendRequest read{.operation = Operation::kRead, .flags = IBV_SEND_SIGNALED};
+  read.remote = {Memory::kBase, Host::kKey};
+  for (const uint32_t length : {8 * kMtu, 64 * kMtu}) {
+    for (Endpoint* reader : readers) reader->Post(read, {Host::Sge(0, length)});
+    Run();
+  }
+  for (Endpoint* reader : readers) {
+    ASSERT_THAT(Statuses(reader->sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_SUCCESS));
+  }
+}
+
 TEST_P(BulkOperation, ResyncsWhenOneEndHasStartedAfresh) {
   Open();
   for (Endpoint* afresh : {&b, &a}) {

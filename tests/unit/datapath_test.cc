@@ -182,6 +182,19 @@ TEST_F(Memory, ReadsAPageOfShortRequestsAtOnceUntilItCouldBeStale) {
   for (int i = 0; i < 3; ++i) EXPECT_TRUE(memory.ReadPosted(At(3 * kPage), 1).empty());
 }
 
+TEST_F(Memory, APageReadAheadIsNotGivenToAnotherClient) {
+  std::ranges::copy(data, pages);
+  for (size_t i = 0; i < 2; ++i) EXPECT_EQ(memory.ReadPosted(At(i), 1).front(), data[i]);
+  ClientMemory gone(UniqueFd(open("/dev/null", O_RDWR)), *staging, counters);
+  EXPECT_TRUE(gone.ReadPosted(At(2), 1).empty());
+}
+
+TEST_F(Memory, ACopyOntoItsOwnSourceKeepsItsFinalWord) {
+  std::ranges::copy(data, pages);
+  CopyFinalWordLast(pages + 8, {pages, 64});
+  EXPECT_TRUE(std::ranges::equal(Bytes(pages + 8, 64), Bytes(data).first(64)));
+}
+
 TEST_F(Memory, SplitsAnAccessAtTheEdgesOfSharedPages) {
   std::vector<uint8_t> daemons_view(kPage);
   shared = {At(kPage).address, daemons_view};

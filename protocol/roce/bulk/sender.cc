@@ -31,7 +31,7 @@ uint32_t Sender::Repair(Time now, uint32_t budget, absl::FunctionRef<void(const 
     resent += static_cast<uint32_t>(std::exchange(repairing_, SIZE_MAX) - index);
   }
   if (resent > 0) qp_.Count(PortCounter::kBulkRetransmittedPkts, resent);
-  if (!idle() && sent_.front().fate == Fate::kGivenUp && resync_sent_ == kNever) SendResync();
+  if (!idle() && sent_.front().fate == Fate::kGivenUp && unechoed_.count == 0) SendResync();
   return resent;
 }
 
@@ -111,25 +111,31 @@ void Sender::OnStatus(Time now, const wire::Packet& status) {
   granted_.Resize(std::max<uint32_t>(seth.window, kLeastGrant));
   reorder_.OnDuplicates(now, seth.duplicates, round_trip_.smoothed());
 
-  const Time echoed = Echoed(status);
-  if (echoed != Time{}) round_trip_.Add(std::max(now - echoed, Duration::zero()));
+  const Time echoed = TakeEcho(status);
   Acknowledge(static_cast<size_t>(expected - oldest_), status.payload, echoed);
   FindLosses();
   UpdateShare();
   qp_.owner().Wake();
 }
 
-// When the packet that the status names was sent. Zero if that is not known.
-Time Sender::Echoed(const wire::Packet& status) {
+// The packet that the status names was sent no sooner than this, which is zero if it is not known.
+Time Sender::TakeEcho(const wire::Packet& status) {
   const wire::Beth& beth = status.beth;
+  const auto timed = [this](Time sent) {
+    round_trip_.Add(std::max(now_ - sent, Duration::zero()));
+    return sent;
+  };
   if (status.seth.echo == wire::Seth::Echo::kResync) {
-    if (beth.attempt != resyncs_ || resync_sent_ == kNever) return {};
-    return std::exchange(resync_sent_, kNever);
+    // On a path that has grown long, a newer one may always have left before an echo comes.
+    const auto age = static_cast<uint8_t>(resyncs_ - beth.attempt);
+    if (age >= unechoed_.count) return {};
+    if (age != 0) return unechoed_.first_sent;
+    return timed(std::exchange(unechoed_, {}).last_sent);
   }
   const auto index = static_cast<size_t>(wire::RestorePsn(beth.bsn, oldest_) - oldest_);
   if (status.seth.echo != wire::Seth::Echo::kData || index >= sent_.size()) return {};
   const Sent& sent = sent_[index];
-  return sent.attempt == beth.attempt && sent.fate != Fate::kArrived ? sent.time : Time{};
+  return sent.attempt == beth.attempt && sent.fate != Fate::kArrived ? timed(sent.time) : Time{};
 }
 
 // The first `count` have arrived, and those after them that are in `map`.
@@ -151,6 +157,7 @@ void Sender::Acknowledge(size_t count, Bytes map, Time echoed) {
   for (size_t i = 0; i < std::min(8 * map.size(), sent_.size()); ++i) {
     if ((map[i / 8] >> i % 8) & 1) acknowledge(sent_[i]);
   }
+  if (newest_arrived_ >= unechoed_.first_sent) unechoed_ = {};
   limit_.OnArrived(now_, arrived, granted_.capacity(), round_trip_);
 }
 
@@ -194,7 +201,8 @@ void Sender::SendResync() {
   wire::Packet resync = qp_.NewPacket(wire::Opcode::kBulkResync, 0);
   resync.service = wire::Service::kBulk;
   resync.beth = {++resyncs_, wire::WirePsn(oldest_ + (first - sent_.begin()))};
-  resync_sent_ = Stamp();
+  unechoed_.last_sent = Stamp();
+  if (unechoed_.count++ == 0) unechoed_.first_sent = unechoed_.last_sent;
   qp_.port().Send(qp_.path(), resync);
 }
 

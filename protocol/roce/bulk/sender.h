@@ -59,13 +59,19 @@ class Sender {
     Fate fate = Fate::kInFlight;
   };
 
+  struct Resyncs {
+    uint32_t count = 0;
+    Time first_sent{};
+    Time last_sent{};
+  };
+
   Time Stamp() { return last_stamp_ = std::max(now_, last_stamp_ + Duration(1)); }
   Run RunAt(size_t index, uint32_t most) const;
   void SetFate(Sent& sent, Fate fate);
   void SendResync();
   void UpdateShare();
 
-  Time Echoed(const wire::Packet& status);
+  Time TakeEcho(const wire::Packet& status);
   void Acknowledge(size_t count, Bytes map, Time echoed);
   void FindLosses();
 
@@ -92,7 +98,7 @@ class Sender {
   uint32_t unasked_ = 0;  // Packets since one asked for a status.
 
   Time heard_{};
-  Time resync_sent_ = kNever;  // Until it is echoed.
+  Resyncs unechoed_;
   uint8_t resyncs_ = 0;
   uint8_t probes_ = 0;  // Since the peer was heard.
   bool stalled_ = false;

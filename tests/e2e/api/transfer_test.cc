@@ -60,6 +60,24 @@ TEST_F(Transfer, AStreamOfShortWritesKeepsItsOrderAndSendsFreshData) {
   }
 }
 
+// With shared pages, each of these WRITEs uses up a turn without a packet.
+TEST_F(Transfer, AStreamOfLongWritesDoesNotStarveThePeersRead) {
+  constexpr size_t kLong = 512 << 10;
+  const Buffer from = NewBuffer(kLong + 2 * kPage), to = NewBuffer(kLong + 2 * kPage);
+  Connect({.depth = 256});
+  ibv_send_wr write = Rdma(IBV_WR_RDMA_WRITE, to.address(kPage), to.mr->rkey);
+  ibv_send_wr read = Rdma(IBV_WR_RDMA_READ, remote.address(), remote.mr->rkey);
+  write.send_flags = read.send_flags = IBV_SEND_SIGNALED;
+  for (int i = 0; i < 256; ++i) ASSERT_EQ(Post(a, write, {from.sge(kPage, kLong)}), 0);
+  ASSERT_EQ(Post(b, read, {local.sge(0, 8)}), 0);
+  ibv_wc answer{};
+  while (ibv_poll_cq(b.cq, 1, &answer) == 0) {
+    ASSERT_EQ(NextCompletion(a.cq).status, IBV_WC_SUCCESS);
+    ASSERT_EQ(Post(a, write, {from.sge(kPage, kLong)}), 0);
+  }
+  EXPECT_EQ(answer.status, IBV_WC_SUCCESS);
+}
+
 TEST_F(Transfer, WriteWithImmediateReportsValueAndLength) {
   Connect();
   for (const uint32_t size : {0, 3000}) {
