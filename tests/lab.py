@@ -294,4 +294,14 @@ def run_pair(server, client, server_command, client_command, server_ends=True):
 
 def run_tool(server, client, command, address=None):
     """For the programs whose client takes the server's command and then its address."""
-    return run_pair(server, client, command, f"{command} {address or server.ipv4}")
+    def run():
+        return run_pair(server, client, command, f"{command} {address or server.ipv4}")
+
+    for _ in range(2):
+        try:
+            return run()
+        except AssertionError as failure:
+            # With -R, perftest's client does not wait for its server to listen a second time.
+            if not re.search(r"EVENT_REJECTED.*Failed to connect RDMA CM", str(failure), re.S):
+                raise
+    return run()
