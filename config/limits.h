@@ -21,12 +21,16 @@ enum class Resource : uint8_t {
   kCmIds,
   kHalfOpen,
   kTaps,
+  kMemberships,
+  kSharedRegions,
+  kSharedMemory,
   kRingMemory,
 };
 
 struct ResourceInfo {
   const char* name;
   uint64_t per_user;  // The default limit. The default overall is four users' worth.
+  bool in_bytes = false;
 };
 
 inline constexpr auto kResources = std::to_array<ResourceInfo>({
@@ -43,7 +47,10 @@ inline constexpr auto kResources = std::to_array<ResourceInfo>({
     {"cm_ids", 1 << 17},
     {"half_open", 1 << 14},
     {"taps", 4},
-    {"ring_memory", uint64_t{32} << 30},
+    {"memberships", 1 << 9},
+    {"shared_regions", 1 << 13},  // Each is a mapping, and Linux gives a process 65,530.
+    {"shared_memory", uint64_t{256} << 30, true},
+    {"ring_memory", uint64_t{32} << 30, true},
 });
 
 inline constexpr uint64_t kUnlimited = UINT64_MAX;

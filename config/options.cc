@@ -64,8 +64,7 @@ Option Limit(Text key, uint64_t& field, bool is_size) {
 
 void AddLimits(std::vector<Option>& options, Text section, Amounts& limits) {
   for (size_t i = 0; i < limits.size(); ++i) {
-    options.push_back(
-        Limit(section + "." + kResources[i].name, limits[i], Resource(i) == Resource::kRingMemory));
+    options.push_back(Limit(section + "." + kResources[i].name, limits[i], kResources[i].in_bytes));
   }
 }
 

@@ -10,6 +10,7 @@ daemon = declare_dependency(
     'device.cc',
     'event_loop.cc',
     'gid_table.cc',
+    'impatience.cc',
     'kernel_sockets.cc',
     'metrics.cc',
     'netlink.cc',

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "daemon/random.h"
 #include "datapath/posix.h"
 
 namespace verbsd::daemon {
@@ -13,15 +14,21 @@ using namespace std::chrono_literals;
 constexpr Duration kResolveTime = 3500ms;
 constexpr Duration kRefreshTime = 30s;
 constexpr size_t kMaxDestinations = 16384;
+constexpr uint32_t kEvictionSpread = 1024;
 
 }  // namespace
 
 bool NextHops::Want(const wire::IpAddress& destination) {
   if (entries_.contains(destination)) return true;
   Entry entry;
-  if (entries_.size() == kMaxDestinations || !Resolve(destination, entry)) {
+  if (!Resolve(destination, entry)) {
     hooks_.publish(destination, std::nullopt);
     return false;
+  }
+  // Refusing would let one client keep all others from new peers. The next frame asks again.
+  if (entries_.size() == kMaxDestinations) {
+    const auto evicted = std::next(entries_.begin(), Random() % kEvictionSpread);
+    hooks_.publish(entries_.extract(evicted).key(), std::nullopt);
   }
   entries_[destination] = entry;
   return true;

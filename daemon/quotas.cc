@@ -9,8 +9,11 @@ bool Quotas::Admit(uid_t uid, Resource resource, uint64_t amount) {
   const auto i = static_cast<size_t>(resource);
   const auto user = used_by_user_.find(uid);
   const uint64_t own = user != used_by_user_.end() ? user->second[i] : 0;
-  const bool past_own = own + amount > limits_.per_user[i];
-  if (!past_own && used_[i] + amount <= limits_.overall[i]) return true;
+  const auto fits = [amount](uint64_t used, uint64_t most) {
+    return used <= most && amount <= most - used;
+  };
+  const bool past_own = !fits(own, limits_.per_user[i]);
+  if (!past_own && fits(used_[i], limits_.overall[i])) return true;
   ++refusals_[i];
   Log(Severity::kWarning, "uid ", uid, " was refused: limits.", past_own ? "per_user." : "overall.",
       config::kResources[i].name, " is ", (past_own ? limits_.per_user : limits_.overall)[i]);

@@ -60,7 +60,11 @@ Server::Server(EventLoop& loop, const std::filesystem::path& runtime_dir, const 
       listener_(Listen(runtime_dir, group)),
       watch_(loop, listener_.get(), EPOLLIN, [this] { Accept(); }) {}
 
-Server::~Server() { unlink(path_.c_str()); }
+Server::~Server() {
+  unlink(path_.c_str());
+  const Impatience::Spell spell(impatience_);
+  connections_.clear();
+}
 
 Census Server::TakeCensus() const {
   Census census;
@@ -79,6 +83,7 @@ Listing Server::ListFor(const Peer& reader) const {
 }
 
 void Server::Accept() {
+  const Impatience::Spell spell(impatience_);
   const int fd = accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
   if (fd < 0) {
     if (errno != EMFILE && errno != ENFILE) return;
@@ -98,6 +103,7 @@ void Server::Accept() {
   connection.charge = peer.Take(Resource::kClients, peer.is_operator() ? 0 : 1);
   connection.peer = std::move(peer);
   connection.watch.emplace(loop_, fd, EPOLLIN, [this, fd] {
+    const Impatience::Spell serving(impatience_);
     if (!Serve(connections_.at(fd))) connections_.erase(fd);
   });
 }
@@ -115,7 +121,9 @@ bool Server::Serve(Connection& connection) {
     ++bad_requests_;
     exchange.reply.error = size < 0 ? EBADMSG : EPROTO;
     Log(Severity::kWarning, "pid ", connection.peer.pid, " sent ",
-        size < 0 ? "a malformed request" : "a request from a shim of another version");
+        size < 0 ? "a malformed request"
+                 : absl::StrCat("a request of ABI version ", exchange.request.version,
+                                ", and this daemon has ", abi::kVersion));
   } else {
     exchange.body = Bytes(body).first(static_cast<size_t>(size));
     Dispatch(connection, exchange);

@@ -8,6 +8,7 @@
 #include <absl/container/node_hash_map.h>
 
 #include "daemon/event_loop.h"
+#include "daemon/impatience.h"
 #include "daemon/session.h"
 
 namespace verbsd::daemon {
@@ -49,6 +50,7 @@ class Server {
   std::filesystem::path path_;
   Quotas& quotas_;
   Opener opener_;
+  Impatience impatience_;
   UniqueFd listener_;
   UniqueFd spare_ = MakeEventFd();  // Given up to turn a client away when descriptors run out.
   EventLoop::Watch watch_;

@@ -62,7 +62,9 @@ struct Peer {
   bool MaySee(const Peer& other) const { return is_operator() || uid == other.uid; }
 
   // For where no client waits for an answer.
-  bool MayTake(Resource resource) const { return quotas->Admit(uid, resource); }
+  bool MayTake(Resource resource, uint64_t amount = 1) const {
+    return quotas->Admit(uid, resource, amount);
+  }
   // Refuses past a limit.
   Charge Take(Resource resource, int64_t amount = 1) const {
     Charge charge(*quotas, uid, resource);

@@ -84,7 +84,7 @@ void Port::Commit(const wire::Flow& flow, uint32_t destination_qp) {
     if (groups_.contains(flow.destination)) worker_.ForwardToAll(*this, packet);
   } else if (Port* local = Owns(flow.destination) ? this : worker_.PortOwning(flow.destination)) {
     counters_.Add(PortCounter::kLocalPkts);
-    return worker_.Forward(*local, destination_qp, packet);
+    return worker_.Forward(*local, flow.source_qp, destination_qp, packet);
   }
   SendOnLink(flow.destination, packet);
 }
@@ -184,7 +184,9 @@ Drop Port::Check(const wire::Datagram& datagram, wire::Packet& packet) const {
     return PortCounter::kDropForeignAddress;
   }
   // Our own addresses never come from the wire.
-  if (Owns(datagram.flow.source)) return PortCounter::kDropWrongPeer;
+  if (Owns(datagram.flow.source) || worker_.PortOwning(datagram.flow.source) != nullptr) {
+    return PortCounter::kDropWrongPeer;
+  }
   if (const Drop drop = wire::ParsePacket(datagram.udp_payload, packet)) return drop;
   const bool guessed = link_->kernel() == LinkQueue::Kernel::kCarrier;
   if (guessed ? wire::VerifyIcrcOfAnyIdentification(datagram.whole)
@@ -203,7 +205,7 @@ void Port::Dispatch(const wire::Datagram& datagram, const wire::Packet& packet) 
   }
   rte_mbuf* copy = CopyToBuffer(worker_.pool(), datagram.whole);
   if (copy == nullptr) return counters_.Add(PortCounter::kDropNoBuffer);
-  if (!multicast) return worker_.Forward(*this, packet.destination_qp, copy);
+  if (!multicast) return worker_.Forward(*this, 0, packet.destination_qp, copy);
   worker_.ForwardToAll(*this, copy);
   rte_pktmbuf_free(copy);
 }

@@ -123,7 +123,7 @@ class Worker {
   // Takes a checked packet for one of this worker's QPs.
   void Deliver(Port& port, const wire::Datagram& datagram, const wire::Packet& packet);
   // Passes a checked datagram to the worker of its QP, which may be this one.
-  void Forward(Port& port, uint32_t qp, rte_mbuf* datagram);
+  void Forward(Port& port, uint32_t source_qp, uint32_t qp, rte_mbuf* datagram);
   void PostTo(size_t worker, Port& port, rte_mbuf* datagram);
   // Passes a copy of a multicast datagram to every worker.
   void ForwardToAll(Port& port, const rte_mbuf* datagram);

@@ -74,7 +74,8 @@ void Worker::DeliverMad(Port& port, const wire::Datagram& datagram, const wire::
 
 std::vector<ReceivedMad> Worker::TakeMads() { return std::exchange(mads_, {}); }
 
-void Worker::Forward(Port& port, uint32_t qp, rte_mbuf* datagram) {
+void Worker::Forward(Port& port, uint32_t source_qp, uint32_t qp, rte_mbuf* datagram) {
+  datagram->hash.usr = source_qp;
   PostTo(WorkerOf(qp), port, datagram);
 }
 
@@ -123,6 +124,7 @@ bool Worker::PollInbox() {
     if (drop) {
       port.counters().Add(*drop);
     } else {
+      if (!datagram.flow.destination.is_multicast()) datagram.flow.source_qp = buffer->hash.usr;
       Deliver(port, datagram, packet);
     }
   }

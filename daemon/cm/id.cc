@@ -222,10 +222,8 @@ void CmId::Join(uint32_t number, uint64_t user_handle, const SocketAddress& grou
   if (!group.ip.is_multicast() || group.ip.is_v4() != local_.gid.is_v4()) {
     Refuse(EINVAL, group.ip.ToString(), " is not a group of the id's address family");
   }
-  if (joins_.size() == verbs::kMaxMulticastGroups)
-    Refuse(ENOMEM, "the id has joined too many groups");
-  Device::Membership membership = local_.device->Join(group.ip);
-  joins_[number].membership = std::move(membership);
+  joins_.emplace(number, Multicast{channel_->peer().Take(Resource::kMemberships),
+                                   local_.device->Join(group.ip)});
 
   wire::Flow flow = path_.flow;
   flow.source = local_.gid;

@@ -106,6 +106,7 @@ class CmId {
   };
 
   struct Multicast {
+    Charge charge;
     Device::Membership membership;
     uint32_t events_reported = 0;
   };

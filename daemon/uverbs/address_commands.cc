@@ -47,12 +47,12 @@ void VerbsSession::AttachMcast(Exchange& exchange) {
   if (!group.is_multicast()) Refuse(EINVAL, group.ToString(), " is not a multicast address");
   if (qp.groups.contains(group)) return;
 
-  const Device::Membership membership = device_.Join(group);
+  Attachment attachment{peer_.Take(Resource::kMemberships), device_.Join(group)};
   const Pause pause(worker_);
   std::vector<datapath::Qp*>& members = context_->port().groups().at(group);
   if (members.size() == verbs::kMaxQpsPerGroup) Refuse(ENOMEM, "the group has too many QPs");
   members.push_back(&*qp.pair);
-  qp.groups[group] = membership;
+  qp.groups[group] = std::move(attachment);
 }
 
 void VerbsSession::DetachMcast(Exchange& exchange) {

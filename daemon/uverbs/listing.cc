@@ -55,7 +55,7 @@ void VerbsSession::List(Listing& listing) const {
         peer_.Owning(device_.name(), {{"mrn", handle},
                                       {"mrlen", mr->length},
                                       {"access", AccessNames(mr->access)},
-                                      {"shared_pages", !mr->shared_pages.bytes().empty()}}));
+                                      {"shared_pages", !mr->shared_pages.mapping.bytes().empty()}}));
   });
 }
 

@@ -57,6 +57,16 @@ uint32_t VerbsSession::NewKey() {
   }
 }
 
+// Past a limit it shares nothing, and the memory descriptor reaches the same pages.
+VerbsSession::SharedPages VerbsSession::SharePages(const UniqueFd& file, size_t size) const {
+  if (!peer_.MayTake(Resource::kSharedRegions) || !peer_.MayTake(Resource::kSharedMemory, size)) {
+    return {};
+  }
+  return {peer_.Take(Resource::kSharedRegions),
+          peer_.Take(Resource::kSharedMemory, static_cast<int64_t>(size)),
+          MapSharedPages(file, size)};
+}
+
 void VerbsSession::RegMr(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_reg_mr>();
   CheckRegion(command);
@@ -69,8 +79,8 @@ void VerbsSession::RegMr(Exchange& exchange) {
                        .start = {.address = command.start}};
   if (!exchange.received.empty()) {
     const abi::PageRange pages = abi::WholePages(command.start, command.length);
-    mr->shared_pages = MapSharedPages(exchange.TakeDescriptor(), pages.size());
-    region.start.pages = {pages.begin, mr->shared_pages.bytes()};
+    mr->shared_pages = SharePages(exchange.TakeDescriptor(), pages.size());
+    region.start.pages = {pages.begin, mr->shared_pages.mapping.bytes()};
   }
   const uint32_t handle = mrs_.Add(mr);
 
@@ -96,8 +106,8 @@ void VerbsSession::DeregMr(Exchange& exchange) {
 
 void VerbsSession::UnsharePages() {
   mrs_.ForEach([&](Mr& mr) {
-    if (mr.shared_pages.bytes().empty()) return;
-    const Mapping last_use = std::move(mr.shared_pages);
+    if (mr.shared_pages.mapping.bytes().empty()) return;
+    const SharedPages last_use = std::move(mr.shared_pages);
     const Pause pause(worker_);
     context_->keys().UnshareRegion(mr.key);
   });

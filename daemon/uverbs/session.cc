@@ -94,9 +94,9 @@ VerbsSession::~VerbsSession() {
   std::vector<Device::Membership> memberships;
   const Pause pause(worker_);
   qps_.ForEach([&](Qp& qp) {
-    for (auto& [group, membership] : qp.groups) {
+    for (auto& [group, attachment] : qp.groups) {
       LeaveGroup(qp, group);
-      memberships.push_back(std::move(membership));
+      memberships.push_back(std::move(attachment.membership));
     }
   });
   qps_.Clear();

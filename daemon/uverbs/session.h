@@ -49,12 +49,16 @@ class VerbsSession final : public Session, public Device::Observer {
   struct Ah {
     std::shared_ptr<Pd> pd;
   };
+  struct SharedPages {
+    Charge region, memory;
+    Mapping mapping;
+  };
   struct Mr {
     std::shared_ptr<Pd> pd;
     uint32_t key = 0;
     uint32_t access = 0;
     uint64_t length = 0;
-    Mapping shared_pages;
+    SharedPages shared_pages;
   };
   struct Mw {
     std::shared_ptr<Pd> pd;
@@ -69,12 +73,16 @@ class VerbsSession final : public Session, public Device::Observer {
     std::shared_ptr<Pd> pd;
     std::optional<datapath::Srq> queue;
   };
+  struct Attachment {
+    Charge charge;
+    Device::Membership membership;
+  };
   struct Qp {
     std::shared_ptr<Pd> pd;
     std::shared_ptr<datapath::Cq> send_cq, receive_cq;
     std::shared_ptr<Srq> srq;
     std::optional<datapath::Qp> pair;
-    absl::flat_hash_map<wire::IpAddress, Device::Membership> groups;
+    absl::flat_hash_map<wire::IpAddress, Attachment> groups;
   };
 
   struct Command;
@@ -105,6 +113,7 @@ class VerbsSession final : public Session, public Device::Observer {
   void DeregMr(Exchange& exchange);
   void AllocMw(Exchange& exchange);
   void DeallocMw(Exchange& exchange);
+  SharedPages SharePages(const UniqueFd& file, size_t size) const;
   void UnsharePages();
   uint32_t NewKey();
 

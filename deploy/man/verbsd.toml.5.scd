@@ -111,6 +111,13 @@ shows each limit and its use.
 *taps*
 	Runs of *verbsctl capture* and *verbsctl debug*.
 
+*memberships*
+	Attachments of QPs to multicast groups, and joins through the RDMA CM.
+
+*shared_regions*, *shared_memory*
+	Regions in shared pages, and their size. Further ones use the memory
+	descriptor.
+
 *ring_memory*
 	The size of all queues.
 

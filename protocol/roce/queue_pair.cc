@@ -31,6 +31,7 @@ std::string QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const w
   Apply(changes, mask);
   if (mask & IBV_QP_AV) {
     path_ = path;
+    path_.source_qp = number();
     path_.source_port = wire::EntropyPort(path.flow_label, number(), attributes().dest_qp_num);
     if (heeds_cnps()) path_.traffic_class = wire::WithEcn(path.traffic_class, wire::Ecn::kEct0);
     established_ = false;
@@ -54,7 +55,8 @@ Drop QueuePair::Admit(const wire::Flow& from, const wire::Packet& packet) const 
   }
   if (state() < IBV_QPS_RTR || state() == IBV_QPS_ERR) return PortCounter::kDropQpState;
   if (type() != IBV_QPT_UD &&
-      (from.source != path_.destination || from.destination != path_.source)) {
+      (from.source != path_.destination || from.destination != path_.source ||
+       (from.source_qp != 0 && from.source_qp != attributes().dest_qp_num))) {
     return PortCounter::kDropWrongPeer;
   }
   return {};

@@ -56,6 +56,8 @@ struct Flow {
   uint16_t source_port = 0;
   uint8_t traffic_class = 0;
   uint8_t hop_limit = 0;
+  // In no header. It is 0 unless a connected QP sent the packet, and that never left the daemon.
+  uint32_t source_qp = 0;
 
   size_t header_size() const {
     return (destination.is_v4() ? sizeof(Ipv4Header) : sizeof(Ipv6Header)) + sizeof(UdpHeader);
