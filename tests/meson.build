@@ -35,19 +35,25 @@ fixture = static_library('api-fixture', 'e2e/api/fixture.cc', kwargs: api_progra
 
 executable('api-tests',
   'e2e/api/cm_test.cc',
+  'e2e/api/isolation_test.cc',
   'e2e/api/iwarp_test.cc',
   'e2e/api/memory_test.cc',
   'e2e/api/queue_test.cc',
+  'e2e/api/staged_test.cc',
   'e2e/api/transfer_test.cc',
   link_with: fixture,
   kwargs: api_program)
 
-executable('bench-rates', 'bench/local.cc', 'bench/rates.cc', link_with: fixture, kwargs: api_program)
+executable('bench-rates', 'bench/growth.cc', 'bench/local.cc', 'bench/rates.cc',
+  link_with: fixture,
+  kwargs: api_program)
 
-executable('bench-sleeping-writer', 'bench/sleeping_writer.cc',
-  override_options: api_program['override_options'],
-  dependencies: [dependency('libibverbs'), dependency('librdmacm')])
-
-executable('cm-peer', 'e2e/cm_peer.cc',
-  override_options: api_program['override_options'],
-  dependencies: [dependency('libibverbs'), dependency('librdmacm')])
+foreach name, source : {
+  'bench-sleeping-writer': 'bench/sleeping_writer.cc',
+  'checked-traffic': 'e2e/checked_traffic.cc',
+  'cm-peer': 'e2e/cm_peer.cc',
+}
+  executable(name, source,
+    override_options: api_program['override_options'],
+    dependencies: [dependency('libibverbs'), dependency('librdmacm')])
+endforeach

@@ -17,7 +17,7 @@ SUITE = Path("/usr/share/doc/rdma-core/tests")
 # The other transport lacks the feature, or has a case of its own for it.
 ONLY = {
     "iwarp": r"Iwarp\.",
-    "roce": r"Datagram\.|BrokenRings\.|Queues\.Overrun"
+    "roce": r"Datagram\.|Isolation\.AThirdQp|BrokenRings\.|Queues\.Overrun"
             r"|Cm\.(ServiceResolution|OptionsReach|PortsConflict|CallsOutOfTurn)"
             r"|Transfer\.(AShortReceive|WithNoReceive|APeerThatIsGone|AQpWorksAgain|Sqd"
             r"|ARequestThatTheQpCannotTake|ABatchThatFails)",
@@ -26,7 +26,7 @@ ONLY = {
 
 def cases_for(transport):
     others = ONLY["roce" if transport == "iwarp" else "iwarp"]
-    return [case for case in gtest.cases("api-tests") if not re.match(others, case)]
+    return [case for case in gtest.cases("api-tests") if not re.match(f"Staged|{others}", case)]
 
 
 @pytest.mark.parametrize("case", cases_for("roce"))

@@ -7,7 +7,7 @@ import pytest
 
 from tests import gtest
 from tests.e2e.operating import lone_host, start_script, stuck_worker
-from tests.e2e.test_daemon import RawClient
+from tests.e2e.raw_client import RawClient
 from tests.e2e.test_wire import frame, inject
 from tests.lab import ROOT, run_pair, serve, wait_for
 

@@ -1,5 +1,6 @@
 """The daemon's life: starting, bad commands, clients that die, and its own death."""
 
+import contextlib
 import errno
 import os
 import random
@@ -10,10 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from tests import gtest
+from tests.e2e.raw_client import OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient
 from tests.lab import NOBODY, result_rows, run_tool, wait_for
-
-OPEN_DEVICE, OPEN_CM, UVERBS, UCMA = 1, 2, 5, 6
-CREATE_ID, DESTROY_ID, BIND_IP, LISTEN = 0, 1, 2, 7
 
 
 def start_endless_traffic(client, server, command="ib_write_bw -x 1 -F -D 100"):
@@ -142,27 +142,39 @@ def test_when_the_daemon_dies_no_program_hangs(own_hosts, how):
     assert "PORT_ACTIVE" in client.start_rdma("ibv_devinfo").finish()
 
 
-class RawClient:
-    """Speaks to the control socket without the shim."""
+@pytest.mark.parametrize("transport", ["roce", "iwarp"])
+def test_a_program_outlives_the_daemon_and_opens_the_device_again(lab, transport):
+    host, _ = lab.cabled_hosts()
+    host.start_daemon()
+    case = "Staged.EveryCallReturnsWhenTheDaemonDiesAndTheDeviceOpensAgain"
+    program = host.start_rdma(*gtest.command("api-tests", case),
+                              env={"VERBSD_DEVICES": f"{transport}_{host.netdev}"})
+    program.until_it_says("waiting")
+    host.daemon.popen.kill()
+    program.until_it_says("survived")
+    host.daemon.finish(None)
+    host.start_daemon()
+    gtest.check(program.finish())
 
-    def __init__(self, host):
-        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.socket.settimeout(30)
-        self.socket.connect(str(host.runtime_dir / "control.sock"))
 
-    def send(self, message, fds=()):
-        socket.send_fds(self.socket, [message], fds)
-        return struct.unpack_from("Ii", self.socket.recv(4096))[1]
+def test_a_shim_and_a_daemon_of_different_versions_say_so(lab):
+    host, _ = lab.cabled_hosts()
+    host.start_daemon()
+    assert RawClient(host).call(OPEN_DEVICE, version=99) == errno.EPROTO
+    assert "ABI version 99, and this daemon has 1" in host.daemon.output
 
-    def call(self, call, body=b"", argument=0, fds=(), version=1):
-        return self.send(struct.pack("IIQ", version, call, argument) + body, fds)
-
-    def open_device(self, number=0, path="/proc/self/mem"):
-        with open(path, "r+b") as memory:
-            return self.call(OPEN_DEVICE, argument=number, fds=[memory.fileno()])
-
-    def uverbs(self, code, body=b"", words=None):
-        return self.call(UVERBS, struct.pack("IHH", code, words or 2 + len(body) // 4, 0) + body)
+    path = host.runtime_dir / "control.sock"
+    path.unlink()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as newer:
+        newer.settimeout(0.05)
+        newer.bind(str(path))
+        newer.listen()
+        program = host.start("env", f"LD_PRELOAD={lab.shim}", "ibv_devinfo", "-d", "roce_wire1")
+        while program.running:
+            with contextlib.suppress(TimeoutError), newer.accept()[0] as connection:
+                if connection.recv(4096):
+                    connection.send(struct.pack("I", 99))
+    assert "the daemon has ABI version 99 and the shim has 1" in program.finish(None)
 
 
 def test_bad_requests_get_an_errno_and_a_counter(own_hosts):
@@ -190,20 +202,11 @@ def test_bad_requests_get_an_errno_and_a_counter(own_hosts):
 def test_the_id_of_an_unread_request_cannot_be_used(own_hosts):
     client, server = own_hosts
     raw = RawClient(server)
-
-    def ucma(code, body):
-        return raw.call(UCMA, struct.pack("IHH", code, len(body), 0) + body)
-
-    assert raw.call(OPEN_CM) == 0
-    listener = 1
-    any_address = struct.pack("H", socket.AF_INET) + struct.pack(">H24x", 7174)
-    assert ucma(CREATE_ID, struct.pack("QQH6x", 1, 0, 0x106)) == 0
-    assert ucma(BIND_IP, bytes(8) + any_address + struct.pack("I", listener)) == 0
-    assert ucma(LISTEN, struct.pack("II", listener, 1)) == 0
+    listener = raw.listen(7174)
     asking = client.start_rdma("rping", "-c", "-a", server.ipv4)
     asking.until(lambda: server.resources()["cm_ids"] == 2, "the request")
-    assert ucma(DESTROY_ID, struct.pack("QI4x", 0, listener + 1)) == errno.ENOENT
-    assert ucma(DESTROY_ID, struct.pack("QI4x", 0, listener)) == 0
+    assert raw.destroy_id(listener + 1) == errno.ENOENT
+    assert raw.destroy_id(listener) == 0
     assert "REJECTED" in asking.finish(None)
 
 

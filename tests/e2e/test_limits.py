@@ -4,12 +4,15 @@ import contextlib
 import errno
 import json
 import socket
+import struct
 import sys
 
 import pytest
 
+from tests.e2e.checked_traffic import Connection
 from tests.e2e.operating import STRANGER, lone_host, start_as, start_script, start_tap, verbsctl
-from tests.lab import NOBODY, wait_for
+from tests.e2e.raw_client import RawClient
+from tests.lab import NOBODY, run_tool, serve, wait_for
 
 COUNTED = "contexts pds ahs mrs mws channels cqs srqs qps cm_ids".split()
 
@@ -88,3 +91,35 @@ def test_silent_connections_are_bounded_and_make_way_for_a_real_one(lab):
         assert column(server, "used")["half_open"] == 3
         client.start_rdma(*rping, "-c").finish()
     serving.finish()
+
+
+def test_memberships_count_attachments_and_joins(lab):
+    host, _ = lab.cabled_hosts()
+    for most, said in enumerate(["failure joining", "MULTICAST_ERROR", "initiating data"]):
+        host.start_daemon(*limited("per_user", memberships=most))
+        joining = host.start_rdma("mckey", "-s", "-C1", "-m", "239.1.1.1", "-b", host.ipv4)
+        assert said in joining.finish(None)
+        assert column(host, "refused") == ({"memberships": 1} if most < 2 else {})
+        host.stop_daemon()
+
+
+@pytest.mark.parametrize("limit", [{"shared_regions": 1}, {"shared_memory": "300KiB"}], ids=str)
+def test_regions_past_the_limit_on_sharing_still_work(lab, limit):
+    host = lone_host(lab, *limited("per_user", **limit))
+    host.share_pages = True
+    Connection(host, host, "roce", 50).finish()
+    assert column(host, "refused") == dict.fromkeys(limit, 1)
+    assert host.counters()["shared_page_bytes"] > 0
+
+
+def test_one_users_many_destinations_keep_nobody_from_a_new_one(lab):
+    client, server = serve(lab.cabled_hosts())
+    client.ip(f"route add 10.0.0.0/8 via {server.ipv4}")
+    alloc_pd, create_ah = 3, 5
+    with RawClient(client, 65533) as raw:
+        assert raw.open_device() == 0 and raw.uverbs(alloc_pd, bytes(8)) == 0
+        for number in range(17000):
+            gid = bytes(10) + b"\xff\xff" + struct.pack(">I", 10 << 24 | number)
+            route = gid + struct.pack("IBBBx", 0, 1, 64, 0)
+            assert raw.uverbs(create_ah, bytes(24) + route + struct.pack("5xBBx", 1, 1)) == 0
+        assert "iters in" in run_tool(server, client, "ibv_rc_pingpong -g 1 -n 10")

@@ -1,0 +1,58 @@
+"""Connections whose two ends check every byte: see checked_traffic.cc."""
+
+import contextlib
+import itertools
+
+from tests import gtest
+from tests.lab import wait_for
+
+TRANSPORTS = ["roce", "iwarp"]
+CONNECTION_LOST = 3
+ENDLESS = 1 << 60
+
+_ports = itertools.cycle(range(10000, 30000))
+
+
+def start_end(host, transport, *words):
+    return host.start_rdma(gtest.program("checked-traffic"), *words,
+                           env={"VERBSD_DEVICES": f"{transport}_{host.netdev}"})
+
+
+class Connection:
+    """With no `rounds`, the caller floods."""
+
+    def __init__(self, client, server, transport, rounds=None, address=None):
+        where = address or server.ipv4, next(_ports)
+        self.server = start_end(server, transport, "serve", *where)
+        self.server.until_it_says("listening")
+        words = ["call", *where, rounds] if rounds else ["flood", *where]
+        self.caller = start_end(client, transport, *words)
+
+    def under_way(self):
+        self.caller.until_it_says("under way")
+        return self
+
+    def finish(self):
+        for end in (self.caller, self.server):
+            end.finish()
+
+    def kill(self):
+        for end in (self.caller, self.server):
+            end.popen.kill()
+            end.finish(None)
+
+
+@contextlib.contextmanager
+def bystanders(client, server, address=None):
+    """A connection on each transport must run before, during and after, with no wrong byte."""
+    connections = [Connection(client, server, transport, ENDLESS, address).under_way()
+                   for transport in TRANSPORTS]
+    yield
+    for connection in connections:
+        connection.caller.popen.terminate()
+        connection.finish()
+
+
+def until_released(*hosts):
+    for host in hosts:
+        wait_for(lambda: not host.resources(), "the daemon to release what was left")

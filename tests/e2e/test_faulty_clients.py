@@ -1,0 +1,150 @@
+"""Whatever one client does, the traffic of the others goes on intact."""
+
+import contextlib
+import errno
+import mmap
+import os
+import random
+import signal
+import socket
+import struct
+import time
+from pathlib import Path
+
+import pytest
+
+from tests import gtest
+from tests.e2e.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
+                                       until_released)
+from tests.e2e.raw_client import OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient, request
+from tests.lab import wait_for
+
+EXEC, UNMAP = signal.SIGUSR1, signal.SIGUSR2
+
+
+def descriptors(host):
+    return len(os.listdir(f"/proc/{host.daemon.pid}/fd"))
+
+
+@contextlib.contextmanager
+def harmless(hosts):
+    until_released(*hosts)
+    before = [descriptors(host) for host in hosts]
+    with bystanders(*hosts):
+        yield
+    until_released(*hosts)
+    wait_for(lambda: all(descriptors(host) <= count for host, count in zip(hosts, before)),
+             "the descriptors to be closed")
+
+
+def rings_of(program):
+    """The ranges that it has mapped, of the file that it shares with the daemon."""
+    ranges = [line.split()[:3:2] for line in Path(f"/proc/{program.pid}/maps").open()
+              if "verbsd-rings" in line]
+    path = next(fd for fd in Path(f"/proc/{program.pid}/fd").iterdir()
+                if "verbsd-rings" in os.readlink(fd))
+    with path.open("r+b") as file:
+        for addresses, offset in ranges:
+            start, end = (int(address, 16) for address in addresses.split("-"))
+            yield mmap.mmap(file.fileno(), end - start, offset=int(offset, 16))
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_garbage_in_its_rings(hosts, transport):
+    dice = random.Random(1)
+    with harmless(hosts):
+        for end in ["caller", "server"] * 2:
+            connection = Connection(*hosts, transport, 10**9).under_way()
+            rings = list(rings_of(getattr(connection, end)))
+            for _ in range(3000):
+                ring = dice.choice(rings)
+                at = 4 * dice.randrange(min(len(ring), dice.choice([256, 4096])) // 4)
+                value = dice.choice([0, 1, 2, 7, 0xffffffff, dice.getrandbits(32)])
+                struct.pack_into("I", ring, at, value)
+            connection.kill()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("fault", [signal.SIGKILL, EXEC, UNMAP], ids=["kill", "exec", "unmap"])
+def test_it_goes_away_under_a_transfer_and_its_peer_is_told(hosts, transport, fault):
+    if fault == UNMAP and hosts[0].share_pages:
+        # The daemon keeps the pages, as hardware would, and the peer has nothing to be told.
+        fault = signal.SIGKILL
+    with harmless(hosts):
+        connection = Connection(*hosts, transport).under_way()
+        connection.server.popen.send_signal(fault)
+        connection.caller.finish(CONNECTION_LOST)
+        connection.kill()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_it_stops_dies_execs_or_unmaps_at_any_moment(hosts, transport):
+    dice = random.Random(2)
+    connections = []
+    with contextlib.ExitStack() as stopped:
+        with bystanders(*hosts):
+            for fault in [signal.SIGSTOP, signal.SIGKILL, EXEC, UNMAP] * 6:
+                connection = Connection(*hosts, transport, dice.choice([None, 10**9]))
+                stopped.callback(connection.kill)
+                time.sleep(dice.random() * 0.04)
+                victim = dice.choice([connection.caller, connection.server])
+                victim.popen.send_signal(fault)
+                connections.append(connection)
+                if len(connections) > 2:
+                    connections.pop(0).kill()
+    until_released(*hosts)
+
+
+def test_it_never_reads_its_events(hosts):
+    client, server = hosts
+    with harmless(hosts), RawClient(server) as deaf:
+        deaf.listen(7001, backlog=1024)
+        callers = client.start_rdma("cmtime", "-s", server.ipv4, "-p", "7001", "-c", "200")
+        callers.until(lambda: server.resources()["cm_ids"] > 200, "the requests")
+        lost = server.counters()["lost_events"]
+        gtest.check(server.start_rdma(
+            *gtest.command("api-tests", "Staged.CompletionEventsThatAreNeverRead")).finish())
+        assert server.counters()["lost_events"] > lost
+        callers.stop()
+
+
+def test_it_never_reads_its_replies(hosts):
+    with harmless(hosts), RawClient(hosts[1]) as raw:
+        assert raw.open_device() == 0
+        with pytest.raises(ConnectionError):
+            for _ in range(100_000):
+                raw.socket.send(request(UVERBS))
+
+
+def test_its_commands_are_cut_short_too_long_or_carry_surplus_descriptors(hosts):
+    dice = random.Random(3)
+    with harmless(hosts), RawClient(hosts[1]) as device, RawClient(hosts[1]) as channel:
+        assert device.open_device() == 0 and channel.call(OPEN_CM) == 0
+        for raw, call, codes in ((device, UVERBS, 41), (channel, UCMA, 23)):
+            for code in range(codes):
+                for size in (0, 4, 12, 28, 100, 2040):
+                    body = struct.pack("IHH", code, 2 + size // 4, 0) + bytes(size)
+                    assert raw.call(call, body, fds=[0] * dice.randrange(4)) != errno.ECONNRESET
+            assert raw.send(b"short") == errno.EBADMSG
+            assert raw.call(call, bytes(2049)) == errno.EBADMSG
+            assert raw.call(call, bytes(8), fds=[0] * 253) == errno.EBADMSG
+
+
+@pytest.mark.parametrize("surplus", [0, 5], ids=["received", "dropped-by-the-kernel"])
+def test_it_sends_a_descriptor_whose_close_would_block(hosts, surplus):
+    host = hosts[1]
+    with harmless(hosts), host.entered(), socket.create_server(("127.0.0.1", 0)) as deaf, \
+            RawClient(host) as raw:
+        with socket.create_connection(deaf.getsockname()) as lingering:
+            lingering.setblocking(False)
+            with contextlib.suppress(BlockingIOError):
+                while lingering.send(bytes(65536)):
+                    continue
+            lingering.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 600))
+            # So that the daemon's copy is the last.
+            os.kill(host.daemon.pid, signal.SIGSTOP)
+            socket.send_fds(raw.socket, [request(OPEN_DEVICE)],
+                            [0] * surplus + [lingering.fileno()])
+        os.kill(host.daemon.pid, signal.SIGCONT)
+        assert raw.socket.recv(4096)
+        assert raw.open_device() == 0

@@ -1,0 +1,137 @@
+"""Partitions, peers that restart, addresses that go, and floods beside live traffic.
+test_network.py has links that flap or are deleted."""
+
+import contextlib
+import random
+import socket
+import struct
+import time
+
+import pytest
+
+from tests.e2e.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
+                                       until_released)
+from tests.e2e.raw_client import PS_TCP, RawClient
+from tests.e2e.test_wire import frame, gsi, inject
+from tests.lab import serve, wait_for
+
+IMPATIENT = "--iwarp-timeout-ms=4000"
+
+
+@pytest.fixture
+def network(lab):
+    switch = lab.switch()
+    hosts = serve([lab.host_on(switch, number) for number in (1, 2)], IMPATIENT)
+    yield switch, *hosts
+    for transport in TRANSPORTS:
+        Connection(*hosts, transport, 20).finish()
+    until_released(*hosts)
+    for host in hosts:
+        host.stop_daemon()
+
+
+@contextlib.contextmanager
+def partitioned(switch):
+    switch.run("nft", "add table bridge cut; add chain bridge cut forward "
+               "{ type filter hook forward priority 0; policy drop; }")
+    yield
+    switch.run("nft", "delete table bridge cut")
+
+
+def floods(client, server, address=None):
+    return [Connection(client, server, transport, address=address).under_way()
+            for transport in TRANSPORTS]
+
+
+def until_lost(connections):
+    for connection in connections:
+        connection.caller.finish(CONNECTION_LOST)
+        connection.kill()
+
+
+def test_connections_outlive_a_short_partition(network):
+    switch, *hosts = network
+    with bystanders(*hosts), partitioned(switch):
+        time.sleep(0.7)
+
+
+def test_a_long_partition_ends_the_connections_across_it_and_no_others(network):
+    switch, client, server = network
+    across = floods(client, server)
+    with bystanders(client, client), partitioned(switch):
+        until_lost(across)
+
+
+def test_a_peer_that_restarts(network):
+    _, client, server = network
+    before = floods(client, server)
+    server.daemon.popen.kill()
+    server.daemon.finish(None)
+    server.start_daemon(IMPATIENT)
+    with bystanders(client, server):
+        for connection in before:
+            connection.server.finish(CONNECTION_LOST)
+        until_lost(before)
+
+
+def test_an_address_that_goes_takes_only_its_own_connections(network):
+    _, client, server = network
+    over_ipv4 = floods(client, server)
+    with bystanders(client, server, server.ipv6):
+        client.ip(f"addr del {client.ipv4}/24 dev {client.netdev}")
+        until_lost(over_ipv4)
+        client.ip(f"addr add {client.ipv4}/24 dev {client.netdev}")
+
+
+def connection_request(client, server, port):
+    """A frame with a REQ whose sender will never answer. Its ID and QP follow the MAD's header."""
+    ends = b"".join(bytes(12) + socket.inet_aton(host.ipv4) for host in (client, server))
+    req = bytearray(232)
+    struct.pack_into(">Q", req, 8, PS_TCP << 16 | port)
+    req[50] = 3 << 4  # An MTU of 1024.
+    req[140:176] = struct.pack(">BBH", 0, 4 << 4, 1) + ends
+
+    def numbered(number):
+        struct.pack_into(">I", req, 0, number)
+        struct.pack_into(">I", req, 32, number << 8)
+        mad = struct.pack(">BBBB4xQH6x", 1, 7, 2, 3, number, 0x10) + req
+        fields = gsi(0x80010000, 0)
+        return frame(client, server, **fields | {"payload": fields["payload"] + mad})
+    return numbered
+
+
+def test_a_burst_of_connection_requests(network):
+    _, client, server = network
+    with bystanders(client, server), RawClient(server) as deaf, contextlib.ExitStack() as sockets:
+        deaf.listen(7002, backlog=100)
+        # Those to the other port find no listener.
+        frames = [connection_request(client, server, port)(number)
+                  for port in (7002, 7003) for number in range(port << 8, (port << 8) + 130)]
+        idle = server.resources()["cm_ids"]
+        inject(client, client.netdev, *frames * 40)
+        wait_for(lambda: server.resources()["cm_ids"] == idle + 100, "the backlog to fill")
+        with client.entered():
+            for _ in range(500):
+                silent = sockets.enter_context(socket.socket())
+                silent.setblocking(False)
+                silent.connect_ex((server.ipv4, 7002))
+        for transport in TRANSPORTS:
+            Connection(client, server, transport, 20).finish()
+
+
+def test_junk(network):
+    _, client, server = network
+    dice = random.Random(1)
+    with bystanders(client, server), RawClient(server) as deaf, client.entered():
+        deaf.listen(7004)
+        sealed = [frame(client, server, opcode=opcode, dqpn=dice.choice([1, dice.getrandbits(24)]),
+                        payload=dice.randbytes(4 * dice.randrange(80))) for opcode in range(256)]
+        with socket.socket(type=socket.SOCK_DGRAM) as udp:
+            for _ in range(100):
+                inject(client, client.netdev, *sealed)
+                for _ in range(200):
+                    udp.sendto(dice.randbytes(dice.randrange(3000)), (server.ipv4, 4791))
+                with socket.create_connection((server.ipv4, 7004)) as tcp:
+                    tcp.send(b"MPA ID Req Frame"[:dice.randrange(40)] + dice.randbytes(600))
+    counters = server.counters()
+    assert counters["drop_unknown_qp"] and counters["drop_bad_opcode"]

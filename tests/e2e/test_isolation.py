@@ -1,0 +1,84 @@
+"""What one client can do to another's objects. api/isolation_test.cc has keys and QPs, and
+test_verbsctl.py what each user may see."""
+
+import errno
+import struct
+
+import pytest
+
+from tests.e2e.checked_traffic import TRANSPORTS, Connection, bystanders
+from tests.e2e.raw_client import GET_EVENT, MIGRATE_ID, OPEN_CM, RawClient
+from tests.e2e.test_wire import frame, inject
+from tests.lab import serve, wait_for
+
+STRANGER = 65533
+# Each command's code, and where its handle is.
+BY_HANDLE = {"dealloc_pd": (4, 0), "dereg_mr": (13, 0), "destroy_cq": (20, 8),
+             "query_qp": (25, 8), "destroy_qp": (27, 8)}
+# The same for the RDMA CM's ids.
+BY_ID = {"destroy": (1, 8), "query_route": (5, 8), "listen": (7, 0), "reject": (9, 0),
+         "disconnect": (10, 0), "init_qp_attr": (11, 8)}
+
+
+@pytest.fixture(scope="module")
+def pair(shared_lab):
+    return serve(shared_lab.cabled_hosts())
+
+
+def naming(number, offset):
+    return (bytes(offset) + struct.pack("I", number)).ljust(320, b"\0")
+
+
+@pytest.mark.parametrize("uid", [0, STRANGER])
+def test_anothers_handles_name_nothing(pair, uid):
+    with bystanders(*pair):
+        for device in range(len(TRANSPORTS)):
+            with RawClient(pair[1], uid) as raw:
+                assert raw.open_device(device) == 0
+                assert {raw.uverbs(code, naming(handle, offset)) for handle in range(4)
+                        for code, offset in BY_HANDLE.values()} == {errno.EINVAL}
+
+
+@pytest.mark.parametrize("uid", [0, STRANGER])
+def test_anothers_cm_ids_and_events_are_out_of_reach(pair, uid):
+    with bystanders(*pair), RawClient(pair[1], uid) as raw:
+        assert raw.call(OPEN_CM) == 0
+        # Ids are numbered in turn, so the bystanders' are just before this one.
+        own = raw.new_id()
+        for other in range(max(own - 8, 0), own):
+            assert {raw.ucma(code, naming(other, offset))
+                    for code, offset in BY_ID.values()} == {errno.ENOENT}
+            for token in (0, 1, own):
+                assert raw.ucma(MIGRATE_ID, naming(other, 8), token) == errno.ENOENT
+        assert raw.ucma(GET_EVENT, bytes(16)) == errno.EAGAIN
+
+
+def test_a_port_is_its_listeners_and_low_ports_are_roots(pair):
+    host = pair[1]
+    with RawClient(host) as root, RawClient(host, STRANGER) as stranger:
+        root.listen(7000)
+        assert stranger.call(OPEN_CM) == 0
+        assert stranger.bind(stranger.new_id(), 7000) == errno.EADDRINUSE
+        assert stranger.bind(stranger.new_id(), 1023) == errno.EACCES
+        assert stranger.bind(stranger.new_id(), 1024) == 0
+        assert root.bind(root.new_id(), 1023) == 0
+
+
+def test_a_packet_from_a_third_host_is_dropped_though_it_names_the_qp(pair):
+    client, server = pair
+    connection = Connection(client, server, "roce", 3000).under_way()
+    [qp] = [qp for qp in server.report("res")["qp"] if qp["pid"] == connection.server.pid]
+    before = server.counters()["drop_wrong_peer"]
+    inject(client, client.netdev,
+           frame(client, server, ip={"src": "192.0.2.77"}, dqpn=qp["lqpn"], payload=bytes(16)))
+    wait_for(lambda: server.counters()["drop_wrong_peer"] == before + 1, "the counter")
+    connection.finish()
+
+
+def test_a_packet_from_the_wire_cannot_pose_as_another_of_the_hosts_devices(lab):
+    client, server = lab.cabled_hosts()
+    server.start_daemon("--netdev", "lo")
+    server.ip("addr add 198.51.100.1/32 dev lo")
+    wait_for(lambda: "198.51.100.1" in str(server.report("status")["devices"]), "the address")
+    inject(client, client.netdev, frame(client, server, ip={"src": "198.51.100.1"}))
+    wait_for(lambda: server.counters()["drop_wrong_peer"] == 1, "the counter")
