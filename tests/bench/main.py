@@ -29,6 +29,7 @@ def measure_all(rows, rounds):
         print(f"round {number + 1} of {rounds}: {setup}", file=sys.stderr)
         for row in (row for row in rows if row.setup == setup):
             samples[row.name].append(row.measure(*hosts))
+            print(f"  {row.name}: {samples[row.name][-1]:.4g} {row.unit}", file=sys.stderr)
 
     for number in range(rounds):
         for setup in (setup for setup in setups if setup not in guests):

@@ -72,16 +72,25 @@ def with_options(measure, *options):
 
 # Our own programs.
 
-def own_program(case, rdma=True):
+def own_program(case, rdma=True, field="value", env=None):
     def measure(client, _):
         report = client.lab.dir / "rates.json"
         command = *gtest.command("bench-rates", case), f"--gtest_output=json:{report}"
         if rdma:
-            client.start_rdma(*command).finish()
+            client.start_rdma(*command, env=env).finish()
         else:
             Process(client.lab, command).finish()
-        return float(json.loads(report.read_text())["testsuites"][0]["testsuite"][0]["value"])
+        return float(json.loads(report.read_text())["testsuites"][0]["testsuite"][0][field])
     return measure
+
+
+def growth(case, transport, count, unit):
+    """On a fresh daemon, which has no freed memory to use again."""
+    def measure(client, server):
+        env = {"COUNT": str(count), "DAEMON": str(client.daemon.pid),
+               "VERBSD_DEVICES": f"{transport}_{client.netdev}"}
+        return own_program(f"Growth.{case}", field=unit, env=env)(client, server)
+    return with_options(measure)
 
 
 def sleeping_writer(client, server):

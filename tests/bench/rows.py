@@ -1,5 +1,6 @@
 """What is measured, where, and what it should reach."""
 
+import resource
 from typing import Callable, NamedTuple
 
 from tests.bench import measures as m
@@ -159,6 +160,17 @@ def control_path():
               [Target("read and write")])
 
 
+def growth():
+    sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    for case, transport in (("Connections", "roce"), ("Connections", "iwarp"), ("Regions", "roce")):
+        for unit, what in (("us", "time"), ("KiB", "memory")):
+            name = f"{{}} {transport} {case.lower()}: {what}".format
+            most = min(10000, sockets // 2 - 100) if transport == "iwarp" else 10000
+            for count, targets in ((1000, []), (most, [Target(name(1000), most=1.5)])):
+                yield Row(name(count), f"{unit} each", m.growth(case, transport, count, unit),
+                          "socket", targets)
+
+
 def in_guests():
     bulk, small = m.bandwidth("write", "-n 300 -t 16 -u 18"), m.latency(count=1000)
     for theirs, ours, ratio in [("rxe", "roce", 2), ("siw", "iwarp", 1)][:2 if SIW_MODULE else 1]:
@@ -173,4 +185,4 @@ def in_guests():
 
 # Memory is measured first, while the daemon is fresh.
 ROWS = [row for group in (references, footprint, two_hosts, one_host, many_qps, under_loss,
-                          costs, control_path, in_guests) for row in group()]
+                          costs, control_path, growth, in_guests) for row in group()]

@@ -1,6 +1,5 @@
 """Each set-up takes a Lab, and gives a client and a server."""
 
-import contextlib
 import os
 
 from tests.interop.test_guest import VerbsdGuest
@@ -68,9 +67,8 @@ def guests(stack):
                 guest.configure({"mpa_crc_required": 1})
             return pair
         pair = [VerbsdGuest(lab, switch, number=number) for number in (2, 3)]
-        daemons = lab.cleanup.enter_context(contextlib.ExitStack())
         for guest in pair:
-            daemons.enter_context(guest.serving("eth0"))
+            lab.cleanup.enter_context(guest.serving("eth0"))
             guest.until_up()
             guest.device = f"{stack}_eth0"
             guest.is_iwarp = stack == "iwarp"
