@@ -43,14 +43,30 @@ class TimerWheel {
   Time NextExpiry() const;
 
  private:
-  static constexpr size_t kSlots = 8192;
+  static constexpr int64_t kSlots = 8192;
+
+  template <int64_t TickNs>
+  class Level {
+   public:
+    static constexpr Duration kLength{TickNs};
+
+    int64_t next_tick() const { return tick_; }
+    void Insert(Timer& timer, int64_t tick);
+    // Calls `serve` with the timers of each tick that has come.
+    void Advance(Time now, auto serve);
+    Time NextExpiry() const;
+
+   private:
+    int64_t tick_ = 0;  // The first that has not been served.
+    std::array<uint64_t, kSlots / 64> occupied_{};
+    std::array<List<Timer, Timer>, kSlots> slots_;
+  };
 
   void Insert(Timer& timer);
-  void Expire(size_t slot, Time now);
 
-  int64_t tick_ = 0;  // The first that has not been served.
-  std::array<uint64_t, kSlots / 64> occupied_{};
-  std::array<List<Timer, Timer>, kSlots> slots_;
+  Level<kTick.count()> near_;
+  // Those due after more than a turn of `near_`, where each would wake the worker once a turn.
+  Level<kTick.count() * kSlots / 2> far_;
 };
 
 }  // namespace verbsd::datapath

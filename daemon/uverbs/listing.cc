@@ -51,11 +51,11 @@ void VerbsSession::List(Listing& listing) const {
                                       {"adaptive_moderation", cq->is_adaptive()}}));
   });
   mrs_.ForEachHandle([&](uint32_t handle, const auto& mr) {
-    listing.mrs.push_back(
-        peer_.Owning(device_.name(), {{"mrn", handle},
-                                      {"mrlen", mr->length},
-                                      {"access", AccessNames(mr->access)},
-                                      {"shared_pages", !mr->shared_pages.mapping.bytes().empty()}}));
+    listing.mrs.push_back(peer_.Owning(
+        device_.name(), {{"mrn", handle},
+                         {"mrlen", mr->length},
+                         {"access", AccessNames(mr->access)},
+                         {"shared_pages", !mr->shared_pages.mapping.bytes().empty()}}));
   });
 }
 

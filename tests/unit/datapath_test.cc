@@ -30,7 +30,7 @@ TEST(TimerWheel, FiresEachTimerOnceAndOnTimeForOneWhoSleepsUntilNextExpiry) {
   wheel->Advance(start);
   std::vector<Alarm> alarms(2000);
   for (Alarm& alarm : alarms) {
-    alarm.due = start + 1ns + Duration(random() % (uint64_t{1} << (random() % 32)));
+    alarm.due = start + 1ns + Duration(random() % (uint64_t{1} << (random() % 42)));
     wheel->ArmBy(alarm, alarm.due + 1s);
     wheel->ArmBy(alarm, alarm.due);
     wheel->ArmBy(alarm, alarm.due + 1ms);
@@ -41,6 +41,15 @@ TEST(TimerWheel, FiresEachTimerOnceAndOnTimeForOneWhoSleepsUntilNextExpiry) {
     EXPECT_GE(alarm.fired[0], alarm.due);
     EXPECT_LE(alarm.fired[0], alarm.due + TimerWheel::kTick);
   }
+}
+
+TEST(TimerWheel, ADistantTimerLetsTheWorkerSleep) {
+  const auto wheel = std::make_unique<TimerWheel>();
+  Alarm distant;
+  wheel->ArmBy(distant, 30s);
+  int wakings = 0;
+  for (; distant.fired.empty(); ++wakings) wheel->Advance(wheel->NextExpiry());
+  EXPECT_LE(wakings, 2);
 }
 
 TEST(TimerWheel, CatchesUpAfterALongGapAndForgetsADestroyedTimer) {
