@@ -5,12 +5,12 @@ import subprocess
 from tests.lab import BUILD
 
 
-def program(name):
-    return next(path for path in (BUILD / "tests").rglob(name) if path.is_file())
+def program(name, build=BUILD):
+    return next(path for path in (build / "tests").rglob(name) if path.is_file())
 
 
-def cases(name):
-    listing = subprocess.run([program(name), "--gtest_list_tests"], check=True,
+def cases(name, build=BUILD):
+    listing = subprocess.run([program(name, build), "--gtest_list_tests"], check=True,
                              stdout=subprocess.PIPE, text=True).stdout
     found, suite = [], ""
     for line in listing.splitlines():
@@ -21,8 +21,8 @@ def cases(name):
     return found
 
 
-def command(name, case):
-    return [program(name), f"--gtest_filter={case}", "--gtest_brief=1"]
+def command(name, case, build=BUILD):
+    return [program(name, build), f"--gtest_filter={case}", "--gtest_brief=1"]
 
 
 def check(output):

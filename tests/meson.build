@@ -2,6 +2,7 @@ gtest = [dependency('gmock', main: true, include_type: 'system')]
 # GoogleTest compares a size with a plain literal in a template of its own.
 test_args = ['-Wno-sign-compare', '-DVERBSD_CAPTURES="@0@"'.format(meson.current_source_dir() / 'captures')]
 
+subdir('fuzz')
 subdir('unit')
 subdir('sim/tcp')
 

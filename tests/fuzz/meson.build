@@ -1,0 +1,18 @@
+# Only clang can link it, so ./dev asks for it by name. In any build, lint finds it here.
+executable('fuzzer',
+  'commands.cc',
+  'live_daemon.cc',
+  'mad.cc',
+  'main.cc',
+  'mpa.cc',
+  'program.cc',
+  'roce.cc',
+  'tcp.cc',
+  'work_requests.cc',
+  '../sim/host.cc',
+  '../sim/network.cc',
+  '../sim/tcp/script.cc',
+  build_by_default: false,
+  cpp_args: test_args,
+  link_args: '-fsanitize=fuzzer',
+  dependencies: [daemon, dependency('gtest', include_type: 'system')])

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "tests/fuzz/input.h"
+
+// Each runs one input. A failed EXPECT aborts.
+namespace verbsd::fuzz {
+
+void FuzzCommands(Input& input);
+void FuzzMad(Input& input);
+void FuzzMpa(Input& input);
+void FuzzRoce(Input& input);
+void FuzzTcp(Input& input);
+void FuzzWorkRequests(Input& input);
+
+}  // namespace verbsd::fuzz
