@@ -174,7 +174,9 @@ class MpaRun {
   void ChangeState() {
     const ibv_qp_state state = input_.OneOf({IBV_QPS_SQD, IBV_QPS_SQE, IBV_QPS_ERR, IBV_QPS_RESET});
     end_.qp.Modify({.qp_state = state}, IBV_QP_STATE);
-    if (state == IBV_QPS_RESET) program_.OnReset();
+    if (state != IBV_QPS_RESET) return;
+    program_.OnReset();
+    end_.qp.Modify({.qp_state = IBV_QPS_INIT}, IBV_QP_STATE);
   }
 
   void PostSend() {

@@ -69,6 +69,7 @@ class RoceRun {
     for (RoceEnd* end : {&a_, &b_}) {
       end->endpoint.Modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
       end->endpoint.qp->Transmit(network_.now(), UINT32_MAX);
+      end->endpoint.qp->OnTimer(network_.now() + std::chrono::seconds(1));
       end->program.CheckEnd();
       EXPECT_EQ(end->endpoint.qp->deadline(), kNever) << "a failed QP keeps a timer";
       EXPECT_EQ(end->host.bulk_pool ? end->host.bulk_pool->in_use() : 0, 0);
