@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include "daemon/cm/event_types.h"
 #include "datapath/tap_ring.h"
 #include "tests/fuzz/live_daemon.h"
 #include "tests/fuzz/targets.h"
@@ -33,7 +34,8 @@ class CommandsRun {
       case 5:         return ModifyQp();
       case 6:         return Listen();
       case 7:         return Connect();
-      case 8: case 9: return TakeEvent();
+      case 8:         return TakeEvent();
+      case 9:         return Converse();
       case 10:        return AnswerRequest();
       case 11:        return PrepareId();
       case 12:        return UseId();
@@ -56,12 +58,14 @@ class CommandsRun {
     std::optional<Client> channel;
     Answer opened_channel;
     std::vector<KnownQp> qps{{}};
+    std::vector<uint32_t> ids{0};  // And the numbers of multicast joins.
   };
 
+  Side& Other() { return sides_[side_ == sides_.data()]; }
   // The latest is the likeliest.
   auto Recent(const auto& all) { return all[all.size() - 1 - input_.Below(all.size())]; }
   uint32_t Handle() { return input_.Near(input_.Below(4) / 2); }
-  uint32_t Id() { return input_.Near(Recent(ids_)); }
+  uint32_t Id() { return input_.Near(Recent((input_.Rarely() ? sides_[0] : *side_).ids)); }
   uint32_t Count() { return input_.Near(input_.OneOf({4U, 1U, 32U, 1024U, 1U << 15})); }
 
   Answer Send(Client& client, abi::Request request, Buffer body, std::span<const int> fds = {}) {
@@ -85,8 +89,8 @@ class CommandsRun {
       side_->opened_channel = side_->channel.emplace().Call({.call = abi::Call::kOpenCm},
                                                             Buffer(visible.begin(), visible.end()));
     }
-    const uint64_t token =
-        sides_[code == RDMA_USER_CM_CMD_MIGRATE_ID && input_.Flag()].opened_channel.reply.token;
+    const bool migrates = code == RDMA_USER_CM_CMD_MIGRATE_ID && !input_.Rarely();
+    const uint64_t token = (migrates ? Other() : *side_).opened_channel.reply.token;
     return Send(*side_->channel, {.call = abi::Call::kUcma, .argument = token},
                 CmCommand(code, AsBytes(command)));
   }
@@ -232,13 +236,13 @@ class CommandsRun {
   uint32_t CreateId() {
     const rdma_ucm_create_id command{
         .uid = 1,
-        .ps = input_.OneOf<uint16_t>({RDMA_PS_TCP, RDMA_PS_UDP, RDMA_PS_IB, RDMA_PS_IPOIB}),
+        .ps = input_.OneOf<uint16_t>({space_, RDMA_PS_UDP, RDMA_PS_IB, RDMA_PS_IPOIB}),
         .qp_type = input_.OneOf<uint8_t>({IBV_QPT_RC, IBV_QPT_UD})};
-    return ids_.emplace_back(Cm(RDMA_USER_CM_CMD_CREATE_ID, command).As<uint32_t>());
+    return side_->ids.emplace_back(Cm(RDMA_USER_CM_CMD_CREATE_ID, command).As<uint32_t>());
   }
 
   rdma_ucm_conn_param ChooseParameters() {
-    return {.qp_num = Recent(input_.Among(sides_).qps).number,
+    return {.qp_num = Recent((input_.Rarely() ? sides_[0] : *side_).qps).number,
             .private_data_len = input_.Near<uint8_t>(16),
             .responder_resources = input_.Near<uint8_t>(1),
             .initiator_depth = input_.Near<uint8_t>(1),
@@ -260,13 +264,39 @@ class CommandsRun {
     expects_event_ = Cm(RDMA_USER_CM_CMD_CONNECT, rdma_ucm_connect{ChooseParameters(), id}).ok();
   }
 
+  // The steps of a connection between the two sides, up to any of them.
+  void Converse() {
+    Side* const passive = side_;
+    Side* const active = &Other();
+    const uint32_t left_out = input_.Below(5);
+    space_ = input_.OneOf<uint16_t>({RDMA_PS_TCP, RDMA_PS_UDP});
+    Furnish();
+    Listen();
+    side_ = active;
+    Furnish();
+    Connect();
+    const uint32_t connecting = side_->ids.back();
+    space_ = RDMA_PS_TCP;
+    if (left_out == 4) return;
+    side_ = passive;
+    TakeEvent();
+    if (left_out == 3) return;
+    expects_event_ =
+        Cm(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{1, ChooseParameters(), side_->ids.back()}).ok();
+    if (left_out == 2) return;
+    side_ = active;
+    TakeEvent();
+    if (left_out == 0) Cm(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{.id = connecting});
+  }
+
   // The shim would always read the token first.
   void TakeEvent() {
     if (side_->channel && !input_.Rarely()) {
       ReadWithin(side_->opened_channel.fds.at(0), std::exchange(expects_event_, false) ? 2 : 0);
     }
     const Answer answer = Cm(RDMA_USER_CM_CMD_GET_EVENT, rdma_ucm_get_event{});
-    if (answer.ok()) ids_.push_back(answer.As<rdma_ucm_event_resp>().id);
+    const auto event = answer.As<rdma_ucm_event_resp>();
+    if (event.event == daemon::kConnectRequest) side_->ids.push_back(event.id);
   }
 
   void AnswerRequest() {
@@ -310,12 +340,15 @@ class CommandsRun {
     if (choice == 1)
       Cm(RDMA_USER_CM_CMD_INIT_QP_ATTR, rdma_ucm_init_qp_attr{0, id, input_.Below(8)});
     if (choice == 2) Cm(RDMA_USER_CM_CMD_DESTROY_ID, rdma_ucm_destroy_id{0, id});
-    if (choice == 3) Cm(RDMA_USER_CM_CMD_MIGRATE_ID, rdma_ucm_migrate_id{0, id});
+    if (choice == 3) {
+      const uint32_t moved = side_->ids.emplace_back(Recent(Other().ids));
+      Cm(RDMA_USER_CM_CMD_MIGRATE_ID, rdma_ucm_migrate_id{0, moved});
+    }
     if (choice == 4) Cm(RDMA_USER_CM_CMD_LEAVE_MCAST, rdma_ucm_destroy_id{0, id});
     if (choice == 5) {
       const rdma_ucm_join_ip_mcast join{0, 1, ChooseAddress(), id};
       const Answer answer = Cm(RDMA_USER_CM_CMD_JOIN_IP_MCAST, join);
-      if (answer.ok()) ids_.push_back(answer.As<uint32_t>());
+      if (answer.ok()) side_->ids.push_back(answer.As<uint32_t>());
     }
   }
 
@@ -356,14 +389,14 @@ class CommandsRun {
   std::optional<Client> other_;
   std::optional<Client> reader_;
   std::vector<UniqueFd> pipes_;
-  std::vector<uint32_t> ids_{0};  // And the numbers of multicast joins.
+  uint16_t space_ = RDMA_PS_TCP;
   bool expects_event_ = false;
 };
 
 }  // namespace
 
 void FuzzCommands(Input& input) {
-  for (CommandsRun run(input); !input.empty();) run.Step();
+  for (CommandsRun run(input); input.NextStep();) run.Step();
   LiveDaemon::CheckNothingIsLeft();
   static const Buffer zeros(LiveDaemon::kMemorySize);
   EXPECT_TRUE(std::ranges::equal(LiveDaemon::Get().memory(), zeros)) << "a command wrote to memory";

@@ -17,10 +17,17 @@ class Input {
  public:
   explicit Input(Bytes bytes) : rest_(bytes) {}
 
-  bool empty() const { return rest_.empty(); }
+  // False at the end. Most steps get only a few bytes, or one with many choices would seldom be
+  // well behaved in all of them.
+  bool NextStep() {
+    allowance_ = 1;
+    allowance_ = OneOf<size_t>({1, 2, 3, 5, 8, 12, 20, SIZE_MAX});
+    return !rest_.empty();
+  }
 
   Bytes UpTo(size_t size) {
-    const Bytes taken = rest_.first(std::min(size, rest_.size()));
+    const Bytes taken = rest_.first(std::min({size, rest_.size(), allowance_}));
+    allowance_ -= taken.size();
     rest_ = rest_.subspan(taken.size());
     return taken;
   }
@@ -68,6 +75,7 @@ class Input {
 
  private:
   Bytes rest_;
+  size_t allowance_ = SIZE_MAX;
 };
 
 }  // namespace verbsd::fuzz

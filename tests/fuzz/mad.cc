@@ -175,7 +175,7 @@ class MadRun {
 
 void FuzzMad(Input& input) {
   MadRun run(input);
-  while (!input.empty()) run.Step();
+  while (input.NextStep()) run.Step();
   run.Finish();
 }
 

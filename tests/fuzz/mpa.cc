@@ -274,7 +274,7 @@ class MpaRun {
 void FuzzMpa(Input& input) {
   MpaRun run(input);
   if (!run.Start()) return;
-  while (!input.empty()) run.Step();
+  while (input.NextStep()) run.Step();
   run.Finish();
 }
 

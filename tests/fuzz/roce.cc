@@ -216,9 +216,19 @@ class RoceRun {
     const wire::Flow& flow = Other(to).flow;
     Buffer bytes(input_.Below(400));
     const uint32_t layer = bytes.size() < flow.header_size() ? 0 : input_.Below(3);
-    input_.Fill(MutableBytes(bytes).subspan(layer == 0 ? 0 : flow.header_size()));
+    const MutableBytes chosen = MutableBytes(bytes).subspan(layer == 0 ? 0 : flow.header_size());
+    input_.Fill(chosen.first(std::min<size_t>(chosen.size(), layer == 2 ? 40 : 128)));
     if (layer != 0) wire::EmitDatagramHeaders(flow, bytes);
-    if (layer == 2) input_.Damage(MutableBytes(bytes).first(flow.header_size()));
+    if (layer == 2 && bytes.size() >= flow.header_size() + sizeof(wire::Bth) + wire::kIcrcSize) {
+      MutableBytes rest = MutableBytes(bytes).subspan(flow.header_size());
+      Put(rest, wire::Bth{.opcode = rest[0],
+                          .flags = static_cast<uint8_t>(rest[1] & 0xf0),
+                          .pkey = wire::kDefaultPkey,
+                          .destination_qp = rest[2],
+                          .psn = to.endpoint.qp->Query().rq_psn + rest[3]});
+      wire::SealIcrc(bytes);
+    }
+    input_.Damage(bytes);
 
     wire::Datagram datagram;
     wire::Packet packet;
@@ -255,7 +265,7 @@ class RoceRun {
 
 void FuzzRoce(Input& input) {
   RoceRun run(input);
-  while (!input.empty()) run.Step();
+  while (input.NextStep()) run.Step();
   run.Finish();
 }
 

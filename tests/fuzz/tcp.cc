@@ -45,7 +45,7 @@ class TcpRun final : tcp::Port, tcp::Observer {
       case 1:         Open(slot); break;
       case 2: case 3: Write(slot); break;
       case 4:         Read(slot); break;
-      case 5:         Close(slot); break;
+      case 5:         Dispose(slot); break;
       case 6:         SendRaw(slot); break;
       case 7:         SendSyn(slot); break;
       default:        SendSegment(slot); break;
@@ -150,12 +150,16 @@ class TcpRun final : tcp::Port, tcp::Observer {
     slot.read += bytes.size();
   }
 
-  void Close(TcpSlot& slot) {
+  void Dispose(TcpSlot& slot) {
     const uint32_t choice = input_.Below(8);
     if (choice == 7) return stack_.AbortAll(ENETDOWN);
     if (choice == 6) return listener_ ? listener_.reset() : Listen();
     if (slot.socket == nullptr) return;
     if (choice == 5) return slot.socket->Abort();
+    if (choice == 2) {
+      if (elsewhere_.Adopt(*slot.socket)) EXPECT_TRUE(stack_.Adopt(*slot.socket));
+      return;
+    }
     choice >= 3 ? slot.socket.reset() : slot.socket->Shutdown();
   }
 
@@ -235,6 +239,7 @@ class TcpRun final : tcp::Port, tcp::Observer {
                     {.send_buffer = input_.OneOf({64U << 10, 4096U}),
                      .receive_buffer = input_.OneOf({512U << 10, 4096U}),
                      .max_time_wait = 1}};
+  tcp::Stack elsewhere_{*this, counters_, {3, 4}};  // Another worker's.
   std::unique_ptr<tcp::Listener> listener_;
   std::array<TcpSlot, 3> slots_;
 };
@@ -243,7 +248,7 @@ class TcpRun final : tcp::Port, tcp::Observer {
 
 void FuzzTcp(Input& input) {
   TcpRun run(input);
-  while (!input.empty()) run.Step();
+  while (input.NextStep()) run.Step();
   run.Finish();
 }
 

@@ -389,7 +389,7 @@ class RingsRun {
 void FuzzWorkRequests(Input& input) {
   {
     RingsRun run(input);
-    while (!input.empty()) run.Step();
+    while (input.NextStep()) run.Step();
     run.Finish();
   }
   LiveDaemon::CheckNothingIsLeft();
