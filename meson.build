@@ -16,6 +16,12 @@ add_project_arguments(
 if get_option('b_sanitize') == 'thread'
   add_project_arguments(cpp.get_supported_arguments('-Wno-tsan'), language: 'cpp')
 endif
+# The simulator is too slow under sanitizers unless it is optimised. The rest builds three times
+# sooner if it is not.
+simulator_options = []
+if get_option('b_sanitize') != 'none' and get_option('optimization') == '0'
+  simulator_options = ['optimization=1']
+endif
 
 root = include_directories('.')
 threads = dependency('threads')

@@ -48,4 +48,5 @@ protocol = declare_dependency(
     'wire/udp_ip.cc',
     include_directories: root,
     implicit_include_directories: false,
+    override_options: simulator_options,
     dependencies: protocol_needs))

@@ -23,6 +23,7 @@ test('sim', executable('sim-tests',
   'sim/rc_recovery_test.cc',
   'sim/uc_test.cc',
   cpp_args: test_args,
+  override_options: simulator_options,
   dependencies: [protocol, gtest]), timeout: 300)
 
 # These two need a daemon: tests/e2e and tests/bench run them.

@@ -1,6 +1,8 @@
 """The unit and simulator tests and the fuzzers' corpus, all under ASan and UBSan."""
 
+import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,22 +13,33 @@ from tests.lab import ROOT
 SANITIZED = ROOT / "build/sanitized"
 
 
-def output_of(command):
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
-                            errors="replace", env=fuzz.ENVIRONMENT, timeout=600)
-    assert result.returncode == 0, result.stdout
-    return result.stdout
+def run(command):
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
+                          errors="replace", env=fuzz.ENVIRONMENT, timeout=600)
+
+
+@pytest.fixture(scope="module")
+def results(request):
+    """Sanitizers slow the cases down, so all that were selected start ahead, one on each CPU."""
+    selected = [(item.callspec.params["name"], item.callspec.params["case"])
+                for item in request.session.items if item.function is test_case]
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    yield {key: pool.submit(run, gtest.command(*key, SANITIZED)) for key in selected}
+    pool.shutdown(cancel_futures=True)
 
 
 @pytest.mark.parametrize("name, case", [(name, case) for name in ("unit-tests", "sim-tests")
                                         for case in gtest.cases(name, SANITIZED)])
-def test_case(name, case):
-    gtest.check(output_of(gtest.command(name, case, SANITIZED)))
+def test_case(results, name, case):
+    result = results[name, case].result()
+    gtest.check(result.stdout)
+    assert result.returncode == 0, result.stdout
 
 
 @pytest.mark.parametrize("target", fuzz.TARGETS)
 def test_corpus(target):
     inputs = sorted((fuzz.CORPUS / target).iterdir())
     assert inputs
-    output = output_of(fuzz.command(SANITIZED, target) + inputs)
-    assert output.count("\nExecuted ") == len(inputs), output
+    result = run(fuzz.command(SANITIZED, target) + inputs)
+    assert result.returncode == 0, result.stdout
+    assert result.stdout.count("\nExecuted ") == len(inputs), result.stdout

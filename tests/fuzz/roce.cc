@@ -187,6 +187,7 @@ class RoceRun {
     const uint32_t size = input_.Near(input_.OneOf({mtu, 8U, 0U, 1U})) % (wire::kMaxMtu + 1);
     const wire::Packet packet = ChoosePacket(to, size);
     if (!wire::Carries(packet.service, packet.opcode)) return;
+    if (input_.Rarely()) return AskRemains(to, packet);
     wire::Flow flow = Other(to).flow;
     if (input_.Rarely()) flow.traffic_class = wire::WithEcn(0, wire::Ecn::kCe);
     forging_ = true;
@@ -195,6 +196,15 @@ class RoceRun {
       return true;
     });
     forging_ = false;
+  }
+
+  // As if the QP had been destroyed.
+  void AskRemains(RoceEnd& to, const wire::Packet& packet) {
+    if (const auto remains = to.endpoint.qp->remains()) {
+      roce::TimeWait time_wait;
+      time_wait.Add({}, packet.destination_qp, *remains);
+      time_wait.Answer(network_.now(), Other(to).flow, packet, to.host);
+    }
   }
 
   void ForgeSignal(RoceEnd& to) {

@@ -35,7 +35,7 @@ def fuzz(target, seconds):
                                       "-len_control=20", grown, CORPUS / target],
             stdout=output, stderr=output, env=ENVIRONMENT).returncode
     text = log.read_text(errors="replace")
-    done = re.search(r"^#(\d+)\s+DONE\s+cov: (\d+) ft: (\d+) corp: (\d+).* exec/s: (\d+)", text, re.M)
+    done = re.search(r"#(\d+)\s+DONE\s+cov: (\d+) ft: (\d+) corp: (\d+).* exec/s: (\d+)", text)
     if status == 0 and done:
         print("{}: {} runs, {} edges, {} features, {} inputs kept, {} runs/s"
               .format(target, *done.groups()), flush=True)

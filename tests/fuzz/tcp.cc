@@ -51,7 +51,10 @@ class TcpRun final : tcp::Port, tcp::Observer {
       default:        SendSegment(slot); break;
     }
     // clang-format on
-    if (!(choice & 0x20)) stack_.Transmit(now_, choice & 0x10 ? 2 : 64);
+    const uint32_t budget = std::array{UINT32_MAX, UINT32_MAX, 2U, 0U}[choice >> 4 & 3];
+    stack_.Transmit(now_, budget);
+    // A peer can go on without the stack's SYN, which alone tells where its stream starts.
+    if (budget != UINT32_MAX && (choice % 16 == 1 || choice % 16 == 7)) knows_streams_ = false;
   }
 
   void Finish() {
