@@ -29,10 +29,12 @@ def fuzz(target, seconds):
     """Returns whether it found nothing."""
     grown, log = BUILD / "corpus" / target, BUILD / f"{target}.log"
     grown.mkdir(parents=True, exist_ok=True)
+    # libFuzzer lengthens inputs by the number of runs, and a daemon gives few.
+    sizes = ["-max_len=300", "-len_control=0"] if target in WITH_DAEMON else \
+        ["-max_len=1024", "-len_control=20"]
     with log.open("w") as output:
         status = subprocess.run(
-            command(BUILD, target) + [f"-max_total_time={seconds}", "-max_len=1024",
-                                      "-len_control=20", grown, CORPUS / target],
+            command(BUILD, target) + [f"-max_total_time={seconds}", *sizes, grown, CORPUS / target],
             stdout=output, stderr=output, env=ENVIRONMENT).returncode
     text = log.read_text(errors="replace")
     done = re.search(r"#(\d+)\s+DONE\s+cov: (\d+) ft: (\d+) corp: (\d+).* exec/s: (\d+)", text)
