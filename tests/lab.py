@@ -302,6 +302,6 @@ def run_tool(server, client, command, address=None):
             return run()
         except AssertionError as failure:
             # With -R, perftest's client does not wait for its server to listen a second time.
-            if not re.search(r"EVENT_REJECTED.*Failed to connect RDMA CM", str(failure), re.S):
+            if not re.search(r"(REJECTED|refused).*Failed to connect RDMA CM", str(failure), re.S):
                 raise
     return run()

@@ -94,7 +94,7 @@ def test_newer_ucx(hosts, newer):
     app.ucx_info(hosts[0], newer)
     for test, size in app.UCX_TESTS:
         # See test_the_programs_own_faults_show_on_rxe_too.
-        avoid = "UCX_TLS=ud_verbs " if test == "ucp_put_bw" else ""
+        avoid = "UCX_TLS=ud_verbs " if test in ("ucp_put_bw", "ucp_get") else ""
         app.ucx_perftest(on("roce", hosts), test, size, avoid + newer)
 
 
