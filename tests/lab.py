@@ -297,11 +297,12 @@ def run_tool(server, client, command, address=None):
     def run():
         return run_pair(server, client, command, f"{command} {address or server.ipv4}")
 
-    for _ in range(2):
+    for _ in range(9):
         try:
             return run()
         except AssertionError as failure:
             # With -R, perftest's client does not wait for its server to listen a second time.
-            if not re.search(r"(REJECTED|refused).*Failed to connect RDMA CM", str(failure), re.S):
+            if not re.search(r"(REJECTED|UNREACHABLE|refused).*Failed to connect RDMA CM",
+                             str(failure), re.S):
                 raise
     return run()

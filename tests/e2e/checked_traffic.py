@@ -47,9 +47,12 @@ def bystanders(client, server, address=None):
     """A connection on each transport must run before, during and after, with no wrong byte."""
     connections = [Connection(client, server, transport, ENDLESS, address).under_way()
                    for transport in TRANSPORTS]
-    yield
+    try:
+        yield
+    finally:
+        for connection in connections:
+            connection.caller.popen.terminate()
     for connection in connections:
-        connection.caller.popen.terminate()
         connection.finish()
 
 

@@ -30,9 +30,11 @@ def test_jumbo_frames_with_no_capability(lab):
     serve(hosts)
     for host in hosts:
         host.prefix = []
+    # The kernel may have sent frames of its own before the port was up.
+    dropped = client.counters()["drop_tx_failed"]
     assert "1 received" in client.run("ping", "-c", "1", "-M", "do", "-s", "8972", server.ipv4)
     assert result_rows(run_tool(server, client, "ib_write_bw -x 1 -F -m 4096 -n 200"))
-    assert client.counters()["drop_tx_failed"] == 0
+    assert client.counters()["drop_tx_failed"] == dropped
 
     client.ip(f"link set {client.netdev} mtu 16000")
     client.daemon.until_it_says("cannot carry MTU 16000: `ip link set wire1 mtu 9190`")

@@ -126,7 +126,7 @@ def test_prometheus_counts_what_a_capture_does(network, traffic):
     for figure in ("busy_seconds", "bursts", "sleeps"):
         assert query(network[1], f"verbsd_worker_{figure}_total")[0] > 0
     for gauge in ('resource_used{resource="qps",scope="per_user"}', "worker_contexts"):
-        assert query(network[1], f"max_over_time(verbsd_{gauge}[5m])") == [1]
+        assert query(network[1], f"sum(max_over_time(verbsd_{gauge}[5m]))") == [1]
 
 
 def test_node_exporter_reads_the_sysfs_tree(network, traffic):

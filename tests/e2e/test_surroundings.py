@@ -35,17 +35,20 @@ def test_an_application_in_a_rootless_container(own_hosts, transport):
 
 
 def test_middleware_in_a_ci_job_with_no_root(user):  # noqa: F811
+    def received():
+        devices = user.report("counters").values()
+        return sum(device["ports"]["1"]["rcvd_bytes"] for device in devices)
+
     user.ip("link set spare1 up")
     for command, more, sign in [
             ("fi_pingpong -p verbs -c -e rdm -I 50 -S 4096", "", "=50"),
             ("env UCX_TLS=rc_verbs,ud_verbs ucx_perftest", "-t tag_bw -s 4096 -n 100", "Final")]:
         server = user.start_rdma(*command.split())
         server.until(user.is_listening, "listening")
-        before = sum(user.counters(f"roce_{name}")["rcvd_bytes"] for name in ("lo", "spare0"))
+        before = received()
         assert sign in user.start_rdma(*command.split(), user.ipv4, *more.split()).finish()
         server.finish()
-        assert sum(user.counters(f"roce_{name}")["rcvd_bytes"] for name in ("lo", "spare0")) \
-            > before + 100 * 4096
+        assert received() > before + 100 * 4096
 
 
 BY_HAND = """

@@ -1,4 +1,5 @@
 #include <arpa/inet.h>
+#include <sys/ioctl.h>
 
 #include <iostream>
 #include <thread>
@@ -13,10 +14,13 @@ using Staged = Verbs;
 
 // More than a channel can hold.
 TEST_F(Staged, CompletionEventsThatAreNeverRead) {
-  ibv_cq* cq = ibv_create_cq(context, 16, nullptr, ibv_create_comp_channel(context), 0);
+  constexpr int kNearlyFull = (1 << 20) - 4096;
+  ibv_comp_channel* channel = ibv_create_comp_channel(context);
+  ibv_cq* cq = ibv_create_cq(context, 16, nullptr, channel, 0);
   a = NewEnd({.cq = cq});
   ASSERT_EQ(MoveTo(a, IBV_QPS_ERR), 0);
-  for (int i = 0; i < 140'000; ++i) {
+  for (int more = 5000, unread = 0; more > 0; more -= unread >= kNearlyFull) {
+    ASSERT_EQ(ioctl(channel->fd, FIONREAD, &unread), 0);
     ibv_req_notify_cq(cq, 0);
     ASSERT_EQ(Do({.opcode = IBV_WR_SEND}, {}), IBV_WC_WR_FLUSH_ERR);
   }
