@@ -56,11 +56,6 @@ int Serve(const config::Settings& settings, std::span<const std::string_view> ar
 }  // namespace
 }  // namespace verbsd::daemon
 
-#ifdef __SANITIZE_THREAD__
-// Only the control thread ever pauses two workers at once, so the order cannot deadlock.
-extern "C" const char* __tsan_default_suppressions() { return "deadlock:Worker::Pause::Pause"; }
-#endif
-
 int main(int argc, char** argv) {
   using namespace verbsd;
   try {
