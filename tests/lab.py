@@ -292,6 +292,11 @@ def run_pair(server, client, server_command, client_command, server_ends=True):
     return output
 
 
+def outran_its_server(output):
+    """With -R, perftest's client does not wait for its server to listen a second time."""
+    return re.search(r"(REJECTED|UNREACHABLE|refused).*Failed to connect RDMA CM", output, re.S)
+
+
 def run_tool(server, client, command, address=None):
     """For the programs whose client takes the server's command and then its address."""
     def run():
@@ -301,8 +306,6 @@ def run_tool(server, client, command, address=None):
         try:
             return run()
         except AssertionError as failure:
-            # With -R, perftest's client does not wait for its server to listen a second time.
-            if not re.search(r"(REJECTED|UNREACHABLE|refused).*Failed to connect RDMA CM",
-                             str(failure), re.S):
+            if not outran_its_server(str(failure)):
                 raise
     return run()

@@ -9,7 +9,7 @@ from tests import gtest
 from tests.e2e.test_api import cases_for, run_suite
 from tests.e2e.test_stock_tools import check_every_size
 from tests.iwarp import OnIwarp
-from tests.lab import Host, result_rows, run_pair, run_tool, wait_for
+from tests.lab import Host, outran_its_server, result_rows, run_pair, run_tool, wait_for
 
 
 @pytest.fixture
@@ -114,14 +114,26 @@ def test_a_peer_that_vanishes_in_the_middle_of_a_write(lab):
     for end in (client, server):
         end.start_daemon("--iwarp-timeout-ms", "1500")
     command = "ib_write_bw -R -F -s 1048576 -n 100000".split()
-    server.start_rdma(*command).until(server.is_listening, "listening")
-    writer = client.start_rdma(*command, server.ipv4)
-    writer.until(lambda: server.counters()["rx_write_requests"] > 10, "writing")
+
+    def start_writer():
+        serving = server.start_rdma(*command)
+        serving.until(server.is_listening, "listening")
+        writer = client.start_rdma(*command, server.ipv4)
+        writer.until(lambda: server.counters()["rx_write_requests"] > 10
+                     or outran_its_server(writer.output), "writing")
+        if not outran_its_server(writer.output):
+            return writer
+        serving.stop()
+        wait_for(lambda: not server.is_listening(), "the server to go")
+
+    writer = wait_for(start_writer, "a connection")
+    lost = server.counters()["connections_lost"]
     switch.ip("link set port2 nomaster")
     writer.until_it_says("Failed status 12")
     assert f"to {server.ipv4} port 18515: RETRY_EXC_ERR (status 12): the peer does not answer" \
         in client.daemon.output
-    wait_for(lambda: server.counters()["connections_lost"], "keep-alive at the end that is silent")
+    wait_for(lambda: server.counters()["connections_lost"] > lost,
+             "keep-alive at the end that is silent")
 
 
 @pytest.mark.parametrize("case", cases_for("iwarp"))

@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from tests.lab import result_rows, run_pair, run_tool, wait_for
+from tests.lab import outran_its_server, result_rows, run_pair, run_tool, wait_for
 
 MIB = 1 << 20
 FAMILIES = ["ipv4", "ipv6"]
@@ -57,10 +57,17 @@ def check_every_size(server, client, options):
         command = f"ib_{operation}_{kind} {options} -F -a -n 5 -p {port}".split()
         serving = server.start_rdma(*command)
         serving.until(lambda: listening(port), "listening")
-        running.append((serving, client.start_rdma(*command, server.ipv4)))
-    for serving, calling in running:
-        assert [row[0] for row in result_rows(calling.finish())] == [2 ** n for n in range(1, 24)]
-        serving.finish()
+        running.append((command, serving, client.start_rdma(*command, server.ipv4)))
+    outputs, again = [], []
+    for command, serving, calling in running:
+        if outran_its_server(calling.finish(None)):
+            serving.stop()
+            again.append(" ".join(command))
+        else:
+            outputs.append(calling.finish())
+            serving.finish()
+    for output in outputs + [run_tool(server, client, command) for command in again]:
+        assert [row[0] for row in result_rows(output)] == [2 ** n for n in range(1, 24)]
 
 
 def test_perftest_at_every_size(hosts):
