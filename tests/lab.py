@@ -186,6 +186,9 @@ class Host:
     def resources(self):
         return self.report("status")["resources"]
 
+    def descriptors(self):
+        return len(os.listdir(f"/proc/{self.daemon.pid}/fd"))
+
     def counters(self, device=None):
         counters = self.report("counters")[device or f"roce_{self.netdev}"]
         return counters["device"] | counters["ports"]["1"]

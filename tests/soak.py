@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +45,7 @@ def churn(hosts, dice, until):
 
 
 def holdings(hosts):
-    return [(len(os.listdir(f"/proc/{host.daemon.pid}/fd")), host.resources()) for host in hosts]
+    return [(host.descriptors(), host.resources()) for host in hosts]
 
 
 def soak(lab, minutes, seed):

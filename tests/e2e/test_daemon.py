@@ -87,7 +87,7 @@ def test_a_killed_client_leaves_nothing_and_its_peer_is_told_why(own_hosts):
     proc = Path(f"/proc/{server.daemon.pid}")
 
     def holdings():
-        return len(list((proc / "fd").iterdir())), (proc / "maps").read_text().count("memfd:verbsd")
+        return server.descriptors(), (proc / "maps").read_text().count("memfd:verbsd")
 
     idle = holdings()
     server.share_pages = True

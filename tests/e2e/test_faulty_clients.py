@@ -22,18 +22,14 @@ from tests.lab import wait_for
 EXEC, UNMAP = signal.SIGUSR1, signal.SIGUSR2
 
 
-def descriptors(host):
-    return len(os.listdir(f"/proc/{host.daemon.pid}/fd"))
-
-
 @contextlib.contextmanager
 def harmless(hosts):
     until_released(*hosts)
-    before = [descriptors(host) for host in hosts]
+    before = [host.descriptors() for host in hosts]
     with bystanders(*hosts):
         yield
     until_released(*hosts)
-    wait_for(lambda: all(descriptors(host) <= count for host, count in zip(hosts, before)),
+    wait_for(lambda: all(host.descriptors() <= count for host, count in zip(hosts, before)),
              "the descriptors to be closed")
 
 
