@@ -111,11 +111,17 @@ class Host:
         self.ip(f"addr add {self.ipv6}/64 dev {netdev}")
         self.ip(f"link set {netdev} mtu {mtu} up")
 
+    def add_veth(self, netdev, other, other_netdev, options=""):
+        # If both ends had one index, the kernel would take up to a second to act on their carrier.
+        index = 1000 * (1 + next(_serial))
+        self.ip(f"link add {netdev} index {index} {options} type veth "
+                f"peer name {other_netdev} index {index + 500} {options} netns {other.name}")
+
     def plug(self, netdev, other, other_netdev, mtu=1500):
         """Joins the host to another by veth. With the link dpdk, `netdev` is a TAP, and DPDK's
         af_packet driver stands in for a NIC's on a veth that the kernel does not hear."""
         nic = f"nic-{netdev}" if self.link == "dpdk" else netdev
-        self.ip(f"link add {nic} type veth peer name {other_netdev} netns {other.name}")
+        self.add_veth(nic, other, other_netdev)
         if self.link == "dpdk":
             self.give_to_dpdk(nic, netdev, mtu)
             other.run("ethtool", "-K", other_netdev, "tx", "off")

@@ -14,8 +14,7 @@ def pingpong(server, client, options=""):
 
 def hosts_with_queues(lab, queues):
     hosts = [Host(lab, link="af_xdp") for _ in range(2)]
-    shape = f"numrxqueues {queues} numtxqueues {queues}"
-    hosts[0].ip(f"link add wire1 {shape} type veth peer name wire2 {shape} netns {hosts[1].name}")
+    hosts[0].add_veth("wire1", hosts[1], "wire2", f"numrxqueues {queues} numtxqueues {queues}")
     for number, host in enumerate(hosts, 1):
         host.configure(f"wire{number}", number)
     return hosts

@@ -77,7 +77,7 @@ def test_an_interface_that_is_made_again_is_served_again(lab, links):
     client, server = hosts = serve(lab.cabled_hosts(links=links))
     client.ip(f"link del {client.netdev}")
     server.until_port_is("down")
-    client.ip(f"link add {client.netdev} type veth peer name {server.netdev} netns {server.name}")
+    client.add_veth(client.netdev, server, server.netdev)
     for number, host in enumerate(hosts, 1):
         host.configure(host.netdev, number)
     for host in hosts:
