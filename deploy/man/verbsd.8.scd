@@ -14,8 +14,9 @@ verbsd - an RDMA network card made of software
 each interface. Unmodified libibverbs and librdmacm programs reach them through
 *verbsctl run*. The interface keeps carrying all its other traffic.
 
-With no *--netdev*, the settings come from _/etc/verbsd/verbsd.toml_. Flags
-override the file. *verbsd.toml*(5) explains each setting.
+With no *--netdev* or *--config*, the settings come from
+_/etc/verbsd/verbsd.toml_. Flags override the file. *verbsd.toml*(5) explains
+each setting.
 
 # OPTIONS
 
@@ -29,7 +30,7 @@ override the file. *verbsd.toml*(5) explains each setting.
 	Print the settings that the file gives, or its first mistake, and exit.
 
 *--set* _KEY_=_VALUE_
-	Any key of the file, as in limits.per_user.qps=1000.
+	Any key outside [[device]], as in limits.per_user.qps=1000.
 
 *--name* [_DEVICE_=]_NAME_
 	Call that device, or the first, something else, such as rxe0.
@@ -51,10 +52,10 @@ override the file. *verbsd.toml*(5) explains each setting.
 	The key metrics.listen.
 
 *--roce-ecn*, *--roce-bulk-leg*
-	The keys of [roce]. Each takes a value.
+	The keys of [roce]. Each takes on or off.
 
 *--iwarp-mpa-revision*, *--iwarp-crc*, *--iwarp-markers*, *--iwarp-peer-to-peer*, *--iwarp-extensions*, *--iwarp-receive-wait-ms*, *--iwarp-timeout-ms*
-	The keys of [iwarp]. Each takes a value.
+	The keys of [iwarp]. Each takes a number, or on or off.
 
 *--socket-group* _GROUP_
 	Serve only root, the daemon's own user and this group. The default is

@@ -20,8 +20,8 @@ One for each interface, or for each of its transports.
 	The interface. One that is missing is served when it appears.
 
 *port*
-	A PCI address or vdev string for DPDK to own. *netdev* then names the TAP
-	that the daemon makes for it, by default dpdk0, dpdk1 and so on.
+	A PCI address or vdev string for DPDK to own. *link* is then "dpdk", and
+	*netdev* names the TAP that the daemon makes, by default dpdk0 and so on.
 
 *transport*
 	"roce", "iwarp" or "both" (the default).
@@ -90,12 +90,12 @@ One for each interface, or for each of its transports.
 	How long a SEND waits for a receive to be posted. Default "1s".
 
 *timeout*
-	How long a peer has for each step of connecting or closing. Default "30s".
+	How long a peer has to connect, to close, or to answer TCP. Default "30s".
 
 # [limits.per_user] and [limits.overall]
 
 The most that one user, and that all users together, may hold: a number, or
-"unlimited". A call that would pass a limit fails with ENOMEM. *verbsctl status*
+"unlimited". A verb that would pass a limit fails with ENOMEM. *verbsctl status*
 shows each limit and its use.
 
 *clients*
