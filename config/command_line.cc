@@ -183,7 +183,7 @@ Serves the RDMA devices roce_IF and iwarp_IF on each interface. Programs reach t
 
   --config FILE          read this file
   --check-config FILE    print the settings that it gives, or its first mistake, and exit
-  --set KEY=VALUE        any key of the file, as in limits.per_user.qps=1000
+  --set KEY=VALUE        any key outside [[device]], as in limits.per_user.qps=1000
   --name [DEVICE=]NAME   call that device, or the first, something else, such as rxe0
   --link KIND            af_packet, af_xdp, socket, dpdk, or none to reach only this host.
                          auto (default) is socket

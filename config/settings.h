@@ -12,7 +12,7 @@
 namespace verbsd::config {
 
 enum class LinkKind : uint8_t {
-  kAuto,  // socket, unless the interface is the TAP of a DPDK port.
+  kAuto,  // socket, or none on a loopback interface.
   kAfPacket,
   kAfXdp,
   kDpdk,

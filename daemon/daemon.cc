@@ -79,7 +79,7 @@ Daemon::Daemon(config::Settings settings, SettingsReader read_again,
     metrics_.emplace(loop_, settings_.metrics.listen, [this] { return Look(); });
     Log(Severity::kInfo, "metrics at http://", settings_.metrics.listen, "/metrics");
   }
-  server_.emplace(loop_, runtime_dir, settings_.socket_group, quotas_,
+  server_.emplace(loop_, runtime_dir, settings_, quotas_,
                   [this](Exchange& exchange, const Peer& peer) { return Open(exchange, peer); });
   Log(Severity::kInfo, "ready in ", runtime_dir.string());
 }

@@ -5,12 +5,12 @@
 
 #include "daemon/gid_table.h"
 #include "daemon/kernel_sockets.h"
-#include "daemon/pause_all.h"
 #include "daemon/refusal.h"
 #include "datapath/link/af_packet_link.h"
 #include "datapath/link/af_xdp_link.h"
 #include "datapath/link/socket_link.h"
 #include "datapath/log.h"
+#include "datapath/pause_all.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -121,6 +121,17 @@ std::optional<uint8_t> Device::GidIndex(const wire::IpAddress& address) const {
   return static_cast<uint8_t>(found - state_.gids.begin());
 }
 
+bool Device::Has(const SocketAddress& address) const {
+  const bool elsewhere = address.ip.is_link_local() && address.scope != 0 &&
+                         address.scope != static_cast<uint32_t>(interface_index_);
+  return !elsewhere && GidIndex(address.ip);
+}
+
+datapath::Worker& Device::WorkerOfQp(uint32_t number) const {
+  return **std::ranges::find_if(host_.workers,
+                                [&](const auto& worker) { return worker->Serves(number); });
+}
+
 datapath::PortState Device::StateOf(const Interface* interface) const {
   datapath::PortState state = state_;
   state.up =
@@ -223,7 +234,7 @@ void Device::OpenLink(const Link::Netdev& netdev) {
 }
 
 void Device::TellLink(Link::Netdev netdev) {
-  const PauseAll pause(host_.workers);
+  const datapath::PauseAll pause(host_.workers);
   link_->Follow(netdev);
   link_netdev_ = std::move(netdev);
 }
@@ -249,9 +260,11 @@ bool Device::IsLocal(const wire::IpAddress& address) {
 }
 
 NextHops::Status Device::NeighbourStatus(const wire::IpAddress& destination) {
-  if (!has_neighbours_ || wire::ImpliedMac(destination) || IsLocal(destination))
-    return NextHops::Status::kResolved;
-  return next_hops_.StatusOf(destination);
+  using enum NextHops::Status;
+  if (!has_neighbours_ || wire::ImpliedMac(destination)) return kResolved;
+  // IsLocal pauses a worker, so it comes last.
+  const NextHops::Status status = next_hops_.StatusOf(destination);
+  return status == kFailed && IsLocal(destination) ? kResolved : status;
 }
 
 void Device::SendMad(const wire::Flow& flow, const wire::Mad& mad) {

@@ -16,6 +16,7 @@
 #include "daemon/netlink.h"
 #include "daemon/next_hops.h"
 #include "daemon/owned_ports.h"
+#include "daemon/socket_address.h"
 #include "datapath/link/udp_socket.h"
 #include "datapath/worker.h"
 
@@ -62,11 +63,15 @@ class Device {
   uint16_t number() const { return number_; }
   const Guid& guid() const { return guid_; }
   config::LinkKind link_kind() const { return link_kind_; }
+  datapath::Worker& WorkerOfQp(uint32_t number) const;
+  config::Transport transport() const { return transport_; }
   bool is_iwarp() const { return transport_ == config::Transport::kIwarp; }
   const config::IwarpSettings& iwarp_settings() const { return host_.iwarp; }
   const datapath::PortState& state() const { return state_; }
   ibv_mtu active_mtu() const;
   std::optional<uint8_t> GidIndex(const wire::IpAddress& address) const;
+  // A link-local address with a scope is only that interface's.
+  bool Has(const SocketAddress& address) const;
   NextHops& next_hops() { return next_hops_; }
   const datapath::Worker::Team& workers() const { return host_.workers; }
 

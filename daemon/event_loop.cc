@@ -22,6 +22,7 @@ EventLoop::Watch::~Watch() {
 EventLoop::EventLoop() : epoll_(CheckCall(epoll_create1(EPOLL_CLOEXEC), "creating an epoll")) {}
 
 void EventLoop::RunOne(Time deadline) {
+  ++turns_;
   if (!alarms_.empty()) {
     const Time due = alarms_.begin()->first.first;
     if (due <= Now()) return alarms_.extract(alarms_.begin()).mapped()();

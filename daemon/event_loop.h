@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -46,9 +47,12 @@ class EventLoop {
 
   // Runs one handler, or returns at the deadline. A handler may destroy any watch, its own too.
   void RunOne(Time deadline);
+  // How often RunOne has been called. Any thread may ask.
+  uint64_t turns() const { return turns_; }
 
  private:
   UniqueFd epoll_;
+  std::atomic<uint64_t> turns_ = 0;
   absl::flat_hash_map<int, std::function<void()>> handlers_;
   std::map<std::pair<Time, const Alarm*>, std::function<void()>> alarms_;
 };

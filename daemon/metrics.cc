@@ -64,7 +64,7 @@ void AddDevice(Exposition& out, Device& device) {
   out.Add("device_info", "Always 1: what each device runs on", 1,
           {{"device", name},
            {"netdev", absl::CHexEscape(device.netdev())},
-           {"transport", device.is_iwarp() ? "iwarp" : "roce"},
+           {"transport", config::NameOf(device.transport())},
            {"link", config::NameOf(device.link_kind())}});
   out.Add("port_up", "Whether the port is active", device.state().up, port);
   out.Add("port_mtu_bytes", "The port's active RDMA MTU", device.state().active_mtu, port);

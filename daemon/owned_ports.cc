@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
-#include "daemon/pause_all.h"
 #include "datapath/link/host_checks.h"
 #include "datapath/log.h"
+#include "datapath/pause_all.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -105,7 +105,7 @@ void OwnedPorts::OnTick() {
 // The gate stays closed while any memif has a peer, and workers keep off those that have none.
 // Returns whether one of those must then do its handshake through the gate.
 bool OwnedPorts::TendMemifs() {
-  const PauseAll pause(workers_);
+  const datapath::PauseAll pause(workers_);
   gate_->Close();
   std::vector<Entry*> alone;
   bool any_connected = false;

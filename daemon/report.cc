@@ -23,7 +23,7 @@ Json Status(const Device& device) {
   }
   return {{"number", device.number()},
           {"netdev", device.netdev()},
-          {"transport", device.is_iwarp() ? "iwarp" : "roce"},
+          {"transport", config::NameOf(device.transport())},
           {"link", config::NameOf(device.link_kind())},
           {"state", state.up ? "up" : "down"},
           {"mtu", state.active_mtu},

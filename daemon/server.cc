@@ -14,17 +14,19 @@
 namespace verbsd::daemon {
 namespace {
 
-void OpenTo(const std::string& name, const char* socket) {
+void OpenTo(const config::Settings& settings, const char* socket) {
+  const std::string& name = settings.socket_group;
   const std::string doing = "giving the socket to group " + name;
   if (!name.empty()) {
     const group* found = getgrnam(name.c_str());
     if (found == nullptr) throw std::runtime_error(doing + ": there is no such group");
     CheckCall(chown(socket, geteuid(), found->gr_gid), doing);
   }
-  CheckCall(chmod(socket, name.empty() ? 0666 : 0660), "opening the socket to clients");
+  const mode_t without_group = settings.is_private ? 0600 : 0666;
+  CheckCall(chmod(socket, name.empty() ? without_group : 0660), "opening the socket to clients");
 }
 
-UniqueFd Listen(const std::filesystem::path& dir, const std::string& group) {
+UniqueFd Listen(const std::filesystem::path& dir, const config::Settings& settings) {
   const std::string doing = "listening in " + dir.string();
   sockaddr_un address{};
   CheckCall(abi::SocketAddress(dir.c_str(), address) ? 0 : -1, doing);
@@ -33,7 +35,7 @@ UniqueFd Listen(const std::filesystem::path& dir, const std::string& group) {
   unlink(address.sun_path);
   CheckCall(bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
             doing);
-  OpenTo(group, address.sun_path);
+  OpenTo(settings, address.sun_path);
   CheckCall(listen(listener.get(), SOMAXCONN), doing);
   return listener;
 }
@@ -51,13 +53,13 @@ Peer Identify(const UniqueFd& socket, Quotas& quotas) {
 
 }  // namespace
 
-Server::Server(EventLoop& loop, const std::filesystem::path& runtime_dir, const std::string& group,
-               Quotas& quotas, Opener opener)
+Server::Server(EventLoop& loop, const std::filesystem::path& runtime_dir,
+               const config::Settings& settings, Quotas& quotas, Opener opener)
     : loop_(loop),
       path_(runtime_dir / abi::kSocketName),
       quotas_(quotas),
       opener_(std::move(opener)),
-      listener_(Listen(runtime_dir, group)),
+      listener_(Listen(runtime_dir, settings)),
       watch_(loop, listener_.get(), EPOLLIN, [this] { Accept(); }) {}
 
 Server::~Server() {
@@ -102,10 +104,15 @@ void Server::Accept() {
   connection.socket = std::move(socket);
   connection.charge = peer.Take(Resource::kClients, peer.is_operator() ? 0 : 1);
   connection.peer = std::move(peer);
-  connection.watch.emplace(loop_, fd, EPOLLIN, [this, fd] {
-    const Impatience::Spell serving(impatience_);
-    if (!Serve(connections_.at(fd))) connections_.erase(fd);
-  });
+  try {
+    connection.watch.emplace(loop_, fd, EPOLLIN, [this, fd] {
+      const Impatience::Spell serving(impatience_);
+      if (!Serve(connections_.at(fd))) connections_.erase(fd);
+    });
+  } catch (const std::system_error&) {
+    connections_.erase(fd);
+    throw;
+  }
 }
 
 bool Server::Serve(Connection& connection) {
@@ -141,9 +148,14 @@ void Server::Dispatch(Connection& connection, Exchange& exchange) {
     connection.session = opener_(exchange, connection.peer);
   } catch (const std::exception& failure) {
     const auto* refusal = dynamic_cast<const std::system_error*>(&failure);
-    exchange = {.reply = {.error = refusal != nullptr ? refusal->code().value() : ENOMEM}};
-    // A limit has counted and logged its own refusal.
-    if (connection.session || (refusal != nullptr && exchange.reply.error == ENOMEM)) return;
+    const int error = refusal != nullptr ? refusal->code().value() : ENOMEM;
+    const bool for_device = exchange.request.call == abi::Call::kUverbs;
+    exchange = {.reply = {.error = error}};
+    // A session logs its own refusals. A device counts them too, and so does a limit.
+    if (refusal != nullptr && (connection.session || error == ENOMEM)) {
+      if (!for_device && (error == EINVAL || error == ENOENT)) ++bad_requests_;
+      return;
+    }
     ++bad_requests_;
     Log(Severity::kWarning, "pid ", connection.peer.pid, ": ", failure.what());
   }

@@ -7,6 +7,7 @@
 
 #include <absl/container/node_hash_map.h>
 
+#include "config/settings.h"
 #include "daemon/event_loop.h"
 #include "daemon/impatience.h"
 #include "daemon/session.h"
@@ -19,15 +20,15 @@ class Server {
   // Handles a request on a connection that has no session yet. Returns one if that opened it.
   using Opener = std::function<std::unique_ptr<Session>(Exchange&, const Peer&)>;
 
-  // With no `group`, anyone may connect, as with /dev/infiniband.
-  Server(EventLoop& loop, const std::filesystem::path& runtime_dir, const std::string& group,
-         Quotas& quotas, Opener opener);
+  // Anyone may connect, as with /dev/infiniband, unless the settings say private or name a group.
+  Server(EventLoop& loop, const std::filesystem::path& runtime_dir,
+         const config::Settings& settings, Quotas& quotas, Opener opener);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();
 
   bool has_clients() const { return !connections_.empty(); }
-  // Messages that made no sense before they reached a device.
+  // Messages that made no sense, other than a device's commands.
   uint64_t bad_requests() const { return bad_requests_; }
   Census TakeCensus() const;
   Listing ListFor(const Peer& reader) const;

@@ -17,7 +17,7 @@ constexpr unsigned kMissesToReport = kChecksPerTimeout / 2;
 }  // namespace
 
 Watchdog::Watchdog(EventLoop& loop, const datapath::Worker::Team& workers)
-    : workers_(workers), rung_(loop, bell_.get(), EPOLLIN | EPOLLET, [this] { ++control_turns_; }) {
+    : loop_(loop), workers_(workers), rung_(loop, bell_.get(), EPOLLIN | EPOLLET, [] {}) {
   uint64_t timeout_us = 0;
   if (sd_watchdog_enabled(0, &timeout_us) <= 0) return;
   const Duration period = std::chrono::microseconds(timeout_us) / kChecksPerTimeout;
@@ -28,7 +28,7 @@ std::vector<uint64_t> Watchdog::Turns() const {
   std::vector<uint64_t> turns;
   turns.reserve(workers_.size() + 1);
   for (const auto& worker : workers_) turns.push_back(worker->load().Read().turns);
-  turns.push_back(control_turns_);
+  turns.push_back(loop_.turns());
   return turns;
 }
 
@@ -37,22 +37,22 @@ void Watchdog::Run(const std::stop_token& stop, Duration period) {
   std::mutex mutex;
   std::unique_lock lock(mutex);
   std::condition_variable_any sleep;
-  for (unsigned misses = 0; !stop.stop_requested();) {
+  std::vector<unsigned> misses(workers_.size() + 1);
+  while (!stop.stop_requested()) {
     const std::vector<uint64_t> before = Turns();
     for (const auto& worker : workers_) worker->Interrupt();
     eventfd_write(bell_.get(), 1);
     sleep.wait_for(lock, stop, period, [] { return false; });
 
-    const size_t stuck =
-        std::ranges::mismatch(before, Turns(), std::not_equal_to()).in1 - before.begin();
-    if (stuck == before.size()) {
-      misses = 0;
-      sd_notify(0, "WATCHDOG=1");
-    } else if (++misses == kMissesToReport) {
+    const std::vector<uint64_t> after = Turns();
+    for (size_t thread = 0; thread < misses.size(); ++thread) {
+      misses[thread] = after[thread] == before[thread] ? misses[thread] + 1 : 0;
+      if (misses[thread] != kMissesToReport) continue;
       Log(Severity::kError,
-          stuck < workers_.size() ? absl::StrCat("worker ", stuck) : "the control thread",
+          thread < workers_.size() ? absl::StrCat("worker ", thread) : "the control thread",
           " is stuck: unless it moves, the watchdog will end the daemon");
     }
+    if (std::ranges::max(misses) == 0) sd_notify(0, "WATCHDOG=1");
   }
 }
 

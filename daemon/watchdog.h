@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <thread>
 
@@ -21,9 +20,9 @@ class Watchdog {
   // The workers', and then the control thread's.
   std::vector<uint64_t> Turns() const;
 
+  const EventLoop& loop_;
   const datapath::Worker::Team& workers_;
   UniqueFd bell_ = MakeEventFd();
-  std::atomic<uint64_t> control_turns_ = 0;
   EventLoop::Watch rung_;
   std::jthread thread_;
 };

@@ -9,7 +9,7 @@
 #include "datapath/arena.h"
 #include "datapath/client_memory.h"
 #include "datapath/event_pipe.h"
-#include "datapath/timer_wheel.h"
+#include "datapath/list.h"
 #include "protocol/verbs/key_table.h"
 #include "verbs_shim/abi/rings.h"
 
@@ -26,8 +26,8 @@ struct EventSource {
   uint32_t events = 0;
 };
 
-// One open device of one process, as its worker sees it. It is made, changed and destroyed only
-// while that worker is paused, and so is everything in it.
+// One open device of one process, as its worker sees it. The control thread makes, changes and
+// destroys it, and all that is in it, only under a Pause.
 class Context : public ListHook<Context> {
  public:
   struct Client {

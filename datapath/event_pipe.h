@@ -19,8 +19,8 @@ class EventPipe {
   int write_end() const { return write_end_.get(); }
   uint64_t inode() const;
 
-  // Never blocks. False if the pipe is full or has no reader.
-  bool Post(Bytes record);
+  // Does not wait for room. False if the pipe is full or has no reader.
+  bool Post(Bytes records);
 
   // Takes back an object's unread records, which would dangle once it is destroyed. Returns how
   // many there were.

@@ -34,9 +34,19 @@ KernelStream::~KernelStream() {
   }
   Shutdown();
   const auto orphan = std::make_shared<UniqueFd>(std::move(socket_));
+  Remember(orphan);
   worker_->Watch(orphan->get(), [worker = worker_, orphan](uint32_t) {
     if (HasDelivered(orphan->get())) worker->Unwatch(orphan->get());
   });
+}
+
+// No limit counts these descriptors, so the oldest makes way, and is left to the kernel.
+void KernelStream::Remember(const std::shared_ptr<UniqueFd>& orphan) {
+  constexpr size_t kMaxOrphans = 128;
+  std::vector<std::weak_ptr<UniqueFd>>& orphans = worker_->orphans();
+  std::erase_if(orphans, [](const auto& each) { return each.expired(); });
+  if (orphans.size() >= kMaxOrphans) worker_->Unwatch(orphans.front().lock()->get());
+  orphans.push_back(orphan);
 }
 
 size_t KernelStream::Read(MutableBytes out) {

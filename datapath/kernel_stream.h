@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 #include "datapath/posix.h"
 #include "datapath/stream.h"
@@ -30,6 +31,8 @@ class KernelStream final : public Stream {
   void HandTo(Qp& qp) override;
 
  private:
+  void Remember(const std::shared_ptr<UniqueFd>& orphan);
+
   UniqueFd socket_;
   Worker* worker_ = nullptr;
   Condition condition_ = Condition::kOpen;

@@ -1,13 +1,11 @@
 #include "datapath/neighbour_cache.h"
 
-#include <rte_mbuf.h>
+#include "datapath/mbuf.h"
 
 namespace verbsd::datapath {
 
 NeighbourCache::~NeighbourCache() {
-  for (auto& [destination, frames] : parked_) {
-    rte_pktmbuf_free_bulk(frames.data(), static_cast<unsigned>(frames.size()));
-  }
+  for (auto& [destination, frames] : parked_) Free(frames);
 }
 
 const wire::MacAddress* NeighbourCache::Find(const wire::IpAddress& destination) {
@@ -17,15 +15,14 @@ const wire::MacAddress* NeighbourCache::Find(const wire::IpAddress& destination)
   return &found->second.mac;
 }
 
-bool NeighbourCache::Park(const wire::IpAddress& destination, rte_mbuf* frame) {
+bool NeighbourCache::Park(const wire::IpAddress& destination, rte_mbuf* frame, size_t share) {
   if (!parked_.contains(destination)) {
     if (parked_.size() == kMaxUnanswered) return false;
     questions_.push_back(destination);
   }
   std::vector<rte_mbuf*>& frames = parked_[destination];
-  // Hosts that never answer must leave most of the buffers to those that do.
-  const bool scarce = rte_mempool_in_use_count(frame->pool) > frame->pool->size / 3;
-  if (scarce || frames.size() == kMaxParkedForOne) return false;
+  if (parked_count_ >= share || frames.size() == kMaxParkedForOne) return false;
+  ++parked_count_;
   frames.push_back(frame);
   return true;
 }
@@ -39,6 +36,7 @@ std::vector<rte_mbuf*> NeighbourCache::Answer(const wire::IpAddress& destination
   }
   auto waiting = parked_.extract(destination);
   if (waiting.empty()) return {};
+  parked_count_ -= waiting.mapped().size();
   return std::move(waiting.mapped());
 }
 

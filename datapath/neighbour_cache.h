@@ -23,8 +23,9 @@ class NeighbourCache {
 
   // Null if it is not known.
   const wire::MacAddress* Find(const wire::IpAddress& destination);
-  // Asks about the destination, and takes the frame unless too many are waiting.
-  bool Park(const wire::IpAddress& destination, rte_mbuf* frame);
+  // Takes the frame and asks about its destination, unless too many of either are waiting. At most
+  // `share` frames wait in all.
+  bool Park(const wire::IpAddress& destination, rte_mbuf* frame, size_t share);
 
   // For the control thread.
 
@@ -47,6 +48,7 @@ class NeighbourCache {
 
   absl::flat_hash_map<wire::IpAddress, Entry> known_;
   absl::flat_hash_map<wire::IpAddress, std::vector<rte_mbuf*>> parked_;
+  size_t parked_count_ = 0;
   std::vector<wire::IpAddress> questions_;
 };
 

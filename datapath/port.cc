@@ -118,11 +118,15 @@ void Port::SendToNextHop(const wire::IpAddress& destination, rte_mbuf* datagram)
   Put(frame,
       wire::EthernetHeader{.source = state_.mac, .ether_type = wire::EtherTypeOf(destination)});
 
-  if (link_->kernel() == LinkQueue::Kernel::kCarrier) return Enqueue(datagram, {});
+  if (link_->kernel() == LinkQueue::Kernel::kCarrier) return AddToBurst(datagram, {});
   if (const wire::MacAddress* known = neighbours_.Find(destination))
-    return Enqueue(datagram, *known);
-  if (const auto implied = wire::ImpliedMac(destination)) return Enqueue(datagram, *implied);
-  if (!neighbours_.Park(destination, datagram)) Discard(datagram, PortCounter::kDropNoNeighbour);
+    return AddToBurst(datagram, *known);
+  if (const auto implied = wire::ImpliedMac(destination)) return AddToBurst(datagram, *implied);
+  // Hosts that never answer must leave most of the buffers to those that do.
+  const size_t share = worker_.pool()->size / worker_.team_size() / worker_.port_count() / 3;
+  if (!neighbours_.Park(destination, datagram, share)) {
+    Discard(datagram, PortCounter::kDropNoNeighbour);
+  }
   worker_.CallControl();
 }
 
@@ -130,14 +134,14 @@ void Port::SetNeighbour(const wire::IpAddress& destination,
                         const std::optional<wire::MacAddress>& mac) {
   for (rte_mbuf* frame : neighbours_.Answer(destination, mac)) {
     if (mac) {
-      Enqueue(frame, *mac);
+      AddToBurst(frame, *mac);
     } else {
       Discard(frame, PortCounter::kDropNoNeighbour);
     }
   }
 }
 
-void Port::Enqueue(rte_mbuf* frame, const wire::MacAddress& next_hop) {
+void Port::AddToBurst(rte_mbuf* frame, const wire::MacAddress& next_hop) {
   std::ranges::copy(next_hop, BytesOf(frame).begin());
   if (outgoing_.size() == kBurst) SendBurst();
   outgoing_.push_back(frame);
@@ -183,6 +187,9 @@ Drop Port::Check(const wire::Datagram& datagram, wire::Packet& packet) const {
   if (!Owns(datagram.flow.destination) && !groups_.contains(datagram.flow.destination)) {
     return PortCounter::kDropForeignAddress;
   }
+  if (datagram.flow.source.is_multicast() || datagram.flow.source.is_unspecified()) {
+    return PortCounter::kDropBadIpHeader;
+  }
   // Our own addresses never come from the wire.
   if (Owns(datagram.flow.source) || worker_.PortOwning(datagram.flow.source) != nullptr) {
     return PortCounter::kDropWrongPeer;
@@ -193,6 +200,7 @@ Drop Port::Check(const wire::Datagram& datagram, wire::Packet& packet) const {
               : wire::VerifyIcrc(datagram.whole)) {
     return {};
   }
+  // A GSO probe that nothing has cut in two. See link/gso_peers.h.
   const bool two_mads = packet.destination_qp == wire::kGeneralServicesQp &&
                         packet.payload.size() > 2 * sizeof(wire::Mad);
   return two_mads ? PortCounter::kDropUncutProbe : PortCounter::kDropBadIcrc;

@@ -99,7 +99,7 @@ class Port final : public roce::Port, private LinkQueue::Client {
   void Commit(const wire::Flow& flow, uint32_t destination_qp) override;
   void SendOnLink(const wire::IpAddress& destination, rte_mbuf* packet);
   void SendToNextHop(const wire::IpAddress& destination, rte_mbuf* datagram);
-  void Enqueue(rte_mbuf* frame, const wire::MacAddress& next_hop);
+  void AddToBurst(rte_mbuf* frame, const wire::MacAddress& next_hop);
   void SendBurst();
   void Discard(rte_mbuf* packet, PortCounter reason);
 

@@ -2,6 +2,7 @@
 
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -47,6 +48,14 @@ class UniqueFd {
 
 inline UniqueFd MakeEventFd() {
   return UniqueFd(CheckCall(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating an eventfd"));
+}
+
+// Past the system's limit, if the process may. `option` is SO_SNDBUF or SO_RCVBUF.
+inline void SetBufferSize(int socket, int option, int bytes) {
+  const int forced = option == SO_SNDBUF ? SO_SNDBUFFORCE : SO_RCVBUFFORCE;
+  if (setsockopt(socket, SOL_SOCKET, forced, &bytes, sizeof bytes) != 0) {
+    setsockopt(socket, SOL_SOCKET, option, &bytes, sizeof bytes);
+  }
 }
 
 // The first `size` bytes of a file, shared and writable.

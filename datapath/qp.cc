@@ -63,6 +63,7 @@ Qp::Qp(Context& context, const Spec& spec)
 }
 
 Qp::~Qp() {
+  const Tap::Turn turn(tap(), *this);
   CutTether();
   if (!spec_.iwarp) roce().SendHeldAck();
   if (const auto remains = spec_.iwarp ? std::nullopt : roce().remains()) {
@@ -113,6 +114,7 @@ void Qp::CutTether() {
 }
 
 void Qp::OnExpiry(Time now) {
+  const Tap::Turn turn(tap(), *this);
   context_.memory().ForgetReadAhead();
   transport_->OnTimer(now);
   AfterActivity();

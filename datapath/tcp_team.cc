@@ -1,6 +1,6 @@
 #include "datapath/tcp_team.h"
 
-#include <list>
+#include "datapath/pause_all.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -9,18 +9,6 @@ constexpr size_t kHome = TcpSteering::kHome;
 constexpr size_t kBacklog = 1024;
 
 }  // namespace
-
-class TcpTeam::PauseAll {
- public:
-  explicit PauseAll(const TcpTeam& team, const Worker* already_paused = nullptr) {
-    for (const auto& worker : team.workers_) {
-      if (worker.get() != already_paused) pauses_.emplace_back(*worker);
-    }
-  }
-
- private:
-  std::list<Worker::Pause> pauses_;
-};
 
 // Until it has a QP, each call comes from the control thread and pauses the home worker.
 class TcpTeam::TcpStream final : public Stream, private tcp::Observer {
@@ -63,7 +51,7 @@ class TcpTeam::TcpStream final : public Stream, private tcp::Observer {
 
   void HandTo(Qp& qp) override {
     const Worker& worker = qp.context().worker();
-    const PauseAll pause(team_, &worker);
+    const PauseAll pause(team_.workers_, &worker);
     qp_ = &qp;
     ready_ = {};
     if (team_.stack(worker.index()).Adopt(*socket_)) {
@@ -92,14 +80,14 @@ class TcpTeam::TcpStream final : public Stream, private tcp::Observer {
 };
 
 TcpTeam::TcpTeam(const Worker::Team& workers, const TcpPort::Spec& spec) : workers_(workers) {
-  const PauseAll pause(*this);
+  const PauseAll pause(workers_);
   for (const auto& worker : workers_) {
     ports_.push_back(std::make_unique<TcpPort>(*worker, spec, steering_, ended_.get()));
   }
 }
 
 TcpTeam::~TcpTeam() {
-  const PauseAll pause(*this);
+  const PauseAll pause(workers_);
   ports_.clear();
 }
 
@@ -107,7 +95,7 @@ std::unique_ptr<Stream> TcpTeam::Connect(const tcp::Endpoints& ends, uint8_t tra
                                          UniqueFd reservation) {
   if (steering_.connections.contains(ends)) return nullptr;
   auto stream = std::make_unique<TcpStream>(*this, std::move(reservation));
-  const PauseAll pause(*this);
+  const PauseAll pause(workers_);
   auto socket = stack(kHome).Connect(home().now(), ends, traffic_class);
   if (socket == nullptr) return nullptr;
   stream->Start(std::move(socket));
@@ -115,7 +103,7 @@ std::unique_ptr<Stream> TcpTeam::Connect(const tcp::Endpoints& ends, uint8_t tra
 }
 
 void TcpTeam::ForgetEnded() {
-  const PauseAll pause(*this);
+  const PauseAll pause(workers_);
   for (const auto& port : ports_) {
     for (const tcp::Endpoints& ends : port->TakeEnded()) {
       // It may only have moved, or have been opened again.
@@ -130,7 +118,7 @@ void TcpTeam::ForgetEnded() {
 TcpTeam::Listener::Listener(TcpTeam& team, const wire::IpAddress& address, uint16_t port,
                             uint8_t traffic_class)
     : team_(team), port_(port), traffic_class_(traffic_class) {
-  const PauseAll pause(team_);
+  const PauseAll pause(team_.workers_);
   listener_ = team_.stack(kHome).Listen(address, port, kBacklog);
   if (listener_ == nullptr) {
     throw std::system_error(EADDRINUSE, std::generic_category(), "listening on a DPDK port");
@@ -140,14 +128,14 @@ TcpTeam::Listener::Listener(TcpTeam& team, const wire::IpAddress& address, uint1
 }
 
 TcpTeam::Listener::~Listener() {
-  const PauseAll pause(team_);
+  const PauseAll pause(team_.workers_);
   listener_.reset();
   if (--team_.steering_.listened[port_] == 0) team_.steering_.listened.erase(port_);
 }
 
 std::optional<TcpTeam::Listener::Accepted> TcpTeam::Listener::Accept() {
   auto stream = std::make_unique<TcpStream>(team_, UniqueFd());
-  const PauseAll pause(team_);
+  const PauseAll pause(team_.workers_);
   std::unique_ptr<tcp::Socket> socket = listener_->Accept();
   if (socket == nullptr) return std::nullopt;
   OnReady();  // There may be another.

@@ -61,7 +61,6 @@ class TcpTeam {
   void ForgetEnded();
 
  private:
-  class PauseAll;
   class TcpStream;
 
   Worker& home() const { return *workers_[TcpSteering::kHome]; }

@@ -4,20 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <boost/intrusive/list.hpp>
-
+#include "datapath/list.h"
 #include "protocol/time.h"
 
 namespace verbsd::datapath {
-
-// For lists that an object leaves by itself when it is destroyed.
-template <typename Tag>
-using ListHook =
-    boost::intrusive::list_base_hook<boost::intrusive::tag<Tag>,
-                                     boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
-template <typename T, typename Tag>
-using List = boost::intrusive::list<T, boost::intrusive::base_hook<ListHook<Tag>>,
-                                    boost::intrusive::constant_time_size<false>>;
 
 class Timer : public ListHook<Timer> {
  public:

@@ -90,11 +90,14 @@ class Worker {
 
   Port& AddPort();
   Port& port(size_t index) const { return *ports_[index]; }
+  size_t port_count() const { return ports_.size(); }
   Port* PortOwning(const wire::IpAddress& address) const;
   void WakeOn(int fd);
   // Calls the handler with each edge's epoll events. Closing the socket must follow Unwatch.
   void Watch(int socket, std::function<void(uint32_t)> handler);
   void Unwatch(int socket) { sockets_.erase(socket); }
+  // The sockets that have outlived their QPs, oldest first. Their handlers own them.
+  std::vector<std::weak_ptr<UniqueFd>>& orphans() { return orphans_; }
 
   void Add(Context& context);
   void Remove(Context& context);
@@ -173,6 +176,7 @@ class Worker {
   std::vector<std::unique_ptr<Port>> ports_;
   absl::flat_hash_map<int, Context*> contexts_;  // By doorbell descriptor.
   absl::flat_hash_map<int, std::function<void(uint32_t)>> sockets_;
+  std::vector<std::weak_ptr<UniqueFd>> orphans_;
   List<Context, Context> attended_;
   size_t attended_count_ = 0;
   absl::flat_hash_map<uint32_t, Qp*> qps_;

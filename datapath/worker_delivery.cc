@@ -27,7 +27,8 @@ void Worker::Deliver(Port& port, const wire::Datagram& datagram, const wire::Pac
   if (multicast) {
     const auto group = port.groups().find(datagram.flow.destination);
     if (group == port.groups().end() || number != wire::kMulticastQp) {
-      return counters.Add(PortCounter::kDropUnknownQp);
+      if (index_ == 0) counters.Add(PortCounter::kDropUnknownQp);
+      return;
     }
     for (Qp* member : group->second) DeliverTo(*member, datagram, packet);
     return;

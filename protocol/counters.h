@@ -72,7 +72,7 @@
   X(kDropBadIcrc, "drop_bad_icrc", "Dropped: wrong ICRC") \
   X(kDropUncutProbe, "drop_uncut_probe", "Dropped: a peer's test of UDP GSO, which this link cannot take") \
   X(kDropBadVersion, "drop_bad_version", "Dropped: unknown transport header version") \
-  X(kDropBadOpcode, "drop_bad_opcode", "Dropped: unknown opcode") \
+  X(kDropBadOpcode, "drop_bad_opcode", "Dropped: unknown opcode or AETH syndrome") \
   X(kDropBadLength, "drop_bad_length", "Dropped: a length that the opcode does not allow") \
   X(kDropBadPkey, "drop_bad_pkey", "Dropped: not the default partition") \
   X(kDropBadQkey, "drop_bad_qkey", "Dropped: wrong Q_Key") \
@@ -80,7 +80,7 @@
   X(kDropQpState, "drop_qp_state", "Dropped: the QP is not ready to receive") \
   X(kDropWrongService, "drop_wrong_service", "Dropped: an opcode for another type of QP") \
   X(kDropWrongPeer, "drop_wrong_peer", "Dropped: not from the QP's peer") \
-  X(kDropStaleResponse, "drop_stale_response", "Dropped: a response to nothing outstanding") \
+  X(kDropStaleResponse, "drop_stale_response", "Dropped: a response or CM message for nothing outstanding") \
   X(kDropBadMad, "drop_bad_mad", "Dropped: not a connection manager message that we know")
 
 #define VERBSD_IWARP_COUNTERS(X) \

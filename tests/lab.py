@@ -278,9 +278,9 @@ def serve(hosts, *options):
     return hosts
 
 
-def lose_roce_packets(switch, percent, which="udp dport 4791"):
+def lose_packets(switch, percent, which="udp dport 4791"):
     """Returns a function that tells how many have been dropped."""
-    switch.run("nft", "add table bridge loss; "
+    switch.run("nft", "add table bridge loss; flush table bridge loss; "
                "add chain bridge loss forward { type filter hook forward priority 0; }; "
                f"add rule bridge loss forward {which} "
                f"numgen random mod 100 < {percent} counter drop")
@@ -306,15 +306,18 @@ def outran_its_server(output):
     return re.search(r"(REJECTED|UNREACHABLE|refused).*Failed to connect RDMA CM", output, re.S)
 
 
-def run_tool(server, client, command, address=None):
-    """For the programs whose client takes the server's command and then its address."""
-    def run():
-        return run_pair(server, client, command, f"{command} {address or server.ipv4}")
-
+def despite(is_its_own_race, run):
+    """Runs a program again if what it said shows that it lost a race of its own."""
     for _ in range(9):
         try:
             return run()
         except AssertionError as failure:
-            if not outran_its_server(str(failure)):
+            if not is_its_own_race(str(failure)):
                 raise
     return run()
+
+
+def run_tool(server, client, command, address=None):
+    """For the programs whose client takes the server's command and then its address."""
+    calling = f"{command} {address or server.ipv4}"
+    return despite(outran_its_server, lambda: run_pair(server, client, command, calling))

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.bench.measures import kib_of
 from tests.e2e.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
                                        until_released)
-from tests.lab import Lab, lose_roce_packets, serve, wait_for
+from tests.lab import Lab, lose_packets, serve, wait_for
 
 AT_ONCE = 4
 # Pools and tables fill during the first quarter. After it, memory may grow by this much.
@@ -56,7 +56,7 @@ def soak(lab, minutes, seed):
     for host in hosts:
         host.run("ethtool", "-K", host.netdev, "tso", "off")
     serve(hosts, "--workers", "2")
-    dropped = lose_roce_packets(switch, 1, "meta l4proto { tcp, udp }")
+    dropped = lose_packets(switch, 1, "meta l4proto { tcp, udp }")
     dice = [random.Random(f"{seed}-{slot}") for slot in range(AT_ONCE)]
     outcomes, memory = collections.Counter(), []
     with bystanders(*hosts), ThreadPoolExecutor(AT_ONCE) as pool:

@@ -32,11 +32,11 @@ bool CmChannel::MustWait(std::span<const uint8_t> written) const {
 int CmChannel::GetEvent(int fd, std::span<const uint8_t> written) {
   const ino_t inode = InodeOf(fd);
   for (;;) {
-    uint64_t token = 0;
-    const ssize_t size = read(fd, &token, sizeof token);
+    uint64_t signal = 0;
+    const ssize_t size = read(fd, &signal, sizeof signal);
     if (size < 0) return errno;
     if (const FileRef channel(fd); channel && channel->inode() == inode) {
-      // With no token, the daemon has gone. With no event, its id was destroyed meanwhile.
+      // With no signal, the daemon has gone. With no event, its id was destroyed meanwhile.
       const int error = size == 0 ? ENODEV : channel->Execute(written);
       if (error != EAGAIN) return error;
       continue;

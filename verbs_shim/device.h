@@ -60,6 +60,7 @@ class Device final : public File {
   int DeregMr(Command& command);
   int CreateCq(Command& command);
   int ResizeCq(Command& command);
+  int DestroyCq(Command& command);
   int CreateSrq(Command& command);
   int ModifySrq(Command& command);
   int CreateQp(Command& command);

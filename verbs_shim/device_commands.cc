@@ -126,7 +126,7 @@ int Device::Dispatch(Command& command) {
     case IB_USER_VERBS_EX_CMD_CREATE_CQ | kExtended:
       return CreateCq(command);
     case IB_USER_VERBS_CMD_DESTROY_CQ:
-      return Destroy(cqs_, command.body<ib_uverbs_destroy_cq>().cq_handle, command);
+      return DestroyCq(command);
     case IB_USER_VERBS_CMD_CREATE_SRQ:
       return CreateSrq(command);
     case IB_USER_VERBS_CMD_MODIFY_SRQ:
@@ -254,6 +254,12 @@ int Device::ResizeCq(Command& command) {
   return 0;
 }
 
+int Device::DestroyCq(Command& command) {
+  const uint32_t handle = command.body<ib_uverbs_destroy_cq>().cq_handle;
+  const Cq* cq = cqs_.Get(handle);
+  return cq != nullptr && cq->purges_due != 0 ? EBUSY : Destroy(cqs_, handle, command);
+}
+
 int Device::CreateSrq(Command& command) {
   if (const int error = Forward(command)) return error;
   TakeOver(*ObjectAt<ibv_srq>(command.body<ib_uverbs_create_srq>().user_handle).context);
@@ -308,11 +314,13 @@ int Device::DestroyQp(Command& command) {
   const Qp* qp = qps_.Get(command.body<ib_uverbs_destroy_qp>().qp_handle);
   if (qp == nullptr) return Dispatch(command);
   const uint32_t number = qp->number;
-  const auto [send_cq, receive_cq] = qp->cqs;
-  if (const int error = Dispatch(command)) return error;
-  Purge(*send_cq, number);
-  if (receive_cq != send_cq) Purge(*receive_cq, number);
-  return 0;
+  const std::array<Cq*, 2> cqs = qp->cqs;
+  for (Cq* cq : cqs) ++cq->purges_due;
+  const int error = Dispatch(command);
+  if (error == 0) Purge(*cqs[0], number);
+  if (error == 0 && cqs[1] != cqs[0]) Purge(*cqs[1], number);
+  for (Cq* cq : cqs) --cq->purges_due;
+  return error;
 }
 
 int Device::CreateAh(Command& command) {

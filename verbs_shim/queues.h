@@ -112,7 +112,8 @@ struct Cq : Allocated {
   uint32_t polled = 0;
   uint32_t produced = 0;  // As last seen.
   std::atomic<uint32_t> empty_polls = 0;
-  ibv_wc current{};  // Between ibv_start_poll and ibv_end_poll.
+  std::atomic<uint32_t> purges_due = 0;  // By QPs that other threads are destroying.
+  ibv_wc current{};                      // Between ibv_start_poll and ibv_end_poll.
 };
 
 struct Ah : Allocated {

@@ -20,10 +20,8 @@ std::optional<LocalAddress> FindLocal(const Devices& devices, DeviceFilter usabl
                                       const SocketAddress& address) {
   const wire::IpAddress& ip = address.ip;
   const wire::IpAddress gid = ip.is_loopback() ? ip.LoopbackOfFamily() : ip;
-  const bool scoped = ip.is_link_local() && address.scope != 0;
   Device* owner = First(devices, usable, [&](const Device& device) {
-    return device.GidIndex(gid) &&
-           (!scoped || device.interface_index() == static_cast<int>(address.scope));
+    return device.Has({.ip = gid, .scope = address.scope});
   });
   if (owner != nullptr) return LocalAddress{owner, ip, gid};
   if (!ip.is_loopback()) return std::nullopt;

@@ -8,7 +8,7 @@
 namespace verbsd::daemon {
 namespace {
 
-constexpr uint64_t kToken = 0;
+constexpr uint64_t kSignal = 0;
 
 // Commands have grown over the years, and an older library leaves off the end.
 template <typename Command>
@@ -115,8 +115,10 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
       return Leave(exchange);
     case RDMA_USER_CM_CMD_MIGRATE_ID:
       return Migrate(exchange);
+    case RDMA_USER_CM_CMD_BIND:
+      // The library tries this once, and when refused keeps to the commands above.
+      Refuse(EAFNOSUPPORT, "there is no AF_IB");
     default:
-      // Refusing the library's first BIND, to AF_IB, keeps it to the commands above.
       Refuse(EINVAL, "it is unknown, or only for AF_IB");
   }
 }
@@ -150,7 +152,7 @@ CmChannel::Events CmChannel::TakeEvents(auto matches) {
     const auto queued = next++;
     if (matches(*queued)) taken.splice(taken.end(), events_, queued);
   }
-  UpdateToken();
+  UpdateSignal();
   return taken;
 }
 
@@ -198,6 +200,7 @@ void CmChannel::Migrate(Exchange& exchange) {
   CmId* id = service_.FindId(exchange.Read<rdma_ucm_migrate_id>().id);
   if (id == nullptr || !id->is_announced() || id->channel().secret_ != exchange.request.argument)
     Refuse(ENOENT, "the old channel has no such id");
+  if (!has_room()) Refuse(ENOMEM, "the channel has too many ids or unread events");
   CmChannel& from = id->channel();
   const auto move_here = [&](CmId* moved) {
     from.ids_.erase(moved);
@@ -210,31 +213,31 @@ void CmChannel::Migrate(Exchange& exchange) {
   }
   move_here(id);
   events_.splice(events_.end(), events);
-  UpdateToken();
+  UpdateSignal();
   exchange.Respond(rdma_ucm_migrate_resp{id->events_reported()});
 }
 
 void CmChannel::Post(CmId& owner, const rdma_ucm_event_resp& event) {
   events_.push_back({&owner, event});
-  UpdateToken();
+  UpdateSignal();
 }
 
-// The shim has just read the token.
+// The shim has just read the signal.
 void CmChannel::GetEvent(Exchange& exchange) {
-  token_out_ = false;
+  signal_out_ = false;
   if (events_.empty()) Refuse(EAGAIN, "the event was withdrawn");
   const Queued queued = events_.front();
   events_.pop_front();
   queued.owner->OnReported(queued.event);
   if (queued.event.event == kConnectRequest) service_.FindId(queued.event.id)->Announce();
   exchange.Respond(queued.event);
-  UpdateToken();
+  UpdateSignal();
 }
 
-// If the token cannot be taken back, a thread has read it, and its GetEvent is on the way.
-void CmChannel::UpdateToken() {
-  if (!events_.empty() && !token_out_) token_out_ = pipe_.Post(AsBytes(kToken));
-  if (events_.empty() && token_out_) token_out_ = pipe_.Withdraw(kToken) == 0;
+// If the signal cannot be taken back, a thread has read it, and its GetEvent is on the way.
+void CmChannel::UpdateSignal() {
+  if (!events_.empty() && !signal_out_) signal_out_ = pipe_.Post(AsBytes(kSignal));
+  if (events_.empty() && signal_out_) signal_out_ = pipe_.Withdraw(kSignal) == 0;
 }
 
 }  // namespace verbsd::daemon

@@ -58,15 +58,15 @@ class CmChannel final : public Session {
   void Migrate(Exchange& exchange);
 
   Events TakeEvents(auto matches);
-  // Keeps a token in the pipe for as long as there is an event.
-  void UpdateToken();
+  // Keeps a signal in the pipe for as long as there is an event.
+  void UpdateSignal();
 
   CmService& service_;
   Peer peer_;
   std::string visible_devices_;
   uint64_t secret_;  // Whoever knows it may move ids out of this channel.
   datapath::EventPipe pipe_{sizeof(uint64_t)};
-  bool token_out_ = false;
+  bool signal_out_ = false;
   absl::flat_hash_set<CmId*> ids_;
   Events events_;
 };

@@ -9,7 +9,8 @@
 #include "datapath/log.h"
 #include "verbs_shim/abi/runtime_dir.h"
 
-// An id's addresses: binding, listening, resolving and multicast. id_connection.cc has the rest.
+// An id's addresses: binding, listening, resolving and multicast. id_connection.cc and id_report.cc
+// have the rest.
 namespace verbsd::daemon {
 namespace {
 
@@ -112,7 +113,8 @@ void CmId::ResolveAddress(const std::optional<SocketAddress>& source, SocketAddr
     Bind(source.value_or(
         SocketAddress{destination.ip.is_v4() ? wire::IpAddress::FromV4({}) : wire::IpAddress{}}));
   }
-  Require(state_ == State::kBound);
+  // Or one id could queue events without end.
+  Require(state_ == State::kBound && !address_error_unread_);
   if (binding_.address.ip.is_v4() != destination.ip.is_v4())
     Refuse(EINVAL, "the two addresses are of different families");
   peer_ = destination;
@@ -120,7 +122,7 @@ void CmId::ResolveAddress(const std::optional<SocketAddress>& source, SocketAddr
     FindPath();
   } catch (const std::system_error& failure) {
     Log(Severity::kWarning, "pid ", channel_->peer().pid, ": rdma_resolve_addr: ", failure.what());
-    return channel_->Post(*this, NewEvent(kAddressError, -failure.code().value()));
+    return FailResolution(failure.code().value());
   }
   state_ = State::kResolving;
   resolve_by_ = Now() + timeout;
@@ -158,11 +160,19 @@ std::optional<Time> CmId::CheckResolution(Time now) {
                                       ? NextHops::Status::kResolved
                                       : local_.device->NeighbourStatus(path_.flow.destination);
   if (status == NextHops::Status::kPending && now < resolve_by_) return resolve_by_;
-  const bool resolved = status == NextHops::Status::kResolved;
-  state_ = resolved ? State::kAddressResolved : State::kBound;
-  channel_->Post(*this,
-                 resolved ? NewEvent(kAddressResolved) : NewEvent(kAddressError, -ETIMEDOUT));
+  if (status == NextHops::Status::kResolved) {
+    state_ = State::kAddressResolved;
+    channel_->Post(*this, NewEvent(kAddressResolved));
+  } else {
+    FailResolution(ETIMEDOUT);
+  }
   return std::nullopt;
+}
+
+void CmId::FailResolution(int error) {
+  state_ = State::kBound;
+  address_error_unread_ = true;
+  channel_->Post(*this, NewEvent(kAddressError, -error));
 }
 
 // Ethernet has no subnet manager to ask.
@@ -248,6 +258,7 @@ void CmId::Post(const rdma_ucm_event_resp& event) {
 
 void CmId::OnReported(const rdma_ucm_event_resp& event) {
   ++events_reported_;
+  if (event.event == kAddressError) address_error_unread_ = false;
   if (event.event == kConnectRequest) {
     --unreported_requests_;
     iwarp_listener_->Offer();

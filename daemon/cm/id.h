@@ -102,7 +102,7 @@ class CmId {
     kResolving,
     kAddressResolved,
     kRouteResolved,
-    kConnected
+    kHasConnection
   };
 
   struct Multicast {
@@ -116,6 +116,7 @@ class CmId {
   bool MayUse(const Device& device) const;
   SocketAddress Scoped(SocketAddress address) const;
   void FindPath();
+  void FailResolution(int error);
   void NoteOutcome(uint32_t event);
 
   CmService& service_;
@@ -124,6 +125,7 @@ class CmId {
   const bool datagram_;
   uint64_t user_handle_ = 0;
   bool announced_ = true;
+  bool address_error_unread_ = false;
   uint32_t events_reported_ = 0;
   State state_ = State::kIdle;
   const char* outcome_ = nullptr;  // Of connecting, in a word.

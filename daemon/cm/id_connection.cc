@@ -35,7 +35,7 @@ void CmId::Connect(const rdma_ucm_conn_param& parameters) {
   } else {
     connection_ = std::make_unique<RoceConnection>(*this, path_, parameters);
   }
-  state_ = State::kConnected;
+  state_ = State::kHasConnection;
   local_.device->Count(DeviceCounter::kCmConnects);
 }
 
@@ -45,7 +45,7 @@ void CmId::Spawn(const LocalAddress& local, const SocketAddress& peer,
   local.device->Count(DeviceCounter::kCmRequests);
   child.half_open_ = std::move(half_open);
   child.announced_ = false;
-  child.state_ = State::kConnected;
+  child.state_ = State::kHasConnection;
   child.binding_.address = {local.ip, binding_.address.port};
   child.local_ = local;
   child.peer_ = peer;
@@ -70,6 +70,7 @@ void CmId::Accept(const rdma_ucm_conn_param& parameters) {
 
 void CmId::Reject(uint8_t reason, Bytes private_data) {
   Require(connection().Reject(reason, private_data));
+  outcome_ = "REJECTED";
   half_open_ = {};
 }
 

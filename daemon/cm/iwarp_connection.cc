@@ -58,8 +58,7 @@ IwarpConnection::~IwarpConnection() {
 }
 
 datapath::Worker& IwarpConnection::WorkerOfQp() const {
-  return **std::ranges::find_if(id().local().device->workers(),
-                                [&](const auto& worker) { return worker->Serves(qp_number_); });
+  return id().local().device->WorkerOfQp(qp_number_);
 }
 
 // The number comes from the client, and must not name another's QP.

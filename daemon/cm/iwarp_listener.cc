@@ -13,20 +13,22 @@ constexpr size_t kMaxPending = 4096;
 }  // namespace
 
 IwarpListener::IwarpListener(CmId& owner) : id_(owner) {
-  absl::flat_hash_set<StreamSource*> opened;
   for (const auto& device : id_.service().devices()) {
     if (!device->is_iwarp() || !id_.ListensOn(*device)) continue;
-    StreamSource* source = id_.service().SourceOf(*device);
-    if (source != nullptr && opened.insert(source).second) OpenPort(*source, *device);
+    // One source serves all devices.
+    if (StreamSource* source = id_.service().SourceOf(*device)) {
+      OpenPort(*source, *device);
+      return;
+    }
   }
 }
 
 // A program that means to use RoCE may have that TCP port itself, and must not fail for it.
 void IwarpListener::OpenPort(StreamSource& source, const Device& device) {
   try {
-    ports_.push_back(source.Listen(id_.binding(), id_.tuning(device), [this](auto incoming) {
+    port_ = source.Listen(id_.binding(), id_.tuning(device), [this](auto incoming) {
       if (!incoming.local.ip.is_loopback()) Take(std::move(incoming));
-    }));
+    });
   } catch (const std::system_error& failure) {
     const bool has_roce = std::ranges::any_of(id_.service().devices(), [&](const auto& other) {
       return !other->is_iwarp() && id_.ListensOn(*other);

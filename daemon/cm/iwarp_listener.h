@@ -36,7 +36,7 @@ class IwarpListener {
   void OnOutcome(List::iterator pending);
 
   CmId& id_;
-  std::vector<std::unique_ptr<StreamSource::Listener>> ports_;
+  std::unique_ptr<StreamSource::Listener> port_;
   List silent_;
   List requested_;
 };

@@ -24,12 +24,6 @@ bool IsOnOwnedPort(const Device& device) {
   return device.is_iwarp() && device.link_kind() == config::LinkKind::kDpdk;
 }
 
-bool Has(const Device& device, const SocketAddress& address) {
-  const bool elsewhere = address.ip.is_link_local() && address.scope != 0 &&
-                         address.scope != static_cast<uint32_t>(device.interface_index());
-  return !elsewhere && device.GidIndex(address.ip);
-}
-
 tcp::Settings SettingsFor(Duration timeout) {
   const Duration probe_interval = std::max<Duration>(timeout / 3, 1s);
   return {.handshake_timeout = timeout,
@@ -143,10 +137,10 @@ std::unique_ptr<datapath::Stream> OwnedPortTcp::Connect(const SocketAddress& fro
                                                         const SocketAddress& to,
                                                         const Tuning& tuning) {
   const auto device = std::ranges::find_if(
-      devices_, [&](const auto& each) { return IsOnOwnedPort(*each) && Has(*each, from); });
+      devices_, [&](const auto& each) { return IsOnOwnedPort(*each) && each->Has(from); });
   const bool to_this_host =
       to.ip.is_loopback() ||
-      std::ranges::any_of(devices_, [&](const auto& each) { return Has(*each, to); });
+      std::ranges::any_of(devices_, [&](const auto& each) { return each->Has(to); });
   if (device == devices_.end() || to_this_host) return kernel_.Connect(from, to, tuning);
 
   SocketAddress source = from;

@@ -42,13 +42,13 @@ void PortSpace::Bind(Binding& binding) {
           static_cast<uint16_t>(kFirstEphemeral + (start + tried++) % kEphemeralCount);
     } while (by_service_.contains(binding.service_id()));
   }
-  by_service_[binding.service_id()].push_back(&binding);
+  by_service_[binding.service_id()].insert(&binding);
 }
 
 void PortSpace::Unbind(const Binding& binding) {
   const auto found = by_service_.find(binding.service_id());
   if (found == by_service_.end()) return;
-  std::erase(found->second, &binding);
+  found->second.erase(&binding);
   if (found->second.empty()) by_service_.erase(found);
 }
 

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 
 #include "daemon/socket_address.h"
 
@@ -37,7 +37,7 @@ class PortSpace {
  private:
   bool Conflicts(const Binding& binding, bool exclusive) const;
 
-  absl::flat_hash_map<uint64_t, std::vector<const Binding*>> by_service_;
+  absl::flat_hash_map<uint64_t, absl::flat_hash_set<const Binding*>> by_service_;
 };
 
 }  // namespace verbsd::daemon

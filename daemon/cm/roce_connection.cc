@@ -18,7 +18,7 @@ Terms TermsFrom(const rdma_ucm_conn_param& parameters, Bytes prefix, size_t room
   if (prefix.size() + parameters.private_data_len > room) {
     Refuse(EINVAL, "there is room for ", room - prefix.size(), " bytes of private data");
   }
-  Terms terms{.qp = parameters.qp_num & wire::kMulticastQp,
+  Terms terms{.qp = parameters.qp_num & wire::kQpNumberMask,
               .qkey = kUdpQkey,
               .responder_resources = parameters.responder_resources,
               .initiator_depth = parameters.initiator_depth,
@@ -32,6 +32,18 @@ Terms TermsFrom(const rdma_ucm_conn_param& parameters, Bytes prefix, size_t room
   return terms;
 }
 
+// A peer takes a request that names a connected QP to mean that its host has restarted, and ends
+// that connection. A number that names no QP is allowed, since programs connect without one.
+void CheckQpIsNotAnothers(const CmId& id, const rdma_ucm_conn_param& parameters) {
+  const uint32_t number = parameters.qp_num & wire::kQpNumberMask;
+  datapath::Worker& worker = id.local().device->WorkerOfQp(number);
+  const datapath::Worker::Pause pause(worker);
+  const datapath::Qp* qp = worker.FindQp(number);
+  if (qp != nullptr && qp->context().client().uid != id.channel().peer().uid) {
+    Refuse(EINVAL, "QP 0x", absl::Hex(number), " is another user's");
+  }
+}
+
 uint32_t EventType(roce::cm::Event::Kind kind) {
   static constexpr std::array kTypes{kConnectResponse, kEstablished,  kRejected,
                                      kUnreachable,     kDisconnected, kTimeWaitExit};
@@ -43,6 +55,7 @@ uint32_t EventType(roce::cm::Event::Kind kind) {
 RoceConnection::RoceConnection(CmId& owner, const roce::cm::Path& path,
                                const rdma_ucm_conn_param& parameters) {
   BelongTo(owner);
+  CheckQpIsNotAnothers(owner, parameters);
   const auto header =
       wire::IpCmHeader::For(owner.local().ip, owner.source().port, owner.destination().ip);
   const Terms terms = TermsFrom(parameters, AsBytes(header),
@@ -60,6 +73,7 @@ void RoceConnection::DescribeRequest(rdma_ucm_event_resp& event) const {
 }
 
 bool RoceConnection::Accept(const rdma_ucm_conn_param& parameters) {
+  CheckQpIsNotAnothers(id(), parameters);
   const size_t room = connection_->datagram() ? kRoom<wire::SidrRep> : kRoom<wire::Rep>;
   return connection_->Accept(Now(), TermsFrom(parameters, {}, room));
 }

@@ -14,8 +14,10 @@ void CheckSize(uint32_t entries) {
 
 void VerbsSession::CreateCompChannel(Exchange& exchange) {
   if (channels_.size() == kMaxChannels) Refuse(ENOMEM, "too many completion channels");
-  Charge charge = peer_.Take(Resource::kChannels);
-  auto pipe = std::make_shared<datapath::EventPipe>(sizeof(ib_uverbs_comp_event_desc));
+  // A CQ keeps the pipe after the application has closed it, so the charge goes with the pipe.
+  const auto charged = std::make_shared<std::pair<Charge, datapath::EventPipe>>(
+      peer_.Take(Resource::kChannels), sizeof(ib_uverbs_comp_event_desc));
+  std::shared_ptr<datapath::EventPipe> pipe(charged, &charged->second);
   const uint64_t inode = pipe->inode();
   exchange.given.push_back(pipe->TakeReadEnd());
   exchange.Respond(ib_uverbs_create_comp_channel_resp{});
@@ -24,7 +26,6 @@ void VerbsSession::CreateCompChannel(Exchange& exchange) {
   Channel& channel = channels_[inode];
   channel.closed.emplace(loop_, pipe->write_end(), 0, [this, inode] { channels_.erase(inode); });
   channel.pipe = std::move(pipe);
-  channel.charge = std::move(charge);
 }
 
 void VerbsSession::CreateCq(Exchange& exchange) {

@@ -25,7 +25,7 @@ Row Describe(const datapath::Qp& qp) {
   }
   return {{"lqpn", qp.spec().number},
           {"type", verbs::TypeName(qp.spec().type)},
-          {"state", std::string(verbs::StateName(attributes.qp_state))},
+          {"state", verbs::StateName(attributes.qp_state)},
           {"peer", peer},
           {"rqpn", attributes.dest_qp_num},
           {"sq_psn", attributes.sq_psn},

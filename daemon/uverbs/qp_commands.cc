@@ -39,13 +39,15 @@ uint32_t OpcodesOf(const Device& device, ibv_qp_type type) {
 }  // namespace
 
 uint32_t VerbsSession::NewQpNumber() {
-  for (;;) {
-    const uint32_t number = Random() & wire::kMulticastQp;
+  constexpr int kTries = 1 << 16;
+  for (int tried = 0; tried < kTries; ++tried) {
+    const uint32_t number = Random() & wire::kQpNumberMask;
     if (number > wire::kGeneralServicesQp && number != wire::kMulticastQp &&
         worker_.Serves(number) && worker_.IsQpNumberFree(number)) {
       return number;
     }
   }
+  Refuse(ENOMEM, "no QP number is free");
 }
 
 // After the response's address, the older command is the start of the extended one.

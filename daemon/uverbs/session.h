@@ -65,7 +65,6 @@ class VerbsSession final : public Session, public Device::Observer {
     uint32_t key = 0;
   };
   struct Channel {
-    Charge charge;
     std::shared_ptr<datapath::EventPipe> pipe;
     std::optional<EventLoop::Watch> closed;
   };

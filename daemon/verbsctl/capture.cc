@@ -1,6 +1,7 @@
 #include <fcntl.h>
 
 #include "daemon/verbsctl/commands.h"
+#include "daemon/verbsctl/lookups.h"
 #include "daemon/verbsctl/tap_reader.h"
 
 namespace verbsd::verbsctl {

@@ -4,6 +4,7 @@
 #include <absl/time/time.h>
 
 #include "daemon/verbsctl/commands.h"
+#include "daemon/verbsctl/lookups.h"
 #include "daemon/verbsctl/tap_reader.h"
 #include "protocol/tcp/segment.h"
 #include "protocol/verbs/names.h"
@@ -104,7 +105,7 @@ std::string Describe(const TapRecord& record, Bytes body) {
     case kSegmentReceived:
       return "rx " + DescribeSegment(record, body);
     case kState:
-      return "state " + std::string(verbs::StateName(Take<ibv_qp_state>(body)));
+      return "state " + verbs::StateName(Take<ibv_qp_state>(body));
     case kEvent:
       return "event " + verbs::EventName(Take<ibv_event_type>(body));
     case kCompletion:

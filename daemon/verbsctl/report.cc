@@ -7,7 +7,7 @@
 #include <absl/strings/str_replace.h>
 
 #include "daemon/verbsctl/connection.h"
-#include "daemon/verbsctl/tap_reader.h"
+#include "daemon/verbsctl/lookups.h"
 
 namespace verbsd::verbsctl {
 namespace {

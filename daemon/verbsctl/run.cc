@@ -105,13 +105,14 @@ fs::path ReachDaemon(const std::vector<std::string>& names) {
   if (TakeLease(dir)) return dir;
   daemon::MakeRuntimeDir(dir, true);
   UniqueFd starting;
+  int tries_left = 3;  // Another run's look at the lock can make a daemon think it is not needed.
   for (const Time deadline = Now() + kStartTimeout; Now() < deadline;
        std::this_thread::sleep_for(10ms)) {
     if (TakeLease(dir)) return dir;
     if (char none = 0; starting && read(starting.get(), &none, 1) != 0) continue;
     if (!daemon::LockRuntimeDir(dir)) {
       starting = {};
-    } else if (starting) {
+    } else if (tries_left-- == 0) {
       break;
     } else {
       starting = SpawnPrivateDaemon(dir, names);

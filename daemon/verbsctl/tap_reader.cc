@@ -8,6 +8,7 @@
 #include <iostream>
 
 #include "daemon/verbsctl/connection.h"
+#include "daemon/verbsctl/lookups.h"
 #include "protocol/tcp/segment.h"
 #include "protocol/wire/icrc.h"
 

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "daemon/verbsctl/flags.h"
@@ -10,11 +9,6 @@
 #include "datapath/tap_ring.h"
 
 namespace verbsd::verbsctl {
-
-// What capture and debug need from the daemon's reports. These are in report.cc, with the JSON.
-std::vector<std::string> DeviceNames();  // In the order of their numbers.
-uint32_t DeviceNumber(const std::string& name);
-bool CanSeeQp(uint32_t number);
 
 // The reading end of the workers' taps.
 class TapReader {

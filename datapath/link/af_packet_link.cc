@@ -118,10 +118,7 @@ class PacketQueue final : public LinkQueue {
   PacketQueue(uint16_t port, uint16_t index, int socket)
       : LinkQueue(Kernel::kBeside), port_(port), index_(index), socket_(socket) {
     AttachFilter(socket);
-    const int room = 4 << 20;
-    if (setsockopt(socket, SOL_SOCKET, SO_SNDBUFFORCE, &room, sizeof room) != 0) {
-      setsockopt(socket, SOL_SOCKET, SO_SNDBUF, &room, sizeof room);
-    }
+    SetBufferSize(socket, SO_SNDBUF, 4 << 20);
     // Whatever came in before the filter is not for us.
     for (rte_mbuf* frame = nullptr; rte_eth_rx_burst(port_, index_, &frame, 1) != 0;) {
       rte_pktmbuf_free(frame);

@@ -99,7 +99,7 @@ class DpdkLink::Queue final : public LinkQueue {
     return !backlog_.empty();
   }
 
-  void PassToKernel(Bytes frame) override { link_.tap_.Write(frame); }
+  void PassToKernel(Bytes frame) override { link_.netdev_.Write(frame); }
   bool sums_tcp() const override { return port_.sums_tcp(); }
 
   std::vector<int> wake_fds() const override {
@@ -160,7 +160,7 @@ class DpdkLink::Queue final : public LinkQueue {
 
 DpdkLink::DpdkLink(const Dpdk& dpdk, const std::string& port, const std::string& netdev,
                    unsigned workers)
-    : pool_(dpdk.pool()), port_(dpdk, port, workers), tap_(netdev, port_.mac()) {
+    : pool_(dpdk.pool()), port_(dpdk, port, workers), netdev_(netdev, port_.mac()) {
   for (uint16_t i = 0; i < port_.queues(); ++i)
     queues_.push_back(std::make_unique<Queue>(*this, i));
   while (queues_.size() < workers) {
@@ -188,7 +188,7 @@ void DpdkLink::ReadTap() {
   const bool has_room = relay_.size() < kKernelShareOfRelay;
   Burst frames;
   for (size_t i = 0; i < kBurst; ++i) {
-    const size_t size = tap_.Read(bytes);
+    const size_t size = netdev_.Read(bytes);
     if (size == 0) break;
     const Bytes read = Bytes(bytes).first(std::min(size, bytes.size()));
     if (rte_mbuf* frame = has_room ? CopyToBuffer(pool_, read) : nullptr) {

@@ -25,18 +25,18 @@ class DpdkLink final : public Link {
   // The rest is for the control thread.
 
   EthPort& port() { return port_; }
-  int tap_fd() const { return tap_.fd(); }
+  int tap_fd() const { return netdev_.fd(); }
   // Has a worker transmit a burst of what the kernel has to send.
   void ReadTap();
   // Gives the TAP the port's carrier.
-  void MirrorCarrier() { tap_.SetCarrier(port_.is_ready() && port_.HasCarrier()); }
+  void MirrorCarrier() { netdev_.SetCarrier(port_.is_ready() && port_.HasCarrier()); }
 
  private:
   class Queue;
 
   rte_mempool* pool_;
   EthPort port_;
-  TapNetdev tap_;
+  TapNetdev netdev_;
   Relay relay_;
   std::vector<std::unique_ptr<LinkQueue>> queues_;
 };

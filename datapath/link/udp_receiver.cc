@@ -73,9 +73,7 @@ UdpReceiver::UdpReceiver(int interface, bool is_first) : socket_(interface) {
     socket_.Set(IPPROTO_IPV6, IPV6_MULTICAST_ALL, int{is_first});
   }
   socket_.TrySet(IPPROTO_UDP, UDP_GRO, 1);
-  if (!socket_.TrySet(SOL_SOCKET, SO_RCVBUFFORCE, kBufferBytes)) {
-    socket_.Set(SOL_SOCKET, SO_RCVBUF, kBufferBytes);
-  }
+  SetBufferSize(socket_.fd(), SO_RCVBUF, kBufferBytes);
   buffer_bytes_ = MemoryOf(socket_)[SK_MEMINFO_RCVBUF];
 
   // The first offers to share the port only once it has it, so that a second daemon is refused.

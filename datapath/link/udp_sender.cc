@@ -27,24 +27,41 @@ void AddControl(msghdr& header, int level, int type, const T& value) {
   Put(out, value);
 }
 
+UdpSocket SendingSocket(int interface) {
+  UdpSocket socket(interface);
+  // Never fragment, and leave the path's MTU to the QPs, as the other links do.
+  socket.Set(IPPROTO_IP, IP_MTU_DISCOVER, int{IP_PMTUDISC_PROBE});
+  socket.Set(IPPROTO_IP, IP_MULTICAST_LOOP, 0);
+  if (socket.has_ipv6()) {
+    socket.Set(IPPROTO_IPV6, IPV6_MTU_DISCOVER, int{IPV6_PMTUDISC_PROBE});
+    socket.Set(IPPROTO_IPV6, IPV6_DONTFRAG, 1);
+    socket.Set(IPPROTO_IPV6, IPV6_MULTICAST_LOOP, 0);
+    socket.Set(IPPROTO_IPV6, IPV6_AUTOFLOWLABEL, 0);
+  }
+  SetBufferSize(socket.fd(), SO_SNDBUF, kSendBufferBytes);
+  socket.RefuseAll();
+  return socket;
+}
+
 }  // namespace
 
-UdpSender::UdpSender(int interface) : socket_(interface) {
-  // Never fragment, and leave the path's MTU to the QPs, as the other links do.
-  socket_.Set(IPPROTO_IP, IP_MTU_DISCOVER, int{IP_PMTUDISC_PROBE});
-  socket_.Set(IPPROTO_IP, IP_MULTICAST_LOOP, 0);
-  if (socket_.has_ipv6()) {
-    socket_.Set(IPPROTO_IPV6, IPV6_MTU_DISCOVER, int{IPV6_PMTUDISC_PROBE});
-    socket_.Set(IPPROTO_IPV6, IPV6_DONTFRAG, 1);
-    socket_.Set(IPPROTO_IPV6, IPV6_MULTICAST_LOOP, 0);
-    socket_.Set(IPPROTO_IPV6, IPV6_AUTOFLOWLABEL, 0);
-  }
-  if (!socket_.TrySet(SOL_SOCKET, SO_SNDBUFFORCE, kSendBufferBytes)) {
-    socket_.Set(SOL_SOCKET, SO_SNDBUF, kSendBufferBytes);
-  }
-  socket_.RefuseAll();
+UdpSender::UdpSender(int interface) : interface_(interface), socket_(SendingSocket(interface)) {
   socket_.BindToAnyPort();
   port_ = socket_.port();
+}
+
+// Datagrams for hosts that do not answer wait for seconds in the kernel, charged to the socket, and
+// would keep out everyone else's. A new socket leaves that charge behind with the old one.
+bool UdpSender::Renew() {
+  try {
+    socket_ = SendingSocket(interface_);
+    if (socket_.TryBind(port_)) return true;
+    socket_.BindToAnyPort();
+    port_ = socket_.port();
+  } catch (const std::system_error&) {
+    return false;
+  }
+  return false;  // What is waiting was sealed for the old port.
 }
 
 bool UdpSender::CanExtend(const wire::Flow& flow, size_t size) const {
@@ -121,6 +138,7 @@ UdpSender::Outcome UdpSender::Send() {
   for (size_t i = 0; i < message_count_; ++i) headers[i].msg_hdr = Describe(messages_[i]);
 
   Outcome outcome;
+  bool renewed = false;
   for (size_t next = 0; next < message_count_;) {
     const int sent =
         sendmmsg(socket_.fd(), &headers[next], static_cast<unsigned>(message_count_ - next), 0);
@@ -137,6 +155,7 @@ UdpSender::Outcome UdpSender::Send() {
       for (size_t i = next; i < message_count_; ++i) headers[i].msg_hdr = Describe(messages_[i]);
       continue;
     }
+    if (error == EAGAIN && !std::exchange(renewed, true) && Renew()) continue;
     outcome.failed += refused.segments;
     outcome.burst_failed |= refused.segments > 1 && error != EAGAIN;
     ++next;

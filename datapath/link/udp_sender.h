@@ -48,7 +48,9 @@ class UdpSender {
   };
 
   msghdr Describe(Message& message);
+  bool Renew();
 
+  int interface_;
   UdpSocket socket_;
   uint16_t port_;
   bool labels_allowed_ = true;

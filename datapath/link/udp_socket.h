@@ -29,7 +29,8 @@ class UdpSocket {
 
   // Has the kernel drop whatever arrives.
   void RefuseAll() const;
-  // These two take the port on every address.
+  // These take the port on every address.
+  bool TryBind(uint16_t port) const { return Bind(port) == 0; }
   void BindToAnyPort() const;
   void BindToRocePort() const;
 

@@ -45,8 +45,7 @@ XdpSocket::XdpSocket(const Link::Netdev& netdev, uint32_t queue, bool transmits)
         absl::StrCat("cannot bind AF_XDP to queue ", queue, " of ", netdev.name, ": ", remedy));
   }
 
-  const int room = kRingSize * kFrameSize;
-  setsockopt(fd(), SOL_SOCKET, SO_SNDBUFFORCE, &room, sizeof room);
+  SetBufferSize(fd(), SO_SNDBUF, kRingSize * kFrameSize);
   uint32_t slot = 0;
   xsk_ring_prod__reserve(&fill_, kRingSize, &slot);
   for (uint64_t i = 0; i < kRingSize; ++i)

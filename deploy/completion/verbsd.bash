@@ -9,7 +9,8 @@ _verbsd() {
     --poll) choices='adaptive interrupt busy' ;;
     --log-level) choices='error warning info debug' ;;
     --socket-group) choices=$(compgen -g) ;;
-    --iwarp-crc | --iwarp-markers | --iwarp-peer-to-peer | --iwarp-extensions) choices='on off' ;;
+    --iwarp-crc | --iwarp-markers | --iwarp-peer-to-peer | --iwarp-extensions | --roce-ecn | \
+        --roce-bulk-leg) choices='on off' ;;
     *) choices=$("$1" --help | grep -oE -- '--[a-z][a-z-]+' | sort -u) ;;
     esac
     COMPREPLY=($(compgen -W "$choices" -- "$word"))

@@ -60,7 +60,7 @@ class Connection {
   void Lose(const char* why, bool timed_out);
   void CloseWhenDrained(Time now);
   void Shutdown();
-  bool is_between_messages() const;
+  bool is_drained() const;
 
   verbs::QueuePair& qp_;
   std::unique_ptr<ByteStream> stream_;

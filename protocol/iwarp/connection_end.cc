@@ -107,14 +107,14 @@ void Connection::Lose(const char* why, bool timed_out) {
   if (!blamed) qp_.owner().OnEvent(IBV_EVENT_QP_FATAL);
 }
 
-bool Connection::is_between_messages() const {
+bool Connection::is_drained() const {
   return requester_.is_idle() && !responder_.owes_responses() &&
          writer_.written() == writer_.added();
 }
 
 void Connection::CloseWhenDrained(Time now) {
   give_up_at_ = std::min(give_up_at_, now + options_.timeout);
-  if (is_between_messages()) Shutdown();
+  if (is_drained()) Shutdown();
 }
 
 void Connection::Shutdown() {

@@ -22,7 +22,11 @@ QueuePair::~QueuePair() = default;
 std::string QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask) {
   if (std::string refusal = verbs::CheckRanges(changes, mask); !refusal.empty()) return refusal;
   const ibv_qp_state next = (mask & IBV_QP_STATE) ? changes.qp_state : state();
-  if (next > IBV_QPS_ERR || (is_idle() && (next == IBV_QPS_RTS || next == IBV_QPS_SQE))) {
+  if (next > IBV_QPS_ERR) return "there is no such state";
+  if (state() > IBV_QPS_RTS && next != IBV_QPS_RESET && next <= IBV_QPS_RTS) {
+    return "an iWARP QP that has closed or failed must be reset first";
+  }
+  if (is_idle() && (next == IBV_QPS_RTS || next == IBV_QPS_SQE)) {
     return "an iWARP QP gets to RTS by being connected: use the RDMA CM (perftest: -R)";
   }
   Apply(changes, mask & (IBV_QP_ACCESS_FLAGS | IBV_QP_PORT));

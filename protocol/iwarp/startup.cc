@@ -79,18 +79,23 @@ const char* Startup::CheckHeader() const {
   if (header.revision == 0 || header.revision > options_.mpa_revision) {
     return "the peer speaks another revision of MPA";
   }
-  const bool enhanced = header.revision >= 2 && (header.flags & Header::kEnhanced);
   if (header.private_data_length > Header::kMaxPrivateData ||
-      (enhanced && header.private_data_length < sizeof(EnhancedData))) {
+      (peer_is_enhanced() && header.private_data_length < sizeof(EnhancedData))) {
     return "the peer's private data has an impossible length";
   }
   return nullptr;
 }
 
+bool Startup::peer_is_enhanced() const {
+  return peer_header_.revision >= 2 && (peer_header_.flags & Header::kEnhanced);
+}
+
+bool Startup::uses_crc() const { return options_.crc || (peer_header_.flags & Header::kCrc); }
+
 void Startup::OnFrame() {
   Bytes data = Bytes(received_).subspan(sizeof(Header));
   peer_terms_ = {kMaxIrd, kMaxIrd};
-  if (peer_header_.revision >= 2 && (peer_header_.flags & Header::kEnhanced)) {
+  if (peer_is_enhanced()) {
     const EnhancedData& enhanced = peer_enhanced_.emplace(Take<EnhancedData>(data));
     peer_terms_ = {std::min(enhanced.ird(), kMaxIrd), std::min(enhanced.ord(), kMaxIrd)};
   }
@@ -103,7 +108,7 @@ void Startup::OnFrame() {
 }
 
 Agreement Startup::Agree(const Terms& terms) const {
-  const bool crc = options_.crc || (peer_header_.flags & Header::kCrc);
+  const bool crc = uses_crc();
   return {.options = options_,
           .initiator = requested_.has_value(),
           .sending = {crc, (peer_header_.flags & Header::kMarkers) != 0},
@@ -163,7 +168,7 @@ void Startup::Reject(Bytes private_data) {
 std::vector<uint8_t> Startup::Frame(uint8_t flags, std::optional<EnhancedData> enhanced,
                                     Bytes private_data) const {
   if (options_.markers) flags |= Header::kMarkers;
-  if (options_.crc || (peer_header_.flags & Header::kCrc)) flags |= Header::kCrc;
+  if (uses_crc()) flags |= Header::kCrc;
   if (enhanced) flags |= Header::kEnhanced;
   const Bytes prefix = enhanced ? AsBytes(*enhanced) : Bytes();
   std::vector<uint8_t> frame;

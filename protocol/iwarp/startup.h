@@ -69,6 +69,8 @@ class Startup {
  private:
   bool ReadUpTo(size_t size);
   const char* CheckHeader() const;
+  bool peer_is_enhanced() const;
+  bool uses_crc() const;
   void OnFrame();
   Agreement Agree(const Terms& terms) const;
   std::vector<uint8_t> Frame(uint8_t flags, std::optional<wire::EnhancedData> enhanced,

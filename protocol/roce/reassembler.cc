@@ -12,11 +12,6 @@ RequestFault BadReceive(uint32_t psn) {
 
 }  // namespace
 
-void RequestFault::CountIn(QueuePair& qp) const {
-  if (code == wire::NakCode::kInvalidRequest) qp.Count(PortCounter::kRespInvalidRequest);
-  if (code == wire::NakCode::kRemoteAccessError) qp.Count(PortCounter::kRespRemoteAccessErrors);
-}
-
 bool Reassembler::IsReadyFor(const wire::Packet& packet) {
   if (!packet.is(wire::kSend | wire::kHasImmediate) || qp_.ClaimReceive()) return true;
   qp_.Count(PortCounter::kOutOfBuffer);

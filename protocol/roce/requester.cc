@@ -74,7 +74,7 @@ bool Requester::NextTakesReceive() {
 Requester::Work* Requester::NextWork() {
   if (cursor_ < works_.size()) return &works_[cursor_];
   Work work{.first = unassigned_, .end = unassigned_, .reads_before = reads_assigned_};
-  if (works_.size() == kWindow || !qp_.FetchSend(work.request)) return nullptr;
+  if (works_.size() == kMostRequests || !qp_.FetchSend(work.request)) return nullptr;
   // Most of many QPs never have more than a few in progress.
   if (works_.full()) works_.set_capacity(std::max<size_t>(2 * works_.size(), 4));
 
@@ -140,7 +140,7 @@ bulk::Sender* Requester::LegFor(const Work& work) {
   return went_back_ && in_flight() == 0 && (stalled_ || leg->Room() == 0) ? nullptr : leg;
 }
 
-// One packet already has all the headers that the MTU leaves room for.
+// Over IPv6, a full WRITE Only with Immediate leaves no room for a BETH.
 bool Requester::FitsOnLeg(const verbs::SendRequest& request) const {
   return request.operation != Operation::kWriteWithImmediate || qp_.path().destination.is_v4() ||
          request.length > qp_.mtu() || request.length + sizeof(wire::Beth) <= qp_.mtu();

@@ -20,8 +20,8 @@ namespace verbsd::roce {
 // acknowledged when something is lost (IBTA 9.7.6).
 class Requester {
  public:
-  // The most packets, or READ responses, that one QP has in flight off the bulk leg.
-  static constexpr uint32_t kWindow = LossWindow::kMost;
+  // The most work requests that one QP has under way.
+  static constexpr uint32_t kMostRequests = LossWindow::kMost;
   // Nothing paces the responses to a READ, so a long one is asked for this many packets at a time.
   static constexpr uint32_t kReadChunk = 64;
   // The shortest ACK timeout (17 ms). A peer made of software can be off its core for nearly that.

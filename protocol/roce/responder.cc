@@ -69,9 +69,9 @@ void Responder::OnDuplicate(wire::Psn psn, const wire::Packet& packet) {
   }
   const auto resource = std::ranges::find_if(
       resources_, [&](const Resource& r) { return r.first <= psn && psn < r.end; });
-  if (resource == resources_.end()) return;
+  if (resource == resources_.end() || resource->opcode != packet.opcode) return;
   if (packet.opcode == Opcode::kReadRequest) {
-    if (resource->original_value || psn + qp_.PacketsFor(packet.reth.dma_length) > resource->end ||
+    if (psn + qp_.PacketsFor(packet.reth.dma_length) > resource->end ||
         !(qp_.attributes().qp_access_flags & IBV_ACCESS_REMOTE_READ)) {
       return;
     }
@@ -119,7 +119,11 @@ std::optional<RequestFault> Responder::Execute(const wire::Packet& packet) {
                                  "than max_dest_rd_atomic allows");
   }
 
-  Resource resource{.first = expected_, .end = expected_ + 1, .msn = msn_ + 1, .start = expected_};
+  Resource resource{.opcode = packet.opcode,
+                    .first = expected_,
+                    .end = expected_ + 1,
+                    .msn = msn_ + 1,
+                    .start = expected_};
   std::optional<RequestFault> fault;
   switch (packet.opcode) {
     case Opcode::kReadRequest:

@@ -33,7 +33,7 @@ class Responder {
   // Sends again what the leg has lost, if it still can.
   void Resend(const bulk::Sender::Run& lost);
 
-  // For whole messages.
+  // No NAK or response is due, and no message is under way.
   bool owes_only_an_ack() const {
     return syndrome_due_ == wire::Aeth::kAck && !responding_ && !reassembler_.in_message();
   }
@@ -45,6 +45,7 @@ class Responder {
  private:
   // A READ or atomic, kept so that its response can be sent, and sent again.
   struct Resource {
+    wire::Opcode opcode{};
     wire::Psn first = 0;
     wire::Psn end = 0;
     uint32_t msn = 0;

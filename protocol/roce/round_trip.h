@@ -18,9 +18,10 @@ class RoundTrip {
     if (least_ == kNever) {
       smoothed_ = sample;
       deviation_ = sample / 2;
+    } else {
+      deviation_ += (std::chrono::abs(sample - smoothed_) - deviation_) / 4;
+      smoothed_ += (sample - smoothed_) / 8;
     }
-    deviation_ += (std::chrono::abs(sample - smoothed_) - deviation_) / 4;
-    smoothed_ += (sample - smoothed_) / 8;
     least_ = std::min(least_, sample);
   }
   void OnLoss() { lossy_ = true; }

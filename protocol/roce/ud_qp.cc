@@ -38,7 +38,7 @@ void UdQp::Send(verbs::SendRequest& request) {
   const bool immediate = request.operation == verbs::Operation::kSendWithImmediate;
   wire::Packet packet = NewPacket(
       immediate ? wire::Opcode::kSendOnlyWithImmediate : wire::Opcode::kSendOnly, next_++);
-  packet.destination_qp = target.qp & wire::kMulticastQp;
+  packet.destination_qp = target.qp & wire::kQpNumberMask;
   packet.solicited = (request.flags & IBV_SEND_SOLICITED) != 0;
   packet.deth = {.qkey = (target.qkey & kUseOwnQkey) ? attributes().qkey : target.qkey,
                  .source_qp = number()};

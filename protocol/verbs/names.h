@@ -19,6 +19,10 @@ inline std::string TypeName(ibv_qp_type type) {
   return NameIn(std::array{"RC", "UC", "UD"}, type - IBV_QPT_RC);
 }
 
+inline std::string StateName(ibv_qp_state state) {
+  return NameIn(std::array{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"}, state);
+}
+
 // With the number, which is all that most programs print.
 inline std::string StatusName(ibv_wc_status status) {
   static constexpr std::array kNames{

@@ -7,6 +7,8 @@
 #include <absl/strings/str_cat.h>
 
 #include "protocol/verbs/limits.h"
+#include "protocol/verbs/names.h"
+#include "protocol/wire/bth.h"
 #include "protocol/wire/psn.h"
 
 namespace verbsd::verbs {
@@ -97,7 +99,7 @@ unsigned OutOfRange(const ibv_qp_attr& a) {
          flag(a.min_rnr_timer > 31, IBV_QP_MIN_RNR_TIMER) |
          flag(a.max_rd_atomic > kMaxReadsAndAtomics, IBV_QP_MAX_QP_RD_ATOMIC) |
          flag(a.max_dest_rd_atomic > kMaxReadsAndAtomics, IBV_QP_MAX_DEST_RD_ATOMIC) |
-         flag(a.dest_qp_num > 0xffffff, IBV_QP_DEST_QPN) |
+         flag(a.dest_qp_num > wire::kQpNumberMask, IBV_QP_DEST_QPN) |
          flag(a.path_mig_state != IBV_MIG_MIGRATED, IBV_QP_PATH_MIG_STATE);
 }
 
@@ -112,8 +114,7 @@ std::string CheckModification(ibv_qp_type type, ibv_qp_state state, const ibv_qp
                               unsigned mask) {
   const ibv_qp_state next = (mask & IBV_QP_STATE) ? changes.qp_state : state;
   const auto refuse = [&](const auto&... why) {
-    return absl::StrCat(std::string(StateName(state)), " to ", std::string(StateName(next)),
-                        why...);
+    return absl::StrCat(StateName(state), " to ", StateName(next), why...);
   };
 
   const auto transition = FindTransition(state, next);
@@ -153,11 +154,6 @@ void ApplyModification(const ibv_qp_attr& changes, unsigned mask, ibv_qp_attr& a
   // Programs pass 32 random bits as a PSN, and Linux lets them.
   if (mask & IBV_QP_RQ_PSN) attributes.rq_psn = changes.rq_psn & wire::kPsnMask;
   if (mask & IBV_QP_SQ_PSN) attributes.sq_psn = changes.sq_psn & wire::kPsnMask;
-}
-
-std::string_view StateName(ibv_qp_state state) {
-  static constexpr std::array kNames{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"};
-  return static_cast<size_t>(state) < kNames.size() ? kNames[state] : "an unknown state";
 }
 
 }  // namespace verbsd::verbs

@@ -19,8 +19,6 @@ std::string CheckRanges(const ibv_qp_attr& changes, unsigned mask);
 // Copies the attributes that `mask` names, except the state.
 void ApplyModification(const ibv_qp_attr& changes, unsigned mask, ibv_qp_attr& attributes);
 
-std::string_view StateName(ibv_qp_state state);
-
 constexpr uint32_t MtuBytes(ibv_mtu mtu) { return 128U << mtu; }
 
 }  // namespace verbsd::verbs

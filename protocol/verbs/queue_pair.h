@@ -61,7 +61,7 @@ class QueuePair {
 
   virtual bool has_sends_in_progress() const = 0;
 
-  // The attributes, with the PSNs as they stand now.
+  // The attributes. RC gives its PSNs as they stand now.
   virtual ibv_qp_attr Query() const { return attributes_; }
 
   // For the transport's parts.

@@ -7,6 +7,7 @@
 namespace verbsd::wire {
 
 inline constexpr uint16_t kDefaultPkey = 0xffff;
+inline constexpr uint32_t kQpNumberMask = 0xffffff;
 inline constexpr uint32_t kGeneralServicesQp = 1;
 inline constexpr uint32_t kMulticastQp = 0xffffff;
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from tests import gtest
-from tests.lab import Process, lose_roce_packets, result_rows, run_pair, run_tool
+from tests.lab import Process, lose_packets, result_rows, run_pair, run_tool
 
 IDLE_QPS = 10000
 
@@ -47,7 +47,7 @@ def sharing_pages(measure):
 def with_loss(measure, percent, *which):
     """Both ways. The rule is there even for 0%, since it costs time."""
     def lossy(client, server):
-        dropped = lose_roce_packets(client.switch, percent, *which)
+        dropped = lose_packets(client.switch, percent, *which)
         value = measure(client, server)
         assert (dropped() > 0) == (percent > 0)
         client.switch.run("nft", "flush ruleset")

@@ -40,6 +40,11 @@ def start_script(host, name, *arguments, user=()):
     return start_as(host, user, sys.executable, "-uc", source, *arguments, stdin=subprocess.PIPE)
 
 
+def send_datagrams(host, gid_index, *destinations, **fields):
+    start_script(host, "send_datagrams.py", f"roce_{host.netdev}", gid_index, *destinations,
+                 *(f"{name}={value}" for name, value in fields.items())).finish()
+
+
 def verbsctl(host, *words, user=(), status=0):
     return host.run(*user, host.lab.verbsctl, *words, status=status)
 
@@ -52,14 +57,6 @@ def start_tap(host, *words, user=()):
     tap = host.start(*user, host.lab.verbsctl, *words)
     tap.until_it_says("listening")
     return tap
-
-
-def tshark(capture, *fields, where=""):
-    """A list of those fields for each packet."""
-    output = subprocess.run(["tshark", "-r", capture, "--disable-protocol=rpcordma", "-Y", where,
-                             "-T", "fields", *(f"-e{field}" for field in fields)],
-                            check=True, stdout=subprocess.PIPE, text=True).stdout
-    return [line.split("\t") for line in output.splitlines()]
 
 
 @contextlib.contextmanager

@@ -6,7 +6,8 @@ import socket
 import struct
 
 OPEN_DEVICE, OPEN_CM, UVERBS, UCMA = 1, 2, 5, 6
-CREATE_ID, DESTROY_ID, BIND_IP, LISTEN, GET_EVENT, MIGRATE_ID = 0, 1, 2, 7, 12, 18
+CREATE_ID, DESTROY_ID, BIND_IP, RESOLVE_IP, RESOLVE_ROUTE = range(5)
+CONNECT, LISTEN, GET_EVENT, MIGRATE_ID = 6, 7, 12, 18
 PS_TCP = 0x106
 REPLY_SIZE = 56
 
@@ -61,6 +62,13 @@ class RawClient:
     def bind(self, cm_id, port):
         any_address = struct.pack("H", socket.AF_INET) + struct.pack(">H24x", port)
         return self.ucma(BIND_IP, bytes(8) + any_address + struct.pack("I", cm_id))
+
+    def resolve(self, cm_id, ipv4):
+        to = struct.pack("H", socket.AF_INET) + struct.pack(">H4s20x", 7000, socket.inet_aton(ipv4))
+        return self.ucma(RESOLVE_IP, bytes(28) + to + struct.pack("II", cm_id, 2000))
+
+    def connect(self, cm_id, qp):
+        return self.ucma(CONNECT, struct.pack("I267xBI4x", qp, 1, cm_id))
 
     def listen(self, port, backlog=1):
         """Opens a channel, and returns the id of a listener on it."""

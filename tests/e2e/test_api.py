@@ -47,7 +47,7 @@ def test_local_writes_in_shared_pages_take_no_packets(lab):
 
 
 def unpack_suite(folder):
-    shutil.copytree(SUITE, folder / "tests")
+    shutil.copytree(SUITE, folder / "tests", dirs_exist_ok=True)
     for packed in (folder / "tests").glob("*.gz"):
         packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
     return folder / "tests" / "run_tests.py"

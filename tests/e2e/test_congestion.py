@@ -5,8 +5,9 @@ from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP
 from scapy.utils import rdpcap
 
-from tests.e2e.test_wire import capturing, tshark
-from tests.lab import lose_roce_packets, result_rows, run_pair, run_tool, serve
+from tests.e2e.capture import capturing, values_of
+from tests.e2e.stock_tools import rping
+from tests.lab import lose_packets, result_rows, run_tool, serve
 
 
 def bridged(lab, link=None):
@@ -15,7 +16,7 @@ def bridged(lab, link=None):
 
 
 def transfer(server, client, operation, count=200, options="-x 1"):
-    output = run_tool(server, client, f"ib_{operation}_bw -F -s 65536 -n {count} {options}")
+    output = run_tool(server, client, f"ib_{operation}_bw -F -u 17 -s 65536 -n {count} {options}")
     assert result_rows(output)[0][:2] == [65536, count]
 
 
@@ -43,11 +44,10 @@ def test_marks_draw_cnps_which_are_heeded(lab):
 def test_the_bulk_leg_repairs_loss_with_and_without_the_cm(lab, link):
     switch, client, server = bridged(lab, link)
     serve([client, server], "--workers=2")
-    dropped = lose_roce_packets(switch, 5)
+    dropped = lose_packets(switch, 5)
     transfer(server, client, "write")
     transfer(server, client, "read")
-    common = f"-a {server.ipv4} -C 50 -V -S 65000"
-    assert "mismatch" not in run_pair(server, client, f"rping -s {common}", f"rping -c {common}")
+    rping(server, client, count=50, size=65000)
     assert dropped() > 0
     for host in (client, server):
         counters = host.counters()
@@ -66,7 +66,7 @@ def test_with_the_settings_off_at_one_end_the_connection_is_standard(lab, refuse
             transfer(hosts[1], hosts[0], operation, 5)
     assert (hosts[0].counters()["bulk_offers"] > 0) == (refuser == 1)
     connected = "infiniband.bth.destqp != 1"
-    opcodes = {int(opcode) for opcode in tshark(path, connected, "infiniband.bth.opcode")}
+    opcodes = {int(opcode) for opcode in values_of(path, connected, "infiniband.bth.opcode")}
     assert {6, 7, 8, 12, 14} <= opcodes <= set(range(0x12))
-    assert tshark(path, f"not infiniband or ({connected} and udp.payload[8] & 0x7f)") == []
-    assert set(tshark(path, f"ip.src == {hosts[refuser].ipv4}", "ip.dsfield.ecn")) == {"0"}
+    assert values_of(path, f"not infiniband or ({connected} and udp.payload[8] & 0x7f)") == []
+    assert set(values_of(path, f"ip.src == {hosts[refuser].ipv4}", "ip.dsfield.ecn")) == {"0"}

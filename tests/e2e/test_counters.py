@@ -6,9 +6,10 @@ import struct
 import pytest
 
 from tests import gtest
-from tests.e2e.operating import lone_host, start_script, stuck_worker
+from tests.e2e.capture import inject
+from tests.e2e.operating import lone_host, send_datagrams, stuck_worker
 from tests.e2e.raw_client import RawClient
-from tests.e2e.test_wire import frame, inject
+from tests.e2e.test_wire import frame
 from tests.lab import ROOT, run_pair, serve, wait_for
 
 
@@ -94,7 +95,7 @@ def test_an_event_that_nobody_can_read(lab):
 def test_packets_for_a_worker_that_is_stuck(lab, counter, buffers):
     host = lone_host(lab, "--workers=2", f"--packet-buffers={buffers}")
     with stuck_worker(host.daemon.pid, 1):
-        start_script(host, "send_datagrams.py", 3, 3000).finish()
+        send_datagrams(host, 1, "::ffff:127.0.0.1", qp=3, count=3000)
     assert host.counters()[counter] > 0
 
 

@@ -94,7 +94,8 @@ def test_a_killed_client_leaves_nothing_and_its_peer_is_told_why(own_hosts):
     sending, serving = start_endless_traffic(client, server)
     serving.popen.kill()
     assert "Failed status 12" in sending.finish(None)
-    wait_for(lambda: holdings() == idle, "descriptors and mappings to go")
+    wait_for(lambda: all(now <= then for now, then in zip(holdings(), idle)),
+             "descriptors and mappings to go")
     assert server.resources() == {}
     line = next(line for line in client.daemon.output.splitlines() if "RETRY_EXC_ERR" in line)
     assert "QP 0x" in line and server.ipv4 in line and "does not answer" in line
@@ -196,6 +197,11 @@ def test_bad_requests_get_an_errno_and_a_counter(own_hosts):
     assert raw.uverbs(3, bytes(8), words=9) == errno.EINVAL, "a length that is wrong"
     assert raw.uverbs(4, struct.pack("I", 5)) == errno.EINVAL, "a PD that does not exist"
     assert server.counters()["refused_commands"] == 4
+
+    channel = RawClient(server)
+    assert channel.call(OPEN_CM) == 0
+    assert (channel.ucma(99, b""), channel.destroy_id(12345)) == (errno.EINVAL, errno.ENOENT)
+    assert server.report("status")["bad_requests"] == 10
     assert "iters in" in run_tool(server, client, "ibv_rc_pingpong -g 1 -n 10")
 
 

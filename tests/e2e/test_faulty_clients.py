@@ -16,7 +16,7 @@ import pytest
 from tests import gtest
 from tests.e2e.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
                                        until_released)
-from tests.e2e.raw_client import OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient, request
+from tests.e2e.raw_client import GET_EVENT, OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient, request
 from tests.lab import wait_for
 
 EXEC, UNMAP = signal.SIGUSR1, signal.SIGUSR2
@@ -63,12 +63,15 @@ def test_garbage_in_its_rings(hosts, transport):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("fault", [signal.SIGKILL, EXEC, UNMAP], ids=["kill", "exec", "unmap"])
 def test_it_goes_away_under_a_transfer_and_its_peer_is_told(hosts, transport, fault):
-    if fault == UNMAP and hosts[0].share_pages:
-        # The daemon keeps the pages, as hardware would, and the peer has nothing to be told.
-        fault = signal.SIGKILL
     with harmless(hosts):
         connection = Connection(*hosts, transport).under_way()
         connection.server.popen.send_signal(fault)
+        if fault == UNMAP and hosts[0].share_pages:
+            # The daemon keeps the pages, as hardware would, so the transfer goes on.
+            wait_for(lambda: "verbsd-pages" not in Path(
+                f"/proc/{connection.server.pid}/maps").read_text(), "them to be unmapped")
+            assert connection.caller.running
+            connection.server.popen.kill()
         connection.caller.finish(CONNECTION_LOST)
         connection.kill()
 
@@ -93,15 +96,24 @@ def test_it_stops_dies_execs_or_unmaps_at_any_moment(hosts, transport):
 
 def test_it_never_reads_its_events(hosts):
     client, server = hosts
-    with harmless(hosts), RawClient(server) as deaf:
+    with harmless(hosts), RawClient(server) as deaf, contextlib.ExitStack() as cleanup:
         deaf.listen(7001, backlog=1024)
         callers = client.start_rdma("cmtime", "-s", server.ipv4, "-p", "7001", "-c", "200")
+        cleanup.callback(callers.stop)
         callers.until(lambda: server.resources()["cm_ids"] > 200, "the requests")
         lost = server.counters()["lost_events"]
         gtest.check(server.start_rdma(
             *gtest.command("api-tests", "Staged.CompletionEventsThatAreNeverRead")).finish())
         assert server.counters()["lost_events"] > lost
-        callers.stop()
+
+
+def test_one_id_cannot_pile_up_events(hosts):
+    with RawClient(hosts[1]) as raw:
+        assert raw.call(OPEN_CM) == 0
+        cm_id = raw.new_id()
+        assert [raw.resolve(cm_id, "203.0.113.1") for _ in range(2)] == [0, errno.EINVAL]
+        assert raw.ucma(GET_EVENT, bytes(16)) == 0
+        assert raw.resolve(cm_id, "203.0.113.1") == 0
 
 
 def test_it_never_reads_its_replies(hosts):

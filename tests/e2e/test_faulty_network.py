@@ -9,11 +9,13 @@ import time
 
 import pytest
 
+from tests.e2e.capture import inject
 from tests.e2e.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
                                        until_released)
+from tests.e2e.operating import send_datagrams
 from tests.e2e.raw_client import PS_TCP, RawClient
-from tests.e2e.test_wire import frame, gsi, inject
-from tests.lab import serve, wait_for
+from tests.e2e.test_wire import frame, gsi
+from tests.lab import SHARED_LINKS, serve, wait_for
 
 IMPATIENT = "--iwarp-timeout-ms=4000"
 
@@ -33,8 +35,9 @@ def network(lab):
 @contextlib.contextmanager
 def partitioned(switch):
     switch.run("nft", "add table bridge cut; add chain bridge cut forward "
-               "{ type filter hook forward priority 0; policy drop; }")
+               "{ type filter hook forward priority 0; policy drop; counter; }")
     yield
+    wait_for(lambda: "packets 0 " not in switch.run("nft", "list", "ruleset"), "a lost packet")
     switch.run("nft", "delete table bridge cut")
 
 
@@ -81,6 +84,14 @@ def test_an_address_that_goes_takes_only_its_own_connections(network):
         client.ip(f"addr del {client.ipv4}/24 dev {client.netdev}")
         until_lost(over_ipv4)
         client.ip(f"addr add {client.ipv4}/24 dev {client.netdev}")
+
+
+@pytest.mark.parametrize("link", SHARED_LINKS)
+def test_packets_for_hosts_that_are_gone_hold_up_no_others(lab, link):
+    client, server = serve(lab.cabled_hosts(links=(link, link)))
+    with bystanders(client, server):
+        send_datagrams(client, 1, *(f"::ffff:192.0.2.{n}" for n in range(100, 200)), count=300)
+    assert client.counters()["drop_tx_failed"] == client.counters()["drop_no_buffer"] == 0
 
 
 def connection_request(client, server, port):

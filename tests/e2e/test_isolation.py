@@ -6,9 +6,10 @@ import struct
 
 import pytest
 
-from tests.e2e.checked_traffic import TRANSPORTS, Connection, bystanders
-from tests.e2e.raw_client import GET_EVENT, MIGRATE_ID, OPEN_CM, RawClient
-from tests.e2e.test_wire import frame, inject
+from tests.e2e.capture import inject
+from tests.e2e.checked_traffic import ENDLESS, TRANSPORTS, Connection, bystanders
+from tests.e2e.raw_client import GET_EVENT, MIGRATE_ID, OPEN_CM, RESOLVE_ROUTE, RawClient
+from tests.e2e.test_wire import frame
 from tests.lab import serve, wait_for
 
 STRANGER = 65533
@@ -66,13 +67,27 @@ def test_a_port_is_its_listeners_and_low_ports_are_roots(pair):
 
 def test_a_packet_from_a_third_host_is_dropped_though_it_names_the_qp(pair):
     client, server = pair
-    connection = Connection(client, server, "roce", 3000).under_way()
+    connection = Connection(client, server, "roce", ENDLESS).under_way()
     [qp] = [qp for qp in server.report("res")["qp"] if qp["pid"] == connection.server.pid]
     before = server.counters()["drop_wrong_peer"]
     inject(client, client.netdev,
            frame(client, server, ip={"src": "192.0.2.77"}, dqpn=qp["lqpn"], payload=bytes(16)))
     wait_for(lambda: server.counters()["drop_wrong_peer"] == before + 1, "the counter")
+    connection.caller.popen.terminate()
     connection.finish()
+
+
+def test_a_connection_request_cannot_name_anothers_qp(pair):
+    """The peer would take it for a restart, and end that QP's connection."""
+    client, server = pair
+    with bystanders(*pair), RawClient(client, STRANGER) as raw:
+        [qp] = [qp for qp in client.report("res")["qp"] if qp["device"].startswith("roce")]
+        assert raw.call(OPEN_CM, f"roce_{client.netdev}".encode()) == 0
+        cm_id = raw.new_id()
+        assert raw.resolve(cm_id, server.ipv4) == 0
+        wait_for(lambda: raw.ucma(RESOLVE_ROUTE, struct.pack("II", cm_id, 1000)) == 0, "a route")
+        assert raw.connect(cm_id, qp["lqpn"]) == errno.EINVAL
+        assert raw.connect(cm_id, 0) == 0
 
 
 def test_a_packet_from_the_wire_cannot_pose_as_another_of_the_hosts_devices(lab):

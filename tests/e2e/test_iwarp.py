@@ -9,18 +9,18 @@ from tests import gtest
 from tests.e2e.test_api import cases_for, run_suite
 from tests.e2e.test_stock_tools import check_every_size
 from tests.iwarp import OnIwarp
-from tests.lab import Host, outran_its_server, result_rows, run_pair, run_tool, wait_for
+from tests.lab import Host, despite, outran_its_server, result_rows, run_pair, run_tool, wait_for
 
 
 @pytest.fixture
 def ends(hosts):
     """The server, then the client."""
     ends = [OnIwarp(host) for host in reversed(hosts)]
-    before = [end.counters()["rcvd_pkts"] for end in ends]
+    before = [end.counters() for end in ends]
     yield ends
-    assert ends[0].counters()["rcvd_pkts"] > before[0]
-    assert [name for end in ends for name, value in end.counters().items()
-            if name.startswith("terminate") and value] == []
+    assert ends[0].counters()["rcvd_pkts"] > before[0]["rcvd_pkts"]
+    assert [name for end, old in zip(ends, before) for name, value in end.counters().items()
+            if name.startswith("terminate") and value != old[name]] == []
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +147,16 @@ def test_rdma_core_suite(lab):
     host.start_daemon()
     required = (Path(__file__).parent / "siw-passes.txt").read_text().split()
     required += [f"tests.test_rdmacm.CMTestCase.test_rdmacm_{name}" for name in
-                 ("sync_traffic", "async_read", "async_write", "async_reject_traffic")]
+                 ("sync_traffic", "async_read", "async_reject_traffic")]
     results = run_suite(OnIwarp(host), f"iwarp_{host.netdev}", *required)
-    assert results == dict.fromkeys(required, "ok") and len(results) == 28
+    assert results == dict.fromkeys(required, "ok") and len(results) == 27
+
+
+def test_rdma_core_suites_write_through_the_cm(lab):
+    """It reads the target once the WRITE has completed, which on iWARP proves no arrival."""
+    host = OnIwarp(lab.cabled_hosts()[0])
+    host.start_daemon()
+    name = "tests.test_rdmacm.CMTestCase.test_rdmacm_async_write"
+    results = despite(lambda said: "Data validation failure" in said,
+                      lambda: run_suite(host, host.device, name))
+    assert results == {name: "ok"}

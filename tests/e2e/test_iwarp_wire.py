@@ -5,12 +5,12 @@ import contextlib
 import re
 import socket
 import struct
-import subprocess
 
 import pytest
 
 from tests import gtest
 from tests.e2e import scripted_rnic as rnic
+from tests.e2e.capture import capturing, dissect, rows_of
 from tests.e2e.scripted_rnic import atomic, fpdu, frame, read, tagged, untagged
 from tests.iwarp import OnIwarp
 from tests.lab import ROOT, run_pair, wait_for
@@ -58,15 +58,8 @@ class Rig:
             yield (self.host.start_rdma(gtest.program("cm-peer"), operation, self.outside.ipv4),
                    lambda: rnic.Stream(listener.accept()[0]))
 
-    @contextlib.contextmanager
     def capturing(self, path):
-        tcpdump = self.outside.start("tcpdump", "-Z", "root", "-i", self.outside.netdev, "-U",
-                                     "--immediate-mode", "-B", "65536", "-s", "9000", "-w", path)
-        tcpdump.until_it_says("listening on")
-        yield
-        self.outside.run("ping", "-c1", "-p", b"over".hex(), self.host.ipv4)
-        wait_for(lambda: b"overover" in path.read_bytes(), "the capture to catch up")
-        tcpdump.stop()
+        return capturing(self.outside, path, self.outside.netdev, "tcp", 9000)
 
 
 @pytest.fixture(scope="module")
@@ -74,21 +67,13 @@ def rig(shared_lab):
     return Rig(shared_lab)
 
 
-def tshark(path, condition, *fields):
-    guesses = [f"--disable-protocol={name}" for name in ("rpcordma", "smb_direct")]
-    output = subprocess.run(
-        ["tshark", "-r", path, *guesses, "-Y", condition, "-T", "fields",
-         *(f"-eiwarp_{field}" for field in fields)], check=True, stdout=subprocess.PIPE, text=True)
-    return [line.split() for line in output.stdout.splitlines()]
-
-
 def errors_in(path, source):
     """The layer, type and code of each Terminate, as tshark reads them."""
     parts = ("layer etype_rdma etype_ddp etype_llp errcode errcode_rdma errcode_ddp_tagged "
              "errcode_ddp_untagged errcode_llp").split()
-    rows = tshark(path, f"iwarp_rdma.opcode == 7 && ip.src == {source}",
-                  *(f"rdma.term_{part}" for part in parts))
-    return [tuple(int(word, 0) for word in row) for row in rows]
+    rows = rows_of(path, *(f"iwarp_rdma.term_{part}" for part in parts),
+                   where=f"iwarp_rdma.opcode == 7 && ip.src == {source}")
+    return [tuple(int(word, 0) for word in row if word) for row in rows]
 
 
 def expect_terminate(stream, error):
@@ -273,13 +258,18 @@ def test_a_stream_that_is_cut_or_reset_ends_only_its_connection(rig):
     assert rig.host.counters()["connections_lost"] == before + 2
 
 
+def drop_sends(host):
+    """A startup frame is shorter."""
+    host.run("nft", "add table ip hold; add chain ip hold input { type filter hook "
+             "input priority 0; }; add rule ip hold input ip length > 120 drop")
+
+
 def test_a_send_that_has_completed_outlives_its_program(rig):
     """The first copy is lost, and the peer goes on talking after the program has gone."""
     with rig.called() as (caller, accept):
         stream = accept()
         stream.read_frame()
-        rig.outside.run("nft", "add table ip hold; add chain ip hold input { type filter hook "
-                        "input priority 0; }; add rule ip hold input tcp flags & psh == psh drop")
+        drop_sends(rig.outside)
         before = rig.host.counters()["rdma_sends"]
         stream.send(frame(rnic.REPLY))
         rig.host.until_counted("rdma_sends", before + 1)
@@ -289,6 +279,21 @@ def test_a_send_that_has_completed_outlives_its_program(rig):
         rig.outside.run("nft", "delete table ip hold")
         assert stream.read_ulpdu() == untagged(rnic.SEND, bytes(64))
         assert stream.has_ended()
+
+
+def test_only_so_many_sockets_outlive_their_programs(lab):
+    rig = Rig(lab, "--workers", "1")
+    drop_sends(rig.outside)
+    idle, streams = rig.host.descriptors(), []
+    for number in range(1, 141):
+        with rig.called() as (caller, accept):
+            streams.append(accept())
+            streams[-1].read_frame()
+            streams[-1].send(frame(rnic.REPLY))
+            rig.host.until_counted("rdma_sends", number)
+            caller.stop()
+    wait_for(lambda: not rig.host.resources().get("qps"), "the QPs to go")
+    assert idle + 10 < rig.host.descriptors() < idle + 135
 
 
 def test_urgent_data_does_not_stall_a_stream(rig):
@@ -337,7 +342,6 @@ def test_tshark_accepts_our_markers_and_crcs(lab):
     common = f"-a {rig.host.ipv4} -C 5 -V -S 300"
     with rig.capturing(path):
         run_pair(rig.host, OnIwarp(rig.outside), f"rping -s {common}", f"rping -c {common}")
-    details = subprocess.run(["tshark", "-r", path, "-O", "iwarp_mpa"], check=True, text=True,
-                             stdout=subprocess.PIPE).stdout
+    details = dissect(path, "-O", "iwarp_mpa")
     assert details.count("(Good CRC32)") >= 25 and "Bad CRC32" not in details
     assert len(re.findall(r"FPDU back pointer: [1-9]", details)) >= 4

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import os
 import socket
 import struct
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 from tests.e2e.checked_traffic import Connection
 from tests.e2e.operating import STRANGER, lone_host, start_as, start_script, start_tap, verbsctl
-from tests.e2e.raw_client import RawClient
+from tests.e2e.raw_client import UVERBS, RawClient, request
 from tests.lab import NOBODY, run_tool, serve, wait_for
 
 COUNTED = "contexts pds ahs mrs mws channels cqs srqs qps cm_ids".split()
@@ -42,6 +43,21 @@ def test_each_resource_stops_at_its_limit_and_all_comes_back(lab):
     assert "1 requests for qps were refused" in verbsctl(host, "doctor")
     program.popen.kill()
     wait_for(lambda: not column(host, "used"), "everything to be given back")
+
+
+def test_a_channel_counts_for_as_long_as_a_cq_has_it(lab):
+    host = lone_host(lab, *limited("per_user", channels=3))
+    create_comp_channel, create_cq = 17, 18
+    with RawClient(host) as raw:
+        assert raw.open_device() == 0
+        for _ in range(3):
+            raw.socket.send(request(UVERBS, struct.pack("IHH8x", create_comp_channel, 4, 0)))
+            [channel] = socket.recv_fds(raw.socket, 4096, 1)[1]
+            cq = struct.pack("IHH16xIIi4x", create_cq, 10, 0, 1, 0, channel)
+            assert raw.call(UVERBS, cq, os.fstat(channel).st_ino) == 0
+            os.close(channel)
+        assert column(host, "used")["channels"] == 3
+        assert raw.uverbs(create_comp_channel, bytes(8)) == errno.ENOMEM
 
 
 def test_one_user_leaves_the_rest_to_another(lab):

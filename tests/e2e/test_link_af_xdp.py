@@ -4,12 +4,10 @@ import socket
 
 import pytest
 
-from tests.e2e.test_wire import frame, inject
-from tests.lab import Host, run_tool, serve, wait_for
-
-
-def pingpong(server, client, options=""):
-    assert "iters in" in run_tool(server, client, f"ibv_rc_pingpong -g 1 -c -n 20 {options}")
+from tests.e2e.capture import inject
+from tests.e2e.stock_tools import pingpong
+from tests.e2e.test_wire import frame
+from tests.lab import Host, serve, wait_for
 
 
 def hosts_with_queues(lab, queues):

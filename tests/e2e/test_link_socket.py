@@ -7,18 +7,25 @@ from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP, UDP
 from scapy.utils import rdpcap
 
-from tests.e2e.test_wire import capturing, frame, inject
-from tests.lab import NOBODY, result_rows, run_pair, run_tool, serve, wait_for
-
-
-def rping(server, client, count=20):
-    common = f"-a {server.ipv4} -C {count} -V -S 60000"
-    assert "mismatch" not in run_pair(server, client, f"rping -s {common}", f"rping -c {common}")
+from tests.e2e.capture import capturing, inject
+from tests.e2e.stock_tools import rping
+from tests.e2e.test_wire import frame
+from tests.lab import NOBODY, result_rows, run_tool, serve, wait_for
 
 
 def rping_until_both_use_gso(server, client):
-    wait_for(lambda: rping(server, client, 5)
-             or all(host.counters()["gso_pkts"] for host in (server, client)), "GSO")
+    """A stall that makes a request come twice withdraws the proof that bursts arrive."""
+    def look():
+        return [(counters["gso_pkts"],
+                 counters["duplicate_request"] + counters["local_ack_timeout_err"])
+                for counters in (server.counters(), client.counters())]
+
+    def undisturbed():
+        before = look()
+        rping(server, client)
+        return all(new[0] > old[0] and new[1] == old[1] for old, new in zip(before, look()))
+
+    wait_for(undisturbed, "GSO")
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +51,15 @@ def test_unprivileged_daemons_choose_it_and_talk(lab):
 
 def test_scapy_computes_the_same_icrc_for_each_segment_of_a_burst(network):
     switch, client, server = network
-    rping_until_both_use_gso(server, client)
     path = switch.lab.dir / "bursts.pcap"
-    with capturing(switch, path, "port2", f"src {client.ipv4} and udp port 4791"):
-        rping(server, client, 2)
-    packets = rdpcap(str(path))
-    assert max(packet[IP].id for packet in packets) > 20
-    for packet in packets:
+
+    def long_bursts():
+        with capturing(switch, path, "port2", f"src {client.ipv4} and udp port 4791"):
+            rping(server, client, count=2)
+        packets = rdpcap(str(path))
+        return max(packet[IP].id for packet in packets) > 20 and packets
+
+    for packet in wait_for(long_bursts, "a long burst"):
         sent = bytes(packet)
         packet[BTH].icrc = None
         assert bytes(packet) == sent

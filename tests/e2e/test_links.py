@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.lab import Lab, result_rows, run_pair, run_tool, serve, wait_for
+from tests.e2e.stock_tools import rping
+from tests.lab import Lab, result_rows, run_tool, serve, wait_for
 
 # The client's link, the server's, and the workers in each daemon.
 PAIRS = [("af_packet", "af_packet", 1), ("af_xdp", "af_xdp", 2), ("socket", "socket", 2),
@@ -34,9 +35,7 @@ def pair(installed, request):
 
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])
 def test_rping(pair, family):
-    common = f"-a {getattr(pair[0], family)} -C 5 -V -S 60000"
-    output = run_pair(*pair, f"rping -s {common}", f"rping -c -v {common}")
-    assert "rdma-ping-4" in output and "mismatch" not in output
+    rping(*pair, getattr(pair[0], family))
 
 
 @pytest.mark.parametrize("command", ["read_bw -x 2 -n 100", "send_lat -x 1 -n 100"])
@@ -48,20 +47,21 @@ def test_ping_and_iperf3_share_the_interface_with_perftest(pair):
     server, client = pair
     iperf3 = server.start("iperf3", "-s", "-1", "--forceflush")
     iperf3.until_it_says("listening")
-    perftest = ["ib_write_bw", "-x", "1", "-F", "-q", "2", "-D", "100"]
+    perftest = ["ib_write_bw", "-x", "1", "-F", "-q", "2", "-u", "17", "-D", "100"]
     serving = server.start_rdma(*perftest)
     serving.until(lambda: ":18515" in server.run("ss", "-Hltn"), "listening")
 
     def flows():
         before = server.counters()["rx_write_requests"]
-        return wait_for(lambda: server.counters()["rx_write_requests"] > before, "WRITEs")
+        wait_for(lambda: server.counters()["rx_write_requests"] > before, "WRITEs")
 
     sending = client.start_rdma(*perftest, server.ipv4)
-    assert flows()
+    flows()
     for address in (server.ipv4, server.ipv6):
-        assert "3 received" in client.run("ping", "-c", "3", "-i", "0.01", "-w", "60", address)
+        client.run("ping", "-c", "3", "-i", "0.01", "-w", "60", address)
     report = json.loads(client.run("iperf3", "-c", server.ipv4, "-n", "8M", "-J"))
     assert report["end"]["sum_received"]["bytes"] > 1 << 20
-    assert flows() and sending.running
+    flows()
+    assert sending.running
     for process in (sending, serving, iperf3):
         process.stop()

@@ -2,14 +2,15 @@
 
 import pytest
 
-from tests.lab import lose_roce_packets, result_rows, run_pair, run_tool
+from tests.e2e.stock_tools import rping
+from tests.lab import lose_packets, result_rows, run_tool
 
 MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
 def dropped(switched):
-    return lose_roce_packets(switched[0], 1)
+    return lose_packets(switched[0], 1)
 
 
 @pytest.fixture
@@ -28,17 +29,16 @@ def test_pingpong(lossy, options):
 @pytest.mark.parametrize("kind", ["bw", "lat"])
 @pytest.mark.parametrize("operation", ["write", "read", "send"])
 def test_largest_messages(lossy, operation, kind):
-    output = run_tool(*lossy, f"ib_{operation}_{kind} -x 1 -F -s {8 * MIB} -n 5 -u 13")
+    output = run_tool(*lossy, f"ib_{operation}_{kind} -x 1 -F -s {8 * MIB} -n 5 -u 17")
     assert result_rows(output)[0][0] == 8 * MIB
 
 
 @pytest.mark.parametrize("kind", ["bw", "lat"])
 @pytest.mark.parametrize("operation", ["write", "read", "send", "atomic"])
 def test_small_messages(lossy, operation, kind):
-    output = run_tool(*lossy, f"ib_{operation}_{kind} -x 1 -F -s 8 -n 1500 -u 13")
+    output = run_tool(*lossy, f"ib_{operation}_{kind} -x 1 -F -s 8 -n 1500 -u 17")
     assert result_rows(output)[0][:2] == [8, 1500]
 
 
 def test_rping_finds_every_byte_right(lossy):
-    common = f"-a {lossy[0].ipv4} -C 15 -V -S 65000"
-    assert "mismatch" not in run_pair(*lossy, f"rping -s {common}", f"rping -c {common}")
+    rping(*lossy, count=15, size=65000)

@@ -8,7 +8,8 @@ import urllib.request
 
 import pytest
 
-from tests.e2e.operating import lone_host, tool, tshark
+from tests.e2e.capture import capturing, rows_of
+from tests.e2e.operating import lone_host, tool
 from tests.lab import ROOT, Host, serve, wait_for
 
 DEPLOY = ROOT / "deploy"
@@ -93,38 +94,36 @@ def traffic(network):
     switch, client, server = network
     path = switch.lab.dir / "wire.pcap"
     wait_for(lambda: query(client, "up") == [1], "Prometheus to scrape")
-    tcpdump = switch.start("tcpdump", "-Z", "root", "-i", "port1", "-s", "64", "-B", "65536", "-U",
-                           "-w", path, "udp port 4791")
-    tcpdump.until_it_says("listening on")
-    perftest = "ib_write_bw -x 1 -F -D 100 -s 2000 -t 1".split()
-    serving = server.start_rdma(*perftest)
-    serving.until(server.is_listening, "listening")
-    sending = client.start_rdma(*perftest, server.ipv4)
-    sending.until(lambda: query(client, "changes(verbsd_sent_bytes_total[1m]) >= 2"), "two scrapes")
-    for program, host in ((sending, client), (serving, server)):
-        program.stop()
-        wait_for(lambda: not host.resources(), "its QP to go")
-
-    # The file has a header of 24 bytes, and each packet one of 16. An ACK's frame is 62 bytes.
-    requests, acks = (host.counters()["sent_pkts"] for host in (client, server))
-    wait_for(lambda: path.stat().st_size >= 24 + (16 + 64) * requests + (16 + 62) * acks,
-             "tcpdump to write all")
-    tcpdump.stop()
-    rows = tshark(path, "ip.src", "ip.len")
+    perftest = "ib_write_bw -x 1 -F -D 100 -s 2000 -t 1 -u 17".split()
+    with capturing(switch, path, selection="udp port 4791", snap_length=64):
+        serving = server.start_rdma(*perftest)
+        serving.until(server.is_listening, "listening")
+        sending = client.start_rdma(*perftest, server.ipv4)
+        sending.until(lambda: query(client, "changes(verbsd_sent_bytes_total[1m]) >= 2"),
+                      "two scrapes")
+        for program, host in ((sending, client), (serving, server)):
+            program.stop()
+            wait_for(lambda: not host.resources(), "its QP to go")
+    rows = rows_of(path, "ip.src", "ip.len")
     sizes = [[int(size) for source, size in rows if source == host.ipv4]
              for host in (client, server)]
     return [figure for one_way in sizes for figure in (len(one_way), sum(one_way))]
 
 
+def latest(host, selector):
+    """One slow scrape marks every series as stale."""
+    return query(host, f"last_over_time({selector}[5m])")
+
+
 def test_prometheus_counts_what_a_capture_does(network, traffic):
     def counted():
-        return [query(network[1], f'verbsd_{name}_total{{device="roce_wire1",port="1"}}')[0]
+        return [latest(network[1], f'verbsd_{name}_total{{device="roce_wire1",port="1"}}')[0]
                 for name in ("sent_pkts", "sent_bytes", "rcvd_pkts", "rcvd_bytes")]
 
     assert min(traffic) > 0
     wait_for(lambda: counted() == traffic, f"Prometheus to have {traffic}")
     for figure in ("busy_seconds", "bursts", "sleeps"):
-        assert query(network[1], f"verbsd_worker_{figure}_total")[0] > 0
+        assert latest(network[1], f"verbsd_worker_{figure}_total")[0] > 0
     for gauge in ('resource_used{resource="qps",scope="per_user"}', "worker_contexts"):
         assert query(network[1], f"sum(max_over_time(verbsd_{gauge}[5m]))") == [1]
 
@@ -164,4 +163,4 @@ def test_every_query_is_valid_and_selects_series_that_exist(network, traffic):
         query(network[1], filled(expression))
     selectors = set(re.findall(r"verbsd_\w+(?:{.*?})?", filled(text + ALERTS.read_text())))
     assert len(selectors) > 30
-    assert [selector for selector in selectors if not query(network[1], selector)] == []
+    assert [selector for selector in selectors if not latest(network[1], selector)] == []

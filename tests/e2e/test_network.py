@@ -6,28 +6,19 @@ import select
 import signal
 import socket
 import struct
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 from scapy.layers.inet import IP, UDP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
-from tests.lab import SHARED_LINKS, Host, run_pair, run_tool, serve, wait_for
+from tests.e2e.operating import send_datagrams
+from tests.e2e.stock_tools import pingpong, rping
+from tests.lab import SHARED_LINKS, Host, serve, wait_for
 
 ETH_P_ALL = 3
 TUNSETIFF, IFF_TUN_NO_PI = 0x400454ca, 0x1001
-
-
-def rping(server, client, options=""):
-    common = f"-a {server.ipv4} -C 2 -V -v {options}"
-    assert "rdma-ping-1" in run_pair(server, client, f"rping -s {common}", f"rping -c {common}")
-
-
-def pingpong(server, client, options=""):
-    assert "iters in" in run_tool(server, client, f"ibv_rc_pingpong -g 1 -c -n 20 {options}")
 
 
 def test_link_and_address_changes_are_events(own_hosts):
@@ -109,23 +100,22 @@ def test_every_mtu_works_once_the_interface_allows_it(lab):
     for host in hosts:
         host.ip(f"link set {host.netdev} mtu 9000")
         wait_for(lambda: host.device()["mtu"] == 4096, "the new MTU")
+
+    def resent():
+        return sum(host.counters()["retransmitted_pkts"] for host in hosts)
+
     for mtu in (256, 512, 1024, 2048, 4096):
-        before = server.counters()["rcvd_pkts"]
+        before = server.counters()["rcvd_pkts"], resent()
         pingpong(server, client, f"-m {mtu} -s 16384")
-        assert 20 * 16384 // mtu <= server.counters()["rcvd_pkts"] - before < 40 * 16384 // mtu
+        received = server.counters()["rcvd_pkts"] - before[0]
+        assert 20 * 16384 // mtu <= received < 40 * 16384 // mtu + resent() - before[1]
 
 
 def test_the_cm_finds_an_mtu_that_both_hosts_have(own_hosts):
     client, server = own_hosts
     client.ip(f"link set {client.netdev} mtu 9000")
     wait_for(lambda: client.device()["mtu"] == 4096, "the new MTU")
-    rping(server, client, "-S 9000")
-
-
-def send_datagram(host, gid_index, destination, **route):
-    script = Path(__file__).parent / "send_datagram.py"
-    host.start_rdma(sys.executable, script, f"roce_{host.netdev}", gid_index, destination,
-                    *(f"{name}={value}" for name, value in route.items())).finish()
+    rping(server, client, size=9000)
 
 
 def next_roce_packet(raw):
@@ -150,10 +140,11 @@ def test_a_peer_behind_a_router_and_the_fields_of_the_address_vector(lab, links)
         with router.entered(), socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as raw:
             raw.settimeout(30)
             raw.bind((f"leg{number}", ETH_P_ALL))
-            send_datagram(host, 1, "::ffff:203.0.113.1", traffic_class=0x68, hop_limit=7)
+            send_datagrams(host, 1, "::ffff:203.0.113.1", traffic_class=0x68, hop_limit=7)
             ip = next_roce_packet(raw)[IP]
             assert (ip.dst, ip.tos, ip.ttl) == ("203.0.113.1", 0x68, 7)
-            send_datagram(host, 2, "ff0e::1", traffic_class=0xba, hop_limit=9, flow_label=0xabcde)
+            send_datagrams(host, 2, "ff0e::1", traffic_class=0xba, hop_limit=9,
+                           flow_label=0xabcde)
             ip = next_roce_packet(raw)[IPv6]
             assert (ip.tc, ip.hlim, ip.fl) == (0xba, 9, 0xabcde)
 
@@ -190,7 +181,7 @@ def test_too_few_buffers_are_refused_and_the_fewest_allowed_drop_and_recover(lab
     # Frames for a peer that has stopped fill the link's ring, and then wait in the buffers.
     server.daemon.popen.send_signal(signal.SIGSTOP)
     try:
-        wait_for(lambda: send_datagram(client, 1, f"::ffff:{server.ipv4}", count=5000)
+        wait_for(lambda: send_datagrams(client, 1, f"::ffff:{server.ipv4}", count=5000)
                  or client.counters()["drop_no_buffer"], "the buffers to run out")
     finally:
         server.daemon.popen.send_signal(signal.SIGCONT)

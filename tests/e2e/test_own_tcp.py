@@ -9,24 +9,11 @@ import pytest
 
 from tests.e2e import scripted_rnic as rnic
 from tests.e2e.conftest import SETUPS, serving
+from tests.e2e.stock_tools import rping
 from tests.iwarp import OnIwarp
-from tests.lab import Lab, result_rows, run_pair, run_tool, serve, wait_for
+from tests.lab import Lab, lose_packets, result_rows, run_tool, serve, wait_for
 
 RPING_PORT = 7174
-
-
-def lose_tcp_segments(switch, percent):
-    """Returns a function that tells how many have been dropped."""
-    switch.run("nft", "add table bridge loss; flush table bridge loss; "
-               "add chain bridge loss forward { type filter hook forward priority 0; }; "
-               "add rule bridge loss forward meta l4proto tcp "
-               f"numgen random mod 100 < {percent} counter drop")
-    return lambda: int(re.search(r"packets (\d+)", switch.run("nft", "list", "ruleset"))[1])
-
-
-def rping(server, client, address=None, count=5):
-    common = f"-a {address or server.ipv4} -C {count} -V -S 60000"
-    run_pair(server, client, f"rping -s {common}", f"rping -c {common}")
 
 
 @contextlib.contextmanager
@@ -93,11 +80,11 @@ def listening(host, address):
 def test_against_the_kernels_tcp_with_loss(network, family):
     switch, ours, kernel = network
     before = ours.counters()
-    lost = lose_tcp_segments(switch, 2)
+    lost = lose_packets(switch, 2, "meta l4proto tcp")
     rping(ours, kernel, getattr(ours, family), count=10)
     rping(kernel, ours, getattr(kernel, family), count=10)
     assert lost() > 0
-    lose_tcp_segments(switch, 0)
+    lose_packets(switch, 0, "meta l4proto tcp")
     for name in ("tcp_active_opens", "tcp_passive_opens", "tcp_fast_recoveries",
                  "tcp_out_of_order"):
         assert ours.counters()[name] > before[name], name
@@ -168,7 +155,8 @@ def test_a_peer_can_use_its_port_again_after_a_connection_has_moved(network):
                 stream.send(rnic.fpdu(rnic.tagged(rnic.WRITE, 0, 0)))
                 assert stream.read_ulpdu()[1] & 0xf == rnic.TERMINATE and stream.has_ended()
                 stream.close()
-            wait_for(lambda: "5555" not in kernel.run("ss", "-Htan"), "the kernel's end to close")
+            wait_for(lambda: not kernel.run("ss", "-Htan", "sport = :5555"),
+                     "the kernel's end to close")
 
 
 def test_keep_alives_find_a_peer_that_has_gone(lab):

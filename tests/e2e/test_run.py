@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.e2e.raw_client import RawClient
 from tests.lab import NOBODY, Host, wait_for
 
 
@@ -46,6 +47,14 @@ def test_an_unprivileged_server_and_client_share_a_private_daemon(user, share_pa
     counters = user.counters("roce_lo")
     assert counters["rdma_recvs"] == 2000 and counters["local_pkts"] == counters["sent_pkts"]
     assert (counters["shared_page_bytes"] > 0) == share_pages
+
+
+def test_a_private_daemon_serves_no_other_user_even_in_an_open_folder(user):
+    user.runtime_dir.chmod(0o755)
+    holder = user.start_rdma("sh", "-c", "echo up; exec cat", stdin=subprocess.PIPE)
+    holder.until_it_says("up")
+    with pytest.raises(PermissionError):
+        RawClient(user, 65533)
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "::1", "192.0.2.1"])
@@ -133,5 +142,6 @@ def test_a_run_can_name_the_private_daemons_devices(user):
     assert "only when this run starts the daemon" in run("--name", "rxe0", "true").finish(1)
     first.popen.stdin.close()
     assert "roce_lo" not in first.finish()
+    wait_for(lambda: not has_daemon(user), "the renamed daemon to leave")
     assert "roce_lo" in run("ibv_devices").finish()
     assert "such as rxe0" in run("--name", "../x", "true").finish(2)

@@ -7,10 +7,11 @@ import subprocess
 import pytest
 from scapy.utils import RawPcapNgReader, RawPcapReader
 
-from tests.e2e.operating import (STRANGER, lone_host, start_as, start_tap, tshark, verbsctl,
+from tests.e2e.capture import inject, rows_of
+from tests.e2e.operating import (STRANGER, lone_host, start_as, start_tap, verbsctl,
                                  verbsctl_json)
 from tests.e2e.test_daemon import start_endless_traffic
-from tests.e2e.test_wire import frame, inject
+from tests.e2e.test_wire import frame
 from tests.lab import NOBODY, ROOT, Host, run_tool, wait_for
 
 HOSTILE_NAME = "a\x1b[31m\n\"b\u202e"
@@ -85,7 +86,7 @@ def test_a_capture_has_the_bytes_that_were_on_the_wire(own_hosts):
     capture.stop()
     assert capture.finish().endswith("and 0 lost to a full buffer\n")
 
-    seen = tshark(ours, "frame.packet_flags_direction", "infiniband.bth.opcode", "frame.comment")
+    seen = rows_of(ours, "frame.packet_flags_direction", "infiniband.bth.opcode", "frame.comment")
     assert len(seen) == counters["sent_pkts"] + counters["rcvd_pkts"] + 1
     assert {opcode for _, opcode, _ in seen} == {"0", "1", "2", "4", "17"}
     assert [opcode for _, opcode, comment in seen if comment == "dropped by verbsd"] == ["4"]
@@ -95,13 +96,28 @@ def test_a_capture_has_the_bytes_that_were_on_the_wire(own_hosts):
     assert ours.stat().st_mode & 0o077 == 0
 
 
+def test_a_capture_of_ones_own_qps_has_the_ack_that_was_held_back(own_hosts):
+    client, server = own_hosts
+    path = client.lab.scratch() / "own.pcapng"
+    path.parent.chmod(0o777)
+    capture = start_tap(client, "capture", "roce_wire1", "-w", path, user=STRANGER)
+    serving = server.start_rdma("ibv_rc_pingpong", "-g1", "-s1", "-n50")
+    serving.until(server.is_listening, "listening")
+    start_as(client, STRANGER, "ibv_rc_pingpong", "-g1", "-s1", "-n50", server.ipv4).finish()
+    capture.stop()
+    sends, acks = (rows_of(path, "infiniband.bth.psn",
+                           where=f"ip.src == {host.ipv4} && infiniband.bth.opcode == {opcode}")
+                   for host, opcode in ((server, 4), (client, 17)))
+    assert sends[-1] in acks
+
+
 def test_tshark_dissects_a_capture_of_iwarp(host):
     path = host.lab.dir / "iwarp.pcapng"
     capture = start_tap(host, "capture", "iwarp_lo", "-w", path)
     for program in ping(host, (), "iwarp", "-C2", "-S65000"):
         program.finish()
     capture.stop()
-    rows = tshark(path, "iwarp_mpa.rev", "iwarp_rdma.opcode", "_ws.malformed")
+    rows = rows_of(path, "iwarp_mpa.rev", "iwarp_rdma.opcode", "_ws.malformed")
     assert [revision for revision, *_ in rows[:2]] == ["2", "2"]
     opcodes = [int(code, 16) for _, codes, _ in rows if codes for code in codes.split(",")]
     assert set(opcodes) == {0, 1, 2, 3} and len(opcodes) == host.counters("iwarp_lo")["sent_pkts"]

@@ -1,9 +1,6 @@
 """What is on the wire, as read and written by tshark and scapy."""
 
-import contextlib
-import socket
 import struct
-import subprocess
 
 import pytest
 from scapy.contrib.roce import BTH
@@ -11,25 +8,15 @@ from scapy.layers.inet import ICMP, IP, UDP
 from scapy.layers.l2 import Dot1Q, Ether
 from scapy.utils import rdpcap
 
-from tests.lab import run_pair, run_tool, wait_for
+from tests.e2e.capture import capturing, inject, values_of
+from tests.lab import run_pair, run_tool, serve, wait_for
 
 
 @pytest.fixture(scope="module")
 def network(shared_lab):
     switch = shared_lab.switch()
     hosts = [shared_lab.host_on(switch, number, link="af_packet") for number in (1, 2)]
-    for host in hosts:
-        host.start_daemon()
-    return switch, *hosts
-
-
-@contextlib.contextmanager
-def capturing(switch, path, port="port1", selection="udp port 4791 or icmp"):
-    tcpdump = switch.start("tcpdump", "-Z", "root", "-i", port, "-U", "--immediate-mode",
-                           "-s", "2048", "-B", "16384", "-w", path, selection)
-    tcpdump.until_it_says("listening on")
-    yield
-    tcpdump.stop()
+    return switch, *serve(hosts)
 
 
 @pytest.fixture(scope="module")
@@ -49,21 +36,13 @@ def capture(network):
     return path
 
 
-def tshark(capture, condition, field="frame.number"):
-    # The payloads are arbitrary bytes, so guesses at a protocol inside them would be noise.
-    guesses = [f"--disable-protocol={name}" for name in ("rpcordma", "smb_direct", "iser", "smc")]
-    return subprocess.run(["tshark", "-r", capture, "-o", "ip.check_checksum:TRUE", *guesses,
-                           "-Y", condition, "-T", "fields", "-e", field], check=True,
-                          stdout=subprocess.PIPE, text=True).stdout.split()
-
-
 def test_tshark_dissects_all_that_we_send(capture):
-    assert tshark(capture, "not infiniband or _ws.malformed or ip.checksum.status != 1") == []
-    opcodes = {int(opcode) for opcode in tshark(capture, "infiniband", "infiniband.bth.opcode")}
+    assert values_of(capture, "not infiniband or _ws.malformed or ip.checksum.status != 1") == []
+    opcodes = {int(opcode) for opcode in values_of(capture, "infiniband", "infiniband.bth.opcode")}
     assert opcodes >= {0, 1, 2, 4, 6, 7, 8, 10, *range(12, 21), 32, 33, 34, 100, 101}
-    messages = tshark(capture, "infiniband.mad", "infiniband.mad.attributeid")
+    messages = values_of(capture, "infiniband.mad", "infiniband.mad.attributeid")
     assert {int(message, 16) for message in messages} >= set(range(0x12, 0x19)) | {0x10}
-    assert set(tshark(capture, "infiniband.cm.req", "infiniband.cm.req.serviceid.dport")) \
+    assert set(values_of(capture, "infiniband.cm.req", "infiniband.cm.req.serviceid.dport")) \
         == {f"0x{7174:04x}"}
 
 
@@ -86,13 +65,6 @@ def frame(client, server, ip=None, vlan=None, payload=b"", **bth):
                  / BTH(**{"opcode": 4, "dqpn": 0x1234} | bth) / payload)
 
 
-def inject(host, netdev, *frames):
-    with host.entered(), socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as raw:
-        raw.bind((netdev, 0))
-        for one in frames:
-            raw.send(one)
-
-
 def gsi(qkey, size):
     return {"opcode": 0x64, "dqpn": 1, "payload": struct.pack(">II", qkey, 1) + bytes(size)}
 
@@ -104,6 +76,7 @@ def gsi(qkey, size):
     ("drop_truncated", {}, lambda sent: sent[:-3]),
     ("drop_truncated", {"opcode": 10}, bytes),
     ("drop_bad_ip_header", {"ip": {"chksum": 1}}, bytes),
+    ("drop_bad_ip_header", {"ip": {"src": "239.1.1.1"}}, bytes),
     ("drop_foreign_address", {"ip": {"dst": "192.0.2.99"}}, bytes),
     ("drop_wrong_peer", {"ip": {"src": "192.0.2.2"}}, bytes),
     ("drop_bad_version", {"version": 1}, bytes),

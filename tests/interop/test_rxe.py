@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.test_wire import capturing, tshark
+from tests.e2e.capture import capturing, values_of
 from tests.lab import SHARED_LINKS, Process, result_rows, run_pair, run_tool, wait_for
 
 PEER = Path(__file__).parent / "kernel-peer"
@@ -120,10 +120,10 @@ def test_rxe_is_offered_the_bulk_leg_and_sees_only_standard_packets(network):
     ours.stop_daemon()
     assert counters["bulk_offers"] >= 3 and counters["bulk_legs"] == 0
     connected = "infiniband.bth.destqp != 1"
-    opcodes = {int(opcode) for opcode in tshark(path, connected, "infiniband.bth.opcode")}
+    opcodes = {int(opcode) for opcode in values_of(path, connected, "infiniband.bth.opcode")}
     assert {6, 7, 8, 12, 14} <= opcodes <= set(range(0x12))
-    assert tshark(path, f"not infiniband or ({connected} and udp.payload[8] & 0x7f)") == []
-    assert set(tshark(path, f"not ({connected})", "infiniband.bth.opcode")) == {"100"}
+    assert values_of(path, f"not infiniband or ({connected} and udp.payload[8] & 0x7f)") == []
+    assert set(values_of(path, f"not ({connected})", "infiniband.bth.opcode")) == {"100"}
 
 
 def test_a_request_with_no_listener_is_rejected(roles):

@@ -77,7 +77,7 @@ TEST_F(Congestion, ALossHalvesTheWindow) {
   network.faults.drop = 1;
   Post(Operation::kWrite, 1000 * kMtu);
   network.RunFor(200us);
-  EXPECT_EQ(SentBy(host_a).size(), roce::Requester::kWindow / 2);
+  EXPECT_EQ(SentBy(host_a).size(), roce::LossWindow::kMost / 2);
 }
 
 TEST_F(Congestion, ALostTailDoesNotWaitForTheTimeout) {

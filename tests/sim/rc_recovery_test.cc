@@ -89,6 +89,15 @@ TEST_F(Rc, ARepeatedAtomicIsAnsweredFromItsSavedResult) {
   EXPECT_EQ(host_b.memory.bytes[0], 1);
 }
 
+TEST_F(Rc, ARequestOfAnotherKindDoesNotRepeatAnOldOne) {
+  Connect(a, b);
+  Post(Operation::kRead, 8);
+  Run();
+  Inject(a, a.qp->NewPacket(Opcode::kFetchAdd, kPsn));
+  EXPECT_EQ(host_b.counters[PortCounter::kDuplicateRequest], 1);
+  EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kReadResponseOnly));
+}
+
 TEST_F(Rc, AGapInReadResponsesAsksOnlyForTheRest) {
   Connect(a, b);
   Lose(host_b, kPsn + 2);
@@ -153,7 +162,7 @@ TEST_F(Rc, QpsToOneHostShareOneWindow) {
 }
 
 TEST_F(Rc, AQpWhosePeerIsSilentDoesNotHoldTheWindow) {
-  host_a.window_capacity = roce::Requester::kWindow;
+  host_a.window_capacity = roce::LossWindow::kMost;
   Endpoint& stuck = host_a.AddEndpoint();
   ConnectOneEnd(stuck, host_b.AddEndpoint(), {.timeout = 0});
   stuck.Post({.operation = Operation::kWrite}, {Host::Sge(0, 1000 * kMtu)});
@@ -180,7 +189,7 @@ TEST_F(Rc, AQpThatHasTimedOutSendsOnePacketAtATime) {
   Post(Operation::kWrite, 1000 * kMtu);
   Run();
   const uint64_t probes = host_a.counters[PortCounter::kRoceAdpRetrans];
-  EXPECT_LE(SentBy(host_a).size(), roce::Requester::kWindow + 7 + 2 * probes);
+  EXPECT_LE(SentBy(host_a).size(), roce::LossWindow::kMost + 7 + 2 * probes);
   EXPECT_LT(probes, 10);
 }
 
@@ -189,7 +198,7 @@ TEST_F(Rc, ALongReadIsAskedForInParts) {
   network.faults.drop = 1;
   Post(Operation::kRead, 1000 * kMtu);
   network.RunFor(1ms);
-  EXPECT_EQ(SentBy(host_a).size(), roce::Requester::kWindow / roce::Requester::kReadChunk);
+  EXPECT_EQ(SentBy(host_a).size(), roce::LossWindow::kMost / roce::Requester::kReadChunk);
   network.faults.drop = 0;
   Run();
   EXPECT_TRUE(Copied(0, size_t{1000} * kMtu));

@@ -126,6 +126,17 @@ TEST(EventPipe, WithdrawsOnlyOneObjectsRecordsAndKeepsTheOrder) {
   EXPECT_EQ(left, (std::array<uint64_t, 3>{2, 3, 0}));
 }
 
+TEST(EventPipe, KeepsTheOrderOfManyRecords) {
+  EventPipe pipe(sizeof(uint64_t));
+  const UniqueFd reader = pipe.TakeReadEnd();
+  std::vector<uint64_t> posted(5000), left(posted.size());
+  std::iota(posted.begin(), posted.end(), 0);
+  for (const uint64_t object : posted) ASSERT_TRUE(pipe.Post(AsBytes(object)));
+  EXPECT_EQ(pipe.Withdraw(700), std::erase(posted, 700));
+  left.resize(read(reader.get(), left.data(), left.size() * sizeof left[0]) / sizeof left[0]);
+  EXPECT_EQ(left, posted);
+}
+
 TEST(EventPipe, HoldsAnEventForEveryQp) {
   EventPipe pipe(16);
   const UniqueFd reader = pipe.TakeReadEnd();

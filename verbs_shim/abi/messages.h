@@ -50,7 +50,7 @@ struct Request {
 struct Reply {
   uint32_t version = kVersion;
   int32_t error = 0;
-  uint64_t token = 0;
+  uint64_t token = 0;  // A new event channel's secret, or the opcodes that a new QP takes.
   // The part of the arena that a new or resized object has. A QP's send ring comes first.
   uint64_t arena_offset = 0;
   uint64_t arena_size = 0;

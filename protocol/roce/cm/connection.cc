@@ -234,7 +234,8 @@ void Connection::OnMad(Time now, const wire::Mad& mad) {
       Establish();
       return;
     case CmAttribute::kMra:
-      // The peer is there. Keep asking, since its answer could be lost, but do not give up.
+      // The peer is there. Keep asking, since its answer could be lost, but do not give up:
+      // go back to the first retry that has the longest interval.
       if (state_ == kReqSent || state_ == kRepSent) retries_ = kResponseTimeout - kFirstTimeout;
       return;
     case CmAttribute::kRej:

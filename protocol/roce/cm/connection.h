@@ -87,6 +87,7 @@ class Connection {
   bool Reject(Time now, wire::RejectReason reason, Bytes private_data = {});
   // Data has arrived, which is as good as the RTU.
   bool Establish();
+  // False only for datagrams. With nothing to close, it does nothing.
   bool Disconnect(Time now);
   // The user is gone. Whatever is open is closed, and the manager deletes this in its own time.
   void Release(Time now);

@@ -3,6 +3,14 @@
 #include "protocol/roce/cm/messages.h"
 
 namespace verbsd::roce::cm {
+namespace {
+
+wire::CommunicationIds IdsOf(const wire::Mad& mad) {
+  Bytes data = mad.data;
+  return Take<wire::CommunicationIds>(data);
+}
+
+}  // namespace
 
 using wire::CmAttribute;
 using wire::RejectReason;
@@ -117,7 +125,7 @@ std::optional<RejectReason> Manager::Screen(Time now, const wire::Mad& mad,
 }
 
 Connection* Manager::Find(const wire::IpAddress& peer, const wire::Mad& mad) {
-  const wire::CommunicationIds ids = mad.As<wire::Rtu>().ids;
+  const wire::CommunicationIds ids = IdsOf(mad);
   const bool datagram = mad.attribute() == CmAttribute::kSidrRep;
   if (mad.attribute() == CmAttribute::kRej && ids.remote == 0) {
     // The peer gave up before it had learnt our ID.
@@ -139,7 +147,7 @@ Connection* Manager::Find(const wire::IpAddress& peer, const wire::Mad& mad) {
 
 // So that a peer which still believes in a connection does not have to time out.
 void Manager::AnswerForNobody(const wire::Flow& back, const wire::Mad& mad) {
-  const wire::CommunicationIds theirs = mad.As<wire::Rtu>().ids;
+  const wire::CommunicationIds theirs = IdsOf(mad);
   const wire::CommunicationIds ids{theirs.remote, theirs.local};
   if (mad.attribute() == CmAttribute::kDreq)
     host_.Send(back, wire::Mad::Of(mad.transaction, wire::Drep{ids}));

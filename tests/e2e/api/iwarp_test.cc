@@ -97,6 +97,7 @@ TEST_F(Iwarp, EveryWayOutOfRtsDisconnects) {
     ASSERT_EQ(MoveTo(a, state), 0);
     for (int end = 0; end < 2; ++end) EXPECT_EQ(NextCmEvent(), RDMA_CM_EVENT_DISCONNECTED);
     EXPECT_EQ(StateOf(b), IBV_QPS_ERR);
+    EXPECT_EQ(MoveTo(b, IBV_QPS_INIT), EINVAL) << "only a reset leads out of it";
   }
 }
 

@@ -123,6 +123,22 @@ TEST_F(Queues, ADestroyedQpsCompletionsGoAndTheOthersStay) {
   for (const uint64_t id : {0, 1, 4, 5, 6}) EXPECT_EQ(NextCompletion(shared).wr_id, id);
 }
 
+TEST_F(Queues, ACqIsBusyUntilItsLastQpHasWhollyGone) {
+  ibv_cq_init_attr_ex shape{.cqe = 16};
+  ibv_cq_ex* cq = ibv_create_cq_ex(context, &shape);
+  a = NewEnd({.cq = ibv_cq_ex_to_cq(cq)});
+  ASSERT_EQ(MoveTo(a, IBV_QPS_ERR), 0);
+  ASSERT_EQ(Post(a, {.opcode = IBV_WR_SEND}, {}), 0);
+  // The open batch keeps the other thread from taking the QP's completions out.
+  ibv_poll_cq_attr plain{};
+  ASSERT_TRUE(Eventually([&] { return ibv_start_poll(cq, &plain) == 0; }));
+  std::thread destroyer([&] { EXPECT_EQ(ibv_destroy_qp(a.qp), 0); });
+  for (int i = 0; i < 50; ++i, usleep(500)) ASSERT_EQ(ibv_destroy_cq(a.cq), EBUSY);
+  ibv_end_poll(cq);
+  destroyer.join();
+  EXPECT_EQ(ibv_destroy_cq(a.cq), 0);
+}
+
 TEST_F(Queues, ModerationWaitsForTheCountOrThePeriod) {
   Connect({.cq = NewCqWithChannel()}, {});
   ibv_modify_cq_attr moderation{IBV_CQ_ATTR_MODERATE, {.cq_count = 8, .cq_period = 60'000}};

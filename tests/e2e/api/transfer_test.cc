@@ -416,8 +416,11 @@ TEST_F(Datagram, AGroupReachesEachMemberOnce) {
   for (const End& member : {b, c}) EXPECT_EQ(NextCompletion(member.cq).byte_len, 41);
   EXPECT_EQ(ibv_detach_mcast(b.qp, &group.grh.dgid, 0), 0);
   EXPECT_EQ(ibv_detach_mcast(b.qp, &group.grh.dgid, 0), EINVAL);
+  PostReceive(b, {remote.sge(0, 140)});
   SendTo(group, 0xffffff, kQkey, 2);
   EXPECT_EQ(NextCompletion(c.cq).byte_len, 42);
+  SendTo(AddressOfSelf(), b.qp->qp_num, kQkey, 3);
+  EXPECT_EQ(NextCompletion(b.cq).byte_len, 43) << "it has left the group";
 }
 
 }  // namespace

@@ -1,26 +1,33 @@
-"""Sends COUNT datagrams to QP number QPN of this host: send_datagrams.py QPN COUNT."""
+"""send_datagrams.py DEVICE GID-INDEX GID... [count=N] [qp=N] [FIELD=N]...
 
+Sends empty UD messages to each GID, with the fields of ibv_global_route as given."""
+
+import ipaddress
 import sys
 
-from pyverbs.addr import AH, AHAttr, GlobalRoute
+from pyverbs import enums
+from pyverbs.addr import AH, GID, AHAttr, GlobalRoute
 from pyverbs.cq import CQ
 from pyverbs.device import Context
-from pyverbs.enums import IBV_QPT_UD
-from pyverbs.mr import MR
 from pyverbs.pd import PD
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, SendWR
 
-number, count = map(int, sys.argv[1:])
-context = Context(name="roce_lo")
+device, gid_index, *words = sys.argv[1:]
+route = {name: int(value) for name, value in (word.split("=") for word in words if "=" in word)}
+count, number = route.pop("count", 1), route.pop("qp", 0x1234)
+context = Context(name=device)
 pd, cq = PD(context), CQ(context, count)
-qp = QP(pd, QPInitAttr(IBV_QPT_UD, scq=cq, rcq=cq, cap=QPCap(max_send_wr=count)), QPAttr())
-address = AH(pd, attr=AHAttr(gr=GlobalRoute(dgid=context.query_gid(1, 1), sgid_index=1),
-                             is_global=1))
-region = MR(pd, 8, 0)
-request = SendWR(num_sge=1, sg=[SGE(region.buf, 8, region.lkey)])
-request.set_wr_ud(address, number, 0)
-for _ in range(count):
-    qp.post_send(request)
-while count:
-    count -= cq.poll(count)[0]
+qp = QP(pd, QPInitAttr(enums.IBV_QPT_UD, scq=cq, rcq=cq, cap=QPCap(max_send_wr=count)), QPAttr())
+for destination in (word for word in words if "=" not in word):
+    gid = GID(ipaddress.ip_address(destination).exploded)
+    ah = AH(pd, attr=AHAttr(is_global=1,
+                            gr=GlobalRoute(dgid=gid, sgid_index=int(gid_index), **route)))
+    request = SendWR(num_sge=1, sg=[SGE(0, 0, 0)])
+    request.set_wr_ud(ah, number, 1)
+    for _ in range(count):
+        qp.post_send(request)
+    statuses = []
+    while len(statuses) < count:
+        statuses += [completion.status for completion in cq.poll(count)[1]]
+    assert set(statuses) == {enums.IBV_WC_SUCCESS}

@@ -1,0 +1,13 @@
+"""Short runs of rdma-core's programs, which check their own data."""
+
+from tests.lab import run_pair, run_tool
+
+
+def rping(server, client, address=None, count=5, size=60000):
+    common = f"-a {address or server.ipv4} -C {count} -V -S {size}"
+    output = run_pair(server, client, f"rping -s {common}", f"rping -c -v {common}")
+    assert f"rdma-ping-{count - 1}" in output and "mismatch" not in output
+
+
+def pingpong(server, client, options=""):
+    assert "iters in" in run_tool(server, client, f"ibv_rc_pingpong -g 1 -c -n 20 {options}")
