@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <stdexcept>
 
 #include <gtest/gtest.h>
 
@@ -22,6 +23,7 @@ struct Side {
   ibv_sge Allocate(uint32_t length) {
     const uint64_t offset = (used + host.network.dice.Between(1, 40) + 7) / 8 * 8;
     used = offset + length;
+    if (used > expected.size()) throw std::length_error("the workload has outgrown its memory");
     return Host::Sge(offset, length);
   }
 
@@ -120,10 +122,13 @@ class Stream {
         << "request " << actual.wr_id << " completed before its data";
   }
 
+  bool has_room() const {
+    return std::max(local_.used, remote_.used) <= local_.expected.size() / 2;
+  }
+
   // Mostly near a packet boundary, and now and then longer than a READ chunk.
   uint32_t Length() {
-    if (std::max(local_.used, remote_.used) > local_.expected.size() / 2)
-      return dice_.Between(0, 64);
+    if (!has_room()) return dice_.Between(0, 64);
     if (dice_.Chance(long_chance)) return dice_.Between(0, std::min(200 * mtu_, 150'000U));
     if (dice_.Chance(0.5)) return dice_.Between(0, 3 * mtu_);
     return std::max(dice_.Between(0, 3) * mtu_ + dice_.Between(0, 2), 1U) - 1;
@@ -191,8 +196,8 @@ class Stream {
 
   // It must see an earlier WRITE, and a fenced WRITE must see what it read.
   void Read() {
-    const bool read_back =
-        last_written_.lkey != 0 && last_written_.length < 32 * mtu_ && dice_.Chance(0.4);
+    const bool read_back = has_room() && last_written_.lkey != 0 &&
+                           last_written_.length < 32 * mtu_ && dice_.Chance(0.4);
     const ibv_sge from = read_back ? last_written_ : remote_.Allocate(Length());
     const Sges to = local_.AllocateList(from.length);
     local_.Expect(to, remote_.Expected({from}));
