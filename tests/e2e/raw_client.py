@@ -17,12 +17,12 @@ def request(call, body=b"", argument=0, version=1):
 
 
 class RawClient:
-    """Each call returns an errno, and leaves the body of its reply in `response`."""
+    """Each call returns an errno, and leaves the rest of its reply in `response` and `token`."""
 
     def __init__(self, host, uid=0):
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.socket.settimeout(30)
-        self.response = b""
+        self.response, self.token = b"", 0
         os.seteuid(uid)
         try:
             self.socket.connect(str(host.runtime_dir / "control.sock"))
@@ -39,7 +39,10 @@ class RawClient:
         socket.send_fds(self.socket, [message], fds)
         reply = self.socket.recv(4096)
         self.response = reply[REPLY_SIZE:]
-        return struct.unpack_from("Ii", reply)[1] if reply else errno.ECONNRESET
+        if not reply:
+            return errno.ECONNRESET
+        _, error, self.token = struct.unpack_from("IiQ", reply)
+        return error
 
     def call(self, call, body=b"", argument=0, fds=(), version=1):
         return self.send(request(call, body, argument, version), fds)

@@ -12,7 +12,7 @@ import pytest
 
 from tests.e2e.checked_traffic import Connection
 from tests.e2e.operating import STRANGER, lone_host, start_as, start_script, start_tap, verbsctl
-from tests.e2e.raw_client import UVERBS, RawClient, request
+from tests.e2e.raw_client import MIGRATE_ID, OPEN_CM, UVERBS, RawClient, request
 from tests.lab import NOBODY, run_tool, serve, wait_for
 
 COUNTED = "contexts pds ahs mrs mws channels cqs srqs qps cm_ids".split()
@@ -58,6 +58,18 @@ def test_a_channel_counts_for_as_long_as_a_cq_has_it(lab):
             os.close(channel)
         assert column(host, "used")["channels"] == 3
         assert raw.uverbs(create_comp_channel, bytes(8)) == errno.ENOMEM
+
+
+def test_migration_cannot_overfill_a_channel(lab):
+    host = lone_host(lab)
+    with RawClient(host) as full, RawClient(host) as other:
+        assert full.call(OPEN_CM) == other.call(OPEN_CM) == 0
+        token = other.token
+        migration = struct.pack("QI4x", 0, other.new_id())
+        ids = [full.new_id() for _ in range(1 << 16)]
+        assert full.ucma(MIGRATE_ID, migration, token) == errno.ENOMEM
+        assert full.destroy_id(ids[0]) == 0
+        assert full.ucma(MIGRATE_ID, migration, token) == 0
 
 
 def test_one_user_leaves_the_rest_to_another(lab):

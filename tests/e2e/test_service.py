@@ -1,5 +1,6 @@
 """What a service manager and an operator expect of the daemon. tests/interop has real systemd."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -74,12 +75,15 @@ def test_the_manager_hears_of_readiness_and_of_life_until_a_worker_sticks(lab):
                          env={"NOTIFY_SOCKET": manager.getsockname(), "WATCHDOG_USEC": "800000"})
         wait_for(lambda: "READY=1" in news(), "readiness")
         wait_for(lambda: "WATCHDOG=1" in news(), "a sign of life")
-        with stuck_worker(host.daemon.pid, 1):
-            said = len(host.daemon.output)
-            wait_for(lambda: "worker 1 is stuck" in host.daemon.output[said:], "it to be noticed")
-            news()
-            time.sleep(0.3)
-            assert news() == []
+        with contextlib.ExitStack() as stuck:
+            for worker in (0, 1):
+                said = len(host.daemon.output)
+                stuck.enter_context(stuck_worker(host.daemon.pid, worker))
+                wait_for(lambda: f"worker {worker} is stuck" in host.daemon.output[said:],
+                         "it to be noticed")
+                news()
+                time.sleep(0.3)
+                assert news() == []
         wait_for(lambda: "WATCHDOG=1" in news(), "life to return")
         host.daemon.popen.terminate()
         wait_for(lambda: "STOPPING=1" in news(), "word of the stop")

@@ -100,6 +100,17 @@ def test_a_bad_packet_moves_its_own_counter(network, counter, fields, damage):
     assert moved == {counter: 1}
 
 
+def test_a_bad_multicast_counts_once_though_every_worker_sees_it(lab):
+    client, server = lab.cabled_hosts(links=(None, "af_packet"))
+    server.start_daemon("--workers=2")
+    server.start_rdma("mckey", "-m", "239.1.1.1", "-b", server.ipv4)
+    wait_for(lambda: "239.1.1.1" in server.ip("maddr"), "the group to be joined")
+    assert server.counters()["drop_unknown_qp"] == 0
+    inject(client, client.netdev, frame(client, server, ip={"dst": "239.1.1.1"}, **gsi(1, 0)))
+    wait_for(lambda: server.counters()["drop_unknown_qp"], "the drop")
+    assert server.counters()["drop_unknown_qp"] == 1
+
+
 def test_the_daemon_carries_on_after_bad_packets(network):
     _, client, server = network
     good = frame(client, server, payload=bytes(32))

@@ -9,6 +9,14 @@ namespace {
 using Congestion = Script<IBV_QPT_RC>;
 using roce::RoundTrip;
 
+TEST(RoundTrip, FollowsRfc6298) {
+  RoundTrip trip;
+  trip.Add(80ms);
+  EXPECT_EQ(trip.ProbeWait(0), 80ms + 4 * 40ms);
+  trip.Add(160ms);
+  EXPECT_EQ(trip.ProbeWait(0), 90ms + 4 * 50ms);
+}
+
 TEST_F(Congestion, MarksAreAnsweredBySpacedCnps) {
   SwitchPort& port = network.PortTo(kAddressB);
   port.mark_from = port.mark_all_from = 0;

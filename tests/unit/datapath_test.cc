@@ -9,6 +9,7 @@
 #include "datapath/client_memory.h"
 #include "datapath/event_pipe.h"
 #include "datapath/idle_policy.h"
+#include "datapath/neighbour_cache.h"
 #include "datapath/timer_wheel.h"
 #include "protocol/verbs/limits.h"
 
@@ -137,11 +138,25 @@ TEST(EventPipe, KeepsTheOrderOfManyRecords) {
   EXPECT_EQ(left, posted);
 }
 
-TEST(EventPipe, HoldsAnEventForEveryQp) {
+TEST(EventPipe, StartsSmallAndGrowsToHoldAnEventForEveryQp) {
   EventPipe pipe(16);
   const UniqueFd reader = pipe.TakeReadEnd();
+  EXPECT_EQ(fcntl(reader.get(), F_GETPIPE_SZ), 2 * getpagesize());
   for (uint64_t qp = 0; qp < verbs::kMaxQps; ++qp)
     ASSERT_TRUE(pipe.Post(AsBytes(std::array{qp, qp})));
+}
+
+TEST(NeighbourCache, HoldsNoMoreThanItsShareUntilAnAnswerMakesRoom) {
+  const auto host = [](uint8_t number) { return wire::IpAddress::FromV4({192, 0, 2, number}); };
+  rte_mbuf* frame = nullptr;  // The cache never looks into one.
+  NeighbourCache cache;
+  EXPECT_TRUE(cache.Park(host(1), frame, 2));
+  EXPECT_TRUE(cache.Park(host(1), frame, 2));
+  EXPECT_FALSE(cache.Park(host(2), frame, 2));
+  EXPECT_EQ(cache.TakeQuestions(), (std::vector{host(1), host(2)}));
+  EXPECT_EQ(cache.Answer(host(1), std::nullopt).size(), 2);
+  EXPECT_TRUE(cache.Park(host(2), frame, 2));
+  EXPECT_EQ(cache.Answer(host(2), wire::MacAddress{}).size(), 1);
 }
 
 // Our own memory, through the descriptor: three pages, and then a hole.
