@@ -188,10 +188,15 @@ class RingsRun {
     if (!end.srq) end.receives = context.RingOf(qp, 1);
   }
 
+  // Between two steps, a bad request from the other end or a spoilt ring can fail the QP.
   void Connect(RingEnd& end) {
     for (const ibv_qp_state state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
-      end.context->Must(IB_USER_VERBS_CMD_MODIFY_QP,
-                        StepTo(state, end.handle, type_, Other(end).number));
+      const auto step = StepTo(state, end.handle, type_, Other(end).number);
+      if (end.context->Try(IB_USER_VERBS_CMD_MODIFY_QP, step).ok()) continue;
+      const Answer query =
+          end.context->Must(IB_USER_VERBS_CMD_QUERY_QP, ib_uverbs_query_qp{0, end.handle});
+      ASSERT_EQ(query.As<ib_uverbs_query_qp_resp>().qp_state, IBV_QPS_ERR);
+      return;
     }
   }
 
