@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.e2e.test_own_tcp import lose_tcp_segments
+from tests.e2e.stock_tools import rping
 from tests.interop import test_siw
 from tests.iwarp import OnIwarp
-from tests.lab import result_rows, run_pair, run_tool
+from tests.lab import lose_packets, result_rows, run_tool
 
 pytestmark = test_siw.pytestmark
 
@@ -29,7 +29,7 @@ def loss(request):
 def roles(network, loss, request):
     """The server, then the client."""
     switch, ours, guest = network
-    lost = lose_tcp_segments(switch, loss)
+    lost = lose_packets(switch, loss, "meta l4proto tcp")
     before = ours.counters()
     yield (ours, guest) if request.param == "verbsd-serves" else (guest, ours)
     assert ours.counters()["tcp_in_segs"] > before["tcp_in_segs"]
@@ -38,8 +38,7 @@ def roles(network, loss, request):
 
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])
 def test_rping(roles, family):
-    common = f"-a {getattr(roles[0], family)} -C 20 -V -S 60000"
-    assert "rdma-ping-19" in run_pair(*roles, f"rping -s {common}", f"rping -c -v {common}")
+    rping(*roles, getattr(roles[0], family), count=20)
 
 
 @pytest.mark.parametrize("command", [
