@@ -41,9 +41,15 @@ bool EventPipe::Post(Bytes records) {
   return true;
 }
 
+size_t EventPipe::unread() const {
+  int bytes = 0;
+  ioctl(write_end(), FIONREAD, &bytes);
+  return static_cast<size_t>(bytes);
+}
+
 uint32_t EventPipe::Withdraw(uint64_t object) {
-  int unread = 0;
-  if (ioctl(write_end(), FIONREAD, &unread) != 0 || unread == 0) return 0;
+  std::vector<uint8_t> buffer(unread());
+  if (buffer.empty()) return 0;
   // Opened afresh, since the application decides whether its own end blocks.
   const UniqueFd reader(
       open(absl::StrCat("/proc/self/fd/", write_end()).c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
@@ -51,7 +57,6 @@ uint32_t EventPipe::Withdraw(uint64_t object) {
     Log(Severity::kWarning, "out of file descriptors: a destroyed object's events stay unread");
     return 0;
   }
-  std::vector<uint8_t> buffer(static_cast<size_t>(unread));
   const ssize_t size = read(reader.get(), buffer.data(), buffer.size());
 
   uint32_t withdrawn = 0;

@@ -18,6 +18,7 @@ class EventPipe {
   UniqueFd TakeReadEnd() { return std::move(read_end_); }
   int write_end() const { return write_end_.get(); }
   uint64_t inode() const;
+  size_t unread() const;  // In bytes.
 
   // Does not wait for room. False if the pipe is full or has no reader.
   bool Post(Bytes records);

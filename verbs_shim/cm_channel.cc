@@ -36,7 +36,7 @@ int CmChannel::GetEvent(int fd, std::span<const uint8_t> written) {
     const ssize_t size = read(fd, &signal, sizeof signal);
     if (size < 0) return errno;
     if (const FileRef channel(fd); channel && channel->inode() == inode) {
-      // With no signal, the daemon has gone. With no event, its id was destroyed meanwhile.
+      // With no signal, the daemon has gone. With no event, wait for the next signal.
       const int error = size == 0 ? ENODEV : channel->Execute(written);
       if (error != EAGAIN) return error;
       continue;

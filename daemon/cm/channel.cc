@@ -63,8 +63,7 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
       return CreateId(exchange);
     case RDMA_USER_CM_CMD_DESTROY_ID: {
       CmId& id = Id(exchange.Read<rdma_ucm_destroy_id>().id);
-      exchange.Respond(rdma_ucm_destroy_id_resp{id.events_reported()});
-      return DestroyId(id);
+      return exchange.Respond(rdma_ucm_destroy_id_resp{DestroyId(id)});
     }
     case RDMA_USER_CM_CMD_BIND_IP: {
       const auto bind = exchange.Read<rdma_ucm_bind_ip>();
@@ -153,16 +152,33 @@ CmChannel::Events CmChannel::TakeEvents(auto matches) {
     if (matches(*queued)) taken.splice(taken.end(), events_, queued);
   }
   UpdateSignal();
+  // A thread that has read the signal came first. With no event it would block, though its poll
+  // had said that it would not.
+  const bool awaited = events_.empty() && signal_out_ && !promised_ && pipe_.unread() == 0;
+  if (awaited && !taken.empty()) {
+    promised_ = TakeFirst(taken);
+    taken.splice(taken.end(), TakeEvents(matches));  // A listener now has room for another request.
+  }
   return taken;
 }
 
+rdma_ucm_event_resp CmChannel::TakeFirst(Events& events) {
+  const Queued queued = events.front();
+  events.pop_front();
+  queued.owner->OnReported(queued.event);
+  if (queued.event.event == kConnectRequest) service_.FindId(queued.event.id)->Announce();
+  return queued.event;
+}
+
 // The requests that a listener never heard of go with it.
-void CmChannel::DestroyId(CmId& id) {
+uint32_t CmChannel::DestroyId(CmId& id) {
   for (const Queued& queued : TakeEvents([&](const Queued& q) { return q.owner == &id; })) {
     if (queued.event.event == kConnectRequest) DestroyId(*service_.FindId(queued.event.id));
   }
+  const uint32_t reported = id.events_reported();
   ids_.erase(&id);
   service_.DestroyId(id);
+  return reported;
 }
 
 void CmChannel::SetOption(Exchange& exchange) {
@@ -225,12 +241,9 @@ void CmChannel::Post(CmId& owner, const rdma_ucm_event_resp& event) {
 // The shim has just read the signal.
 void CmChannel::GetEvent(Exchange& exchange) {
   signal_out_ = false;
-  if (events_.empty()) Refuse(EAGAIN, "the event was withdrawn");
-  const Queued queued = events_.front();
-  events_.pop_front();
-  queued.owner->OnReported(queued.event);
-  if (queued.event.event == kConnectRequest) service_.FindId(queued.event.id)->Announce();
-  exchange.Respond(queued.event);
+  if (!promised_ && events_.empty()) Refuse(EAGAIN, "the event was withdrawn");
+  exchange.Respond(promised_ ? *promised_ : TakeFirst(events_));
+  promised_.reset();
   UpdateSignal();
 }
 

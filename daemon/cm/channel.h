@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <list>
+#include <optional>
 #include <string>
 
 #include <absl/container/flat_hash_set.h>
@@ -49,7 +50,8 @@ class CmChannel final : public Session {
   void Dispatch(uint32_t command, Exchange& exchange);
   CmId& Id(uint32_t number) const;
   void CreateId(Exchange& exchange);
-  void DestroyId(CmId& id);
+  // Returns how many of its events the application has to acknowledge.
+  uint32_t DestroyId(CmId& id);
   void GetEvent(Exchange& exchange);
   void SetOption(Exchange& exchange);
   void Accept(Exchange& exchange);
@@ -58,6 +60,8 @@ class CmChannel final : public Session {
   void Migrate(Exchange& exchange);
 
   Events TakeEvents(auto matches);
+  // Counts it as reported.
+  rdma_ucm_event_resp TakeFirst(Events& events);
   // Keeps a signal in the pipe for as long as there is an event.
   void UpdateSignal();
 
@@ -67,6 +71,7 @@ class CmChannel final : public Session {
   uint64_t secret_;  // Whoever knows it may move ids out of this channel.
   datapath::EventPipe pipe_{sizeof(uint64_t)};
   bool signal_out_ = false;
+  std::optional<rdma_ucm_event_resp> promised_;  // To a GetEvent that is on its way.
   absl::flat_hash_set<CmId*> ids_;
   Events events_;
 };

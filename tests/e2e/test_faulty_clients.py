@@ -116,6 +116,22 @@ def test_one_id_cannot_pile_up_events(hosts):
         assert raw.resolve(cm_id, "203.0.113.1") == 0
 
 
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_it_destroys_an_id_while_another_thread_gets_its_event(hosts, has_begun):
+    """Newer rping polls, gets, and is joined after the id has gone: it must not be left waiting."""
+    with RawClient(hosts[1]) as raw:
+        raw.socket.send(request(OPEN_CM))
+        with open(socket.recv_fds(raw.socket, 4096, 1)[1][0], "rb", buffering=0) as signals:
+            cm_id = raw.new_id()
+            assert raw.resolve(cm_id, "203.0.113.1") == 0
+            if has_begun:
+                assert signals.read(8)
+            assert raw.destroy_id(cm_id) == 0
+            assert raw.response == struct.pack("I", has_begun), "events to be acknowledged"
+            assert raw.ucma(GET_EVENT, bytes(16)) == (0 if has_begun else errno.EAGAIN)
+            assert raw.ucma(GET_EVENT, bytes(16)) == errno.EAGAIN
+
+
 def test_it_never_reads_its_replies(hosts):
     with harmless(hosts), RawClient(hosts[1]) as raw:
         assert raw.open_device() == 0
