@@ -10,7 +10,7 @@ import pytest
 from tests import applications as app
 from tests.applications import MIB, moving, on
 from tests.interop.test_rxe import Guest
-from tests.lab import run_pair, serve, wait_for
+from tests.lab import despite, run_pair, serve, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -114,16 +114,20 @@ def test_the_programs_own_faults_show_on_rxe_too(lab, newer):
         serving = guest.start("sh", "-c", server)
         serving.until(guest.is_listening, "listening", 120)
         calling = guest.start("sh", "-c", client)
-        calling.until(lambda: re.search(sign, calling.output), sign, 120)
-        for process in (calling, serving):
-            process.stop()
-        wait_for(lambda: not guest.is_listening(), "the server to go")
+        try:
+            calling.until(lambda: re.search(sign, calling.output), sign, 120)
+        finally:
+            for process in (calling, serving):
+                process.stop()
+            wait_for(lambda: not guest.is_listening(), "the server to go")
 
     # qperf names its peer by LID alone, and uses the RDMA CM only for RC.
+    # Both ends fail, and at times the client prints only an empty message from its server.
     for test, sign in QPERF_WITHOUT_GID:
-        fails_with(sign, "exec qperf", f"exec qperf {guest.ipv4} {test}")
+        despite(lambda said: "server: \n" in said,
+                lambda: fails_with(sign, "exec qperf", f"exec qperf {guest.ipv4} {test}"))
     # fio asks for no RNR retries.
-    job = "exec fio --name=job --ioengine=rdma --port=8998 --bs=4k --size=8m"
+    job = "exec fio --thread --name=job --ioengine=rdma --port=8998 --bs=4k --size=8m"
     fails_with("RNR retry counter exceeded", f"{job} --rw=read --iodepth=4",
                f"{job} --rw=write --iodepth=4 --verb=send --hostname={guest.ipv4}")
     # After a put, UCX 1.22 flushes with a READ of rkey 0xff, its own mark for having no such key.
