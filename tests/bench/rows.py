@@ -172,7 +172,8 @@ def growth():
 
 
 def in_guests():
-    bulk, small = m.bandwidth("write", "-n 300 -t 16 -u 18"), m.latency(count=1000)
+    # A timed run leaves out its first quarter, which must outlast the stall that siw starts with.
+    bulk, small = m.bandwidth("write", "-D 20 -t 16 -u 18"), m.latency(count=1000)
     for theirs, ours, ratio in [("rxe", "roce", 2), ("siw", "iwarp", 1)][:2 if SIW_MODULE else 1]:
         names = [f"guests, {theirs}: 64 KiB WRITE", f"guests, {theirs}: 8 B WRITE latency"]
         yield Row(names[0], "Gbit/s", bulk, f"guests-{theirs}")
