@@ -1,5 +1,6 @@
 #include "verbs_shim/cm_channel.h"
 
+#include <fcntl.h>
 #include <rdma/rdma_user_cm.h>
 
 #include <algorithm>
@@ -29,25 +30,27 @@ bool CmChannel::MustWait(std::span<const uint8_t> written) const {
          Load<rdma_ucm_cmd_hdr>(written).cmd == RDMA_USER_CM_CMD_GET_EVENT;
 }
 
-int CmChannel::GetEvent(int fd, std::span<const uint8_t> written) {
-  const ino_t inode = InodeOf(fd);
+int CmChannel::GetEvent(int fd, ino_t inode, std::span<const uint8_t> written) {
+  const int flags = fcntl(fd, F_GETFL);
   for (;;) {
     uint64_t signal = 0;
     const ssize_t size = read(fd, &signal, sizeof signal);
-    if (size < 0) return errno;
-    if (const FileRef channel(fd); channel && channel->inode() == inode) {
-      // With no signal, the daemon has gone. With no event, wait for the next signal.
-      const int error = size == 0 ? ENODEV : channel->Execute(written);
-      if (error != EAGAIN) return error;
-      continue;
-    }
-    // Another thread has closed the channel. The kernel leaves this one asleep, and programs rely
-    // on that: rping would exit with an error.
-    for (;;) pause();
+    const int read_error = errno;
+    const FileRef channel(fd);
+    if (!channel || channel->inode() != inode || channel->closing()) break;
+    if (size < 0) return read_error;
+    // With no signal, the daemon has gone. With no event, wait for the next signal.
+    const int error = size == 0 ? ENODEV : channel->Execute(written);
+    if (error != EAGAIN) return error;
   }
+  // Another thread has closed the channel. The kernel leaves a blocking call asleep, and programs
+  // rely on that: rping would exit with an error.
+  if (flags >= 0 && (flags & O_NONBLOCK)) return EBADF;
+  for (;;) pause();
 }
 
 int CmChannel::Execute(std::span<const uint8_t> written) {
+  if (closing()) return EBADF;
   const auto header = Load<rdma_ucm_cmd_hdr>(written);
   abi::Request request{.call = abi::Call::kUcma};
   std::array<uint8_t, abi::kMaxBody> with_value;

@@ -20,12 +20,14 @@ class CmChannel final : public File {
   // Whether the command is for GetEvent. In a forked child it is not: the token is the parent's.
   bool MustWait(std::span<const uint8_t> written) const;
   // Waits for an event, holding nothing, and fetches it. Returns an errno.
-  static int GetEvent(int fd, std::span<const uint8_t> written);
+  static int GetEvent(int fd, ino_t inode, std::span<const uint8_t> written);
 
   int Execute(std::span<const uint8_t> written) override;
 
  private:
   CmChannel() : File(Kind::kCmChannel, kDeviceNumber) {}
+
+  void Release() override { connection_.Close(); }
 
   Connection connection_;
   uint64_t token_ = 0;

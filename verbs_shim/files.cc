@@ -86,6 +86,19 @@ void OnDuplicated(int from, int to) {
   if (File* file = files.Get(from); file != nullptr && files.Set(to, file)) ++file->references_;
 }
 
+void ReleaseIfLast(int fd) {
+  if (files.Get(fd) == nullptr || owner != getpid()) return;
+  const FileRef file(fd);
+  if (!file) return;
+  {
+    const std::lock_guard lock(mutex);
+    constexpr unsigned kDescriptorAndThisCall = 2;
+    if (file->references_ != kDescriptorAndThisCall) return;
+    file->closing_ = true;
+  }
+  file->Release();
+}
+
 void OnClosing(int fd) {
   if (!IsOurs(fd) || owner != getpid()) return;
   const int saved_errno = errno;

@@ -24,6 +24,8 @@ class File : public Allocated {
   Kind kind() const { return kind_; }
   dev_t device_number() const { return device_number_; }
   ino_t inode() const { return inode_; }
+  // Its last descriptor is being closed.
+  bool closing() const { return closing_; }
 
   // Carries out a command that was written to it. Returns an errno.
   virtual int Execute(std::span<const uint8_t> written) = 0;
@@ -32,12 +34,17 @@ class File : public Allocated {
   friend class FileRef;
   friend int Publish(int fd, File* file);
   friend void OnDuplicated(int from, int to);
+  friend void ReleaseIfLast(int fd);
   friend void OnClosing(int fd);
+
+  // The slow part of closing, for a file that must answer commands meanwhile.
+  virtual void Release() {}
 
   Kind kind_;
   dev_t device_number_;
   ino_t inode_ = 0;
   std::atomic<unsigned> references_ = 0;
+  std::atomic<bool> closing_ = false;
 };
 
 // Keeps a descriptor's file alive, though another thread may close it. Empty if it is not ours.
@@ -89,6 +96,7 @@ int Publish(int fd, File* file);
 
 // What the wrappers report. For a descriptor that is not ours, they only look it up.
 void OnDuplicated(int from, int to);
+void ReleaseIfLast(int fd);
 void OnClosing(int fd);
 void OnClosingRange(unsigned first, unsigned last);
 

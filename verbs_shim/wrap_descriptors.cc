@@ -19,13 +19,15 @@ namespace {
 
 // Returns an errno, or -1 if the descriptor turns out not to be ours.
 int WriteCommand(int fd, std::span<const uint8_t> written) {
+  ino_t inode = 0;
   {
     const FileRef file(fd);
     if (!file) return -1;
     if (file->kind() != File::Kind::kCmChannel || !static_cast<CmChannel&>(*file).MustWait(written))
       return file->Execute(written);
+    inode = file->inode();
   }
-  return CmChannel::GetEvent(fd, written);
+  return CmChannel::GetEvent(fd, inode, written);
 }
 
 template <typename Status>
@@ -90,6 +92,7 @@ ssize_t read(int fd, void* data, size_t size) {
 }
 
 int close(int fd) {
+  shim::ReleaseIfLast(fd);
   shim::OnClosing(fd);
   return VERBSD_NEXT(close)(fd);
 }

@@ -7,6 +7,7 @@ import random
 import signal
 import socket
 import struct
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -155,6 +156,21 @@ def test_a_program_outlives_the_daemon_and_opens_the_device_again(lab, transport
     program.until_it_says("survived")
     host.daemon.finish(None)
     host.start_daemon()
+    gtest.check(program.finish())
+
+
+def test_a_thread_that_asks_for_an_event_while_its_channel_is_being_closed_sleeps(lab):
+    """rping 44 closes the channel under its event thread, which exits if the call returns."""
+    host, _ = lab.cabled_hosts()
+    host.start_daemon()
+    case = "Staged.AskingForAnEventWhileTheChannelIsBeingClosed"
+    program = host.start_rdma(*gtest.command("api-tests", case), stdin=subprocess.PIPE)
+    program.until_it_says("opened")
+    host.daemon.popen.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, host.daemon.pid, os.WSTOPPED)
+    program.popen.stdin.close()
+    program.until_it_says("asked")
+    host.daemon.popen.send_signal(signal.SIGCONT)
     gtest.check(program.finish())
 
 

@@ -1,6 +1,9 @@
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <sys/ioctl.h>
 
+#include <atomic>
+#include <fstream>
 #include <iostream>
 #include <thread>
 
@@ -11,6 +14,34 @@ namespace verbsd::api {
 namespace {
 
 using Staged = Verbs;
+
+// A call on a thread of its own. The constructor returns once it is asleep or done.
+class Call {
+ public:
+  explicit Call(const std::function<void()>& call)
+      : thread_([this, call] {
+          tid_ = gettid();
+          call();
+          done_ = true;
+        }) {
+    EXPECT_TRUE(Eventually([&] { return done_ || asleep(); }));
+  }
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call() { pthread_cancel(thread_.native_handle()); }
+
+  bool done() const { return done_; }
+  bool asleep() const {
+    std::string stat;
+    std::getline(std::ifstream("/proc/self/task/" + std::to_string(tid_) + "/stat"), stat);
+    return stat.find(") S ") != std::string::npos;
+  }
+
+ private:
+  std::atomic<pid_t> tid_ = 0;
+  std::atomic<bool> done_ = false;
+  std::jthread thread_;
+};
 
 // More than a channel can hold.
 TEST_F(Staged, CompletionEventsThatAreNeverRead) {
@@ -105,6 +136,30 @@ TEST_F(Staged, EveryCallReturnsWhenTheDaemonDiesAndTheDeviceOpensAgain) {
   EXPECT_EQ(Do(Rdma(IBV_WR_RDMA_WRITE, remote.address(), remote.mr->rkey), {local.sge(0, 64)}),
             IBV_WC_SUCCESS);
   EXPECT_EQ(remote.copy(0, 64), local.copy(0, 64));
+}
+
+// The daemon is stopped from "opened" to "asked", which draws the closing out.
+TEST_F(Staged, AskingForAnEventWhileTheChannelIsBeingClosed) {
+  rdma_event_channel* blocking = rdma_create_event_channel();
+  rdma_event_channel* nonblocking = rdma_create_event_channel();
+  ASSERT_EQ(fcntl(nonblocking->fd, F_SETFL, O_NONBLOCK), 0);
+  std::cerr << "opened\n";
+  std::cin.get();
+
+  const Call closing([&] { close(blocking->fd); });
+  const Call closing_too([&] { close(nonblocking->fd); });
+  rdma_cm_event* event = nullptr;
+  const Call waiting([&] { rdma_get_cm_event(blocking, &event); });
+  EXPECT_NE(rdma_get_cm_event(nonblocking, &event), 0);
+  rdma_cm_id* id = nullptr;
+  EXPECT_NE(rdma_create_id(blocking, &id, nullptr, RDMA_PS_TCP), 0);
+  EXPECT_EQ(errno, EBADF);
+  EXPECT_FALSE(closing.done());
+  std::cerr << "asked\n";
+
+  EXPECT_TRUE(Eventually([&] { return closing.done() && closing_too.done(); }));
+  EXPECT_TRUE(Eventually([&] { return waiting.done() || waiting.asleep(); }));
+  EXPECT_FALSE(waiting.done());
 }
 
 }  // namespace
