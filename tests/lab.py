@@ -38,6 +38,12 @@ def result_rows(output):
             if len(row) >= 5 and all(re.fullmatch(r"[\d.]+|inf|-?nan", word) for word in row)]
 
 
+def failed_only_as_it_exited(output):
+    """rping 44 closes its channel under its event thread, which may be between two calls."""
+    return ("rdma_get_cm_event: Bad file descriptor" in output
+            and not re.search("(?i)fail|error|mismatch", output))
+
+
 class Process:
     """A command whose output goes to a file, so that it can be read while it runs."""
 
@@ -70,9 +76,11 @@ class Process:
         """Waits, checks the exit status unless that is None, and returns the output."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(seconds)
-        actual = self.popen.returncode
+        actual, command = self.popen.returncode, " ".join(self.command)
+        if actual == 255 and "rping" in command and failed_only_as_it_exited(self.output):
+            actual = 0
         assert actual is not None and status in (actual, None), \
-            f"{' '.join(self.command)} gave status {actual}:\n{self.output[-3000:]}"
+            f"{command} gave status {actual}:\n{self.output[-3000:]}"
         return self.output
 
     def stop(self):
