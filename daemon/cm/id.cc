@@ -3,6 +3,7 @@
 #include "daemon/cm/channel.h"
 #include "daemon/cm/event_types.h"
 #include "daemon/cm/iwarp_listener.h"
+#include "daemon/cm/kernel_tcp.h"
 #include "daemon/cm/service.h"
 #include "daemon/random.h"
 #include "daemon/uverbs/attributes.h"
@@ -89,7 +90,12 @@ void CmId::Bind(const SocketAddress& address) {
     Refuse(EACCES, "ports below ", kFirstUnprivilegedPort, " are for root");
   }
   binding_.address = address;
-  service_.ports().Bind(binding_);
+  const bool may_use_tcp =
+      !datagram_ && std::ranges::any_of(service_.devices(), [&](const auto& device) {
+        return device->is_iwarp() && MayUse(*device) && service_.SourceOf(*device) != nullptr;
+      });
+  service_.ports().Bind(
+      binding_, [&](const SocketAddress& picked) { return may_use_tcp && IsTcpPortTaken(picked); });
   local_ = local;
   state_ = State::kBound;
 }

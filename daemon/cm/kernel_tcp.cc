@@ -102,6 +102,11 @@ std::unique_ptr<datapath::Stream> KernelTcp::Connect(const SocketAddress& from,
   return Connect({from.ip, 0, from.scope}, to, tuning);
 }
 
+bool IsTcpPortTaken(const SocketAddress& address) {
+  const UniqueFd probe(socket(FamilyOf(address.ip), SOCK_STREAM | kFlags, 0));
+  return probe && CallWith(bind, probe, address) != 0 && errno == EADDRINUSE;
+}
+
 std::array<std::unique_ptr<datapath::Stream>, 2> MakeLocalStreams() {
   std::array<int, 2> ends{};
   CheckCall(socketpair(AF_UNIX, SOCK_STREAM | kFlags, 0, ends.data()), "making a local stream");

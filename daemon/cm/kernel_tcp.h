@@ -21,6 +21,9 @@ class KernelTcp final : public StreamSource {
   EventLoop& loop_;
 };
 
+// Whether a socket of this host has the port, which a listener then cannot.
+bool IsTcpPortTaken(const SocketAddress& address);
+
 // The two ends of a stream that never leaves the daemon, and so takes no port.
 std::array<std::unique_ptr<datapath::Stream>, 2> MakeLocalStreams();
 

@@ -11,6 +11,8 @@ namespace {
 // Linux's default range.
 constexpr uint32_t kFirstEphemeral = 32768;
 constexpr uint32_t kEphemeralCount = 28232;
+// The last pick stands, since only a listener on iWARP needs the port elsewhere too.
+constexpr int kMaxPicks = 32;
 
 }  // namespace
 
@@ -30,17 +32,25 @@ bool PortSpace::Conflicts(const Binding& binding, bool exclusive) const {
          });
 }
 
-void PortSpace::Bind(Binding& binding) {
+void PortSpace::PickPort(Binding& binding) const {
+  const uint32_t start = Random() % kEphemeralCount;
+  uint32_t tried = 0;
+  do {
+    if (tried == kEphemeralCount) Refuse(EADDRNOTAVAIL, "no port is free");
+    binding.address.port =
+        static_cast<uint16_t>(kFirstEphemeral + (start + tried++) % kEphemeralCount);
+  } while (by_service_.contains(binding.service_id()));
+}
+
+void PortSpace::Bind(Binding& binding,
+                     const std::function<bool(const SocketAddress&)>& is_taken_elsewhere) {
   if (binding.address.port != 0) {
     if (Conflicts(binding, false)) Refuse(EADDRINUSE, "port ", binding.address.port, " is in use");
   } else {
-    const uint32_t start = Random() % kEphemeralCount;
-    uint32_t tried = 0;
-    do {
-      if (tried == kEphemeralCount) Refuse(EADDRNOTAVAIL, "no port is free");
-      binding.address.port =
-          static_cast<uint16_t>(kFirstEphemeral + (start + tried++) % kEphemeralCount);
-    } while (by_service_.contains(binding.service_id()));
+    for (int picks = 0; picks < kMaxPicks; ++picks) {
+      PickPort(binding);
+      if (!is_taken_elsewhere(binding.address)) break;
+    }
   }
   by_service_[binding.service_id()].insert(&binding);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
@@ -27,8 +28,9 @@ struct Binding {
 // The RDMA CM's ports, which on RoCE have nothing to do with the kernel's TCP and UDP ports.
 class PortSpace {
  public:
-  // Picks a port if the binding has none. Refuses with EADDRINUSE or EADDRNOTAVAIL.
-  void Bind(Binding& binding);
+  // Picks a port if the binding has none. Refuses with EADDRINUSE or EADDRNOTAVAIL. It tries
+  // to pick none that `is_taken_elsewhere`.
+  void Bind(Binding& binding, const std::function<bool(const SocketAddress&)>& is_taken_elsewhere);
   void Unbind(const Binding& binding);
   // Refuses if anyone else has the port: a listener shares with nobody.
   void Listen(Binding& binding);
@@ -36,6 +38,7 @@ class PortSpace {
 
  private:
   bool Conflicts(const Binding& binding, bool exclusive) const;
+  void PickPort(Binding& binding) const;
 
   absl::flat_hash_map<uint64_t, absl::flat_hash_set<const Binding*>> by_service_;
 };

@@ -1,11 +1,15 @@
 """Unmodified programs, the API tests and rdma-core's suite, on iWARP."""
 
+import contextlib
 import json
+import socket
+import struct
 from pathlib import Path
 
 import pytest
 
 from tests import gtest
+from tests.e2e.raw_client import LISTEN, OPEN_CM, RawClient
 from tests.e2e.test_api import cases_for, run_suite
 from tests.e2e.test_stock_tools import check_every_size
 from tests.iwarp import OnIwarp
@@ -106,6 +110,20 @@ def test_a_tcp_port_that_is_taken_stops_only_iwarp(own_hosts):
     server.start_rdma("rping", "-s", "-C", "1", "-a", "0.0.0.0")
     wait_for(lambda: server.resources().get("cm_listeners"), "the listener")
     client.start_rdma("rping", "-c", "-a", server.ipv4, "-C", "1").finish()
+
+
+def test_a_listener_that_names_no_port_gets_one_that_tcp_has_free(own_hosts):
+    host = own_hosts[1]
+    with contextlib.ExitStack() as sockets, RawClient(host) as raw:
+        with host.entered():
+            for port in range(33000, 33900):
+                sockets.enter_context(socket.socket()).bind(("", port))
+        assert raw.call(OPEN_CM) == 0
+        for _ in range(400):
+            listener = raw.new_id()
+            assert raw.ucma(LISTEN, struct.pack("II", listener, 1)) == 0
+            assert raw.destroy_id(listener) == 0
+    assert "serves RoCE alone" not in host.daemon.output
 
 
 def test_a_peer_that_vanishes_in_the_middle_of_a_write(lab):
