@@ -124,6 +124,7 @@ bool Server::Serve(Connection& connection) {
   for (size_t i = 0; i < fds.count; ++i) exchange.received.emplace_back(fds.fds[i]);
   if (size < 0 && error != EBADMSG) return error == EAGAIN;
 
+  const uint64_t serial = exchange.request.serial;
   if (exchange.request.version != abi::kVersion || size < 0) {
     ++bad_requests_;
     exchange.reply.error = size < 0 ? EBADMSG : EPROTO;
@@ -136,6 +137,7 @@ bool Server::Serve(Connection& connection) {
     Dispatch(connection, exchange);
   }
 
+  exchange.reply.serial = serial;
   for (const UniqueFd& fd : exchange.given) exchange.lent.push_back(fd.get());
   // A client has one request outstanding, so a socket that is full has a client that is broken.
   return abi::SendMessage(connection.socket.get(), exchange.reply, exchange.response,

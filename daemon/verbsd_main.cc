@@ -59,6 +59,7 @@ int Serve(const config::Settings& settings, std::span<const std::string_view> ar
 int main(int argc, char** argv) {
   using namespace verbsd;
   try {
+    ReserveStandardStreams();
     const std::vector<std::string_view> arguments(argv + 1, argv + argc);
     const config::CommandLine line = config::ParseCommandLine(arguments);
     using enum config::CommandLine::Action;

@@ -20,6 +20,8 @@ UniqueFd MakeSealedFile() {
       CheckCall(memfd_create("verbsd-rings", MFD_CLOEXEC | MFD_ALLOW_SEALING), "creating rings"));
   CheckCall(ftruncate(file.get(), kArenaSize), "sizing rings");
   CheckCall(fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), "sealing");
+  // The client gets this descriptor. At its end, a write that was meant for another file fails.
+  CheckCall(lseek(file.get(), 0, SEEK_END), "sealing");
   return file;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fcntl.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -48,6 +49,15 @@ class UniqueFd {
 
 inline UniqueFd MakeEventFd() {
   return UniqueFd(CheckCall(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating an eventfd"));
+}
+
+// Keeps the numbers of closed standard streams from going to our own sockets and files, which would
+// then get our messages. After an exec they are closed again.
+inline void ReserveStandardStreams() {
+  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
+    if (fcntl(fd, F_GETFD) < 0)
+      CheckCall(open("/dev/null", O_RDWR | O_CLOEXEC), "opening /dev/null");
+  }
 }
 
 // Past the system's limit, if the process may. `option` is SO_SNDBUF or SO_RCVBUF.

@@ -37,6 +37,7 @@ fixture = static_library('api-fixture', 'e2e/api/fixture.cc', kwargs: api_progra
 
 executable('api-tests',
   'e2e/api/cm_test.cc',
+  'e2e/api/interruption_test.cc',
   'e2e/api/isolation_test.cc',
   'e2e/api/iwarp_test.cc',
   'e2e/api/memory_test.cc',

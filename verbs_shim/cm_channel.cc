@@ -7,6 +7,14 @@
 #include <cstring>
 
 namespace verbsd::shim {
+namespace {
+
+// Whether it is as long as its header says, which text that was meant for a file is not.
+bool IsWellFormed(std::span<const uint8_t> written) {
+  return written.size() >= sizeof(rdma_ucm_cmd_hdr) + Load<rdma_ucm_cmd_hdr>(written).in;
+}
+
+}  // namespace
 
 int CmChannel::Open() {
   auto* channel = new CmChannel;
@@ -26,21 +34,25 @@ int CmChannel::Open() {
 }
 
 bool CmChannel::MustWait(std::span<const uint8_t> written) const {
-  return !connection_.inherited() &&
+  return !connection_.inherited() && IsWellFormed(written) &&
          Load<rdma_ucm_cmd_hdr>(written).cmd == RDMA_USER_CM_CMD_GET_EVENT;
 }
 
 int CmChannel::GetEvent(int fd, ino_t inode, std::span<const uint8_t> written) {
   const int flags = fcntl(fd, F_GETFL);
   for (;;) {
-    uint64_t signal = 0;
-    const ssize_t size = read(fd, &signal, sizeof signal);
-    const int read_error = errno;
+    // The thread may be cancelled here, or leave by a signal handler, so it only looks.
+    char signal = 0;
+    const int wait_error = recv(fd, &signal, 1, MSG_PEEK) < 0 ? errno : 0;
+
+    const Uninterrupted uninterrupted;
     const FileRef channel(fd);
     if (!channel || channel->inode() != inode || channel->closing()) break;
-    if (size < 0) return read_error;
-    // With no signal, the daemon has gone. With no event, wait for the next signal.
-    const int error = size == 0 ? ENODEV : channel->Execute(written);
+    if (wait_error == EAGAIN || wait_error == EINTR) return wait_error;
+    // Another thread may have taken the signal first, or the daemon withdrawn the event.
+    const ssize_t size = recv(fd, &signal, 1, MSG_DONTWAIT);
+    if (size < 0 && errno == EAGAIN) continue;
+    const int error = size == 1 ? channel->Execute(written) : ENODEV;
     if (error != EAGAIN) return error;
   }
   // Another thread has closed the channel. The kernel leaves a blocking call asleep, and programs
@@ -51,6 +63,7 @@ int CmChannel::GetEvent(int fd, ino_t inode, std::span<const uint8_t> written) {
 
 int CmChannel::Execute(std::span<const uint8_t> written) {
   if (closing()) return EBADF;
+  if (!IsWellFormed(written)) return EINVAL;
   const auto header = Load<rdma_ucm_cmd_hdr>(written);
   abi::Request request{.call = abi::Call::kUcma};
   std::array<uint8_t, abi::kMaxBody> with_value;

@@ -8,8 +8,8 @@
 
 namespace verbsd::shim {
 
-// An open /dev/infiniband/rdma_cm. The application's descriptor is a pipe that holds a token while
-// the daemon has an event for it, so blocking, O_NONBLOCK and epoll all work as they should.
+// An open /dev/infiniband/rdma_cm. The application's descriptor is a socket that holds a signal
+// while the daemon has an event for it, so blocking, O_NONBLOCK and epoll all work as they should.
 class CmChannel final : public File {
  public:
   static constexpr dev_t kDeviceNumber = 10 << 8 | 58;  // A miscellaneous device.
@@ -17,7 +17,7 @@ class CmChannel final : public File {
   // As open(2).
   static int Open();
 
-  // Whether the command is for GetEvent. In a forked child it is not: the token is the parent's.
+  // Whether the command is for GetEvent. In a forked child it is not: the signal is the parent's.
   bool MustWait(std::span<const uint8_t> written) const;
   // Waits for an event, holding nothing, and fetches it. Returns an errno.
   static int GetEvent(int fd, ino_t inode, std::span<const uint8_t> written);

@@ -10,6 +10,26 @@
 namespace verbsd::shim {
 namespace {
 
+// How long the daemon may take over an answer before the program's signals are let in.
+constexpr timeval kSignalDelay{.tv_sec = 1};
+
+void CloseAll(abi::Descriptors& descriptors) {
+  for (size_t i = 0; i < descriptors.count; ++i) close(descriptors.fds[i]);
+  descriptors = {};
+}
+
+// As abi::ReceiveMessage. It passes over the answers to whatever else was written to the socket.
+ssize_t AwaitReply(int socket, uint64_t serial, Answer& answer) {
+  for (;; CloseAll(answer.received)) {
+    const ssize_t size = abi::ReceiveMessage(socket, answer.reply, answer.body, answer.received);
+    if (size < 0 && errno == EAGAIN) {
+      Uninterrupted::AdmitSignals();
+    } else if (size < 0 || answer.reply.version != abi::kVersion || answer.reply.serial == serial) {
+      return size;
+    }
+  }
+}
+
 // The daemon gets full access to our memory. Trust root, ourselves, or the owner of a runtime
 // folder that someone with power over us has put there: root, as a service manager does, or whoever
 // mounted it into our container, where all outside users look alike.
@@ -30,7 +50,7 @@ bool IsTrusted(uid_t daemon, const char* dir) {
 }  // namespace
 
 int Connection::Open() {
-  const NoCancellation no_cancellation;
+  const Uninterrupted uninterrupted;
   const abi::DirName dir = RuntimeDir();
   const int fd = abi::Connect(dir.data());
   if (fd < 0) {
@@ -43,10 +63,11 @@ int Connection::Open() {
     return ENODEV;
   }
   socket_.Adopt(fd);
+  setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &kSignalDelay, sizeof kSignalDelay);
 
   ucred daemon{};
   socklen_t size = sizeof daemon;
-  if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &daemon, &size) == 0 &&
+  if (getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &daemon, &size) == 0 &&
       IsTrusted(daemon.uid, dir.data())) {
     return 0;
   }
@@ -58,26 +79,28 @@ int Connection::Open() {
 }
 
 void Connection::Close() {
-  const NoCancellation no_cancellation;
+  const Uninterrupted uninterrupted;
   const int saved_errno = errno;
   lost_ = true;
   if (const int socket = socket_.checked(); socket >= 0 && shutdown(socket, SHUT_WR) == 0) {
-    for (char none = 0; recv(socket, &none, 1, 0) < 0 && errno == EINTR;) continue;
+    constexpr uint64_t kNoRequest = UINT64_MAX;
+    Answer none;
+    AwaitReply(socket, kNoRequest, none);
   }
   socket_.Close();
   errno = saved_errno;
 }
 
-int Connection::Call(const abi::Request& request, std::span<const uint8_t> body, Answer& answer,
-                     int fd) {
+int Connection::Call(abi::Request request, std::span<const uint8_t> body, Answer& answer, int fd) {
   if (lost()) return EIO;
   if (body.size() > abi::kMaxBody) return EINVAL;
-  const NoCancellation no_cancellation;
+  const Uninterrupted uninterrupted;
   const std::lock_guard lock(mutex_);
   const int socket = socket_.checked();
+  request.serial = ++last_serial_;
   ssize_t size = -1;
   if (abi::SendMessage(socket, request, body, std::span(&fd, fd >= 0 ? 1 : 0))) {
-    size = abi::ReceiveMessage(socket, answer.reply, answer.body, answer.received);
+    size = AwaitReply(socket, request.serial, answer);
   }
   if (answer.reply.version != abi::kVersion) {
     ComplainOnce(
@@ -92,7 +115,7 @@ int Connection::Call(const abi::Request& request, std::span<const uint8_t> body,
   }
 
   const int error = errno;
-  for (size_t i = 0; i < answer.received.count; ++i) close(answer.received.fds[i]);
+  CloseAll(answer.received);
   // The reply came, but this process had no room for its descriptors.
   if (error == EBADMSG) return EMFILE;
   lost_ = true;
@@ -106,7 +129,7 @@ bool Connection::CheckLost() {
   if (checked_at_.load(std::memory_order_relaxed) == tenths) return lost();
   checked_at_.store(tenths, std::memory_order_relaxed);
 
-  const NoCancellation no_cancellation;
+  const Uninterrupted uninterrupted;
   pollfd hang_up{.fd = socket_.get(), .events = POLLRDHUP};
   if (hang_up.fd < 0 || poll(&hang_up, 1, 0) > 0) lost_ = true;
   return lost();

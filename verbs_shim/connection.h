@@ -32,7 +32,7 @@ class Connection {
   void Close();
 
   // Returns an errno: the daemon's, or EIO if it is gone.
-  int Call(const abi::Request& request, std::span<const uint8_t> body, Answer& answer, int fd = -1);
+  int Call(abi::Request request, std::span<const uint8_t> body, Answer& answer, int fd = -1);
 
   bool inherited() const { return generation_ != generation; }
   // Known to be of no more use.
@@ -43,6 +43,7 @@ class Connection {
  private:
   PrivateFd socket_;
   Mutex mutex_;
+  uint64_t last_serial_ = 0;
   unsigned generation_ = generation;
   std::atomic<bool> lost_ = false;
   std::atomic<int64_t> checked_at_ = 0;

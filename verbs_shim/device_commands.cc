@@ -67,6 +67,17 @@ class Device::Command {
   uint32_t code() const { return Load<ib_uverbs_cmd_hdr>(bytes).command; }
   bool extended() const { return (code() & kExtended) != 0; }
 
+  // Whether it is as long as its header says, which text that was meant for a file is not.
+  bool is_well_formed() const {
+    const auto header = Load<ib_uverbs_cmd_hdr>(bytes);
+    const auto extension = Load<ib_uverbs_ex_cmd_hdr>(bytes, sizeof header);
+    const size_t claimed = extended()
+                               ? sizeof header + sizeof extension +
+                                     (header.in_words + extension.provider_in_words) * size_t{8}
+                               : header.in_words * size_t{4};
+    return bytes.size() >= sizeof header && bytes.size() == claimed;
+  }
+
   template <typename T>
   T body(size_t offset = 0) const {
     return Load<T>(bytes, sizeof(ib_uverbs_cmd_hdr) +
@@ -102,8 +113,9 @@ class Device::Command {
 
 int Device::Execute(std::span<const uint8_t> written) {
   if (connection_.lost()) return EIO;
-  const NoCancellation no_cancellation;
+  const Uninterrupted uninterrupted;
   Command command(written);
+  if (!command.is_well_formed()) return EINVAL;
   // These two wait for a batch of polling to end, and that batch may call other verbs.
   const int error = command.code() == IB_USER_VERBS_CMD_RESIZE_CQ    ? ResizeCq(command)
                     : command.code() == IB_USER_VERBS_CMD_DESTROY_QP ? DestroyQp(command)
@@ -200,7 +212,7 @@ void Device::TakeOver(ibv_context& context) {
 // Both responses start with the descriptor's number.
 int Device::ReturnDescriptor(Command& command) {
   if (const int error = Forward(command)) return error;
-  const int fd = command.answer.received.fds[0];
+  const int fd = abi::Renumber(command.answer.received.fds[0]);
   std::memcpy(command.answer.body.data(), &fd, sizeof fd);
   if (command.code() == IB_USER_VERBS_CMD_GET_CONTEXT) async_events_inode_ = InodeOf(fd);
   return 0;

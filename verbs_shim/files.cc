@@ -6,11 +6,17 @@
 
 #include <mutex>
 
+#include "verbs_shim/abi/socket.h"
+
 namespace verbsd::shim {
 
 constinit Table<File, kMaxFds> files;
 
 namespace {
+
+// Out of the way of programs that expect the low numbers, shells among them, or that go on writing
+// to one that they have closed.
+constexpr int kFirstPrivateFd = 384;
 
 constinit Table<PrivateFd, kMaxFds> private_fds;
 constinit Mutex mutex;
@@ -29,6 +35,7 @@ ino_t InodeOf(int fd) {
 
 FileRef::FileRef(int fd) {
   if (files.Get(fd) == nullptr) return;
+  const Uninterrupted uninterrupted;
   {
     const std::lock_guard lock(mutex);
     file_ = files.Get(fd);
@@ -46,6 +53,8 @@ FileRef::~FileRef() {
 
 void PrivateFd::Adopt(int fd) {
   if (fd < 0) return;
+  const Uninterrupted uninterrupted;
+  fd = abi::Renumber(abi::Renumber(fd, kFirstPrivateFd));
   OnClosing(fd);
   const std::lock_guard lock(mutex);
   owner = getpid();
@@ -66,7 +75,16 @@ int PrivateFd::checked() {
   return get();
 }
 
+bool IsPrivate(int fd) {
+  if (private_fds.Get(fd) == nullptr) return false;
+  const Uninterrupted uninterrupted;
+  const std::lock_guard lock(mutex);
+  const PrivateFd* ours = private_fds.Get(fd);
+  return ours != nullptr && ours->inode_ == InodeOf(fd);
+}
+
 int Publish(int fd, File* file) {
+  fd = abi::Renumber(fd);
   OnClosing(fd);
   {
     const std::lock_guard lock(mutex);
@@ -82,12 +100,14 @@ int Publish(int fd, File* file) {
 
 void OnDuplicated(int from, int to) {
   if (files.Get(from) == nullptr || owner != getpid()) return;
+  const Uninterrupted uninterrupted;
   const std::lock_guard lock(mutex);
   if (File* file = files.Get(from); file != nullptr && files.Set(to, file)) ++file->references_;
 }
 
 void ReleaseIfLast(int fd) {
   if (files.Get(fd) == nullptr || owner != getpid()) return;
+  const Uninterrupted uninterrupted;
   const FileRef file(fd);
   if (!file) return;
   {
@@ -101,6 +121,7 @@ void ReleaseIfLast(int fd) {
 
 void OnClosing(int fd) {
   if (!IsOurs(fd) || owner != getpid()) return;
+  const Uninterrupted uninterrupted;
   const int saved_errno = errno;
   File* file = nullptr;
   {

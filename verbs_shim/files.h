@@ -71,6 +71,7 @@ class PrivateFd {
   PrivateFd(const PrivateFd&) = delete;
   PrivateFd& operator=(const PrivateFd&) = delete;
 
+  // It may give the descriptor another number.
   void Adopt(int fd);
   void Close();
   // -1 once it is closed.
@@ -79,6 +80,7 @@ class PrivateFd {
   int checked();
 
  private:
+  friend bool IsPrivate(int fd);
   friend void OnClosing(int fd);
 
   std::atomic<int> fd_ = -1;
@@ -91,7 +93,11 @@ extern constinit Table<File, kMaxFds> files;
 // Zero if the descriptor is not open.
 ino_t InodeOf(int fd);
 
-// Makes `fd` stand for `file`. Returns it, or gives both up and fails.
+// Whether it is a PrivateFd.
+bool IsPrivate(int fd);
+
+// Makes `fd` stand for `file`. Returns its number, which may be another, or gives both up and
+// fails.
 int Publish(int fd, File* file);
 
 // What the wrappers report. For a descriptor that is not ours, they only look it up.

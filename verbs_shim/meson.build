@@ -10,6 +10,7 @@ shim = shared_library('verbsd-shim',
   'post.cc',
   'process.cc',
   'shared_pages.cc',
+  'uninterrupted.cc',
   'wrap_descriptors.cc',
   'wrap_paths.cc',
   # It defines both open and open64, so the headers must not rename or inline either.

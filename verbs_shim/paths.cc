@@ -52,6 +52,7 @@ DeviceNode::DeviceNode(const char* name) : name_(name) {
 
 bool DeviceNode::Exists() const {
   if (!uverbs_) return std::strcmp(name_, "rdma_cm") == 0;
+  const Uninterrupted uninterrupted;
   const int dir = open(kUverbsClass, O_PATH | O_DIRECTORY | O_CLOEXEC);
   if (dir < 0) return false;
   const bool exists = faccessat(dir, name_, F_OK, 0) == 0 && IsEntryVisible(dir, name_);
@@ -65,7 +66,7 @@ dev_t DeviceNode::number() const {
 }
 
 int DeviceNode::Open() const {
-  const NoCancellation no_cancellation;
+  const Uninterrupted uninterrupted;
   if (!Exists()) return FailWith(ENOENT);
   return uverbs_ ? Device::Open(*uverbs_) : CmChannel::Open();
 }

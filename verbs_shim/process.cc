@@ -15,22 +15,13 @@ constinit unsigned generation = 0;
 
 namespace {
 
-// Out of the way of programs that expect the low numbers, shells among them.
-constexpr int kHighFd = 384;
-
 constinit PrivateFd memory;
 constinit Mutex mutex;
 constinit abi::DirName runtime_dir{};
 
 void OpenMemory() {
-  const int saved_errno = errno;
-  const int low =
-      static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/mem", O_RDWR | O_CLOEXEC));
-  if (low < 0) return;
-  const int high = static_cast<int>(syscall(SYS_fcntl, low, F_DUPFD_CLOEXEC, kHighFd));
-  if (high >= 0) syscall(SYS_close, low);
-  memory.Adopt(high >= 0 ? high : low);
-  errno = saved_errno;
+  memory.Adopt(
+      static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/mem", O_RDWR | O_CLOEXEC)));
 }
 
 // No lock of ours is held across the fork, since other libraries' handlers may call verbs. So the
@@ -63,6 +54,7 @@ int MemoryDescriptor() {
 
 // The choice stands once it has found a daemon's files, and until then is made afresh.
 abi::DirName RuntimeDir() {
+  const Uninterrupted uninterrupted;
   {
     const std::lock_guard lock(mutex);
     if (runtime_dir[0] != '\0') return runtime_dir;
@@ -76,6 +68,7 @@ abi::DirName RuntimeDir() {
 bool IsEntryVisible(int dir, const char* name) {
   const char* list = abi::Setting("VERBSD_DEVICES");
   if (list == nullptr) return true;
+  const Uninterrupted uninterrupted;
   // A uverbs entry names its device in a file. A device's entry is its name.
   const int file = openat(dir, abi::MakeDirName(name, "/ibdev").data(), O_RDONLY | O_CLOEXEC);
   if (file < 0) return abi::IsVisible(list, name);
@@ -88,6 +81,7 @@ bool IsEntryVisible(int dir, const char* name) {
 void ComplainOnce(const char* format, ...) {
   static constinit std::atomic<bool> complained = false;
   if (complained.exchange(true)) return;
+  const Uninterrupted uninterrupted;
   const int saved_errno = errno;
   std::array<char, 1024> line{};
   va_list arguments;

@@ -94,15 +94,11 @@ void Share(Region& region) {
   region.file.Adopt(memfd_create(kSharedPagesName, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   const int fd = region.file.get();
 
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
   const bool moved = ftruncate(fd, static_cast<off_t>(pages.size())) == 0 &&
+                     lseek(fd, 0, SEEK_END) >= 0 &&
                      fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0 &&
                      CopyToFile(fd, pages) &&
                      Remap(region, pages, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, 0);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-
   if (!moved) return region.file.Close();
   region.moved = pages;
   region.inode = InodeOf(fd);
@@ -184,13 +180,13 @@ void ForgetRegion(const Connection& connection, uint32_t handle) {
 }
 
 void ForgetRegions(const Connection& connection) {
-  const NoCancellation no_cancellation;
+  const Uninterrupted uninterrupted;
   const std::lock_guard lock(mutex);
   RemoveIf([&](const Region& region) { return region.connection == &connection; });
 }
 
 void UnsharePagesBeforeFork() {
-  const NoCancellation no_cancellation;
+  const Uninterrupted uninterrupted;
   ++forks_under_way;
   const std::lock_guard lock(mutex);
   for (const Region* region = regions; region != nullptr; region = region->next) {

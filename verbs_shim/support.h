@@ -15,6 +15,8 @@
 #include <span>
 #include <utility>
 
+#include "verbs_shim/uninterrupted.h"
+
 // The shim lives in other people's processes, so it does without the C++ runtime library.
 namespace verbsd::shim {
 
@@ -74,19 +76,6 @@ class SpinLock {
 
  private:
   std::atomic<bool> held_ = false;
-};
-
-// Destructors do not run here when a thread is cancelled, so it must not be while it holds
-// anything.
-class NoCancellation {
- public:
-  NoCancellation() { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before_); }
-  NoCancellation(const NoCancellation&) = delete;
-  NoCancellation& operator=(const NoCancellation&) = delete;
-  ~NoCancellation() { pthread_setcancelstate(before_, nullptr); }
-
- private:
-  int before_ = 0;
 };
 
 // Pointers by small number. Reading takes no lock and allocates nothing; writers take turns.

@@ -13,7 +13,7 @@
 #include "verbs_shim/files.h"
 
 // The C library's functions that take a descriptor. They run in signal handlers, in vfork children
-// and before constructors, so for a descriptor that is not ours they do one lookup and no more.
+// and before constructors, so for a descriptor that is not ours they only look it up.
 namespace verbsd::shim {
 namespace {
 
@@ -21,6 +21,7 @@ namespace {
 int WriteCommand(int fd, std::span<const uint8_t> written) {
   ino_t inode = 0;
   {
+    const Uninterrupted uninterrupted;
     const FileRef file(fd);
     if (!file) return -1;
     if (file->kind() != File::Kind::kCmChannel || !static_cast<CmChannel&>(*file).MustWait(written))
@@ -75,6 +76,8 @@ ssize_t write(int fd, const void* data, size_t size) {
     const int error = shim::WriteCommand(fd, {static_cast<const uint8_t*>(data), size});
     if (error >= 0) return error == 0 ? static_cast<ssize_t>(size) : shim::FailWith(error);
   }
+  // The program never opened it, so it means a descriptor that it has closed.
+  if (shim::IsPrivate(fd)) return shim::FailWith(EBADF);
   return VERBSD_NEXT(write)(fd, data, size);
 }
 

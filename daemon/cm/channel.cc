@@ -8,8 +8,6 @@
 namespace verbsd::daemon {
 namespace {
 
-constexpr uint64_t kSignal = 0;
-
 // Commands have grown over the years, and an older library leaves off the end.
 template <typename Command>
 Command ReadCommand(Exchange& exchange, size_t oldest_size) {
@@ -33,7 +31,7 @@ CmChannel::CmChannel(CmService& service, const Peer& peer, Exchange& exchange)
       visible_devices_(exchange.body.begin(), exchange.body.end()),
       secret_(Random<uint64_t>()) {
   exchange.reply.token = secret_;
-  exchange.given.push_back(pipe_.TakeReadEnd());
+  exchange.lent.push_back(signal_.client_end());
 }
 
 CmChannel::~CmChannel() {
@@ -154,7 +152,7 @@ CmChannel::Events CmChannel::TakeEvents(auto matches) {
   UpdateSignal();
   // A thread that has read the signal came first. With no event it would block, though its poll
   // had said that it would not.
-  const bool awaited = events_.empty() && signal_out_ && !promised_ && pipe_.unread() == 0;
+  const bool awaited = events_.empty() && signal_out_ && !promised_;
   if (awaited && !taken.empty()) {
     promised_ = TakeFirst(taken);
     taken.splice(taken.end(), TakeEvents(matches));  // A listener now has room for another request.
@@ -249,8 +247,8 @@ void CmChannel::GetEvent(Exchange& exchange) {
 
 // If the signal cannot be taken back, a thread has read it, and its GetEvent is on the way.
 void CmChannel::UpdateSignal() {
-  if (!events_.empty() && !signal_out_) signal_out_ = pipe_.Post(AsBytes(kSignal));
-  if (events_.empty() && signal_out_) signal_out_ = pipe_.Withdraw(kSignal) == 0;
+  if (!events_.empty() && !signal_out_) signal_out_ = signal_.Send();
+  if (events_.empty() && signal_out_) signal_out_ = !signal_.Withdraw();
 }
 
 }  // namespace verbsd::daemon

@@ -9,9 +9,9 @@
 
 #include <absl/container/flat_hash_set.h>
 
+#include "daemon/cm/event_signal.h"
 #include "daemon/cm/id.h"
 #include "daemon/session.h"
-#include "datapath/event_pipe.h"
 
 namespace verbsd::daemon {
 
@@ -62,14 +62,14 @@ class CmChannel final : public Session {
   Events TakeEvents(auto matches);
   // Counts it as reported.
   rdma_ucm_event_resp TakeFirst(Events& events);
-  // Keeps a signal in the pipe for as long as there is an event.
+  // Keeps a signal out for as long as there is an event.
   void UpdateSignal();
 
   CmService& service_;
   Peer peer_;
   std::string visible_devices_;
   uint64_t secret_;  // Whoever knows it may move ids out of this channel.
-  datapath::EventPipe pipe_{sizeof(uint64_t)};
+  EventSignal signal_;
   bool signal_out_ = false;
   std::optional<rdma_ucm_event_resp> promised_;  // To a GetEvent that is on its way.
   absl::flat_hash_set<CmId*> ids_;

@@ -66,6 +66,7 @@ int Dispatch(Arguments words) {
 int main(int argc, char** argv) {
   using namespace verbsd::verbsctl;
   try {
+    verbsd::ReserveStandardStreams();
     return Dispatch({argv + 1, argv + argc});
   } catch (const UsageError& mistake) {
     std::cerr << "verbsctl: " << mistake.what() << "; see verbsctl --help\n";

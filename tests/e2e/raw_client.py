@@ -9,11 +9,11 @@ OPEN_DEVICE, OPEN_CM, UVERBS, UCMA = 1, 2, 5, 6
 CREATE_ID, DESTROY_ID, BIND_IP, RESOLVE_IP, RESOLVE_ROUTE = range(5)
 CONNECT, LISTEN, GET_EVENT, MIGRATE_ID = 6, 7, 12, 18
 PS_TCP = 0x106
-REPLY_SIZE = 56
+ABI_VERSION, REPLY_SIZE = 2, 64
 
 
-def request(call, body=b"", argument=0, version=1):
-    return struct.pack("IIQ", version, call, argument) + body
+def request(call, body=b"", argument=0, version=ABI_VERSION):
+    return struct.pack("IIQ8x", version, call, argument) + body
 
 
 class RawClient:
@@ -41,10 +41,10 @@ class RawClient:
         self.response = reply[REPLY_SIZE:]
         if not reply:
             return errno.ECONNRESET
-        _, error, self.token = struct.unpack_from("IiQ", reply)
+        _, error, self.token = struct.unpack_from("Ii8xQ", reply)
         return error
 
-    def call(self, call, body=b"", argument=0, fds=(), version=1):
+    def call(self, call, body=b"", argument=0, fds=(), version=ABI_VERSION):
         return self.send(request(call, body, argument, version), fds)
 
     def open_device(self, number=0, path="/proc/self/mem"):

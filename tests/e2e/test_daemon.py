@@ -178,7 +178,7 @@ def test_a_shim_and_a_daemon_of_different_versions_say_so(lab):
     host, _ = lab.cabled_hosts()
     host.start_daemon()
     assert RawClient(host).call(OPEN_DEVICE, version=99) == errno.EPROTO
-    assert "ABI version 99, and this daemon has 1" in host.daemon.output
+    assert "ABI version 99, and this daemon has 2" in host.daemon.output
 
     path = host.runtime_dir / "control.sock"
     path.unlink()
@@ -191,7 +191,7 @@ def test_a_shim_and_a_daemon_of_different_versions_say_so(lab):
             with contextlib.suppress(TimeoutError), newer.accept()[0] as connection:
                 if connection.recv(4096):
                     connection.send(struct.pack("I", 99))
-    assert "the daemon has ABI version 99 and the shim has 1" in program.finish(None)
+    assert "the daemon has ABI version 99 and the shim has 2" in program.finish(None)
 
 
 def test_bad_requests_get_an_errno_and_a_counter(own_hosts):

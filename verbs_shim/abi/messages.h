@@ -14,7 +14,7 @@ namespace verbsd::abi {
 
 // Covers everything in abi/. Shim and daemon must agree exactly. The first field of a Request and
 // of a Reply never moves, so that they can tell when they do not.
-inline constexpr uint32_t kVersion = 1;
+inline constexpr uint32_t kVersion = 2;
 
 inline constexpr size_t kMaxBody = 2048;
 inline constexpr size_t kMaxDescriptors = 3;
@@ -23,7 +23,8 @@ enum class Call : uint32_t {
   // `argument` is the device's number; carries the memory descriptor. The reply carries the arena
   // and the doorbell eventfd.
   kOpenDevice = 1,
-  // The body is VERBSD_DEVICES. The reply carries the channel's pipe, and names it in `token`.
+  // The body is VERBSD_DEVICES. The reply carries the channel's descriptor, and names it in
+  // `token`.
   kOpenCm,
   // Keeps a private daemon alive until the descriptor it carries becomes readable.
   kLease,
@@ -45,11 +46,13 @@ struct Request {
   uint32_t version = kVersion;
   Call call{};
   uint64_t argument = 0;
+  uint64_t serial = 0;  // Comes back in the reply, so that none is taken for another's.
 };
 
 struct Reply {
   uint32_t version = kVersion;
   int32_t error = 0;
+  uint64_t serial = 0;
   uint64_t token = 0;  // A new event channel's secret, or the opcodes that a new QP takes.
   // The part of the arena that a new or resized object has. A QP's send ring comes first.
   uint64_t arena_offset = 0;

@@ -12,6 +12,8 @@
 #include <cstring>
 #include <string_view>
 
+#include "verbs_shim/abi/socket.h"
+
 // Where daemon, shim and verbsctl meet.
 namespace verbsd::abi {
 
@@ -58,7 +60,7 @@ inline bool SocketAddress(const char* dir, sockaddr_un& out) {
 inline int Connect(const char* dir) {
   sockaddr_un address{};
   if (!SocketAddress(dir, address)) return -1;
-  const int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+  const int fd = Renumber(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
   if (fd < 0) return -1;
   while (connect(fd, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
     if (errno == EINTR) continue;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/types.h>
 #include <unistd.h>
@@ -18,6 +19,16 @@ struct Descriptors {
   std::array<int, kMaxDescriptors> fds{-1, -1, -1};
   size_t count = 0;
 };
+
+// Gives a descriptor a number of at least `lowest`, if one is free, and returns its number. By
+// default that keeps it from standing in for a standard stream that the program has closed.
+inline int Renumber(int fd, int lowest = STDERR_FILENO + 1) {
+  if (fd < 0 || fd >= lowest) return fd;
+  const int moved = fcntl(fd, F_DUPFD_CLOEXEC, lowest);
+  if (moved < 0) return fd;
+  close(fd);
+  return moved;
+}
 
 template <typename Header>
 bool SendMessage(int socket, const Header& header, std::span<const uint8_t> body,
