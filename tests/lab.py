@@ -15,8 +15,8 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / os.environ.get("VERBSD_BUILD", "build")
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 PATIENCE = 120
-# What a daemon has unless its test says otherwise.
-LINK = os.environ.get("VERBSD_TEST_LINK", "af_packet")
+# What a daemon has unless its test says otherwise. With neither, it has what a user's would.
+LINK = os.environ.get("VERBSD_TEST_LINK")
 WORKERS = os.environ.get("VERBSD_TEST_WORKERS")
 SHARED_LINKS = ["af_packet", "af_xdp", "socket"]
 
@@ -170,10 +170,10 @@ class Host:
         return self.start(self.lab.verbsctl, "run", *flags, "--", *command, **options)
 
     def daemon_command(self, *options):
+        link = ["--link", self.link] if self.link else []
         port = ["--dpdk-port", self.dpdk_port] if self.dpdk_port else []
         workers = ["--workers", WORKERS] if WORKERS else []
-        return [self.lab.verbsd, "--netdev", self.netdev, "--link", self.link, *port, *workers,
-                *options]
+        return [self.lab.verbsd, "--netdev", self.netdev, *link, *port, *workers, *options]
 
     def start_daemon(self, *options, prefix=()):
         self.daemon = self.start(*prefix, *self.daemon_command(*options))

@@ -27,7 +27,11 @@ def switched(installed, request):
     """The same with a bridge between them: the switch, the client and the server."""
     with Lab(installed) as lab:
         switch = lab.switch()
-        for hosts in serving([lab.host_on(switch, number) for number in (1, 2)], request.param):
+        plugged = [lab.host_on(switch, number) for number in (1, 2)]
+        for host in plugged:
+            # Bursts are cut apart before the bridge, so that it can lose packets one by one.
+            host.run("ethtool", "-K", host.netdev, "tx-udp-segmentation", "off")
+        for hosts in serving(plugged, request.param):
             yield switch, *hosts
 
 

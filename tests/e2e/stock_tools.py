@@ -1,6 +1,6 @@
 """Short runs of rdma-core's programs, which check their own data."""
 
-from tests.lab import run_pair, run_tool
+from tests.lab import run_pair, run_tool, wait_for
 
 
 def rping(server, client, address=None, count=5, size=60000):
@@ -11,3 +11,11 @@ def rping(server, client, address=None, count=5, size=60000):
 
 def pingpong(server, client, options=""):
     assert "iters in" in run_tool(server, client, f"ibv_rc_pingpong -g 1 -c -n 20 {options}")
+
+
+def mckey(sender, receiver, family, group):
+    receiving = receiver.start_rdma("mckey", "-m", group, "-b", getattr(receiver, family))
+    wait_for(lambda: group in receiver.ip("maddr"), "the kernel to join the group")
+    sender.start_rdma("mckey", "-m", group, "-b", getattr(sender, family), "-s").finish()
+    assert "return status 0" in receiving.finish()
+    wait_for(lambda: group not in receiver.ip("maddr"), "the kernel to leave the group")

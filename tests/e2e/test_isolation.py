@@ -91,7 +91,8 @@ def test_a_connection_request_cannot_name_anothers_qp(pair):
 
 
 def test_a_packet_from_the_wire_cannot_pose_as_another_of_the_hosts_devices(lab):
-    client, server = lab.cabled_hosts()
+    """The kernel would drop it before a socket saw it."""
+    client, server = lab.cabled_hosts(links=(None, "af_packet"))
     server.start_daemon("--netdev", "lo")
     server.ip("addr add 198.51.100.1/32 dev lo")
     wait_for(lambda: "198.51.100.1" in str(server.report("status")["devices"]), "the address")

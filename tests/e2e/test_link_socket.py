@@ -72,7 +72,6 @@ def test_scapy_computes_the_same_icrc_for_each_segment_of_a_burst(network):
 ])
 def test_what_is_checked_on_receipt(network, counter, fields, damage):
     switch, client, server = network
-    fields = fields | {"ip": fields.get("ip", {}) | {"flags": "DF"}}
     before = server.counters()[counter]
     inject(switch, "port2", damage(frame(client, server, payload=bytes(8), **fields)))
     wait_for(lambda: server.counters()[counter] == before + 1, counter)

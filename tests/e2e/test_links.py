@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.e2e.stock_tools import rping
+from tests.e2e.stock_tools import mckey, rping
 from tests.lab import Lab, result_rows, run_tool, serve, wait_for
 
 # The client's link, the server's, and the workers in each daemon.
@@ -41,6 +41,15 @@ def test_rping(pair, family):
 @pytest.mark.parametrize("command", ["read_bw -x 2 -n 100", "send_lat -x 1 -n 100"])
 def test_perftest(pair, command):
     assert len(result_rows(run_tool(*pair, f"ib_{command} -F"))) == 1
+
+
+@pytest.mark.parametrize("kind, gid", [("uc", 1), ("ud", 2)])
+def test_unreliable_services(pair, kind, gid):
+    assert "50 iters in" in run_tool(*pair, f"ibv_{kind}_pingpong -c -g {gid} -n 50")
+
+
+def test_multicast_between_raw_links(lab):
+    mckey(*serve(lab.cabled_hosts(links=("af_xdp", "af_packet"))), "ipv4", "239.1.1.1")
 
 
 def test_ping_and_iperf3_share_the_interface_with_perftest(pair):

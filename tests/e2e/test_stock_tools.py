@@ -6,7 +6,8 @@ from itertools import product
 
 import pytest
 
-from tests.lab import outran_its_server, result_rows, run_pair, run_tool, wait_for
+from tests.e2e.stock_tools import mckey
+from tests.lab import outran_its_server, result_rows, run_pair, run_tool
 
 MIB = 1 << 20
 FAMILIES = ["ipv4", "ipv6"]
@@ -138,9 +139,4 @@ def test_cm_tool(hosts, family, server_command, client_command, sign):
 
 @pytest.mark.parametrize("family, group", [("ipv4", "239.1.1.1"), ("ipv6", "ff0e::1:1")])
 def test_mckey(hosts, family, group):
-    sender, receiver = hosts
-    receiving = receiver.start_rdma("mckey", "-m", group, "-b", getattr(receiver, family))
-    wait_for(lambda: group in receiver.ip("maddr"), "the kernel to join the group")
-    sender.start_rdma("mckey", "-m", group, "-b", getattr(sender, family), "-s").finish()
-    assert "return status 0" in receiving.finish()
-    wait_for(lambda: group not in receiver.ip("maddr"), "the kernel to leave the group")
+    mckey(*hosts, family, group)

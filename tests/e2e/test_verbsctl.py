@@ -12,7 +12,7 @@ from tests.e2e.operating import (STRANGER, lone_host, start_as, start_tap, verbs
                                  verbsctl_json)
 from tests.e2e.test_daemon import start_endless_traffic
 from tests.e2e.test_wire import frame
-from tests.lab import NOBODY, ROOT, Host, run_tool, wait_for
+from tests.lab import NOBODY, ROOT, Host, run_tool, serve, wait_for
 
 HOSTILE_NAME = "a\x1b[31m\n\"b\u202e"
 
@@ -70,8 +70,9 @@ def test_a_user_captures_and_traces_only_their_own_qps(host, transport):
     assert set(re.findall(r" pid (\d+) ", taps[1].output)) == {str(one.pid) for one in programs}
 
 
-def test_a_capture_has_the_bytes_that_were_on_the_wire(own_hosts):
-    client, server = own_hosts
+def test_a_capture_has_the_bytes_that_were_on_the_wire(lab):
+    """Only a raw link makes the IP and UDP headers itself."""
+    client, server = serve(lab.cabled_hosts(links=("af_packet", "af_packet")))
     ours, theirs = (server.lab.dir / name for name in ("ours.pcapng", "theirs.pcap"))
     # Each end's tcpdump sees only what arrives there.
     tcpdump = server.start("tcpdump", "-Z", "root", "-i", server.netdev, "-Q", "in", "-U",

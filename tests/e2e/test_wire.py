@@ -60,7 +60,8 @@ def frame(client, server, ip=None, vlan=None, payload=b"", **bth):
     link = Ether(src=client.mac, dst=server.mac)
     if vlan is not None:
         link /= Dot1Q(vlan=vlan)
-    return bytes(link / IP(**{"src": client.ipv4, "dst": server.ipv4} | (ip or {}))
+    # The socket link cannot see the flags, and checks the ICRC as if they were these.
+    return bytes(link / IP(**{"src": client.ipv4, "dst": server.ipv4, "flags": "DF"} | (ip or {}))
                  / UDP(sport=50000, dport=4791, chksum=0)
                  / BTH(**{"opcode": 4, "dqpn": 0x1234} | bth) / payload)
 
