@@ -33,9 +33,9 @@ def ucx_perftest(ends, test, size, prefix="", count=200):
     command = f"env UCX_TLS=rc_verbs,ud_verbs {prefix}ucx_perftest"
     with moving(ends, size * count):
         output = run_pair(*ends, command,
-                          f"{command} {ends[0].ipv4} -t {test} -s {size} -n {count} -w 10 -f")
+                          f"{command} {ends[0].ipv4} -t {test} -s {size} -n {count} -w 10 -f",
+                          complaint="ERROR|WARN")
     assert result_rows(output)[-1][0] == count
-    assert "ERROR" not in output and "WARN" not in output, output
 
 
 def ucx_info(host, prefix=""):

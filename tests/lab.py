@@ -19,6 +19,8 @@ PATIENCE = 120
 LINK = os.environ.get("VERBSD_TEST_LINK")
 WORKERS = os.environ.get("VERBSD_TEST_WORKERS")
 SHARED_LINKS = ["af_packet", "af_xdp", "socket"]
+# Each tool checks at one end only, and the pingpongs exit with 0 whatever they find.
+WRONG_DATA = r"invalid data in page|data mismatch!|data verification failed|content is corrupted"
 
 _serial = itertools.count()
 
@@ -55,6 +57,7 @@ class Process:
             self.popen = subprocess.Popen(self.command, env=clean | (env or {}), cwd=lab.dir,
                                           stdin=stdin, stdout=log, stderr=subprocess.STDOUT)
         self.pid = self.popen.pid
+        self.is_stopped = False
         lab.cleanup.callback(self.stop)
 
     @property
@@ -81,17 +84,25 @@ class Process:
             actual = 0
         assert actual is not None and status in (actual, None), \
             f"{command} gave status {actual}:\n{self.output[-3000:]}"
+        self.never_said(WRONG_DATA)
         return self.output
 
+    def never_said(self, pattern):
+        output = self.output
+        found = re.search(pattern, output)
+        assert not found, f"{' '.join(self.command)} said:\n{output[found.start():][:8000]}"
+
     def stop(self):
+        if self.is_stopped:
+            return
+        self.is_stopped = True
         self.popen.terminate()
         try:
             self.popen.wait(10)
         except subprocess.TimeoutExpired:
             self.popen.kill()
             self.popen.wait()
-        report = re.search(r"(WARNING|ERROR): \w+Sanitizer", self.output)
-        assert not report, self.output[report.start():][:8000]
+        self.never_said(rf"(WARNING|ERROR): \w+Sanitizer|{WRONG_DATA}")
 
 
 class Host:
@@ -295,15 +306,20 @@ def lose_packets(switch, percent, which="udp dport 4791"):
     return lambda: int(re.search(r"packets (\d+)", switch.run("nft", "list", "ruleset"))[1])
 
 
-def run_pair(server, client, server_command, client_command, server_ends=True):
-    """Runs the two ends of an RDMA program, and returns what the client printed."""
+def run_pair(server, client, server_command, client_command, server_ends=True, complaint=None):
+    """Runs the two ends of an RDMA program, and returns what the client printed. Neither may print
+    anything that matches `complaint`."""
     wait_for(lambda: not server.is_listening(), "the last server to go")
     serving = server.start_rdma(*server_command.split())
     try:
         serving.until(server.is_listening, "listening", PATIENCE)
-        output = client.start_rdma(*client_command.split()).finish()
+        calling = client.start_rdma(*client_command.split())
+        output = calling.finish()
         if server_ends:
             serving.finish()
+        if complaint:
+            for end in (calling, serving):
+                end.never_said(complaint)
     finally:
         serving.stop()
     return output

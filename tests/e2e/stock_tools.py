@@ -6,7 +6,7 @@ from tests.lab import run_pair, run_tool, wait_for
 def rping(server, client, address=None, count=5, size=60000):
     common = f"-a {address or server.ipv4} -C {count} -V -S {size}"
     output = run_pair(server, client, f"rping -s {common}", f"rping -c -v {common}")
-    assert f"rdma-ping-{count - 1}" in output and "mismatch" not in output
+    assert f"rdma-ping-{count - 1}" in output
 
 
 def pingpong(server, client, options=""):

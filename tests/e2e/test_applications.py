@@ -37,9 +37,9 @@ def test_ucx_connects_through_the_rdma_cm(hosts):
     server, client = ends = on("roce", hosts)
     command = "env UCX_TLS=rc_verbs,ud_verbs UCX_SOCKADDR_TLS_PRIORITY=rdmacm io_demo"
     with moving(ends, 100 * 4096):
-        output = run_pair(server, client, f"{command} -d 4096",
-                          f"{command} -d 4096 -i 100 -o write {server.ipv4}", server_ends=False)
-    assert "ERROR" not in output
+        run_pair(server, client, f"{command} -d 4096",
+                 f"{command} -d 4096 -i 100 -o write {server.ipv4}", server_ends=False,
+                 complaint="ERROR")
 
 
 @pytest.mark.parametrize("transport, endpoint", app.FABRIC_ENDPOINTS)
@@ -56,8 +56,8 @@ def test_rsockets(hosts, transport, program):
     ends = on(transport, hosts)
     command = f"{program} -T v -S 65536 -C 10 -I 3"
     with moving(ends, 2 * 30 * 65536):
-        output = run_pair(*ends, command, f"{command} -s {ends[0].ipv4}")
-    assert re.search(r"^custom +64k +10 +3 ", output, re.M) and "failed" not in output
+        output = run_pair(*ends, command, f"{command} -s {ends[0].ipv4}", complaint="failed")
+    assert re.search(r"^custom +64k +10 +3 ", output, re.M)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -79,7 +79,7 @@ def test_a_socket_program_under_librspreload(hosts, transport):
         serving = server.start_rdma(*command, env=env)
         serving.until(server.is_listening, "listening")
         assert "failed" not in client.start_rdma(*command, "-s", server.ipv4, env=env).finish()
-        serving.finish()
+        assert "failed" not in serving.finish()
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

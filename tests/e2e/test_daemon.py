@@ -73,6 +73,7 @@ def test_a_program_of_another_user_is_served_with_only_ld_preload(own_hosts):
     serving = server.start(*command)
     serving.until(server.is_listening, "listening")
     assert "1000 iters in" in client.run(*command, server.ipv4)
+    assert "1000 iters in" in serving.finish()
 
 
 def test_without_a_gid_the_program_fails_at_once_and_the_log_says_why(own_hosts):

@@ -23,7 +23,7 @@ def lossy(switched, dropped):
 @pytest.mark.parametrize("options", ["-g 1", "-g 1 -e", "-g 1 -N", "-g 0"])
 def test_pingpong(lossy, options):
     output = run_tool(*lossy, f"ibv_rc_pingpong -c -s 16384 -n 100 {options}")
-    assert "100 iters in" in output and "invalid data" not in output
+    assert "100 iters in" in output
 
 
 @pytest.mark.parametrize("kind", ["bw", "lat"])

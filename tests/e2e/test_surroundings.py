@@ -18,6 +18,7 @@ export LD_PRELOAD={shim}
 ibv_rc_pingpong -g 1 -c &
 until ss -Hltn | grep -q 18515; do sleep 0.1; done
 ibv_rc_pingpong -g 1 -c 127.0.0.1
+wait $!
 VERBSD_DEVICES={transport}_wire1 rping -c -a {server} -C 3 -V -v
 """
 
@@ -29,7 +30,7 @@ def test_an_application_in_a_rootless_container(own_hosts, transport):
     script = IN_CONTAINER.format(shim=host.lab.shim, transport=transport, server=server.ipv4)
     output = host.run(*NOBODY, "unshare", "--user", "--map-root-user", "--pid", "--kill-child",
                       "--mount", "--mount-proc", "--net", "sh", "-ec", script)
-    assert "1000 iters in" in output and "rdma-ping-2" in output
+    assert output.count("1000 iters in") == 2 and "rdma-ping-2" in output
     assert host.counters()["local_pkts"] > 2000
     assert server.counters(f"{transport}_wire2")["rdma_recvs"] == 6
 
