@@ -6,6 +6,8 @@ import itertools
 import json
 import os
 import re
+import select
+import signal
 import subprocess
 import tempfile
 import time
@@ -15,12 +17,15 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / os.environ.get("VERBSD_BUILD", "build")
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 PATIENCE = 120
+SECONDS_TO_STOP = 10
 # What a daemon has unless its test says otherwise. With neither, it has what a user's would.
 LINK = os.environ.get("VERBSD_TEST_LINK")
 WORKERS = os.environ.get("VERBSD_TEST_WORKERS")
 SHARED_LINKS = ["af_packet", "af_xdp", "socket"]
 # Each tool checks at one end only, and the pingpongs exit with 0 whatever they find.
 WRONG_DATA = r"invalid data in page|data mismatch!|data verification failed|content is corrupted"
+SANITIZER_REPORT = r"(WARNING|ERROR): \w+Sanitizer|runtime error:"
+PR_SET_CHILD_SUBREAPER = 36
 
 _serial = itertools.count()
 
@@ -58,6 +63,8 @@ class Process:
                                           stdin=stdin, stdout=log, stderr=subprocess.STDOUT)
         self.pid = self.popen.pid
         self.is_stopped = False
+        self.is_daemon = str(lab.verbsd) in self.command
+        self.expected_status = 0
         lab.cleanup.callback(self.stop)
 
     @property
@@ -77,6 +84,8 @@ class Process:
 
     def finish(self, status=0, seconds=PATIENCE):
         """Waits, checks the exit status unless that is None, and returns the output."""
+        if status is not None:
+            self.expected_status = status
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(seconds)
         actual, command = self.popen.returncode, " ".join(self.command)
@@ -92,17 +101,45 @@ class Process:
         found = re.search(pattern, output)
         assert not found, f"{' '.join(self.command)} said:\n{output[found.start():][:8000]}"
 
+    def kill(self):
+        """For a test that means it to die. A daemon that is killed in any other way fails it."""
+        self.popen.kill()
+        self.finish(-signal.SIGKILL)
+
     def stop(self):
+        """A daemon must go when asked, with status 0 or the one that `finish` was given."""
         if self.is_stopped:
             return
-        self.is_stopped = True
+        self.is_stopped, hung = True, False
         self.popen.terminate()
         try:
-            self.popen.wait(10)
+            self.popen.wait(SECONDS_TO_STOP)
         except subprocess.TimeoutExpired:
+            hung = True
             self.popen.kill()
             self.popen.wait()
-        self.never_said(rf"(WARNING|ERROR): \w+Sanitizer|{WRONG_DATA}")
+        self.never_said(f"{SANITIZER_REPORT}|{WRONG_DATA}")
+        if self.is_daemon:
+            assert not hung, f"the daemon hung as it stopped:\n{self.output[-3000:]}"
+            assert self.popen.returncode == self.expected_status, \
+                f"the daemon gave status {self.popen.returncode}:\n{self.output[-3000:]}"
+
+
+def adopted_daemons():
+    """Those that `verbsctl run` started, each in a session of its own."""
+    for children in Path("/proc/self/task").glob("*/children"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            for pid in map(int, children.read_text().split()):
+                if (Path(f"/proc/{pid}/comm").read_bytes() == b"verbsd\n"
+                        and os.getsid(pid) != os.getsid(0)):
+                    yield pid
+
+
+def environment_of(pid):
+    """Empty once it has begun to exit."""
+    with contextlib.suppress(ProcessLookupError):
+        return Path(f"/proc/{pid}/environ").read_text(errors="replace")
+    return ""
 
 
 class Host:
@@ -199,8 +236,13 @@ class Host:
         self.daemon.until(lambda: self.device()["state"] == state, f"the port to be {state}")
 
     def stop_daemon(self):
-        self.daemon.popen.terminate()
-        self.daemon.finish()
+        self.daemon.stop()
+
+    def kill_private_daemon(self):
+        """For a test that means it to die."""
+        pid = self.report("status")["pid"]
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
     def report(self, part):
         output = subprocess.run([self.lab.verbsctl, part, "--json"], check=True,
@@ -232,6 +274,9 @@ class Lab:
         self.dir = self.scratch()
         # In memory, as /run is: on a disk, replacing the many files of a sysfs tree is slow.
         self.run_dir = self.scratch("/dev/shm")
+        # A private daemon leaves its parent. It then becomes ours, which gives us its exit status.
+        assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+        self.cleanup.callback(self.stop_private_daemons)
         # Tests use what `meson install` gives, from a place that any user can read.
         self.installed = installed or self.dir / "root"
         if installed is None:
@@ -246,6 +291,23 @@ class Lab:
         path = Path(self.cleanup.enter_context(folder))
         path.chmod(0o755)
         return path
+
+    def stop_private_daemons(self):
+        folders, faults = (self.dir, self.run_dir), []
+        for pid in list(adopted_daemons()):
+            environment = environment_of(pid)
+            if environment and not any(str(folder) in environment for folder in folders):
+                continue
+            with open(os.pidfd_open(pid)) as ended:
+                os.kill(pid, signal.SIGTERM)
+                if not select.select([ended], [], [], SECONDS_TO_STOP)[0]:
+                    faults.append("a private daemon hung as it stopped")
+                    os.kill(pid, signal.SIGKILL)
+            if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+                faults.append(f"a private daemon gave status {status}")
+        logs = "".join(log.read_text(errors="replace") for folder in folders
+                       for log in folder.glob("*/verbsd.log") if log.is_file())
+        assert not faults and not re.search(SANITIZER_REPORT, logs), "\n".join([*faults, logs])
 
     def __enter__(self):
         return self

@@ -140,7 +140,7 @@ def test_when_the_daemon_dies_no_program_hangs(own_hosts, how):
         program.finish(None, seconds=30)
     assert "IBV_EVENT_DEVICE_FATAL" in watching.output
 
-    client.daemon.finish(None)
+    client.daemon.finish(0 if how == signal.SIGTERM else -how)
     client.start_daemon()
     assert "PORT_ACTIVE" in client.start_rdma("ibv_devinfo").finish()
 
@@ -153,9 +153,8 @@ def test_a_program_outlives_the_daemon_and_opens_the_device_again(lab, transport
     program = host.start_rdma(*gtest.command("api-tests", case),
                               env={"VERBSD_DEVICES": f"{transport}_{host.netdev}"})
     program.until_it_says("waiting")
-    host.daemon.popen.kill()
+    host.daemon.kill()
     program.until_it_says("survived")
-    host.daemon.finish(None)
     host.start_daemon()
     gtest.check(program.finish())
 

@@ -68,8 +68,7 @@ def test_a_long_partition_ends_the_connections_across_it_and_no_others(network):
 def test_a_peer_that_restarts(network):
     _, client, server = network
     before = floods(client, server)
-    server.daemon.popen.kill()
-    server.daemon.finish(None)
+    server.daemon.kill()
     server.start_daemon(IMPATIENT)
     with bystanders(client, server):
         for connection in before:

@@ -1,10 +1,14 @@
 """The checks that every other test relies on can fail."""
 
+import os
+import signal
+
 import pytest
 
+from tests.e2e.operating import lone_host
 from tests.e2e.stock_tools import rping
 from tests.iwarp import OnIwarp
-from tests.lab import Lab, run_pair, serve
+from tests.lab import Host, Lab, run_pair, serve
 
 
 @pytest.mark.parametrize("kind", ["rc", "uc", "ud"])
@@ -23,3 +27,57 @@ def test_a_byte_that_changes_on_the_way(installed):
                    "add chain ip spoil output { type filter hook output priority 0; }; "
                    "add rule ip spoil output ip length > 600 @th,4000,8 set 0x21")
         rping(OnIwarp(server), OnIwarp(client), size=1000)
+
+
+@pytest.fixture(params=["started", "private"])
+def own_lab(installed, request):
+    """A lab that the test closes, and the pid and the log of a daemon in it."""
+    with Lab(installed) as lab:
+        if request.param == "started":
+            daemon = lone_host(lab).daemon
+            yield lab, daemon.pid, daemon.log
+        else:
+            host = Host(lab)
+            host.start_rdma("sh", "-c", "echo up; exec sleep 600").until_it_says("up")
+            yield lab, host.report("status")["pid"], host.runtime_dir / "verbsd.log"
+
+
+def test_a_daemon_that_hangs(own_lab, monkeypatch):
+    lab, pid, _ = own_lab
+    os.kill(pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, pid, os.WSTOPPED)
+    monkeypatch.setattr("tests.lab.SECONDS_TO_STOP", 0.1)
+    with pytest.raises(AssertionError, match="daemon hung"):
+        lab.cleanup.close()
+
+
+def test_a_daemon_that_dies(own_lab):
+    lab, pid, _ = own_lab
+    os.kill(pid, signal.SIGKILL)
+    with pytest.raises(AssertionError, match="daemon gave status -9"):
+        lab.cleanup.close()
+
+
+@pytest.mark.parametrize("report", ["a.cc:1:2: runtime error: signed integer overflow",
+                                    "==1==ERROR: AddressSanitizer: heap-use-after-free"],
+                         ids=["UBSan", "ASan"])
+def test_a_daemon_with_a_sanitizers_report(own_lab, report):
+    lab, pid, log = own_lab
+    os.kill(pid, signal.SIGTERM)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    with log.open("a") as file:
+        print(report, file=file)
+    with pytest.raises(AssertionError, match=report.split(": ")[1]):
+        lab.cleanup.close()
+
+
+def test_a_daemon_that_cannot_start_though_nobody_looks(installed):
+    with pytest.raises(AssertionError, match="daemon gave status 2"), Lab(installed) as lab:
+        Host(lab).run(lab.verbsd, "--no-such-flag", status=None)
+
+
+def test_daemons_that_are_killed_on_purpose(lab):
+    lone_host(lab).daemon.kill()
+    host = Host(lab)
+    host.start_rdma("sh", "-c", "echo up; exec sleep 600").until_it_says("up")
+    host.kill_private_daemon()

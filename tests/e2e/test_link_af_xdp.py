@@ -69,8 +69,7 @@ def test_too_many_queues_are_refused_with_a_remedy_that_works(lab):
 def test_a_killed_daemon_leaves_no_program_and_starts_again(lab):
     client, server = serve(lab.cabled_hosts(links=("af_xdp", "af_xdp")))
     assert "xdp" in server.ip(f"link show {server.netdev}")
-    server.daemon.popen.kill()
-    server.daemon.finish(None)
+    server.daemon.kill()
     assert "xdp" not in server.ip(f"link show {server.netdev}")
     server.start_daemon()
     pingpong(server, client)

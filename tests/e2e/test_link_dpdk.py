@@ -52,12 +52,11 @@ def test_a_peer_that_is_killed_in_traffic_can_come_back(lab, role):
     serving.until(victim.is_listening, "listening")
     sending = survivor.start_rdma(*perftest, victim.ipv4)
     sending.until(lambda: survivor.counters()["rcvd_pkts"] > 1000, "traffic")
-    victim.daemon.popen.kill()
+    victim.daemon.kill()
     survivor.until_port_is("down")
     for program in (sending, serving):
         program.stop()
 
-    victim.daemon.finish(None)
     victim.start_daemon()
     for host in hosts:
         host.until_port_is("up")

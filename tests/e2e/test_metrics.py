@@ -74,7 +74,7 @@ def test_the_endpoint_is_on_loopback_unless_told_otherwise(network, lab):
     assert get(client, 9791) and not get(server, 9791, address=client.ipv4)
     host = lone_host(lab, "--metrics=0.0.0.0:9000")
     assert "verbsd_build_info" in get(host, 9000, address="127.0.0.2")
-    host.daemon.popen.kill()
+    host.stop_daemon()
     assert "cannot serve metrics on 192.0.2.9:1" in Host(lab).run(
         lab.verbsd, "--netdev=lo", "--metrics=192.0.2.9:1", status=1)
 
