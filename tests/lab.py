@@ -368,14 +368,42 @@ def lose_packets(switch, percent, which="udp dport 4791"):
     return lambda: int(re.search(r"packets (\d+)", switch.run("nft", "list", "ruleset"))[1])
 
 
+def preloading(name):
+    """Words before a command that add a library of tests/meson.build to those that it preloads."""
+    return ["sh", "-c", 'LD_PRELOAD="$LD_PRELOAD $0" exec "$@"', BUILD / f"tests/lib{name}.so"]
+
+
+def start_held(host, *command):
+    """Gives a program that waits where e2e/hold.cc says, and a function that lets it go on."""
+    gate = host.lab.dir / f"gate-{next(_serial)}"
+    program = host.start_rdma("env", f"VERBSD_TEST_GATE={gate}", *preloading("hold"), *command)
+    return program, lambda: host.start("install", "-D", "/dev/null", gate).finish()
+
+
+def start_pair(server, client, server_command, client_command, is_listening=None):
+    """Starts the two ends of an RDMA program. The client connects only when the server listens."""
+    connects_twice = re.search(r"\bib_\w+ (.* )?-R\b", server_command)
+    prefix = preloading("hold") if connects_twice else []
+    serving = server.start_rdma(*prefix, *server_command.split())
+    serving.until(is_listening or server.is_listening, "listening", PATIENCE)
+    if not connects_twice:
+        return serving, client.start_rdma(*client_command.split())
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(serving.stop)
+        calling, release = start_held(client, *client_command.split())
+        calling.until(lambda: "listening again" in serving.output, "its server listened again",
+                      PATIENCE)
+        release()
+        on_failure.pop_all()
+    return serving, calling
+
+
 def run_pair(server, client, server_command, client_command, server_ends=True, complaint=None):
     """Runs the two ends of an RDMA program, and returns what the client printed. Neither may print
     anything that matches `complaint`."""
     wait_for(lambda: not server.is_listening(), "the last server to go")
-    serving = server.start_rdma(*server_command.split())
+    serving, calling = start_pair(server, client, server_command, client_command)
     try:
-        serving.until(server.is_listening, "listening", PATIENCE)
-        calling = client.start_rdma(*client_command.split())
         output = calling.finish()
         if server_ends:
             serving.finish()
@@ -385,11 +413,6 @@ def run_pair(server, client, server_command, client_command, server_ends=True, c
     finally:
         serving.stop()
     return output
-
-
-def outran_its_server(output):
-    """With -R, perftest's client does not wait for its server to listen a second time."""
-    return re.search(r"(REJECTED|UNREACHABLE|refused).*Failed to connect RDMA CM", output, re.S)
 
 
 def despite(is_its_own_race, run):
@@ -405,5 +428,4 @@ def despite(is_its_own_race, run):
 
 def run_tool(server, client, command, address=None):
     """For the programs whose client takes the server's command and then its address."""
-    calling = f"{command} {address or server.ipv4}"
-    return despite(outran_its_server, lambda: run_pair(server, client, command, calling))
+    return run_pair(server, client, command, f"{command} {address or server.ipv4}")

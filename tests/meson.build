@@ -60,3 +60,10 @@ foreach name, source : {
     override_options: api_program['override_options'],
     dependencies: [dependency('libibverbs'), dependency('librdmacm')])
 endforeach
+
+# These are preloaded into stock tools.
+foreach name, source : {'hold': 'e2e/hold.cc'}
+  shared_module(name, source,
+    override_options: api_program['override_options'],
+    dependencies: dependency('librdmacm').partial_dependency(compile_args: true))
+endforeach

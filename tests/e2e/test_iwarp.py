@@ -13,7 +13,7 @@ from tests.e2e.raw_client import LISTEN, OPEN_CM, RawClient
 from tests.e2e.test_api import cases_for, run_suite
 from tests.e2e.test_stock_tools import check_every_size
 from tests.iwarp import OnIwarp
-from tests.lab import Host, despite, outran_its_server, result_rows, run_pair, run_tool, wait_for
+from tests.lab import Host, despite, result_rows, run_pair, run_tool, start_pair, wait_for
 
 
 @pytest.fixture
@@ -131,20 +131,9 @@ def test_a_peer_that_vanishes_in_the_middle_of_a_write(lab):
     client, server = (OnIwarp(lab.host_on(switch, number)) for number in (1, 2))
     for end in (client, server):
         end.start_daemon("--iwarp-timeout-ms", "1500")
-    command = "ib_write_bw -R -F -s 1048576 -n 100000".split()
-
-    def start_writer():
-        serving = server.start_rdma(*command)
-        serving.until(server.is_listening, "listening")
-        writer = client.start_rdma(*command, server.ipv4)
-        writer.until(lambda: server.counters()["rx_write_requests"] > 10
-                     or outran_its_server(writer.output), "writing")
-        if not outran_its_server(writer.output):
-            return writer
-        serving.stop()
-        wait_for(lambda: not server.is_listening(), "the server to go")
-
-    writer = wait_for(start_writer, "a connection")
+    command = "ib_write_bw -R -F -s 1048576 -n 100000"
+    _, writer = start_pair(server, client, command, f"{command} {server.ipv4}")
+    writer.until(lambda: server.counters()["rx_write_requests"] > 10, "writing")
     lost = server.counters()["connections_lost"]
     switch.ip("link set port2 nomaster")
     writer.until_it_says("Failed status 12")

@@ -43,9 +43,7 @@ def test_perftest_over_memif(memif, command):
     for end, earlier in zip(memif, before):
         assert end.counters()["tcp_in_segs"] > earlier["tcp_in_segs"]
         assert end.counters()["drop_tcp_checksum"] == 0
-        # The kernel only refuses a client that comes before its server listens.
-        kernel = dict(re.findall(r"Tcp(\w+) +(\d+)", end.run("nstat", "-asz", "TcpOut*")))
-        assert kernel["OutSegs"] == kernel["OutRsts"]
+        assert re.search(r"TcpOutSegs +0 ", end.run("nstat", "-asz")), "the kernel took part"
 
 
 def test_ipv6_over_memif(memif):

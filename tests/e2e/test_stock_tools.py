@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from tests.e2e.stock_tools import mckey
-from tests.lab import outran_its_server, result_rows, run_pair, run_tool
+from tests.lab import result_rows, run_pair, run_tool, start_pair
 
 MIB = 1 << 20
 FAMILIES = ["ipv4", "ipv6"]
@@ -58,20 +58,12 @@ def check_every_size(server, client, options):
     running = []
     tests = product(("write", "read", "send"), ("bw", "lat"))
     for port, (operation, kind) in enumerate(tests, 7100):
-        command = f"ib_{operation}_{kind} {options} -F -u 17 -a -n 5 -p {port}".split()
-        serving = server.start_rdma(*command)
-        serving.until(lambda: listening(port), "listening")
-        running.append((command, serving, client.start_rdma(*command, server.ipv4)))
-    outputs, again = [], []
-    for command, serving, calling in running:
-        if outran_its_server(calling.finish(None)):
-            serving.stop()
-            again.append(" ".join(command))
-        else:
-            outputs.append(calling.finish())
-            serving.finish()
-    for output in outputs + [run_tool(server, client, command) for command in again]:
-        assert [row[0] for row in result_rows(output)] == [2 ** n for n in range(1, 24)]
+        command = f"ib_{operation}_{kind} {options} -F -u 17 -a -n 5 -p {port}"
+        running.append(start_pair(server, client, command, f"{command} {server.ipv4}",
+                                  lambda: listening(port)))
+    for serving, calling in running:
+        assert [row[0] for row in result_rows(calling.finish())] == [2 ** n for n in range(1, 24)]
+        serving.finish()
 
 
 def test_perftest_at_every_size(hosts):

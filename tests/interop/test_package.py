@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.operating import stuck_worker
-from tests.lab import ROOT, Process, result_rows, wait_for
+from tests.lab import ROOT, Process, result_rows, start_held, wait_for
 
 APT = "DEBIAN_FRONTEND=noninteractive apt-get -qq --no-install-recommends"
 DROP_INS = "/etc/systemd/system/verbsd.service.d"
@@ -182,8 +182,13 @@ def ends(shared_lab, with_package):
 def check_perftest(client, machine, transport="roce"):
     perftest = "ib_write_bw -F -n 200 " + ("-x 1" if transport == "roce" else "-R")
     machine.serve(f"env VERBSD_DEVICES={transport}_wire2 {perftest}")
-    assert result_rows(client.start_rdma("env", f"VERBSD_DEVICES={transport}_wire1",
-                                         *perftest.split(), machine.ipv4).finish())
+    calling, release = start_held(client, "env", f"VERBSD_DEVICES={transport}_wire1",
+                                  *perftest.split(), machine.ipv4)
+    if "-R" in perftest:
+        calling.until_it_says("held at the gate")
+        wait_for(lambda: "LISTEN" in machine.sh("verbsctl res cm_id"), "it to listen again")
+        release()
+    assert result_rows(calling.finish())
 
 
 def test_it_starts_at_boot_and_serves_only_its_group(ends):

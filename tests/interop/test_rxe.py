@@ -9,7 +9,7 @@ import pytest
 
 from tests.e2e.capture import capturing, values_of
 from tests.e2e.stock_tools import rping
-from tests.lab import SHARED_LINKS, Process, result_rows, run_pair, run_tool, wait_for
+from tests.lab import SHARED_LINKS, Process, result_rows, run_pair, run_tool, start_held, wait_for
 
 PEER = Path(__file__).parent / "kernel-peer"
 FAMILIES = ["ipv4", "ipv6"]
@@ -136,10 +136,7 @@ def test_mckey(roles):
     receiving = receiver.start_rdma("stdbuf", "-oL", "mckey", "-m", "239.1.1.1",
                                     "-b", receiver.ipv4)
     wait_for(lambda: "joined" in receiving.output, "the join")
-    # mckey exits without waiting for its sends, so rxe's own threads must get the CPU first. Even
-    # then it may send only some.
-    for _ in range(3):
-        if receiving.running:
-            sender.start_rdma("chrt", "-i", "0", "mckey", "-m", "239.1.1.1", "-b", sender.ipv4,
-                              "-s").finish()
+    sending, release = start_held(sender, "mckey", "-m", "239.1.1.1", "-b", sender.ipv4, "-s")
     assert "return status 0" in receiving.finish()
+    release()
+    sending.finish()

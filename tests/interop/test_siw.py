@@ -25,8 +25,8 @@ def give_siw_time(switch):
     """siw sends its MPA reply before it starts to watch the socket, and an FPDU that comes between
     the two lies unread until the next. An emulated CPU makes that gap wide. So for 300 ms after
     each of its replies, the switch drops what answers it. siw also fails a Send if the peer's
-    close comes before it has returned from sending, and perftest's client does not wait for its
-    server to listen a second time. So each FIN and SYN gets through only at its second try."""
+    close comes before it has returned from sending, so each FIN gets through only at its second
+    try."""
     is_reply = f"@th,256,80 0x{b'MPA ID Rep'.hex()}"  # After a header with timestamps.
     switch.run("nft", "add table bridge accepting; add set bridge accepting ports "
                "{ type inet_service; flags dynamic, timeout; timeout 300ms; }; "
@@ -34,12 +34,10 @@ def give_siw_time(switch):
                f'add rule bridge accepting forward iifname "kp-*" meta l4proto tcp {is_reply} '
                "update @ports { tcp dport }; "
                "add rule bridge accepting forward tcp sport @ports drop")
-    for flag in ("fin", "syn"):
-        switch.run("nft", f"add set bridge accepting had_{flag} "
-                   "{ type inet_service . inet_service; flags dynamic, timeout; timeout 10s; }; "
-                   f'add rule bridge accepting forward oifname "kp-*" tcp flags & {flag} == {flag} '
-                   f"tcp sport . tcp dport != @had_{flag} "
-                   f"add @had_{flag} {{ tcp sport . tcp dport }} drop")
+    switch.run("nft", "add set bridge accepting had_fin "
+               "{ type inet_service . inet_service; flags dynamic, timeout; timeout 10s; }; "
+               'add rule bridge accepting forward oifname "kp-*" tcp flags & fin == fin '
+               "tcp sport . tcp dport != @had_fin add @had_fin { tcp sport . tcp dport } drop")
 
 
 class SiwGuest(Guest):

@@ -1,0 +1,45 @@
+// Preloaded into a stock tool that runs ahead of its peer. It waits there until the test makes the
+// file that VERBSD_TEST_GATE names.
+
+#include <dlfcn.h>
+#include <rdma/rdma_cma.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+namespace {
+
+template <typename Function>
+Function* Next(Function& /*ours*/, const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+}
+
+void Hold() {
+  const char* gate = std::getenv("VERBSD_TEST_GATE");
+  if (gate == nullptr) return;
+  std::fputs("held at the gate\n", stderr);
+  while (access(gate, F_OK) != 0) usleep(5000);
+}
+
+}  // namespace
+
+// With -R, perftest connects twice, and its server does not listen in between.
+int rdma_listen(rdma_cm_id* id, int backlog) {
+  static int calls = 0;
+  const int result = Next(rdma_listen, "rdma_listen")(id, backlog);
+  if (++calls == 2 && result == 0) std::fputs("listening again\n", stderr);
+  return result;
+}
+
+int rdma_connect(rdma_cm_id* id, rdma_conn_param* conn_param) {
+  static int calls = 0;
+  if (++calls == 2) Hold();
+  return Next(rdma_connect, "rdma_connect")(id, conn_param);
+}
+
+// mckey leaves its group and destroys its QP without waiting for its sends.
+int rdma_leave_multicast(rdma_cm_id* id, sockaddr* addr) {
+  Hold();
+  return Next(rdma_leave_multicast, "rdma_leave_multicast")(id, addr);
+}
