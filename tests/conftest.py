@@ -3,7 +3,9 @@ import subprocess
 
 import pytest
 
-from tests.lab import Lab
+from tests.lab import ROOT, Lab
+
+FULL_RUN = [ROOT / "tests/e2e", ROOT / "tests/test_programs.py"]
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +26,27 @@ def lab(installed):
 def shared_lab(installed):
     with Lab(installed) as lab:
         yield lab
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "after_a_full_run: runs last, and only if all others run")
+
+
+def is_full_run(config):
+    given = [(config.invocation_params.dir / word).resolve() for word in config.args]
+    filters = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob")
+    return (all(any(map(part.is_relative_to, given)) for part in FULL_RUN)
+            and not any(map(config.getoption, filters)))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    last = [item for item in items if item.get_closest_marker("after_a_full_run")]
+    items[:] = [item for item in items if item not in last]
+    if is_full_run(config):
+        items += last
+    else:
+        config.hook.pytest_deselected(items=last)
 
 
 def count(config, *outcomes):

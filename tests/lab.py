@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests import moved
+
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / os.environ.get("VERBSD_BUILD", "build")
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
@@ -65,6 +67,7 @@ class Process:
         self.is_stopped = False
         self.is_daemon = str(lab.verbsd) in self.command
         self.expected_status = 0
+        self.lab, self.runtime_dir = lab, (env or {}).get("VERBSD_RUNTIME_DIR")
         lab.cleanup.callback(self.stop)
 
     @property
@@ -101,8 +104,13 @@ class Process:
         found = re.search(pattern, output)
         assert not found, f"{' '.join(self.command)} said:\n{output[found.start():][:8000]}"
 
+    def note_counters(self):
+        if self.is_daemon and self.runtime_dir and self.running:
+            moved.read_daemon(self.lab.verbsctl, self.runtime_dir, SECONDS_TO_STOP)
+
     def kill(self):
         """For a test that means it to die. A daemon that is killed in any other way fails it."""
+        self.note_counters()
         self.popen.kill()
         self.finish(-signal.SIGKILL)
 
@@ -111,6 +119,7 @@ class Process:
         if self.is_stopped:
             return
         self.is_stopped, hung = True, False
+        self.note_counters()
         self.popen.terminate()
         try:
             self.popen.wait(SECONDS_TO_STOP)

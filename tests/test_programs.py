@@ -1,21 +1,23 @@
 """The unit and simulator tests and the fuzzers' corpus, all under ASan and UBSan."""
 
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests import gtest
+from tests import gtest, moved
 from tests.fuzz import run as fuzz
 from tests.lab import ROOT
 
 SANITIZED = ROOT / "build/sanitized"
+ENVIRONMENT = fuzz.ENVIRONMENT | {"VERBSD_SIM_COUNTERS": "1"}
 
 
 def run(command):
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
-                          errors="replace", env=fuzz.ENVIRONMENT, timeout=600)
+                          errors="replace", env=ENVIRONMENT, timeout=600)
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +36,7 @@ def test_case(results, name, case):
     result = results[name, case].result()
     gtest.check(result.stdout)
     assert result.returncode == 0, result.stdout
+    moved.note(re.findall(r"^moved (\w+)$", result.stdout, re.M))
 
 
 @pytest.mark.parametrize("target", fuzz.TARGETS)

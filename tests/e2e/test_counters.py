@@ -11,6 +11,7 @@ from tests.e2e.operating import lone_host, send_datagrams, stuck_worker
 from tests.e2e.raw_client import RawClient
 from tests.e2e.test_wire import frame
 from tests.lab import ROOT, run_pair, serve, wait_for
+from tests.moved import COUNTERS, values_in
 
 
 @pytest.fixture(scope="module")
@@ -99,12 +100,22 @@ def test_packets_for_a_worker_that_is_stuck(lab, counter, buffers):
     assert host.counters()[counter] > 0
 
 
-def test_every_counter_is_in_a_test_and_in_the_manual():
-    """The iWARP tests go through the TERMINATE counters, from the table that makes them."""
-    counters = re.findall(r'X\((k\w+), "(\w+)"', (ROOT / "protocol/counters.h").read_text())
-    words = {word for pattern in ("*.py", "*.cc", "*.h") for path in (ROOT / "tests").rglob(pattern)
-             for word in re.findall(r"\w+", path.read_text())}
+def counters_in_the_source():
+    """The TERMINATE counters are made from a table in another file."""
+    names = re.findall(r'X\(k\w+, "(\w+)"', (ROOT / "protocol/counters.h").read_text())
+    assert len(names) > 80
+    return names
+
+
+def test_every_counter_is_in_the_manual():
     manual = (ROOT / "docs/metrics.md").read_text()
-    assert len(counters) > 80
-    assert [name for symbol, name in counters if not {symbol, name} & words] == []
-    assert [name for _, name in counters if f"`{name}`" not in manual] == []
+    assert [name for name in counters_in_the_source() if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.after_a_full_run
+def test_every_counter_has_moved(lab):
+    names = {name for name, _ in values_in(lone_host(lab).report("counters"))}
+    assert {name for name in names if not name.startswith("terminate_")} \
+        == set(counters_in_the_source())
+    unmoved = sorted(names - COUNTERS)
+    assert not unmoved, f"no test moves {' '.join(unmoved)}"

@@ -8,6 +8,7 @@
 
 #include "protocol/roce/bulk/pool.h"
 #include "protocol/roce/queue_pair.h"
+#include "tests/sim/counters.h"
 #include "tests/sim/network.h"
 
 namespace verbsd::sim {
@@ -150,7 +151,7 @@ class Host final : public roce::Port {
   wire::IpAddress address;
   Memory memory;
   verbs::KeyTable keys;
-  PortCounters counters;
+  ReportedCounters counters;
   uint32_t window_capacity = 384;
   bool ecn = true;
   // Without one, it is a standard peer.

@@ -9,6 +9,7 @@
 
 #include "protocol/tcp/socket.h"
 #include "protocol/tcp/stack.h"
+#include "tests/sim/counters.h"
 #include "tests/sim/network.h"
 
 namespace verbsd::tcp {
@@ -75,7 +76,7 @@ class TcpScript : public testing::Test, private Port, private Observer {
   Endpoints ends_{wire::IpAddress::FromV4({192, 0, 2, 1}), wire::IpAddress::FromV4({192, 0, 2, 2}),
                   4000, 5000};
   Time now_ = 1000s;
-  PortCounters counters_;
+  sim::ReportedCounters counters_;
   uint32_t iss_ = 0;
   Segment last_;  // That the stack sent, without its payload.
   uint64_t written_ = 0;
