@@ -59,16 +59,21 @@ def start_tap(host, *words, user=()):
     return tap
 
 
+def worker_thread(daemon, number):
+    """Its id, once it has started and gone to sleep."""
+    task = wait_for(lambda: next((task for task in Path(f"/proc/{daemon}/task").iterdir()
+                                  if (task / "comm").read_text() == f"verbsd-w{number}\n"), None),
+                    "the worker")
+    wait_for(lambda: (task / "wchan").read_text() in ("ep_poll", "do_epoll_wait"), "it to sleep")
+    return int(task.name)
+
+
 @contextlib.contextmanager
 def stuck_worker(daemon, number):
     """Holds one thread of the daemon still, as a debugger would, in its sleep."""
     seize, interrupt, detach, any_thread = 0x4206, 0x4207, 17, 0x40000000
     ptrace = ctypes.CDLL(None).ptrace
-    task = wait_for(lambda: next((task for task in Path(f"/proc/{daemon}/task").iterdir()
-                                  if (task / "comm").read_text() == f"verbsd-w{number}\n"), None),
-                    "the worker")
-    thread = int(task.name)
-    wait_for(lambda: (task / "wchan").read_text() in ("ep_poll", "do_epoll_wait"), "it to sleep")
+    thread = worker_thread(daemon, number)
     assert ptrace(seize, thread, None, None) == 0 and ptrace(interrupt, thread, None, None) == 0
     os.waitpid(thread, any_thread)
     try:

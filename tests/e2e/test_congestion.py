@@ -1,11 +1,14 @@
 """Congestion control and the bulk leg, between real daemons across a bridge."""
 
+import os
+
 import pytest
 from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP
 from scapy.utils import rdpcap
 
 from tests.e2e.capture import capturing, values_of
+from tests.e2e.operating import worker_thread
 from tests.e2e.stock_tools import rping
 from tests.lab import lose_packets, result_rows, run_tool, serve
 
@@ -18,6 +21,25 @@ def bridged(lab, link=None):
 def transfer(server, client, operation, count=200, options="-x 1"):
     output = run_tool(server, client, f"ib_{operation}_bw -F -u 17 -s 65536 -n {count} {options}")
     assert result_rows(output)[0][:2] == [65536, count]
+
+
+@pytest.mark.parametrize("link", [None, "af_packet"])
+def test_many_qps_share_a_window_that_the_peers_ring_can_hold(lab, link):
+    """The workers share a core, and outrank all else on it. So the receiver runs just when the
+    sender can send no more, and no stall makes QPs give their shares back. Bulk legs have no such
+    bound: each may add what it thinks the path holds."""
+    client, server = serve(lab.cabled_hosts(links=(link, link)),
+                           "--workers=1", "--poll=interrupt", "--roce-bulk-leg=off")
+    for priority, host in enumerate((server, client), 1):
+        worker = worker_thread(host.daemon.pid, 0)
+        os.sched_setaffinity(worker, [min(os.sched_getaffinity(0))])
+        os.sched_setscheduler(worker, os.SCHED_FIFO, os.sched_param(priority))
+    command = "ib_write_bw -x 1 -F -q 64 -s 8192 -n 100 -u 0"
+    run_tool(server, client, command)
+    assert server.counters()["drop_rx_ring_full"] == 0
+    # UC has no window.
+    run_tool(server, client, f"{command} -c UC")
+    assert server.counters()["drop_rx_ring_full"] > 0
 
 
 def test_marks_draw_cnps_which_are_heeded(lab):

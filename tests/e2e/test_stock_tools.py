@@ -23,7 +23,8 @@ def traffic_crosses_the_wire_and_none_is_lost(hosts, request):
         assert new["local_pkts"] == old["local_pkts"] or "mckey" in request.node.name
         assert new["drop_bad_icrc"] == 0
         # A QP that hears nothing for 20 ms lets others send, so a stall can fill the ring.
-        many_qps = re.search("-q 64|every_size|many_qps", request.node.name)
+        # test_congestion.py has many QPs with no stall.
+        many_qps = re.search("-q 64|every_size", request.node.name)
         assert many_qps or new["drop_rx_ring_full"] == old["drop_rx_ring_full"]
 
 
@@ -91,17 +92,6 @@ def test_perftest_options(hosts, command, family):
     client, server = hosts
     output = run_tool(server, client, f"{command} -x {GID[family]} -F -n 100")
     assert len(result_rows(output)) == 1
-
-
-def test_many_qps_share_a_window_that_the_peers_ring_can_hold(hosts):
-    client, server = hosts
-
-    def lossless():
-        before = server.counters()["drop_rx_ring_full"]
-        run_tool(server, client, "ib_write_bw -x 1 -F -q 64 -s 8192 -n 100")
-        return server.counters()["drop_rx_ring_full"] == before
-
-    assert any(lossless() for _ in range(5))
 
 
 @pytest.mark.parametrize("command", ["ib_write_bw", "ib_read_lat", "ib_send_lat -c UD"])
