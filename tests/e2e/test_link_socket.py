@@ -8,24 +8,24 @@ from scapy.layers.inet import IP, UDP
 from scapy.utils import rdpcap
 
 from tests.e2e.capture import capturing, inject
+from tests.e2e.checked_traffic import until_released
 from tests.e2e.stock_tools import rping
 from tests.e2e.test_wire import frame
-from tests.lab import NOBODY, result_rows, run_tool, serve, wait_for
+from tests.lab import NOBODY, result_rows, run_tool, serve, start_pair, wait_for
 
 
-def rping_until_both_use_gso(server, client):
-    """A stall that makes a request come twice withdraws the proof that bursts arrive."""
-    def look():
-        return [(counters["gso_pkts"],
-                 counters["duplicate_request"] + counters["local_ack_timeout_err"])
-                for counters in (server.counters(), client.counters())]
-
-    def undisturbed():
-        before = look()
-        rping(server, client)
-        return all(new[0] > old[0] and new[1] == old[1] for old, new in zip(before, look()))
-
-    wait_for(undisturbed, "GSO")
+def until_both_use_gso(server, client):
+    """With no ACK timer no request comes twice, which would withdraw the proof that bursts
+    arrive."""
+    command = "ib_write_bw -x 1 -F -b -u 0 -t 1 -D 100"
+    ends = server, client
+    before = [end.counters()["gso_pkts"] for end in ends]
+    programs = start_pair(server, client, command, f"{command} {server.ipv4}")
+    programs[1].until(lambda: all(end.counters()["gso_pkts"] > count
+                                  for end, count in zip(ends, before)), "GSO")
+    for program in programs:
+        program.stop()
+    until_released(*ends)
 
 
 @pytest.fixture(scope="module")
@@ -45,21 +45,20 @@ def test_unprivileged_daemons_choose_it_and_talk(lab):
         host.prefix = NOBODY
         host.start_daemon()
         assert host.device()["link"] == "socket"
-    rping_until_both_use_gso(server, client)
+    until_both_use_gso(server, client)
+    rping(server, client)
     assert result_rows(run_tool(server, client, "ib_write_bw -x 2 -F -n 100"))
 
 
 def test_scapy_computes_the_same_icrc_for_each_segment_of_a_burst(network):
     switch, client, server = network
     path = switch.lab.dir / "bursts.pcap"
-
-    def long_bursts():
-        with capturing(switch, path, "port2", f"src {client.ipv4} and udp port 4791"):
-            rping(server, client, count=2)
-        packets = rdpcap(str(path))
-        return max(packet[IP].id for packet in packets) > 20 and packets
-
-    for packet in wait_for(long_bursts, "a long burst"):
+    until_both_use_gso(server, client)
+    with capturing(switch, path, "port2", f"src {client.ipv4} and udp port 4791"):
+        run_tool(server, client, "ib_send_bw -x 1 -F -u 0 -s 60000 -n 5")
+    packets = rdpcap(str(path))
+    assert max(packet[IP].id for packet in packets) > 20
+    for packet in packets:
         sent = bytes(packet)
         packet[BTH].icrc = None
         assert bytes(packet) == sent
@@ -97,7 +96,7 @@ def test_a_peer_that_cannot_take_bursts_gets_none(lab):
 
 def test_bursts_stop_when_the_peer_can_no_longer_take_them(lab):
     client, server = serve(lab.cabled_hosts(links=("socket", "socket")))
-    rping_until_both_use_gso(server, client)
+    until_both_use_gso(server, client)
     server.stop_daemon()
     server.link = "af_packet"
     server.start_daemon()
