@@ -424,17 +424,6 @@ def run_pair(server, client, server_command, client_command, server_ends=True, c
     return output
 
 
-def despite(is_its_own_race, run):
-    """Runs a program again if what it said shows that it lost a race of its own."""
-    for _ in range(9):
-        try:
-            return run()
-        except AssertionError as failure:
-            if not is_its_own_race(str(failure)):
-                raise
-    return run()
-
-
 def run_tool(server, client, command, address=None):
     """For the programs whose client takes the server's command and then its address."""
     return run_pair(server, client, command, f"{command} {address or server.ipv4}")

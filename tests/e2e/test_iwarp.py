@@ -13,7 +13,7 @@ from tests.e2e.raw_client import LISTEN, OPEN_CM, RawClient
 from tests.e2e.test_api import cases_for, run_suite
 from tests.e2e.test_stock_tools import check_every_size
 from tests.iwarp import OnIwarp
-from tests.lab import Host, despite, result_rows, run_pair, run_tool, start_pair, wait_for
+from tests.lab import Host, result_rows, run_pair, run_tool, start_pair, wait_for
 
 
 @pytest.fixture
@@ -154,16 +154,6 @@ def test_rdma_core_suite(lab):
     host.start_daemon()
     required = (Path(__file__).parent / "siw-passes.txt").read_text().split()
     required += [f"tests.test_rdmacm.CMTestCase.test_rdmacm_{name}" for name in
-                 ("sync_traffic", "async_read", "async_reject_traffic")]
+                 ("sync_traffic", "async_read", "async_write", "async_reject_traffic")]
     results = run_suite(OnIwarp(host), f"iwarp_{host.netdev}", *required)
-    assert results == dict.fromkeys(required, "ok") and len(results) == 27
-
-
-def test_rdma_core_suites_write_through_the_cm(lab):
-    """It reads the target once the WRITE has completed, which on iWARP proves no arrival."""
-    host = OnIwarp(lab.cabled_hosts()[0])
-    host.start_daemon()
-    name = "tests.test_rdmacm.CMTestCase.test_rdmacm_async_write"
-    results = despite(lambda said: "Data validation failure" in said,
-                      lambda: run_suite(host, host.device, name))
-    assert results == {name: "ok"}
+    assert results == dict.fromkeys(required, "ok") and len(results) == 28

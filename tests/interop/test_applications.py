@@ -10,7 +10,7 @@ import pytest
 from tests import applications as app
 from tests.applications import MIB, moving, on
 from tests.interop.test_rxe import Guest
-from tests.lab import despite, run_pair, serve, wait_for
+from tests.lab import run_pair, serve, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -57,14 +57,22 @@ QPERF_WITHOUT_GID = [("uc_lat", "failed to modify QP to RTR"),
                      ("ud_lat", "failed to create address handle")]
 
 
+def until_either_says(sign, *ends):
+    """The end that fails first says why. qperf can lose that on its way to the other."""
+    wait_for(lambda: any(sign in end.output for end in ends), f"either end to say '{sign}'", 120)
+
+
 @pytest.mark.parametrize("test, sign", QPERF_WITHOUT_GID)
 def test_the_log_explains_why_qperf_has_no_uc_or_ud(hosts, test, sign):
     client, server = hosts
-    before = len(client.daemon.output)
+    before = [len(host.daemon.output) for host in hosts]
     serving = server.start_rdma("qperf")
     serving.until(server.is_listening, "listening")
-    assert sign in client.start_rdma("qperf", server.ipv4, test).finish(1)
-    assert "RoCE needs a global route" in client.daemon.output[before:]
+    calling = client.start_rdma("qperf", server.ipv4, test)
+    calling.finish(1)
+    until_either_says(sign, calling, serving)
+    assert any("RoCE needs a global route" in host.daemon.output[start:]
+               for host, start in zip(hosts, before))
     serving.stop()
 
 
@@ -115,17 +123,15 @@ def test_the_programs_own_faults_show_on_rxe_too(lab, newer):
         serving.until(guest.is_listening, "listening", 120)
         calling = guest.start("sh", "-c", client)
         try:
-            calling.until(lambda: re.search(sign, calling.output), sign, 120)
+            until_either_says(sign, calling, serving)
         finally:
             for process in (calling, serving):
                 process.stop()
             wait_for(lambda: not guest.is_listening(), "the server to go")
 
     # qperf names its peer by LID alone, and uses the RDMA CM only for RC.
-    # Both ends fail, and at times the client prints only an empty message from its server.
     for test, sign in QPERF_WITHOUT_GID:
-        despite(lambda said: "server: \n" in said,
-                lambda: fails_with(sign, "exec qperf", f"exec qperf {guest.ipv4} {test}"))
+        fails_with(sign, "exec qperf", f"exec qperf {guest.ipv4} {test}")
     # fio asks for no RNR retries.
     job = "exec fio --thread --name=job --ioengine=rdma --port=8998 --bs=4k --size=8m"
     fails_with("RNR retry counter exceeded", f"{job} --rw=read --iodepth=4",

@@ -1,10 +1,12 @@
 """verbsd against Linux's siw in a QEMU guest, in each role."""
 
 import os
+import sys
 
 import pytest
 
 from tests import gtest
+from tests.e2e.test_api import let_the_write_arrive, unpack_suite
 from tests.interop.test_rxe import Guest
 from tests.iwarp import OnIwarp
 from tests.lab import result_rows, run_pair, run_tool, wait_for
@@ -43,8 +45,8 @@ def give_siw_time(switch):
 class SiwGuest(Guest):
     is_iwarp = True
 
-    def __init__(self, lab, switch, number=2):
-        super().__init__(lab, switch, "--siw", MODULE, number=number)
+    def __init__(self, lab, switch, number=2, options=()):
+        super().__init__(lab, switch, "--siw", MODULE, *options, number=number)
 
     def configure(self, wanted):
         for name in ("mpa_crc_required", "peer_to_peer"):
@@ -110,3 +112,20 @@ def test_terminate(ends, roles, operation, error):
     if roles[1] is ours:
         assert {"write-bad-rkey": "event=3", "read-bad-rkey": "send=10",
                 "no-receive": "event=2"}[operation] in output
+
+
+def test_rdma_cores_suite_reads_a_writes_target_too_soon_on_siw_too(lab):
+    """Both ends are in the guest, so verbsd has no part in it. The delay makes the race certain."""
+    runner = unpack_suite(lab.dir)
+    # The suite looks for the interface in a folder that siw lacks.
+    base = runner.with_name("base.py")
+    base.write_text(base.read_text().replace("/sys/class/infiniband/{}/device/net/",
+                                             "/sys/class/net/"))
+    guest = SiwGuest(lab, lab.switch(), options=["--share", lab.dir])
+    guest.shell("tc qdisc add dev lo root netem delay 1s")
+    command = (sys.executable, "-B", runner, "--dev", "siw0", "--gid", "0",
+               "test_rdmacm.CMTestCase.test_rdmacm_async_write")
+    assert f"Data validation failure: expected {'c' * 1024}, received {'s' * 1024}\n" \
+        in guest.start(*command).finish(1)
+    let_the_write_arrive(lab.dir)
+    assert guest.start(*command).finish().endswith("\nOK\n")
