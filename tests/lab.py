@@ -48,9 +48,14 @@ def result_rows(output):
 
 
 def failed_only_as_it_exited(output):
-    """rping 44 closes its channel under its event thread, which may be between two calls."""
-    return ("rdma_get_cm_event: Bad file descriptor" in output
-            and not re.search("(?i)fail|error|mismatch", output))
+    """rping 44 closes its channel under its event thread, which may be between two calls.
+    interop/test_rxe.py shows it. The output must be a good run's, with that one line more."""
+    race = "rdma_get_cm_event: Bad file descriptor\n"
+    # These go to standard error, so they can land within a line of data.
+    usual = r"(client|server) DISCONNECT EVENT\.\.\.\n|wait for RDMA_READ_ADV state 10\n"
+    rest = re.sub(usual, "", output.replace(race, "", 1))
+    return race in output and bool(
+        re.fullmatch(r"((server )?ping data: rdma-ping-\d+: [A-z]*\n)*", rest))
 
 
 class Process:
@@ -92,7 +97,7 @@ class Process:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(seconds)
         actual, command = self.popen.returncode, " ".join(self.command)
-        if actual == 255 and "rping" in command and failed_only_as_it_exited(self.output):
+        if actual == 255 and "rping" in self.command and failed_only_as_it_exited(self.output):
             actual = 0
         assert actual is not None and status in (actual, None), \
             f"{command} gave status {actual}:\n{self.output[-3000:]}"

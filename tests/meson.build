@@ -62,7 +62,10 @@ foreach name, source : {
 endforeach
 
 # These are preloaded into stock tools.
-foreach name, source : {'hold': 'e2e/hold.cc'}
+foreach name, source : {
+  'hold': 'e2e/hold.cc',
+  'late-event-thread': 'interop/late_event_thread.cc',
+}
   shared_module(name, source,
     override_options: api_program['override_options'],
     dependencies: dependency('librdmacm').partial_dependency(compile_args: true))

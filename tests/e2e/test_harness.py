@@ -8,7 +8,7 @@ import pytest
 from tests.e2e.operating import lone_host
 from tests.e2e.stock_tools import rping
 from tests.iwarp import OnIwarp
-from tests.lab import Host, Lab, run_pair, serve
+from tests.lab import Host, Lab, failed_only_as_it_exited, run_pair, serve
 
 
 @pytest.mark.parametrize("kind", ["rc", "uc", "ud"])
@@ -27,6 +27,15 @@ def test_a_byte_that_changes_on_the_way(installed):
                    "add chain ip spoil output { type filter hook output priority 0; }; "
                    "add rule ip spoil output ip length > 600 @th,4000,8 set 0x21")
         rping(OnIwarp(server), OnIwarp(client), size=1000)
+
+
+def test_only_rpings_own_race_is_excused():
+    good = "ping data: rdma-ping-0: ABC\nclient DISCONNECT EVENT...\n"
+    race = "rdma_get_cm_event: Bad file descriptor\n"
+    assert failed_only_as_it_exited(good + race)
+    for output in (good, good + race * 2, good + race + "wait for RDMA_WRITE_ADV state 10\n",
+                   good + "rdma_get_cm_event: No such device\n"):
+        assert not failed_only_as_it_exited(output)
 
 
 @pytest.fixture(params=["started", "private"])

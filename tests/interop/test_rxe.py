@@ -9,7 +9,8 @@ import pytest
 
 from tests.e2e.capture import capturing, values_of
 from tests.e2e.stock_tools import rping
-from tests.lab import SHARED_LINKS, Process, result_rows, run_pair, run_tool, start_held, wait_for
+from tests.lab import (SHARED_LINKS, Process, failed_only_as_it_exited, preloading, result_rows,
+                       run_pair, run_tool, start_held, wait_for)
 
 PEER = Path(__file__).parent / "kernel-peer"
 FAMILIES = ["ipv4", "ipv6"]
@@ -140,3 +141,16 @@ def test_mckey(roles):
     assert "return status 0" in receiving.finish()
     release()
     sending.finish()
+
+
+def test_rpings_race_at_exit_shows_on_rxe_too(network):
+    """Both ends are in the guest, so verbsd has no part in it."""
+    guest = network[1]
+    command = *preloading("late-event-thread"), "rping", "-a", guest.ipv4, "-C3", "-Vv"
+    serving = guest.start(*command, "-s")
+    serving.until(guest.is_listening, "listening", 120)
+    for end in (guest.start(*command, "-c"), serving):
+        output = end.finish()
+        print(output)  # TEMP
+        assert end.popen.returncode == 255 and failed_only_as_it_exited(output)
+        assert "rdma-ping-2" in output

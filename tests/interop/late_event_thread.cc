@@ -1,0 +1,46 @@
+// Preloaded into rping 44. It changes no call, and only forces an order that can come by chance:
+// the event thread is between two calls while the main thread closes its channel.
+
+#include <dlfcn.h>
+#include <rdma/rdma_cma.h>
+#include <unistd.h>
+
+#include <atomic>
+
+namespace {
+
+std::atomic<bool> disconnected = false;
+std::atomic<bool> closed = false;
+
+template <typename Function>
+Function* Next(Function& /*ours*/, const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+}
+
+void Await(const std::atomic<bool>& flag) {
+  while (!flag) usleep(1000);
+}
+
+}  // namespace
+
+int rdma_ack_cm_event(rdma_cm_event* event) {
+  const bool is_last = event->event == RDMA_CM_EVENT_DISCONNECTED;
+  const int result = Next(rdma_ack_cm_event, "rdma_ack_cm_event")(event);
+  if (is_last) {
+    disconnected = true;
+    Await(closed);
+  }
+  return result;
+}
+
+int rdma_destroy_id(rdma_cm_id* id) {
+  Await(disconnected);
+  return Next(rdma_destroy_id, "rdma_destroy_id")(id);
+}
+
+void rdma_destroy_event_channel(rdma_event_channel* channel) {
+  Next(rdma_destroy_event_channel, "rdma_destroy_event_channel")(channel);
+  closed = true;
+  // Time for the event thread to end the process.
+  sleep(30);
+}
