@@ -2,18 +2,9 @@
 
 import contextlib
 import json
-import os
 import subprocess
 
 COUNTERS = set()
-
-
-def note(names):
-    names = list(names)
-    COUNTERS.update(names)
-    if os.environ.get("DEBUG_MOVED"):  # TEMP
-        with open(os.environ["DEBUG_MOVED"], "a") as f:  # TEMP
-            print(os.environ.get("PYTEST_CURRENT_TEST"), "|", *names, file=f)  # TEMP
 
 
 def values_in(report):
@@ -28,4 +19,4 @@ def read_daemon(verbsctl, runtime_dir, seconds):
         report = subprocess.run([verbsctl, "counters", "--json"], check=True, timeout=seconds,
                                 env={"VERBSD_RUNTIME_DIR": str(runtime_dir)},
                                 capture_output=True).stdout
-        note(name for name, value in values_in(json.loads(report)) if value)
+        COUNTERS.update(name for name, value in values_in(json.loads(report)) if value)

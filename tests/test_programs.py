@@ -36,7 +36,7 @@ def test_case(results, name, case):
     result = results[name, case].result()
     gtest.check(result.stdout)
     assert result.returncode == 0, result.stdout
-    moved.note(re.findall(r"^moved (\w+)$", result.stdout, re.M))
+    moved.COUNTERS.update(re.findall(r"^moved (\w+)$", result.stdout, re.M))
 
 
 @pytest.mark.parametrize("target", fuzz.TARGETS)

@@ -151,6 +151,5 @@ def test_rpings_race_at_exit_shows_on_rxe_too(network):
     serving.until(guest.is_listening, "listening", 120)
     for end in (guest.start(*command, "-c"), serving):
         output = end.finish()
-        print(output)  # TEMP
         assert end.popen.returncode == 255 and failed_only_as_it_exited(output)
         assert "rdma-ping-2" in output
