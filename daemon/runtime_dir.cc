@@ -26,11 +26,21 @@ void MakeRuntimeDir(const std::filesystem::path& dir, bool is_private) {
 }
 
 std::filesystem::path ChooseRuntimeDir(bool is_private) {
+  if (is_private) return abi::PrivateRuntimeDir().data();
   std::filesystem::path system = abi::kSystemRuntimeDir;
   const bool writable = eaccess(system.c_str(), W_OK) == 0 ||
                         (errno == ENOENT && eaccess(system.parent_path().c_str(), W_OK) == 0);
-  if (writable && !is_private && abi::Setting("VERBSD_RUNTIME_DIR") == nullptr) return system;
+  if (writable && abi::Setting("VERBSD_RUNTIME_DIR") == nullptr) return system;
   return abi::OwnRuntimeDir().data();
+}
+
+void WriteScope(const std::filesystem::path& dir, bool is_private) {
+  const std::filesystem::path path = dir / abi::kScopeName;
+  const std::string scope(is_private ? abi::NetworkScope().data() : abi::kHostScope);
+  const std::string doing = "writing " + path.string();
+  const UniqueFd file(CheckCall(
+      open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0644), doing));
+  CheckCall(static_cast<int>(write(file.get(), scope.data(), scope.size())), doing);
 }
 
 UniqueFd LockRuntimeDir(const std::filesystem::path& dir) {

@@ -13,6 +13,9 @@ void MakeRuntimeDir(const std::filesystem::path& dir, bool is_private);
 // VERBSD_RUNTIME_DIR, or the system's folder if this user may write it, or else the user's own.
 std::filesystem::path ChooseRuntimeDir(bool is_private);
 
+// Tells clients whom the daemon that has locked this folder serves.
+void WriteScope(const std::filesystem::path& dir, bool is_private);
+
 // Makes this process the one daemon of a folder, for as long as it keeps the result. Empty if
 // another is.
 UniqueFd LockRuntimeDir(const std::filesystem::path& dir);

@@ -27,8 +27,11 @@ std::string ExplainExclusion() {
 UniqueFd Connect() {
   const std::string dir = abi::FindRuntimeDir().data();
   UniqueFd connection(abi::Connect(dir.c_str()));
+  const int error = errno;
+  for (const abi::DirName& other : {abi::PrivateRuntimeDir(), abi::OwnRuntimeDir()}) {
+    if (!connection) connection = UniqueFd(abi::Connect(other.data()));
+  }
   if (!connection) {
-    const int error = errno;
     if (const std::string why = ExplainExclusion(); !why.empty()) throw std::runtime_error(why);
     throw std::runtime_error("no daemon answers in " + dir + " (" + std::strerror(error) +
                              "): run `sudo systemctl start verbsd` or `verbsd --netdev IF`");

@@ -9,7 +9,8 @@
 
 namespace verbsd::verbsctl {
 
-// To the daemon that a program would find. Throws, with what to do about it, if there is none.
+// To the daemon that a program would find, or else a private one of the user's. Throws, with what
+// to do about it, if there is none.
 UniqueFd Connect();
 
 // What to tell a user whom the system's daemon does not admit. Empty for any other.

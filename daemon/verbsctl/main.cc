@@ -9,10 +9,11 @@ namespace {
 
 constexpr const char* kUsage = R"(Usage: verbsctl COMMAND
 
-  run [--device NAME]... [--name [DEVICE=]NAME]... [--share-pages] -- PROGRAM [ARGUMENT]...
-        Runs a program with verbsd's RDMA devices. If no daemon is running, starts a private one
+  run [OPTION]... -- PROGRAM [ARGUMENT]...
+        Runs a program with verbsd's RDMA devices. If the host has no daemon, starts a private one
         that reaches only this host and leaves when unused.
           --device NAME   show the program only this device
+          --private       use a private daemon even if the host has one, running or not
           --name NAME     have that daemon call roce_lo, or DEVICE, something else
           --share-pages   move registered memory to pages that the daemon maps too
   status [--json]

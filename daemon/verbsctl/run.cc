@@ -24,6 +24,8 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr Duration kStartTimeout = 30s;
+// Long enough for systemd to restart the host's daemon.
+constexpr Duration kRestartTimeout = 5s;
 
 constexpr const char* kAboutNames =
     "\n--name counts only when this run starts the daemon: wait until it has left, or set "
@@ -95,21 +97,19 @@ std::string LastLine(const fs::path& path) {
   return last;
 }
 
-// A daemon that exits at once has either failed, or found that another holds the folder.
-fs::path ReachDaemon(const std::vector<std::string>& names) {
-  if (const std::string why = ExplainExclusion(); !why.empty()) {
-    if (abi::Setting("VERBSD_RUNTIME_DIR") != nullptr) throw std::runtime_error(why);
-    std::cerr << "verbsctl: using a private daemon, since " << why << '\n';
-  }
-  fs::path dir = fs::absolute(abi::FindRuntimeDir().data());
-  if (TakeLease(dir)) return dir;
-  daemon::MakeRuntimeDir(dir, true);
+// A daemon that exits at once has either failed, or found that another holds the folder. That one
+// may be of another network namespace, so the folder is chosen afresh each time.
+fs::path ReachPrivateDaemon(const std::vector<std::string>& names) {
+  const auto choose = [] { return fs::absolute(abi::PrivateRuntimeDir().data()); };
+  fs::path dir;
   UniqueFd starting;
   int tries_left = 3;  // Another run's look at the lock can make a daemon think it is not needed.
   for (const Time deadline = Now() + kStartTimeout; Now() < deadline;
        std::this_thread::sleep_for(10ms)) {
-    if (TakeLease(dir)) return dir;
+    dir = choose();
+    if (TakeLease(dir) && dir == choose()) return dir;
     if (char none = 0; starting && read(starting.get(), &none, 1) != 0) continue;
+    daemon::MakeRuntimeDir(dir, true);
     if (!daemon::LockRuntimeDir(dir)) {
       starting = {};
     } else if (tries_left-- == 0) {
@@ -120,6 +120,26 @@ fs::path ReachDaemon(const std::vector<std::string>& names) {
   }
   throw std::runtime_error("no daemon would start in " + dir.string() + ": " +
                            LastLine(dir / "verbsd.log"));
+}
+
+// A private daemon never stands in for the host's. Its devices would have the same names, and no
+// other host could reach the program.
+fs::path ReachDaemon(const std::vector<std::string>& names) {
+  if (const std::string why = ExplainExclusion(); !why.empty()) {
+    if (abi::Setting("VERBSD_RUNTIME_DIR") != nullptr) throw std::runtime_error(why);
+    std::cerr << "verbsctl: using a private daemon, since " << why << '\n';
+  }
+  for (const Time deadline = Now() + kRestartTimeout;; std::this_thread::sleep_for(20ms)) {
+    const abi::DirName found = abi::FindRuntimeDir();
+    if (!abi::IsHostsDir(found)) return ReachPrivateDaemon(names);
+    fs::path dir = fs::absolute(found.data());
+    if (TakeLease(dir)) return dir;
+    if (Now() < deadline) continue;
+    throw std::runtime_error(
+        "the host's daemon does not answer in " + dir.string() +
+        ": start it, or use `verbsctl run --private` for one that reaches only this host. If it "
+        "is gone for good, remove that folder");
+  }
 }
 
 void CheckDevices(const fs::path& dir, const std::string& wanted, const char* advice = "") {
@@ -164,7 +184,8 @@ fs::path FindShim() {
 }
 
 int Run(Arguments arguments) {
-  const Flags flags(arguments, {"--device=", "--name=", "--share-pages"}, Flags::Words::kProgram);
+  const Flags flags(arguments, {"--device=", "--name=", "--private", "--share-pages"},
+                    Flags::Words::kProgram);
   const Arguments program = flags.program();
   if (program.empty()) throw UsageError("name a program to run");
   const std::string devices = absl::StrJoin(flags.All("--device"), ",");
@@ -172,7 +193,7 @@ int Run(Arguments arguments) {
   const std::string new_names = NewNames(names);
 
   Preload(FindShim());
-  const fs::path dir = ReachDaemon(names);
+  const fs::path dir = flags.Has("--private") ? ReachPrivateDaemon(names) : ReachDaemon(names);
   CheckDevices(dir, new_names, kAboutNames);
   CheckDevices(dir, devices);
   if (flags.Has("--share-pages")) setenv("VERBSD_SHARE_PAGES", "1", 1);

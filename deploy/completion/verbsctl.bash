@@ -6,7 +6,7 @@ _verbsctl() {
     local word=$2 previous=$3 choices i
     local tap='--qp --pid --count --duration'
     case ${COMP_WORDS[1]} in
-    run) choices='--device --name --share-pages --' ;;
+    run) choices='--device --name --private --share-pages --' ;;
     status | doctor) choices=--json ;;
     res) choices='qp cq mr cm_id --device --pid --json' ;;
     counters) choices="$(_verbsctl_devices) --nonzero --json" ;;

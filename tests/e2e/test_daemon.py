@@ -64,7 +64,7 @@ def test_a_daemon_removes_its_own_files_and_no_others(lab):
     notes.touch()
     host.start_daemon()
     host.stop_daemon()
-    assert {path.name for path in host.runtime_dir.rglob("*")} == {"lock", "sys", "notes"}
+    assert {path.name for path in host.runtime_dir.rglob("*")} == {"lock", "scope", "sys", "notes"}
 
 
 def test_a_program_of_another_user_is_served_with_only_ld_preload(own_hosts):

@@ -145,3 +145,12 @@ def test_a_run_can_name_the_private_daemons_devices(user):
     wait_for(lambda: not has_daemon(user), "the renamed daemon to leave")
     assert "roce_lo" in run("ibv_devices").finish()
     assert "such as rxe0" in run("--name", "../x", "true").finish(2)
+
+
+def test_the_daemon_and_verbsctl_work_with_their_standard_streams_closed(lab):
+    host = Host(lab)
+    closed = "sh", "-c", 'exec "$@" <&- >&- 2>&-', "-"
+    daemon = host.start(*closed, lab.verbsd, "--netdev", "lo")
+    daemon.until((host.runtime_dir / "control.sock").exists, "listening")
+    assert {os.readlink(f"/proc/{daemon.pid}/fd/{fd}") for fd in range(3)} == {"/dev/null"}
+    host.run(*closed, lab.verbsctl, "run", "--", "sh", "-c", "ibv_devinfo >/dev/null")

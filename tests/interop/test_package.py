@@ -256,15 +256,16 @@ def test_a_reload_of_a_bad_file_fails_and_the_daemon_goes_on(machine):
     assert machine.unit("MainPID") == pid and "ready in" not in machine.journal("-p warning")
 
 
-def test_a_stop_disconnects_the_peer_and_leaves_nothing(ends, machine):
+def test_a_stop_disconnects_the_peer_and_no_private_daemon_stands_in(ends, machine):
     client, _ = ends
     machine.serve(f"rping -s -a {machine.ipv4}")
     before = client.counters()["rdma_recvs"]
     pinging = client.start_rdma("rping", "-c", "-a", machine.ipv4)
     pinging.until(lambda: client.counters()["rdma_recvs"] > before + 10, "pings")
     assert re.search(r"rping +1000 +roce_wire2", machine.sh("verbsctl res qp"))
-    machine.sh("systemctl stop verbsd; test ! -e /run/verbsd")
+    machine.sh("systemctl stop verbsd; test ! -e /run/verbsd/control.sock")
     pinging.until_it_says("DISCONNECT EVENT")
+    assert "--private" in machine.sh("! verbsctl run -- true")
     assert machine.unit("Result") == "success"
 
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -19,6 +20,11 @@ namespace verbsd::abi {
 
 inline constexpr const char* kSystemRuntimeDir = "/run/verbsd";
 inline constexpr const char* kSocketName = "control.sock";
+// A file that says whom the folder's daemon serves: kHostScope, or a private one's network
+// namespace. It stays when the daemon goes, so that a host's daemon that is down can be told from
+// none.
+inline constexpr const char* kScopeName = "scope";
+inline constexpr std::string_view kHostScope = "host";
 
 using DirName = std::array<char, 512>;
 
@@ -72,13 +78,63 @@ inline int Connect(const char* dir) {
   return fd;
 }
 
-// Where a client looks: VERBSD_RUNTIME_DIR, or the system daemon's if one answers, or its own.
+inline bool Answers(const DirName& dir) {
+  const int fd = Connect(dir.data());
+  if (fd >= 0) close(fd);
+  return fd >= 0;
+}
+
+inline DirName Within(const DirName& dir, const char* name) {
+  return MakeDirName(MakeDirName(dir.data(), "/").data(), name);
+}
+
+// The calling thread's network namespace, as a private daemon's scope.
+inline DirName NetworkScope() {
+  struct stat status {};
+  (void)stat("/proc/thread-self/ns/net", &status);
+  DirName name{};
+  (void)std::snprintf(name.data(), name.size(), "net-%lu", status.st_ino);
+  return name;
+}
+
+// Empty if no daemon has been there.
+inline DirName ScopeOf(const DirName& dir) {
+  DirName scope{};
+  const int file = open(Within(dir, kScopeName).data(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) return scope;
+  if (read(file, scope.data(), scope.size() - 1) < 0) scope = {};
+  close(file);
+  return scope;
+}
+
+// Whether the folder is that of a daemon that reaches other hosts, be it running or not. systemd
+// makes the system's before the daemon starts.
+inline bool IsHostsDir(const DirName& dir) {
+  if (dir == MakeDirName(kSystemRuntimeDir)) return eaccess(kSystemRuntimeDir, F_OK) == 0;
+  return ScopeOf(dir).data() == kHostScope;
+}
+
+// A private daemon has the interfaces of one network namespace. It takes the user's folder unless
+// that is another daemon's, and then one within it.
+inline DirName PrivateRuntimeDir() {
+  const DirName own = OwnRuntimeDir();
+  const DirName scope = NetworkScope();
+  const DirName inner = Within(own, scope.data());
+  if (IsHostsDir(own) || Answers(inner)) return inner;
+  // A daemon writes its scope before it listens.
+  return Answers(own) && ScopeOf(own) != scope ? inner : own;
+}
+
+// Where a program looks: the host's daemon, even while that is down, or else a private one.
 inline DirName FindRuntimeDir() {
-  if (Setting("VERBSD_RUNTIME_DIR") != nullptr) return OwnRuntimeDir();
-  const int fd = Connect(kSystemRuntimeDir);
-  if (fd < 0) return OwnRuntimeDir();
-  close(fd);
-  return MakeDirName(kSystemRuntimeDir);
+  const DirName own = OwnRuntimeDir();
+  const DirName system = MakeDirName(kSystemRuntimeDir);
+  if (Setting("VERBSD_RUNTIME_DIR") == nullptr) {
+    if (Answers(system)) return system;
+    const bool is_excluded = errno == EACCES;
+    if (!is_excluded && IsHostsDir(system) && !(IsHostsDir(own) && Answers(own))) return system;
+  }
+  return IsHostsDir(own) ? own : PrivateRuntimeDir();
 }
 
 // Whether a comma-separated VERBSD_DEVICES lets a process see a device. An empty list shows all.

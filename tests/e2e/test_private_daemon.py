@@ -1,0 +1,70 @@
+"""When `verbsctl run` may use a private daemon, and whose."""
+
+import subprocess
+import time
+
+import pytest
+
+from tests.e2e.operating import lone_host, verbsctl
+from tests.e2e.test_run import user  # noqa: F401
+from tests.lab import Host
+
+
+def hold_daemon(host, *options):
+    """A job that shows its devices, and then keeps its daemon alive."""
+    job = host.start(host.lab.verbsctl, "run", *options, "--", "sh", "-c",
+                     "ibv_devices; echo up; exec cat", stdin=subprocess.PIPE)
+    job.until_it_says("up")
+    return job
+
+
+def test_a_run_waits_for_the_hosts_daemon_to_come_back(lab):
+    host = lone_host(lab)
+    host.daemon.kill()
+    job = host.start_rdma(lab.verbsctl, "status", "--json")
+    time.sleep(0.5)  # So that it finds no daemon at first.
+    host.start_daemon()
+    assert f'"pid": {host.daemon.pid}' in job.finish()
+
+
+def test_a_run_fails_while_the_hosts_daemon_is_down_unless_it_asks_for_a_private_one(lab):
+    host = lone_host(lab)
+    host.stop_daemon()
+    assert "verbsctl run --private" in host.start_rdma("true").finish(1)
+    assert "roce_lo" in hold_daemon(host, "--private").output
+    assert "private" in verbsctl(host, "doctor", status=None)
+    # The private daemon neither stands in for the host's nor keeps it from starting.
+    assert "hca_id" not in host.run("env", f"LD_PRELOAD={lab.shim}", "ibv_devinfo", status=None)
+    host.start_daemon()
+    assert f'"pid": {host.daemon.pid}' in host.start_rdma(lab.verbsctl, "status", "--json").finish()
+
+
+# As systemd leaves it. The user's own folder has a private daemon, which must not be taken.
+WITH_AN_EMPTY_SYSTEM_FOLDER = """
+mount -t tmpfs tmpfs /run && mkdir /run/verbsd /run/user && chown 65534 /run/user
+unset VERBSD_RUNTIME_DIR
+as_user="setpriv --reuid=65534 --regid=65534 --clear-groups env XDG_RUNTIME_DIR=/run/user LAB={dir}"
+$as_user {verbsctl} run --private -- ibv_devices
+$as_user {verbsctl} run -- true
+"""
+
+
+def test_the_systems_folder_says_that_the_host_has_a_daemon(lab):
+    script = WITH_AN_EMPTY_SYSTEM_FOLDER.format(verbsctl=lab.verbsctl, dir=lab.dir)
+    output = Host(lab).run("unshare", "--mount", "sh", "-c", script, status=1)
+    assert "roce_lo" in output and "does not answer in /run/verbsd" in output
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_each_network_namespace_gets_a_daemon_with_its_own_interfaces(user, at_once):  # noqa: F811
+    other = Host(user.lab)
+    other.ip("link add other0 type veth peer name other1")
+    other.configure("other0", 2)
+    other.runtime_dir, other.prefix = user.runtime_dir, user.prefix
+    if not at_once:
+        hold_daemon(user)
+    jobs = [(host, host.start_rdma("ibv_devices")) for host in (user, other) * 3]
+    for host, job in jobs:
+        assert set(job.finish().split()) & {"roce_spare0", "roce_other0"} == {f"roce_{host.netdev}"}
+    hold_daemon(other)
+    assert "roce_other0" in verbsctl(other, "status")
