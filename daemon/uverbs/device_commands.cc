@@ -33,8 +33,13 @@ uint64_t PackedVersion() {
   return packed;
 }
 
-ib_uverbs_query_device_resp Attributes(const Device& device) {
+ib_uverbs_query_device_resp Attributes(const Device& device, const config::Limits& limits) {
   using namespace verbs;
+  // The device's own limit, or what the settings let one user have if that is less.
+  const auto most = [&](Resource resource, uint64_t of_device) {
+    const auto i = static_cast<size_t>(resource);
+    return static_cast<uint32_t>(std::min({of_device, limits.per_user[i], limits.overall[i]}));
+  };
   const auto on_roce = [&](uint32_t limit) { return device.is_iwarp() ? 0 : limit; };
   return {.fw_ver = PackedVersion(),
           .node_guid = std::bit_cast<uint64_t>(device.guid()),
@@ -42,25 +47,26 @@ ib_uverbs_query_device_resp Attributes(const Device& device) {
           .max_mr_size = UINT64_MAX,
           .page_size_cap = 0xfffff000,
           .vendor_id = 0xffffff,  // No vendor's, so that no program applies a vendor's tricks.
-          .max_qp = kMaxQps,
+          .max_qp = most(Resource::kQps, kMaxQps),
           .max_qp_wr = kMaxQueueDepth,
           .device_cap_flags = static_cast<uint32_t>(Capabilities(device)),
           .max_sge = kMaxSge,
           .max_sge_rd = kMaxSge,
-          .max_cq = kMaxCqs,
+          .max_cq = most(Resource::kCqs, kMaxCqs),
           .max_cqe = kMaxCqe,
-          .max_mr = kMaxMrs,
-          .max_pd = kMaxPds,
+          .max_mr = most(Resource::kMrs, kMaxMrs),
+          .max_pd = most(Resource::kPds, kMaxPds),
           .max_qp_rd_atom = kMaxReadsAndAtomics,
           .max_res_rd_atom = kMaxReadsAndAtomics * kMaxQps,
           .max_qp_init_rd_atom = kMaxReadsAndAtomics,
           .atomic_cap = HasAtomics(device) ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE,
-          .max_mw = kMaxMws,
-          .max_mcast_grp = on_roce(kMaxMulticastGroups),
-          .max_mcast_qp_attach = on_roce(kMaxQpsPerGroup),
-          .max_total_mcast_qp_attach = on_roce(kMaxMulticastGroups * kMaxQpsPerGroup),
-          .max_ah = on_roce(kMaxAhs),
-          .max_srq = kMaxSrqs,
+          .max_mw = most(Resource::kMws, kMaxMws),
+          .max_mcast_grp = on_roce(most(Resource::kMemberships, kMaxMulticastGroups)),
+          .max_mcast_qp_attach = on_roce(most(Resource::kMemberships, kMaxQpsPerGroup)),
+          .max_total_mcast_qp_attach = on_roce(
+              most(Resource::kMemberships, uint64_t{kMaxMulticastGroups} * kMaxQpsPerGroup)),
+          .max_ah = on_roce(most(Resource::kAhs, kMaxAhs)),
+          .max_srq = most(Resource::kSrqs, kMaxSrqs),
           .max_srq_wr = kMaxQueueDepth,
           .max_srq_sge = kMaxSge,
           .max_pkeys = 1,
@@ -77,19 +83,21 @@ void VerbsSession::GetContext(Exchange& exchange) {
   exchange.Respond(ib_uverbs_get_context_resp{.num_comp_vectors = 1});
 }
 
-void VerbsSession::QueryDevice(Exchange& exchange) { exchange.Respond(Attributes(device_)); }
+void VerbsSession::QueryDevice(Exchange& exchange) {
+  exchange.Respond(Attributes(device_, peer_.quotas->limits()));
+}
 
 void VerbsSession::QueryDeviceEx(Exchange& exchange) {
   if (exchange.Read<ib_uverbs_ex_query_device>().comp_mask != 0)
     Refuse(EINVAL, "unknown comp_mask");
-  // Regions follow addresses and pin nothing, so every operation can page on demand.
+  // No region pins its pages, so every operation can page on demand.
   constexpr uint32_t kUd = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
   constexpr uint32_t kUc = kUd | IBV_ODP_SUPPORT_WRITE;
   const uint32_t rc =
       kUc | IBV_ODP_SUPPORT_READ | (HasAtomics(device_) ? IBV_ODP_SUPPORT_ATOMIC : 0);
   const bool iwarp = device_.is_iwarp();
   RespondExtended(exchange, ib_uverbs_ex_query_device_resp{
-                                .base = Attributes(device_),
+                                .base = Attributes(device_, peer_.quotas->limits()),
                                 .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
                                              {rc, iwarp ? 0 : kUc, iwarp ? 0 : kUd}},
                                 .device_cap_flags_ex = Capabilities(device_),

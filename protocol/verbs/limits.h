@@ -2,7 +2,8 @@
 
 #include <cstdint>
 
-// What ibv_query_device reports. Object counts are for each open device context.
+// What ibv_query_device reports, unless the settings allow a user less. Object counts are for each
+// open device context.
 namespace verbsd::verbs {
 
 inline constexpr uint32_t kMaxMessageSize = 1U << 31;

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import socket
 import struct
 import sys
@@ -119,6 +120,15 @@ def test_silent_connections_are_bounded_and_make_way_for_a_real_one(lab):
         assert column(server, "used")["half_open"] == 3
         client.start_rdma(*rping, "-c").finish()
     serving.finish()
+
+
+def test_a_device_advertises_no_more_than_a_user_may_have(lab):
+    host = lone_host(lab, *limited("per_user", qps=7), *limited("overall", cqs=9))
+    said = dict(re.findall(r"(max_\w+):\s+(\d+)", host.start_rdma("ibv_devinfo", "-v", "-d",
+                                                                  "roce_lo").finish()))
+    assert (said["max_qp"], said["max_cq"]) == ("7", "9")
+    groups = host.report("status")["limits"]["memberships"]["per_user"]
+    assert said["max_mcast_grp"] == said["max_total_mcast_qp_attach"] == str(groups)
 
 
 def test_memberships_count_attachments_and_joins(lab):
