@@ -80,6 +80,7 @@
   X(kDropQpState, "drop_qp_state", "Dropped: the QP is not ready to receive") \
   X(kDropWrongService, "drop_wrong_service", "Dropped: an opcode for another type of QP") \
   X(kDropWrongPeer, "drop_wrong_peer", "Dropped: not from the QP's peer") \
+  X(kDropUcBrokenMessage, "drop_uc_broken_message", "Dropped: the rest of a UC message that was given up") \
   X(kDropStaleResponse, "drop_stale_response", "Dropped: a response or CM message for nothing outstanding") \
   X(kDropBadMad, "drop_bad_mad", "Dropped: not a connection manager message that we know")
 
@@ -123,7 +124,7 @@
   X(kCorruptRings, "corrupt_rings", "Rings found with an impossible index") \
   X(kCqOverruns, "cq_overruns", "Completion queues that overflowed") \
   X(kCompletionEvents, "completion_events", "Completion events delivered") \
-  X(kLostEvents, "lost_events", "Events dropped because their channel was full") \
+  X(kLostEvents, "lost_events", "Events for a channel that the program had closed") \
   X(kMemoryCalls, "memory_calls", "System calls made to reach application memory") \
   X(kMemoryFaults, "memory_faults", "Accesses to application memory that failed") \
   X(kSharedPageBytes, "shared_page_bytes", "Bytes moved through shared pages")

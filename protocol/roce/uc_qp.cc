@@ -49,7 +49,7 @@ void UcQp::OnPacket(Time /*now*/, const wire::Datagram& /*datagram*/, const wire
   if (packet.is(wire::kFirst)) {
     reassembler_.AbandonMessage();
   } else if (!reassembler_.in_message()) {
-    return;
+    return Count(PortCounter::kDropUcBrokenMessage);
   }
   if (!reassembler_.IsReadyFor(packet)) return reassembler_.AbandonMessage();
   if (const auto fault = reassembler_.Place(packet)) OnFault(*fault);

@@ -31,6 +31,19 @@ TEST_F(Uc, AMessageThatLosesAPacketLeavesItsReceiveToTheNext) {
   }
 }
 
+TEST_F(Uc, EveryPacketThatIsDiscardedIsCounted) {
+  Connect(a, b);
+  Lose(host_a, kPsn + 1);
+  Post(Operation::kWrite, 5 * kMtu);
+  Run();
+  EXPECT_EQ(host_b.counters[PortCounter::kDropUcBrokenMessage], 3);
+
+  Post(Operation::kSend, 3 * kMtu);
+  Run();
+  EXPECT_EQ(host_b.counters[PortCounter::kOutOfBuffer], 1);
+  EXPECT_EQ(host_b.counters[PortCounter::kDropUcBrokenMessage], 3 + 2);
+}
+
 TEST_F(Uc, ABadRkeyCostsOnlyItsMessage) {
   Connect(a, b);
   Post(Operation::kWrite, 2 * kMtu, 0, Host::kKey + 1);
