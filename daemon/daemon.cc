@@ -252,8 +252,10 @@ void Daemon::FollowInterfaces() {
     }
     device->Announce();
   }
+  const size_t known = devices_.size();
   AddLateDevices(interfaces);
   if (settings_.is_private) AddPrivateDevices(interfaces);
+  if (devices_.size() != known) cm_.OnDevicesAdded();
 }
 
 void Daemon::OnWorkerCall() {

@@ -267,7 +267,20 @@ NextHops::Status Device::NeighbourStatus(const wire::IpAddress& destination) {
   return status == kFailed && IsLocal(destination) ? kResolved : status;
 }
 
+// With one worker, all packets share each queue. With more, the second round takes what the first
+// has passed from one to another.
+void Device::KeepBehindData(const wire::Mad& mad) {
+  if (host_.workers.size() == 1 || mad.attribute() != wire::CmAttribute::kDreq) return;
+  for (int round = 0; round < 2; ++round) {
+    for (const auto& worker : host_.workers) {
+      const datapath::Worker::Pause pause(*worker);
+      worker->DrainQueues();
+    }
+  }
+}
+
 void Device::SendMad(const wire::Flow& flow, const wire::Mad& mad) {
+  KeepBehindData(mad);
   datapath::Worker& any = *host_.workers.front();
   const datapath::Worker::Pause pause(any);
   any.port(number_).SendMad(flow, mad);

@@ -86,6 +86,8 @@ class Device {
   // Prepares to send to another host. Refuses if there is no way there.
   void Reach(const wire::IpAddress& destination);
   NextHops::Status NeighbourStatus(const wire::IpAddress& destination);
+  // Keeps a disconnect request from overtaking a QP's last packets in another worker's queue.
+  void KeepBehindData(const wire::Mad& mad);
   void SendMad(const wire::Flow& flow, const wire::Mad& mad);
   Membership Join(const wire::IpAddress& group);
 

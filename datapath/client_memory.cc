@@ -24,6 +24,10 @@ Run FirstRun(const verbs::Location& at, size_t size) {
   return {std::min<size_t>(size, bytes.size() - offset), bytes.data() + offset};
 }
 
+size_t Permitted(const verbs::PageFilter* filter, uint64_t address, size_t size, bool write) {
+  return filter != nullptr ? filter->Permitted(address, size, write) : size;
+}
+
 }  // namespace
 
 void CopyFinalWordLast(uint8_t* to, Bytes data) {
@@ -43,8 +47,10 @@ Bytes ClientMemory::Read(const verbs::Location& from, size_t size) {
     return {run.shared, run.size};
   }
   counters_.Add(DeviceCounter::kMemoryCalls);
-  const ssize_t got = pread(descriptor_.get(), staging_.incoming.data(),
-                            std::min(run.size, Staging::kSize), static_cast<off_t>(from.address));
+  const size_t wanted =
+      Permitted(from.filter, from.address, std::min(run.size, Staging::kSize), false);
+  const ssize_t got =
+      pread(descriptor_.get(), staging_.incoming.data(), wanted, static_cast<off_t>(from.address));
   // Once the process has exited or called exec, this reads nothing and reports no error.
   if (got > 0) return {staging_.incoming.data(), static_cast<size_t>(got)};
   counters_.Add(DeviceCounter::kMemoryFaults);
@@ -54,7 +60,8 @@ Bytes ClientMemory::Read(const verbs::Location& from, size_t size) {
 Bytes ClientMemory::ReadPosted(const verbs::Location& from, size_t size) {
   auto& [owner, page, loaded, bytes] = staging_.ahead;
   const size_t offset = from.address % bytes.size();
-  if (size > bytes.size() - offset || FirstRun(from, size).shared != nullptr) {
+  if (size > bytes.size() - offset || from.filter != nullptr ||
+      FirstRun(from, size).shared != nullptr) {
     return Read(from, size);
   }
   if (owner != this || page != from.address - offset) {
@@ -75,7 +82,7 @@ void ClientMemory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bo
     const Run run = FirstRun(at, data.size());
     const bool ends = ends_message && run.size == data.size();
     if (run.shared == nullptr) {
-      Stage(at.address, data.first(run.size), tag, ends);
+      Stage(at, data.first(run.size), tag, ends);
     } else {
       Drain();
       if (failed_tag_) return;
@@ -91,12 +98,13 @@ void ClientMemory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bo
   }
 }
 
-void ClientMemory::Stage(uint64_t address, Bytes data, uint32_t tag, bool ends_message) {
-  if (address != staging_.address + staging_.size() ||
+void ClientMemory::Stage(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) {
+  if (to.address != staging_.address + staging_.size() || to.filter != staging_.filter ||
       staging_.size() + data.size() > Staging::kSize ||
       staging_.writes.size() == Staging::kMaxWrites) {
     Drain();
-    staging_.address = address;
+    staging_.address = to.address;
+    staging_.filter = to.filter;
   }
   if (failed_tag_) return;
   std::memcpy(staging_.outgoing.data() + staging_.size(), data.data(), data.size());
@@ -108,8 +116,10 @@ void ClientMemory::Stage(uint64_t address, Bytes data, uint32_t tag, bool ends_m
 void ClientMemory::Drain() {
   if (staging_.writes.empty()) return;
   boost::container::static_vector<iovec, 2 * Staging::kMaxWrites> parts;
+  const size_t permitted = Permitted(staging_.filter, staging_.address, staging_.size(), true);
   size_t cut = 0;
   const auto cut_at = [&](size_t end) {
+    end = std::min(end, permitted);
     if (end > cut) parts.push_back({staging_.outgoing.data() + cut, end - cut});
     cut = std::max(cut, end);
   };
@@ -124,7 +134,7 @@ void ClientMemory::Drain() {
   const auto at = static_cast<off_t>(staging_.address);
   const ssize_t placed =
       parts.size() == 1
-          ? pwrite(descriptor_.get(), staging_.outgoing.data(), staging_.size(), at)
+          ? pwrite(descriptor_.get(), staging_.outgoing.data(), permitted, at)
           : pwritev(descriptor_.get(), parts.data(), static_cast<int>(parts.size()), at);
   if (placed != staging_.size()) {
     counters_.Add(DeviceCounter::kMemoryFaults);
@@ -142,6 +152,11 @@ std::optional<uint32_t> ClientMemory::Flush() {
 
 std::optional<uint64_t> ClientMemory::Update(const verbs::Location& word,
                                              const verbs::AtomicOperation& operation) {
+  // It needs the right to write even if it turns out to store nothing.
+  if (Permitted(word.filter, word.address, kWord, true) != kWord) {
+    counters_.Add(DeviceCounter::kMemoryFaults);
+    return std::nullopt;
+  }
   // IBV_ATOMIC_HCA: two workers can reach one word, through two contexts or shared memory.
   static std::mutex all_atomics;
   const std::lock_guard lock(all_atomics);

@@ -27,6 +27,7 @@ struct Staging {
   };
 
   uint64_t address = 0;
+  const verbs::PageFilter* filter = nullptr;
   boost::container::static_vector<Write, kMaxWrites> writes;  // Adjacent, from `address` on.
   std::array<uint8_t, kSize> outgoing;
   std::array<uint8_t, kSize> incoming;
@@ -64,7 +65,7 @@ class ClientMemory final : public verbs::AddressSpace {
                                  const verbs::AtomicOperation& operation) override;
 
  private:
-  void Stage(uint64_t address, Bytes data, uint32_t tag, bool ends_message);
+  void Stage(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message);
   void Drain();
 
   UniqueFd descriptor_;

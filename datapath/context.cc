@@ -30,7 +30,7 @@ Context::Context(Worker& worker, Port& port, Arena& arena, UniqueFd memory, Clie
       client_(client),
       name_(std::move(name)),
       memory_(std::move(memory), worker.staging(), port.device_counters()),
-      async_events_(sizeof(ib_uverbs_async_event_desc)),
+      async_events_(sizeof(ib_uverbs_async_event_desc), worker.timers()),
       doorbell_block_(arena, sizeof(abi::Doorbells)),
       doorbells_(*reinterpret_cast<abi::Doorbells*>(doorbell_block_.data())) {
   worker_.Add(*this);

@@ -58,6 +58,8 @@ class Context : public ListHook<Context> {
   uint32_t RetireEvents(const EventSource& source);
 
   void SetQp(uint32_t handle, Qp* qp);
+  // Those that may have requests which have not completed, and whose doorbells have been answered.
+  List<Qp, Context>& active_qps() { return active_qps_; }
 
   // Schedules the QPs whose doorbells have rung. False if none had.
   bool AnswerDoorbells();
@@ -78,6 +80,7 @@ class Context : public ListHook<Context> {
   abi::Doorbells& doorbells_;
   UniqueFd doorbell_fd_ = MakeEventFd();
   std::vector<Qp*> qps_;
+  List<Qp, Context> active_qps_;
 };
 
 }  // namespace verbsd::datapath

@@ -78,13 +78,12 @@ void Cq::OnExpiry(Time now) {
 
 void Cq::SendEvent(Time now) {
   const uint32_t completions = std::exchange(held_, 0);
-  const uint32_t armed = ring_.header().notify.exchange(abi::kDisarmed);
+  ring_.header().notify.store(abi::kDisarmed);
   if (adaptive_) adaptive_->OnEvent(now, completions);
   if (channel_->Post(AsBytes(ib_uverbs_comp_event_desc{async_events_.user_handle}))) {
     ++completion_events_;
     context_.Count(DeviceCounter::kCompletionEvents);
   } else {
-    ring_.header().notify.fetch_or(armed);  // The next completion tries again.
     context_.Count(DeviceCounter::kLostEvents);
   }
 }

@@ -16,6 +16,7 @@ datapath = declare_dependency(
     'kernel_stream.cc',
     'log.cc',
     'neighbour_cache.cc',
+    'page_filters.cc',
     'port.cc',
     'qp.cc',
     'scheduling.cc',

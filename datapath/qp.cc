@@ -81,6 +81,9 @@ uint32_t Qp::Run(Time now, uint32_t budget) {
   uint32_t used = TakeShortcut(*this, send_ring_, budget);
   used += transport_->Transmit(now, budget);
   send_ring_.set_closed(false);
+  if (used < budget && requests().is_idle() && !ListHook<Qp>::is_linked()) {
+    ListHook<Context>::unlink();
+  }
   AfterActivity();
   return used;
 }
@@ -129,7 +132,10 @@ void Qp::AfterActivity() {
   context_.worker().timers().ArmBy(*this, transport_->deadline());
 }
 
-void Qp::Wake() { context_.worker().Schedule(*this); }
+void Qp::Wake() {
+  if (!ListHook<Context>::is_linked()) context_.active_qps().push_back(*this);
+  context_.worker().Schedule(*this);
+}
 
 void Qp::OnStateChange(ibv_qp_state state) {
   tap().OnQp(*this, Tap::Kind::kState, AsBytes(state));

@@ -23,7 +23,10 @@ class Cq;
 class Srq;
 
 // Joins a QP's state machine to its application's rings and to its worker's scheduler and timers.
-class Qp final : public verbs::QpOwner, public Timer, public ListHook<Qp> {
+class Qp final : public verbs::QpOwner,
+                 public Timer,
+                 public ListHook<Qp>,
+                 public ListHook<Context> {
  public:
   struct Spec {
     uint32_t handle;
@@ -68,6 +71,7 @@ class Qp final : public verbs::QpOwner, public Timer, public ListHook<Qp> {
   const EventSource& events() const { return events_; }
 
   const RingReader& requests() const { return send_ring_.reader(); }
+  bool HasRequestUsing(uint32_t key) { return send_ring_.HasRequestUsing(key); }
 
   // Gives the QP a turn at sending. Returns how much of the budget it used.
   uint32_t Run(Time now, uint32_t budget);

@@ -91,6 +91,28 @@ bool SendRing::Peek(verbs::SendRequest& out) {
   return true;
 }
 
+bool SendRing::HasRequestUsing(uint32_t key) {
+  // Any later one is too far from being sent for its program to count on it.
+  constexpr uint32_t kMostExamined = 1024;
+  const auto matches = [key](uint32_t other) { return verbs::KeyTable::IsSameKey(key, other); };
+  const uint32_t oldest = reader_.fetched() - reader_.unreleased();
+  const uint32_t count = std::min(reader_.unreleased() + reader_.Available(), kMostExamined);
+  for (uint32_t i = 0; i < count; ++i) {
+    Bytes slot(reader_.ring().At<const uint8_t>(oldest + i), reader_.ring().stride());
+    const auto entry = TakeOnce<abi::SendEntry>(slot);
+    if (entry.opcode == IBV_WR_BIND_MW) {
+      if (matches(entry.bind.region_key) || matches(entry.bind.window_key)) return true;
+    } else if (entry.opcode == IBV_WR_LOCAL_INV) {
+      if (matches(entry.immediate_or_key)) return true;
+    } else if (!(entry.flags & IBV_SEND_INLINE)) {
+      const std::span sges(reinterpret_cast<const ibv_sge*>(slot.data()),
+                           std::min<size_t>(entry.count, slot.size() / sizeof(ibv_sge)));
+      if (std::ranges::any_of(sges, matches, &ibv_sge::lkey)) return true;
+    }
+  }
+  return false;
+}
+
 ibv_wc_status SendRing::Decode(const abi::SendEntry& entry, Bytes tail, verbs::SendRequest& out) {
   if (!abi::HasOpcode(opcodes_, entry.opcode)) return IBV_WC_LOC_QP_OP_ERR;
   out.operation = static_cast<Operation>(entry.opcode);

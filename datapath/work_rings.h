@@ -24,6 +24,8 @@ class RingReader {
   bool corrupt() const { return corrupt_; }
   uint32_t fetched() const { return fetched_; }
   uint32_t unreleased() const { return fetched_ - released_; }
+  // All that it has seen posted is released.
+  bool is_idle() const { return released_ == posted_; }
 
   // Entries posted and not fetched, by a fresh look at the producer index.
   uint32_t Available();
@@ -52,6 +54,8 @@ class SendRing final : public verbs::SendQueue {
   // The same in two steps. If there is nothing, the next post rings the doorbell.
   bool Peek(verbs::SendRequest& out);
   void Pop() { reader_.Pop(); }
+  // Whether one of the oldest requests that have not completed names this region or window.
+  bool HasRequestUsing(uint32_t key);
   // While it is closed, Fetch finds nothing.
   void set_closed(bool closed) { closed_ = closed; }
   void Release() override { reader_.Release(); }

@@ -24,6 +24,11 @@ constexpr unsigned kInboxSize = 2048;
 // The packets that a QP may send before the next has its turn.
 constexpr uint32_t kQuantum = kBurst;
 
+// Catching up keeps everyone else waiting, so it sends no more than an idle worker could have in
+// the time of a command or two: so many turns of a QP, and so many packets in all.
+constexpr int kCatchUpTurns = 8;
+constexpr uint32_t kCatchUpPackets = 1024;
+
 // How long a socket, or a context that the worker is not watching, can go unheard while others keep
 // it busy.
 constexpr Duration kEventInterval = 50us;
@@ -220,6 +225,51 @@ bool Worker::RunQps() {
   return true;
 }
 
+void Worker::CatchUp(Qp& qp) {
+  qp.context().AnswerDoorbells();
+  if (qp.ListHook<Context>::is_linked()) RunOutOfTurn(qp);
+}
+
+void Worker::CatchUp(Context& context, std::optional<uint32_t> key) {
+  context.AnswerDoorbells();
+  // Running a QP can change the list.
+  std::vector<Qp*> behind;
+  for (Qp& qp : context.active_qps()) {
+    if (!key || qp.HasRequestUsing(*key)) behind.push_back(&qp);
+  }
+  uint32_t sent = 0;
+  for (size_t i = 0; i < behind.size() && sent < kCatchUpPackets; ++i) {
+    sent += RunOutOfTurn(*behind[i]);
+  }
+}
+
+// Returns how many packets it sent.
+uint32_t Worker::RunOutOfTurn(Qp& qp) {
+  uint32_t sent = 0;
+  for (int turn = 0; turn < kCatchUpTurns; ++turn) {
+    qp.ListHook<Qp>::unlink();
+    qp.state_machine().JumpQueue(kQuantum);
+    const uint32_t used = qp.Run(now_, kQuantum);
+    sent += used;
+    if (used >= kQuantum) Schedule(qp);
+    if (!qp.ListHook<Qp>::is_linked()) break;
+  }
+  return sent;
+}
+
+void Worker::DrainQueues() {
+  // More than any ring holds, so that only packets which keep coming are left.
+  constexpr int kMostBursts = 64;
+  bool worked = true;
+  for (int burst = 0; worked && burst < kMostBursts; ++burst) {
+    links_quiet_until_ = {};
+    worked = PollInbox();
+    worked |= PollLinks();
+    SettleReceiver();
+    FinishBurst();
+  }
+}
+
 // Packets leave before events do, since an event may hand the core to the application.
 void Worker::FinishBurst() {
   for (auto& port : ports_) port->Flush();
@@ -232,11 +282,19 @@ void Worker::FinishBurst() {
   if (std::exchange(control_wanted_, false)) eventfd_write(options_.control_fd, 1);
 }
 
+// DPDK's rings use plain loads and stores, which arm64 may move across an atomic one. With this
+// fence and the one in Interrupt, either the worker sees the ring's entry or its producer sees the
+// worker asleep.
+void Worker::AnnounceSleep() {
+  asleep_.store(true, std::memory_order_relaxed);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
 // Says that it is going to sleep, then looks once more: either it sees what was posted meanwhile,
 // or whoever posted it sees that it must be woken.
 void Worker::Sleep(std::unique_lock<std::mutex>& lock) {
   for (Context& context : attended_) context.SetAttended(false);
-  asleep_.store(true);
+  AnnounceSleep();
   const bool more = PollDoorbells() || !rte_ring_empty(inbox_);
   attended_.clear();
   attended_count_ = 0;
@@ -256,7 +314,7 @@ void Worker::Sleep(std::unique_lock<std::mutex>& lock) {
 
 // A sleep that leaves the doorbells off, until a packet comes or very soon.
 void Worker::Nap(std::unique_lock<std::mutex>& lock) {
-  asleep_.store(true);
+  AnnounceSleep();
   if (rte_ring_empty(inbox_)) WaitForEvents(now_ + kNap, &lock);
   asleep_.store(false, std::memory_order_relaxed);
   idle_.OnWaking(IdlePolicy::Step::kNap, PollDoorbells());
@@ -306,6 +364,7 @@ void Worker::Attend(Context& context) {
 }
 
 void Worker::Interrupt() {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   if (asleep_.exchange(false)) eventfd_write(interrupt_fd_.get(), 1);
 }
 

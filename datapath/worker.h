@@ -114,12 +114,13 @@ class Worker {
   void NotifyAfterBurst(Cq& cq) {
     if (!cq.ListHook<Cq>::is_linked()) to_notify_.push_back(cq);
   }
-  // Sends a burst of what a context has posted. Hardware would have by now, and programs count on
-  // that when they post and at once disconnect, deregister or destroy.
-  void CatchUp(Context& context) {
-    context.AnswerDoorbells();
-    RunQps();
-  }
+  // Programs post, and at once disconnect, deregister or destroy. They count on the request having
+  // left, as it would have on hardware. So these send what is posted ahead of every other QP: on
+  // one QP, or on those of a context that have a request which uses `key`, or any request.
+  void CatchUp(Qp& qp);
+  void CatchUp(Context& context, std::optional<uint32_t> key = std::nullopt);
+  // Passes on the packets that wait in its links and its inbox.
+  void DrainQueues();
   void CallControl() { control_wanted_ = true; }
   std::vector<ReceivedMad> TakeMads();
 
@@ -140,7 +141,9 @@ class Worker {
   bool PollLinks();
   bool PollDoorbells();
   bool RunQps();
+  uint32_t RunOutOfTurn(Qp& qp);
   void FinishBurst();
+  void AnnounceSleep();
   void Sleep(std::unique_lock<std::mutex>& lock);
   void Nap(std::unique_lock<std::mutex>& lock);
   bool FinishTransmit();

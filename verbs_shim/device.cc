@@ -5,7 +5,7 @@
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
 
-#include "verbs_shim/shared_pages.h"
+#include <mutex>
 
 namespace verbsd::shim {
 namespace {
@@ -27,12 +27,11 @@ int MakeStandIn() {
 
 }  // namespace
 
-// Raw system calls, because some libraries hook mmap and take locks there.
 bool SharedMemory::Map(int arena, uint64_t offset, size_t size) {
   const long start =
-      syscall(SYS_mmap, nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, arena, offset);
+      BareSyscall(SYS_mmap, 0, size, PROT_READ | PROT_WRITE, MAP_SHARED, arena, offset);
   if (start == -1) return false;
-  syscall(SYS_madvise, start, size, MADV_DONTFORK);
+  BareSyscall(SYS_madvise, start, size, MADV_DONTFORK);
   Unmap();
   data_ = reinterpret_cast<void*>(start);
   size_ = size;
@@ -40,7 +39,9 @@ bool SharedMemory::Map(int arena, uint64_t offset, size_t size) {
 }
 
 void SharedMemory::Unmap() {
-  if (data_ != nullptr && generation_ == generation) syscall(SYS_munmap, data_, size_);
+  if (data_ != nullptr && generation_ == generation) {
+    BareSyscall(SYS_munmap, reinterpret_cast<long>(data_), size_);
+  }
 }
 
 Device::Device(unsigned number)
@@ -77,9 +78,32 @@ int Device::Connect(unsigned number) {
   return doorbells_.Map(arena_.get(), 0, sizeof(abi::Doorbells)) ? 0 : errno;
 }
 
+void Device::SendWhatIsPosted() {
+  const Uninterrupted uninterrupted;
+  if (connection_.lost()) return;
+  const std::lock_guard lock(mutex_);
+  bool posted = false;
+  qps_.ForEach([&](size_t, const Qp* qp) { posted |= !qp->sends.is_empty(); });
+  Answer answer;
+  if (posted) connection_.Call({.call = abi::Call::kCatchUp}, {}, answer);
+}
+
+void Device::ForEach(auto visit) {
+  files.ForEach([&](size_t fd, const File*) {
+    const FileRef file(static_cast<int>(fd));
+    if (file && file->kind() == Kind::kDevice) visit(static_cast<Device&>(*file));
+  });
+}
+
+void Device::OnExit() {
+  ForEach([](Device& device) { device.SendWhatIsPosted(); });
+}
+
 Device::~Device() {
+  const Uninterrupted uninterrupted;
+  SendWhatIsPosted();
   connection_.Close();
-  ForgetRegions(connection_);
+  mrs_.DeleteAll();
   qps_.DeleteAll();
   cqs_.DeleteAll();
   srqs_.DeleteAll();
@@ -91,12 +115,10 @@ Device::~Device() {
 bool Device::TakeFatalEvent(int fd) {
   ino_t inode = 0;
   bool found = false;
-  files.ForEach([&](size_t device_fd, const File*) {
-    const FileRef file(static_cast<int>(device_fd));
-    if (!file || file->kind() != Kind::kDevice) return;
+  ForEach([&](Device& device) {
     if (inode == 0) inode = InodeOf(fd);
     ino_t expected = inode;
-    found |= static_cast<Device&>(*file).async_events_inode_.compare_exchange_strong(expected, 0);
+    found |= device.async_events_inode_.compare_exchange_strong(expected, 0);
   });
   return found && inode != 0;
 }
@@ -109,7 +131,7 @@ void Device::RingDoorbell(uint32_t qp_handle) {
   if (doorbells.attended.load() == 0 && doorbells.attended.exchange(1) == 0) {
     doorbells.cpu.store(sched_getcpu(), std::memory_order_relaxed);
     const uint64_t one = 1;
-    syscall(SYS_write, doorbell_fd_.get(), &one, sizeof one);
+    BareSyscall(SYS_write, doorbell_fd_.get(), reinterpret_cast<long>(&one), sizeof one);
   }
 }
 

@@ -8,6 +8,7 @@
 #include "verbs_shim/connection.h"
 #include "verbs_shim/files.h"
 #include "verbs_shim/queues.h"
+#include "verbs_shim/regions.h"
 
 namespace verbsd::shim {
 
@@ -29,6 +30,9 @@ class Device final : public File {
   // reported on it as a fatal event, which happens once.
   static bool TakeFatalEvent(int fd);
 
+  // The daemon cannot read the data of a request once the process has gone.
+  static void OnExit();
+
   ~Device() override;
 
   int Execute(std::span<const uint8_t> written) override;
@@ -46,9 +50,12 @@ class Device final : public File {
   class Command;
 
   static constexpr size_t kMaxHandles = 1 << 16;
+  static constexpr size_t kMaxRegions = 1 << 20;
 
   explicit Device(unsigned number);
+  static void ForEach(auto visit);
   int Connect(unsigned number);
+  void SendWhatIsPosted();
   int Dispatch(Command& command);
   int Forward(Command& command, uint64_t argument = 0, int fd = -1);
   bool Map(SharedMemory& memory, const Command& command);
@@ -57,7 +64,6 @@ class Device final : public File {
 
   int ReturnDescriptor(Command& command);
   int RegMr(Command& command);
-  int DeregMr(Command& command);
   int CreateCq(Command& command);
   int ResizeCq(Command& command);
   int DestroyCq(Command& command);
@@ -66,10 +72,10 @@ class Device final : public File {
   int CreateQp(Command& command);
   int DestroyQp(Command& command);
   int CreateAh(Command& command);
-  template <typename T>
-  int Keep(Table<T, kMaxHandles>& table, uint32_t handle, T* object, uint32_t destroy_code);
-  template <typename T>
-  int Destroy(Table<T, kMaxHandles>& table, uint32_t handle, Command& command);
+  template <typename T, size_t Capacity>
+  int Keep(Table<T, Capacity>& table, uint32_t handle, T* object, uint32_t destroy_code);
+  template <typename T, size_t Capacity>
+  int Destroy(Table<T, Capacity>& table, uint32_t handle, Command& command);
 
   Connection connection_;
   PrivateFd arena_;
@@ -79,6 +85,7 @@ class Device final : public File {
 
   Mutex mutex_;  // A handle can be given out again as soon as the daemon has answered.
   bool taken_over_ = false;
+  Table<Region, kMaxRegions> mrs_;
   Table<Qp, kMaxHandles> qps_;
   Table<Cq, kMaxHandles> cqs_;
   Table<Srq, kMaxHandles> srqs_;

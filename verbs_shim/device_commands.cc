@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <mutex>
+#include <optional>
 
 #include "verbs_shim/device.h"
 #include "verbs_shim/mappings.h"
@@ -13,11 +15,6 @@ namespace verbsd::shim {
 namespace {
 
 constexpr uint32_t kExtended = IB_USER_VERBS_CMD_FLAG_EXTENDED;
-
-template <typename T>
-std::span<const uint8_t> BytesOf(const T& value) {
-  return {reinterpret_cast<const uint8_t*>(&value), sizeof value};
-}
 
 // libibverbs gives the kernel each object's address, to have it back in events.
 template <typename Object>
@@ -133,7 +130,7 @@ int Device::Dispatch(Command& command) {
     case IB_USER_VERBS_CMD_REG_MR:
       return RegMr(command);
     case IB_USER_VERBS_CMD_DEREG_MR:
-      return DeregMr(command);
+      return Destroy(mrs_, command.body<ib_uverbs_dereg_mr>().mr_handle, command);
     case IB_USER_VERBS_CMD_CREATE_CQ:
     case IB_USER_VERBS_EX_CMD_CREATE_CQ | kExtended:
       return CreateCq(command);
@@ -176,22 +173,23 @@ int Device::Abandon() {
 }
 
 // Records a new object, or with null has the daemon destroy its half.
-template <typename T>
-int Device::Keep(Table<T, kMaxHandles>& table, uint32_t handle, T* object, uint32_t destroy_code) {
+template <typename T, size_t Capacity>
+int Device::Keep(Table<T, Capacity>& table, uint32_t handle, T* object, uint32_t destroy_code) {
   if (object != nullptr && table.Set(handle, object)) return 0;
-  delete object;
-  // An AH's handle comes first in its command, and the others' after the response's address.
+  // An AH's or a region's handle comes first in its command, and the others' after the response's
+  // address.
   const struct {
     ib_uverbs_cmd_hdr header;
     std::array<uint32_t, 4> body;
   } bytes{{destroy_code, sizeof bytes / 4}, {handle, 0, handle, 0}};
   Command destroy(BytesOf(bytes));
   Forward(destroy);
+  delete object;
   return ENOMEM;
 }
 
-template <typename T>
-int Device::Destroy(Table<T, kMaxHandles>& table, uint32_t handle, Command& command) {
+template <typename T, size_t Capacity>
+int Device::Destroy(Table<T, Capacity>& table, uint32_t handle, Command& command) {
   if (const int error = Forward(command)) return error;
   delete table.Get(handle);
   table.Set(handle, nullptr);
@@ -220,23 +218,21 @@ int Device::ReturnDescriptor(Command& command) {
 
 int Device::RegMr(Command& command) {
   const auto body = command.body<ib_uverbs_reg_mr>();
-  // The memory descriptor ignores page protection, so this is the only check of it.
   const bool on_demand = (body.access_flags & IBV_ACCESS_ON_DEMAND) != 0;
-  const bool writes = (body.access_flags & IBV_ACCESS_LOCAL_WRITE) != 0;
+  std::unique_ptr<Region> region(new Region(connection_, body.start, body.length, on_demand));
+  if (region == nullptr) return ENOMEM;
+  // As with pinning, the protection that counts for an ordinary region is that of this moment.
   if (!on_demand && body.start + body.length > body.start &&
-      !IsAccessible(body.start, body.length, writes)) {
+      !IsAccessible(region->pages, (body.access_flags & IBV_ACCESS_LOCAL_WRITE) != 0)) {
     return EFAULT;
   }
-  PendingRegion region(connection_, body.start, body.length, !on_demand);
-  if (const int error = Forward(command, 0, region.shared_pages_fd())) return error;
-  region.Confirm(command.response<ib_uverbs_reg_mr_resp>().mr_handle);
-  return 0;
-}
-
-int Device::DeregMr(Command& command) {
-  if (const int error = Forward(command)) return error;
-  ForgetRegion(connection_, command.body<ib_uverbs_dereg_mr>().mr_handle);
-  return 0;
+  std::optional<MemoryMap> map;
+  if (on_demand && map.emplace().fd() < 0) return errno;
+  SharePages(*region);
+  if (const int error = Forward(command, 0, map ? map->fd() : region->file.get())) return error;
+  const uint32_t handle = command.response<ib_uverbs_reg_mr_resp>().mr_handle;
+  region->Confirm(handle);
+  return Keep(mrs_, handle, region.release(), IB_USER_VERBS_CMD_DEREG_MR);
 }
 
 int Device::CreateCq(Command& command) {

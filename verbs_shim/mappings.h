@@ -1,53 +1,33 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <cstdint>
-#include <cstdio>
 
-#include "verbs_shim/abi/messages.h"
+#include "verbs_shim/abi/memory_map.h"
+#include "verbs_shim/uninterrupted.h"
 
 // What is mapped where in this process.
 namespace verbsd::shim {
 
-inline constexpr const char* kSharedPagesName = "verbsd-pages";
-
-struct Mapping {
-  abi::PageRange range;
-  uint64_t offset = 0;
-  ino_t inode = 0;
-  int protection = 0;
-  bool shared = false;
-  // Ordinary data, as from malloc: anonymous memory, or pages that we moved and gave back.
-  bool plain = false;
-  // These two are known only if the reader was asked for flags.
-  bool dont_fork = false;
-  bool special = false;  // Locked, wiped on fork, a stack or under userfaultfd.
-};
-
-// Goes through the mappings that overlap a range, in order, each cut to that range.
-class MappingReader {
+// An open /proc/self/maps, or with `with_flags` smaps, which costs a walk of the page tables.
+class MemoryMap {
  public:
-  // Flags cost the kernel a walk of the page tables.
-  MappingReader(abi::PageRange range, bool with_flags);
-  MappingReader(const MappingReader&) = delete;
-  MappingReader& operator=(const MappingReader&) = delete;
-  ~MappingReader();
+  explicit MemoryMap(bool with_flags = false);
+  MemoryMap(const MemoryMap&) = delete;
+  MemoryMap& operator=(const MemoryMap&) = delete;
+  ~MemoryMap();
 
-  bool Next(Mapping& out);
+  // -1 and errno if it could not be opened. It then shows nothing.
+  int fd() const { return fd_; }
+  abi::VmaReader Within(abi::PageRange range) const { return {fd_, range, with_flags_}; }
 
  private:
-  bool ReadEntry(Mapping& out);
-
-  abi::PageRange range_;
+  Uninterrupted uninterrupted_;
   bool with_flags_;
-  FILE* file_;
-  char* line_ = nullptr;
-  size_t capacity_ = 0;
+  int fd_;
 };
 
-// Whether the process may read all of a range, and write it too if `write`. Faults it in, as
-// pinning would, so that a worker does not have to.
-bool IsAccessible(uint64_t start, uint64_t length, bool write);
+// Whether the process may read all of these pages, and write them too if `write`. Faults them in,
+// as pinning would, so that a worker does not have to.
+bool IsAccessible(abi::PageRange pages, bool write);
 
 }  // namespace verbsd::shim

@@ -6,7 +6,9 @@
 #include <cstdarg>
 #include <mutex>
 
+#include "verbs_shim/device.h"
 #include "verbs_shim/files.h"
+#include "verbs_shim/heap.h"
 #include "verbs_shim/shared_pages.h"
 
 namespace verbsd::shim {
@@ -30,8 +32,10 @@ void InChild() {
   const int saved_errno = errno;
   ++generation;
   mutex = {};
+  LockedRegions::ResetInChild();
+  ResetHeapsInChild();
+  ResumeSharingInChild();
   DropPrivateFdsInChild();
-  ForgetPagesInChild();
   OpenMemory();
   errno = saved_errno;
 }
@@ -40,9 +44,11 @@ void InChild() {
 [[gnu::constructor]] void Start() {
   const int saved_errno = errno;
   OpenMemory();
-  pthread_atfork(UnsharePagesBeforeFork, ResumeSharingInParent, InChild);
+  pthread_atfork(SuspendSharing, ResumeSharingInParent, InChild);
   errno = saved_errno;
 }
+
+[[gnu::destructor]] void Stop() { Device::OnExit(); }
 
 }  // namespace
 
@@ -50,6 +56,14 @@ int MemoryDescriptor() {
   const std::lock_guard lock(mutex);
   if (memory.checked() < 0) OpenMemory();
   return memory.get();
+}
+
+int ReadOwnMemory(uint64_t address, void* out, size_t size) {
+  const int saved_errno = errno;
+  const long count = syscall(SYS_pread64, memory.get(), out, size, address);
+  const int error = count == static_cast<long>(size) ? 0 : count < 0 ? errno : EBADF;
+  errno = saved_errno;
+  return error;
 }
 
 // The choice stands once it has found a daemon's files, and until then is made afresh.

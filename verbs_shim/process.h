@@ -7,6 +7,8 @@ namespace verbsd::shim {
 
 // This process's /proc/self/mem, or -1 and errno.
 int MemoryDescriptor();
+// Reads through that. Returns an errno, which is EIO if nothing is mapped there.
+int ReadOwnMemory(uint64_t address, void* out, size_t size);
 
 // Goes up in a forked child. What was made in an earlier generation is the parent's.
 extern constinit unsigned generation;

@@ -43,6 +43,7 @@ class RingWriter {
   }
   bool attached() const { return ring_.slots() != 0; }
   abi::RingHeader& header() const { return ring_.header(); }
+  bool is_empty() const { return header().consumer.load() == header().producer.load(); }
 
   // Null if the ring is full.
   template <typename Entry>

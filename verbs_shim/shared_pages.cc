@@ -2,36 +2,23 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
-
-#include <csignal>
-#include <mutex>
 
 #include "verbs_shim/mappings.h"
 
 namespace verbsd::shim {
-
-// Every registration in the process has one, since each is a way for a worker to write to memory.
-struct Region : Allocated {
-  Region* next = nullptr;
-  Connection* connection = nullptr;
-  uint32_t handle = 0;
-  uint64_t start = 0;
-  uint64_t end = 0;
-
-  abi::PageRange moved;
-  PrivateFd file;
-  ino_t inode = 0;
-  bool dont_fork = false;
-};
-
 namespace {
+
+constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 
 // Each holds one of the application's descriptors.
 constexpr unsigned kMaxMovedRegions = 128;
 
-constinit Mutex mutex;
-constinit Region* regions = nullptr;
+// A mapping of the file can be grown with mremap, and must then find zeros, not the file's end.
+constexpr uint64_t kSparseFileSize = uint64_t{1} << 46;
+
+constinit std::atomic<unsigned> moved_regions = 0;
 constinit std::atomic<unsigned> forks_under_way = 0;
 
 bool IsEnabled() {
@@ -39,167 +26,148 @@ bool IsEnabled() {
   return value != nullptr && std::strcmp(value, "1") == 0;
 }
 
-// Nothing may write to the pages while they are copied: no other thread, and no worker.
-bool IsQuiet(abi::PageRange pages) {
-  unsigned moved = 0;
-  for (const Region* other = regions; other != nullptr; other = other->next) {
-    if (other->start < pages.end && pages.begin < other->end) return false;
-    if (other->moved.size() != 0) ++moved;
-  }
+// Whether nothing can touch the pages while they are copied: no other thread, no worker on behalf
+// of a live region, and not this thread's own stack, which for a coroutine is plain memory.
+bool IsQuiet(const LockedRegions& regions, abi::PageRange pages) {
+  bool registered = false;
+  regions.ForEach(pages, [&](const Region&) { registered = true; });
+  const auto stack = reinterpret_cast<uint64_t>(__builtin_frame_address(0));
+  const uint64_t margin = 4 * static_cast<uint64_t>(getpagesize());
   struct stat threads {};
-  return moved < kMaxMovedRegions && stat("/proc/self/task", &threads) == 0 &&
-         threads.st_nlink == 3;
+  return !registered && (stack + margin < pages.begin || stack >= pages.end + margin) &&
+         stat("/proc/self/task", &threads) == 0 && threads.st_nlink == 3;
+}
+
+// Ordinary data, as from malloc: anonymous memory, or pages that we moved and gave back.
+bool IsPlain(const abi::Vma& vma) {
+  return !vma.shared && !vma.special && vma.protection == kReadWrite &&
+         (vma.name.front() == '\0' || vma.is_named("[heap]") || vma.is_named("[anon:") ||
+          vma.is_named("/memfd:verbsd-pages"));
 }
 
 bool IsMovable(abi::PageRange pages, bool& dont_fork) {
-  const auto stack = reinterpret_cast<uint64_t>(__builtin_frame_address(0));
-  const auto page = static_cast<uint64_t>(getpagesize());
-  // A coroutine's stack is plain memory.
-  if (stack >= pages.begin && stack < pages.end + 4 * page) return false;
-
   uint64_t covered = pages.begin;
-  MappingReader reader(pages, true);
-  for (Mapping mapping; reader.Next(mapping); covered = mapping.range.end) {
-    if (covered == pages.begin) dont_fork = mapping.dont_fork;
-    if (mapping.range.begin != covered || !mapping.plain || mapping.shared || mapping.special ||
-        mapping.protection != (PROT_READ | PROT_WRITE) || mapping.dont_fork != dont_fork) {
-      return false;
-    }
+  const MemoryMap map(true);
+  abi::VmaReader reader = map.Within(pages);
+  for (abi::Vma vma; reader.Next(vma); covered = vma.range.end) {
+    if (covered == pages.begin) dont_fork = vma.dont_fork;
+    if (vma.range.begin != covered || !IsPlain(vma) || vma.dont_fork != dont_fork) return false;
   }
   return covered == pages.end;
 }
 
-// Raw system calls: to a library that hooks mmap, this would look like the region being freed.
-bool Remap(const Region& region, abi::PageRange range, int protection, int flags, uint64_t offset) {
-  if (syscall(SYS_mmap, range.begin, range.size(), protection, flags | MAP_FIXED, region.file.get(),
-              offset) == -1) {
-    return false;
-  }
-  if (region.dont_fork) syscall(SYS_madvise, range.begin, range.size(), MADV_DONTFORK);
-  return true;
-}
+// A copy of what it takes to map a region's file. If the program has freed the region's memory, the
+// Region itself may lie in the pages that are being replaced.
+struct PageFile {
+  explicit PageFile(const Region& region) : fd(region.file.get()), dont_fork(region.dont_fork) {}
 
-bool CopyToFile(int fd, abi::PageRange pages) {
-  for (uint64_t done = 0; done < pages.size();) {
-    const long copied = syscall(SYS_pwrite64, fd, pages.begin + done, pages.size() - done, done);
-    if (copied <= 0) return false;
-    done += static_cast<uint64_t>(copied);
-  }
-  return true;
-}
-
-void Share(Region& region) {
-  const abi::PageRange pages = abi::WholePages(region.start, region.end - region.start);
-  if (pages.size() == 0 || !IsQuiet(pages) || !IsMovable(pages, region.dont_fork)) return;
-  region.file.Adopt(memfd_create(kSharedPagesName, MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  const int fd = region.file.get();
-
-  const bool moved = ftruncate(fd, static_cast<off_t>(pages.size())) == 0 &&
-                     lseek(fd, 0, SEEK_END) >= 0 &&
-                     fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0 &&
-                     CopyToFile(fd, pages) &&
-                     Remap(region, pages, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, 0);
-  if (!moved) return region.file.Close();
-  region.moved = pages;
-  region.inode = InodeOf(fd);
-}
-
-// Mapping the same file privately loses no write from another thread, where copying back would.
-// The program may have unmapped some of the range since, so only what still has our file counts.
-void Unshare(Region& region) {
-  if (region.moved.size() != 0 && region.file.checked() >= 0) {
-    MappingReader reader(region.moved, false);
-    for (Mapping mapping; reader.Next(mapping);) {
-      if (mapping.shared && mapping.inode == region.inode) {
-        Remap(region, mapping.range, mapping.protection, MAP_PRIVATE, mapping.offset);
-      }
+  bool Map(abi::PageRange range, int protection, int flags, uint64_t offset) const {
+    if (BareSyscall(SYS_mmap, range.begin, range.size(), protection, flags | MAP_FIXED, fd,
+                    offset) == -1) {
+      return false;
     }
+    if (dont_fork) BareSyscall(SYS_madvise, range.begin, range.size(), MADV_DONTFORK);
+    return true;
   }
-  region.file.Close();
-  region.moved = {};
+
+  // `call` is SYS_pread64 or SYS_pwrite64.
+  bool Copy(long call, abi::PageRange range, uint64_t offset) const {
+    for (uint64_t done = 0; done < range.size();) {
+      const long copied =
+          BareSyscall(call, fd, range.begin + done, range.size() - done, offset + done);
+      if (copied <= 0) return false;
+      done += static_cast<uint64_t>(copied);
+    }
+    return true;
+  }
+
+  int fd;
+  bool dont_fork;
+};
+
+// At its end, a write that was meant for another file fails.
+bool SizeAndSeal(int fd, uint64_t least) {
+  rlimit limit{};
+  getrlimit(RLIMIT_FSIZE, &limit);
+  const uint64_t size = std::min<uint64_t>(kSparseFileSize, limit.rlim_cur);
+  return size >= least && ftruncate(fd, static_cast<off_t>(size)) == 0 &&
+         lseek(fd, 0, SEEK_END) >= 0 &&
+         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0;
 }
 
-void RemoveIf(auto matches) {
-  for (Region** link = &regions; *link != nullptr;) {
-    if (Region* region = *link; matches(*region)) {
-      *link = region->next;
-      Unshare(*region);
-      delete region;
-    } else {
-      link = &region->next;
-    }
-  }
+// Makes the pages anonymous memory again. A write during the copy would be lost.
+bool CopyBack(const PageFile& file, const abi::Vma& vma) {
+  return vma.protection == kReadWrite &&
+         file.Map(vma.range, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS, 0) &&
+         file.Copy(SYS_pread64, vma.range, vma.offset);
 }
 
-// The daemon must stop using its mapping before ours stops being the same memory.
-void UnshareAll(Connection& connection) {
-  bool told = false;
-  for (Region* region = regions; region != nullptr; region = region->next) {
-    if (region->connection != &connection || region->moved.size() == 0) continue;
-    if (!std::exchange(told, true)) {
-      Answer answer;
-      connection.Call({.call = abi::Call::kUnsharePages}, {}, answer);
-    }
-    Unshare(*region);
+// Loses no write, since the kernel copies each page on its own. Once all are copied, the file's
+// are freed: it would otherwise keep them for as long as any part of it stayed mapped.
+void MapPrivately(const PageFile& file, const abi::Vma& vma) {
+  if (file.Map(vma.range, vma.protection, MAP_PRIVATE, vma.offset) &&
+      BareSyscall(SYS_madvise, vma.range.begin, vma.range.size(), MADV_POPULATE_WRITE) == 0) {
+    fallocate(file.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(vma.offset),
+              static_cast<off_t>(vma.range.size()));
   }
 }
 
 }  // namespace
 
-PendingRegion::PendingRegion(Connection& connection, uint64_t start, uint64_t length,
-                             bool may_share) {
-  if (!IsEnabled()) return;
-  region_ = new Region{.connection = &connection, .start = start, .end = start + length};
-  if (region_ == nullptr) return;
-  mutex.lock();
-  if (may_share && forks_under_way == 0) Share(*region_);
-}
-
-PendingRegion::~PendingRegion() {
-  if (region_ == nullptr) return;
-  if (regions != region_) {
-    Unshare(*region_);
-    delete region_;
+void SharePages(Region& region) {
+  const abi::PageRange pages = region.whole_pages;
+  if (!IsEnabled() || region.on_demand || pages.empty() || forks_under_way != 0 ||
+      moved_regions >= kMaxMovedRegions || !IsQuiet(LockedRegions(), pages) ||
+      !IsMovable(pages, region.dont_fork)) {
+    return;
   }
-  mutex.unlock();
+  region.file.Adopt(memfd_create("verbsd-pages", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  const PageFile file(region);
+  if (!SizeAndSeal(file.fd, pages.size()) || !file.Copy(SYS_pwrite64, pages, 0) ||
+      !file.Map(pages, kReadWrite, MAP_SHARED | MAP_POPULATE, 0)) {
+    return region.file.Close();
+  }
+  region.file_inode = InodeOf(file.fd);
+  ++moved_regions;
 }
 
-int PendingRegion::shared_pages_fd() const { return region_ != nullptr ? region_->file.get() : -1; }
-
-void PendingRegion::Confirm(uint32_t handle) {
-  if (region_ == nullptr) return;
-  region_->handle = handle;
-  region_->next = std::exchange(regions, region_);
+// The program may have unmapped some of the range since, so only what still has our file counts.
+void ReleaseSharedPages(const LockedRegions& regions, Region& region) {
+  const ino_t inode = std::exchange(region.file_inode, 0);
+  if (inode == 0) return;
+  --moved_regions;
+  if (region.file.checked() < 0) return;
+  const PageFile file(region);
+  const bool quiet = IsQuiet(regions, region.whole_pages);
+  const MemoryMap map;
+  abi::VmaReader reader = map.Within(region.whole_pages);
+  for (abi::Vma vma; reader.Next(vma);) {
+    if (!vma.shared || vma.inode != inode) continue;
+    if (!quiet || !CopyBack(file, vma)) MapPrivately(file, vma);
+  }
+  region.file.Close();
 }
 
-void ForgetRegion(const Connection& connection, uint32_t handle) {
-  const std::lock_guard lock(mutex);
-  RemoveIf([&](const Region& region) {
-    return region.connection == &connection && region.handle == handle;
-  });
+void UnsharePages(const LockedRegions& regions, Region& region) {
+  if (region.file_inode == 0) return;
+  // The daemon must stop using its mapping before ours stops being the same memory.
+  region.Report(abi::Call::kUnsharePages);
+  ReleaseSharedPages(regions, region);
 }
 
-void ForgetRegions(const Connection& connection) {
-  const Uninterrupted uninterrupted;
-  const std::lock_guard lock(mutex);
-  RemoveIf([&](const Region& region) { return region.connection == &connection; });
+void UnsharePages(abi::PageRange range) {
+  if (moved_regions == 0) return;
+  const LockedRegions regions;
+  regions.ForEach(range, [&](Region& region) { UnsharePages(regions, region); });
 }
 
-void UnsharePagesBeforeFork() {
-  const Uninterrupted uninterrupted;
+void SuspendSharing() {
   ++forks_under_way;
-  const std::lock_guard lock(mutex);
-  for (const Region* region = regions; region != nullptr; region = region->next) {
-    if (region->moved.size() != 0) UnshareAll(*region->connection);
-  }
+  UnsharePages();
 }
 
 void ResumeSharingInParent() { --forks_under_way; }
 
-void ForgetPagesInChild() {
-  regions = nullptr;
-  forks_under_way = 0;
-  mutex = {};
-}
+void ResumeSharingInChild() { forks_under_way = moved_regions = 0; }
 
 }  // namespace verbsd::shim

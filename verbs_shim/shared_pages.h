@@ -1,39 +1,24 @@
 #pragma once
 
-#include <cstdint>
-
-#include "verbs_shim/connection.h"
+#include "verbs_shim/regions.h"
 
 // With VERBSD_SHARE_PAGES=1, registration moves a region's whole pages onto a memfd that the daemon
 // maps too. A region that cannot be moved without risk of losing a write simply is not.
 namespace verbsd::shim {
 
-struct Region;
+// For a region that the daemon has yet to hear of. If they were moved, its `file` is open.
+void SharePages(Region& region);
+// Gives the pages of a region that has ended back to the process alone.
+void ReleaseSharedPages(const LockedRegions& regions, Region& region);
 
-// A registration that the daemon has yet to accept. Unless confirmed, it is undone.
-class PendingRegion {
- public:
-  PendingRegion(Connection& connection, uint64_t start, uint64_t length, bool may_share);
-  PendingRegion(const PendingRegion&) = delete;
-  PendingRegion& operator=(const PendingRegion&) = delete;
-  ~PendingRegion();
+// Has the live regions that overlap a range go back to the memory descriptor. It comes before a
+// call that treats shared memory differently from private: fork, mremap or madvise.
+void UnsharePages(abi::PageRange range = {0, UINT64_MAX});
+void UnsharePages(const LockedRegions& regions, Region& region);
 
-  // -1 if its pages were not moved.
-  int shared_pages_fd() const;
-  void Confirm(uint32_t handle);
-
- private:
-  Region* region_ = nullptr;
-};
-
-// Gives a deregistered region's pages back to the process alone.
-void ForgetRegion(const Connection& connection, uint32_t handle);
-// The same for all that a device had when it was closed.
-void ForgetRegions(const Connection& connection);
-
-// Around fork: a child must get a copy of its parent's memory, not a share in it.
-void UnsharePagesBeforeFork();
+// Around fork, whose other handlers may register memory.
+void SuspendSharing();
 void ResumeSharingInParent();
-void ForgetPagesInChild();
+void ResumeSharingInChild();
 
 }  // namespace verbsd::shim

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -21,10 +22,10 @@
 namespace verbsd::shim {
 
 // The function that a wrapper hides: the C library's, or another preloaded library's.
-#define VERBSD_NEXT(name)                                                    \
-  ([] {                                                                      \
-    static constinit std::atomic<void*> next;                                \
-    return reinterpret_cast<decltype(&::name)>(shim::FindNext(next, #name)); \
+#define VERBSD_NEXT(name)                                                     \
+  ([] {                                                                       \
+    static constinit std::atomic<void*> cache;                                \
+    return reinterpret_cast<decltype(&::name)>(shim::FindNext(cache, #name)); \
   }())
 
 inline void* FindNext(std::atomic<void*>& cache, const char* name) {
@@ -32,6 +33,14 @@ inline void* FindNext(std::atomic<void*>& cache, const char* name) {
   if (function == nullptr)
     cache.store(function = dlsym(RTLD_NEXT, name), std::memory_order_relaxed);
   return function;
+}
+
+inline auto* NextSyscall() { return VERBSD_NEXT(syscall); }
+
+// For the shim's own changes to memory. Neither its wrappers nor a library's hooks see them, which
+// would take them for the end of a region.
+long BareSyscall(long number, auto... arguments) {
+  return NextSyscall()(number, static_cast<long>(arguments)...);
 }
 
 inline int FailWith(int error) {
@@ -47,6 +56,11 @@ T Load(std::span<const uint8_t> bytes, size_t offset = 0) {
     std::memcpy(&value, bytes.data() + offset, std::min(sizeof value, bytes.size() - offset));
   }
   return value;
+}
+
+template <typename T>
+std::span<const uint8_t> BytesOf(const T& value) {
+  return {reinterpret_cast<const uint8_t*>(&value), sizeof value};
 }
 
 // `new` gives null when memory has run out.

@@ -53,7 +53,7 @@ IwarpConnection::~IwarpConnection() {
   if (!tether_) return;
   id().service().ForgetStream(id().number());
   const Pause pause(WorkerOfQp());
-  if (tether_->qp != nullptr) WorkerOfQp().CatchUp(tether_->qp->context());
+  if (tether_->qp != nullptr) WorkerOfQp().CatchUp(*tether_->qp);
   if (tether_->qp != nullptr) tether_->qp->state_machine().Fail();
 }
 
@@ -182,7 +182,7 @@ bool IwarpConnection::Reject(uint8_t /*reason*/, Bytes private_data) {
 bool IwarpConnection::Disconnect() {
   if (!tether_) return ended_;
   const Pause pause(WorkerOfQp());
-  if (tether_->qp != nullptr) WorkerOfQp().CatchUp(tether_->qp->context());
+  if (tether_->qp != nullptr) WorkerOfQp().CatchUp(*tether_->qp);
   if (tether_->qp != nullptr) tether_->qp->iwarp()->Close();
   return true;
 }

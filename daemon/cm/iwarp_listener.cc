@@ -12,7 +12,10 @@ constexpr size_t kMaxPending = 4096;
 
 }  // namespace
 
-IwarpListener::IwarpListener(CmId& owner) : id_(owner) {
+IwarpListener::IwarpListener(CmId& owner) : id_(owner) { ServeNewDevices(); }
+
+void IwarpListener::ServeNewDevices() {
+  if (port_) return;
   for (const auto& device : id_.service().devices()) {
     if (!device->is_iwarp() || !id_.ListensOn(*device)) continue;
     // One source serves all devices.

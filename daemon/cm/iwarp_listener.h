@@ -18,6 +18,8 @@ class IwarpListener {
  public:
   explicit IwarpListener(CmId& owner);
 
+  // An id on a wildcard address also hears the devices that appear later, as in Linux.
+  void ServeNewDevices();
   // Reads the MPA request from a new stream. False if the id does not listen on that address.
   bool Take(StreamSource::Incoming incoming);
   // Tells the application of as many requests as it has room for.

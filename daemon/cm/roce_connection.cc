@@ -53,7 +53,8 @@ uint32_t EventType(roce::cm::Event::Kind kind) {
 }  // namespace
 
 RoceConnection::RoceConnection(CmId& owner, const roce::cm::Path& path,
-                               const rdma_ucm_conn_param& parameters) {
+                               const rdma_ucm_conn_param& parameters)
+    : qp_number_(parameters.qp_num & wire::kQpNumberMask) {
   BelongTo(owner);
   CheckQpIsNotAnothers(owner, parameters);
   const auto header =
@@ -65,7 +66,18 @@ RoceConnection::RoceConnection(CmId& owner, const roce::cm::Path& path,
                      .Connect(Now(), *this, owner.service_id(), path, terms, owner.datagram());
 }
 
-RoceConnection::~RoceConnection() { connection_->Release(Now()); }
+RoceConnection::~RoceConnection() {
+  CatchUp();
+  connection_->Release(Now());
+}
+
+// The peer stops its QP when it hears of the disconnect, so what is posted must leave before that.
+void RoceConnection::CatchUp() const {
+  if (connection_->state() != roce::cm::Connection::State::kEstablished) return;
+  datapath::Worker& worker = id().local().device->WorkerOfQp(qp_number_);
+  const datapath::Worker::Pause pause(worker);
+  if (datapath::Qp* qp = worker.FindQp(qp_number_)) worker.CatchUp(*qp);
+}
 
 void RoceConnection::DescribeRequest(rdma_ucm_event_resp& event) const {
   const Terms& terms = connection_->peer_terms();
@@ -74,6 +86,7 @@ void RoceConnection::DescribeRequest(rdma_ucm_event_resp& event) const {
 
 bool RoceConnection::Accept(const rdma_ucm_conn_param& parameters) {
   CheckQpIsNotAnothers(id(), parameters);
+  qp_number_ = parameters.qp_num & wire::kQpNumberMask;
   const size_t room = connection_->datagram() ? kRoom<wire::SidrRep> : kRoom<wire::Rep>;
   return connection_->Accept(Now(), TermsFrom(parameters, {}, room));
 }
@@ -87,7 +100,10 @@ bool RoceConnection::Reject(uint8_t reason, Bytes private_data) {
   return connection_->Reject(Now(), why, private_data);
 }
 
-bool RoceConnection::Disconnect() { return connection_->Disconnect(Now()); }
+bool RoceConnection::Disconnect() {
+  CatchUp();
+  return connection_->Disconnect(Now());
+}
 
 bool RoceConnection::Establish() {
   if (connection_->state() == roce::cm::Connection::State::kEstablished)

@@ -27,8 +27,10 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   void OnEvent(const roce::cm::Event& event) override;
 
  private:
+  void CatchUp() const;
   void Describe(const roce::cm::Terms& terms, Bytes private_data, rdma_ucm_event_resp& event) const;
 
+  uint32_t qp_number_ = 0;
   roce::cm::Connection* connection_ = nullptr;
 };
 

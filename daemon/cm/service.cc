@@ -4,8 +4,10 @@
 
 #include "daemon/cm/channel.h"
 #include "daemon/cm/iwarp_connection.h"
+#include "daemon/cm/iwarp_listener.h"
 #include "daemon/cm/roce_connection.h"
 #include "daemon/random.h"
+#include "datapath/log.h"
 
 namespace verbsd::daemon {
 
@@ -129,8 +131,20 @@ void CmService::DestroyId(CmId& id) {
   ids_.erase(id.number());
 }
 
+void CmService::OnDevicesAdded() {
+  for (const auto& [number, id] : ids_) {
+    try {
+      if (IwarpListener* listener = id->iwarp_listener()) listener->ServeNewDevices();
+    } catch (const std::system_error& failure) {
+      Log(Severity::kWarning, "pid ", id->channel().peer().pid,
+          ": its listener cannot hear a new iWARP device: ", failure.what());
+    }
+  }
+}
+
 void CmService::Receive(const datapath::ReceivedMad& received) {
   Device& device = *devices_[received.port];
+  device.KeepBehindData(received.mad);
   if (const Drop drop = manager(device).Receive(Now(), received.flow, received.mad))
     device.Count(*drop);
 }

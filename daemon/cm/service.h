@@ -50,6 +50,7 @@ class CmService {
   void DestroyId(CmId& id);
   void AwaitResolution(CmId& id) { resolving_.insert(&id); }
 
+  void OnDevicesAdded();
   void Receive(const datapath::ReceivedMad& received);
   // Also notices neighbours that have been resolved. Returns when it next has something to do.
   Time RunTimers(Time now);

@@ -16,7 +16,8 @@ void VerbsSession::CreateCompChannel(Exchange& exchange) {
   if (channels_.size() == kMaxChannels) Refuse(ENOMEM, "too many completion channels");
   // A CQ keeps the pipe after the application has closed it, so the charge goes with the pipe.
   const auto charged = std::make_shared<std::pair<Charge, datapath::EventPipe>>(
-      peer_.Take(Resource::kChannels), sizeof(ib_uverbs_comp_event_desc));
+      std::piecewise_construct, std::forward_as_tuple(peer_.Take(Resource::kChannels)),
+      std::forward_as_tuple(sizeof(ib_uverbs_comp_event_desc), worker_.timers()));
   std::shared_ptr<datapath::EventPipe> pipe(charged, &charged->second);
   const uint64_t inode = pipe->inode();
   exchange.given.push_back(pipe->TakeReadEnd());
@@ -24,7 +25,10 @@ void VerbsSession::CreateCompChannel(Exchange& exchange) {
 
   // There is no command to destroy one: the application closes its end.
   Channel& channel = channels_[inode];
-  channel.closed.emplace(loop_, pipe->write_end(), 0, [this, inode] { channels_.erase(inode); });
+  channel.closed.emplace(loop_, pipe->write_end(), 0, [this, inode] {
+    const Pause pause(worker_);
+    channels_.erase(inode);
+  });
   channel.pipe = std::move(pipe);
 }
 

@@ -77,7 +77,11 @@ void VerbsSession::RegMr(Exchange& exchange) {
                        .iova = (command.access_flags & IBV_ACCESS_ZERO_BASED) ? 0 : command.hca_va,
                        .length = command.length,
                        .start = {.address = command.start}};
-  if (!exchange.received.empty()) {
+  if (command.access_flags & IBV_ACCESS_ON_DEMAND) {
+    UniqueFd memory_map = TakeProcFile(exchange, "maps");
+    if (!page_protection_) page_protection_.emplace(std::move(memory_map));
+    region.start.filter = &*page_protection_;
+  } else if (!exchange.received.empty()) {
     const abi::PageRange pages = abi::WholePages(command.start, command.length);
     mr->shared_pages = SharePages(exchange.TakeDescriptor(), pages.size());
     region.start.pages = {pages.begin, mr->shared_pages.mapping.bytes()};
@@ -97,20 +101,44 @@ void VerbsSession::DeregMr(Exchange& exchange) {
   const uint32_t key = mrs_.Get(handle)->key;
   {
     const Pause pause(worker_);
-    worker_.CatchUp(*context_);
+    worker_.CatchUp(*context_, key);
     if (!context_->keys().RemoveRegion(key))
       Refuse(EBUSY, "a memory window is bound to the region");
   }
   mrs_.Remove(handle);
 }
 
-void VerbsSession::UnsharePages() {
-  mrs_.ForEach([&](Mr& mr) {
-    if (mr.shared_pages.mapping.bytes().empty()) return;
-    const SharedPages last_use = std::move(mr.shared_pages);
-    const Pause pause(worker_);
+// No access is under way during a pause, which is all that kAwaitAccesses asks for.
+void VerbsSession::ChangePages(Exchange& exchange) {
+  Mr& mr = *mrs_.Get(static_cast<uint32_t>(exchange.request.argument));
+  const auto pages = exchange.Read<abi::PageRange>();
+  SharedPages last_use;
+  const Pause pause(worker_);
+  if (exchange.request.call == abi::Call::kUnsharePages) {
+    last_use = std::move(mr.shared_pages);
     context_->keys().UnshareRegion(mr.key);
-  });
+  } else if (exchange.request.call == abi::Call::kRevokePages) {
+    RevokePages(mr, pages);
+  } else if (exchange.request.call == abi::Call::kRestorePages && mr.holes) {
+    mr.holes->pages.Restore(pages);
+  }
+}
+
+// Each hole after the first counts as a region. Past that limit, the region loses all of its pages.
+void VerbsSession::RevokePages(Mr& mr, abi::PageRange pages) {
+  if (mr.access & IBV_ACCESS_ON_DEMAND) Refuse(EINVAL, "an on-demand region follows its addresses");
+  worker_.CatchUp(*context_, mr.key);
+  if (!mr.holes) {
+    mr.holes = std::make_unique<Holes>(Holes{.charge = peer_.Take(Resource::kMrs, 0)});
+    context_->keys().FilterRegion(mr.key, mr.holes->pages);
+  }
+  Holes& holes = *mr.holes;
+  holes.pages.Revoke(pages);
+  if (holes.pages.range_count() <= holes.charged + 1) return;
+  const size_t more = holes.pages.range_count() - holes.charged - 1;
+  if (!peer_.MayTake(Resource::kMrs, more)) return holes.pages.Revoke({0, UINT64_MAX});
+  holes.charge.Add(static_cast<int64_t>(more));
+  holes.charged += more;
 }
 
 void VerbsSession::AllocMw(Exchange& exchange) {
@@ -130,6 +158,7 @@ void VerbsSession::AllocMw(Exchange& exchange) {
 void VerbsSession::DeallocMw(Exchange& exchange) {
   const auto mw = mws_.Remove(exchange.Read<ib_uverbs_dealloc_mw>().mw_handle);
   const Pause pause(worker_);
+  worker_.CatchUp(*context_, mw->key);
   context_->keys().RemoveWindow(mw->key);
 }
 

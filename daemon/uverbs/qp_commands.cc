@@ -112,7 +112,7 @@ ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
 
 void VerbsSession::ModifyQp(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_modify_qp>();
-  const datapath::Qp& pair = *qps_.Get(command.qp_handle)->pair;
+  datapath::Qp& pair = *qps_.Get(command.qp_handle)->pair;
   const ibv_qp_attr changes = FromAbi(command);
   // With one of these a program could pose as the connection manager (IBTA 3.5.3).
   constexpr uint32_t kControlledQkey = 1U << 31;
@@ -125,7 +125,7 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
     if (path.destination.is_multicast()) Refuse(EINVAL, "only a UD QP can send to a group");
   }
   const Pause pause(worker_);
-  worker_.CatchUp(*context_);
+  worker_.CatchUp(pair);
   const std::string refusal = device_.is_iwarp()
                                   ? pair.iwarp()->Modify(changes, command.attr_mask)
                                   : pair.roce().Modify(changes, command.attr_mask, path);
@@ -146,7 +146,7 @@ void VerbsSession::DestroyQp(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_destroy_qp>().qp_handle;
   if (!qps_.Get(handle)->groups.empty()) Refuse(EBUSY, "the QP is attached to a multicast group");
   const Pause pause(worker_);
-  worker_.CatchUp(*context_);
+  worker_.CatchUp(*qps_.Get(handle)->pair);
   const auto qp = qps_.Remove(handle);
   exchange.Respond(
       ib_uverbs_destroy_qp_resp{.events_reported = context_->RetireEvents(qp->pair->events())});

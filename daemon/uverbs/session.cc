@@ -13,19 +13,20 @@ namespace {
 
 constexpr uint32_t kExtended = IB_USER_VERBS_CMD_FLAG_EXTENDED;
 
+}  // namespace
+
 // Any other file could block the worker for as long as its owner liked.
-UniqueFd CheckedMemoryDescriptor(UniqueFd fd) {
+UniqueFd VerbsSession::TakeProcFile(Exchange& exchange, const char* name) {
+  UniqueFd fd = exchange.TakeDescriptor();
   std::error_code ignored;
   struct statfs filesystem {};
   if (fstatfs(fd.get(), &filesystem) != 0 || filesystem.f_type != PROC_SUPER_MAGIC ||
       std::filesystem::read_symlink(absl::StrCat("/proc/self/fd/", fd.get()), ignored).filename() !=
-          "mem") {
-    Refuse(EINVAL, "the memory descriptor is not a process's mem file");
+          name) {
+    Refuse(EINVAL, "the descriptor is not a process's ", name, " file");
   }
   return fd;
 }
-
-}  // namespace
 
 struct VerbsSession::Command {
   uint32_t code;
@@ -79,7 +80,7 @@ VerbsSession::VerbsSession(const Setup& setup, Exchange& exchange)
       peer_(setup.peer),
       poll_context_(setup.poll_context),
       adaptive_moderation_(setup.adaptive_moderation) {
-  UniqueFd memory = CheckedMemoryDescriptor(exchange.TakeDescriptor());
+  UniqueFd memory = TakeProcFile(exchange, "mem");
   const Pause pause(worker_);
   context_.emplace(worker_, worker_.port(device_.number()), arena_, std::move(memory),
                    datapath::Context::Client{peer_.pid, peer_.uid},
@@ -102,14 +103,22 @@ VerbsSession::~VerbsSession() {
   qps_.Clear();
   srqs_.Clear();
   cqs_.Clear();
+  channels_.clear();
   context_.reset();
 }
 
 void VerbsSession::Handle(Exchange& exchange) {
-  if (exchange.request.call == abi::Call::kUnsharePages) return UnsharePages();
+  const abi::Call call = exchange.request.call;
+  if (call >= abi::Call::kUnsharePages && call <= abi::Call::kAwaitAccesses) {
+    return ChangePages(exchange);
+  }
+  if (call == abi::Call::kCatchUp) {
+    const Pause pause(worker_);
+    return worker_.CatchUp(*context_);
+  }
   const Command* command = nullptr;
   try {
-    if (exchange.request.call != abi::Call::kUverbs) Refuse(EINVAL, "it is not for a device");
+    if (call != abi::Call::kUverbs) Refuse(EINVAL, "it is not for a device");
     const auto header = exchange.Read<ib_uverbs_cmd_hdr>();
     command = FindCommand(header.command);
     if (command == nullptr) Refuse(EOPNOTSUPP, "code 0x", absl::Hex(header.command));

@@ -13,6 +13,7 @@
 #include "daemon/event_loop.h"
 #include "daemon/session.h"
 #include "daemon/uverbs/handle_table.h"
+#include "datapath/page_filters.h"
 #include "datapath/srq.h"
 #include "datapath/worker.h"
 
@@ -53,12 +54,18 @@ class VerbsSession final : public Session, public Device::Observer {
     Charge region, memory;
     Mapping mapping;
   };
+  struct Holes {
+    datapath::RevokedPages pages;
+    Charge charge;
+    size_t charged = 0;
+  };
   struct Mr {
     std::shared_ptr<Pd> pd;
     uint32_t key = 0;
     uint32_t access = 0;
     uint64_t length = 0;
     SharedPages shared_pages;
+    std::unique_ptr<Holes> holes;  // Null until a page is revoked.
   };
   struct Mw {
     std::shared_ptr<Pd> pd;
@@ -105,6 +112,9 @@ class VerbsSession final : public Session, public Device::Observer {
   void QueryDeviceEx(Exchange& exchange);
   void QueryPort(Exchange& exchange);
 
+  // Refuses unless the descriptor is of a process's file of that name in /proc.
+  static UniqueFd TakeProcFile(Exchange& exchange, const char* name);
+
   // memory_commands.cc
   void AllocPd(Exchange& exchange);
   void DeallocPd(Exchange& exchange);
@@ -113,7 +123,8 @@ class VerbsSession final : public Session, public Device::Observer {
   void AllocMw(Exchange& exchange);
   void DeallocMw(Exchange& exchange);
   SharedPages SharePages(const UniqueFd& file, size_t size) const;
-  void UnsharePages();
+  void ChangePages(Exchange& exchange);
+  void RevokePages(Mr& mr, abi::PageRange pages);
   uint32_t NewKey();
 
   // cq_commands.cc
@@ -159,6 +170,7 @@ class VerbsSession final : public Session, public Device::Observer {
   Charge context_charge_ = peer_.Take(Resource::kContexts);
   Charge ring_memory_ = peer_.Take(Resource::kRingMemory, 0);
   datapath::Arena arena_{[this](int64_t bytes) { ring_memory_.Add(bytes); }};
+  std::optional<datapath::PageProtection> page_protection_;  // Once there is an on-demand region.
   std::optional<datapath::Context> context_;
   absl::node_hash_map<uint64_t, Channel> channels_;  // By inode.
   HandleTable<Pd> pds_{"PD", verbs::kMaxPds, peer_.Take(Resource::kPds, 0)};

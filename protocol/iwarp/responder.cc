@@ -158,7 +158,7 @@ Progress Responder::Transmit() {
     progress = writer_.Add(
         {.opcode = RdmapOpcode::kReadResponse, .stag = read.sink_stag, .offset = read.sink_offset},
         read.size, sent, [&](uint32_t offset, uint32_t size) {
-          return verbs::Gather(qp_.domain(), {from.address + offset, from.pages}, size);
+          return verbs::Gather(qp_.domain(), from + offset, size);
         });
   }
   if (progress == Progress::kWhole) responses_.pop_front();

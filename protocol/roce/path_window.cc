@@ -19,6 +19,11 @@ uint32_t PathWindow::Share::Request() {
   return 0;
 }
 
+void PathWindow::Share::JumpQueue(uint32_t packets) {
+  window_->free_ -= packets;
+  granted_ += packets;
+}
+
 void PathWindow::Share::Hold(uint32_t packets) {
   const uint32_t from_grant = packets > held_ ? std::min(packets - held_, granted_) : 0;
   granted_ -= from_grant;

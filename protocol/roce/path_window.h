@@ -29,6 +29,8 @@ class PathWindow {
 
     // How many more packets it may send. If none, its owner is woken when its turn comes.
     uint32_t Request();
+    // Takes a turn of so many packets now, though that overdraws the window.
+    void JumpQueue(uint32_t packets);
     // Says how many packets it has in flight.
     void Hold(uint32_t packets);
     // Gives back what is left of its turn.
@@ -53,7 +55,7 @@ class PathWindow {
   void GrantTurns();
 
   uint32_t capacity_;
-  int64_t free_;  // Below zero when a READ has asked for more than was left, or after shrinking.
+  int64_t free_;  // Below zero after a long READ, a jump of the queue, or shrinking.
   boost::intrusive::list<Share, boost::intrusive::constant_time_size<false>> waiting_;
 };
 

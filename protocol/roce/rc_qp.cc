@@ -123,6 +123,12 @@ void RcQp::SendHeldAck() {
   ack_hold_.Release();
 }
 
+void RcQp::JumpQueue(uint32_t packets) {
+  if (state() != IBV_QPS_RTS) return;
+  requester_.JumpQueue(packets);
+  if (bulk::Sender* sender = leg_.sender()) sender->JumpQueue(packets);
+}
+
 Time RcQp::deadline() const {
   return std::min(
       {requester_.deadline(), ack_hold_.deadline(), pacer_.deadline(), leg_.deadline()});

@@ -16,6 +16,7 @@ class RcQp final : public QueuePair {
 
   void Settle() override;
   void SendHeldAck() override;
+  void JumpQueue(uint32_t packets) override;
   Time deadline() const override;
   void OnTimer(Time now) override;
   ibv_qp_attr Query() const override;

@@ -35,6 +35,7 @@ class Requester {
   void Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush);
 
   uint32_t Transmit(Time now, uint32_t budget);
+  void JumpQueue(uint32_t packets) { share_->JumpQueue(packets); }
   void OnResponse(Time now, const wire::Packet& packet);
   // Sends again what the leg has lost, if it still can.
   void Resend(const bulk::Sender::Run& lost);

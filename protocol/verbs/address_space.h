@@ -14,10 +14,22 @@ struct SharedPages {
   MutableBytes bytes;
 };
 
+// Says which of a region's addresses may be reached now, other than through its shared pages.
+class PageFilter {
+ public:
+  virtual ~PageFilter() = default;
+
+  // How many of the `size` bytes at `address`, counting from the first.
+  virtual size_t Permitted(uint64_t address, size_t size, bool write) const = 0;
+};
+
 // A place in application memory that a key has allowed. Good for the current burst only.
 struct Location {
   uint64_t address = 0;
   SharedPages pages;
+  const PageFilter* filter = nullptr;  // Null if every page may be reached.
+
+  Location operator+(uint64_t offset) const { return {address + offset, pages, filter}; }
 };
 
 struct AtomicOperation {

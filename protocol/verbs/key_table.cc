@@ -28,6 +28,10 @@ bool KeyTable::RemoveRegion(uint32_t key) {
 
 void KeyTable::UnshareRegion(uint32_t key) { regions_.at(Index(key)).region.start.pages = {}; }
 
+void KeyTable::FilterRegion(uint32_t key, const PageFilter& filter) {
+  regions_.at(Index(key)).region.start.filter = &filter;
+}
+
 void KeyTable::AddWindow(uint32_t key, uint32_t pd, ibv_mw_type type) {
   windows_[Index(key)] = {.key = key, .pd = pd, .type = type};
 }
@@ -106,7 +110,7 @@ std::optional<Location> KeyTable::Local(uint32_t pd, uint32_t lkey, uint64_t iov
       !Contains(region.iova, region.length, iova, length)) {
     return std::nullopt;
   }
-  return Location{region.start.address + (iova - region.iova), region.start.pages};
+  return region.start + (iova - region.iova);
 }
 
 std::optional<Location> KeyTable::Remote(Accessor who, uint32_t rkey, uint64_t iova,

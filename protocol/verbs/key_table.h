@@ -33,12 +33,16 @@ enum class KeyFault : uint8_t { kUnknown, kOtherOwner, kAccess, kWrap, kBounds }
 // when it is bound.
 class KeyTable {
  public:
+  // Whether they name one region or window, whatever their tags.
+  static bool IsSameKey(uint32_t one, uint32_t other) { return Index(one) == Index(other); }
+
   bool IsFree(uint32_t key) const;
 
   void AddRegion(uint32_t key, const Region& region);
   // False if a window is bound to it.
   [[nodiscard]] bool RemoveRegion(uint32_t key);
   void UnshareRegion(uint32_t key);
+  void FilterRegion(uint32_t key, const PageFilter& filter);
 
   void AddWindow(uint32_t key, uint32_t pd, ibv_mw_type type);
   void RemoveWindow(uint32_t key);

@@ -55,6 +55,8 @@ class QueuePair {
   // Sends up to about `budget` packets. Returns how many; if it is less, the QP has no more to send
   // until it wakes its owner or the application posts.
   virtual uint32_t Transmit(Time now, uint32_t budget);
+  // Lets the next Transmit send so many packets without waiting for other QPs.
+  virtual void JumpQueue(uint32_t /*packets*/) {}
   // When to call OnTimer. Any other call can move it.
   virtual Time deadline() const { return kNever; }
   virtual void OnTimer(Time /*now*/) {}

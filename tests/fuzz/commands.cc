@@ -209,7 +209,16 @@ class CommandsRun {
       std::ranges::copy(ChooseGid().bytes, command.gid);
       Verbs(choice == 8 ? IB_USER_VERBS_CMD_ATTACH_MCAST : IB_USER_VERBS_CMD_DETACH_MCAST, command);
     }
-    if (choice == 10 && side_->context) side_->context->Call({.call = abi::Call::kUnsharePages});
+    if (choice == 10 && side_->context) ChangePages(handle);
+  }
+
+  void ChangePages(uint32_t handle) {
+    using enum abi::Call;
+    const auto start = reinterpret_cast<uint64_t>(LiveDaemon::Get().memory().data());
+    const abi::Call call =
+        input_.OneOf({kUnsharePages, kRevokePages, kRestorePages, kAwaitAccesses, kCatchUp});
+    const abi::PageRange pages{input_.Near(start), input_.Near(start + 4096)};
+    side_->context->Call({.call = call, .argument = handle}, AsBytes(pages));
   }
 
   void DestroyObject() {

@@ -21,6 +21,7 @@ struct Target {
 constexpr auto kTargets = std::to_array<Target>({
     {"--target=commands", FuzzCommands, true},
     {"--target=mad", FuzzMad},
+    {"--target=memory_map", FuzzMemoryMap},
     {"--target=mpa", FuzzMpa},
     {"--target=roce", FuzzRoce},
     {"--target=tcp", FuzzTcp},

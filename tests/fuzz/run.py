@@ -11,7 +11,7 @@ from pathlib import Path
 
 CORPUS = Path(__file__).resolve().parent / "corpus"
 BUILD = CORPUS.parents[2] / "build/fuzz"
-TARGETS = ["roce", "mad", "mpa", "tcp", "commands", "work_requests"]
+TARGETS = ["roce", "mad", "mpa", "tcp", "memory_map", "commands", "work_requests"]
 # libFuzzer looks for a leak whenever an input has allocated more than it freed. With a daemon's
 # threads that is most of them, so these two are checked only on exit.
 WITH_DAEMON = {"commands", "work_requests"}

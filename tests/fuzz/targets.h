@@ -7,6 +7,7 @@ namespace verbsd::fuzz {
 
 void FuzzCommands(Input& input);
 void FuzzMad(Input& input);
+void FuzzMemoryMap(Input& input);
 void FuzzMpa(Input& input);
 void FuzzRoce(Input& input);
 void FuzzTcp(Input& input);

@@ -61,7 +61,9 @@ class RingContext {
     EXPECT_EQ(answer.reply.error, 0) << "command " << code;
     return answer;
   }
-  void UnsharePages() { client_.Call({.call = abi::Call::kUnsharePages}); }
+  void ChangePages(abi::Call call, uint32_t region, abi::PageRange pages) {
+    client_.Call({.call = call, .argument = region}, AsBytes(pages));
+  }
 
   abi::RingView RingOf(const Answer& answer, size_t which = 0) const {
     EXPECT_LE(answer.reply.arena_offset + answer.reply.arena_size, arena_.bytes().size());
@@ -338,7 +340,11 @@ class RingsRun {
     } else if (choice == 3) {
       context.Try(IB_USER_VERBS_CMD_DEALLOC_MW, uint64_t{input_.Below(2)});
     } else if (choice == 4) {
-      context.UnsharePages();
+      const abi::Call call = input_.OneOf({abi::Call::kUnsharePages, abi::Call::kRevokePages});
+      const uint32_t region = input_.Below(2);
+      const uint64_t page = reinterpret_cast<uint64_t>(LiveDaemon::Get().memory().data()) +
+                            uint64_t{4096} * input_.Below(8);
+      context.ChangePages(call, region, {page, page + 4096});
     } else if (choice == 5) {
       const uint32_t entries = honest_ ? kRoomyCq : 1 + input_.Below(kRoomyCq);
       const Answer answer =

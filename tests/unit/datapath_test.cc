@@ -1,5 +1,6 @@
 #include <fcntl.h>
 
+#include <csignal>
 #include <map>
 #include <numeric>
 #include <random>
@@ -18,7 +19,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-struct Alarm : Timer {
+struct NotingTimer : Timer {
   void OnExpiry(Time now) override { fired.push_back(now); }
   Time due{};
   std::vector<Time> fired;
@@ -29,15 +30,15 @@ TEST(TimerWheel, FiresEachTimerOnceAndOnTimeForOneWhoSleepsUntilNextExpiry) {
   const auto wheel = std::make_unique<TimerWheel>();
   const Time start = 1000h;
   wheel->Advance(start);
-  std::vector<Alarm> alarms(2000);
-  for (Alarm& alarm : alarms) {
+  std::vector<NotingTimer> alarms(2000);
+  for (NotingTimer& alarm : alarms) {
     alarm.due = start + 1ns + Duration(random() % (uint64_t{1} << (random() % 42)));
     wheel->ArmBy(alarm, alarm.due + 1s);
     wheel->ArmBy(alarm, alarm.due);
     wheel->ArmBy(alarm, alarm.due + 1ms);
   }
   while (wheel->NextExpiry() != kNever) wheel->Advance(wheel->NextExpiry());
-  for (const Alarm& alarm : alarms) {
+  for (const NotingTimer& alarm : alarms) {
     ASSERT_EQ(alarm.fired.size(), 1);
     EXPECT_GE(alarm.fired[0], alarm.due);
     EXPECT_LE(alarm.fired[0], alarm.due + TimerWheel::kTick);
@@ -46,7 +47,7 @@ TEST(TimerWheel, FiresEachTimerOnceAndOnTimeForOneWhoSleepsUntilNextExpiry) {
 
 TEST(TimerWheel, ADistantTimerLetsTheWorkerSleep) {
   const auto wheel = std::make_unique<TimerWheel>();
-  Alarm distant;
+  NotingTimer distant;
   wheel->ArmBy(distant, 30s);
   int wakings = 0;
   for (; distant.fired.empty(); ++wakings) wheel->Advance(wheel->NextExpiry());
@@ -55,9 +56,9 @@ TEST(TimerWheel, ADistantTimerLetsTheWorkerSleep) {
 
 TEST(TimerWheel, CatchesUpAfterALongGapAndForgetsADestroyedTimer) {
   const auto wheel = std::make_unique<TimerWheel>();
-  Alarm kept;
+  NotingTimer kept;
   wheel->ArmBy(kept, 5ms);
-  wheel->ArmBy(*std::make_unique<Alarm>(), 5ms);
+  wheel->ArmBy(*std::make_unique<NotingTimer>(), 5ms);
   wheel->Advance(1h);
   EXPECT_EQ(kept.fired.size(), 1);
 }
@@ -117,33 +118,61 @@ TEST(IdlePolicy, SpinsForTheAnswerToALoneRequestAndNowAndThenChecksThatItIsAlone
   EXPECT_GT(steps[Step::kSleep], 5);
 }
 
-TEST(EventPipe, WithdrawsOnlyOneObjectsRecordsAndKeepsTheOrder) {
-  EventPipe pipe(sizeof(uint64_t));
-  const UniqueFd reader = pipe.TakeReadEnd();
-  for (const uint64_t object : {1, 2, 1, 3}) ASSERT_TRUE(pipe.Post(AsBytes(object)));
-  EXPECT_EQ(pipe.Withdraw(1), 2);
-  std::array<uint64_t, 3> left{};
-  EXPECT_EQ(read(reader.get(), left.data(), sizeof left), 16);
-  EXPECT_EQ(left, (std::array<uint64_t, 3>{2, 3, 0}));
-}
+class EventPipeTest : public testing::Test {
+ protected:
+  void Post(uint64_t object) { ASSERT_TRUE(pipe.Post(AsBytes(object))); }
 
-TEST(EventPipe, KeepsTheOrderOfManyRecords) {
-  EventPipe pipe(sizeof(uint64_t));
-  const UniqueFd reader = pipe.TakeReadEnd();
-  std::vector<uint64_t> posted(5000), left(posted.size());
+  // Reads until neither the pipe nor the backlog has more.
+  std::vector<uint64_t> ReadAll() const {
+    std::vector<uint64_t> objects;
+    fcntl(reader.get(), F_SETFL, O_NONBLOCK);
+    for (bool last = false; !last;) {
+      last = timers->NextExpiry() == kNever;
+      for (uint64_t next = 0; read(reader.get(), &next, sizeof next) > 0;) objects.push_back(next);
+      if (!last) timers->Advance(timers->NextExpiry());
+    }
+    return objects;
+  }
+
+  // With records of object 0.
+  size_t Fill() {
+    const std::vector<uint8_t> zeros((1 << 20) + 4096);
+    fcntl(pipe.write_end(), F_SETPIPE_SZ, 1 << 20);
+    timers->Advance(Now());
+    return write(pipe.write_end(), zeros.data(), zeros.size()) / sizeof(uint64_t);
+  }
+
+  std::unique_ptr<TimerWheel> timers = std::make_unique<TimerWheel>();
+  EventPipe pipe{sizeof(uint64_t), *timers};
+  UniqueFd reader = pipe.TakeReadEnd();
+};
+
+TEST_F(EventPipeTest, WithdrawsOnlyOneObjectsRecordsAndKeepsTheOrder) {
+  std::vector<uint64_t> posted(5000);
   std::iota(posted.begin(), posted.end(), 0);
-  for (const uint64_t object : posted) ASSERT_TRUE(pipe.Post(AsBytes(object)));
+  posted.push_back(700);
+  for (const uint64_t object : posted) Post(object);
   EXPECT_EQ(pipe.Withdraw(700), std::erase(posted, 700));
-  left.resize(read(reader.get(), left.data(), left.size() * sizeof left[0]) / sizeof left[0]);
-  EXPECT_EQ(left, posted);
+  EXPECT_EQ(ReadAll(), posted);
 }
 
-TEST(EventPipe, StartsSmallAndGrowsToHoldAnEventForEveryQp) {
-  EventPipe pipe(16);
-  const UniqueFd reader = pipe.TakeReadEnd();
+TEST_F(EventPipeTest, StartsSmallAndGrowsToHoldAnEventForEveryQp) {
   EXPECT_EQ(fcntl(reader.get(), F_GETPIPE_SZ), 2 * getpagesize());
-  for (uint64_t qp = 0; qp < verbs::kMaxQps; ++qp)
-    ASSERT_TRUE(pipe.Post(AsBytes(std::array{qp, qp})));
+  for (uint64_t qp = 0; qp < verbs::kMaxQps; ++qp) Post(qp);
+  EXPECT_EQ(timers->NextExpiry(), kNever) << "nothing is in the backlog";
+}
+
+TEST_F(EventPipeTest, RecordsThatFindItFullComeLaterUnlessTheyAreWithdrawn) {
+  std::vector<uint64_t> expected(Fill());
+  for (int i = 0; i < 1000; ++i) {
+    for (const uint64_t object : {1, 2, 3}) Post(object);
+    expected.insert(expected.end(), {1, 3});
+  }
+  EXPECT_EQ(pipe.Withdraw(2), 1000);
+  EXPECT_TRUE(ReadAll() == expected);
+  reader = {};
+  (void)std::signal(SIGPIPE, SIG_IGN);
+  EXPECT_FALSE(pipe.Post(AsBytes(uint64_t{1})));
 }
 
 TEST(NeighbourCache, HoldsNoMoreThanItsShareUntilAnAnswerMakesRoom) {

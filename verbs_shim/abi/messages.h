@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -33,13 +34,20 @@ enum class Call : uint32_t {
 
   // The body is what the library wrote to the kernel's device, and the reply's is the response.
   // For CREATE_CQ, `argument` is the inode of the completion channel. REG_MR may carry a memfd for
-  // the region's whole pages. For MIGRATE_ID, `argument` is the old channel's token. For
-  // CREATE_QP, the reply's `token` has a bit for each opcode that the QP takes.
+  // the region's whole pages, and for an on-demand region carries /proc/self/maps. For MIGRATE_ID,
+  // `argument` is the old channel's token. For CREATE_QP, the reply's `token` has a bit for each
+  // opcode that the QP takes.
   kUverbs,
   kUcma,
 
-  // Goes back to the memory descriptor for all of a context's regions.
-  kUnsharePages,
+  // For these four, `argument` is a region's handle and the body a PageRange.
+  kUnsharePages,   // Goes back to the memory descriptor for all of the region.
+  kRevokePages,    // No access may reach these addresses through the region any more.
+  kRestorePages,   // Of the pages that the last kRevokePages took, these are still mapped.
+  kAwaitAccesses,  // Is answered once the accesses that are under way have ended.
+
+  // Sends what a context has posted, since it is about to close or its process to exit.
+  kCatchUp,
 };
 
 struct Request {
@@ -64,8 +72,19 @@ struct PageRange {
   uint64_t begin = 0;
   uint64_t end = 0;
 
-  size_t size() const { return end - begin; }
+  bool empty() const { return begin >= end; }
+  size_t size() const { return empty() ? 0 : end - begin; }
+  PageRange Intersection(PageRange other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
 };
+
+// It stops short of the last page of the address space, whose end has no number.
+inline PageRange PagesTouchedBy(uint64_t start, uint64_t length) {
+  const auto offset_mask = static_cast<uint64_t>(getpagesize()) - 1;
+  const uint64_t end = std::min(start + std::min(length, ~start), ~offset_mask);
+  return {start & ~offset_mask, (end + offset_mask) & ~offset_mask};
+}
 
 // The pages that lie wholly within a region: those that can be shared.
 inline PageRange WholePages(uint64_t start, uint64_t length) {

@@ -33,6 +33,7 @@ class Sender {
   uint32_t Repair(Time now, uint32_t budget, absl::FunctionRef<void(const Run&)> resend);
   // How many new packets may go. If none, the QP's owner is woken when some may.
   uint32_t Room();
+  void JumpQueue(uint32_t packets) { share_.JumpQueue(packets); }
   // Moves a packet that is about to be sent onto the leg. Its `ack_request` asks for a status.
   void Label(wire::Packet& packet);
   void EndTurn();
