@@ -22,6 +22,7 @@ test('sim', executable('sim-tests',
   'sim/rc_random_test.cc',
   'sim/rc_recovery_test.cc',
   'sim/uc_test.cc',
+  'sim/ud_test.cc',
   cpp_args: test_args,
   override_options: simulator_options,
   dependencies: [protocol, gtest]), timeout: 300)
@@ -37,13 +38,18 @@ fixture = static_library('api-fixture', 'e2e/api/fixture.cc', kwargs: api_progra
 
 executable('api-tests',
   'e2e/api/cm_test.cc',
+  'e2e/api/completion_test.cc',
+  'e2e/api/event_test.cc',
   'e2e/api/interruption_test.cc',
   'e2e/api/isolation_test.cc',
   'e2e/api/iwarp_test.cc',
+  'e2e/api/last_send_test.cc',
   'e2e/api/memory_test.cc',
   'e2e/api/queue_test.cc',
+  'e2e/api/shortcut_test.cc',
   'e2e/api/staged_test.cc',
   'e2e/api/transfer_test.cc',
+  'e2e/api/unmapping_test.cc',
   link_with: fixture,
   kwargs: api_program)
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests import gtest
+from tests.e2e.checked_traffic import TRANSPORTS, Connection
+from tests.e2e.operating import lone_host
 from tests.lab import Host, run_tool, wait_for
 
 SUITE = Path("/usr/share/doc/rdma-core/tests")
@@ -26,7 +28,8 @@ ONLY = {
 
 def cases_for(transport):
     others = ONLY["roce" if transport == "iwarp" else "iwarp"]
-    return [case for case in gtest.cases("api-tests") if not re.match(f"Staged|{others}", case)]
+    elsewhere = re.compile(f"Staged|LateEvents|{others}")
+    return [case for case in gtest.cases("api-tests") if not elsewhere.match(case)]
 
 
 @pytest.mark.parametrize("case", cases_for("roce"))
@@ -34,6 +37,27 @@ def test_case(hosts, case):
     host = hosts[0]
     gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
     wait_for(lambda: not host.resources(), "the daemon to release what the program left")
+
+
+@pytest.mark.parametrize("case", [case for case in gtest.cases("api-tests") if "LateEv" in case])
+def test_late_events(lab, case):
+    """They take a while, and depend on neither the transport nor the way to memory."""
+    host = lone_host(lab)
+    gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
+    assert host.counters()["lost_events"] == 0
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_last_send_arrives_while_other_programs_keep_the_worker_busy(hosts, transport):
+    host = hosts[0]
+    floods = [Connection(*hosts, transport).under_way() for _ in range(3)]
+    case = "Cm.ALastSendArrivesThoughItsProcessDisconnectsOrExitsAtOnce"
+    try:
+        gtest.check(host.start_rdma(*gtest.command("api-tests", case),
+                                    env={"VERBSD_DEVICES": f"{transport}_{host.netdev}"}).finish())
+    finally:
+        for flood in floods:
+            flood.kill()
 
 
 def test_local_writes_in_shared_pages_take_no_packets(lab):

@@ -35,7 +35,6 @@ def moved(host, before, device=None):
      "out_of_buffer rnr_nak_retry_err req_rnr_retries_exceeded"),
     ("Transfer.APeerThatIsGoneExhaustsTheRetries",
      "retransmitted_pkts req_transport_retries_exceeded"),
-    ("Datagram.HostsThatNeverAnswerDoNotStarveTheOthers", "drop_no_neighbour"),
     ("Memory.AnImplicitRegionFollowsMappingsAsTheyComeAndGo", "memory_faults"),
     ("Queues.ArmingGivesOneEventAndSolicitedOnlyWaitsForOne", "completion_events"),
     ("Queues.OverrunIsAnEventAndFailsTheQp", "cq_overruns"),
@@ -47,6 +46,15 @@ def test_a_program_moves(pair, case, counters):
     before = host.counters()
     gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
     assert set(counters.split()) <= moved(host, before).keys()
+
+
+def test_datagrams_for_hosts_that_never_answer(lab):
+    """On the socket link it is the kernel that looks for a neighbour, and drops them."""
+    host, _ = lab.cabled_hosts(links=("af_packet", None))
+    serve([host])
+    case = gtest.command("api-tests", "Datagram.HostsThatNeverAnswerDoNotStarveTheOthers")
+    gtest.check(host.start_rdma(*case).finish())
+    assert host.counters()["drop_no_neighbour"] > 0
 
 
 @pytest.mark.parametrize("transport", ["roce", "iwarp"])

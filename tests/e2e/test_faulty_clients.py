@@ -103,7 +103,7 @@ def test_it_never_reads_its_events(hosts):
         callers.until(lambda: server.resources()["cm_ids"] > 200, "the requests")
         lost = server.counters()["lost_events"]
         gtest.check(server.start_rdma(
-            *gtest.command("api-tests", "Staged.CompletionEventsThatAreNeverRead")).finish())
+            *gtest.command("api-tests", "Staged.AnEventForAChannelThatWasClosed")).finish())
         assert server.counters()["lost_events"] > lost
 
 

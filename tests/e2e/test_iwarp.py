@@ -157,3 +157,20 @@ def test_rdma_core_suite(lab):
                  ("sync_traffic", "async_read", "async_write", "async_reject_traffic")]
     results = run_suite(OnIwarp(host), f"iwarp_{host.netdev}", *required)
     assert results == dict.fromkeys(required, "ok") and len(results) == 28
+
+
+def test_a_wildcard_listener_hears_a_device_that_appears_later(lab):
+    client, server = lab.cabled_hosts()
+    server.ip(f"link set {server.netdev} down name absent")
+    client.start_daemon()
+    server.start_daemon("--netdev", "lo")
+    serving = server.start_rdma("rping", "-s", "-a", "0.0.0.0", "-C", "3", "-V")
+    serving.until(server.is_listening, "listening")
+
+    server.ip(f"link set absent name {server.netdev}")
+    server.ip(f"link set {server.netdev} up")
+    server.daemon.until_it_says(f"serving iwarp_{server.netdev}")
+    server.until_port_is("up")
+    assert "rdma-ping-2" in OnIwarp(client).start_rdma("rping", "-c", "-a", server.ipv4, "-C3",
+                                                       "-Vv").finish()
+    serving.finish()

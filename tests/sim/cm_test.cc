@@ -217,6 +217,24 @@ TEST_F(Cm, ALostDrepIsRepeatedFromTimeWait) {
   EXPECT_EQ(active().last.status, 0);
 }
 
+TEST_F(Cm, OnlyThePeersHostCanEndAConnection) {
+  Establish();
+  wire::Mad dreq{};
+  const auto deliver = std::exchange(
+      b.host.on_mad, [&](const wire::Flow&, Bytes bytes) { dreq = Take<wire::Mad>(bytes); });
+  active().connection->Disconnect(network.now());
+  Run();
+  b.host.on_mad = deliver;
+
+  Node stranger(network, wire::IpAddress::FromV4({192, 0, 2, 3}));
+  stranger.Send(stranger.host.FlowTo(b.host), dreq);
+  Run();
+  EXPECT_THAT(passive().events, IsEmpty());
+  a.Send(a.host.FlowTo(b.host), dreq);
+  Run();
+  EXPECT_THAT(passive().events, ElementsAre(Kind::kDisconnected));
+}
+
 TEST_F(Cm, APeerThatRestartedMakesItsOldConnectionStale) {
   Establish();
   a.Restart();

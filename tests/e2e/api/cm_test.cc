@@ -5,6 +5,7 @@
 
 #include <csignal>
 #include <cstring>
+#include <set>
 
 #include "tests/e2e/api/fixture.h"
 
@@ -263,6 +264,54 @@ TEST_F(Cm, AProcessThatIsKilledDisconnectsItsPeer) {
   Expect(server, RDMA_CM_EVENT_ESTABLISHED);
   Expect(server, RDMA_CM_EVENT_DISCONNECTED);
   waitpid(child, nullptr, 0);
+}
+
+TEST_F(Cm, EveryEventComesThoughThousandsWait) {
+  std::set<rdma_cm_id*> waiting;
+  while (waiting.size() < 5000) {
+    rdma_cm_id* id = *waiting.insert(NewId(client)).first;
+    ASSERT_EQ(rdma_resolve_addr(id, nullptr, Address("127.0.0.1", 1).get(), 2000), 0);
+  }
+  while (!waiting.empty())
+    ASSERT_EQ(waiting.erase(Expect(client, RDMA_CM_EVENT_ADDR_RESOLVED).id), 1);
+}
+
+// test_api.py also runs it beside other programs' traffic.
+TEST_F(Cm, ALastSendArrivesThoughItsProcessDisconnectsOrExitsAtOnce) {
+  Listen();
+  constexpr int kRounds = 10;
+  std::array<int, 2> turns{};
+  ASSERT_EQ(pipe(turns.data()), 0);
+  // All are forked before librdmacm opens the device, which a child could not use.
+  for (int child = 0; child < kRounds; ++child) {
+    if (fork() != 0) continue;
+    close(turns[1]);
+    bool disconnects = false;
+    if (read(turns[0], &disconnects, 1) != 1) _exit(1);
+    client = rdma_create_event_channel();
+    rdma_cm_id* id = Request();
+    Expect(client, RDMA_CM_EVENT_ESTABLISHED);
+    ibv_send_wr last{.opcode = IBV_WR_SEND}, *bad = nullptr;
+    ibv_post_send(id->qp, &last, &bad);
+    if (disconnects) rdma_disconnect(id);
+    std::exit(0);
+  }
+  for (int round = 0; round < kRounds; ++round) {
+    const bool disconnects = round % 2 == 0;
+    ASSERT_EQ(write(turns[1], &disconnects, 1), 1);
+    rdma_cm_id* id = Expect(server, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+    AddQp(id);
+    ibv_recv_wr receive{}, *bad = nullptr;
+    ASSERT_EQ(ibv_post_recv(id->qp, &receive, &bad), 0);
+    ASSERT_EQ(rdma_accept(id, nullptr), 0);
+    Expect(server, RDMA_CM_EVENT_ESTABLISHED);
+    Expect(server, RDMA_CM_EVENT_DISCONNECTED);
+    rdma_disconnect(id);
+    EXPECT_EQ(NextCompletion(id->recv_cq).status, IBV_WC_SUCCESS) << "round " << round;
+    wait(nullptr);
+    rdma_destroy_qp(id);
+    rdma_destroy_id(id);
+  }
 }
 
 TEST_F(Cm, AChildCannotTakeItsParentsEvent) {

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 
 #include <chrono>
 #include <random>
@@ -19,6 +20,16 @@ bool Eventually(const std::function<bool()>& condition) {
 bool IsReadable(int fd, int timeout_ms) {
   pollfd waiting{.fd = fd, .events = POLLIN};
   return poll(&waiting, 1, timeout_ms) == 1;
+}
+
+bool SharesPages() { return std::getenv("VERBSD_SHARE_PAGES") != nullptr; }
+
+int StatusOfChild(const std::function<int()>& body) {
+  const pid_t child = fork();
+  if (child == 0) _exit(body());
+  int status = -1;
+  waitpid(child, &status, 0);
+  return status;
 }
 
 ibv_wc NextCompletion(ibv_cq* cq) {

@@ -23,6 +23,9 @@ inline constexpr size_t kPage = 4096;
 // Waits, generously, for something that should happen.
 bool Eventually(const std::function<bool()>& condition);
 bool IsReadable(int fd, int timeout_ms);
+bool SharesPages();
+// The wait status of a forked child that exits with what `body` returns.
+int StatusOfChild(const std::function<int()>& body);
 // A status of IBV_WC_GENERAL_ERR if none comes.
 ibv_wc NextCompletion(ibv_cq* cq);
 

@@ -77,5 +77,17 @@ TEST_F(Isolation, AThirdQpOnThisHostCannotPoseAsThePeer) {
   EXPECT_EQ(other.remote.copy(0, 8), other.local.copy(0, 8));
 }
 
+// Only within one context are both QPs sure to be on one worker, where a WRITE needs no packet.
+TEST_F(Isolation, AThirdQpCannotTakeTheShortcutEither) {
+  Connect();
+  const std::vector before = remote.copy(kPage, 8);
+  a = NewEnd({});
+  BringUp(a, b.qp->qp_num, {});
+  EXPECT_EQ(
+      Do(Rdma(IBV_WR_RDMA_WRITE, remote.address(kPage), remote.mr->rkey), {local.sge(kPage, 8)}),
+      IBV_WC_RETRY_EXC_ERR);
+  EXPECT_EQ(remote.copy(kPage, 8), before);
+}
+
 }  // namespace
 }  // namespace verbsd::api

@@ -1,4 +1,6 @@
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -24,8 +26,6 @@ class Memory : public Verbs {
     return NextCompletion(end.cq).status;
   }
 
-  static bool SharesPages() { return std::getenv("VERBSD_SHARE_PAGES") != nullptr; }
-
   static bool IsSharedMapping(const uint8_t* byte) {
     std::ifstream maps("/proc/self/maps");
     for (std::string line; std::getline(maps, line);) {
@@ -37,12 +37,18 @@ class Memory : public Verbs {
     return false;
   }
 
-  static int StatusOfChild(const std::function<int()>& body) {
-    const pid_t child = fork();
-    if (child == 0) _exit(body());
-    int status = -1;
-    waitpid(child, &status, 0);
-    return status;
+  // All that they hold, mapped or not. Only root may look.
+  static size_t BytesInFilesMappedAt(std::span<uint8_t> range) {
+    size_t total = 0;
+    for (const auto& mapping : std::filesystem::directory_iterator("/proc/self/map_files")) {
+      const auto* start =
+          reinterpret_cast<uint8_t*>(std::stoull(mapping.path().filename(), nullptr, 16));
+      if (start < range.data() || start > &range.back()) continue;
+      struct stat file {};
+      EXPECT_EQ(stat(mapping.path().c_str(), &file), 0);
+      total += 512 * file.st_blocks;
+    }
+    return total;
   }
 };
 
@@ -89,6 +95,40 @@ TEST_F(Memory, AnImplicitRegionFollowsMappingsAsTheyComeAndGo) {
   EXPECT_TRUE(std::ranges::equal(later, local.copy(0, kPage)));
   munmap(later.data(), kPage);
   EXPECT_EQ(WriteTo(reinterpret_cast<uint64_t>(later.data()), everything->rkey), denied());
+}
+
+TEST_F(Memory, AnOnDemandRegionObeysEachPagesProtectionAsItChanges) {
+  const std::span<uint8_t> pages = Map(2 * kPage);
+  const Buffer paged{
+      pages, ibv_reg_mr(pd, pages.data(), pages.size(), kEveryAccess | IBV_ACCESS_ON_DEMAND)};
+  const std::vector<uint8_t> before = paged.copy(kPage, kPage);
+  // Each reaches from the first page into the second.
+  const auto try_to = [&](ibv_wr_opcode opcode) {
+    Connect();
+    const size_t size = opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? 8 : 16;
+    return Do(Rdma(opcode, paged.address(kPage + 8 - size), paged.mr->rkey),
+              {local.sge(0, size)}) == IBV_WC_SUCCESS;
+  };
+
+  ASSERT_EQ(mprotect(&pages[kPage], kPage, PROT_NONE), 0);
+  EXPECT_FALSE(try_to(IBV_WR_RDMA_READ));
+  EXPECT_NE(local.copy(8, 8), std::vector(before.begin(), before.begin() + 8));
+  Connect();
+  EXPECT_NE(Do(Rdma(IBV_WR_RDMA_WRITE, remote.address(), remote.mr->rkey), {paged.sge(kPage, 8)}),
+            IBV_WC_SUCCESS);
+
+  ASSERT_EQ(mprotect(&pages[kPage], kPage, PROT_READ), 0);
+  EXPECT_FALSE(try_to(IBV_WR_RDMA_WRITE));
+  EXPECT_FALSE(try_to(IBV_WR_ATOMIC_FETCH_AND_ADD));
+  EXPECT_TRUE(try_to(IBV_WR_RDMA_READ));
+  EXPECT_NE(Do(Rdma(IBV_WR_RDMA_READ, remote.address(), remote.mr->rkey), {paged.sge(kPage, 8)}),
+            IBV_WC_SUCCESS);
+  EXPECT_EQ(paged.copy(kPage, kPage), before);
+
+  ASSERT_EQ(mprotect(&pages[kPage], kPage, PROT_READ | PROT_WRITE), 0);
+  EXPECT_TRUE(try_to(IBV_WR_ATOMIC_FETCH_AND_ADD));
+  EXPECT_TRUE(try_to(IBV_WR_RDMA_WRITE));
+  EXPECT_EQ(paged.copy(kPage - 8, 16), local.copy(0, 16));
 }
 
 TEST_F(Memory, AType2WindowServesOneQpAndOneBinding) {
@@ -145,6 +185,16 @@ TEST_F(Memory, OverlappingRegionsSeeTheSameBytesAndOutliveEachOther) {
     EXPECT_EQ(remote.copy(page * kPage, 2 * kPage), local.copy(0, 2 * kPage));
 }
 
+TEST_F(Memory, RegionsThatSlideOverABufferLeaveNoPagesBehind) {
+  const std::span<uint8_t> buffer = Map(256 * kPage);
+  const std::vector<uint8_t> contents(buffer.begin(), buffer.end());
+  for (size_t page = 0; page < 100; ++page) {
+    ASSERT_EQ(ibv_dereg_mr(ibv_reg_mr(pd, &buffer[page * kPage], 128 * kPage, kEveryAccess)), 0);
+  }
+  EXPECT_TRUE(std::ranges::equal(buffer, contents));
+  EXPECT_EQ(BytesInFilesMappedAt(buffer), 0);
+}
+
 TEST_F(Memory, DeregistrationLeavesAloneWhatWasMappedThereSince) {
   uint8_t* page = remote.bytes.data() - 64 + kPage;
   ASSERT_EQ(
@@ -185,6 +235,33 @@ TEST_F(Memory, AChildKeepsItsSnapshotWhileTrafficGoesOn) {
   int status = -1;
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
+}
+
+TEST_F(Memory, AChildThatSkipsTheForkHandlersGetsASnapshotToo) {
+  const std::vector<std::function<long()>> ways{
+      _Fork, [] { return syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0); }};
+  for (const auto& make_child : ways) {
+    const Buffer buffer = NewBuffer(4 * kPage);
+    const std::vector<uint8_t> before = buffer.copy(0, 4 * kPage);
+    if (make_child() == 0) {
+      std::ranges::fill(buffer.bytes, 0);
+      _exit(0);
+    }
+    ASSERT_GT(wait(nullptr), 0);
+    EXPECT_EQ(buffer.copy(0, 4 * kPage), before);
+  }
+}
+
+TEST_F(Memory, ARegisteredMappingCanGrowAndBeDiscardedLikeAnyOther) {
+  const std::span<uint8_t> pages = Map(4 * kPage);
+  const std::vector<uint8_t> contents(pages.begin(), pages.end());
+  ASSERT_NE(ibv_reg_mr(pd, pages.data(), pages.size(), kEveryAccess), nullptr);
+  auto* grown = static_cast<uint8_t*>(mremap(pages.data(), 4 * kPage, 8 * kPage, MREMAP_MAYMOVE));
+  ASSERT_NE(grown, MAP_FAILED);
+  EXPECT_TRUE(std::equal(contents.begin(), contents.end(), grown));
+  EXPECT_EQ(std::count(grown + 4 * kPage, grown + 8 * kPage, 0), 4 * kPage);
+  ASSERT_EQ(madvise(grown, 8 * kPage, MADV_DONTNEED), 0);
+  EXPECT_EQ(std::count(grown, grown + 8 * kPage, 0), 8 * kPage);
 }
 
 TEST_F(Memory, AChildHasNoWayIntoItsParentButCanOpenTheDeviceItself) {

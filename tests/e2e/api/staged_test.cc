@@ -1,6 +1,5 @@
 #include <arpa/inet.h>
 #include <fcntl.h>
-#include <sys/ioctl.h>
 
 #include <atomic>
 #include <fstream>
@@ -43,18 +42,14 @@ class Call {
   std::jthread thread_;
 };
 
-// More than a channel can hold.
-TEST_F(Staged, CompletionEventsThatAreNeverRead) {
-  constexpr int kNearlyFull = (1 << 20) - 4096;
+TEST_F(Staged, AnEventForAChannelThatWasClosed) {
   ibv_comp_channel* channel = ibv_create_comp_channel(context);
-  ibv_cq* cq = ibv_create_cq(context, 16, nullptr, channel, 0);
-  a = NewEnd({.cq = cq});
+  a = NewEnd({.cq = ibv_create_cq(context, 16, nullptr, channel, 0)});
   ASSERT_EQ(MoveTo(a, IBV_QPS_ERR), 0);
-  for (int more = 5000, unread = 0; more > 0; more -= unread >= kNearlyFull) {
-    ASSERT_EQ(ioctl(channel->fd, FIONREAD, &unread), 0);
-    ibv_req_notify_cq(cq, 0);
-    ASSERT_EQ(Do({.opcode = IBV_WR_SEND}, {}), IBV_WC_WR_FLUSH_ERR);
-  }
+  ASSERT_EQ(close(channel->fd), 0);
+  ibv_req_notify_cq(a.cq, 0);
+  EXPECT_EQ(Do({.opcode = IBV_WR_SEND}, {}), IBV_WC_WR_FLUSH_ERR);
+  EXPECT_EQ(StateOf(a), IBV_QPS_ERR);
 }
 
 // The daemon is killed when this says "waiting", and started again when it says "survived".

@@ -295,7 +295,7 @@ PortCounters RunSeed(uint64_t seed, bool hostile = false) {
 }
 
 TEST(TcpSimulation, EveryByteArrivesOnceInOrderAndNothingIsLeft) {
-  PortCounters total;
+  sim::ReportedCounters total;
   const std::vector<uint64_t> seeds = sim::Seeds(1500);
   for (const uint64_t seed : seeds) {
     total += RunSeed(seed);
