@@ -9,6 +9,8 @@
 
 namespace {
 
+// Before this, librdmacm makes and destroys an id and a channel of its own.
+std::atomic<bool> connected = false;
 std::atomic<bool> disconnected = false;
 std::atomic<bool> closed = false;
 
@@ -24,6 +26,7 @@ void Await(const std::atomic<bool>& flag) {
 }  // namespace
 
 int rdma_ack_cm_event(rdma_cm_event* event) {
+  if (event->event == RDMA_CM_EVENT_ESTABLISHED) connected = true;
   const bool is_last = event->event == RDMA_CM_EVENT_DISCONNECTED;
   const int result = Next(rdma_ack_cm_event, "rdma_ack_cm_event")(event);
   if (is_last) {
@@ -34,12 +37,13 @@ int rdma_ack_cm_event(rdma_cm_event* event) {
 }
 
 int rdma_destroy_id(rdma_cm_id* id) {
-  Await(disconnected);
+  if (connected) Await(disconnected);
   return Next(rdma_destroy_id, "rdma_destroy_id")(id);
 }
 
 void rdma_destroy_event_channel(rdma_event_channel* channel) {
   Next(rdma_destroy_event_channel, "rdma_destroy_event_channel")(channel);
+  if (!connected) return;
   closed = true;
   // Time for the event thread to end the process.
   sleep(30);
