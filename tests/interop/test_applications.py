@@ -139,4 +139,6 @@ def test_the_programs_own_faults_show_on_rxe_too(lab, newer):
     # After a put, UCX 1.22 flushes with a READ of rkey 0xff, its own mark for having no such key.
     ucx = ("exec env UCX_TLS=rc_verbs,ud_verbs UCX_UD_VERBS_ETH_DGID_CHECK=n UCX_LOG_LEVEL=debug "
            f"stdbuf -oL {newer}ucx_perftest")
-    fails_with("remote access error", ucx, f"{ucx} {guest.ipv4} -t ucp_put_bw -s 64 -n 10 -w 1")
+    # A few small puts can end without it.
+    puts = "-t ucp_put_bw -s 65536 -n 200 -w 1"
+    fails_with("remote access error", ucx, f"{ucx} {guest.ipv4} {puts}")
