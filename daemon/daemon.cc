@@ -11,13 +11,13 @@
 
 #include "config/options.h"
 #include "daemon/cm/channel.h"
-#include "daemon/report.h"
-#include "daemon/tap_session.h"
-#include "daemon/topics.h"
+#include "daemon/control/topics.h"
+#include "daemon/observe/report.h"
+#include "daemon/observe/tap_session.h"
+#include "daemon/observe/watchdog.h"
 #include "daemon/uverbs/session.h"
-#include "daemon/watchdog.h"
-#include "datapath/log.h"
-#include "datapath/scheduling.h"
+#include "datapath/os/log.h"
+#include "datapath/os/scheduling.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -9,15 +9,15 @@
 
 #include "config/settings.h"
 #include "daemon/cm/service.h"
-#include "daemon/device.h"
-#include "daemon/event_loop.h"
-#include "daemon/metrics.h"
-#include "daemon/netlink.h"
-#include "daemon/owned_ports.h"
-#include "daemon/server.h"
-#include "daemon/sysfs_tree.h"
-#include "datapath/dpdk.h"
-#include "datapath/worker.h"
+#include "daemon/control/event_loop.h"
+#include "daemon/control/server.h"
+#include "daemon/device/device.h"
+#include "daemon/device/sysfs_tree.h"
+#include "daemon/net/netlink.h"
+#include "daemon/net/owned_ports.h"
+#include "daemon/observe/metrics.h"
+#include "datapath/eal/dpdk.h"
+#include "datapath/worker/worker.h"
 
 namespace verbsd::daemon {
 

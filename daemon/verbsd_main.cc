@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "config/command_line.h"
+#include "daemon/control/runtime_dir.h"
 #include "daemon/daemon.h"
-#include "daemon/runtime_dir.h"
-#include "datapath/log.h"
+#include "datapath/os/log.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -1,12 +1,9 @@
 protocol_needs = [abseil, verbs_headers, dependency('boost'), dependency('libisal')]
 
-subdir('tcp')
-
 protocol = declare_dependency(
   include_directories: root,
   dependencies: protocol_needs,
   link_with: static_library('protocol',
-    tcp_sources,
     'iwarp/connection.cc',
     'iwarp/connection_end.cc',
     'iwarp/fpdu_reader.cc',
@@ -23,9 +20,9 @@ protocol = declare_dependency(
     'roce/cm/connection.cc',
     'roce/cm/manager.cc',
     'roce/cm/messages.cc',
-    'roce/dcqcn.cc',
-    'roce/pacer.cc',
-    'roce/path_window.cc',
+    'roce/congestion/dcqcn.cc',
+    'roce/congestion/pacer.cc',
+    'roce/congestion/path_window.cc',
     'roce/queue_pair.cc',
     'roce/rc_qp.cc',
     'roce/reassembler.cc',
@@ -35,6 +32,15 @@ protocol = declare_dependency(
     'roce/time_wait.cc',
     'roce/uc_qp.cc',
     'roce/ud_qp.cc',
+    'tcp/connection.cc',
+    'tcp/connection_input.cc',
+    'tcp/receiver.cc',
+    'tcp/scoreboard.cc',
+    'tcp/segment.cc',
+    'tcp/sender.cc',
+    'tcp/socket.cc',
+    'tcp/stack.cc',
+    'tcp/stream_buffer.cc',
     'verbs/key_table.cc',
     'verbs/moderation.cc',
     'verbs/qp_attributes.cc',

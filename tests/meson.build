@@ -8,16 +8,16 @@ subdir('sim/tcp')
 
 test('sim', executable('sim-tests',
   tcp_tests,
+  'harness/sim/host.cc',
+  'harness/sim/iwarp_rig.cc',
+  'harness/sim/network.cc',
   'sim/ack_hold_test.cc',
   'sim/bulk_test.cc',
   'sim/cm_test.cc',
   'sim/congestion_test.cc',
   'sim/goodput_test.cc',
-  'sim/host.cc',
-  'sim/iwarp_rig.cc',
   'sim/iwarp_test.cc',
   'sim/iwarp_wire_test.cc',
-  'sim/network.cc',
   'sim/rc_error_test.cc',
   'sim/rc_random_test.cc',
   'sim/rc_recovery_test.cc',
@@ -34,22 +34,22 @@ api_program = {
   'override_options': ['b_sanitize=none'],
   'dependencies': [dependency('libibverbs'), dependency('librdmacm'), threads, gtest],
 }
-fixture = static_library('api-fixture', 'e2e/api/fixture.cc', kwargs: api_program)
+fixture = static_library('api-fixture', 'harness/api/fixture.cc', kwargs: api_program)
 
 executable('api-tests',
-  'e2e/api/cm_test.cc',
-  'e2e/api/completion_test.cc',
-  'e2e/api/event_test.cc',
-  'e2e/api/interruption_test.cc',
-  'e2e/api/isolation_test.cc',
-  'e2e/api/iwarp_test.cc',
-  'e2e/api/last_send_test.cc',
-  'e2e/api/memory_test.cc',
-  'e2e/api/queue_test.cc',
-  'e2e/api/shortcut_test.cc',
-  'e2e/api/staged_test.cc',
-  'e2e/api/transfer_test.cc',
-  'e2e/api/unmapping_test.cc',
+  'api/cm_test.cc',
+  'api/completion_test.cc',
+  'api/event_test.cc',
+  'api/interruption_test.cc',
+  'api/isolation_test.cc',
+  'api/iwarp_test.cc',
+  'api/last_send_test.cc',
+  'api/memory_test.cc',
+  'api/queue_test.cc',
+  'api/shortcut_test.cc',
+  'api/staged_test.cc',
+  'api/transfer_test.cc',
+  'api/unmapping_test.cc',
   link_with: fixture,
   kwargs: api_program)
 
@@ -59,8 +59,8 @@ executable('bench-rates', 'bench/growth.cc', 'bench/local.cc', 'bench/rates.cc',
 
 foreach name, source : {
   'bench-sleeping-writer': 'bench/sleeping_writer.cc',
-  'checked-traffic': 'e2e/checked_traffic.cc',
-  'cm-peer': 'e2e/cm_peer.cc',
+  'checked-traffic': 'programs/checked_traffic.cc',
+  'cm-peer': 'programs/cm_peer.cc',
 }
   executable(name, source,
     override_options: api_program['override_options'],
@@ -69,8 +69,8 @@ endforeach
 
 # These are preloaded into stock tools.
 foreach name, source : {
-  'hold': 'e2e/hold.cc',
-  'late-event-thread': 'interop/late_event_thread.cc',
+  'hold': 'programs/hold.cc',
+  'late-event-thread': 'programs/late_event_thread.cc',
 }
   shared_module(name, source,
     override_options: api_program['override_options'],

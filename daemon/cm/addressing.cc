@@ -1,6 +1,6 @@
 #include "daemon/cm/addressing.h"
 
-#include "daemon/refusal.h"
+#include "daemon/control/refusal.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <absl/functional/function_ref.h>
 
-#include "daemon/device.h"
-#include "daemon/netlink.h"
-#include "daemon/socket_address.h"
+#include "daemon/device/device.h"
+#include "daemon/net/netlink.h"
+#include "daemon/net/socket_address.h"
 
 // Which device an RDMA CM address belongs to: the first that will do, RoCE before iWARP.
 namespace verbsd::daemon {

@@ -2,8 +2,8 @@
 
 #include "daemon/cm/event_types.h"
 #include "daemon/cm/service.h"
-#include "daemon/random.h"
-#include "datapath/log.h"
+#include "daemon/control/random.h"
+#include "datapath/os/log.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -11,7 +11,7 @@
 
 #include "daemon/cm/event_signal.h"
 #include "daemon/cm/id.h"
-#include "daemon/session.h"
+#include "daemon/control/session.h"
 
 namespace verbsd::daemon {
 

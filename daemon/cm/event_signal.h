@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "datapath/posix.h"
+#include "datapath/os/posix.h"
 
 namespace verbsd::daemon {
 

@@ -2,7 +2,7 @@
 
 #include <sys/epoll.h>
 
-#include "datapath/tapped_stream.h"
+#include "datapath/stream/tapped_stream.h"
 
 namespace verbsd::daemon {
 

@@ -4,10 +4,10 @@
 #include <memory>
 #include <optional>
 
-#include "daemon/device.h"
-#include "daemon/event_loop.h"
-#include "daemon/socket_address.h"
-#include "datapath/stream.h"
+#include "daemon/control/event_loop.h"
+#include "daemon/device/device.h"
+#include "daemon/net/socket_address.h"
+#include "datapath/stream/stream.h"
 #include "protocol/iwarp/startup.h"
 
 namespace verbsd::daemon {

@@ -5,9 +5,9 @@
 #include "daemon/cm/iwarp_listener.h"
 #include "daemon/cm/kernel_tcp.h"
 #include "daemon/cm/service.h"
-#include "daemon/random.h"
+#include "daemon/control/random.h"
 #include "daemon/uverbs/attributes.h"
-#include "datapath/log.h"
+#include "datapath/os/log.h"
 #include "verbs_shim/abi/runtime_dir.h"
 
 // An id's addresses: binding, listening, resolving and multicast. id_connection.cc and id_report.cc

@@ -12,7 +12,7 @@
 #include "daemon/cm/connection.h"
 #include "daemon/cm/port_space.h"
 #include "daemon/cm/stream_source.h"
-#include "daemon/session.h"
+#include "daemon/control/session.h"
 
 namespace verbsd::daemon {
 

@@ -4,7 +4,7 @@
 #include "daemon/cm/event_types.h"
 #include "daemon/cm/iwarp_listener.h"
 #include "daemon/cm/service.h"
-#include "datapath/log.h"
+#include "datapath/os/log.h"
 
 namespace verbsd::daemon {
 namespace {

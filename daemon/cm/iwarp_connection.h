@@ -5,7 +5,7 @@
 
 #include "daemon/cm/connection.h"
 #include "daemon/cm/handshake.h"
-#include "datapath/qp.h"
+#include "datapath/queues/qp.h"
 
 namespace verbsd::daemon {
 

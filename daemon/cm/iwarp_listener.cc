@@ -3,7 +3,7 @@
 #include "daemon/cm/channel.h"
 #include "daemon/cm/iwarp_connection.h"
 #include "daemon/cm/service.h"
-#include "datapath/log.h"
+#include "datapath/os/log.h"
 
 namespace verbsd::daemon {
 namespace {

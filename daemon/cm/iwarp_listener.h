@@ -7,7 +7,7 @@
 #include "daemon/cm/addressing.h"
 #include "daemon/cm/handshake.h"
 #include "daemon/cm/stream_source.h"
-#include "daemon/quotas.h"
+#include "daemon/control/quotas.h"
 
 namespace verbsd::daemon {
 

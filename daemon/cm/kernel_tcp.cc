@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <optional>
 
-#include "datapath/kernel_stream.h"
-#include "datapath/log.h"
+#include "datapath/os/log.h"
+#include "datapath/stream/kernel_stream.h"
 
 namespace verbsd::daemon {
 namespace {

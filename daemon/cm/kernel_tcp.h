@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "daemon/cm/stream_source.h"
-#include "daemon/event_loop.h"
+#include "daemon/control/event_loop.h"
 
 namespace verbsd::daemon {
 

@@ -7,9 +7,9 @@
 #include <list>
 
 #include "daemon/cm/id.h"
-#include "daemon/random.h"
-#include "daemon/refusal.h"
-#include "datapath/log.h"
+#include "daemon/control/random.h"
+#include "daemon/control/refusal.h"
+#include "datapath/os/log.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "daemon/cm/stream_source.h"
-#include "daemon/device.h"
-#include "daemon/event_loop.h"
-#include "datapath/tcp_team.h"
+#include "daemon/control/event_loop.h"
+#include "daemon/device/device.h"
+#include "datapath/stream/tcp_team.h"
 
 namespace verbsd::daemon {
 

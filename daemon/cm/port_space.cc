@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "daemon/random.h"
-#include "daemon/refusal.h"
+#include "daemon/control/random.h"
+#include "daemon/control/refusal.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -6,7 +6,7 @@
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 
-#include "daemon/socket_address.h"
+#include "daemon/net/socket_address.h"
 
 namespace verbsd::daemon {
 

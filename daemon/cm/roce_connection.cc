@@ -3,7 +3,7 @@
 #include "daemon/cm/channel.h"
 #include "daemon/cm/event_types.h"
 #include "daemon/cm/service.h"
-#include "daemon/refusal.h"
+#include "daemon/control/refusal.h"
 #include "daemon/uverbs/attributes.h"
 
 namespace verbsd::daemon {

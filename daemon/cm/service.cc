@@ -6,8 +6,8 @@
 #include "daemon/cm/iwarp_connection.h"
 #include "daemon/cm/iwarp_listener.h"
 #include "daemon/cm/roce_connection.h"
-#include "daemon/random.h"
-#include "datapath/log.h"
+#include "daemon/control/random.h"
+#include "datapath/os/log.h"
 
 namespace verbsd::daemon {
 

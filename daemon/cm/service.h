@@ -13,8 +13,8 @@
 #include "daemon/cm/kernel_tcp.h"
 #include "daemon/cm/owned_port_tcp.h"
 #include "daemon/cm/port_space.h"
-#include "daemon/device.h"
-#include "daemon/event_loop.h"
+#include "daemon/control/event_loop.h"
+#include "daemon/device/device.h"
 #include "protocol/roce/cm/manager.h"
 
 namespace verbsd::daemon {

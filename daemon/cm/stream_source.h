@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "daemon/cm/port_space.h"
-#include "daemon/socket_address.h"
-#include "datapath/stream.h"
+#include "daemon/net/socket_address.h"
+#include "datapath/stream/stream.h"
 #include "protocol/time.h"
 
 namespace verbsd::daemon {

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "daemon/quotas.h"
-#include "daemon/refusal.h"
+#include "daemon/control/quotas.h"
+#include "daemon/control/refusal.h"
 
 namespace verbsd::daemon {
 

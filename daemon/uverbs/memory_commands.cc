@@ -3,7 +3,7 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
-#include "daemon/random.h"
+#include "daemon/control/random.h"
 #include "daemon/uverbs/session.h"
 
 namespace verbsd::daemon {

@@ -1,4 +1,4 @@
-#include "daemon/random.h"
+#include "daemon/control/random.h"
 #include "daemon/uverbs/attributes.h"
 #include "daemon/uverbs/session.h"
 

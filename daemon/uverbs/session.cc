@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "datapath/log.h"
+#include "datapath/os/log.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -9,13 +9,13 @@
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/node_hash_map.h>
 
-#include "daemon/device.h"
-#include "daemon/event_loop.h"
-#include "daemon/session.h"
+#include "daemon/control/event_loop.h"
+#include "daemon/control/session.h"
+#include "daemon/device/device.h"
 #include "daemon/uverbs/handle_table.h"
-#include "datapath/page_filters.h"
-#include "datapath/srq.h"
-#include "datapath/worker.h"
+#include "datapath/memory/page_filters.h"
+#include "datapath/queues/srq.h"
+#include "datapath/worker/worker.h"
 
 namespace verbsd::daemon {
 

@@ -3,8 +3,8 @@
 #include <span>
 #include <string>
 
-#include "daemon/topics.h"
-#include "datapath/posix.h"
+#include "daemon/control/topics.h"
+#include "datapath/os/posix.h"
 #include "verbs_shim/abi/messages.h"
 
 namespace verbsd::verbsctl {

@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "daemon/topics.h"
+#include "daemon/control/topics.h"
 
 // The daemon's reports, and how they are printed.
 namespace verbsd::verbsctl {

@@ -12,7 +12,7 @@
 #include <absl/strings/str_split.h>
 
 #include "config/values.h"
-#include "daemon/runtime_dir.h"
+#include "daemon/control/runtime_dir.h"
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/connection.h"
 #include "verbs_shim/abi/runtime_dir.h"

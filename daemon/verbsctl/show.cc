@@ -4,7 +4,7 @@
 #include "config/values.h"
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/report.h"
-#include "datapath/posix.h"
+#include "datapath/os/posix.h"
 
 // The commands that print tables.
 namespace verbsd::verbsctl {

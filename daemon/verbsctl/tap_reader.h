@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "daemon/verbsctl/flags.h"
-#include "datapath/posix.h"
-#include "datapath/tap_ring.h"
+#include "datapath/capture/tap_ring.h"
+#include "datapath/os/posix.h"
 
 namespace verbsd::verbsctl {
 

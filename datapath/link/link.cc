@@ -1,6 +1,6 @@
 #include "datapath/link/link.h"
 
-#include "datapath/mbuf.h"
+#include "datapath/eal/mbuf.h"
 
 namespace verbsd::datapath {
 

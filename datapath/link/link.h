@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "datapath/dpdk.h"
+#include "datapath/eal/dpdk.h"
 #include "protocol/counters.h"
 #include "protocol/time.h"
 #include "protocol/wire/ethernet.h"

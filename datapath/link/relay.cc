@@ -5,7 +5,7 @@
 
 #include <absl/strings/str_cat.h>
 
-#include "datapath/mbuf.h"
+#include "datapath/eal/mbuf.h"
 
 namespace verbsd::datapath {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "datapath/link/link.h"
-#include "datapath/posix.h"
+#include "datapath/os/posix.h"
 
 struct rte_ring;
 

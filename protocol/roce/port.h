@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "protocol/roce/path_window.h"
+#include "protocol/roce/congestion/path_window.h"
 #include "protocol/wire/bytes.h"
 #include "protocol/wire/cm_mad.h"
 #include "protocol/wire/ecn.h"

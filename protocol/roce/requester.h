@@ -8,10 +8,10 @@
 #include <boost/circular_buffer.hpp>
 
 #include "protocol/roce/bulk/leg.h"
-#include "protocol/roce/loss_window.h"
-#include "protocol/roce/path_window.h"
+#include "protocol/roce/congestion/loss_window.h"
+#include "protocol/roce/congestion/path_window.h"
+#include "protocol/roce/congestion/round_trip.h"
 #include "protocol/roce/queue_pair.h"
-#include "protocol/roce/round_trip.h"
 #include "protocol/wire/psn.h"
 
 namespace verbsd::roce {

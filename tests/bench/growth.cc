@@ -3,7 +3,7 @@
 #include <chrono>
 #include <fstream>
 
-#include "tests/e2e/api/fixture.h"
+#include "tests/harness/api/fixture.h"
 
 // What each of COUNT objects costs: the time to make and destroy it, and the memory of the daemon
 // whose pid is DAEMON.

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <thread>
 
-#include "tests/e2e/api/fixture.h"
+#include "tests/harness/api/fixture.h"
 
 // One process writing to itself through a worker on another core, and what the machine can do with
 // no RDMA at all. Each figure is recorded as a property.

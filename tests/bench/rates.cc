@@ -2,7 +2,7 @@
 #include <iostream>
 #include <thread>
 
-#include "tests/e2e/api/fixture.h"
+#include "tests/harness/api/fixture.h"
 
 // Rates that no stock tool measures. Each is recorded as a property, which measures.py reads.
 namespace verbsd::api {

@@ -5,9 +5,9 @@
 #include <gtest/gtest.h>
 
 #include "daemon/cm/event_types.h"
-#include "datapath/tap_ring.h"
-#include "tests/fuzz/live_daemon.h"
+#include "datapath/capture/tap_ring.h"
 #include "tests/fuzz/targets.h"
+#include "tests/harness/fuzz/live_daemon.h"
 
 // Requests on the control socket. Each starts well formed, naming objects that exist, and may then
 // be damaged. Two device contexts and two event channels can meet each other's objects.

@@ -5,7 +5,7 @@
 
 #include "protocol/roce/cm/manager.h"
 #include "tests/fuzz/targets.h"
-#include "tests/sim/host.h"
+#include "tests/harness/sim/host.h"
 
 // Two connection managers. The input is their users, their clock, and the network between them,
 // which can also forge.

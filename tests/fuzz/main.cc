@@ -4,8 +4,8 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/fuzz/live_daemon.h"
 #include "tests/fuzz/targets.h"
+#include "tests/harness/fuzz/live_daemon.h"
 
 // One program has every target, since compiling costs more than replaying. libFuzzer leaves flags
 // that start with two dashes alone.

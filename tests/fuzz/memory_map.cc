@@ -4,7 +4,7 @@
 
 #include <gtest/gtest.h>
 
-#include "datapath/posix.h"
+#include "datapath/os/posix.h"
 #include "tests/fuzz/targets.h"
 
 // The input is the text of /proc/self/maps or smaps. A process chooses the names in it.

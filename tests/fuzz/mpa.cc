@@ -1,9 +1,9 @@
 #include <gtest/gtest.h>
 
 #include "protocol/wire/ddp.h"
-#include "tests/fuzz/program.h"
 #include "tests/fuzz/targets.h"
-#include "tests/sim/iwarp_rig.h"
+#include "tests/harness/fuzz/program.h"
+#include "tests/harness/sim/iwarp_rig.h"
 
 // One iWARP QP, in either role, with the input as its peer from the first byte.
 namespace verbsd::fuzz {

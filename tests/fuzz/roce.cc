@@ -2,8 +2,8 @@
 
 #include "protocol/wire/ethernet.h"
 #include "protocol/wire/icrc.h"
-#include "tests/fuzz/program.h"
 #include "tests/fuzz/targets.h"
+#include "tests/harness/fuzz/program.h"
 
 // Two real QPs, so that honest traffic reaches the deep states, and packets forged to either.
 namespace verbsd::fuzz {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tests/fuzz/input.h"
+#include "tests/harness/fuzz/input.h"
 
 // Each runs one input. A failed EXPECT aborts.
 namespace verbsd::fuzz {

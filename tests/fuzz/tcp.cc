@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
 #include "tests/fuzz/targets.h"
-#include "tests/sim/host.h"
-#include "tests/sim/tcp/script.h"
+#include "tests/harness/sim/host.h"
+#include "tests/harness/sim/tcp/script.h"
 
 // One stack, with the input as its application, its clock and the peer of a few connections.
 namespace verbsd::fuzz {

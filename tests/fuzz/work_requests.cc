@@ -7,8 +7,8 @@
 
 #include "daemon/cm/event_types.h"
 #include "protocol/verbs/work_request.h"
-#include "tests/fuzz/live_daemon.h"
 #include "tests/fuzz/targets.h"
+#include "tests/harness/fuzz/live_daemon.h"
 
 // Two connected QPs of a real daemon, with the input in the shim's place at their rings.
 namespace verbsd::fuzz {

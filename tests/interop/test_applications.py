@@ -10,7 +10,7 @@ import pytest
 from tests import applications as app
 from tests.applications import MIB, moving, on
 from tests.interop.test_rxe import Guest
-from tests.lab import run_pair, serve, wait_for
+from tests.lab import ROOT, run_pair, serve, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def hosts(shared_lab):
 
 def test_open_mpi_over_ucx(hosts):
     lab = hosts[0].lab
-    subprocess.run(["mpicc", "-O1", "-Wall", "-Werror", Path(__file__).parent / "mpi_check.c",
+    subprocess.run(["mpicc", "-O1", "-Wall", "-Werror", ROOT / "tests/programs/mpi_check.c",
                     "-o", lab.dir / "mpi-check"], check=True)
     # What ssh would do. Each host needs a name of its own too.
     agent = lab.dir / "remote-shell"

@@ -1,6 +1,6 @@
 #include "protocol/roce/ack_hold.h"
 
-#include "tests/sim/script.h"
+#include "tests/harness/sim/script.h"
 
 // When an ACK waits for the application's answer, and what ends the wait.
 namespace verbsd::sim {

@@ -1,5 +1,5 @@
 #include "protocol/roce/bulk/leg.h"
-#include "tests/sim/script.h"
+#include "tests/harness/sim/script.h"
 
 // The bulk leg on the wire: how it opens, and what it does about each thing that can go wrong.
 namespace verbsd::sim {

@@ -3,8 +3,8 @@
 #include <gmock/gmock.h>
 
 #include "protocol/roce/cm/manager.h"
-#include "tests/sim/host.h"
-#include "tests/unit/captures.h"
+#include "tests/harness/captures.h"
+#include "tests/harness/sim/host.h"
 
 // The connection manager, over a network that loses and repeats its messages.
 namespace verbsd::sim {

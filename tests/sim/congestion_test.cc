@@ -1,6 +1,6 @@
-#include "protocol/roce/dcqcn.h"
+#include "protocol/roce/congestion/dcqcn.h"
 #include "protocol/roce/requester.h"
-#include "tests/sim/script.h"
+#include "tests/harness/sim/script.h"
 
 // What RC does about congestion and silence, with any peer.
 namespace verbsd::sim {

@@ -1,6 +1,6 @@
 #include <iostream>
 
-#include "tests/sim/flows.h"
+#include "tests/harness/sim/flows.h"
 
 // Goodput and fairness through a switch. Each test prints what it measured.
 namespace verbsd::sim {

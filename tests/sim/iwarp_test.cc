@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
-#include "tests/sim/iwarp_rig.h"
-#include "tests/sim/workload.h"
+#include "tests/harness/sim/iwarp_rig.h"
+#include "tests/harness/sim/workload.h"
 
 // iWARP QPs on a stream that splits, stalls and ends by seed.
 namespace verbsd::sim {

@@ -5,8 +5,8 @@
 #include "protocol/iwarp/sequence_check.h"
 #include "protocol/iwarp/startup.h"
 #include "protocol/verbs/address_space.h"
-#include "tests/sim/network.h"
-#include "tests/unit/captures.h"
+#include "tests/harness/captures.h"
+#include "tests/harness/sim/network.h"
 
 // MPA, DDP and RDMAP formats, against RFC 5044's examples and streams of Linux's siw.
 namespace verbsd::sim {

@@ -1,4 +1,4 @@
-#include "tests/sim/script.h"
+#include "tests/harness/sim/script.h"
 
 // RC's error completions and events, and the flush after each.
 namespace verbsd::sim {

@@ -3,7 +3,7 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/sim/workload.h"
+#include "tests/harness/sim/workload.h"
 
 // Random RC traffic, both ways on several QPs, over a network that misbehaves by seed.
 namespace verbsd::sim {

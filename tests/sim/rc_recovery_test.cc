@@ -1,5 +1,5 @@
 #include "protocol/roce/requester.h"
-#include "tests/sim/script.h"
+#include "tests/harness/sim/script.h"
 
 // RC on the wire: what is sent, and what is sent again.
 namespace verbsd::sim {

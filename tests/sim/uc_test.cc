@@ -1,4 +1,4 @@
-#include "tests/sim/script.h"
+#include "tests/harness/sim/script.h"
 
 namespace verbsd::sim {
 namespace {

@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "daemon/gid_table.h"
+#include "daemon/net/gid_table.h"
 #include "verbs_shim/abi/runtime_dir.h"
 
 namespace verbsd {

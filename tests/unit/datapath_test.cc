@@ -7,11 +7,11 @@
 
 #include <gtest/gtest.h>
 
-#include "datapath/client_memory.h"
-#include "datapath/event_pipe.h"
-#include "datapath/idle_policy.h"
-#include "datapath/neighbour_cache.h"
-#include "datapath/timer_wheel.h"
+#include "datapath/memory/client_memory.h"
+#include "datapath/net/neighbour_cache.h"
+#include "datapath/queues/event_pipe.h"
+#include "datapath/worker/idle_policy.h"
+#include "datapath/worker/timer_wheel.h"
 #include "protocol/verbs/limits.h"
 
 namespace verbsd::datapath {

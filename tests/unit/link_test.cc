@@ -2,8 +2,8 @@
 
 #include <gmock/gmock.h>
 
-#include "datapath/link/gso_peers.h"
-#include "datapath/link/host_checks.h"
+#include "datapath/eal/host_checks.h"
+#include "datapath/link/socket/gso_peers.h"
 
 namespace verbsd::datapath {
 namespace {

@@ -7,7 +7,7 @@
 
 #include <gtest/gtest.h>
 
-#include "datapath/client_memory.h"
+#include "datapath/memory/client_memory.h"
 
 // What another thread can see in the middle of an access to shared pages. A race would show that
 // only now and then, so these tests stop the access with a page fault.

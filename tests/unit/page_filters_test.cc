@@ -1,4 +1,4 @@
-#include "datapath/page_filters.h"
+#include "datapath/memory/page_filters.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

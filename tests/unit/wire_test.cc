@@ -6,7 +6,7 @@
 #include "protocol/wire/packet.h"
 #include "protocol/wire/psn.h"
 #include "protocol/wire/udp_ip.h"
-#include "tests/unit/captures.h"
+#include "tests/harness/captures.h"
 
 namespace verbsd::wire {
 namespace {

@@ -1,4 +1,4 @@
-#include "datapath/worker.h"
+#include "datapath/worker/worker.h"
 
 #include <thread>
 

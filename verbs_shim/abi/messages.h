@@ -29,7 +29,7 @@ enum class Call : uint32_t {
   kOpenCm,
   // Keeps a private daemon alive until the descriptor it carries becomes readable.
   kLease,
-  // For verbsctl. `argument` is one of the topics in daemon/topics.h.
+  // For verbsctl. `argument` is one of the topics in daemon/control/topics.h.
   kReport,
 
   // The body is what the library wrote to the kernel's device, and the reply's is the response.

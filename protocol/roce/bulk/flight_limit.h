@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "protocol/roce/round_trip.h"
+#include "protocol/roce/congestion/round_trip.h"
 #include "protocol/time.h"
 
 namespace verbsd::roce::bulk {

@@ -6,7 +6,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "protocol/roce/path_window.h"
+#include "protocol/roce/congestion/path_window.h"
 #include "protocol/time.h"
 #include "protocol/wire/ip_address.h"
 #include "protocol/wire/packet.h"

@@ -9,8 +9,8 @@
 #include "protocol/roce/bulk/flight_limit.h"
 #include "protocol/roce/bulk/pool.h"
 #include "protocol/roce/bulk/reorder_window.h"
+#include "protocol/roce/congestion/round_trip.h"
 #include "protocol/roce/queue_pair.h"
-#include "protocol/roce/round_trip.h"
 #include "protocol/wire/psn.h"
 
 namespace verbsd::roce::bulk {

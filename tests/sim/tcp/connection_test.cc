@@ -1,6 +1,6 @@
 #include <cerrno>
 
-#include "tests/sim/tcp/script.h"
+#include "tests/harness/sim/tcp/script.h"
 
 // Opening, closing, and segments that are not what they claim to be.
 namespace verbsd::tcp {

@@ -1,8 +1,8 @@
 tcp_tests = files(
+  '../../harness/sim/tcp/script.cc',
   'connection_test.cc',
   'random_test.cc',
   'recovery_test.cc',
-  'script.cc',
   'segment_test.cc',
   'transfer_test.cc',
 )

@@ -3,8 +3,8 @@
 #include <cerrno>
 #include <set>
 
-#include "tests/sim/host.h"
-#include "tests/sim/tcp/script.h"
+#include "tests/harness/sim/host.h"
+#include "tests/harness/sim/tcp/script.h"
 
 // Two stacks on a network that misbehaves by seed.
 namespace verbsd::tcp {

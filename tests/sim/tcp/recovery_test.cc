@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "tests/sim/tcp/script.h"
+#include "tests/harness/sim/tcp/script.h"
 
 // Congestion control, and the repair of what we sent.
 namespace verbsd::tcp {

@@ -3,7 +3,7 @@
 #include <absl/strings/escaping.h>
 
 #include "protocol/tcp/siphash.h"
-#include "tests/sim/tcp/script.h"
+#include "tests/harness/sim/tcp/script.h"
 
 namespace verbsd::tcp {
 namespace {

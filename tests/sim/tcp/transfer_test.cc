@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "tests/sim/tcp/script.h"
+#include "tests/harness/sim/tcp/script.h"
 
 // Segments, acknowledgments and windows, with nothing of ours lost.
 namespace verbsd::tcp {

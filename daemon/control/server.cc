@@ -1,0 +1,166 @@
+#include "daemon/control/server.h"
+
+#include <grp.h>
+#include <sys/epoll.h>
+
+#include <fstream>
+
+#include <absl/strings/escaping.h>
+
+#include "datapath/os/log.h"
+#include "verbs_shim/abi/runtime_dir.h"
+#include "verbs_shim/abi/socket.h"
+
+namespace verbsd::daemon {
+namespace {
+
+void OpenTo(const config::Settings& settings, const char* socket) {
+  const std::string& name = settings.socket_group;
+  const std::string doing = "giving the socket to group " + name;
+  if (!name.empty()) {
+    const group* found = getgrnam(name.c_str());
+    if (found == nullptr) throw std::runtime_error(doing + ": there is no such group");
+    CheckCall(chown(socket, geteuid(), found->gr_gid), doing);
+  }
+  const mode_t without_group = settings.is_private ? 0600 : 0666;
+  CheckCall(chmod(socket, name.empty() ? without_group : 0660), "opening the socket to clients");
+}
+
+UniqueFd Listen(const std::filesystem::path& dir, const config::Settings& settings) {
+  const std::string doing = "listening in " + dir.string();
+  sockaddr_un address{};
+  CheckCall(abi::SocketAddress(dir.c_str(), address) ? 0 : -1, doing);
+  UniqueFd listener(
+      CheckCall(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), doing));
+  unlink(address.sun_path);
+  CheckCall(bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
+            doing);
+  OpenTo(settings, address.sun_path);
+  CheckCall(listen(listener.get(), SOMAXCONN), doing);
+  return listener;
+}
+
+Peer Identify(const UniqueFd& socket, Quotas& quotas) {
+  ucred credentials{};
+  socklen_t size = sizeof credentials;
+  CheckCall(getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &size),
+            "identifying a client");
+  std::string command;
+  std::getline(std::ifstream(absl::StrCat("/proc/", credentials.pid, "/comm")), command, '\0');
+  if (command.ends_with('\n')) command.pop_back();
+  return {credentials.pid, credentials.uid, absl::CHexEscape(command), &quotas};
+}
+
+}  // namespace
+
+Server::Server(EventLoop& loop, const std::filesystem::path& runtime_dir,
+               const config::Settings& settings, Quotas& quotas, Opener opener)
+    : loop_(loop),
+      path_(runtime_dir / abi::kSocketName),
+      quotas_(quotas),
+      opener_(std::move(opener)),
+      listener_(Listen(runtime_dir, settings)),
+      watch_(loop, listener_.get(), EPOLLIN, [this] { Accept(); }) {}
+
+Server::~Server() {
+  unlink(path_.c_str());
+  const Impatience::Spell spell(impatience_);
+  connections_.clear();
+}
+
+Census Server::TakeCensus() const {
+  Census census;
+  for (const auto& [fd, connection] : connections_) {
+    if (connection.session) connection.session->AddTo(census);
+  }
+  return census;
+}
+
+Listing Server::ListFor(const Peer& reader) const {
+  Listing listing;
+  for (const auto& [fd, connection] : connections_) {
+    if (connection.session && reader.MaySee(connection.peer)) connection.session->List(listing);
+  }
+  return listing;
+}
+
+void Server::Accept() {
+  const Impatience::Spell spell(impatience_);
+  const int fd = accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
+  if (fd < 0) {
+    if (errno != EMFILE && errno != ENFILE) return;
+    Log(Severity::kWarning, "out of file descriptors: a client was turned away");
+    spare_ = {};
+    close(accept(listener_.get(), nullptr, nullptr));
+    spare_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
+    return;
+  }
+  UniqueFd socket(fd);
+  Peer peer = Identify(socket, quotas_);
+  // An operator is not counted, and so can always get in to see who has taken everything.
+  if (!peer.is_operator() && !peer.MayTake(Resource::kClients)) return;
+
+  Connection& connection = connections_[fd];
+  connection.socket = std::move(socket);
+  connection.charge = peer.Take(Resource::kClients, peer.is_operator() ? 0 : 1);
+  connection.peer = std::move(peer);
+  try {
+    connection.watch.emplace(loop_, fd, EPOLLIN, [this, fd] {
+      const Impatience::Spell serving(impatience_);
+      if (!Serve(connections_.at(fd))) connections_.erase(fd);
+    });
+  } catch (const std::system_error&) {
+    connections_.erase(fd);
+    throw;
+  }
+}
+
+bool Server::Serve(Connection& connection) {
+  Exchange exchange;
+  std::array<uint8_t, abi::kMaxBody> body;
+  abi::Descriptors fds;
+  const ssize_t size = abi::ReceiveMessage(connection.socket.get(), exchange.request, body, fds);
+  const int error = errno;
+  for (size_t i = 0; i < fds.count; ++i) exchange.received.emplace_back(fds.fds[i]);
+  if (size < 0 && error != EBADMSG) return error == EAGAIN;
+
+  const uint64_t serial = exchange.request.serial;
+  if (exchange.request.version != abi::kVersion || size < 0) {
+    ++bad_requests_;
+    exchange.reply.error = size < 0 ? EBADMSG : EPROTO;
+    Log(Severity::kWarning, "pid ", connection.peer.pid, " sent ",
+        size < 0 ? "a malformed request"
+                 : absl::StrCat("a request of ABI version ", exchange.request.version,
+                                ", and this daemon has ", abi::kVersion));
+  } else {
+    exchange.body = Bytes(body).first(static_cast<size_t>(size));
+    Dispatch(connection, exchange);
+  }
+
+  exchange.reply.serial = serial;
+  for (const UniqueFd& fd : exchange.given) exchange.lent.push_back(fd.get());
+  // A client has one request outstanding, so a socket that is full has a client that is broken.
+  return abi::SendMessage(connection.socket.get(), exchange.reply, exchange.response,
+                          exchange.lent);
+}
+
+void Server::Dispatch(Connection& connection, Exchange& exchange) {
+  try {
+    if (connection.session) return connection.session->Handle(exchange);
+    connection.session = opener_(exchange, connection.peer);
+  } catch (const std::exception& failure) {
+    const auto* refusal = dynamic_cast<const std::system_error*>(&failure);
+    const int error = refusal != nullptr ? refusal->code().value() : ENOMEM;
+    const bool for_device = exchange.request.call == abi::Call::kUverbs;
+    exchange = {.reply = {.error = error}};
+    // A session logs its own refusals. A device counts them too, and so does a limit.
+    if (refusal != nullptr && (connection.session || error == ENOMEM)) {
+      if (!for_device && (error == EINVAL || error == ENOENT)) ++bad_requests_;
+      return;
+    }
+    ++bad_requests_;
+    Log(Severity::kWarning, "pid ", connection.peer.pid, ": ", failure.what());
+  }
+}
+
+}  // namespace verbsd::daemon

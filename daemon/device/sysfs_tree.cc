@@ -1,0 +1,160 @@
+#include "daemon/device/sysfs_tree.h"
+
+#include <fstream>
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+
+#include "verbs_shim/abi/messages.h"
+
+namespace verbsd::daemon {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string HexGroups(Bytes bytes) {
+  std::string text;
+  for (size_t i = 0; i < bytes.size(); i += 2) {
+    absl::StrAppendFormat(&text, "%s%02x%02x", i == 0 ? "" : ":", bytes[i], bytes[i + 1]);
+  }
+  return text;
+}
+
+// NCCL takes this for a PCI address, and devices that differ only in its end for ports of one card.
+std::string BusName(const Device& device) {
+  return absl::StrFormat("%04x:%02x:00.0", device.number() >> 8, device.number() & 0xff);
+}
+
+// The counters that IBTA 16.1.3.5 gives every port, so far as they mean anything on Ethernet.
+void VisitStandardCounters(const PortCounters& port, auto visit) {
+  using enum PortCounter;
+  constexpr uint64_t kBytesPerWord = 4;
+  visit("port_xmit_data", port[kSentBytes] / kBytesPerWord);
+  visit("port_rcv_data", port[kRcvdBytes] / kBytesPerWord);
+  visit("port_xmit_packets", port[kSentPkts]);
+  visit("port_rcv_packets", port[kRcvdPkts]);
+  visit("port_xmit_discards", port[kDropTxFailed] + port[kDropNoNeighbour]);
+  visit("port_rcv_discards", port[kDropRxRingFull] + port[kDropQueueFull]);
+  visit("port_rcv_errors", port[kDropTruncated] + port[kDropBadIpHeader] + port[kDropBadIcrc] +
+                               port[kDropBadVersion] + port[kDropBadOpcode] + port[kDropBadLength]);
+  visit("port_rcv_constraint_errors", port[kDropBadPkey]);
+  visit("link_downed", port[kLinkDowned]);
+}
+
+}  // namespace
+
+SysfsTree::SysfsTree(fs::path root, std::chrono::milliseconds lifespan)
+    : root_(std::move(root)), lifespan_(lifespan) {
+  Clear();
+  fs::create_directories(root_ / "class/infiniband");
+  fs::create_directories(root_ / "devices/verbsd");
+  WriteFile(root_ / "class/infiniband_verbs/abi_version", "6");
+  WriteFile(root_ / "class/misc/rdma_cm/abi_version", "4");
+}
+
+SysfsTree::~SysfsTree() { Clear(); }
+
+// Takes only what is ours: the runtime folder is the user's choice, and may have a `sys` already.
+void SysfsTree::Clear() {
+  std::error_code ignored;
+  for (const char* ours :
+       {"class/infiniband", "class/infiniband_verbs", "class/misc/rdma_cm", "devices/verbsd"}) {
+    fs::remove_all(root_ / ours, ignored);
+  }
+  for (const char* if_empty : {"class/misc", "class", "devices", ""})
+    fs::remove(root_ / if_empty, ignored);
+}
+
+// A reader sees the old contents or the new, never a part. Nobody reads a device that is being
+// added, so its hundreds of files are spared the draft.
+void SysfsTree::WriteFile(const fs::path& path, const std::string& line) {
+  const auto known = written_.find(path.native());
+  if (known != written_.end() && known->second == line) return;
+  if (known == written_.end()) fs::create_directories(path.parent_path());
+  const fs::path draft = adding_ ? path : root_ / "devices/verbsd/.draft";
+  std::ofstream file(draft);
+  file << line << '\n';
+  file.close();
+  CheckCall(file ? 0 : -1, "writing " + path.string());
+  if (!adding_) fs::rename(draft, path);
+  written_[path.native()] = line;
+}
+
+fs::path SysfsTree::FolderOf(const Device& device) const {
+  return root_ / "devices/verbsd" / BusName(device) / "infiniband" / device.name();
+}
+
+void SysfsTree::Add(Device& device) {
+  adding_ = true;
+  const absl::Cleanup added = [this] { adding_ = false; };
+  const fs::path bus = root_ / "devices/verbsd" / BusName(device);
+  // This is what binds the stock rxe provider to the device, whatever its name.
+  WriteFile(bus / "modalias", "rdma_device:Nrxe");
+  WriteFile(bus / "numa_node", "-1");
+  fs::create_directories(bus / "net" / device.netdev());
+
+  const fs::path node = fs::path("infiniband") / device.name();
+  WriteFile(bus / node / "node_type", device.is_iwarp() ? "4: RNIC" : "1: CA");
+  WriteFile(bus / node / "node_desc", "verbsd");
+  WriteFile(bus / node / "node_guid", HexGroups(device.guid()));
+  WriteFile(bus / node / "sys_image_guid", HexGroups(device.guid()));
+  WriteFile(bus / node / "board_id", "verbsd");
+  WriteFile(bus / node / "hca_type", "verbsd");
+  WriteFile(bus / node / "fw_ver", VERBSD_VERSION);
+  WriteFile(bus / node / "ports/1/link_layer", "Ethernet");
+  WriteFile(bus / node / "ports/1/rate", "10 Gb/sec (1X QDR)");
+  WriteFile(bus / node / "ports/1/pkeys/0", "0xffff");
+  for (const char* folder : {"hw_counters", "ports/1/hw_counters"}) {
+    WriteFile(bus / node / folder / "lifespan", absl::StrCat(lifespan_.count()));
+  }
+  Update(device);
+  UpdateCounters(device);
+
+  const fs::path uverbs = fs::path("infiniband_verbs") / absl::StrCat("uverbs", device.number());
+  WriteFile(bus / uverbs / "ibdev", device.name());
+  WriteFile(bus / uverbs / "abi_version", "2");
+  WriteFile(bus / uverbs / "dev",
+            absl::StrCat(abi::kUverbsMajor, ":", abi::kUverbsFirstMinor + device.number()));
+
+  for (const fs::path& entry : {node, uverbs}) {
+    fs::create_directory_symlink("../..", bus / entry / "device");
+    fs::create_directory_symlink(fs::path(abi::kDeviceLinkPrefix) / BusName(device) / entry,
+                                 root_ / "class" / entry);
+  }
+}
+
+void SysfsTree::Update(const Device& device) {
+  const fs::path port = FolderOf(device) / "ports/1";
+  const datapath::PortState& state = device.state();
+  WriteFile(port / "state", state.up ? "4: ACTIVE" : "1: DOWN");
+  WriteFile(port / "phys_state", state.up ? "5: LinkUp" : "3: Disabled");
+  for (size_t i = 0; i < state.gids.size(); ++i) {
+    const std::string index = std::to_string(i);
+    const fs::path ndev = port / "gid_attrs/ndevs" / index;
+    const bool used = !state.gids[i].is_unspecified();
+    // libibverbs reads the type of a free entry too. A GID that can be read has its interface.
+    WriteFile(port / "gid_attrs/types" / index, device.is_iwarp() ? "IB/RoCE v1" : "RoCE v2");
+    if (used) WriteFile(ndev, device.netdev());
+    WriteFile(port / "gids" / index, HexGroups(state.gids[i].bytes));
+    if (!used && written_.erase(ndev.native()) != 0) fs::remove(ndev);
+  }
+}
+
+void SysfsTree::UpdateCounters(Device& device) {
+  const fs::path node = FolderOf(device);
+  const auto write = [&](const char* folder, std::string_view name, uint64_t value) {
+    WriteFile(node / folder / name, absl::StrCat(value));
+  };
+  const Device::Totals totals = device.ReadCounters();
+  totals.device.ForEach(
+      [&](const CounterInfo& info, uint64_t value) { write("hw_counters", info.name, value); });
+  totals.port.ForEach([&](const CounterInfo& info, uint64_t value) {
+    if (info.AppliesTo(device.is_iwarp())) write("ports/1/hw_counters", info.name, value);
+  });
+  VisitStandardCounters(totals.port, [&](const char* name, uint64_t value) {
+    write("ports/1/counters", name, value);
+  });
+}
+
+}  // namespace verbsd::daemon

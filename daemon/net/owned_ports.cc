@@ -1,0 +1,131 @@
+#include "daemon/net/owned_ports.h"
+
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+
+#include <algorithm>
+
+#include "datapath/eal/host_checks.h"
+#include "datapath/os/log.h"
+#include "datapath/worker/pause_all.h"
+
+namespace verbsd::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kTick = 100ms;
+// Through a closed gate, a memif handshake takes a tick or two for each of its messages.
+constexpr Duration kHandshakeTick = 20ms;
+// A memif client tries to connect only when it is started, and does not say if it was turned away.
+// It must be patient: the driver's server is left unsound by one that gives up before it is heard.
+constexpr Duration kHandshakeTime = 10s;
+
+void Arm(const UniqueFd& timer, Duration after) {
+  const itimerspec once{.it_value = {.tv_nsec = after.count()}};
+  timerfd_settime(timer.get(), 0, &once, nullptr);
+}
+
+}  // namespace
+
+datapath::Dpdk::Options DpdkOptions(const config::Settings& settings) {
+  datapath::Dpdk::Options options{settings.workers, settings.packet_buffers};
+  for (const config::DeviceSettings& device : settings.devices) {
+    if (device.link != config::LinkKind::kDpdk) continue;
+    if (std::ranges::count(options.ports, device.dpdk_port) == 0) {
+      options.ports.push_back(device.dpdk_port);
+    }
+  }
+  return options;
+}
+
+OwnedPorts::OwnedPorts(EventLoop& loop, const datapath::Dpdk& dpdk,
+                       const datapath::Worker::Team& workers, const config::Settings& settings)
+    : loop_(loop), workers_(workers) {
+  for (const config::DeviceSettings& device : settings.devices) {
+    if (device.link != config::LinkKind::kDpdk) continue;
+    const auto known = std::ranges::find_if(entries_, [&](const Entry& entry) {
+      return entry.poller.netdev == device.netdev ||
+             datapath::NameOfPort(entry.poller.dpdk_port) == datapath::NameOfPort(device.dpdk_port);
+    });
+    if (known == entries_.end()) {
+      Entry& entry = entries_.emplace_back();
+      entry.poller = device;
+      entry.link = std::make_unique<datapath::DpdkLink>(dpdk, device.dpdk_port, device.netdev,
+                                                        settings.workers);
+      if (entry.link->port().is_ready()) entry.restart_at = Now() + kHandshakeTime;
+    } else if (known->poller.netdev != device.netdev ||
+               known->poller.dpdk_port != device.dpdk_port) {
+      throw std::runtime_error(
+          absl::StrCat("the devices ", known->poller.name, " and ", device.name,
+                       " must share both a DPDK port and an interface, or neither"));
+    } else if (device.transport == config::Transport::kRoce) {
+      known->poller = device;
+    }
+  }
+  if (entries_.empty()) return;
+  const auto is_memif = [](const Entry& entry) {
+    return datapath::IsMemif(entry.poller.dpdk_port);
+  };
+  if (std::ranges::any_of(entries_, is_memif)) gate_.emplace();
+  timer_ = UniqueFd(CheckCall(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "creating a timer"));
+  timer_watch_.emplace(loop_, timer_.get(), EPOLLIN, [this] { OnTick(); });
+  OnTick();
+}
+
+datapath::Link* OwnedPorts::LinkFor(const config::DeviceSettings& device) const {
+  const auto found = std::ranges::find_if(
+      entries_, [&](const Entry& entry) { return entry.poller.name == device.name; });
+  return found == entries_.end() ? nullptr : found->link.get();
+}
+
+// A TAP that has gone and cannot be made again is tried at each tick.
+void OwnedPorts::ReadTap(Entry& entry) {
+  try {
+    entry.link->ReadTap();
+    entry.tap_lost = false;
+  } catch (const std::system_error& failure) {
+    if (!std::exchange(entry.tap_lost, true)) Log(Severity::kError, failure.what());
+    entry.tap_watch.reset();
+  }
+}
+
+void OwnedPorts::OnTick() {
+  Arm(timer_, gate_ && TendMemifs() ? kHandshakeTick : kTick);
+  for (Entry& entry : entries_) {
+    entry.link->MirrorCarrier();
+    if (entry.tap_watch) continue;
+    ReadTap(entry);
+    if (entry.tap_lost) continue;
+    entry.tap_watch.emplace(loop_, entry.link->tap_fd(), EPOLLIN,
+                            [this, &entry] { ReadTap(entry); });
+  }
+}
+
+// The gate stays closed while any memif has a peer, and workers keep off those that have none.
+// Returns whether one of those must then do its handshake through the gate.
+bool OwnedPorts::TendMemifs() {
+  const datapath::PauseAll pause(workers_);
+  gate_->Close();
+  std::vector<Entry*> alone;
+  bool any_connected = false;
+  for (Entry& entry : entries_) {
+    if (!datapath::IsMemif(entry.poller.dpdk_port)) continue;
+    const bool connected = entry.link->port().HasCarrier();
+    entry.link->port().SetSuspended(!connected);
+    any_connected |= connected;
+    if (connected) {
+      entry.restart_at = {};
+    } else {
+      alone.push_back(&entry);
+    }
+  }
+  if (!any_connected) gate_->Open();
+  for (Entry* entry : alone) {
+    if (datapath::IsMemifServer(entry->poller.dpdk_port) || Now() < entry->restart_at) continue;
+    entry->restart_at = Now() + (entry->link->port().Restart() ? kHandshakeTime : kTick);
+  }
+  return any_connected && !alone.empty();
+}
+
+}  // namespace verbsd::daemon

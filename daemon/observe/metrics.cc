@@ -1,0 +1,182 @@
+#include "daemon/observe/metrics.h"
+
+#include <prometheus/exposer.h>
+#include <prometheus/metric_family.h>
+#include <sys/epoll.h>
+
+#include <condition_variable>
+#include <mutex>
+
+#include <absl/strings/escaping.h>
+
+namespace verbsd::daemon {
+namespace {
+
+using Families = std::vector<prometheus::MetricFamily>;
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+
+// Sorts samples into their families. A name that ends in _total is a counter's.
+class Exposition {
+ public:
+  void Add(const std::string& name, std::string_view help, auto value, Labels labels = {}) {
+    const auto [entry, is_new] = places_.try_emplace(name, families_.size());
+    if (is_new) {
+      using enum prometheus::MetricType;
+      families_.push_back(
+          {"verbsd_" + name, std::string(help), name.ends_with("_total") ? Counter : Gauge});
+    }
+    const auto number = static_cast<double>(value);
+    families_[entry->second].metric.push_back(
+        {.label = std::move(labels), .counter = {number}, .gauge = {number}});
+  }
+
+  Families Take() { return std::move(families_); }
+
+ private:
+  Families families_;
+  std::map<std::string, size_t> places_;
+};
+
+// Counters that differ only in a reason are one metric, so that a query can sum them.
+void AddPortCounter(Exposition& out, const CounterInfo& info, uint64_t value, Labels labels) {
+  struct Group {
+    std::string_view prefix;
+    const char* name;
+    const char* help;
+  };
+  static constexpr auto kGroups = std::to_array<Group>({
+      {"drop_", "drops_total", "Packets dropped"},
+      {"terminate_sent_", "terminates_sent_total", "iWARP TERMINATE messages sent"},
+      {"terminate_rcvd_", "terminates_rcvd_total", "iWARP TERMINATE messages received"},
+  });
+  for (const auto& [prefix, name, help] : kGroups) {
+    if (!info.name.starts_with(prefix)) continue;
+    labels.push_back({"reason", std::string(info.name.substr(prefix.size()))});
+    return out.Add(name, help, value, std::move(labels));
+  }
+  out.Add(std::string(info.name) + "_total", info.help, value, std::move(labels));
+}
+
+// An interface's name can be any bytes, and one that is not UTF-8 would spoil the whole scrape.
+void AddDevice(Exposition& out, Device& device) {
+  const std::string name = absl::CHexEscape(device.name());
+  const Labels port{{"device", name}, {"port", "1"}};
+  out.Add("device_info", "Always 1: what each device runs on", 1,
+          {{"device", name},
+           {"netdev", absl::CHexEscape(device.netdev())},
+           {"transport", config::NameOf(device.transport())},
+           {"link", config::NameOf(device.link_kind())}});
+  out.Add("port_up", "Whether the port is active", device.state().up, port);
+  out.Add("port_mtu_bytes", "The port's active RDMA MTU", device.state().active_mtu, port);
+
+  const Device::Totals totals = device.ReadCounters();
+  totals.device.ForEach([&](const CounterInfo& info, uint64_t value) {
+    out.Add(std::string(info.name) + "_total", info.help, value, {{"device", name}});
+  });
+  totals.port.ForEach([&](const CounterInfo& info, uint64_t value) {
+    if (info.AppliesTo(device.is_iwarp())) AddPortCounter(out, info, value, port);
+  });
+}
+
+void AddWorker(Exposition& out, const datapath::Worker& worker) {
+  const Labels labels{{"worker", std::to_string(worker.index())}};
+  const datapath::LoadMeter::Reading load = worker.load().Read();
+  out.Add("worker_busy_seconds_total", "Time spent on work, leaving out idle polling",
+          std::chrono::duration<double>(load.busy).count(), labels);
+  out.Add("worker_bursts_total", "Turns of the poll loop that found work", load.bursts, labels);
+  out.Add("worker_sleeps_total", "Times the worker went to sleep", load.sleeps, labels);
+  out.Add("worker_contexts", "Open devices that the worker serves", worker.context_count(), labels);
+}
+
+// There is no label for users or processes: their number has no bound, and anyone may scrape.
+void AddQuotas(Exposition& out, const Quotas& quotas) {
+  for (size_t i = 0; i < config::kResources.size(); ++i) {
+    const auto labels = [&](const char* scope) {
+      return Labels{{"resource", config::kResources[i].name}, {"scope", scope}};
+    };
+    const auto add = [&](const char* scope, uint64_t used, uint64_t limit) {
+      out.Add("resource_used", "What all users hold, or the one who holds most", used,
+              labels(scope));
+      if (limit != config::kUnlimited) {
+        out.Add("resource_limit", "The most that may be held", limit, labels(scope));
+      }
+    };
+    uint64_t most = 0;
+    for (const auto& [uid, used] : quotas.used_by_user()) most = std::max(most, used[i]);
+    add("overall", quotas.used()[i], quotas.limits().overall[i]);
+    add("per_user", most, quotas.limits().per_user[i]);
+    out.Add("resource_refusals_total", "Requests refused by a limit", quotas.refusals()[i],
+            {{"resource", config::kResources[i].name}});
+  }
+}
+
+Families Expose(const Overview& overview) {
+  Exposition out;
+  out.Add("build_info", "Always 1: the daemon's version", 1, {{"version", VERBSD_VERSION}});
+  out.Add("start_time_seconds", "When the daemon started, in Unix time", overview.started);
+  out.Add("config_last_reload_successful", "Whether the config file was good when last read",
+          overview.last_reload_succeeded);
+  out.Add("devices_awaited", "Configured devices that are not yet served", overview.awaited.size());
+  out.Add("bad_requests_total", "Control messages that made no sense", overview.bad_requests);
+  for (const auto& device : overview.devices) AddDevice(out, *device);
+  for (const auto& worker : overview.workers) AddWorker(out, *worker);
+  AddQuotas(out, overview.quotas);
+  return out.Take();
+}
+
+}  // namespace
+
+// Where HTTP threads wait for the control thread.
+class MetricsEndpoint::Mailbox final : public prometheus::Collectable {
+ public:
+  int bell() const { return bell_.get(); }
+
+  Families Collect() const override {
+    std::unique_lock lock(mutex_);
+    const uint64_t before = answers_;
+    eventfd_write(bell(), 1);
+    answered_.wait(lock, [&] { return answers_ != before || closed_; });
+    return families_;
+  }
+
+  void Answer(const std::function<Overview()>& look) {
+    const std::lock_guard lock(mutex_);
+    families_ = Expose(look());
+    ++answers_;
+    answered_.notify_all();
+  }
+
+  void Close() {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+    answered_.notify_all();
+  }
+
+ private:
+  UniqueFd bell_ = MakeEventFd();
+  mutable std::mutex mutex_;
+  mutable std::condition_variable answered_;
+  Families families_;
+  uint64_t answers_ = 0;
+  bool closed_ = false;
+};
+
+MetricsEndpoint::MetricsEndpoint(EventLoop& loop, const std::string& listen,
+                                 std::function<Overview()> look)
+    : mailbox_(std::make_shared<Mailbox>()),
+      asked_(loop, mailbox_->bell(), EPOLLIN | EPOLLET,
+             [this, look = std::move(look)] { mailbox_->Answer(look); }) {
+  try {
+    exposer_ = std::make_unique<prometheus::Exposer>(std::vector<std::string>{
+        "listening_ports", listen, "num_threads", "4", "request_timeout_ms", "5000"});
+  } catch (const std::exception&) {
+    throw std::runtime_error(
+        "cannot serve metrics on " + listen +
+        ": the port is taken or privileged, or the address is not this host's");
+  }
+  exposer_->RegisterCollectable(mailbox_);
+}
+
+MetricsEndpoint::~MetricsEndpoint() { mailbox_->Close(); }
+
+}  // namespace verbsd::daemon

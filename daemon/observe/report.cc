@@ -1,0 +1,115 @@
+#include "daemon/observe/report.h"
+
+#include <nlohmann/json.hpp>
+
+namespace verbsd::daemon {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json Values(const Device& device, const auto& counters) {
+  Json values;
+  counters.ForEach([&](const CounterInfo& info, uint64_t value) {
+    if (info.AppliesTo(device.is_iwarp())) values[info.name] = value;
+  });
+  return values;
+}
+
+Json Status(const Device& device) {
+  const datapath::PortState& state = device.state();
+  Json gids = Json::object();
+  for (size_t i = 0; i < state.gids.size(); ++i) {
+    if (!state.gids[i].is_unspecified()) gids[std::to_string(i)] = state.gids[i].ToString();
+  }
+  return {{"number", device.number()},
+          {"netdev", device.netdev()},
+          {"transport", config::NameOf(device.transport())},
+          {"link", config::NameOf(device.link_kind())},
+          {"state", state.up ? "up" : "down"},
+          {"mtu", state.active_mtu},
+          {"gids", gids}};
+}
+
+Json Loads(const Overview& overview) {
+  Json loads = Json::array();
+  for (const auto& worker : overview.workers) {
+    const datapath::LoadMeter::Reading load = worker->load().Read();
+    loads.push_back({{"worker", worker->index()},
+                     {"poll", config::NameOf(overview.settings.poll_context)},
+                     {"contexts", worker->context_count()},
+                     {"busy_seconds", std::chrono::duration<double>(load.busy).count()},
+                     {"bursts", load.bursts},
+                     {"sleeps", load.sleeps}});
+  }
+  return loads;
+}
+
+Json Limits(const Quotas& quotas, uid_t reader) {
+  const auto limit = [](uint64_t most) { return most == config::kUnlimited ? Json() : Json(most); };
+  const auto own = quotas.used_by_user().find(reader);
+  Json limits;
+  for (size_t i = 0; i < config::kResources.size(); ++i) {
+    limits[config::kResources[i].name] = {
+        {"yours", own != quotas.used_by_user().end() ? own->second[i] : 0},
+        {"per_user", limit(quotas.limits().per_user[i])},
+        {"used", quotas.used()[i]},
+        {"overall", limit(quotas.limits().overall[i])},
+        {"refused", quotas.refusals()[i]}};
+  }
+  return limits;
+}
+
+UniqueFd AsFile(const Json& report) {
+  const std::string text = report.dump(-1, ' ', false, Json::error_handler_t::replace);
+  UniqueFd file(CheckCall(memfd_create("verbsd-report", MFD_CLOEXEC), "writing a report"));
+  CheckCall(pwrite(file.get(), text.data(), text.size(), 0), "writing a report");
+  return file;
+}
+
+}  // namespace
+
+UniqueFd WriteReport(const Overview& overview, const Peer& reader) {
+  Json status{
+      {"version", VERBSD_VERSION},
+      {"pid", getpid()},
+      {"private", overview.settings.is_private},
+      {"uptime_seconds", std::time(nullptr) - overview.started},
+      {"config", overview.settings.file},
+      {"last_reload_succeeded", overview.last_reload_succeeded},
+      {"log_level", config::kLogLevelNames[static_cast<size_t>(overview.settings.log_level)]},
+      {"metrics", overview.settings.metrics.listen},
+      {"bad_requests", overview.bad_requests},
+      {"resources", overview.census},
+      {"devices", Json::object()},
+      {"awaited", Json::object()},
+      {"workers", Loads(overview)},
+      {"limits", Limits(overview.quotas, reader.uid)}};
+  for (const auto& device : overview.awaited) status["awaited"][device.name] = device.netdev;
+  Json counters = Json::object();
+  for (const auto& device : overview.devices) {
+    const Device::Totals totals = device->ReadCounters();
+    status["devices"][device->name()] = Status(*device);
+    counters[device->name()] = {{"device", Values(*device, totals.device)},
+                                {"ports", {{"1", Values(*device, totals.port)}}}};
+  }
+  return AsFile({{"status", status}, {"counters", counters}});
+}
+
+UniqueFd WriteReport(const Listing& listing) {
+  Json report;
+  for (const auto& [name, rows] : {std::pair{"qp", &listing.qps},
+                                   {"cq", &listing.cqs},
+                                   {"mr", &listing.mrs},
+                                   {"cm_id", &listing.cm_ids}}) {
+    Json& table = report[name] = Json::array();
+    for (const Row& row : *rows) {
+      Json& fields = table.emplace_back();
+      for (const auto& field : row) {
+        std::visit([&](const auto& value) { fields[field.first] = value; }, field.second);
+      }
+    }
+  }
+  return AsFile(report);
+}
+
+}  // namespace verbsd::daemon

@@ -1,0 +1,95 @@
+#include "datapath/eal/host_checks.h"
+
+#include <rte_pci.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <stdexcept>
+
+#include <absl/strings/str_cat.h>
+
+#include "datapath/os/log.h"
+
+namespace verbsd::datapath {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr uint64_t kHugePage = 2 << 20;
+
+// These keep their kernel driver, and DPDK works through it.
+constexpr std::array<std::string_view, 3> kBifurcated{"mlx4_core", "mlx5_core", "mana"};
+constexpr std::array<std::string_view, 2> kUio{"uio_pci_generic", "igb_uio"};
+
+template <typename T>
+T ReadValue(const fs::path& path) {
+  T value{};
+  std::ifstream(path) >> value;
+  return value;
+}
+
+// Returns whether the NIC is given physical addresses, which only huge pages keep fixed.
+bool CheckNic(const std::string& name, const fs::path& sysfs) {
+  rte_pci_addr parsed{};
+  std::array<char, PCI_PRI_STR_SIZE> full{};
+  rte_pci_addr_parse(name.c_str(), &parsed);
+  rte_pci_device_name(&parsed, full.data(), full.size());
+  const fs::path device = sysfs / "bus/pci/devices" / full.data();
+  if (!fs::exists(device)) {
+    throw std::runtime_error("there is no PCI device " + name + ": `lspci -D` lists them");
+  }
+
+  std::error_code unbound;
+  const std::string driver = fs::read_symlink(device / "driver", unbound).filename();
+  if (driver == "vfio-pci") {
+    return ReadValue<std::string>(device / "iommu_group/name") == "vfio-noiommu";
+  }
+  if (std::ranges::count(kUio, driver) != 0) return true;
+  if (std::ranges::count(kBifurcated, driver) != 0) return false;
+  throw std::runtime_error(
+      absl::StrCat("the NIC ", name, " is bound to ", unbound ? "no driver" : driver,
+                   ": give it to DPDK with `modprobe vfio-pci; dpdk-devbind.py --bind=vfio-pci ",
+                   name, "`, or share it with the kernel through another link"));
+}
+
+uint64_t FreeHugeBytes(const fs::path& sysfs) {
+  uint64_t bytes = 0;
+  std::error_code none;
+  for (const auto& size : fs::directory_iterator(sysfs / "kernel/mm/hugepages", none)) {
+    const std::string name = size.path().filename();  // As in hugepages-2048kB.
+    bytes += std::stoull(name.substr(name.find('-') + 1)) * 1024 *
+             ReadValue<uint64_t>(size.path() / "free_hugepages");
+  }
+  return bytes;
+}
+
+}  // namespace
+
+bool IsPciAddress(const std::string& name) {
+  rte_pci_addr parsed{};
+  return rte_pci_addr_parse(name.c_str(), &parsed) == 0;
+}
+
+PageSize CheckHost(const std::vector<std::string>& ports, uint64_t bytes, const fs::path& sysfs) {
+  if (ports.empty()) return PageSize::kOrdinary;
+  std::string physical;
+  for (const std::string& port : ports) {
+    const std::string name = NameOfPort(port);
+    if (IsPciAddress(name) && CheckNic(name, sysfs)) physical = name;
+  }
+  const uint64_t free = FreeHugeBytes(sysfs);
+  if (free >= bytes) return PageSize::kHuge;
+
+  const std::string shortage = absl::StrCat(
+      "too few huge pages: ", free >> 20, " MiB are free and ", bytes >> 20, " are needed. Add ",
+      (bytes - free + kHugePage - 1) / kHugePage, " pages of 2 MiB with `sysctl vm.nr_hugepages`");
+  if (!physical.empty()) {
+    throw std::runtime_error(
+        absl::StrCat(shortage, ", or bind ", physical, " to vfio-pci behind an IOMMU"));
+  }
+  if (free != 0) Log(Severity::kWarning, shortage, ". Going on with ordinary pages");
+  return PageSize::kOrdinary;
+}
+
+}  // namespace verbsd::datapath

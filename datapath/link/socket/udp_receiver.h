@@ -1,0 +1,66 @@
+#pragma once
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "datapath/link/socket/udp_socket.h"
+#include "protocol/wire/udp_ip.h"
+
+namespace verbsd::datapath {
+
+// Receives what comes to UDP port 4791 on an interface, many datagrams to a system call.
+class UdpReceiver {
+ public:
+  // What may be overwritten in front of an arrival.
+  static constexpr size_t kHeadroom = 64;
+
+  // UDP payloads of one flow, end to end. All but the last are `segment_size` long.
+  struct Arrival {
+    wire::Flow flow;
+    MutableBytes payloads;
+    size_t segment_size = 0;
+  };
+
+  // The first on an interface takes the port, and alone hears multicast. The kernel shares other
+  // flows between it and the rest.
+  UdpReceiver(int interface, bool is_first);
+
+  int fd() const { return socket_.fd(); }
+  // What the kernel will hold for us, by its own accounting.
+  uint32_t buffer_bytes() const { return buffer_bytes_; }
+
+  // The arrivals last until the next call.
+  std::span<const Arrival> Receive();
+  bool is_drained() const { return drained_; }
+  uint64_t TakeOverruns();
+
+ private:
+  static constexpr size_t kBatch = 32;
+
+  struct Slot {
+    sockaddr_in6 from;
+    iovec vector;
+    alignas(cmsghdr) std::array<uint8_t, 192> control;
+    std::array<uint8_t, kHeadroom + 65536> bytes;
+  };
+
+  void Prepare(size_t index);
+  Arrival Read(size_t index);
+
+  UdpSocket socket_;
+  uint32_t buffer_bytes_;
+  uint32_t overruns_ = 0;
+  size_t batch_ = kBatch;
+  bool drained_ = false;
+  // Not initialised, so that only the pages in use take memory.
+  std::unique_ptr<std::array<Slot, kBatch>> slots_{new std::array<Slot, kBatch>};
+  std::array<mmsghdr, kBatch> headers_{};
+  std::array<Arrival, kBatch> arrivals_;
+};
+
+}  // namespace verbsd::datapath

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+// It defines the flow label options, and gives way to the C library only if it comes second.
+#include <linux/in6.h>
+
+#include <cstdint>
+
+#include "datapath/os/posix.h"
+
+namespace verbsd::datapath {
+
+// A UDP socket on one interface, for IPv4 and, if the kernel has it, IPv6.
+class UdpSocket {
+ public:
+  explicit UdpSocket(int interface);
+
+  int fd() const { return fd_.get(); }
+  bool has_ipv6() const { return has_ipv6_; }
+  uint16_t port() const;
+
+  bool TrySet(int level, int option, const auto& value) const {
+    return setsockopt(fd(), level, option, &value, sizeof value) == 0;
+  }
+  void Set(int level, int option, const auto& value) const {
+    CheckCall(TrySet(level, option, value) ? 0 : -1, "setting up a UDP socket");
+  }
+
+  // Has the kernel drop whatever arrives.
+  void RefuseAll() const;
+  // These take the port on every address.
+  bool TryBind(uint16_t port) const { return Bind(port) == 0; }
+  void BindToAnyPort() const;
+  void BindToRocePort() const;
+
+ private:
+  int Bind(uint16_t port) const;
+
+  UniqueFd fd_;
+  bool has_ipv6_;
+};
+
+}  // namespace verbsd::datapath

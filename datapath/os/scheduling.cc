@@ -1,0 +1,57 @@
+#include "datapath/os/scheduling.h"
+
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdint>
+
+#include "datapath/os/posix.h"
+
+namespace verbsd::datapath {
+namespace {
+
+// The kernel's struct sched_attr, which older C libraries lack.
+struct SchedulingAttributes {
+  uint32_t size = sizeof(SchedulingAttributes);
+  uint32_t policy = SCHED_OTHER;
+  uint64_t flags = 0;
+  int32_t nice = 0;
+  uint32_t priority = 0;
+  uint64_t runtime_ns = 0;
+  uint64_t deadline_ns = 0;
+  uint64_t period_ns = 0;
+};
+
+// The least that Linux allows. It needs no privilege, and kernels before 6.12 ignore it.
+constexpr uint64_t kShortSliceNs = 100'000;
+
+bool Request(const SchedulingAttributes& attributes) {
+  return syscall(SYS_sched_setattr, 0, &attributes, 0) == 0;
+}
+
+}  // namespace
+
+std::vector<int> AllowedCpus() {
+  cpu_set_t set;
+  CheckCall(sched_getaffinity(0, sizeof set, &set), "reading the CPU affinity");
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &set)) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+void PinToCpu(int cpu) {
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  CPU_SET(cpu, &set);
+  sched_setaffinity(0, sizeof set, &set);
+}
+
+void PreemptApplications(int wanted_nice) {
+  if (Request({.nice = wanted_nice, .runtime_ns = kShortSliceNs})) return;
+  Request({.nice = nice(0), .runtime_ns = kShortSliceNs});
+}
+
+}  // namespace verbsd::datapath

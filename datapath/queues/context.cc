@@ -1,0 +1,76 @@
+#include "datapath/queues/context.h"
+
+#include <rdma/ib_user_verbs.h>
+
+#include <bit>
+
+#include "datapath/net/port.h"
+#include "datapath/queues/qp.h"
+#include "datapath/worker/worker.h"
+
+namespace verbsd::datapath {
+namespace {
+
+static_assert(abi::Doorbells::kQps == verbs::kMaxQps);
+
+// Clears a word and visits the bits that were set.
+void TakeBits(std::atomic<uint64_t>& word, size_t first, auto visit) {
+  for (uint64_t bits = word.exchange(0); bits != 0; bits &= bits - 1) {
+    visit(first + static_cast<size_t>(std::countr_zero(bits)));
+  }
+}
+
+}  // namespace
+
+Context::Context(Worker& worker, Port& port, Arena& arena, UniqueFd memory, Client client,
+                 std::string name)
+    : worker_(worker),
+      port_(port),
+      arena_(arena),
+      client_(client),
+      name_(std::move(name)),
+      memory_(std::move(memory), worker.staging(), port.device_counters()),
+      async_events_(sizeof(ib_uverbs_async_event_desc), worker.timers()),
+      doorbell_block_(arena, sizeof(abi::Doorbells)),
+      doorbells_(*reinterpret_cast<abi::Doorbells*>(doorbell_block_.data())) {
+  worker_.Add(*this);
+}
+
+Context::~Context() { worker_.Remove(*this); }
+
+void Context::Count(DeviceCounter counter) { port_.device_counters().Add(counter); }
+
+void Context::Raise(EventSource& source, ibv_event_type event) {
+  const ib_uverbs_async_event_desc record{.element = source.user_handle, .event_type = event};
+  if (async_events_.Post(AsBytes(record))) {
+    ++source.events;
+  } else {
+    Count(DeviceCounter::kLostEvents);
+  }
+}
+
+uint32_t Context::RetireEvents(const EventSource& source) {
+  return source.events == 0 ? 0 : source.events - async_events_.Withdraw(source.user_handle);
+}
+
+void Context::SetQp(uint32_t handle, Qp* qp) {
+  if (handle >= qps_.size()) qps_.resize(handle + 1);
+  qps_[handle] = qp;
+}
+
+bool Context::AnswerDoorbells() {
+  bool any = false;
+  for (size_t i = 0; i < doorbells_.summary.size(); ++i) {
+    if (doorbells_.summary[i].load() == 0) continue;
+    TakeBits(doorbells_.summary[i], i * 64, [&](size_t word) {
+      TakeBits(doorbells_.rung[word], word * 64, [&](size_t handle) {
+        if (handle >= qps_.size() || qps_[handle] == nullptr) return;
+        qps_[handle]->Wake();
+        any = true;
+      });
+    });
+  }
+  return any;
+}
+
+}  // namespace verbsd::datapath

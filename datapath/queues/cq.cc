@@ -1,0 +1,121 @@
+#include "datapath/queues/cq.h"
+
+#include <rdma/ib_user_verbs.h>
+
+#include "datapath/os/log.h"
+#include "datapath/queues/work_rings.h"
+#include "datapath/worker/worker.h"
+
+namespace verbsd::datapath {
+namespace {
+
+// One more slot than was asked for, as on rxe and mlx5, whose slack programs have come to rely on.
+abi::RingLayout LayOut(uint32_t entries) {
+  return LayOutRing(entries + 1, sizeof(abi::CompletionEntry));
+}
+
+}  // namespace
+
+Cq::Cq(Context& context, uint64_t user_handle, uint32_t entries, std::shared_ptr<EventPipe> channel,
+       bool adaptive_moderation)
+    : context_(context),
+      layout_(LayOut(entries)),
+      block_(std::make_unique<Arena::Block>(context.arena(), layout_.size())),
+      ring_(block_->data(), layout_),
+      async_events_{user_handle},
+      channel_(std::move(channel)) {
+  if (adaptive_moderation) adaptive_.emplace();
+}
+
+uint32_t Cq::Unpolled() {
+  consumed_ = ring_.header().consumer.load(std::memory_order_acquire);
+  return produced_ - consumed_;
+}
+
+bool Cq::Push(const ibv_wc& completion, bool solicited) {
+  if (overrun_) return false;
+  const uint32_t capacity = ring_.slots() - 1;
+  if (produced_ - consumed_ >= capacity && Unpolled() >= capacity) {
+    overrun_ = true;
+    context_.Count(DeviceCounter::kCqOverruns);
+    context_.Raise(async_events_, IBV_EVENT_CQ_ERR);
+    Log(Severity::kWarning, context_.name(), ": a CQ of ", capacity, " entries overflowed");
+    return false;
+  }
+  context_.worker().tap().OnQp(context_, completion.qp_num, Tap::Kind::kCompletion,
+                               AsBytes(completion));
+  *ring_.At<abi::CompletionEntry>(produced_) = completion;
+  ring_.header().producer.store(++produced_, std::memory_order_release);
+
+  if (channel_) {
+    ++fresh_;
+    fresh_solicited_ |= solicited;
+    context_.worker().NotifyAfterBurst(*this);
+  }
+  return true;
+}
+
+void Cq::Notify(Time now) {
+  const uint32_t fresh = std::exchange(fresh_, 0);
+  const bool solicited = std::exchange(fresh_solicited_, false);
+  // Either the application sees these completions after arming, or this sees it armed.
+  const uint32_t armed = ring_.header().notify.fetch_or(0);
+  const bool wanted = armed == abi::kArmedForAny || (armed == abi::kArmedForSolicited && solicited);
+  if (!wanted) return;
+
+  const verbs::Moderation limit = adaptive_ ? adaptive_->current() : moderation_;
+  if (held_ == 0) held_until_ = now + limit.period;
+  held_ += fresh;
+  if (now >= held_until_ || (limit.count != 0 && held_ >= limit.count)) return SendEvent(now);
+  context_.worker().timers().ArmBy(*this, held_until_);
+}
+
+void Cq::OnExpiry(Time now) {
+  if (held_ == 0) return;
+  if (now >= held_until_) return SendEvent(now);
+  context_.worker().timers().ArmBy(*this, held_until_);
+}
+
+void Cq::SendEvent(Time now) {
+  const uint32_t completions = std::exchange(held_, 0);
+  ring_.header().notify.store(abi::kDisarmed);
+  if (adaptive_) adaptive_->OnEvent(now, completions);
+  if (channel_->Post(AsBytes(ib_uverbs_comp_event_desc{async_events_.user_handle}))) {
+    ++completion_events_;
+    context_.Count(DeviceCounter::kCompletionEvents);
+  } else {
+    context_.Count(DeviceCounter::kLostEvents);
+  }
+}
+
+bool Cq::Resize(uint32_t entries) {
+  const uint32_t unpolled = Unpolled();
+  if (unpolled > entries || unpolled >= ring_.slots()) return false;
+  const abi::RingLayout layout = LayOut(entries);
+  auto block = std::make_unique<Arena::Block>(context_.arena(), layout.size());
+  const abi::RingView ring(block->data(), layout);
+  for (uint32_t i = 0; i < unpolled; ++i) {
+    *ring.At<abi::CompletionEntry>(i) = *ring_.At<abi::CompletionEntry>(consumed_ + i);
+  }
+  ring.header().producer.store(unpolled);
+  ring.header().notify.store(ring_.header().notify.load());
+
+  layout_ = layout;
+  block_ = std::move(block);
+  ring_ = ring;
+  produced_ = unpolled;
+  consumed_ = 0;
+  return true;
+}
+
+void Cq::Moderate(const verbs::Moderation& moderation) {
+  adaptive_.reset();
+  moderation_ = moderation;
+}
+
+uint32_t Cq::RetireCompletionEvents() {
+  if (completion_events_ == 0) return 0;
+  return completion_events_ - channel_->Withdraw(async_events_.user_handle);
+}
+
+}  // namespace verbsd::datapath

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "datapath/queues/context.h"
+#include "datapath/queues/event_pipe.h"
+#include "datapath/worker/timer_wheel.h"
+#include "protocol/verbs/moderation.h"
+#include "protocol/verbs/queues.h"
+#include "verbs_shim/abi/rings.h"
+
+namespace verbsd::datapath {
+
+// A completion queue: its ring, and the events that tell a sleeping application to poll it.
+class Cq final : public verbs::CompletionQueue, public Timer, public ListHook<Cq> {
+ public:
+  // `channel` may be null.
+  Cq(Context& context, uint64_t user_handle, uint32_t entries, std::shared_ptr<EventPipe> channel,
+     bool adaptive_moderation);
+
+  bool Push(const ibv_wc& completion, bool solicited) override;
+
+  // Called after a burst that pushed something: sends an event if one is wanted and due.
+  void Notify(Time now);
+  void OnExpiry(Time now) override;
+
+  // Moves unpolled completions to a new ring. False if they would not fit.
+  bool Resize(uint32_t entries);
+  // Replaces adaptive moderation, if that was on.
+  void Moderate(const verbs::Moderation& moderation);
+
+  // How many completion events the application has read. It will get no more.
+  uint32_t RetireCompletionEvents();
+
+  bool has_channel() const { return channel_ != nullptr; }
+  bool is_adaptive() const { return adaptive_.has_value(); }
+  const abi::RingLayout& layout() const { return layout_; }
+  const Arena::Block& block() const { return *block_; }
+  const EventSource& async_events() const { return async_events_; }
+
+ private:
+  uint32_t Unpolled();
+  void SendEvent(Time now);
+
+  Context& context_;
+  abi::RingLayout layout_;
+  std::unique_ptr<Arena::Block> block_;
+  abi::RingView ring_;
+  uint32_t produced_ = 0;
+  uint32_t consumed_ = 0;  // As last seen.
+  bool overrun_ = false;
+  EventSource async_events_;
+
+  std::shared_ptr<EventPipe> channel_;
+  uint32_t completion_events_ = 0;
+  uint32_t fresh_ = 0;  // Completions since Notify.
+  bool fresh_solicited_ = false;
+  uint32_t held_ = 0;  // Completions whose event moderation is holding back.
+  Time held_until_ = kNever;
+  verbs::Moderation moderation_;
+  std::optional<verbs::AdaptiveModeration> adaptive_;
+};
+
+}  // namespace verbsd::datapath

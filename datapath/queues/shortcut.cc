@@ -1,0 +1,103 @@
+#include "datapath/queues/shortcut.h"
+
+#include "datapath/queues/qp.h"
+#include "datapath/worker/worker.h"
+
+namespace verbsd::datapath {
+namespace {
+
+// A longer one would keep other QPs waiting.
+constexpr uint32_t kLongestShortcut = 1 << 20;
+
+// The QP that would take this one's next packet, if it is on this worker and would allow a WRITE.
+Qp* ReadyPeerOf(Qp& qp) {
+  Worker& worker = qp.context().worker();
+  const roce::QueuePair& from = qp.roce();
+  Qp* peer = worker.FindQp(from.attributes().dest_qp_num);
+  if (peer == nullptr || &peer->context().port() != &qp.context().port() ||
+      peer->spec().type != IBV_QPT_RC || !qp.context().port().Owns(from.path().destination) ||
+      from.state() != IBV_QPS_RTS || from.has_sends_in_progress() || worker.tap().is_on()) {
+    return nullptr;
+  }
+  const roce::QueuePair& to = peer->roce();
+  const bool ready = (to.state() == IBV_QPS_RTR || to.state() == IBV_QPS_RTS) &&
+                     to.attributes().dest_qp_num == from.number() &&
+                     to.path().destination == from.path().source &&
+                     to.path().source == from.path().destination && to.mtu() == from.mtu() &&
+                     (to.attributes().qp_access_flags & IBV_ACCESS_REMOTE_WRITE) != 0 &&
+                     to.Query().rq_psn == from.Query().sq_psn;
+  return ready ? peer : nullptr;
+}
+
+// Empty unless all of it is in shared pages.
+MutableBytes SharedBytesAt(const std::optional<verbs::Location>& at, size_t size) {
+  if (!at) return {};
+  const uint64_t offset = at->address - at->pages.address;
+  const MutableBytes pages = at->pages.bytes;
+  return offset < pages.size() && size <= pages.size() - offset ? pages.subspan(offset, size)
+                                                                : MutableBytes{};
+}
+
+Bytes DataOf(const verbs::Domain& domain, const verbs::SendRequest& request) {
+  if (request.sges.size() != 1) return request.inline_data;
+  const ibv_sge sge = verbs::Snapshot(request.sges.front());
+  if (sge.length != request.length) return {};
+  return SharedBytesAt(domain.keys.Local(domain.pd, sge.lkey, sge.addr, sge.length, 0), sge.length);
+}
+
+bool TryWrite(const verbs::QueuePair& from, const verbs::QueuePair& to,
+              const verbs::SendRequest& request) {
+  if (request.operation != verbs::Operation::kWrite || request.status != IBV_WC_SUCCESS ||
+      request.length > kLongestShortcut) {
+    return false;
+  }
+  const MutableBytes target = SharedBytesAt(
+      to.domain().keys.Remote(to.accessor(), request.remote.rkey, request.remote.address,
+                              request.length, IBV_ACCESS_REMOTE_WRITE),
+      request.length);
+  const Bytes data = target.empty() ? Bytes{} : DataOf(from.domain(), request);
+  if (data.empty()) return false;
+  CopyFinalWordLast(target.data(), data);
+  return true;
+}
+
+// Each stands for one packet, with no headers.
+void CountShortcuts(Port& port, uint32_t writes, uint64_t bytes) {
+  using enum PortCounter;
+  for (const PortCounter counter : {kSentPkts, kLocalPkts, kRcvdPkts, kRxWriteRequests}) {
+    port.counters().Add(counter, writes);
+  }
+  for (const PortCounter counter : {kSentBytes, kRcvdBytes}) port.counters().Add(counter, bytes);
+  port.device_counters().Add(DeviceCounter::kSharedPageBytes, 2 * bytes);
+}
+
+}  // namespace
+
+uint32_t TakeShortcut(Qp& qp, SendRing& ring, uint32_t budget) {
+  if (qp.spec().iwarp || qp.spec().type != IBV_QPT_RC) return 0;
+  const Qp* peer = ReadyPeerOf(qp);
+  if (peer == nullptr) return 0;
+
+  uint32_t used = 0;
+  uint32_t writes = 0;
+  uint64_t bytes = 0;
+  for (verbs::SendRequest request;; ++writes) {
+    if (used >= budget || !ring.Peek(request)) {
+      // The next request must not go the long way: the rest would have to follow it.
+      ring.set_closed(true);
+      break;
+    }
+    if (!TryWrite(qp.roce(), peer->roce(), request)) break;
+    ring.Pop();
+    qp.roce().CompleteSend(request);
+    bytes += request.length;
+    used += 1 + request.length / uint32_t{wire::kMaxMtu};
+  }
+  if (writes == 0) return 0;
+  peer->roce().OnHeard();
+  qp.roce().SendHeldAck();
+  CountShortcuts(qp.context().port(), writes, bytes);
+  return std::min(used, budget);
+}
+
+}  // namespace verbsd::datapath

@@ -1,0 +1,96 @@
+#include "datapath/stream/kernel_stream.h"
+
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+#include <climits>
+
+#include "datapath/worker/worker.h"
+
+namespace verbsd::datapath {
+namespace {
+
+// Discards what comes. True once the peer has acknowledged all that we wrote, or never will.
+bool HasDelivered(int tcp) {
+  int unacknowledged = 0;
+  const ssize_t count = recv(tcp, nullptr, INT_MAX, MSG_TRUNC);
+  return count == 0 || (count < 0 && errno != EAGAIN) ||
+         ioctl(tcp, SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
+}
+
+}  // namespace
+
+// A closed socket answers any data with a reset, and forgets what it had yet to send. Those
+// requests have completed, so the worker keeps the socket for them. TCP's own timeout bounds that.
+KernelStream::~KernelStream() {
+  if (worker_ == nullptr) return;
+  if (!is_tcp_ || condition_ != Condition::kOpen || HasDelivered(socket_.get())) {
+    worker_->Unwatch(socket_.get());
+    return;
+  }
+  Shutdown();
+  const auto orphan = std::make_shared<UniqueFd>(std::move(socket_));
+  Remember(orphan);
+  worker_->Watch(orphan->get(), [worker = worker_, orphan](uint32_t) {
+    if (HasDelivered(orphan->get())) worker->Unwatch(orphan->get());
+  });
+}
+
+// No limit counts these descriptors, so the oldest makes way, and is left to the kernel.
+void KernelStream::Remember(const std::shared_ptr<UniqueFd>& orphan) {
+  constexpr size_t kMaxOrphans = 128;
+  std::vector<std::weak_ptr<UniqueFd>>& orphans = worker_->orphans();
+  std::erase_if(orphans, [](const auto& each) { return each.expired(); });
+  if (orphans.size() >= kMaxOrphans) worker_->Unwatch(orphans.front().lock()->get());
+  orphans.push_back(orphan);
+}
+
+size_t KernelStream::Read(MutableBytes out) {
+  if (drained_ || condition_ != Condition::kOpen) return 0;
+  const ssize_t count = recv(socket_.get(), out.data(), out.size(), 0);
+  if (count > 0 || (count < 0 && errno == EAGAIN)) {
+    drained_ = worker_ != nullptr && !reads_short_ && count < std::ssize(out);
+    return static_cast<size_t>(std::max<ssize_t>(count, 0));
+  }
+  if (count < 0 && error_ == 0) error_ = errno;
+  condition_ = error_ == 0 ? Condition::kEnded : Condition::kBroken;
+  return 0;
+}
+
+// A failure is left for Read to report, after what has arrived: that may be a Terminate.
+size_t KernelStream::Write(Bytes bytes) {
+  const ssize_t count = send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  if (count >= 0) return static_cast<size_t>(count);
+  if (errno != EAGAIN && error_ == 0) error_ = errno;
+  if (error_ != 0 && condition_ == Condition::kEnded) condition_ = Condition::kBroken;
+  return 0;
+}
+
+void KernelStream::Shutdown() { shutdown(socket_.get(), SHUT_WR); }
+
+// The reset goes when the socket is closed.
+void KernelStream::Abort() {
+  const linger at_once{.l_onoff = 1, .l_linger = 0};
+  setsockopt(socket_.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+  condition_ = Condition::kBroken;
+  error_ = ECONNABORTED;
+}
+
+void KernelStream::HandTo(Qp& qp) {
+  int mss = 0;
+  socklen_t size = sizeof mss;
+  is_tcp_ = getsockopt(socket_.get(), IPPROTO_TCP, TCP_MAXSEG, &mss, &size) == 0;
+  if (is_tcp_) segment_size_ = mss;
+  worker_ = &qp.context().worker();
+  worker_->Watch(socket_.get(), [this, &qp](uint32_t events) {
+    reads_short_ |= (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR | EPOLLPRI)) != 0;
+    if (reads_short_ || (events & EPOLLIN)) drained_ = false;
+    qp.OnStreamNews();
+  });
+}
+
+}  // namespace verbsd::datapath

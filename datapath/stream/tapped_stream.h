@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "datapath/capture/tap.h"
+#include "datapath/stream/stream.h"
+
+namespace verbsd::datapath {
+
+// Shows a stream's bytes to its worker's tap, whichever TCP carries them, or none. No worker has
+// the stream during MPA's startup, so those two frames are kept and shown once a QP takes it over.
+class TappedStream final : public Stream {
+ public:
+  TappedStream(std::unique_ptr<Stream> stream, const StreamPlace& ends, bool initiator)
+      : stream_(std::move(stream)), place_(ends), initiator_(initiator) {}
+
+  size_t Read(MutableBytes out) override;
+  size_t Write(Bytes bytes) override;
+  void HandTo(Qp& qp) override;
+
+  void Shutdown() override { stream_->Shutdown(); }
+  void Abort() override { stream_->Abort(); }
+  Condition condition() const override { return stream_->condition(); }
+  int error() const override { return stream_->error(); }
+  size_t segment_size() const override { return stream_->segment_size(); }
+  bool keeps_records() const override { return stream_->keeps_records(); }
+  int startup_fd() const override { return stream_->startup_fd(); }
+
+ private:
+  void Show(bool sent, Bytes bytes);
+
+  std::unique_ptr<Stream> stream_;
+  StreamPlace place_;
+  bool initiator_;
+  const Qp* qp_ = nullptr;
+  Tap* tap_ = nullptr;
+  std::vector<uint8_t> request_;
+  std::vector<uint8_t> reply_;
+};
+
+}  // namespace verbsd::datapath

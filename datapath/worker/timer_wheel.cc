@@ -1,0 +1,78 @@
+#include "datapath/worker/timer_wheel.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace verbsd::datapath {
+
+template <int64_t TickNs>
+void TimerWheel::Level<TickNs>::Insert(Timer& timer, int64_t tick) {
+  const auto slot = static_cast<size_t>(std::max(tick_, tick) % kSlots);
+  slots_[slot].push_back(timer);
+  occupied_[slot / 64] |= uint64_t{1} << slot % 64;
+}
+
+template <int64_t TickNs>
+void TimerWheel::Level<TickNs>::Advance(Time now, auto serve) {
+  const int64_t last = now / kLength;
+  // After a long sleep, one turn visits every timer.
+  tick_ = std::max(tick_, last + 1 - kSlots);
+  while (tick_ <= last) {
+    const auto slot = static_cast<size_t>(tick_ % kSlots);
+    const uint64_t ahead = occupied_[slot / 64] >> slot % 64;
+    if (ahead & 1) {
+      ++tick_;
+      List<Timer, Timer> timers;
+      timers.swap(slots_[slot]);
+      occupied_[slot / 64] &= ~(uint64_t{1} << slot % 64);
+      serve(timers);
+    } else {
+      const int empty = ahead == 0 ? 64 - static_cast<int>(slot % 64) : std::countr_zero(ahead);
+      tick_ = std::min(tick_ + empty, last + 1);
+    }
+  }
+}
+
+template <int64_t TickNs>
+Time TimerWheel::Level<TickNs>::NextExpiry() const {
+  for (int64_t tick = tick_; tick < tick_ + kSlots;) {
+    const auto slot = static_cast<size_t>(tick % kSlots);
+    const uint64_t ahead = occupied_[slot / 64] >> slot % 64;
+    if (ahead != 0) return (tick + std::countr_zero(ahead)) * kLength;
+    tick += 64 - static_cast<int64_t>(slot % 64);
+  }
+  return kNever;
+}
+
+void TimerWheel::ArmBy(Timer& timer, Time due) {
+  if (due == kNever || (timer.is_linked() && timer.due_ <= due)) return;
+  timer.unlink();
+  timer.due_ = due;
+  Insert(timer);
+}
+
+void TimerWheel::Insert(Timer& timer) {
+  const int64_t tick = (timer.due_ + kTick - Duration(1)) / kTick;
+  if (tick <= near_.next_tick() + kSlots) return near_.Insert(timer, tick);
+  far_.Insert(timer, timer.due_ / decltype(far_)::kLength);
+}
+
+void TimerWheel::Advance(Time now) {
+  const auto serve = [&](List<Timer, Timer>& timers) {
+    while (!timers.empty()) {
+      Timer& timer = timers.front();
+      timers.pop_front();
+      if (timer.due_ <= now) {
+        timer.OnExpiry(now);
+      } else {
+        Insert(timer);
+      }
+    }
+  };
+  near_.Advance(now, serve);
+  far_.Advance(now, serve);
+}
+
+Time TimerWheel::NextExpiry() const { return std::min(near_.NextExpiry(), far_.NextExpiry()); }
+
+}  // namespace verbsd::datapath

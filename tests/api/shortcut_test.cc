@@ -1,0 +1,52 @@
+#include "tests/harness/api/fixture.h"
+
+// A WRITE between whole shared pages of one worker takes no packet, and so has checks of its own.
+// A buffer's first page is never shared, so these tests start at its second.
+namespace verbsd::api {
+namespace {
+
+class Shortcut : public Verbs {
+ protected:
+  ibv_wc_status Write(const Buffer& from, const Buffer& to) const {
+    const std::vector before = to.copy(kPage, 64);
+    const ibv_wc_status status =
+        Do(Rdma(IBV_WR_RDMA_WRITE, to.address(kPage), to.mr->rkey), {from.sge(kPage, 64)});
+    EXPECT_EQ(to.copy(kPage, 64), status == IBV_WC_SUCCESS ? from.copy(kPage, 64) : before);
+    return status;
+  }
+
+  Buffer NewBufferOfAnotherPd() {
+    ibv_pd* own = std::exchange(pd, ibv_alloc_pd(context));
+    const Buffer buffer = NewBuffer(local.bytes.size());
+    pd = own;
+    return buffer;
+  }
+};
+
+TEST_F(Shortcut, TheTargetMustAllowRemoteWrites) {
+  Connect();
+  EXPECT_EQ(Write(local, remote), IBV_WC_SUCCESS);
+  EXPECT_EQ(Write(local, NewBuffer(local.bytes.size(), kEveryAccess & ~IBV_ACCESS_REMOTE_WRITE)),
+            denied());
+}
+
+TEST_F(Shortcut, EachKeyMustBeOfItsQpsPd) {
+  const Buffer foreign = NewBufferOfAnotherPd();
+  Connect();
+  EXPECT_EQ(Write(local, foreign), denied());
+  Connect();
+  EXPECT_EQ(Write(foreign, remote), IBV_WC_LOC_PROT_ERR);
+}
+
+// An iWARP QP has no access flags.
+TEST_F(Shortcut, OnRoceThePeersQpMustAllowRemoteWrites) {
+  Connect();
+  if (!is_iwarp()) {
+    ibv_qp_attr attributes{.qp_access_flags = IBV_ACCESS_REMOTE_READ};
+    ASSERT_EQ(ibv_modify_qp(b.qp, &attributes, IBV_QP_ACCESS_FLAGS), 0);
+  }
+  EXPECT_EQ(Write(local, remote), is_iwarp() ? IBV_WC_SUCCESS : IBV_WC_REM_INV_REQ_ERR);
+}
+
+}  // namespace
+}  // namespace verbsd::api

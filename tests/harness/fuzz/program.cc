@@ -1,0 +1,152 @@
+#include "tests/harness/fuzz/program.h"
+
+#include <gtest/gtest.h>
+
+namespace verbsd::fuzz {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr uint32_t kOpenKey = 0x100, kReadOnlyKey = 0x200, kForeignKey = 0x300;
+constexpr uint32_t kType1Key = 0x400, kType2Key = 0x500;
+constexpr uint32_t kOpenStart = 2048, kOpenLength = 16 << 10;
+
+// The two that may not be written overlap the one that may, and reach beyond it.
+verbs::Region RegionFor(uint32_t key) {
+  const unsigned all = sim::Connection{}.access | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND;
+  const bool open = key == kOpenKey;
+  const uint64_t start = sim::Memory::kBase + (open ? kOpenStart : 0);
+  return {.pd = key == kForeignKey ? sim::Host::kPd + 1 : sim::Host::kPd,
+          .access = key == kReadOnlyKey ? IBV_ACCESS_REMOTE_READ | IBV_ACCESS_MW_BIND : all,
+          .iova = start,
+          .length = open ? kOpenLength : Program::kMemorySize,
+          .start = {start}};
+}
+
+}  // namespace
+
+void PassTime(sim::Network& network, Duration duration) {
+  const Time end = network.now() + duration;
+  int events = 0;
+  if (!network.RunUntil([&] { return ++events > 200; }, duration)) {
+    network.RunFor(end - network.now());
+  }
+}
+
+Duration ChooseDuration(Input& input) {
+  return input.OneOf<Duration>({50us, 2us, 12us, 300us, 3ms, 25ms, 100ms, 2s, 40s});
+}
+
+Program::Program(Input& input, sim::Application& application)
+    : input_(input),
+      application_(application),
+      host_(application.host),
+      untouched_(host_.memory.bytes) {
+  host_.keys = {};
+  for (const uint32_t key : {kOpenKey, kReadOnlyKey, kForeignKey}) {
+    host_.keys.AddRegion(key, RegionFor(key));
+  }
+  host_.keys.AddWindow(kType1Key, sim::Host::kPd, IBV_MW_TYPE_1);
+  host_.keys.AddWindow(kType2Key, sim::Host::kPd, IBV_MW_TYPE_2);
+  application.sent.on_push = [this](const ibv_wc& done) { OnCompletion(done, latest_send_); };
+  application.received.on_push = [this](const ibv_wc& done) {
+    EXPECT_TRUE(owed_.contains(done.wr_id)) << "a receive that is not posted completed";
+    OnCompletion(done, latest_receive_);
+  };
+}
+
+uint32_t Program::ChooseKey() {
+  if (input_.Byte() < 0xc0) return kOpenKey;
+  return input_.Near(input_.OneOf({kType2Key, kType1Key, kReadOnlyKey, kForeignKey}));
+}
+
+uint32_t Program::ChooseLength() {
+  return input_.Flag() ? input_.Below(kOpenLength + 2)
+                       : input_.OneOf({8U, 0U, 1U, 256U, 512U, 1024U, 4096U, kOpenLength});
+}
+
+Program::Place Program::ChoosePlace(uint32_t length) {
+  const uint64_t start = sim::Memory::kBase + kOpenStart;
+  const uint64_t last = start + kOpenLength - length;
+  const uint64_t address = input_.Rarely() ? 0 : input_.OneOf({start, last, (start + last) / 2});
+  return {input_.Near(address), ChooseKey()};
+}
+
+std::vector<ibv_sge> Program::ChooseList(uint32_t length) {
+  const Place place = ChoosePlace(length);
+  std::vector<ibv_sge> list{{place.address, length, place.key}};
+  while (list.size() < 8 && input_.Byte() >= 0xc0) {
+    const uint32_t more = ChooseLength();
+    const Place next = ChoosePlace(more);
+    list.push_back({next.address, more, next.key});
+  }
+  return list;
+}
+
+// Only what datapath/queues/work_rings.cc lets through.
+void Program::PostSend(std::initializer_list<verbs::Operation> operations,
+                       const std::function<void(verbs::SendRequest&)>& finish) {
+  using enum verbs::Operation;
+  if (application_.sends.slots.size() == application_.sends.depth()) return;
+  verbs::SendRequest request{
+      .wr_id = next_id_++,
+      .operation = input_.OneOf(operations),
+      .flags = static_cast<uint8_t>((input_.Byte() & 7) ^ IBV_SEND_SIGNALED),
+      .status = input_.Byte() == 0xff ? IBV_WC_LOC_QP_OP_ERR : IBV_WC_SUCCESS,
+      .immediate_or_key = input_.Near(kType2Key)};
+  const bool one_word = request.is_atomic() || request.operation == kAtomicWrite;
+  const uint32_t length = one_word ? 8 : ChooseLength();
+  const Place place = ChoosePlace(length);
+  if (request.operation == kBindWindow) {
+    request.bind = {input_.OneOf({kType2Key, kType1Key}),     input_.Near(0U), place.key,
+                    sim::Connection{}.access ^ input_.Byte(), place.address,   length};
+  } else {
+    request.remote = {place.address, place.key, input_.Near<uint8_t>(1), input_.Near<uint8_t>(0),
+                      1};
+  }
+  finish(request);
+  if (request.flags & IBV_SEND_SIGNALED) owed_.insert(request.wr_id);
+
+  if (request.is_local() || request.operation == kFlush) {
+    if (!request.is_local()) request.length = length;
+    application_.Post(request, {});
+  } else if (request.operation == kAtomicWrite || (!request.awaits_response() && input_.Rarely())) {
+    application_.PostInline(request, Buffer(std::min(length, verbs::kMaxInlineData), 0x11));
+  } else {
+    std::vector<ibv_sge> list = ChooseList(length);
+    if (one_word) list.resize(1);
+    application_.Post(request, std::move(list));
+  }
+}
+
+void Program::PostReceive() {
+  owed_.insert(next_id_);
+  application_.PostReceive(next_id_++, ChooseList(kOpenLength - ChooseLength() % kOpenLength));
+}
+
+void Program::ChangeMemory() {
+  if (input_.Flag()) {
+    host_.memory.unmapped_from = sim::Memory::kBase + kMemorySize - input_.Below(kMemorySize);
+  } else if (host_.keys.IsFree(kOpenKey)) {
+    host_.keys.AddRegion(kOpenKey, RegionFor(kOpenKey));
+  } else {
+    (void)host_.keys.RemoveRegion(kOpenKey);
+  }
+}
+
+void Program::OnCompletion(const ibv_wc& completion, uint64_t& latest) {
+  EXPECT_GT(completion.wr_id, latest) << "a request completed twice, or out of order";
+  EXPECT_LT(completion.wr_id, next_id_);
+  latest = completion.wr_id;
+  owed_.erase(completion.wr_id);
+}
+
+void Program::CheckEnd() const {
+  EXPECT_TRUE(owed_.empty()) << "a request never completed";
+  EXPECT_TRUE(application_.sends.slots.empty()) << "a slot was never released";
+  Buffer expected = untouched_;
+  std::copy_n(&host_.memory.bytes[kOpenStart], kOpenLength, &expected[kOpenStart]);
+  EXPECT_TRUE(host_.memory.bytes == expected) << "a byte outside the writable region changed";
+}
+
+}  // namespace verbsd::fuzz

@@ -1,0 +1,255 @@
+#include "tests/harness/sim/host.h"
+
+#include <cstdlib>
+#include <numeric>
+
+#include <gtest/gtest.h>
+
+#include "protocol/wire/icrc.h"
+
+namespace verbsd::sim {
+
+Memory::Memory(Dice& dice, size_t size) : bytes(size), dice_(dice) {
+  for (MutableBytes rest = bytes; !rest.empty();) Put(rest, dice.Bits());
+}
+
+Bytes Memory::Read(const verbs::Location& from, size_t size) {
+  EXPECT_FALSE(has_unflushed_writes()) << "a read passed a write";
+  if (from.address >= unmapped_from) return {};
+  size = std::min<uint64_t>(size, unmapped_from - from.address);
+  return At(from.address, dice_.Chance(0.1) ? dice_.Between(1, static_cast<uint32_t>(size)) : size);
+}
+
+void Memory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bool /*ends_message*/) {
+  ASSERT_TRUE(to.address >= kBase && to.address - kBase + data.size() <= bytes.size());
+  pending_.push_back({to.address, {data.begin(), data.end()}, tag});
+}
+
+std::optional<uint32_t> Memory::Flush() {
+  for (const Pending& write : std::exchange(pending_, {})) {
+    if (write.address + write.data.size() > unmapped_from) return write.tag;
+    std::ranges::copy(write.data, &bytes[write.address - kBase]);
+  }
+  return std::nullopt;
+}
+
+std::optional<uint64_t> Memory::Update(const verbs::Location& word,
+                                       const verbs::AtomicOperation& operation) {
+  EXPECT_FALSE(has_unflushed_writes()) << "an atomic passed a write";
+  if (word.address >= unmapped_from) return std::nullopt;
+  Bytes in = At(word.address, sizeof(uint64_t));
+  const auto before = Take<uint64_t>(in);
+  MutableBytes out = MutableBytes(bytes).subspan(word.address - kBase);
+  Put(out, operation.Apply(before));
+  return before;
+}
+
+verbs::QpParts Application::Parts(uint32_t number, ibv_qp_type type) {
+  return {.number = number,
+          .type = type,
+          .signal_all = false,
+          .shares_receive_queue = false,
+          .domain = {host.memory, host.keys, Host::kPd},
+          .receive_pd = Host::kPd,
+          .send_queue = sends,
+          .receive_queue = receives,
+          .send_cq = sent,
+          .receive_cq = received,
+          .owner = *this,
+          .counters = host.counters};
+}
+
+Endpoint::Endpoint(Host& on, uint32_t number, ibv_qp_type type)
+    : Application(on), qp(roce::QueuePair::Create(Parts(number, type), on)) {}
+
+void Application::Post(verbs::SendRequest request, std::vector<ibv_sge> sges) {
+  for (const ibv_sge& sge : sges) request.length += sge.length;
+  Sends::Slot& slot = sends.slots.emplace_back(Sends::Slot{request, std::move(sges)});
+  slot.request.sges = slot.sges;
+  Wake();
+}
+
+void Application::PostInline(verbs::SendRequest request, Bytes data) {
+  request.length = static_cast<uint32_t>(data.size());
+  Sends::Slot& slot =
+      sends.slots.emplace_back(Sends::Slot{request, {}, {data.begin(), data.end()}});
+  slot.request.inline_data = slot.inline_data;
+  Wake();
+}
+
+void Application::PostReceive(uint64_t wr_id, const std::vector<ibv_sge>& sges) {
+  verbs::ReceiveRequest request{.wr_id = wr_id, .sge_count = static_cast<uint32_t>(sges.size())};
+  std::ranges::copy(sges, request.sge_storage.begin());
+  receives.posted.push_back(request);
+  if (pair().state() == IBV_QPS_ERR) Wake();
+}
+
+void Endpoint::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) {
+  EXPECT_EQ(qp->Modify(changes, mask, path), "");
+}
+
+void Application::Wake() {
+  if (std::exchange(scheduled_, true)) return;
+  host.Schedule(host.network.now() + 1us, [this] {
+    scheduled_ = false;
+    const uint32_t budget = host.network.dice.Between(1, 32);
+    if (pair().Transmit(host.network.now(), budget) >= budget) Wake();
+    EXPECT_FALSE(host.memory.has_unflushed_writes()) << "a QP left writes for the next to flush";
+    ArmTimer();
+  });
+}
+
+void Application::ArmTimer() {
+  if (pair().deadline() >= timer_) return;
+  timer_ = pair().deadline();
+  host.Schedule(timer_, [this] {
+    if (host.network.now() < timer_) return;
+    timer_ = kNever;
+    pair().OnTimer(host.network.now());
+    ArmTimer();
+  });
+}
+
+bool Application::Sends::Fetch(verbs::SendRequest& out) {
+  if (fetched == slots.size()) return false;
+  out = slots[fetched++].request;
+  return true;
+}
+
+void Application::Sends::Release() {
+  ASSERT_GT(fetched, 0) << "a slot was released twice";
+  slots.pop_front();
+  --fetched;
+}
+
+bool Application::Receives::Fetch(verbs::ReceiveRequest& out) {
+  if (posted.empty()) return false;
+  out = posted.front();
+  posted.pop_front();
+  return true;
+}
+
+bool Application::Completions::Push(const ibv_wc& completion, bool /*solicited*/) {
+  push_back(completion);
+  on_push(completion);
+  return true;
+}
+
+Host::Host(Network& on, const wire::IpAddress& at, size_t memory_size)
+    : network(on), address(at), memory(on.dice, memory_size) {
+  keys.AddRegion(kKey, {.pd = kPd,
+                        .access = Connection{}.access | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND,
+                        .iova = Memory::kBase,
+                        .length = memory_size,
+                        .start = {Memory::kBase}});
+  network.Attach(address, [this](Buffer datagram) {
+    if (arrived_.empty()) {
+      Schedule(network.now() + Duration(network.dice.Between(0, 3000)), [this] { ReceiveBurst(); });
+    }
+    if (network.now() >= frozen_until_ || arrived_.size() < 2 * window_capacity) {
+      arrived_.push_back(std::move(datagram));
+    }
+  });
+}
+
+void Host::Schedule(Time time, const std::function<void()>& action) {
+  network.At(time, [this, action] {
+    if (network.now() < frozen_until_) return Schedule(frozen_until_, action);
+    action();
+  });
+}
+
+Endpoint& Host::AddEndpoint(ibv_qp_type type) {
+  const auto number =
+      static_cast<uint32_t>(size_t{address.bytes.back()} * 0x100 + endpoints_.size());
+  return endpoints_.try_emplace(number, *this, number, type).first->second;
+}
+
+std::shared_ptr<roce::PathWindow> Host::WindowTo(const wire::IpAddress& host) {
+  std::shared_ptr<roce::PathWindow>& window = windows_[host.bytes];
+  if (!window) window = std::make_shared<roce::PathWindow>(window_capacity);
+  return window;
+}
+
+MutableBytes Host::Reserve(const wire::Flow& flow, size_t size) {
+  building_.assign(flow.header_size() + size, 0xee);
+  return MutableBytes(building_).last(size);
+}
+
+void Host::Commit(const wire::Flow& flow, uint32_t /*destination_qp*/) {
+  EXPECT_FALSE(memory.has_unflushed_writes()) << "a packet passed a write";
+  wire::EmitDatagramHeaders(flow, building_);
+  wire::SealIcrc(building_);
+  network.Send(std::move(building_));
+}
+
+void Host::ReceiveBurst() {
+  Endpoint* receiver = nullptr;
+  const auto settle = [&] {
+    if (receiver == nullptr) return;
+    receiver->qp->Settle();
+    receiver->ArmTimer();
+    EXPECT_FALSE(memory.has_unflushed_writes()) << "a QP left writes for the next to flush";
+  };
+  for (const Buffer& bytes : std::exchange(arrived_, {})) {
+    wire::Datagram datagram;
+    wire::Packet packet;
+    Drop drop = wire::ParseDatagram(bytes, datagram);
+    if (!drop) drop = wire::ParsePacket(datagram.udp_payload, packet);
+    if (!drop && !wire::VerifyIcrc(datagram.whole)) drop = PortCounter::kDropBadIcrc;
+    if (drop) {
+      counters.Add(*drop);
+    } else if (packet.destination_qp == wire::kGeneralServicesQp) {
+      on_mad(datagram.flow, packet.payload);
+    } else {
+      Endpoint& endpoint = endpoints_.at(packet.destination_qp);
+      if (receiver != &endpoint) settle();
+      receiver = &endpoint;
+      endpoint.qp->Receive(network.now(), datagram, packet);
+    }
+  }
+  settle();
+}
+
+void ConnectOneEnd(Endpoint& local, const Endpoint& remote, const Connection& connection) {
+  const bool reliable = local.qp->type() == IBV_QPT_RC;
+  ibv_qp_attr attributes{.qp_state = IBV_QPS_INIT,
+                         .path_mtu = connection.mtu,
+                         .rq_psn = connection.psn,
+                         .sq_psn = connection.psn,
+                         .dest_qp_num = remote.qp->number(),
+                         .qp_access_flags = connection.access,
+                         .max_rd_atomic = connection.reads,
+                         .max_dest_rd_atomic = connection.reads,
+                         .min_rnr_timer = 8,
+                         .port_num = 1,
+                         .timeout = connection.timeout,
+                         .retry_cnt = connection.retry_count,
+                         .rnr_retry = connection.rnr_retry};
+  local.Modify(attributes, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+  attributes.qp_state = IBV_QPS_RTR;
+  local.Modify(attributes,
+               IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                   (reliable ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0),
+               local.host.FlowTo(remote.host));
+  attributes.qp_state = IBV_QPS_RTS;
+  local.Modify(attributes, IBV_QP_STATE | IBV_QP_SQ_PSN |
+                               (reliable ? IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+                                               IBV_QP_MAX_QP_RD_ATOMIC
+                                         : 0));
+}
+
+std::vector<uint64_t> Seeds(uint64_t usual) {
+  uint64_t first = 1;
+  uint64_t last = usual;
+  if (const char* range = std::getenv("VERBSD_SIM_SEEDS")) {
+    char* end = nullptr;
+    first = last = std::strtoull(range, &end, 10);
+    if (*end == '-') last = std::strtoull(end + 1, nullptr, 10);
+  }
+  std::vector<uint64_t> seeds(last - first + 1);
+  std::iota(seeds.begin(), seeds.end(), first);
+  return seeds;
+}
+
+}  // namespace verbsd::sim

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <span>
+#include <utility>
+
+#include "verbs_shim/core/uninterrupted.h"
+
+// The shim lives in other people's processes, so it does without the C++ runtime library.
+namespace verbsd::shim {
+
+// The function that a wrapper hides: the C library's, or another preloaded library's.
+#define VERBSD_NEXT(name)                                                     \
+  ([] {                                                                       \
+    static constinit std::atomic<void*> cache;                                \
+    return reinterpret_cast<decltype(&::name)>(shim::FindNext(cache, #name)); \
+  }())
+
+inline void* FindNext(std::atomic<void*>& cache, const char* name) {
+  void* function = cache.load(std::memory_order_relaxed);
+  if (function == nullptr)
+    cache.store(function = dlsym(RTLD_NEXT, name), std::memory_order_relaxed);
+  return function;
+}
+
+inline auto* NextSyscall() { return VERBSD_NEXT(syscall); }
+
+// For the shim's own changes to memory. Neither its wrappers nor a library's hooks see them, which
+// would take them for the end of a region.
+long BareSyscall(long number, auto... arguments) {
+  return NextSyscall()(number, static_cast<long>(arguments)...);
+}
+
+inline int FailWith(int error) {
+  errno = error;
+  return -1;
+}
+
+// A T from part of a command, with zeros for whatever the command is too short to have.
+template <typename T>
+T Load(std::span<const uint8_t> bytes, size_t offset = 0) {
+  T value{};
+  if (offset < bytes.size()) {
+    std::memcpy(&value, bytes.data() + offset, std::min(sizeof value, bytes.size() - offset));
+  }
+  return value;
+}
+
+template <typename T>
+std::span<const uint8_t> BytesOf(const T& value) {
+  return {reinterpret_cast<const uint8_t*>(&value), sizeof value};
+}
+
+// `new` gives null when memory has run out.
+struct Allocated {
+  static void* operator new(size_t size) noexcept { return std::calloc(1, size); }
+  static void operator delete(void* object) { std::free(object); }
+};
+
+class Mutex {
+ public:
+  void lock() { pthread_mutex_lock(&mutex_); }
+  void unlock() { pthread_mutex_unlock(&mutex_); }
+
+ private:
+  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
+};
+
+// For the queues. It yields, since the holder may be waiting for this very core.
+class SpinLock {
+ public:
+  void lock() {
+    for (unsigned spins = 1; held_.exchange(true, std::memory_order_acquire); ++spins) {
+      if (spins % 128 == 0) sched_yield();
+    }
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_ = false;
+};
+
+// Pointers by small number. Reading takes no lock and allocates nothing; writers take turns.
+template <typename T, size_t Capacity>
+class Table {
+ public:
+  T* Get(size_t index) const {
+    if (index >= Capacity) return nullptr;
+    const Page* page = pages_[index / kPageSize].load(std::memory_order_acquire);
+    return page != nullptr ? page->entries[index % kPageSize].load(std::memory_order_acquire)
+                           : nullptr;
+  }
+
+  // False if there is no room.
+  bool Set(size_t index, T* value) {
+    if (index >= Capacity) return false;
+    std::atomic<Page*>& page = pages_[index / kPageSize];
+    if (page.load() == nullptr) page.store(new Page);
+    if (page.load() == nullptr) return false;
+    page.load()->entries[index % kPageSize].store(value, std::memory_order_release);
+    return true;
+  }
+
+  void ForEach(auto visit) const {
+    for (size_t first = 0; first < Capacity; first += kPageSize) {
+      if (pages_[first / kPageSize].load() == nullptr) continue;
+      for (size_t index = first; index < first + kPageSize; ++index) {
+        if (T* value = Get(index)) visit(index, value);
+      }
+    }
+  }
+
+  // There is no destructor, so that a global one still works while the process exits.
+  void DeleteAll() {
+    ForEach([](size_t, T* value) { delete value; });
+    for (std::atomic<Page*>& page : pages_) delete page.exchange(nullptr);
+  }
+
+ private:
+  static constexpr size_t kPageSize = 1024;
+
+  struct Page : Allocated {
+    std::array<std::atomic<T*>, kPageSize> entries;
+  };
+
+  std::array<std::atomic<Page*>, Capacity / kPageSize> pages_{};
+};
+
+}  // namespace verbsd::shim

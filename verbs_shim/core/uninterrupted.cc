@@ -1,0 +1,43 @@
+#include "verbs_shim/core/uninterrupted.h"
+
+#include <pthread.h>
+
+#include <csignal>
+#include <initializer_list>
+
+namespace verbsd::shim {
+namespace {
+
+// What the outermost Uninterrupted of this thread has to put back.
+[[gnu::tls_model("initial-exec")]] constinit thread_local struct {
+  unsigned depth = 0;
+  int cancel_state = 0;
+  sigset_t mask{};
+} outermost;
+
+}  // namespace
+
+Uninterrupted::Uninterrupted() {
+  if (outermost.depth == 0) {
+    sigset_t deferred;
+    sigfillset(&deferred);
+    // The kernel kills a process that has blocked the signal for one of its own faults.
+    for (const int fault : {SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP}) {
+      sigdelset(&deferred, fault);
+    }
+    pthread_sigmask(SIG_BLOCK, &deferred, &outermost.mask);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &outermost.cancel_state);
+  }
+  ++outermost.depth;
+}
+
+Uninterrupted::~Uninterrupted() {
+  const auto saved = outermost;  // If signals were admitted, a handler may soon replace it.
+  if (--outermost.depth != 0) return;
+  pthread_setcancelstate(saved.cancel_state, nullptr);
+  pthread_sigmask(SIG_SETMASK, &saved.mask, nullptr);
+}
+
+void Uninterrupted::AdmitSignals() { pthread_sigmask(SIG_SETMASK, &outermost.mask, nullptr); }
+
+}  // namespace verbsd::shim

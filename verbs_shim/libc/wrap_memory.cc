@@ -1,0 +1,324 @@
+#include <malloc.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/shm.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdarg>
+#include <tuple>
+
+#include "verbs_shim/memory/heap.h"
+#include "verbs_shim/memory/mappings.h"
+#include "verbs_shim/memory/revocation.h"
+#include "verbs_shim/memory/shared_pages.h"
+
+// The C library's functions that can take pages away from a region. In each helper, `next` makes
+// the program's call and returns what the system call would.
+namespace verbsd::shim {
+namespace {
+
+using abi::PageRange;
+using abi::PagesTouchedBy;
+
+constexpr long kFailed = -1;
+constexpr int kAdviceDontNeedLocked = 24;
+
+uint64_t Address(const void* pointer) { return reinterpret_cast<uint64_t>(pointer); }
+long Result(const void* pointer) { return reinterpret_cast<long>(pointer); }
+void* Pointer(long result) { return reinterpret_cast<void*>(result); }
+
+long Unmap(PageRange pages, auto next) {
+  const Revocation revocation(pages);
+  const long result = next();
+  if (result == kFailed) revocation.RestoreAll();
+  return result;
+}
+
+// A region that has pages where the kernel finds room has lost them to a call that we did not see.
+long Map(uint64_t address, size_t size, bool replaces, auto next) {
+  if (replaces) return Unmap(PagesTouchedBy(address, size), next);
+  const long result = next();
+  if (result != kFailed) Revoke(PagesTouchedBy(result, size));
+  return result;
+}
+
+bool Replaces(long map_flags) {
+  return (map_flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED;
+}
+
+long Remap(uint64_t from, size_t old_size, size_t new_size, long flags, uint64_t to, auto next) {
+  const PageRange old_pages = PagesTouchedBy(from, old_size);
+  const PageRange in_place = PagesTouchedBy(from, new_size);
+  const bool may_move =
+      (flags & MREMAP_MAYMOVE) && (flags != MREMAP_MAYMOVE || in_place.end > old_pages.end);
+  UnsharePages(old_pages);
+  const Revocation source(may_move ? old_pages : PageRange{in_place.end, old_pages.end});
+  const Revocation target((flags & MREMAP_FIXED) ? PagesTouchedBy(to, new_size) : PageRange{});
+  const long result = next();
+  if (result == kFailed) {
+    target.RestoreAll();
+    source.RestoreAll();
+  } else if (static_cast<uint64_t>(result) == from) {
+    source.Restore(in_place);
+    Revoke({old_pages.end, in_place.end});
+  } else {
+    Revoke(PagesTouchedBy(result, new_size));
+  }
+  return result;
+}
+
+bool IsRegistered(PageRange pages) {
+  bool found = false;
+  LockedRegions().ForEach(pages, [&](const Region& region) {
+    found |= !region.on_demand && !region.remaining.Intersection(pages).empty();
+  });
+  return found;
+}
+
+// A shared mapping gets the same pages back after MADV_DONTNEED, and a private one gets new ones.
+bool IsAllShared(PageRange pages) {
+  const MemoryMap map;
+  abi::VmaReader reader = map.Within(pages);
+  for (abi::Vma vma; reader.Next(vma);) {
+    if (!vma.shared) return false;
+  }
+  return true;
+}
+
+long Advise(PageRange pages, long advice, auto next) {
+  const bool drops = advice == MADV_DONTNEED || advice == kAdviceDontNeedLocked;
+  if (!HasRegions() || (!drops && advice != MADV_REMOVE)) return next();
+  UnsharePages(pages);
+  if (drops && (!IsRegistered(pages) || IsAllShared(pages))) return next();
+  const Revocation revocation(pages);
+  const long result = next();
+  // ENOMEM says that the range has a hole, and the advice was taken for the rest.
+  if (result == kFailed && errno != ENOMEM) revocation.RestoreAll();
+  return result;
+}
+
+long Protect(PageRange pages, auto next) {
+  const long result = next();
+  AwaitProtectionChange(pages);
+  return result;
+}
+
+long Attach(long segment, uint64_t address, long flags, auto next) {
+  shmid_ds status{};
+  if (!HasRegions() || shmctl(static_cast<int>(segment), IPC_STAT, &status) != 0) return next();
+  return Map(address, status.shm_segsz, (flags & SHM_REMAP) != 0, next);
+}
+
+// It takes each piece that is left of the segment that was attached at this address.
+long Detach(uint64_t address, auto next) {
+  if (!HasRegions()) return next();
+  const MemoryMap map;
+  abi::VmaReader reader = map.Within({address, UINT64_MAX});
+  for (abi::Vma vma; reader.Next(vma);) {
+    if (vma.is_named("/SYSV") && vma.offset == vma.range.begin - address) Revoke(vma.range);
+  }
+  return next();
+}
+
+uint64_t KernelBreak() { return BareSyscall(SYS_brk, 0); }
+
+long MoveBreak(uint64_t to, auto next) {
+  if (!HasRegions() || to == 0) return next();
+  const uint64_t from = KernelBreak();
+  const Revocation revocation({PagesTouchedBy(0, to).end, PagesTouchedBy(0, from).end});
+  const long result = next();
+  if (to < from && KernelBreak() == from) revocation.RestoreAll();
+  return result;
+}
+
+// A child must get a copy of its parent's memory, not a share in it. These run no fork handlers.
+long Clone(uint64_t flags, auto next) {
+  if (!(flags & CLONE_VM)) UnsharePages();
+  return next();
+}
+
+long SystemCall(long number, const std::array<long, 6>& arguments, auto next) {
+  const auto [first, second, third, fourth, fifth, sixth] = arguments;
+  switch (number) {
+    case SYS_mmap:
+      return Map(first, second, Replaces(fourth), next);
+    case SYS_munmap:
+      return Unmap(PagesTouchedBy(first, second), next);
+    case SYS_mremap:
+      return Remap(first, second, third, static_cast<int>(fourth), fifth, next);
+    case SYS_madvise:
+      return Advise(PagesTouchedBy(first, second), static_cast<int>(third), next);
+    case SYS_mprotect:
+      return Protect(PagesTouchedBy(first, second), next);
+    case SYS_shmat:
+      return Attach(first, second, third, next);
+    case SYS_shmdt:
+      return Detach(first, next);
+    case SYS_brk:
+      return MoveBreak(first, next);
+    case SYS_clone:
+      return Clone(first, next);
+    default:
+      return next();
+  }
+}
+
+void FindAndFree(void* block) noexcept;
+constinit std::atomic<decltype(&free)> next_free = FindAndFree;
+
+// dlsym may free something of its own, which is then left allocated.
+void FindAndFree(void* block) noexcept {
+  [[gnu::tls_model("initial-exec")]] static constinit thread_local bool looking = false;
+  if (std::exchange(looking, true)) return;
+  next_free = VERBSD_NEXT(free);
+  next_free.load()(block);
+}
+
+// Out of line, so that `free` is only a test and a jump in a process that has no region.
+[[gnu::noinline]] void FreeBesideRegions(void* block) {
+  const HeapBlock freed(block);
+  const Revocation revocation(freed.own_mapping());
+  next_free.load(std::memory_order_relaxed)(block);
+  freed.CheckHeaps();
+}
+
+// Looking a function up is not safe in a signal handler or within an allocator, so do it now.
+[[gnu::constructor]] void FindMemoryFunctions() {
+  const int saved_errno = errno;
+  FindAndFree(nullptr);
+  syscall(SYS_getpid);
+  errno = saved_errno;
+}
+
+}  // namespace
+}  // namespace verbsd::shim
+
+using namespace verbsd;
+using shim::Address, shim::Pointer, shim::Result;
+
+// UCX, libfabric and Open MPI find these with dlsym and patch their code, so that they also see
+// what malloc does. They must find the C library's. So ours have a symbol version that is not the
+// default, which binds the calls of programs and which dlsym passes over.
+#define VERBSD_HIDE_FROM_DLSYM(name) \
+  __asm__(".symver " #name ", " #name "@" VERBSD_LIBC_BASE_VERSION ", remove");
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+#define VERBSD_WRAP_MMAP(name)                                                        \
+  void* name(void* address, size_t size, int protection, int flags, int fd,           \
+             off_t offset) noexcept {                                                 \
+    return Pointer(shim::Map(Address(address), size, shim::Replaces(flags), [&] {     \
+      return Result(VERBSD_NEXT(name)(address, size, protection, flags, fd, offset)); \
+    }));                                                                              \
+  }                                                                                   \
+  VERBSD_HIDE_FROM_DLSYM(name)
+VERBSD_WRAP_MMAP(mmap)
+VERBSD_WRAP_MMAP(mmap64)
+
+int munmap(void* address, size_t size) noexcept {
+  return static_cast<int>(shim::Unmap(abi::PagesTouchedBy(Address(address), size),
+                                      [&] { return VERBSD_NEXT(munmap)(address, size); }));
+}
+VERBSD_HIDE_FROM_DLSYM(munmap)
+
+void* mremap(void* from, size_t old_size, size_t new_size, int flags, ...) noexcept {
+  va_list rest;
+  va_start(rest, flags);
+  void* to = (flags & (MREMAP_FIXED | MREMAP_DONTUNMAP)) ? va_arg(rest, void*) : nullptr;
+  va_end(rest);
+  return Pointer(shim::Remap(Address(from), old_size, new_size, flags, Address(to), [&] {
+    return Result(VERBSD_NEXT(mremap)(from, old_size, new_size, flags, to));
+  }));
+}
+VERBSD_HIDE_FROM_DLSYM(mremap)
+
+int madvise(void* address, size_t size, int advice) noexcept {
+  const auto next = [&] { return VERBSD_NEXT(madvise)(address, size, advice); };
+  return static_cast<int>(shim::Advise(abi::PagesTouchedBy(Address(address), size), advice, next));
+}
+VERBSD_HIDE_FROM_DLSYM(madvise)
+
+int mprotect(void* address, size_t size, int protection) noexcept {
+  const auto next = [&] { return VERBSD_NEXT(mprotect)(address, size, protection); };
+  return static_cast<int>(shim::Protect(abi::PagesTouchedBy(Address(address), size), next));
+}
+VERBSD_HIDE_FROM_DLSYM(mprotect)
+
+void* shmat(int segment, const void* address, int flags) noexcept {
+  const auto next = [&] { return Result(VERBSD_NEXT(shmat)(segment, address, flags)); };
+  return Pointer(shim::Attach(segment, Address(address), flags, next));
+}
+VERBSD_HIDE_FROM_DLSYM(shmat)
+
+int shmdt(const void* address) noexcept {
+  const auto next = [&] { return VERBSD_NEXT(shmdt)(address); };
+  return static_cast<int>(shim::Detach(Address(address), next));
+}
+VERBSD_HIDE_FROM_DLSYM(shmdt)
+
+int brk(void* end) noexcept {
+  return static_cast<int>(shim::MoveBreak(Address(end), [&] { return VERBSD_NEXT(brk)(end); }));
+}
+VERBSD_HIDE_FROM_DLSYM(brk)
+
+void* sbrk(intptr_t change) noexcept {
+  const auto next = [&] { return Result(VERBSD_NEXT(sbrk)(change)); };
+  return Pointer(change < 0 ? shim::MoveBreak(shim::KernelBreak() + change, next) : next());
+}
+VERBSD_HIDE_FROM_DLSYM(sbrk)
+
+int clone(int (*run)(void*), void* stack, int flags, void* argument, ...) noexcept {
+  va_list rest;
+  va_start(rest, argument);
+  const std::array more{va_arg(rest, void*), va_arg(rest, void*), va_arg(rest, void*)};
+  va_end(rest);
+  return static_cast<int>(shim::Clone(static_cast<unsigned>(flags), [&] {
+    return VERBSD_NEXT(clone)(run, stack, flags, argument, more[0], more[1], more[2]);
+  }));
+}
+
+pid_t _Fork() noexcept { return static_cast<pid_t>(shim::Clone(0, VERBSD_NEXT(_Fork))); }
+
+// The libraries that patch the functions above make the system call this way.
+long syscall(long number, ...) noexcept {
+  va_list rest;
+  va_start(rest, number);
+  std::array<long, 6> arguments{};
+  for (long& argument : arguments) argument = va_arg(rest, long);
+  va_end(rest);
+  const auto next = [&] {
+    return std::apply([&](auto... each) { return shim::BareSyscall(number, each...); }, arguments);
+  };
+  return shim::HasRegions() ? shim::SystemCall(number, arguments, next) : next();
+}
+
+void free(void* block) noexcept {
+  if (shim::HasRegions()) return shim::FreeBesideRegions(block);
+  shim::next_free.load(std::memory_order_relaxed)(block);
+}
+
+void* realloc(void* block, size_t size) noexcept {
+  if (!shim::HasRegions()) return VERBSD_NEXT(realloc)(block, size);
+  const shim::HeapBlock before(block);
+  const abi::PageRange mapping = before.own_mapping();
+  const uint64_t new_end = abi::PagesTouchedBy(Address(block), size).end;
+  const bool shrinks = size != 0 && new_end < mapping.end;
+  if (!mapping.empty()) shim::UnsharePages(mapping);
+  const shim::Revocation revocation(shrinks ? abi::PageRange{new_end, mapping.end} : mapping);
+  void* const result = VERBSD_NEXT(realloc)(block, size);
+  if (result == block) revocation.Restore(shim::HeapBlock(result).own_mapping());
+  if (result == nullptr && size != 0) revocation.RestoreAll();
+  before.CheckHeaps();
+  return result;
+}
+
+int malloc_trim(size_t pad) noexcept {
+  const int result = VERBSD_NEXT(malloc_trim)(pad);
+  shim::CheckMainHeap();
+  return result;
+}
+
+}  // extern "C"
+#pragma GCC visibility pop

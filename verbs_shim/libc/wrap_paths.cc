@@ -1,0 +1,148 @@
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdarg>
+#include <cstdio>
+
+#include "verbs_shim/core/support.h"
+#include "verbs_shim/libc/paths.h"
+
+// The C library's functions that take a path, in all the forms that programs reach them by.
+namespace verbsd::shim {
+namespace {
+
+mode_t ModeArgument(int flags, va_list rest) {
+  return (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(rest, mode_t) : 0;
+}
+
+// `next` takes the path to use.
+int Open(const char* path, auto next) {
+  if (const auto node = DeviceNode::At(path)) return node->Open();
+  return next(Redirected(path));
+}
+
+// /dev/null stands in for a device: it too is a character device that anyone may use.
+int Examine(const char* path, auto next) {
+  const auto node = DeviceNode::At(path);
+  if (!node) return next(Redirected(path));
+  return node->Exists() ? next("/dev/null") : FailWith(ENOENT);
+}
+
+int Stat(const char* path, auto* status, auto next) {
+  const int result = Examine(path, next);
+  if (const auto node = DeviceNode::At(path); node && result == 0) status->st_rdev = node->number();
+  return result;
+}
+
+auto* NextVisible(DIR* dir, auto next) {
+  for (;;) {
+    auto* entry = next(dir);
+    if (entry == nullptr) return entry;
+    PutInOrder(dir, entry->d_name);
+    if (!IsHidden(dir, entry->d_type, entry->d_name)) return entry;
+  }
+}
+
+}  // namespace
+}  // namespace verbsd::shim
+
+using namespace verbsd;
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+char* __realpath_chk(const char* path, char* resolved, size_t size) noexcept;
+
+// `suffix` is empty, or 64 for the large-file forms.
+#define VERBSD_WRAP_PATHS(suffix)                                                                  \
+  int open##suffix(const char* path, int flags, ...) {                                             \
+    va_list rest;                                                                                  \
+    va_start(rest, flags);                                                                         \
+    const mode_t mode = shim::ModeArgument(flags, rest);                                           \
+    va_end(rest);                                                                                  \
+    return shim::Open(path,                                                                        \
+                      [&](const char* to) { return VERBSD_NEXT(open##suffix)(to, flags, mode); }); \
+  }                                                                                                \
+  int openat##suffix(int dir, const char* path, int flags, ...) {                                  \
+    va_list rest;                                                                                  \
+    va_start(rest, flags);                                                                         \
+    const mode_t mode = shim::ModeArgument(flags, rest);                                           \
+    va_end(rest);                                                                                  \
+    return shim::Open(                                                                             \
+        path, [&](const char* to) { return VERBSD_NEXT(openat##suffix)(dir, to, flags, mode); });  \
+  }                                                                                                \
+  int __open##suffix##_2(const char* path, int flags) { return open##suffix(path, flags, 0); }     \
+  int __openat##suffix##_2(int dir, const char* path, int flags) {                                 \
+    return openat##suffix(dir, path, flags, 0);                                                    \
+  }                                                                                                \
+  FILE* fopen##suffix(const char* path, const char* mode) {                                        \
+    return VERBSD_NEXT(fopen##suffix)(shim::Redirected(path), mode);                               \
+  }                                                                                                \
+  int stat##suffix(const char* path, struct stat##suffix* out) noexcept {                          \
+    return shim::Stat(path, out,                                                                   \
+                      [&](const char* to) { return VERBSD_NEXT(stat##suffix)(to, out); });         \
+  }                                                                                                \
+  int lstat##suffix(const char* path, struct stat##suffix* out) noexcept {                         \
+    return shim::Stat(path, out,                                                                   \
+                      [&](const char* to) { return VERBSD_NEXT(lstat##suffix)(to, out); });        \
+  }                                                                                                \
+  int fstatat##suffix(int dir, const char* path, struct stat##suffix* out, int flags) noexcept {   \
+    return shim::Stat(path, out, [&](const char* to) {                                             \
+      return VERBSD_NEXT(fstatat##suffix)(dir, to, out, flags);                                    \
+    });                                                                                            \
+  }                                                                                                \
+  int __xstat##suffix(int, const char* path, struct stat##suffix* out) {                           \
+    return stat##suffix(path, out);                                                                \
+  }                                                                                                \
+  int __lxstat##suffix(int, const char* path, struct stat##suffix* out) {                          \
+    return lstat##suffix(path, out);                                                               \
+  }                                                                                                \
+  dirent##suffix* readdir##suffix(DIR* dir) {                                                      \
+    return shim::NextVisible(dir, VERBSD_NEXT(readdir##suffix));                                   \
+  }                                                                                                \
+  int scandir##suffix(const char* path, dirent##suffix*** out, int (*keep)(const dirent##suffix*), \
+                      int (*order)(const dirent##suffix**, const dirent##suffix**)) {              \
+    return VERBSD_NEXT(scandir##suffix)(shim::Redirected(path), out, keep, order);                 \
+  }
+VERBSD_WRAP_PATHS()
+VERBSD_WRAP_PATHS(64)
+
+int statx(int dir, const char* path, int flags, unsigned mask, struct statx* out) noexcept {
+  return shim::Examine(
+      path, [&](const char* to) { return VERBSD_NEXT(statx)(dir, to, flags, mask, out); });
+}
+
+int access(const char* path, int mode) noexcept {
+  return shim::Examine(path, [&](const char* to) { return VERBSD_NEXT(access)(to, mode); });
+}
+
+int faccessat(int dir, const char* path, int mode, int flags) noexcept {
+  return shim::Examine(
+      path, [&](const char* to) { return VERBSD_NEXT(faccessat)(dir, to, mode, flags); });
+}
+
+DIR* opendir(const char* path) {
+  if (!shim::MayList(path)) return errno = ENODEV, nullptr;
+  DIR* dir = VERBSD_NEXT(opendir)(shim::Redirected(path));
+  shim::OnListing(path, dir);
+  return dir;
+}
+
+ssize_t readlink(const char* path, char* out, size_t size) noexcept {
+  return VERBSD_NEXT(readlink)(shim::Redirected(path), out, size);
+}
+
+char* realpath(const char* path, char* resolved) noexcept {
+  // Before glibc 2.36, the next realpath is an old version that cannot allocate.
+  if (resolved == nullptr) return canonicalize_file_name(shim::Redirected(path));
+  return VERBSD_NEXT(realpath)(shim::Redirected(path), resolved);
+}
+
+char* __realpath_chk(const char* path, char* resolved, size_t size) noexcept {
+  return VERBSD_NEXT(__realpath_chk)(shim::Redirected(path), resolved, size);
+}
+
+}  // extern "C"
+#pragma GCC visibility pop

@@ -1,0 +1,85 @@
+#include "verbs_shim/memory/regions.h"
+
+#include <new>
+
+#include "verbs_shim/memory/heap.h"
+#include "verbs_shim/memory/shared_pages.h"
+
+namespace verbsd::shim {
+
+constinit std::atomic<size_t> region_count = 0;
+constinit LockedRegions::Index* LockedRegions::process_index_ = nullptr;
+
+namespace {
+
+constinit Mutex mutex;
+// A child of vfork or clone runs no fork handler, and must not change its parent's regions.
+constinit std::atomic<pid_t> owner = 0;
+
+}  // namespace
+
+Region::Region(Connection& to_daemon, uint64_t start, uint64_t length, bool is_on_demand)
+    : connection(to_daemon),
+      pages(abi::PagesTouchedBy(start, length)),
+      whole_pages(abi::WholePages(start, length)),
+      on_demand(is_on_demand) {}
+
+Region::~Region() {
+  if (connection.inherited()) return;
+  LockedRegions regions;
+  if (confirmed) regions.Erase(*this);
+  UnwatchHeap(regions, *this);
+  ReleaseSharedPages(regions, *this);
+}
+
+void Region::Confirm(uint32_t new_handle) {
+  Heap* home = on_demand ? nullptr : FindHeap(pages);
+  LockedRegions regions;
+  if (home != nullptr) WatchHeap(regions, *this, *home);
+  handle = new_handle;
+  confirmed = true;
+  regions.Insert(*this);
+}
+
+// If the daemon cannot be told, it has lost the connection, and all of its regions with that.
+void Region::Report(abi::Call call, abi::PageRange changed) const {
+  Answer answer;
+  connection.Call({.call = call, .argument = handle}, BytesOf(changed), answer);
+}
+
+LockedRegions::LockedRegions() {
+  if (const pid_t known = owner; known != 0 && known != getpid()) return;
+  mutex.lock();
+  locked_ = true;
+  index_ = process_index_;
+}
+
+LockedRegions::~LockedRegions() {
+  if (locked_) mutex.unlock();
+  errno = saved_errno_;
+}
+
+void LockedRegions::Insert(Region& region) {
+  if (!locked_) return;
+  // It is never destroyed, since memory is freed until the process's last moment.
+  alignas(Index) static constinit std::array<std::byte, sizeof(Index)> storage{};
+  if (index_ == nullptr) index_ = process_index_ = new (storage.data()) Index;
+  owner = getpid();
+  SetOf(region).insert(region);
+  ++region_count;
+}
+
+void LockedRegions::Erase(Region& region) {
+  if (!locked_) return;
+  SetOf(region).erase(Set::s_iterator_to(region));
+  --region_count;
+}
+
+void LockedRegions::ResetInChild() {
+  mutex = {};
+  owner = 0;
+  process_index_ = nullptr;
+  region_count = 0;
+}
+
+}  // namespace verbsd::shim

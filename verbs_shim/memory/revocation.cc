@@ -1,0 +1,69 @@
+#include "verbs_shim/memory/revocation.h"
+
+namespace verbsd::shim {
+namespace {
+
+constinit uint64_t last_serial = 0;  // Under the regions' lock.
+
+[[gnu::tls_model("initial-exec")]] constinit thread_local const Revocation* innermost = nullptr;
+
+}  // namespace
+
+bool Revoke(const LockedRegions& /*locked*/, Region& region, abi::PageRange pages) {
+  const abi::PageRange lost = region.remaining.Intersection(pages);
+  if (region.on_demand || lost.empty()) return false;
+  region.Report(abi::Call::kRevokePages, lost);
+  region.last_revocation = 0;
+  region.remaining_before = region.remaining;
+  // Only the daemon keeps track of holes in the middle.
+  if (lost.begin == region.remaining.begin) {
+    region.remaining.begin = lost.end;
+  } else if (lost.end == region.remaining.end) {
+    region.remaining.end = lost.begin;
+  }
+  return true;
+}
+
+// The lock is not held during the program's call, where a library's hook may call verbs.
+Revocation::Revocation(abi::PageRange pages) : pages_(pages) {
+  if (pages.empty() || !HasRegions() || IsCoveredByAnOuterOne()) return;
+  const LockedRegions regions;
+  regions.ForEach(pages, [&](Region& region) {
+    if (!Revoke(regions, region, pages)) return;
+    if (serial_ == 0) serial_ = ++last_serial;
+    region.last_revocation = serial_;
+  });
+  if (serial_ == 0) return;
+  uninterrupted_.emplace();
+  outer_ = std::exchange(innermost, this);
+}
+
+Revocation::~Revocation() {
+  if (serial_ != 0) innermost = outer_;
+}
+
+// Where a library has hooked munmap and then calls syscall, one call passes through two wrappers.
+bool Revocation::IsCoveredByAnOuterOne() const {
+  for (const Revocation* outer = innermost; outer != nullptr; outer = outer->outer_) {
+    if (outer->pages_.Intersection(pages_).size() == pages_.size()) return true;
+  }
+  return false;
+}
+
+void Revocation::Restore(abi::PageRange stayed) const {
+  if (serial_ == 0) return;
+  LockedRegions().ForEach(stayed.Intersection(pages_), [&](Region& region) {
+    if (region.last_revocation != serial_) return;
+    region.Report(abi::Call::kRestorePages, stayed);
+    region.remaining = region.remaining_before;
+  });
+}
+
+void AwaitProtectionChange(abi::PageRange pages) {
+  if (!HasRegions()) return;
+  LockedRegions().ForEach(pages, [](const Region& region) {
+    if (region.on_demand) region.Report(abi::Call::kAwaitAccesses);
+  });
+}
+
+}  // namespace verbsd::shim

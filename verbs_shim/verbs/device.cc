@@ -1,0 +1,138 @@
+#include "verbs_shim/verbs/device.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/sysmacros.h>
+
+#include <mutex>
+
+namespace verbsd::shim {
+namespace {
+
+// All that the library sees of the device. Its ioctls fail with ENOTTY, which makes the library use
+// write; the provider maps its one blank page; and a write that escapes the shim fails.
+int MakeStandIn() {
+  const int fd = memfd_create("verbsd-uverbs", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (fd < 0) return -1;
+  const uint32_t log2_slot_size = 8;  // A ring's first field, which the provider checks.
+  if (pwrite(fd, &log2_slot_size, sizeof log2_slot_size, 0) < 0 ||
+      ftruncate(fd, abi::ProviderRing{}.size) != 0 || lseek(fd, 0, SEEK_END) < 0 ||
+      fcntl(fd, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK) != 0) {
+    close(fd);
+    return FailWith(ENOMEM);
+  }
+  return fd;
+}
+
+}  // namespace
+
+bool SharedMemory::Map(int arena, uint64_t offset, size_t size) {
+  const long start =
+      BareSyscall(SYS_mmap, 0, size, PROT_READ | PROT_WRITE, MAP_SHARED, arena, offset);
+  if (start == -1) return false;
+  BareSyscall(SYS_madvise, start, size, MADV_DONTFORK);
+  Unmap();
+  data_ = reinterpret_cast<void*>(start);
+  size_ = size;
+  return true;
+}
+
+void SharedMemory::Unmap() {
+  if (data_ != nullptr && generation_ == generation) {
+    BareSyscall(SYS_munmap, reinterpret_cast<long>(data_), size_);
+  }
+}
+
+Device::Device(unsigned number)
+    : File(Kind::kDevice, makedev(abi::kUverbsMajor, abi::kUverbsFirstMinor + number)) {}
+
+int Device::Open(unsigned number) {
+  auto* device = new Device(number);
+  if (device == nullptr) return FailWith(ENOMEM);
+  int error = device->Connect(number);
+  if (error == 0) {
+    if (const int fd = MakeStandIn(); fd >= 0) return Publish(fd, device);
+    error = errno;
+  }
+  delete device;
+  return FailWith(error);
+}
+
+int Device::Connect(unsigned number) {
+  if (const int error = connection_.Open()) return error;
+  const int memory = MemoryDescriptor();
+  if (memory < 0) {
+    ComplainOnce(
+        "cannot open /proc/self/mem (%m): mount /proc, and keep the descriptor that the "
+        "shim opens at start if the program changes its uid");
+    return errno;
+  }
+  Answer answer;
+  if (const int error = connection_.Call({.call = abi::Call::kOpenDevice, .argument = number}, {},
+                                         answer, memory)) {
+    return error;
+  }
+  arena_.Adopt(answer.received.fds[0]);
+  doorbell_fd_.Adopt(answer.received.fds[1]);
+  return doorbells_.Map(arena_.get(), 0, sizeof(abi::Doorbells)) ? 0 : errno;
+}
+
+void Device::SendWhatIsPosted() {
+  const Uninterrupted uninterrupted;
+  if (connection_.lost()) return;
+  const std::lock_guard lock(mutex_);
+  bool posted = false;
+  qps_.ForEach([&](size_t, const Qp* qp) { posted |= !qp->sends.is_empty(); });
+  Answer answer;
+  if (posted) connection_.Call({.call = abi::Call::kCatchUp}, {}, answer);
+}
+
+void Device::ForEach(auto visit) {
+  files.ForEach([&](size_t fd, const File*) {
+    const FileRef file(static_cast<int>(fd));
+    if (file && file->kind() == Kind::kDevice) visit(static_cast<Device&>(*file));
+  });
+}
+
+void Device::OnExit() {
+  ForEach([](Device& device) { device.SendWhatIsPosted(); });
+}
+
+Device::~Device() {
+  const Uninterrupted uninterrupted;
+  SendWhatIsPosted();
+  connection_.Close();
+  mrs_.DeleteAll();
+  qps_.DeleteAll();
+  cqs_.DeleteAll();
+  srqs_.DeleteAll();
+  ahs_.DeleteAll();
+  arena_.Close();
+  doorbell_fd_.Close();
+}
+
+bool Device::TakeFatalEvent(int fd) {
+  ino_t inode = 0;
+  bool found = false;
+  ForEach([&](Device& device) {
+    if (inode == 0) inode = InodeOf(fd);
+    ino_t expected = inode;
+    found |= device.async_events_inode_.compare_exchange_strong(expected, 0);
+  });
+  return found && inode != 0;
+}
+
+void Device::RingDoorbell(uint32_t qp_handle) {
+  auto& doorbells = *static_cast<abi::Doorbells*>(doorbells_.data());
+  const uint32_t word = qp_handle / 64;
+  doorbells.rung[word].fetch_or(uint64_t{1} << qp_handle % 64);
+  doorbells.summary[word / 64].fetch_or(uint64_t{1} << word % 64);
+  if (doorbells.attended.load() == 0 && doorbells.attended.exchange(1) == 0) {
+    doorbells.cpu.store(sched_getcpu(), std::memory_order_relaxed);
+    const uint64_t one = 1;
+    BareSyscall(SYS_write, doorbell_fd_.get(), reinterpret_cast<long>(&one), sizeof one);
+  }
+}
+
+}  // namespace verbsd::shim

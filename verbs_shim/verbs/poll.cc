@@ -1,0 +1,128 @@
+#include <mutex>
+
+#include "verbs_shim/verbs/device.h"
+#include "verbs_shim/verbs/queues.h"
+
+// ibv_poll_cq, ibv_req_notify_cq and the polling of an ibv_cq_ex.
+namespace verbsd::shim {
+namespace {
+
+// A program that spins here may be keeping the worker, or its own peer, off the core.
+constexpr uint32_t kEmptyPollsPerYield = 32;
+
+Cq* Find(const ibv_cq* object) {
+  const Device* device = Device::Of(object->context);
+  return device != nullptr ? device->Find(*object) : nullptr;
+}
+
+Cq* Find(ibv_cq_ex* object) { return Find(ibv_cq_ex_to_cq(object)); }
+
+int Take(Cq& cq, int wanted, ibv_wc* out) {
+  int taken = 0;
+  for (; taken < wanted; ++taken) {
+    if (cq.polled == cq.produced) {
+      cq.produced = cq.ring.header().producer.load();
+      if (cq.polled == cq.produced) break;
+    }
+    out[taken] = *cq.ring.At<abi::CompletionEntry>(cq.polled++);
+  }
+  if (taken != 0) cq.ring.header().consumer.store(cq.polled, std::memory_order_release);
+  return taken;
+}
+
+// False if nothing will ever come, because the daemon has gone.
+bool KeepWaiting(const ibv_context* context, Cq& cq) {
+  const uint32_t empty_polls = cq.empty_polls.load(std::memory_order_relaxed) + 1;
+  cq.empty_polls.store(empty_polls, std::memory_order_relaxed);
+  if (empty_polls % kEmptyPollsPerYield == 0) sched_yield();
+  Device* device = Device::Of(context);
+  return device != nullptr && !device->connection().CheckLost();
+}
+
+int Poll(ibv_cq* object, int wanted, ibv_wc* out) {
+  Cq* cq = Find(object);
+  if (cq == nullptr) return -EIO;
+  cq->lock.lock();
+  const int taken = Take(*cq, wanted, out);
+  cq->lock.unlock();
+  if (taken == 0) return KeepWaiting(object->context, *cq) ? 0 : -EIO;
+  cq->empty_polls.store(0, std::memory_order_relaxed);
+  return taken;
+}
+
+int Arm(ibv_cq* object, int solicited_only) {
+  Cq* cq = Find(object);
+  if (cq == nullptr || Device::Of(object->context)->connection().lost()) return EIO;
+  const std::lock_guard lock(cq->arm_lock);
+  cq->ring.header().notify.fetch_or(solicited_only ? abi::kArmedForSolicited : abi::kArmedForAny);
+  return 0;
+}
+
+int NextPoll(ibv_cq_ex* object) {
+  Cq* cq = Find(object);
+  if (cq == nullptr) return EIO;
+  if (Take(*cq, 1, &cq->current) == 0) return ENOENT;
+  object->wr_id = cq->current.wr_id;
+  object->status = cq->current.status;
+  return 0;
+}
+
+int StartPoll(ibv_cq_ex* object, ibv_poll_cq_attr* attributes) {
+  Cq* cq = Find(object);
+  if (cq == nullptr) return EIO;
+  if (attributes != nullptr && attributes->comp_mask != 0) return EINVAL;
+  cq->lock.lock();
+  if (NextPoll(object) == 0) {
+    cq->empty_polls.store(0, std::memory_order_relaxed);
+    return 0;
+  }
+  cq->lock.unlock();
+  return KeepWaiting(object->context, *cq) ? ENOENT : EIO;
+}
+
+void EndPoll(ibv_cq_ex* object) {
+  if (Cq* cq = Find(object)) cq->lock.unlock();
+}
+
+template <typename Result, auto Field>
+Result Read(ibv_cq_ex* object) {
+  const Cq* cq = Find(object);
+  return cq != nullptr ? cq->current.*Field : Result{};
+}
+
+}  // namespace
+
+// The others move towards the producer, since only the consumer's index is ours to change.
+void Purge(Cq& cq, uint32_t qp_number) {
+  const std::lock_guard lock(cq.lock);
+  uint32_t kept = cq.produced = cq.ring.header().producer.load();
+  for (uint32_t index = kept; index-- != cq.polled;) {
+    const auto entry = *cq.ring.At<abi::CompletionEntry>(index);
+    if (entry.qp_num != qp_number) *cq.ring.At<abi::CompletionEntry>(--kept) = entry;
+  }
+  cq.ring.header().consumer.store(cq.polled = kept, std::memory_order_release);
+}
+
+void TakeOverPolling(ibv_context& context) {
+  context.ops.poll_cq = Poll;
+  context.ops.req_notify_cq = Arm;
+}
+
+void TakeOver(ibv_cq_ex& cq) {
+  if (cq.start_poll == StartPoll) return;
+  cq.read_opcode = Read<ibv_wc_opcode, &ibv_wc::opcode>;
+  cq.read_vendor_err = Read<uint32_t, &ibv_wc::vendor_err>;
+  cq.read_byte_len = Read<uint32_t, &ibv_wc::byte_len>;
+  cq.read_imm_data = Read<__be32, &ibv_wc::imm_data>;
+  cq.read_qp_num = Read<uint32_t, &ibv_wc::qp_num>;
+  cq.read_src_qp = Read<uint32_t, &ibv_wc::src_qp>;
+  cq.read_wc_flags = Read<unsigned, &ibv_wc::wc_flags>;
+  cq.read_slid = Read<uint32_t, &ibv_wc::slid>;
+  cq.read_sl = Read<uint8_t, &ibv_wc::sl>;
+  cq.read_dlid_path_bits = Read<uint8_t, &ibv_wc::dlid_path_bits>;
+  cq.next_poll = NextPoll;
+  cq.end_poll = EndPoll;
+  cq.start_poll = StartPoll;
+}
+
+}  // namespace verbsd::shim
