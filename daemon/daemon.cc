@@ -30,15 +30,15 @@ constexpr Duration kLinger = std::chrono::seconds(5);
 // How long a daemon that is stopping stays to finish closing its connections.
 constexpr Duration kGoodbye = std::chrono::milliseconds(200);
 
-const Interface* Find(const std::vector<Interface>& interfaces, const std::string& name) {
-  const auto found = std::ranges::find(interfaces, name, &Interface::name);
+const NetdevInfo* Find(const std::vector<NetdevInfo>& interfaces, const std::string& name) {
+  const auto found = std::ranges::find(interfaces, name, &NetdevInfo::name);
   return found == interfaces.end() ? nullptr : &*found;
 }
 
 // The MAC address as an EUI-64, or the next that is free. librdmacm finds devices by GUID and lists
 // them in that order, and libfabric takes the first. So iWARP follows RoCE, and loopback comes
 // last.
-Guid NewGuid(const Interface& interface, const Devices& others) {
+Guid NewGuid(const NetdevInfo& interface, const Devices& others) {
   constexpr wire::MacAddress kLast{0xfc, 0xff, 0xf0};
   const wire::IpAddress address =
       wire::LinkLocalAddress(interface.loopback ? kLast : interface.mac);
@@ -62,10 +62,10 @@ Daemon::Daemon(config::Settings settings, SettingsReader read_again,
       netlink_watch_(loop_, netlink_.changes_fd(), EPOLLIN, [this] { OnNetlink(); }),
       worker_watch_(loop_, worker_calls_.get(), EPOLLIN | EPOLLET, [this] { OnWorkerCall(); }) {
   CreateWorkers();
-  const std::vector<Interface> interfaces = netlink_.Interfaces();
+  const std::vector<NetdevInfo> interfaces = netlink_.Netdevs();
   if (settings_.is_private) AddPrivateDevices(interfaces);
   for (const config::DeviceSettings& device : settings_.devices) {
-    if (const Interface* interface = Find(interfaces, device.netdev)) {
+    if (const NetdevInfo* interface = Find(interfaces, device.netdev)) {
       AddDevice(*interface, device);
       continue;
     }
@@ -106,7 +106,7 @@ void Daemon::CreateWorkers() {
   }
 }
 
-void Daemon::AddDevice(const Interface& interface, const config::DeviceSettings& settings) {
+void Daemon::AddDevice(const NetdevInfo& interface, const config::DeviceSettings& settings) {
   if (std::ranges::count(devices_, settings.name, &Device::name) != 0) {
     throw std::runtime_error("two devices are named " + settings.name);
   }
@@ -121,9 +121,9 @@ void Daemon::AddDevice(const Interface& interface, const config::DeviceSettings&
 }
 
 // One that cannot be served is tried again when an interface next changes.
-void Daemon::AddLateDevices(const std::vector<Interface>& interfaces) {
+void Daemon::AddLateDevices(const std::vector<NetdevInfo>& interfaces) {
   std::erase_if(awaited_, [&](const config::DeviceSettings& device) {
-    const Interface* interface = Find(interfaces, device.netdev);
+    const NetdevInfo* interface = Find(interfaces, device.netdev);
     const size_t before = devices_.size();
     try {
       if (interface != nullptr) AddDevice(*interface, device);
@@ -134,8 +134,8 @@ void Daemon::AddLateDevices(const std::vector<Interface>& interfaces) {
   });
 }
 
-void Daemon::AddPrivateDevices(const std::vector<Interface>& interfaces) {
-  for (const Interface& interface : interfaces) {
+void Daemon::AddPrivateDevices(const std::vector<NetdevInfo>& interfaces) {
+  for (const NetdevInfo& interface : interfaces) {
     const bool served = std::ranges::any_of(
         devices_, [&](const auto& device) { return device->netdev() == interface.name; });
     if (served || (!interface.loopback && interface.addresses.empty())) continue;
@@ -243,7 +243,7 @@ void Daemon::OnNetlink() {
 }
 
 void Daemon::FollowInterfaces() {
-  const std::vector<Interface> interfaces = netlink_.Interfaces();
+  const std::vector<NetdevInfo> interfaces = netlink_.Netdevs();
   for (const auto& device : devices_) {
     try {
       if (device->Follow(Find(interfaces, device->netdev()))) sysfs_.Update(*device);

@@ -42,9 +42,9 @@ class Daemon {
   };
 
   void CreateWorkers();
-  void AddDevice(const Interface& interface, const config::DeviceSettings& settings);
-  void AddLateDevices(const std::vector<Interface>& interfaces);
-  void AddPrivateDevices(const std::vector<Interface>& interfaces);
+  void AddDevice(const NetdevInfo& interface, const config::DeviceSettings& settings);
+  void AddLateDevices(const std::vector<NetdevInfo>& interfaces);
+  void AddPrivateDevices(const std::vector<NetdevInfo>& interfaces);
   void OnSignal(int signals);
   void Reload();
   void SayGoodbye();

@@ -27,7 +27,7 @@ uint32_t ActiveMtuFor(uint32_t interface_mtu) {
   return static_cast<uint32_t>(std::bit_floor(std::min(room, wire::kMaxMtu)));
 }
 
-LinkKind ChooseLink(LinkKind wanted, const Interface& interface) {
+LinkKind ChooseLink(LinkKind wanted, const NetdevInfo& interface) {
   if (interface.loopback) return LinkKind::kNone;
   return wanted == LinkKind::kAuto ? LinkKind::kSocket : wanted;
 }
@@ -61,7 +61,7 @@ class Device::Group {
 };
 
 Device::Device(const Host& host, uint16_t number, const Guid& guid,
-               const config::DeviceSettings& settings, const Interface& interface)
+               const config::DeviceSettings& settings, const NetdevInfo& interface)
     : host_(host),
       number_(number),
       guid_(guid),
@@ -132,7 +132,7 @@ datapath::Worker& Device::WorkerOfQp(uint32_t number) const {
                                 [&](const auto& worker) { return worker->Serves(number); });
 }
 
-datapath::PortState Device::StateOf(const Interface* interface) const {
+datapath::PortState Device::StateOf(const NetdevInfo* interface) const {
   datapath::PortState state = state_;
   state.up =
       interface != nullptr && interface->up && interface->mtu >= kMinMtu + wire::kMaxOverhead;
@@ -153,7 +153,7 @@ void Device::Publish() {
   ForEachPort([&](Port& port) { port.SetState(state); });
 }
 
-bool Device::Follow(const Interface* interface) {
+bool Device::Follow(const NetdevInfo* interface) {
   datapath::PortState next = StateOf(interface);
   if (needs_link_ && !FollowWithLink(interface, next)) next.up = false;
   const int index = interface != nullptr ? interface->index : 0;
@@ -179,7 +179,7 @@ void Device::Announce() {
   }
 }
 
-Link::Netdev Device::NetdevOf(const Interface& interface, const datapath::PortState& state) {
+Link::Netdev Device::NetdevOf(const NetdevInfo& interface, const datapath::PortState& state) {
   Link::Netdev netdev{interface.name, interface.index, interface.mtu, interface.mac, state.gids};
   std::erase(netdev.addresses, wire::IpAddress{});
   for (const auto& [group, members] : groups_) netdev.addresses.push_back(group);
@@ -187,7 +187,7 @@ Link::Netdev Device::NetdevOf(const Interface& interface, const datapath::PortSt
 }
 
 // False if the link cannot serve the interface as it now is.
-bool Device::FollowWithLink(const Interface* interface, const datapath::PortState& state) {
+bool Device::FollowWithLink(const NetdevInfo* interface, const datapath::PortState& state) {
   // A link that we opened is bound to one interface, and af_packet's frames have one size.
   const bool outgrown =
       link_kind_ == LinkKind::kAfPacket && state.active_mtu > ActiveMtuFor(link_netdev_.mtu);

@@ -52,7 +52,7 @@ class Device {
 
   // Devices are numbered from 0, in the order that they are made.
   Device(const Host& host, uint16_t number, const Guid& guid,
-         const config::DeviceSettings& settings, const Interface& interface);
+         const config::DeviceSettings& settings, const NetdevInfo& interface);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   ~Device();
@@ -80,7 +80,7 @@ class Device {
 
   // Takes up the interface's new state, or with null its absence. False if nothing changed. The
   // events that it causes wait for Announce.
-  bool Follow(const Interface* interface);
+  bool Follow(const NetdevInfo* interface);
   void Announce();
 
   // Prepares to send to another host. Refuses if there is no way there.
@@ -105,11 +105,11 @@ class Device {
   // Visits the port on each worker, with that worker paused.
   void ForEachPort(const std::function<void(datapath::Port&)>& visit);
   bool IsLocal(const wire::IpAddress& address);
-  datapath::PortState StateOf(const Interface* interface) const;
+  datapath::PortState StateOf(const NetdevInfo* interface) const;
   void Publish();
 
-  datapath::Link::Netdev NetdevOf(const Interface& interface, const datapath::PortState& state);
-  bool FollowWithLink(const Interface* interface, const datapath::PortState& state);
+  datapath::Link::Netdev NetdevOf(const NetdevInfo& interface, const datapath::PortState& state);
+  bool FollowWithLink(const NetdevInfo* interface, const datapath::PortState& state);
   void OpenLink(const datapath::Link::Netdev& netdev);
   void TellLink(datapath::Link::Netdev netdev);
   void AttachLink();

@@ -94,7 +94,7 @@ nl_sock* OpenSocket() {
   return socket;
 }
 
-Interface ParseLink(const Parsed<ifinfomsg>& link) {
+NetdevInfo ParseLink(const Parsed<ifinfomsg>& link) {
   constexpr unsigned kUp = IFF_UP | IFF_LOWER_UP;
   const nlattr* name = link.Find(IFLA_IFNAME);
   return {.index = link.header.ifi_index,
@@ -145,8 +145,8 @@ Netlink::Changes Netlink::TakeChanges() {
   return changes;
 }
 
-std::vector<Interface> Netlink::Interfaces() {
-  std::vector<Interface> interfaces;
+std::vector<NetdevInfo> Netlink::Netdevs() {
+  std::vector<NetdevInfo> interfaces;
   const Visitor add_link = [&](nlmsghdr* message) {
     interfaces.push_back(ParseLink(Parsed<ifinfomsg>(message)));
   };
@@ -154,7 +154,7 @@ std::vector<Interface> Netlink::Interfaces() {
     const Parsed<ifaddrmsg> entry(message);
     // On a point-to-point link, IFA_ADDRESS is the far end.
     const auto address = entry.Address(entry.Find(IFA_LOCAL) != nullptr ? IFA_LOCAL : IFA_ADDRESS);
-    for (Interface& interface : interfaces) {
+    for (NetdevInfo& interface : interfaces) {
       if (address && interface.index == static_cast<int>(entry.header.ifa_index)) {
         interface.addresses.push_back(*address);
       }

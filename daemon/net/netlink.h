@@ -14,7 +14,7 @@ struct nl_sock;
 
 namespace verbsd::daemon {
 
-struct Interface {
+struct NetdevInfo {
   int index = 0;
   std::string name;
   bool up = false;
@@ -46,7 +46,7 @@ class Netlink {
   int changes_fd() const;
   Changes TakeChanges();
 
-  std::vector<Interface> Interfaces();
+  std::vector<NetdevInfo> Netdevs();
   // With `interface` zero, through any.
   std::optional<Route> FindRoute(const wire::IpAddress& destination, int interface);
   std::optional<wire::MacAddress> FindNeighbour(int interface, const wire::IpAddress& address);
