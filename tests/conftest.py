@@ -3,7 +3,10 @@ import subprocess
 
 import pytest
 
-from tests.lab import ROOT, Lab
+from tests.harness.lab import ROOT, Lab
+
+# pytest shows the operands of a failed assert only in test files and in modules registered here.
+pytest.register_assert_rewrite("tests.harness.rdma_core_suite", "tests.harness.stock_tools")
 
 FULL_RUN = [ROOT / "tests/e2e", ROOT / "tests/test_programs.py"]
 

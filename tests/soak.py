@@ -6,10 +6,10 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.bench.measures import kib_of
-from tests.e2e.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
-                                       until_released)
-from tests.lab import Lab, lose_packets, serve, wait_for
+from tests.harness.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
+                                           until_released)
+from tests.harness.daemon_tools import kib_of
+from tests.harness.lab import Lab, lose_packets, serve, wait_for
 
 AT_ONCE = 4
 # Pools and tables fill during the first quarter. After it, memory may grow by this much.

@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests import gtest, moved
-from tests.fuzz import run as fuzz
-from tests.lab import ROOT
+from tests.harness import counter_coverage, fuzzer, gtest
+from tests.harness.lab import ROOT
 
 SANITIZED = ROOT / "build/sanitized"
-ENVIRONMENT = fuzz.ENVIRONMENT | {"VERBSD_SIM_COUNTERS": "1"}
+ENVIRONMENT = fuzzer.ENVIRONMENT | {"VERBSD_SIM_COUNTERS": "1"}
 
 
 def run(command):
@@ -36,13 +35,13 @@ def test_case(results, name, case):
     result = results[name, case].result()
     gtest.check(result.stdout)
     assert result.returncode == 0, result.stdout
-    moved.COUNTERS.update(re.findall(r"^moved (\w+)$", result.stdout, re.M))
+    counter_coverage.COUNTERS.update(re.findall(r"^moved (\w+)$", result.stdout, re.M))
 
 
-@pytest.mark.parametrize("target", fuzz.TARGETS)
+@pytest.mark.parametrize("target", fuzzer.TARGETS)
 def test_corpus(target):
-    inputs = sorted((fuzz.CORPUS / target).iterdir())
+    inputs = sorted((fuzzer.CORPUS / target).iterdir())
     assert inputs
-    result = run(fuzz.command(SANITIZED, target) + inputs)
+    result = run(fuzzer.command(SANITIZED, target) + inputs)
     assert result.returncode == 0, result.stdout
     assert result.stdout.count("\nExecuted ") == len(inputs), result.stdout

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.bench.plot import plot
 from tests.bench.rows import ROWS, SETUPS
-from tests.lab import BUILD, Lab
+from tests.harness.lab import BUILD, Lab
 
 
 def choose(pattern):

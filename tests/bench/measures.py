@@ -7,8 +7,9 @@ import statistics
 import time
 from pathlib import Path
 
-from tests import gtest
-from tests.lab import Process, lose_packets, result_rows, run_pair, run_tool
+from tests.harness import gtest
+from tests.harness.daemon_tools import kib_of
+from tests.harness.lab import Process, lose_packets, result_rows, run_pair, run_tool
 
 IDLE_QPS = 10000
 
@@ -132,11 +133,6 @@ def write_call(preloaded):
 
 
 # The daemon's footprint.
-
-def kib_of(host, field):
-    status = Path(f"/proc/{host.daemon.pid}/status").read_text()
-    return int(re.search(rf"{field}:\s+(\d+)", status)[1])
-
 
 def idle_memory(client, _):
     return kib_of(client, "VmRSS") / 1024

@@ -5,8 +5,8 @@ from typing import Callable, NamedTuple
 
 from tests.bench import measures as m
 from tests.bench import setups
-from tests.interop.test_siw import MODULE as SIW_MODULE
-from tests.lab import SHARED_LINKS
+from tests.harness.guests import SIW_MODULE
+from tests.harness.lab import SHARED_LINKS
 
 
 class Target(NamedTuple):

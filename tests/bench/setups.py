@@ -2,11 +2,9 @@
 
 import os
 
-from tests.interop.test_guest import VerbsdGuest
-from tests.interop.test_rxe import Guest
-from tests.interop.test_siw import SiwGuest, give_siw_time
-from tests.iwarp import OnIwarp
-from tests.lab import Host, serve, wait_for
+from tests.harness.guests import Guest, SiwGuest, VerbsdGuest, give_siw_time
+from tests.harness.iwarp import OnIwarp
+from tests.harness.lab import Host, serve, wait_for
 
 CPUS = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 

@@ -1,18 +1,10 @@
+import os
+import signal
+
 import pytest
 
-from tests.lab import Lab, serve
-
-# Each way to application memory. The second also has two workers, so packets cross between them.
-SETUPS = {"descriptor": (False, []), "shared-pages": (True, ["--workers", "2"])}
-
-
-def serving(hosts, setup):
-    share_pages, options = SETUPS[setup]
-    for host in hosts:
-        host.share_pages = share_pages
-    yield serve(hosts, *options)
-    for host in hosts:
-        host.stop_daemon()
+from tests.harness.daemon_tools import has_daemon
+from tests.harness.lab import NOBODY, SETUPS, Host, Lab, serve, serving, wait_for
 
 
 @pytest.fixture(scope="module", params=SETUPS)
@@ -39,3 +31,18 @@ def switched(installed, request):
 def own_hosts(lab):
     """For a test that changes or breaks them."""
     return serve(lab.cabled_hosts())
+
+
+@pytest.fixture
+def user(lab):
+    """A host on which everything runs with no privilege, and no daemon has been started."""
+    host = Host(lab)
+    host.ip("link add spare0 type veth peer name spare1")
+    host.configure("spare0", 1)
+    host.runtime_dir.mkdir(0o700)
+    os.chown(host.runtime_dir, 65534, 65534)
+    host.prefix = NOBODY
+    yield host
+    if (host.runtime_dir / "control.sock").exists():
+        os.kill(host.report("status")["pid"], signal.SIGTERM)
+        wait_for(lambda: not has_daemon(host), "the private daemon to stop")

@@ -1,38 +1,18 @@
 """The C++ tests in api/, and rdma-core's own suite, on roce_IF."""
 
-import gzip
 import re
-import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests import gtest
-from tests.e2e.checked_traffic import TRANSPORTS, Connection
-from tests.e2e.operating import lone_host
-from tests.lab import Host, run_tool, wait_for
-
-SUITE = Path("/usr/share/doc/rdma-core/tests")
-
-
-# The other transport lacks the feature, or has a case of its own for it.
-ONLY = {
-    "iwarp": r"Iwarp\.",
-    "roce": r"Datagram\.|Isolation\.AThirdQp|BrokenRings\.|Queues\.Overrun"
-            r"|Cm\.(ServiceResolution|OptionsReach|PortsConflict|CallsOutOfTurn)"
-            r"|Transfer\.(AShortReceive|WithNoReceive|APeerThatIsGone|AQpWorksAgain|Sqd"
-            r"|ARequestThatTheQpCannotTake|ABatchThatFails)",
-}
+from tests.harness import gtest
+from tests.harness.checked_traffic import TRANSPORTS, Connection
+from tests.harness.daemon_tools import lone_host
+from tests.harness.lab import Host, run_tool, wait_for
+from tests.harness.rdma_core_suite import run_suite
 
 
-def cases_for(transport):
-    others = ONLY["roce" if transport == "iwarp" else "iwarp"]
-    elsewhere = re.compile(f"Staged|LateEvents|{others}")
-    return [case for case in gtest.cases("api-tests") if not elsewhere.match(case)]
-
-
-@pytest.mark.parametrize("case", cases_for("roce"))
+@pytest.mark.parametrize("case", gtest.cases_for("roce"))
 def test_case(hosts, case):
     host = hosts[0]
     gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
@@ -68,35 +48,6 @@ def test_local_writes_in_shared_pages_take_no_packets(lab):
     counters = host.counters()
     assert counters["rx_write_requests"] == counters["sent_pkts"] == 100
     assert counters["shared_page_bytes"] == 2 * 100 * 65536
-
-
-def unpack_suite(folder):
-    shutil.copytree(SUITE, folder / "tests", dirs_exist_ok=True)
-    for packed in (folder / "tests").glob("*.gz"):
-        packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
-    return folder / "tests" / "run_tests.py"
-
-
-def let_the_write_arrive(folder):
-    """The suite reads a WRITE's target as soon as the writer has its completion, which on iWARP
-    proves no arrival. This has it wait until the old bytes are gone, and then check the new."""
-    path = folder / "tests/rdmacm_utils.py"
-    branch = "            if remote_op == 'write':\n"
-    wait = "                while b's' in self.cm_res.mr.read(msg_size, 0): pass\n"
-    assert path.read_text().count(branch) == 1
-    path.write_text(path.read_text().replace(branch, branch + wait))
-
-
-def run_suite(host, device, *names):
-    """Each test's outcome, by name. None may fail."""
-    selection = [name.removeprefix("tests.") for name in names]
-    runner = unpack_suite(host.lab.dir)
-    if getattr(host, "is_iwarp", False):
-        let_the_write_arrive(host.lab.dir)
-    output = host.start_rdma(sys.executable, runner, "-v", "--dev", device, "--gid", "1",
-                             *selection).finish(seconds=600)
-    outcome = r"^test\w+ \((tests[\w.]+)\).*?(?:\.\.\. |\n)(ok$|skipped|FAIL|ERROR)"
-    return dict(re.findall(outcome, output, re.M | re.S))
 
 
 def test_rdma_core_suite(hosts):

@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from tests import applications as app
-from tests.applications import MIB, moving, on
-from tests.lab import run_pair, serve, wait_for
+from tests.harness import applications as app
+from tests.harness.applications import MIB, moving, on
+from tests.harness.lab import run_pair, serve, wait_for
 
 TRANSPORTS = ["roce", "iwarp"]
 

@@ -7,10 +7,10 @@ from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP
 from scapy.utils import rdpcap
 
-from tests.e2e.capture import capturing, values_of
-from tests.e2e.operating import worker_thread
-from tests.e2e.stock_tools import rping
-from tests.lab import lose_packets, result_rows, run_tool, serve
+from tests.harness.capture import capturing, values_of
+from tests.harness.daemon_tools import worker_thread
+from tests.harness.lab import lose_packets, result_rows, run_tool, serve
+from tests.harness.stock_tools import rping
 
 
 def bridged(lab, link=None):

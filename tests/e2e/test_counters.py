@@ -5,13 +5,13 @@ import struct
 
 import pytest
 
-from tests import gtest
-from tests.e2e.capture import inject
-from tests.e2e.operating import lone_host, send_datagrams, stuck_worker
-from tests.e2e.raw_client import RawClient
-from tests.e2e.test_wire import frame
-from tests.lab import ROOT, run_pair, serve, wait_for
-from tests.moved import COUNTERS, values_in
+from tests.harness import gtest
+from tests.harness.capture import inject
+from tests.harness.counter_coverage import COUNTERS, values_in
+from tests.harness.daemon_tools import lone_host, send_datagrams, stuck_worker
+from tests.harness.lab import ROOT, run_pair, serve, wait_for
+from tests.harness.raw_client import RawClient
+from tests.harness.roce_packets import frame
 
 
 @pytest.fixture(scope="module")

@@ -12,19 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from tests import gtest
-from tests.e2e.raw_client import OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient
-from tests.lab import NOBODY, result_rows, run_tool, wait_for
-
-
-def start_endless_traffic(client, server, command="ib_write_bw -x 1 -F -D 100"):
-    words = command.split()
-    serving = server.start_rdma(*words)
-    serving.until(server.is_listening, "listening")
-    before = server.counters()["rcvd_pkts"]
-    sending = client.start_rdma(*words, server.ipv4)
-    sending.until(lambda: server.counters()["rcvd_pkts"] > before + 1000, "traffic")
-    return sending, serving
+from tests.harness import gtest
+from tests.harness.lab import NOBODY, result_rows, run_tool, wait_for
+from tests.harness.raw_client import OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient
+from tests.harness.stock_tools import start_endless_traffic
 
 
 @pytest.mark.parametrize("context", ["busy", "interrupt", "adaptive"])

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from tests import gtest
-from tests.e2e.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
-                                       until_released)
-from tests.e2e.raw_client import GET_EVENT, OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient, request
-from tests.lab import wait_for
+from tests.harness import gtest
+from tests.harness.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
+                                           until_released)
+from tests.harness.lab import wait_for
+from tests.harness.raw_client import (GET_EVENT, OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient,
+                                      request)
 
 EXEC, UNMAP = signal.SIGUSR1, signal.SIGUSR2
 

@@ -9,13 +9,13 @@ import time
 
 import pytest
 
-from tests.e2e.capture import inject
-from tests.e2e.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
-                                       until_released)
-from tests.e2e.operating import send_datagrams
-from tests.e2e.raw_client import PS_TCP, RawClient
-from tests.e2e.test_wire import frame, gsi
-from tests.lab import SHARED_LINKS, serve, wait_for
+from tests.harness.capture import inject
+from tests.harness.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
+                                           until_released)
+from tests.harness.daemon_tools import send_datagrams
+from tests.harness.lab import SHARED_LINKS, serve, wait_for
+from tests.harness.raw_client import PS_TCP, RawClient
+from tests.harness.roce_packets import frame, gsi
 
 IMPATIENT = "--iwarp-timeout-ms=4000"
 

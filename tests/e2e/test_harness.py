@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from tests.e2e.operating import lone_host
-from tests.e2e.stock_tools import rping
-from tests.iwarp import OnIwarp
-from tests.lab import Host, Lab, failed_only_as_it_exited, run_pair, serve
+from tests.harness.daemon_tools import lone_host
+from tests.harness.iwarp import OnIwarp
+from tests.harness.lab import Host, Lab, failed_only_as_it_exited, run_pair, serve
+from tests.harness.stock_tools import rping
 
 
 @pytest.mark.parametrize("kind", ["rc", "uc", "ud"])
@@ -55,7 +55,7 @@ def test_a_daemon_that_hangs(own_lab, monkeypatch):
     lab, pid, _ = own_lab
     os.kill(pid, signal.SIGSTOP)
     os.waitid(os.P_PID, pid, os.WSTOPPED)
-    monkeypatch.setattr("tests.lab.SECONDS_TO_STOP", 0.1)
+    monkeypatch.setattr("tests.harness.lab.SECONDS_TO_STOP", 0.1)
     with pytest.raises(AssertionError, match="daemon hung"):
         lab.cleanup.close()
 

@@ -6,11 +6,11 @@ import struct
 
 import pytest
 
-from tests.e2e.capture import inject
-from tests.e2e.checked_traffic import ENDLESS, TRANSPORTS, Connection, bystanders
-from tests.e2e.raw_client import GET_EVENT, MIGRATE_ID, OPEN_CM, RESOLVE_ROUTE, RawClient
-from tests.e2e.test_wire import frame
-from tests.lab import serve, wait_for
+from tests.harness.capture import inject
+from tests.harness.checked_traffic import ENDLESS, TRANSPORTS, Connection, bystanders
+from tests.harness.lab import serve, wait_for
+from tests.harness.raw_client import GET_EVENT, MIGRATE_ID, OPEN_CM, RESOLVE_ROUTE, RawClient
+from tests.harness.roce_packets import frame
 
 STRANGER = 65533
 # Each command's code, and where its handle is.

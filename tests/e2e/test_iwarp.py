@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from tests import gtest
-from tests.e2e.raw_client import LISTEN, OPEN_CM, RawClient
-from tests.e2e.test_api import cases_for, run_suite
-from tests.e2e.test_stock_tools import check_every_size
-from tests.iwarp import OnIwarp
-from tests.lab import Host, result_rows, run_pair, run_tool, start_pair, wait_for
+from tests.harness import gtest
+from tests.harness.iwarp import OnIwarp
+from tests.harness.lab import Host, result_rows, run_pair, run_tool, start_pair, wait_for
+from tests.harness.raw_client import LISTEN, OPEN_CM, RawClient
+from tests.harness.rdma_core_suite import run_suite
+from tests.harness.stock_tools import check_every_size
 
 
 @pytest.fixture
@@ -143,7 +143,7 @@ def test_a_peer_that_vanishes_in_the_middle_of_a_write(lab):
              "keep-alive at the end that is silent")
 
 
-@pytest.mark.parametrize("case", cases_for("iwarp"))
+@pytest.mark.parametrize("case", gtest.cases_for("iwarp"))
 def test_case(hosts, case):
     gtest.check(OnIwarp(hosts[0]).start_rdma(*gtest.command("api-tests", case)).finish())
     wait_for(lambda: not hosts[0].resources(), "the daemon to release what the program left")

@@ -8,12 +8,12 @@ import struct
 
 import pytest
 
-from tests import gtest
-from tests.e2e import scripted_rnic as rnic
-from tests.e2e.capture import capturing, dissect, rows_of
-from tests.e2e.scripted_rnic import atomic, fpdu, frame, read, tagged, untagged
-from tests.iwarp import OnIwarp
-from tests.lab import ROOT, run_pair, wait_for
+from tests.harness import gtest
+from tests.harness import scripted_rnic as rnic
+from tests.harness.capture import capturing, dissect, rows_of
+from tests.harness.iwarp import OnIwarp
+from tests.harness.lab import ROOT, run_pair, wait_for
+from tests.harness.scripted_rnic import atomic, fpdu, frame, read, tagged, untagged
 
 PORT = 7471
 Keys = collections.namedtuple("Keys", "address good no_access other_pd")

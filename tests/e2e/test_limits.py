@@ -11,10 +11,11 @@ import sys
 
 import pytest
 
-from tests.e2e.checked_traffic import Connection
-from tests.e2e.operating import STRANGER, lone_host, start_as, start_script, start_tap, verbsctl
-from tests.e2e.raw_client import MIGRATE_ID, OPEN_CM, UVERBS, RawClient, request
-from tests.lab import NOBODY, run_tool, serve, wait_for
+from tests.harness.checked_traffic import Connection
+from tests.harness.daemon_tools import (STRANGER, lone_host, start_as, start_script, start_tap,
+                                        verbsctl)
+from tests.harness.lab import NOBODY, run_tool, serve, wait_for
+from tests.harness.raw_client import MIGRATE_ID, OPEN_CM, UVERBS, RawClient, request
 
 COUNTED = "contexts pds ahs mrs mws channels cqs srqs qps cm_ids".split()
 

@@ -4,10 +4,10 @@ import socket
 
 import pytest
 
-from tests.e2e.capture import inject
-from tests.e2e.stock_tools import pingpong
-from tests.e2e.test_wire import frame
-from tests.lab import Host, serve, wait_for
+from tests.harness.capture import inject
+from tests.harness.lab import Host, serve, wait_for
+from tests.harness.roce_packets import frame
+from tests.harness.stock_tools import pingpong
 
 
 def hosts_with_queues(lab, queues):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab import Host, result_rows, run_tool, serve, wait_for
+from tests.harness.lab import Host, result_rows, run_tool, serve, wait_for
 
 
 def test_the_daemon_makes_the_tap_and_makes_it_again(lab):

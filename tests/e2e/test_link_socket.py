@@ -7,11 +7,11 @@ from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP, UDP
 from scapy.utils import rdpcap
 
-from tests.e2e.capture import capturing, inject
-from tests.e2e.checked_traffic import until_released
-from tests.e2e.stock_tools import rping
-from tests.e2e.test_wire import frame
-from tests.lab import NOBODY, result_rows, run_tool, serve, start_pair, wait_for
+from tests.harness.capture import capturing, inject
+from tests.harness.checked_traffic import until_released
+from tests.harness.lab import NOBODY, result_rows, run_tool, serve, start_pair, wait_for
+from tests.harness.roce_packets import frame
+from tests.harness.stock_tools import rping
 
 
 def until_both_use_gso(server, client):

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.e2e.stock_tools import mckey, rping
-from tests.lab import Lab, result_rows, run_tool, serve, wait_for
+from tests.harness.lab import Lab, result_rows, run_tool, serve, wait_for
+from tests.harness.stock_tools import mckey, rping
 
 # The client's link, the server's, and the workers in each daemon.
 PAIRS = [("af_packet", "af_packet", 1), ("af_xdp", "af_xdp", 2), ("socket", "socket", 2),

@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 
-from tests.lab import ROOT
+from tests.harness.lab import ROOT
 
 INTEROP = sorted(f"interop.{path.stem}" for path in (ROOT / "tests/interop").glob("test_*.py"))
 

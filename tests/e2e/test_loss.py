@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.e2e.stock_tools import rping
-from tests.lab import lose_packets, result_rows, run_tool
+from tests.harness.lab import lose_packets, result_rows, run_tool
+from tests.harness.stock_tools import rping
 
 MIB = 1 << 20
 

@@ -8,9 +8,9 @@ import urllib.request
 
 import pytest
 
-from tests.e2e.capture import capturing, rows_of
-from tests.e2e.operating import lone_host, tool
-from tests.lab import ROOT, Host, serve, wait_for
+from tests.harness.capture import capturing, rows_of
+from tests.harness.daemon_tools import lone_host, tool
+from tests.harness.lab import ROOT, Host, serve, wait_for
 
 DEPLOY = ROOT / "deploy"
 ALERTS = DEPLOY / "prometheus/alerts.yml"

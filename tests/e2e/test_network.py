@@ -13,9 +13,9 @@ from scapy.layers.inet import IP, UDP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
-from tests.e2e.operating import send_datagrams
-from tests.e2e.stock_tools import pingpong, rping
-from tests.lab import SHARED_LINKS, Host, serve, wait_for
+from tests.harness.daemon_tools import send_datagrams
+from tests.harness.lab import SHARED_LINKS, Host, serve, wait_for
+from tests.harness.stock_tools import pingpong, rping
 
 ETH_P_ALL = 3
 TUNSETIFF, IFF_TUN_NO_PI = 0x400454ca, 0x1001

@@ -7,11 +7,11 @@ import struct
 
 import pytest
 
-from tests.e2e import scripted_rnic as rnic
-from tests.e2e.conftest import SETUPS, serving
-from tests.e2e.stock_tools import rping
-from tests.iwarp import OnIwarp
-from tests.lab import Lab, lose_packets, result_rows, run_tool, serve, wait_for
+from tests.harness import scripted_rnic as rnic
+from tests.harness.iwarp import OnIwarp
+from tests.harness.lab import (SETUPS, Lab, lose_packets, result_rows, run_tool, serve, serving,
+                               wait_for)
+from tests.harness.stock_tools import rping
 
 RPING_PORT = 7174
 

@@ -3,10 +3,10 @@
 from scapy.layers.inet import IP, TCP
 from scapy.layers.l2 import Ether
 
-from tests.e2e.capture import inject
-from tests.e2e.raw_client import RawClient
-from tests.iwarp import OnIwarp
-from tests.lab import serve
+from tests.harness.capture import inject
+from tests.harness.iwarp import OnIwarp
+from tests.harness.lab import serve
+from tests.harness.raw_client import RawClient
 
 PORT = 7000
 

@@ -5,9 +5,8 @@ import time
 
 import pytest
 
-from tests.e2e.operating import lone_host, verbsctl
-from tests.e2e.test_run import user  # noqa: F401
-from tests.lab import Host
+from tests.harness.daemon_tools import lone_host, verbsctl
+from tests.harness.lab import Host
 
 
 def hold_daemon(host, *options):
@@ -56,7 +55,7 @@ def test_the_systems_folder_says_that_the_host_has_a_daemon(lab):
 
 
 @pytest.mark.parametrize("at_once", [False, True])
-def test_each_network_namespace_gets_a_daemon_with_its_own_interfaces(user, at_once):  # noqa: F811
+def test_each_network_namespace_gets_a_daemon_with_its_own_interfaces(user, at_once):
     other = Host(user.lab)
     other.ip("link add other0 type veth peer name other1")
     other.configure("other0", 2)

@@ -1,6 +1,5 @@
 """`verbsctl run`, the private daemon, and the shim in programs that do not use RDMA."""
 
-import fcntl
 import os
 import signal
 import subprocess
@@ -8,32 +7,9 @@ import sys
 
 import pytest
 
-from tests.e2e.raw_client import RawClient
-from tests.lab import NOBODY, Host, wait_for
-
-
-def has_daemon(host):
-    with open(host.runtime_dir / "lock") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
-
-
-@pytest.fixture
-def user(lab):
-    """A host on which everything runs with no privilege, and no daemon has been started."""
-    host = Host(lab)
-    host.ip("link add spare0 type veth peer name spare1")
-    host.configure("spare0", 1)
-    host.runtime_dir.mkdir(0o700)
-    os.chown(host.runtime_dir, 65534, 65534)
-    host.prefix = NOBODY
-    yield host
-    if (host.runtime_dir / "control.sock").exists():
-        os.kill(host.report("status")["pid"], signal.SIGTERM)
-        wait_for(lambda: not has_daemon(host), "the private daemon to stop")
+from tests.harness.daemon_tools import has_daemon
+from tests.harness.lab import Host, wait_for
+from tests.harness.raw_client import RawClient
 
 
 @pytest.mark.parametrize("share_pages", [False, True])

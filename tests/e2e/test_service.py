@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from tests.e2e.operating import STRANGER, lone_host, start_as, stuck_worker, verbsctl
-from tests.lab import NOBODY, ROOT, Host, result_rows, wait_for
+from tests.harness.daemon_tools import STRANGER, lone_host, start_as, stuck_worker, verbsctl
+from tests.harness.lab import NOBODY, ROOT, Host, result_rows, wait_for
 
 
 def test_a_file_names_a_device_that_programs_then_use(lab):

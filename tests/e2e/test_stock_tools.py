@@ -1,13 +1,11 @@
 """Unmodified programs between two hosts."""
 
-import json
 import re
-from itertools import product
 
 import pytest
 
-from tests.e2e.stock_tools import mckey
-from tests.lab import result_rows, run_pair, run_tool, start_pair
+from tests.harness.lab import result_rows, run_pair, run_tool
+from tests.harness.stock_tools import check_every_size, mckey
 
 MIB = 1 << 20
 FAMILIES = ["ipv4", "ipv6"]
@@ -48,23 +46,6 @@ def test_pingpong(hosts, command):
     output = run_tool(server, client, f"ibv_{kind}_pingpong -c {options}")
     assert "iters in" in output
     assert server.counters()["rdma_recvs"] > before
-
-
-def check_every_size(server, client, options):
-    """All six at once, because perftest takes 10 seconds just to time the CPU for each size."""
-    def listening(port):
-        ids = json.dumps(server.report("res")) if "-R" in options else server.run("ss", "-Hltn")
-        return f":{port}" in ids
-
-    running = []
-    tests = product(("write", "read", "send"), ("bw", "lat"))
-    for port, (operation, kind) in enumerate(tests, 7100):
-        command = f"ib_{operation}_{kind} {options} -F -u 17 -a -n 5 -p {port}"
-        running.append(start_pair(server, client, command, f"{command} {server.ipv4}",
-                                  lambda: listening(port)))
-    for serving, calling in running:
-        assert [row[0] for row in result_rows(calling.finish())] == [2 ** n for n in range(1, 24)]
-        serving.finish()
 
 
 def test_perftest_at_every_size(hosts):

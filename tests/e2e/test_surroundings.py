@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from tests.e2e.test_run import user  # noqa: F401
-from tests.lab import NOBODY, Host, result_rows
+from tests.harness.lab import NOBODY, Host, result_rows
 
 # Both ends of two programs. The container has no network: RDMA is its only way to these addresses.
 IN_CONTAINER = """
@@ -35,7 +34,7 @@ def test_an_application_in_a_rootless_container(own_hosts, transport):
     assert server.counters(f"{transport}_wire2")["rdma_recvs"] == 6
 
 
-def test_middleware_in_a_ci_job_with_no_root(user):  # noqa: F811
+def test_middleware_in_a_ci_job_with_no_root(user):
     def received():
         devices = user.report("counters").values()
         return sum(device["ports"]["1"]["rcvd_bytes"] for device in devices)

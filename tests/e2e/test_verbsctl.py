@@ -7,12 +7,12 @@ import subprocess
 import pytest
 from scapy.utils import RawPcapNgReader, RawPcapReader
 
-from tests.e2e.capture import inject, rows_of
-from tests.e2e.operating import (STRANGER, lone_host, start_as, start_tap, verbsctl,
-                                 verbsctl_json)
-from tests.e2e.test_daemon import start_endless_traffic
-from tests.e2e.test_wire import frame
-from tests.lab import NOBODY, ROOT, Host, run_tool, serve, wait_for
+from tests.harness.capture import inject, rows_of
+from tests.harness.daemon_tools import (STRANGER, lone_host, start_as, start_tap, verbsctl,
+                                        verbsctl_json)
+from tests.harness.lab import NOBODY, ROOT, Host, run_tool, serve, wait_for
+from tests.harness.roce_packets import frame
+from tests.harness.stock_tools import start_endless_traffic
 
 HOSTILE_NAME = "a\x1b[31m\n\"b\u202e"
 

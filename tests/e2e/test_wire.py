@@ -1,15 +1,13 @@
 """What is on the wire, as read and written by tshark and scapy."""
 
-import struct
-
 import pytest
 from scapy.contrib.roce import BTH
-from scapy.layers.inet import ICMP, IP, UDP
-from scapy.layers.l2 import Dot1Q, Ether
+from scapy.layers.inet import ICMP, IP
 from scapy.utils import rdpcap
 
-from tests.e2e.capture import capturing, inject, values_of
-from tests.lab import run_pair, run_tool, serve, wait_for
+from tests.harness.capture import capturing, inject, values_of
+from tests.harness.lab import run_pair, run_tool, serve, wait_for
+from tests.harness.roce_packets import frame, gsi
 
 
 @pytest.fixture(scope="module")
@@ -54,20 +52,6 @@ def test_scapy_computes_the_same_icrc(capture):
         sent = bytes(packet)
         packet[BTH].icrc = None
         assert bytes(packet) == sent
-
-
-def frame(client, server, ip=None, vlan=None, payload=b"", **bth):
-    link = Ether(src=client.mac, dst=server.mac)
-    if vlan is not None:
-        link /= Dot1Q(vlan=vlan)
-    # The socket link cannot see the flags, and checks the ICRC as if they were these.
-    return bytes(link / IP(**{"src": client.ipv4, "dst": server.ipv4, "flags": "DF"} | (ip or {}))
-                 / UDP(sport=50000, dport=4791, chksum=0)
-                 / BTH(**{"opcode": 4, "dqpn": 0x1234} | bth) / payload)
-
-
-def gsi(qkey, size):
-    return {"opcode": 0x64, "dqpn": 1, "payload": struct.pack(">II", qkey, 1) + bytes(size)}
 
 
 @pytest.mark.parametrize("counter, fields, damage", [

@@ -9,20 +9,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CORPUS = Path(__file__).resolve().parent / "corpus"
-BUILD = CORPUS.parents[2] / "build/fuzz"
-TARGETS = ["roce", "mad", "mpa", "tcp", "memory_map", "commands", "work_requests"]
-# libFuzzer looks for a leak whenever an input has allocated more than it freed. With a daemon's
-# threads that is most of them, so these two are checked only on exit.
-WITH_DAEMON = {"commands", "work_requests"}
-ENVIRONMENT = {"UBSAN_OPTIONS": "print_stacktrace=1"} | os.environ
+from tests.harness.fuzzer import CORPUS, ENVIRONMENT, TARGETS, WITH_DAEMON, command
+from tests.harness.lab import ROOT
+
+BUILD = ROOT / "build/fuzz"
 MOST_KEPT = 60
-
-
-def command(build, target):
-    return [build / "tests/fuzz/fuzzer", f"--target={target}", "-timeout=60",
-            f"-detect_leaks={int(target not in WITH_DAEMON)}",
-            f"-artifact_prefix={build}/{target}-"]
 
 
 def fuzz(target, seconds):

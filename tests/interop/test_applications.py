@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests import applications as app
-from tests.applications import MIB, moving, on
-from tests.interop.test_rxe import Guest
-from tests.lab import ROOT, run_pair, serve, wait_for
+from tests.harness import applications as app
+from tests.harness.applications import MIB, moving, on
+from tests.harness.guests import Guest
+from tests.harness.lab import ROOT, run_pair, serve, wait_for
 
 
 @pytest.fixture(scope="module")

@@ -1,60 +1,11 @@
 """verbsd inside a QEMU guest, for what needs a machine of its own: a PCI NIC, huge pages, VLANs."""
 
-import contextlib
-import json
-
 import pytest
 
-from tests.interop.test_rxe import Guest
-from tests.lab import SHARED_LINKS, Lab, result_rows, run_pair, run_tool, wait_for
+from tests.harness.guests import NIC, Guest, VerbsdGuest
+from tests.harness.lab import SHARED_LINKS, Lab, result_rows, run_pair, run_tool
 
 VIRTIO = "virtio-net-pci,disable-legacy=on,iommu_platform=on"
-NIC = "0000:00:09.0"
-
-
-class VerbsdGuest(Guest):
-    def __init__(self, lab, switch, nic=None, number=3):
-        kind = ["--nic", f"{nic},addr=9"] if nic else ["--driver", "none"]
-        super().__init__(lab, switch, *kind, "--share", lab.installed, number=number)
-        self.netdev = self.device = None
-
-    def start_rdma(self, *command):
-        flags = ["--device", self.device] if self.device else []
-        return self.start(self.lab.verbsctl, "run", *flags, "--", *command)
-
-    def is_listening(self):
-        return bool(self.shell(f"ss -Hltn; {self.lab.verbsctl} status --json | grep cm_listeners "
-                               "|| true"))
-
-    def report(self, part):
-        return json.loads(self.start(self.lab.verbsctl, part, "--json").finish())
-
-    def refusal(self, *options):
-        return self.start(self.lab.verbsd, *options).finish(1)
-
-    @contextlib.contextmanager
-    def serving(self, netdev, *options):
-        self.netdev = netdev
-        daemon = self.start("sh", "-c", 'echo $$ >/run/pid; exec "$@"', "-",
-                            self.lab.verbsd, "--netdev", netdev, *options)
-        daemon.until(lambda: "ready" in daemon.output, "starting", 300)
-        try:
-            yield daemon
-        finally:
-            self.shell("kill $(cat /run/pid)")
-            daemon.finish()
-
-    def until_up(self, mtu=1024):
-        def is_up():
-            device = self.report("status")["devices"][f"roce_{self.netdev}"]
-            return (device["state"], device["mtu"]) == ("up", mtu) \
-                and self.ipv4 in device["gids"].values()
-        wait_for(is_up, "the port", 120)
-
-    def bind(self, driver):
-        self.shell(f"cd /sys/bus/pci/devices/{NIC}; echo {driver} >driver_override; "
-                   f"[ ! -e driver ] || echo {NIC} >driver/unbind; "
-                   f"echo {NIC} >/sys/bus/pci/drivers_probe")
 
 
 def talk(one, other):

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.operating import stuck_worker
-from tests.lab import ROOT, Process, result_rows, start_held, wait_for
+from tests.harness.daemon_tools import stuck_worker
+from tests.harness.lab import ROOT, Process, result_rows, start_held, wait_for
 
 APT = "DEBIAN_FRONTEND=noninteractive apt-get -qq --no-install-recommends"
 DROP_INS = "/etc/systemd/system/verbsd.service.d"

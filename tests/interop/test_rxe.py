@@ -1,48 +1,14 @@
 """verbsd against Linux's rxe in a QEMU guest, over each link and in each role."""
 
-import itertools
-import os
-import subprocess
-from pathlib import Path
-
 import pytest
 
-from tests.e2e.capture import capturing, values_of
-from tests.e2e.stock_tools import rping
-from tests.lab import (SHARED_LINKS, Process, failed_only_as_it_exited, preloading, result_rows,
-                       run_pair, run_tool, start_held, wait_for)
+from tests.harness.capture import capturing, values_of
+from tests.harness.guests import Guest
+from tests.harness.lab import (SHARED_LINKS, failed_only_as_it_exited, preloading, result_rows,
+                               run_pair, run_tool, start_held, wait_for)
+from tests.harness.stock_tools import rping
 
-PEER = Path(__file__).parent / "kernel-peer"
 FAMILIES = ["ipv4", "ipv6"]
-
-_serial = itertools.count()
-
-
-class Guest:
-    """Has as much of a Host as run_pair needs."""
-
-    ipv4, ipv6 = "192.0.2.2", "fd00::2"
-
-    def __init__(self, lab, switch, *options, number=2):
-        self.lab, self.name = lab, f"{os.getpid()}-{next(_serial)}"
-        self.ipv4, self.ipv6 = f"192.0.2.{number}", f"fd00::{number}"
-        subprocess.run([PEER, "prepare"], check=True)
-        lab.cleanup.callback(subprocess.run, [PEER, "down", self.name], check=True)
-        subprocess.run([PEER, "up", self.name, "--netns", switch.name, *options,
-                        "--addr", f"{self.ipv4}/24", "--addr", f"{self.ipv6}/64"], check=True)
-        switch.ip(f"link set kp-{self.name} master bridge0")
-
-    def start(self, *command):
-        return Process(self.lab, [PEER, "exec", self.name, "--", *command])
-
-    def start_rdma(self, *command):
-        return self.start(*command)
-
-    def shell(self, script):
-        return self.start("sh", "-ec", script).finish()
-
-    def is_listening(self):
-        return "LISTEN" in self.start_rdma("sh", "-c", "ss -ltn; rdma res show cm_id").finish()
 
 
 @pytest.fixture(scope="module")

@@ -1,19 +1,16 @@
 """verbsd against Linux's siw in a QEMU guest, in each role."""
 
-import os
 import sys
 
 import pytest
 
-from tests import gtest
-from tests.e2e.test_api import let_the_write_arrive, unpack_suite
-from tests.interop.test_rxe import Guest
-from tests.iwarp import OnIwarp
-from tests.lab import result_rows, run_pair, run_tool, wait_for
+from tests.harness import gtest
+from tests.harness.guests import SiwGuest, give_siw_time, needs_siw
+from tests.harness.iwarp import OnIwarp
+from tests.harness.lab import result_rows, run_pair, run_tool, wait_for
+from tests.harness.rdma_core_suite import let_the_write_arrive, unpack_suite
 
-MODULE = os.environ.get("VERBSD_SIW_MODULE")
-pytestmark = pytest.mark.skipif(
-    not MODULE, reason="Debian's kernels lack siw: name a siw.ko in VERBSD_SIW_MODULE")
+pytestmark = needs_siw
 
 # The daemon's options, and siw's.
 SETTINGS = {
@@ -21,37 +18,6 @@ SETTINGS = {
     "no-crc": (["--iwarp-crc=off", "--iwarp-peer-to-peer=off"], {}),
     "siw-wants-crc-and-rtr": (["--iwarp-crc=off"], {"mpa_crc_required": 1, "peer_to_peer": 1}),
 }
-
-
-def give_siw_time(switch):
-    """siw sends its MPA reply before it starts to watch the socket, and an FPDU that comes between
-    the two lies unread until the next. An emulated CPU makes that gap wide. So for 300 ms after
-    each of its replies, the switch drops what answers it. siw also fails a Send if the peer's
-    close comes before it has returned from sending, so each FIN gets through only at its second
-    try."""
-    is_reply = f"@th,256,80 0x{b'MPA ID Rep'.hex()}"  # After a header with timestamps.
-    switch.run("nft", "add table bridge accepting; add set bridge accepting ports "
-               "{ type inet_service; flags dynamic, timeout; timeout 300ms; }; "
-               "add chain bridge accepting forward { type filter hook forward priority 1; }; "
-               f'add rule bridge accepting forward iifname "kp-*" meta l4proto tcp {is_reply} '
-               "update @ports { tcp dport }; "
-               "add rule bridge accepting forward tcp sport @ports drop")
-    switch.run("nft", "add set bridge accepting had_fin "
-               "{ type inet_service . inet_service; flags dynamic, timeout; timeout 10s; }; "
-               'add rule bridge accepting forward oifname "kp-*" tcp flags & fin == fin '
-               "tcp sport . tcp dport != @had_fin add @had_fin { tcp sport . tcp dport } drop")
-
-
-class SiwGuest(Guest):
-    is_iwarp = True
-
-    def __init__(self, lab, switch, number=2, options=()):
-        super().__init__(lab, switch, "--siw", MODULE, *options, number=number)
-
-    def configure(self, wanted):
-        for name in ("mpa_crc_required", "peer_to_peer"):
-            self.start_rdma("sh", "-c", f"echo {wanted.get(name, 0)} "
-                            f">/sys/module/siw/parameters/{name}").finish()
 
 
 @pytest.fixture(scope="module")

@@ -2,21 +2,21 @@
 
 import pytest
 
-from tests.e2e.stock_tools import rping
-from tests.interop import test_siw
-from tests.iwarp import OnIwarp
-from tests.lab import lose_packets, result_rows, run_tool
+from tests.harness.guests import SiwGuest, give_siw_time, needs_siw
+from tests.harness.iwarp import OnIwarp
+from tests.harness.lab import lose_packets, result_rows, run_tool
+from tests.harness.stock_tools import rping
 
-pytestmark = test_siw.pytestmark
+pytestmark = needs_siw
 
 
 @pytest.fixture(scope="module")
 def network(shared_lab):
     switch = shared_lab.switch()
-    test_siw.give_siw_time(switch)
+    give_siw_time(switch)
     ours = OnIwarp(shared_lab.host_on(switch, 1, link="dpdk"))
     ours.start_daemon("--workers", "2")
-    yield switch, ours, test_siw.SiwGuest(shared_lab, switch)
+    yield switch, ours, SiwGuest(shared_lab, switch)
     ours.stop_daemon()
 
 

@@ -4,7 +4,7 @@ import contextlib
 import socket
 import subprocess
 
-from tests.lab import wait_for
+from tests.harness.lab import wait_for
 
 # Payloads are arbitrary bytes and ports are random, so guesses from either would be noise.
 TSHARK = ["tshark", "-o", "ip.check_checksum:TRUE", "-o", "tcp.try_heuristic_first:TRUE",

@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 
-from tests import gtest
-from tests.lab import wait_for
+from tests.harness import gtest
+from tests.harness.lab import wait_for
 
 TRANSPORTS = ["roce", "iwarp"]
 CONNECTION_LOST = 3

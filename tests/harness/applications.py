@@ -4,8 +4,8 @@ import contextlib
 import os
 import re
 
-from tests.iwarp import OnIwarp
-from tests.lab import result_rows, run_pair, run_tool
+from tests.harness.iwarp import OnIwarp
+from tests.harness.lab import result_rows, run_pair, run_tool
 
 MIB = 1 << 20
 UCX_TESTS = [("tag_lat", 8), ("tag_bw", 65536), ("ucp_put_bw", 65536), ("ucp_get", 65536),

@@ -1,6 +1,6 @@
 """Hosts whose programs see only the iWARP device."""
 
-from tests.lab import wait_for
+from tests.harness.lab import wait_for
 
 
 class OnIwarp:

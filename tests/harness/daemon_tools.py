@@ -2,14 +2,16 @@
 
 import contextlib
 import ctypes
+import fcntl
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.lab import BUILD, Host, wait_for
+from tests.harness.lab import BUILD, ROOT, Host, wait_for
 
 STRANGER = ["setpriv", "--reuid=65533", "--regid=65533", "--clear-groups"]
 
@@ -35,8 +37,8 @@ def start_as(host, user, *command, **options):
 
 
 def start_script(host, name, *arguments, user=()):
-    """One of the programs in scripts/. Its source is passed, since `user` may not reach it."""
-    source = (Path(__file__).parent / "scripts" / name).read_text()
+    """Runs a script of tests/programs. Its source is passed, since `user` may not reach it."""
+    source = (ROOT / "tests/programs" / name).read_text()
     return start_as(host, user, sys.executable, "-uc", source, *arguments, stdin=subprocess.PIPE)
 
 
@@ -81,3 +83,17 @@ def stuck_worker(daemon, number):
     finally:
         if ptrace(detach, thread, None, None) != 0:
             os.waitpid(thread, any_thread)
+
+
+def has_daemon(host):
+    with open(host.runtime_dir / "lock") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def kib_of(host, field):
+    status = Path(f"/proc/{host.daemon.pid}/status").read_text()
+    return int(re.search(rf"{field}:\s+(\d+)", status)[1])

@@ -13,9 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests import moved
+from tests.harness import counter_coverage
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("VERBSD_BUILD", "build")
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 PATIENCE = 120
@@ -24,6 +24,8 @@ SECONDS_TO_STOP = 10
 LINK = os.environ.get("VERBSD_TEST_LINK")
 WORKERS = os.environ.get("VERBSD_TEST_WORKERS")
 SHARED_LINKS = ["af_packet", "af_xdp", "socket"]
+# Each way to application memory. The second also has two workers, so packets cross between them.
+SETUPS = {"descriptor": (False, []), "shared-pages": (True, ["--workers", "2"])}
 # Each tool checks at one end only, and the pingpongs exit with 0 whatever they find.
 WRONG_DATA = r"invalid data in page|data mismatch!|data verification failed|content is corrupted"
 SANITIZER_REPORT = r"(WARNING|ERROR): \w+Sanitizer|runtime error:"
@@ -111,7 +113,7 @@ class Process:
 
     def note_counters(self):
         if self.is_daemon and self.runtime_dir and self.running:
-            moved.read_daemon(self.lab.verbsctl, self.runtime_dir, SECONDS_TO_STOP)
+            counter_coverage.read_daemon(self.lab.verbsctl, self.runtime_dir, SECONDS_TO_STOP)
 
     def kill(self):
         """For a test that means it to die. A daemon that is killed in any other way fails it."""
@@ -371,6 +373,15 @@ def serve(hosts, *options):
     for host in hosts:
         host.until_port_is("up")
     return hosts
+
+
+def serving(hosts, setup):
+    share_pages, options = SETUPS[setup]
+    for host in hosts:
+        host.share_pages = share_pages
+    yield serve(hosts, *options)
+    for host in hosts:
+        host.stop_daemon()
 
 
 def lose_packets(switch, percent, which="udp dport 4791"):

@@ -1,8 +1,18 @@
 """Shows each case of a GoogleTest program to pytest as a test of its own."""
 
+import re
 import subprocess
 
-from tests.lab import BUILD
+from tests.harness.lab import BUILD
+
+# The other transport lacks the feature, or has a case of its own for it.
+ONLY = {
+    "iwarp": r"Iwarp\.",
+    "roce": r"Datagram\.|Isolation\.AThirdQp|BrokenRings\.|Queues\.Overrun"
+            r"|Cm\.(ServiceResolution|OptionsReach|PortsConflict|CallsOutOfTurn)"
+            r"|Transfer\.(AShortReceive|WithNoReceive|APeerThatIsGone|AQpWorksAgain|Sqd"
+            r"|ARequestThatTheQpCannotTake|ABatchThatFails)",
+}
 
 
 def program(name, build=BUILD):
@@ -27,3 +37,9 @@ def command(name, case, build=BUILD):
 
 def check(output):
     assert "[  PASSED  ] 1 test." in output, output
+
+
+def cases_for(transport):
+    others = ONLY["roce" if transport == "iwarp" else "iwarp"]
+    elsewhere = re.compile(f"Staged|LateEvents|{others}")
+    return [case for case in cases("api-tests") if not elsewhere.match(case)]
