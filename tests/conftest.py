@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.harness.lab import ROOT, Lab
+from tests.harness.lab import ROOT, Lab, serve
 
 # pytest shows the operands of a failed assert only in test files and in modules registered here.
 pytest.register_assert_rewrite("tests.harness.rdma_core_suite", "tests.harness.stock_tools")
@@ -29,6 +29,12 @@ def lab(installed):
 def shared_lab(installed):
     with Lab(installed) as lab:
         yield lab
+
+
+@pytest.fixture(scope="module")
+def pair(shared_lab):
+    """A client and a server joined by veth, whose daemons have the default settings."""
+    return serve(shared_lab.cabled_hosts())
 
 
 def pytest_configure(config):

@@ -6,27 +6,26 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.harness.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
-                                           until_released)
-from tests.harness.daemon_tools import kib_of
-from tests.harness.lab import Lab, lose_packets, serve, wait_for
+from tests.harness.checked_traffic import CONNECTION_LOST, TRANSPORTS, Connection, bystanders
+from tests.harness.daemon_tools import status_kib
+from tests.harness.lab import Lab, lose_packets, serve, until_released, wait_for
 
-AT_ONCE = 4
+CONCURRENCY = 4
 # Pools and tables fill during the first quarter. After it, memory may grow by this much.
 SLACK_KIB = 2048
 
 
-def one_connection(hosts, dice):
-    client, server = dice.choices(hosts, k=2) if dice.random() < 0.2 else dice.sample(hosts, 2)
-    transport = dice.choice(TRANSPORTS)
-    connection = Connection(client, server, transport, dice.randint(1, 100),
-                            dice.choice([server.ipv4, server.ipv6]))
-    if dice.random() < 0.7:
+def one_connection(hosts, rng):
+    client, server = rng.choices(hosts, k=2) if rng.random() < 0.2 else rng.sample(hosts, 2)
+    transport = rng.choice(TRANSPORTS)
+    connection = Connection(client, server, transport, rng.randint(1, 100),
+                            rng.choice([server.ipv4, server.ipv6]))
+    if rng.random() < 0.7:
         connection.finish()
         return f"{transport} finished"
-    time.sleep(dice.random() * 0.1)
-    victim, survivor = dice.sample([connection.caller, connection.server], 2)
-    # A server that nobody has called is right to wait.
+    time.sleep(rng.random() * 0.1)
+    victim, survivor = rng.sample([connection.caller, connection.server], 2)
+    # A server that has had no connection yet would wait for ever.
     called = "under way" in connection.caller.output
     victim.popen.kill()
     if called or survivor is connection.caller:
@@ -37,14 +36,14 @@ def one_connection(hosts, dice):
     return f"{transport} killed"
 
 
-def churn(hosts, dice, until):
+def churn(hosts, rng, until):
     outcomes = collections.Counter()
     while time.monotonic() < until:
-        outcomes[one_connection(hosts, dice)] += 1
+        outcomes[one_connection(hosts, rng)] += 1
     return outcomes
 
 
-def holdings(hosts):
+def usage(hosts):
     return [(host.descriptors(), host.resources()) for host in hosts]
 
 
@@ -57,15 +56,15 @@ def soak(lab, minutes, seed):
         host.run("ethtool", "-K", host.netdev, "tso", "off")
     serve(hosts, "--workers", "2")
     dropped = lose_packets(switch, 1, "meta l4proto { tcp, udp }")
-    dice = [random.Random(f"{seed}-{slot}") for slot in range(AT_ONCE)]
+    rng = [random.Random(f"{seed}-{slot}") for slot in range(CONCURRENCY)]
     outcomes, memory = collections.Counter(), []
-    with bystanders(*hosts), ThreadPoolExecutor(AT_ONCE) as pool:
-        at_first = holdings(hosts)
+    with bystanders(*hosts), ThreadPoolExecutor(CONCURRENCY) as pool:
+        at_first = usage(hosts)
         for minute in range(1, minutes + 1):
             until = time.monotonic() + 60
-            outcomes = sum(pool.map(lambda own: churn(hosts, own, until), dice), outcomes)
-            wait_for(lambda: holdings(hosts) == at_first, "descriptors and objects to go", 60)
-            memory.append([kib_of(host, "RssAnon") for host in hosts])
+            outcomes = sum(pool.map(lambda own: churn(hosts, own, until), rng), outcomes)
+            wait_for(lambda: usage(hosts) == at_first, "descriptors and objects to go", 60)
+            memory.append([status_kib(host, "RssAnon") for host in hosts])
             print(f"minute {minute}: KiB {memory[-1]}, descriptors "
                   f"{[count for count, _ in at_first]}, {dict(sorted(outcomes.items()))}",
                   flush=True)

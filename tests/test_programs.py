@@ -21,7 +21,7 @@ def run(command):
 
 @pytest.fixture(scope="module")
 def results(request):
-    """Sanitizers slow the cases down, so all that were selected start ahead, one on each CPU."""
+    """Sanitizers slow the cases down, so all selected cases run in a pool with a thread per CPU."""
     selected = [(item.callspec.params["name"], item.callspec.params["case"])
                 for item in request.session.items if item.function is test_case]
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))

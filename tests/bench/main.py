@@ -13,7 +13,7 @@ from tests.harness.lab import BUILD, Lab
 
 
 def choose(pattern):
-    """The rows that match, and those that they are compared with."""
+    """Returns the rows that match, and the rows that they are compared with."""
     wanted = {row.name for row in ROWS if re.search(pattern, row.name)}
     wanted |= {target.reference for row in ROWS if row.name in wanted for target in row.targets}
     return [row for row in ROWS if row.name in wanted]
@@ -35,7 +35,7 @@ def measure_all(rows, rounds):
         for setup in (setup for setup in setups if setup not in guests):
             with Lab() as lab:
                 measure(setup, SETUPS[setup](lab), number)
-    # Guests are slow to start, and would disturb the rest.
+    # Guests are slow to start and would disturb the other rows, so they run last, booted once.
     with Lab() as lab:
         running = {setup: SETUPS[setup](lab) for setup in guests}
         for number in range(rounds):
@@ -45,7 +45,7 @@ def measure_all(rows, rounds):
 
 
 def judge(row, target, medians):
-    """A margin of 1 or more means that the target holds."""
+    """Compares a row with its target. A margin of 1 or more means that the target is met."""
     score = medians[row.name] / medians.get(target.reference, 1)
     margin = score / target.least if target.least else \
         target.most / max(score, 1e-9) if target.most else None
@@ -65,7 +65,7 @@ def main():
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", metavar="REGEX", help="the rows to measure")
-    parser.add_argument("--output", type=Path, default=BUILD, metavar="FOLDER",
+    parser.add_argument("--output", type=Path, default=BUILD, metavar="DIR",
                         help="for bench.json and bench.svg")
     options = parser.parse_args()
     rows = choose(options.only)

@@ -1,4 +1,4 @@
-"""Each measure takes a client and a server, and gives one figure."""
+"""Measurements. Each is, or returns, a function of a client and a server that gives one figure."""
 
 import json
 import re
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from tests.harness import gtest
-from tests.harness.daemon_tools import kib_of
+from tests.harness.daemon_tools import status_kib
 from tests.harness.lab import Process, lose_packets, result_rows, run_pair, run_tool
 
 IDLE_QPS = 10000
@@ -16,8 +16,8 @@ IDLE_QPS = 10000
 
 def perftest(command, column, scale=1):
     def measure(client, server):
-        way = "-R" if getattr(client, "is_iwarp", False) else "-x 1"
-        return result_rows(run_tool(server, client, f"{command} {way} -F"))[0][column] * scale
+        flags = "-R" if getattr(client, "is_iwarp", False) else "-x 1"
+        return result_rows(run_tool(server, client, f"{command} {flags} -F"))[0][column] * scale
     return measure
 
 
@@ -46,7 +46,7 @@ def sharing_pages(measure):
 
 
 def with_loss(measure, percent, *which):
-    """Both ways. The rule is there even for 0%, since it costs time."""
+    """Drops packets in both directions. The rule is installed even for 0%, since it costs time."""
     def lossy(client, server):
         dropped = lose_packets(client.switch, percent, *which)
         value = measure(client, server)
@@ -57,7 +57,7 @@ def with_loss(measure, percent, *which):
 
 
 def with_options(measure, *options):
-    """Restarts the daemons for it."""
+    """Restarts the daemons with those options for the measurement, and without them afterwards."""
     def restart(hosts, *wanted):
         for host in hosts:
             host.stop_daemon()
@@ -86,7 +86,7 @@ def own_program(case, rdma=True, field="value", env=None):
 
 
 def growth(case, transport, count, unit):
-    """On a fresh daemon, which has no freed memory to use again."""
+    """Measures the cost per object on a fresh daemon, which has no freed memory to reuse."""
     def measure(client, server):
         env = {"COUNT": str(count), "DAEMON": str(client.daemon.pid),
                "VERBSD_DEVICES": f"{transport}_{client.netdev}"}
@@ -135,14 +135,14 @@ def write_call(preloaded):
 # The daemon's footprint.
 
 def idle_memory(client, _):
-    return kib_of(client, "VmRSS") / 1024
+    return status_kib(client, "VmRSS") / 1024
 
 
 def memory_per_qp(client, _):
     """Rings are shared memory, so they do not count here."""
-    before = kib_of(client, "RssAnon")
+    before = status_kib(client, "RssAnon")
     holder = hold_idle_qps(client)
-    grown = kib_of(client, "RssAnon") - before
+    grown = status_kib(client, "RssAnon") - before
     holder.stop()
     return grown / IDLE_QPS
 
@@ -153,7 +153,7 @@ def cpu_seconds(host):
 
 
 def idle_cpu(client, _):
-    """With a program that has a device open."""
+    """Returns the daemon's CPU use, in percent, while an idle program has a device open."""
     idler = client.start_rdma("stdbuf", "-oL", "ibv_asyncwatch")
     idler.until_it_says("async event FD")
     start = cpu_seconds(client)
@@ -164,7 +164,7 @@ def idle_cpu(client, _):
 
 
 def cost_per_packet(end, mtu):
-    """The CPU time of the sender's daemon (0) or the receiver's (1), with the kernel's share."""
+    """Measures user and kernel CPU time in the sender's daemon (end 0) or the receiver's (1)."""
     messages = 8000
 
     def measure(*hosts):

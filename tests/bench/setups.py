@@ -2,7 +2,7 @@
 
 import os
 
-from tests.harness.guests import Guest, SiwGuest, VerbsdGuest, give_siw_time
+from tests.harness.guests import Guest, SiwGuest, VerbsdGuest, avoid_siw_races
 from tests.harness.iwarp import OnIwarp
 from tests.harness.lab import Host, serve, wait_for
 
@@ -10,7 +10,7 @@ CPUS = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 
 
 def veth(link=None, mtu=1500, *options):
-    """With no link, no daemon."""
+    """Joins two hosts by veth. With no link, it starts no daemons."""
     def set_up(lab):
         hosts = lab.cabled_hosts(CPUS, mtu, links=(link, link))
         for host in hosts:
@@ -27,7 +27,7 @@ def memif(mtu, served=True):
 
 
 def bridged(*options):
-    """Bursts are cut apart before the bridge, so that it can lose packets one by one."""
+    """Segmentation offload is off, so that the bridge drops single packets, not GSO bursts."""
     def set_up(lab):
         switch = lab.switch()
         hosts = [lab.host_on(switch, number, link="socket", cpu=cpu)
@@ -59,7 +59,7 @@ def guests(stack):
         if stack == "rxe":
             return [Guest(lab, switch, number=number) for number in (2, 3)]
         if stack == "siw":
-            give_siw_time(switch)
+            avoid_siw_races(switch)
             pair = [SiwGuest(lab, switch, number) for number in (2, 3)]
             for guest in pair:
                 guest.configure({"mpa_crc_required": 1})

@@ -4,32 +4,31 @@ import signal
 import pytest
 
 from tests.harness.daemon_tools import has_daemon
-from tests.harness.lab import NOBODY, SETUPS, Host, Lab, serve, serving, wait_for
+from tests.harness.lab import MEMORY_SETUPS, NOBODY, Host, Lab, serve, serve_with_setup, wait_for
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(scope="module", params=MEMORY_SETUPS)
 def hosts(installed, request):
     """A client and a server joined by veth, each with a daemon that must end cleanly."""
     with Lab(installed) as lab:
-        yield from serving(lab.cabled_hosts(), request.param)
+        yield from serve_with_setup(lab.cabled_hosts(), request.param)
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(scope="module", params=MEMORY_SETUPS)
 def switched(installed, request):
-    """The same with a bridge between them: the switch, the client and the server."""
+    """The switch, the client and the server: like `hosts`, with a bridge between them."""
     with Lab(installed) as lab:
-        switch = lab.switch()
-        plugged = [lab.host_on(switch, number) for number in (1, 2)]
+        switch, *plugged = lab.bridged_hosts()
         for host in plugged:
-            # Bursts are cut apart before the bridge, so that it can lose packets one by one.
+            # Without this offload, the bridge drops single packets rather than GSO bursts.
             host.run("ethtool", "-K", host.netdev, "tx-udp-segmentation", "off")
-        for hosts in serving(plugged, request.param):
+        for hosts in serve_with_setup(plugged, request.param):
             yield switch, *hosts
 
 
 @pytest.fixture
 def own_hosts(lab):
-    """For a test that changes or breaks them."""
+    """A client and a server for one test alone, which may change or break them."""
     return serve(lab.cabled_hosts())
 
 

@@ -1,4 +1,4 @@
-"""The C++ tests in api/, and rdma-core's own suite, on roce_IF."""
+"""The C++ tests in tests/api, and rdma-core's own suite, on the RoCE device."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import gtest
 from tests.harness.checked_traffic import TRANSPORTS, Connection
-from tests.harness.daemon_tools import lone_host
+from tests.harness.daemon_tools import loopback_host
 from tests.harness.lab import Host, run_tool, wait_for
 from tests.harness.rdma_core_suite import run_suite
 
@@ -21,8 +21,8 @@ def test_case(hosts, case):
 
 @pytest.mark.parametrize("case", [case for case in gtest.cases("api-tests") if "LateEv" in case])
 def test_late_events(lab, case):
-    """They take a while, and depend on neither the transport nor the way to memory."""
-    host = lone_host(lab)
+    """These cases are slow, and depend on neither the transport nor the memory access method."""
+    host = loopback_host(lab)
     gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
     assert host.counters()["lost_events"] == 0
 

@@ -13,11 +13,6 @@ from tests.harness.lab import lose_packets, result_rows, run_tool, serve
 from tests.harness.stock_tools import rping
 
 
-def bridged(lab, link=None):
-    switch = lab.switch()
-    return switch, *(lab.host_on(switch, number, link=link) for number in (1, 2))
-
-
 def transfer(server, client, operation, count=200, options="-x 1"):
     output = run_tool(server, client, f"ib_{operation}_bw -F -u 17 -s 65536 -n {count} {options}")
     assert result_rows(output)[0][:2] == [65536, count]
@@ -25,9 +20,9 @@ def transfer(server, client, operation, count=200, options="-x 1"):
 
 @pytest.mark.parametrize("link", [None, "af_packet"])
 def test_many_qps_share_a_window_that_the_peers_ring_can_hold(lab, link):
-    """The workers share a core, and outrank all else on it. So the receiver runs just when the
-    sender can send no more, and no stall makes QPs give their shares back. Bulk legs have no such
-    bound: each may add what it thinks the path holds."""
+    """Both workers run under SCHED_FIFO on one core, so the receiver runs only when the sender's
+    window is full, and no stall makes a QP release its share of it. The bulk leg is off because it
+    ignores that window: each leg may add its own estimate of what the path holds."""
     client, server = serve(lab.cabled_hosts(links=(link, link)),
                            "--workers=1", "--poll=interrupt", "--roce-bulk-leg=off")
     for priority, host in enumerate((server, client), 1):
@@ -42,8 +37,8 @@ def test_many_qps_share_a_window_that_the_peers_ring_can_hold(lab, link):
     assert server.counters()["drop_rx_ring_full"] > 0
 
 
-def test_marks_draw_cnps_which_are_heeded(lab):
-    switch, client, server = bridged(lab, "af_packet")
+def test_ecn_marks_cause_cnps_that_the_sender_handles(lab):
+    switch, client, server = lab.bridged_hosts("af_packet")
     serve([client, server])
     switch.run("nft", "add table bridge marks; "
                "add chain bridge marks forward { type filter hook forward priority 0; }; "
@@ -64,7 +59,7 @@ def test_marks_draw_cnps_which_are_heeded(lab):
 
 @pytest.mark.parametrize("link", ["af_packet", "socket"])
 def test_the_bulk_leg_repairs_loss_with_and_without_the_cm(lab, link):
-    switch, client, server = bridged(lab, link)
+    switch, client, server = lab.bridged_hosts(link)
     serve([client, server], "--workers=2")
     dropped = lose_packets(switch, 5)
     transfer(server, client, "write")
@@ -79,7 +74,7 @@ def test_the_bulk_leg_repairs_loss_with_and_without_the_cm(lab, link):
 
 @pytest.mark.parametrize("refuser", [0, 1], ids=["client", "server"])
 def test_with_the_settings_off_at_one_end_the_connection_is_standard(lab, refuser):
-    switch, *hosts = bridged(lab, "af_packet")
+    switch, *hosts = lab.bridged_hosts("af_packet")
     serve([hosts[refuser]], "--roce-bulk-leg=off", "--roce-ecn=off")
     serve([hosts[1 - refuser]])
     path = lab.dir / "standard.pcap"

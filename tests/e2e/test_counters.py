@@ -1,4 +1,4 @@
-"""Moves the counters that no test of a feature does, and checks that none is left out."""
+"""Increments the counters that no feature's test does, and checks that every one is covered."""
 
 import re
 import struct
@@ -7,19 +7,14 @@ import pytest
 
 from tests.harness import gtest
 from tests.harness.capture import inject
-from tests.harness.counter_coverage import COUNTERS, values_in
-from tests.harness.daemon_tools import lone_host, send_datagrams, stuck_worker
-from tests.harness.lab import ROOT, run_pair, serve, wait_for
+from tests.harness.counter_coverage import COUNTERS, counter_values
+from tests.harness.daemon_tools import loopback_host, send_datagrams, stuck_worker
+from tests.harness.lab import ROOT, run_pair, serve, start_server, wait_for
 from tests.harness.raw_client import RawClient
 from tests.harness.roce_packets import frame
 
 
-@pytest.fixture(scope="module")
-def pair(shared_lab):
-    return serve(shared_lab.cabled_hosts())
-
-
-def moved(host, before, device=None):
+def deltas(host, before, device=None):
     return {name: value - before[name] for name, value in host.counters(device).items()
             if value != before[name]}
 
@@ -41,15 +36,15 @@ def moved(host, before, device=None):
     ("BrokenRings.AnImpossibleIndexFailsOnlyItsQp", "corrupt_rings"),
     ("BrokenRings.AMalformedRequestCompletesWithAnError", "bad_work_requests"),
 ])
-def test_a_program_moves(pair, case, counters):
+def test_an_api_test_increments_its_counters(pair, case, counters):
     host = pair[0]
     before = host.counters()
     gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
-    assert set(counters.split()) <= moved(host, before).keys()
+    assert set(counters.split()) <= deltas(host, before).keys()
 
 
 def test_datagrams_for_hosts_that_never_answer(lab):
-    """On the socket link it is the kernel that looks for a neighbour, and drops them."""
+    """This needs a raw link: on the socket link, it is the kernel that drops the datagrams."""
     host, _ = lab.cabled_hosts(links=("af_packet", None))
     serve([host])
     case = gtest.command("api-tests", "Datagram.HostsThatNeverAnswerDoNotStarveTheOthers")
@@ -65,7 +60,7 @@ def test_connections_are_counted_at_both_ends(pair, transport):
     rping = f"env VERBSD_DEVICES={ends[0][1]},{ends[1][1]} rping -a {server.ipv4} -C1"
     client.start_rdma(*rping.split(), "-c").finish(None)
     run_pair(server, client, f"{rping} -s", f"{rping} -c")
-    active, passive = (moved(host, earlier, device).items()
+    active, passive = (deltas(host, earlier, device).items()
                        for (host, device), earlier in zip(ends, before))
     assert {"cm_connects": 2, "cm_rejected": 1, "cm_established": 1}.items() <= active
     assert {"cm_requests": 1, "cm_established": 1, "cm_disconnected": 1}.items() <= passive
@@ -82,7 +77,7 @@ def test_a_connection_that_times_out(lab):
 
 def test_a_congestion_notification(pair):
     client, server = pair
-    server.start_rdma("ibv_ud_pingpong", "-g1", "-s64").until(server.is_listening, "listening")
+    start_server(server, "ibv_ud_pingpong", "-g1", "-s64")
     (qp,) = server.report("res")["qp"]
     inject(client, client.netdev,
            frame(client, server, opcode=0x81, dqpn=qp["lqpn"], payload=bytes(16)))
@@ -90,10 +85,10 @@ def test_a_congestion_notification(pair):
 
 
 def test_an_event_that_nobody_can_read(lab):
-    host = lone_host(lab)
+    host = loopback_host(lab)
     raw = RawClient(host)
     get_context = 0
-    # The reply's descriptor, which is the event channel, is not taken.
+    # RawClient discards the reply's descriptor, which closes the asynchronous event channel.
     assert raw.open_device() == 0 and raw.uverbs(get_context, struct.pack("Q", 0)) == 0
     host.ip("link set lo down")
     wait_for(lambda: host.counters()["lost_events"], "the counter")
@@ -102,14 +97,14 @@ def test_an_event_that_nobody_can_read(lab):
 
 @pytest.mark.parametrize("counter, buffers", [("drop_queue_full", 3072), ("drop_no_buffer", 512)])
 def test_packets_for_a_worker_that_is_stuck(lab, counter, buffers):
-    host = lone_host(lab, "--workers=2", f"--packet-buffers={buffers}")
+    host = loopback_host(lab, "--workers=2", f"--packet-buffers={buffers}")
     with stuck_worker(host.daemon.pid, 1):
         send_datagrams(host, 1, "::ffff:127.0.0.1", qp=3, count=3000)
     assert host.counters()[counter] > 0
 
 
 def counters_in_the_source():
-    """The TERMINATE counters are made from a table in another file."""
+    """Returns all but the TERMINATE counters, which are made from a table in another file."""
     names = re.findall(r'X\(k\w+, "(\w+)"', (ROOT / "protocol/counters.h").read_text())
     assert len(names) > 80
     return names
@@ -122,7 +117,7 @@ def test_every_counter_is_in_the_manual():
 
 @pytest.mark.after_a_full_run
 def test_every_counter_has_moved(lab):
-    names = {name for name, _ in values_in(lone_host(lab).report("counters"))}
+    names = {name for name, _ in counter_values(loopback_host(lab).report("counters"))}
     assert {name for name in names if not name.startswith("terminate_")} \
         == set(counters_in_the_source())
     unmoved = sorted(names - COUNTERS)

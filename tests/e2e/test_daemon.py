@@ -1,4 +1,4 @@
-"""The daemon's life: starting, bad commands, clients that die, and its own death."""
+"""The daemon's life cycle: starting, bad commands, clients that die, and its own death."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import gtest
-from tests.harness.lab import NOBODY, result_rows, run_tool, wait_for
+from tests.harness.lab import NOBODY, result_rows, run_tool, start_server, wait_for
 from tests.harness.raw_client import OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient
 from tests.harness.stock_tools import start_endless_traffic
 
@@ -39,7 +39,7 @@ def test_a_daemon_that_cannot_start_says_why(lab, options, prefix, message):
     assert message in host.run(*prefix, lab.verbsd, *options, status=1)
 
 
-def test_a_second_daemon_is_refused_the_folder_and_the_interface(own_hosts):
+def test_a_second_daemon_is_refused_the_runtime_directory_and_the_interface(own_hosts):
     host = own_hosts[0]
     command = [host.lab.verbsd, "--netdev", host.netdev]
     assert "another daemon serves" in host.run(*command, status=1)
@@ -69,8 +69,7 @@ def test_a_program_of_another_user_is_served_with_only_ld_preload(own_hosts):
 
 def test_without_a_gid_the_program_fails_at_once_and_the_log_says_why(own_hosts):
     client, server = own_hosts
-    serving = server.start_rdma("ibv_rc_pingpong")
-    serving.until(server.is_listening, "listening")
+    start_server(server, "ibv_rc_pingpong")
     client.start_rdma("ibv_rc_pingpong", server.ipv4).finish(1)
     assert "ibv_rc_pingpong -g 1" in server.daemon.output
 
@@ -79,15 +78,15 @@ def test_a_killed_client_leaves_nothing_and_its_peer_is_told_why(own_hosts):
     client, server = own_hosts
     proc = Path(f"/proc/{server.daemon.pid}")
 
-    def holdings():
+    def usage():
         return server.descriptors(), (proc / "maps").read_text().count("memfd:verbsd")
 
-    idle = holdings()
+    idle = usage()
     server.share_pages = True
     sending, serving = start_endless_traffic(client, server)
     serving.popen.kill()
     assert "Failed status 12" in sending.finish(None)
-    wait_for(lambda: all(now <= then for now, then in zip(holdings(), idle)),
+    wait_for(lambda: all(now <= then for now, then in zip(usage(), idle)),
              "descriptors and mappings to go")
     assert server.resources() == {}
     line = next(line for line in client.daemon.output.splitlines() if "RETRY_EXC_ERR" in line)
@@ -123,8 +122,7 @@ def test_when_the_daemon_dies_no_program_hangs(own_hosts, how):
     polling.until(lambda: server.counters()["rx_write_requests"], "traffic")
     watching = client.start_rdma("stdbuf", "-oL", "ibv_asyncwatch")
     watching.until_it_says("async event FD")
-    listening = client.start_rdma("ucmatose")
-    listening.until(client.is_listening, "listening")
+    listening = start_server(client, "ucmatose")
 
     client.daemon.popen.send_signal(how)
     for program in (polling, blocked, watching, listening):
@@ -225,20 +223,20 @@ def test_the_id_of_an_unread_request_cannot_be_used(own_hosts):
 
 def test_random_commands_harm_nobody(own_hosts):
     client, server = own_hosts
-    dice = random.Random(1)
+    rng = random.Random(1)
 
     def body():
-        """Mostly small numbers, which pass for handles, states and sizes."""
-        words = dice.choices([0, 1, 2, 3, dice.getrandbits(32)], [10, 5, 2, 1, 1], k=80)
+        """Returns mostly small numbers, which are plausible as handles, states and sizes."""
+        words = rng.choices([0, 1, 2, 3, rng.getrandbits(32)], [10, 5, 2, 1, 1], k=80)
         return struct.pack("80I", *words)
 
     device, channel = RawClient(server), RawClient(server)
     assert device.open_device() == 0 and channel.call(OPEN_CM) == 0
     results = set()
     for _ in range(5000):
-        results.add(device.uverbs(dice.randrange(41), body()))
-        results.add(channel.call(UCMA, struct.pack("IHH", dice.randrange(23), 320, 0) + body()))
-        if dice.random() < 0.01:
+        results.add(device.uverbs(rng.randrange(41), body()))
+        results.add(channel.call(UCMA, struct.pack("IHH", rng.randrange(23), 320, 0) + body()))
+        if rng.random() < 0.01:
             channel.call(UCMA, struct.pack("IHHQQH6x", 0, 24, 4, 1, 0, 0x106))
     assert results >= {0, errno.EINVAL, errno.EOPNOTSUPP}
     assert "iters in" in run_tool(server, client, "ibv_rc_pingpong -g 1 -n 10")

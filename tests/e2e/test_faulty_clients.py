@@ -14,9 +14,8 @@ from pathlib import Path
 import pytest
 
 from tests.harness import gtest
-from tests.harness.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
-                                           until_released)
-from tests.harness.lab import wait_for
+from tests.harness.checked_traffic import CONNECTION_LOST, TRANSPORTS, Connection, bystanders
+from tests.harness.lab import until_released, wait_for
 from tests.harness.raw_client import (GET_EVENT, OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient,
                                       request)
 
@@ -24,7 +23,7 @@ EXEC, UNMAP = signal.SIGUSR1, signal.SIGUSR2
 
 
 @contextlib.contextmanager
-def harmless(hosts):
+def others_unaffected(hosts):
     until_released(*hosts)
     before = [host.descriptors() for host in hosts]
     with bystanders(*hosts):
@@ -35,7 +34,7 @@ def harmless(hosts):
 
 
 def rings_of(program):
-    """The ranges that it has mapped, of the file that it shares with the daemon."""
+    """Maps each range that the program has mapped of the ring file that it shares with verbsd."""
     ranges = [line.split()[:3:2] for line in Path(f"/proc/{program.pid}/maps").open()
               if "verbsd-rings" in line]
     path = next(fd for fd in Path(f"/proc/{program.pid}/fd").iterdir()
@@ -47,24 +46,24 @@ def rings_of(program):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_garbage_in_its_rings(hosts, transport):
-    dice = random.Random(1)
-    with harmless(hosts):
+def test_a_client_writes_garbage_to_its_rings(hosts, transport):
+    rng = random.Random(1)
+    with others_unaffected(hosts):
         for end in ["caller", "server"] * 2:
             connection = Connection(*hosts, transport, 10**9).under_way()
             rings = list(rings_of(getattr(connection, end)))
             for _ in range(3000):
-                ring = dice.choice(rings)
-                at = 4 * dice.randrange(min(len(ring), dice.choice([256, 4096])) // 4)
-                value = dice.choice([0, 1, 2, 7, 0xffffffff, dice.getrandbits(32)])
+                ring = rng.choice(rings)
+                at = 4 * rng.randrange(min(len(ring), rng.choice([256, 4096])) // 4)
+                value = rng.choice([0, 1, 2, 7, 0xffffffff, rng.getrandbits(32)])
                 struct.pack_into("I", ring, at, value)
             connection.kill()
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("fault", [signal.SIGKILL, EXEC, UNMAP], ids=["kill", "exec", "unmap"])
-def test_it_goes_away_under_a_transfer_and_its_peer_is_told(hosts, transport, fault):
-    with harmless(hosts):
+def test_a_client_fails_during_a_transfer_and_its_peer_is_told(hosts, transport, fault):
+    with others_unaffected(hosts):
         connection = Connection(*hosts, transport).under_way()
         connection.server.popen.send_signal(fault)
         if fault == UNMAP and hosts[0].share_pages:
@@ -78,16 +77,16 @@ def test_it_goes_away_under_a_transfer_and_its_peer_is_told(hosts, transport, fa
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_it_stops_dies_execs_or_unmaps_at_any_moment(hosts, transport):
-    dice = random.Random(2)
+def test_a_client_stops_dies_execs_or_unmaps_at_any_moment(hosts, transport):
+    rng = random.Random(2)
     connections = []
     with contextlib.ExitStack() as stopped:
         with bystanders(*hosts):
             for fault in [signal.SIGSTOP, signal.SIGKILL, EXEC, UNMAP] * 6:
-                connection = Connection(*hosts, transport, dice.choice([None, 10**9]))
+                connection = Connection(*hosts, transport, rng.choice([None, 10**9]))
                 stopped.callback(connection.kill)
-                time.sleep(dice.random() * 0.04)
-                victim = dice.choice([connection.caller, connection.server])
+                time.sleep(rng.random() * 0.04)
+                victim = rng.choice([connection.caller, connection.server])
                 victim.popen.send_signal(fault)
                 connections.append(connection)
                 if len(connections) > 2:
@@ -95,10 +94,10 @@ def test_it_stops_dies_execs_or_unmaps_at_any_moment(hosts, transport):
     until_released(*hosts)
 
 
-def test_it_never_reads_its_events(hosts):
+def test_a_client_never_reads_its_events(hosts):
     client, server = hosts
-    with harmless(hosts), RawClient(server) as deaf, contextlib.ExitStack() as cleanup:
-        deaf.listen(7001, backlog=1024)
+    with others_unaffected(hosts), RawClient(server) as unread, contextlib.ExitStack() as cleanup:
+        unread.listen(7001, backlog=1024)
         callers = client.start_rdma("cmtime", "-s", server.ipv4, "-p", "7001", "-c", "200")
         cleanup.callback(callers.stop)
         callers.until(lambda: server.resources()["cm_ids"] > 200, "the requests")
@@ -118,8 +117,8 @@ def test_one_id_cannot_pile_up_events(hosts):
 
 
 @pytest.mark.parametrize("has_begun", [False, True])
-def test_it_destroys_an_id_while_another_thread_gets_its_event(hosts, has_begun):
-    """Newer rping polls, gets, and is joined after the id has gone: it must not be left waiting."""
+def test_a_client_destroys_an_id_while_another_thread_gets_its_event(hosts, has_begun):
+    """Newer rping destroys its id and then joins its event thread, which must not stay blocked."""
     with RawClient(hosts[1]) as raw:
         raw.socket.send(request(OPEN_CM))
         with open(socket.recv_fds(raw.socket, 4096, 1)[1][0], "rb", buffering=0) as signals:
@@ -133,40 +132,40 @@ def test_it_destroys_an_id_while_another_thread_gets_its_event(hosts, has_begun)
             assert raw.ucma(GET_EVENT, bytes(16)) == errno.EAGAIN
 
 
-def test_it_never_reads_its_replies(hosts):
-    with harmless(hosts), RawClient(hosts[1]) as raw:
+def test_a_client_never_reads_its_replies(hosts):
+    with others_unaffected(hosts), RawClient(hosts[1]) as raw:
         assert raw.open_device() == 0
         with pytest.raises(ConnectionError):
             for _ in range(100_000):
                 raw.socket.send(request(UVERBS))
 
 
-def test_its_commands_are_cut_short_too_long_or_carry_surplus_descriptors(hosts):
-    dice = random.Random(3)
-    with harmless(hosts), RawClient(hosts[1]) as device, RawClient(hosts[1]) as channel:
+def test_commands_that_are_truncated_too_long_or_carry_surplus_descriptors(hosts):
+    rng = random.Random(3)
+    with others_unaffected(hosts), RawClient(hosts[1]) as device, RawClient(hosts[1]) as channel:
         assert device.open_device() == 0 and channel.call(OPEN_CM) == 0
         for raw, call, codes in ((device, UVERBS, 41), (channel, UCMA, 23)):
             for code in range(codes):
                 for size in (0, 4, 12, 28, 100, 2040):
                     body = struct.pack("IHH", code, 2 + size // 4, 0) + bytes(size)
-                    assert raw.call(call, body, fds=[0] * dice.randrange(4)) != errno.ECONNRESET
+                    assert raw.call(call, body, fds=[0] * rng.randrange(4)) != errno.ECONNRESET
             assert raw.send(b"short") == errno.EBADMSG
             assert raw.call(call, bytes(2049)) == errno.EBADMSG
             assert raw.call(call, bytes(8), fds=[0] * 253) == errno.EBADMSG
 
 
 @pytest.mark.parametrize("surplus", [0, 5], ids=["received", "dropped-by-the-kernel"])
-def test_it_sends_a_descriptor_whose_close_would_block(hosts, surplus):
+def test_a_client_sends_a_descriptor_whose_close_would_block(hosts, surplus):
     host = hosts[1]
-    with harmless(hosts), host.entered(), socket.create_server(("127.0.0.1", 0)) as deaf, \
-            RawClient(host) as raw:
-        with socket.create_connection(deaf.getsockname()) as lingering:
+    with others_unaffected(hosts), host.entered(), \
+            socket.create_server(("127.0.0.1", 0)) as unread, RawClient(host) as raw:
+        with socket.create_connection(unread.getsockname()) as lingering:
             lingering.setblocking(False)
             with contextlib.suppress(BlockingIOError):
                 while lingering.send(bytes(65536)):
                     continue
             lingering.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 600))
-            # So that the daemon's copy is the last.
+            # The daemon is stopped until this copy is closed, so that its own close is the last.
             os.kill(host.daemon.pid, signal.SIGSTOP)
             socket.send_fds(raw.socket, [request(OPEN_DEVICE)],
                             [0] * surplus + [lingering.fileno()])

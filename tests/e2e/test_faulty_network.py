@@ -1,4 +1,4 @@
-"""Partitions, peers that restart, addresses that go, and floods beside live traffic.
+"""Partitions, peers that restart, addresses that are removed, and floods beside live traffic.
 test_network.py has links that flap or are deleted."""
 
 import contextlib
@@ -10,21 +10,19 @@ import time
 import pytest
 
 from tests.harness.capture import inject
-from tests.harness.checked_traffic import (CONNECTION_LOST, TRANSPORTS, Connection, bystanders,
-                                           until_released)
+from tests.harness.checked_traffic import CONNECTION_LOST, TRANSPORTS, Connection, bystanders
 from tests.harness.daemon_tools import send_datagrams
-from tests.harness.lab import SHARED_LINKS, serve, wait_for
+from tests.harness.lab import SHARED_LINKS, serve, until_released, wait_for
 from tests.harness.raw_client import PS_TCP, RawClient
 from tests.harness.roce_packets import frame, gsi
 
-IMPATIENT = "--iwarp-timeout-ms=4000"
+SHORT_TIMEOUT = "--iwarp-timeout-ms=4000"
 
 
 @pytest.fixture
 def network(lab):
-    switch = lab.switch()
-    hosts = serve([lab.host_on(switch, number) for number in (1, 2)], IMPATIENT)
-    yield switch, *hosts
+    switch, *hosts = lab.bridged_hosts()
+    yield switch, *serve(hosts, SHORT_TIMEOUT)
     for transport in TRANSPORTS:
         Connection(*hosts, transport, 20).finish()
     until_released(*hosts)
@@ -69,14 +67,14 @@ def test_a_peer_that_restarts(network):
     _, client, server = network
     before = floods(client, server)
     server.daemon.kill()
-    server.start_daemon(IMPATIENT)
+    server.start_daemon(SHORT_TIMEOUT)
     with bystanders(client, server):
         for connection in before:
             connection.server.finish(CONNECTION_LOST)
         until_lost(before)
 
 
-def test_an_address_that_goes_takes_only_its_own_connections(network):
+def test_removing_an_address_ends_only_its_own_connections(network):
     _, client, server = network
     over_ipv4 = floods(client, server)
     with bystanders(client, server, server.ipv6):
@@ -94,7 +92,7 @@ def test_packets_for_hosts_that_are_gone_hold_up_no_others(lab, link):
 
 
 def connection_request(client, server, port):
-    """A frame with a REQ whose sender will never answer. Its ID and QP follow the MAD's header."""
+    """Returns a function that builds a CM REQ frame, with its argument as the ID and QP number."""
     ends = b"".join(bytes(12) + socket.inet_aton(host.ipv4) for host in (client, server))
     req = bytearray(232)
     struct.pack_into(">Q", req, 8, PS_TCP << 16 | port)
@@ -112,9 +110,9 @@ def connection_request(client, server, port):
 
 def test_a_burst_of_connection_requests(network):
     _, client, server = network
-    with bystanders(client, server), RawClient(server) as deaf, contextlib.ExitStack() as sockets:
-        deaf.listen(7002, backlog=100)
-        # Those to the other port find no listener.
+    with bystanders(client, server), RawClient(server) as raw, contextlib.ExitStack() as sockets:
+        raw.listen(7002, backlog=100)
+        # The requests to port 7003 find no listener.
         frames = [connection_request(client, server, port)(number)
                   for port in (7002, 7003) for number in range(port << 8, (port << 8) + 130)]
         idle = server.resources()["cm_ids"]
@@ -129,19 +127,19 @@ def test_a_burst_of_connection_requests(network):
             Connection(client, server, transport, 20).finish()
 
 
-def test_junk(network):
+def test_random_packets_do_not_disturb_live_traffic(network):
     _, client, server = network
-    dice = random.Random(1)
-    with bystanders(client, server), RawClient(server) as deaf, client.entered():
-        deaf.listen(7004)
-        sealed = [frame(client, server, opcode=opcode, dqpn=dice.choice([1, dice.getrandbits(24)]),
-                        payload=dice.randbytes(4 * dice.randrange(80))) for opcode in range(256)]
+    rng = random.Random(1)
+    with bystanders(client, server), RawClient(server) as raw, client.entered():
+        raw.listen(7004)
+        frames = [frame(client, server, opcode=opcode, dqpn=rng.choice([1, rng.getrandbits(24)]),
+                        payload=rng.randbytes(4 * rng.randrange(80))) for opcode in range(256)]
         with socket.socket(type=socket.SOCK_DGRAM) as udp:
             for _ in range(100):
-                inject(client, client.netdev, *sealed)
+                inject(client, client.netdev, *frames)
                 for _ in range(200):
-                    udp.sendto(dice.randbytes(dice.randrange(3000)), (server.ipv4, 4791))
+                    udp.sendto(rng.randbytes(rng.randrange(3000)), (server.ipv4, 4791))
                 with socket.create_connection((server.ipv4, 7004)) as tcp:
-                    tcp.send(b"MPA ID Req Frame"[:dice.randrange(40)] + dice.randbytes(600))
+                    tcp.send(b"MPA ID Req Frame"[:rng.randrange(40)] + rng.randbytes(600))
     counters = server.counters()
     assert counters["drop_unknown_qp"] and counters["drop_bad_opcode"]

@@ -1,26 +1,26 @@
-"""The checks that every other test relies on can fail."""
+"""Shows that the harness's own checks, on which every other test relies, can fail."""
 
 import os
 import signal
 
 import pytest
 
-from tests.harness.daemon_tools import lone_host
+from tests.harness.daemon_tools import loopback_host
 from tests.harness.iwarp import OnIwarp
-from tests.harness.lab import Host, Lab, failed_only_as_it_exited, run_pair, serve
+from tests.harness.lab import Host, Lab, is_rping_exit_race, run_pair, serve
 from tests.harness.stock_tools import rping
 
 
 @pytest.mark.parametrize("kind", ["rc", "uc", "ud"])
 def test_wrong_data_that_only_the_server_reports(installed, kind):
-    """Without -c, the client does not send what its server expects. ibv_srq_pingpong does."""
+    """Without -c, the client sends data that the server rejects (except in ibv_srq_pingpong)."""
     command = f"ibv_{kind}_pingpong -g 1 -n 20"
     with pytest.raises(AssertionError, match="said:\ninvalid data in page"), Lab(installed) as lab:
         client, server = serve(lab.cabled_hosts())
         run_pair(server, client, f"{command} -c", f"{command} {server.ipv4}")
 
 
-def test_a_byte_that_changes_on_the_way(installed):
+def test_a_byte_that_is_corrupted_in_transit(installed):
     with pytest.raises(AssertionError, match="data mismatch!"), Lab(installed) as lab:
         client, server = serve(lab.cabled_hosts(), "--iwarp-crc=off")
         client.run("nft", "add table ip spoil; "
@@ -32,10 +32,10 @@ def test_a_byte_that_changes_on_the_way(installed):
 def test_only_rpings_own_race_is_excused():
     good = "ping data: rdma-ping-0: ABC\nclient DISCONNECT EVENT...\n"
     race = "rdma_get_cm_event: Bad file descriptor\n"
-    assert failed_only_as_it_exited(good + race)
+    assert is_rping_exit_race(good + race)
     for output in (good, good + race * 2, good + race + "wait for RDMA_WRITE_ADV state 10\n",
                    good + "rdma_get_cm_event: No such device\n"):
-        assert not failed_only_as_it_exited(output)
+        assert not is_rping_exit_race(output)
 
 
 @pytest.fixture(params=["started", "private"])
@@ -43,7 +43,7 @@ def own_lab(installed, request):
     """A lab that the test closes, and the pid and the log of a daemon in it."""
     with Lab(installed) as lab:
         if request.param == "started":
-            daemon = lone_host(lab).daemon
+            daemon = loopback_host(lab).daemon
             yield lab, daemon.pid, daemon.log
         else:
             host = Host(lab)
@@ -86,7 +86,7 @@ def test_a_daemon_that_cannot_start_though_nobody_looks(installed):
 
 
 def test_daemons_that_are_killed_on_purpose(lab):
-    lone_host(lab).daemon.kill()
+    loopback_host(lab).daemon.kill()
     host = Host(lab)
     host.start_rdma("sh", "-c", "echo up; exec sleep 600").until_it_says("up")
     host.kill_private_daemon()

@@ -1,5 +1,5 @@
-"""What one client can do to another's objects. api/isolation_test.cc has keys and QPs, and
-test_verbsctl.py what each user may see."""
+"""What one client can do to another's objects. api/isolation_test.cc covers keys and QPs, and
+test_verbsctl.py covers what each user may see."""
 
 import errno
 import struct
@@ -8,60 +8,55 @@ import pytest
 
 from tests.harness.capture import inject
 from tests.harness.checked_traffic import ENDLESS, TRANSPORTS, Connection, bystanders
-from tests.harness.lab import serve, wait_for
+from tests.harness.lab import wait_for
 from tests.harness.raw_client import GET_EVENT, MIGRATE_ID, OPEN_CM, RESOLVE_ROUTE, RawClient
 from tests.harness.roce_packets import frame
 
 STRANGER = 65533
-# Each command's code, and where its handle is.
+# Each uverbs command's code, and the offset of the handle in its body.
 BY_HANDLE = {"dealloc_pd": (4, 0), "dereg_mr": (13, 0), "destroy_cq": (20, 8),
              "query_qp": (25, 8), "destroy_qp": (27, 8)}
-# The same for the RDMA CM's ids.
+# Each ucma command's code, and the offset of the RDMA CM id in its body.
 BY_ID = {"destroy": (1, 8), "query_route": (5, 8), "listen": (7, 0), "reject": (9, 0),
          "disconnect": (10, 0), "init_qp_attr": (11, 8)}
 
 
-@pytest.fixture(scope="module")
-def pair(shared_lab):
-    return serve(shared_lab.cabled_hosts())
-
-
-def naming(number, offset):
+def body_with(number, offset):
     return (bytes(offset) + struct.pack("I", number)).ljust(320, b"\0")
 
 
 @pytest.mark.parametrize("uid", [0, STRANGER])
-def test_anothers_handles_name_nothing(pair, uid):
+def test_another_clients_handles_are_invalid(pair, uid):
     with bystanders(*pair):
         for device in range(len(TRANSPORTS)):
             with RawClient(pair[1], uid) as raw:
                 assert raw.open_device(device) == 0
-                assert {raw.uverbs(code, naming(handle, offset)) for handle in range(4)
+                assert {raw.uverbs(code, body_with(handle, offset)) for handle in range(4)
                         for code, offset in BY_HANDLE.values()} == {errno.EINVAL}
 
 
 @pytest.mark.parametrize("uid", [0, STRANGER])
-def test_anothers_cm_ids_and_events_are_out_of_reach(pair, uid):
+def test_another_clients_cm_ids_and_events_are_inaccessible(pair, uid):
     with bystanders(*pair), RawClient(pair[1], uid) as raw:
         assert raw.call(OPEN_CM) == 0
-        # Ids are numbered in turn, so the bystanders' are just before this one.
+        # Ids are sequential, so those of the bystanders come just before this one.
         own = raw.new_id()
         for other in range(max(own - 8, 0), own):
-            assert {raw.ucma(code, naming(other, offset))
+            assert {raw.ucma(code, body_with(other, offset))
                     for code, offset in BY_ID.values()} == {errno.ENOENT}
             for token in (0, 1, own):
-                assert raw.ucma(MIGRATE_ID, naming(other, 8), token) == errno.ENOENT
+                assert raw.ucma(MIGRATE_ID, body_with(other, 8), token) == errno.ENOENT
         assert raw.ucma(GET_EVENT, bytes(16)) == errno.EAGAIN
 
 
-def test_a_port_is_its_listeners_and_low_ports_are_roots(pair):
+def test_a_bound_port_is_exclusive_and_privileged_ports_need_root(pair):
     host = pair[1]
-    with RawClient(host) as root, RawClient(host, STRANGER) as stranger:
+    with RawClient(host) as root, RawClient(host, STRANGER) as other:
         root.listen(7000)
-        assert stranger.call(OPEN_CM) == 0
-        assert stranger.bind(stranger.new_id(), 7000) == errno.EADDRINUSE
-        assert stranger.bind(stranger.new_id(), 1023) == errno.EACCES
-        assert stranger.bind(stranger.new_id(), 1024) == 0
+        assert other.call(OPEN_CM) == 0
+        assert other.bind(other.new_id(), 7000) == errno.EADDRINUSE
+        assert other.bind(other.new_id(), 1023) == errno.EACCES
+        assert other.bind(other.new_id(), 1024) == 0
         assert root.bind(root.new_id(), 1023) == 0
 
 
@@ -77,8 +72,8 @@ def test_a_packet_from_a_third_host_is_dropped_though_it_names_the_qp(pair):
     connection.finish()
 
 
-def test_a_connection_request_cannot_name_anothers_qp(pair):
-    """The peer would take it for a restart, and end that QP's connection."""
+def test_a_connection_request_cannot_name_another_clients_qp(pair):
+    """The peer would treat that QP's connection as stale, and end it."""
     client, server = pair
     with bystanders(*pair), RawClient(client, STRANGER) as raw:
         [qp] = [qp for qp in client.report("res")["qp"] if qp["device"].startswith("roce")]
@@ -91,7 +86,7 @@ def test_a_connection_request_cannot_name_anothers_qp(pair):
 
 
 def test_a_packet_from_the_wire_cannot_pose_as_another_of_the_hosts_devices(lab):
-    """The kernel would drop it before a socket saw it."""
+    """This needs a raw link: on the socket link, the kernel would drop the packet first."""
     client, server = lab.cabled_hosts(links=(None, "af_packet"))
     server.start_daemon("--netdev", "lo")
     server.ip("addr add 198.51.100.1/32 dev lo")

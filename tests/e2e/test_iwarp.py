@@ -10,7 +10,8 @@ import pytest
 
 from tests.harness import gtest
 from tests.harness.iwarp import OnIwarp
-from tests.harness.lab import Host, result_rows, run_pair, run_tool, start_pair, wait_for
+from tests.harness.lab import (Host, result_rows, run_pair, run_tool, start_pair, start_server,
+                               wait_for)
 from tests.harness.raw_client import LISTEN, OPEN_CM, RawClient
 from tests.harness.rdma_core_suite import run_suite
 from tests.harness.stock_tools import check_every_size
@@ -43,9 +44,9 @@ CM_TOOLS = {
 
 
 def check_cm_tool(ends, tool, address):
-    *commands, sign = CM_TOOLS[tool]
-    assert sign in run_pair(*ends, *(command.format(address) for command in commands),
-                            server_ends=tool != "cmtime")
+    *commands, expected = CM_TOOLS[tool]
+    assert expected in run_pair(*ends, *(command.format(address) for command in commands),
+                                server_ends=tool != "cmtime")
 
 
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])
@@ -64,7 +65,7 @@ def test_perftest(ends, command):
     assert len(result_rows(run_tool(*ends, f"ib_{command} -R -F -n 200"))) == 1
 
 
-def test_all_of_them_on_iwarp_lo(loopback):
+def test_the_stock_tools_on_iwarp_lo(loopback):
     for tool in CM_TOOLS:
         check_cm_tool(loopback, tool, "127.0.0.1")
     check_cm_tool(loopback, "rping", "::1")
@@ -85,7 +86,7 @@ def test_ends_with_different_settings_agree(lab, server, client):
     check_cm_tool([OnIwarp(host) for host in hosts], "rping", hosts[0].ipv4)
 
 
-def test_with_extensions_off_posting_one_fails_at_once(lab):
+def test_with_rfc_7306_extensions_off_posting_one_fails_at_once(lab):
     host = lab.cabled_hosts()[0]
     host.start_daemon("--iwarp-extensions", "off")
     report = lab.dir / "report.json"
@@ -96,8 +97,7 @@ def test_with_extensions_off_posting_one_fails_at_once(lab):
 
 def test_a_wildcard_listener_hears_both_transports(own_hosts):
     client, server = own_hosts
-    serving = server.start_rdma("rping", "-s", "-P", "-a", "0.0.0.0")
-    serving.until(server.is_listening, "listening")
+    start_server(server, "rping", "-s", "-P", "-a", "0.0.0.0")
     for end in (client, OnIwarp(client)):
         end.start_rdma("rping", "-c", "-a", server.ipv4, "-C", "3", "-V").finish()
         assert end.counters()["rdma_recvs"] == 6
@@ -164,8 +164,7 @@ def test_a_wildcard_listener_hears_a_device_that_appears_later(lab):
     server.ip(f"link set {server.netdev} down name absent")
     client.start_daemon()
     server.start_daemon("--netdev", "lo")
-    serving = server.start_rdma("rping", "-s", "-a", "0.0.0.0", "-C", "3", "-V")
-    serving.until(server.is_listening, "listening")
+    serving = start_server(server, "rping", "-s", "-a", "0.0.0.0", "-C", "3", "-V")
 
     server.ip(f"link set absent name {server.netdev}")
     server.ip(f"link set {server.netdev} up")

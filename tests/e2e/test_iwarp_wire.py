@@ -36,21 +36,21 @@ class Rig:
         with self.outside.entered():
             return rnic.Stream(socket.create_connection((self.host.ipv4, PORT)))
 
-    def connect(self, wish=b"", **request):
+    def connect(self, private_data=b"", **request):
         stream = self.dial()
-        stream.send(frame(rnic.REQUEST, wish, **request))
+        stream.send(frame(rnic.REQUEST, private_data, **request))
         flags, _, data = stream.read_frame()
         return stream, Keys(*struct.unpack_from("QIII", data, 4 if flags & rnic.ENHANCED else 0))
 
     def report(self):
-        """What the application saw of its next connection."""
+        """Returns cm-peer's line of completions and events for the next connection that ends."""
         self.reported += 1
         self.server.until(lambda: self.server.output.count("\n") >= self.reported, "a report")
         return self.server.output.splitlines()[self.reported - 1].removeprefix("ended:").strip()
 
     @contextlib.contextmanager
-    def called(self, operation="send"):
-        """Gives the program that calls, and a function that accepts its next connection."""
+    def connecting(self, operation="send"):
+        """Yields a cm-peer that connects to the scripted peer, and a function that accepts."""
         with self.outside.entered():
             listener = socket.create_server((self.outside.ipv4, PORT))
         listener.settimeout(30)
@@ -68,7 +68,7 @@ def rig(shared_lab):
 
 
 def errors_in(path, source):
-    """The layer, type and code of each Terminate, as tshark reads them."""
+    """Returns the layer, type and code of each Terminate, as tshark reads them."""
     parts = ("layer etype_rdma etype_ddp etype_llp errcode errcode_rdma errcode_ddp_tagged "
              "errcode_ddp_untagged errcode_llp").split()
     rows = rows_of(path, *(f"iwarp_rdma.term_{part}" for part in parts),
@@ -77,7 +77,7 @@ def errors_in(path, source):
 
 
 def expect_terminate(stream, error):
-    """Returns what was attached."""
+    """Checks the Terminate, and returns what follows its error code."""
     ulpdu = stream.read_ulpdu()
     assert ulpdu[:18] == untagged(rnic.TERMINATE, queue=2)
     assert (ulpdu[18] >> 4, ulpdu[18] & 15, ulpdu[19]) == error
@@ -88,7 +88,8 @@ def expect_terminate(stream, error):
 
 WRAPS = 2 ** 64 - 4
 DENIED, INVALID = f"{FLUSHED} {ACCESS_ERROR}", f"{FLUSHED} {REQUEST_ERROR}"
-# The counter, the error, the segments that provoke it, and what the application sees.
+# Each row has the counter, the Terminate's (layer, type, code), a function from Keys to the
+# segments that provoke it, and cm-peer's report.
 PROVOCATIONS = [
     ("rdmap_protection_invalid_stag", (0, 1, 0), lambda k: [read(k.good ^ 1, k.address)], DENIED),
     ("rdmap_protection_bounds", (0, 1, 1), lambda k: [read(k.good, k.address - 1)], DENIED),
@@ -156,7 +157,7 @@ def provoke_by_framing(rig, error, spoil):
 
 
 def provoke_by_reply(rig, error, word):
-    with rig.called() as (caller, accept):
+    with rig.connecting() as (caller, accept):
         stream = accept()
         stream.read_frame()
         stream.send(frame(rnic.REPLY, word=word))
@@ -193,7 +194,7 @@ def test_each_terminate_that_we_can_send(lab):
 
 def test_a_wrong_marker_is_terminated(lab):
     rig, path = Rig(lab, "--iwarp-markers", "on"), lab.dir / "marker.pcap"
-    # tshark takes one end's wish for markers to hold both ways, so that is what it gets.
+    # If either end asks for markers, tshark expects them in both directions, so both ask.
     with rig.capturing(path):
         stream, keys = rig.connect(flags=rnic.CRC | rnic.MARKERS, revision=1)
         stream.send(fpdu(tagged(rnic.WRITE, keys.good, keys.address), marker=b"\0\0\0\x08"))
@@ -222,7 +223,7 @@ def test_each_terminate_that_comes_is_counted_and_not_answered(rig):
     (rnic.RTR_READ, read(1, 0, size=0)), (rnic.RTR_WRITE, tagged(rnic.WRITE, 1, 0, b"")),
     (rnic.RTR_SEND, untagged(rnic.SEND))], ids=["read", "write", "send"])
 def test_our_first_fpdu_is_the_rtr_that_the_responder_picks(rig, form, first):
-    with rig.called() as (caller, accept):
+    with rig.connecting() as (caller, accept):
         stream = accept()
         flags, revision, data = stream.read_frame()
         assert (flags, revision, data[4:]) == (rnic.CRC | rnic.ENHANCED, 2, b"send")
@@ -259,14 +260,14 @@ def test_a_stream_that_is_cut_or_reset_ends_only_its_connection(rig):
 
 
 def drop_sends(host):
-    """A startup frame is shorter."""
+    """Drops the packets that carry a Send. An MPA request or reply is shorter, and passes."""
     host.run("nft", "add table ip hold; add chain ip hold input { type filter hook "
              "input priority 0; }; add rule ip hold input ip length > 120 drop")
 
 
 def test_a_send_that_has_completed_outlives_its_program(rig):
-    """The first copy is lost, and the peer goes on talking after the program has gone."""
-    with rig.called() as (caller, accept):
+    """The Send's first transmission is lost, and the peer sends more after the program has gone."""
+    with rig.connecting() as (caller, accept):
         stream = accept()
         stream.read_frame()
         drop_sends(rig.outside)
@@ -286,7 +287,7 @@ def test_only_so_many_sockets_outlive_their_programs(lab):
     drop_sends(rig.outside)
     idle, streams = rig.host.descriptors(), []
     for number in range(1, 141):
-        with rig.called() as (caller, accept):
+        with rig.connecting() as (caller, accept):
             streams.append(accept())
             streams[-1].read_frame()
             streams[-1].send(frame(rnic.REPLY))
@@ -307,7 +308,7 @@ def test_urgent_data_does_not_stall_a_stream(rig):
 
 
 def test_a_peer_that_closes_on_revision_2_is_asked_again_in_revision_1(rig):
-    with rig.called() as (caller, accept):
+    with rig.connecting() as (caller, accept):
         for revision in (2, 1):
             stream = accept()
             assert stream.read_frame()[1] == revision
@@ -329,7 +330,7 @@ def test_a_startup_that_is_bad_or_silent_is_dropped(lab):
         stream.send(opening)
     assert all(stream.has_ended() for stream in streams)
     rig.host.until_counted("mpa_startup_errors", len(openings))
-    with rig.called() as (caller, _):
+    with rig.connecting() as (caller, _):
         assert "refused: Connection timed out" in caller.finish()
     rig.connect()[0].close()
     assert rig.report() == FLUSHED

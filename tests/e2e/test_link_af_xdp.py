@@ -1,4 +1,4 @@
-"""The af_xdp link: what its program takes, its queues, and its life."""
+"""The af_xdp link: what its XDP program redirects, its queues, and its start and end."""
 
 import socket
 
@@ -19,12 +19,12 @@ def hosts_with_queues(lab, queues):
 
 
 def kernel_discards(host):
-    """What reached the socket that holds the RoCE port, which drops it."""
+    """Counts the packets that reached the kernel socket that reserves UDP port 4791 (0x12B7)."""
     return sum(int(line.split()[-1]) for line in host.run("cat", "/proc/net/udp6").splitlines()
                if ":12B7 " in line)
 
 
-def test_the_program_takes_only_roce_for_our_addresses(lab):
+def test_the_xdp_program_redirects_only_roce_for_our_addresses(lab):
     client, server = lab.cabled_hosts(links=("socket", "af_xdp"))
     server.start_daemon()
     # The kernel takes this address as its own, but it is not the interface's.
@@ -43,7 +43,7 @@ def test_the_program_takes_only_roce_for_our_addresses(lab):
     assert kernel_discards(server) == 1
 
 
-def test_every_receive_queue_is_heard(lab):
+def test_every_receive_queue_is_polled(lab):
     client, server = hosts_with_queues(lab, 4)
     server.start_daemon("--workers", "3")
     # The kernel spreads these flows over the queues.
@@ -66,7 +66,7 @@ def test_too_many_queues_are_refused_with_a_remedy_that_works(lab):
     host.start_daemon()
 
 
-def test_a_killed_daemon_leaves_no_program_and_starts_again(lab):
+def test_a_killed_daemon_leaves_no_xdp_program_and_starts_again(lab):
     client, server = serve(lab.cabled_hosts(links=("af_xdp", "af_xdp")))
     assert "xdp" in server.ip(f"link show {server.netdev}")
     server.daemon.kill()

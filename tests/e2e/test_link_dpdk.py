@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.lab import Host, result_rows, run_tool, serve, wait_for
+from tests.harness.lab import Host, result_rows, run_tool, serve, start_pair, wait_for
 
 
 def test_the_daemon_makes_the_tap_and_makes_it_again(lab):
@@ -47,10 +47,8 @@ def test_jumbo_frames_with_no_capability(lab):
 def test_a_peer_that_is_killed_in_traffic_can_come_back(lab, role):
     hosts = serve(lab.memif_hosts())
     victim, survivor = hosts if role == "client" else hosts[::-1]
-    perftest = "ib_write_bw -x 1 -F -b -D 100".split()
-    serving = victim.start_rdma(*perftest)
-    serving.until(victim.is_listening, "listening")
-    sending = survivor.start_rdma(*perftest, victim.ipv4)
+    perftest = "ib_write_bw -x 1 -F -b -D 100"
+    serving, sending = start_pair(victim, survivor, perftest, f"{perftest} {victim.ipv4}")
     sending.until(lambda: survivor.counters()["rcvd_pkts"] > 1000, "traffic")
     victim.daemon.kill()
     survivor.until_port_is("down")

@@ -8,15 +8,15 @@ from scapy.layers.inet import IP, UDP
 from scapy.utils import rdpcap
 
 from tests.harness.capture import capturing, inject
-from tests.harness.checked_traffic import until_released
-from tests.harness.lab import NOBODY, result_rows, run_tool, serve, start_pair, wait_for
+from tests.harness.lab import (NOBODY, result_rows, run_tool, serve, start_pair, until_released,
+                               wait_for)
 from tests.harness.roce_packets import frame
 from tests.harness.stock_tools import rping
 
 
 def until_both_use_gso(server, client):
-    """With no ACK timer no request comes twice, which would withdraw the proof that bursts
-    arrive."""
+    """Runs traffic until both ends send GSO bursts. The ACK timer is off (-u 0), since a
+    retransmission would make a daemon stop trusting that its bursts arrive."""
     command = "ib_write_bw -x 1 -F -b -u 0 -t 1 -D 100"
     ends = server, client
     before = [end.counters()["gso_pkts"] for end in ends]
@@ -30,14 +30,13 @@ def until_both_use_gso(server, client):
 
 @pytest.fixture(scope="module")
 def network(shared_lab):
-    """The switch cuts bursts apart on their way to the server, as a NIC's driver would."""
-    switch = shared_lab.switch()
-    hosts = [shared_lab.host_on(switch, number, link="socket") for number in (1, 2)]
+    """The switch segments GSO bursts on their way to the server, as a NIC's driver would."""
+    switch, *hosts = shared_lab.bridged_hosts("socket")
     switch.run("ethtool", "-K", "port2", "tx", "off")
     return switch, *serve(hosts)
 
 
-def test_unprivileged_daemons_choose_it_and_talk(lab):
+def test_unprivileged_daemons_choose_the_socket_link_and_pass_traffic(lab):
     client, server = hosts = lab.cabled_hosts(links=("auto", "auto"))
     for host in hosts:
         host.runtime_dir.mkdir()
@@ -69,7 +68,7 @@ def test_scapy_computes_the_same_icrc_for_each_segment_of_a_burst(network):
     ("drop_bad_icrc", {"ip": {"id": 0xbeef}}, lambda sent: sent[:-5] + b"\1" + sent[-4:]),
     ("drop_bad_opcode", {"opcode": 0x1f}, bytes),
 ])
-def test_what_is_checked_on_receipt(network, counter, fields, damage):
+def test_a_bad_packet_is_dropped_and_counted(network, counter, fields, damage):
     switch, client, server = network
     before = server.counters()[counter]
     inject(switch, "port2", damage(frame(client, server, payload=bytes(8), **fields)))

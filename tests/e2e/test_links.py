@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from tests.harness.lab import Lab, result_rows, run_tool, serve, wait_for
+from tests.harness.lab import FAMILIES, Lab, result_rows, run_tool, serve, wait_for
 from tests.harness.stock_tools import mckey, rping
 
 # The client's link, the server's, and the workers in each daemon.
 PAIRS = [("af_packet", "af_packet", 1), ("af_xdp", "af_xdp", 2), ("socket", "socket", 2),
          ("memif", "memif", 2), ("af_packet", "af_xdp", 1), ("af_xdp", "socket", 1),
          ("socket", "af_packet", 1)]
-# What is still in flight when a program ends, and what iperf3 sends to a TAP faster than it drains.
+# These count GSO probes, packets in flight when a program ends, and iperf3 overrunning a TAP.
 HARMLESS = {"drop_uncut_probe", "drop_stale_response", "drop_unknown_qp", "drop_qp_state",
             "drop_queue_full"}
 
@@ -33,7 +33,7 @@ def pair(installed, request):
             host.stop_daemon()
 
 
-@pytest.mark.parametrize("family", ["ipv4", "ipv6"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_rping(pair, family):
     rping(*pair, getattr(pair[0], family))
 

@@ -1,4 +1,4 @@
-"""The runs that are too long for CI share its helpers, and must not be broken unseen."""
+"""The runs that are too long for CI use the harness too, so CI checks that they can be imported."""
 
 import importlib
 
@@ -10,5 +10,5 @@ INTEROP = sorted(f"interop.{path.stem}" for path in (ROOT / "tests/interop").glo
 
 
 @pytest.mark.parametrize("module", [*INTEROP, "bench.rows", "soak"])
-def test_it_still_loads(module):
+def test_the_module_can_be_imported(module):
     assert importlib.import_module(f"tests.{module}")

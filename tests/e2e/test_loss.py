@@ -2,10 +2,8 @@
 
 import pytest
 
-from tests.harness.lab import lose_packets, result_rows, run_tool
+from tests.harness.lab import MIB, lose_packets, result_rows, run_tool
 from tests.harness.stock_tools import rping
-
-MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")

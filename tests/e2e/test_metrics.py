@@ -9,15 +9,15 @@ import urllib.request
 import pytest
 
 from tests.harness.capture import capturing, rows_of
-from tests.harness.daemon_tools import lone_host, tool
-from tests.harness.lab import ROOT, Host, serve, wait_for
+from tests.harness.daemon_tools import loopback_host, tool
+from tests.harness.lab import ROOT, Host, serve, start_pair, wait_for
 
 DEPLOY = ROOT / "deploy"
 ALERTS = DEPLOY / "prometheus/alerts.yml"
 
 
 def get(host, port, path="metrics", address="127.0.0.1"):
-    """Empty until something answers there."""
+    """Returns the page, or an empty string if the server is not ready yet."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with host.entered(), direct.open(f"http://{address}:{port}/{path}", timeout=30) as page:
@@ -42,8 +42,7 @@ def query(host, expression):
 @pytest.fixture(scope="module")
 def network(shared_lab):
     """A switch, a client that a Prometheus scrapes, and a server."""
-    switch = shared_lab.switch()
-    client, server = (shared_lab.host_on(switch, number, link="af_packet") for number in (1, 2))
+    switch, client, server = shared_lab.bridged_hosts("af_packet")
     config = shared_lab.dir / "prometheus.yml"
     config.write_text(json.dumps({
         "global": {"scrape_interval": "500ms"}, "rule_files": [str(ALERTS)],
@@ -72,7 +71,7 @@ def test_each_alert_fires_when_it_should():
 def test_the_endpoint_is_on_loopback_unless_told_otherwise(network, lab):
     _, client, server = network
     assert get(client, 9791) and not get(server, 9791, address=client.ipv4)
-    host = lone_host(lab, "--metrics=0.0.0.0:9000")
+    host = loopback_host(lab, "--metrics=0.0.0.0:9000")
     assert "verbsd_build_info" in get(host, 9000, address="127.0.0.2")
     host.stop_daemon()
     assert "cannot serve metrics on 192.0.2.9:1" in Host(lab).run(
@@ -94,11 +93,9 @@ def traffic(network):
     switch, client, server = network
     path = switch.lab.dir / "wire.pcap"
     wait_for(lambda: query(client, "up") == [1], "Prometheus to scrape")
-    perftest = "ib_write_bw -x 1 -F -D 100 -s 2000 -t 1 -u 17".split()
+    perftest = "ib_write_bw -x 1 -F -D 100 -s 2000 -t 1 -u 17"
     with capturing(switch, path, selection="udp port 4791", snap_length=64):
-        serving = server.start_rdma(*perftest)
-        serving.until(server.is_listening, "listening")
-        sending = client.start_rdma(*perftest, server.ipv4)
+        serving, sending = start_pair(server, client, perftest, f"{perftest} {server.ipv4}")
         sending.until(lambda: query(client, "changes(verbsd_sent_bytes_total[1m]) >= 2"),
                       "two scrapes")
         for program, host in ((sending, client), (serving, server)):
@@ -111,7 +108,7 @@ def traffic(network):
 
 
 def latest(host, selector):
-    """One slow scrape marks every series as stale."""
+    """Returns the last samples even if they are stale, as they all are after one slow scrape."""
     return query(host, f"last_over_time({selector}[5m])")
 
 
@@ -133,7 +130,7 @@ def test_node_exporter_reads_the_sysfs_tree(network, traffic):
     client.start(tool("prometheus-node-exporter"), "--collector.disable-defaults",
                  "--collector.infiniband", f"--path.sysfs={client.runtime_dir}/sys",
                  "--web.listen-address=127.0.0.1:9100")
-    # The files count words of four bytes, and so does a RoCE packet.
+    # The sysfs counters are in 4-byte words. RoCE packets are padded to those, so sums are exact.
     expected = {f'node_infiniband_port_{name}_total{{device="roce_wire1",port="1"}}': value
                 for name, value in zip(("packets_transmitted", "data_transmitted_bytes",
                                         "packets_received", "data_received_bytes"), traffic)}
@@ -145,8 +142,8 @@ def test_node_exporter_reads_the_sysfs_tree(network, traffic):
 def test_hw_counters_keep_device_and_port_apart(network, traffic):
     _, client, _ = network
     for name, counters in client.report("counters").items():
-        for folder, wanted in (("", counters["device"]), ("ports/1", counters["ports"]["1"])):
-            path = client.runtime_dir / "sys/class/infiniband" / name / folder / "hw_counters"
+        for directory, wanted in (("", counters["device"]), ("ports/1", counters["ports"]["1"])):
+            path = client.runtime_dir / "sys/class/infiniband" / name / directory / "hw_counters"
             wait_for(lambda: {file.name: int(file.read_text()) for file in path.iterdir()}
                      == wanted | {"lifespan": 100}, f"{path}")
 

@@ -14,7 +14,7 @@ from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
 from tests.harness.daemon_tools import send_datagrams
-from tests.harness.lab import SHARED_LINKS, Host, serve, wait_for
+from tests.harness.lab import SHARED_LINKS, Host, serve, start_pair, wait_for
 from tests.harness.stock_tools import pingpong, rping
 
 ETH_P_ALL = 3
@@ -45,10 +45,8 @@ def test_link_and_address_changes_are_events(own_hosts):
 @pytest.mark.parametrize("links", [("af_packet", "af_xdp"), ("socket", "dpdk")], ids="-".join)
 def test_a_connection_outlives_a_flap_at_either_end(lab, links):
     client, server = hosts = serve(lab.cabled_hosts(links=links))
-    perftest = "ib_write_bw -x 1 -F -D 100 -u 18".split()
-    serving = server.start_rdma(*perftest)
-    serving.until(server.is_listening, "listening")
-    sending = client.start_rdma(*perftest, server.ipv4)
+    perftest = "ib_write_bw -x 1 -F -D 100 -u 18"
+    _, sending = start_pair(server, client, perftest, f"{perftest} {server.ipv4}")
 
     def flows():
         before = server.counters()["rx_write_requests"]
@@ -166,7 +164,8 @@ def test_a_tunnel_is_served_through_sockets(lab):
 
     carrier = threading.Thread(target=carry)
     carrier.start()
-    lab.cleanup.callback(lambda: done.set() or carrier.join())
+    lab.cleanup.callback(carrier.join)
+    lab.cleanup.callback(done.set)
     serve(hosts)
     assert client.device()["link"] == "socket"
     rping(server, client)
@@ -178,11 +177,15 @@ def test_too_few_buffers_are_refused_and_the_fewest_allowed_drop_and_recover(lab
                                              status=1)
     serve(hosts, "--packet-buffers", "512", "--workers", "1")
     pingpong(server, client)
+
+    def overflows():
+        send_datagrams(client, 1, f"::ffff:{server.ipv4}", count=5000)
+        return client.counters()["drop_no_buffer"]
+
     # Frames for a peer that has stopped fill the link's ring, and then wait in the buffers.
     server.daemon.popen.send_signal(signal.SIGSTOP)
     try:
-        wait_for(lambda: send_datagrams(client, 1, f"::ffff:{server.ipv4}", count=5000)
-                 or client.counters()["drop_no_buffer"], "the buffers to run out")
+        wait_for(overflows, "the buffers to run out")
     finally:
         server.daemon.popen.send_signal(signal.SIGCONT)
     pingpong(server, client, "-s 65536")

@@ -1,4 +1,4 @@
-"""iWARP through our own TCP, on the link dpdk: over memif, and against the kernel's TCP."""
+"""iWARP over the daemon's own TCP, on the dpdk link: over memif, and against the kernel's TCP."""
 
 import contextlib
 import re
@@ -9,8 +9,8 @@ import pytest
 
 from tests.harness import scripted_rnic as rnic
 from tests.harness.iwarp import OnIwarp
-from tests.harness.lab import (SETUPS, Lab, lose_packets, result_rows, run_tool, serve, serving,
-                               wait_for)
+from tests.harness.lab import (FAMILIES, MEMORY_SETUPS, Lab, lose_packets, result_rows, run_tool,
+                               serve, serve_with_setup, wait_for)
 from tests.harness.stock_tools import rping
 
 RPING_PORT = 7174
@@ -18,7 +18,7 @@ RPING_PORT = 7174
 
 @contextlib.contextmanager
 def first_worker_taken(host):
-    """A device goes to the worker that has fewest, so the next connection has to move."""
+    """Occupies worker 0, so that the next context goes to worker 1 and its connection must move."""
     wait_for(lambda: not host.resources(), "the last program to go")
     holder = host.start_rdma("ibv_asyncwatch")
     holder.until(host.resources, "opening the device")
@@ -26,11 +26,11 @@ def first_worker_taken(host):
     holder.stop()
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(scope="module", params=MEMORY_SETUPS)
 def memif(installed, request):
     """The server, then the client."""
     with Lab(installed) as lab:
-        for hosts in serving(lab.memif_hosts(mtu=4200), request.param):
+        for hosts in serve_with_setup(lab.memif_hosts(mtu=4200), request.param):
             server, client = ends = [OnIwarp(host) for host in hosts]
             with first_worker_taken(server), first_worker_taken(client):
                 yield ends
@@ -74,7 +74,7 @@ def listening(host, address):
     wait_for(lambda: not host.is_listening(), "the listener to go")
 
 
-@pytest.mark.parametrize("family", ["ipv4", "ipv6"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_against_the_kernels_tcp_with_loss(network, family):
     switch, ours, kernel = network
     before = ours.counters()
@@ -91,14 +91,14 @@ def test_against_the_kernels_tcp_with_loss(network, family):
 def test_each_segment_holds_whole_fpdus(network):
     _, ours, kernel = network
     with kernel.entered():
-        tap = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(0x0800))
-    with tap:
-        tap.setsockopt(socket.SOL_SOCKET, 33, 1 << 24)  # SO_RCVBUFFORCE
-        tap.setblocking(False)
+        capture = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(0x0800))
+    with capture:
+        capture.setsockopt(socket.SOL_SOCKET, 33, 1 << 24)  # SO_RCVBUFFORCE
+        capture.setblocking(False)
         rping(ours, kernel, count=2)
         checked = 0
         with contextlib.suppress(BlockingIOError):
-            while ip := tap.recv(65536):
+            while ip := capture.recv(65536):
                 if ip[9] != socket.IPPROTO_TCP:
                     continue
                 text = ip[20 + (ip[32] >> 4) * 4:struct.unpack_from("!H", ip, 2)[0]]
@@ -137,7 +137,7 @@ def test_a_closed_port_refuses_each_way(network):
         assert "RDMA_CM_EVENT_REJECTED" in output
 
 
-def test_a_peer_can_use_its_port_again_after_a_connection_has_moved(network):
+def test_a_peer_can_reuse_its_port_after_a_connection_has_changed_workers(network):
     _, ours, kernel = network
     with listening(ours, ours.ipv4):
         for _ in range(3):
@@ -149,7 +149,7 @@ def test_a_peer_can_use_its_port_again_after_a_connection_has_moved(network):
                 stream.send(rnic.frame(rnic.REQUEST))
                 assert not stream.read_frame()[0] & rnic.REJECT
                 assert {cq["worker"] for cq in ours.report("res")["cq"]} == {1}
-                # A Terminate has our end close first, and so wait in TIME-WAIT.
+                # A Terminate makes the daemon close first, so its end enters TIME-WAIT.
                 stream.send(rnic.fpdu(rnic.tagged(rnic.WRITE, 0, 0)))
                 assert stream.read_ulpdu()[1] & 0xf == rnic.TERMINATE and stream.has_ended()
                 stream.close()
@@ -171,8 +171,8 @@ def test_keep_alives_find_a_peer_that_has_gone(lab):
     assert OnIwarp(ours).counters()["tcp_keep_alives"] >= 2
 
 
-def test_a_nic_that_makes_and_checks_the_checksums(lab):
-    """DPDK's tap driver offers that offload. A bridge joins its interface to the peer's cable."""
+def test_a_nic_with_checksum_offload(lab):
+    """DPDK's net_tap driver offers that offload. A bridge joins its netdev to the peer's veth."""
     ours, kernel = lab.cabled_hosts(links=("dpdk", None))
     ours.run("nft", "flush ruleset")
     ours.run("sysctl", "net.ipv4.conf.all.arp_ignore=1")

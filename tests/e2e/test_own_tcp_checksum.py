@@ -1,4 +1,4 @@
-"""Our own TCP on a port whose driver checks no checksums."""
+"""The daemon's own TCP, on a DPDK port whose driver does not verify checksums."""
 
 from scapy.layers.inet import IP, TCP
 from scapy.layers.l2 import Ether
@@ -14,7 +14,7 @@ PORT = 7000
 def test_a_damaged_segment_is_dropped_and_the_same_one_whole_is_taken(lab):
     ours, peer = lab.cabled_hosts(links=("dpdk", "socket"))
     serve([ours])
-    # Its sender's address is nobody's, so that no kernel resets the connection.
+    # No host has this source address, so no kernel resets the connection.
     syn = bytes(Ether(src=peer.mac, dst=ours.mac) / IP(src="192.0.2.77", dst=ours.ipv4)
                 / TCP(sport=5555, dport=PORT, flags="S"))
     damaged = syn[:-1] + bytes([syn[-1] ^ 1])

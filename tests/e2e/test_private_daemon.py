@@ -5,12 +5,12 @@ import time
 
 import pytest
 
-from tests.harness.daemon_tools import lone_host, verbsctl
+from tests.harness.daemon_tools import loopback_host, verbsctl
 from tests.harness.lab import Host
 
 
 def hold_daemon(host, *options):
-    """A job that shows its devices, and then keeps its daemon alive."""
+    """Starts a job that lists its devices, and then keeps its daemon alive."""
     job = host.start(host.lab.verbsctl, "run", *options, "--", "sh", "-c",
                      "ibv_devices; echo up; exec cat", stdin=subprocess.PIPE)
     job.until_it_says("up")
@@ -18,7 +18,7 @@ def hold_daemon(host, *options):
 
 
 def test_a_run_waits_for_the_hosts_daemon_to_come_back(lab):
-    host = lone_host(lab)
+    host = loopback_host(lab)
     host.daemon.kill()
     job = host.start_rdma(lab.verbsctl, "status", "--json")
     time.sleep(0.5)  # So that it finds no daemon at first.
@@ -27,7 +27,7 @@ def test_a_run_waits_for_the_hosts_daemon_to_come_back(lab):
 
 
 def test_a_run_fails_while_the_hosts_daemon_is_down_unless_it_asks_for_a_private_one(lab):
-    host = lone_host(lab)
+    host = loopback_host(lab)
     host.stop_daemon()
     assert "verbsctl run --private" in host.start_rdma("true").finish(1)
     assert "roce_lo" in hold_daemon(host, "--private").output
@@ -38,8 +38,8 @@ def test_a_run_fails_while_the_hosts_daemon_is_down_unless_it_asks_for_a_private
     assert f'"pid": {host.daemon.pid}' in host.start_rdma(lab.verbsctl, "status", "--json").finish()
 
 
-# As systemd leaves it. The user's own folder has a private daemon, which must not be taken.
-WITH_AN_EMPTY_SYSTEM_FOLDER = """
+# systemd leaves /run/verbsd empty. A plain run must then not use the user's private daemon.
+WITH_AN_EMPTY_SYSTEM_DIRECTORY = """
 mount -t tmpfs tmpfs /run && mkdir /run/verbsd /run/user && chown 65534 /run/user
 unset VERBSD_RUNTIME_DIR
 as_user="setpriv --reuid=65534 --regid=65534 --clear-groups env XDG_RUNTIME_DIR=/run/user LAB={dir}"
@@ -48,8 +48,8 @@ $as_user {verbsctl} run -- true
 """
 
 
-def test_the_systems_folder_says_that_the_host_has_a_daemon(lab):
-    script = WITH_AN_EMPTY_SYSTEM_FOLDER.format(verbsctl=lab.verbsctl, dir=lab.dir)
+def test_the_system_runtime_directory_means_that_the_host_has_a_daemon(lab):
+    script = WITH_AN_EMPTY_SYSTEM_DIRECTORY.format(verbsctl=lab.verbsctl, dir=lab.dir)
     output = Host(lab).run("unshare", "--mount", "sh", "-c", script, status=1)
     assert "roce_lo" in output and "does not answer in /run/verbsd" in output
 

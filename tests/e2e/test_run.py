@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.harness.daemon_tools import has_daemon
-from tests.harness.lab import Host, wait_for
+from tests.harness.lab import Host, start_server, wait_for
 from tests.harness.raw_client import RawClient
 
 
@@ -16,8 +16,7 @@ from tests.harness.raw_client import RawClient
 def test_an_unprivileged_server_and_client_share_a_private_daemon(user, share_pages):
     user.share_pages = share_pages
     command = "ibv_rc_pingpong -d roce_lo -g 1 -c".split()
-    server = user.start_rdma(*command)
-    server.until(user.is_listening, "listening")
+    server = start_server(user, *command)
     assert "1000 iters in" in user.start_rdma(*command, "127.0.0.1").finish()
     assert "1000 iters in" in server.finish()
     counters = user.counters("roce_lo")
@@ -25,7 +24,7 @@ def test_an_unprivileged_server_and_client_share_a_private_daemon(user, share_pa
     assert (counters["shared_page_bytes"] > 0) == share_pages
 
 
-def test_a_private_daemon_serves_no_other_user_even_in_an_open_folder(user):
+def test_a_private_daemon_serves_no_other_user_even_in_an_open_directory(user):
     user.runtime_dir.chmod(0o755)
     holder = user.start_rdma("sh", "-c", "echo up; exec cat", stdin=subprocess.PIPE)
     holder.until_it_says("up")
@@ -57,7 +56,7 @@ def test_the_daemon_waits_for_a_program_that_is_slow_to_open_a_device(user):
     assert "roce_lo" in user.start_rdma("sh", "-c", "sleep 6; ibv_devinfo").finish()
 
 
-def test_device_hides_the_others(user):
+def test_the_device_flag_hides_the_other_devices(user):
     def run(device, *command, status=0):
         return user.run(user.lab.verbsctl, "run", "--device", device, "--", *command, status=status)
 

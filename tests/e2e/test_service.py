@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from tests.harness.daemon_tools import STRANGER, lone_host, start_as, stuck_worker, verbsctl
-from tests.harness.lab import NOBODY, ROOT, Host, result_rows, wait_for
+from tests.harness.daemon_tools import STRANGER, loopback_host, start_as, stuck_worker, verbsctl
+from tests.harness.lab import NOBODY, ROOT, Host, result_rows, start_server, wait_for
 
 
 def test_a_file_names_a_device_that_programs_then_use(lab):
@@ -23,7 +23,7 @@ def test_a_file_names_a_device_that_programs_then_use(lab):
     server.start_daemon("--name", "rxe0")
     assert list(client.report("counters")) == ["mlx5_0"]
     command = "ib_write_bw -x 1 -F -n 10 -d".split()
-    server.start_rdma(*command, "rxe0").until(server.is_listening, "listening")
+    start_server(server, *command, "rxe0")
     assert result_rows(client.start_rdma(*command, "mlx5_0", server.ipv4).finish())
 
 
@@ -40,7 +40,7 @@ def test_check_config_prints_the_settings_or_the_mistake(lab):
 def test_sighup_reloads_the_log_level_and_limits_unless_the_file_is_bad(lab):
     config = lab.dir / "verbsd.toml"
     config.touch()
-    host = lone_host(lab, "--config", config, "--set", "limits.overall.qps=9")
+    host = loopback_host(lab, "--config", config, "--set", "limits.overall.qps=9")
 
     def reload(text, says):
         config.write_text(text)
@@ -59,11 +59,11 @@ def test_sighup_reloads_the_log_level_and_limits_unless_the_file_is_bad(lab):
     assert f"{config}:2" in verbsctl(host, "doctor", status=1)
 
 
-def test_the_manager_hears_of_readiness_and_of_life_until_a_worker_sticks(lab):
+def test_sd_notify_reports_readiness_and_pings_the_watchdog_unless_a_worker_is_stuck(lab):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(str(lab.dir / "notify"))
 
-        def news():
+        def notifications():
             heard = []
             manager.setblocking(False)
             with pytest.raises(BlockingIOError):
@@ -71,22 +71,22 @@ def test_the_manager_hears_of_readiness_and_of_life_until_a_worker_sticks(lab):
                     heard.append(manager.recv(100).decode())
             return heard
 
-        host = lone_host(lab, "--workers=2",
-                         env={"NOTIFY_SOCKET": manager.getsockname(), "WATCHDOG_USEC": "800000"})
-        wait_for(lambda: "READY=1" in news(), "readiness")
-        wait_for(lambda: "WATCHDOG=1" in news(), "a sign of life")
+        env = {"NOTIFY_SOCKET": manager.getsockname(), "WATCHDOG_USEC": "800000"}
+        host = loopback_host(lab, "--workers=2", env=env)
+        wait_for(lambda: "READY=1" in notifications(), "readiness")
+        wait_for(lambda: "WATCHDOG=1" in notifications(), "a watchdog ping")
         with contextlib.ExitStack() as stuck:
             for worker in (0, 1):
                 said = len(host.daemon.output)
                 stuck.enter_context(stuck_worker(host.daemon.pid, worker))
                 wait_for(lambda: f"worker {worker} is stuck" in host.daemon.output[said:],
                          "it to be noticed")
-                news()
+                notifications()
                 time.sleep(0.3)
-                assert news() == []
-        wait_for(lambda: "WATCHDOG=1" in news(), "life to return")
+                assert notifications() == []
+        wait_for(lambda: "WATCHDOG=1" in notifications(), "watchdog pings to resume")
         host.daemon.popen.terminate()
-        wait_for(lambda: "STOPPING=1" in news(), "word of the stop")
+        wait_for(lambda: "STOPPING=1" in notifications(), "the stop notification")
 
 
 def test_lines_for_the_journal_have_a_priority(lab):
@@ -103,8 +103,7 @@ def test_a_stop_disconnects_the_peers(own_hosts, transport):
     client, server = own_hosts
     device = f"{transport}_wire2"
     rping = ["env", f"VERBSD_DEVICES={transport}_wire1,{device}", "rping", "-a", server.ipv4]
-    serving = server.start_rdma(*rping, "-s")
-    serving.until(server.is_listening, "listening")
+    serving = start_server(server, *rping, "-s")
     pinging = client.start_rdma(*rping, "-c")
     pinging.until(lambda: server.counters(device)["rdma_recvs"] > 10, "pings")
     client.stop_daemon()
@@ -113,7 +112,7 @@ def test_a_stop_disconnects_the_peers(own_hosts, transport):
 
 
 def test_a_socket_group_keeps_others_out_and_they_are_told_how_to_join(lab):
-    host = lone_host(lab, "--socket-group", "nogroup")
+    host = loopback_host(lab, "--socket-group", "nogroup")
     assert "PORT_ACTIVE" in start_as(host, NOBODY, "ibv_devinfo").finish()
     for command in (["status"], ["doctor"], ["run", "true"]):
         assert "usermod -aG nogroup" in verbsctl(host, *command, user=STRANGER, status=1)

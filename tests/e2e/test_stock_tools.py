@@ -4,11 +4,9 @@ import re
 
 import pytest
 
-from tests.harness.lab import result_rows, run_pair, run_tool
+from tests.harness.lab import FAMILIES, MIB, result_rows, run_pair, run_tool
 from tests.harness.stock_tools import check_every_size, mckey
 
-MIB = 1 << 20
-FAMILIES = ["ipv4", "ipv6"]
 GID = {"ipv4": 1, "ipv6": 2}
 
 
@@ -20,8 +18,8 @@ def traffic_crosses_the_wire_and_none_is_lost(hosts, request):
         new = host.counters()
         assert new["local_pkts"] == old["local_pkts"] or "mckey" in request.node.name
         assert new["drop_bad_icrc"] == 0
-        # A QP that hears nothing for 20 ms lets others send, so a stall can fill the ring.
-        # test_congestion.py has many QPs with no stall.
+        # After 20 ms with no ACK, a QP releases its share of the window, so a stall can overfill
+        # the ring. test_congestion.py tests many QPs with no stall.
         many_qps = re.search("-q 64|every_size", request.node.name)
         assert many_qps or new["drop_rx_ring_full"] == old["drop_rx_ring_full"]
 
@@ -82,7 +80,7 @@ def test_perftest_through_the_cm(hosts, command):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("server_command, client_command, sign", [
+@pytest.mark.parametrize("server_command, client_command, wanted", [
     ("rping -s -a {server} -C 10 -V -S 5000", "rping -c -a {server} -C 10 -V -v -S 5000",
      "rdma-ping-9"),
     ("rping -s -a {server} -C 3 -q", "rping -c -a {server} -C 3 -V -v -q", "rdma-ping-2"),
@@ -92,12 +90,12 @@ def test_perftest_through_the_cm(hosts, command):
     ("cmtime -b {server} -c 200", "cmtime -s {server} -c 200", "disconnect"),
     ("rdma_server -s {server}", "rdma_client -s {server}", "end 0"),
 ], ids=["rping", "rping-own-qp", "ucmatose", "ucmatose-migrate", "udaddy", "cmtime", "rdma_client"])
-def test_cm_tool(hosts, family, server_command, client_command, sign):
+def test_cm_tool(hosts, family, server_command, client_command, wanted):
     client, server = hosts
     address = getattr(server, family)
     commands = (command.format(server=address) for command in (server_command, client_command))
     # cmtime's server never ends.
-    assert sign in run_pair(server, client, *commands, server_ends="cmtime" not in server_command)
+    assert wanted in run_pair(server, client, *commands, server_ends="cmtime" not in server_command)
 
 
 @pytest.mark.parametrize("family, group", [("ipv4", "239.1.1.1"), ("ipv6", "ff0e::1:1")])

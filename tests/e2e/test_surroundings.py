@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from tests.harness.lab import NOBODY, Host, result_rows
+from tests.harness.lab import NOBODY, Host, result_rows, start_server
 
-# Both ends of two programs. The container has no network: RDMA is its only way to these addresses.
+# A pingpong pair and an rping client. The container has only lo, so only RDMA reaches the server.
 IN_CONTAINER = """
 mount -t tmpfs tmpfs /run && mkdir /run/verbsd && mount --bind "$VERBSD_RUNTIME_DIR" /run/verbsd
 unset VERBSD_RUNTIME_DIR
@@ -25,7 +25,7 @@ VERBSD_DEVICES={transport}_wire1 rping -c -a {server} -C 3 -V -v
 @pytest.mark.parametrize("transport", ["roce", "iwarp"])
 def test_an_application_in_a_rootless_container(own_hosts, transport):
     host, server = own_hosts
-    server.start_rdma("rping", "-s", "-a", "0.0.0.0").until(server.is_listening, "listening")
+    start_server(server, "rping", "-s", "-a", "0.0.0.0")
     script = IN_CONTAINER.format(shim=host.lab.shim, transport=transport, server=server.ipv4)
     output = host.run(*NOBODY, "unshare", "--user", "--map-root-user", "--pid", "--kill-child",
                       "--mount", "--mount-proc", "--net", "sh", "-ec", script)
@@ -40,18 +40,17 @@ def test_middleware_in_a_ci_job_with_no_root(user):
         return sum(device["ports"]["1"]["rcvd_bytes"] for device in devices)
 
     user.ip("link set spare1 up")
-    for command, more, sign in [
+    for command, more, expected in [
             ("fi_pingpong -p verbs -c -e rdm -I 50 -S 4096", "", "=50"),
             ("env UCX_TLS=rc_verbs,ud_verbs ucx_perftest", "-t tag_bw -s 4096 -n 100", "Final")]:
-        server = user.start_rdma(*command.split())
-        server.until(user.is_listening, "listening")
+        server = start_server(user, *command.split())
         before = received()
-        assert sign in user.start_rdma(*command.split(), user.ipv4, *more.split()).finish()
+        assert expected in user.start_rdma(*command.split(), user.ipv4, *more.split()).finish()
         server.finish()
         assert received() > before + 100 * 4096
 
 
-BY_HAND = """
+DLVSYM_PROGRAM = """
 import ctypes as c
 libc = c.CDLL(None)
 libc.dlvsym.restype = c.c_void_p
@@ -64,8 +63,8 @@ print(find(b"ibv_get_device_name", c.c_char_p, c.c_void_p)(first).decode())
 """
 
 
-def test_a_program_that_loads_libibverbs_by_hand(own_hosts):
-    assert own_hosts[0].start_rdma(sys.executable, "-c", BY_HAND).finish() == "roce_wire1\n"
+def test_a_program_that_loads_libibverbs_with_dlopen_and_dlvsym(own_hosts):
+    assert own_hosts[0].start_rdma(sys.executable, "-c", DLVSYM_PROGRAM).finish() == "roce_wire1\n"
 
 
 def test_programs_without_rdma_never_call_the_daemon(lab):
@@ -83,7 +82,7 @@ def test_programs_without_rdma_never_call_the_daemon(lab):
 
 
 def test_more_spinning_programs_than_cores_all_finish(lab):
-    """Four of these spin on plain memory, and so never give their core up."""
+    """The four ib_write_lat processes poll plain memory, and so never yield their core."""
     host = Host(lab)
     host.netdev, host.prefix = "lo", ["taskset", "-c", min(os.sched_getaffinity(0))]
     host.start_daemon(prefix=["setpriv", "--bounding-set=-sys_nice"])

@@ -8,9 +8,9 @@ import pytest
 from scapy.utils import RawPcapNgReader, RawPcapReader
 
 from tests.harness.capture import inject, rows_of
-from tests.harness.daemon_tools import (STRANGER, lone_host, start_as, start_tap, verbsctl,
+from tests.harness.daemon_tools import (STRANGER, loopback_host, start_as, start_capture, verbsctl,
                                         verbsctl_json)
-from tests.harness.lab import NOBODY, ROOT, Host, run_tool, serve, wait_for
+from tests.harness.lab import NOBODY, ROOT, Host, run_tool, serve, start_server, wait_for
 from tests.harness.roce_packets import frame
 from tests.harness.stock_tools import start_endless_traffic
 
@@ -29,7 +29,7 @@ def ping(host, user, transport, *options):
 @pytest.fixture
 def host(lab):
     lab.dir.chmod(0o1777)
-    return lone_host(lab, "--workers=2")
+    return loopback_host(lab, "--workers=2")
 
 
 @pytest.mark.parametrize("transport", ["roce", "iwarp"])
@@ -57,17 +57,17 @@ def test_res_lists_objects_by_process_to_those_who_may_see_them(host, transport)
 @pytest.mark.parametrize("transport", ["roce", "iwarp"])
 def test_a_user_captures_and_traces_only_their_own_qps(host, transport):
     path = host.lab.dir / "own.pcapng"
-    taps = [start_tap(host, "capture", f"{transport}_lo", "-w", path, user=STRANGER),
-            start_tap(host, "debug", user=STRANGER)]
+    readers = [start_capture(host, "capture", f"{transport}_lo", "-w", path, user=STRANGER),
+               start_capture(host, "debug", user=STRANGER)]
     for user, size in ((NOBODY, "-S1111"), (STRANGER, "-S30")):
         programs = ping(host, user, transport, "-C1", size)
         for program in programs:
             program.finish()
-    for tap in taps:
-        tap.stop()
+    for reader in readers:
+        reader.stop()
     packets = [packet for packet, _ in RawPcapNgReader(str(path))]
     assert any(b"rdma-ping-0" in packet for packet in packets) and max(map(len, packets)) < 200
-    assert set(re.findall(r" pid (\d+) ", taps[1].output)) == {str(one.pid) for one in programs}
+    assert set(re.findall(r" pid (\d+) ", readers[1].output)) == {str(one.pid) for one in programs}
 
 
 def test_a_capture_has_the_bytes_that_were_on_the_wire(lab):
@@ -78,7 +78,7 @@ def test_a_capture_has_the_bytes_that_were_on_the_wire(lab):
     tcpdump = server.start("tcpdump", "-Z", "root", "-i", server.netdev, "-Q", "in", "-U",
                            "--immediate-mode", "-s", "2048", "-w", theirs, "udp port 4791")
     tcpdump.until_it_says("listening on")
-    capture = start_tap(client, "capture", "roce_wire1", "-w", ours)
+    capture = start_capture(client, "capture", "roce_wire1", "-w", ours)
     run_tool(server, client, "ibv_rc_pingpong -g 1 -s 3001 -n 3")
     inject(server, server.netdev, frame(server, client, pkey=0x8001))
     wait_for(lambda: client.counters()["drop_bad_pkey"], "the bad packet")
@@ -101,9 +101,8 @@ def test_a_capture_of_ones_own_qps_has_the_ack_that_was_held_back(own_hosts):
     client, server = own_hosts
     path = client.lab.scratch() / "own.pcapng"
     path.parent.chmod(0o777)
-    capture = start_tap(client, "capture", "roce_wire1", "-w", path, user=STRANGER)
-    serving = server.start_rdma("ibv_rc_pingpong", "-g1", "-s1", "-n50")
-    serving.until(server.is_listening, "listening")
+    capture = start_capture(client, "capture", "roce_wire1", "-w", path, user=STRANGER)
+    start_server(server, "ibv_rc_pingpong", "-g1", "-s1", "-n50")
     start_as(client, STRANGER, "ibv_rc_pingpong", "-g1", "-s1", "-n50", server.ipv4).finish()
     capture.stop()
     sends, acks = (rows_of(path, "infiniband.bth.psn",
@@ -114,7 +113,7 @@ def test_a_capture_of_ones_own_qps_has_the_ack_that_was_held_back(own_hosts):
 
 def test_tshark_dissects_a_capture_of_iwarp(host):
     path = host.lab.dir / "iwarp.pcapng"
-    capture = start_tap(host, "capture", "iwarp_lo", "-w", path)
+    capture = start_capture(host, "capture", "iwarp_lo", "-w", path)
     for program in ping(host, (), "iwarp", "-C2", "-S65000"):
         program.finish()
     capture.stop()
@@ -133,8 +132,8 @@ def test_a_reader_that_stalls_loses_records_and_holds_nobody_up(own_hosts):
         assert b"listening" in capture.stderr.readline()
         run_tool(server, client, "ib_write_bw -x 1 -F -s 1048576 -n 24")
         client.stop_daemon()
-        last_words = capture.communicate()[1].decode()
-    assert re.search(r"and [1-9]\d* lost", last_words) and "daemon has gone" in last_words
+        summary = capture.communicate()[1].decode()
+    assert re.search(r"and [1-9]\d* lost", summary) and "daemon has gone" in summary
 
 
 def test_debug_follows_one_qp_to_its_failure_and_top_shows_its_traffic(own_hosts):
@@ -146,7 +145,7 @@ def test_debug_follows_one_qp_to_its_failure_and_top_shows_its_traffic(own_hosts
     assert rates["workers"][0]["busy_percent"] > 0
 
     (qp,) = verbsctl_json(client, "res", "qp")["qp"]
-    trace = start_tap(client, "debug", "--qp", hex(qp["lqpn"]))
+    trace = start_capture(client, "debug", "--qp", hex(qp["lqpn"]))
     trace.until_it_says("completion")
     server.stop_daemon()
     sending.finish(None)

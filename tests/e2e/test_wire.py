@@ -12,8 +12,7 @@ from tests.harness.roce_packets import frame, gsi
 
 @pytest.fixture(scope="module")
 def network(shared_lab):
-    switch = shared_lab.switch()
-    hosts = [shared_lab.host_on(switch, number, link="af_packet") for number in (1, 2)]
+    switch, *hosts = shared_lab.bridged_hosts("af_packet")
     return switch, *serve(hosts)
 
 
@@ -75,7 +74,7 @@ def test_scapy_computes_the_same_icrc(capture):
 ])
 def test_a_bad_packet_moves_its_own_counter(network, counter, fields, damage):
     switch, client, server = network
-    # Straight from the switch's port: a bridge would drop the worst of these itself.
+    # The frames are injected at the switch's port, since a bridge would drop the worst itself.
     before = server.counters()
     inject(switch, "port2", frame(client, server, vlan=5),
            damage(frame(client, server, **fields)))

@@ -13,14 +13,14 @@ from tests.harness.fuzzer import CORPUS, ENVIRONMENT, TARGETS, WITH_DAEMON, comm
 from tests.harness.lab import ROOT
 
 BUILD = ROOT / "build/fuzz"
-MOST_KEPT = 60
+MAX_KEPT_INPUTS = 60
 
 
 def fuzz(target, seconds):
     """Returns whether it found nothing."""
     grown, log = BUILD / "corpus" / target, BUILD / f"{target}.log"
     grown.mkdir(parents=True, exist_ok=True)
-    # libFuzzer lengthens inputs by the number of runs, and a daemon gives few.
+    # libFuzzer lengthens its inputs as runs accumulate, and targets with a daemon run slowly.
     sizes = ["-max_len=300", "-len_control=0"] if target in WITH_DAEMON else \
         ["-max_len=1024", "-len_control=20"]
     with log.open("w") as output:
@@ -57,7 +57,7 @@ def keep(target):
     reach = {inputs[int(words[1])]: set(words[2:])
              for words in map(str.split, lines) if words[0] == "FT"}
     kept, reached = {}, set()
-    while len(kept) < MOST_KEPT:
+    while len(kept) < MAX_KEPT_INPUTS:
         best = max(reach, key=lambda path: len(reach[path] - reached))
         if reach[best] <= reached:
             break

@@ -1,37 +1,35 @@
 """Middleware between two hosts. Each check also shows that its data went through the daemon."""
 
 import contextlib
-import os
 import re
 
 from tests.harness.iwarp import OnIwarp
 from tests.harness.lab import result_rows, run_pair, run_tool
 
-MIB = 1 << 20
 UCX_TESTS = [("tag_lat", 8), ("tag_bw", 65536), ("ucp_put_bw", 65536), ("ucp_get", 65536),
              ("ucp_fadd", 8), ("ucp_cswap", 8)]
 FABRIC_ENDPOINTS = [("roce", "msg"), ("roce", "rdm"), ("roce", "dgram"), ("iwarp", "msg"),
                     ("iwarp", "rdm")]
 
 
-def on(transport, hosts):
-    """The server, then the client."""
+def ends_on(transport, hosts):
+    """Returns the server, then the client, each limited to that transport's device for iWARP."""
     return [OnIwarp(host) if transport == "iwarp" else host for host in reversed(hosts)]
 
 
 @contextlib.contextmanager
-def moving(ends, at_least):
+def expect_traffic(ends, at_least):
     def total():
         return sum(end.counters()["rcvd_bytes"] for end in ends)
 
     before = total()
     yield
-    assert total() - before >= at_least, "the data took another way"
+    assert total() - before >= at_least, "the data bypassed the daemon"
 
 
 def ucx_perftest(ends, test, size, prefix="", count=200):
     command = f"env UCX_TLS=rc_verbs,ud_verbs {prefix}ucx_perftest"
-    with moving(ends, size * count):
+    with expect_traffic(ends, size * count):
         output = run_pair(*ends, command,
                           f"{command} {ends[0].ipv4} -t {test} -s {size} -n {count} -w 10 -f",
                           complaint="ERROR|WARN")
@@ -47,12 +45,6 @@ def ucx_info(host, prefix=""):
 
 def fi_pingpong(ends, endpoint, prefix=""):
     size = 1024 if endpoint == "dgram" else 65536
-    with moving(ends, 2 * 50 * size):
+    with expect_traffic(ends, 2 * 50 * size):
         output = run_tool(*ends, f"{prefix}fi_pingpong -p verbs -c -e {endpoint} -I 50 -S {size}")
     assert re.search(r"^\d+k +50 +=50 ", output, re.M), output
-
-
-def random_file(folder, size):
-    path = folder / f"random-{size}"
-    path.write_bytes(os.urandom(size))
-    return path

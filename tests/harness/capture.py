@@ -6,10 +6,10 @@ import subprocess
 
 from tests.harness.lab import wait_for
 
-# Payloads are arbitrary bytes and ports are random, so guesses from either would be noise.
+# Payloads and ports are random, so dissectors that guess from either would misread packets.
 TSHARK = ["tshark", "-o", "ip.check_checksum:TRUE", "-o", "tcp.try_heuristic_first:TRUE",
           *(f"--disable-protocol={name}" for name in ("rpcordma", "smb_direct", "iser", "smc"))]
-# Its EtherType is for local experiments.
+# This frame marks the end of a capture. Its EtherType is reserved for local experiments.
 LAST_FRAME = (b"\2\0\0\0\0\1" * 2 + b"\x88\xb5the capture ends").ljust(60, b"\0")
 RECORD_HEADER_SIZE = 16
 
@@ -36,12 +36,11 @@ def capturing(host, path, netdev="port1", selection="udp port 4791 or icmp", sna
 
 
 def dissect(capture, *options):
-    return subprocess.run([*TSHARK, "-r", capture, *options], check=True, stdout=subprocess.PIPE,
-                          text=True).stdout
+    return subprocess.check_output([*TSHARK, "-r", capture, *options], text=True)
 
 
 def rows_of(capture, *fields, where=""):
-    """A list of those fields for each packet."""
+    """Returns a list of those fields for each packet that matches the display filter `where`."""
     output = dissect(capture, "-Y", where, "-T", "fields", *(f"-e{field}" for field in fields))
     return [line.split("\t") for line in output.splitlines()]
 

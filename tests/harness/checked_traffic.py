@@ -1,10 +1,9 @@
-"""Connections whose two ends check every byte: see checked_traffic.cc."""
+"""Connections whose two ends check every byte: see programs/checked_traffic.cc."""
 
 import contextlib
 import itertools
 
 from tests.harness import gtest
-from tests.harness.lab import wait_for
 
 TRANSPORTS = ["roce", "iwarp"]
 CONNECTION_LOST = 3
@@ -19,7 +18,7 @@ def start_end(host, transport, *words):
 
 
 class Connection:
-    """With no `rounds`, the caller floods."""
+    """Starts both ends. With no `rounds`, the caller sends WRITEs and READs until it fails."""
 
     def __init__(self, client, server, transport, rounds=None, address=None):
         where = address or server.ipv4, next(_ports)
@@ -44,7 +43,7 @@ class Connection:
 
 @contextlib.contextmanager
 def bystanders(client, server, address=None):
-    """A connection on each transport must run before, during and after, with no wrong byte."""
+    """Runs a connection on each transport throughout the block. Both must finish with no error."""
     connections = [Connection(client, server, transport, ENDLESS, address).under_way()
                    for transport in TRANSPORTS]
     try:
@@ -54,8 +53,3 @@ def bystanders(client, server, address=None):
             connection.caller.popen.terminate()
     for connection in connections:
         connection.finish()
-
-
-def until_released(*hosts):
-    for host in hosts:
-        wait_for(lambda: not host.resources(), "the daemon to release what was left")

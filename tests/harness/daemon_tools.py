@@ -1,4 +1,4 @@
-"""What the tests of running verbsd as a service share."""
+"""Helpers that start, query and stall a daemon, and run programs as other users."""
 
 import contextlib
 import ctypes
@@ -13,18 +13,19 @@ from pathlib import Path
 
 from tests.harness.lab import BUILD, ROOT, Host, wait_for
 
+# Runs a command as a second unprivileged user, beside NOBODY.
 STRANGER = ["setpriv", "--reuid=65533", "--regid=65533", "--clear-groups"]
 
 
 def tool(name):
-    """`./dev` unpacks the monitoring programs, since installing them would start servers."""
+    """Finds a monitoring program. `./dev` only unpacks them, since installing starts servers."""
     path = shutil.which(name, path=f"{BUILD}/tools/usr/bin:{os.environ['PATH']}")
     assert path, f"{name} is missing: `./dev test` fetches it"
     return path
 
 
-def lone_host(lab, *options, **how):
-    """A host whose daemon serves lo."""
+def loopback_host(lab, *options, **how):
+    """Returns a host whose daemon serves lo."""
     host = Host(lab)
     host.netdev, host.ipv4 = "lo", "127.0.0.1"
     host.daemon = host.start(lab.verbsd, "--netdev", "lo", *options, **how)
@@ -55,14 +56,14 @@ def verbsctl_json(host, *words, **options):
     return json.loads(verbsctl(host, *words, "--json", **options))
 
 
-def start_tap(host, *words, user=()):
-    tap = host.start(*user, host.lab.verbsctl, *words)
-    tap.until_it_says("listening")
-    return tap
+def start_capture(host, *words, user=()):
+    capture = host.start(*user, host.lab.verbsctl, *words)
+    capture.until_it_says("listening")
+    return capture
 
 
 def worker_thread(daemon, number):
-    """Its id, once it has started and gone to sleep."""
+    """Returns the worker's thread id, once it has started and gone to sleep."""
     task = wait_for(lambda: next((task for task in Path(f"/proc/{daemon}/task").iterdir()
                                   if (task / "comm").read_text() == f"verbsd-w{number}\n"), None),
                     "the worker")
@@ -72,7 +73,7 @@ def worker_thread(daemon, number):
 
 @contextlib.contextmanager
 def stuck_worker(daemon, number):
-    """Holds one thread of the daemon still, as a debugger would, in its sleep."""
+    """Stops one sleeping worker thread with ptrace, for the duration of the block."""
     seize, interrupt, detach, any_thread = 0x4206, 0x4207, 17, 0x40000000
     ptrace = ctypes.CDLL(None).ptrace
     thread = worker_thread(daemon, number)
@@ -94,6 +95,6 @@ def has_daemon(host):
     return False
 
 
-def kib_of(host, field):
+def status_kib(host, field):
     status = Path(f"/proc/{host.daemon.pid}/status").read_text()
     return int(re.search(rf"{field}:\s+(\d+)", status)[1])

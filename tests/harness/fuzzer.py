@@ -6,8 +6,8 @@ from tests.harness.lab import ROOT
 
 CORPUS = ROOT / "tests/fuzz/corpus"
 TARGETS = ["roce", "mad", "mpa", "tcp", "memory_map", "commands", "work_requests"]
-# libFuzzer looks for a leak whenever an input has allocated more than it freed. With a daemon's
-# threads that is most of them, so these two are checked only on exit.
+# libFuzzer checks for leaks whenever an input allocates more than it frees. With a daemon's threads
+# most inputs do, so these two targets are checked only on exit.
 WITH_DAEMON = {"commands", "work_requests"}
 ENVIRONMENT = {"UBSAN_OPTIONS": "print_stacktrace=1"} | os.environ
 

@@ -5,8 +5,8 @@ import subprocess
 
 from tests.harness.lab import BUILD
 
-# The other transport lacks the feature, or has a case of its own for it.
-ONLY = {
+# These api-tests cases run on one transport: the other lacks the feature, or has its own case.
+ONLY_ON = {
     "iwarp": r"Iwarp\.",
     "roce": r"Datagram\.|Isolation\.AThirdQp|BrokenRings\.|Queues\.Overrun"
             r"|Cm\.(ServiceResolution|OptionsReach|PortsConflict|CallsOutOfTurn)"
@@ -20,8 +20,7 @@ def program(name, build=BUILD):
 
 
 def cases(name, build=BUILD):
-    listing = subprocess.run([program(name, build), "--gtest_list_tests"], check=True,
-                             stdout=subprocess.PIPE, text=True).stdout
+    listing = subprocess.check_output([program(name, build), "--gtest_list_tests"], text=True)
     found, suite = [], ""
     for line in listing.splitlines():
         if line.startswith("  "):
@@ -40,6 +39,6 @@ def check(output):
 
 
 def cases_for(transport):
-    others = ONLY["roce" if transport == "iwarp" else "iwarp"]
+    others = ONLY_ON["roce" if transport == "iwarp" else "iwarp"]
     elsewhere = re.compile(f"Staged|LateEvents|{others}")
     return [case for case in cases("api-tests") if not elsewhere.match(case)]

@@ -11,7 +11,7 @@ import pytest
 
 from tests.harness.lab import Process, wait_for
 
-PEER = Path(__file__).parent / "kernel-peer"
+KERNEL_PEER = Path(__file__).parent / "kernel-peer"
 NIC = "0000:00:09.0"
 SIW_MODULE = os.environ.get("VERBSD_SIW_MODULE")
 needs_siw = pytest.mark.skipif(
@@ -21,21 +21,19 @@ _serial = itertools.count()
 
 
 class Guest:
-    """Has as much of a Host as run_pair needs."""
-
-    ipv4, ipv6 = "192.0.2.2", "fd00::2"
+    """A guest that runs rxe by default. It has the methods of Host that run_pair needs."""
 
     def __init__(self, lab, switch, *options, number=2):
         self.lab, self.name = lab, f"{os.getpid()}-{next(_serial)}"
         self.ipv4, self.ipv6 = f"192.0.2.{number}", f"fd00::{number}"
-        subprocess.run([PEER, "prepare"], check=True)
-        lab.cleanup.callback(subprocess.run, [PEER, "down", self.name], check=True)
-        subprocess.run([PEER, "up", self.name, "--netns", switch.name, *options,
+        subprocess.run([KERNEL_PEER, "prepare"], check=True)
+        lab.cleanup.callback(subprocess.run, [KERNEL_PEER, "down", self.name], check=True)
+        subprocess.run([KERNEL_PEER, "up", self.name, "--netns", switch.name, *options,
                         "--addr", f"{self.ipv4}/24", "--addr", f"{self.ipv6}/64"], check=True)
         switch.ip(f"link set kp-{self.name} master bridge0")
 
     def start(self, *command):
-        return Process(self.lab, [PEER, "exec", self.name, "--", *command])
+        return Process(self.lab, [KERNEL_PEER, "exec", self.name, "--", *command])
 
     def start_rdma(self, *command):
         return self.start(*command)
@@ -44,15 +42,14 @@ class Guest:
         return self.start("sh", "-ec", script).finish()
 
     def is_listening(self):
-        return "LISTEN" in self.start_rdma("sh", "-c", "ss -ltn; rdma res show cm_id").finish()
+        return "LISTEN" in self.start("sh", "-c", "ss -ltn; rdma res show cm_id").finish()
 
 
-def give_siw_time(switch):
-    """siw sends its MPA reply before it starts to watch the socket, and an FPDU that comes between
-    the two lies unread until the next. An emulated CPU makes that gap wide. So for 300 ms after
-    each of its replies, the switch drops what answers it. siw also fails a Send if the peer's
-    close comes before it has returned from sending, so each FIN gets through only at its second
-    try."""
+def avoid_siw_races(switch):
+    """Works around two races in siw, which an emulated CPU makes likely. siw sends its MPA reply
+    before it watches the socket, so an FPDU that arrives in between stays unread until the next:
+    the switch drops the peer's segments for 300 ms after each reply. siw also fails a Send if the
+    peer closes before the send call returns: the switch drops the first copy of each FIN."""
     is_reply = f"@th,256,80 0x{b'MPA ID Rep'.hex()}"  # After a header with timestamps.
     switch.run("nft", "add table bridge accepting; add set bridge accepting ports "
                "{ type inet_service; flags dynamic, timeout; timeout 300ms; }; "
@@ -74,8 +71,7 @@ class SiwGuest(Guest):
 
     def configure(self, wanted):
         for name in ("mpa_crc_required", "peer_to_peer"):
-            self.start_rdma("sh", "-c", f"echo {wanted.get(name, 0)} "
-                            f">/sys/module/siw/parameters/{name}").finish()
+            self.shell(f"echo {wanted.get(name, 0)} >/sys/module/siw/parameters/{name}")
 
 
 class VerbsdGuest(Guest):
@@ -99,7 +95,7 @@ class VerbsdGuest(Guest):
         return self.start(self.lab.verbsd, *options).finish(1)
 
     @contextlib.contextmanager
-    def serving(self, netdev, *options):
+    def serve_with_setup(self, netdev, *options):
         self.netdev = netdev
         daemon = self.start("sh", "-c", 'echo $$ >/run/pid; exec "$@"', "-",
                             self.lab.verbsd, "--netdev", netdev, *options)

@@ -4,7 +4,7 @@ from tests.harness.lab import wait_for
 
 
 class OnIwarp:
-    """Stands in for a Host."""
+    """Wraps a Host so that its programs and counters are those of the iWARP device."""
 
     is_iwarp = True
 

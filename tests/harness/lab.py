@@ -18,15 +18,17 @@ from tests.harness import counter_coverage
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("VERBSD_BUILD", "build")
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-PATIENCE = 120
+MIB = 1 << 20
+FAMILIES = ["ipv4", "ipv6"]
+TIMEOUT = 120
 SECONDS_TO_STOP = 10
-# What a daemon has unless its test says otherwise. With neither, it has what a user's would.
+# These apply unless a test sets its own. When unset, the daemon keeps its defaults.
 LINK = os.environ.get("VERBSD_TEST_LINK")
 WORKERS = os.environ.get("VERBSD_TEST_WORKERS")
-SHARED_LINKS = ["af_packet", "af_xdp", "socket"]
-# Each way to application memory. The second also has two workers, so packets cross between them.
-SETUPS = {"descriptor": (False, []), "shared-pages": (True, ["--workers", "2"])}
-# Each tool checks at one end only, and the pingpongs exit with 0 whatever they find.
+SHARED_LINKS = ["af_packet", "af_xdp", "socket"]  # These share a netdev with the kernel.
+# (share pages, daemon options) for each memory access method. One also tests a second worker.
+MEMORY_SETUPS = {"descriptor": (False, []), "shared-pages": (True, ["--workers", "2"])}
+# Each tool checks data at one end only, and the pingpongs exit with 0 even if it is wrong.
 WRONG_DATA = r"invalid data in page|data mismatch!|data verification failed|content is corrupted"
 SANITIZER_REPORT = r"(WARNING|ERROR): \w+Sanitizer|runtime error:"
 PR_SET_CHILD_SUBREAPER = 36
@@ -43,15 +45,15 @@ def wait_for(condition, what, seconds=30):
 
 
 def result_rows(output):
-    """The rows of numbers in perftest's table."""
+    """Returns the rows of numbers in perftest's table."""
     rows = [line.split() for line in output.splitlines()]
     return [[float(word) for word in row] for row in rows
             if len(row) >= 5 and all(re.fullmatch(r"[\d.]+|inf|-?nan", word) for word in row)]
 
 
-def failed_only_as_it_exited(output):
-    """rping 44 closes its channel under its event thread, which may be between two calls.
-    interop/test_rxe.py shows it. The output must be a good run's, with that one line more."""
+def is_rping_exit_race(output):
+    """Whether the output is a good run's, plus the error from a race in rping 44: at exit it closes
+    the channel that its event thread still uses. interop/test_rxe.py shows this on rxe."""
     race = "rdma_get_cm_event: Bad file descriptor\n"
     # These go to standard error, so they can land within a line of data.
     usual = r"(client|server) DISCONNECT EVENT\.\.\.\n|wait for RDMA_READ_ADV state 10\n"
@@ -92,41 +94,41 @@ class Process:
     def until_it_says(self, text):
         self.until(lambda: text in self.output, f"saying '{text}'")
 
-    def finish(self, status=0, seconds=PATIENCE):
+    def finish(self, status=0, seconds=TIMEOUT):
         """Waits, checks the exit status unless that is None, and returns the output."""
         if status is not None:
             self.expected_status = status
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(seconds)
         actual, command = self.popen.returncode, " ".join(self.command)
-        if actual == 255 and "rping" in self.command and failed_only_as_it_exited(self.output):
+        if actual == 255 and "rping" in self.command and is_rping_exit_race(self.output):
             actual = 0
         assert actual is not None and status in (actual, None), \
             f"{command} gave status {actual}:\n{self.output[-3000:]}"
-        self.never_said(WRONG_DATA)
+        self.assert_never_prints(WRONG_DATA)
         return self.output
 
-    def never_said(self, pattern):
+    def assert_never_prints(self, pattern):
         output = self.output
         found = re.search(pattern, output)
         assert not found, f"{' '.join(self.command)} said:\n{output[found.start():][:8000]}"
 
-    def note_counters(self):
+    def record_counters(self):
         if self.is_daemon and self.runtime_dir and self.running:
             counter_coverage.read_daemon(self.lab.verbsctl, self.runtime_dir, SECONDS_TO_STOP)
 
     def kill(self):
-        """For a test that means it to die. A daemon that is killed in any other way fails it."""
-        self.note_counters()
+        """Kills the process on purpose. A daemon that is killed in any other way fails the test."""
+        self.record_counters()
         self.popen.kill()
         self.finish(-signal.SIGKILL)
 
     def stop(self):
-        """A daemon must go when asked, with status 0 or the one that `finish` was given."""
+        """Sends SIGTERM. A daemon must then exit with 0, or the status given to `finish`."""
         if self.is_stopped:
             return
         self.is_stopped, hung = True, False
-        self.note_counters()
+        self.record_counters()
         self.popen.terminate()
         try:
             self.popen.wait(SECONDS_TO_STOP)
@@ -134,7 +136,7 @@ class Process:
             hung = True
             self.popen.kill()
             self.popen.wait()
-        self.never_said(f"{SANITIZER_REPORT}|{WRONG_DATA}")
+        self.assert_never_prints(f"{SANITIZER_REPORT}|{WRONG_DATA}")
         if self.is_daemon:
             assert not hung, f"the daemon hung as it stopped:\n{self.output[-3000:]}"
             assert self.popen.returncode == self.expected_status, \
@@ -142,7 +144,7 @@ class Process:
 
 
 def adopted_daemons():
-    """Those that `verbsctl run` started, each in a session of its own."""
+    """Yields the pids of the private daemons. `verbsctl run` starts each in a new session."""
     for children in Path("/proc/self/task").glob("*/children"):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             for pid in map(int, children.read_text().split()):
@@ -152,7 +154,7 @@ def adopted_daemons():
 
 
 def environment_of(pid):
-    """Empty once it has begun to exit."""
+    """Returns the process's environment, which is empty once it has begun to exit."""
     with contextlib.suppress(ProcessLookupError):
         return Path(f"/proc/{pid}/environ").read_text(errors="replace")
     return ""
@@ -172,11 +174,10 @@ class Host:
         self.ip("link set lo up")
 
     def ip(self, words):
-        return subprocess.run(["ip", "-n", self.name, *words.split()], check=True,
-                              stdout=subprocess.PIPE, text=True).stdout
+        return subprocess.check_output(["ip", "-n", self.name, *words.split()], text=True)
 
     def configure(self, netdev, number, mtu=1500, subnet="192.0.2"):
-        """GID 1 is then the IPv4 address, and GID 2 the IPv6 one."""
+        """Brings the netdev up with addresses. GID 1 is then the IPv4 one, and GID 2 the IPv6."""
         self.netdev, self.ipv4, self.ipv6 = netdev, f"{subnet}.{number}", f"fd00::{number}"
         self.run("sh", "-c", f"echo 0 >/proc/sys/net/ipv6/conf/{netdev}/accept_dad")
         self.ip(f"addr add {self.ipv4}/24 dev {netdev}")
@@ -190,8 +191,8 @@ class Host:
                 f"peer name {other_netdev} index {index + 500} {options} netns {other.name}")
 
     def plug(self, netdev, other, other_netdev, mtu=1500):
-        """Joins the host to another by veth. With the link dpdk, `netdev` is a TAP, and DPDK's
-        af_packet driver stands in for a NIC's on a veth that the kernel does not hear."""
+        """Joins the host to another by veth. On the dpdk link, `netdev` is a TAP, and the NIC is
+        DPDK's af_packet driver on a veth whose input is hidden from the kernel's stack."""
         nic = f"nic-{netdev}" if self.link == "dpdk" else netdev
         self.add_veth(nic, other, other_netdev)
         if self.link == "dpdk":
@@ -212,7 +213,7 @@ class Host:
 
     @contextlib.contextmanager
     def entered(self):
-        """Sockets made in this context belong to the host."""
+        """Enters the host's network namespace, so that new sockets belong to the host."""
         setns = ctypes.CDLL(None).setns
         with open("/proc/self/ns/net") as home, open(f"/run/netns/{self.name}") as there:
             assert setns(there.fileno(), 0) == 0
@@ -255,15 +256,14 @@ class Host:
         self.daemon.stop()
 
     def kill_private_daemon(self):
-        """For a test that means it to die."""
+        """Kills and reaps the private daemon, so that its death does not fail the test."""
         pid = self.report("status")["pid"]
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
 
     def report(self, part):
-        output = subprocess.run([self.lab.verbsctl, part, "--json"], check=True,
-                                env={"VERBSD_RUNTIME_DIR": str(self.runtime_dir)},
-                                stdout=subprocess.PIPE).stdout
+        output = subprocess.check_output([self.lab.verbsctl, part, "--json"],
+                                         env={"VERBSD_RUNTIME_DIR": str(self.runtime_dir)})
         return json.loads(output)
 
     def resources(self):
@@ -277,20 +277,20 @@ class Host:
         return counters["device"] | counters["ports"]["1"]
 
     def is_listening(self):
-        """On TCP, or through the RDMA CM."""
+        """Whether the host has a TCP or an RDMA CM listener."""
         sockets = subprocess.run(["ss", "-N", self.name, "-Hltn"], stdout=subprocess.PIPE).stdout
         return bool(sockets or (self.daemon and self.resources().get("cm_listeners")))
 
 
 class Lab:
-    """Owns a scratch folder, hosts and processes, and removes them all when it is closed."""
+    """Owns a scratch directory, hosts and processes, and removes them all when it is closed."""
 
     def __init__(self, installed=None):
         self.cleanup = contextlib.ExitStack()
         self.dir = self.scratch()
-        # In memory, as /run is: on a disk, replacing the many files of a sysfs tree is slow.
+        # This is a tmpfs, like /run: on a disk, replacing the files of a sysfs tree is slow.
         self.run_dir = self.scratch("/dev/shm")
-        # A private daemon leaves its parent. It then becomes ours, which gives us its exit status.
+        # A private daemon is orphaned. As its subreaper, this process gets its exit status.
         assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
         self.cleanup.callback(self.stop_private_daemons)
         # Tests use what `meson install` gives, from a place that any user can read.
@@ -303,16 +303,16 @@ class Lab:
             for name in ("verbsd", "verbsctl", "libverbsd-shim.so"))
 
     def scratch(self, parent=None):
-        folder = tempfile.TemporaryDirectory(prefix="verbsd-", dir=parent)
-        path = Path(self.cleanup.enter_context(folder))
+        directory = tempfile.TemporaryDirectory(prefix="verbsd-", dir=parent)
+        path = Path(self.cleanup.enter_context(directory))
         path.chmod(0o755)
         return path
 
     def stop_private_daemons(self):
-        folders, faults = (self.dir, self.run_dir), []
+        directories, faults = (self.dir, self.run_dir), []
         for pid in list(adopted_daemons()):
             environment = environment_of(pid)
-            if environment and not any(str(folder) in environment for folder in folders):
+            if environment and not any(str(directory) in environment for directory in directories):
                 continue
             with open(os.pidfd_open(pid)) as ended:
                 os.kill(pid, signal.SIGTERM)
@@ -321,8 +321,8 @@ class Lab:
                     os.kill(pid, signal.SIGKILL)
             if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
                 faults.append(f"a private daemon gave status {status}")
-        logs = "".join(log.read_text(errors="replace") for folder in folders
-                       for log in folder.glob("*/verbsd.log") if log.is_file())
+        logs = "".join(log.read_text(errors="replace") for directory in directories
+                       for log in directory.glob("*/verbsd.log") if log.is_file())
         assert not faults and not re.search(SANITIZER_REPORT, logs), "\n".join([*faults, logs])
 
     def __enter__(self):
@@ -343,7 +343,7 @@ class Lab:
         return a, b
 
     def memif_hosts(self, cpus=(None, None), mtu=1500):
-        """The ports come up a moment after both daemons have started: see `serve`."""
+        """Returns two hosts joined by memif. Their ports come up only once both daemons run."""
         hosts = [Host(self, cpu, "dpdk") for cpu in cpus]
         for number, (host, role) in enumerate(zip(hosts, ("client", "server")), 1):
             host.dpdk_port = (f"net_memif0,role={role},socket-abstract=no,"
@@ -365,6 +365,10 @@ class Lab:
         host.configure(f"wire{number}", number, mtu)
         return host
 
+    def bridged_hosts(self, link=None):
+        switch = self.switch()
+        return switch, *(self.host_on(switch, number, link=link) for number in (1, 2))
+
 
 def serve(hosts, *options):
     """Starts each host's daemon, and waits until their ports are up."""
@@ -375,8 +379,8 @@ def serve(hosts, *options):
     return hosts
 
 
-def serving(hosts, setup):
-    share_pages, options = SETUPS[setup]
+def serve_with_setup(hosts, setup):
+    share_pages, options = MEMORY_SETUPS[setup]
     for host in hosts:
         host.share_pages = share_pages
     yield serve(hosts, *options)
@@ -384,8 +388,13 @@ def serving(hosts, setup):
         host.stop_daemon()
 
 
+def until_released(*hosts):
+    for host in hosts:
+        wait_for(lambda: not host.resources(), "the daemon to release what was left")
+
+
 def lose_packets(switch, percent, which="udp dport 4791"):
-    """Returns a function that tells how many have been dropped."""
+    """Makes the switch drop packets at random. Returns a function that counts the drops."""
     switch.run("nft", "add table bridge loss; flush table bridge loss; "
                "add chain bridge loss forward { type filter hook forward priority 0; }; "
                f"add rule bridge loss forward {which} "
@@ -394,15 +403,22 @@ def lose_packets(switch, percent, which="udp dport 4791"):
 
 
 def preloading(name):
-    """Words before a command that add a library of tests/meson.build to those that it preloads."""
+    """Returns a command prefix that adds a library from tests/meson.build to LD_PRELOAD."""
     return ["sh", "-c", 'LD_PRELOAD="$LD_PRELOAD $0" exec "$@"', BUILD / f"tests/lib{name}.so"]
 
 
-def start_held(host, *command):
-    """Gives a program that waits where e2e/hold.cc says, and a function that lets it go on."""
+def start_gated(host, *command):
+    """Returns a program that blocks where programs/hold.cc says, and a function to release it."""
     gate = host.lab.dir / f"gate-{next(_serial)}"
     program = host.start_rdma("env", f"VERBSD_TEST_GATE={gate}", *preloading("hold"), *command)
     return program, lambda: host.start("install", "-D", "/dev/null", gate).finish()
+
+
+def start_server(host, *command, **options):
+    """Starts an RDMA program, and waits until the host has a listener."""
+    server = host.start_rdma(*command, **options)
+    server.until(host.is_listening, "listening")
+    return server
 
 
 def start_pair(server, client, server_command, client_command, is_listening=None):
@@ -410,14 +426,14 @@ def start_pair(server, client, server_command, client_command, is_listening=None
     connects_twice = re.search(r"\bib_\w+ (.* )?-R\b", server_command)
     prefix = preloading("hold") if connects_twice else []
     serving = server.start_rdma(*prefix, *server_command.split())
-    serving.until(is_listening or server.is_listening, "listening", PATIENCE)
+    serving.until(is_listening or server.is_listening, "listening", TIMEOUT)
     if not connects_twice:
         return serving, client.start_rdma(*client_command.split())
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(serving.stop)
-        calling, release = start_held(client, *client_command.split())
+        calling, release = start_gated(client, *client_command.split())
         calling.until(lambda: "listening again" in serving.output, "its server listened again",
-                      PATIENCE)
+                      TIMEOUT)
         release()
         on_failure.pop_all()
     return serving, calling
@@ -434,12 +450,12 @@ def run_pair(server, client, server_command, client_command, server_ends=True, c
             serving.finish()
         if complaint:
             for end in (calling, serving):
-                end.never_said(complaint)
+                end.assert_never_prints(complaint)
     finally:
         serving.stop()
     return output
 
 
 def run_tool(server, client, command, address=None):
-    """For the programs whose client takes the server's command and then its address."""
+    """Runs a program whose client takes the server's command followed by the server's address."""
     return run_pair(server, client, command, f"{command} {address or server.ipv4}")

@@ -1,4 +1,4 @@
-"""Speaks to the control socket without the shim."""
+"""A client of the daemon's control socket that bypasses the shim, so it can send any request."""
 
 import errno
 import os

@@ -9,17 +9,17 @@ from pathlib import Path
 SUITE = Path("/usr/share/doc/rdma-core/tests")
 
 
-def unpack_suite(folder):
-    shutil.copytree(SUITE, folder / "tests", dirs_exist_ok=True)
-    for packed in (folder / "tests").glob("*.gz"):
+def unpack_suite(directory):
+    shutil.copytree(SUITE, directory / "tests", dirs_exist_ok=True)
+    for packed in (directory / "tests").glob("*.gz"):
         packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
-    return folder / "tests" / "run_tests.py"
+    return directory / "tests" / "run_tests.py"
 
 
-def let_the_write_arrive(folder):
-    """The suite reads a WRITE's target as soon as the writer has its completion, which on iWARP
-    proves no arrival. This has it wait until the old bytes are gone, and then check the new."""
-    path = folder / "tests/rdmacm_utils.py"
+def patch_write_race(directory):
+    """Patches the suite to wait for a WRITE's data before checking it. Unpatched, it reads the
+    target once the writer has its completion, which on iWARP does not imply arrival."""
+    path = directory / "tests/rdmacm_utils.py"
     branch = "            if remote_op == 'write':\n"
     wait = "                while b's' in self.cm_res.mr.read(msg_size, 0): pass\n"
     assert path.read_text().count(branch) == 1
@@ -27,11 +27,11 @@ def let_the_write_arrive(folder):
 
 
 def run_suite(host, device, *names):
-    """Each test's outcome, by name. None may fail."""
+    """Runs the named tests, or all, and returns each one's outcome by name. None may fail."""
     selection = [name.removeprefix("tests.") for name in names]
     runner = unpack_suite(host.lab.dir)
     if getattr(host, "is_iwarp", False):
-        let_the_write_arrive(host.lab.dir)
+        patch_write_race(host.lab.dir)
     output = host.start_rdma(sys.executable, runner, "-v", "--dev", device, "--gid", "1",
                              *selection).finish(seconds=600)
     outcome = r"^test\w+ \((tests[\w.]+)\).*?(?:\.\.\. |\n)(ok$|skipped|FAIL|ERROR)"

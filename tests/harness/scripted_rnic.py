@@ -60,7 +60,7 @@ class Stream:
         self.tcp.sendall(b"".join(parts))
 
     def read_frame(self):
-        """The flags, the revision and the private data."""
+        """Reads an MPA request or reply, and returns its flags, revision and private data."""
         _, flags, revision, size = struct.unpack("!16sBBH", self.file.read(20))
         return flags, revision, self.file.read(size)
 

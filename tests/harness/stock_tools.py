@@ -3,7 +3,7 @@
 import json
 from itertools import product
 
-from tests.harness.lab import result_rows, run_pair, run_tool, start_pair, wait_for
+from tests.harness.lab import result_rows, run_pair, run_tool, start_pair, start_server, wait_for
 
 
 def rping(server, client, address=None, count=5, size=60000):
@@ -25,7 +25,7 @@ def mckey(sender, receiver, family, group):
 
 
 def check_every_size(server, client, options):
-    """All six at once, because perftest takes 10 seconds just to time the CPU for each size."""
+    """Runs six perftest programs at once, since each spends 10 seconds timing the CPU clock."""
     def listening(port):
         ids = json.dumps(server.report("res")) if "-R" in options else server.run("ss", "-Hltn")
         return f":{port}" in ids
@@ -43,8 +43,7 @@ def check_every_size(server, client, options):
 
 def start_endless_traffic(client, server, command="ib_write_bw -x 1 -F -D 100"):
     words = command.split()
-    serving = server.start_rdma(*words)
-    serving.until(server.is_listening, "listening")
+    serving = start_server(server, *words)
     before = server.counters()["rcvd_pkts"]
     sending = client.start_rdma(*words, server.ipv4)
     sending.until(lambda: server.counters()["rcvd_pkts"] > before + 1000, "traffic")

@@ -8,32 +8,27 @@ from pathlib import Path
 import pytest
 
 from tests.harness import applications as app
-from tests.harness.applications import MIB, moving, on
+from tests.harness.applications import ends_on, expect_traffic
 from tests.harness.guests import Guest
-from tests.harness.lab import ROOT, run_pair, serve, wait_for
+from tests.harness.lab import MIB, ROOT, run_pair, start_server, wait_for
 
 
-@pytest.fixture(scope="module")
-def hosts(shared_lab):
-    return serve(shared_lab.cabled_hosts())
-
-
-def test_open_mpi_over_ucx(hosts):
-    lab = hosts[0].lab
+def test_open_mpi_over_ucx(pair):
+    lab = pair[0].lab
     subprocess.run(["mpicc", "-O1", "-Wall", "-Werror", ROOT / "tests/programs/mpi_check.c",
                     "-o", lab.dir / "mpi-check"], check=True)
-    # What ssh would do. Each host needs a name of its own too.
+    # This script stands in for ssh. Each host also needs a hostname of its own.
     agent = lab.dir / "remote-shell"
     agent.write_text('#!/bin/sh\nhost=$1; shift\n'
-                     f'exec env VERBSD_RUNTIME_DIR="{hosts[0].runtime_dir.parent}/$host" '
+                     f'exec env VERBSD_RUNTIME_DIR="{pair[0].runtime_dir.parent}/$host" '
                      'ip netns exec "$host" unshare --uts sh -c "hostname $host; $*"\n')
     agent.chmod(0o755)
-    with moving(hosts, 8 * MIB):
-        output = hosts[0].run(
-            agent, hosts[0].name, "mpirun --allow-run-as-root --bind-to none -n 4 --host",
-            ",".join(f"{host.name}:2" for host in hosts), f"--mca plm_rsh_agent {agent}",
+    with expect_traffic(pair, 8 * MIB):
+        output = pair[0].run(
+            agent, pair[0].name, "mpirun --allow-run-as-root --bind-to none -n 4 --host",
+            ",".join(f"{host.name}:2" for host in pair), f"--mca plm_rsh_agent {agent}",
             "--mca pml ucx --mca osc ucx --mca btl self -x UCX_TLS=rc_verbs,ud_verbs,self",
-            # Open MPI takes UCX only for devices of one maker, unless it is told otherwise.
+            # By default, Open MPI uses UCX only for one vendor's devices.
             "--mca opal_common_ucx_devices any", lab.verbsctl, "run ./mpi-check")
     assert sorted(output.splitlines()) == [f"rank {rank} is content" for rank in range(4)]
 
@@ -45,9 +40,9 @@ RC = ["rc_bw", "rc_bi_bw", "rc_lat", "rc_rdma_read_bw", "rc_rdma_read_lat", "rc_
 
 @pytest.mark.parametrize("transport", ["roce", "iwarp"])
 @pytest.mark.parametrize("test", RC)
-def test_qperf(hosts, transport, test):
-    ends = on(transport, hosts)
-    with moving(ends, 1000):
+def test_qperf(pair, transport, test):
+    ends = ends_on(transport, pair)
+    with expect_traffic(ends, 1000):
         output = run_pair(*ends, "qperf", f"qperf {ends[0].ipv4} -cm1 -t 1 {test}",
                           server_ends=False)
     assert re.search(r"(bw|latency|msg_rate) += +[\d.]+ ", output), output
@@ -57,28 +52,27 @@ QPERF_WITHOUT_GID = [("uc_lat", "failed to modify QP to RTR"),
                      ("ud_lat", "failed to create address handle")]
 
 
-def until_either_says(sign, *ends):
-    """The end that fails first says why. qperf can lose that on its way to the other."""
-    wait_for(lambda: any(sign in end.output for end in ends), f"either end to say '{sign}'", 120)
+def until_either_says(error, *ends):
+    """Only the end that fails first is sure to say why: qperf may not pass that to the other."""
+    wait_for(lambda: any(error in end.output for end in ends), f"'{error}' at either end", 120)
 
 
-@pytest.mark.parametrize("test, sign", QPERF_WITHOUT_GID)
-def test_the_log_explains_why_qperf_has_no_uc_or_ud(hosts, test, sign):
-    client, server = hosts
-    before = [len(host.daemon.output) for host in hosts]
-    serving = server.start_rdma("qperf")
-    serving.until(server.is_listening, "listening")
+@pytest.mark.parametrize("test, error", QPERF_WITHOUT_GID)
+def test_the_log_explains_why_qperf_has_no_uc_or_ud(pair, test, error):
+    client, server = pair
+    before = [len(host.daemon.output) for host in pair]
+    serving = start_server(server, "qperf")
     calling = client.start_rdma("qperf", server.ipv4, test)
     calling.finish(1)
-    until_either_says(sign, calling, serving)
+    until_either_says(error, calling, serving)
     assert any("RoCE needs a global route" in host.daemon.output[start:]
-               for host, start in zip(hosts, before))
+               for host, start in zip(pair, before))
     serving.stop()
 
 
 @pytest.fixture(scope="module")
 def newer():
-    """The folder of conda-forge's programs, which bring their own rdma-core."""
+    """The bin directory of conda-forge's programs, which bring their own rdma-core."""
     if not shutil.which("micromamba"):
         pytest.skip("conda-forge's builds need micromamba")
     prefix = Path.home() / ".cache/verbsd/conda-forge"
@@ -91,47 +85,47 @@ def newer():
 
 
 @pytest.mark.parametrize("transport", ["roce", "iwarp"])
-def test_newer_rdma_core(hosts, newer, transport):
-    ends = on(transport, hosts)
+def test_newer_rdma_core(pair, newer, transport):
+    ends = ends_on(transport, pair)
     common = f"-a {ends[0].ipv4} -C 10 -V -S 5000"
-    with moving(ends, 20 * 5000):
+    with expect_traffic(ends, 20 * 5000):
         run_pair(*ends, f"{newer}rping -s {common}", f"{newer}rping -c {common}")
 
 
-def test_newer_ucx(hosts, newer):
-    app.ucx_info(hosts[0], newer)
+def test_newer_ucx(pair, newer):
+    app.ucx_info(pair[0], newer)
     for test, size in app.UCX_TESTS:
         # See test_the_programs_own_faults_show_on_rxe_too.
         avoid = "UCX_TLS=ud_verbs " if test in ("ucp_put_bw", "ucp_get") else ""
-        app.ucx_perftest(on("roce", hosts), test, size, avoid + newer)
+        app.ucx_perftest(ends_on("roce", pair), test, size, avoid + newer)
 
 
 @pytest.mark.parametrize("transport, endpoint", app.FABRIC_ENDPOINTS)
-def test_newer_libfabric(hosts, newer, transport, endpoint):
-    """Its package has no fi_pingpong, so Debian's is given its library."""
+def test_newer_libfabric(pair, newer, transport, endpoint):
+    """conda-forge's package has no fi_pingpong, so Debian's runs with conda-forge's library."""
     libraries = f"env LD_LIBRARY_PATH={newer}../lib "
-    assert newer in hosts[0].run(*libraries.split(), "sh", "-c", "ldd $(which fi_pingpong)")
-    app.fi_pingpong(on(transport, hosts), endpoint, libraries)
+    assert newer in pair[0].run(*libraries.split(), "sh", "-c", "ldd $(which fi_pingpong)")
+    app.fi_pingpong(ends_on(transport, pair), endpoint, libraries)
 
 
 def test_the_programs_own_faults_show_on_rxe_too(lab, newer):
     """Both ends are in the guest, so verbsd has no part in these."""
     guest = Guest(lab, lab.switch(), "--mem", "2048")
 
-    def fails_with(sign, server, client):
+    def fails_with(error, server, client):
         serving = guest.start("sh", "-c", server)
         serving.until(guest.is_listening, "listening", 120)
         calling = guest.start("sh", "-c", client)
         try:
-            until_either_says(sign, calling, serving)
+            until_either_says(error, calling, serving)
         finally:
             for process in (calling, serving):
                 process.stop()
             wait_for(lambda: not guest.is_listening(), "the server to go")
 
     # qperf names its peer by LID alone, and uses the RDMA CM only for RC.
-    for test, sign in QPERF_WITHOUT_GID:
-        fails_with(sign, "exec qperf", f"exec qperf {guest.ipv4} {test}")
+    for test, error in QPERF_WITHOUT_GID:
+        fails_with(error, "exec qperf", f"exec qperf {guest.ipv4} {test}")
     # fio asks for no RNR retries.
     job = "exec fio --thread --name=job --ioengine=rdma --port=8998 --bs=4k --size=8m"
     fails_with("RNR retry counter exceeded", f"{job} --rw=read --iodepth=4",
@@ -139,6 +133,6 @@ def test_the_programs_own_faults_show_on_rxe_too(lab, newer):
     # After a put, UCX 1.22 flushes with a READ of rkey 0xff, its own mark for having no such key.
     ucx = ("exec env UCX_TLS=rc_verbs,ud_verbs UCX_UD_VERBS_ETH_DGID_CHECK=n UCX_LOG_LEVEL=debug "
            f"stdbuf -oL {newer}ucx_perftest")
-    # A few small puts can end without it.
+    # A run of a few small puts can end without that flush.
     puts = "-t ucp_put_bw -s 65536 -n 200 -w 1"
     fails_with("remote access error", ucx, f"{ucx} {guest.ipv4} {puts}")

@@ -3,28 +3,27 @@
 import pytest
 
 from tests.harness.guests import NIC, Guest, VerbsdGuest
-from tests.harness.lab import SHARED_LINKS, Lab, result_rows, run_pair, run_tool
+from tests.harness.lab import SHARED_LINKS, Lab, result_rows, run_tool
+from tests.harness.stock_tools import rping
 
 VIRTIO = "virtio-net-pci,disable-legacy=on,iommu_platform=on"
 
 
-def talk(one, other):
+def rping_both_ways(one, other):
     for server, client in ((one, other), (other, one)):
-        common = f"-a {server.ipv4} -C 5 -V -S 9000"
-        assert "rdma-ping-4" in run_pair(server, client, f"rping -s {common}",
-                                         f"rping -c -v {common}")
+        rping(server, client, size=9000)
 
 
-def use_the_port(guest, peer):
+def check_port(guest, peer):
     guest.shell(f"ip addr add {guest.ipv4}/24 dev dpdk0")
     guest.until_up()
     assert "1 received" in peer.run("ping", "-c", "1", "-w", "30", guest.ipv4)
-    talk(guest, peer)
+    rping_both_ways(guest, peer)
     for operation in ("write", "read"):
         assert result_rows(run_tool(guest, peer, f"ib_{operation}_bw -x 1 -F -n 20 -u 18"))
 
 
-def outside(lab):
+def switch_and_peer(lab):
     switch = lab.switch()
     peer = lab.host_on(switch, 1, mtu=9000)
     peer.ip(f"link set {peer.netdev} mtu 1500")
@@ -33,29 +32,29 @@ def outside(lab):
 
 
 def test_a_nic_behind_an_iommu_with_interrupts_and_either_page_size(lab):
-    switch, peer = outside(lab)
+    switch, peer = switch_and_peer(lab)
     guest = VerbsdGuest(lab, switch, VIRTIO)
     assert "is bound to virtio-pci: give it to DPDK" \
         in guest.refusal("--netdev", "dpdk0", "--dpdk-port", NIC)
     guest.bind("vfio-pci")
     with guest.serving("dpdk0", "--dpdk-port", NIC) as daemon:
         assert "receive interrupts" in daemon.output and "ordinary pages" in daemon.output
-        use_the_port(guest, peer)
+        check_port(guest, peer)
 
     guest.shell("echo 128 >/proc/sys/vm/nr_hugepages")
     with guest.serving("dpdk0", "--dpdk-port", NIC, "--workers", "2") as daemon:
         assert "huge pages" in daemon.output
-        use_the_port(guest, peer)
+        check_port(guest, peer)
         switch.ip(f"link set kp-{guest.name} mtu 9000")
         peer.ip(f"link set {peer.netdev} mtu 9000")
         guest.shell("ip link set dpdk0 mtu 9000")
         guest.until_up(mtu=4096)
         assert "1 received" in peer.run("ping", "-c", "1", "-w", "30", "-s", "8972", guest.ipv4)
-        talk(guest, peer)
+        rping_both_ways(guest, peer)
 
 
 def test_a_nic_through_uio_needs_huge_pages(lab):
-    switch, peer = outside(lab)
+    switch, peer = switch_and_peer(lab)
     guest = VerbsdGuest(lab, switch, "e1000")
     guest.bind("uio_pci_generic")
     guest.shell("echo 4 >/proc/sys/vm/nr_hugepages")
@@ -63,12 +62,12 @@ def test_a_nic_through_uio_needs_huge_pages(lab):
         in guest.refusal("--netdev", "dpdk0", "--dpdk-port", NIC)
     guest.shell("echo 64 >/proc/sys/vm/nr_hugepages")
     with guest.serving("dpdk0", "--dpdk-port", NIC):
-        use_the_port(guest, peer)
+        check_port(guest, peer)
 
 
 @pytest.fixture(scope="module")
 def on_a_vlan(installed):
-    """Their addresses are only on VLAN 5, so nothing untagged can pass for it."""
+    """A verbsd guest and an rxe guest with addresses only on VLAN 5, so untagged traffic fails."""
     with Lab(installed) as lab:
         switch = lab.switch()
         guests = VerbsdGuest(lab, switch, "virtio-net-pci"), Guest(lab, switch)
@@ -84,4 +83,4 @@ def test_a_vlan_interface_against_rxe(on_a_vlan, link):
     ours, rxe = on_a_vlan
     with ours.serving("eth0.5", "--link", link):
         ours.until_up()
-        talk(ours, rxe)
+        rping_both_ways(ours, rxe)

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness.daemon_tools import stuck_worker
-from tests.harness.lab import ROOT, Process, result_rows, start_held, wait_for
+from tests.harness.lab import ROOT, Process, result_rows, start_gated, wait_for
 
 APT = "DEBIAN_FRONTEND=noninteractive apt-get -qq --no-install-recommends"
 DROP_INS = "/etc/systemd/system/verbsd.service.d"
@@ -34,7 +34,7 @@ def run(*command, **options):
 
 
 def in_root(root, script, network=False):
-    """Whatever the script starts ends with it."""
+    """Runs a script in a chroot and a new PID namespace, so whatever it starts ends with it."""
     return run("unshare", "--pid", "--kill-child", f"--mount-proc={root}/proc",
                *([] if network else ["--net"]), "chroot", root, "sh", "-ec", script, timeout=1200,
                env=os.environ | {"PATH": "/opt/verbsd/bin:/usr/sbin:/usr/bin", "LC_ALL": "C"})
@@ -48,7 +48,7 @@ def package():
 
 @pytest.fixture(scope="module")
 def clean(shared_lab):
-    """Makes copies of a root that has had nothing installed."""
+    """A function that copies a Debian root in which nothing has been installed."""
     base = shared_lab.dir / "base"
     if given := os.environ.get("VERBSD_CLEAN_ROOT"):
         run("cp", "-a", given, base)
@@ -95,16 +95,16 @@ def test_meson_install_from_a_clone_that_is_then_removed(clean, package, tmp_pat
 def own_cgroups(host):
     """Without systemd on the host, nspawn would take over the cgroups that it starts in."""
     mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
-    folders = [Path(place) / host.name for _, place, kind, options, *_ in mounts
+    cgroups = [Path(place) / host.name for _, place, kind, options, *_ in mounts
                if kind == "cgroup2" or (kind == "cgroup" and "name=systemd" in options)]
-    for folder in folders:
-        folder.mkdir()
-        host.lab.cleanup.callback(run, "find", folder, "-depth", "-type", "d", "-delete")
-    return folders
+    for cgroup in cgroups:
+        cgroup.mkdir()
+        host.lab.cleanup.callback(run, "find", cgroup, "-depth", "-type", "d", "-delete")
+    return cgroups
 
 
 class Machine:
-    """A root booted in a host's network, with a shell behind the socket /shell."""
+    """A root that systemd-nspawn boots in a host's network namespace, with a shell on /shell."""
 
     def __init__(self, host, root):
         self.host, self.root, self.ipv4 = host, root, host.ipv4
@@ -120,7 +120,7 @@ class Machine:
                   f"--network-namespace-path=/run/netns/{host.name}",
                   "--capability=CAP_BPF,CAP_IPC_LOCK,CAP_NET_ADMIN", "--system-call-filter=bpf"]
         if not Path("/run/systemd/system").exists():
-            joins = "".join(f"echo $$ >{folder}/cgroup.procs; " for folder in own_cgroups(host))
+            joins = "".join(f"echo $$ >{cgroup}/cgroup.procs; " for cgroup in own_cgroups(host))
             nspawn = ["sh", "-ec", joins + 'exec "$@"', "sh", *nspawn, "--keep-unit"]
         self.init = Process(host.lab, ["unshare", "--mount", *nspawn])
         self.init.until((root / "shell").exists, "booting")
@@ -146,7 +146,7 @@ class Machine:
         return self.sh(f"journalctl --sync; journalctl -u verbsd -o cat {options}")
 
     def daemon_pid(self):
-        """As this side knows it."""
+        """Returns the daemon's pid as seen from outside the container."""
         pids = run("ip", "netns", "pids", self.host.name).split()
         return next(int(pid) for pid in pids if Path(f"/proc/{pid}/comm").read_text() == "verbsd\n")
 
@@ -182,8 +182,8 @@ def ends(shared_lab, with_package):
 def check_perftest(client, machine, transport="roce"):
     perftest = "ib_write_bw -F -n 200 " + ("-x 1" if transport == "roce" else "-R")
     machine.serve(f"env VERBSD_DEVICES={transport}_wire2 {perftest}")
-    calling, release = start_held(client, "env", f"VERBSD_DEVICES={transport}_wire1",
-                                  *perftest.split(), machine.ipv4)
+    calling, release = start_gated(client, "env", f"VERBSD_DEVICES={transport}_wire1",
+                                   *perftest.split(), machine.ipv4)
     if "-R" in perftest:
         calling.until_it_says("held at the gate")
         wait_for(lambda: "LISTEN" in machine.sh("verbsctl res cm_id"), "it to listen again")
@@ -191,7 +191,7 @@ def check_perftest(client, machine, transport="roce"):
     assert result_rows(calling.finish())
 
 
-def test_it_starts_at_boot_and_serves_only_its_group(ends):
+def test_the_service_starts_at_boot_and_serves_only_its_group(ends):
     _, machine = ends
     assert machine.unit("ActiveState") == "active" and machine.unit("NRestarts") == "0"
     assert "ok       roce_lo: up" in machine.sh("runuser -u member verbsctl doctor")
@@ -200,7 +200,7 @@ def test_it_starts_at_boot_and_serves_only_its_group(ends):
     assert machine.sh(f"runuser -u nobody cat {state}") == "4: ACTIVE"
 
 
-def test_its_exposure_is_low(ends):
+def test_the_units_systemd_exposure_score_is_low(ends):
     score = re.search(r"exposure level .*: ([\d.]+)", ends[1].sh("systemd-analyze security verbsd"))
     print(score[0])
     assert float(score[1]) <= 3.0
@@ -208,7 +208,7 @@ def test_its_exposure_is_low(ends):
 
 @pytest.mark.parametrize("link, drop_in, capabilities", [
     ("socket", "socket", 0), ("af_xdp", "af_xdp", 0x8000007000), ("af_packet", None, 0x2000)])
-def test_it_serves_another_user_with_only_what_its_link_needs(ends, link, drop_in, capabilities):
+def test_the_service_runs_with_only_its_links_capabilities(ends, link, drop_in, capabilities):
     client, machine = ends
     machine.configure(f'netdev = "wire2"\nlink = "{link}"', drop_in)
     status = Path(f"/proc/{machine.daemon_pid()}/status").read_text()
@@ -217,10 +217,10 @@ def test_it_serves_another_user_with_only_what_its_link_needs(ends, link, drop_i
         check_perftest(client, machine, transport)
 
 
-def test_the_drop_in_for_dpdk_lets_it_make_a_tap(ends):
+def test_the_drop_in_for_dpdk_lets_the_service_make_a_tap(ends):
     _, machine = ends
     machine.host.ip("link add nic0 up type veth peer name nic1")
-    # As udev makes it. The container's own is a copy of the host's, whatever that is.
+    # The container copies the host's /dev/net/tun, whatever its mode. This one has udev's mode.
     machine.sh("mount -t tmpfs tmpfs /dev/net; mknod -m 666 /dev/net/tun c 10 200")
     machine.configure('port = "net_af_packet0,iface=nic0"', "dpdk")
     assert re.search("roce_dpdk0 .* dpdk ", machine.sh("verbsctl status"))
@@ -232,13 +232,13 @@ def machine(ends):
     return ends[1]
 
 
-def test_it_is_restarted_after_a_kill(ends, machine):
+def test_the_service_is_restarted_after_a_kill(ends, machine):
     machine.sh("systemctl kill -s KILL verbsd")
     machine.until_restarted()
     check_perftest(*ends)
 
 
-def test_it_is_restarted_when_a_worker_sticks(ends, machine):
+def test_the_service_is_restarted_when_a_worker_is_stuck(ends, machine):
     with stuck_worker(machine.daemon_pid(), 0):
         wait_for(lambda: "Watchdog timeout" in machine.journal(), "the watchdog", seconds=90)
     assert "worker 0 is stuck" in machine.journal("-p err")
@@ -269,7 +269,7 @@ def test_a_stop_disconnects_the_peer_and_no_private_daemon_stands_in(ends, machi
     assert machine.unit("Result") == "success"
 
 
-def test_purging_stops_it_and_installing_starts_it(machine):
+def test_purging_stops_the_service_and_installing_starts_it(machine):
     machine.sh("dpkg --purge verbsd; test ! -e /etc/verbsd; test ! -e /run/verbsd")
     machine.sh("dpkg --install /verbsd.deb; systemctl is-active verbsd")
     assert "roce_lo" in machine.sh("verbsctl status")

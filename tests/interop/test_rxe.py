@@ -4,11 +4,9 @@ import pytest
 
 from tests.harness.capture import capturing, values_of
 from tests.harness.guests import Guest
-from tests.harness.lab import (SHARED_LINKS, failed_only_as_it_exited, preloading, result_rows,
-                               run_pair, run_tool, start_held, wait_for)
+from tests.harness.lab import (FAMILIES, SHARED_LINKS, is_rping_exit_race, preloading, result_rows,
+                               run_pair, run_tool, start_gated, wait_for)
 from tests.harness.stock_tools import rping
-
-FAMILIES = ["ipv4", "ipv6"]
 
 
 @pytest.fixture(scope="module")
@@ -54,17 +52,17 @@ def test_perftest(roles, command):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("server_command, client_command, sign", [
+@pytest.mark.parametrize("server_command, client_command, wanted", [
     ("rping -s -a {} -C 5 -V -S 9000", "rping -c -a {} -C 5 -V -v -S 9000", "rdma-ping-4"),
     ("ucmatose -b {} -c 3", "ucmatose -s {} -c 3", "return status 0"),
     ("udaddy -b {}", "udaddy -s {}", "return status 0"),
 ], ids=["rping", "ucmatose", "udaddy"])
-def test_cm_tool(roles, family, server_command, client_command, sign):
-    address = getattr(roles[0], family)
-    assert sign in run_pair(*roles, server_command.format(address), client_command.format(address))
+def test_cm_tool(roles, family, server_command, client_command, wanted):
+    ip = getattr(roles[0], family)
+    assert wanted in run_pair(*roles, server_command.format(ip), client_command.format(ip))
 
 
-def test_rxe_answers_the_socket_link_s_probe_and_takes_its_bursts(network):
+def test_rxe_answers_the_socket_links_gso_probe_and_accepts_its_bursts(network):
     switch, guest = network
     ours = switch.lab.host_on(switch, 1, link="socket")
     ours.start_daemon()
@@ -103,7 +101,7 @@ def test_mckey(roles):
     receiving = receiver.start_rdma("stdbuf", "-oL", "mckey", "-m", "239.1.1.1",
                                     "-b", receiver.ipv4)
     wait_for(lambda: "joined" in receiving.output, "the join")
-    sending, release = start_held(sender, "mckey", "-m", "239.1.1.1", "-b", sender.ipv4, "-s")
+    sending, release = start_gated(sender, "mckey", "-m", "239.1.1.1", "-b", sender.ipv4, "-s")
     assert "return status 0" in receiving.finish()
     release()
     sending.finish()
@@ -117,5 +115,5 @@ def test_rpings_race_at_exit_shows_on_rxe_too(network):
     serving.until(guest.is_listening, "listening", 120)
     for end in (guest.start(*command, "-c"), serving):
         output = end.finish()
-        assert end.popen.returncode == 255 and failed_only_as_it_exited(output)
+        assert end.popen.returncode == 255 and is_rping_exit_race(output)
         assert "rdma-ping-2" in output

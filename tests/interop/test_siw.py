@@ -5,10 +5,11 @@ import sys
 import pytest
 
 from tests.harness import gtest
-from tests.harness.guests import SiwGuest, give_siw_time, needs_siw
+from tests.harness.guests import SiwGuest, avoid_siw_races, needs_siw
 from tests.harness.iwarp import OnIwarp
-from tests.harness.lab import result_rows, run_pair, run_tool, wait_for
-from tests.harness.rdma_core_suite import let_the_write_arrive, unpack_suite
+from tests.harness.lab import FAMILIES, result_rows, run_pair, run_tool, wait_for
+from tests.harness.rdma_core_suite import patch_write_race, unpack_suite
+from tests.harness.stock_tools import rping
 
 pytestmark = needs_siw
 
@@ -23,7 +24,7 @@ SETTINGS = {
 @pytest.fixture(scope="module")
 def network(shared_lab):
     switch = shared_lab.switch()
-    give_siw_time(switch)
+    avoid_siw_races(switch)
     return OnIwarp(shared_lab.host_on(switch, 1)), SiwGuest(shared_lab, switch)
 
 
@@ -45,10 +46,9 @@ def roles(ends, request):
     assert ends[0].counters()["rcvd_pkts"] + ends[0].counters()["sent_pkts"] > before
 
 
-@pytest.mark.parametrize("family", ["ipv4", "ipv6"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_rping(roles, family):
-    common = f"-a {getattr(roles[0], family)} -C 5 -V -S 9000"
-    assert "rdma-ping-4" in run_pair(*roles, f"rping -s {common}", f"rping -c -v {common}")
+    rping(*roles, getattr(roles[0], family), size=9000)
 
 
 def test_a_program_whose_server_speaks_first(roles):
@@ -83,7 +83,7 @@ def test_terminate(ends, roles, operation, error):
 def test_rdma_cores_suite_reads_a_writes_target_too_soon_on_siw_too(lab):
     """Both ends are in the guest, so verbsd has no part in it. The delay makes the race certain."""
     runner = unpack_suite(lab.dir)
-    # The suite looks for the interface in a folder that siw lacks.
+    # The suite looks for the interface in a directory that siw lacks.
     base = runner.with_name("base.py")
     base.write_text(base.read_text().replace("/sys/class/infiniband/{}/device/net/",
                                              "/sys/class/net/"))
@@ -93,5 +93,5 @@ def test_rdma_cores_suite_reads_a_writes_target_too_soon_on_siw_too(lab):
                "test_rdmacm.CMTestCase.test_rdmacm_async_write")
     assert f"Data validation failure: expected {'c' * 1024}, received {'s' * 1024}\n" \
         in guest.start(*command).finish(1)
-    let_the_write_arrive(lab.dir)
+    patch_write_race(lab.dir)
     assert guest.start(*command).finish().endswith("\nOK\n")

@@ -1,10 +1,10 @@
-"""Our own TCP, on the link dpdk, against Linux's siw in a QEMU guest, also with loss."""
+"""The daemon's own TCP, on the dpdk link, against Linux's siw in a QEMU guest, also with loss."""
 
 import pytest
 
-from tests.harness.guests import SiwGuest, give_siw_time, needs_siw
+from tests.harness.guests import SiwGuest, avoid_siw_races, needs_siw
 from tests.harness.iwarp import OnIwarp
-from tests.harness.lab import lose_packets, result_rows, run_tool
+from tests.harness.lab import FAMILIES, lose_packets, result_rows, run_tool
 from tests.harness.stock_tools import rping
 
 pytestmark = needs_siw
@@ -13,7 +13,7 @@ pytestmark = needs_siw
 @pytest.fixture(scope="module")
 def network(shared_lab):
     switch = shared_lab.switch()
-    give_siw_time(switch)
+    avoid_siw_races(switch)
     ours = OnIwarp(shared_lab.host_on(switch, 1, link="dpdk"))
     ours.start_daemon("--workers", "2")
     yield switch, ours, SiwGuest(shared_lab, switch)
@@ -36,7 +36,7 @@ def roles(network, loss, request):
     assert (lost() > 0) == (loss > 0)
 
 
-@pytest.mark.parametrize("family", ["ipv4", "ipv6"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_rping(roles, family):
     rping(*roles, getattr(roles[0], family), count=20)
 

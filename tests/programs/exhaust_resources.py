@@ -1,5 +1,5 @@
-"""Takes as many as it can of each resource named, up to 20, and prints the errno that stopped it
-with how many it then held. It keeps the last kind until its input ends."""
+"""Creates up to 20 of each kind of resource named, and prints how many it held and the errno that
+stopped it. It holds the last kind until its standard input ends."""
 
 import gc
 import json
