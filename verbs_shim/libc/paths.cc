@@ -22,11 +22,19 @@ bool StartsWith(const char* path, std::string_view prefix) {
   return unpromised != nullptr && std::strncmp(path, prefix.data(), prefix.size()) == 0;
 }
 
-// This thread's listing of the uverbs class, and how many devices that has given.
-[[gnu::tls_model("initial-exec")]] constinit thread_local struct {
-  const DIR* dir = nullptr;
-  unsigned devices = 0;
-} listing;
+// Marks a descriptor of kUverbsClass whose listing is sorted. The flag has no effect on a
+// directory, and the kernel keeps it, so the shim needs no record of the open listings.
+constexpr int kSortedListingFlag = O_APPEND;
+
+// Returns the N of "uverbsN", if it has at most five digits. A dirent is padded to a multiple of 8
+// bytes, which gives the one for "uverbs0" room for any such name.
+std::optional<unsigned> UverbsNumber(const char* name) {
+  if (!StartsWith(name, kUverbs)) return std::nullopt;
+  const char* end = name + strnlen(name, kUverbs.size() + 5);
+  unsigned number = 0;
+  const auto parsed = std::from_chars(name + kUverbs.size(), end, number);
+  return parsed.ec == std::errc{} && *parsed.ptr == '\0' ? std::optional(number) : std::nullopt;
+}
 
 }  // namespace
 
@@ -42,13 +50,7 @@ std::optional<DeviceNode> DeviceNode::At(const char* path) {
   return DeviceNode(path + kDeviceFolder.size());
 }
 
-DeviceNode::DeviceNode(const char* name) : name_(name) {
-  if (!StartsWith(name, kUverbs)) return;
-  const char* end = name + std::strlen(name);
-  unsigned number = 0;
-  const auto parsed = std::from_chars(name + kUverbs.size(), end, number);
-  if (parsed.ec == std::errc{} && parsed.ptr == end) uverbs_ = number;
-}
+DeviceNode::DeviceNode(const char* name) : name_(name), uverbs_(UverbsNumber(name)) {}
 
 bool DeviceNode::Exists() const {
   if (!uverbs_) return std::strcmp(name_, "rdma_cm") == 0;
@@ -76,19 +78,29 @@ bool MayList(const char* path) {
   return !StartsWith(path, kUverbsClass) || Connection().Open() == 0;
 }
 
-void OnListing(const char* path, const DIR* dir) {
-  if (StartsWith(path, kUverbsClass)) {
-    listing = {dir};
-  } else if (dir == listing.dir) {
-    listing = {};
+void MarkForSorting(const char* path, DIR* dir) {
+  if (dir != nullptr && StartsWith(path, kUverbsClass)) {
+    fcntl(dirfd(dir), F_SETFL, kSortedListingFlag);
   }
 }
 
-// Devices are numbered from 0 with no gaps, and padding gives any entry room for six digits.
-void PutInOrder(const DIR* dir, char* name) {
-  if (dir != listing.dir || !StartsWith(name, kUverbs)) return;
-  char* digits = name + kUverbs.size();
-  *std::to_chars(digits, digits + 5, listing.devices++).ptr = '\0';
+// The k-th uverbs entry in the file system's order gets the name with the k-th smallest number.
+void RenameToSortedOrder(DIR* dir, char* name) {
+  if (!UverbsNumber(name) || !(fcntl(dirfd(dir), F_GETFL) & kSortedListingFlag)) return;
+  const Uninterrupted uninterrupted;
+  const int saved_errno = errno;
+  const auto is_uverbs = [](const dirent* entry) { return UverbsNumber(entry->d_name) ? 1 : 0; };
+  dirent** list = nullptr;
+  const int count = scandirat(dirfd(dir), ".", &list, is_uverbs, nullptr);
+  const std::span entries(list, std::max(count, 0));
+  const auto kth = std::ranges::find(entries, std::string_view(name), &dirent::d_name);
+  if (kth != entries.end()) {
+    std::ranges::sort(entries, {}, [](const dirent* entry) { return UverbsNumber(entry->d_name); });
+    std::memcpy(name, (*kth)->d_name, std::strlen((*kth)->d_name) + 1);
+  }
+  for (dirent* entry : entries) std::free(entry);
+  std::free(list);
+  errno = saved_errno;
 }
 
 bool IsHidden(DIR* dir, unsigned char type, const char* name) {

@@ -44,10 +44,11 @@ class DeviceNode {
 // False, having said why, if a listing of this folder would show the devices of no live daemon.
 bool MayList(const char* path);
 
-// Most programs take the first device that libibverbs lists, and that is the first that readdir
-// gives. So whatever order the file system has, a listing names them by number, RoCE first.
-void OnListing(const char* path, const DIR* dir);
-void PutInOrder(const DIR* dir, char* name);
+// Most programs take the first device that libibverbs lists, which is the first that readdir gives.
+// So a listing of /sys/class/infiniband_verbs is sorted by number, which puts RoCE first. A listing
+// that is being read while a device is added or removed may miss or repeat another device.
+void MarkForSorting(const char* path, DIR* dir);
+void RenameToSortedOrder(DIR* dir, char* name);
 
 // Whether VERBSD_DEVICES hides this entry of a folder.
 bool IsHidden(DIR* dir, unsigned char type, const char* name);

@@ -40,7 +40,7 @@ auto* NextVisible(DIR* dir, auto next) {
   for (;;) {
     auto* entry = next(dir);
     if (entry == nullptr) return entry;
-    PutInOrder(dir, entry->d_name);
+    RenameToSortedOrder(dir, entry->d_name);
     if (!IsHidden(dir, entry->d_type, entry->d_name)) return entry;
   }
 }
@@ -126,7 +126,7 @@ int faccessat(int dir, const char* path, int mode, int flags) noexcept {
 DIR* opendir(const char* path) {
   if (!shim::MayList(path)) return errno = ENODEV, nullptr;
   DIR* dir = VERBSD_NEXT(opendir)(shim::Redirected(path));
-  shim::OnListing(path, dir);
+  shim::MarkForSorting(path, dir);
   return dir;
 }
 
