@@ -26,7 +26,7 @@ endif
 root = include_directories('.')
 threads = dependency('threads')
 abseil = []
-foreach part : ['flat_hash_map', 'flat_hash_set', 'str_format', 'strings']
+foreach part : ['flat_hash_map', 'flat_hash_set', 'str_format', 'strings', 'time']
   abseil += dependency('absl_' + part, include_type: 'system')
 endforeach
 # The product uses rdma-core's types and constants, and none of its code.

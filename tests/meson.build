@@ -67,6 +67,8 @@ foreach name, source : {
     dependencies: [dependency('libibverbs'), dependency('librdmacm')])
 endforeach
 
+executable('hotplug-daemon', 'programs/hotplug_daemon.cc', dependencies: daemon)
+
 # These are preloaded into stock tools.
 foreach name, source : {
   'hold': 'programs/hold.cc',

@@ -6,9 +6,11 @@ namespace verbsd::daemon {
 namespace {
 
 Device* First(const Devices& devices, DeviceFilter usable, auto suits) {
-  for (const bool iwarp : {false, true}) {
+  for (const auto transport : {config::Transport::kRoce, config::Transport::kIwarp}) {
     for (const auto& device : devices) {
-      if (device->is_iwarp() == iwarp && usable(*device) && suits(*device)) return device.get();
+      if (device->transport() == transport && usable(*device) && suits(*device)) {
+        return device.get();
+      }
     }
   }
   return nullptr;
@@ -26,9 +28,9 @@ std::optional<LocalAddress> FindLocal(const Devices& devices, DeviceFilter usabl
   if (owner != nullptr) return LocalAddress{owner, ip, gid};
   if (!ip.is_loopback()) return std::nullopt;
 
-  Device* any = First(devices, usable, [](const Device& device) { return device.state().up; });
+  Device* any = First(devices, usable, [](const Device& device) { return device.is_up(); });
   if (any == nullptr) return std::nullopt;
-  return LocalAddress{any, ip, any->state().gids.front()};
+  return LocalAddress{any, ip, any->gids().front()};
 }
 
 LocalAddress ChooseSource(const Devices& devices, DeviceFilter usable, Netlink& netlink,
@@ -37,7 +39,7 @@ LocalAddress ChooseSource(const Devices& devices, DeviceFilter usable, Netlink& 
   const auto route = netlink.FindRoute(destination.ip, static_cast<int>(destination.scope));
   if (!route) Refuse(ENETUNREACH, "there is no route to ", destination.ip.ToString());
   Device* device = First(devices, usable, [&](const Device& candidate) {
-    return candidate.interface_index() == route->interface && candidate.GidIndex(route->source);
+    return candidate.interface().index() == route->interface && candidate.GidIndex(route->source);
   });
   if (device == nullptr) {
     Refuse(ENODEV, "the route to ", destination.ip.ToString(),

@@ -2,8 +2,8 @@
 
 #include "daemon/cm/event_types.h"
 #include "daemon/cm/service.h"
-#include "daemon/control/random.h"
 #include "datapath/os/log.h"
+#include "datapath/os/random.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -177,6 +177,14 @@ uint32_t CmChannel::DestroyId(CmId& id) {
   ids_.erase(&id);
   service_.DestroyId(id);
   return reported;
+}
+
+void CmChannel::WithdrawRequest(CmId& id) {
+  const auto is_its_request = [&](const Queued& queued) {
+    return queued.event.event == kConnectRequest && queued.event.id == id.number();
+  };
+  for (const Queued& queued : TakeEvents(is_its_request)) queued.owner->OnRequestGone();
+  if (!id.is_announced()) DestroyId(id);
 }
 
 void CmChannel::SetOption(Exchange& exchange) {

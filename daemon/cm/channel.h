@@ -33,6 +33,9 @@ class CmChannel final : public Session {
   // `owner` is the id that the event counts against: for a request, the listener.
   void Post(CmId& owner, const rdma_ucm_event_resp& event);
 
+  // Takes back the unread CONNECT_REQUEST that made this id, and destroys the id.
+  void WithdrawRequest(CmId& id);
+
   void Handle(Exchange& exchange) override;
   void AddTo(Census& census) const override;
   void List(Listing& listing) const override;

@@ -30,8 +30,12 @@ class CmConnection {
   // The application has seen data arrive.
   [[nodiscard]] virtual bool Establish() = 0;
 
-  // Null on iWARP.
-  virtual const roce::cm::Connection* roce() const { return nullptr; }
+  // The QP has left the connection by itself, which only happens on iWARP.
+  virtual void OnQpDisconnected() {}
+
+  // Only RoCE negotiates a path and QP attributes. `mask` says which of those are set.
+  virtual const roce::cm::Path* path() const { return nullptr; }
+  virtual void AddQpAttributes(ibv_qp_attr& /*attributes*/, unsigned& /*mask*/) const {}
 
  protected:
   CmId& id() const { return *id_; }

@@ -15,6 +15,7 @@ inline constexpr uint32_t kUnreachable = 7;
 inline constexpr uint32_t kRejected = 8;
 inline constexpr uint32_t kEstablished = 9;
 inline constexpr uint32_t kDisconnected = 10;
+inline constexpr uint32_t kDeviceRemoval = 11;
 inline constexpr uint32_t kMulticastJoin = 12;
 inline constexpr uint32_t kTimeWaitExit = 15;
 

@@ -8,17 +8,6 @@ namespace verbsd::daemon {
 
 using State = iwarp::Startup::State;
 
-iwarp::Options OptionsOf(const Device& device) {
-  const config::IwarpSettings& settings = device.iwarp_settings();
-  return {.mpa_revision = static_cast<uint8_t>(settings.mpa_revision),
-          .crc = settings.crc,
-          .markers = settings.markers,
-          .peer_to_peer = settings.peer_to_peer,
-          .extensions = settings.extensions,
-          .receive_wait = settings.receive_wait,
-          .timeout = settings.timeout};
-}
-
 std::unique_ptr<datapath::Stream> Tapped(std::unique_ptr<datapath::Stream> stream,
                                          const SocketAddress& local, const SocketAddress& peer,
                                          bool initiator) {
@@ -37,7 +26,7 @@ Handshake::Handshake(EventLoop& loop, std::unique_ptr<datapath::Stream> stream,
   watch_.emplace(loop, stream_->startup_fd(), EPOLLIN | EPOLLOUT | EPOLLET, [this] {
     if (startup_.Poll() != State::kWaiting) Finish();
   });
-  alarm_.emplace(loop, Now() + options.timeout, [this] { Finish(); });
+  timeout_.emplace(loop, Now() + options.timeout, [this] { Finish(); });
 }
 
 Handshake::~Handshake() {
@@ -46,7 +35,7 @@ Handshake::~Handshake() {
 
 void Handshake::Finish() {
   watch_.reset();
-  alarm_.reset();
+  timeout_.reset();
   std::exchange(on_outcome_, nullptr)();
 }
 

@@ -4,15 +4,12 @@
 #include <memory>
 #include <optional>
 
-#include "daemon/control/event_loop.h"
-#include "daemon/device/device.h"
 #include "daemon/net/socket_address.h"
+#include "datapath/os/event_loop.h"
 #include "datapath/stream/stream.h"
 #include "protocol/iwarp/startup.h"
 
 namespace verbsd::daemon {
-
-iwarp::Options OptionsOf(const Device& device);
 
 // Lets `verbsctl capture` and `verbsctl debug` see a stream.
 std::unique_ptr<datapath::Stream> Tapped(std::unique_ptr<datapath::Stream> stream,
@@ -45,7 +42,7 @@ class Handshake {
   iwarp::Startup startup_;
   std::function<void()> on_outcome_;
   std::optional<EventLoop::Watch> watch_;
-  std::optional<EventLoop::Alarm> alarm_;
+  std::optional<EventLoop::Timeout> timeout_;
 };
 
 }  // namespace verbsd::daemon

@@ -3,11 +3,11 @@
 #include "daemon/cm/channel.h"
 #include "daemon/cm/event_types.h"
 #include "daemon/cm/iwarp_listener.h"
-#include "daemon/cm/kernel_tcp.h"
 #include "daemon/cm/service.h"
-#include "daemon/control/random.h"
+#include "daemon/net/kernel_tcp.h"
 #include "daemon/uverbs/attributes.h"
 #include "datapath/os/log.h"
+#include "datapath/os/random.h"
 #include "verbs_shim/abi/runtime_dir.h"
 
 // An id's addresses: binding, listening, resolving and multicast. id_connection.cc and id_report.cc
@@ -37,20 +37,20 @@ CmId::~CmId() {
 
 bool CmId::MayUse(const Device& device) const {
   return abi::IsVisible(channel_->visible_devices(), device.name()) &&
-         (!device.is_iwarp() || binding_.space == RDMA_PS_TCP);
+         (binding_.space == RDMA_PS_TCP || device.capabilities().has_ud());
 }
 
 bool CmId::ListensOn(const Device& device) const {
   // The address that it is bound to can be on several devices, but it has one transport.
   return MayUse(device) &&
-         (local_.device == nullptr || local_.device->is_iwarp() == device.is_iwarp());
+         (local_.device == nullptr || local_.device->transport() == device.transport());
 }
 
 bool CmId::has_room() const { return unreported_requests_ < backlog_ && channel_->has_room(); }
 
 SocketAddress CmId::Scoped(SocketAddress address) const {
   if (local_.device != nullptr)
-    address.scope = static_cast<uint32_t>(local_.device->interface_index());
+    address.scope = static_cast<uint32_t>(local_.device->interface().index());
   return address;
 }
 
@@ -92,7 +92,7 @@ void CmId::Bind(const SocketAddress& address) {
   binding_.address = address;
   const bool may_use_tcp =
       !datagram_ && std::ranges::any_of(service_.devices(), [&](const auto& device) {
-        return device->is_iwarp() && MayUse(*device) && service_.SourceOf(*device) != nullptr;
+        return MayUse(*device) && service_.AgentOf(*device).needs_tcp_port();
       });
   service_.ports().Bind(
       binding_, [&](const SocketAddress& picked) { return may_use_tcp && IsTcpPortTaken(picked); });
@@ -132,7 +132,9 @@ void CmId::ResolveAddress(const std::optional<SocketAddress>& source, SocketAddr
   }
   state_ = State::kResolving;
   resolve_by_ = Now() + timeout;
-  if (CheckResolution(Now())) service_.AwaitResolution(*this);
+  resolving_.emplace(service_.loop(), kNever, [this] { CheckResolution(); });
+  local_.device->interface().next_hops().AddWaiter(*resolving_);
+  CheckResolution();
 }
 
 void CmId::FindPath() {
@@ -143,13 +145,10 @@ void CmId::FindPath() {
           : ChooseSource(service_.devices(), std::bind_front(&CmId::MayUse, this),
                          service_.netlink(), peer);
   const wire::IpAddress destination = peer.ip.is_loopback() ? local.gid : peer.ip;
-  if (!local.device->state().up) Refuse(ENETDOWN, local.device->name(), " is down");
+  if (!local.device->is_up()) Refuse(ENETDOWN, local.device->name(), " is down");
   if (local.gid.is_v4() != destination.is_v4())
     Refuse(ENETUNREACH, "a loopback address reaches no other");
-  if (!local.device->is_iwarp() ||
-      (service_.SourceOf(*local.device) == nullptr && !service_.IsLocal(peer))) {
-    local.device->Reach(destination);
-  }
+  service_.AgentOf(*local.device).Resolve(peer, destination);
 
   local_ = local;
   binding_.address.ip = local.ip;
@@ -160,19 +159,28 @@ void CmId::FindPath() {
   path_.mtu = local.device->active_mtu();
 }
 
-std::optional<Time> CmId::CheckResolution(Time now) {
-  // TCP finds its own neighbours.
-  const NextHops::Status status = local_.device->is_iwarp()
-                                      ? NextHops::Status::kResolved
-                                      : local_.device->NeighbourStatus(path_.flow.destination);
-  if (status == NextHops::Status::kPending && now < resolve_by_) return resolve_by_;
-  if (status == NextHops::Status::kResolved) {
-    state_ = State::kAddressResolved;
-    channel_->Post(*this, NewEvent(kAddressResolved));
-  } else {
-    FailResolution(ETIMEDOUT);
-  }
-  return std::nullopt;
+void CmId::CheckResolution() {
+  using enum NextHops::Status;
+  const auto status = service_.AgentOf(*local_.device).ResolutionOf(path_.flow.destination);
+  if (status == kPending && Now() < resolve_by_) return resolving_->ArmBy(resolve_by_);
+  resolving_.reset();
+  if (status != kResolved) return FailResolution(ETIMEDOUT);
+  state_ = State::kAddressResolved;
+  channel_->Post(*this, NewEvent(kAddressResolved));
+}
+
+void CmId::OnDeviceRemoval() {
+  resolving_.reset();
+  for (auto& [number, join] : joins_) join.membership.reset();
+  connection_.reset();
+  service_.ports().Unbind(binding_);
+  binding_.listening = false;
+  iwarp_listener_.reset();
+  local_.device = nullptr;
+  state_ = State::kDeviceRemoved;
+  outcome_ = nullptr;
+  half_open_ = {};
+  Post(NewEvent(kDeviceRemoval));
 }
 
 void CmId::FailResolution(int error) {
@@ -197,12 +205,12 @@ rdma_ucm_query_route_resp CmId::QueryRoute() const {
   // whether it was asked for one, and would offer no other.
   if (local_.device == nullptr || (!peer_ && local_.ip.is_loopback())) return response;
 
-  const bool iwarp = local_.device->is_iwarp();
-  const roce::cm::Path& path =
-      connection_ != nullptr && !iwarp ? connection_->roce()->path() : path_;
+  const roce::cm::Path* agreed = connection_ != nullptr ? connection_->path() : nullptr;
+  const roce::cm::Path& path = agreed != nullptr ? *agreed : path_;
   response.node_guid = std::bit_cast<uint64_t>(local_.device->guid());
   response.port_num = verbs::kPortNumber;
-  response.num_paths = state_ >= State::kRouteResolved && !iwarp ? 1 : 0;
+  response.num_paths =
+      state_ >= State::kRouteResolved && service_.AgentOf(*local_.device).has_path_records();
   constexpr uint8_t kExactly = 2;
   response.ib_route[0] = {.flow_label = htonl(path.flow.flow_label),
                           .reversible = 1,
@@ -239,7 +247,7 @@ void CmId::Join(uint32_t number, uint64_t user_handle, const SocketAddress& grou
     Refuse(EINVAL, group.ip.ToString(), " is not a group of the id's address family");
   }
   joins_.emplace(number, Multicast{channel_->peer().Take(Resource::kMemberships),
-                                   local_.device->Join(group.ip)});
+                                   local_.device->interface().Join(group.ip)});
 
   wire::Flow flow = path_.flow;
   flow.source = local_.gid;
@@ -265,11 +273,13 @@ void CmId::Post(const rdma_ucm_event_resp& event) {
 void CmId::OnReported(const rdma_ucm_event_resp& event) {
   ++events_reported_;
   if (event.event == kAddressError) address_error_unread_ = false;
-  if (event.event == kConnectRequest) {
-    --unreported_requests_;
-    iwarp_listener_->Offer();
-  }
+  if (event.event == kConnectRequest) OnRequestGone();
   if (event.event == kMulticastJoin) ++joins_.at(event.id).events_reported;
+}
+
+void CmId::OnRequestGone() {
+  --unreported_requests_;
+  if (iwarp_listener_) iwarp_listener_->Offer();
 }
 
 }  // namespace verbsd::daemon

@@ -11,7 +11,6 @@
 #include "daemon/cm/addressing.h"
 #include "daemon/cm/connection.h"
 #include "daemon/cm/port_space.h"
-#include "daemon/cm/stream_source.h"
 #include "daemon/control/session.h"
 
 namespace verbsd::daemon {
@@ -56,8 +55,9 @@ class CmId {
   // Returns how many of its events the application has read.
   uint32_t Leave(uint32_t number);
 
-  // Ends the wait for a neighbour if it is over. Otherwise returns when to give up.
-  std::optional<Time> CheckResolution(Time now);
+  void OnQpDisconnected();
+  // The id lets go of its device, tells the application, and from then on can only be destroyed.
+  void OnDeviceRemoval();
 
   // A request's id is not the application's to use until it has read of it.
   bool is_announced() const { return announced_; }
@@ -68,6 +68,8 @@ class CmId {
   bool ListensOn(const Device& device) const;
   bool has_room() const;
   IwarpListener* iwarp_listener() const { return iwarp_listener_.get(); }
+  // A request has left the backlog, which makes room for another.
+  void OnRequestGone();
   // Makes a new id for a request, and tells the application.
   void Spawn(const LocalAddress& local, const SocketAddress& peer,
              std::unique_ptr<CmConnection> connection, Charge half_open);
@@ -82,9 +84,8 @@ class CmId {
   uint64_t service_id() const {
     return Binding{.space = binding_.space, .address = destination()}.service_id();
   }
-  StreamSource::Tuning tuning(const Device& device) const {
-    return {path_.flow.traffic_class, device.iwarp_settings().timeout};
-  }
+  uint8_t traffic_class() const { return path_.flow.traffic_class; }
+  std::optional<uint8_t> ack_timeout() const { return ack_timeout_; }
   ibv_ah_attr AddressVectorOf(const wire::Flow& flow) const;
   rdma_ucm_event_resp NewEvent(uint32_t type, int status = 0) const;
   void Post(const rdma_ucm_event_resp& event);
@@ -102,12 +103,13 @@ class CmId {
     kResolving,
     kAddressResolved,
     kRouteResolved,
-    kHasConnection
+    kHasConnection,
+    kDeviceRemoved
   };
 
   struct Multicast {
     Charge charge;
-    Device::Membership membership;
+    Interface::Membership membership;
     uint32_t events_reported = 0;
   };
 
@@ -116,6 +118,7 @@ class CmId {
   bool MayUse(const Device& device) const;
   SocketAddress Scoped(SocketAddress address) const;
   void FindPath();
+  void CheckResolution();
   void FailResolution(int error);
   void NoteOutcome(uint32_t event);
 
@@ -138,6 +141,7 @@ class CmId {
   roce::cm::Path path_;
   std::optional<uint8_t> ack_timeout_;  // If the application chose one.
   Time resolve_by_{};
+  std::optional<NextHops::Waiter> resolving_;
   uint32_t backlog_ = 0;
   uint32_t unreported_requests_ = 0;
   absl::flat_hash_map<uint32_t, Multicast> joins_;

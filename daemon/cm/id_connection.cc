@@ -1,8 +1,5 @@
 #include "daemon/cm/channel.h"
 #include "daemon/cm/event_types.h"
-#include "daemon/cm/id.h"
-#include "daemon/cm/iwarp_connection.h"
-#include "daemon/cm/roce_connection.h"
 #include "daemon/cm/service.h"
 #include "daemon/uverbs/attributes.h"
 
@@ -30,11 +27,7 @@ void CmId::Connect(const rdma_ucm_conn_param& parameters) {
   CheckDepths(parameters);
   if (destination().ip.is_multicast()) Refuse(EINVAL, "a group is joined, not connected to");
   path_.ack_timeout = ack_timeout_.value_or(path_.ack_timeout);
-  if (local_.device->is_iwarp()) {
-    connection_ = std::make_unique<IwarpConnection>(*this, parameters);
-  } else {
-    connection_ = std::make_unique<RoceConnection>(*this, path_, parameters);
-  }
+  connection_ = service_.AgentOf(*local_.device).Connect(*this, path_, parameters);
   state_ = State::kHasConnection;
   local_.device->Count(DeviceCounter::kCmConnects);
 }
@@ -76,6 +69,10 @@ void CmId::Reject(uint8_t reason, Bytes private_data) {
 
 void CmId::Disconnect() { Require(connection().Disconnect()); }
 
+void CmId::OnQpDisconnected() {
+  if (connection_ != nullptr) connection_->OnQpDisconnected();
+}
+
 void CmId::Notify(uint32_t event) {
   if (event != IBV_EVENT_COMM_EST) Refuse(EINVAL, "only IBV_EVENT_COMM_EST means anything here");
   Require(connection().Establish());
@@ -83,21 +80,12 @@ void CmId::Notify(uint32_t event) {
 
 ib_uverbs_qp_attr CmId::QpAttributes(uint32_t state) const {
   Require(local_.device != nullptr && state <= IBV_QPS_ERR);
-  ibv_qp_attr attributes{.qkey = kUdpQkey, .port_num = verbs::kPortNumber};
-  unsigned mask = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
-                  (datagram_ ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);
-  if (local_.device->is_iwarp()) {
-    // It is connecting that takes an iWARP QP to RTS.
-    mask = state == IBV_QPS_RTS ? IBV_QP_PORT : IBV_QP_STATE | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
-    attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
-  } else if (connection_ != nullptr && !datagram_) {
-    const roce::cm::Connection& roce = *connection_->roce();
-    mask = roce.QpAttributes(static_cast<ibv_qp_state>(state), attributes);
-    Require(mask != 0);
-    attributes.ah_attr = AddressVectorOf(roce.path().flow);
-    attributes.timeout = ack_timeout_.value_or(attributes.timeout);
-  }
-  attributes.qp_state = static_cast<ibv_qp_state>(state);
+  ibv_qp_attr attributes{.qp_state = static_cast<ibv_qp_state>(state),
+                         .qkey = kUdpQkey,
+                         .port_num = verbs::kPortNumber};
+  unsigned mask = service_.AgentOf(*local_.device).QpAttributes(*this, attributes);
+  if (connection_ != nullptr) connection_->AddQpAttributes(attributes, mask);
+  Require(mask != 0);
   return ToAbi(attributes, mask);
 }
 

@@ -42,8 +42,9 @@ void CmId::NoteOutcome(uint32_t event) {
 }
 
 Row CmId::Describe() const {
-  static constexpr std::array kStates{"IDLE",          "BOUND",          "LISTEN",    "RESOLVING",
-                                      "ADDR_RESOLVED", "ROUTE_RESOLVED", "CONNECTING"};
+  static constexpr std::array kStates{"IDLE",       "BOUND",         "LISTEN",
+                                      "RESOLVING",  "ADDR_RESOLVED", "ROUTE_RESOLVED",
+                                      "CONNECTING", "DEVICE_REMOVAL"};
   return channel_->peer().Owning(
       local_.device != nullptr ? local_.device->name() : "",
       {{"cm_idn", number_},

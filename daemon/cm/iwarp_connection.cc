@@ -9,7 +9,6 @@
 namespace verbsd::daemon {
 namespace {
 
-using Pause = datapath::Worker::Pause;
 using State = iwarp::Startup::State;
 
 iwarp::Terms TermsFrom(const rdma_ucm_conn_param& parameters) {
@@ -37,40 +36,46 @@ uint32_t EventFor(int error) {
 
 }  // namespace
 
-IwarpConnection::IwarpConnection(CmId& owner, const rdma_ucm_conn_param& parameters)
-    : qp_number_(parameters.qp_num),
-      terms_(TermsFrom(parameters)),
-      options_(OptionsOf(*owner.local().device)) {
+IwarpConnection::IwarpConnection(CmId& owner, const IwarpDevice& device,
+                                 const rdma_ucm_conn_param& parameters)
+    : qp_number_(parameters.qp_num), terms_(TermsFrom(parameters)), options_(device.options()) {
   BelongTo(owner);
-  {
-    const Pause pause(WorkerOfQp());
-    IdleQp();
-  }
+  IdleQp(Pause(worker()));
   Dial();
 }
 
 IwarpConnection::~IwarpConnection() {
-  if (!tether_) return;
-  id().service().ForgetStream(id().number());
-  const Pause pause(WorkerOfQp());
-  if (tether_->qp != nullptr) WorkerOfQp().CatchUp(*tether_->qp);
-  if (tether_->qp != nullptr) tether_->qp->state_machine().Fail();
+  if (!connected_) return;
+  const Pause pause(worker());
+  if (datapath::IwarpQp* qp = SendWhatIsPosted(pause)) qp->state_machine().Fail();
 }
 
-datapath::Worker& IwarpConnection::WorkerOfQp() const {
-  return id().local().device->WorkerOfQp(qp_number_);
+datapath::Worker& IwarpConnection::worker() const {
+  return id().local().device->workers().OfQp(qp_number_);
 }
 
-// The number comes from the client, and must not name another's QP.
-datapath::Qp& IwarpConnection::IdleQp() const {
-  datapath::Qp* qp = WorkerOfQp().FindQp(qp_number_);
+// The number comes from the client, and must not name another client's QP.
+datapath::IwarpQp& IwarpConnection::IdleQp(const Pause& pause) const {
+  auto* qp = dynamic_cast<datapath::IwarpQp*>(pause->scheduler.FindQp(qp_number_));
   const Peer& client = id().channel().peer();
-  if (qp == nullptr || qp->context().port().index() != id().local().device->number() ||
+  if (qp == nullptr || qp->context().device().id != id().local().device->id() ||
       qp->context().client().pid != client.pid || qp->context().client().uid != client.uid ||
-      !qp->iwarp()->is_idle()) {
+      !qp->iwarp().is_idle()) {
     Refuse(EINVAL, "the process has no idle QP 0x", absl::Hex(qp_number_), " on the id's device");
   }
   return *qp;
+}
+
+// Returns null once the QP has been destroyed, or has left this connection.
+datapath::IwarpQp* IwarpConnection::ConnectedQp(const Pause& pause) const {
+  auto* qp = dynamic_cast<datapath::IwarpQp*>(pause->scheduler.FindQp(qp_number_));
+  return qp != nullptr && qp->cm_id() == id().number() ? qp : nullptr;
+}
+
+// Returns the QP if it is still connected afterwards.
+datapath::IwarpQp* IwarpConnection::SendWhatIsPosted(const Pause& pause) const {
+  if (datapath::IwarpQp* qp = ConnectedQp(pause)) pause->scheduler.CatchUp(*qp);
+  return ConnectedQp(pause);
 }
 
 // Once the id has a connection, all that goes wrong with it is an event.
@@ -86,16 +91,18 @@ void IwarpConnection::Dial() {
 
 std::unique_ptr<datapath::Stream> IwarpConnection::OpenStream() const {
   CmService& service = id().service();
-  Device& device = *id().local().device;
+  const auto& device = dynamic_cast<IwarpDevice&>(*id().local().device);
   const SocketAddress from = id().source(), to = id().destination();
   const CmId* here = service.ports().FindListener(id().service_id(), to.ip);
   if (here != nullptr && here->iwarp_listener() != nullptr && service.IsLocal(to)) {
     auto [ours, theirs] = MakeLocalStreams();
     if (here->iwarp_listener()->Take({std::move(theirs), to, from})) return std::move(ours);
   }
-  StreamSource* source = service.SourceOf(device);
-  if (source == nullptr) Refuse(ECONNREFUSED, "no iWARP listener has port ", to.port);
-  return source->Connect(from, to, id().tuning(device));
+  if (!device.reaches_other_hosts()) Refuse(ECONNREFUSED, "no iWARP listener has port ", to.port);
+  if (device.own_tcp() != nullptr && !to.ip.is_loopback() && !service.HasDeviceAt(to)) {
+    return device.own_tcp()->Connect(from, to, id().traffic_class());
+  }
+  return ConnectKernelTcp(from, to, {id().traffic_class(), options_.timeout});
 }
 
 void IwarpConnection::OnReply() {
@@ -140,18 +147,19 @@ void IwarpConnection::Fail(int error, const std::string& why) {
 }
 
 void IwarpConnection::HandOver(auto agree) {
-  const Pause pause(WorkerOfQp());
-  datapath::Qp& qp = IdleQp();
+  const Pause pause(worker());
+  datapath::IwarpQp& qp = IdleQp(pause);
   const iwarp::Agreement agreement = agree();
   const SocketAddress peer = id().destination();
-  tether_ = qp.Connect(handshake_->TakeStream(), agreement,
-                       absl::StrCat(peer.ip.ToString(), " port ", peer.port),
-                       id().service().WatchStream(id().number(), *this));
+  qp.Connect(handshake_->TakeStream(), agreement,
+             absl::StrCat(peer.ip.ToString(), " port ", peer.port),
+             {id().number(), &id().service().disconnected_ids()});
+  connected_ = true;
 }
 
 // The pause also waits for the flush, so that the event comes after the completions.
-void IwarpConnection::CheckEnded() {
-  if (const Pause pause(WorkerOfQp()); tether_->qp != nullptr) return;
+void IwarpConnection::OnQpDisconnected() {
+  if (!connected_ || ConnectedQp(Pause(worker())) != nullptr) return;
   if (!std::exchange(ended_, true)) id().Post(id().NewEvent(kDisconnected));
 }
 
@@ -180,10 +188,9 @@ bool IwarpConnection::Reject(uint8_t /*reason*/, Bytes private_data) {
 }
 
 bool IwarpConnection::Disconnect() {
-  if (!tether_) return ended_;
-  const Pause pause(WorkerOfQp());
-  if (tether_->qp != nullptr) WorkerOfQp().CatchUp(*tether_->qp);
-  if (tether_->qp != nullptr) tether_->qp->iwarp()->Close();
+  if (!connected_) return ended_;
+  const Pause pause(worker());
+  if (datapath::IwarpQp* qp = SendWhatIsPosted(pause)) qp->iwarp().Close();
   return true;
 }
 

@@ -5,7 +5,8 @@
 
 #include "daemon/cm/connection.h"
 #include "daemon/cm/handshake.h"
-#include "datapath/queues/qp.h"
+#include "daemon/device/iwarp_device.h"
+#include "datapath/stream/iwarp_qp.h"
 
 namespace verbsd::daemon {
 
@@ -15,25 +16,25 @@ class IwarpConnection final : public CmConnection {
   // For a request that has come.
   explicit IwarpConnection(std::unique_ptr<Handshake> request) : handshake_(std::move(request)) {}
   // Sends one.
-  IwarpConnection(CmId& owner, const rdma_ucm_conn_param& parameters);
+  IwarpConnection(CmId& owner, const IwarpDevice& device, const rdma_ucm_conn_param& parameters);
   IwarpConnection(const IwarpConnection&) = delete;
   IwarpConnection& operator=(const IwarpConnection&) = delete;
   ~IwarpConnection() override;
 
   void DescribeRequest(rdma_ucm_event_resp& event) const override;
   bool Accept(const rdma_ucm_conn_param& parameters) override;
-  bool Confirm() override { return tether_ != nullptr; }
+  bool Confirm() override { return connected_; }
   bool Reject(uint8_t reason, Bytes private_data) override;
   bool Disconnect() override;
-  bool Establish() override { return tether_ != nullptr; }
-
-  // Reports the end of the connection, if the QP has left it.
-  void CheckEnded();
+  bool Establish() override { return connected_; }
+  void OnQpDisconnected() override;
 
  private:
   bool is_requested() const;
-  datapath::Worker& WorkerOfQp() const;
-  datapath::Qp& IdleQp() const;
+  datapath::Worker& worker() const;
+  datapath::IwarpQp& IdleQp(const Pause& pause) const;
+  datapath::IwarpQp* ConnectedQp(const Pause& pause) const;
+  datapath::IwarpQp* SendWhatIsPosted(const Pause& pause) const;
   void Dial();
   std::unique_ptr<datapath::Stream> OpenStream() const;
   void OnReply();
@@ -44,7 +45,7 @@ class IwarpConnection final : public CmConnection {
   iwarp::Terms terms_;
   iwarp::Options options_;
   std::unique_ptr<Handshake> handshake_;
-  std::shared_ptr<datapath::Qp::Tether> tether_;
+  bool connected_ = false;  // The stream has been handed to the QP.
   bool ended_ = false;
 };
 

@@ -12,29 +12,22 @@ constexpr size_t kMaxPending = 4096;
 
 }  // namespace
 
-IwarpListener::IwarpListener(CmId& owner) : id_(owner) { ServeNewDevices(); }
-
-void IwarpListener::ServeNewDevices() {
-  if (port_) return;
-  for (const auto& device : id_.service().devices()) {
-    if (!device->is_iwarp() || !id_.ListensOn(*device)) continue;
-    // One source serves all devices.
-    if (StreamSource* source = id_.service().SourceOf(*device)) {
-      OpenPort(*source, *device);
-      return;
-    }
-  }
+IwarpListener::IwarpListener(CmId& owner) : id_(owner) {
+  for (const auto& device : id_.service().devices()) Serve(*device);
 }
 
-// A program that means to use RoCE may have that TCP port itself, and must not fail for it.
-void IwarpListener::OpenPort(StreamSource& source, const Device& device) {
+bool IwarpListener::ListensOnIwarp(const Device& device) const {
+  return device.transport() == config::Transport::kIwarp && id_.ListensOn(device);
+}
+
+// A program that means to use RoCE may have that TCP port itself, and must not fail because of it.
+void IwarpListener::Serve(Device& device) {
+  if (!ListensOnIwarp(device) || !device.reaches_other_hosts()) return;
   try {
-    port_ = source.Listen(id_.binding(), id_.tuning(device), [this](auto incoming) {
-      if (!incoming.local.ip.is_loopback()) Take(std::move(incoming));
-    });
+    OpenPorts(dynamic_cast<IwarpDevice&>(device));
   } catch (const std::system_error& failure) {
     const bool has_roce = std::ranges::any_of(id_.service().devices(), [&](const auto& other) {
-      return !other->is_iwarp() && id_.ListensOn(*other);
+      return id_.ListensOn(*other) && !ListensOnIwarp(*other);
     });
     if (!has_roce) throw;
     Log(Severity::kInfo, "pid ", id_.channel().peer().pid,
@@ -42,41 +35,67 @@ void IwarpListener::OpenPort(StreamSource& source, const Device& device) {
   }
 }
 
+void IwarpListener::OpenPorts(const IwarpDevice& device) {
+  const Binding& binding = id_.binding();
+  const auto take = [this](IncomingStream incoming) {
+    if (!incoming.local.ip.is_loopback()) Take(std::move(incoming));
+  };
+  if (!kernel_listener_) {
+    kernel_listener_.emplace(id_.service().loop(), binding.address, binding.one_family,
+                             TcpOptions{id_.traffic_class(), device.options().timeout}, take);
+  }
+  if (device.own_tcp() == nullptr) return;
+  std::list<OwnTcp::Listener>& listeners = own_listeners_[device.id()];
+  listeners.emplace_back(*device.own_tcp(), binding.address, id_.traffic_class(), take);
+  if (binding.address.ip == wire::IpAddress{} && !binding.one_family) {
+    const SocketAddress any_v4{wire::IpAddress::FromV4({}), binding.address.port};
+    listeners.emplace_back(*device.own_tcp(), any_v4, id_.traffic_class(), take);
+  }
+}
+
+void IwarpListener::Forget(const Device& device) {
+  for (PendingList* list : {&awaiting_request_, &requested_}) {
+    list->remove_if([&](const Pending& pending) { return pending.local.device == &device; });
+  }
+  own_listeners_.erase(device.id());
+}
+
 // When there are too many, the one that has been silent for longest makes room, so that idle
 // connections cannot keep real ones out.
-bool IwarpListener::Take(StreamSource::Incoming incoming) {
+bool IwarpListener::Take(IncomingStream incoming) {
   const auto local = FindLocal(
-      id_.service().devices(),
-      [&](const Device& device) { return device.is_iwarp() && id_.ListensOn(device); },
+      id_.service().devices(), [&](const Device& device) { return ListensOnIwarp(device); },
       incoming.local);
   if (!local) return false;
   const Peer& user = id_.channel().peer();
-  while (silent_.size() + requested_.size() >= kMaxPending || !user.MayTake(Resource::kHalfOpen)) {
+  while (awaiting_request_.size() + requested_.size() >= kMaxPending ||
+         !user.MayTake(Resource::kHalfOpen)) {
     local->device->Count(PortCounter::kMpaStartupErrors);
-    if (silent_.empty()) return true;
-    silent_.pop_front();
+    if (awaiting_request_.empty()) return true;
+    awaiting_request_.pop_front();
   }
   auto stream = Tapped(std::move(incoming.stream), incoming.local, incoming.peer, false);
-  List fresh(1);
+  const iwarp::Options& options = dynamic_cast<IwarpDevice&>(*local->device).options();
+  PendingList fresh(1);
   const auto pending = fresh.begin();
-  *pending = {*local, incoming.peer, user.Take(Resource::kHalfOpen),
-              std::make_unique<Handshake>(id_.service().loop(), std::move(stream),
-                                          OptionsOf(*local->device), std::nullopt,
-                                          [this, pending] { OnOutcome(pending); })};
-  silent_.splice(silent_.end(), fresh);
+  *pending = {
+      *local, incoming.peer, user.Take(Resource::kHalfOpen),
+      std::make_unique<Handshake>(id_.service().loop(), std::move(stream), options, std::nullopt,
+                                  [this, pending] { OnHandshakeDone(pending); })};
+  awaiting_request_.splice(awaiting_request_.end(), fresh);
   return true;
 }
 
-void IwarpListener::OnOutcome(List::iterator pending) {
+void IwarpListener::OnHandshakeDone(PendingList::iterator pending) {
   if (pending->handshake->startup().state() == iwarp::Startup::State::kRequested) {
-    requested_.splice(requested_.end(), silent_, pending);
+    requested_.splice(requested_.end(), awaiting_request_, pending);
     return Offer();
   }
   Device& device = *pending->local.device;
   device.Count(PortCounter::kMpaStartupErrors);
   Log(Severity::kWarning, device.name(), ": a connection from ", pending->peer.ip.ToString(), ": ",
       pending->handshake->failure());
-  silent_.erase(pending);
+  awaiting_request_.erase(pending);
 }
 
 // Only room in the backlog brings another call, so a channel that is full rejects them.

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <memory>
-#include <vector>
+#include <optional>
 
 #include "daemon/cm/addressing.h"
 #include "daemon/cm/handshake.h"
-#include "daemon/cm/stream_source.h"
 #include "daemon/control/quotas.h"
+#include "daemon/device/iwarp_device.h"
 
 namespace verbsd::daemon {
 
@@ -18,10 +19,12 @@ class IwarpListener {
  public:
   explicit IwarpListener(CmId& owner);
 
-  // An id on a wildcard address also hears the devices that appear later, as in Linux.
-  void ServeNewDevices();
-  // Reads the MPA request from a new stream. False if the id does not listen on that address.
-  bool Take(StreamSource::Incoming incoming);
+  // An id on a wildcard address also hears the devices that are added later, as in Linux.
+  void Serve(Device& device);
+  void Forget(const Device& device);
+  // Reads the MPA request from a new stream. Returns false if the id does not listen on its
+  // address.
+  bool Take(IncomingStream incoming);
   // Tells the application of as many requests as it has room for.
   void Offer();
 
@@ -32,15 +35,18 @@ class IwarpListener {
     Charge half_open;
     std::unique_ptr<Handshake> handshake;
   };
-  using List = std::list<Pending>;
+  using PendingList = std::list<Pending>;
 
-  void OpenPort(StreamSource& source, const Device& device);
-  void OnOutcome(List::iterator pending);
+  bool ListensOnIwarp(const Device& device) const;
+  void OpenPorts(const IwarpDevice& device);
+  void OnHandshakeDone(PendingList::iterator pending);
 
   CmId& id_;
-  std::unique_ptr<StreamSource::Listener> port_;
-  List silent_;
-  List requested_;
+  // This holds the port for all devices, and accepts all that our own TCP does not.
+  std::optional<KernelTcpListener> kernel_listener_;
+  std::map<DeviceId, std::list<OwnTcp::Listener>> own_listeners_;
+  PendingList awaiting_request_;
+  PendingList requested_;
 };
 
 }  // namespace verbsd::daemon

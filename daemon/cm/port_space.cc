@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "daemon/control/random.h"
 #include "daemon/control/refusal.h"
+#include "datapath/os/random.h"
 
 namespace verbsd::daemon {
 namespace {

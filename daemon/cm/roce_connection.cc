@@ -36,9 +36,8 @@ Terms TermsFrom(const rdma_ucm_conn_param& parameters, Bytes prefix, size_t room
 // that connection. A number that names no QP is allowed, since programs connect without one.
 void CheckQpIsNotAnothers(const CmId& id, const rdma_ucm_conn_param& parameters) {
   const uint32_t number = parameters.qp_num & wire::kQpNumberMask;
-  datapath::Worker& worker = id.local().device->WorkerOfQp(number);
-  const datapath::Worker::Pause pause(worker);
-  const datapath::Qp* qp = worker.FindQp(number);
+  const Pause pause(id.local().device->workers().OfQp(number));
+  const datapath::Qp* qp = pause->scheduler.FindQp(number);
   if (qp != nullptr && qp->context().client().uid != id.channel().peer().uid) {
     Refuse(EINVAL, "QP 0x", absl::Hex(number), " is another user's");
   }
@@ -52,7 +51,7 @@ uint32_t EventType(roce::cm::Event::Kind kind) {
 
 }  // namespace
 
-RoceConnection::RoceConnection(CmId& owner, const roce::cm::Path& path,
+RoceConnection::RoceConnection(CmId& owner, roce::cm::Manager& manager, const roce::cm::Path& path,
                                const rdma_ucm_conn_param& parameters)
     : qp_number_(parameters.qp_num & wire::kQpNumberMask) {
   BelongTo(owner);
@@ -61,9 +60,7 @@ RoceConnection::RoceConnection(CmId& owner, const roce::cm::Path& path,
       wire::IpCmHeader::For(owner.local().ip, owner.source().port, owner.destination().ip);
   const Terms terms = TermsFrom(parameters, AsBytes(header),
                                 owner.datagram() ? kRoom<wire::SidrReq> : kRoom<wire::Req>);
-  connection_ = &owner.service()
-                     .manager(*owner.local().device)
-                     .Connect(Now(), *this, owner.service_id(), path, terms, owner.datagram());
+  connection_ = &manager.Connect(Now(), *this, owner.service_id(), path, terms, owner.datagram());
 }
 
 RoceConnection::~RoceConnection() {
@@ -74,9 +71,17 @@ RoceConnection::~RoceConnection() {
 // The peer stops its QP when it hears of the disconnect, so what is posted must leave before that.
 void RoceConnection::CatchUp() const {
   if (connection_->state() != roce::cm::Connection::State::kEstablished) return;
-  datapath::Worker& worker = id().local().device->WorkerOfQp(qp_number_);
-  const datapath::Worker::Pause pause(worker);
-  if (datapath::Qp* qp = worker.FindQp(qp_number_)) worker.CatchUp(*qp);
+  const Pause pause(id().local().device->workers().OfQp(qp_number_));
+  if (datapath::Qp* qp = pause->scheduler.FindQp(qp_number_)) pause->scheduler.CatchUp(*qp);
+}
+
+void RoceConnection::AddQpAttributes(ibv_qp_attr& attributes, unsigned& mask) const {
+  if (connection_->datagram()) return;
+  const ibv_qp_state state = attributes.qp_state;
+  mask = connection_->QpAttributes(state, attributes);
+  attributes.qp_state = state;
+  attributes.ah_attr = id().AddressVectorOf(connection_->path().flow);
+  attributes.timeout = id().ack_timeout().value_or(attributes.timeout);
 }
 
 void RoceConnection::DescribeRequest(rdma_ucm_event_resp& event) const {

@@ -11,7 +11,8 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   // For a request that has come.
   explicit RoceConnection(roce::cm::Connection& request) : connection_(&request) {}
   // Sends one.
-  RoceConnection(CmId& owner, const roce::cm::Path& path, const rdma_ucm_conn_param& parameters);
+  RoceConnection(CmId& owner, roce::cm::Manager& manager, const roce::cm::Path& path,
+                 const rdma_ucm_conn_param& parameters);
   RoceConnection(const RoceConnection&) = delete;
   RoceConnection& operator=(const RoceConnection&) = delete;
   ~RoceConnection() override;
@@ -22,7 +23,8 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   bool Reject(uint8_t reason, Bytes private_data) override;
   bool Disconnect() override;
   bool Establish() override;
-  const roce::cm::Connection* roce() const override { return connection_; }
+  const roce::cm::Path* path() const override { return &connection_->path(); }
+  void AddQpAttributes(ibv_qp_attr& attributes, unsigned& mask) const override;
 
   void OnEvent(const roce::cm::Event& event) override;
 

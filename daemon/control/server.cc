@@ -84,6 +84,13 @@ Listing Server::ListFor(const Peer& reader) const {
   return listing;
 }
 
+void Server::CloseSessionsOf(uint16_t device) {
+  const Impatience::Spell spell(impatience_);
+  absl::erase_if(connections_, [&](const auto& entry) {
+    return entry.second.session && entry.second.session->DependsOn(device);
+  });
+}
+
 void Server::Accept() {
   const Impatience::Spell spell(impatience_);
   const int fd = accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);

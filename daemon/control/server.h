@@ -8,9 +8,9 @@
 #include <absl/container/node_hash_map.h>
 
 #include "config/settings.h"
-#include "daemon/control/event_loop.h"
 #include "daemon/control/impatience.h"
 #include "daemon/control/session.h"
+#include "datapath/os/event_loop.h"
 
 namespace verbsd::daemon {
 
@@ -32,6 +32,8 @@ class Server {
   uint64_t bad_requests() const { return bad_requests_; }
   Census TakeCensus() const;
   Listing ListFor(const Peer& reader) const;
+  // To those clients it looks as if the daemon had stopped: they get IBV_EVENT_DEVICE_FATAL.
+  void CloseSessionsOf(uint16_t device);
 
  private:
   struct Connection {

@@ -93,6 +93,8 @@ class Session {
   virtual void Handle(Exchange& exchange) = 0;
   virtual void AddTo(Census& census) const = 0;
   virtual void List(Listing& /*listing*/) const {}
+  // Returns whether it must be closed before the device with that id is removed.
+  virtual bool DependsOn(uint16_t /*device*/) const { return false; }
 };
 
 }  // namespace verbsd::daemon

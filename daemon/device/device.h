@@ -2,142 +2,109 @@
 
 #include <infiniband/verbs.h>
 
-#include <array>
-#include <cstdint>
+#include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include <absl/container/flat_hash_map.h>
-#include <absl/container/flat_hash_set.h>
-
 #include "config/settings.h"
-#include "daemon/net/netlink.h"
-#include "daemon/net/next_hops.h"
-#include "daemon/net/owned_ports.h"
+#include "daemon/net/interface.h"
 #include "daemon/net/socket_address.h"
-#include "datapath/link/socket/udp_socket.h"
-#include "datapath/worker/worker.h"
 
 namespace verbsd::daemon {
 
-using wire::Guid;
+using datapath::DeviceId;
+using datapath::Pause;
 
-// An RDMA device with one port, on a network interface whose state it follows.
+// An RDMA device with one port, on a network interface. Each transport has a subclass.
 class Device {
  public:
-  class Observer {
+  class Observer : public ListHook<Observer> {
    public:
     virtual ~Observer() = default;
     virtual void OnPortEvent(ibv_event_type event) = 0;
   };
 
-  // Keeps the port in a multicast group for as long as anyone holds it.
-  using Membership = std::shared_ptr<const void>;
-
-  struct Totals {
-    PortCounters port;
-    DeviceCounters device;
+  struct Spec {
+    DeviceId id;
+    wire::Guid guid;
+    config::DeviceSettings settings;  // Its link is not kAuto.
+    std::shared_ptr<Interface> interface;
   };
 
-  struct Host {
-    const datapath::Dpdk& dpdk;
-    const datapath::Worker::Team& workers;
-    Netlink& netlink;
-    const config::RoceSettings& roce;
-    const config::IwarpSettings& iwarp;
-    OwnedPorts& owned_ports;
+  // What a transport's devices advertise.
+  struct Capabilities {
+    const char* node_type;  // These two are as sysfs has them.
+    const char* gid_type;
+    uint64_t device_flags;  // ibv_device_cap_flags, beyond those that every device has.
+    uint8_t port_flags;
+    // A bit is set for each ibv_wr_opcode that a type of QP accepts, so zero means no such QPs.
+    uint32_t rc_opcodes;
+    uint32_t uc_opcodes;
+    uint32_t ud_opcodes;
+
+    bool has_atomics() const { return (rc_opcodes & 1 << IBV_WR_ATOMIC_FETCH_AND_ADD) != 0; }
+    // Address handles and multicast come with UD.
+    bool has_ud() const { return ud_opcodes != 0; }
   };
 
-  // Devices are numbered from 0, in the order that they are made.
-  Device(const Host& host, uint16_t number, const Guid& guid,
-         const config::DeviceSettings& settings, const NetdevInfo& interface);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
-  ~Device();
+  virtual ~Device() = default;
 
-  const std::string& name() const { return name_; }
-  const std::string& netdev() const { return netdev_; }
-  int interface_index() const { return interface_index_; }
-  uint16_t number() const { return number_; }
-  const Guid& guid() const { return guid_; }
-  config::LinkKind link_kind() const { return link_kind_; }
-  datapath::Worker& WorkerOfQp(uint32_t number) const;
-  config::Transport transport() const { return transport_; }
-  bool is_iwarp() const { return transport_ == config::Transport::kIwarp; }
-  const config::IwarpSettings& iwarp_settings() const { return host_.iwarp; }
-  const datapath::PortState& state() const { return state_; }
-  ibv_mtu active_mtu() const;
+  DeviceId id() const { return spec_.id; }
+  const std::string& name() const { return spec_.settings.name; }
+  const wire::Guid& guid() const { return spec_.guid; }
+  config::Transport transport() const { return spec_.settings.transport; }
+  config::LinkKind link_kind() const { return spec_.settings.link; }
+  bool reaches_other_hosts() const { return link_kind() != config::LinkKind::kNone; }
+  const Capabilities& capabilities() const { return capabilities_; }
+  Interface& interface() const { return *spec_.interface; }
+  datapath::Workers& workers() const { return interface().host().workers; }
+  datapath::WorkerDevice On(const Pause& pause);
+
+  virtual bool is_up() const = 0;
+  const std::vector<wire::IpAddress>& gids() const { return interface().state().gids; }
   std::optional<uint8_t> GidIndex(const wire::IpAddress& address) const;
-  // A link-local address with a scope is only that interface's.
+  // A link-local address that has a scope belongs to that interface alone.
   bool Has(const SocketAddress& address) const;
-  NextHops& next_hops() { return next_hops_; }
-  const datapath::Worker::Team& workers() const { return host_.workers; }
+  ibv_mtu active_mtu() const;
 
-  void AddObserver(Observer& observer) { observers_.insert(&observer); }
-  void RemoveObserver(Observer& observer) { observers_.erase(&observer); }
-
-  // Takes up the interface's new state, or with null its absence. False if nothing changed. The
-  // events that it causes wait for Announce.
-  bool Follow(const NetdevInfo* interface);
-  void Announce();
-
-  // Prepares to send to another host. Refuses if there is no way there.
+  virtual std::unique_ptr<datapath::Qp> CreateQp(const Pause& pause, datapath::Context& context,
+                                                 const datapath::Qp::Spec& spec) = 0;
+  // Checks an address vector, and prepares to send along it.
+  virtual wire::Flow ResolvePath(const ibv_ah_attr& address) = 0;
+  // Starts to resolve the next hop to a destination, and refuses if there is no route.
   void Reach(const wire::IpAddress& destination);
-  NextHops::Status NeighbourStatus(const wire::IpAddress& destination);
-  // Keeps a disconnect request from overtaking a QP's last packets in another worker's queue.
-  void KeepBehindData(const wire::Mad& mad);
-  void SendMad(const wire::Flow& flow, const wire::Mad& mad);
-  Membership Join(const wire::IpAddress& group);
 
-  // Whether this device's ports poll a link. On a port that DPDK owns only one device's do: the
-  // RoCE device's, if there is one.
-  bool has_link() const { return link_ != nullptr; }
+  void AddObserver(Observer& observer) { observers_.push_back(observer); }
+  // Sends the observers an event for each way that the port has changed since the last call.
+  void AnnounceChanges();
 
-  void Count(DeviceCounter counter) { totals_.device.Add(counter); }
-  void Count(PortCounter counter) { totals_.port.Add(counter); }
-  Totals ReadCounters();
+  // These are for what the control thread counts.
+  void Count(DeviceCounter counter) { own_counters_.device.Add(counter); }
+  void Count(PortCounter counter) { own_counters_.port.Add(counter); }
+  // Returns the sum over all threads. It pauses a worker only if the link has new overruns.
+  datapath::Counters ReadCounters();
+  // Returns whether a port counter means anything on this transport.
+  virtual bool Reports(const CounterInfo& counter) const = 0;
+
+ protected:
+  Device(Spec spec, const Capabilities& capabilities);
+
+  bool IsLocal(const wire::IpAddress& address) const;
 
  private:
-  class Group;
-
-  // Visits the port on each worker, with that worker paused.
-  void ForEachPort(const std::function<void(datapath::Port&)>& visit);
-  bool IsLocal(const wire::IpAddress& address);
-  datapath::PortState StateOf(const NetdevInfo* interface) const;
-  void Publish();
-
-  datapath::Link::Netdev NetdevOf(const NetdevInfo& interface, const datapath::PortState& state);
-  bool FollowWithLink(const NetdevInfo* interface, const datapath::PortState& state);
-  void OpenLink(const datapath::Link::Netdev& netdev);
-  void TellLink(datapath::Link::Netdev netdev);
-  void AttachLink();
-  void CloseLink();
-
-  Host host_;
-  uint16_t number_;
-  Guid guid_;
-  config::LinkKind link_kind_;
-  config::Transport transport_;
-  std::string netdev_;
-  std::string name_;
-  int interface_index_ = 0;
-  datapath::PortState state_;
-  bool has_neighbours_;   // A tunnel has none.
-  datapath::Link* link_;  // `opened_`, or a port that DPDK owns, which outlives its interface.
-  std::unique_ptr<datapath::Link> opened_;
-  bool needs_link_;
-  datapath::Link::Netdev link_netdev_;  // As the link knows it.
-  std::string link_fault_;
-  std::optional<datapath::UdpSocket> udp_port_;
-  NextHops next_hops_;
-  absl::flat_hash_map<wire::IpAddress, std::weak_ptr<Group>> groups_;
-  absl::flat_hash_set<Observer*> observers_;
-  std::vector<ibv_event_type> unannounced_;
-  Totals totals_;  // What the control thread has counted.
+  const Spec spec_;
+  const Capabilities capabilities_;
+  List<Observer> observers_;
+  bool announced_up_;
+  std::vector<wire::IpAddress> announced_gids_;
+  datapath::Counters own_counters_;
+  std::vector<datapath::Counters> worker_counters_;
 };
 
+// These are in the order that they were added.
 using Devices = std::vector<std::unique_ptr<Device>>;
 
 }  // namespace verbsd::daemon

@@ -23,7 +23,7 @@ std::string HexGroups(Bytes bytes) {
 
 // NCCL takes this for a PCI address, and devices that differ only in its end for ports of one card.
 std::string BusName(const Device& device) {
-  return absl::StrFormat("%04x:%02x:00.0", device.number() >> 8, device.number() & 0xff);
+  return absl::StrFormat("%04x:%02x:00.0", device.id() >> 8, device.id() & 0xff);
 }
 
 // The counters that IBTA 16.1.3.5 gives every port, so far as they mean anything on Ethernet.
@@ -92,10 +92,10 @@ void SysfsTree::Add(Device& device) {
   // This is what binds the stock rxe provider to the device, whatever its name.
   WriteFile(bus / "modalias", "rdma_device:Nrxe");
   WriteFile(bus / "numa_node", "-1");
-  fs::create_directories(bus / "net" / device.netdev());
+  fs::create_directories(bus / "net" / device.interface().name());
 
   const fs::path node = fs::path("infiniband") / device.name();
-  WriteFile(bus / node / "node_type", device.is_iwarp() ? "4: RNIC" : "1: CA");
+  WriteFile(bus / node / "node_type", device.capabilities().node_type);
   WriteFile(bus / node / "node_desc", "verbsd");
   WriteFile(bus / node / "node_guid", HexGroups(device.guid()));
   WriteFile(bus / node / "sys_image_guid", HexGroups(device.guid()));
@@ -111,11 +111,11 @@ void SysfsTree::Add(Device& device) {
   Update(device);
   UpdateCounters(device);
 
-  const fs::path uverbs = fs::path("infiniband_verbs") / absl::StrCat("uverbs", device.number());
+  const fs::path uverbs = fs::path("infiniband_verbs") / absl::StrCat("uverbs", device.id());
   WriteFile(bus / uverbs / "ibdev", device.name());
   WriteFile(bus / uverbs / "abi_version", "2");
   WriteFile(bus / uverbs / "dev",
-            absl::StrCat(abi::kUverbsMajor, ":", abi::kUverbsFirstMinor + device.number()));
+            absl::StrCat(abi::kUverbsMajor, ":", abi::kUverbsFirstMinor + device.id()));
 
   for (const fs::path& entry : {node, uverbs}) {
     fs::create_directory_symlink("../..", bus / entry / "device");
@@ -124,19 +124,28 @@ void SysfsTree::Add(Device& device) {
   }
 }
 
+// The class links go first, so that no listing shows a device that is partly gone.
+void SysfsTree::Remove(const Device& device) {
+  const fs::path bus = root_ / "devices/verbsd" / BusName(device);
+  std::error_code ignored;
+  fs::remove(root_ / "class/infiniband_verbs" / absl::StrCat("uverbs", device.id()), ignored);
+  fs::remove(root_ / "class/infiniband" / device.name(), ignored);
+  fs::remove_all(bus, ignored);
+  absl::erase_if(written_, [&](const auto& file) { return file.first.starts_with(bus.native()); });
+}
+
 void SysfsTree::Update(const Device& device) {
   const fs::path port = FolderOf(device) / "ports/1";
-  const datapath::PortState& state = device.state();
-  WriteFile(port / "state", state.up ? "4: ACTIVE" : "1: DOWN");
-  WriteFile(port / "phys_state", state.up ? "5: LinkUp" : "3: Disabled");
-  for (size_t i = 0; i < state.gids.size(); ++i) {
+  WriteFile(port / "state", device.is_up() ? "4: ACTIVE" : "1: DOWN");
+  WriteFile(port / "phys_state", device.is_up() ? "5: LinkUp" : "3: Disabled");
+  for (size_t i = 0; i < device.gids().size(); ++i) {
     const std::string index = std::to_string(i);
     const fs::path ndev = port / "gid_attrs/ndevs" / index;
-    const bool used = !state.gids[i].is_unspecified();
+    const bool used = !device.gids()[i].is_unspecified();
     // libibverbs reads the type of a free entry too. A GID that can be read has its interface.
-    WriteFile(port / "gid_attrs/types" / index, device.is_iwarp() ? "IB/RoCE v1" : "RoCE v2");
-    if (used) WriteFile(ndev, device.netdev());
-    WriteFile(port / "gids" / index, HexGroups(state.gids[i].bytes));
+    WriteFile(port / "gid_attrs/types" / index, device.capabilities().gid_type);
+    if (used) WriteFile(ndev, device.interface().name());
+    WriteFile(port / "gids" / index, HexGroups(device.gids()[i].bytes));
     if (!used && written_.erase(ndev.native()) != 0) fs::remove(ndev);
   }
 }
@@ -146,11 +155,11 @@ void SysfsTree::UpdateCounters(Device& device) {
   const auto write = [&](const char* folder, std::string_view name, uint64_t value) {
     WriteFile(node / folder / name, absl::StrCat(value));
   };
-  const Device::Totals totals = device.ReadCounters();
+  const datapath::Counters totals = device.ReadCounters();
   totals.device.ForEach(
       [&](const CounterInfo& info, uint64_t value) { write("hw_counters", info.name, value); });
   totals.port.ForEach([&](const CounterInfo& info, uint64_t value) {
-    if (info.AppliesTo(device.is_iwarp())) write("ports/1/hw_counters", info.name, value);
+    if (device.Reports(info)) write("ports/1/hw_counters", info.name, value);
   });
   VisitStandardCounters(totals.port, [&](const char* name, uint64_t value) {
     write("ports/1/counters", name, value);

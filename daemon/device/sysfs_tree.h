@@ -21,6 +21,7 @@ class SysfsTree {
   ~SysfsTree();
 
   void Add(Device& device);
+  void Remove(const Device& device);
   // Rewrites what follows the interface: the port's state and its GIDs.
   void Update(const Device& device);
   void UpdateCounters(Device& device);

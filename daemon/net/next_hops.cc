@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "daemon/control/random.h"
 #include "datapath/os/posix.h"
+#include "datapath/os/random.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -22,13 +22,13 @@ bool NextHops::Want(const wire::IpAddress& destination) {
   if (entries_.contains(destination)) return true;
   Entry entry;
   if (!Resolve(destination, entry)) {
-    hooks_.publish(destination, std::nullopt);
+    Publish(destination, std::nullopt);
     return false;
   }
   // Refusing would let one client keep all others from new peers. The next frame asks again.
   if (entries_.size() == kMaxDestinations) {
     const auto evicted = std::next(entries_.begin(), Random() % kEvictionSpread);
-    hooks_.publish(entries_.extract(evicted).key(), std::nullopt);
+    Publish(entries_.extract(evicted).key(), std::nullopt);
   }
   entries_[destination] = entry;
   return true;
@@ -49,7 +49,7 @@ bool NextHops::Resolve(const wire::IpAddress& destination, Entry& entry) {
   if (!mac) netlink_.Solicit(interface_, entry.next_hop);
   if (mac != entry.mac && (mac || moved)) {
     entry.mac = mac;
-    hooks_.publish(destination, mac);
+    Publish(destination, mac);
   }
   Schedule(entry, entry.mac ? kRefreshTime : kResolveTime);
   return true;
@@ -57,13 +57,20 @@ bool NextHops::Resolve(const wire::IpAddress& destination, Entry& entry) {
 
 void NextHops::Schedule(Entry& entry, Duration after) {
   entry.due = Now() + after;
-  deadline_ = std::min(deadline_, entry.due);
+  timer_.ArmBy(entry.due);
+}
+
+// Tells the workers a destination's MAC address, or that it has none.
+void NextHops::Publish(const wire::IpAddress& destination,
+                       const std::optional<wire::MacAddress>& mac) {
+  users_.ForEach([&](datapath::WorkerInterface& user) { user.SetNeighbour(destination, mac); });
+  for (Waiter& waiter : waiters_) waiter.ArmBy(Now());
 }
 
 void NextHops::OnRoutesChanged() {
   absl::erase_if(entries_, [&](auto& pair) {
     if (Resolve(pair.first, pair.second)) return false;
-    hooks_.publish(pair.first, std::nullopt);
+    Publish(pair.first, std::nullopt);
     return true;
   });
 }
@@ -74,26 +81,27 @@ void NextHops::OnNeighbourChanged(const wire::IpAddress& neighbour) {
     const auto mac = netlink_.FindNeighbour(interface_, neighbour);
     if (!mac || mac == entry.mac) continue;
     entry.mac = mac;
-    hooks_.publish(destination, mac);
+    Publish(destination, mac);
     Schedule(entry, kRefreshTime);
   }
 }
 
-void NextHops::OnTimer(Time now) {
-  if (now < deadline_) return;
-  deadline_ = kNever;
+void NextHops::OnTimer() {
+  const Time now = Now();
   absl::erase_if(entries_, [&](auto& pair) {
     auto& [destination, entry] = pair;
     if (entry.due > now) {
-      deadline_ = std::min(deadline_, entry.due);
+      timer_.ArmBy(entry.due);
       return false;
     }
-    if (entry.mac && hooks_.take_used(destination)) {
+    bool used = false;
+    users_.ForEach([&](auto& user) { used |= user.neighbours().TakeUsed(pair.first); });
+    if (entry.mac && used) {
       netlink_.Solicit(interface_, entry.next_hop);
       Schedule(entry, kRefreshTime);
       return false;
     }
-    hooks_.publish(destination, std::nullopt);
+    Publish(destination, std::nullopt);
     return true;
   });
 }

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 
 #include <absl/container/flat_hash_map.h>
 
 #include "daemon/net/netlink.h"
-#include "protocol/time.h"
+#include "datapath/worker/pause.h"
 
 namespace verbsd::daemon {
 
@@ -16,15 +15,15 @@ class NextHops {
  public:
   enum class Status : uint8_t { kResolved, kPending, kFailed };
 
-  struct Hooks {
-    // Tells the workers a destination's MAC address, or that it has none.
-    std::function<void(const wire::IpAddress&, const std::optional<wire::MacAddress>&)> publish;
-    // Whether anything was sent there since the last call.
-    std::function<bool(const wire::IpAddress&)> take_used;
+  // Its timer fires at once whenever any destination's status may have changed.
+  struct Waiter : EventLoop::Timeout, ListHook<Waiter> {
+    using Timeout::Timeout;
   };
 
-  NextHops(Netlink& netlink, Hooks hooks) : netlink_(netlink), hooks_(std::move(hooks)) {}
+  NextHops(EventLoop& loop, Netlink& netlink, datapath::PerWorker<datapath::WorkerInterface>& users)
+      : netlink_(netlink), users_(users), timer_(loop, kNever, [this] { OnTimer(); }) {}
 
+  void AddWaiter(Waiter& waiter) { waiters_.push_back(waiter); }
   void SetInterface(int index) { interface_ = index; }
 
   // Starts to follow a destination. False if there is no route to it.
@@ -33,8 +32,6 @@ class NextHops {
 
   void OnRoutesChanged();
   void OnNeighbourChanged(const wire::IpAddress& neighbour);
-  Time deadline() const { return deadline_; }
-  void OnTimer(Time now);
 
  private:
   struct Entry {
@@ -45,12 +42,15 @@ class NextHops {
 
   bool Resolve(const wire::IpAddress& destination, Entry& entry);
   void Schedule(Entry& entry, Duration after);
+  void Publish(const wire::IpAddress& destination, const std::optional<wire::MacAddress>& mac);
+  void OnTimer();
 
   Netlink& netlink_;
-  Hooks hooks_;
+  datapath::PerWorker<datapath::WorkerInterface>& users_;
   int interface_ = 0;
   absl::flat_hash_map<wire::IpAddress, Entry> entries_;
-  Time deadline_ = kNever;
+  List<Waiter> waiters_;
+  EventLoop::Timeout timer_;
 };
 
 }  // namespace verbsd::daemon

@@ -1,13 +1,10 @@
 #include "daemon/net/owned_ports.h"
 
-#include <sys/epoll.h>
-#include <sys/timerfd.h>
-
 #include <algorithm>
 
 #include "datapath/eal/host_checks.h"
 #include "datapath/os/log.h"
-#include "datapath/worker/pause_all.h"
+#include "datapath/worker/pause.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -20,11 +17,6 @@ constexpr Duration kHandshakeTick = 20ms;
 // A memif client tries to connect only when it is started, and does not say if it was turned away.
 // It must be patient: the driver's server is left unsound by one that gives up before it is heard.
 constexpr Duration kHandshakeTime = 10s;
-
-void Arm(const UniqueFd& timer, Duration after) {
-  const itimerspec once{.it_value = {.tv_nsec = after.count()}};
-  timerfd_settime(timer.get(), 0, &once, nullptr);
-}
 
 }  // namespace
 
@@ -39,44 +31,36 @@ datapath::Dpdk::Options DpdkOptions(const config::Settings& settings) {
   return options;
 }
 
-OwnedPorts::OwnedPorts(EventLoop& loop, const datapath::Dpdk& dpdk,
-                       const datapath::Worker::Team& workers, const config::Settings& settings)
+OwnedPorts::OwnedPorts(EventLoop& loop, const datapath::Dpdk& dpdk, datapath::Workers& workers,
+                       const config::Settings& settings)
     : loop_(loop), workers_(workers) {
   for (const config::DeviceSettings& device : settings.devices) {
     if (device.link != config::LinkKind::kDpdk) continue;
-    const auto known = std::ranges::find_if(entries_, [&](const Entry& entry) {
-      return entry.poller.netdev == device.netdev ||
-             datapath::NameOfPort(entry.poller.dpdk_port) == datapath::NameOfPort(device.dpdk_port);
-    });
+    const auto known =
+        std::ranges::find(entries_, datapath::NameOfPort(device.dpdk_port),
+                          [](auto& each) { return datapath::NameOfPort(each.port); });
     if (known == entries_.end()) {
       Entry& entry = entries_.emplace_back();
-      entry.poller = device;
-      entry.link = std::make_unique<datapath::DpdkLink>(dpdk, device.dpdk_port, device.netdev,
-                                                        settings.workers);
+      entry.netdev = device.netdev;
+      entry.port = device.dpdk_port;
+      entry.link =
+          std::make_unique<datapath::DpdkLink>(dpdk, entry.port, entry.netdev, settings.workers);
       if (entry.link->port().is_ready()) entry.restart_at = Now() + kHandshakeTime;
-    } else if (known->poller.netdev != device.netdev ||
-               known->poller.dpdk_port != device.dpdk_port) {
+    } else if (known->netdev != device.netdev || known->port != device.dpdk_port) {
       throw std::runtime_error(
-          absl::StrCat("the devices ", known->poller.name, " and ", device.name,
+          absl::StrCat("the devices on ", known->netdev, " and ", device.name,
                        " must share both a DPDK port and an interface, or neither"));
-    } else if (device.transport == config::Transport::kRoce) {
-      known->poller = device;
     }
   }
-  if (entries_.empty()) return;
-  const auto is_memif = [](const Entry& entry) {
-    return datapath::IsMemif(entry.poller.dpdk_port);
-  };
+  const auto is_memif = [](const Entry& entry) { return datapath::IsMemif(entry.port); };
   if (std::ranges::any_of(entries_, is_memif)) gate_.emplace();
-  timer_ = UniqueFd(CheckCall(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "creating a timer"));
-  timer_watch_.emplace(loop_, timer_.get(), EPOLLIN, [this] { OnTick(); });
-  OnTick();
+  if (!entries_.empty()) OnTick();
 }
 
-datapath::Link* OwnedPorts::LinkFor(const config::DeviceSettings& device) const {
-  const auto found = std::ranges::find_if(
-      entries_, [&](const Entry& entry) { return entry.poller.name == device.name; });
-  return found == entries_.end() ? nullptr : found->link.get();
+datapath::Link& OwnedPorts::LinkOf(const std::string& netdev) const {
+  const auto found = std::ranges::find(entries_, netdev, &Entry::netdev);
+  if (found == entries_.end()) throw std::runtime_error(netdev + " is not a port that DPDK owns");
+  return *found->link;
 }
 
 // A TAP that has gone and cannot be made again is tried at each tick.
@@ -91,7 +75,7 @@ void OwnedPorts::ReadTap(Entry& entry) {
 }
 
 void OwnedPorts::OnTick() {
-  Arm(timer_, gate_ && TendMemifs() ? kHandshakeTick : kTick);
+  tick_.ArmBy(Now() + (gate_ && TendMemifs() ? kHandshakeTick : kTick));
   for (Entry& entry : entries_) {
     entry.link->MirrorCarrier();
     if (entry.tap_watch) continue;
@@ -110,7 +94,7 @@ bool OwnedPorts::TendMemifs() {
   std::vector<Entry*> alone;
   bool any_connected = false;
   for (Entry& entry : entries_) {
-    if (!datapath::IsMemif(entry.poller.dpdk_port)) continue;
+    if (!datapath::IsMemif(entry.port)) continue;
     const bool connected = entry.link->port().HasCarrier();
     entry.link->port().SetSuspended(!connected);
     any_connected |= connected;
@@ -122,7 +106,7 @@ bool OwnedPorts::TendMemifs() {
   }
   if (!any_connected) gate_->Open();
   for (Entry* entry : alone) {
-    if (datapath::IsMemifServer(entry->poller.dpdk_port) || Now() < entry->restart_at) continue;
+    if (datapath::IsMemifServer(entry->port) || Now() < entry->restart_at) continue;
     entry->restart_at = Now() + (entry->link->port().Restart() ? kHandshakeTime : kTick);
   }
   return any_connected && !alone.empty();

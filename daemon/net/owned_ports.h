@@ -6,9 +6,9 @@
 #include <string>
 
 #include "config/settings.h"
-#include "daemon/control/event_loop.h"
 #include "datapath/eal/memif.h"
 #include "datapath/link/dpdk/dpdk_link.h"
+#include "datapath/os/event_loop.h"
 #include "datapath/worker/worker.h"
 
 namespace verbsd::daemon {
@@ -19,17 +19,18 @@ datapath::Dpdk::Options DpdkOptions(const config::Settings& settings);
 // control thread reads their TAPs, and looks at their carriers a few times a second.
 class OwnedPorts {
  public:
-  OwnedPorts(EventLoop& loop, const datapath::Dpdk& dpdk, const datapath::Worker::Team& workers,
+  OwnedPorts(EventLoop& loop, const datapath::Dpdk& dpdk, datapath::Workers& workers,
              const config::Settings& settings);
   OwnedPorts(const OwnedPorts&) = delete;
   OwnedPorts& operator=(const OwnedPorts&) = delete;
 
-  // Null unless the device is the one whose ports poll such a link.
-  datapath::Link* LinkFor(const config::DeviceSettings& device) const;
+  // Returns the port whose TAP has that name.
+  datapath::Link& LinkOf(const std::string& netdev) const;
 
  private:
   struct Entry {
-    config::DeviceSettings poller;
+    std::string netdev;
+    std::string port;
     std::unique_ptr<datapath::DpdkLink> link;
     std::optional<EventLoop::Watch> tap_watch;
     Time restart_at{};
@@ -41,11 +42,10 @@ class OwnedPorts {
   bool TendMemifs();
 
   EventLoop& loop_;
-  const datapath::Worker::Team& workers_;
+  datapath::Workers& workers_;
   std::list<Entry> entries_;
   std::optional<datapath::InterruptGate> gate_;  // Must open before the ports close.
-  UniqueFd timer_;
-  std::optional<EventLoop::Watch> timer_watch_;
+  EventLoop::Timeout tick_{loop_, kNever, [this] { OnTick(); }};
 };
 
 }  // namespace verbsd::daemon

@@ -63,18 +63,19 @@ void AddDevice(Exposition& out, Device& device) {
   const Labels port{{"device", name}, {"port", "1"}};
   out.Add("device_info", "Always 1: what each device runs on", 1,
           {{"device", name},
-           {"netdev", absl::CHexEscape(device.netdev())},
+           {"netdev", absl::CHexEscape(device.interface().name())},
            {"transport", config::NameOf(device.transport())},
            {"link", config::NameOf(device.link_kind())}});
-  out.Add("port_up", "Whether the port is active", device.state().up, port);
-  out.Add("port_mtu_bytes", "The port's active RDMA MTU", device.state().active_mtu, port);
+  out.Add("port_up", "Whether the port is active", device.is_up(), port);
+  out.Add("port_mtu_bytes", "The port's active RDMA MTU", device.interface().state().active_mtu,
+          port);
 
-  const Device::Totals totals = device.ReadCounters();
+  const datapath::Counters totals = device.ReadCounters();
   totals.device.ForEach([&](const CounterInfo& info, uint64_t value) {
     out.Add(std::string(info.name) + "_total", info.help, value, {{"device", name}});
   });
   totals.port.ForEach([&](const CounterInfo& info, uint64_t value) {
-    if (info.AppliesTo(device.is_iwarp())) AddPortCounter(out, info, value, port);
+    if (device.Reports(info)) AddPortCounter(out, info, value, port);
   });
 }
 
@@ -119,7 +120,7 @@ Families Expose(const Overview& overview) {
   out.Add("devices_awaited", "Configured devices that are not yet served", overview.awaited.size());
   out.Add("bad_requests_total", "Control messages that made no sense", overview.bad_requests);
   for (const auto& device : overview.devices) AddDevice(out, *device);
-  for (const auto& worker : overview.workers) AddWorker(out, *worker);
+  for (const auto& worker : overview.workers) AddWorker(out, worker);
   AddQuotas(out, overview.quotas);
   return out.Take();
 }

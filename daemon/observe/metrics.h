@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
-#include "daemon/control/event_loop.h"
 #include "daemon/observe/overview.h"
+#include "datapath/os/event_loop.h"
 
 namespace prometheus {
 class Exposer;

@@ -15,7 +15,7 @@ struct Overview {
   const config::Settings& settings;
   const std::vector<config::DeviceSettings>& awaited;
   const Devices& devices;
-  const datapath::Worker::Team& workers;
+  datapath::Workers& workers;
   const Quotas& quotas;
   Census census;
   uint64_t bad_requests;

@@ -10,22 +10,22 @@ using Json = nlohmann::ordered_json;
 Json Values(const Device& device, const auto& counters) {
   Json values;
   counters.ForEach([&](const CounterInfo& info, uint64_t value) {
-    if (info.AppliesTo(device.is_iwarp())) values[info.name] = value;
+    if (device.Reports(info)) values[info.name] = value;
   });
   return values;
 }
 
 Json Status(const Device& device) {
-  const datapath::PortState& state = device.state();
+  const datapath::InterfaceState& state = device.interface().state();
   Json gids = Json::object();
   for (size_t i = 0; i < state.gids.size(); ++i) {
     if (!state.gids[i].is_unspecified()) gids[std::to_string(i)] = state.gids[i].ToString();
   }
-  return {{"number", device.number()},
-          {"netdev", device.netdev()},
+  return {{"number", device.id()},
+          {"netdev", device.interface().name()},
           {"transport", config::NameOf(device.transport())},
           {"link", config::NameOf(device.link_kind())},
-          {"state", state.up ? "up" : "down"},
+          {"state", device.is_up() ? "up" : "down"},
           {"mtu", state.active_mtu},
           {"gids", gids}};
 }
@@ -33,10 +33,10 @@ Json Status(const Device& device) {
 Json Loads(const Overview& overview) {
   Json loads = Json::array();
   for (const auto& worker : overview.workers) {
-    const datapath::LoadMeter::Reading load = worker->load().Read();
-    loads.push_back({{"worker", worker->index()},
+    const datapath::LoadMeter::Reading load = worker.load().Read();
+    loads.push_back({{"worker", worker.index()},
                      {"poll", config::NameOf(overview.settings.poll_context)},
-                     {"contexts", worker->context_count()},
+                     {"contexts", worker.context_count()},
                      {"busy_seconds", std::chrono::duration<double>(load.busy).count()},
                      {"bursts", load.bursts},
                      {"sleeps", load.sleeps}});
@@ -87,7 +87,7 @@ UniqueFd WriteReport(const Overview& overview, const Peer& reader) {
   for (const auto& device : overview.awaited) status["awaited"][device.name] = device.netdev;
   Json counters = Json::object();
   for (const auto& device : overview.devices) {
-    const Device::Totals totals = device->ReadCounters();
+    const datapath::Counters totals = device->ReadCounters();
     status["devices"][device->name()] = Status(*device);
     counters[device->name()] = {{"device", Values(*device, totals.device)},
                                 {"ports", {{"1", Values(*device, totals.port)}}}};

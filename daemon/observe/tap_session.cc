@@ -7,7 +7,7 @@ namespace verbsd::daemon {
 using datapath::TapRing;
 using datapath::Worker;
 
-TapSession::TapSession(const Worker::Team& workers, const Peer& peer, Exchange& exchange)
+TapSession::TapSession(datapath::Workers& workers, const Peer& peer, Exchange& exchange)
     : workers_(workers), charge_(peer.Take(Resource::kTaps)) {
   auto filter = exchange.Read<datapath::TapFilter>();
   if (!peer.is_operator()) filter.uid = peer.uid;
@@ -22,16 +22,16 @@ TapSession::TapSession(const Worker::Team& workers, const Peer& peer, Exchange& 
   rings_ = {reinterpret_cast<TapRing*>(mapping_.bytes().data()), workers.size()};
   exchange.given.push_back(std::move(file));
 
-  for (const auto& worker : workers_) {
-    const Worker::Pause pause(*worker);
-    worker->tap().Add(rings_[worker->index()], filter);
+  for (Worker& worker : workers_) {
+    const datapath::Pause pause(worker);
+    pause->tap.Add(rings_[worker.index()], filter);
   }
 }
 
 TapSession::~TapSession() {
-  for (const auto& worker : workers_) {
-    const Worker::Pause pause(*worker);
-    worker->tap().Remove(rings_[worker->index()]);
+  for (Worker& worker : workers_) {
+    const datapath::Pause pause(worker);
+    pause->tap.Remove(rings_[worker.index()]);
   }
 }
 

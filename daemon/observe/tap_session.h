@@ -3,7 +3,7 @@
 #include <span>
 
 #include "daemon/control/session.h"
-#include "datapath/worker/worker.h"
+#include "datapath/worker/pause.h"
 
 namespace verbsd::daemon {
 
@@ -12,7 +12,7 @@ namespace verbsd::daemon {
 class TapSession final : public Session {
  public:
   // Serves Topic::kTap.
-  TapSession(const datapath::Worker::Team& workers, const Peer& peer, Exchange& exchange);
+  TapSession(datapath::Workers& workers, const Peer& peer, Exchange& exchange);
   TapSession(const TapSession&) = delete;
   TapSession& operator=(const TapSession&) = delete;
   ~TapSession() override;
@@ -21,7 +21,7 @@ class TapSession final : public Session {
   void AddTo(Census& census) const override { census["taps"] += 1; }
 
  private:
-  const datapath::Worker::Team& workers_;
+  datapath::Workers& workers_;
   Charge charge_;
   Mapping mapping_;
   std::span<datapath::TapRing> rings_;

@@ -16,8 +16,8 @@ constexpr unsigned kMissesToReport = kChecksPerTimeout / 2;
 
 }  // namespace
 
-Watchdog::Watchdog(EventLoop& loop, const datapath::Worker::Team& workers)
-    : loop_(loop), workers_(workers), rung_(loop, bell_.get(), EPOLLIN | EPOLLET, [] {}) {
+Watchdog::Watchdog(EventLoop& loop, datapath::Workers& workers)
+    : workers_(workers), rung_(loop, bell_.get(), EPOLLIN | EPOLLET, [this] { ++answers_; }) {
   uint64_t timeout_us = 0;
   if (sd_watchdog_enabled(0, &timeout_us) <= 0) return;
   const Duration period = std::chrono::microseconds(timeout_us) / kChecksPerTimeout;
@@ -27,8 +27,8 @@ Watchdog::Watchdog(EventLoop& loop, const datapath::Worker::Team& workers)
 std::vector<uint64_t> Watchdog::Turns() const {
   std::vector<uint64_t> turns;
   turns.reserve(workers_.size() + 1);
-  for (const auto& worker : workers_) turns.push_back(worker->load().Read().turns);
-  turns.push_back(loop_.turns());
+  for (const auto& worker : workers_) turns.push_back(worker.load().Read().turns);
+  turns.push_back(answers_);
   return turns;
 }
 
@@ -40,7 +40,7 @@ void Watchdog::Run(const std::stop_token& stop, Duration period) {
   std::vector<unsigned> misses(workers_.size() + 1);
   while (!stop.stop_requested()) {
     const std::vector<uint64_t> before = Turns();
-    for (const auto& worker : workers_) worker->Interrupt();
+    for (datapath::Worker& worker : workers_) worker.Wake();
     eventfd_write(bell_.get(), 1);
     sleep.wait_for(lock, stop, period, [] { return false; });
 

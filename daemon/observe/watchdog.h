@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <thread>
 
-#include "daemon/control/event_loop.h"
+#include "datapath/os/event_loop.h"
 #include "datapath/worker/worker.h"
 
 namespace verbsd::daemon {
@@ -13,15 +13,15 @@ namespace verbsd::daemon {
 // blocks the control thread too. Without WatchdogSec= it does nothing.
 class Watchdog {
  public:
-  Watchdog(EventLoop& loop, const datapath::Worker::Team& workers);
+  Watchdog(EventLoop& loop, datapath::Workers& workers);
 
  private:
   void Run(const std::stop_token& stop, Duration period);
   // The workers', and then the control thread's.
   std::vector<uint64_t> Turns() const;
 
-  const EventLoop& loop_;
-  const datapath::Worker::Team& workers_;
+  datapath::Workers& workers_;
+  std::atomic<uint64_t> answers_ = 0;  // The control thread adds one each time that it is woken.
   UniqueFd bell_ = MakeEventFd();
   EventLoop::Watch rung_;
   std::jthread thread_;

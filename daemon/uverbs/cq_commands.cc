@@ -17,7 +17,7 @@ void VerbsSession::CreateCompChannel(Exchange& exchange) {
   // A CQ keeps the pipe after the application has closed it, so the charge goes with the pipe.
   const auto charged = std::make_shared<std::pair<Charge, datapath::EventPipe>>(
       std::piecewise_construct, std::forward_as_tuple(peer_.Take(Resource::kChannels)),
-      std::forward_as_tuple(sizeof(ib_uverbs_comp_event_desc), worker_.timers()));
+      std::forward_as_tuple(sizeof(ib_uverbs_comp_event_desc), Pause(worker_)->loop.timers()));
   std::shared_ptr<datapath::EventPipe> pipe(charged, &charged->second);
   const uint64_t inode = pipe->inode();
   exchange.given.push_back(pipe->TakeReadEnd());
@@ -59,18 +59,20 @@ ib_uverbs_create_cq_resp VerbsSession::AddCq(Exchange& exchange,
     if (found == channels_.end()) Refuse(EBADF, "the completion channel is not of this context");
     channel = found->second.pipe;
   }
-  // The worker learns of a CQ only through a QP, so it need not pause.
-  const auto cq = std::make_shared<datapath::Cq>(*context_, command.user_handle, command.cqe,
-                                                 std::move(channel), adaptive_moderation_);
-  DescribeRings(exchange, cq->block(), {cq->layout()});
-  return {.cq_handle = cqs_.Add(cq), .cqe = cq->layout().slots - 1};
+  const Pause pause(worker_);
+  const auto owned = std::make_shared<Cq>(
+      pause, std::make_unique<datapath::Cq>(context_.Get(pause), command.user_handle, command.cqe,
+                                            std::move(channel), adaptive_moderation_));
+  const datapath::Cq& cq = owned->Get(pause);
+  DescribeRings(exchange, cq.block(), {cq.layout()});
+  return {.cq_handle = cqs_.Add(owned), .cqe = cq.layout().slots - 1};
 }
 
 void VerbsSession::ResizeCq(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_resize_cq>();
   CheckSize(command.cqe);
-  datapath::Cq& cq = *cqs_.Get(command.cq_handle);
   const Pause pause(worker_);
+  datapath::Cq& cq = cqs_.Get(command.cq_handle)->Get(pause);
   if (!cq.Resize(command.cqe)) Refuse(EINVAL, "the CQ holds more completions than that");
   DescribeRings(exchange, cq.block(), {cq.layout()});
   exchange.Respond(ib_uverbs_resize_cq_resp{.cqe = cq.layout().slots - 1});
@@ -80,18 +82,19 @@ void VerbsSession::ResizeCq(Exchange& exchange) {
 void VerbsSession::ModifyCq(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_ex_modify_cq>();
   if (command.attr_mask != IBV_CQ_ATTR_MODERATE) Refuse(EINVAL, "only moderation can be modified");
-  datapath::Cq& cq = *cqs_.Get(command.cq_handle);
   const Pause pause(worker_);
+  datapath::Cq& cq = cqs_.Get(command.cq_handle)->Get(pause);
   cq.Moderate({command.attr.cq_count, std::chrono::microseconds(command.attr.cq_period)});
 }
 
 void VerbsSession::DestroyCq(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_destroy_cq>().cq_handle;
   const Pause pause(worker_);
-  const auto cq = cqs_.Remove(handle);
+  const auto owned = cqs_.Remove(handle);
+  datapath::Cq& cq = owned->Get(pause);
   exchange.Respond(ib_uverbs_destroy_cq_resp{
-      .comp_events_reported = cq->RetireCompletionEvents(),
-      .async_events_reported = context_->RetireEvents(cq->async_events())});
+      .comp_events_reported = cq.RetireCompletionEvents(),
+      .async_events_reported = context_.Get(pause).RetireEvents(cq.async_events())});
 }
 
 }  // namespace verbsd::daemon

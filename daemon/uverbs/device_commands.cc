@@ -8,19 +8,10 @@
 namespace verbsd::daemon {
 namespace {
 
-uint64_t Capabilities(const Device& device) {
-  // Bits of device_cap_flags_ex that older headers do not name.
-  constexpr uint64_t kFlushGlobal = uint64_t{1} << 38, kAtomicWrite = uint64_t{1} << 40;
-  constexpr uint64_t kBoth = IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID |
-                             IBV_DEVICE_SRQ_RESIZE | IBV_DEVICE_MEM_WINDOW |
-                             IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS;
-  if (device.is_iwarp()) return kBoth;
-  return kBoth | IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_RC_RNR_NAK_GEN |
-         IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR | kFlushGlobal | kAtomicWrite;
-}
-
-bool HasAtomics(const Device& device) {
-  return !device.is_iwarp() || device.iwarp_settings().extensions;
+uint64_t CapabilityFlags(const Device& device) {
+  return IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_SRQ_RESIZE |
+         IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS |
+         device.capabilities().device_flags;
 }
 
 // The release, which the provider prints as the firmware version.
@@ -40,7 +31,7 @@ ib_uverbs_query_device_resp Attributes(const Device& device, const config::Limit
     const auto i = static_cast<size_t>(resource);
     return static_cast<uint32_t>(std::min({of_device, limits.per_user[i], limits.overall[i]}));
   };
-  const auto on_roce = [&](uint32_t limit) { return device.is_iwarp() ? 0 : limit; };
+  const auto with_ud = [&](uint32_t limit) { return device.capabilities().has_ud() ? limit : 0; };
   return {.fw_ver = PackedVersion(),
           .node_guid = std::bit_cast<uint64_t>(device.guid()),
           .sys_image_guid = std::bit_cast<uint64_t>(device.guid()),
@@ -49,7 +40,7 @@ ib_uverbs_query_device_resp Attributes(const Device& device, const config::Limit
           .vendor_id = 0xffffff,  // No vendor's, so that no program applies a vendor's tricks.
           .max_qp = most(Resource::kQps, kMaxQps),
           .max_qp_wr = kMaxQueueDepth,
-          .device_cap_flags = static_cast<uint32_t>(Capabilities(device)),
+          .device_cap_flags = static_cast<uint32_t>(CapabilityFlags(device)),
           .max_sge = kMaxSge,
           .max_sge_rd = kMaxSge,
           .max_cq = most(Resource::kCqs, kMaxCqs),
@@ -59,13 +50,13 @@ ib_uverbs_query_device_resp Attributes(const Device& device, const config::Limit
           .max_qp_rd_atom = kMaxReadsAndAtomics,
           .max_res_rd_atom = kMaxReadsAndAtomics * kMaxQps,
           .max_qp_init_rd_atom = kMaxReadsAndAtomics,
-          .atomic_cap = HasAtomics(device) ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE,
+          .atomic_cap = device.capabilities().has_atomics() ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE,
           .max_mw = most(Resource::kMws, kMaxMws),
-          .max_mcast_grp = on_roce(most(Resource::kMemberships, kMaxMulticastGroups)),
-          .max_mcast_qp_attach = on_roce(most(Resource::kMemberships, kMaxQpsPerGroup)),
-          .max_total_mcast_qp_attach = on_roce(
+          .max_mcast_grp = with_ud(most(Resource::kMemberships, kMaxMulticastGroups)),
+          .max_mcast_qp_attach = with_ud(most(Resource::kMemberships, kMaxQpsPerGroup)),
+          .max_total_mcast_qp_attach = with_ud(
               most(Resource::kMemberships, uint64_t{kMaxMulticastGroups} * kMaxQpsPerGroup)),
-          .max_ah = on_roce(most(Resource::kAhs, kMaxAhs)),
+          .max_ah = with_ud(most(Resource::kAhs, kMaxAhs)),
           .max_srq = most(Resource::kSrqs, kMaxSrqs),
           .max_srq_wr = kMaxQueueDepth,
           .max_srq_sge = kMaxSge,
@@ -77,7 +68,7 @@ ib_uverbs_query_device_resp Attributes(const Device& device, const config::Limit
 }  // namespace
 
 void VerbsSession::GetContext(Exchange& exchange) {
-  UniqueFd events = context_->async_events().TakeReadEnd();
+  UniqueFd events = context_.Get(Pause(worker_)).async_events().TakeReadEnd();
   if (!events) Refuse(EINVAL, "the context is already open");
   exchange.given.push_back(std::move(events));
   exchange.Respond(ib_uverbs_get_context_resp{.num_comp_vectors = 1});
@@ -93,23 +84,23 @@ void VerbsSession::QueryDeviceEx(Exchange& exchange) {
   // No region pins its pages, so every operation can page on demand.
   constexpr uint32_t kUd = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
   constexpr uint32_t kUc = kUd | IBV_ODP_SUPPORT_WRITE;
-  const uint32_t rc =
-      kUc | IBV_ODP_SUPPORT_READ | (HasAtomics(device_) ? IBV_ODP_SUPPORT_ATOMIC : 0);
-  const bool iwarp = device_.is_iwarp();
-  RespondExtended(exchange, ib_uverbs_ex_query_device_resp{
-                                .base = Attributes(device_, peer_.quotas->limits()),
-                                .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
-                                             {rc, iwarp ? 0 : kUc, iwarp ? 0 : kUd}},
-                                .device_cap_flags_ex = Capabilities(device_),
-                                .cq_moderation_caps = {UINT16_MAX, UINT16_MAX}});
+  const Device::Capabilities& can = device_.capabilities();
+  const uint32_t rc = kUc | IBV_ODP_SUPPORT_READ | (can.has_atomics() ? IBV_ODP_SUPPORT_ATOMIC : 0);
+  RespondExtended(exchange,
+                  ib_uverbs_ex_query_device_resp{
+                      .base = Attributes(device_, peer_.quotas->limits()),
+                      .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+                                   {rc, can.uc_opcodes ? kUc : 0, can.ud_opcodes ? kUd : 0}},
+                      .device_cap_flags_ex = CapabilityFlags(device_),
+                      .cq_moderation_caps = {UINT16_MAX, UINT16_MAX}});
 }
 
 void VerbsSession::QueryPort(Exchange& exchange) {
   if (exchange.Read<ib_uverbs_query_port>().port_num != verbs::kPortNumber) {
     Refuse(EINVAL, "the device has only port 1");
   }
-  constexpr uint8_t kDisabled = 3, kLinkUp = 5, kWidth1x = 1, kSpeed10Gbps = 4, kGrhRequired = 1;
-  const bool up = device_.state().up;
+  constexpr uint8_t kDisabled = 3, kLinkUp = 5, kWidth1x = 1, kSpeed10Gbps = 4;
+  const bool up = device_.is_up();
   const PortCounters counters = device_.ReadCounters().port;
   exchange.Respond(ib_uverbs_query_port_resp{
       .port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
@@ -126,7 +117,7 @@ void VerbsSession::QueryPort(Exchange& exchange) {
       .active_speed = kSpeed10Gbps,
       .phys_state = up ? kLinkUp : kDisabled,
       .link_layer = IBV_LINK_LAYER_ETHERNET,
-      .flags = device_.is_iwarp() ? uint8_t{0} : kGrhRequired});
+      .flags = device_.capabilities().port_flags});
 }
 
 }  // namespace verbsd::daemon

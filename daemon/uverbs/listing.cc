@@ -18,15 +18,10 @@ std::string AccessNames(uint32_t access) {
 
 Row Describe(const datapath::Qp& qp) {
   const ibv_qp_attr attributes = qp.state_machine().Query();
-  std::string peer = qp.peer();
-  if (!qp.spec().iwarp) {
-    const wire::IpAddress& host = qp.roce().path().destination;
-    peer = host.is_unspecified() ? "" : host.ToString();
-  }
   return {{"lqpn", qp.spec().number},
           {"type", verbs::TypeName(qp.spec().type)},
           {"state", verbs::StateName(attributes.qp_state)},
-          {"peer", peer},
+          {"peer", qp.peer()},
           {"rqpn", attributes.dest_qp_num},
           {"sq_psn", attributes.sq_psn},
           {"rq_psn", attributes.rq_psn},
@@ -38,17 +33,19 @@ Row Describe(const datapath::Qp& qp) {
 void VerbsSession::List(Listing& listing) const {
   qps_.ForEach([&](const Qp& qp) {
     const Pause pause(worker_);
-    listing.qps.push_back(peer_.Owning(device_.name(), Describe(*qp.pair)));
+    listing.qps.push_back(peer_.Owning(device_.name(), Describe(qp.pair.Get(pause))));
   });
-  cqs_.ForEachHandle([&](uint32_t handle, const auto& cq) {
+  cqs_.ForEachHandle([&](uint32_t handle, const auto& owned) {
+    const Pause pause(worker_);
+    const datapath::Cq& cq = owned->Get(pause);
     listing.cqs.push_back(
         peer_.Owning(device_.name(), {{"cqn", handle},
-                                      {"cqe", cq->layout().slots - 1},
-                                      {"users", static_cast<uint64_t>(cq.use_count() - 1)},
+                                      {"cqe", cq.layout().slots - 1},
+                                      {"users", static_cast<uint64_t>(owned.use_count() - 1)},
                                       {"worker", worker_.index()},
                                       {"poll_ctx", config::NameOf(poll_context_)},
-                                      {"events", cq->has_channel()},
-                                      {"adaptive_moderation", cq->is_adaptive()}}));
+                                      {"events", cq.has_channel()},
+                                      {"adaptive_moderation", cq.is_adaptive()}}));
   });
   mrs_.ForEachHandle([&](uint32_t handle, const auto& mr) {
     listing.mrs.push_back(peer_.Owning(

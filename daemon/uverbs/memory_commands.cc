@@ -3,8 +3,8 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
-#include "daemon/control/random.h"
 #include "daemon/uverbs/session.h"
+#include "datapath/os/random.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -41,6 +41,12 @@ Mapping MapSharedPages(const UniqueFd& file, size_t size) {
   return {file.get(), size};
 }
 
+uint32_t NewKey(const verbs::KeyTable& keys) {
+  for (;;) {
+    if (const uint32_t key = Random(); keys.IsFree(key)) return key;
+  }
+}
+
 }  // namespace
 
 void VerbsSession::AllocPd(Exchange& exchange) {
@@ -49,12 +55,6 @@ void VerbsSession::AllocPd(Exchange& exchange) {
 
 void VerbsSession::DeallocPd(Exchange& exchange) {
   pds_.Remove(exchange.Read<ib_uverbs_dealloc_pd>().pd_handle);
-}
-
-uint32_t VerbsSession::NewKey() {
-  for (;;) {
-    if (const uint32_t key = Random(); context_->keys().IsFree(key)) return key;
-  }
 }
 
 // Past a limit it shares nothing, and the memory descriptor reaches the same pages.
@@ -89,8 +89,8 @@ void VerbsSession::RegMr(Exchange& exchange) {
   const uint32_t handle = mrs_.Add(mr);
 
   const Pause pause(worker_);
-  mr->key = NewKey();
-  context_->keys().AddRegion(mr->key, region);
+  mr->key = NewKey(context_.Get(pause).keys());
+  context_.Get(pause).keys().AddRegion(mr->key, region);
   exchange.Respond(ib_uverbs_reg_mr_resp{.mr_handle = handle, .lkey = mr->key, .rkey = mr->key});
 }
 
@@ -101,8 +101,8 @@ void VerbsSession::DeregMr(Exchange& exchange) {
   const uint32_t key = mrs_.Get(handle)->key;
   {
     const Pause pause(worker_);
-    worker_.CatchUp(*context_, key);
-    if (!context_->keys().RemoveRegion(key))
+    pause->scheduler.CatchUp(context_.Get(pause), key);
+    if (!context_.Get(pause).keys().RemoveRegion(key))
       Refuse(EBUSY, "a memory window is bound to the region");
   }
   mrs_.Remove(handle);
@@ -116,21 +116,21 @@ void VerbsSession::ChangePages(Exchange& exchange) {
   const Pause pause(worker_);
   if (exchange.request.call == abi::Call::kUnsharePages) {
     last_use = std::move(mr.shared_pages);
-    context_->keys().UnshareRegion(mr.key);
+    context_.Get(pause).keys().UnshareRegion(mr.key);
   } else if (exchange.request.call == abi::Call::kRevokePages) {
-    RevokePages(mr, pages);
+    RevokePages(pause, mr, pages);
   } else if (exchange.request.call == abi::Call::kRestorePages && mr.holes) {
     mr.holes->pages.Restore(pages);
   }
 }
 
 // Each hole after the first counts as a region. Past that limit, the region loses all of its pages.
-void VerbsSession::RevokePages(Mr& mr, abi::PageRange pages) {
+void VerbsSession::RevokePages(const Pause& pause, Mr& mr, abi::PageRange pages) {
   if (mr.access & IBV_ACCESS_ON_DEMAND) Refuse(EINVAL, "an on-demand region follows its addresses");
-  worker_.CatchUp(*context_, mr.key);
+  pause->scheduler.CatchUp(context_.Get(pause), mr.key);
   if (!mr.holes) {
     mr.holes = std::make_unique<Holes>(Holes{.charge = peer_.Take(Resource::kMrs, 0)});
-    context_->keys().FilterRegion(mr.key, mr.holes->pages);
+    context_.Get(pause).keys().FilterRegion(mr.key, mr.holes->pages);
   }
   Holes& holes = *mr.holes;
   holes.pages.Revoke(pages);
@@ -150,16 +150,17 @@ void VerbsSession::AllocMw(Exchange& exchange) {
   const uint32_t handle = mws_.Add(mw);
 
   const Pause pause(worker_);
-  mw->key = NewKey();
-  context_->keys().AddWindow(mw->key, command.pd_handle, static_cast<ibv_mw_type>(command.mw_type));
+  mw->key = NewKey(context_.Get(pause).keys());
+  context_.Get(pause).keys().AddWindow(mw->key, command.pd_handle,
+                                       static_cast<ibv_mw_type>(command.mw_type));
   exchange.Respond(ib_uverbs_alloc_mw_resp{.mw_handle = handle, .rkey = mw->key});
 }
 
 void VerbsSession::DeallocMw(Exchange& exchange) {
   const auto mw = mws_.Remove(exchange.Read<ib_uverbs_dealloc_mw>().mw_handle);
   const Pause pause(worker_);
-  worker_.CatchUp(*context_, mw->key);
-  context_->keys().RemoveWindow(mw->key);
+  pause->scheduler.CatchUp(context_.Get(pause), mw->key);
+  context_.Get(pause).keys().RemoveWindow(mw->key);
 }
 
 }  // namespace verbsd::daemon

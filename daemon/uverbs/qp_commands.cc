@@ -1,6 +1,6 @@
-#include "daemon/control/random.h"
 #include "daemon/uverbs/attributes.h"
 #include "daemon/uverbs/session.h"
+#include "datapath/os/random.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -20,35 +20,29 @@ ibv_qp_cap CheckedCapacity(const ib_uverbs_ex_create_qp& command) {
   return capacity;
 }
 
-uint32_t OpcodesOf(const Device& device, ibv_qp_type type) {
-  constexpr uint32_t kBasic =
-      1 << IBV_WR_SEND | 1 << IBV_WR_RDMA_WRITE | 1 << IBV_WR_LOCAL_INV | 1 << IBV_WR_BIND_MW;
-  constexpr uint32_t kReliable = 1 << IBV_WR_RDMA_READ | 1 << IBV_WR_SEND_WITH_INV;
-  constexpr uint32_t kAtomics = 1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD;
-  if (device.is_iwarp()) {
-    const bool extended = device.iwarp_settings().extensions;
-    return kBasic | kReliable | (extended ? kAtomics | 1 << IBV_WR_RDMA_WRITE_WITH_IMM : 0);
-  }
-  if (type == IBV_QPT_UD) return 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM;
-  constexpr uint32_t kConnected =
-      kBasic | 1 << IBV_WR_SEND_WITH_IMM | 1 << IBV_WR_RDMA_WRITE_WITH_IMM;
-  if (type == IBV_QPT_UC) return kConnected;
-  return kConnected | kReliable | kAtomics | 1 << IBV_WR_ATOMIC_WRITE | 1 << abi::kOpcodeFlush;
+uint32_t OpcodesOf(const Device::Capabilities& device, uint8_t type) {
+  if (type < IBV_QPT_RC || type > IBV_QPT_UD) Refuse(EOPNOTSUPP, "a QP is of type RC, UC or UD");
+  const uint32_t opcodes =
+      std::array{device.rc_opcodes, device.uc_opcodes, device.ud_opcodes}[type - IBV_QPT_RC];
+  if (opcodes == 0) Refuse(EOPNOTSUPP, "iWARP has only RC QPs");
+  return opcodes;
 }
 
-}  // namespace
-
-uint32_t VerbsSession::NewQpNumber() {
+// The number is random, so that a stranger cannot guess it, and must name the paused worker.
+uint32_t NewQpNumber(const Pause& pause) {
   constexpr int kTries = 1 << 16;
   for (int tried = 0; tried < kTries; ++tried) {
     const uint32_t number = Random() & wire::kQpNumberMask;
     if (number > wire::kGeneralServicesQp && number != wire::kMulticastQp &&
-        worker_.Serves(number) && worker_.IsQpNumberFree(number)) {
+        datapath::WorkerOfQp(number, pause->mailbox.worker_count()) == pause.worker().index() &&
+        pause->scheduler.FindQp(number) == nullptr && !pause->roce.IsInTimeWait(number)) {
       return number;
     }
   }
   Refuse(ENOMEM, "no QP number is free");
 }
+
+}  // namespace
 
 // After the response's address, the older command is the start of the extended one.
 void VerbsSession::CreateQp(Exchange& exchange) {
@@ -70,11 +64,7 @@ void VerbsSession::CreateQpEx(Exchange& exchange) {
 ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
                                              const ib_uverbs_ex_create_qp& command) {
   const ibv_qp_cap wanted = CheckedCapacity(command);
-  if (command.qp_type < IBV_QPT_RC || command.qp_type > IBV_QPT_UD) {
-    Refuse(EOPNOTSUPP, "a QP is of type RC, UC or UD");
-  }
-  const auto type = static_cast<ibv_qp_type>(command.qp_type);
-  if (device_.is_iwarp() && type != IBV_QPT_RC) Refuse(EOPNOTSUPP, "iWARP has only RC QPs");
+  const uint32_t opcodes = OpcodesOf(device_.capabilities(), command.qp_type);
   const uint32_t handle = qps_.NextHandle();
   const auto qp = std::make_shared<Qp>();
   qp->pd = pds_.Get(command.pd_handle);
@@ -83,21 +73,19 @@ ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
   if (command.is_srq) qp->srq = srqs_.Get(command.srq_handle);
 
   const Pause pause(worker_);
-  const datapath::Qp& pair =
-      qp->pair.emplace(*context_, datapath::Qp::Spec{.handle = handle,
-                                                     .number = NewQpNumber(),
-                                                     .user_handle = command.user_handle,
-                                                     .type = type,
-                                                     .pd = command.pd_handle,
-                                                     .signal_all = command.sq_sig_all != 0,
-                                                     .capacity = wanted,
-                                                     .send_cq = qp->send_cq.get(),
-                                                     .receive_cq = qp->receive_cq.get(),
-                                                     .srq = qp->srq ? &*qp->srq->queue : nullptr,
-                                                     .iwarp = device_.is_iwarp(),
-                                                     .opcodes = OpcodesOf(device_, type)});
-  // An iWARP QP starts in Idle, which Linux calls INIT.
-  if (pair.iwarp() != nullptr) pair.iwarp()->Modify({.qp_state = IBV_QPS_INIT}, IBV_QP_STATE);
+  const datapath::Qp::Spec spec{.handle = handle,
+                                .number = NewQpNumber(pause),
+                                .user_handle = command.user_handle,
+                                .type = static_cast<ibv_qp_type>(command.qp_type),
+                                .pd = command.pd_handle,
+                                .signal_all = command.sq_sig_all != 0,
+                                .capacity = wanted,
+                                .send_cq = &qp->send_cq->Get(pause),
+                                .receive_cq = &qp->receive_cq->Get(pause),
+                                .srq = qp->srq ? &qp->srq->queue.Get(pause) : nullptr,
+                                .opcodes = opcodes};
+  qp->pair = {pause, device_.CreateQp(pause, context_.Get(pause), spec)};
+  const datapath::Qp& pair = qp->pair.Get(pause);
   exchange.reply.token = pair.spec().opcodes;
   const ibv_qp_cap& capacity = pair.spec().capacity;
   DescribeRings(exchange, pair.block(), pair.layouts());
@@ -112,7 +100,7 @@ ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
 
 void VerbsSession::ModifyQp(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_modify_qp>();
-  datapath::Qp& pair = *qps_.Get(command.qp_handle)->pair;
+  const Qp& qp = *qps_.Get(command.qp_handle);
   const ibv_qp_attr changes = FromAbi(command);
   // With one of these a program could pose as the connection manager (IBTA 3.5.3).
   constexpr uint32_t kControlledQkey = 1U << 31;
@@ -120,21 +108,21 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
     Refuse(EPERM, "a Q_Key with its top bit set is for root");
   }
   wire::Flow path;
-  if ((command.attr_mask & IBV_QP_AV) && !device_.is_iwarp()) {
-    path = ResolvePath(changes.ah_attr);
+  if (command.attr_mask & IBV_QP_AV) {
+    path = device_.ResolvePath(changes.ah_attr);
     if (path.destination.is_multicast()) Refuse(EINVAL, "only a UD QP can send to a group");
   }
   const Pause pause(worker_);
-  worker_.CatchUp(pair);
-  const std::string refusal = device_.is_iwarp()
-                                  ? pair.iwarp()->Modify(changes, command.attr_mask)
-                                  : pair.roce().Modify(changes, command.attr_mask, path);
+  datapath::Qp& pair = qp.pair.Get(pause);
+  pause->scheduler.CatchUp(pair);
+  const std::string refusal = pair.Modify(changes, command.attr_mask, path);
   if (!refusal.empty()) Refuse(EINVAL, "QP 0x", absl::Hex(pair.spec().number), ": ", refusal);
 }
 
 void VerbsSession::QueryQp(Exchange& exchange) {
-  const datapath::Qp& pair = *qps_.Get(exchange.Read<ib_uverbs_query_qp>().qp_handle)->pair;
+  const Qp& qp = *qps_.Get(exchange.Read<ib_uverbs_query_qp>().qp_handle);
   const Pause pause(worker_);
+  const datapath::Qp& pair = qp.pair.Get(pause);
   ibv_qp_attr attributes = pair.state_machine().Query();
   attributes.cap = pair.spec().capacity;
   ib_uverbs_query_qp_resp response = ToAbi(attributes);
@@ -146,10 +134,10 @@ void VerbsSession::DestroyQp(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_destroy_qp>().qp_handle;
   if (!qps_.Get(handle)->groups.empty()) Refuse(EBUSY, "the QP is attached to a multicast group");
   const Pause pause(worker_);
-  worker_.CatchUp(*qps_.Get(handle)->pair);
   const auto qp = qps_.Remove(handle);
-  exchange.Respond(
-      ib_uverbs_destroy_qp_resp{.events_reported = context_->RetireEvents(qp->pair->events())});
+  pause->scheduler.CatchUp(qp->pair.Get(pause));
+  const uint32_t events = context_.Get(pause).RetireEvents(qp->pair.Get(pause).events());
+  exchange.Respond(ib_uverbs_destroy_qp_resp{.events_reported = events});
 }
 
 }  // namespace verbsd::daemon

@@ -78,33 +78,29 @@ VerbsSession::VerbsSession(const Setup& setup, Exchange& exchange)
       device_(setup.device),
       worker_(setup.worker),
       peer_(setup.peer),
+      name_(absl::StrCat(device_.name(), ": pid ", peer_.pid, " (", peer_.command, ")")),
       poll_context_(setup.poll_context),
       adaptive_moderation_(setup.adaptive_moderation) {
   UniqueFd memory = TakeProcFile(exchange, "mem");
   const Pause pause(worker_);
-  context_.emplace(worker_, worker_.port(device_.number()), arena_, std::move(memory),
-                   datapath::Context::Client{peer_.pid, peer_.uid},
-                   absl::StrCat(device_.name(), ": pid ", peer_.pid, " (", peer_.command, ")"));
+  context_ = {pause, std::make_unique<datapath::Context>(
+                         pause->services(), device_.On(pause), arena_, std::move(memory),
+                         datapath::Context::Client{peer_.pid, peer_.uid, name_})};
   device_.AddObserver(*this);
-  exchange.lent = {arena_.fd(), context_->doorbell_fd()};
+  exchange.lent = {arena_.fd(), context_.Get(pause).doorbell_fd()};
 }
 
+// One pause covers it all, so that the worker never runs a context that is partly destroyed.
 VerbsSession::~VerbsSession() {
-  device_.RemoveObserver(*this);
-  // Leaving a group pauses every worker, so it waits until this one runs again.
-  std::vector<Device::Membership> memberships;
   const Pause pause(worker_);
   qps_.ForEach([&](Qp& qp) {
-    for (auto& [group, attachment] : qp.groups) {
-      LeaveGroup(qp, group);
-      memberships.push_back(std::move(attachment.membership));
-    }
+    for (const auto& [group, attachment] : qp.groups) LeaveGroup(pause, qp, group);
   });
   qps_.Clear();
   srqs_.Clear();
   cqs_.Clear();
   channels_.clear();
-  context_.reset();
+  context_ = {};
 }
 
 void VerbsSession::Handle(Exchange& exchange) {
@@ -114,7 +110,7 @@ void VerbsSession::Handle(Exchange& exchange) {
   }
   if (call == abi::Call::kCatchUp) {
     const Pause pause(worker_);
-    return worker_.CatchUp(*context_);
+    return pause->scheduler.CatchUp(context_.Get(pause));
   }
   const Command* command = nullptr;
   try {
@@ -126,7 +122,7 @@ void VerbsSession::Handle(Exchange& exchange) {
     (this->*command->handler)(exchange);
   } catch (const std::system_error& refusal) {
     device_.Count(DeviceCounter::kRefusedCommands);
-    Log(command != nullptr ? command->on_refusal : Severity::kDebug, context_->name(), ": ",
+    Log(command != nullptr ? command->on_refusal : Severity::kDebug, name_, ": ",
         command != nullptr ? command->name : "an unknown command", ": ", refusal.what());
     throw;
   }
@@ -164,7 +160,7 @@ void VerbsSession::AddTo(Census& census) const {
 void VerbsSession::OnPortEvent(ibv_event_type event) {
   const Pause pause(worker_);
   datapath::EventSource port{.user_handle = verbs::kPortNumber};
-  context_->Raise(port, event);
+  context_.Get(pause).Raise(port, event);
 }
 
 }  // namespace verbsd::daemon

@@ -9,11 +9,11 @@
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/node_hash_map.h>
 
-#include "daemon/control/event_loop.h"
 #include "daemon/control/session.h"
 #include "daemon/device/device.h"
 #include "daemon/uverbs/handle_table.h"
 #include "datapath/memory/page_filters.h"
+#include "datapath/os/event_loop.h"
 #include "datapath/queues/srq.h"
 #include "datapath/worker/worker.h"
 
@@ -41,10 +41,13 @@ class VerbsSession final : public Session, public Device::Observer {
   void Handle(Exchange& exchange) override;
   void AddTo(Census& census) const override;
   void List(Listing& listing) const override;
+  bool DependsOn(DeviceId device) const override { return device == device_.id(); }
   void OnPortEvent(ibv_event_type event) override;
 
  private:
-  using Pause = datapath::Worker::Pause;
+  template <typename T>
+  using WorkerOwned = datapath::WorkerOwned<T>;
+  using Cq = WorkerOwned<datapath::Cq>;
 
   struct Pd {};
   struct Ah {
@@ -77,17 +80,17 @@ class VerbsSession final : public Session, public Device::Observer {
   };
   struct Srq {
     std::shared_ptr<Pd> pd;
-    std::optional<datapath::Srq> queue;
+    WorkerOwned<datapath::Srq> queue;
   };
   struct Attachment {
     Charge charge;
-    Device::Membership membership;
+    Interface::Membership membership;
   };
   struct Qp {
     std::shared_ptr<Pd> pd;
-    std::shared_ptr<datapath::Cq> send_cq, receive_cq;
+    std::shared_ptr<Cq> send_cq, receive_cq;
     std::shared_ptr<Srq> srq;
-    std::optional<datapath::Qp> pair;
+    WorkerOwned<datapath::Qp> pair;
     absl::flat_hash_map<wire::IpAddress, Attachment> groups;
   };
 
@@ -124,8 +127,7 @@ class VerbsSession final : public Session, public Device::Observer {
   void DeallocMw(Exchange& exchange);
   SharedPages SharePages(const UniqueFd& file, size_t size) const;
   void ChangePages(Exchange& exchange);
-  void RevokePages(Mr& mr, abi::PageRange pages);
-  uint32_t NewKey();
+  void RevokePages(const Pause& pause, Mr& mr, abi::PageRange pages);
 
   // cq_commands.cc
   void CreateCompChannel(Exchange& exchange);
@@ -149,20 +151,19 @@ class VerbsSession final : public Session, public Device::Observer {
   void QueryQp(Exchange& exchange);
   void DestroyQp(Exchange& exchange);
   ib_uverbs_create_qp_resp AddQp(Exchange& exchange, const ib_uverbs_ex_create_qp& command);
-  uint32_t NewQpNumber();
 
   // address_commands.cc
   void CreateAh(Exchange& exchange);
   void DestroyAh(Exchange& exchange);
   void AttachMcast(Exchange& exchange);
   void DetachMcast(Exchange& exchange);
-  wire::Flow ResolvePath(const ibv_ah_attr& address);
-  void LeaveGroup(Qp& qp, const wire::IpAddress& group);
+  static void LeaveGroup(const Pause& pause, Qp& qp, const wire::IpAddress& group);
 
   EventLoop& loop_;
   Device& device_;
   datapath::Worker& worker_;
   Peer peer_;
+  std::string name_;  // The device and the process, for the log.
   config::PollContext poll_context_;
   bool adaptive_moderation_;
   size_t core_response_size_ = 0;
@@ -171,13 +172,13 @@ class VerbsSession final : public Session, public Device::Observer {
   Charge ring_memory_ = peer_.Take(Resource::kRingMemory, 0);
   datapath::Arena arena_{[this](int64_t bytes) { ring_memory_.Add(bytes); }};
   std::optional<datapath::PageProtection> page_protection_;  // Once there is an on-demand region.
-  std::optional<datapath::Context> context_;
+  WorkerOwned<datapath::Context> context_;
   absl::node_hash_map<uint64_t, Channel> channels_;  // By inode.
   HandleTable<Pd> pds_{"PD", verbs::kMaxPds, peer_.Take(Resource::kPds, 0)};
   HandleTable<Ah> ahs_{"AH", verbs::kMaxAhs, peer_.Take(Resource::kAhs, 0)};
   HandleTable<Mr> mrs_{"MR", verbs::kMaxMrs, peer_.Take(Resource::kMrs, 0)};
   HandleTable<Mw> mws_{"MW", verbs::kMaxMws, peer_.Take(Resource::kMws, 0)};
-  HandleTable<datapath::Cq> cqs_{"CQ", verbs::kMaxCqs, peer_.Take(Resource::kCqs, 0)};
+  HandleTable<Cq> cqs_{"CQ", verbs::kMaxCqs, peer_.Take(Resource::kCqs, 0)};
   HandleTable<Srq> srqs_{"SRQ", verbs::kMaxSrqs, peer_.Take(Resource::kSrqs, 0)};
   HandleTable<Qp> qps_{"QP", verbs::kMaxQps, peer_.Take(Resource::kQps, 0)};
 };

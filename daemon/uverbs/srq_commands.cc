@@ -17,8 +17,11 @@ void VerbsSession::CreateSrq(Exchange& exchange) {
   if (command.max_sge > verbs::kMaxSge) Refuse(EINVAL, "too many scatter entries");
   const auto srq = std::make_shared<Srq>();
   srq->pd = pds_.Get(command.pd_handle);
-  const datapath::Srq& queue = srq->queue.emplace(*context_, command.user_handle, command.pd_handle,
-                                                  command.max_wr, std::max(command.max_sge, 1U));
+  const Pause pause(worker_);
+  srq->queue = {pause, std::make_unique<datapath::Srq>(context_.Get(pause), command.user_handle,
+                                                       command.pd_handle, command.max_wr,
+                                                       std::max(command.max_sge, 1U))};
+  const datapath::Srq& queue = srq->queue.Get(pause);
   DescribeRings(exchange, queue.block(), {queue.layout()});
   exchange.Respond(ib_uverbs_create_srq_resp{
       .srq_handle = srqs_.Add(srq), .max_wr = queue.layout().slots, .max_sge = queue.max_sge()});
@@ -28,13 +31,13 @@ void VerbsSession::CreateSrq(Exchange& exchange) {
 
 void VerbsSession::ModifySrq(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_modify_srq>();
-  datapath::Srq& queue = *srqs_.Get(command.srq_handle)->queue;
+  const Pause pause(worker_);
+  datapath::Srq& queue = srqs_.Get(command.srq_handle)->queue.Get(pause);
   const bool resize = (command.attr_mask & IBV_SRQ_MAX_WR) != 0;
   const bool arm = (command.attr_mask & IBV_SRQ_LIMIT) != 0;
   if (command.attr_mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT)) Refuse(EINVAL, "unknown attributes");
   if (resize) CheckDepth(command.max_wr);
 
-  const Pause pause(worker_);
   if ((arm ? command.srq_limit : queue.limit()) >
       (resize ? command.max_wr : queue.layout().slots)) {
     Refuse(EINVAL, "the limit is above the SRQ's size");
@@ -47,8 +50,9 @@ void VerbsSession::ModifySrq(Exchange& exchange) {
 }
 
 void VerbsSession::QuerySrq(Exchange& exchange) {
-  const datapath::Srq& queue = *srqs_.Get(exchange.Read<ib_uverbs_query_srq>().srq_handle)->queue;
+  const Srq& srq = *srqs_.Get(exchange.Read<ib_uverbs_query_srq>().srq_handle);
   const Pause pause(worker_);
+  const datapath::Srq& queue = srq.queue.Get(pause);
   exchange.Respond(ib_uverbs_query_srq_resp{
       .max_wr = queue.layout().slots, .max_sge = queue.max_sge(), .srq_limit = queue.limit()});
 }
@@ -57,8 +61,8 @@ void VerbsSession::DestroySrq(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_destroy_srq>().srq_handle;
   const Pause pause(worker_);
   const auto srq = srqs_.Remove(handle);
-  exchange.Respond(
-      ib_uverbs_destroy_srq_resp{.events_reported = context_->RetireEvents(srq->queue->events())});
+  const uint32_t events = context_.Get(pause).RetireEvents(srq->queue.Get(pause).events());
+  exchange.Respond(ib_uverbs_destroy_srq_resp{.events_reported = events});
 }
 
 }  // namespace verbsd::daemon

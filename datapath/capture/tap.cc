@@ -2,8 +2,7 @@
 
 #include <chrono>
 
-#include "datapath/net/port.h"
-#include "datapath/queues/qp.h"
+#include "protocol/time.h"
 #include "protocol/wire/icrc.h"
 
 namespace verbsd::datapath {
@@ -30,43 +29,31 @@ void Write(TapRing& ring, const TapFilter& filter, TapRecord record, Bytes head,
 
 }  // namespace
 
-void Tap::Add(TapRing& ring, const TapFilter& filter) { listeners_.push_back({&ring, filter}); }
-
 void Tap::Remove(const TapRing& ring) {
-  std::erase_if(listeners_, [&](const Listener& listener) { return listener.ring == &ring; });
+  std::erase_if(readers_, [&](const Reader& reader) { return reader.ring == &ring; });
 }
 
-void Tap::OnStream(const Qp& qp, bool for_device, bool sent, const StreamPlace& place,
+void Tap::OnStream(const Subject& qp, bool for_device, bool sent, const StreamPlace& place,
                    Bytes bytes) {
   const Kind kind = sent ? Kind::kSegmentSent : Kind::kSegmentReceived;
-  if (for_device) RecordForDevice(qp.context().port().index(), kind, AsBytes(place), bytes);
+  if (for_device) RecordForDevice(qp.device, kind, AsBytes(place), bytes);
   RecordForQp(qp, kind, AsBytes(place), bytes);
 }
 
-void Tap::RecordSent(uint16_t port, Bytes datagram) {
-  RecordForDevice(port, Kind::kSent, datagram);
-  if (running_ != nullptr) RecordForQp(*running_, Kind::kSent, datagram);
-}
-
-void Tap::RecordForDevice(uint16_t port, Kind kind, Bytes head, Bytes rest) {
-  for (const auto& [ring, filter] : listeners_) {
-    if (filter.follows_qps() || !Allows(filter.device, port)) continue;
-    Write(*ring, filter, {.device = port, .kind = kind}, head, rest);
+void Tap::RecordForDevice(uint16_t device, Kind kind, Bytes head, Bytes rest) {
+  for (const auto& [ring, filter] : readers_) {
+    if (filter.follows_qps() || !Allows(filter.device, device)) continue;
+    Write(*ring, filter, {.device = device, .kind = kind}, head, rest);
   }
 }
 
-void Tap::RecordForQp(const Qp& qp, Kind kind, Bytes head, Bytes rest) {
-  RecordForQp(qp.context(), qp.spec().number, kind, head, rest);
-}
-
-void Tap::RecordForQp(const Context& context, uint32_t qp, Kind kind, Bytes head, Bytes rest) {
-  const Context::Client& client = context.client();
-  const uint16_t port = context.port().index();
-  for (const auto& [ring, filter] : listeners_) {
+void Tap::RecordForQp(const Subject& qp, Kind kind, Bytes head, Bytes rest) {
+  const TapRecord record{.qp = qp.qp, .pid = qp.pid, .device = qp.device, .kind = kind};
+  for (const auto& [ring, filter] : readers_) {
     if (filter.follows_qps() && (IsPacket(kind) || filter.trace != 0) &&
-        Allows(filter.device, port) && Allows(filter.uid, client.uid) &&
-        Allows(filter.pid, client.pid) && Allows(filter.qp, qp)) {
-      Write(*ring, filter, {.qp = qp, .pid = client.pid, .device = port, .kind = kind}, head, rest);
+        Allows(filter.device, qp.device) && Allows(filter.uid, qp.uid) &&
+        Allows(filter.pid, qp.pid) && Allows(filter.qp, qp.qp)) {
+      Write(*ring, filter, record, head, rest);
     }
   }
 }

@@ -1,71 +1,78 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "datapath/capture/tap_ring.h"
 
 namespace verbsd::datapath {
 
-class Context;
-class Qp;
-
-// Copies what happens on one worker to whoever is capturing or tracing. With nobody listening, a
-// call costs one branch. Datagrams start at the IP header, and ports go by their index.
+// Copies what happens on one worker to whoever is capturing or tracing. With no reader, a call
+// costs one branch. Datagrams start at the IP header.
 class Tap {
  public:
   using Kind = TapRecord::Kind;
 
-  // While one lives, whatever is sent is the QP's.
+  // The QP that a record is about, and its owner.
+  struct Subject {
+    uint16_t device;
+    pid_t pid;
+    uid_t uid;
+    uint32_t qp;
+  };
+
+  // While one lives, every packet that is sent is attributed to its QP.
   class Turn {
    public:
-    Turn(Tap& tap, const Qp& qp) : tap_(tap) { tap_.running_ = &qp; }
+    Turn(Tap& tap, const Subject& qp) : tap_(tap) {
+      if (tap_.is_on()) tap_.running_ = qp;
+    }
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
-    ~Turn() { tap_.running_ = nullptr; }
+    ~Turn() { tap_.running_.reset(); }
 
    private:
     Tap& tap_;
   };
 
-  void Add(TapRing& ring, const TapFilter& filter);
+  void Add(TapRing& ring, const TapFilter& filter) { readers_.push_back({&ring, filter}); }
   void Remove(const TapRing& ring);
-  bool is_on() const { return !listeners_.empty(); }
+  bool is_on() const { return !readers_.empty(); }
 
-  void OnSent(uint16_t port, Bytes datagram) {
-    if (is_on()) RecordSent(port, datagram);
+  void OnSent(uint16_t device, Bytes datagram) {
+    if (is_on()) RecordForDevice(device, Kind::kSent, datagram);
+    if (running_) RecordForQp(*running_, Kind::kSent, datagram);
   }
-  // A well-formed datagram has reached a port, which did not send it itself.
-  void OnArrival(uint16_t port, Bytes datagram) {
-    if (is_on()) RecordForDevice(port, Kind::kReceived, datagram);
+  // A well-formed datagram has reached a device that did not send it itself.
+  void OnArrival(uint16_t device, Bytes datagram) {
+    if (is_on()) RecordForDevice(device, Kind::kReceived, datagram);
   }
-  // One that the port's own checks refused.
-  void OnDropped(uint16_t port, Bytes datagram) {
-    if (is_on()) RecordForDevice(port, Kind::kDropped, datagram);
+  // A datagram has failed the port's checks.
+  void OnDropped(uint16_t device, Bytes datagram) {
+    if (is_on()) RecordForDevice(device, Kind::kDropped, datagram);
   }
-  // A datagram has reached a QP, or something else has happened to it.
-  void OnQp(const Qp& qp, Kind kind, Bytes body) {
+  // A datagram has reached a QP, or something else has happened to the QP.
+  void OnQp(const Subject& qp, Kind kind, Bytes body) {
     if (is_on()) RecordForQp(qp, kind, body);
   }
-  void OnQp(const Context& context, uint32_t qp, Kind kind, Bytes body) {
-    if (is_on()) RecordForQp(context, qp, kind, body);
-  }
-  // Without `for_device`, only those who follow the QP see it.
-  void OnStream(const Qp& qp, bool for_device, bool sent, const StreamPlace& place, Bytes bytes);
+  // Without `for_device`, only the readers that follow the QP see the bytes.
+  void OnStream(const Subject& qp, bool for_device, bool sent, const StreamPlace& place,
+                Bytes bytes);
 
  private:
-  struct Listener {
+  struct Reader {
     TapRing* ring;
     TapFilter filter;
   };
 
-  void RecordSent(uint16_t port, Bytes datagram);
-  void RecordForDevice(uint16_t port, Kind kind, Bytes head, Bytes rest = {});
-  void RecordForQp(const Qp& qp, Kind kind, Bytes head, Bytes rest = {});
-  void RecordForQp(const Context& context, uint32_t qp, Kind kind, Bytes head, Bytes rest = {});
+  void RecordForDevice(uint16_t device, Kind kind, Bytes head, Bytes rest = {});
+  void RecordForQp(const Subject& qp, Kind kind, Bytes head, Bytes rest = {});
 
-  std::vector<Listener> listeners_;
-  const Qp* running_ = nullptr;
+  std::vector<Reader> readers_;
+  std::optional<Subject> running_;
 };
 
 }  // namespace verbsd::datapath

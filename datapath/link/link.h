@@ -20,30 +20,31 @@ class LinkQueue {
   // the rest is for the host's own requests and for ACKs.
   static constexpr uint32_t kPathWindow = 384;
 
-  // Where the kernel's network stack is.
-  enum class Kernel : uint8_t {
-    kBeside,   // It has the rest of the interface's traffic, which we never see.
-    kBehind,   // It gets only the frames that we pass on.
-    kCarrier,  // It routes and frames our datagrams. The link seals their ICRCs, and on receipt
-               // makes up the MAC addresses and the IPv4 identification.
+  // How the link shares its NIC with the kernel's network stack.
+  enum class Kind : uint8_t {
+    kSharedNic,  // The kernel has the rest of the interface's traffic, which we never see.
+    kOwnedNic,   // The kernel gets only the frames that we pass to it.
+    kKernelUdp,  // The kernel routes and frames our datagrams. The link computes their ICRCs, and
+                 // on receipt makes up the MAC addresses and the IPv4 identification.
   };
 
   class Client {
    public:
     virtual ~Client() = default;
 
-    // The bytes last until it returns. `summed` says that the NIC has checked the TCP or UDP sum.
-    virtual void OnFrame(Bytes frame, bool summed) = 0;
+    // The bytes last until it returns. `l4_checksum_verified` says that the NIC has checked the TCP
+    // or UDP sum.
+    virtual void OnFrame(Bytes frame, bool l4_checksum_verified) = 0;
     virtual PortCounters& counters() = 0;
     virtual Time now() const = 0;
   };
 
-  explicit LinkQueue(Kernel kernel) : kernel_(kernel) {}
+  explicit LinkQueue(Kind kind) : kind_(kind) {}
   LinkQueue(const LinkQueue&) = delete;
   LinkQueue& operator=(const LinkQueue&) = delete;
   virtual ~LinkQueue() = default;
 
-  Kernel kernel() const { return kernel_; }
+  Kind kind() const { return kind_; }
   // Comes before any of the rest.
   void Attach(Client& client) { client_ = &client; }
 
@@ -53,10 +54,10 @@ class LinkQueue {
   virtual bool is_drained() const { return false; }
   // Takes ownership of at most kBurst frames, and counts those that it cannot send.
   virtual void Transmit(std::span<rte_mbuf*> frames) = 0;
-  // For Kernel::kBehind.
+  // For Kind::kOwnedNic.
   virtual void PassToKernel(Bytes /*frame*/) {}
   // Whether the NIC fills in TCP checksums.
-  virtual bool sums_tcp() const { return false; }
+  virtual bool offloads_tcp_checksum() const { return false; }
 
   // Called when idle. True if frames may still be waiting to leave, so a sleep must be short.
   virtual bool FinishTransmit() { return false; }
@@ -65,7 +66,8 @@ class LinkQueue {
   // Returns when the worker must look again even if no descriptor wakes it.
   virtual Time PrepareToSleep() { return kNever; }
 
-  // Frames lost to a full receive ring since the last call.
+  // Returns the frames lost to a full receive ring since the last call. The control thread calls
+  // this with no pause, so it may only ask the kernel or the driver.
   virtual uint64_t TakeOverruns() = 0;
   // What a peer with a link like this one can take at once, in packets of an RDMA MTU.
   virtual uint32_t PathWindow(uint32_t /*mtu*/) const { return kPathWindow; }
@@ -79,7 +81,7 @@ class LinkQueue {
   void Discard(std::span<rte_mbuf*> frames);
 
  private:
-  Kernel kernel_;
+  Kind kind_;
   Client* client_ = nullptr;
 };
 

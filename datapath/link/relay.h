@@ -38,7 +38,7 @@ class Relay {
 // For a worker that the NIC has no queue for. Its packets reach it through the other workers.
 class RelayQueue final : public LinkQueue {
  public:
-  RelayQueue(Kernel kernel, Relay& relay) : LinkQueue(kernel), relay_(relay) {}
+  RelayQueue(Kind kind, Relay& relay) : LinkQueue(kind), relay_(relay) {}
 
   bool Receive() override { return false; }
   void Transmit(std::span<rte_mbuf*> frames) override { relay_.Push(frames); }

@@ -18,7 +18,7 @@ const wire::MacAddress* NeighbourCache::Find(const wire::IpAddress& destination)
 bool NeighbourCache::Park(const wire::IpAddress& destination, rte_mbuf* frame, size_t share) {
   if (!parked_.contains(destination)) {
     if (parked_.size() == kMaxUnanswered) return false;
-    questions_.push_back(destination);
+    requests_.Post(destination);
   }
   std::vector<rte_mbuf*>& frames = parked_[destination];
   if (parked_count_ >= share || frames.size() == kMaxParkedForOne) return false;
@@ -27,7 +27,7 @@ bool NeighbourCache::Park(const wire::IpAddress& destination, rte_mbuf* frame, s
   return true;
 }
 
-std::vector<rte_mbuf*> NeighbourCache::Answer(const wire::IpAddress& destination,
+std::vector<rte_mbuf*> NeighbourCache::Update(const wire::IpAddress& destination,
                                               const std::optional<wire::MacAddress>& mac) {
   if (mac) {
     known_[destination].mac = *mac;

@@ -7,6 +7,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "datapath/eal/dpdk.h"
+#include "datapath/os/message_queue.h"
 #include "protocol/wire/ethernet.h"
 #include "protocol/wire/ip_address.h"
 
@@ -16,7 +17,10 @@ namespace verbsd::datapath {
 // the kernel's tables. Frames wait here meanwhile, so that a first datagram is not lost.
 class NeighbourCache {
  public:
-  NeighbourCache() = default;
+  // The control thread is sent each destination that frames have begun to wait for.
+  using Requests = MessageQueue<wire::IpAddress>;
+
+  explicit NeighbourCache(Requests& requests) : requests_(requests) {}
   NeighbourCache(const NeighbourCache&) = delete;
   NeighbourCache& operator=(const NeighbourCache&) = delete;
   ~NeighbourCache();
@@ -27,12 +31,8 @@ class NeighbourCache {
   // `share` frames wait in all.
   bool Park(const wire::IpAddress& destination, rte_mbuf* frame, size_t share);
 
-  // For the control thread.
-
-  // The destinations that frames have begun to wait for.
-  std::vector<wire::IpAddress> TakeQuestions() { return std::exchange(questions_, {}); }
   // Sets a destination's address, or with none forgets it. Returns the frames that were waiting.
-  std::vector<rte_mbuf*> Answer(const wire::IpAddress& destination,
+  std::vector<rte_mbuf*> Update(const wire::IpAddress& destination,
                                 const std::optional<wire::MacAddress>& mac);
   // Whether anything was sent there since the last call.
   bool TakeUsed(const wire::IpAddress& destination);
@@ -49,7 +49,7 @@ class NeighbourCache {
   absl::flat_hash_map<wire::IpAddress, Entry> known_;
   absl::flat_hash_map<wire::IpAddress, std::vector<rte_mbuf*>> parked_;
   size_t parked_count_ = 0;
-  std::vector<wire::IpAddress> questions_;
+  Requests& requests_;
 };
 
 }  // namespace verbsd::datapath

@@ -3,14 +3,14 @@
 #include <boost/intrusive/list.hpp>
 
 // Lists that an object leaves by itself when it is destroyed.
-namespace verbsd::datapath {
+namespace verbsd {
 
 template <typename Tag>
 using ListHook =
     boost::intrusive::list_base_hook<boost::intrusive::tag<Tag>,
                                      boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
-template <typename T, typename Tag>
+template <typename T, typename Tag = T>
 using List = boost::intrusive::list<T, boost::intrusive::base_hook<ListHook<Tag>>,
                                     boost::intrusive::constant_time_size<false>>;
 
-}  // namespace verbsd::datapath
+}  // namespace verbsd

@@ -4,9 +4,7 @@
 
 #include <bit>
 
-#include "datapath/net/port.h"
-#include "datapath/queues/qp.h"
-#include "datapath/worker/worker.h"
+#include "datapath/queues/scheduler.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -22,23 +20,23 @@ void TakeBits(std::atomic<uint64_t>& word, size_t first, auto visit) {
 
 }  // namespace
 
-Context::Context(Worker& worker, Port& port, Arena& arena, UniqueFd memory, Client client,
-                 std::string name)
-    : worker_(worker),
-      port_(port),
+Context::Context(const Services& services, const WorkerDevice& device, Arena& arena,
+                 UniqueFd memory, Client client)
+    : services_(services),
+      device_(device),
       arena_(arena),
-      client_(client),
-      name_(std::move(name)),
-      memory_(std::move(memory), worker.staging(), port.device_counters()),
-      async_events_(sizeof(ib_uverbs_async_event_desc), worker.timers()),
+      client_(std::move(client)),
+      memory_(std::move(memory), services.staging, device.counters.device),
+      async_events_(sizeof(ib_uverbs_async_event_desc), services.loop.timers()),
       doorbell_block_(arena, sizeof(abi::Doorbells)),
-      doorbells_(*reinterpret_cast<abi::Doorbells*>(doorbell_block_.data())) {
-  worker_.Add(*this);
+      doorbells_(*reinterpret_cast<abi::Doorbells*>(doorbell_block_.data())),
+      // The watch is edge-triggered, so the eventfd never has to be read.
+      doorbell_watch_(services.loop, doorbell_fd_.get(), EPOLLIN | EPOLLET,
+                      [this] { scheduler().OnDoorbellInterrupt(*this); }) {
+  scheduler().Add(*this);
 }
 
-Context::~Context() { worker_.Remove(*this); }
-
-void Context::Count(DeviceCounter counter) { port_.device_counters().Add(counter); }
+Context::~Context() { scheduler().Remove(*this); }
 
 void Context::Raise(EventSource& source, ibv_event_type event) {
   const ib_uverbs_async_event_desc record{.element = source.user_handle, .event_type = event};
@@ -58,7 +56,7 @@ void Context::SetQp(uint32_t handle, Qp* qp) {
   qps_[handle] = qp;
 }
 
-bool Context::AnswerDoorbells() {
+bool Context::PollDoorbells() {
   bool any = false;
   for (size_t i = 0; i < doorbells_.summary.size(); ++i) {
     if (doorbells_.summary[i].load() == 0) continue;

@@ -6,80 +6,87 @@
 #include <string>
 #include <vector>
 
+#include "datapath/capture/tap.h"
 #include "datapath/memory/client_memory.h"
-#include "datapath/os/list.h"
+#include "datapath/net/worker_device.h"
 #include "datapath/queues/arena.h"
 #include "datapath/queues/event_pipe.h"
 #include "protocol/verbs/key_table.h"
-#include "verbs_shim/abi/rings.h"
 
 namespace verbsd::datapath {
 
-class Port;
 class Qp;
-class Worker;
+class Scheduler;
 
-// An object that events can be about. libibverbs will not destroy one until the application has
-// acknowledged as many events as we say it has read.
+// An object that asynchronous events can be about. libibverbs will not destroy one until the
+// application has acknowledged as many events as the daemon says that it has read.
 struct EventSource {
   uint64_t user_handle = 0;
   uint32_t events = 0;
 };
 
-// One open device of one process, as its worker sees it. The control thread makes, changes and
-// destroys it, and all that is in it, only under a Pause.
+// An ibv_context: one process's open device, as its worker sees it.
 class Context : public ListHook<Context> {
  public:
+  // The parts of a worker that a context and its queues use.
+  struct Services {
+    EventLoop& loop;
+    Scheduler& scheduler;
+    Tap& tap;
+    Staging& staging;
+  };
   struct Client {
     pid_t pid;
     uid_t uid;
+    std::string name;  // The device and the process, for the log.
   };
 
-  Context(Worker& worker, Port& port, Arena& arena, UniqueFd memory, Client client,
-          std::string name);
+  Context(const Services& services, const WorkerDevice& device, Arena& arena, UniqueFd memory,
+          Client client);
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context();
 
-  Worker& worker() const { return worker_; }
-  Port& port() const { return port_; }
+  EventLoop& loop() const { return services_.loop; }
+  Scheduler& scheduler() const { return services_.scheduler; }
+  Tap& tap() const { return services_.tap; }
+  Tap::Subject SubjectOf(uint32_t qp) const { return {device_.id, client_.pid, client_.uid, qp}; }
+  const WorkerDevice& device() const { return device_; }
+  const Client& client() const { return client_; }
   Arena& arena() const { return arena_; }
   ClientMemory& memory() { return memory_; }
   verbs::KeyTable& keys() { return keys_; }
   EventPipe& async_events() { return async_events_; }
-  int doorbell_fd() const { return doorbell_fd_.get(); }
-  const Client& client() const { return client_; }
-  // The device and the process, for the log.
-  const std::string& name() const { return name_; }
 
-  void Count(DeviceCounter counter);
+  void Count(DeviceCounter counter) const { device_.counters.device.Add(counter); }
   void Raise(EventSource& source, ibv_event_type event);
-  // How many events about the source the application has read. It will get no more.
+  // Withdraws the source's unread events, and returns how many the application has read.
   uint32_t RetireEvents(const EventSource& source);
 
   void SetQp(uint32_t handle, Qp* qp);
-  // Those that may have requests which have not completed, and whose doorbells have been answered.
+  // The QPs whose doorbells have been seen, and whose requests may not all have completed.
   List<Qp, Context>& active_qps() { return active_qps_; }
 
-  // Schedules the QPs whose doorbells have rung. False if none had.
-  bool AnswerDoorbells();
-  // Says whether the worker is looking at the doorbells.
-  void SetAttended(bool attended) { doorbells_.attended.store(attended); }
+  int doorbell_fd() const { return doorbell_fd_.get(); }
+  // Schedules the QPs whose doorbells have rung, and returns whether there were any.
+  bool PollDoorbells();
+  // Tells the shim whether the worker is polling. If it is not, the shim writes doorbell_fd().
+  void SetPolled(bool polled) { doorbells_.attended.store(polled); }
   int ringing_cpu() const { return doorbells_.cpu.load(std::memory_order_relaxed); }
 
  private:
-  Worker& worker_;
-  Port& port_;
+  Services services_;
+  WorkerDevice device_;
   Arena& arena_;
   Client client_;
-  std::string name_;
   ClientMemory memory_;
   verbs::KeyTable keys_;
   EventPipe async_events_;
   Arena::Block doorbell_block_;
   abi::Doorbells& doorbells_;
   UniqueFd doorbell_fd_ = MakeEventFd();
-  std::vector<Qp*> qps_;
+  EventLoop::Watch doorbell_watch_;
+  std::vector<Qp*> qps_;  // These are indexed by handle, as the doorbell bits are.
   List<Qp, Context> active_qps_;
 };
 

@@ -3,8 +3,7 @@
 #include <rdma/ib_user_verbs.h>
 
 #include "datapath/os/log.h"
-#include "datapath/queues/work_rings.h"
-#include "datapath/worker/worker.h"
+#include "datapath/queues/scheduler.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -39,18 +38,18 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
     overrun_ = true;
     context_.Count(DeviceCounter::kCqOverruns);
     context_.Raise(async_events_, IBV_EVENT_CQ_ERR);
-    Log(Severity::kWarning, context_.name(), ": a CQ of ", capacity, " entries overflowed");
+    Log(Severity::kWarning, context_.client().name, ": a CQ of ", capacity, " entries overflowed");
     return false;
   }
-  context_.worker().tap().OnQp(context_, completion.qp_num, Tap::Kind::kCompletion,
-                               AsBytes(completion));
+  context_.tap().OnQp(context_.SubjectOf(completion.qp_num), Tap::Kind::kCompletion,
+                      AsBytes(completion));
   *ring_.At<abi::CompletionEntry>(produced_) = completion;
   ring_.header().producer.store(++produced_, std::memory_order_release);
 
   if (channel_) {
     ++fresh_;
     fresh_solicited_ |= solicited;
-    context_.worker().NotifyAfterBurst(*this);
+    context_.scheduler().NotifyAfterBurst(*this);
   }
   return true;
 }
@@ -67,13 +66,13 @@ void Cq::Notify(Time now) {
   if (held_ == 0) held_until_ = now + limit.period;
   held_ += fresh;
   if (now >= held_until_ || (limit.count != 0 && held_ >= limit.count)) return SendEvent(now);
-  context_.worker().timers().ArmBy(*this, held_until_);
+  context_.loop().timers().ArmBy(*this, held_until_);
 }
 
 void Cq::OnExpiry(Time now) {
   if (held_ == 0) return;
   if (now >= held_until_) return SendEvent(now);
-  context_.worker().timers().ArmBy(*this, held_until_);
+  context_.loop().timers().ArmBy(*this, held_until_);
 }
 
 void Cq::SendEvent(Time now) {

@@ -4,9 +4,9 @@
 #include <memory>
 #include <optional>
 
+#include "datapath/os/timer_wheel.h"
 #include "datapath/queues/context.h"
 #include "datapath/queues/event_pipe.h"
-#include "datapath/worker/timer_wheel.h"
 #include "protocol/verbs/moderation.h"
 #include "protocol/verbs/queues.h"
 #include "verbs_shim/abi/rings.h"

@@ -8,7 +8,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "datapath/os/posix.h"
-#include "datapath/worker/timer_wheel.h"
+#include "datapath/os/timer_wheel.h"
 #include "protocol/wire/bytes.h"
 
 namespace verbsd::datapath {

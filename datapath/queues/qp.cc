@@ -2,12 +2,9 @@
 
 #include <algorithm>
 
-#include "datapath/net/port.h"
 #include "datapath/os/log.h"
-#include "datapath/queues/cq.h"
-#include "datapath/queues/shortcut.h"
+#include "datapath/queues/scheduler.h"
 #include "datapath/queues/srq.h"
-#include "datapath/worker/worker.h"
 #include "protocol/verbs/names.h"
 
 namespace verbsd::datapath {
@@ -37,49 +34,38 @@ Qp::Qp(Context& context, const Spec& spec)
   capacity.max_inline_data = std::min<uint32_t>(
       layouts_[0].stride - uint32_t{sizeof(abi::SendEntry)}, verbs::kMaxInlineData);
 
-  verbs::ReceiveQueue* receive_queue = spec.srq;
-  if (spec.srq == nullptr) {
-    receive_queue = &receive_ring_.emplace(context, abi::RingView(block_.data(), layouts_[1]));
-  }
-  const verbs::QpParts parts{.number = spec.number,
-                             .type = spec.type,
-                             .signal_all = spec.signal_all,
-                             .shares_receive_queue = spec.srq != nullptr,
-                             .domain = {context.memory(), context.keys(), spec.pd},
-                             .receive_pd = spec.srq != nullptr ? spec.srq->pd() : spec.pd,
-                             .send_queue = send_ring_,
-                             .receive_queue = *receive_queue,
-                             .send_cq = *spec.send_cq,
-                             .receive_cq = *spec.receive_cq,
-                             .owner = *this,
-                             .counters = context.port().counters()};
-  if (spec.iwarp) {
-    transport_ = std::make_unique<iwarp::QueuePair>(parts, context.worker().scratch());
-  } else {
-    transport_ = roce::QueuePair::Create(parts, context.port());
-  }
+  if (spec.srq == nullptr)
+    receive_ring_.emplace(context, abi::RingView(block_.data(), layouts_[1]));
   context_.SetQp(spec.handle, this);
-  context_.worker().Add(*this);
+  context_.scheduler().Add(*this);
 }
 
 Qp::~Qp() {
-  const Tap::Turn turn(tap(), *this);
-  CutTether();
-  if (!spec_.iwarp) roce().SendHeldAck();
-  if (const auto remains = spec_.iwarp ? std::nullopt : roce().remains()) {
-    context_.port().time_wait().Add(context_.worker().now(), spec_.number, *remains);
-  }
-  context_.worker().Remove(*this);
+  context_.scheduler().Remove(*this);
   context_.SetQp(spec_.handle, nullptr);
 }
 
-Tap& Qp::tap() const { return context_.worker().tap(); }
+verbs::QpParts Qp::Parts() {
+  const bool has_srq = spec_.srq != nullptr;
+  return {.number = spec_.number,
+          .type = spec_.type,
+          .signal_all = spec_.signal_all,
+          .shares_receive_queue = has_srq,
+          .domain = {context_.memory(), context_.keys(), spec_.pd},
+          .receive_pd = has_srq ? spec_.srq->pd() : spec_.pd,
+          .send_queue = send_ring_,
+          .receive_queue = has_srq ? static_cast<verbs::ReceiveQueue&>(*spec_.srq) : *receive_ring_,
+          .send_cq = *spec_.send_cq,
+          .receive_cq = *spec_.receive_cq,
+          .owner = *this,
+          .counters = context_.device().counters.port};
+}
 
 uint32_t Qp::Run(Time now, uint32_t budget) {
-  const Tap::Turn turn(tap(), *this);
+  const Tap::Turn turn(context_.tap(), subject());
   context_.memory().ForgetReadAhead();
-  uint32_t used = TakeShortcut(*this, send_ring_, budget);
-  used += transport_->Transmit(now, budget);
+  uint32_t used = TakeShortcut(send_ring_, budget);
+  used += state_machine_->Transmit(now, budget);
   send_ring_.set_closed(false);
   if (used < budget && requests().is_idle() && !ListHook<Qp>::is_linked()) {
     ListHook<Context>::unlink();
@@ -88,77 +74,45 @@ uint32_t Qp::Run(Time now, uint32_t budget) {
   return used;
 }
 
-void Qp::Settle() {
-  const Tap::Turn turn(tap(), *this);
-  roce().Settle();
-  AfterActivity();
-}
-
-std::shared_ptr<Qp::Tether> Qp::Connect(std::unique_ptr<Stream> stream,
-                                        const iwarp::Agreement& agreement, std::string peer,
-                                        std::function<void()> on_cut) {
-  stream->HandTo(*this);
-  stream_peer_ = std::move(peer);
-  auto tether = tether_ = std::make_shared<Tether>(Tether{this, std::move(on_cut)});
-  iwarp()->Connect(context_.worker().now(), std::move(stream), agreement);
-  return tether;
-}
-
-void Qp::OnStreamNews() {
-  context_.worker().Attend(context_);  // Its application may be about to answer.
-  Wake();
-}
-
-void Qp::CutTether() {
-  if (const auto tether = std::exchange(tether_, nullptr)) {
-    tether->qp = nullptr;
-    tether->on_cut();
-  }
-}
-
 void Qp::OnExpiry(Time now) {
-  const Tap::Turn turn(tap(), *this);
+  const Tap::Turn turn(context_.tap(), subject());
   context_.memory().ForgetReadAhead();
-  transport_->OnTimer(now);
+  state_machine_->OnTimer(now);
   AfterActivity();
 }
 
 void Qp::AfterActivity() {
   const bool corrupt = send_ring_.corrupt() || (receive_ring_ && receive_ring_->reader().corrupt());
-  if (corrupt && transport_->state() != IBV_QPS_ERR) {
-    transport_->Fail();
+  if (corrupt && state_machine_->state() != IBV_QPS_ERR) {
+    state_machine_->Fail();
     OnEvent(IBV_EVENT_QP_FATAL);
   }
-  context_.worker().timers().ArmBy(*this, transport_->deadline());
+  context_.loop().timers().ArmBy(*this, state_machine_->deadline());
 }
 
 void Qp::Wake() {
   if (!ListHook<Context>::is_linked()) context_.active_qps().push_back(*this);
-  context_.worker().Schedule(*this);
+  context_.scheduler().Schedule(*this);
 }
 
 void Qp::OnStateChange(ibv_qp_state state) {
-  tap().OnQp(*this, Tap::Kind::kState, AsBytes(state));
+  context_.tap().OnQp(subject(), Tap::Kind::kState, AsBytes(state));
   send_ring_.PublishState(state);
-  if (state == IBV_QPS_ERR || state == IBV_QPS_RESET) CutTether();
 }
 
 void Qp::OnEvent(ibv_event_type event) {
-  tap().OnQp(*this, Tap::Kind::kEvent, AsBytes(event));
+  context_.tap().OnQp(subject(), Tap::Kind::kEvent, AsBytes(event));
   context_.Raise(events_, event);
 }
 
-std::string Qp::peer() const {
-  if (spec_.iwarp || spec_.type == IBV_QPT_UD) return stream_peer_;
-  return absl::StrCat(roce().path().destination.ToString(), " QP 0x",
-                      absl::Hex(transport_->attributes().dest_qp_num));
-}
-
 void Qp::OnFailure(ibv_wc_status status, const char* why) {
-  tap().OnQp(*this, Tap::Kind::kFailure, {reinterpret_cast<const uint8_t*>(why), strlen(why)});
-  const std::string far_end = peer();
-  Log(Severity::kWarning, context_.name(), ": QP 0x", absl::Hex(spec_.number),
-      far_end.empty() ? "" : " to ", far_end, ": ", verbs::StatusName(status), ": ", why);
+  context_.tap().OnQp(subject(), Tap::Kind::kFailure,
+                      {reinterpret_cast<const uint8_t*>(why), strlen(why)});
+  std::string to = peer();
+  const uint32_t peer_qp = state_machine_->attributes().dest_qp_num;
+  if (!to.empty() && peer_qp != 0) absl::StrAppend(&to, " QP 0x", absl::Hex(peer_qp));
+  Log(Severity::kWarning, context_.client().name, ": QP 0x", absl::Hex(spec_.number),
+      to.empty() ? "" : " to ", to, ": ", verbs::StatusName(status), ": ", why);
 }
 
 }  // namespace verbsd::datapath

@@ -3,30 +3,22 @@
 #include <infiniband/verbs.h>
 
 #include <array>
-#include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
-#include "datapath/capture/tap.h"
 #include "datapath/queues/context.h"
 #include "datapath/queues/work_rings.h"
-#include "datapath/stream/stream.h"
-#include "datapath/worker/timer_wheel.h"
-#include "protocol/iwarp/queue_pair.h"
-#include "protocol/roce/queue_pair.h"
+#include "protocol/verbs/queue_pair.h"
 
 namespace verbsd::datapath {
 
 class Cq;
 class Srq;
 
-// Joins a QP's state machine to its application's rings and to its worker's scheduler and timers.
-class Qp final : public verbs::QpOwner,
-                 public Timer,
-                 public ListHook<Qp>,
-                 public ListHook<Context> {
+// Joins a QP's state machine to its application's rings, and to its worker's scheduler and timers.
+// Each transport has a subclass.
+class Qp : public verbs::QpOwner, public Timer, public ListHook<Qp>, public ListHook<Context> {
  public:
   struct Spec {
     uint32_t handle;
@@ -38,50 +30,32 @@ class Qp final : public verbs::QpOwner,
     ibv_qp_cap capacity;
     Cq* send_cq;
     Cq* receive_cq;
-    Srq* srq;  // May be null.
-    bool iwarp;
-    uint32_t opcodes;  // A bit for each ibv_wr_opcode that it takes.
+    Srq* srq;          // This may be null.
+    uint32_t opcodes;  // A bit is set for each ibv_wr_opcode that the QP accepts.
   };
 
-  // How the CM holds an iWARP QP, which is null once that has left the connection.
-  struct Tether {
-    Qp* qp;
-    std::function<void()> on_cut;
-  };
-
-  Qp(Context& context, const Spec& spec);
   Qp(const Qp&) = delete;
   Qp& operator=(const Qp&) = delete;
   ~Qp() override;
 
   Context& context() const { return context_; }
-  verbs::QueuePair& state_machine() const { return *transport_; }
-  // For a RoCE QP.
-  roce::QueuePair& roce() const { return static_cast<roce::QueuePair&>(*transport_); }
-  // Null for a RoCE QP.
-  iwarp::QueuePair* iwarp() const {
-    return spec_.iwarp ? static_cast<iwarp::QueuePair*>(transport_.get()) : nullptr;
-  }
-  // Its far end, in words. Empty if it has none.
-  std::string peer() const;
-  // The capacity is what the rings really hold.
+  verbs::QueuePair& state_machine() const { return *state_machine_; }
+  // Its capacity is what the rings really hold, which may be more than was asked for.
   const Spec& spec() const { return spec_; }
   const std::array<abi::RingLayout, 2>& layouts() const { return layouts_; }
   const Arena::Block& block() const { return block_; }
   const EventSource& events() const { return events_; }
-
   const RingReader& requests() const { return send_ring_.reader(); }
   bool HasRequestUsing(uint32_t key) { return send_ring_.HasRequestUsing(key); }
+  Tap::Subject subject() const { return context_.SubjectOf(spec_.number); }
 
-  // Gives the QP a turn at sending. Returns how much of the budget it used.
+  // Serves ibv_modify_qp. `path` is the resolved address vector, if the mask has one.
+  virtual std::string Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) = 0;
+  // Returns the peer's address, or an empty string if the QP has no peer.
+  virtual std::string peer() const = 0;
+
+  // Gives the QP a turn at sending, and returns how much of the budget of packets it used.
   uint32_t Run(Time now, uint32_t budget);
-  // Ends a run of received packets.
-  void Settle();
-
-  // Gives an idle iWARP QP its connection. `on_cut` may be called on either thread.
-  std::shared_ptr<Tether> Connect(std::unique_ptr<Stream> stream, const iwarp::Agreement& agreement,
-                                  std::string peer, std::function<void()> on_cut);
-  void OnStreamNews();
 
   void OnExpiry(Time now) override;
   void Wake() override;
@@ -89,11 +63,23 @@ class Qp final : public verbs::QpOwner,
   void OnEvent(ibv_event_type event) override;
   void OnFailure(ibv_wc_status status, const char* why) override;
 
- private:
-  Tap& tap() const;
-  void AfterActivity();
-  void CutTether();
+ protected:
+  Qp(Context& context, const Spec& spec);
 
+  // A subclass makes its state machine from Parts(), and hands it over with Adopt.
+  verbs::QpParts Parts();
+  template <typename StateMachine>
+  StateMachine& Adopt(std::unique_ptr<StateMachine> made) {
+    StateMachine& adopted = *made;
+    state_machine_ = std::move(made);
+    return adopted;
+  }
+  // Carries out requests that need no packet, and returns how much of the budget that used.
+  virtual uint32_t TakeShortcut(SendRing& /*ring*/, uint32_t /*budget*/) { return 0; }
+  // This must follow each call of the state machine, which may have moved its deadline.
+  void AfterActivity();
+
+ private:
   Context& context_;
   Spec spec_;
   EventSource events_;
@@ -101,9 +87,7 @@ class Qp final : public verbs::QpOwner,
   Arena::Block block_;
   SendRing send_ring_;
   std::optional<ReceiveRing> receive_ring_;
-  std::shared_ptr<Tether> tether_;
-  std::string stream_peer_;
-  std::unique_ptr<verbs::QueuePair> transport_;
+  std::unique_ptr<verbs::QueuePair> state_machine_;
 };
 
 }  // namespace verbsd::datapath

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstring>
 
-#include "datapath/net/port.h"
 #include "datapath/os/log.h"
 
 namespace verbsd::datapath {
@@ -39,7 +38,8 @@ uint32_t RingReader::Available() {
     corrupt_ = true;
     posted_ = fetched_;
     context_->Count(DeviceCounter::kCorruptRings);
-    Log(Severity::kWarning, context_->name(), ": a work queue's producer index is impossible");
+    Log(Severity::kWarning, context_->client().name,
+        ": a work queue's producer index is impossible");
     return 0;
   }
   if (std::exchange(posted_, posted) != posted) context_->memory().ForgetReadAhead();
@@ -142,7 +142,7 @@ ibv_wc_status SendRing::Decode(const abi::SendEntry& entry, Bytes tail, verbs::S
 
 void SendRing::DecodeTarget(const abi::SendEntry& entry, verbs::SendRequest& out) {
   if (type_ == IBV_QPT_UD) {
-    datagram_flow_ = context_.port().FlowTo(entry.datagram.address);
+    datagram_flow_ = context_.device().interface.state().FlowTo(entry.datagram.address);
     out.datagram = {datagram_flow_ ? &*datagram_flow_ : nullptr, entry.datagram.qp,
                     entry.datagram.qkey};
   } else if (out.operation == Operation::kBindWindow) {

@@ -3,16 +3,17 @@
 #include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <climits>
 
-#include "datapath/worker/worker.h"
+#include "datapath/stream/iwarp_qp.h"
 
 namespace verbsd::datapath {
 namespace {
+
+constexpr uint32_t kStreamEvents = EPOLLIN | EPOLLPRI | EPOLLOUT | EPOLLRDHUP | EPOLLET;
 
 // Discards what comes. True once the peer has acknowledged all that we wrote, or never will.
 bool HasDelivered(int tcp) {
@@ -25,35 +26,36 @@ bool HasDelivered(int tcp) {
 }  // namespace
 
 // A closed socket answers any data with a reset, and forgets what it had yet to send. Those
-// requests have completed, so the worker keeps the socket for them. TCP's own timeout bounds that.
-KernelStream::~KernelStream() {
-  if (worker_ == nullptr) return;
-  if (!is_tcp_ || condition_ != Condition::kOpen || HasDelivered(socket_.get())) {
-    worker_->Unwatch(socket_.get());
-    return;
+// requests have completed, so the worker keeps the socket until they are delivered. TCP's own
+// timeout bounds that. No limit counts these descriptors, so the oldest is closed to make room.
+void KernelSockets::Linger(UniqueFd socket) {
+  constexpr size_t kMaxLingering = 128;
+  if (lingering_.size() == kMaxLingering) lingering_.pop_front();
+  const auto entry = lingering_.emplace(lingering_.end());
+  entry->socket = std::move(socket);
+  try {
+    entry->watch.emplace(loop_, entry->socket.get(), kStreamEvents, [this, entry] {
+      if (HasDelivered(entry->socket.get())) lingering_.erase(entry);
+    });
+  } catch (const std::system_error&) {
+    lingering_.erase(entry);
   }
-  Shutdown();
-  const auto orphan = std::make_shared<UniqueFd>(std::move(socket_));
-  Remember(orphan);
-  worker_->Watch(orphan->get(), [worker = worker_, orphan](uint32_t) {
-    if (HasDelivered(orphan->get())) worker->Unwatch(orphan->get());
-  });
 }
 
-// No limit counts these descriptors, so the oldest makes way, and is left to the kernel.
-void KernelStream::Remember(const std::shared_ptr<UniqueFd>& orphan) {
-  constexpr size_t kMaxOrphans = 128;
-  std::vector<std::weak_ptr<UniqueFd>>& orphans = worker_->orphans();
-  std::erase_if(orphans, [](const auto& each) { return each.expired(); });
-  if (orphans.size() >= kMaxOrphans) worker_->Unwatch(orphans.front().lock()->get());
-  orphans.push_back(orphan);
+KernelStream::~KernelStream() {
+  if (!watch_) return;
+  watch_.reset();
+  --sockets_->in_use_;
+  if (!is_tcp_ || condition_ != Condition::kOpen || HasDelivered(socket_.get())) return;
+  Shutdown();
+  sockets_->Linger(std::move(socket_));
 }
 
 size_t KernelStream::Read(MutableBytes out) {
   if (drained_ || condition_ != Condition::kOpen) return 0;
   const ssize_t count = recv(socket_.get(), out.data(), out.size(), 0);
   if (count > 0 || (count < 0 && errno == EAGAIN)) {
-    drained_ = worker_ != nullptr && !reads_short_ && count < std::ssize(out);
+    drained_ = watch_ && !reads_short_ && count < std::ssize(out);
     return static_cast<size_t>(std::max<ssize_t>(count, 0));
   }
   if (count < 0 && error_ == 0) error_ = errno;
@@ -80,17 +82,19 @@ void KernelStream::Abort() {
   error_ = ECONNABORTED;
 }
 
-void KernelStream::HandTo(Qp& qp) {
+void KernelStream::HandTo(IwarpQp& qp) {
   int mss = 0;
   socklen_t size = sizeof mss;
   is_tcp_ = getsockopt(socket_.get(), IPPROTO_TCP, TCP_MAXSEG, &mss, &size) == 0;
   if (is_tcp_) segment_size_ = mss;
-  worker_ = &qp.context().worker();
-  worker_->Watch(socket_.get(), [this, &qp](uint32_t events) {
+  sockets_ = &qp.sockets();
+  watch_.emplace(sockets_->loop_, socket_.get(), kStreamEvents, [this, &qp] {
+    const uint32_t events = watch_->ready_events();
     reads_short_ |= (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR | EPOLLPRI)) != 0;
     if (reads_short_ || (events & EPOLLIN)) drained_ = false;
-    qp.OnStreamNews();
+    qp.OnStreamReady();
   });
+  ++sockets_->in_use_;
 }
 
 }  // namespace verbsd::datapath

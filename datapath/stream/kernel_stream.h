@@ -1,22 +1,40 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <memory>
+#include <list>
+#include <optional>
 
-#include "datapath/os/posix.h"
+#include "datapath/os/event_loop.h"
 #include "datapath/stream/stream.h"
 
 namespace verbsd::datapath {
 
-class Worker;
+// The kernel's stream sockets that one worker watches.
+class KernelSockets {
+ public:
+  explicit KernelSockets(EventLoop& loop) : loop_(loop) {}
+
+  // While there are any, a busy worker has to poll its event loop.
+  bool empty() const { return in_use_ == 0 && lingering_.empty(); }
+
+ private:
+  friend class KernelStream;
+
+  struct Lingering {
+    UniqueFd socket;
+    std::optional<EventLoop::Watch> watch;
+  };
+
+  void Linger(UniqueFd socket);
+
+  EventLoop& loop_;
+  size_t in_use_ = 0;
+  std::list<Lingering> lingering_;  // These have outlived their QPs. The oldest is first.
+};
 
 // A non-blocking stream socket: TCP, or a Unix socket between two QPs of this daemon.
 class KernelStream final : public Stream {
  public:
   explicit KernelStream(UniqueFd socket) : socket_(std::move(socket)) {}
-  KernelStream(const KernelStream&) = delete;
-  KernelStream& operator=(const KernelStream&) = delete;
   ~KernelStream() override;
 
   size_t Read(MutableBytes out) override;
@@ -28,13 +46,12 @@ class KernelStream final : public Stream {
   size_t segment_size() const override { return segment_size_; }
 
   int startup_fd() const override { return socket_.get(); }
-  void HandTo(Qp& qp) override;
+  void HandTo(IwarpQp& qp) override;
 
  private:
-  void Remember(const std::shared_ptr<UniqueFd>& orphan);
-
   UniqueFd socket_;
-  Worker* worker_ = nullptr;
+  KernelSockets* sockets_ = nullptr;  // This is null until a QP has the stream.
+  std::optional<EventLoop::Watch> watch_;
   Condition condition_ = Condition::kOpen;
   int error_ = 0;
   size_t segment_size_ = UINT16_MAX;

@@ -4,15 +4,16 @@
 
 namespace verbsd::datapath {
 
-class Qp;
+class IwarpQp;
 
-// An iWARP connection's stream. The control thread has it for MPA's startup, and then a QP has it.
+// The byte stream of an iWARP connection. The control thread has it during MPA's startup, and then
+// hands it to a QP.
 class Stream : public ByteStream {
  public:
-  // Signals an edge whenever the control thread should look.
+  // During startup, this signals an edge whenever the stream may be readable or writable.
   virtual int startup_fd() const = 0;
-  // Called under a Pause of the QP's worker. From then on the stream calls Qp::OnStreamNews.
-  virtual void HandTo(Qp& qp) = 0;
+  // The QP's worker must be paused. From then on the stream calls IwarpQp::OnStreamReady.
+  virtual void HandTo(IwarpQp& qp) = 0;
 };
 
 }  // namespace verbsd::datapath

@@ -1,6 +1,6 @@
 #include "datapath/stream/tapped_stream.h"
 
-#include "datapath/worker/worker.h"
+#include "datapath/stream/iwarp_qp.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -22,10 +22,10 @@ size_t TappedStream::Write(Bytes bytes) {
   return count;
 }
 
-void TappedStream::HandTo(Qp& qp) {
+void TappedStream::HandTo(IwarpQp& qp) {
   stream_->HandTo(qp);
-  qp_ = &qp;
-  tap_ = &qp.context().worker().tap();
+  qp_ = qp.subject();
+  tap_ = &qp.context().tap();
   Show(initiator_, std::exchange(request_, {}));
   Show(!initiator_, std::exchange(reply_, {}));
 }
@@ -40,7 +40,7 @@ void TappedStream::Show(bool sent, Bytes bytes) {
   const bool for_device = initiator_ || place_.local != place_.remote;
   while (!bytes.empty()) {
     const Bytes piece = bytes.first(std::min(bytes.size(), kLargestPiece));
-    if (tap_->is_on()) tap_->OnStream(*qp_, for_device, sent, place_, piece);
+    if (tap_->is_on()) tap_->OnStream(qp_, for_device, sent, place_, piece);
     (sent ? place_.sent : place_.received) += static_cast<uint32_t>(piece.size());
     bytes = bytes.subspan(piece.size());
   }

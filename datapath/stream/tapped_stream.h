@@ -18,7 +18,7 @@ class TappedStream final : public Stream {
 
   size_t Read(MutableBytes out) override;
   size_t Write(Bytes bytes) override;
-  void HandTo(Qp& qp) override;
+  void HandTo(IwarpQp& qp) override;
 
   void Shutdown() override { stream_->Shutdown(); }
   void Abort() override { stream_->Abort(); }
@@ -34,7 +34,7 @@ class TappedStream final : public Stream {
   std::unique_ptr<Stream> stream_;
   StreamPlace place_;
   bool initiator_;
-  const Qp* qp_ = nullptr;
+  Tap::Subject qp_{};
   Tap* tap_ = nullptr;
   std::vector<uint8_t> request_;
   std::vector<uint8_t> reply_;

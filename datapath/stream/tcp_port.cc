@@ -1,9 +1,11 @@
 #include "datapath/stream/tcp_port.h"
 
+#include <netinet/in.h>
+#include <rte_tcp.h>
+
 #include <algorithm>
 
 #include "datapath/eal/mbuf.h"
-#include "datapath/worker/worker.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -14,121 +16,120 @@ constexpr size_t kMaxMtu = Dpdk::kJumboFrameRoom - sizeof(wire::EthernetHeader);
 
 }  // namespace
 
-TcpPort::TcpPort(Worker& worker, const Spec& spec, const TcpSteering& steering, int ended_fd)
-    : worker_(worker),
-      link_port_(worker.port(spec.link_port)),
-      device_port_(worker.port(spec.device_port)),
-      steering_(steering),
-      ended_fd_(ended_fd),
-      stack_(*this, device_port_.counters(), spec.secret, spec.settings) {
-  link_port_.SetTcp(this);
+TcpPort::TcpPort(EventLoop& loop, Mailbox& mailbox, const WorkerDevice& device, Shared& shared)
+    : loop_(loop),
+      mailbox_(mailbox),
+      device_(device),
+      shared_(shared),
+      stack_(*this, device.counters.port, shared.secret, shared.settings) {
+  mailbox_.Add(device_.id, *this);
+  device_.interface.protocols().push_back(*this);
 }
 
 TcpPort::~TcpPort() {
   stack_.AbortAll(ECONNABORTED);
-  link_port_.SetTcp(nullptr);
+  mailbox_.Remove(device_.id);
 }
 
 // Receiving.
 
-bool TcpPort::OnSegment(const wire::Datagram& datagram, bool summed) {
+bool TcpPort::OnDatagram(Bytes ip, bool l4_checksum_verified) {
+  wire::Datagram datagram;
+  if (const Drop not_tcp = wire::ParseIp(ip, tcp::kIpProtocol, datagram)) return false;
   const std::optional<tcp::Endpoints> ends = tcp::PeekEndpoints(datagram);
-  const std::optional<size_t> owner = ends ? OwnerOf(*ends) : std::nullopt;
-  if (owner == worker_.index()) {
-    stack_.Receive(worker_.now(), datagram.whole, summed);
-  } else if (owner) {
-    SendTo(*owner, datagram.whole, summed ? uint32_t{kSummed} : 0);
+  const std::optional<size_t> worker = ends ? WorkerOf(*ends) : std::nullopt;
+  if (worker == mailbox_.worker()) {
+    stack_.Receive(loop_.now(), datagram.whole, l4_checksum_verified);
+  } else if (worker) {
+    const uint32_t note = l4_checksum_verified ? uint32_t{kChecksumVerified} : 0;
+    mailbox_.PostCopy(*worker, device_.id, datagram.whole, note);
   }
-  return owner.has_value();
+  return worker.has_value();
 }
 
-// Its connection may have moved while it waited, so it is steered again.
-void TcpPort::OnForwarded(rte_mbuf* datagram) {
-  const uint32_t notes = datagram->hash.usr;
-  wire::Datagram ip;
-  if ((notes & kDeclined) || wire::ParseIp(BytesOf(datagram), tcp::kIpProtocol, ip) ||
-      !OnSegment(ip, notes & kSummed)) {
-    stack_.Receive(worker_.now(), BytesOf(datagram), notes & kSummed);
+// The connection may have moved while the segment waited, so the segment is steered again.
+void TcpPort::OnForwarded(Bytes ip, uint32_t note) {
+  if ((note & kDeclined) || !OnDatagram(ip, note & kChecksumVerified)) {
+    stack_.Receive(loop_.now(), ip, note & kChecksumVerified);
   }
 }
 
-std::optional<size_t> TcpPort::OwnerOf(const tcp::Endpoints& ends) const {
-  if (const auto found = steering_.connections.find(ends); found != steering_.connections.end()) {
+std::optional<size_t> TcpPort::WorkerOf(const tcp::Endpoints& ends) const {
+  const TcpSteering& steering = shared_.steering;
+  if (const auto found = steering.connections.find(ends); found != steering.connections.end()) {
     return found->second;
   }
-  if (!steering_.listened.contains(ends.local_port)) return std::nullopt;
-  // The kernel may be a router. And nothing on the wire may pose as this host.
-  const auto ours = [&](const wire::IpAddress& address) {
-    return !address.is_unspecified() &&
-           std::ranges::count(device_port_.state().tcp_addresses, address) != 0;
-  };
-  if (!ours(ends.local) || ours(ends.remote) || ends.remote.is_loopback()) return std::nullopt;
-  return TcpSteering::kHome;
+  // The kernel may be routing segments for other hosts, and none from the wire may pose as ours.
+  const bool for_listener = steering.listener_counts.contains(ends.local_port) &&
+                            device_.interface.Owns(ends.local) &&
+                            !device_.interface.Owns(ends.remote) && !ends.remote.is_loopback();
+  return for_listener ? std::optional(TcpSteering::kHomeWorker) : std::nullopt;
 }
 
-// A connection that has ended here may be opening again at home. And on a port that we listen on,
-// the kernel may have connections from before.
+// A connection that has ended here may be opening again on the home worker. And on a port that we
+// listen on, the kernel may have connections from before.
 bool TcpPort::PassOn(const tcp::Endpoints& ends, Bytes datagram) {
-  if (worker_.index() != TcpSteering::kHome) {
-    SendTo(TcpSteering::kHome, datagram, kSummed | kDeclined);
+  if (mailbox_.worker() != TcpSteering::kHomeWorker) {
+    mailbox_.PostCopy(TcpSteering::kHomeWorker, device_.id, datagram,
+                      kChecksumVerified | kDeclined);
     return true;
   }
-  if (steering_.connections.contains(ends) || link_port_.link() == nullptr ||
-      datagram.size() > kMaxMtu) {
+  LinkQueue* link = device_.interface.link();
+  if (shared_.steering.connections.contains(ends) || link == nullptr || datagram.size() > kMaxMtu) {
     return false;
   }
   MutableBytes rest = scratch_;
-  Put(rest, wire::EthernetHeader{.destination = link_port_.state().mac,
+  Put(rest, wire::EthernetHeader{.destination = device_.interface.state().mac,
                                  .ether_type = wire::EtherTypeOf(ends.local)});
   std::ranges::copy(datagram, rest.begin());
-  link_port_.link()->PassToKernel(
-      Bytes(scratch_).first(sizeof(wire::EthernetHeader) + datagram.size()));
+  link->PassToKernel(Bytes(scratch_).first(sizeof(wire::EthernetHeader) + datagram.size()));
   return true;
 }
 
-void TcpPort::SendTo(size_t worker, Bytes datagram, uint32_t notes) {
-  rte_mbuf* copy = CopyToBuffer(worker_.pool(), datagram);
-  if (copy == nullptr) return device_port_.counters().Add(PortCounter::kDropNoBuffer);
-  copy->packet_type = RTE_PTYPE_L4_TCP;
-  copy->hash.usr = notes;
-  worker_.PostTo(worker, link_port_, copy);
-}
-
 void TcpPort::OnRemoved(const tcp::Endpoints& ends) {
-  if (!steering_.connections.contains(ends)) return;
-  if (ended_.empty()) eventfd_write(ended_fd_, 1);
-  ended_.push_back(ends);
+  if (shared_.steering.connections.contains(ends)) shared_.removed.Post(ends);
 }
 
 // Sending.
 
-// It needs no budget: the QPs' turns and the windows bound what there is to send.
-void TcpPort::Transmit() {
-  stack_.Transmit(worker_.now(), UINT32_MAX);
-  worker_.timers().ArmBy(*this, stack_.deadline());
+// It needs no budget: the QPs' turns and the TCP windows bound what there is to send.
+void TcpPort::EndBurst() {
+  stack_.Transmit(loop_.now(), UINT32_MAX);
+  loop_.timers().ArmBy(*this, stack_.deadline());
 }
 
 size_t TcpPort::mtu() const {
-  return std::clamp<size_t>(device_port_.state().interface_mtu, kMinMtu, kMaxMtu);
+  return std::clamp<size_t>(device_.interface.state().mtu, kMinMtu, kMaxMtu);
 }
 
-bool TcpPort::sums() const { return link_port_.link() != nullptr && link_port_.link()->sums_tcp(); }
+bool TcpPort::sums() const {
+  const LinkQueue* link = device_.interface.link();
+  return link != nullptr && link->offloads_tcp_checksum();
+}
 
 MutableBytes TcpPort::Reserve(size_t size) {
-  building_ = rte_pktmbuf_alloc(worker_.pool());
-  if (building_ == nullptr) return MutableBytes(scratch_).first(size);
-  building_->pkt_len = building_->data_len = static_cast<uint16_t>(size);
-  return BytesOf(building_);
+  reserved_ = rte_pktmbuf_alloc(mailbox_.pool());
+  if (reserved_ == nullptr) return MutableBytes(scratch_).first(size);
+  reserved_->pkt_len = reserved_->data_len = static_cast<uint16_t>(size);
+  return BytesOf(reserved_);
 }
 
 void TcpPort::Commit(const wire::IpAddress& destination) {
-  if (building_ == nullptr) return device_port_.counters().Add(PortCounter::kDropNoBuffer);
+  if (reserved_ == nullptr) return counters().Add(PortCounter::kDropNoBuffer);
   // The interface's MTU can shrink under a connection.
-  if (building_->data_len > mtu()) {
-    device_port_.counters().Add(PortCounter::kDropTxFailed);
-    return rte_pktmbuf_free(building_);
+  if (reserved_->data_len > mtu()) {
+    counters().Add(PortCounter::kDropTxFailed);
+    return rte_pktmbuf_free(reserved_);
   }
-  link_port_.SendTcp(destination, building_);
+  // A checksum that the stack has left zero is filled in by the link, or by its NIC.
+  const bool v4 = destination.is_v4();
+  reserved_->l2_len = sizeof(wire::EthernetHeader);
+  reserved_->l3_len = v4 ? sizeof(wire::Ipv4Header) : sizeof(wire::Ipv6Header);
+  Bytes checksum = BytesOf(reserved_).subspan(reserved_->l3_len + offsetof(rte_tcp_hdr, cksum));
+  if (Take<uint16_t>(checksum) == 0) {
+    reserved_->ol_flags = RTE_MBUF_F_TX_TCP_CKSUM | (v4 ? RTE_MBUF_F_TX_IPV4 : RTE_MBUF_F_TX_IPV6);
+  }
+  device_.interface.Send(destination, reserved_);
 }
 
 }  // namespace verbsd::datapath

@@ -1,48 +1,56 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
-#include <cstdint>
 #include <optional>
-#include <utility>
-#include <vector>
 
-#include "datapath/net/port.h"
-#include "datapath/stream/tcp_steering.h"
-#include "datapath/worker/timer_wheel.h"
+#include <absl/container/flat_hash_map.h>
+
+#include "datapath/net/mailbox.h"
+#include "datapath/os/message_queue.h"
 #include "protocol/tcp/stack.h"
 
 namespace verbsd::datapath {
 
-// One worker's TCP on a port that DPDK owns: joins a stack to the link, the timers and the other
-// workers. All but its constructor's arguments belong to that worker, or to whoever has it paused.
-class TcpPort final : private Port::Tcp, private tcp::Port, private Timer {
+// Says which TCP segments on an interface are ours, and for which worker. The rest are the
+// kernel's. Workers only read it, and the control thread changes it with all of them paused.
+struct TcpSteering {
+  // This worker has the listeners, and each connection until it has a QP.
+  static constexpr size_t kHomeWorker = 0;
+
+  absl::flat_hash_map<tcp::Endpoints, size_t> connections;
+  absl::flat_hash_map<uint16_t, int> listener_counts;  // The key is the TCP port.
+};
+
+// One worker's side of our own TCP, which an iWARP device uses on a NIC that DPDK owns. It joins a
+// tcp::Stack to the interface, the timers and the other workers.
+class TcpPort final : private WorkerInterface::Protocol,
+                      private Mailbox::Recipient,
+                      private tcp::Port,
+                      private Timer {
  public:
-  struct Spec {
-    uint16_t link_port;    // Polls the link. It is the RoCE device's, if there is one.
-    uint16_t device_port;  // The iWARP device's, which has the addresses and counters.
+  // What the workers of one device share.
+  struct Shared {
     tcp::SipKey secret;
     tcp::Settings settings;
+    TcpSteering steering;
+    MessageQueue<tcp::Endpoints>
+        removed;  // This is sent each steered connection that leaves a stack.
   };
 
-  // `ended_fd` is an eventfd, written when TakeEnded has something.
-  TcpPort(Worker& worker, const Spec& spec, const TcpSteering& steering, int ended_fd);
-  TcpPort(const TcpPort&) = delete;
-  TcpPort& operator=(const TcpPort&) = delete;
+  TcpPort(EventLoop& loop, Mailbox& mailbox, const WorkerDevice& device, Shared& shared);
   // Resets the connections that are still closing.
   ~TcpPort() override;
 
   tcp::Stack& stack() { return stack_; }
-  // The steered connections that have left its stack.
-  std::vector<tcp::Endpoints> TakeEnded() { return std::exchange(ended_, {}); }
 
  private:
-  // What goes with a segment from one worker to another.
-  enum Note : uint32_t { kSummed = 1, kDeclined = 2 };
+  // These flags go with a segment from one worker to another.
+  enum Note : uint32_t { kChecksumVerified = 1, kDeclined = 2 };
 
-  bool OnSegment(const wire::Datagram& datagram, bool summed) override;
-  void OnForwarded(rte_mbuf* datagram) override;
-  void Transmit() override;
+  bool OnDatagram(Bytes ip, bool l4_checksum_verified) override;
+  void OnForwarded(Bytes ip, uint32_t note) override;
+  void EndBurst() override;
+  PortCounters& counters() override { return device_.counters.port; }
 
   size_t mtu() const override;
   bool sums() const override;
@@ -53,17 +61,14 @@ class TcpPort final : private Port::Tcp, private tcp::Port, private Timer {
 
   void OnExpiry(Time now) override { stack_.OnTimer(now); }
 
-  std::optional<size_t> OwnerOf(const tcp::Endpoints& ends) const;
-  void SendTo(size_t worker, Bytes datagram, uint32_t notes);
+  std::optional<size_t> WorkerOf(const tcp::Endpoints& ends) const;
 
-  Worker& worker_;
-  datapath::Port& link_port_;
-  datapath::Port& device_port_;
-  const TcpSteering& steering_;
-  int ended_fd_;
-  std::vector<tcp::Endpoints> ended_;
-  rte_mbuf* building_ = nullptr;
-  // For a frame to the kernel, and for a segment when no buffer is free.
+  EventLoop& loop_;
+  Mailbox& mailbox_;
+  WorkerDevice device_;
+  Shared& shared_;
+  rte_mbuf* reserved_ = nullptr;
+  // This holds a frame for the kernel, or a segment when no buffer is free.
   std::array<uint8_t, Dpdk::kJumboFrameRoom> scratch_{};
   tcp::Stack stack_;
 };

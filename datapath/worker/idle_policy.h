@@ -9,12 +9,6 @@
 
 namespace verbsd::datapath {
 
-enum class PollContext : uint8_t {
-  kBusy,       // Never sleeps, and wants a core to itself.
-  kInterrupt,  // Sleeps whenever it is idle.
-  kAdaptive,   // Spins while that pays.
-};
-
 // Each failure of a gamble skips it for longer, and successes only wear that down.
 class Backoff {
  public:
@@ -62,9 +56,14 @@ class Spin {
 // If it would only wait for the answer, the worker may as well wait on the core itself.
 class IdlePolicy {
  public:
-  enum class Step : uint8_t { kLook, kNap, kSleep };
+  enum class Step : uint8_t { kSpin, kNap, kSleep };
 
-  explicit IdlePolicy(PollContext context) : context_(context) {}
+  struct Options {
+    bool may_sleep = true;
+    bool may_spin = true;
+  };
+
+  explicit IdlePolicy(const Options& options) : options_(options) {}
 
   void OnDoorbell(bool from_this_core) { shares_core_ = from_this_core; }
 
@@ -86,12 +85,12 @@ class IdlePolicy {
   }
 
   Step OnIdle(Time now) {
-    if (context_ == PollContext::kBusy) return Step::kLook;
+    if (!options_.may_sleep) return Step::kSpin;
     if (shares_core_ && pipelining_ && just_posted_) return Step::kNap;
-    if (context_ == PollContext::kInterrupt) return Step::kSleep;
+    if (!options_.may_spin) return Step::kSleep;
     const bool waits =
         shares_core_ ? outstanding_ == 1 && answers_spun_for_ < trust_ : outstanding_ != 0;
-    return (waits ? for_answer_ : for_anything_).GoesOn(now) ? Step::kLook : Step::kSleep;
+    return (waits ? for_answer_ : for_anything_).GoesOn(now) ? Step::kSpin : Step::kSleep;
   }
 
   // Only a nap or a sleep shows what the application does when it has the core.
@@ -110,7 +109,7 @@ class IdlePolicy {
     answers_spun_for_ = 0;
   }
 
-  PollContext context_;
+  Options options_;
   Spin for_anything_{std::chrono::microseconds(20)};
   Spin for_answer_{std::chrono::microseconds(150)};
   bool shares_core_ = false;

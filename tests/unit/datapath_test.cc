@@ -9,9 +9,9 @@
 
 #include "datapath/memory/client_memory.h"
 #include "datapath/net/neighbour_cache.h"
+#include "datapath/os/timer_wheel.h"
 #include "datapath/queues/event_pipe.h"
 #include "datapath/worker/idle_policy.h"
-#include "datapath/worker/timer_wheel.h"
 #include "protocol/verbs/limits.h"
 
 namespace verbsd::datapath {
@@ -66,11 +66,11 @@ TEST(TimerWheel, CatchesUpAfterALongGapAndForgetsADestroyedTimer) {
 using Step = IdlePolicy::Step;
 
 // Counts the spins of a worker whose work comes `gap` after it goes idle.
-int SpinsIn1000Idles(PollContext context, Duration gap) {
-  IdlePolicy policy(context);
+int SpinsIn1000Idles(const IdlePolicy::Options& options, Duration gap) {
+  IdlePolicy policy(options);
   int spins = 0;
   for (Time now{}; now < 1000 * gap; now += gap) {
-    if (policy.OnIdle(now) == Step::kLook) {
+    if (policy.OnIdle(now) == Step::kSpin) {
       ++spins;
       policy.OnIdle(now + gap);
     }
@@ -80,16 +80,16 @@ int SpinsIn1000Idles(PollContext context, Duration gap) {
 }
 
 TEST(IdlePolicy, OnlyAdaptiveLearnsWhetherSpinningPays) {
-  EXPECT_EQ(SpinsIn1000Idles(PollContext::kBusy, 1ms), 1000);
-  EXPECT_EQ(SpinsIn1000Idles(PollContext::kInterrupt, 1us), 0);
-  EXPECT_EQ(SpinsIn1000Idles(PollContext::kAdaptive, 1us), 1000);
-  EXPECT_LT(SpinsIn1000Idles(PollContext::kAdaptive, 1ms), 10);
+  EXPECT_EQ(SpinsIn1000Idles({.may_sleep = false}, 1ms), 1000);
+  EXPECT_EQ(SpinsIn1000Idles({.may_spin = false}, 1us), 0);
+  EXPECT_EQ(SpinsIn1000Idles({}, 1us), 1000);
+  EXPECT_LT(SpinsIn1000Idles({}, 1ms), 10);
 }
 
 // Counts a worker's first steps after each burst. When it gives up the core, the application posts
 // `in_a_nap` requests, or only the one that wakes it. If that is none, an answer comes first.
 std::map<Step, int> StepsAfterPosts(bool same_core, uint32_t in_a_nap) {
-  IdlePolicy policy(PollContext::kAdaptive);
+  IdlePolicy policy({});
   policy.OnDoorbell(same_core);
   std::map<Step, int> steps;
   uint32_t fresh = 1;
@@ -98,8 +98,8 @@ std::map<Step, int> StepsAfterPosts(bool same_core, uint32_t in_a_nap) {
     policy.OnWork();
     Step step = policy.OnIdle(now);
     ++steps[step];
-    if (step == Step::kLook && same_core) step = policy.OnIdle(now + (in_a_nap ? 500us : 50us));
-    if (step != Step::kLook) policy.OnWaking(step, in_a_nap != 0);
+    if (step == Step::kSpin && same_core) step = policy.OnIdle(now + (in_a_nap ? 500us : 50us));
+    if (step != Step::kSpin) policy.OnWaking(step, in_a_nap != 0);
     fresh = step == Step::kNap ? std::max(in_a_nap, 1U) : 1;
   }
   return steps;
@@ -114,7 +114,7 @@ TEST(IdlePolicy, NapsOnlyWhereThatGathersRequests) {
 
 TEST(IdlePolicy, SpinsForTheAnswerToALoneRequestAndNowAndThenChecksThatItIsAlone) {
   auto steps = StepsAfterPosts(true, 0);
-  EXPECT_GT(steps[Step::kLook], 950);
+  EXPECT_GT(steps[Step::kSpin], 950);
   EXPECT_GT(steps[Step::kSleep], 5);
 }
 
@@ -178,14 +178,18 @@ TEST_F(EventPipeTest, RecordsThatFindItFullComeLaterUnlessTheyAreWithdrawn) {
 TEST(NeighbourCache, HoldsNoMoreThanItsShareUntilAnAnswerMakesRoom) {
   const auto host = [](uint8_t number) { return wire::IpAddress::FromV4({192, 0, 2, number}); };
   rte_mbuf* frame = nullptr;  // The cache never looks into one.
-  NeighbourCache cache;
+  EventLoop loop;
+  std::vector<wire::IpAddress> requested;
+  NeighbourCache::Requests requests(loop, [&](const auto& each) { requested.push_back(each); });
+  NeighbourCache cache(requests);
   EXPECT_TRUE(cache.Park(host(1), frame, 2));
   EXPECT_TRUE(cache.Park(host(1), frame, 2));
   EXPECT_FALSE(cache.Park(host(2), frame, 2));
-  EXPECT_EQ(cache.TakeQuestions(), (std::vector{host(1), host(2)}));
-  EXPECT_EQ(cache.Answer(host(1), std::nullopt).size(), 2);
+  loop.RunOnce();
+  EXPECT_EQ(requested, (std::vector{host(1), host(2)}));
+  EXPECT_EQ(cache.Update(host(1), std::nullopt).size(), 2);
   EXPECT_TRUE(cache.Park(host(2), frame, 2));
-  EXPECT_EQ(cache.Answer(host(2), wire::MacAddress{}).size(), 1);
+  EXPECT_EQ(cache.Update(host(2), wire::MacAddress{}).size(), 1);
 }
 
 // Our own memory, through the descriptor: three pages, and then a hole.

@@ -9,4 +9,4 @@ test('unit', executable('unit-tests',
   'wire_test.cc',
   'worker_test.cc',
   cpp_args: test_args,
-  dependencies: [daemon, gtest]))
+  dependencies: [daemon, dpdk, gtest]))

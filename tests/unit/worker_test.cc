@@ -4,76 +4,146 @@
 
 #include <gtest/gtest.h>
 
-// A real worker, with the test in the place of the shim.
+#include "datapath/eal/mbuf.h"
+#include "datapath/roce/roce_qp.h"
+#include "datapath/worker/pause.h"
+
+// A worker and its parts, with the test in the place of the shim and of the control thread.
 namespace verbsd::datapath {
 namespace {
 
 using namespace std::chrono_literals;
 
-class OneWorker : public testing::Test {
- protected:
-  // It runs on the worker's thread, after the burst has looked at the doorbells.
-  struct Interjection : Timer {
-    void OnExpiry(Time /*now*/) override { action(); }
-    std::function<void()> action;
-  };
+rte_mempool* Pool() {
+  static const Dpdk* const one_per_process = new Dpdk({});
+  return one_per_process->pool();
+}
 
-  static const Dpdk& Environment() {
-    static const Dpdk* const one_per_process = new Dpdk({});
-    return *one_per_process;
-  }
+// A RoCE device with one UD QP. A QP in error completes each receive as soon as it has a turn.
+struct FailedQp {
+  explicit FailedQp(WorkerParts& worker) : parts(worker) { qp.state_machine().Fail(); }
 
-  OneWorker() { worker.Start(); }
-  ~OneWorker() override { worker.Stop(); }
-
-  void PostReceive() const {
+  void PostReceiveAndRing() const {
     abi::RingView(qp.block().data(), qp.layouts()[1]).header().producer.fetch_add(1);
+    doorbells.rung[0].store(1);
+    doorbells.summary[0].store(1);
+  }
+  uint32_t completions() const {
+    return abi::RingView(cq.block().data(), cq.layout()).header().producer.load();
   }
 
-  bool ComesToHold(uint32_t completions) const {
-    const abi::RingView ring(cq.block().data(), cq.layout());
-    for (const Time limit = Now() + 20s; Now() < limit; std::this_thread::sleep_for(1ms)) {
-      if (ring.header().producer.load() == completions) return true;
-    }
-    return false;
-  }
-
-  UniqueFd control = MakeEventFd();
-  Worker::Team team;
-  Worker& worker = *team.emplace_back(std::make_unique<Worker>(
-      Environment(), team, 1, Worker::Options{PollContext::kInterrupt, {}, control.get()}));
+  WorkerParts& parts;
+  EventLoop control;
+  NeighbourCache::Requests neighbour_requests{control, nullptr};
+  MessageQueue<ReceivedMad> mads{control, nullptr};
+  WorkerInterface netdev{parts.interfaces, neighbour_requests};
+  Counters counters;
+  WorkerDevice device{7, netdev, counters};
+  RocePort port{parts.roce, device, {}, mads};
   Arena arena;
-  Context context{worker, worker.AddPort(), arena, {}, {}, "test"};
+  Context context{parts.services(), device, arena, {}, {}};
   Mapping first_block{arena.fd(), sizeof(abi::Doorbells)};
   abi::Doorbells& doorbells = *reinterpret_cast<abi::Doorbells*>(first_block.bytes().data());
   Cq cq{context, 0, 4, nullptr, false};
-  Qp qp{context,
-        {.number = 2, .type = IBV_QPT_UD, .capacity = {4, 4}, .send_cq = &cq, .receive_cq = &cq}};
-  Interjection interjection;
+  RoceQp qp{
+      context,
+      {.number = 2, .type = IBV_QPT_UD, .capacity = {4, 4}, .send_cq = &cq, .receive_cq = &cq},
+      port};
 };
 
-// The shim writes no eventfd while the worker attends, so nothing would ever wake it for this post.
-TEST_F(OneWorker, ADoorbellThatRingsJustBeforeItSleepsIsAnswered) {
-  {
-    // A QP in error completes each receive as soon as it has a turn.
-    const Worker::Pause pause(worker);
-    PostReceive();
-    qp.state_machine().Fail();
-  }
-  ASSERT_TRUE(ComesToHold(1));
-
-  interjection.action = [this] {
-    worker.Attend(context);
-    PostReceive();
-    doorbells.rung[0].store(1);
-    doorbells.summary[0].store(1);
+// Two workers' parts, and no thread.
+class Parts : public testing::Test {
+ protected:
+  struct Recorder : Mailbox::Recipient {
+    void OnForwarded(Bytes ip, uint32_t note) override { received.emplace_back(ip[0], note); }
+    PortCounters& counters() override { return drops; }
+    std::vector<std::pair<uint8_t, uint32_t>> received;
+    PortCounters drops;
   };
-  {
-    const Worker::Pause pause(worker);
-    worker.timers().ArmBy(interjection, worker.now());
+
+  static std::deque<Inbox> TwoInboxes() {
+    Pool();
+    std::deque<Inbox> made;
+    for (const size_t worker : {0, 1}) made.emplace_back(worker);
+    return made;
   }
-  EXPECT_TRUE(ComesToHold(2));
+
+  std::deque<Inbox> inboxes = TwoInboxes();
+  std::unique_ptr<WorkerParts> first = std::make_unique<WorkerParts>(Pool(), inboxes, 0);
+  std::unique_ptr<WorkerParts> second = std::make_unique<WorkerParts>(Pool(), inboxes, 1);
+};
+
+TEST_F(Parts, TheSchedulerHearsOnlyTheDoorbellsThatItPolls) {
+  const auto failed = std::make_unique<FailedQp>(*first);
+  Scheduler& scheduler = first->scheduler;
+  scheduler.RunQps(Now());
+  failed->PostReceiveAndRing();
+  EXPECT_FALSE(scheduler.PollDoorbells());
+  EXPECT_FALSE(scheduler.is_polling_all());
+
+  scheduler.StartPolling(failed->context);
+  EXPECT_TRUE(scheduler.is_polling_all());
+  EXPECT_TRUE(scheduler.StopPolling());
+  EXPECT_EQ(failed->completions(), 0);
+  scheduler.RunQps(Now());
+  EXPECT_EQ(failed->completions(), 1);
+}
+
+TEST_F(Parts, TheMailboxDeliversByDeviceIdAndDropsWhatIsForARemovedDevice) {
+  Recorder kept, removed;
+  second->mailbox.Add(3, removed);
+  second->mailbox.Add(900, kept);
+  const unsigned buffers = rte_mempool_avail_count(Pool());
+  first->mailbox.PostCopy(1, 3, AsBytes(uint8_t{10}), 1);
+  first->mailbox.PostCopy(1, 900, AsBytes(uint8_t{20}), 2);
+  EXPECT_FALSE(second->mailbox.Receive());
+
+  first->mailbox.Flush();
+  second->mailbox.Remove(3);
+  EXPECT_FALSE(inboxes[1].AnnounceSleep());
+  EXPECT_TRUE(second->mailbox.Receive());
+  EXPECT_EQ(kept.received, (decltype(kept.received){{20, 2}}));
+  EXPECT_TRUE(removed.received.empty());
+  EXPECT_EQ(rte_mempool_avail_count(Pool()), buffers);
+}
+
+TEST(EventLoop, ATimerThatThrowsDoesNotCostTheOthersTheirTurn) {
+  const auto loop = std::make_unique<EventLoop>();
+  bool fired = false;
+  const Time due = Now() + 1ms;
+  const EventLoop::Timeout throws(*loop, due, [] { throw std::runtime_error("on purpose"); });
+  const EventLoop::Timeout fires(*loop, due, [&] { fired = true; });
+  while (fires.is_linked()) loop->RunOnce();
+  EXPECT_TRUE(fired);
+}
+
+// The shim writes no eventfd while the worker polls, so nothing would ever wake it for this post.
+TEST(Worker, ADoorbellThatRingsJustBeforeItSleepsIsAnswered) {
+  const auto workers = std::make_unique<Workers>(
+      Pool(), std::vector<Worker::Options>{{.idle = {.may_spin = false}}});
+  Worker& worker = (*workers)[0];
+  worker.Start();
+  WorkerOwned<FailedQp> owned;
+  WorkerOwned<EventLoop::Timeout> timer;
+  const FailedQp* failed = nullptr;
+  {
+    const Pause pause(worker);
+    owned = {pause, std::make_unique<FailedQp>(*pause)};
+    FailedQp& made = owned.Get(pause);
+    pause->scheduler.RunQps(Now());
+    // Timers run on the worker's thread, after the burst has polled the doorbells.
+    timer = {pause, std::make_unique<EventLoop::Timeout>(pause->loop, Now(), [&made] {
+               made.parts.scheduler.StartPolling(made.context);
+               made.PostReceiveAndRing();
+             })};
+    failed = &made;
+  }
+  for (const Time limit = Now() + 20s; failed->completions() == 0 && Now() < limit;) {
+    std::this_thread::sleep_for(1ms);
+  }
+  EXPECT_EQ(failed->completions(), 1);
 }
 
 }  // namespace
+
 }  // namespace verbsd::datapath

@@ -116,7 +116,7 @@ std::vector<int> PacketSockets() {
 class PacketQueue final : public LinkQueue {
  public:
   PacketQueue(uint16_t port, uint16_t index, int socket)
-      : LinkQueue(Kernel::kBeside), port_(port), index_(index), socket_(socket) {
+      : LinkQueue(Kind::kSharedNic), port_(port), index_(index), socket_(socket) {
     AttachFilter(socket);
     SetBufferSize(socket, SO_SNDBUF, 4 << 20);
     // Whatever came in before the filter is not for us.

@@ -50,7 +50,7 @@ void SumTcp(rte_mbuf* frame, bool by_nic) {
 class DpdkLink::Queue final : public LinkQueue {
  public:
   Queue(DpdkLink& link, uint16_t index)
-      : LinkQueue(Kernel::kBehind), link_(link), port_(link.port_), index_(index) {
+      : LinkQueue(Kind::kOwnedNic), link_(link), port_(link.port_), index_(index) {
     backlog_.reserve(kMaxBacklog);
     OnStart();
   }
@@ -74,7 +74,7 @@ class DpdkLink::Queue final : public LinkQueue {
   void Transmit(std::span<rte_mbuf*> frames) override {
     if (!port_.is_ready()) return Discard(frames);
     for (rte_mbuf* frame : frames) {
-      if (frame->ol_flags & RTE_MBUF_F_TX_TCP_CKSUM) SumTcp(frame, port_.sums_tcp());
+      if (frame->ol_flags & RTE_MBUF_F_TX_TCP_CKSUM) SumTcp(frame, port_.offloads_tcp_checksum());
     }
     last_frame_ = client().now();
     if (!FinishTransmit()) {
@@ -100,7 +100,7 @@ class DpdkLink::Queue final : public LinkQueue {
   }
 
   void PassToKernel(Bytes frame) override { link_.netdev_.Write(frame); }
-  bool sums_tcp() const override { return port_.sums_tcp(); }
+  bool offloads_tcp_checksum() const override { return port_.offloads_tcp_checksum(); }
 
   std::vector<int> wake_fds() const override {
     if (index_ != 0) return {interrupt_.get(), restarted_.get()};
@@ -164,7 +164,7 @@ DpdkLink::DpdkLink(const Dpdk& dpdk, const std::string& port, const std::string&
   for (uint16_t i = 0; i < port_.queues(); ++i)
     queues_.push_back(std::make_unique<Queue>(*this, i));
   while (queues_.size() < workers) {
-    queues_.push_back(std::make_unique<RelayQueue>(LinkQueue::Kernel::kBehind, relay_));
+    queues_.push_back(std::make_unique<RelayQueue>(LinkQueue::Kind::kOwnedNic, relay_));
   }
   Log(Severity::kInfo, netdev, " is DPDK's port ", port_.name(), ": ", port_.Describe(),
       dpdk.has_huge_pages() ? ", huge pages" : ", ordinary pages");

@@ -24,7 +24,7 @@ class EthPort {
   uint16_t queues() const { return queues_; }
   // Whether workers may use its queues.
   bool is_ready() const { return started_ && !suspended_; }
-  bool sums_tcp() const { return sums_tcp_; }
+  bool offloads_tcp_checksum() const { return sums_tcp_; }
   bool has_interrupts() const { return has_interrupts_; }
   uint32_t max_mtu() const { return max_mtu_; }
   const wire::MacAddress& mac() const { return mac_; }

@@ -27,7 +27,7 @@ bool IsReliable(const wire::Datagram& datagram) {
 class SocketQueue final : public LinkQueue {
  public:
   SocketQueue(int interface, bool is_first, GsoPeers& peers)
-      : LinkQueue(Kernel::kCarrier),
+      : LinkQueue(Kind::kKernelUdp),
         receiver_(interface, is_first),
         sender_(interface),
         peers_(peers) {}

@@ -57,7 +57,7 @@ void CheckMtu(const Link::Netdev& netdev) {
 class XdpQueue final : public LinkQueue {
  public:
   XdpQueue(std::vector<XdpSocket*> sockets, Relay* relay)
-      : LinkQueue(Kernel::kBeside), sockets_(std::move(sockets)), relay_(relay) {}
+      : LinkQueue(Kind::kSharedNic), sockets_(std::move(sockets)), relay_(relay) {}
 
   bool Receive() override {
     bool worked = relay_ != nullptr && relay_->Drain(*this, client().counters());
@@ -107,7 +107,7 @@ class AfXdpLink final : public Link {
       queues_.push_back(std::make_unique<XdpQueue>(share, queues_.empty() ? &relay_ : nullptr));
     }
     while (queues_.size() < workers) {
-      queues_.push_back(std::make_unique<RelayQueue>(LinkQueue::Kernel::kBeside, relay_));
+      queues_.push_back(std::make_unique<RelayQueue>(LinkQueue::Kind::kSharedNic, relay_));
     }
   }
 

@@ -7,7 +7,7 @@
 #include "datapath/os/list.h"
 #include "protocol/time.h"
 
-namespace verbsd::datapath {
+namespace verbsd {
 
 class Timer : public ListHook<Timer> {
  public:
@@ -49,7 +49,7 @@ class TimerWheel {
    private:
     int64_t tick_ = 0;  // The first that has not been served.
     std::array<uint64_t, kSlots / 64> occupied_{};
-    std::array<List<Timer, Timer>, kSlots> slots_;
+    std::array<List<Timer>, kSlots> slots_;
   };
 
   void Insert(Timer& timer);
@@ -59,4 +59,4 @@ class TimerWheel {
   Level<kTick.count() * kSlots / 2> far_;
 };
 
-}  // namespace verbsd::datapath
+}  // namespace verbsd

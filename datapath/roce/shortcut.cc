@@ -1,8 +1,9 @@
-#include "datapath/queues/shortcut.h"
+#include "datapath/roce/roce_port.h"
+#include "datapath/roce/roce_qp.h"
 
-#include "datapath/queues/qp.h"
-#include "datapath/worker/worker.h"
-
+// The shortcut carries out RDMA WRITEs between two QPs of one worker with one copy and no packet,
+// where both buffers are in shared pages. It stops at the first request that is anything else, or
+// could fail, and leaves that to the state machines. Neither end's PSN moves.
 namespace verbsd::datapath {
 namespace {
 
@@ -10,13 +11,12 @@ namespace {
 constexpr uint32_t kLongestShortcut = 1 << 20;
 
 // The QP that would take this one's next packet, if it is on this worker and would allow a WRITE.
-Qp* ReadyPeerOf(Qp& qp) {
-  Worker& worker = qp.context().worker();
+RoceQp* ReadyPeerOf(RoceQp& qp) {
   const roce::QueuePair& from = qp.roce();
-  Qp* peer = worker.FindQp(from.attributes().dest_qp_num);
-  if (peer == nullptr || &peer->context().port() != &qp.context().port() ||
-      peer->spec().type != IBV_QPT_RC || !qp.context().port().Owns(from.path().destination) ||
-      from.state() != IBV_QPS_RTS || from.has_sends_in_progress() || worker.tap().is_on()) {
+  RoceQp* peer = qp.port().FindQp(from.attributes().dest_qp_num);
+  if (peer == nullptr || peer->spec().type != IBV_QPT_RC ||
+      !qp.port().Owns(from.path().destination) || from.state() != IBV_QPS_RTS ||
+      from.has_sends_in_progress() || qp.context().tap().is_on()) {
     return nullptr;
   }
   const roce::QueuePair& to = peer->roce();
@@ -62,20 +62,21 @@ bool TryWrite(const verbs::QueuePair& from, const verbs::QueuePair& to,
 }
 
 // Each stands for one packet, with no headers.
-void CountShortcuts(Port& port, uint32_t writes, uint64_t bytes) {
+void CountShortcuts(Counters& counters, uint32_t writes, uint64_t bytes) {
   using enum PortCounter;
   for (const PortCounter counter : {kSentPkts, kLocalPkts, kRcvdPkts, kRxWriteRequests}) {
-    port.counters().Add(counter, writes);
+    counters.port.Add(counter, writes);
   }
-  for (const PortCounter counter : {kSentBytes, kRcvdBytes}) port.counters().Add(counter, bytes);
-  port.device_counters().Add(DeviceCounter::kSharedPageBytes, 2 * bytes);
+  for (const PortCounter counter : {kSentBytes, kRcvdBytes}) counters.port.Add(counter, bytes);
+  counters.device.Add(DeviceCounter::kSharedPageBytes, 2 * bytes);
 }
 
 }  // namespace
 
-uint32_t TakeShortcut(Qp& qp, SendRing& ring, uint32_t budget) {
-  if (qp.spec().iwarp || qp.spec().type != IBV_QPT_RC) return 0;
-  const Qp* peer = ReadyPeerOf(qp);
+// If the budget or the ring runs out, this closes the ring for the rest of the turn.
+uint32_t RoceQp::TakeShortcut(SendRing& ring, uint32_t budget) {
+  if (spec().type != IBV_QPT_RC) return 0;
+  const RoceQp* peer = ReadyPeerOf(*this);
   if (peer == nullptr) return 0;
 
   uint32_t used = 0;
@@ -87,16 +88,16 @@ uint32_t TakeShortcut(Qp& qp, SendRing& ring, uint32_t budget) {
       ring.set_closed(true);
       break;
     }
-    if (!TryWrite(qp.roce(), peer->roce(), request)) break;
+    if (!TryWrite(roce_, peer->roce(), request)) break;
     ring.Pop();
-    qp.roce().CompleteSend(request);
+    roce_.CompleteSend(request);
     bytes += request.length;
     used += 1 + request.length / uint32_t{wire::kMaxMtu};
   }
   if (writes == 0) return 0;
   peer->roce().OnHeard();
-  qp.roce().SendHeldAck();
-  CountShortcuts(qp.context().port(), writes, bytes);
+  roce_.SendHeldAck();
+  CountShortcuts(context().device().counters, writes, bytes);
   return std::min(used, budget);
 }
 

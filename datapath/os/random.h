@@ -4,7 +4,7 @@
 
 #include "datapath/os/posix.h"
 
-namespace verbsd::daemon {
+namespace verbsd {
 
 // From the kernel, since keys, QP numbers and first PSNs must not be guessable.
 template <typename T = uint32_t>
@@ -14,4 +14,4 @@ T Random() {
   return value;
 }
 
-}  // namespace verbsd::daemon
+}  // namespace verbsd

@@ -1,9 +1,9 @@
-#include "datapath/worker/timer_wheel.h"
+#include "datapath/os/timer_wheel.h"
 
 #include <algorithm>
 #include <bit>
 
-namespace verbsd::datapath {
+namespace verbsd {
 
 template <int64_t TickNs>
 void TimerWheel::Level<TickNs>::Insert(Timer& timer, int64_t tick) {
@@ -22,7 +22,7 @@ void TimerWheel::Level<TickNs>::Advance(Time now, auto serve) {
     const uint64_t ahead = occupied_[slot / 64] >> slot % 64;
     if (ahead & 1) {
       ++tick_;
-      List<Timer, Timer> timers;
+      List<Timer> timers;
       timers.swap(slots_[slot]);
       occupied_[slot / 64] &= ~(uint64_t{1} << slot % 64);
       serve(timers);
@@ -58,7 +58,7 @@ void TimerWheel::Insert(Timer& timer) {
 }
 
 void TimerWheel::Advance(Time now) {
-  const auto serve = [&](List<Timer, Timer>& timers) {
+  const auto serve = [&](List<Timer>& timers) {
     while (!timers.empty()) {
       Timer& timer = timers.front();
       timers.pop_front();
@@ -75,4 +75,4 @@ void TimerWheel::Advance(Time now) {
 
 Time TimerWheel::NextExpiry() const { return std::min(near_.NextExpiry(), far_.NextExpiry()); }
 
-}  // namespace verbsd::datapath
+}  // namespace verbsd

@@ -1,0 +1,130 @@
+#include "daemon/cm/agent.h"
+
+#include "daemon/cm/channel.h"
+#include "daemon/cm/iwarp_connection.h"
+#include "daemon/cm/roce_connection.h"
+#include "daemon/cm/service.h"
+#include "daemon/device/roce_device.h"
+#include "datapath/os/random.h"
+#include "protocol/roce/cm/manager.h"
+
+namespace verbsd::daemon {
+namespace {
+
+// Joins the InfiniBand connection manager to a device's QP 1, and to the listeners.
+class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
+ public:
+  RoceAgent(CmService& service, RoceDevice& device) : service_(service), device_(device) {
+    device_.SetMadHandler([this](const datapath::ReceivedMad& received) {
+      if (const Drop drop = manager_.Receive(Now(), received.flow, received.mad)) {
+        device_.Count(*drop);
+      }
+    });
+  }
+  ~RoceAgent() override { device_.SetMadHandler(nullptr); }
+
+  void ArmTimer() override { timer_.ArmBy(manager_.deadline()); }
+
+ private:
+  bool has_path_records() const override { return true; }
+  bool needs_tcp_port() const override { return false; }
+  void Resolve(const SocketAddress&, const wire::IpAddress& gid) override { device_.Reach(gid); }
+  NextHops::Status ResolutionOf(const wire::IpAddress& gid) const override {
+    return device_.NeighbourStatus(gid);
+  }
+
+  unsigned QpAttributes(const CmId& id, ibv_qp_attr& /*attributes*/) const override {
+    return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
+           (id.datagram() ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);
+  }
+
+  std::unique_ptr<CmConnection> Connect(CmId& id, const roce::cm::Path& path,
+                                        const rdma_ucm_conn_param& parameters) override {
+    return std::make_unique<RoceConnection>(id, manager_, path, parameters);
+  }
+
+  void Send(const wire::Flow& flow, const wire::Mad& mad) override { device_.SendMad(flow, mad); }
+  uint32_t Random() override { return verbsd::Random(); }
+  ibv_mtu active_mtu() const override { return device_.active_mtu(); }
+
+  Verdict OnRequest(roce::cm::Connection& connection) override {
+    Bytes private_data = connection.peer_terms().private_data;
+    const auto header = Take<wire::IpCmHeader>(private_data);
+    const wire::Flow& flow = connection.path().flow;
+    const LocalAddress local{&device_, header.Restore(header.destination), flow.source};
+    const SocketAddress peer{header.Restore(header.source), header.source_port};
+
+    // The header must agree with the packet, so that nobody can pose as a local process.
+    const bool from_this_host = service_.HasDeviceAt({flow.destination});
+    const auto agrees = [&](const wire::IpAddress& claimed, const wire::IpAddress& seen) {
+      return claimed == seen || (claimed.is_loopback() && from_this_host);
+    };
+    if (!header.is_valid() || !agrees(local.ip, flow.source) ||
+        !agrees(peer.ip, flow.destination)) {
+      return {};
+    }
+
+    CmId* listener = service_.ports().FindListener(connection.service_id(), local.ip);
+    if (listener == nullptr || listener->datagram() != connection.datagram() ||
+        !listener->ListensOn(device_)) {
+      return {};
+    }
+    if (!listener->has_room()) return {.busy = true};
+    const Peer& user = listener->channel().peer();
+    if (!user.MayTake(Resource::kCmIds) || !user.MayTake(Resource::kHalfOpen)) return {};
+    auto request = std::make_unique<RoceConnection>(connection);
+    const Verdict verdict{.user = request.get()};
+    listener->Spawn(local, peer, std::move(request), user.Take(Resource::kHalfOpen));
+    return verdict;
+  }
+
+  CmService& service_;
+  RoceDevice& device_;
+  roce::cm::Manager manager_{*this, device_.guid()};
+  EventLoop::Timeout timer_{service_.loop(), kNever, [this] {
+                              manager_.OnTimer(Now());
+                              timer_.ArmBy(manager_.deadline());
+                            }};
+};
+
+class IwarpAgent final : public CmAgent {
+ public:
+  IwarpAgent(CmService& service, IwarpDevice& device) : service_(service), device_(device) {}
+
+ private:
+  bool has_path_records() const override { return false; }
+  bool needs_tcp_port() const override { return device_.reaches_other_hosts(); }
+  // TCP finds its own routes and neighbours, so only a device that has no TCP can fail here.
+  void Resolve(const SocketAddress& peer, const wire::IpAddress& gid) override {
+    if (!device_.reaches_other_hosts() && !service_.IsLocal(peer)) device_.Reach(gid);
+  }
+  NextHops::Status ResolutionOf(const wire::IpAddress& /*gid*/) const override {
+    return NextHops::Status::kResolved;
+  }
+
+  // It is connecting, and not ibv_modify_qp, that takes an iWARP QP to RTS.
+  unsigned QpAttributes(const CmId& /*id*/, ibv_qp_attr& attributes) const override {
+    attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+    return attributes.qp_state == IBV_QPS_RTS ? IBV_QP_PORT
+                                              : IBV_QP_STATE | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+  }
+
+  std::unique_ptr<CmConnection> Connect(CmId& id, const roce::cm::Path& /*path*/,
+                                        const rdma_ucm_conn_param& parameters) override {
+    return std::make_unique<IwarpConnection>(id, device_, parameters);
+  }
+
+  CmService& service_;
+  IwarpDevice& device_;
+};
+
+}  // namespace
+
+std::unique_ptr<CmAgent> CmAgent::For(CmService& service, Device& device) {
+  if (auto* roce = dynamic_cast<RoceDevice*>(&device)) {
+    return std::make_unique<RoceAgent>(service, *roce);
+  }
+  return std::make_unique<IwarpAgent>(service, dynamic_cast<IwarpDevice&>(device));
+}
+
+}  // namespace verbsd::daemon

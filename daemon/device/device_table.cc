@@ -1,0 +1,167 @@
+#include "daemon/device/device_table.h"
+
+#include <algorithm>
+
+#include <absl/cleanup/cleanup.h>
+
+#include "daemon/device/iwarp_device.h"
+#include "daemon/device/roce_device.h"
+#include "datapath/os/log.h"
+
+namespace verbsd::daemon {
+namespace {
+
+const NetdevInfo* Named(const std::vector<NetdevInfo>& netdevs, const std::string& name) {
+  const auto found = std::ranges::find(netdevs, name, &NetdevInfo::name);
+  return found == netdevs.end() ? nullptr : &*found;
+}
+
+// Returns the MAC address as an EUI-64, or the next value that is free. librdmacm lists devices in
+// the order of their GUIDs, and libfabric takes the first, so iWARP follows RoCE and loopback comes
+// last.
+wire::Guid NewGuid(const NetdevInfo& netdev, const Devices& others) {
+  constexpr wire::MacAddress kLast{0xfc, 0xff, 0xf0};
+  const wire::IpAddress address = wire::LinkLocalAddress(netdev.loopback ? kLast : netdev.mac);
+  Bytes identifier = Bytes(address.bytes).last(sizeof(wire::Guid));
+  for (uint64_t number = Take<wire::Be64>(identifier);; number += 1 << 24) {
+    const auto guid = std::bit_cast<wire::Guid>(wire::Be64(number));
+    if (std::ranges::count(others, guid, &Device::guid) == 0) return guid;
+  }
+}
+
+std::unique_ptr<Device> NewDevice(Device::Spec spec, const config::Settings& settings) {
+  if (spec.settings.transport == config::Transport::kIwarp) {
+    return std::make_unique<IwarpDevice>(std::move(spec), settings.iwarp);
+  }
+  return std::make_unique<RoceDevice>(std::move(spec), settings.roce);
+}
+
+}  // namespace
+
+DeviceTable::DeviceTable(const Interface::Host& host, const config::Settings& settings,
+                         const std::filesystem::path& sysfs_root, Hooks hooks)
+    : host_(host),
+      settings_(settings),
+      hooks_(std::move(hooks)),
+      sysfs_(sysfs_root, settings.metrics.lifespan),
+      netlink_watch_(host.loop, host.netlink.changes_fd(), EPOLLIN, [this] { OnNetlink(); }) {}
+
+Device* DeviceTable::Find(uint64_t id) const {
+  const auto found = std::ranges::find(devices_, id, &Device::id);
+  return found == devices_.end() ? nullptr : found->get();
+}
+
+void DeviceTable::AddConfigured() {
+  const std::vector<NetdevInfo> netdevs = host_.netlink.Netdevs();
+  AddPrivate(netdevs);
+  for (const config::DeviceSettings& device : settings_.devices) {
+    if (const NetdevInfo* netdev = Named(netdevs, device.netdev)) {
+      Add(*netdev, device);
+      continue;
+    }
+    if (std::ranges::count(awaited_, device.netdev, &config::DeviceSettings::netdev) == 0) {
+      Log(Severity::kWarning, "there is no interface '", device.netdev,
+          "' (`ip link` lists them): it will be served when it appears");
+    }
+    awaited_.push_back(device);
+  }
+}
+
+void DeviceTable::Add(const NetdevInfo& netdev, config::DeviceSettings settings) {
+  if (std::ranges::count(devices_, settings.name, &Device::name) != 0) {
+    throw std::runtime_error("two devices are named " + settings.name);
+  }
+  if (netdev.loopback) settings.link = config::LinkKind::kNone;
+  if (settings.link == config::LinkKind::kAuto) settings.link = config::LinkKind::kSocket;
+  while (Find(next_id_) != nullptr) ++next_id_;
+  Device& device = *devices_.emplace_back(NewDevice(
+      {next_id_, NewGuid(netdev, devices_), std::move(settings), InterfaceOf(netdev)}, settings_));
+  ++next_id_;
+
+  absl::Cleanup undo = [&] { Remove(device); };
+  hooks_.on_added(device);
+  sysfs_.Add(device);
+  std::move(undo).Cancel();
+  Log(Severity::kInfo, "serving ", device.name(), ", MTU ", device.interface().state().active_mtu,
+      device.reaches_other_hosts() ? absl::StrCat(", link ", config::NameOf(device.link_kind()))
+                                   : ", for this host only");
+}
+
+void DeviceTable::Remove(Device& device) {
+  sysfs_.Remove(device);
+  hooks_.on_removal(device);
+  std::erase_if(devices_, [&](const auto& each) { return each.get() == &device; });
+  std::erase_if(interfaces_, [](const auto& interface) { return interface.use_count() == 1; });
+}
+
+std::shared_ptr<Interface> DeviceTable::InterfaceOf(const NetdevInfo& netdev) {
+  const auto found = std::ranges::find(interfaces_, netdev.name, &Interface::name);
+  if (found != interfaces_.end()) return *found;
+  return interfaces_.emplace_back(std::make_shared<Interface>(host_, netdev));
+}
+
+// A device that cannot be served is tried again when an interface next changes.
+void DeviceTable::AddAwaited(const std::vector<NetdevInfo>& netdevs) {
+  std::erase_if(awaited_, [&](const config::DeviceSettings& device) {
+    const NetdevInfo* netdev = Named(netdevs, device.netdev);
+    if (netdev == nullptr) return false;
+    try {
+      Add(*netdev, device);
+      return true;
+    } catch (const std::exception& failure) {
+      Log(Severity::kError, device.netdev, ": ", failure.what());
+      return false;
+    }
+  });
+}
+
+// A private daemon serves loopback, and every interface that has an address.
+void DeviceTable::AddPrivate(const std::vector<NetdevInfo>& netdevs) {
+  if (!settings_.is_private) return;
+  for (const NetdevInfo& netdev : netdevs) {
+    const bool served = std::ranges::count(interfaces_, netdev.name, &Interface::name) != 0;
+    if (served || (!netdev.loopback && netdev.addresses.empty())) continue;
+    for (const auto transport : {config::Transport::kRoce, config::Transport::kIwarp}) {
+      config::DeviceSettings device{netdev.name, config::LinkKind::kNone, transport};
+      const auto other_name = settings_.private_names.find(device.name);
+      if (other_name != settings_.private_names.end()) device.name = other_name->second;
+      Add(netdev, device);
+    }
+  }
+}
+
+void DeviceTable::OnNetlink() {
+  const Netlink::Changes changes = host_.netlink.TakeChanges();
+  if (changes.interfaces) {
+    const std::vector<NetdevInfo> netdevs = host_.netlink.Netdevs();
+    for (const auto& interface : interfaces_) Follow(*interface, Named(netdevs, interface->name()));
+    AddAwaited(netdevs);
+    AddPrivate(netdevs);
+  }
+  for (const auto& interface : interfaces_) {
+    if (changes.routes) interface->next_hops().OnRoutesChanged();
+    for (const auto& [index, neighbour] : changes.neighbours) {
+      if (index == interface->index()) interface->next_hops().OnNeighbourChanged(neighbour);
+    }
+  }
+}
+
+// The files change before the events go, since programs read them when they get an event.
+void DeviceTable::Follow(Interface& interface, const NetdevInfo* netdev) {
+  if (!interface.Follow(netdev)) return;
+  for (const auto& device : devices_) {
+    if (&device->interface() != &interface) continue;
+    try {
+      sysfs_.Update(*device);
+    } catch (const std::exception& failure) {
+      Log(Severity::kError, device->name(), ": ", failure.what());
+    }
+    device->AnnounceChanges();
+  }
+}
+
+void DeviceTable::UpdateSysfsCounters() {
+  for (const auto& device : devices_) sysfs_.UpdateCounters(*device);
+}
+
+}  // namespace verbsd::daemon

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "daemon/device/device.h"
+#include "daemon/net/own_tcp.h"
+#include "protocol/iwarp/options.h"
+
+namespace verbsd::daemon {
+
+// An iWARP device. Its connections use the kernel's TCP, or our own where DPDK owns the NIC.
+class IwarpDevice final : public Device {
+ public:
+  IwarpDevice(Spec spec, const config::IwarpSettings& settings);
+
+  bool is_up() const override {
+    return own_tcp_ ? interface().state().up : interface().netdev_is_up();
+  }
+  std::unique_ptr<datapath::Qp> CreateQp(const Pause& pause, datapath::Context& context,
+                                         const datapath::Qp::Spec& spec) override;
+  // TCP finds its own path, so ibv_modify_qp ignores an address vector.
+  wire::Flow ResolvePath(const ibv_ah_attr& /*address*/) override { return {}; }
+  bool Reports(const CounterInfo& counter) const override { return counter.AppliesTo(true); }
+
+  const iwarp::Options& options() const { return options_; }
+  // Returns null if the device uses the kernel's TCP alone.
+  OwnTcp* own_tcp() const { return own_tcp_.get(); }
+
+ private:
+  iwarp::Options options_;
+  std::unique_ptr<OwnTcp> own_tcp_;
+};
+
+}  // namespace verbsd::daemon

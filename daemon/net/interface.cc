@@ -1,0 +1,201 @@
+#include "daemon/net/interface.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "daemon/control/refusal.h"
+#include "daemon/net/gid_table.h"
+#include "daemon/net/kernel_sockets.h"
+#include "datapath/link/dpdk/af_packet_link.h"
+#include "datapath/link/socket/socket_link.h"
+#include "datapath/link/xdp/af_xdp_link.h"
+#include "datapath/os/log.h"
+
+namespace verbsd::daemon {
+namespace {
+
+using config::LinkKind;
+using datapath::Link;
+using datapath::Pause;
+
+// The interface's MTU must hold a packet of the smallest RDMA MTU, which is 256 bytes.
+constexpr size_t kMinInterfaceMtu = 256 + wire::kMaxOverhead;
+
+uint32_t ActiveMtuFor(uint32_t interface_mtu) {
+  const size_t room = std::max<size_t>(interface_mtu, kMinInterfaceMtu) - wire::kMaxOverhead;
+  return static_cast<uint32_t>(std::bit_floor(std::min(room, wire::kMaxMtu)));
+}
+
+}  // namespace
+
+class Interface::Group {
+ public:
+  Group(Interface& interface, const wire::IpAddress& address)
+      : interface_(interface), address_(address) {
+    if (interface.link_ != nullptr) kernel_member_ = JoinMulticastGroup(interface.index_, address);
+    interface.state_.groups.insert(address);
+  }
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  // The link may go on receiving the group's packets until its next update.
+  ~Group() {
+    interface_.state_.groups.erase(address_);
+    interface_.groups_.erase(address_);
+    interface_.Publish();
+  }
+
+ private:
+  Interface& interface_;
+  wire::IpAddress address_;
+  UniqueFd kernel_member_;
+};
+
+Interface::Interface(const Host& host, const NetdevInfo& netdev)
+    : host_(host),
+      name_(netdev.name),
+      ethernet_(netdev.ethernet),
+      neighbour_requests_(host.loop, [this](const auto& address) { next_hops_.Want(address); }),
+      on_workers_(host.workers,
+                  [this](const Pause& pause) {
+                    return std::make_unique<datapath::WorkerInterface>(pause->interfaces,
+                                                                       neighbour_requests_);
+                  }),
+      next_hops_(host.loop, host.netlink, on_workers_) {
+  Follow(&netdev);
+}
+
+void Interface::ReadState(const NetdevInfo* netdev) {
+  index_ = netdev != nullptr ? netdev->index : 0;
+  netdev_up_ = netdev != nullptr && netdev->up && netdev->mtu >= kMinInterfaceMtu;
+  if (netdev != nullptr) {
+    state_.mac = netdev->mac;
+    state_.mtu = netdev->mtu;
+    state_.active_mtu = ActiveMtuFor(netdev->mtu);
+  }
+  UpdateGidTable(state_.gids, state_.mac,
+                 netdev != nullptr ? netdev->addresses : std::vector<wire::IpAddress>{});
+  next_hops_.SetInterface(index_);
+}
+
+bool Interface::Follow(const NetdevInfo* netdev) {
+  const auto before = std::tuple(state_, index_, netdev_up_);
+  ReadState(netdev);
+  const bool link_works = link_kind_ == LinkKind::kNone || FollowWithLink();
+  state_.up = netdev_up_ && link_works;
+  if (before == std::tie(state_, index_, netdev_up_)) return false;
+  Publish();
+  return true;
+}
+
+void Interface::Publish() {
+  on_workers_.ForEach([&](datapath::WorkerInterface& each) { each.SetState(state_); });
+}
+
+Interface::Membership Interface::Join(const wire::IpAddress& group) {
+  if (const auto found = groups_.find(group); found != groups_.end()) return found->second.lock();
+  if (groups_.size() == verbs::kMaxMulticastGroups) Refuse(ENOMEM, "too many multicast groups");
+  auto joined = std::make_shared<Group>(*this, group);
+  groups_[group] = joined;
+  if (link_ != nullptr) UpdateLink();
+  Publish();
+  return joined;
+}
+
+void Interface::UseLink(LinkKind kind) {
+  if (kind == link_kind_) return;
+  if (kind == LinkKind::kNone) {
+    CloseLink();
+  } else if (kind == LinkKind::kSocket || ethernet_) {
+    OpenLink(kind);
+  } else {
+    throw std::runtime_error(name_ + " is not an Ethernet interface: serve it with link socket");
+  }
+  link_kind_ = kind;
+  link_error_.clear();
+  state_.up = netdev_up_;
+  Publish();
+}
+
+void Interface::CountOverruns() {
+  if (link_ == nullptr) return;
+  for (datapath::Worker& worker : host_.workers) {
+    const uint64_t lost = link_->queue(worker.index()).TakeOverruns();
+    if (lost == 0) continue;
+    const Pause pause(worker);
+    On(pause).counters().Add(PortCounter::kDropRxRingFull, lost);
+  }
+}
+
+Link::Netdev Interface::NetdevForLink() const {
+  Link::Netdev netdev{name_, index_, state_.mtu, state_.mac, state_.gids};
+  std::erase(netdev.addresses, wire::IpAddress{});
+  netdev.addresses.insert(netdev.addresses.end(), state_.groups.begin(), state_.groups.end());
+  return netdev;
+}
+
+// Returns false if the link cannot serve the netdev as it now is.
+bool Interface::FollowWithLink() {
+  // A link that we opened is bound to one ifindex, and af_packet's frames have a fixed size.
+  const bool outgrown =
+      link_kind_ == LinkKind::kAfPacket && state_.active_mtu > ActiveMtuFor(link_netdev_.mtu);
+  if (opened_link_ && (index_ != link_netdev_.index || outgrown)) CloseLink();
+  if (index_ == 0) return false;
+
+  try {
+    if (link_ == nullptr) {
+      OpenLink(link_kind_);
+    } else if (NetdevForLink() != link_netdev_ || !link_error_.empty()) {
+      UpdateLink();
+    }
+    link_error_.clear();
+    return true;
+  } catch (const std::exception& failure) {
+    if (link_error_ != failure.what()) Log(Severity::kError, name_, ": ", failure.what());
+    link_error_ = failure.what();
+    return false;
+  }
+}
+
+// A new kind of link is opened here.
+void Interface::OpenLink(LinkKind kind) {
+  const Link::Netdev netdev = NetdevForLink();
+  const auto workers = static_cast<unsigned>(host_.workers.size());
+  std::optional<datapath::UdpSocket> udp_port;
+  std::unique_ptr<Link> opened;
+  if (kind == LinkKind::kSocket) {
+    opened = datapath::OpenSocketLink(netdev, workers);
+  } else if (kind == LinkKind::kAfXdp) {
+    udp_port = HoldRocePort(index_);
+    opened = datapath::OpenAfXdpLink(netdev, workers);
+  } else if (kind == LinkKind::kAfPacket) {
+    udp_port = HoldRocePort(index_);
+    opened = datapath::OpenAfPacketLink(host_.dpdk, name_, state_.active_mtu, workers);
+  }
+  Link& link = opened ? *opened : host_.owned_ports.LinkOf(name_);
+
+  const datapath::PauseAll all(host_.workers);
+  link.Follow(netdev);
+  udp_port_ = std::move(udp_port);
+  opened_link_ = std::move(opened);
+  link_ = &link;
+  link_netdev_ = netdev;
+  size_t worker = 0;
+  on_workers_.ForEach(
+      [&](datapath::WorkerInterface& each) { each.SetLink(&link.queue(worker++)); });
+}
+
+void Interface::UpdateLink() {
+  const Link::Netdev netdev = NetdevForLink();
+  const datapath::PauseAll all(host_.workers);
+  link_->Follow(netdev);
+  link_netdev_ = netdev;
+}
+
+void Interface::CloseLink() {
+  on_workers_.ForEach([](datapath::WorkerInterface& each) { each.SetLink(nullptr); });
+  link_ = nullptr;
+  opened_link_.reset();
+  udp_port_.reset();
+}
+
+}  // namespace verbsd::daemon

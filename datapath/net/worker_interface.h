@@ -1,0 +1,116 @@
+#pragma once
+
+#include <algorithm>
+#include <list>
+#include <vector>
+
+#include <absl/container/flat_hash_set.h>
+
+#include "datapath/link/link.h"
+#include "datapath/net/neighbour_cache.h"
+#include "datapath/os/event_loop.h"
+#include "protocol/wire/udp_ip.h"
+#include "verbs_shim/abi/rings.h"
+
+namespace verbsd::datapath {
+
+// What the control thread knows about a network interface. Each worker has a copy.
+struct InterfaceState {
+  bool up = false;  // The interface is up, and its link, if it has one, works.
+  uint32_t mtu = 0;
+  uint32_t active_mtu = 0;  // The largest RDMA MTU that fits, in bytes.
+  wire::MacAddress mac{};
+  std::vector<wire::IpAddress> gids;            // A free entry is the unspecified address.
+  absl::flat_hash_set<wire::IpAddress> groups;  // The multicast groups that any client has joined.
+
+  // Returns nothing if the source GID is free, or is not of the destination's IP version.
+  std::optional<wire::Flow> FlowTo(const abi::AddressVector& to) const;
+  bool operator==(const InterfaceState&) const = default;
+};
+
+class InterfaceSet;
+
+// One worker's side of a network interface, which devices of either transport share. It frames IP
+// datagrams for the link, and offers those that arrive to RoCE, then TCP, then the kernel.
+class WorkerInterface final : public ListHook<WorkerInterface>, private LinkQueue::Client {
+ public:
+  // A device's protocol on this interface. It detaches itself when it is destroyed.
+  class Protocol : public ListHook<Protocol> {
+   public:
+    virtual ~Protocol() = default;
+    // Returns false if the datagram is for someone else. The bytes last until it returns.
+    virtual bool OnDatagram(Bytes ip, bool l4_checksum_verified) = 0;
+    virtual void EndBurst() {}
+    virtual PortCounters& counters() = 0;
+  };
+
+  WorkerInterface(InterfaceSet& set, NeighbourCache::Requests& neighbour_requests);
+
+  const InterfaceState& state() const { return state_; }
+  void SetState(const InterfaceState& state);
+  bool Owns(const wire::IpAddress& address) const {
+    return std::ranges::find(addresses_, address) != addresses_.end();
+  }
+  // An interface with no link reaches only this host.
+  LinkQueue* link() const { return link_; }
+  void SetLink(LinkQueue* link);
+  List<Protocol>& protocols() { return protocols_; }
+  // The link's own drops go in the counters of the first protocol.
+  PortCounters& counters() override;
+  NeighbourCache& neighbours() { return neighbours_; }
+  void SetNeighbour(const wire::IpAddress& destination, const std::optional<wire::MacAddress>& mac);
+
+  // Takes a buffer that starts at the IP header, and queues it for the next hop.
+  void Send(const wire::IpAddress& destination, rte_mbuf* datagram);
+  // Counts and frees a packet that cannot be sent.
+  void Discard(rte_mbuf* packet, PortCounter reason);
+
+ private:
+  friend class InterfaceSet;
+
+  void OnFrame(Bytes frame, bool l4_checksum_verified) override;
+  Time now() const override;
+  void AddToBurst(rte_mbuf* frame, const wire::MacAddress& next_hop);
+  void SendBurst();
+
+  InterfaceSet& set_;
+  InterfaceState state_;
+  std::vector<wire::IpAddress> addresses_;  // The GIDs that are in use.
+  LinkQueue* link_ = nullptr;
+  std::list<EventLoop::Watch> link_watches_;
+  bool link_signalled_ = false;
+  List<Protocol> protocols_;
+  NeighbourCache neighbours_;
+  Burst outgoing_;
+  PortCounters unreported_counters_;  // These stand in while no protocol is attached.
+};
+
+// All of one worker's interfaces, as its poll loop sees them.
+class InterfaceSet {
+ public:
+  InterfaceSet(EventLoop& loop, size_t packet_buffers) : loop_(loop), buffers_(packet_buffers) {}
+
+  // Takes a burst from each link, and returns whether any had work. Polling an empty socket costs a
+  // system call, so unless `poll_all` is set, a link that was just found empty is skipped.
+  bool Receive(bool poll_all);
+  // Tells Receive that the links are empty, except those whose descriptors have signalled.
+  void AssumeDrained() { skip_drained_until_ = loop_.now() + kDrainedTime; }
+  // Hands each link the frames that were queued during the burst.
+  void Flush();
+  // Retries what the links could not send, and returns whether any frames are still waiting.
+  bool FinishTransmit();
+  // Returns when the worker must wake even if no descriptor signals.
+  Time PrepareToSleep();
+
+ private:
+  friend class WorkerInterface;
+
+  static constexpr Duration kDrainedTime = std::chrono::microseconds(20);
+
+  EventLoop& loop_;
+  size_t buffers_;
+  List<WorkerInterface> interfaces_;
+  Time skip_drained_until_{};
+};
+
+}  // namespace verbsd::datapath

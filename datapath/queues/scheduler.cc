@@ -1,0 +1,111 @@
+#include "datapath/queues/scheduler.h"
+
+#include <algorithm>
+
+namespace verbsd::datapath {
+namespace {
+
+// A QP may send this many packets before the next has its turn.
+constexpr uint32_t kQuantum = kBurst;
+// Catching up keeps all other clients waiting, so it sends no more than an idle worker could have
+// in the time of a command or two.
+constexpr int kMaxCatchUpTurns = 8;
+constexpr uint32_t kMaxCatchUpPackets = 1024;
+
+}  // namespace
+
+void Scheduler::Remove(Context& context) {
+  --context_count_;
+  if (context.is_linked()) --polled_count_;
+}
+
+Qp* Scheduler::FindQp(uint32_t number) const {
+  const auto found = qps_.find(number);
+  return found != qps_.end() ? found->second : nullptr;
+}
+
+void Scheduler::StartPolling(Context& context) {
+  if (context.is_linked()) return;
+  context.SetPolled(true);
+  polled_.push_back(context);
+  ++polled_count_;
+}
+
+bool Scheduler::PollDoorbells() {
+  bool rung = false;
+  for (Context& context : polled_) rung |= context.PollDoorbells();
+  return rung;
+}
+
+// It polls once more after it has told the shims. Either that finds a request which was posted
+// meanwhile, or the shim that posted it sees that it must write the eventfd.
+bool Scheduler::StopPolling() {
+  for (Context& context : polled_) context.SetPolled(false);
+  const bool rung = PollDoorbells();
+  polled_.clear();
+  polled_count_ = 0;
+  return rung;
+}
+
+void Scheduler::OnDoorbellInterrupt(Context& context) {
+  StartPolling(context);
+  interrupting_cpu_ = context.ringing_cpu();
+}
+
+Scheduler::Round Scheduler::RunQps(Time now) {
+  Round round;
+  for (size_t spent = 0; spent < kBurst && !runnable_.empty();) {
+    Qp& qp = runnable_.front();
+    runnable_.pop_front();
+    const uint32_t fetched_before = qp.requests().fetched();
+    const uint32_t used = qp.Run(now, kQuantum);
+    if (used >= kQuantum) Schedule(qp);
+    const uint32_t fetched = qp.requests().fetched() - fetched_before;
+    round.fetched += fetched;
+    round.outstanding += std::max(fetched, qp.requests().unreleased());
+    spent += std::max(used, 1U);
+  }
+  return round;
+}
+
+void Scheduler::CatchUp(Qp& qp) {
+  qp.context().PollDoorbells();
+  if (qp.ListHook<Context>::is_linked()) RunOutOfTurn(qp);
+}
+
+void Scheduler::CatchUp(Context& context, std::optional<uint32_t> key) {
+  context.PollDoorbells();
+  // The list is copied, since running a QP can change it.
+  std::vector<Qp*> behind;
+  for (Qp& qp : context.active_qps()) {
+    if (!key || qp.HasRequestUsing(*key)) behind.push_back(&qp);
+  }
+  uint32_t sent = 0;
+  for (size_t i = 0; i < behind.size() && sent < kMaxCatchUpPackets; ++i) {
+    sent += RunOutOfTurn(*behind[i]);
+  }
+}
+
+// Returns how many packets the QP sent.
+uint32_t Scheduler::RunOutOfTurn(Qp& qp) {
+  uint32_t sent = 0;
+  for (int turn = 0; turn < kMaxCatchUpTurns; ++turn) {
+    qp.ListHook<Qp>::unlink();
+    qp.state_machine().JumpQueue(kQuantum);
+    const uint32_t used = qp.Run(qp.context().loop().now(), kQuantum);
+    sent += used;
+    if (used >= kQuantum) Schedule(qp);
+    if (!qp.ListHook<Qp>::is_linked()) break;
+  }
+  return sent;
+}
+
+void Scheduler::NotifyCqs(Time now) {
+  while (!cqs_to_notify_.empty()) {
+    Cq& cq = cqs_to_notify_.front();
+    cqs_to_notify_.pop_front();
+    cq.Notify(now);
+  }
+}
+
+}  // namespace verbsd::datapath

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include <absl/container/flat_hash_map.h>
+
+#include "datapath/queues/context.h"
+#include "datapath/queues/cq.h"
+#include "datapath/queues/qp.h"
+
+namespace verbsd::datapath {
+
+// One worker's run queue. It polls the contexts' doorbells, and gives the QPs that have work their
+// turns at sending, round robin.
+class Scheduler {
+ public:
+  // The work requests of the QPs that ran in one call of RunQps.
+  struct Round {
+    uint32_t fetched = 0;
+    uint32_t outstanding = 0;
+  };
+
+  void Add(Context& /*context*/) { ++context_count_; }
+  void Remove(Context& context);
+  size_t context_count() const { return context_count_; }
+  void Add(Qp& qp) { qps_[qp.spec().number] = &qp; }
+  void Remove(Qp& qp) { qps_.erase(qp.spec().number); }
+  Qp* FindQp(uint32_t number) const;
+
+  // Polls the context's doorbells until the next sleep, which spares its shim the eventfd write.
+  void StartPolling(Context& context);
+  bool is_polling_all() const { return polled_count_ == context_count_; }
+  // Both schedule the QPs whose doorbells have rung, and return whether there were any.
+  bool PollDoorbells();
+  bool StopPolling();
+  // The shim has written the context's eventfd.
+  void OnDoorbellInterrupt(Context& context);
+  // Returns the CPU that the last such write came from, if there was one since the last call.
+  std::optional<int> TakeInterruptingCpu() { return std::exchange(interrupting_cpu_, {}); }
+
+  void Schedule(Qp& qp) {
+    if (!qp.ListHook<Qp>::is_linked()) runnable_.push_back(qp);
+  }
+  bool has_runnable_qps() const { return !runnable_.empty(); }
+  // Runs QPs until they have sent about a burst of packets.
+  Round RunQps(Time now);
+
+  // Programs post a request and at once disconnect, deregister or destroy, counting on it having
+  // left, as it would have on hardware. So these send what is posted, ahead of all other QPs: on
+  // one QP, or on those of a context that have a request which uses `key`, or any request.
+  void CatchUp(Qp& qp);
+  void CatchUp(Context& context, std::optional<uint32_t> key = std::nullopt);
+
+  void NotifyAfterBurst(Cq& cq) {
+    if (!cq.ListHook<Cq>::is_linked()) cqs_to_notify_.push_back(cq);
+  }
+  void NotifyCqs(Time now);
+
+ private:
+  uint32_t RunOutOfTurn(Qp& qp);
+
+  size_t context_count_ = 0;
+  List<Context> polled_;
+  size_t polled_count_ = 0;
+  std::optional<int> interrupting_cpu_;
+  absl::flat_hash_map<uint32_t, Qp*> qps_;
+  List<Qp> runnable_;
+  List<Cq> cqs_to_notify_;
+};
+
+}  // namespace verbsd::datapath

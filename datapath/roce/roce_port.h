@@ -1,0 +1,121 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include <absl/container/flat_hash_map.h>
+
+#include "datapath/capture/tap.h"
+#include "datapath/net/mailbox.h"
+#include "datapath/os/message_queue.h"
+#include "protocol/roce/bulk/pool.h"
+#include "protocol/roce/port.h"
+#include "protocol/roce/time_wait.h"
+
+namespace verbsd::datapath {
+
+class RoceDemux;
+class RoceQp;
+
+// A management datagram (MAD) for QP 1, on its way to the control thread.
+struct ReceivedMad {
+  wire::Flow flow;
+  wire::Mad mad;
+};
+
+// One worker's side of a RoCE device's port. It adds the IP and UDP headers and the ICRC to what
+// its QPs send, and checks what arrives and delivers it to a QP. A packet for an address of this
+// daemon goes through the mailbox and not the link, and so needs no ICRC.
+class RocePort final : public roce::Port,
+                       public ListHook<RocePort>,
+                       private WorkerInterface::Protocol,
+                       private Mailbox::Recipient {
+ public:
+  struct Options {
+    bool ecn = false;
+    bool bulk_leg = false;
+  };
+
+  RocePort(RoceDemux& demux, const WorkerDevice& device, const Options& options,
+           MessageQueue<ReceivedMad>& mads);
+  RocePort(const RocePort&) = delete;
+  RocePort& operator=(const RocePort&) = delete;
+  ~RocePort() override;
+
+  bool Owns(const wire::IpAddress& address) const { return interface_.Owns(address); }
+  PortCounters& counters() override { return counters_; }
+
+  void Add(RoceQp& qp);
+  void Remove(RoceQp& qp);
+  RoceQp* FindQp(uint32_t number) const;
+  bool IsInTimeWait(uint32_t qp) const { return time_wait_.Contains(qp); }
+  // The QPs of this worker that are attached to a multicast group.
+  std::vector<RoceQp*>& MembersOf(const wire::IpAddress& group) { return members_[group]; }
+  void Detach(RoceQp& qp, const wire::IpAddress& group);
+
+  std::shared_ptr<roce::PathWindow> WindowTo(const wire::IpAddress& host) override;
+  roce::bulk::Pool* BulkPoolFor(const wire::IpAddress& host) override;
+  bool uses_ecn() const override { return options_.ecn; }
+  uint32_t active_mtu() const override { return interface_.state().active_mtu; }
+
+ private:
+  // Returns the port of this daemon that has the address, or null.
+  RocePort* LocalPortOf(const wire::IpAddress& address);
+
+  MutableBytes Reserve(const wire::Flow& flow, size_t size) override;
+  void Commit(const wire::Flow& flow, uint32_t destination_qp) override;
+  void SendOnLink(const wire::IpAddress& destination, rte_mbuf* packet);
+  void ForwardToAllWorkers(Bytes datagram);
+
+  bool OnDatagram(Bytes ip, bool l4_checksum_verified) override;
+  void OnForwarded(Bytes ip, uint32_t source_qp) override;
+  Drop Check(const wire::Datagram& datagram, wire::Packet& packet);
+  void Deliver(const wire::Datagram& datagram, const wire::Packet& packet);
+  void DeliverMulticast(const wire::Datagram& datagram, const wire::Packet& packet);
+  Drop DeliverMad(const wire::Datagram& datagram, const wire::Packet& packet);
+  void CountArrival(const wire::Datagram& datagram);
+
+  RoceDemux& demux_;
+  Mailbox& mailbox_;
+  const DeviceId id_;
+  WorkerInterface& interface_;
+  PortCounters& counters_;
+  const Options options_;
+  MessageQueue<ReceivedMad>& mads_;
+
+  absl::flat_hash_map<uint32_t, RoceQp*> qps_;
+  absl::flat_hash_map<wire::IpAddress, std::vector<RoceQp*>> members_;
+  roce::TimeWait time_wait_;
+  roce::bulk::Pool bulk_pool_;
+  absl::flat_hash_map<wire::IpAddress, std::weak_ptr<roce::PathWindow>> windows_;
+
+  rte_mbuf* reserved_ = nullptr;
+  // A packet is built here, and then dropped, when no buffer is free.
+  std::array<uint8_t, wire::kMaxMtu + wire::kMaxOverhead> discarded_{};
+};
+
+// What one worker's RoCE ports share: the way to each other, and the one open receive batch.
+class RoceDemux {
+ public:
+  RoceDemux(EventLoop& loop, Mailbox& mailbox, Tap& tap)
+      : loop_(loop), mailbox_(mailbox), tap_(tap) {}
+
+  // Returns null for a link-local address, which does not tell ports apart.
+  RocePort* PortOwning(const wire::IpAddress& address);
+  bool IsInTimeWait(uint32_t qp) const;
+  void EndReceiveBatch();
+
+ private:
+  friend class RocePort;
+
+  void DeliverTo(RoceQp& qp, const wire::Datagram& datagram, const wire::Packet& packet);
+
+  EventLoop& loop_;
+  Mailbox& mailbox_;
+  Tap& tap_;
+  List<RocePort> ports_;
+  RoceQp* receiver_ = nullptr;  // The QP whose receive batch is open.
+};
+
+}  // namespace verbsd::datapath

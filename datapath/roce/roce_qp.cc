@@ -1,0 +1,35 @@
+#include "datapath/roce/roce_qp.h"
+
+#include "datapath/roce/roce_port.h"
+
+namespace verbsd::datapath {
+
+RoceQp::RoceQp(Context& context, const Spec& spec, RocePort& port)
+    : Qp(context, spec), port_(port), roce_(Adopt(roce::QueuePair::Create(Parts(), port))) {
+  port_.Add(*this);
+}
+
+RoceQp::~RoceQp() {
+  const Tap::Turn turn(context().tap(), subject());
+  roce_.SendHeldAck();
+  port_.Remove(*this);
+}
+
+std::string RoceQp::peer() const {
+  const wire::IpAddress& address = roce_.path().destination;
+  return address.is_unspecified() ? "" : address.ToString();
+}
+
+void RoceQp::Receive(const wire::Datagram& datagram, const wire::Packet& packet) {
+  context().tap().OnQp(subject(), Tap::Kind::kReceived, datagram.whole);
+  const Tap::Turn turn(context().tap(), subject());
+  roce_.Receive(context().loop().now(), datagram, packet);
+}
+
+void RoceQp::EndReceiveBatch() {
+  const Tap::Turn turn(context().tap(), subject());
+  roce_.Settle();
+  AfterActivity();
+}
+
+}  // namespace verbsd::datapath

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "datapath/queues/qp.h"
+#include "protocol/roce/queue_pair.h"
+
+namespace verbsd::datapath {
+
+class RocePort;
+
+// An RC, UC or UD QP on a RoCE port.
+class RoceQp final : public Qp {
+ public:
+  RoceQp(Context& context, const Spec& spec, RocePort& port);
+  ~RoceQp() override;
+
+  roce::QueuePair& roce() const { return roce_; }
+  RocePort& port() const { return port_; }
+
+  std::string Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) override {
+    return roce_.Modify(changes, mask, path);
+  }
+  std::string peer() const override;
+
+  // The payloads of consecutive packets are written to memory together, and share one ACK. So
+  // EndReceiveBatch must follow Receive before any other QP of the worker runs or receives.
+  void Receive(const wire::Datagram& datagram, const wire::Packet& packet);
+  void EndReceiveBatch();
+
+ private:
+  uint32_t TakeShortcut(SendRing& ring, uint32_t budget) override;
+
+  RocePort& port_;
+  roce::QueuePair& roce_;
+};
+
+}  // namespace verbsd::datapath

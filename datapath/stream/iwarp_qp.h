@@ -1,0 +1,46 @@
+#pragma once
+
+#include "datapath/os/message_queue.h"
+#include "datapath/queues/qp.h"
+#include "datapath/stream/kernel_stream.h"
+#include "protocol/iwarp/queue_pair.h"
+
+namespace verbsd::datapath {
+
+// An iWARP QP, and its tie to the RDMA CM id that connected it.
+class IwarpQp final : public Qp {
+ public:
+  struct Connection {
+    uint32_t cm_id = 0;
+    MessageQueue<uint32_t>* ended = nullptr;  // This is sent `cm_id` when the QP disconnects.
+  };
+
+  IwarpQp(Context& context, const Spec& spec, iwarp::Scratch& scratch, KernelSockets& sockets);
+  ~IwarpQp() override { Disconnect(); }
+
+  iwarp::QueuePair& iwarp() const { return iwarp_; }
+  KernelSockets& sockets() const { return sockets_; }
+  // Returns zero unless the QP is connected.
+  uint32_t cm_id() const { return connection_.cm_id; }
+
+  std::string Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow&) override {
+    return iwarp_.Modify(changes, mask);
+  }
+  std::string peer() const override { return peer_; }
+
+  // Takes an idle QP to RTS, on a stream that has been through MPA's startup.
+  void Connect(std::unique_ptr<Stream> stream, const iwarp::Agreement& agreement, std::string peer,
+               const Connection& connection);
+  void OnStreamReady();
+
+ private:
+  void OnStateChange(ibv_qp_state state) override;
+  void Disconnect();
+
+  KernelSockets& sockets_;
+  Connection connection_;
+  std::string peer_;
+  iwarp::QueuePair& iwarp_;
+};
+
+}  // namespace verbsd::datapath

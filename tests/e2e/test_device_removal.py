@@ -1,0 +1,108 @@
+"""Devices can be removed and added again, and the others keep their ids and their traffic."""
+
+import re
+import signal
+
+import pytest
+
+from tests.harness.lab import BUILD, run_pair, start_pair, start_server, wait_for
+
+ENDLESS_RPING = "rping -{} -a {} -p {} -v"
+
+
+@pytest.fixture(params=["socket", "dpdk"])
+def hosts(request, lab):
+    """The first host's daemon is programs/hotplug_daemon.cc. It also serves lo."""
+    a, b = lab.cabled_hosts(links=(request.param, "socket"))
+    port = ["--dpdk-port", a.dpdk_port] if a.dpdk_port else []
+    a.daemon = a.start(BUILD / "tests/hotplug-daemon", "--netdev", a.netdev, *port,
+                       "--netdev", "lo", "--workers", "2")
+    a.daemon.is_daemon = True
+    a.daemon.until_it_says("ready")
+    a.until_port_is("up")
+    b.start_daemon()
+    return a, b
+
+
+def leave_out(host, *names):
+    removed = host.runtime_dir / "removed"
+    removed.mkdir(exist_ok=True)
+    for path in removed.iterdir():
+        path.unlink()
+    for name in names:
+        (removed / name).touch()
+    reloads = host.daemon.output.count("reloaded")
+    host.daemon.popen.send_signal(signal.SIGHUP)
+    host.daemon.until(lambda: host.daemon.output.count("reloaded") > reloads, "the change")
+
+
+def ids(host):
+    return {name: device["number"] for name, device in host.report("status")["devices"].items()}
+
+
+def listed(host):
+    return re.findall(r"^ +((?:roce|iwarp)_\w+)", host.start_rdma("ibv_devices").finish(), re.M)
+
+
+def start_rping(server, client, device, port):
+    """Returns both ends of an endless rping on one of the server's devices."""
+    transport = device.split("_")[0]
+    return start_pair(server, client,
+                      f"env VERBSD_DEVICES={device} " + ENDLESS_RPING.format("s", "0.0.0.0", port),
+                      f"env VERBSD_DEVICES={transport}_{client.netdev} "
+                      + ENDLESS_RPING.format("c", server.ipv4, port),
+                      lambda: any(str(port) in row["src_addr"] and row["state"] == "LISTEN"
+                                  for row in server.report("res")["cm_id"]))
+
+
+def test_ids_are_stable_and_are_not_reused(hosts):
+    a, b = hosts
+    assert ids(a) == {"roce_wire1": 0, "iwarp_wire1": 1, "roce_lo": 2, "iwarp_lo": 3}
+    leave_out(a, "roce_wire1", "iwarp_wire1", "roce_lo")
+    assert ids(a) == {"iwarp_lo": 3}
+    assert listed(a) == ["iwarp_lo"]
+    assert len(list((a.runtime_dir / "sys/devices/verbsd").glob("0*"))) == 1
+
+    leave_out(a)
+    assert ids(a) == {"iwarp_lo": 3, "roce_wire1": 4, "iwarp_wire1": 5, "roce_lo": 6}
+    assert listed(a) == ["iwarp_lo", "roce_wire1", "iwarp_wire1", "roce_lo"]
+    a.until_port_is("up")
+    for transport in ("roce", "iwarp"):
+        run_pair(a, b, f"env VERBSD_DEVICES={transport}_wire1 rping -s -a {a.ipv4} -C 20 -V",
+                 f"env VERBSD_DEVICES={transport}_wire2 rping -c -a {a.ipv4} -C 20 -V")
+
+
+@pytest.mark.parametrize("gone, kept", [("roce", "iwarp"), ("iwarp", "roce")])
+def test_only_the_removed_devices_clients_are_cut_off(hosts, gone, kept):
+    a, b = hosts
+    doomed, doomed_peer = start_rping(a, b, f"{gone}_wire1", 7001)
+    spared, spared_peer = start_rping(a, b, f"{kept}_wire1", 7002)
+    for client in (doomed_peer, spared_peer):
+        client.until_it_says("ping data")
+
+    leave_out(a, f"{gone}_wire1")
+    doomed.until_it_says("device removal")
+    doomed_peer.until_it_says("DISCONNECT EVENT")
+    pings = spared_peer.output.count("ping data")
+    spared_peer.until(lambda: spared_peer.output.count("ping data") > pings + 10, "more pings")
+    assert spared.running
+
+    for program in (doomed, doomed_peer, spared, spared_peer):
+        program.stop()
+    wait_for(lambda: not a.resources(), "the daemon to release what was left")
+
+
+@pytest.mark.parametrize("transport", ["roce", "iwarp"])
+def test_a_wildcard_listener_outlives_a_device_with_an_unread_request(hosts, transport):
+    a, b = hosts
+    server = start_server(a, "rping", "-s", "-a", "0.0.0.0", "-C", "3")
+    server.popen.send_signal(signal.SIGSTOP)
+    client = b.start_rdma("env", f"VERBSD_DEVICES={transport}_wire2", "rping", "-c", "-a", a.ipv4)
+    wait_for(lambda: a.resources()["cm_ids"] == 2, "the request")
+
+    leave_out(a, f"{transport}_wire1")
+    client.until_it_says("REJECTED")
+    assert a.resources()["cm_ids"] == a.resources()["cm_listeners"] == 1
+    server.popen.send_signal(signal.SIGCONT)
+    a.start_rdma("rping", "-c", "-a", "127.0.0.1", "-C", "3").finish()
+    server.finish()
