@@ -16,6 +16,11 @@ add_project_arguments(
 if get_option('b_sanitize') == 'thread'
   add_project_arguments(cpp.get_supported_arguments('-Wno-tsan'), language: 'cpp')
 endif
+# This turns VERBSD_ASSERT on. b_ndebug would also switch the assertions of Abseil and Boost.
+assertions = '-DVERBSD_ASSERTIONS'
+if get_option('b_sanitize') != 'none'
+  add_project_arguments(assertions, language: 'cpp')
+endif
 # The simulator is too slow under sanitizers unless it is optimised. The rest builds three times
 # sooner if it is not.
 simulator_options = []

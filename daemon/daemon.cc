@@ -89,7 +89,6 @@ void Daemon::Run() {
 // A full disk or a failed allocation costs only the event in hand, and no client its device.
 void Daemon::RunOnce() {
   try {
-    cm_.ArmTimers();
     loop_.RunOnce();
   } catch (const std::exception& failure) {
     Log(Severity::kError, failure.what());

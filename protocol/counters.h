@@ -1,11 +1,12 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <string_view>
 
+#include "protocol/failure.h"
 #include "protocol/wire/terminate_errors.h"
 
 // Where mlx5 or rxe has a counter with the same meaning, it has the same name here.
@@ -133,16 +134,11 @@
 namespace verbsd {
 
 struct CounterInfo {
-  enum class Transports : uint8_t { kBoth, kRoce, kIwarp };
-
   std::string_view name;
   std::string_view help;
-  Transports transports = Transports::kBoth;
-
   // Whether a device of that transport shows it.
-  constexpr bool AppliesTo(bool iwarp) const {
-    return transports != (iwarp ? Transports::kRoce : Transports::kIwarp);
-  }
+  bool on_roce = true;
+  bool on_iwarp = true;
 };
 
 // clang-format off
@@ -160,8 +156,8 @@ enum class DeviceCounter : uint8_t { VERBSD_DEVICE_COUNTERS(VERBSD_ID) };
 #undef VERBSD_RCVD
 
 #define VERBSD_BOTH(id, name, help) CounterInfo{name, help},
-#define VERBSD_ROCE(id, name, help) CounterInfo{name, help, CounterInfo::Transports::kRoce},
-#define VERBSD_IWARP(id, name, help) CounterInfo{name, help, CounterInfo::Transports::kIwarp},
+#define VERBSD_ROCE(id, name, help) CounterInfo{name, help, true, false},
+#define VERBSD_IWARP(id, name, help) CounterInfo{name, help, false, true},
 #define VERBSD_SENT(id, number, name, words) \
   VERBSD_IWARP(id, "terminate_sent_" name, "TERMINATEs sent for " words)
 #define VERBSD_RCVD(id, number, name, words) \
@@ -179,30 +175,41 @@ inline constexpr auto kDeviceCounterInfo = std::to_array({VERBSD_DEVICE_COUNTERS
 #undef VERBSD_RCVD
 // clang-format on
 
-// Plain integers: each thread counts in a set of its own, and a reader adds the sets up.
+// One thread writes a set, and any thread may read it. With a single writer, a relaxed load and
+// store need no locked instruction. A reader sees each value whole, but not all at one instant.
 template <typename Id, const auto& Info>
 class CounterSet {
  public:
-  void Add(Id id, uint64_t amount = 1) { values_[static_cast<size_t>(id)] += amount; }
-  uint64_t operator[](Id id) const { return values_[static_cast<size_t>(id)]; }
+  CounterSet() = default;
+  CounterSet(const CounterSet& other) { *this = other; }
+  CounterSet& operator=(const CounterSet& other) {
+    for (size_t i = 0; i < Info.size(); ++i) Store(i, other.Load(i));
+    return *this;
+  }
+
+  void Add(Id id, uint64_t amount = 1) { Store(static_cast<size_t>(id), (*this)[id] + amount); }
+  uint64_t operator[](Id id) const { return Load(static_cast<size_t>(id)); }
 
   CounterSet& operator+=(const CounterSet& other) {
-    for (size_t i = 0; i < values_.size(); ++i) values_[i] += other.values_[i];
+    for (size_t i = 0; i < Info.size(); ++i) Store(i, Load(i) + other.Load(i));
     return *this;
   }
 
   void ForEach(auto visit) const {
-    for (size_t i = 0; i < values_.size(); ++i) visit(Info[i], values_[i]);
+    for (size_t i = 0; i < Info.size(); ++i) visit(Info[i], Load(i));
   }
 
  private:
-  std::array<uint64_t, Info.size()> values_{};
+  uint64_t Load(size_t i) const { return values_[i].load(std::memory_order_relaxed); }
+  void Store(size_t i, uint64_t value) { values_[i].store(value, std::memory_order_relaxed); }
+
+  std::array<std::atomic<uint64_t>, Info.size()> values_{};
 };
 
 using PortCounters = CounterSet<PortCounter, kPortCounterInfo>;
 using DeviceCounters = CounterSet<DeviceCounter, kDeviceCounterInfo>;
 
 // Why a packet was dropped, which is also where to count it. Empty if it was not.
-using Drop = std::optional<PortCounter>;
+using Drop = Failure<PortCounter>;
 
 }  // namespace verbsd

@@ -6,9 +6,8 @@ namespace verbsd {
 
 using Duration = std::chrono::nanoseconds;
 
-// Time since an arbitrary start. Nothing in protocol/ reads a clock: the caller says what time it
-// is.
-using Time = std::chrono::nanoseconds;
+// Nothing in protocol/ reads a clock: the caller says what time it is.
+using Time = std::chrono::time_point<std::chrono::steady_clock, Duration>;
 
 inline constexpr Time kNever = Time::max();
 

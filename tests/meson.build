@@ -6,6 +6,20 @@ subdir('fuzz')
 subdir('unit')
 subdir('sim/tcp')
 
+# The simulator always has assertions, so without a sanitizer it gets its own build of protocol/.
+simulated_protocol = protocol
+if get_option('b_sanitize') == 'none'
+  simulated_protocol = declare_dependency(
+    compile_args: assertions,
+    include_directories: root,
+    dependencies: protocol_needs,
+    link_with: static_library('protocol-with-assertions', protocol_sources,
+      build_by_default: false,
+      cpp_args: assertions,
+      include_directories: root,
+      dependencies: protocol_needs))
+endif
+
 test('sim', executable('sim-tests',
   tcp_tests,
   'harness/sim/host.cc',
@@ -25,7 +39,7 @@ test('sim', executable('sim-tests',
   'sim/ud_test.cc',
   cpp_args: test_args,
   override_options: simulator_options,
-  dependencies: [protocol, gtest]), timeout: 300)
+  dependencies: [simulated_protocol, gtest]), timeout: 300)
 
 # These two need a daemon: tests/e2e and tests/bench run them.
 api_program = {

@@ -1,6 +1,6 @@
 #include "daemon/cm/addressing.h"
 
-#include "daemon/control/refusal.h"
+#include "protocol/refusal.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -23,8 +23,6 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
   }
   ~RoceAgent() override { device_.SetMadHandler(nullptr); }
 
-  void ArmTimer() override { timer_.ArmBy(manager_.deadline()); }
-
  private:
   bool has_path_records() const override { return true; }
   bool needs_tcp_port() const override { return false; }
@@ -44,6 +42,7 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
   }
 
   void Send(const wire::Flow& flow, const wire::Mad& mad) override { device_.SendMad(flow, mad); }
+  void WakeBy(Time deadline) override { timer_.ArmBy(deadline); }
   uint32_t Random() override { return verbsd::Random(); }
   ibv_mtu active_mtu() const override { return device_.active_mtu(); }
 

@@ -17,7 +17,6 @@ class CmAgent {
   static std::unique_ptr<CmAgent> For(CmService& service, Device& device);
   virtual ~CmAgent() = default;
 
-  virtual void ArmTimer() {}
   virtual bool has_path_records() const = 0;
   // Returns whether a listener needs its port in the kernel's TCP as well.
   virtual bool needs_tcp_port() const = 0;

@@ -12,7 +12,7 @@ namespace verbsd::daemon {
 
 class CmId;
 
-// The part of an id that depends on the transport. A verb that is out of turn returns false.
+// The part of an id that depends on the transport. A call in the wrong state is refused.
 // Destroying it rejects or disconnects the peer.
 class CmConnection {
  public:
@@ -22,13 +22,13 @@ class CmConnection {
 
   // Fills in the parameters of a CONNECT_REQUEST.
   virtual void DescribeRequest(rdma_ucm_event_resp& event) const = 0;
-  [[nodiscard]] virtual bool Accept(const rdma_ucm_conn_param& parameters) = 0;
+  virtual void Accept(const rdma_ucm_conn_param& parameters) = 0;
   // The active end says that its QP is ready.
-  [[nodiscard]] virtual bool Confirm() = 0;
-  [[nodiscard]] virtual bool Reject(uint8_t reason, Bytes private_data) = 0;
-  [[nodiscard]] virtual bool Disconnect() = 0;
+  virtual void Confirm() = 0;
+  virtual void Reject(uint8_t reason, Bytes private_data) = 0;
+  virtual void Disconnect() = 0;
   // The application has seen data arrive.
-  [[nodiscard]] virtual bool Establish() = 0;
+  virtual void Establish() = 0;
 
   // The QP has left the connection by itself, which only happens on iWARP.
   virtual void OnQpDisconnected() {}

@@ -54,8 +54,8 @@ SocketAddress CmId::Scoped(SocketAddress address) const {
   return address;
 }
 
-void CmId::Require(bool in_turn) const {
-  if (!in_turn) Refuse(EINVAL, "id ", number_, " is in the wrong state");
+void CmId::Require(bool allowed) const {
+  if (!allowed) Refuse(EINVAL, "id ", number_, " is in the wrong state");
 }
 
 void CmId::SetOption(uint32_t name, Bytes value) {
@@ -155,7 +155,7 @@ void CmId::FindPath() {
   path_.flow.source = local.gid;
   path_.flow.destination = destination;
   path_.flow.flow_label = Random() & 0xfffff;
-  path_.flow.source_port = wire::EntropyPort(path_.flow.flow_label, 0, 0);
+  path_.flow.source_port = wire::EntropyPort(path_.flow.flow_label);
   path_.mtu = local.device->active_mtu();
 }
 
@@ -253,8 +253,9 @@ void CmId::Join(uint32_t number, uint64_t user_handle, const SocketAddress& grou
   flow.source = local_.gid;
   flow.destination = group.ip;
   rdma_ucm_event_resp event{.uid = user_handle, .id = number, .event = kMulticastJoin};
-  event.param.ud = {
-      .qp_num = wire::kMulticastQp, .qkey = kUdpQkey, .ah_attr = ToAbi(AddressVectorOf(flow))};
+  event.param.ud = {.qp_num = ToInteger(wire::kMulticastQp),
+                    .qkey = kUdpQkey,
+                    .ah_attr = ToAbi(AddressVectorOf(flow))};
   channel_->Post(*this, event);
 }
 

@@ -75,6 +75,9 @@ class CmId {
              std::unique_ptr<CmConnection> connection, Charge half_open);
 
   // For its connection.
+
+  // Refuses the command unless the id is in a state that allows it.
+  void Require(bool allowed) const;
   CmService& service() const { return service_; }
   const Binding& binding() const { return binding_; }
   const LocalAddress& local() const { return local_; }
@@ -113,7 +116,6 @@ class CmId {
     uint32_t events_reported = 0;
   };
 
-  void Require(bool in_turn) const;
   CmConnection& connection() const;
   bool MayUse(const Device& device) const;
   SocketAddress Scoped(SocketAddress address) const;

@@ -55,19 +55,19 @@ void CmId::Spawn(const LocalAddress& local, const SocketAddress& peer,
 
 // Without parameters, this is the active end saying that its QP is ready.
 void CmId::Accept(const rdma_ucm_conn_param& parameters) {
-  if (!parameters.valid) return Require(connection().Confirm());
+  if (!parameters.valid) return connection().Confirm();
   CheckDepths(parameters);
-  Require(connection().Accept(parameters));
+  connection().Accept(parameters);
   if (datagram_) NoteOutcome(kEstablished);
 }
 
 void CmId::Reject(uint8_t reason, Bytes private_data) {
-  Require(connection().Reject(reason, private_data));
+  connection().Reject(reason, private_data);
   outcome_ = "REJECTED";
   half_open_ = {};
 }
 
-void CmId::Disconnect() { Require(connection().Disconnect()); }
+void CmId::Disconnect() { connection().Disconnect(); }
 
 void CmId::OnQpDisconnected() {
   if (connection_ != nullptr) connection_->OnQpDisconnected();
@@ -75,7 +75,7 @@ void CmId::OnQpDisconnected() {
 
 void CmId::Notify(uint32_t event) {
   if (event != IBV_EVENT_COMM_EST) Refuse(EINVAL, "only IBV_EVENT_COMM_EST means anything here");
-  Require(connection().Establish());
+  connection().Establish();
 }
 
 ib_uverbs_qp_attr CmId::QpAttributes(uint32_t state) const {
@@ -85,7 +85,6 @@ ib_uverbs_qp_attr CmId::QpAttributes(uint32_t state) const {
                          .port_num = verbs::kPortNumber};
   unsigned mask = service_.AgentOf(*local_.device).QpAttributes(*this, attributes);
   if (connection_ != nullptr) connection_->AddQpAttributes(attributes, mask);
-  Require(mask != 0);
   return ToAbi(attributes, mask);
 }
 

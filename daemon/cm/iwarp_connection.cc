@@ -38,7 +38,7 @@ uint32_t EventFor(int error) {
 
 IwarpConnection::IwarpConnection(CmId& owner, const IwarpDevice& device,
                                  const rdma_ucm_conn_param& parameters)
-    : qp_number_(parameters.qp_num), terms_(TermsFrom(parameters)), options_(device.options()) {
+    : qp_number_{parameters.qp_num}, terms_(TermsFrom(parameters)), options_(device.options()) {
   BelongTo(owner);
   IdleQp(Pause(worker()));
   Dial();
@@ -61,7 +61,8 @@ datapath::IwarpQp& IwarpConnection::IdleQp(const Pause& pause) const {
   if (qp == nullptr || qp->context().device().id != id().local().device->id() ||
       qp->context().client().pid != client.pid || qp->context().client().uid != client.uid ||
       !qp->iwarp().is_idle()) {
-    Refuse(EINVAL, "the process has no idle QP 0x", absl::Hex(qp_number_), " on the id's device");
+    Refuse(EINVAL, "the process has no idle QP 0x", absl::Hex(ToInteger(qp_number_)),
+           " on the id's device");
   }
   return *qp;
 }
@@ -171,27 +172,24 @@ void IwarpConnection::DescribeRequest(rdma_ucm_event_resp& event) const {
   event.param.conn = ToAbi(handshake_->startup().peer_terms());
 }
 
-bool IwarpConnection::Accept(const rdma_ucm_conn_param& parameters) {
-  if (!is_requested()) return false;
-  qp_number_ = parameters.qp_num;
+void IwarpConnection::Accept(const rdma_ucm_conn_param& parameters) {
+  id().Require(is_requested());
+  qp_number_ = wire::QpNumber{parameters.qp_num};
   HandOver([&] { return handshake_->startup().Accept(TermsFrom(parameters)); });
   handshake_.reset();
   id().Post(id().NewEvent(kEstablished));
-  return true;
 }
 
-bool IwarpConnection::Reject(uint8_t /*reason*/, Bytes private_data) {
-  if (!is_requested()) return false;
+void IwarpConnection::Reject(uint8_t /*reason*/, Bytes private_data) {
+  id().Require(is_requested());
   handshake_->startup().Reject(private_data);
   handshake_.reset();
-  return true;
 }
 
-bool IwarpConnection::Disconnect() {
-  if (!connected_) return ended_;
+void IwarpConnection::Disconnect() {
+  if (!connected_) return id().Require(ended_);
   const Pause pause(worker());
   if (datapath::IwarpQp* qp = SendWhatIsPosted(pause)) qp->iwarp().Close();
-  return true;
 }
 
 }  // namespace verbsd::daemon

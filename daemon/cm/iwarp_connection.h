@@ -5,6 +5,7 @@
 
 #include "daemon/cm/connection.h"
 #include "daemon/cm/handshake.h"
+#include "daemon/cm/id.h"
 #include "daemon/device/iwarp_device.h"
 #include "datapath/stream/iwarp_qp.h"
 
@@ -22,11 +23,11 @@ class IwarpConnection final : public CmConnection {
   ~IwarpConnection() override;
 
   void DescribeRequest(rdma_ucm_event_resp& event) const override;
-  bool Accept(const rdma_ucm_conn_param& parameters) override;
-  bool Confirm() override { return connected_; }
-  bool Reject(uint8_t reason, Bytes private_data) override;
-  bool Disconnect() override;
-  bool Establish() override { return connected_; }
+  void Accept(const rdma_ucm_conn_param& parameters) override;
+  void Confirm() override { id().Require(connected_); }
+  void Reject(uint8_t reason, Bytes private_data) override;
+  void Disconnect() override;
+  void Establish() override { id().Require(connected_); }
   void OnQpDisconnected() override;
 
  private:
@@ -41,7 +42,7 @@ class IwarpConnection final : public CmConnection {
   void HandOver(auto agree);
   void Fail(int error, const std::string& why);
 
-  uint32_t qp_number_ = 0;
+  wire::QpNumber qp_number_{};
   iwarp::Terms terms_;
   iwarp::Options options_;
   std::unique_ptr<Handshake> handshake_;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "daemon/control/refusal.h"
 #include "datapath/os/random.h"
+#include "protocol/refusal.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -3,8 +3,8 @@
 #include "daemon/cm/channel.h"
 #include "daemon/cm/event_types.h"
 #include "daemon/cm/service.h"
-#include "daemon/control/refusal.h"
 #include "daemon/uverbs/attributes.h"
+#include "protocol/refusal.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -14,11 +14,15 @@ using roce::cm::Terms;
 template <typename Message>
 constexpr size_t kRoom = sizeof(Message::private_data);
 
+wire::QpNumber QpNumberOf(const rdma_ucm_conn_param& parameters) {
+  return wire::QpNumber{parameters.qp_num & wire::kQpNumberMask};
+}
+
 Terms TermsFrom(const rdma_ucm_conn_param& parameters, Bytes prefix, size_t room) {
   if (prefix.size() + parameters.private_data_len > room) {
     Refuse(EINVAL, "there is room for ", room - prefix.size(), " bytes of private data");
   }
-  Terms terms{.qp = parameters.qp_num & wire::kQpNumberMask,
+  Terms terms{.qp = QpNumberOf(parameters),
               .qkey = kUdpQkey,
               .responder_resources = parameters.responder_resources,
               .initiator_depth = parameters.initiator_depth,
@@ -35,11 +39,11 @@ Terms TermsFrom(const rdma_ucm_conn_param& parameters, Bytes prefix, size_t room
 // A peer takes a request that names a connected QP to mean that its host has restarted, and ends
 // that connection. A number that names no QP is allowed, since programs connect without one.
 void CheckQpIsNotAnothers(const CmId& id, const rdma_ucm_conn_param& parameters) {
-  const uint32_t number = parameters.qp_num & wire::kQpNumberMask;
+  const wire::QpNumber number = QpNumberOf(parameters);
   const Pause pause(id.local().device->workers().OfQp(number));
   const datapath::Qp* qp = pause->scheduler.FindQp(number);
   if (qp != nullptr && qp->context().client().uid != id.channel().peer().uid) {
-    Refuse(EINVAL, "QP 0x", absl::Hex(number), " is another user's");
+    Refuse(EINVAL, "QP 0x", absl::Hex(ToInteger(number)), " is another user's");
   }
 }
 
@@ -53,7 +57,7 @@ uint32_t EventType(roce::cm::Event::Kind kind) {
 
 RoceConnection::RoceConnection(CmId& owner, roce::cm::Manager& manager, const roce::cm::Path& path,
                                const rdma_ucm_conn_param& parameters)
-    : qp_number_(parameters.qp_num & wire::kQpNumberMask) {
+    : qp_number_(QpNumberOf(parameters)) {
   BelongTo(owner);
   CheckQpIsNotAnothers(owner, parameters);
   const auto header =
@@ -89,31 +93,31 @@ void RoceConnection::DescribeRequest(rdma_ucm_event_resp& event) const {
   Describe(terms, Bytes(terms.private_data).subspan(sizeof(wire::IpCmHeader)), event);
 }
 
-bool RoceConnection::Accept(const rdma_ucm_conn_param& parameters) {
+void RoceConnection::Accept(const rdma_ucm_conn_param& parameters) {
   CheckQpIsNotAnothers(id(), parameters);
-  qp_number_ = parameters.qp_num & wire::kQpNumberMask;
+  qp_number_ = QpNumberOf(parameters);
   const size_t room = connection_->datagram() ? kRoom<wire::SidrRep> : kRoom<wire::Rep>;
-  return connection_->Accept(Now(), TermsFrom(parameters, {}, room));
+  connection_->Accept(Now(), TermsFrom(parameters, {}, room));
 }
 
-bool RoceConnection::Reject(uint8_t reason, Bytes private_data) {
+void RoceConnection::Reject(uint8_t reason, Bytes private_data) {
   if (private_data.size() > (connection_->datagram() ? kRoom<wire::SidrRep> : kRoom<wire::Rej>)) {
     Refuse(EINVAL, "there is too much private data");
   }
   const auto why =
       reason == 0 ? wire::RejectReason::kConsumer : static_cast<wire::RejectReason>(reason);
-  return connection_->Reject(Now(), why, private_data);
+  connection_->Reject(Now(), why, private_data);
 }
 
-bool RoceConnection::Disconnect() {
+void RoceConnection::Disconnect() {
   CatchUp();
-  return connection_->Disconnect(Now());
+  connection_->Disconnect(Now());
 }
 
-bool RoceConnection::Establish() {
+void RoceConnection::Establish() {
   if (connection_->state() == roce::cm::Connection::State::kEstablished)
     Refuse(EISCONN, "it is established already");
-  return connection_->Establish();
+  connection_->Establish();
 }
 
 void RoceConnection::Describe(const Terms& terms, Bytes private_data,
@@ -123,12 +127,12 @@ void RoceConnection::Describe(const Terms& terms, Bytes private_data,
     std::ranges::copy(private_data, parameters.private_data);
   };
   if (connection_->datagram()) {
-    event.param.ud = {.qp_num = terms.qp,
+    event.param.ud = {.qp_num = ToInteger(terms.qp),
                       .qkey = terms.qkey,
                       .ah_attr = ToAbi(id().AddressVectorOf(connection_->path().flow))};
     return attach_data(event.param.ud);
   }
-  event.param.conn = {.qp_num = terms.qp,
+  event.param.conn = {.qp_num = ToInteger(terms.qp),
                       .srq = terms.srq,
                       .responder_resources = terms.responder_resources,
                       .initiator_depth = terms.initiator_depth,
@@ -137,6 +141,8 @@ void RoceConnection::Describe(const Terms& terms, Bytes private_data,
                       .rnr_retry_count = terms.rnr_retry_count};
   attach_data(event.param.conn);
 }
+
+uint32_t RoceConnection::id_number() const { return id().number(); }
 
 void RoceConnection::OnEvent(const roce::cm::Event& event) {
   rdma_ucm_event_resp response = id().NewEvent(EventType(event.kind), event.status);

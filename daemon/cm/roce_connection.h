@@ -18,21 +18,22 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   ~RoceConnection() override;
 
   void DescribeRequest(rdma_ucm_event_resp& event) const override;
-  bool Accept(const rdma_ucm_conn_param& parameters) override;
-  bool Confirm() override { return connection_->Confirm(); }
-  bool Reject(uint8_t reason, Bytes private_data) override;
-  bool Disconnect() override;
-  bool Establish() override;
+  void Accept(const rdma_ucm_conn_param& parameters) override;
+  void Confirm() override { connection_->Confirm(); }
+  void Reject(uint8_t reason, Bytes private_data) override;
+  void Disconnect() override;
+  void Establish() override;
   const roce::cm::Path* path() const override { return &connection_->path(); }
   void AddQpAttributes(ibv_qp_attr& attributes, unsigned& mask) const override;
 
+  uint32_t id_number() const override;
   void OnEvent(const roce::cm::Event& event) override;
 
  private:
   void CatchUp() const;
   void Describe(const roce::cm::Terms& terms, Bytes private_data, rdma_ucm_event_resp& event) const;
 
-  uint32_t qp_number_ = 0;
+  wire::QpNumber qp_number_{};
   roce::cm::Connection* connection_ = nullptr;
 };
 

@@ -37,9 +37,6 @@ class CmService {
 
   void OnDeviceAdded(Device& device);
   void OnDeviceRemoval(const Device& device);
-  void ArmTimers() {
-    for (const auto& [id, agent] : agents_) agent->ArmTimer();
-  }
 
  private:
   EventLoop& loop_;

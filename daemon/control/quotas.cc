@@ -1,7 +1,7 @@
 #include "daemon/control/quotas.h"
 
-#include "daemon/control/refusal.h"
 #include "datapath/os/log.h"
+#include "protocol/refusal.h"
 
 namespace verbsd::daemon {
 

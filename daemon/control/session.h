@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "daemon/control/quotas.h"
-#include "daemon/control/refusal.h"
 #include "datapath/os/posix.h"
+#include "protocol/refusal.h"
 #include "protocol/wire/bytes.h"
 #include "verbs_shim/abi/messages.h"
 

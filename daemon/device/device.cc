@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "daemon/control/refusal.h"
 #include "datapath/os/log.h"
+#include "protocol/refusal.h"
 
 namespace verbsd::daemon {
 

@@ -18,7 +18,7 @@ class IwarpDevice final : public Device {
                                          const datapath::Qp::Spec& spec) override;
   // TCP finds its own path, so ibv_modify_qp ignores an address vector.
   wire::Flow ResolvePath(const ibv_ah_attr& /*address*/) override { return {}; }
-  bool Reports(const CounterInfo& counter) const override { return counter.AppliesTo(true); }
+  bool Reports(const CounterInfo& counter) const override { return counter.on_iwarp; }
 
   const iwarp::Options& options() const { return options_; }
   // Returns null if the device uses the kernel's TCP alone.

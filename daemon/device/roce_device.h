@@ -17,7 +17,7 @@ class RoceDevice final : public Device {
   std::unique_ptr<datapath::Qp> CreateQp(const Pause& pause, datapath::Context& context,
                                          const datapath::Qp::Spec& spec) override;
   wire::Flow ResolvePath(const ibv_ah_attr& address) override;
-  bool Reports(const CounterInfo& counter) const override { return counter.AppliesTo(false); }
+  bool Reports(const CounterInfo& counter) const override { return counter.on_roce; }
 
   NextHops::Status NeighbourStatus(const wire::IpAddress& destination) const;
 

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <bit>
 
-#include "daemon/control/refusal.h"
 #include "daemon/net/gid_table.h"
 #include "daemon/net/kernel_sockets.h"
 #include "datapath/link/dpdk/af_packet_link.h"
 #include "datapath/link/socket/socket_link.h"
 #include "datapath/link/xdp/af_xdp_link.h"
 #include "datapath/os/log.h"
+#include "protocol/refusal.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -1,9 +1,9 @@
 #include "daemon/net/own_tcp.h"
 
-#include "daemon/control/refusal.h"
 #include "datapath/os/log.h"
 #include "datapath/os/random.h"
 #include "datapath/stream/iwarp_qp.h"
+#include "protocol/refusal.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "daemon/control/quotas.h"
-#include "daemon/control/refusal.h"
+#include "protocol/refusal.h"
 
 namespace verbsd::daemon {
 

@@ -18,7 +18,7 @@ std::string AccessNames(uint32_t access) {
 
 Row Describe(const datapath::Qp& qp) {
   const ibv_qp_attr attributes = qp.state_machine().Query();
-  return {{"lqpn", qp.spec().number},
+  return {{"lqpn", ToInteger(qp.spec().number)},
           {"type", verbs::TypeName(qp.spec().type)},
           {"state", verbs::StateName(attributes.qp_state)},
           {"peer", qp.peer()},

@@ -41,9 +41,9 @@ Mapping MapSharedPages(const UniqueFd& file, size_t size) {
   return {file.get(), size};
 }
 
-uint32_t NewKey(const verbs::KeyTable& keys) {
+verbs::MemoryKey NewKey(const verbs::KeyTable& keys) {
   for (;;) {
-    if (const uint32_t key = Random(); keys.IsFree(key)) return key;
+    if (const verbs::MemoryKey key{Random()}; keys.IsFree(key)) return key;
   }
 }
 
@@ -91,19 +91,19 @@ void VerbsSession::RegMr(Exchange& exchange) {
   const Pause pause(worker_);
   mr->key = NewKey(context_.Get(pause).keys());
   context_.Get(pause).keys().AddRegion(mr->key, region);
-  exchange.Respond(ib_uverbs_reg_mr_resp{.mr_handle = handle, .lkey = mr->key, .rkey = mr->key});
+  exchange.Respond(ib_uverbs_reg_mr_resp{
+      .mr_handle = handle, .lkey = ToInteger(mr->key), .rkey = ToInteger(mr->key)});
 }
 
 // No write is ever left unflushed between bursts, so once this is answered the memory is the
 // application's alone.
 void VerbsSession::DeregMr(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_dereg_mr>().mr_handle;
-  const uint32_t key = mrs_.Get(handle)->key;
+  const verbs::MemoryKey key = mrs_.Get(handle)->key;
   {
     const Pause pause(worker_);
     pause->scheduler.CatchUp(context_.Get(pause), key);
-    if (!context_.Get(pause).keys().RemoveRegion(key))
-      Refuse(EBUSY, "a memory window is bound to the region");
+    context_.Get(pause).keys().RemoveRegion(key);
   }
   mrs_.Remove(handle);
 }
@@ -153,7 +153,7 @@ void VerbsSession::AllocMw(Exchange& exchange) {
   mw->key = NewKey(context_.Get(pause).keys());
   context_.Get(pause).keys().AddWindow(mw->key, command.pd_handle,
                                        static_cast<ibv_mw_type>(command.mw_type));
-  exchange.Respond(ib_uverbs_alloc_mw_resp{.mw_handle = handle, .rkey = mw->key});
+  exchange.Respond(ib_uverbs_alloc_mw_resp{.mw_handle = handle, .rkey = ToInteger(mw->key)});
 }
 
 void VerbsSession::DeallocMw(Exchange& exchange) {

@@ -29,10 +29,10 @@ uint32_t OpcodesOf(const Device::Capabilities& device, uint8_t type) {
 }
 
 // The number is random, so that a stranger cannot guess it, and must name the paused worker.
-uint32_t NewQpNumber(const Pause& pause) {
+wire::QpNumber NewQpNumber(const Pause& pause) {
   constexpr int kTries = 1 << 16;
   for (int tried = 0; tried < kTries; ++tried) {
-    const uint32_t number = Random() & wire::kQpNumberMask;
+    const wire::QpNumber number{Random() & wire::kQpNumberMask};
     if (number > wire::kGeneralServicesQp && number != wire::kMulticastQp &&
         datapath::WorkerOfQp(number, pause->mailbox.worker_count()) == pause.worker().index() &&
         pause->scheduler.FindQp(number) == nullptr && !pause->roce.IsInTimeWait(number)) {
@@ -90,7 +90,7 @@ ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
   const ibv_qp_cap& capacity = pair.spec().capacity;
   DescribeRings(exchange, pair.block(), pair.layouts());
   return {.qp_handle = qps_.Add(qp),
-          .qpn = pair.spec().number,
+          .qpn = ToInteger(spec.number),
           .max_send_wr = capacity.max_send_wr,
           .max_recv_wr = capacity.max_recv_wr,
           .max_send_sge = capacity.max_send_sge,
@@ -115,8 +115,7 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
   const Pause pause(worker_);
   datapath::Qp& pair = qp.pair.Get(pause);
   pause->scheduler.CatchUp(pair);
-  const std::string refusal = pair.Modify(changes, command.attr_mask, path);
-  if (!refusal.empty()) Refuse(EINVAL, "QP 0x", absl::Hex(pair.spec().number), ": ", refusal);
+  pair.Modify(changes, command.attr_mask, path);
 }
 
 void VerbsSession::QueryQp(Exchange& exchange) {

@@ -64,7 +64,7 @@ class VerbsSession final : public Session, public Device::Observer {
   };
   struct Mr {
     std::shared_ptr<Pd> pd;
-    uint32_t key = 0;
+    verbs::MemoryKey key{};
     uint32_t access = 0;
     uint64_t length = 0;
     SharedPages shared_pages;
@@ -72,7 +72,7 @@ class VerbsSession final : public Session, public Device::Observer {
   };
   struct Mw {
     std::shared_ptr<Pd> pd;
-    uint32_t key = 0;
+    verbs::MemoryKey key{};
   };
   struct Channel {
     std::shared_ptr<datapath::EventPipe> pipe;

@@ -43,7 +43,7 @@ void VerbsSession::ModifySrq(Exchange& exchange) {
     Refuse(EINVAL, "the limit is above the SRQ's size");
   }
   if (resize) {
-    if (!queue.Resize(command.max_wr)) Refuse(EINVAL, "the SRQ holds more receives than that");
+    queue.Resize(command.max_wr);
     DescribeRings(exchange, queue.block(), {queue.layout()});
   }
   if (arm) queue.SetLimit(command.srq_limit);

@@ -71,7 +71,7 @@ std::string DescribePacket(const TapRecord& record, Bytes headers) {
   if (packet.is(wire::kHasPayload)) absl::StrAppend(&text, " bytes ", packet.payload.size());
   if (packet.is(wire::kHasReth)) {
     absl::StrAppendFormat(&text, " address 0x%x rkey 0x%x length %u",
-                          uint64_t{packet.reth.virtual_address}, uint32_t{packet.reth.rkey},
+                          uint64_t{packet.reth.virtual_address}, ToInteger(packet.reth.rkey),
                           uint32_t{packet.reth.dma_length});
   }
   if (packet.is(wire::kHasAeth)) text += Verdict(packet.aeth);

@@ -145,9 +145,9 @@ void ClientMemory::Drain() {
   staging_.writes.clear();
 }
 
-std::optional<uint32_t> ClientMemory::Flush() {
+verbs::FlushResult ClientMemory::Flush() {
   Drain();
-  return std::exchange(failed_tag_, std::nullopt);
+  return {std::exchange(failed_tag_, std::nullopt)};
 }
 
 std::optional<uint64_t> ClientMemory::Update(const verbs::Location& word,
@@ -173,7 +173,7 @@ std::optional<uint64_t> ClientMemory::Update(const verbs::Location& word,
   // A failed comparison stores nothing, so it cannot undo a store by the application.
   const uint64_t after = operation.Apply(before);
   if (after != before) Write(word, AsBytes(after), 0, true);
-  if (Flush()) return std::nullopt;
+  if (Flush().failed()) return std::nullopt;
   return before;
 }
 

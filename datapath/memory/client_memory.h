@@ -60,7 +60,7 @@ class ClientMemory final : public verbs::AddressSpace {
   // Must start each QP's turn, and follow each sight of new requests.
   void ForgetReadAhead() { staging_.ahead.owner = nullptr; }
   void Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) override;
-  std::optional<uint32_t> Flush() override;
+  verbs::FlushResult Flush() override;
   std::optional<uint64_t> Update(const verbs::Location& word,
                                  const verbs::AtomicOperation& operation) override;
 

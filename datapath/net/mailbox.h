@@ -76,6 +76,8 @@ class Mailbox {
 };
 
 // A QP's number determines its worker, so any worker knows where a packet belongs.
-inline size_t WorkerOfQp(uint32_t number, size_t worker_count) { return number % worker_count; }
+inline size_t WorkerOfQp(wire::QpNumber number, size_t worker_count) {
+  return ToInteger(number) % worker_count;
+}
 
 }  // namespace verbsd::datapath

@@ -58,7 +58,7 @@ void EventLoop::RunOnce() {
 // machine costs as much as the wake-up. So the timerfd is left set, and may expire early.
 void EventLoop::WakeBy(Time due) {
   if (due == kNever || (now_ < timer_fd_due_ && timer_fd_due_ <= due)) return;
-  const itimerspec when{.it_value = absl::ToTimespec(absl::FromChrono(due - Time{}))};
+  const itimerspec when{.it_value = absl::ToTimespec(absl::FromChrono(due.time_since_epoch()))};
   timerfd_settime(timer_fd_.get(), TFD_TIMER_ABSTIME, &when, nullptr);
   timer_fd_due_ = due;
 }

@@ -25,7 +25,7 @@ Result CheckCall(Result result, const std::string& doing) {
   return result;
 }
 
-inline Time Now() { return std::chrono::steady_clock::now().time_since_epoch(); }
+inline Time Now() { return std::chrono::steady_clock::now(); }
 
 class UniqueFd {
  public:

@@ -14,7 +14,7 @@ void TimerWheel::Level<TickNs>::Insert(Timer& timer, int64_t tick) {
 
 template <int64_t TickNs>
 void TimerWheel::Level<TickNs>::Advance(Time now, auto serve) {
-  const int64_t last = now / kLength;
+  const int64_t last = now.time_since_epoch() / kLength;
   // After a long sleep, one turn visits every timer.
   tick_ = std::max(tick_, last + 1 - kSlots);
   while (tick_ <= last) {
@@ -38,7 +38,7 @@ Time TimerWheel::Level<TickNs>::NextExpiry() const {
   for (int64_t tick = tick_; tick < tick_ + kSlots;) {
     const auto slot = static_cast<size_t>(tick % kSlots);
     const uint64_t ahead = occupied_[slot / 64] >> slot % 64;
-    if (ahead != 0) return (tick + std::countr_zero(ahead)) * kLength;
+    if (ahead != 0) return Time((tick + std::countr_zero(ahead)) * kLength);
     tick += 64 - static_cast<int64_t>(slot % 64);
   }
   return kNever;
@@ -52,9 +52,10 @@ void TimerWheel::ArmBy(Timer& timer, Time due) {
 }
 
 void TimerWheel::Insert(Timer& timer) {
-  const int64_t tick = (timer.due_ + kTick - Duration(1)) / kTick;
+  const Duration due = timer.due_.time_since_epoch();
+  const int64_t tick = (due + kTick - Duration(1)) / kTick;
   if (tick <= near_.next_tick() + kSlots) return near_.Insert(timer, tick);
-  far_.Insert(timer, timer.due_ / decltype(far_)::kLength);
+  far_.Insert(timer, due / decltype(far_)::kLength);
 }
 
 void TimerWheel::Advance(Time now) {

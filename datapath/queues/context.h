@@ -50,7 +50,9 @@ class Context : public ListHook<Context> {
   EventLoop& loop() const { return services_.loop; }
   Scheduler& scheduler() const { return services_.scheduler; }
   Tap& tap() const { return services_.tap; }
-  Tap::Subject SubjectOf(uint32_t qp) const { return {device_.id, client_.pid, client_.uid, qp}; }
+  Tap::Subject SubjectOf(wire::QpNumber qp) const {
+    return {device_.id, client_.pid, client_.uid, ToInteger(qp)};
+  }
   const WorkerDevice& device() const { return device_; }
   const Client& client() const { return client_; }
   Arena& arena() const { return arena_; }

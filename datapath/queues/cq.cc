@@ -4,6 +4,7 @@
 
 #include "datapath/os/log.h"
 #include "datapath/queues/scheduler.h"
+#include "protocol/refusal.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -41,7 +42,7 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
     Log(Severity::kWarning, context_.client().name, ": a CQ of ", capacity, " entries overflowed");
     return false;
   }
-  context_.tap().OnQp(context_.SubjectOf(completion.qp_num), Tap::Kind::kCompletion,
+  context_.tap().OnQp(context_.SubjectOf(wire::QpNumber{completion.qp_num}), Tap::Kind::kCompletion,
                       AsBytes(completion));
   *ring_.At<abi::CompletionEntry>(produced_) = completion;
   ring_.header().producer.store(++produced_, std::memory_order_release);
@@ -87,9 +88,11 @@ void Cq::SendEvent(Time now) {
   }
 }
 
-bool Cq::Resize(uint32_t entries) {
+void Cq::Resize(uint32_t entries) {
   const uint32_t unpolled = Unpolled();
-  if (unpolled > entries || unpolled >= ring_.slots()) return false;
+  if (unpolled > entries || unpolled >= ring_.slots()) {
+    Refuse(EINVAL, "the CQ holds more completions than that");
+  }
   const abi::RingLayout layout = LayOut(entries);
   auto block = std::make_unique<Arena::Block>(context_.arena(), layout.size());
   const abi::RingView ring(block->data(), layout);
@@ -104,7 +107,6 @@ bool Cq::Resize(uint32_t entries) {
   ring_ = ring;
   produced_ = unpolled;
   consumed_ = 0;
-  return true;
 }
 
 void Cq::Moderate(const verbs::Moderation& moderation) {

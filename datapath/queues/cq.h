@@ -26,8 +26,8 @@ class Cq final : public verbs::CompletionQueue, public Timer, public ListHook<Cq
   void Notify(Time now);
   void OnExpiry(Time now) override;
 
-  // Moves unpolled completions to a new ring. False if they would not fit.
-  bool Resize(uint32_t entries);
+  // Moves unpolled completions to a new ring. Refuses if they would not fit.
+  void Resize(uint32_t entries);
   // Replaces adaptive moderation, if that was on.
   void Moderate(const verbs::Moderation& moderation);
 

@@ -111,7 +111,7 @@ void Qp::OnFailure(ibv_wc_status status, const char* why) {
   std::string to = peer();
   const uint32_t peer_qp = state_machine_->attributes().dest_qp_num;
   if (!to.empty() && peer_qp != 0) absl::StrAppend(&to, " QP 0x", absl::Hex(peer_qp));
-  Log(Severity::kWarning, context_.client().name, ": QP 0x", absl::Hex(spec_.number),
+  Log(Severity::kWarning, context_.client().name, ": QP 0x", absl::Hex(ToInteger(spec_.number)),
       to.empty() ? "" : " to ", to, ": ", verbs::StatusName(status), ": ", why);
 }
 

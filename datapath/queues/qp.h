@@ -22,7 +22,7 @@ class Qp : public verbs::QpOwner, public Timer, public ListHook<Qp>, public List
  public:
   struct Spec {
     uint32_t handle;
-    uint32_t number;
+    wire::QpNumber number;
     uint64_t user_handle;
     ibv_qp_type type;
     uint32_t pd;
@@ -46,11 +46,11 @@ class Qp : public verbs::QpOwner, public Timer, public ListHook<Qp>, public List
   const Arena::Block& block() const { return block_; }
   const EventSource& events() const { return events_; }
   const RingReader& requests() const { return send_ring_.reader(); }
-  bool HasRequestUsing(uint32_t key) { return send_ring_.HasRequestUsing(key); }
+  bool HasRequestUsing(verbs::MemoryKey key) { return send_ring_.HasRequestUsing(key); }
   Tap::Subject subject() const { return context_.SubjectOf(spec_.number); }
 
   // Serves ibv_modify_qp. `path` is the resolved address vector, if the mask has one.
-  virtual std::string Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) = 0;
+  virtual void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) = 0;
   // Returns the peer's address, or an empty string if the QP has no peer.
   virtual std::string peer() const = 0;
 

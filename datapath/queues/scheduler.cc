@@ -19,7 +19,7 @@ void Scheduler::Remove(Context& context) {
   if (context.is_linked()) --polled_count_;
 }
 
-Qp* Scheduler::FindQp(uint32_t number) const {
+Qp* Scheduler::FindQp(wire::QpNumber number) const {
   const auto found = qps_.find(number);
   return found != qps_.end() ? found->second : nullptr;
 }
@@ -73,7 +73,7 @@ void Scheduler::CatchUp(Qp& qp) {
   if (qp.ListHook<Context>::is_linked()) RunOutOfTurn(qp);
 }
 
-void Scheduler::CatchUp(Context& context, std::optional<uint32_t> key) {
+void Scheduler::CatchUp(Context& context, std::optional<verbs::MemoryKey> key) {
   context.PollDoorbells();
   // The list is copied, since running a QP can change it.
   std::vector<Qp*> behind;

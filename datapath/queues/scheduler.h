@@ -26,7 +26,7 @@ class Scheduler {
   size_t context_count() const { return context_count_; }
   void Add(Qp& qp) { qps_[qp.spec().number] = &qp; }
   void Remove(Qp& qp) { qps_.erase(qp.spec().number); }
-  Qp* FindQp(uint32_t number) const;
+  Qp* FindQp(wire::QpNumber number) const;
 
   // Polls the context's doorbells until the next sleep, which spares its shim the eventfd write.
   void StartPolling(Context& context);
@@ -50,7 +50,7 @@ class Scheduler {
   // left, as it would have on hardware. So these send what is posted, ahead of all other QPs: on
   // one QP, or on those of a context that have a request which uses `key`, or any request.
   void CatchUp(Qp& qp);
-  void CatchUp(Context& context, std::optional<uint32_t> key = std::nullopt);
+  void CatchUp(Context& context, std::optional<verbs::MemoryKey> key = std::nullopt);
 
   void NotifyAfterBurst(Cq& cq) {
     if (!cq.ListHook<Cq>::is_linked()) cqs_to_notify_.push_back(cq);
@@ -64,7 +64,7 @@ class Scheduler {
   List<Context> polled_;
   size_t polled_count_ = 0;
   std::optional<int> interrupting_cpu_;
-  absl::flat_hash_map<uint32_t, Qp*> qps_;
+  absl::flat_hash_map<wire::QpNumber, Qp*> qps_;
   List<Qp> runnable_;
   List<Cq> cqs_to_notify_;
 };

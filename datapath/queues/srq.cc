@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "protocol/refusal.h"
+
 namespace verbsd::datapath {
 
 Srq::Srq(Context& context, uint64_t user_handle, uint32_t pd, uint32_t max_wr, uint32_t max_sge)
@@ -27,9 +29,9 @@ bool Srq::Fetch(verbs::ReceiveRequest& out) {
   return true;
 }
 
-bool Srq::Resize(uint32_t max_wr) {
+void Srq::Resize(uint32_t max_wr) {
   const uint32_t posted = ring_.reader().Available();
-  if (posted > max_wr) return false;
+  if (posted > max_wr) Refuse(EINVAL, "the SRQ holds more receives than that");
   const abi::RingLayout layout = LayOutReceiveRing(max_wr, max_sge_);
   auto block = std::make_unique<Arena::Block>(context_.arena(), layout.size());
   const abi::RingView ring(block->data(), layout);
@@ -41,7 +43,6 @@ bool Srq::Resize(uint32_t max_wr) {
   layout_ = layout;
   block_ = std::move(block);
   ring_ = ReceiveRing(context_, ring);
-  return true;
 }
 
 }  // namespace verbsd::datapath

@@ -16,8 +16,8 @@ class Srq final : public verbs::ReceiveQueue {
   bool Fetch(verbs::ReceiveRequest& out) override;
   void Discard() override { ring_.Discard(); }
 
-  // Moves what is posted to a new ring. False if it would not fit.
-  bool Resize(uint32_t max_wr);
+  // Moves what is posted to a new ring. Refuses if it would not fit.
+  void Resize(uint32_t max_wr);
   // Arms an event for when fewer than `limit` receives are left. Zero disarms it.
   void SetLimit(uint32_t limit) { limit_ = limit; }
 

@@ -9,6 +9,7 @@
 namespace verbsd::datapath {
 namespace {
 
+using verbs::MemoryKey;
 using verbs::Operation;
 
 // Copies a header out of the ring. The fence keeps the compiler from going back for a field.
@@ -91,10 +92,12 @@ bool SendRing::Peek(verbs::SendRequest& out) {
   return true;
 }
 
-bool SendRing::HasRequestUsing(uint32_t key) {
+bool SendRing::HasRequestUsing(MemoryKey key) {
   // Any later one is too far from being sent for its program to count on it.
   constexpr uint32_t kMostExamined = 1024;
-  const auto matches = [key](uint32_t other) { return verbs::KeyTable::IsSameKey(key, other); };
+  const auto matches = [key](uint32_t other) {
+    return verbs::KeyTable::IsSameKey(key, MemoryKey{other});
+  };
   const uint32_t oldest = reader_.fetched() - reader_.unreleased();
   const uint32_t count = std::min(reader_.unreleased() + reader_.Available(), kMostExamined);
   for (uint32_t i = 0; i < count; ++i) {
@@ -143,16 +146,20 @@ ibv_wc_status SendRing::Decode(const abi::SendEntry& entry, Bytes tail, verbs::S
 void SendRing::DecodeTarget(const abi::SendEntry& entry, verbs::SendRequest& out) {
   if (type_ == IBV_QPT_UD) {
     datagram_flow_ = context_.device().interface.state().FlowTo(entry.datagram.address);
-    out.datagram = {datagram_flow_ ? &*datagram_flow_ : nullptr, entry.datagram.qp,
+    out.datagram = {datagram_flow_ ? &*datagram_flow_ : nullptr, wire::QpNumber{entry.datagram.qp},
                     entry.datagram.qkey};
   } else if (out.operation == Operation::kBindWindow) {
     const auto& bind = entry.bind;
-    out.bind = {bind.window_key, bind.new_key, bind.region_key,
-                bind.access,     bind.address, bind.length};
+    out.bind = {MemoryKey{bind.window_key},
+                MemoryKey{bind.new_key},
+                MemoryKey{bind.region_key},
+                bind.access,
+                bind.address,
+                bind.length};
   } else {
     const auto& remote = entry.remote;
-    out.remote = {remote.address,     remote.rkey,           remote.flush_type,
-                  remote.flush_level, remote.compare_or_add, remote.swap};
+    out.remote = {remote.address,     MemoryKey{remote.rkey}, remote.flush_type,
+                  remote.flush_level, remote.compare_or_add,  remote.swap};
   }
 }
 

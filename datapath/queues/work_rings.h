@@ -55,7 +55,7 @@ class SendRing final : public verbs::SendQueue {
   bool Peek(verbs::SendRequest& out);
   void Pop() { reader_.Pop(); }
   // Whether one of the oldest requests that have not completed names this region or window.
-  bool HasRequestUsing(uint32_t key);
+  bool HasRequestUsing(verbs::MemoryKey key);
   // While it is closed, Fetch finds nothing.
   void set_closed(bool closed) { closed_ = closed; }
   void Release() override { reader_.Release(); }

@@ -37,7 +37,7 @@ void RocePort::Remove(RoceQp& qp) {
   }
 }
 
-RoceQp* RocePort::FindQp(uint32_t number) const {
+RoceQp* RocePort::FindQp(wire::QpNumber number) const {
   const auto found = qps_.find(number);
   return found != qps_.end() ? found->second : nullptr;
 }
@@ -79,7 +79,7 @@ MutableBytes RocePort::Reserve(const wire::Flow& flow, size_t size) {
   return BytesOf(reserved_).last(size);
 }
 
-void RocePort::Commit(const wire::Flow& flow, uint32_t destination_qp) {
+void RocePort::Commit(const wire::Flow& flow, wire::QpNumber destination_qp) {
   rte_mbuf* packet = std::exchange(reserved_, nullptr);
   if (packet == nullptr) return counters_.Add(PortCounter::kDropNoBuffer);
   wire::EmitDatagramHeaders(flow, BytesOf(packet));
@@ -93,7 +93,7 @@ void RocePort::Commit(const wire::Flow& flow, uint32_t destination_qp) {
   } else if (const RocePort* local = LocalPortOf(flow.destination)) {
     counters_.Add(PortCounter::kLocalPkts);
     const size_t worker = WorkerOfQp(destination_qp, mailbox_.worker_count());
-    return mailbox_.Post(worker, local->id_, packet, flow.source_qp);
+    return mailbox_.Post(worker, local->id_, packet, ToInteger(flow.source_qp));
   }
   SendOnLink(flow.destination, packet);
 }
@@ -169,7 +169,7 @@ void RocePort::OnForwarded(Bytes ip, uint32_t source_qp) {
   if (!drop) drop = wire::ParsePacket(datagram.udp_payload, packet);
   if (drop) return counters_.Add(*drop);
   if (datagram.flow.destination.is_multicast()) return DeliverMulticast(datagram, packet);
-  datagram.flow.source_qp = source_qp;
+  datagram.flow.source_qp = wire::QpNumber{source_qp};
   Deliver(datagram, packet);
 }
 
@@ -225,7 +225,7 @@ RocePort* RoceDemux::PortOwning(const wire::IpAddress& address) {
   return nullptr;
 }
 
-bool RoceDemux::IsInTimeWait(uint32_t qp) const {
+bool RoceDemux::IsInTimeWait(wire::QpNumber qp) const {
   return std::ranges::any_of(ports_, [&](const RocePort& port) { return port.IsInTimeWait(qp); });
 }
 

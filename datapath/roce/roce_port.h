@@ -48,8 +48,8 @@ class RocePort final : public roce::Port,
 
   void Add(RoceQp& qp);
   void Remove(RoceQp& qp);
-  RoceQp* FindQp(uint32_t number) const;
-  bool IsInTimeWait(uint32_t qp) const { return time_wait_.Contains(qp); }
+  RoceQp* FindQp(wire::QpNumber number) const;
+  bool IsInTimeWait(wire::QpNumber qp) const { return time_wait_.Contains(qp); }
   // The QPs of this worker that are attached to a multicast group.
   std::vector<RoceQp*>& MembersOf(const wire::IpAddress& group) { return members_[group]; }
   void Detach(RoceQp& qp, const wire::IpAddress& group);
@@ -64,7 +64,7 @@ class RocePort final : public roce::Port,
   RocePort* LocalPortOf(const wire::IpAddress& address);
 
   MutableBytes Reserve(const wire::Flow& flow, size_t size) override;
-  void Commit(const wire::Flow& flow, uint32_t destination_qp) override;
+  void Commit(const wire::Flow& flow, wire::QpNumber destination_qp) override;
   void SendOnLink(const wire::IpAddress& destination, rte_mbuf* packet);
   void ForwardToAllWorkers(Bytes datagram);
 
@@ -84,7 +84,7 @@ class RocePort final : public roce::Port,
   const Options options_;
   MessageQueue<ReceivedMad>& mads_;
 
-  absl::flat_hash_map<uint32_t, RoceQp*> qps_;
+  absl::flat_hash_map<wire::QpNumber, RoceQp*> qps_;
   absl::flat_hash_map<wire::IpAddress, std::vector<RoceQp*>> members_;
   roce::TimeWait time_wait_;
   roce::bulk::Pool bulk_pool_;
@@ -103,7 +103,7 @@ class RoceDemux {
 
   // Returns null for a link-local address, which does not tell ports apart.
   RocePort* PortOwning(const wire::IpAddress& address);
-  bool IsInTimeWait(uint32_t qp) const;
+  bool IsInTimeWait(wire::QpNumber qp) const;
   void EndReceiveBatch();
 
  private:

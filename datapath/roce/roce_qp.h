@@ -16,8 +16,8 @@ class RoceQp final : public Qp {
   roce::QueuePair& roce() const { return roce_; }
   RocePort& port() const { return port_; }
 
-  std::string Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) override {
-    return roce_.Modify(changes, mask, path);
+  void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) override {
+    roce_.Modify(changes, mask, path);
   }
   std::string peer() const override;
 

@@ -13,7 +13,7 @@ constexpr uint32_t kLongestShortcut = 1 << 20;
 // The QP that would take this one's next packet, if it is on this worker and would allow a WRITE.
 RoceQp* ReadyPeerOf(RoceQp& qp) {
   const roce::QueuePair& from = qp.roce();
-  RoceQp* peer = qp.port().FindQp(from.attributes().dest_qp_num);
+  RoceQp* peer = qp.port().FindQp(wire::QpNumber{from.attributes().dest_qp_num});
   if (peer == nullptr || peer->spec().type != IBV_QPT_RC ||
       !qp.port().Owns(from.path().destination) || from.state() != IBV_QPS_RTS ||
       from.has_sends_in_progress() || qp.context().tap().is_on()) {
@@ -21,7 +21,7 @@ RoceQp* ReadyPeerOf(RoceQp& qp) {
   }
   const roce::QueuePair& to = peer->roce();
   const bool ready = (to.state() == IBV_QPS_RTR || to.state() == IBV_QPS_RTS) &&
-                     to.attributes().dest_qp_num == from.number() &&
+                     to.attributes().dest_qp_num == ToInteger(from.number()) &&
                      to.path().destination == from.path().source &&
                      to.path().source == from.path().destination && to.mtu() == from.mtu() &&
                      (to.attributes().qp_access_flags & IBV_ACCESS_REMOTE_WRITE) != 0 &&
@@ -42,7 +42,9 @@ Bytes DataOf(const verbs::Domain& domain, const verbs::SendRequest& request) {
   if (request.sges.size() != 1) return request.inline_data;
   const ibv_sge sge = verbs::Snapshot(request.sges.front());
   if (sge.length != request.length) return {};
-  return SharedBytesAt(domain.keys.Local(domain.pd, sge.lkey, sge.addr, sge.length, 0), sge.length);
+  return SharedBytesAt(
+      domain.keys.Local(domain.pd, verbs::MemoryKey{sge.lkey}, sge.addr, sge.length, 0),
+      sge.length);
 }
 
 bool TryWrite(const verbs::QueuePair& from, const verbs::QueuePair& to,

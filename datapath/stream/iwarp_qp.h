@@ -23,8 +23,8 @@ class IwarpQp final : public Qp {
   // Returns zero unless the QP is connected.
   uint32_t cm_id() const { return connection_.cm_id; }
 
-  std::string Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow&) override {
-    return iwarp_.Modify(changes, mask);
+  void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow&) override {
+    iwarp_.Modify(changes, mask);
   }
   std::string peer() const override { return peer_; }
 

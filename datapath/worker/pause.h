@@ -1,11 +1,11 @@
 #pragma once
 
-#include <cassert>
 #include <list>
 #include <memory>
 #include <vector>
 
 #include "datapath/worker/worker.h"
+#include "protocol/assert.h"
 
 namespace verbsd::datapath {
 
@@ -47,8 +47,8 @@ class WorkerOwned {
   WorkerOwned(const Pause& pause, std::unique_ptr<T> object)
       : object_(object.release(), {&pause.worker()}) {}
 
-  T& Get([[maybe_unused]] const Pause& pause) const {
-    assert(&pause.worker() == object_.get_deleter().worker);
+  T& Get(const Pause& pause) const {
+    VERBSD_ASSERT(&pause.worker() == object_.get_deleter().worker);
     return *object_;
   }
 

@@ -104,7 +104,7 @@ class Workers {
   auto end() { return workers_.end(); }
   size_t size() const { return workers_.size(); }
   Worker& operator[](size_t index) { return workers_[index]; }
-  Worker& OfQp(uint32_t number) { return workers_[WorkerOfQp(number, size())]; }
+  Worker& OfQp(wire::QpNumber number) { return workers_[WorkerOfQp(number, size())]; }
 
  private:
   std::deque<Inbox> inboxes_;

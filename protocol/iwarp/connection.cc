@@ -71,13 +71,13 @@ void Connection::OnDeadline(Time now) {
 size_t Connection::Receive(Time now, size_t most) {
   const bool resuming = waiting_since_.has_value();
   const size_t count = reader_.BeginTurn(most);
-  for (wire::Fpdu fpdu = reader_.Peek(); OnFpdu(now, fpdu); fpdu = reader_.Peek()) {
+  for (wire::Fpdu fpdu = reader_.Peek(); TakeFpdu(now, fpdu); fpdu = reader_.Peek()) {
     reader_.Pop(fpdu);
     qp_.Count(PortCounter::kRcvdPkts);
     qp_.Count(PortCounter::kRcvdBytes, fpdu.size);
   }
   reader_.EndTurn();
-  const bool unmapped = qp_.domain().memory.Flush().has_value();
+  const bool unmapped = qp_.domain().memory.Flush().failed();
   if (phase_ != Phase::kOpen) return count;
 
   if (unmapped) {
@@ -93,26 +93,26 @@ size_t Connection::Receive(Time now, size_t most) {
   return count;
 }
 
-bool Connection::OnFpdu(Time now, const wire::Fpdu& fpdu) {
-  const auto refuse = [&](const Fault& fault) { return Terminate(fault, fpdu.ulpdu), false; };
+bool Connection::TakeFpdu(Time now, const wire::Fpdu& fpdu) {
+  const auto terminate = [&](const Fault& fault) { return Terminate(fault, fpdu.ulpdu), false; };
   switch (fpdu.status) {
     case wire::Fpdu::Status::kIncomplete:
       return false;
     case wire::Fpdu::Status::kBadCrc:
-      return refuse({TermError::kMpaCrc, "something changed the stream on its way"});
+      return terminate({TermError::kMpaCrc, "something changed the stream on its way"});
     case wire::Fpdu::Status::kBadMarker:
-      return refuse({TermError::kMpaMarker, "the peer's framing is broken"});
+      return terminate({TermError::kMpaMarker, "the peer's framing is broken"});
     case wire::Fpdu::Status::kGood:
       break;
   }
   const std::optional<wire::Segment> segment = wire::ParseSegment(fpdu.ulpdu);
   if (!segment)
-    return refuse({TermError::kRdmapUnspecified, "a segment is shorter than its header"});
+    return terminate({TermError::kRdmapUnspecified, "a segment is shorter than its header"});
   // A Terminate is never answered with another, whatever is wrong with it.
   if (!segment->tagged && segment->opcode == RdmapOpcode::kTerminate) {
     return OnTerminate(wire::ParseTerminate(segment->payload)), false;
   }
-  if (const auto fault = sequence_.Check(*segment)) return refuse(*fault);
+  if (const auto fault = sequence_.Check(*segment)) return terminate(*fault);
 
   hold_until_ = kNever;
   if (!IsRtrSend(*segment)) {
@@ -120,7 +120,7 @@ bool Connection::OnFpdu(Time now, const wire::Fpdu& fpdu) {
       return AwaitReceive(now, fpdu.ulpdu), false;
     }
     waiting_since_.reset();
-    if (const auto fault = Deliver(*segment)) return refuse(*fault);
+    if (const auto fault = Deliver(*segment)) return terminate(*fault);
   }
   heard_ = true;
   sequence_.Advance(*segment);
@@ -147,7 +147,7 @@ void Connection::AwaitReceive(Time now, Bytes ulpdu) {
   retry_at_ = now + std::clamp(waited / 2, kFirstRetry, kLongestRetry);
 }
 
-std::optional<Fault> Connection::Deliver(const wire::Segment& segment) {
+Failure<Fault> Connection::Deliver(const wire::Segment& segment) {
   switch (segment.opcode) {
     case RdmapOpcode::kWrite:
       return responder_.OnWrite(segment);
@@ -179,8 +179,10 @@ size_t Connection::Send(size_t most) {
   }
   const bool cut_short = !writer_.has_room();
   const bool was_full = requester_.is_full();
-  if (writer_.Flush() && cut_short) qp_.owner().Wake();
-  if (requester_.Complete()) {
+  writer_.Flush();
+  if (cut_short && !writer_.has_backlog()) qp_.owner().Wake();
+  requester_.Complete();
+  if (requester_.oldest_has_failed()) {
     SendTerminate(TermError::kRdmapCatastrophic, {});
     qp_.Fail();
   }

@@ -48,10 +48,10 @@ class Connection {
 
   size_t Receive(Time now, size_t most);
   // False if the FPDU must wait, or was the last.
-  bool OnFpdu(Time now, const wire::Fpdu& fpdu);
+  bool TakeFpdu(Time now, const wire::Fpdu& fpdu);
   bool IsRtrSend(const wire::Segment& segment) const;
   void AwaitReceive(Time now, Bytes ulpdu);
-  std::optional<Fault> Deliver(const wire::Segment& segment);
+  Failure<Fault> Deliver(const wire::Segment& segment);
   size_t Send(size_t most);
 
   void SendTerminate(wire::TermError error, Bytes ulpdu);

@@ -59,7 +59,7 @@ void Connection::Terminate(const Fault& fault, Bytes ulpdu) {
 
 // What came before the fault was good, and is in place before the application hears of it.
 void Connection::SendTerminate(wire::TermError error, Bytes ulpdu) {
-  const bool placed = !qp_.domain().memory.Flush();
+  const bool placed = !qp_.domain().memory.Flush().failed();
   phase_ = Phase::kTerminate;
   if (!shut_down_) {
     constexpr auto kOpcode = wire::RdmapOpcode::kTerminate;
@@ -68,7 +68,7 @@ void Connection::SendTerminate(wire::TermError error, Bytes ulpdu) {
     writer_.Flush();
     qp_.Count(wire::InfoOf(error).sent.value());
   }
-  if (placed) (void)requester_.Complete();
+  if (placed) requester_.Complete();
 }
 
 // A Send or Write has usually completed by now, and then only an event can tell of it.
@@ -78,7 +78,7 @@ void Connection::OnTerminate(const wire::Terminate& terminate) {
   if (meaning.at_requester) qp_.Count(*meaning.at_requester);
   qp_.owner().OnFailure(meaning.status,
                         absl::StrCat("the peer sent ", Describe(terminate.error)).c_str());
-  if (!qp_.domain().memory.Flush()) (void)requester_.Complete();
+  if (!qp_.domain().memory.Flush().failed()) requester_.Complete();
   const bool blamed = terminate.culprit && requester_.Blame(*terminate.culprit, meaning.status);
   phase_ = Phase::kStopped;
   qp_.Fail();
@@ -86,7 +86,7 @@ void Connection::OnTerminate(const wire::Terminate& terminate) {
 }
 
 void Connection::OnStreamEnd() {
-  (void)requester_.Complete();
+  requester_.Complete();
   const bool ended = stream_->condition() == ByteStream::Condition::kEnded;
   const bool in_message =
       !reader_.is_between_fpdus() || sequence_.in_message() || responder_.in_write();
@@ -136,7 +136,8 @@ void Connection::Stop() {
 bool Connection::Linger(Time now) {
   if (phase_ == Phase::kStopped) return false;
   give_up_at_ = std::min(give_up_at_, now + options_.timeout);
-  if (writer_.Flush()) Shutdown();
+  writer_.Flush();
+  if (!writer_.has_backlog()) Shutdown();
   if (stream_->Read(scratch_.incoming) != 0) qp_.owner().Wake();
   const ByteStream::Condition condition = stream_->condition();
   return condition == ByteStream::Condition::kOpen ||

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "protocol/assert.h"
+
 namespace verbsd::iwarp {
 
 FpduWriter::FpduWriter(ByteStream& stream, Scratch& scratch, PortCounters& counters,
@@ -22,12 +24,11 @@ void FpduWriter::BeginTurn(size_t most) {
   max_ulpdu_ = wire::MaxUlpduSize(framing_, stream_.segment_size());
 }
 
-bool FpduWriter::Flush() {
+void FpduWriter::Flush() {
   if (!backlog_.empty()) DropFront(backlog_, stream_.Write(backlog_));
   Bytes fresh = Bytes(scratch_.outgoing).first(std::exchange(staged_, 0));
   if (backlog_.empty() && !fresh.empty()) fresh = fresh.subspan(stream_.Write(fresh));
   Append(backlog_, fresh);
-  return backlog_.empty();
 }
 
 void FpduWriter::Add(const wire::Segment& header, Bytes payload) {
@@ -45,6 +46,7 @@ void FpduWriter::Seal(size_t ulpdu_size) {
                                      MutableBytes(scratch_.outgoing).subspan(staged_));
   staged_ += size;
   added_ += size;
+  VERBSD_ASSERT(staged_ <= scratch_.outgoing.size());
   counters_.Add(PortCounter::kSentPkts);
   counters_.Add(PortCounter::kSentBytes, size);
   if (stream_.keeps_records()) Flush();

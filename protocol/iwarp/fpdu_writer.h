@@ -28,8 +28,9 @@ class FpduWriter {
 
   void BeginTurn(size_t most);
   bool has_room() const { return backlog_.empty() && added_ < turn_end_; }
-  // Must end each turn. False if there is a backlog.
-  bool Flush();
+  bool has_backlog() const { return !backlog_.empty(); }
+  // Must end each turn.
+  void Flush();
 
   // Counted from the start of the preamble.
   uint64_t added() const { return added_; }

@@ -19,15 +19,17 @@ QueuePair::QueuePair(const verbs::QpParts& parts, Scratch& scratch)
 QueuePair::~QueuePair() = default;
 
 // TCP and MPA settle all that the other attributes say, so they are ignored, as Linux does.
-std::string QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask) {
-  if (std::string refusal = verbs::CheckRanges(changes, mask); !refusal.empty()) return refusal;
+void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask) {
+  verbs::CheckRanges(number(), changes, mask);
   const ibv_qp_state next = (mask & IBV_QP_STATE) ? changes.qp_state : state();
-  if (next > IBV_QPS_ERR) return "there is no such state";
+  if (next > IBV_QPS_ERR) verbs::RefuseModification(number(), "there is no such state");
   if (state() > IBV_QPS_RTS && next != IBV_QPS_RESET && next <= IBV_QPS_RTS) {
-    return "an iWARP QP that has closed or failed must be reset first";
+    verbs::RefuseModification(number(),
+                              "an iWARP QP that has closed or failed must be reset first");
   }
   if (is_idle() && (next == IBV_QPS_RTS || next == IBV_QPS_SQE)) {
-    return "an iWARP QP gets to RTS by being connected: use the RDMA CM (perftest: -R)";
+    verbs::RefuseModification(
+        number(), "an iWARP QP gets to RTS by being connected: use the RDMA CM (perftest: -R)");
   }
   Apply(changes, mask & (IBV_QP_ACCESS_FLAGS | IBV_QP_PORT));
   if (next == IBV_QPS_SQD) {
@@ -37,7 +39,6 @@ std::string QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask) {
   } else if (next == IBV_QPS_RESET || next == IBV_QPS_ERR || is_idle()) {
     Apply({.qp_state = next}, IBV_QP_STATE);
   }
-  return {};
 }
 
 void QueuePair::Connect(Time now, std::unique_ptr<ByteStream> stream, const Agreement& agreement) {

@@ -2,8 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
-#include <string>
 
 #include "protocol/byte_stream.h"
 #include "protocol/iwarp/scratch.h"
@@ -21,8 +19,8 @@ class QueuePair final : public verbs::QueuePair {
   QueuePair(const verbs::QpParts& parts, Scratch& scratch);
   ~QueuePair() override;
 
-  // ibv_modify_qp. Returns why it refused, or nothing.
-  std::string Modify(const ibv_qp_attr& changes, unsigned mask);
+  // ibv_modify_qp. It refuses a change that is not allowed.
+  void Modify(const ibv_qp_attr& changes, unsigned mask);
 
   bool is_idle() const { return state() < IBV_QPS_RTS; }
   // Takes an idle QP to RTS. The owner must run it whenever the stream has news.

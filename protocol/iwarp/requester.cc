@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "protocol/assert.h"
+
 namespace verbsd::iwarp {
 namespace {
 
@@ -25,7 +27,7 @@ Requester::Requester(verbs::QueuePair& qp, FpduWriter& writer, uint16_t ord)
 
 // Some devices look at the STag of an empty message, and take 0 for a privileged one.
 void Requester::SendRtr(RdmapOpcode form) {
-  constexpr uint32_t kAnyStag = 1;
+  constexpr wire::MemoryKey kAnyStag{1};
   if (form == RdmapOpcode::kReadRequest) {
     rtr_.work = {.operation = Operation::kRead, .remote = {.rkey = kAnyStag}};
     SendReadRequest(rtr_);
@@ -37,6 +39,7 @@ void Requester::SendRtr(RdmapOpcode form) {
 }
 
 Progress Requester::Transmit() {
+  VERBSD_ASSERT(writer_.has_room() && sent_ <= requests_.size());
   if (sent_ == requests_.size()) {
     verbs::SendRequest work;
     if (requests_.full() || !qp_.FetchSend(work)) return Progress::kNone;
@@ -59,6 +62,7 @@ Progress Requester::Transmit() {
     if (progress == Progress::kFault) qp_.Reject(work, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
   }
   if (work.status != IBV_WC_SUCCESS) return Progress::kNone;
+  VERBSD_ASSERT(awaited_.size() <= std::max<size_t>(ord_, 1));
   request.end = writer_.added();
   ++sent_;
   return Progress::kWhole;
@@ -83,7 +87,7 @@ Progress Requester::SendData(Request& request) {
     const RdmapOpcode opcode = SendOpcode(work);
     if (!in_message_) request.msn = writer_.NextMsn(opcode);
     first = {.opcode = opcode,
-             .stag = wire::Invalidates(opcode) ? work.immediate_or_key : 0,
+             .stag = wire::Invalidates(opcode) ? work.key_to_invalidate() : wire::MemoryKey{},
              .msn = request.msn};
   }
   const Progress progress =
@@ -105,7 +109,7 @@ void Requester::SendReadRequest(Request& request) {
   const verbs::SendRequest& work = request.work;
   request.msn = writer_.NextMsn(RdmapOpcode::kReadRequest);
   writer_.Add({.opcode = RdmapOpcode::kReadRequest, .msn = request.msn},
-              AsBytes(wire::ReadRequest{.sink_stag = request.msn,
+              AsBytes(wire::ReadRequest{.sink_stag = request.sink_stag(),
                                         .size = work.length,
                                         .source_stag = work.remote.rkey,
                                         .source_offset = work.remote.address}));
@@ -131,7 +135,7 @@ void Requester::SendAtomicRequest(Request& request) {
   awaited_.push_back(&request);
 }
 
-std::optional<Fault> Requester::OnResponse(const wire::Segment& segment) {
+Failure<Fault> Requester::OnResponse(const wire::Segment& segment) {
   if (awaited_.empty() || awaited_.front()->work.is_atomic() == segment.tagged) {
     return Fault{TermError::kRdmapOpcode, "the peer sent a response that nothing asked for"};
   }
@@ -146,7 +150,7 @@ std::optional<Fault> Requester::OnResponse(const wire::Segment& segment) {
     return Place(request, 0, AsBytes(value), true);
   }
 
-  if (!data.empty() && segment.stag != request.msn) {
+  if (!data.empty() && segment.stag != request.sink_stag()) {
     return Fault{TermError::kTaggedInvalidStag, "a Read Response is for another request"};
   }
   const uint32_t left = request.work.length - request.progress;
@@ -159,27 +163,28 @@ std::optional<Fault> Requester::OnResponse(const wire::Segment& segment) {
   return Place(request, offset, data, segment.last);
 }
 
-std::optional<Fault> Requester::Place(Request& request, uint32_t offset, Bytes data, bool last) {
+Failure<Fault> Requester::Place(Request& request, uint32_t offset, Bytes data, bool last) {
   const verbs::Domain& domain = qp_.domain();
   if (verbs::Scatter(domain, request.work.sges, offset, data, 0) != IBV_WC_SUCCESS ||
-      (last && domain.memory.Flush())) {
+      (last && domain.memory.Flush().failed())) {
     request.work.status = IBV_WC_LOC_PROT_ERR;
     return Fault{TermError::kDdpCatastrophic, verbs::kBadScatterList};
   }
   request.answered = last;
   if (last) awaited_.pop_front();
-  return std::nullopt;
+  return {};
 }
 
-bool Requester::Complete() {
+void Requester::Complete() {
   for (; sent_ > 0; --sent_, requests_.pop_front()) {
     const Request& request = requests_.front();
-    if (request.work.awaits_response() ? !request.answered : request.end > writer_.written()) {
-      return false;
-    }
+    if (request.work.awaits_response() ? !request.answered : request.end > writer_.written()) break;
     qp_.CompleteSend(request.work);
   }
-  return !requests_.empty() && requests_.front().work.status != IBV_WC_SUCCESS;
+}
+
+bool Requester::oldest_has_failed() const {
+  return sent_ == 0 && !requests_.empty() && requests_.front().work.status != IBV_WC_SUCCESS;
 }
 
 // A Read is known by its sink STag where that is given, because Linux's siw garbles the number.
@@ -196,7 +201,7 @@ bool Requester::Blame(const wire::Segment& culprit, ibv_wc_status status) {
     }
     if (culprit.payload.size() != sizeof(wire::ReadRequest)) return culprit.msn == request.msn;
     Bytes header = culprit.payload;
-    return Take<wire::ReadRequest>(header).sink_stag == request.msn;
+    return Take<wire::ReadRequest>(header).sink_stag == request.sink_stag();
   };
   const auto found = std::ranges::find_if(requests_, matches);
   if (found != requests_.end()) found->work.status = status;

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 
 #include <boost/circular_buffer.hpp>
 
@@ -22,9 +21,10 @@ class Requester {
   // Works on one message. There must be room.
   Progress Transmit();
   // Takes a Read Response or an Atomic Response.
-  std::optional<Fault> OnResponse(const wire::Segment& segment);
-  // Completes what is done, up to a request that has failed. True if that one's turn has come.
-  [[nodiscard]] bool Complete();
+  Failure<Fault> OnResponse(const wire::Segment& segment);
+  // Completes what is done, up to a request that has failed.
+  void Complete();
+  bool oldest_has_failed() const;
 
   // Gives a status to the request that a Terminate is about. False if it has completed already.
   bool Blame(const wire::Segment& culprit, ibv_wc_status status);
@@ -48,13 +48,15 @@ class Requester {
     uint32_t progress = 0;  // Bytes sent, or for a Read placed.
     uint64_t end = 0;       // Where it ends in the stream.
     bool answered = false;
+
+    wire::MemoryKey sink_stag() const { return wire::MemoryKey{msn}; }
   };
 
   bool MayStart(Request& request);
   Progress SendData(Request& request);
   void SendReadRequest(Request& request);
   void SendAtomicRequest(Request& request);
-  std::optional<Fault> Place(Request& request, uint32_t offset, Bytes data, bool last);
+  Failure<Fault> Place(Request& request, uint32_t offset, Bytes data, bool last);
 
   verbs::QueuePair& qp_;
   FpduWriter& writer_;

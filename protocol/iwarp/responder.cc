@@ -32,20 +32,20 @@ constexpr std::array<Denial, 5> kDenials{{
 }  // namespace
 
 // An empty message needs no key.
-std::optional<Fault> Responder::Authorize(uint32_t stag, uint64_t offset, uint64_t length,
-                                          unsigned access, verbs::Location& out) const {
-  if (length == 0) return std::nullopt;
+Failure<Fault> Responder::Authorize(wire::MemoryKey stag, uint64_t offset, uint64_t length,
+                                    unsigned access, verbs::Location& out) const {
+  if (length == 0) return {};
   const verbs::KeyTable& keys = qp_.domain().keys;
   if (const auto location = keys.Remote(qp_.accessor(), stag, offset, length, access)) {
     out = *location;
-    return std::nullopt;
+    return {};
   }
   const Denial& denial =
       kDenials[static_cast<size_t>(keys.WhyNot(qp_.accessor(), stag, offset, length, access))];
   return Fault{access == IBV_ACCESS_REMOTE_WRITE ? denial.of_write : denial.of_request, denial.why};
 }
 
-std::optional<Fault> Responder::OnWrite(const wire::Segment& segment) {
+Failure<Fault> Responder::OnWrite(const wire::Segment& segment) {
   verbs::Location to;
   const Bytes data = segment.payload;
   if (auto fault =
@@ -55,10 +55,10 @@ std::optional<Fault> Responder::OnWrite(const wire::Segment& segment) {
   if (!std::exchange(in_write_, !segment.last)) write_length_ = 0;
   write_length_ += static_cast<uint32_t>(data.size());
   if (segment.last) qp_.Count(PortCounter::kRxWriteRequests);
-  return std::nullopt;
+  return {};
 }
 
-std::optional<Fault> Responder::OnSend(const wire::Segment& segment) {
+Failure<Fault> Responder::OnSend(const wire::Segment& segment) {
   const uint64_t end = segment.offset + segment.payload.size();
   if (end > qp_.receive_capacity()) {
     return Fault{TermError::kUntaggedTooLong, verbs::kShortReceive, IBV_WC_LOC_LEN_ERR};
@@ -66,33 +66,33 @@ std::optional<Fault> Responder::OnSend(const wire::Segment& segment) {
   ibv_wc completion{.opcode = IBV_WC_RECV, .byte_len = static_cast<uint32_t>(end)};
   const verbs::Domain& domain = qp_.domain();
   if (segment.last && wire::Invalidates(segment.opcode)) {
-    if (const char* why = domain.keys.Invalidate(qp_.accessor(), segment.stag)) {
-      return Fault{TermError::kRdmapCannotInvalidate, why};
+    if (const auto failure = domain.keys.Invalidate(qp_.accessor(), segment.stag)) {
+      return Fault{TermError::kRdmapCannotInvalidate, *failure};
     }
     completion.wc_flags = IBV_WC_WITH_INV;
-    completion.invalidated_rkey = segment.stag;
+    completion.invalidated_rkey = ToInteger(segment.stag);
   }
   if (qp_.PlaceInReceive(segment.offset, segment.payload, 0) != IBV_WC_SUCCESS ||
-      (segment.last && domain.memory.Flush())) {
+      (segment.last && domain.memory.Flush().failed())) {
     return Fault{TermError::kDdpCatastrophic, verbs::kBadScatterList, IBV_WC_LOC_PROT_ERR};
   }
   write_length_ = 0;
   if (segment.last) qp_.CompleteReceive(completion, wire::IsSolicited(segment.opcode));
-  return std::nullopt;
+  return {};
 }
 
-std::optional<Fault> Responder::OnImmediate(const wire::Segment& segment) {
-  if (qp_.domain().memory.Flush()) return kUnmapped;
+Failure<Fault> Responder::OnImmediate(const wire::Segment& segment) {
+  if (qp_.domain().memory.Flush().failed()) return kUnmapped;
   Bytes data = segment.payload;
   qp_.CompleteReceive({.opcode = IBV_WC_RECV_RDMA_WITH_IMM,
                        .byte_len = std::exchange(write_length_, 0),
                        .imm_data = Take<wire::ImmediateData>(data).value,
                        .wc_flags = IBV_WC_WITH_IMM},
                       wire::IsSolicited(segment.opcode));
-  return std::nullopt;
+  return {};
 }
 
-std::optional<Fault> Responder::OnRequest(const wire::Segment& segment) {
+Failure<Fault> Responder::OnRequest(const wire::Segment& segment) {
   if (responses_.full()) {
     return Fault{TermError::kUntaggedNoBuffer,
                  "the peer has more READs and atomics outstanding than responder_resources allows"};
@@ -108,10 +108,10 @@ std::optional<Fault> Responder::OnRequest(const wire::Segment& segment) {
     return fault;
   responses_.push_back({segment.msn, read});
   qp_.Count(PortCounter::kRxReadRequests);
-  return std::nullopt;
+  return {};
 }
 
-std::optional<Fault> Responder::OnAtomic(const wire::AtomicRequest& request) {
+Failure<Fault> Responder::OnAtomic(const wire::AtomicRequest& request) {
   verbs::AtomicOperation operation{.operand = request.add_or_swap};
   const uint32_t opcode = request.opcode & wire::AtomicRequest::kOpcodeMask;
   if (opcode == wire::AtomicRequest::kCompareSwap) {
@@ -132,12 +132,12 @@ std::optional<Fault> Responder::OnAtomic(const wire::AtomicRequest& request) {
     return fault;
 
   verbs::AddressSpace& memory = qp_.domain().memory;
-  if (memory.Flush()) return kUnmapped;
+  if (memory.Flush().failed()) return kUnmapped;
   const std::optional<uint64_t> before = memory.Update(word, operation);
   if (!before) return kUnmapped;
   responses_.push_back({.atomic = wire::AtomicResponse{request.identifier, *before}});
   qp_.Count(PortCounter::kRxAtomicRequests);
-  return std::nullopt;
+  return {};
 }
 
 Progress Responder::Transmit() {

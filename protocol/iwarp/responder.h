@@ -19,11 +19,11 @@ class Responder {
   Responder(verbs::QueuePair& qp, FpduWriter& writer, uint16_t ird)
       : qp_(qp), writer_(writer), responses_(ird) {}
 
-  std::optional<Fault> OnWrite(const wire::Segment& segment);
+  Failure<Fault> OnWrite(const wire::Segment& segment);
   // For these two, the QP must hold a receive.
-  std::optional<Fault> OnSend(const wire::Segment& segment);
-  std::optional<Fault> OnImmediate(const wire::Segment& segment);
-  std::optional<Fault> OnRequest(const wire::Segment& segment);
+  Failure<Fault> OnSend(const wire::Segment& segment);
+  Failure<Fault> OnImmediate(const wire::Segment& segment);
+  Failure<Fault> OnRequest(const wire::Segment& segment);
 
   // Works on one response. There must be room. After kFault, see `fault` and `Culprit`.
   Progress Transmit();
@@ -43,9 +43,9 @@ class Responder {
     uint32_t sent = 0;
   };
 
-  std::optional<Fault> OnAtomic(const wire::AtomicRequest& request);
-  std::optional<Fault> Authorize(uint32_t stag, uint64_t offset, uint64_t length, unsigned access,
-                                 verbs::Location& out) const;
+  Failure<Fault> OnAtomic(const wire::AtomicRequest& request);
+  Failure<Fault> Authorize(wire::MemoryKey stag, uint64_t offset, uint64_t length, unsigned access,
+                           verbs::Location& out) const;
 
   verbs::QueuePair& qp_;
   FpduWriter& writer_;

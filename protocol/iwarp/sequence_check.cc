@@ -17,17 +17,17 @@ std::optional<size_t> FixedSize(RdmapOpcode opcode) {
 
 }  // namespace
 
-std::optional<Fault> SequenceCheck::Check(const wire::Segment& segment) const {
+Failure<Fault> SequenceCheck::Check(const wire::Segment& segment) const {
   if (auto fault = CheckDdp(segment)) return fault;
   return CheckRdmap(segment);
 }
 
-std::optional<Fault> SequenceCheck::CheckDdp(const wire::Segment& segment) const {
+Failure<Fault> SequenceCheck::CheckDdp(const wire::Segment& segment) const {
   if (segment.ddp_version != wire::Segment::kVersion) {
     return Fault{segment.tagged ? TermError::kTaggedVersion : TermError::kUntaggedVersion,
                  "the peer speaks another version of DDP"};
   }
-  if (segment.tagged) return std::nullopt;
+  if (segment.tagged) return {};
   if (segment.queue > (extensions_ ? wire::kAtomicResponseQueue : wire::kTerminateQueue)) {
     return Fault{TermError::kUntaggedQueue, "the peer sent to a queue that does not exist"};
   }
@@ -38,10 +38,10 @@ std::optional<Fault> SequenceCheck::CheckDdp(const wire::Segment& segment) const
   if (segment.offset != queue.offset) {
     return Fault{TermError::kUntaggedOffset, "the segments of a message are out of sequence"};
   }
-  return std::nullopt;
+  return {};
 }
 
-std::optional<Fault> SequenceCheck::CheckRdmap(const wire::Segment& segment) const {
+Failure<Fault> SequenceCheck::CheckRdmap(const wire::Segment& segment) const {
   if (segment.rdmap_version != wire::Segment::kVersion) {
     return Fault{TermError::kRdmapVersion, "the peer speaks another version of RDMAP"};
   }
@@ -57,7 +57,7 @@ std::optional<Fault> SequenceCheck::CheckRdmap(const wire::Segment& segment) con
   if (const auto size = FixedSize(opcode);
       size && (!segment.last || segment.payload.size() != size))
     return Fault{TermError::kRdmapUnspecified, "the peer sent a request of the wrong length"};
-  return std::nullopt;
+  return {};
 }
 
 void SequenceCheck::Advance(const wire::Segment& segment) {

@@ -14,7 +14,7 @@ class SequenceCheck {
  public:
   explicit SequenceCheck(bool extensions) : extensions_(extensions) {}
 
-  std::optional<Fault> Check(const wire::Segment& segment) const;
+  Failure<Fault> Check(const wire::Segment& segment) const;
   // Moves past a segment that was checked and taken.
   void Advance(const wire::Segment& segment);
 
@@ -27,8 +27,8 @@ class SequenceCheck {
     std::optional<wire::RdmapOpcode> opcode;  // Of the message that is under way.
   };
 
-  std::optional<Fault> CheckDdp(const wire::Segment& segment) const;
-  std::optional<Fault> CheckRdmap(const wire::Segment& segment) const;
+  Failure<Fault> CheckDdp(const wire::Segment& segment) const;
+  Failure<Fault> CheckRdmap(const wire::Segment& segment) const;
 
   bool extensions_;
   std::array<Queue, wire::kQueueCount> queues_;

@@ -49,8 +49,8 @@ Startup::State Startup::Poll() {
   if (state_ != State::kWaiting || !ReadUpTo(sizeof(Header))) return state_;
   Bytes frame = received_;
   peer_header_ = Take<Header>(frame);
-  if (const char* why = CheckHeader()) {
-    Fail(why);
+  if (const auto failure = CheckHeader()) {
+    Fail(*failure);
   } else if (ReadUpTo(sizeof(Header) + peer_header_.private_data_length)) {
     OnFrame();
   }
@@ -71,7 +71,7 @@ bool Startup::ReadUpTo(size_t size) {
   return false;
 }
 
-const char* Startup::CheckHeader() const {
+Failure<const char*> Startup::CheckHeader() const {
   const Header& header = peer_header_;
   if (header.key != (requested_ ? Header::kReply : Header::kRequest)) {
     return "the peer does not speak MPA";
@@ -83,7 +83,7 @@ const char* Startup::CheckHeader() const {
       (peer_is_enhanced() && header.private_data_length < sizeof(EnhancedData))) {
     return "the peer's private data has an impossible length";
   }
-  return nullptr;
+  return {};
 }
 
 bool Startup::peer_is_enhanced() const {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "protocol/byte_stream.h"
+#include "protocol/failure.h"
 #include "protocol/iwarp/options.h"
 #include "protocol/wire/fpdu.h"
 #include "protocol/wire/mpa_frame.h"
@@ -68,7 +69,7 @@ class Startup {
 
  private:
   bool ReadUpTo(size_t size);
-  const char* CheckHeader() const;
+  Failure<const char*> CheckHeader() const;
   bool peer_is_enhanced() const;
   bool uses_crc() const;
   void OnFrame();

@@ -47,7 +47,7 @@ class Port {
     Send(flow, kMadPacket, sizeof mad, [&](MutableBytes out) { return Put(out, mad), true; });
   }
 
-  void SendCnp(wire::Flow flow, uint32_t qp) {
+  void SendCnp(wire::Flow flow, wire::QpNumber qp) {
     flow.traffic_class = wire::WithEcn(flow.traffic_class, wire::Ecn::kNotEct);
     Send(flow, {.service = wire::Service::kCnp, .opcode = wire::kCnpOpcode, .destination_qp = qp},
          wire::kCnpReservedBytes, [](MutableBytes out) { return std::ranges::fill(out, 0), true; });
@@ -68,7 +68,7 @@ class Port {
  protected:
   // Room for a UDP payload. It replaces any that was reserved and not committed.
   virtual MutableBytes Reserve(const wire::Flow& flow, size_t size) = 0;
-  virtual void Commit(const wire::Flow& flow, uint32_t destination_qp) = 0;
+  virtual void Commit(const wire::Flow& flow, wire::QpNumber destination_qp) = 0;
 };
 
 }  // namespace verbsd::roce

@@ -1,7 +1,5 @@
 #include "protocol/roce/queue_pair.h"
 
-#include <absl/strings/str_cat.h>
-
 #include "protocol/roce/rc_qp.h"
 #include "protocol/roce/uc_qp.h"
 #include "protocol/roce/ud_qp.h"
@@ -14,17 +12,16 @@ std::unique_ptr<QueuePair> QueuePair::Create(const verbs::QpParts& parts, Port& 
   return std::make_unique<RcQp>(parts, port);
 }
 
-std::string QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) {
-  std::string refusal = verbs::CheckModification(type(), state(), changes, mask);
-  if (!refusal.empty()) return refusal;
+void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) {
+  verbs::CheckModification(number(), type(), state(), changes, mask);
   if ((mask & IBV_QP_PATH_MTU) && verbs::MtuBytes(changes.path_mtu) > port_.active_mtu()) {
-    return absl::StrCat("a path MTU of ", verbs::MtuBytes(changes.path_mtu),
-                        " is above the port's active MTU of ", port_.active_mtu(),
-                        ": ask for less, or raise the interface's MTU");
+    verbs::RefuseModification(number(), "a path MTU of ", verbs::MtuBytes(changes.path_mtu),
+                              " is above the port's active MTU of ", port_.active_mtu(),
+                              ": ask for less, or raise the interface's MTU");
   }
   constexpr unsigned kChangeableWhileDraining = IBV_QP_STATE | IBV_QP_CUR_STATE;
   if (attributes().sq_draining && (mask & ~kChangeableWhileDraining)) {
-    return "the send queue is still draining";
+    verbs::RefuseModification(number(), "the send queue is still draining");
   }
 
   SendHeldAck();
@@ -32,12 +29,11 @@ std::string QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const w
   if (mask & IBV_QP_AV) {
     path_ = path;
     path_.source_qp = number();
-    path_.source_port = wire::EntropyPort(path.flow_label, number(), attributes().dest_qp_num);
+    path_.source_port = wire::EntropyPort(path.flow_label, number(), destination_qp());
     if (heeds_cnps()) path_.traffic_class = wire::WithEcn(path.traffic_class, wire::Ecn::kEct0);
     established_ = false;
   }
   OnModified(mask);
-  return {};
 }
 
 void QueuePair::Receive(Time now, const wire::Datagram& datagram, const wire::Packet& packet) {
@@ -56,7 +52,7 @@ Drop QueuePair::Admit(const wire::Flow& from, const wire::Packet& packet) const 
   if (state() < IBV_QPS_RTR || state() == IBV_QPS_ERR) return PortCounter::kDropQpState;
   if (type() != IBV_QPT_UD &&
       (from.source != path_.destination || from.destination != path_.source ||
-       (from.source_qp != 0 && from.source_qp != attributes().dest_qp_num))) {
+       (from.source_qp != wire::QpNumber{} && from.source_qp != destination_qp()))) {
     return PortCounter::kDropWrongPeer;
   }
   return {};

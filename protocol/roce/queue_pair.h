@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <optional>
-#include <string>
 
 #include "protocol/roce/port.h"
 #include "protocol/roce/time_wait.h"
@@ -19,8 +18,8 @@ class QueuePair : public verbs::QueuePair {
   static std::unique_ptr<QueuePair> Create(const verbs::QpParts& parts, Port& port);
 
   // ibv_modify_qp. `path` is the address vector with its source GID looked up, if the mask has one.
-  // Returns why it refused, or nothing.
-  std::string Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path);
+  // It refuses a change that is not allowed.
+  void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path);
 
   // Takes a packet whose ICRC is good. Its payload may not be in memory until Settle, which must
   // follow a run of packets before anything else uses this QP or its address space.
@@ -42,13 +41,14 @@ class QueuePair : public verbs::QueuePair {
   // For the parts of a connected QP.
   Port& port() const { return port_; }
   const wire::Flow& path() const { return path_; }
+  wire::QpNumber destination_qp() const { return wire::QpNumber{attributes().dest_qp_num}; }
   uint32_t mtu() const { return verbs::MtuBytes(attributes().path_mtu); }
   // The packets that a message takes: an empty one takes one.
   uint32_t PacketsFor(uint32_t length) const { return length == 0 ? 1 : (length - 1) / mtu() + 1; }
   wire::Packet NewPacket(wire::Opcode opcode, wire::Psn psn) const {
     return {.service = service_,
             .opcode = opcode,
-            .destination_qp = attributes().dest_qp_num,
+            .destination_qp = destination_qp(),
             .psn = wire::WirePsn(psn)};
   }
 

@@ -11,8 +11,8 @@ void RcQp::OnModified(unsigned mask) {
     pacer_ = {};
     owner().Wake();  // Responses may have been waiting for either.
   }
-  if (mask & IBV_QP_SQ_PSN) requester_.Start(attributes().sq_psn);
-  if (mask & IBV_QP_RQ_PSN) responder_.Start(attributes().rq_psn);
+  if (mask & IBV_QP_SQ_PSN) requester_.Start(wire::Psn(attributes().sq_psn));
+  if (mask & IBV_QP_RQ_PSN) responder_.Start(wire::Psn(attributes().rq_psn));
   if (mask & IBV_QP_MAX_DEST_RD_ATOMIC) responder_.Resize();
 }
 
@@ -23,11 +23,13 @@ void RcQp::OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet
     OnCongestionMark(now);
   }
   if (!packet.on_bulk_leg()) return Deliver(now, packet);
-  if (leg_.Admit(packet)) OnLegPacket(now, packet);
+  if (const Drop drop = leg_.Admit(packet)) return Count(*drop);
+  OnLegPacket(now, packet);
 }
 
 void RcQp::Deliver(Time now, const wire::Packet& packet) {
-  if (!FlushOtherHalf(packet)) return;
+  FlushOtherHalf(packet);
+  if (state() == IBV_QPS_ERR) return;
   if (packet.is(wire::kResponse)) return requester_.OnResponse(now, packet);
   const wire::Psn expected = responder_.expected_psn();
   responder_.OnRequest(packet);
@@ -38,15 +40,14 @@ void RcQp::Deliver(Time now, const wire::Packet& packet) {
   }
 }
 
-// Each half flushes before the other writes, so that a fault is laid at the right door. False if
-// that has failed the QP.
-bool RcQp::FlushOtherHalf(const wire::Packet& packet) {
+// Each half flushes before the other writes, so that a fault is laid at the right door. That can
+// fail the QP.
+void RcQp::FlushOtherHalf(const wire::Packet& packet) {
   if (packet.is(wire::kResponse)) {
     responder_.Flush();
   } else {
     requester_.Settle();
   }
-  return state() != IBV_QPS_ERR;
 }
 
 void RcQp::OnLegPacket(Time now, const wire::Packet& packet) {
@@ -73,7 +74,9 @@ void RcQp::OnLegData(Time now, const wire::Packet& packet) {
   if (arrival == kNext) {
     Deliver(now, packet);
     DeliverHeld(now);
-  } else if (arrival == kEarly && FlushOtherHalf(packet)) {
+  } else if (arrival == kEarly) {
+    FlushOtherHalf(packet);
+    if (state() == IBV_QPS_ERR) return;
     leg_.receiver()->Hold(packet,
                           response ? requester_.PlaceEarly(packet) : responder_.PlaceEarly(packet));
   }
@@ -103,7 +106,7 @@ void RcQp::Settle() {
   requester_.Settle();
   responder_.Flush();
   if (std::exchange(cnp_due_, false)) {
-    port().SendCnp(path(), attributes().dest_qp_num);
+    port().SendCnp(path(), destination_qp());
     Count(PortCounter::kNpCnpSent);
   }
   if (bulk::Receiver* receiver = leg_.receiver(); receiver != nullptr && receiver->status_due()) {

@@ -34,7 +34,7 @@ class RcQp final : public QueuePair {
   void OnLegPacket(Time now, const wire::Packet& packet);
   void OnLegData(Time now, const wire::Packet& packet);
   void DeliverHeld(Time now);
-  bool FlushOtherHalf(const wire::Packet& packet);
+  void FlushOtherHalf(const wire::Packet& packet);
   void OnCongestionMark(Time now);
   uint32_t RepairLeg(Time now, uint32_t budget);
   void EndLegTurn(Time now, bool answered_all);

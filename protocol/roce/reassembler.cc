@@ -18,7 +18,7 @@ bool Reassembler::IsReadyFor(const wire::Packet& packet) {
   return false;
 }
 
-std::optional<RequestFault> Reassembler::Place(const wire::Packet& packet) {
+Failure<RequestFault> Reassembler::Place(const wire::Packet& packet) {
   if (auto fault = CheckSequence(packet)) return fault;
   if (packet.is(wire::kFirst)) {
     kind_ = packet.is(wire::kSend) ? wire::kSend : wire::kWrite;
@@ -29,13 +29,13 @@ std::optional<RequestFault> Reassembler::Place(const wire::Packet& packet) {
   if (auto fault = kind_ == wire::kSend ? PlaceSend(packet) : PlaceWrite(packet)) return fault;
   offset_ += static_cast<uint32_t>(packet.payload.size());
 
-  if (!packet.is(wire::kLast)) return std::nullopt;
+  if (!packet.is(wire::kLast)) return {};
   if (kind_ == wire::kWrite) qp_.Count(PortCounter::kRxWriteRequests);
   kind_ = 0;
-  return packet.is(wire::kSend | wire::kHasImmediate) ? Deliver(packet) : std::nullopt;
+  return packet.is(wire::kSend | wire::kHasImmediate) ? Deliver(packet) : Failure<RequestFault>();
 }
 
-std::optional<RequestFault> Reassembler::CheckSequence(const wire::Packet& packet) const {
+Failure<RequestFault> Reassembler::CheckSequence(const wire::Packet& packet) const {
   if (packet.is(wire::kFirst) ? in_message() : !packet.is(kind_)) {
     return RequestFault::Invalid(packet.psn, "the peer's opcodes are out of sequence");
   }
@@ -43,20 +43,20 @@ std::optional<RequestFault> Reassembler::CheckSequence(const wire::Packet& packe
   if (size > qp_.mtu() || (!packet.is(wire::kLast) && size != qp_.mtu())) {
     return RequestFault::Invalid(packet.psn, "the peer uses another path MTU");
   }
-  return std::nullopt;
+  return {};
 }
 
-std::optional<RequestFault> Reassembler::PlaceSend(const wire::Packet& packet) {
+Failure<RequestFault> Reassembler::PlaceSend(const wire::Packet& packet) {
   const ibv_wc_status status =
       offset_ + packet.payload.size() > verbs::kMaxMessageSize
           ? IBV_WC_LOC_LEN_ERR
           : qp_.PlaceInReceive(offset_, packet.payload, packet.psn | kInReceive);
-  if (status == IBV_WC_SUCCESS) return std::nullopt;
+  if (status == IBV_WC_SUCCESS) return {};
   if (status != IBV_WC_LOC_LEN_ERR) return BadReceive(packet.psn);
   return RequestFault{wire::NakCode::kInvalidRequest, packet.psn, status, verbs::kShortReceive};
 }
 
-std::optional<RequestFault> Reassembler::PlaceWrite(const wire::Packet& packet) {
+Failure<RequestFault> Reassembler::PlaceWrite(const wire::Packet& packet) {
   if (!(qp_.attributes().qp_access_flags & IBV_ACCESS_REMOTE_WRITE)) {
     return RequestFault::Invalid(packet.psn, "the QP's access flags do not allow remote writes");
   }
@@ -66,7 +66,7 @@ std::optional<RequestFault> Reassembler::PlaceWrite(const wire::Packet& packet) 
       (last ? packet.payload.size() != left : packet.payload.size() >= left)) {
     return RequestFault::Invalid(packet.psn, "a WRITE is not as long as its first packet said");
   }
-  if (left == 0) return std::nullopt;  // An empty WRITE needs no key (C9-88).
+  if (left == 0) return {};  // An empty WRITE needs no key (C9-88).
 
   // All that is left must be allowed, so that a WRITE which overruns its region changes nothing.
   const auto to =
@@ -74,7 +74,7 @@ std::optional<RequestFault> Reassembler::PlaceWrite(const wire::Packet& packet) 
                                left, IBV_ACCESS_REMOTE_WRITE);
   if (!to) return RequestFault::BadKey(packet.psn);
   if (!packet.placed) qp_.domain().memory.Write(*to, packet.payload, packet.psn, last);
-  return std::nullopt;
+  return {};
 }
 
 // Earlier messages are in memory, and this one's last packet waits, so no order that shows is lost.
@@ -95,7 +95,7 @@ bool Reassembler::PlaceEarly(const wire::Packet& packet, uint32_t next_psn, uint
   return true;
 }
 
-std::optional<RequestFault> Reassembler::Deliver(const wire::Packet& packet) {
+Failure<RequestFault> Reassembler::Deliver(const wire::Packet& packet) {
   if (auto fault = Flush()) return fault;
   ibv_wc completion{.opcode = packet.is(wire::kSend) ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
                     .byte_len = offset_,
@@ -104,20 +104,20 @@ std::optional<RequestFault> Reassembler::Deliver(const wire::Packet& packet) {
     completion.wc_flags = IBV_WC_WITH_IMM;
     completion.imm_data = packet.immediate;
   } else if (packet.is(wire::kHasIeth)) {
-    if (const char* why = qp_.domain().keys.Invalidate(qp_.accessor(), packet.invalidate_rkey)) {
-      return RequestFault::Denied(packet.psn, why);
+    if (const auto failure = qp_.domain().keys.Invalidate(qp_.accessor(), packet.invalidate_rkey)) {
+      return RequestFault::Denied(packet.psn, *failure);
     }
     completion.wc_flags = IBV_WC_WITH_INV;
-    completion.invalidated_rkey = packet.invalidate_rkey;
+    completion.invalidated_rkey = ToInteger(packet.invalidate_rkey);
   }
   qp_.CompleteReceive(completion, packet.solicited);
-  return std::nullopt;
+  return {};
 }
 
-std::optional<RequestFault> Reassembler::Flush() {
-  if (!std::exchange(unflushed_, false)) return std::nullopt;
-  const std::optional<uint32_t> tag = qp_.domain().memory.Flush();
-  if (!tag) return std::nullopt;
+Failure<RequestFault> Reassembler::Flush() {
+  if (!std::exchange(unflushed_, false)) return {};
+  const std::optional<uint32_t> tag = qp_.domain().memory.Flush().failed_tag;
+  if (!tag) return {};
   return (*tag & kInReceive) ? BadReceive(*tag & wire::kPsnMask) : RequestFault::Unmapped(*tag);
 }
 

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <infiniband/verbs.h>
-
 #include <cstdint>
-#include <optional>
 
 #include "protocol/roce/queue_pair.h"
 #include "protocol/roce/request_fault.h"
@@ -21,19 +18,19 @@ class Reassembler {
 
   // False if the packet needs a receive and none is posted.
   bool IsReadyFor(const wire::Packet& packet);
-  [[nodiscard]] std::optional<RequestFault> Place(const wire::Packet& packet);
+  Failure<RequestFault> Place(const wire::Packet& packet);
   // Places a middle packet of the WRITE in progress, which comes `ahead` packets after `next_psn`,
   // the one that is due. False if it must wait for its turn.
   bool PlaceEarly(const wire::Packet& packet, uint32_t next_psn, uint64_t ahead);
   // Makes sure that all it was given is in memory.
-  [[nodiscard]] std::optional<RequestFault> Flush();
+  Failure<RequestFault> Flush();
   void AbandonMessage() { kind_ = 0; }
 
  private:
-  std::optional<RequestFault> CheckSequence(const wire::Packet& packet) const;
-  std::optional<RequestFault> PlaceSend(const wire::Packet& packet);
-  std::optional<RequestFault> PlaceWrite(const wire::Packet& packet);
-  std::optional<RequestFault> Deliver(const wire::Packet& packet);
+  Failure<RequestFault> CheckSequence(const wire::Packet& packet) const;
+  Failure<RequestFault> PlaceSend(const wire::Packet& packet);
+  Failure<RequestFault> PlaceWrite(const wire::Packet& packet);
+  Failure<RequestFault> Deliver(const wire::Packet& packet);
 
   QueuePair& qp_;
   unsigned kind_ = 0;  // kSend or kWrite while in a message.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "protocol/assert.h"
 #include "protocol/roce/segmenter.h"
 
 namespace verbsd::roce {
@@ -61,6 +62,7 @@ uint32_t Requester::Transmit(Time now, uint32_t budget) {
     if (count == 0) break;
     sent += count;
   }
+  VERBSD_ASSERT(unacked_ <= next_ && next_ <= unsent_ && unsent_ <= unassigned_);
   if (share_) share_->EndTurn();
   return sent;
 }
@@ -100,6 +102,7 @@ uint32_t Requester::Issue(Work& work, uint32_t budget) {
     if (request.status == IBV_WC_SUCCESS) ++cursor_;
     return 1;
   }
+  VERBSD_ASSERT(work.first <= next_ && next_ < work.end);
   const unsigned read_limit = std::max<unsigned>(qp_.attributes().max_rd_atomic, 1);
   if (request.awaits_response() && reads >= read_limit) return 0;
   bulk::Sender* leg = LegFor(work);
@@ -318,7 +321,7 @@ void Requester::OnData(const wire::Packet& packet) {
 
 // Only the oldest request can have data that is not in memory, since completing it flushes.
 void Requester::Settle() {
-  if (std::exchange(unflushed_, false) && qp_.domain().memory.Flush()) {
+  if (std::exchange(unflushed_, false) && qp_.domain().memory.Flush().failed()) {
     FailOldest(IBV_WC_LOC_PROT_ERR, verbs::kBadScatterList);
   }
 }
@@ -340,6 +343,7 @@ bool Requester::AcknowledgeBefore(wire::Psn psn) {
 }
 
 void Requester::Advance(wire::Psn psn) {
+  VERBSD_ASSERT(unacked_ <= psn && psn <= unsent_);
   if (psn > timed_ && timed_since_ != kNever) {
     round_trip_.Add(now_ - std::exchange(timed_since_, kNever));
     probes_ = 0;
@@ -357,6 +361,7 @@ void Requester::Advance(wire::Psn psn) {
 
 // Completes, in order, the requests that are over.
 void Requester::Retire() {
+  VERBSD_ASSERT(cursor_ <= works_.size() && works_.size() <= kMostRequests);
   while (!idle()) {
     const Work& oldest = works_.front();
     const bool done = oldest.request.is_local() ? oldest.executed : oldest.end <= unacked_;
@@ -413,8 +418,8 @@ void Requester::FailOldest(ibv_wc_status status, const char* why) {
 
 void Requester::UpdateShare() { share_->Hold(held()); }
 
-// `psn` is from `unacked_` up to `unsent_`.
 Requester::Work& Requester::WorkAt(wire::Psn psn) {
+  VERBSD_ASSERT(unacked_ <= psn && psn < unsent_);
   return *std::ranges::upper_bound(works_, psn, {}, &Work::end);
 }
 

@@ -62,8 +62,8 @@ class Requester {
   // A request in progress, and the PSNs that are its own.
   struct Work {
     verbs::SendRequest request;
-    wire::Psn first = 0;
-    wire::Psn end = 0;
+    wire::Psn first;
+    wire::Psn end;
     uint64_t reads_before = 0;  // Counts READ chunks and atomics.
     bool executed = false;      // A local operation happens once, however often we go back.
 
@@ -104,14 +104,14 @@ class Requester {
   size_t cursor_ = 0;  // The work that `next_` is in.
 
   // unacked_ <= next_ <= unsent_ <= unassigned_
-  wire::Psn unacked_ = 0;
-  wire::Psn next_ = 0;
-  wire::Psn unsent_ = 0;
-  wire::Psn unassigned_ = 0;
+  wire::Psn unacked_;
+  wire::Psn next_;
+  wire::Psn unsent_;
+  wire::Psn unassigned_;
   uint64_t reads_assigned_ = 0;
-  wire::Psn leg_end_ = 0;       // After the last that went on the leg.
-  wire::Psn standard_end_ = 0;  // After the last that did not.
-  wire::Psn carried_out_ = 0;
+  wire::Psn leg_end_;       // After the last that went on the leg.
+  wire::Psn standard_end_;  // After the last that did not.
+  wire::Psn carried_out_;
 
   Time now_{};
   Time last_progress_{};
@@ -122,7 +122,7 @@ class Requester {
   // Its peer has gone quiet. Until it hears again it sends one packet at a time, which is enough to
   // draw an answer, and leaves the path's window to the QPs whose peers are alive.
   bool stalled_ = false;
-  wire::Psn written_off_ = 0;  // Packets before this no longer count against that window.
+  wire::Psn written_off_;  // Packets before this no longer count against that window.
   Time held_since_{};
   bool unflushed_ = false;
   std::optional<PathWindow::Share> share_;
@@ -130,7 +130,7 @@ class Requester {
 
   // One packet at a time is timed, and none that was sent twice (Karn's rule).
   RoundTrip round_trip_;
-  wire::Psn timed_ = 0;
+  wire::Psn timed_;
   Time timed_since_ = kNever;
   Time quiet_since_{};
   uint8_t probes_ = 0;  // Since the last sample.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "protocol/assert.h"
+
 namespace verbsd::roce {
 namespace {
 
@@ -57,7 +59,7 @@ void Responder::OnRequest(const wire::Packet& packet) {
   // A NAK that has not left yet is out of date, but the ACK that it stood for is still owed.
   if (std::exchange(awaiting_retry_, false) && syndrome_due_) syndrome_due_ = Aeth::kAck;
   if (packet.is(wire::kSend | wire::kWrite)) return OnSegment(packet);
-  if (const auto fault = Execute(packet)) Refuse(*fault);
+  if (const auto fault = Execute(packet)) FailRequest(*fault);
 }
 
 // Nothing is carried out twice but a READ, which is harmless (9.7.4.1.1).
@@ -89,7 +91,7 @@ void Responder::OnSegment(const wire::Packet& packet) {
     awaiting_retry_ = true;
     return;
   }
-  if (const auto fault = reassembler_.Place(packet)) return Refuse(*fault);
+  if (const auto fault = reassembler_.Place(packet)) return FailRequest(*fault);
   ++expected_;
   if (packet.is(wire::kLast)) ++msn_;
   OweAck(packet);
@@ -102,12 +104,12 @@ void Responder::OweAck(const wire::Packet& packet) {
 }
 
 bool Responder::PlaceEarly(const wire::Packet& packet) {
-  const wire::Psn ahead = wire::RestorePsn(packet.psn, expected_) - expected_;
+  const int64_t ahead = wire::RestorePsn(packet.psn, expected_) - expected_;
   return !fault_ && ahead > 0 && reassembler_.PlaceEarly(packet, wire::WirePsn(expected_), ahead);
 }
 
 // Carries out a request that has a response of its own.
-std::optional<RequestFault> Responder::Execute(const wire::Packet& packet) {
+Failure<RequestFault> Responder::Execute(const wire::Packet& packet) {
   if (auto fault = reassembler_.Flush()) return fault;
   if (reassembler_.in_message()) {
     return RequestFault::Invalid(packet.psn, "the peer's opcodes are out of sequence");
@@ -124,7 +126,7 @@ std::optional<RequestFault> Responder::Execute(const wire::Packet& packet) {
                     .end = expected_ + 1,
                     .msn = msn_ + 1,
                     .start = expected_};
-  std::optional<RequestFault> fault;
+  Failure<RequestFault> fault;
   switch (packet.opcode) {
     case Opcode::kReadRequest:
       fault = Read(packet, resource);
@@ -141,15 +143,16 @@ std::optional<RequestFault> Responder::Execute(const wire::Packet& packet) {
   if (fault) return fault;
 
   resource.on_leg = packet.on_bulk_leg();
+  VERBSD_ASSERT(resources_.empty() || resources_.back().end <= resource.first);
   resources_.push_back(resource);
   responding_ = true;
   expected_ = resource.end;
   msn_ = resource.msn;
   syndrome_due_.reset();  // The response acknowledges everything before it.
-  return std::nullopt;
+  return {};
 }
 
-std::optional<RequestFault> Responder::Read(const wire::Packet& packet, Resource& resource) {
+Failure<RequestFault> Responder::Read(const wire::Packet& packet, Resource& resource) {
   if (packet.reth.dma_length > verbs::kMaxMessageSize) {
     return RequestFault::Invalid(packet.psn, "a READ is longer than the largest message");
   }
@@ -158,10 +161,10 @@ std::optional<RequestFault> Responder::Read(const wire::Packet& packet, Resource
   resource.source = packet.reth;
   resource.end = resource.first + qp_.PacketsFor(packet.reth.dma_length);
   qp_.Count(PortCounter::kRxReadRequests);
-  return std::nullopt;
+  return {};
 }
 
-std::optional<RequestFault> Responder::Atomic(const wire::Packet& packet, Resource& resource) {
+Failure<RequestFault> Responder::Atomic(const wire::Packet& packet, Resource& resource) {
   const wire::AtomicEth& request = packet.atomic;
   if (request.virtual_address % kWordSize != 0) {
     return RequestFault::Invalid(packet.psn, "an atomic is not aligned to 8 bytes");
@@ -176,10 +179,10 @@ std::optional<RequestFault> Responder::Atomic(const wire::Packet& packet, Resour
   resource.original_value = qp_.domain().memory.Update(word, operation);
   if (!resource.original_value) return RequestFault::Unmapped(packet.psn);
   qp_.Count(PortCounter::kRxAtomicRequests);
-  return std::nullopt;
+  return {};
 }
 
-std::optional<RequestFault> Responder::AtomicWrite(const wire::Packet& packet) {
+Failure<RequestFault> Responder::AtomicWrite(const wire::Packet& packet) {
   if (packet.reth.virtual_address % kWordSize != 0 || packet.reth.dma_length != kWordSize ||
       packet.payload.size() != kWordSize) {
     return RequestFault::Invalid(packet.psn, "an atomic write is not one aligned 8-byte word");
@@ -187,14 +190,14 @@ std::optional<RequestFault> Responder::AtomicWrite(const wire::Packet& packet) {
   verbs::Location word;
   if (auto fault = Authorize(packet, IBV_ACCESS_REMOTE_WRITE, packet.reth, word)) return fault;
   qp_.domain().memory.Write(word, packet.payload, packet.psn, true);
-  if (qp_.domain().memory.Flush()) return RequestFault::Unmapped(packet.psn);
+  if (qp_.domain().memory.Flush().failed()) return RequestFault::Unmapped(packet.psn);
   qp_.Count(PortCounter::kRxAtomicRequests);
-  return std::nullopt;
+  return {};
 }
 
 // Earlier writes are in memory by now, which is all that global visibility asks. No region is
 // persistent, so none has the right that a flush to persistence needs.
-std::optional<RequestFault> Responder::CheckFlush(const wire::Packet& packet) const {
+Failure<RequestFault> Responder::CheckFlush(const wire::Packet& packet) const {
   const uint8_t type = packet.feth.placement_type();
   const unsigned access = ((type & wire::Feth::kGlobalVisibility) ? verbs::kAccessFlushGlobal : 0) |
                           ((type & wire::Feth::kPersistence) ? verbs::kAccessFlushPersistent : 0);
@@ -205,30 +208,30 @@ std::optional<RequestFault> Responder::CheckFlush(const wire::Packet& packet) co
   return Authorize(packet, access, range, unused);
 }
 
-std::optional<RequestFault> Responder::Authorize(const wire::Packet& packet, unsigned access,
-                                                 const wire::Reth& range,
-                                                 verbs::Location& out) const {
+Failure<RequestFault> Responder::Authorize(const wire::Packet& packet, unsigned access,
+                                           const wire::Reth& range, verbs::Location& out) const {
   if ((qp_.attributes().qp_access_flags & access) != access) {
     return RequestFault::Invalid(packet.psn, "the QP's access flags do not allow the operation");
   }
-  if (range.dma_length == 0) return std::nullopt;  // An empty request needs no key (C9-88).
+  if (range.dma_length == 0) return {};  // An empty request needs no key (C9-88).
   const auto location = qp_.domain().keys.Remote(qp_.accessor(), range.rkey, range.virtual_address,
                                                  range.dma_length, access);
   if (!location) return RequestFault::BadKey(packet.psn);
   out = *location;
-  return std::nullopt;
+  return {};
 }
 
 // The NAK acknowledges all before it, so it names the first packet that is not in memory.
-void Responder::Refuse(RequestFault fault) {
-  fault_ = reassembler_.Flush().value_or(fault);
+void Responder::FailRequest(RequestFault fault) {
+  const auto earlier_fault = reassembler_.Flush();
+  fault_ = earlier_fault ? *earlier_fault : fault;
   fault_->CountIn(qp_);
   expected_ = wire::RestorePsn(fault_->psn, expected_);
   syndrome_due_ = Aeth::Nak(fault_->code);
 }
 
 void Responder::Flush() {
-  if (const auto fault = reassembler_.Flush()) Refuse(*fault);
+  if (const auto fault = reassembler_.Flush()) FailRequest(*fault);
 }
 
 void Responder::Settle() {
@@ -272,7 +275,7 @@ uint32_t Responder::Respond(Resource& resource, uint32_t budget, bulk::Sender* l
   if (sent < count && !resource.answered) {
     const uint32_t psn = wire::WirePsn(resource.start + resource.sent);
     const bool allowed = Locate(resource, 0, resource.source.dma_length).has_value();
-    Refuse(allowed ? RequestFault::Unmapped(psn) : RequestFault::BadKey(psn));
+    FailRequest(allowed ? RequestFault::Unmapped(psn) : RequestFault::BadKey(psn));
   }
   return sent;
 }
@@ -290,6 +293,7 @@ void Responder::Resend(const bulk::Sender::Run& lost) {
 // Returns how many it sent: fewer than `count` if the data is out of reach.
 uint32_t Responder::SendResponses(const Resource& resource, uint32_t index, uint32_t count,
                                   bulk::Sender* leg) {
+  VERBSD_ASSERT(count > 0 && resource.start + index + count <= resource.end);
   const uint32_t mtu = qp_.mtu();
   const uint32_t length = resource.source.dma_length;
   const uint32_t span = std::min(count * mtu, length - index * mtu);
@@ -337,6 +341,7 @@ std::optional<wire::Packet> Responder::LastAck() const {
 
 void Responder::SendAcknowledgement() {
   if (!syndrome_due_) return;
+  VERBSD_ASSERT(!fault_ || syndrome_due_ == Aeth::Nak(fault_->code));
   qp_.port().Send(qp_.path(), Acknowledgement(*syndrome_due_));
   syndrome_due_.reset();
   if (!fault_) return;

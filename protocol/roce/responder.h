@@ -46,8 +46,8 @@ class Responder {
   // A READ or atomic, kept so that its response can be sent, and sent again.
   struct Resource {
     wire::Opcode opcode{};
-    wire::Psn first = 0;
-    wire::Psn end = 0;
+    wire::Psn first;
+    wire::Psn end;
     uint32_t msn = 0;
     std::optional<uint64_t> original_value;  // An atomic's result.
     bool answered = false;                   // The requester could have all of it.
@@ -55,21 +55,21 @@ class Responder {
     // The response being sent: a duplicate request can ask for the end alone.
     bool pending = true;
     bool on_leg = false;  // It goes the way that its request came.
-    wire::Psn start = 0;
+    wire::Psn start;
     wire::Reth source;
     uint32_t sent = 0;
   };
 
   void OnDuplicate(wire::Psn psn, const wire::Packet& packet);
   void OnSegment(const wire::Packet& packet);
-  std::optional<RequestFault> Execute(const wire::Packet& packet);
-  std::optional<RequestFault> Read(const wire::Packet& packet, Resource& resource);
-  std::optional<RequestFault> Atomic(const wire::Packet& packet, Resource& resource);
-  std::optional<RequestFault> AtomicWrite(const wire::Packet& packet);
-  std::optional<RequestFault> CheckFlush(const wire::Packet& packet) const;
-  std::optional<RequestFault> Authorize(const wire::Packet& packet, unsigned access,
-                                        const wire::Reth& range, verbs::Location& out) const;
-  void Refuse(RequestFault fault);
+  Failure<RequestFault> Execute(const wire::Packet& packet);
+  Failure<RequestFault> Read(const wire::Packet& packet, Resource& resource);
+  Failure<RequestFault> Atomic(const wire::Packet& packet, Resource& resource);
+  Failure<RequestFault> AtomicWrite(const wire::Packet& packet);
+  Failure<RequestFault> CheckFlush(const wire::Packet& packet) const;
+  Failure<RequestFault> Authorize(const wire::Packet& packet, unsigned access,
+                                  const wire::Reth& range, verbs::Location& out) const;
+  void FailRequest(RequestFault fault);
 
   uint32_t Respond(Resource& resource, uint32_t budget, bulk::Sender* leg);
   uint32_t SendResponses(const Resource& resource, uint32_t index, uint32_t count,
@@ -83,7 +83,7 @@ class Responder {
   QueuePair& qp_;
   bulk::Leg& leg_;
   Reassembler reassembler_;
-  wire::Psn expected_ = 0;
+  wire::Psn expected_;
   uint32_t msn_ = 0;
   boost::circular_buffer<Resource> resources_;
   bool responding_ = false;              // Some resource may be pending.

@@ -36,7 +36,7 @@ uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index
   wire::Packet packet = qp.NewPacket(family.first, psn);
   packet.reth = {request.remote.address, request.remote.rkey, request.length};
   packet.immediate = request.immediate_or_key;
-  packet.invalidate_rkey = request.immediate_or_key;
+  packet.invalidate_rkey = request.key_to_invalidate();
 
   for (uint32_t sent = 0; sent < count; ++sent) {
     const uint32_t size = std::min(mtu, request.length - offset);

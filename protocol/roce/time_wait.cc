@@ -2,7 +2,7 @@
 
 namespace verbsd::roce {
 
-void TimeWait::Add(Time now, uint32_t qp, const Entry& entry) {
+void TimeWait::Add(Time now, wire::QpNumber qp, const Entry& entry) {
   entries_[qp] = entry;
   by_age_.emplace_back(now, qp);
   Expire(now);
@@ -16,9 +16,9 @@ bool TimeWait::Answer(Time now, const wire::Flow& from, const wire::Packet& pack
   if (from.source != path.destination) return false;
   // That is how a bulk leg asks for an ACK that it has missed.
   if (packet.opcode == wire::Opcode::kBulkResync) return port.Send(path, last_ack), true;
+  const wire::Psn last_psn(last_ack.psn);
   if ((packet.service != wire::Service::kRc && !packet.on_bulk_leg()) ||
-      !packet.is(wire::kSend | wire::kWrite) ||
-      wire::RestorePsn(packet.psn, last_ack.psn) > last_ack.psn) {
+      !packet.is(wire::kSend | wire::kWrite) || wire::RestorePsn(packet.psn, last_psn) > last_psn) {
     return false;
   }
   if (packet.ack_request || packet.is(wire::kLast)) port.Send(path, last_ack);

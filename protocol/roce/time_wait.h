@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <deque>
 
 #include <absl/container/flat_hash_map.h>
@@ -25,8 +24,8 @@ class TimeWait {
     wire::Packet last_ack;
   };
 
-  void Add(Time now, uint32_t qp, const Entry& entry);
-  bool Contains(uint32_t qp) const { return entries_.contains(qp); }
+  void Add(Time now, wire::QpNumber qp, const Entry& entry);
+  bool Contains(wire::QpNumber qp) const { return entries_.contains(qp); }
 
   // If the packet repeats a request that the QP had carried out, acknowledges it again.
   bool Answer(Time now, const wire::Flow& from, const wire::Packet& packet, Port& port);
@@ -34,8 +33,8 @@ class TimeWait {
  private:
   void Expire(Time now);
 
-  absl::flat_hash_map<uint32_t, Entry> entries_;
-  std::deque<std::pair<Time, uint32_t>> by_age_;
+  absl::flat_hash_map<wire::QpNumber, Entry> entries_;
+  std::deque<std::pair<Time, wire::QpNumber>> by_age_;
 };
 
 }  // namespace verbsd::roce

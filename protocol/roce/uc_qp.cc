@@ -7,8 +7,8 @@
 namespace verbsd::roce {
 
 void UcQp::OnModified(unsigned mask) {
-  if (mask & IBV_QP_SQ_PSN) next_ = attributes().sq_psn;
-  if (mask & IBV_QP_RQ_PSN) expected_ = attributes().rq_psn;
+  if (mask & IBV_QP_SQ_PSN) next_ = wire::Psn(attributes().sq_psn);
+  if (mask & IBV_QP_RQ_PSN) expected_ = wire::Psn(attributes().rq_psn);
 }
 
 uint32_t UcQp::SendPackets(Time /*now*/, uint32_t budget) {

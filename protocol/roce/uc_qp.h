@@ -26,8 +26,8 @@ class UcQp final : public QueuePair {
 
   std::optional<verbs::SendRequest> sending_;
   uint32_t segments_sent_ = 0;
-  wire::Psn next_ = 0;
-  wire::Psn expected_ = 0;
+  wire::Psn next_;
+  wire::Psn expected_;
   Reassembler reassembler_{*this};
 };
 

@@ -12,7 +12,7 @@ constexpr uint32_t kUseOwnQkey = 1U << 31;
 }  // namespace
 
 void UdQp::OnModified(unsigned mask) {
-  if (mask & IBV_QP_SQ_PSN) next_ = attributes().sq_psn;
+  if (mask & IBV_QP_SQ_PSN) next_ = wire::Psn(attributes().sq_psn);
 }
 
 uint32_t UdQp::SendPackets(Time /*now*/, uint32_t budget) {
@@ -36,9 +36,10 @@ void UdQp::Send(verbs::SendRequest& request) {
   flow.source_port = wire::EntropyPort(flow.flow_label, number(), target.qp);
 
   const bool immediate = request.operation == verbs::Operation::kSendWithImmediate;
-  wire::Packet packet = NewPacket(
-      immediate ? wire::Opcode::kSendOnlyWithImmediate : wire::Opcode::kSendOnly, next_++);
-  packet.destination_qp = target.qp & wire::kQpNumberMask;
+  wire::Packet packet =
+      NewPacket(immediate ? wire::Opcode::kSendOnlyWithImmediate : wire::Opcode::kSendOnly, next_);
+  ++next_;
+  packet.destination_qp = wire::QpNumber{ToInteger(target.qp) & wire::kQpNumberMask};
   packet.solicited = (request.flags & IBV_SEND_SOLICITED) != 0;
   packet.deth = {.qkey = (target.qkey & kUseOwnQkey) ? attributes().qkey : target.qkey,
                  .source_qp = number()};
@@ -58,7 +59,7 @@ void UdQp::OnPacket(Time /*now*/, const wire::Datagram& datagram, const wire::Pa
   std::ranges::copy_backward(datagram.ip_header, grh.end());
   ibv_wc_status status = PlaceInReceive(0, grh, 0);
   if (status == IBV_WC_SUCCESS) status = PlaceInReceive(grh.size(), packet.payload, 0);
-  if (domain().memory.Flush()) status = IBV_WC_LOC_PROT_ERR;
+  if (domain().memory.Flush().failed()) status = IBV_WC_LOC_PROT_ERR;
 
   if (status == IBV_WC_LOC_PROT_ERR) {
     owner().OnFailure(status, verbs::kBadScatterList);
@@ -70,7 +71,7 @@ void UdQp::OnPacket(Time /*now*/, const wire::Datagram& datagram, const wire::Pa
   ibv_wc completion{.status = status,
                     .opcode = IBV_WC_RECV,
                     .byte_len = static_cast<uint32_t>(grh.size() + packet.payload.size()),
-                    .src_qp = packet.deth.source_qp,
+                    .src_qp = ToInteger(packet.deth.source_qp),
                     .wc_flags = IBV_WC_GRH | (immediate ? unsigned{IBV_WC_WITH_IMM} : 0)};
   // RoCE has no service level. mlx5 reports the IP version there, and UCX drops IPv4 without it.
   completion.sl = datagram.flow.source.is_v4() ? 2 : 1;

@@ -18,7 +18,7 @@ class UdQp final : public QueuePair {
 
   void Send(verbs::SendRequest& request);
 
-  wire::Psn next_ = 0;
+  wire::Psn next_;
 };
 
 }  // namespace verbsd::roce

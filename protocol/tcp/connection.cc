@@ -71,7 +71,7 @@ uint16_t Connection::LocalMss() const {
 }
 
 uint32_t Connection::TimestampAt(Time now) const {
-  return spec_.timestamp_offset + static_cast<uint32_t>(now / 1ms);
+  return spec_.timestamp_offset + static_cast<uint32_t>(now.time_since_epoch() / 1ms);
 }
 
 uint32_t Connection::Transmit(Time now, uint32_t budget) {
@@ -153,7 +153,8 @@ void Connection::OnTimer(Time now) {
     host_->counters.Add(PortCounter::kTcpRetransSegs);
     return;
   }
-  if (!sender_->OnTimer(now)) return GiveUp();
+  if (sender_->HasTimedOut(now)) return GiveUp();
+  sender_->OnTimer(now);
   if (now < KeepAliveDeadline()) return;
 
   if (keep_alives_ == host_->settings.keep_alive_probes) return GiveUp();

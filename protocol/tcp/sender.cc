@@ -280,8 +280,7 @@ Time Sender::deadline() const {
   return std::min({probe_at_, retransmit_at_, persist_at_, give_up_at_});
 }
 
-bool Sender::OnTimer(Time now) {
-  if (now >= give_up_at_) return false;
+void Sender::OnTimer(Time now) {
   if (now >= retransmit_at_) {
     OnRetransmissionTimeout(now);
   } else if (now >= probe_at_) {
@@ -292,7 +291,6 @@ bool Sender::OnTimer(Time now) {
     give_up_at_ = std::min(give_up_at_, now + host_->settings.user_timeout);
     urgent_ = Urgent::kWindowProbe;
   }
-  return true;
 }
 
 void Sender::OnProbeTimeout() {

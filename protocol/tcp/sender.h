@@ -51,8 +51,8 @@ class Sender {
   std::optional<Range> Next(Time now);
   void Load(Seq at, MutableBytes out) const { buffer_.Load(at, out); }
 
-  // False if the peer has not answered for too long.
-  bool OnTimer(Time now);
+  bool HasTimedOut(Time now) const { return now >= give_up_at_; }
+  void OnTimer(Time now);
   Time deadline() const;
 
   Seq una() const { return una_; }

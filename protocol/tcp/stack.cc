@@ -32,7 +32,7 @@ std::shared_ptr<Tcb> Stack::Open(Time now, const Endpoints& ends, uint8_t traffi
   const uint64_t hash = SipHash(secret_, AsBytes(ends));
   const Connection::Spec spec{.ends = ends,
                               .traffic_class = traffic_class,
-                              .iss = static_cast<uint32_t>(hash + now / 4us),
+                              .iss = static_cast<uint32_t>(hash + now.time_since_epoch() / 4us),
                               .timestamp_offset = static_cast<uint32_t>(hash >> 32)};
   auto tcb = std::make_shared<Tcb>(*this, host_, now, spec, syn);
   table_[ends] = tcb;

@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <vector>
 
 #include <absl/container/flat_hash_map.h>
 #include <boost/intrusive/list.hpp>

@@ -49,6 +49,12 @@ struct AtomicOperation {
   }
 };
 
+struct [[nodiscard]] FlushResult {
+  std::optional<uint32_t> failed_tag;  // Of the first write that was not placed. No later one was.
+
+  bool failed() const { return failed_tag.has_value(); }
+};
+
 // One application's memory. An access can cost a system call, so writes are held back and joined.
 // Whoever writes must Flush before acknowledging, completing or reading anything, and before
 // another QP runs.
@@ -66,8 +72,7 @@ class AddressSpace {
   // With `ends_message`, the final word lands after all the rest: programs spin on it.
   virtual void Write(const Location& to, Bytes data, uint32_t tag, bool ends_message) = 0;
 
-  // On a fault, returns the tag of the first write that was not placed. No later one was.
-  [[nodiscard]] virtual std::optional<uint32_t> Flush() = 0;
+  virtual FlushResult Flush() = 0;
 
   // Returns the value from before, or nothing on a fault.
   virtual std::optional<uint64_t> Update(const Location& word,

@@ -1,5 +1,8 @@
 #include "protocol/verbs/key_table.h"
 
+#include "protocol/assert.h"
+#include "protocol/refusal.h"
+
 namespace verbsd::verbs {
 namespace {
 
@@ -12,36 +15,37 @@ bool Grants(unsigned granted, unsigned needed) { return (granted & needed) == ne
 
 }  // namespace
 
-bool KeyTable::IsFree(uint32_t key) const {
+bool KeyTable::IsFree(MemoryKey key) const {
   return Index(key) != 0 && !regions_.contains(Index(key)) && !windows_.contains(Index(key));
 }
 
-void KeyTable::AddRegion(uint32_t key, const Region& region) {
+void KeyTable::AddRegion(MemoryKey key, const Region& region) {
+  VERBSD_ASSERT(IsFree(key));
   regions_[Index(key)] = {.key = key, .region = region};
 }
 
-bool KeyTable::RemoveRegion(uint32_t key) {
-  if (regions_.at(Index(key)).windows != 0) return false;
+void KeyTable::RemoveRegion(MemoryKey key) {
+  if (regions_.at(Index(key)).windows != 0) Refuse(EBUSY, "a memory window is bound to the region");
   regions_.erase(Index(key));
-  return true;
 }
 
-void KeyTable::UnshareRegion(uint32_t key) { regions_.at(Index(key)).region.start.pages = {}; }
+void KeyTable::UnshareRegion(MemoryKey key) { regions_.at(Index(key)).region.start.pages = {}; }
 
-void KeyTable::FilterRegion(uint32_t key, const PageFilter& filter) {
+void KeyTable::FilterRegion(MemoryKey key, const PageFilter& filter) {
   regions_.at(Index(key)).region.start.filter = &filter;
 }
 
-void KeyTable::AddWindow(uint32_t key, uint32_t pd, ibv_mw_type type) {
+void KeyTable::AddWindow(MemoryKey key, uint32_t pd, ibv_mw_type type) {
+  VERBSD_ASSERT(IsFree(key));
   windows_[Index(key)] = {.key = key, .pd = pd, .type = type};
 }
 
-void KeyTable::RemoveWindow(uint32_t key) {
+void KeyTable::RemoveWindow(MemoryKey key) {
   Unbind(windows_.at(Index(key)));
   windows_.erase(Index(key));
 }
 
-const char* KeyTable::Bind(Accessor who, const WindowBinding& binding) {
+Failure<const char*> KeyTable::Bind(Accessor who, const WindowBinding& binding) {
   const auto found = windows_.find(Index(binding.window_key));
   if (found == windows_.end()) return "there is no such memory window";
   Window& window = found->second;
@@ -55,12 +59,12 @@ const char* KeyTable::Bind(Accessor who, const WindowBinding& binding) {
     if (binding.length == 0) return "a type 2 window cannot be empty";
   }
   if (binding.length != 0) {
-    if (const char* refusal = CheckTarget(who.pd, binding)) return refusal;
+    if (const auto failure = CheckTarget(who.pd, binding)) return failure;
   }
 
   Unbind(window);
-  window.key = (window.key & ~0xffU) | (binding.new_key & 0xffU);
-  if (binding.length == 0) return nullptr;
+  window.key = MemoryKey{Index(window.key) << 8 | (ToInteger(binding.new_key) & 0xffU)};
+  if (binding.length == 0) return {};
   ++regions_.at(Index(binding.region_key)).windows;
   window.region_key = binding.region_key;
   window.qp = who.qp;
@@ -68,10 +72,10 @@ const char* KeyTable::Bind(Accessor who, const WindowBinding& binding) {
   window.iova = zero_based ? 0 : binding.address;
   window.region_iova = binding.address;
   window.length = binding.length;
-  return nullptr;
+  return {};
 }
 
-const char* KeyTable::CheckTarget(uint32_t pd, const WindowBinding& binding) const {
+Failure<const char*> KeyTable::CheckTarget(uint32_t pd, const WindowBinding& binding) const {
   const auto allows = [&](unsigned access) {
     return Local(pd, binding.region_key, binding.address, binding.length, access).has_value();
   };
@@ -81,10 +85,10 @@ const char* KeyTable::CheckTarget(uint32_t pd, const WindowBinding& binding) con
   if (writable && !allows(IBV_ACCESS_LOCAL_WRITE)) {
     return "a writable window needs a region with IBV_ACCESS_LOCAL_WRITE";
   }
-  return nullptr;
+  return {};
 }
 
-const char* KeyTable::Invalidate(Accessor who, uint32_t key) {
+Failure<const char*> KeyTable::Invalidate(Accessor who, MemoryKey key) {
   const auto found = windows_.find(Index(key));
   if (found == windows_.end() || found->second.key != key || found->second.pd != who.pd) {
     return "the key to invalidate names no memory window of this PD";
@@ -93,15 +97,16 @@ const char* KeyTable::Invalidate(Accessor who, uint32_t key) {
   if (window.type != IBV_MW_TYPE_2) return "only a type 2 window can be invalidated";
   if (window.region_key && window.qp != who.qp) return "the window is bound to another QP";
   Unbind(window);
-  return nullptr;
+  return {};
 }
 
 void KeyTable::Unbind(Window& window) {
+  VERBSD_ASSERT(!window.region_key || regions_.at(Index(*window.region_key)).windows > 0);
   if (window.region_key) --regions_.at(Index(*window.region_key)).windows;
   window.region_key.reset();
 }
 
-std::optional<Location> KeyTable::Local(uint32_t pd, uint32_t lkey, uint64_t iova, uint64_t length,
+std::optional<Location> KeyTable::Local(uint32_t pd, MemoryKey lkey, uint64_t iova, uint64_t length,
                                         unsigned access) const {
   const auto found = regions_.find(Index(lkey));
   if (found == regions_.end() || found->second.key != lkey) return std::nullopt;
@@ -113,7 +118,7 @@ std::optional<Location> KeyTable::Local(uint32_t pd, uint32_t lkey, uint64_t iov
   return region.start + (iova - region.iova);
 }
 
-std::optional<Location> KeyTable::Remote(Accessor who, uint32_t rkey, uint64_t iova,
+std::optional<Location> KeyTable::Remote(Accessor who, MemoryKey rkey, uint64_t iova,
                                          uint64_t length, unsigned access) const {
   const auto found = windows_.find(Index(rkey));
   if (found == windows_.end()) return Local(who.pd, rkey, iova, length, access);
@@ -126,7 +131,7 @@ std::optional<Location> KeyTable::Remote(Accessor who, uint32_t rkey, uint64_t i
   return Local(who.pd, *window.region_key, window.region_iova + (iova - window.iova), length, 0);
 }
 
-KeyFault KeyTable::WhyNot(Accessor who, uint32_t rkey, uint64_t iova, uint64_t length,
+KeyFault KeyTable::WhyNot(Accessor who, MemoryKey rkey, uint64_t iova, uint64_t length,
                           unsigned access) const {
   const auto judge = [&](bool owned, unsigned granted) {
     if (!owned) return KeyFault::kOtherOwner;

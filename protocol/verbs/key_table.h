@@ -7,6 +7,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "protocol/failure.h"
 #include "protocol/verbs/address_space.h"
 #include "protocol/verbs/work_request.h"
 
@@ -23,7 +24,7 @@ struct Region {
 // Who is using a key.
 struct Accessor {
   uint32_t pd = 0;
-  uint32_t qp = 0;
+  wire::QpNumber qp{};
 };
 
 enum class KeyFault : uint8_t { kUnknown, kOtherOwner, kAccess, kWrap, kBounds };
@@ -34,53 +35,52 @@ enum class KeyFault : uint8_t { kUnknown, kOtherOwner, kAccess, kWrap, kBounds }
 class KeyTable {
  public:
   // Whether they name one region or window, whatever their tags.
-  static bool IsSameKey(uint32_t one, uint32_t other) { return Index(one) == Index(other); }
+  static bool IsSameKey(MemoryKey one, MemoryKey other) { return Index(one) == Index(other); }
 
-  bool IsFree(uint32_t key) const;
+  bool IsFree(MemoryKey key) const;
 
-  void AddRegion(uint32_t key, const Region& region);
-  // False if a window is bound to it.
-  [[nodiscard]] bool RemoveRegion(uint32_t key);
-  void UnshareRegion(uint32_t key);
-  void FilterRegion(uint32_t key, const PageFilter& filter);
+  void AddRegion(MemoryKey key, const Region& region);
+  // Refuses with EBUSY if a window is bound to it.
+  void RemoveRegion(MemoryKey key);
+  void UnshareRegion(MemoryKey key);
+  void FilterRegion(MemoryKey key, const PageFilter& filter);
 
-  void AddWindow(uint32_t key, uint32_t pd, ibv_mw_type type);
-  void RemoveWindow(uint32_t key);
+  void AddWindow(MemoryKey key, uint32_t pd, ibv_mw_type type);
+  void RemoveWindow(MemoryKey key);
 
-  // These return why they refused, or null.
-  [[nodiscard]] const char* Bind(Accessor who, const WindowBinding& binding);
-  [[nodiscard]] const char* Invalidate(Accessor who, uint32_t key);
+  Failure<const char*> Bind(Accessor who, const WindowBinding& binding);
+  Failure<const char*> Invalidate(Accessor who, MemoryKey key);
 
   // `access` is the rights needed. Reading through an L_Key needs none.
-  std::optional<Location> Local(uint32_t pd, uint32_t lkey, uint64_t iova, uint64_t length,
+  std::optional<Location> Local(uint32_t pd, MemoryKey lkey, uint64_t iova, uint64_t length,
                                 unsigned access) const;
-  std::optional<Location> Remote(Accessor who, uint32_t rkey, uint64_t iova, uint64_t length,
+  std::optional<Location> Remote(Accessor who, MemoryKey rkey, uint64_t iova, uint64_t length,
                                  unsigned access) const;
   // For an access that Remote has refused.
-  KeyFault WhyNot(Accessor who, uint32_t rkey, uint64_t iova, uint64_t length,
+  KeyFault WhyNot(Accessor who, MemoryKey rkey, uint64_t iova, uint64_t length,
                   unsigned access) const;
 
  private:
   struct RegionEntry {
-    uint32_t key = 0;
+    MemoryKey key{};
     Region region;
     uint32_t windows = 0;
   };
 
   struct Window {
-    uint32_t key = 0;
+    MemoryKey key{};
     uint32_t pd = 0;
     ibv_mw_type type = IBV_MW_TYPE_1;
-    std::optional<uint32_t> region_key;  // Set while it is bound.
-    uint32_t qp = 0;
+    std::optional<MemoryKey> region_key;  // Set while it is bound.
+    wire::QpNumber qp{};
     uint32_t access = 0;
     uint64_t iova = 0;
     uint64_t region_iova = 0;
     uint64_t length = 0;
   };
 
-  static uint32_t Index(uint32_t key) { return key >> 8; }
-  const char* CheckTarget(uint32_t pd, const WindowBinding& binding) const;
+  static uint32_t Index(MemoryKey key) { return ToInteger(key) >> 8; }
+  Failure<const char*> CheckTarget(uint32_t pd, const WindowBinding& binding) const;
   void Unbind(Window& window);
 
   absl::flat_hash_map<uint32_t, RegionEntry> regions_;

@@ -105,34 +105,29 @@ unsigned OutOfRange(const ibv_qp_attr& a) {
 
 }  // namespace
 
-std::string CheckRanges(const ibv_qp_attr& changes, unsigned mask) {
+void CheckRanges(wire::QpNumber qp, const ibv_qp_attr& changes, unsigned mask,
+                 const std::string& prefix) {
   const unsigned bad = mask & OutOfRange(changes);
-  return bad != 0 ? FirstAttributeName(bad) + " is out of range" : "";
+  if (bad != 0) RefuseModification(qp, prefix, FirstAttributeName(bad), " is out of range");
 }
 
-std::string CheckModification(ibv_qp_type type, ibv_qp_state state, const ibv_qp_attr& changes,
-                              unsigned mask) {
+void CheckModification(wire::QpNumber qp, ibv_qp_type type, ibv_qp_state state,
+                       const ibv_qp_attr& changes, unsigned mask) {
   const ibv_qp_state next = (mask & IBV_QP_STATE) ? changes.qp_state : state;
-  const auto refuse = [&](const auto&... why) {
-    return absl::StrCat(StateName(state), " to ", StateName(next), why...);
-  };
+  const std::string name = absl::StrCat(StateName(state), " to ", StateName(next));
+  const auto refuse = [&](const auto&... why) { RefuseModification(qp, name, why...); };
 
   const auto transition = FindTransition(state, next);
-  if (!transition) return refuse(" is not a transition of a QP");
+  if (!transition) refuse(" is not a transition of a QP");
   const unsigned required = transition->required & AttributesOf(type);
   const unsigned allowed = required | (transition->optional & AttributesOf(type)) | IBV_QP_STATE;
-  if (const unsigned missing = required & ~mask) {
-    return refuse(" needs ", FirstAttributeName(missing));
-  }
-  if (const unsigned surplus = mask & ~allowed) {
-    return refuse(" does not take ", FirstAttributeName(surplus));
-  }
-  if (const std::string bad = CheckRanges(changes, mask); !bad.empty()) return refuse(": ", bad);
-  if (mask & IBV_QP_ALT_PATH) return refuse(": the device has no path migration");
+  if (const unsigned missing = required & ~mask) refuse(" needs ", FirstAttributeName(missing));
+  if (const unsigned extra = mask & ~allowed) refuse(" does not take ", FirstAttributeName(extra));
+  CheckRanges(qp, changes, mask, name + ": ");
+  if (mask & IBV_QP_ALT_PATH) refuse(": the device has no path migration");
   if ((mask & IBV_QP_CUR_STATE) && changes.cur_qp_state != state) {
-    return refuse(": IBV_QP_CUR_STATE is not the QP's state");
+    refuse(": IBV_QP_CUR_STATE is not the QP's state");
   }
-  return {};
 }
 
 void ApplyModification(const ibv_qp_attr& changes, unsigned mask, ibv_qp_attr& attributes) {

@@ -4,17 +4,24 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
+
+#include "protocol/refusal.h"
+#include "protocol/wire/bytes.h"
 
 // The QP state machine and the attributes that each transition takes (IBTA 10.3 and 11.2.5.2).
 namespace verbsd::verbs {
 
-// Why ibv_modify_qp must refuse this change. Empty if it is allowed.
-std::string CheckModification(ibv_qp_type type, ibv_qp_state state, const ibv_qp_attr& changes,
-                              unsigned mask);
+[[noreturn]] void RefuseModification(wire::QpNumber qp, const auto&... why) {
+  Refuse(EINVAL, "QP 0x", absl::Hex(ToInteger(qp)), ": ", why...);
+}
 
-// The same, for the values alone.
-std::string CheckRanges(const ibv_qp_attr& changes, unsigned mask);
+// Refuses a change that ibv_modify_qp does not allow.
+void CheckModification(wire::QpNumber qp, ibv_qp_type type, ibv_qp_state state,
+                       const ibv_qp_attr& changes, unsigned mask);
+
+// The same, for the values alone. `prefix` starts the reason.
+void CheckRanges(wire::QpNumber qp, const ibv_qp_attr& changes, unsigned mask,
+                 const std::string& prefix = "");
 
 // Copies the attributes that `mask` names, except the state.
 void ApplyModification(const ibv_qp_attr& changes, unsigned mask, ibv_qp_attr& attributes);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "protocol/assert.h"
 #include "protocol/verbs/qp_attributes.h"
 
 namespace verbsd::verbs {
@@ -77,6 +78,7 @@ void QueuePair::Reset() {
   SetState(IBV_QPS_RESET);
   Abandon();
   parts_.send_queue.Discard();
+  sends_completed_ = sends_fetched_;
   if (!parts_.shares_receive_queue) parts_.receive_queue.Discard();
   holds_receive_ = false;
   cq_overflowed_ = false;
@@ -97,9 +99,12 @@ void QueuePair::FlushEverything() {
 
 // Returns how many. Bounded, so that an application that keeps posting cannot hold the worker.
 uint32_t QueuePair::FlushQueues(uint32_t most) {
+  VERBSD_ASSERT(state() == IBV_QPS_ERR || state() == IBV_QPS_SQE);
   uint32_t left = most;
-  for (SendRequest request; left > 0 && parts_.send_queue.Fetch(request); --left)
+  for (SendRequest request; left > 0 && parts_.send_queue.Fetch(request); --left) {
+    request.sequence = sends_fetched_++;
     FlushSend(request);
+  }
   for (; left > 0 && state() == IBV_QPS_ERR; --left) {
     if (parts_.shares_receive_queue ? !holds_receive_ : !ClaimReceive()) break;
     CompleteReceive({.status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV}, false);
@@ -110,16 +115,17 @@ uint32_t QueuePair::FlushQueues(uint32_t most) {
 
 bool QueuePair::FetchSend(SendRequest& out) {
   if (state() != IBV_QPS_RTS || !parts_.send_queue.Fetch(out)) return false;
+  out.sequence = sends_fetched_++;
   if (out.status != IBV_WC_SUCCESS) owner().OnFailure(out.status, "a work request is malformed");
   return true;
 }
 
 void QueuePair::ExecuteLocal(SendRequest& request) {
   KeyTable& keys = domain().keys;
-  const char* refusal = request.operation == Operation::kBindWindow
-                            ? keys.Bind(accessor(), request.bind)
-                            : keys.Invalidate(accessor(), request.immediate_or_key);
-  if (refusal != nullptr) Reject(request, IBV_WC_MW_BIND_ERR, refusal);
+  const auto failure = request.operation == Operation::kBindWindow
+                           ? keys.Bind(accessor(), request.bind)
+                           : keys.Invalidate(accessor(), request.key_to_invalidate());
+  if (failure) Reject(request, IBV_WC_MW_BIND_ERR, *failure);
 }
 
 void QueuePair::Reject(SendRequest& request, ibv_wc_status status, const char* why) {
@@ -128,6 +134,7 @@ void QueuePair::Reject(SendRequest& request, ibv_wc_status status, const char* w
 }
 
 void QueuePair::CompleteSend(const SendRequest& request) {
+  VERBSD_ASSERT(state() == IBV_QPS_RTS || state() == IBV_QPS_SQD);
   if (request.status == IBV_WC_SUCCESS) {
     if (request.is_send()) Count(PortCounter::kRdmaSends);
     return PushSend(request, IBV_WC_SUCCESS);
@@ -147,6 +154,8 @@ void QueuePair::FlushSend(const SendRequest& request, ibv_wc_status status) {
 }
 
 void QueuePair::PushSend(const SendRequest& request, ibv_wc_status status) {
+  VERBSD_ASSERT(request.sequence == sends_completed_ && sends_completed_ != sends_fetched_);
+  ++sends_completed_;
   // The slot is freed first, so that whoever sees the completion can post again.
   parts_.send_queue.Release();
   if (status != IBV_WC_SUCCESS) {
@@ -159,7 +168,7 @@ void QueuePair::PushSend(const SendRequest& request, ibv_wc_status status) {
         .status = status,
         .opcode = CompletionOpcode(request.operation),
         .byte_len = request.length,
-        .qp_num = number()},
+        .qp_num = ToInteger(number())},
        false);
 }
 
@@ -175,14 +184,16 @@ uint64_t QueuePair::receive_capacity() const {
 }
 
 ibv_wc_status QueuePair::PlaceInReceive(uint64_t offset, Bytes data, uint32_t tag) {
+  VERBSD_ASSERT(holds_receive_);
   return Scatter({domain().memory, domain().keys, parts_.receive_pd}, receive_.sges(), offset, data,
                  tag);
 }
 
 void QueuePair::CompleteReceive(ibv_wc completion, bool solicited) {
+  VERBSD_ASSERT(holds_receive_);
   holds_receive_ = false;
   completion.wr_id = receive_.wr_id;
-  completion.qp_num = number();
+  completion.qp_num = ToInteger(number());
   Count(completion.status == IBV_WC_SUCCESS ? PortCounter::kRdmaRecvs : PortCounter::kRespCqeError);
   if (completion.status == IBV_WC_WR_FLUSH_ERR) Count(PortCounter::kRespCqeFlushError);
   if (completion.status == IBV_WC_LOC_LEN_ERR) Count(PortCounter::kRespLocalLengthError);

@@ -3,7 +3,6 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
-#include <string>
 
 #include "protocol/counters.h"
 #include "protocol/time.h"
@@ -27,7 +26,7 @@ class QpOwner {
 };
 
 struct QpParts {
-  uint32_t number;
+  wire::QpNumber number;
   ibv_qp_type type;
   bool signal_all;
   bool shares_receive_queue;
@@ -68,7 +67,7 @@ class QueuePair {
 
   // For the transport's parts.
 
-  uint32_t number() const { return parts_.number; }
+  wire::QpNumber number() const { return parts_.number; }
   ibv_qp_type type() const { return parts_.type; }
   ibv_qp_state state() const { return attributes_.qp_state; }
   const ibv_qp_attr& attributes() const { return attributes_; }
@@ -92,7 +91,7 @@ class QueuePair {
   bool ClaimReceive();
   bool holds_receive() const { return holds_receive_; }
   uint64_t receive_capacity() const;
-  ibv_wc_status PlaceInReceive(uint64_t offset, Bytes data, uint32_t tag);
+  [[nodiscard]] ibv_wc_status PlaceInReceive(uint64_t offset, Bytes data, uint32_t tag);
   // Completes the receive it holds. The caller fills in what describes the message.
   void CompleteReceive(ibv_wc completion, bool solicited);
 
@@ -119,6 +118,8 @@ class QueuePair {
 
   QpParts parts_;
   ibv_qp_attr attributes_{};
+  uint16_t sends_fetched_ = 0;
+  uint16_t sends_completed_ = 0;
   bool cq_overflowed_ = false;
   bool holds_receive_ = false;
   ReceiveRequest receive_;

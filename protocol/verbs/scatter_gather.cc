@@ -10,7 +10,7 @@ namespace {
 // The whole entry must be valid, whatever part of it is used.
 std::optional<Location> Open(const Domain& domain, const ibv_sge& sge, uint64_t offset,
                              unsigned access) {
-  auto location = domain.keys.Local(domain.pd, sge.lkey, sge.addr, sge.length, access);
+  auto location = domain.keys.Local(domain.pd, MemoryKey{sge.lkey}, sge.addr, sge.length, access);
   if (location) location->address += offset;
   return location;
 }

@@ -12,6 +12,8 @@
 
 namespace verbsd::verbs {
 
+using wire::MemoryKey;
+
 // The values are those of ibv_wr_opcode, whose older versions lack FLUSH.
 enum class Operation : uint8_t {
   kWrite = IBV_WR_RDMA_WRITE,
@@ -32,9 +34,9 @@ inline constexpr unsigned kAccessFlushGlobal = 1 << 8;
 inline constexpr unsigned kAccessFlushPersistent = 1 << 9;
 
 struct WindowBinding {
-  uint32_t window_key;
-  uint32_t new_key;
-  uint32_t region_key;
+  MemoryKey window_key;
+  MemoryKey new_key;
+  MemoryKey region_key;
   uint32_t access;
   uint64_t address;
   uint64_t length;
@@ -42,7 +44,7 @@ struct WindowBinding {
 
 struct RemoteAccess {
   uint64_t address;
-  uint32_t rkey;
+  MemoryKey rkey;
   uint8_t flush_type;
   uint8_t flush_level;
   uint64_t compare_or_add;
@@ -51,7 +53,7 @@ struct RemoteAccess {
 
 struct DatagramTarget {
   const wire::Flow* flow;  // Valid until the next request is fetched. Null if the GID is gone.
-  uint32_t qp;
+  wire::QpNumber qp;
   uint32_t qkey;
 };
 
@@ -59,6 +61,7 @@ struct SendRequest {
   uint64_t wr_id = 0;
   Operation operation = Operation::kSend;
   uint8_t flags = 0;                      // ibv_send_flags
+  uint16_t sequence = 0;                  // The QP numbers what it fetches, to assert the order.
   ibv_wc_status status = IBV_WC_SUCCESS;  // Anything else: it has failed, and only awaits its turn.
   uint32_t length = 0;
   uint32_t immediate_or_key = 0;  // Immediate data in network order, or the key to invalidate.
@@ -72,6 +75,7 @@ struct SendRequest {
   std::span<const ibv_sge> sges;
   Bytes inline_data;
 
+  MemoryKey key_to_invalidate() const { return MemoryKey{immediate_or_key}; }
   bool is_send() const {
     return operation == Operation::kSend || operation == Operation::kSendWithImmediate ||
            operation == Operation::kSendWithInvalidate;

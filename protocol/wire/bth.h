@@ -8,8 +8,8 @@ namespace verbsd::wire {
 
 inline constexpr uint16_t kDefaultPkey = 0xffff;
 inline constexpr uint32_t kQpNumberMask = 0xffffff;
-inline constexpr uint32_t kGeneralServicesQp = 1;
-inline constexpr uint32_t kMulticastQp = 0xffffff;
+inline constexpr QpNumber kGeneralServicesQp{1};
+inline constexpr QpNumber kMulticastQp{0xffffff};
 
 // Base transport header (IBTA 9.2).
 struct Bth {
@@ -24,7 +24,7 @@ struct Bth {
   uint8_t flags = 0;
   Be16 pkey;
   uint8_t congestion = 0;
-  Be24 destination_qp;
+  BeQpNumber destination_qp;
   uint8_t ack_flags = 0;
   Be24 psn;
 

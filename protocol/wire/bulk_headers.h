@@ -41,9 +41,9 @@ struct BulkOffer {
 
   Octets<8> signature = kSignature;
   uint8_t lowest_version = kBulkVersion;
-  Be24 destination_qp;
+  BeQpNumber destination_qp;
   uint8_t highest_version = kBulkVersion;
-  Be24 source_qp;
+  BeQpNumber source_qp;
 
   Mad ToMad() const {
     Mad mad{.management_class = kManagementClass, .class_version = 1, .attribute_id = kAttribute};

@@ -52,6 +52,13 @@ inline void DropFront(std::vector<uint8_t>& from, size_t count) {
 
 namespace wire {
 
+// These are types of their own so that the compiler refuses one in the place of another number.
+enum class QpNumber : uint32_t {};
+enum class MemoryKey : uint32_t {};  // An L_Key, an R_Key or an STag.
+
+constexpr uint32_t ToInteger(QpNumber qp) { return static_cast<uint32_t>(qp); }
+constexpr uint32_t ToInteger(MemoryKey key) { return static_cast<uint32_t>(key); }
+
 // An unaligned integer of N bytes in network order. A struct of these is its own wire format.
 template <typename T, size_t N = sizeof(T)>
 class BigEndian {
@@ -60,17 +67,20 @@ class BigEndian {
 
   constexpr BigEndian(T value) {
 #pragma GCC unroll 8
-    for (size_t i = 0; i < N; ++i) bytes_[i] = static_cast<uint8_t>(value >> (8 * (N - 1 - i)));
+    for (size_t i = 0; i < N; ++i) bytes_[i] = static_cast<uint8_t>(Integer(value) >> Shift(i));
   }
 
   constexpr operator T() const {
-    T value = 0;
+    Integer value = 0;
 #pragma GCC unroll 8
-    for (size_t i = 0; i < N; ++i) value |= static_cast<T>(T{bytes_[i]} << (8 * (N - 1 - i)));
-    return value;
+    for (size_t i = 0; i < N; ++i) value |= static_cast<Integer>(Integer{bytes_[i]} << Shift(i));
+    return T{value};
   }
 
  private:
+  using Integer = std::conditional_t<std::is_enum_v<T>, uint32_t, T>;
+  static constexpr size_t Shift(size_t byte) { return 8 * (N - 1 - byte); }
+
   std::array<uint8_t, N> bytes_{};
 };
 
@@ -78,6 +88,8 @@ using Be16 = BigEndian<uint16_t>;
 using Be24 = BigEndian<uint32_t, 3>;
 using Be32 = BigEndian<uint32_t>;
 using Be64 = BigEndian<uint64_t>;
+using BeQpNumber = BigEndian<QpNumber, 3>;
+using BeMemoryKey = BigEndian<MemoryKey>;
 
 }  // namespace wire
 }  // namespace verbsd

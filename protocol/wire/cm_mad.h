@@ -86,7 +86,7 @@ struct Req {
   Guid guid{};
   Be32 reserved2;
   Be32 qkey;
-  Be24 qp;
+  BeQpNumber qp;
   uint8_t responder_resources = 0;
   Be24 local_eecn;
   uint8_t initiator_depth = 0;
@@ -137,7 +137,7 @@ struct Rep {
   static constexpr auto kAttribute = CmAttribute::kRep;
   CommunicationIds ids;
   Be32 qkey;
-  Be24 qp;
+  BeQpNumber qp;
   Octets<5> reserved{};
   Be24 starting_psn;
   uint8_t reserved2 = 0;
@@ -158,7 +158,7 @@ struct Rtu {
 struct Dreq {
   static constexpr auto kAttribute = CmAttribute::kDreq;
   CommunicationIds ids;
-  Be24 remote_qp;
+  BeQpNumber remote_qp;
   uint8_t reserved = 0;
   Octets<220> private_data{};
 };
@@ -185,7 +185,7 @@ struct SidrRep {
   Be32 request_id;
   SidrStatus status{};
   Octets<3> reserved{};
-  Be24 qp;
+  BeQpNumber qp;
   uint8_t reserved2 = 0;
   Be64 service_id;
   Be32 qkey;

@@ -19,13 +19,13 @@ struct DdpControl {
 
 struct TaggedHeader {
   DdpControl control;
-  Be32 stag;
+  BeMemoryKey stag;
   Be64 tagged_offset;
 };
 
 struct UntaggedHeader {
   DdpControl control;
-  Be32 invalidate_stag;
+  BeMemoryKey invalidate_stag;
   Be32 queue;
   Be32 msn;
   Be32 message_offset;
@@ -39,7 +39,7 @@ struct Segment {
   bool last = true;
   uint8_t ddp_version = kVersion;
   uint8_t rdmap_version = kVersion;
-  uint32_t stag = 0;  // Of the buffer if it is tagged, or else the one to invalidate.
+  MemoryKey stag{};  // Of the buffer if it is tagged, or else the one to invalidate.
   uint32_t queue = QueueOf(opcode);
   uint32_t msn = 0;
   uint64_t offset = 0;  // In the tagged buffer, or else in the message.

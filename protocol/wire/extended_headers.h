@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 
 #include "protocol/time.h"
@@ -13,7 +12,7 @@ namespace verbsd::wire {
 struct Deth {
   Be32 qkey;
   uint8_t reserved = 0;
-  Be24 source_qp;
+  BeQpNumber source_qp;
 };
 static_assert(sizeof(Deth) == 8);
 
@@ -34,14 +33,14 @@ static_assert(sizeof(Feth) == 4);
 // RDMA.
 struct Reth {
   Be64 virtual_address;
-  Be32 rkey;
+  BeMemoryKey rkey;
   Be32 dma_length;
 };
 static_assert(sizeof(Reth) == 16);
 
 struct AtomicEth {
   Be64 virtual_address;
-  Be32 rkey;
+  BeMemoryKey rkey;
   Be64 swap_or_add;
   Be64 compare;
 };

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 
 // A BTH opcode is a service in its top three bits and an operation in the rest (IBTA 9.2.1).

@@ -24,8 +24,8 @@ struct Packet {
   bool solicited = false;
   bool ack_request = false;
   bool placed = false;  // Not on the wire: it came early, and its payload is in memory already.
-  uint32_t destination_qp = 0;
-  uint32_t psn = 0;
+  QpNumber destination_qp{};
+  uint32_t psn = 0;  // The 24 bits on the wire: see RestorePsn.
 
   Beth beth;
   Seth seth;
@@ -34,9 +34,9 @@ struct Packet {
   Reth reth;
   AtomicEth atomic;
   Aeth aeth;
-  Be64 original_value;     // AtomicAckETH
-  uint32_t immediate = 0;  // ImmDt, in network order here as in the verbs
-  Be32 invalidate_rkey;    // IETH
+  Be64 original_value;          // AtomicAckETH
+  uint32_t immediate = 0;       // ImmDt, in network order here as in the verbs
+  BeMemoryKey invalidate_rkey;  // IETH
 
   Bytes payload;  // Set by ParsePacket. A sender writes its payload where EmitPacket says.
 

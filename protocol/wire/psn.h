@@ -1,16 +1,31 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 
 namespace verbsd::wire {
 
 // A packet sequence number that does not wrap. The wire carries its low 24 bits, and a receiver
 // restores the rest from a number it knows to be close, so ordinary comparisons hold everywhere.
-using Psn = int64_t;
+class Psn {
+ public:
+  constexpr explicit Psn(int64_t value) : value_(value) {}
+  constexpr Psn() = default;
+
+  constexpr auto operator<=>(const Psn&) const = default;
+  constexpr int64_t operator-(Psn other) const { return value_ - other.value_; }
+  constexpr Psn operator+(int64_t count) const { return Psn(value_ + count); }
+  constexpr Psn operator-(int64_t count) const { return Psn(value_ - count); }
+  constexpr Psn& operator+=(int64_t count) { return *this = *this + count; }
+  constexpr Psn& operator++() { return *this += 1; }
+
+ private:
+  int64_t value_ = 0;
+};
 
 inline constexpr uint32_t kPsnMask = 0xffffff;
 
-constexpr uint32_t WirePsn(Psn psn) { return static_cast<uint32_t>(psn) & kPsnMask; }
+constexpr uint32_t WirePsn(Psn psn) { return static_cast<uint32_t>(psn - Psn(0)) & kPsnMask; }
 
 // The PSN that ends in `low_bits` and lies in the 2^23 before `near` or the 2^23 from it on.
 constexpr Psn RestorePsn(uint32_t low_bits, Psn near) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 
 #include "protocol/wire/bytes.h"
@@ -55,10 +54,10 @@ constexpr bool IsSolicited(RdmapOpcode opcode) {
 }
 
 struct ReadRequest {
-  Be32 sink_stag;
+  BeMemoryKey sink_stag;
   Be64 sink_offset;
   Be32 size;
-  Be32 source_stag;
+  BeMemoryKey source_stag;
   Be64 source_offset;
 };
 static_assert(sizeof(ReadRequest) == 28);
@@ -68,7 +67,7 @@ struct AtomicRequest {
 
   Be32 opcode;
   Be32 identifier;
-  Be32 stag;
+  BeMemoryKey stag;
   Be64 offset;
   Be64 add_or_swap;
   Be64 add_or_swap_mask;

@@ -109,10 +109,10 @@ void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram, uint16_t ident
                           .length = static_cast<uint16_t>(datagram.size())});
 }
 
-uint16_t EntropyPort(uint32_t flow_label, uint32_t local_qp, uint32_t remote_qp) {
+uint16_t EntropyPort(uint32_t flow_label, QpNumber local_qp, QpNumber remote_qp) {
   uint64_t label = flow_label;
   if (label == 0) {
-    label = uint64_t{local_qp} * remote_qp;
+    label = uint64_t{ToInteger(local_qp)} * ToInteger(remote_qp);
     label ^= label >> 20;
     label ^= label >> 40;
   }

@@ -57,7 +57,7 @@ struct Flow {
   uint8_t traffic_class = 0;
   uint8_t hop_limit = 0;
   // In no header. It is 0 unless a connected QP sent the packet, and that never left the daemon.
-  uint32_t source_qp = 0;
+  QpNumber source_qp{};
 
   size_t header_size() const {
     return (destination.is_v4() ? sizeof(Ipv4Header) : sizeof(Ipv6Header)) + sizeof(UdpHeader);
@@ -87,6 +87,6 @@ Drop ParseDatagram(Bytes in, Datagram& out);
 void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram, uint16_t identification = 0);
 
 // The UDP source port that spreads connections over a network's paths, as Linux chooses it.
-uint16_t EntropyPort(uint32_t flow_label, uint32_t local_qp, uint32_t remote_qp);
+uint16_t EntropyPort(uint32_t flow_label, QpNumber local_qp = {}, QpNumber remote_qp = {});
 
 }  // namespace verbsd::wire

@@ -6,6 +6,7 @@
 #include "protocol/roce/cm/manager.h"
 #include "tests/fuzz/targets.h"
 #include "tests/harness/sim/host.h"
+#include "tests/harness/sim/refusal.h"
 
 // Two connection managers. The input is their users, their clock, and the network between them,
 // which can also forge.
@@ -24,6 +25,7 @@ struct CmUser final : cm::User {
     EXPECT_TRUE(event.kind == kTimeWaitOver || !(seen & endings)) << "an event followed the end";
     seen |= bit(event.kind);
   }
+  uint32_t id_number() const override { return 0; }
 
   cm::Connection* connection = nullptr;
   unsigned seen = 0;
@@ -38,6 +40,7 @@ struct CmNode final : cm::Manager::Host {
     latest = sent.emplace_back(mad);
   }
   uint32_t Random() override { return drawn += 2; }
+  void WakeBy(Time deadline) override { EXPECT_LE(manager.deadline(), deadline); }
   ibv_mtu active_mtu() const override { return mtu; }
   Verdict OnRequest(cm::Connection& connection) override {
     if (!listening || busy) return {.busy = busy};
@@ -68,7 +71,7 @@ class MadRun {
     // clang-format off
     switch (choice % 12) {
       case 0: case 1: case 2: return Deliver(peer, node);
-      case 3: case 4: case 5: return Act(node);
+      case 3: case 4: case 5: return (void)sim::RefusalOf([&] { Act(node); });
       case 6:                 return Connect(node);
       case 7:                 return RunUntil(now_ + IbTimeout(14 + input_.Below(12)));
       case 8:                 return Reconfigure(node);
@@ -103,7 +106,7 @@ class MadRun {
   }
 
   cm::Terms ChooseTerms() {
-    return {.qp = input_.Near(7U) & wire::kPsnMask,
+    return {.qp = wire::QpNumber{input_.Near(7U) & wire::kQpNumberMask},
             .responder_resources = input_.Byte(),
             .initiator_depth = 1,
             .retry_count = input_.Near<uint8_t>(7),
@@ -129,7 +132,8 @@ class MadRun {
     if (choice == 4) connection.Reject(now_, wire::RejectReason(28 ^ input_.Byte()));
     if (choice == 5) {
       ibv_qp_attr attributes;
-      connection.QpAttributes(ibv_qp_state(input_.Below(IBV_QPS_ERR + 1)), attributes);
+      const auto state = ibv_qp_state(input_.Below(IBV_QPS_ERR + 1));
+      sim::RefusalOf([&] { connection.QpAttributes(state, attributes); });
       EXPECT_LE(attributes.max_rd_atomic, verbs::kMaxReadsAndAtomics);
       EXPECT_LE(attributes.max_dest_rd_atomic, verbs::kMaxReadsAndAtomics);
       EXPECT_TRUE(attributes.path_mtu >= IBV_MTU_256 && attributes.path_mtu <= IBV_MTU_4096);
@@ -146,7 +150,7 @@ class MadRun {
     wire::Mad mad = *chosen;
     if (!input_.Rarely()) from.sent.erase(chosen);
     input_.Damage(AsMutableBytes(mad));
-    to.manager.Receive(now_, from.flow, mad);
+    (void)to.manager.Receive(now_, from.flow, mad);
   }
 
   // An answer of any kind to what the node said last.
@@ -162,7 +166,7 @@ class MadRun {
     input_.Damage(AsMutableBytes(mad));
     wire::Flow flow = from.flow;
     flow.source.bytes.back() = input_.Near(flow.source.bytes.back());
-    to.manager.Receive(now_, flow, mad);
+    (void)to.manager.Receive(now_, flow, mad);
   }
 
   Input& input_;

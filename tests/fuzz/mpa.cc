@@ -4,6 +4,7 @@
 #include "tests/fuzz/targets.h"
 #include "tests/harness/fuzz/program.h"
 #include "tests/harness/sim/iwarp_rig.h"
+#include "tests/harness/sim/refusal.h"
 
 // One iWARP QP, in either role, with the input as its peer from the first byte.
 namespace verbsd::fuzz {
@@ -114,7 +115,7 @@ class MpaRun {
 
   void Finish() {
     Run(std::chrono::milliseconds(1));
-    EXPECT_EQ(end_.qp.Modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE), "");
+    end_.qp.Modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
     line_.read_size = SIZE_MAX;
     for (int i = 0; i < 3; ++i) Run(end_.options.timeout);
     program_.CheckEnd();
@@ -173,7 +174,7 @@ class MpaRun {
 
   void ChangeState() {
     const ibv_qp_state state = input_.OneOf({IBV_QPS_SQD, IBV_QPS_SQE, IBV_QPS_ERR, IBV_QPS_RESET});
-    end_.qp.Modify({.qp_state = state}, IBV_QP_STATE);
+    sim::RefusalOf([&] { end_.qp.Modify({.qp_state = state}, IBV_QP_STATE); });
     if (state != IBV_QPS_RESET) return;
     program_.OnReset();
     end_.qp.Modify({.qp_state = IBV_QPS_INIT}, IBV_QP_STATE);
@@ -235,14 +236,16 @@ class MpaRun {
     const bool atomic = segment.opcode == RdmapOpcode::kAtomicRequest;
     const uint32_t length = atomic ? 8 : program_.ChooseLength();
     const auto [address, key] = program_.ChoosePlace(length);
-    segment.stag = key;
+    const wire::MemoryKey stag{key};
+    segment.stag = stag;
     segment.offset = address;
     if (atomic) {
       const uint64_t mask = input_.Near(uint64_t{0});
       Send(segment,
-           AsBytes(wire::AtomicRequest{input_.Below(4), 1, key, address, 1, mask, 0, mask}));
+           AsBytes(wire::AtomicRequest{input_.Below(4), 1, stag, address, 1, mask, 0, mask}));
     } else if (segment.opcode == RdmapOpcode::kReadRequest) {
-      Send(segment, AsBytes(wire::ReadRequest{1, 0, input_.Near(length), key, address}));
+      Send(segment,
+           AsBytes(wire::ReadRequest{wire::MemoryKey{1}, 0, input_.Near(length), stag, address}));
     } else if (segment.opcode == RdmapOpcode::kTerminate) {
       Send(segment, input_.UpTo(input_.Below(64)));
     } else {

@@ -4,6 +4,7 @@
 #include "protocol/wire/icrc.h"
 #include "tests/fuzz/targets.h"
 #include "tests/harness/fuzz/program.h"
+#include "tests/harness/sim/refusal.h"
 
 // Two real QPs, so that honest traffic reaches the deep states, and packets forged to either.
 namespace verbsd::fuzz {
@@ -142,7 +143,7 @@ class RoceRun {
     const unsigned more = input_.OneOf<unsigned>(
         {0, IBV_QP_EN_SQD_ASYNC_NOTIFY, IBV_QP_ACCESS_FLAGS, IBV_QP_AV, IBV_QP_TIMEOUT,
          IBV_QP_MAX_QP_RD_ATOMIC, IBV_QP_MAX_DEST_RD_ATOMIC});
-    end.endpoint.qp->Modify(changes, IBV_QP_STATE | more, end.flow);
+    sim::RefusalOf([&] { end.endpoint.qp->Modify(changes, IBV_QP_STATE | more, end.flow); });
     end.endpoint.ArmTimer();
     if (end.endpoint.qp->state() != IBV_QPS_RESET) return;
     end.program.OnReset();
@@ -151,7 +152,7 @@ class RoceRun {
 
   wire::Packet ChoosePacket(RoceEnd& to, uint32_t size) {
     const ibv_qp_attr now = to.endpoint.qp->Query();
-    wire::Packet packet = Other(to).endpoint.qp->NewPacket(Opcode(input_.Below(32)), 0);
+    wire::Packet packet = Other(to).endpoint.qp->NewPacket(Opcode(input_.Below(32)), {});
     const uint8_t bits = input_.Byte();
     if (bits & 1) packet.service = bits >= 0xf0 ? Service(bits >> 1 & 7) : Service::kBulk;
     packet.ack_request = (bits & 2) != 0;
@@ -173,12 +174,12 @@ class RoceRun {
     if (packet.is(wire::kHasReth | wire::kHasAtomicEth)) {
       const uint32_t length = input_.Near(input_.Flag() ? to.program.ChooseLength() : size);
       const auto [address, key] = to.program.ChoosePlace(length);
-      packet.reth = {address, key, length};
-      packet.atomic = {address, key, 1, 0};
+      packet.reth = {address, wire::MemoryKey{key}, length};
+      packet.atomic = {address, wire::MemoryKey{key}, 1, 0};
     }
     if (packet.is(wire::kHasFeth)) packet.feth.level_and_type = input_.Byte() ^ 1;
     if (packet.is(wire::kHasAeth) && input_.Flag()) packet.aeth.syndrome = input_.Byte();
-    if (packet.is(wire::kHasIeth)) packet.invalidate_rkey = to.program.ChooseKey();
+    if (packet.is(wire::kHasIeth)) packet.invalidate_rkey = wire::MemoryKey{to.program.ChooseKey()};
     return packet;
   }
 
@@ -213,9 +214,10 @@ class RoceRun {
     if (input_.Flag()) {
       from.host.SendCnp(from.flow, to.endpoint.qp->number());
     } else {
-      const wire::BulkOffer offer{.lowest_version = input_.Near(wire::kBulkVersion),
-                                  .destination_qp = to.endpoint.qp->number(),
-                                  .source_qp = input_.Near(from.endpoint.qp->number())};
+      const wire::BulkOffer offer{
+          .lowest_version = input_.Near(wire::kBulkVersion),
+          .destination_qp = to.endpoint.qp->number(),
+          .source_qp = wire::QpNumber{input_.Near(ToInteger(from.endpoint.qp->number()))}};
       from.host.SendMad(from.flow, offer.ToMad());
     }
     forging_ = false;
@@ -234,7 +236,7 @@ class RoceRun {
       Put(rest, wire::Bth{.opcode = rest[0],
                           .flags = static_cast<uint8_t>(rest[1] & 0xf0),
                           .pkey = wire::kDefaultPkey,
-                          .destination_qp = rest[2],
+                          .destination_qp = wire::QpNumber{rest[2]},
                           .psn = to.endpoint.qp->Query().rq_psn + rest[3]});
       wire::SealIcrc(bytes);
     }

@@ -168,7 +168,7 @@ class TcpRun final : tcp::Port, tcp::Observer {
 
   void Deliver(TcpSlot& slot, tcp::Segment& segment, size_t size) {
     if (slot.uses_timestamps != input_.Rarely()) {
-      segment.timestamps = {input_.Near(static_cast<uint32_t>(now_ / 1ms)),
+      segment.timestamps = {input_.Near(static_cast<uint32_t>(now_.time_since_epoch() / 1ms)),
                             input_.Near(slot.timestamp)};
     }
     while (segment.options_size() > tcp::kMaxOptionsSize) segment.sack.pop_back();
@@ -232,7 +232,7 @@ class TcpRun final : tcp::Port, tcp::Observer {
   Input& input_;
   const bool ipv6_ = input_.Rarely();
   const size_t mtu_ = input_.OneOf({1500, 9000, 1280});
-  Time now_ = 1000s;
+  Time now_{1000s};
   bool knows_streams_ = true;
   Buffer building_;
   PortCounters counters_;

@@ -71,7 +71,7 @@ TEST_F(HeldAck, LeavesWhenASecondMessageComes) {
 TEST_F(HeldAck, IsNotHeldFromARepeat) {
   AnswerARow();
   network.log.clear();
-  wire::Packet repeat = a.qp->NewPacket(Opcode::kWriteOnly, kPsn);
+  wire::Packet repeat = a.qp->NewPacket(Opcode::kWriteOnly, Psn(kPsn));
   repeat.ack_request = true;
   Inject(a, repeat);
   EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kAcknowledge));

@@ -58,7 +58,7 @@ TEST_F(BulkOpening, APeerThatDoesNotAnswerGetsAFewOffersAndStandardPackets) {
 
 TEST_F(BulkOpening, AnOfferMustShareAVersionAndNameThePeersQp) {
   Connect(a, b);
-  const auto answered = [&](uint8_t lowest, uint8_t highest, uint32_t source) {
+  const auto answered = [&](uint8_t lowest, uint8_t highest, QpNumber source) {
     host_a.SendMad(a.qp->path(), wire::BulkOffer{.lowest_version = lowest,
                                                  .destination_qp = b.qp->number(),
                                                  .highest_version = highest,
@@ -68,7 +68,7 @@ TEST_F(BulkOpening, AnOfferMustShareAVersionAndNameThePeersQp) {
     return !SentBy(host_b).empty();
   };
   EXPECT_FALSE(answered(2, 3, a.qp->number()));
-  EXPECT_FALSE(answered(1, 1, a.qp->number() + 1));
+  EXPECT_FALSE(answered(1, 1, QpNumber{ToInteger(a.qp->number()) + 1}));
   EXPECT_EQ(host_b.counters[kDropBulkRefused], 2);
   ASSERT_TRUE(answered(1, 3, a.qp->number()));
   EXPECT_EQ(SentBy(host_b)[0].packet.seth.version, 1);
@@ -145,7 +145,7 @@ TEST_P(BulkOperation, NothingIsPlacedOnceItsKeyIsGone) {
   Post(GetParam(), kLong);
   Post(GetParam(), kLong, kLong);
   network.RunFor(1ms);
-  ASSERT_TRUE(sink().keys.RemoveRegion(Host::kKey));
+  sink().keys.RemoveRegion(Host::kKey);
   const Buffer before = sink().memory.bytes;
   losing = false;
   Run();
@@ -161,7 +161,7 @@ TEST_P(BulkOperation, NothingIsSentAgainOnceItsKeyIsGone) {
   KeepLosing(kNext + 2);
   Post(GetParam(), kLong);
   network.RunFor(1ms);
-  ASSERT_TRUE(source().keys.RemoveRegion(Host::kKey));
+  source().keys.RemoveRegion(Host::kKey);
   network.RunFor(100us);
   losing = false;
   Run();
@@ -330,7 +330,7 @@ TEST_F(Bulk, TimeWaitAnswersAProbe) {
   Open();
   roce::TimeWait time_wait;
   time_wait.Add(network.now(), b.qp->number(), b.qp->remains().value_or(roce::TimeWait::Entry{}));
-  wire::Packet probe = a.qp->NewPacket(Opcode::kBulkResync, 0);
+  wire::Packet probe = a.qp->NewPacket(Opcode::kBulkResync, Psn(0));
   probe.service = wire::Service::kBulk;
   ASSERT_TRUE(time_wait.Answer(network.now(), a.qp->path(), probe, host_b));
   EXPECT_EQ(network.log.back().packet.psn, kNext - 1);

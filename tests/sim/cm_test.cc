@@ -5,6 +5,7 @@
 #include "protocol/roce/cm/manager.h"
 #include "tests/harness/captures.h"
 #include "tests/harness/sim/host.h"
+#include "tests/harness/sim/refusal.h"
 
 // The connection manager, over a network that loses and repeats its messages.
 namespace verbsd::sim {
@@ -24,6 +25,7 @@ struct CmApplication : cm::User {
     events.push_back(event.kind);
     last = event;
   }
+  uint32_t id_number() const override { return 5; }
 
   cm::Connection* connection = nullptr;
   std::vector<Kind> events;
@@ -35,7 +37,7 @@ class Node final : public cm::Manager::Host {
  public:
   Node(Network& network, const wire::IpAddress& address) : host(network, address, 64) {
     host.on_mad = [this](const wire::Flow& from, Bytes bytes) {
-      manager->Receive(host.network.now(), from, Take<wire::Mad>(bytes));
+      (void)manager->Receive(host.network.now(), from, Take<wire::Mad>(bytes));
     };
     Restart();
     Tick();
@@ -49,7 +51,7 @@ class Node final : public cm::Manager::Host {
     CmApplication& application = applications.emplace_back();
     application.connection = &manager->Connect(
         host.network.now(), application, kService, {host.FlowTo(to.host), mtu, 14},
-        {.qp = qp, .initiator_depth = 2, .private_data = {1, 2, 3}}, datagram);
+        {.qp = QpNumber{qp}, .initiator_depth = 2, .private_data = {1, 2, 3}}, datagram);
     return application;
   }
 
@@ -58,6 +60,7 @@ class Node final : public cm::Manager::Host {
     if (lose[mad.attribute()]-- <= 0) host.SendMad(flow, mad);
   }
   uint32_t Random() override { return static_cast<uint32_t>(host.network.dice.Bits()); }
+  void WakeBy(Time deadline) override { wake_times.push_back(deadline); }
   ibv_mtu active_mtu() const override { return mtu; }
   Verdict OnRequest(cm::Connection& connection) override {
     if (!listening) return {};
@@ -71,6 +74,7 @@ class Node final : public cm::Manager::Host {
   ibv_mtu mtu = IBV_MTU_1024;
   std::deque<CmApplication> applications;
   std::vector<wire::CmAttribute> sent;
+  std::vector<Time> wake_times;
   std::map<wire::CmAttribute, int> lose;  // How many of each to lose.
 
  private:
@@ -88,9 +92,9 @@ class Cm : public testing::Test {
 
   void Accept() {
     ASSERT_TRUE(network.RunUntil([&] { return !b.applications.empty(); }));
-    ASSERT_TRUE(passive().connection->Accept(network.now(), {.qp = 88, .responder_resources = 2}));
+    passive().connection->Accept(network.now(), {.qp = QpNumber{88}, .responder_resources = 2});
     ASSERT_TRUE(network.RunUntil([&] { return !active().events.empty(); }));
-    ASSERT_TRUE(active().connection->Confirm());
+    active().connection->Confirm();
     Run();
   }
 
@@ -124,6 +128,29 @@ TEST_F(Cm, TheTwoEndsGetQpAttributesThatAgree) {
   EXPECT_EQ(on_b.max_dest_rd_atomic, 2);
 }
 
+TEST_F(Cm, ACallInTheWrongStateIsRefused) {
+  Establish();
+  cm::Connection& connection = *active().connection;
+  const std::string refusal = "id 5 is in the wrong state";
+  ibv_qp_attr attributes;
+  EXPECT_EQ(RefusalOf([&] { connection.Accept(network.now(), {}); }), refusal);
+  EXPECT_EQ(RefusalOf([&] { connection.Confirm(); }), refusal);
+  EXPECT_EQ(RefusalOf([&] { connection.Establish(); }), refusal);
+  EXPECT_EQ(RefusalOf([&] { connection.Reject(network.now(), {}); }), refusal);
+  EXPECT_EQ(RefusalOf([&] { connection.QpAttributes(IBV_QPS_SQD, attributes); }), refusal);
+  EXPECT_THAT(a.sent, IsEmpty());
+  cm::Connection& datagram = *a.Connect(b, 0, true).connection;
+  EXPECT_EQ(RefusalOf([&] { datagram.Disconnect(network.now()); }), refusal);
+}
+
+TEST_F(Cm, TheHostHearsOfEachTimer) {
+  network.faults.drop = 1;
+  a.Connect(b);
+  const Time first = a.manager->deadline();
+  a.manager->OnTimer(first);
+  EXPECT_THAT(a.wake_times, ElementsAre(first, a.manager->deadline()));
+}
+
 TEST_F(Cm, ALostReqRepOrRtuIsSentAgain) {
   a.lose = {{kReq, 2}, {kRtu, 2}};
   b.lose = {{kRep, 2}};
@@ -139,7 +166,7 @@ TEST_F(Cm, DataBeforeTheRtuEstablishesOnce) {
   a.lose = {{kRtu, 1}};
   a.Connect(b);
   Accept();
-  EXPECT_TRUE(passive().connection->Establish());
+  passive().connection->Establish();
   Run(30s);
   EXPECT_THAT(b.sent, ElementsAre(kRep));
   EXPECT_THAT(passive().events, ElementsAre(Kind::kEstablished));
@@ -248,11 +275,11 @@ TEST_F(Cm, ServiceResolutionSurvivesALostReply) {
   b.lose = {{kSidrRep, 1}};
   a.Connect(b, 0, true);
   Run();
-  ASSERT_TRUE(passive().connection->Accept(network.now(), {.qp = 88, .qkey = 99}));
+  passive().connection->Accept(network.now(), {.qp = QpNumber{88}, .qkey = 99});
   Run(5s);
   EXPECT_EQ(b.applications.size(), 1);
   EXPECT_THAT(active().events, ElementsAre(Kind::kEstablished));
-  EXPECT_EQ(active().last.terms.qp, 88);
+  EXPECT_EQ(active().last.terms.qp, QpNumber{88});
   EXPECT_EQ(active().last.terms.qkey, 99);
 }
 
@@ -294,9 +321,14 @@ void RunSeed(uint64_t seed) {
     if (dice.Chance(0.03)) {
       std::exchange(application.connection, nullptr)->Release(network.now());
     } else if (dice.Chance(0.05)) {
-      if (!connection->Reject(network.now(), wire::RejectReason::kConsumer))
+      if (connection->state() < State::kEstablished) {
+        connection->Reject(network.now(), wire::RejectReason::kConsumer);
+      } else {
         connection->Disconnect(network.now());
-    } else if (!connection->Accept(network.now(), {.qp = 100})) {
+      }
+    } else if (connection->state() == State::kReqReceived) {
+      connection->Accept(network.now(), {.qp = QpNumber{100}});
+    } else if (connection->state() == State::kRepReceived) {
       connection->Confirm();
     }
   }

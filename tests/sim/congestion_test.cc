@@ -123,7 +123,7 @@ TEST_F(Congestion, ProbesDoNotUseUpTheRetries) {
   ASSERT_TRUE(network.RunUntil([&] { return !a.sent.empty(); }));
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_RETRY_EXC_ERR));
   EXPECT_GT(host_a.counters[PortCounter::kRoceAdpRetrans], 2);
-  EXPECT_GE(network.now(), 3 * IbTimeout(16));
+  EXPECT_GE(network.now().time_since_epoch(), 3 * IbTimeout(16));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "tests/harness/sim/iwarp_rig.h"
+#include "tests/harness/sim/refusal.h"
 #include "tests/harness/sim/workload.h"
 
 // iWARP QPs on a stream that splits, stalls and ends by seed.
@@ -98,9 +99,9 @@ void EndSomehow(Dice& dice, IwarpPair& pair) {
     case 1:
       return end.qp.Close();
     case 2:
-      return (void)end.qp.Modify({.qp_state = IBV_QPS_SQE}, IBV_QP_STATE);
+      return (void)RefusalOf([&] { end.qp.Modify({.qp_state = IBV_QPS_SQE}, IBV_QP_STATE); });
     case 3:
-      return (void)end.qp.Modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+      return end.qp.Modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
     case 4:
       end.host.memory.unmapped_from = Memory::kBase + dice.Between(0, 400'000);
       return pair.b.qp.Close();
@@ -164,7 +165,7 @@ TEST(IwarpSimulation, NoGarbageReachesMemoryOutsideThePeersRegion) {
     World world(seed);
     auto& [network, a, b, pair] = world;
     pair.a.options.crc = pair.b.options.crc = false;
-    ASSERT_TRUE(b.host.keys.RemoveRegion(Host::kKey));
+    b.host.keys.RemoveRegion(Host::kKey);
     b.host.keys.AddRegion(
         Host::kKey, {Host::kPd, Connection{}.access, Memory::kBase, 100'000, {Memory::kBase}});
     pair.Connect();
@@ -181,7 +182,8 @@ class Iwarp : public testing::Test, public World {
  protected:
   Iwarp() : World(1) { pair.pipe.capacity = pair.pipe.segment_size = 1460; }
 
-  static void Post(IwarpEnd& end, Operation operation, uint32_t length, uint32_t key = Host::kKey) {
+  static void Post(IwarpEnd& end, Operation operation, uint32_t length,
+                   MemoryKey key = Host::kKey) {
     end.Post({.operation = operation, .flags = IBV_SEND_SIGNALED, .remote = {Memory::kBase, key}},
              {Host::Sge(500'000, length)});
   }
@@ -271,7 +273,7 @@ TEST_F(Iwarp, ResponsesAndRequestsTakeTurns) {
 
 TEST_F(Iwarp, AWriteThatIsStillUnderWayGetsTheTerminatesStatus) {
   pair.Connect();
-  Post(pair.a, Operation::kWrite, 400'000, 0xbad00);
+  Post(pair.a, Operation::kWrite, 400'000, MemoryKey{0xbad00});
   network.RunFor(1s);
   EXPECT_THAT(Statuses(pair.a.sent), ElementsAre(IBV_WC_REM_ACCESS_ERR));
   EXPECT_THAT(pair.a.events, IsEmpty());
@@ -282,7 +284,7 @@ TEST_F(Iwarp, ARegionThatGoesInTheMiddleOfAReadEndsIt) {
   pair.Connect();
   Post(pair.a, Operation::kRead, 400'000);
   ASSERT_TRUE(network.RunUntil([&] { return a.host.counters[PortCounter::kRcvdPkts] > 2; }));
-  ASSERT_TRUE(b.host.keys.RemoveRegion(Host::kKey));
+  b.host.keys.RemoveRegion(Host::kKey);
   network.RunFor(5s);
   EXPECT_EQ(a.host.counters[PortCounter::kRcvdRdmapInvalidStag], 1) << "it cut an FPDU";
   EXPECT_THAT(Statuses(pair.a.sent), ElementsAre(IBV_WC_REM_ACCESS_ERR));

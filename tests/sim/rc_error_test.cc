@@ -35,16 +35,16 @@ INSTANTIATE_TEST_SUITE_P(Each, RemoteOperation,
 
 TEST_P(RemoteOperation, WithABadKeyIsDenied) {
   Connect(a, b);
-  ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(GetParam(), 8, 0, Host::kKey + 1); });
+  ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(GetParam(), 8, 0, Host::kBadKey); });
   ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
   EXPECT_EQ(host_b.counters[PortCounter::kRespRemoteAccessErrors], 1);
 }
 
 TEST_P(RemoteOperation, OnARegionWithoutTheRightIsDenied) {
-  host_b.keys.AddRegion(0x700,
+  host_b.keys.AddRegion(MemoryKey{0x700},
                         {Host::kPd, IBV_ACCESS_LOCAL_WRITE, Memory::kBase, 64, {Memory::kBase}});
   Connect(a, b);
-  ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(GetParam(), 8, 0, 0x700); });
+  ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(GetParam(), 8, 0, MemoryKey{0x700}); });
   ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
 }
 
@@ -88,10 +88,11 @@ TEST_F(RcError, AReadToAResponderWithNoResourcesIsInvalid) {
 
 TEST_F(RcError, AWriteThatOverrunsItsRegionChangesNothing) {
   host_b.keys.AddRegion(
-      0x700,
+      MemoryKey{0x700},
       {Host::kPd, IBV_ACCESS_REMOTE_WRITE, Memory::kBase, size_t{3} * kMtu, {Memory::kBase}});
   Connect(a, b);
-  ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(Operation::kWrite, 3 * kMtu + 1, 0, 0x700); });
+  ExpectFailure(IBV_WC_REM_ACCESS_ERR,
+                [&] { Post(Operation::kWrite, 3 * kMtu + 1, 0, MemoryKey{0x700}); });
   ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
 }
 
@@ -108,7 +109,7 @@ TEST_F(RcError, AFailedFlushBlamesTheFirstWriteThatWasNotPlaced) {
 TEST_F(RcError, ANakDoesNotPassTheResponseToAnEarlierRead) {
   Connect(a, b);
   Post(Operation::kRead, 60 * kMtu);
-  Post(Operation::kWrite, 8, 0, Host::kKey + 1);
+  Post(Operation::kWrite, 8, 0, Host::kBadKey);
   Run();
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_REM_ACCESS_ERR));
 }
@@ -118,7 +119,7 @@ TEST_F(RcError, ARetransmissionChecksItsKeyAgain) {
   Lose(host_a, kPsn);
   Post(Operation::kWrite, 8);
   network.RunFor(1ms);
-  ASSERT_TRUE(host_a.keys.RemoveRegion(Host::kKey));
+  host_a.keys.RemoveRegion(Host::kKey);
   Run();
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_LOC_PROT_ERR));
 }
@@ -127,7 +128,7 @@ TEST_F(RcError, AStaleRepeatOfAReadDoesNotFailTheResponder) {
   Connect(a, b);
   Post(Operation::kRead, 8);
   Run();
-  ASSERT_TRUE(host_b.keys.RemoveRegion(Host::kKey));
+  host_b.keys.RemoveRegion(Host::kKey);
   Inject(a, SentBy(host_a)[0].packet);
   EXPECT_EQ(b.qp->state(), IBV_QPS_RTS);
   EXPECT_EQ(SentBy(host_b).size(), 1);
@@ -144,7 +145,7 @@ TEST_F(RcError, AShortReceiveFailsBothEnds) {
 
 TEST_F(RcError, AReceiveWithABadKeyIsAnOperationalError) {
   Connect(a, b);
-  b.PostReceive(0, {{Memory::kBase, 8, Host::kKey + 1}});
+  b.PostReceive(0, {{Memory::kBase, 8, ToInteger(Host::kBadKey)}});
   ExpectFailure(IBV_WC_REM_OP_ERR, [&] { Post(Operation::kSend, 8); });
   EXPECT_THAT(Statuses(b.received), ElementsAre(IBV_WC_LOC_PROT_ERR));
 }
@@ -211,7 +212,7 @@ TEST_P(Sequence, IsAnInvalidRequest) {
   b.PostReceive(0, {Host::Sge(0, 4096)});
   uint32_t psn = kPsn;
   for (const auto& [opcode, size] : GetParam().packets) {
-    wire::Packet packet = a.qp->NewPacket(opcode, psn++);
+    wire::Packet packet = a.qp->NewPacket(opcode, Psn(psn++));
     packet.reth = {Memory::kBase, Host::kKey, 2048};
     Inject(a, packet, size);
   }
@@ -223,7 +224,7 @@ TEST_P(Sequence, IsAnInvalidRequest) {
 
 TEST_F(RcError, PacketsThatAreNotForTheQpAreCountedAndChangeNothing) {
   ConnectOneEnd(a, b, {});
-  const wire::Packet write = a.qp->NewPacket(kWriteOnly, kPsn);
+  const wire::Packet write = a.qp->NewPacket(kWriteOnly, Psn(kPsn));
   Inject(a, write);
   EXPECT_EQ(host_b.counters[PortCounter::kDropQpState], 1);
 
@@ -233,7 +234,7 @@ TEST_F(RcError, PacketsThatAreNotForTheQpAreCountedAndChangeNothing) {
   wire::Packet unreliable = write;
   unreliable.service = wire::Service::kUc;
   Inject(a, unreliable);
-  Inject(a, a.qp->NewPacket(kAcknowledge, kPsn));
+  Inject(a, a.qp->NewPacket(kAcknowledge, Psn(kPsn)));
   EXPECT_EQ(host_b.counters[PortCounter::kDropWrongPeer], 1);
   EXPECT_EQ(host_b.counters[PortCounter::kDropWrongService], 1);
   EXPECT_EQ(host_b.counters[PortCounter::kDropStaleResponse], 1);
@@ -264,7 +265,7 @@ void SendOnBulkLeg(Endpoint& from, wire::Packet packet, uint32_t size, uint32_t 
 
 // Whatever a peer sends, memory outside the one region that it may use stays as it was.
 TEST(HostilePeer, CannotReachBeyondItsRegion) {
-  constexpr uint32_t kRkey = 0x700;
+  constexpr MemoryKey kRkey{0x700};
   constexpr uint64_t kStart = 8192, kLength = 4096;
   PortCounters total;
   for (const uint64_t seed : Seeds(300)) {
@@ -304,7 +305,7 @@ TEST(HostilePeer, CannotReachBeyondItsRegion) {
       }
       wire::Packet packet = from.qp->NewPacket(
           static_cast<Opcode>(dice.Between(0, 31)),
-          int64_t{to.qp->Query().rq_psn} + dice.Between(0, 4) / 2 - 1 + dice.Between(0, 1));
+          Psn(to.qp->Query().rq_psn) + dice.Between(0, 4) / 2 - 1 + dice.Between(0, 1));
       const uint32_t size = packet.is(wire::kHasPayload)
                                 ? std::array{8U, 256U, dice.Between(0, 300)}[dice.Between(0, 2)]
                                 : 0;

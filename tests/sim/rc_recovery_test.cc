@@ -27,7 +27,7 @@ TEST_F(Rc, SegmentsAMessageAtEveryMtu) {
 TEST_F(Rc, AcknowledgesABurstOfMessagesOnce) {
   Connect(a, b);
   for (uint32_t i = 0; i < 10; ++i) {
-    wire::Packet write = a.qp->NewPacket(kWriteOnly, kPsn + i);
+    wire::Packet write = a.qp->NewPacket(kWriteOnly, Psn(kPsn + i));
     write.ack_request = true;
     host_a.Send(a.qp->path(), write);
   }
@@ -93,7 +93,7 @@ TEST_F(Rc, ARequestOfAnotherKindDoesNotRepeatAnOldOne) {
   Connect(a, b);
   Post(Operation::kRead, 8);
   Run();
-  Inject(a, a.qp->NewPacket(Opcode::kFetchAdd, kPsn));
+  Inject(a, a.qp->NewPacket(Opcode::kFetchAdd, Psn(kPsn)));
   EXPECT_EQ(host_b.counters[PortCounter::kDuplicateRequest], 1);
   EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kReadResponseOnly));
 }
@@ -242,7 +242,8 @@ TEST_F(Rc, TimeWaitAcknowledgesOnlyWhatWasCarriedOut) {
   roce::TimeWait time_wait;
   time_wait.Add(network.now(), b.qp->number(), b.qp->remains().value_or(roce::TimeWait::Entry{}));
   const auto answers = [&](uint32_t psn) {
-    return time_wait.Answer(network.now(), a.qp->path(), a.qp->NewPacket(kWriteOnly, psn), host_b);
+    return time_wait.Answer(network.now(), a.qp->path(), a.qp->NewPacket(kWriteOnly, Psn(psn)),
+                            host_b);
   };
   EXPECT_FALSE(answers(kPsn + 1));
   EXPECT_TRUE(answers(kPsn));

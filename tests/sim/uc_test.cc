@@ -46,7 +46,7 @@ TEST_F(Uc, EveryPacketThatIsDiscardedIsCounted) {
 
 TEST_F(Uc, ABadRkeyCostsOnlyItsMessage) {
   Connect(a, b);
-  Post(Operation::kWrite, 2 * kMtu, 0, Host::kKey + 1);
+  Post(Operation::kWrite, 2 * kMtu, 0, Host::kBadKey);
   Run();
   EXPECT_TRUE(host_b.memory.bytes == untouched_b);
   Post(Operation::kWrite, 8);
@@ -57,7 +57,7 @@ TEST_F(Uc, ABadRkeyCostsOnlyItsMessage) {
 TEST_F(Uc, ASendErrorStopsOnlyTheSendQueue) {
   Connect(a, b);
   a.PostReceive(0, {});
-  a.Post({}, {{Memory::kBase, 8, Host::kKey + 1}});
+  a.Post({}, {{Memory::kBase, 8, ToInteger(Host::kBadKey)}});
   Post(Operation::kWrite, 8);
   Run();
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_LOC_PROT_ERR, IBV_WC_WR_FLUSH_ERR));

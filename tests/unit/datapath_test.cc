@@ -28,7 +28,7 @@ struct NotingTimer : Timer {
 TEST(TimerWheel, FiresEachTimerOnceAndOnTimeForOneWhoSleepsUntilNextExpiry) {
   std::mt19937_64 random(1);
   const auto wheel = std::make_unique<TimerWheel>();
-  const Time start = 1000h;
+  const Time start(1000h);
   wheel->Advance(start);
   std::vector<NotingTimer> alarms(2000);
   for (NotingTimer& alarm : alarms) {
@@ -48,7 +48,7 @@ TEST(TimerWheel, FiresEachTimerOnceAndOnTimeForOneWhoSleepsUntilNextExpiry) {
 TEST(TimerWheel, ADistantTimerLetsTheWorkerSleep) {
   const auto wheel = std::make_unique<TimerWheel>();
   NotingTimer distant;
-  wheel->ArmBy(distant, 30s);
+  wheel->ArmBy(distant, Time(30s));
   int wakings = 0;
   for (; distant.fired.empty(); ++wakings) wheel->Advance(wheel->NextExpiry());
   EXPECT_LE(wakings, 2);
@@ -57,9 +57,9 @@ TEST(TimerWheel, ADistantTimerLetsTheWorkerSleep) {
 TEST(TimerWheel, CatchesUpAfterALongGapAndForgetsADestroyedTimer) {
   const auto wheel = std::make_unique<TimerWheel>();
   NotingTimer kept;
-  wheel->ArmBy(kept, 5ms);
-  wheel->ArmBy(*std::make_unique<NotingTimer>(), 5ms);
-  wheel->Advance(1h);
+  wheel->ArmBy(kept, Time(5ms));
+  wheel->ArmBy(*std::make_unique<NotingTimer>(), Time(5ms));
+  wheel->Advance(Time(1h));
   EXPECT_EQ(kept.fired.size(), 1);
 }
 
@@ -69,7 +69,7 @@ using Step = IdlePolicy::Step;
 int SpinsIn1000Idles(const IdlePolicy::Options& options, Duration gap) {
   IdlePolicy policy(options);
   int spins = 0;
-  for (Time now{}; now < 1000 * gap; now += gap) {
+  for (Time now{}; now < Time(1000 * gap); now += gap) {
     if (policy.OnIdle(now) == Step::kSpin) {
       ++spins;
       policy.OnIdle(now + gap);
@@ -93,7 +93,7 @@ std::map<Step, int> StepsAfterPosts(bool same_core, uint32_t in_a_nap) {
   policy.OnDoorbell(same_core);
   std::map<Step, int> steps;
   uint32_t fresh = 1;
-  for (Time now{}; now < 1s; now += 1ms) {
+  for (Time now{}; now < Time(1s); now += 1ms) {
     policy.OnRequests(fresh, fresh);
     policy.OnWork();
     Step step = policy.OnIdle(now);
@@ -218,7 +218,7 @@ class Memory : public testing::Test {
 
 TEST_F(Memory, JoinsAdjacentWritesIntoOneCall) {
   for (uint32_t i = 0; i < 12; ++i) memory.Write(At(i * data.size()), data, i, i % 3 == 2);
-  EXPECT_EQ(memory.Flush(), std::nullopt);
+  EXPECT_FALSE(memory.Flush().failed());
   EXPECT_EQ(counters[DeviceCounter::kMemoryCalls], 1);
   for (size_t i = 0; i < 3 * kPage; ++i) ASSERT_EQ(pages[i], data[i % data.size()]);
 }
@@ -226,9 +226,9 @@ TEST_F(Memory, JoinsAdjacentWritesIntoOneCall) {
 TEST_F(Memory, AFaultNamesTheFirstWriteNotPlacedAndStopsTheRest) {
   for (uint32_t i = 10; i < 14; ++i) memory.Write(At(i * data.size()), data, i, false);
   memory.Write(At(0), data, 99, false);
-  EXPECT_EQ(memory.Flush(), 12);
+  EXPECT_EQ(memory.Flush().failed_tag, 12);
   EXPECT_EQ(pages[0], 0);
-  EXPECT_EQ(memory.Flush(), std::nullopt);
+  EXPECT_FALSE(memory.Flush().failed());
   EXPECT_TRUE(memory.Read(At(3 * kPage), 1).empty());
   EXPECT_EQ(memory.Update(At(3 * kPage), {}), std::nullopt);
 }
@@ -245,7 +245,7 @@ TEST_F(Memory, ReadsAPageOfShortRequestsAtOnceUntilItCouldBeStale) {
   EXPECT_EQ(read(7), 70);
   EXPECT_EQ(read(8), data[8]);
   memory.Write(At(8), Bytes(data).first(1), 0, false);
-  EXPECT_EQ(memory.Flush(), std::nullopt);
+  EXPECT_FALSE(memory.Flush().failed());
   EXPECT_EQ(read(8), data[0]);
   for (int i = 0; i < 3; ++i) EXPECT_TRUE(memory.ReadPosted(At(3 * kPage), 1).empty());
 }
@@ -268,7 +268,7 @@ TEST_F(Memory, SplitsAnAccessAtTheEdgesOfSharedPages) {
   shared = {At(kPage).address, daemons_view};
   memory.Write(At(kPage - 24), data, 0, true);
   memory.Write(At(2 * kPage - 24), data, 0, true);
-  EXPECT_EQ(memory.Flush(), std::nullopt);
+  EXPECT_FALSE(memory.Flush().failed());
   EXPECT_EQ(pages[kPage - 1], data[23]);
   EXPECT_EQ(pages[kPage], 0);
   EXPECT_EQ(daemons_view.front(), data[24]);

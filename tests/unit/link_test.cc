@@ -39,8 +39,8 @@ TEST(GsoPeers, APeerThatNeverAnswersIsSoonProbedOnlyOnceAMinute) {
     for (Time now = from; now < to; now += 1ms) count += peers.ShouldProbe(kPeer, now);
     return count;
   };
-  EXPECT_EQ(probes_between(0s, 60s), 8);
-  EXPECT_EQ(probes_between(60s, 660s), 9);
+  EXPECT_EQ(probes_between(Time(0s), Time(60s)), 8);
+  EXPECT_EQ(probes_between(Time(60s), Time(660s)), 9);
 }
 
 class HostChecks : public testing::Test {

@@ -3,6 +3,7 @@
 #include "protocol/verbs/key_table.h"
 #include "protocol/verbs/moderation.h"
 #include "protocol/verbs/qp_attributes.h"
+#include "tests/harness/sim/refusal.h"
 
 namespace verbsd::verbs {
 namespace {
@@ -12,9 +13,12 @@ using testing::HasSubstr;
 
 class Keys : public testing::Test {
  protected:
-  static constexpr uint32_t kRegion = 0x1100, kWindow = 0x2200;
-  static constexpr Accessor kQp{.pd = 1, .qp = 10}, kOtherQp{.pd = 1, .qp = 11};
-  static constexpr WindowBinding kBinding{kWindow, kWindow + 1, kRegion, IBV_ACCESS_REMOTE_READ,
+  static constexpr MemoryKey kRegion{0x1100}, kOtherRegion{0x3300}, kWindow{0x2200};
+  // The keys that binding the window gives it: the same index with other tags.
+  static constexpr MemoryKey kBound{0x2201}, kRebound{0x2202};
+  static constexpr Accessor kQp{.pd = 1, .qp = wire::QpNumber{10}},
+      kOtherQp{.pd = 1, .qp = wire::QpNumber{11}};
+  static constexpr WindowBinding kBinding{kWindow, kBound, kRegion, IBV_ACCESS_REMOTE_READ,
                                           1010,    20};
 
   Keys() {
@@ -22,7 +26,7 @@ class Keys : public testing::Test {
   }
 
   // Zero if it is refused.
-  uint64_t Reach(uint32_t key, uint64_t iova, uint64_t length, Accessor who = kQp) const {
+  uint64_t Reach(MemoryKey key, uint64_t iova, uint64_t length, Accessor who = kQp) const {
     return keys.Remote(who, key, iova, length, IBV_ACCESS_REMOTE_READ).value_or(Location{}).address;
   }
 
@@ -39,7 +43,7 @@ TEST_F(Keys, ARegionIsReachedByItsIovaAndWithinItsBounds) {
 }
 
 TEST_F(Keys, TheTagThePdAndTheRightsMustAllMatch) {
-  EXPECT_EQ(Reach(kRegion + 1, 1000, 1), 0);
+  EXPECT_EQ(Reach(MemoryKey{0x1101}, 1000, 1), 0);
   EXPECT_EQ(Reach(kRegion, 1000, 1, {.pd = 2}), 0);
   EXPECT_FALSE(keys.Remote(kQp, kRegion, 1000, 1, IBV_ACCESS_REMOTE_WRITE));
 }
@@ -47,40 +51,41 @@ TEST_F(Keys, TheTagThePdAndTheRightsMustAllMatch) {
 TEST_F(Keys, RebindingAType1WindowRetiresItsKey) {
   keys.AddWindow(kWindow, 1, IBV_MW_TYPE_1);
   EXPECT_EQ(Reach(kWindow, 1010, 1), 0);
-  ASSERT_EQ(keys.Bind(kQp, kBinding), nullptr);
-  EXPECT_EQ(Reach(kWindow + 1, 1010, 20, kOtherQp), 5010);
-  EXPECT_EQ(Reach(kWindow + 1, 1010, 21), 0);
-  EXPECT_FALSE(keys.Local(1, kWindow + 1, 1010, 1, 0)) << "a window has no L_Key";
-  EXPECT_NE(keys.Invalidate(kQp, kWindow + 1), nullptr);
-  EXPECT_FALSE(keys.RemoveRegion(kRegion));
+  ASSERT_FALSE(keys.Bind(kQp, kBinding));
+  EXPECT_EQ(Reach(kBound, 1010, 20, kOtherQp), 5010);
+  EXPECT_EQ(Reach(kBound, 1010, 21), 0);
+  EXPECT_FALSE(keys.Local(1, kBound, 1010, 1, 0)) << "a window has no L_Key";
+  EXPECT_TRUE(keys.Invalidate(kQp, kBound));
+  EXPECT_EQ(sim::RefusalOf([&] { keys.RemoveRegion(kRegion); }, EBUSY),
+            "a memory window is bound to the region");
 
-  ASSERT_EQ(keys.Bind(kQp, {kWindow + 1, kWindow + 2}), nullptr);
-  EXPECT_EQ(Reach(kWindow + 1, 1010, 1), 0);
-  EXPECT_TRUE(keys.RemoveRegion(kRegion));
+  ASSERT_FALSE(keys.Bind(kQp, {kBound, kRebound}));
+  EXPECT_EQ(Reach(kBound, 1010, 1), 0);
+  EXPECT_NO_THROW(keys.RemoveRegion(kRegion));
 }
 
 TEST_F(Keys, AType2WindowBelongsToOneQpUntilItIsInvalidated) {
   keys.AddWindow(kWindow, 1, IBV_MW_TYPE_2);
   WindowBinding binding = kBinding;
   binding.access |= IBV_ACCESS_ZERO_BASED;
-  ASSERT_EQ(keys.Bind(kQp, binding), nullptr);
-  EXPECT_EQ(Reach(kWindow + 1, 5, 1), 5015);
-  EXPECT_EQ(Reach(kWindow + 1, 5, 1, kOtherQp), 0);
-  EXPECT_NE(keys.Bind(kQp, binding), nullptr);
-  EXPECT_NE(keys.Invalidate(kOtherQp, kWindow + 1), nullptr);
-  EXPECT_EQ(keys.Invalidate(kQp, kWindow + 1), nullptr);
-  EXPECT_EQ(Reach(kWindow + 1, 5, 1), 0);
-  EXPECT_EQ(keys.Bind(kOtherQp, binding), nullptr);
+  ASSERT_FALSE(keys.Bind(kQp, binding));
+  EXPECT_EQ(Reach(kBound, 5, 1), 5015);
+  EXPECT_EQ(Reach(kBound, 5, 1, kOtherQp), 0);
+  EXPECT_TRUE(keys.Bind(kQp, binding));
+  EXPECT_TRUE(keys.Invalidate(kOtherQp, kBound));
+  EXPECT_FALSE(keys.Invalidate(kQp, kBound));
+  EXPECT_EQ(Reach(kBound, 5, 1), 0);
+  EXPECT_FALSE(keys.Bind(kOtherQp, binding));
 }
 
 TEST_F(Keys, AWindowCannotGiveMoreThanItsRegionAllows) {
   keys.AddWindow(kWindow, 1, IBV_MW_TYPE_1);
-  keys.AddRegion(0x3300, {1, IBV_ACCESS_LOCAL_WRITE, 1000, 100, {5000}});
-  EXPECT_THAT(keys.Bind(kQp, {kWindow, 1, kRegion, 0, 1090, 11}), HasSubstr("within"));
-  EXPECT_THAT(keys.Bind(kQp, {kWindow, 1, kRegion, IBV_ACCESS_REMOTE_WRITE, 1000, 1}),
+  keys.AddRegion(kOtherRegion, {1, IBV_ACCESS_LOCAL_WRITE, 1000, 100, {5000}});
+  EXPECT_THAT(*keys.Bind(kQp, {kWindow, kBound, kRegion, 0, 1090, 11}), HasSubstr("within"));
+  EXPECT_THAT(*keys.Bind(kQp, {kWindow, kBound, kRegion, IBV_ACCESS_REMOTE_WRITE, 1000, 1}),
               HasSubstr("LOCAL_WRITE"));
-  EXPECT_THAT(keys.Bind(kQp, {kWindow, 1, 0x3300, 0, 1000, 1}), HasSubstr("MW_BIND"));
-  EXPECT_THAT(keys.Bind({.pd = 2}, kBinding), HasSubstr("PD"));
+  EXPECT_THAT(*keys.Bind(kQp, {kWindow, kBound, kOtherRegion, 0, 1000, 1}), HasSubstr("MW_BIND"));
+  EXPECT_THAT(*keys.Bind({.pd = 2}, kBinding), HasSubstr("PD"));
 }
 
 TEST(QpStates, OnlyTheTransitionsOfTheSpecificationExist) {
@@ -89,9 +94,10 @@ TEST(QpStates, OnlyTheTransitionsOfTheSpecificationExist) {
                                                 "x..xx.x", "x..x..x", "x.....x"};
   for (size_t from = 0; from < allowed.size(); ++from) {
     for (size_t to = 0; to < allowed.size(); ++to) {
-      const std::string refusal =
-          CheckModification(IBV_QPT_RC, static_cast<ibv_qp_state>(from),
-                            {.qp_state = static_cast<ibv_qp_state>(to)}, IBV_QP_STATE);
+      const std::string refusal = sim::RefusalOf([&] {
+        CheckModification(wire::QpNumber{0x2a}, IBV_QPT_RC, static_cast<ibv_qp_state>(from),
+                          {.qp_state = static_cast<ibv_qp_state>(to)}, IBV_QP_STATE);
+      });
       EXPECT_EQ(refusal.find("not a transition") == std::string::npos, allowed[from][to] == 'x')
           << refusal;
     }
@@ -101,16 +107,18 @@ TEST(QpStates, OnlyTheTransitionsOfTheSpecificationExist) {
 TEST(QpStates, ARefusalNamesTheAttribute) {
   constexpr unsigned kInit = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
   const auto check = [](ibv_qp_type type, unsigned mask, uint8_t port = 1) {
-    return CheckModification(type, IBV_QPS_RESET, {.qp_state = IBV_QPS_INIT, .port_num = port},
-                             mask);
+    return sim::RefusalOf([&] {
+      CheckModification(wire::QpNumber{0x2a}, type, IBV_QPS_RESET,
+                        {.qp_state = IBV_QPS_INIT, .port_num = port}, mask);
+    });
   };
   EXPECT_EQ(check(IBV_QPT_RC, kInit | IBV_QP_ACCESS_FLAGS), "");
   EXPECT_EQ(check(IBV_QPT_UD, kInit | IBV_QP_QKEY), "");
-  EXPECT_EQ(check(IBV_QPT_RC, kInit), "RESET to INIT needs IBV_QP_ACCESS_FLAGS");
+  EXPECT_EQ(check(IBV_QPT_RC, kInit), "QP 0x2a: RESET to INIT needs IBV_QP_ACCESS_FLAGS");
   EXPECT_EQ(check(IBV_QPT_UC, kInit | IBV_QP_ACCESS_FLAGS | IBV_QP_QKEY),
-            "RESET to INIT does not take IBV_QP_QKEY");
+            "QP 0x2a: RESET to INIT does not take IBV_QP_QKEY");
   EXPECT_EQ(check(IBV_QPT_UD, kInit | IBV_QP_QKEY, 2),
-            "RESET to INIT: IBV_QP_PORT is out of range");
+            "QP 0x2a: RESET to INIT: IBV_QP_PORT is out of range");
 }
 
 // Drives the policy with an application whose every event costs it `overhead`.

@@ -29,7 +29,7 @@ Drop Check(Bytes bytes) {
 TEST(Captures, EveryRocePacketParsesAndPassesTheIcrcCheck) {
   const auto datagrams = CapturedDatagrams("roce-");
   ASSERT_EQ(datagrams.size(), 211);
-  for (const Buffer& datagram : datagrams) EXPECT_EQ(Check(datagram), std::nullopt);
+  for (const Buffer& datagram : datagrams) EXPECT_EQ(Check(datagram), Drop());
 }
 
 TEST(Captures, EmittingWhatWasParsedGivesTheSameBytes) {
@@ -165,15 +165,18 @@ TEST(Packet, EachKindOfDamageHasItsOwnReason) {
 TEST(Packet, PaddingAddedByTheLinkIsIgnored) {
   Buffer datagram = Build({.opcode = Opcode::kSendOnly}, 0);
   datagram.resize(datagram.size() + 2);
-  EXPECT_EQ(Check(datagram), std::nullopt);
+  EXPECT_EQ(Check(datagram), Drop());
 }
 
+static_assert(!std::is_convertible_v<Psn, int64_t> && !std::is_convertible_v<int64_t, Psn>);
+static_assert(Psn(7) - Psn(5) == 2 && Psn(5) + 2 == Psn(7) && Psn(-1) < Psn(0));
+
 TEST(Psn, IsRestoredAcrossTheWrap) {
-  EXPECT_EQ(RestorePsn(2, 0xfffffe), 0x1000002);
-  EXPECT_EQ(RestorePsn(0xfffffe, 0x1000002), 0xfffffe);
-  EXPECT_EQ(RestorePsn(0xffffff, 0), -1);
-  EXPECT_EQ(RestorePsn(0x7fffff, 0), 0x7fffff);
-  EXPECT_EQ(RestorePsn(0x800000, 0), -0x800000);
+  EXPECT_EQ(RestorePsn(2, Psn(0xfffffe)), Psn(0x1000002));
+  EXPECT_EQ(RestorePsn(0xfffffe, Psn(0x1000002)), Psn(0xfffffe));
+  EXPECT_EQ(RestorePsn(0xffffff, Psn(0)), Psn(-1));
+  EXPECT_EQ(RestorePsn(0x7fffff, Psn(0)), Psn(0x7fffff));
+  EXPECT_EQ(RestorePsn(0x800000, Psn(0)), Psn(-0x800000));
 }
 
 TEST(Aeth, RnrWaitsFollowTheTable) {

@@ -45,10 +45,13 @@ struct FailedQp {
   Mapping first_block{arena.fd(), sizeof(abi::Doorbells)};
   abi::Doorbells& doorbells = *reinterpret_cast<abi::Doorbells*>(first_block.bytes().data());
   Cq cq{context, 0, 4, nullptr, false};
-  RoceQp qp{
-      context,
-      {.number = 2, .type = IBV_QPT_UD, .capacity = {4, 4}, .send_cq = &cq, .receive_cq = &cq},
-      port};
+  RoceQp qp{context,
+            {.number = wire::QpNumber{2},
+             .type = IBV_QPT_UD,
+             .capacity = {4, 4},
+             .send_cq = &cq,
+             .receive_cq = &cq},
+            port};
 };
 
 // Two workers' parts, and no thread.

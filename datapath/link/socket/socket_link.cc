@@ -8,6 +8,7 @@
 #include "datapath/link/socket/udp_receiver.h"
 #include "datapath/link/socket/udp_sender.h"
 #include "datapath/os/log.h"
+#include "protocol/assert.h"
 #include "protocol/roce/port.h"
 #include "protocol/wire/icrc.h"
 #include "protocol/wire/packet.h"
@@ -44,7 +45,8 @@ class SocketQueue final : public LinkQueue {
     for (rte_mbuf* frame : frames) {
       const MutableBytes bytes = BytesOf(frame).subspan(sizeof(wire::EthernetHeader));
       wire::Datagram datagram;
-      wire::ParseDatagram(bytes, datagram);
+      const Drop drop = wire::ParseDatagram(bytes, datagram);
+      VERBSD_ASSERT(!drop);
       // Only RC would notice if bursts stopped arriving.
       if (IsReliable(datagram) && sender_.CanExtend(datagram.flow, bytes.size())) {
         if (peers_.TakesBursts(datagram.flow.destination)) {

@@ -26,25 +26,21 @@ void Leg::Close() {
 void Leg::Offer(Time now) {
   if (pool_ == nullptr || offers_ == kMostOffers || now < next_offer_) return;
   next_offer_ = now + kFirstOfferWait * (1 << 2 * offers_++);
-  const wire::BulkOffer offer{.destination_qp = qp_.attributes().dest_qp_num,
-                              .source_qp = qp_.number()};
+  const wire::BulkOffer offer{.destination_qp = qp_.destination_qp(), .source_qp = qp_.number()};
   wire::Flow flow = qp_.path();
   flow.traffic_class = wire::WithEcn(flow.traffic_class, wire::Ecn::kNotEct);
   qp_.port().SendMad(flow, offer.ToMad());
   qp_.Count(PortCounter::kBulkOffers);
 }
 
-bool Leg::Admit(const wire::Packet& packet) {
-  if (pool_ == nullptr || !IsAcceptable(packet)) {
-    qp_.Count(PortCounter::kDropBulkRefused);
-    return false;
-  }
+Drop Leg::Admit(const wire::Packet& packet) {
+  if (pool_ == nullptr || !IsAcceptable(packet)) return PortCounter::kDropBulkRefused;
   if (ends_ == nullptr) {
     ends_ = std::make_unique<Ends>(qp_, *pool_, pool_->PeerAt(qp_.path().destination));
     qp_.Count(PortCounter::kBulkLegs);
   }
   if (packet.opcode != wire::Opcode::kBulkStatus) ends_->sender.Rouse();
-  return true;
+  return {};
 }
 
 bool Leg::IsAcceptable(const wire::Packet& packet) const {
@@ -52,8 +48,8 @@ bool Leg::IsAcceptable(const wire::Packet& packet) const {
   if (packet.opcode != wire::Opcode::kBulkOffer) return true;
   Bytes payload = packet.payload;
   const auto offer = Take<wire::BulkOffer>(payload);
-  return offer.source_qp == qp_.attributes().dest_qp_num &&
-         offer.lowest_version <= wire::kBulkVersion && wire::kBulkVersion <= offer.highest_version;
+  return offer.source_qp == qp_.destination_qp() && offer.lowest_version <= wire::kBulkVersion &&
+         wire::kBulkVersion <= offer.highest_version;
 }
 
 Time Leg::deadline() const {

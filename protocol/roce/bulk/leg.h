@@ -25,9 +25,8 @@ class Leg {
 
   // There is bulk data to send, which does not wait for the answer.
   void Offer(Time now);
-  // Only a peer that has the leg sends its packets, so any of them opens it. False if it is
-  // refused.
-  bool Admit(const wire::Packet& packet);
+  // Only a peer that has the leg sends its packets, so any of them opens it.
+  Drop Admit(const wire::Packet& packet);
 
   // Null unless it is open. Failing the QP closes it.
   Sender* sender() const { return ends_ ? &ends_->sender : nullptr; }

@@ -37,7 +37,7 @@ void Pool::Count(Time now, Peer& peer) {
 }
 
 void Pool::Turn(Time now) {
-  const int64_t census = now / kCensus;
+  const int64_t census = now.time_since_epoch() / kCensus;
   if (census == census_) return;
   senders_before_ = census == census_ + 1 ? senders_ : 0;
   senders_ = 0;

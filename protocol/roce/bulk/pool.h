@@ -47,7 +47,7 @@ class Pool {
   uint32_t in_use() const { return made_ - static_cast<uint32_t>(free_.size()); }
 
   void OnDataFrom(Time now, Peer& peer) {
-    if (peer.counted_in != now / kCensus) Count(now, peer);
+    if (peer.counted_in != now.time_since_epoch() / kCensus) Count(now, peer);
   }
   // The hosts that have sent data lately, and at least one.
   uint32_t Senders(Time now);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "protocol/assert.h"
+
 namespace verbsd::roce::bulk {
 
 using Echo = wire::Seth::Echo;
@@ -49,13 +51,14 @@ void Receiver::Hold(const wire::Packet& packet, bool placed) {
   const wire::Psn bsn = wire::RestorePsn(packet.beth.bsn, expected_);
   if (const auto span = static_cast<size_t>(bsn + 1 - expected_); span > slots_.size()) Grow(span);
   unseen_ = std::max(unseen_, bsn + 1);
+  VERBSD_ASSERT(bsn > expected_ && Slot(bsn) == nullptr);
   Slot(bsn) = std::move(held);
 }
 
 void Receiver::Grow(size_t span) {
   std::vector<Pool::Held> larger(std::bit_ceil(span));
   for (wire::Psn bsn = expected_; bsn < unseen_; ++bsn) {
-    larger[bsn & (larger.size() - 1)] = std::move(Slot(bsn));
+    larger[wire::WirePsn(bsn) & (larger.size() - 1)] = std::move(Slot(bsn));
   }
   slots_ = std::move(larger);
 }
@@ -72,9 +75,10 @@ void Receiver::OnResync(const wire::Packet& packet) {
 
 Pool::Held Receiver::Release() {
   while (expected_ < unseen_) {
-    if (Slot(expected_) != nullptr) return std::move(Slot(expected_++));
-    if (expected_ >= given_up_) return nullptr;
+    Pool::Held& slot = Slot(expected_);
+    if (slot == nullptr && expected_ >= given_up_) return nullptr;
     ++expected_;
+    if (slot != nullptr) return std::move(slot);
   }
   expected_ = unseen_ = std::max(expected_, given_up_);
   return nullptr;
@@ -90,12 +94,12 @@ void Receiver::SendStatus(Time now, wire::Psn expected_psn) {
                  .duplicates = duplicates_,
                  .span = static_cast<uint16_t>(std::min(pool_.capacity() / senders, most_span())),
                  .window = static_cast<uint16_t>(ring_ / senders)};
+  VERBSD_ASSERT(expected_ <= unseen_ && unseen_ <= expected_ + std::ssize(slots_));
   const auto bits = static_cast<size_t>(unseen_ - expected_);
   qp_.port().Send(qp_.path(), status, (bits + 7) / 8, [&](MutableBytes map) {
     std::ranges::fill(map, 0);
     for (size_t i = 0; i < bits; ++i) {
-      if (Slot(expected_ + static_cast<wire::Psn>(i)))
-        map[i / 8] |= static_cast<uint8_t>(1 << i % 8);
+      if (Slot(expected_ + static_cast<int64_t>(i))) map[i / 8] |= static_cast<uint8_t>(1 << i % 8);
     }
     return true;
   });

@@ -40,7 +40,7 @@ class Receiver {
   void OnDeadline();
 
  private:
-  Pool::Held& Slot(wire::Psn bsn) { return slots_[bsn & (slots_.size() - 1)]; }
+  Pool::Held& Slot(wire::Psn bsn) { return slots_[wire::WirePsn(bsn) & (slots_.size() - 1)]; }
   void Grow(size_t span);
   // A status has room for a bit for each.
   uint32_t most_span() const { return 8 * qp_.mtu(); }
@@ -50,9 +50,9 @@ class Receiver {
   std::shared_ptr<Peer> peer_;
   uint32_t ring_;  // The packets that may be queued for this port, from all hosts.
 
-  wire::Psn expected_ = 0;
-  wire::Psn unseen_ = 0;           // Nothing from here on has arrived.
-  wire::Psn given_up_ = 0;         // Nothing before this is waited for.
+  wire::Psn expected_;
+  wire::Psn unseen_;               // Nothing from here on has arrived.
+  wire::Psn given_up_;             // Nothing before this is waited for.
   std::vector<Pool::Held> slots_;  // From `expected_` to `unseen_`. Its size is a power of two.
   Time last_arrival_{};
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "protocol/assert.h"
+
 namespace verbsd::roce::bulk {
 namespace {
 
@@ -40,7 +42,7 @@ Sender::Run Sender::RunAt(size_t index, uint32_t most) const {
   for (; run.count < most && index + run.count < sent_.size(); ++run.count) {
     const Sent& sent = sent_[index + run.count];
     if (sent.fate != Fate::kLost || sent.response != run.responses ||
-        sent.psn != wire::WirePsn(run.psn + run.count)) {
+        sent.psn != wire::WirePsn(wire::Psn(run.psn) + run.count)) {
       break;
     }
   }
@@ -57,6 +59,7 @@ uint32_t Sender::Room() {
 }
 
 void Sender::Label(wire::Packet& packet) {
+  VERBSD_ASSERT(room_ > 0);
   packet.service = wire::Service::kBulk;
   if (repairing_ == SIZE_MAX) {
     packet.beth = {0, wire::WirePsn(next())};
@@ -66,7 +69,8 @@ void Sender::Label(wire::Packet& packet) {
     qp_.Count(PortCounter::kBulkSentPkts);
   } else {
     Sent& sent = sent_[repairing_];
-    packet.beth = {++sent.attempt, wire::WirePsn(oldest_ + static_cast<wire::Psn>(repairing_++))};
+    VERBSD_ASSERT(sent.fate == Fate::kLost);
+    packet.beth = {++sent.attempt, wire::WirePsn(oldest_ + static_cast<int64_t>(repairing_++))};
     sent.time = Stamp();
     SetFate(sent, Fate::kInFlight);
   }
@@ -153,7 +157,7 @@ void Sender::Acknowledge(size_t count, Bytes map, Time echoed) {
   };
   std::for_each_n(sent_.begin(), count, acknowledge);
   sent_.erase_begin(count);
-  oldest_ += static_cast<wire::Psn>(count);
+  oldest_ += static_cast<int64_t>(count);
   for (size_t i = 0; i < std::min(8 * map.size(), sent_.size()); ++i) {
     if ((map[i / 8] >> i % 8) & 1) acknowledge(sent_[i]);
   }
@@ -162,6 +166,7 @@ void Sender::Acknowledge(size_t count, Bytes map, Time echoed) {
 }
 
 void Sender::FindLosses() {
+  VERBSD_ASSERT(in_flight_ == std::ranges::count(sent_, Fate::kInFlight, &Sent::fate));
   const Time overdue = newest_arrived_ - reorder_.width();
   for (Sent& sent : sent_) {
     if (sent.time > overdue && sent.attempt == 0) return;  // All that follow are later still.
@@ -198,7 +203,7 @@ void Sender::SendResync() {
   const auto first = std::ranges::find_if(sent_, [](const Sent& sent) {
     return sent.fate == Fate::kInFlight || sent.fate == Fate::kLost;
   });
-  wire::Packet resync = qp_.NewPacket(wire::Opcode::kBulkResync, 0);
+  wire::Packet resync = qp_.NewPacket(wire::Opcode::kBulkResync, {});
   resync.service = wire::Service::kBulk;
   resync.beth = {++resyncs_, wire::WirePsn(oldest_ + (first - sent_.begin()))};
   unechoed_.last_sent = Stamp();

@@ -76,7 +76,7 @@ class Sender {
   void Acknowledge(size_t count, Bytes map, Time echoed);
   void FindLosses();
 
-  wire::Psn next() const { return oldest_ + static_cast<wire::Psn>(sent_.size()); }
+  wire::Psn next() const { return oldest_ + std::ssize(sent_); }
 
   QueuePair& qp_;
   PathWindow& granted_;  // For all legs to the host.
@@ -86,8 +86,8 @@ class Sender {
   ReorderWindow reorder_;
 
   boost::circular_buffer<Sent> sent_;  // From `oldest_`, which the peer expects.
-  wire::Psn oldest_ = 0;
-  wire::Psn ungranted_ = PathWindow::kGrant;
+  wire::Psn oldest_;
+  wire::Psn ungranted_{PathWindow::kGrant};
   uint32_t in_flight_ = 0;
   uint32_t lost_ = 0;
   Time newest_arrived_{};  // When it was sent.

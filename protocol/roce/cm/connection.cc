@@ -2,6 +2,8 @@
 
 #include <cerrno>
 
+#include "protocol/assert.h"
+#include "protocol/refusal.h"
 #include "protocol/roce/cm/manager.h"
 #include "protocol/roce/cm/messages.h"
 #include "protocol/verbs/work_request.h"
@@ -55,6 +57,7 @@ void Connection::SendMra(CmSubject subject) {
 }
 
 void Connection::Enter(State state, Time deadline) {
+  VERBSD_ASSERT(!datagram_ || state <= kReqReceived || state >= kTimeWait);
   state_ = state;
   was_established_ |= state == kEstablished;
   manager_.Reschedule(*this, deadline);
@@ -67,6 +70,10 @@ void Connection::Tell(Kind kind, int status, const Terms& terms) {
 }
 
 // What the user does.
+
+void Connection::Require(bool allowed) const {
+  if (!allowed) Refuse(EINVAL, "id ", user_->id_number(), " is in the wrong state");
+}
 
 void Connection::SendRequest(Time now, const Terms& terms) {
   own_ = terms;
@@ -84,16 +91,15 @@ void Connection::SendRequest(Time now, const Terms& terms) {
   SendUntilAnswered(now, kReqSent, req);
 }
 
-bool Connection::Accept(Time now, const Terms& terms) {
-  if (state_ != kReqReceived) return false;
+void Connection::Accept(Time now, const Terms& terms) {
+  Require(state_ == kReqReceived);
   own_ = terms;
   if (datagram_) {
     wire::SidrRep rep{
         .request_id = remote_id_, .qp = terms.qp, .service_id = service_id_, .qkey = terms.qkey};
     SetPrivateData(rep, terms.private_data);
     EnterTimeWait(now);
-    Send(rep);
-    return true;
+    return Send(rep);
   }
   peer_.responder_resources = terms.responder_resources;
   peer_.initiator_depth = terms.initiator_depth;
@@ -102,18 +108,16 @@ bool Connection::Accept(Time now, const Terms& terms) {
   rep.guid = manager_.guid();
   rep.starting_psn = receive_psn_;
   SendUntilAnswered(now, kRepSent, rep);
-  return true;
 }
 
-bool Connection::Confirm() {
-  if (state_ != kRepReceived) return false;
+void Connection::Confirm() {
+  Require(state_ == kRepReceived);
   Enter(kEstablished);
   Send(wire::Rtu{ids()});
-  return true;
 }
 
-bool Connection::Reject(Time now, RejectReason reason, Bytes private_data) {
-  if (state_ > kRepReceived) return false;
+void Connection::Reject(Time now, RejectReason reason, Bytes private_data) {
+  Require(state_ <= kRepReceived);
   // The peer may be established by now. A lost REJ would leave it so, but a DREQ is sent again.
   if (state_ == kRepSent && reason != RejectReason::kTimeout) return Disconnect(now);
   const State before = state_;
@@ -126,7 +130,7 @@ bool Connection::Reject(Time now, RejectReason reason, Bytes private_data) {
                       .service_id = service_id_};
     SetPrivateData(rep, private_data);
     if (passive_) Send(rep);
-    return true;
+    return;
   }
   wire::Rej rej{
       .ids = ids(), .subject = CmSubject::kOther, .reason = static_cast<uint16_t>(reason)};
@@ -139,17 +143,16 @@ bool Connection::Reject(Time now, RejectReason reason, Bytes private_data) {
   }
   SetPrivateData(rej, private_data);
   Send(rej);
-  return true;
 }
 
-bool Connection::Establish() {
-  if (state_ != kRepSent) return false;
+void Connection::Establish() {
+  Require(state_ == kRepSent);
   Enter(kEstablished);
   Tell(Kind::kEstablished);
-  return true;
 }
 
-bool Connection::Disconnect(Time now) {
+void Connection::Disconnect(Time now) {
+  Require(!datagram_);
   if (state_ == kEstablished || state_ == kRepSent) {
     ++transaction_;
     SendUntilAnswered(now, kDreqSent, wire::Dreq{ids(), peer_.qp});
@@ -157,15 +160,14 @@ bool Connection::Disconnect(Time now) {
     EnterTimeWait(now);
     Send(wire::Drep{ids()});
   }
-  return !datagram_;
 }
 
 void Connection::Release(Time now) {
   user_ = nullptr;
   if (state_ == kClosed) return Enter(kClosed, now);
-  if (!Reject(now, state_ == kReqSent ? RejectReason::kTimeout : RejectReason::kConsumer)) {
-    Disconnect(now);
-  }
+  if (state_ == kReqSent) return Reject(now, RejectReason::kTimeout);
+  if (state_ <= kRepReceived) return Reject(now, RejectReason::kConsumer);
+  if (!datagram_) Disconnect(now);
 }
 
 unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
@@ -178,7 +180,7 @@ unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
          .path_mtu = path_.mtu,
          .rq_psn = receive_psn_,
          .sq_psn = send_psn_,
-         .dest_qp_num = peer_.qp,
+         .dest_qp_num = ToInteger(peer_.qp),
          .qp_access_flags =
              IBV_ACCESS_REMOTE_WRITE | verbs::kAccessFlushGlobal |
              (resources != 0 ? unsigned{IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC} : 0),
@@ -188,15 +190,15 @@ unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
          .timeout = path_.ack_timeout,
          .retry_cnt = std::min<uint8_t>((passive_ ? peer_ : own_).retry_count, 7),
          .rnr_retry = peer_.rnr_retry_count};
-  if (state_ >= kTimeWait) return 0;
+  Require(state_ < kTimeWait);
   if (state == IBV_QPS_INIT)
     return IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
-  if (state_ == kReqSent) return 0;
+  Require(state_ != kReqSent);
   if (state == IBV_QPS_RTR) {
     return IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
            IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
   }
-  if (state != IBV_QPS_RTS) return 0;
+  Require(state == IBV_QPS_RTS);
   return IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
          IBV_QP_MAX_QP_RD_ATOMIC;
 }
@@ -231,7 +233,7 @@ void Connection::OnMad(Time now, const wire::Mad& mad) {
     case CmAttribute::kRep:
       return OnRep(mad.As<wire::Rep>());
     case CmAttribute::kRtu:
-      Establish();
+      if (state_ == kRepSent) Establish();
       return;
     case CmAttribute::kMra:
       // The peer is there. Keep asking, since its answer could be lost, but do not give up:
@@ -293,7 +295,7 @@ void Connection::OnDreq(Time now, const wire::Mad& mad) {
   } else if (state_ == kReqReceived || mad.As<wire::Dreq>().remote_qp != own_.qp) {
     return;
   }
-  Establish();  // It shows that the peer had our REP.
+  if (state_ == kRepSent) Establish();  // It shows that the peer had our REP.
   const State before = state_;
   transaction_ = mad.transaction;
   if (before == kEstablished) {
@@ -321,6 +323,7 @@ void Connection::OnTimer(Time now) {
     Enter(kClosed);
     if (was_established_) Tell(Kind::kTimeWaitOver);
   } else if (retries_ < kMaxRetries) {
+    VERBSD_ASSERT(state_ == kReqSent || state_ == kRepSent || state_ == kDreqSent);
     Enter(state_, now + RetryInterval(++retries_));
     manager_.host().Send(path_.flow, last_sent_);
   } else if (state_ == kDreqSent) {

@@ -15,7 +15,7 @@ class Manager;
 
 // What one end offers. The read limits are always as seen from the end that holds this.
 struct Terms {
-  uint32_t qp = 0;
+  wire::QpNumber qp{};
   uint32_t qkey = 0;
   uint8_t responder_resources = 0;
   uint8_t initiator_depth = 0;
@@ -52,11 +52,13 @@ class User {
   virtual ~User() = default;
   // Must not call back into the connection.
   virtual void OnEvent(const Event& event) = 0;
+  // The number of its rdma_cm_id, by which a refusal names it.
+  virtual uint32_t id_number() const = 0;
 };
 
 // One end of a connection (IBTA 12.9), or of a service ID resolution (12.11) if it is for
-// datagrams. It sets up no QP: the application does, from QpAttributes. A call that returns false
-// was made in the wrong state.
+// datagrams. It sets up no QP: the application does, from QpAttributes. A call of the user's in
+// the wrong state is refused with EINVAL.
 class Connection {
  public:
   enum class State : uint8_t {
@@ -82,13 +84,13 @@ class Connection {
 
   // For the user.
 
-  bool Accept(Time now, const Terms& terms);
-  bool Confirm();
-  bool Reject(Time now, wire::RejectReason reason, Bytes private_data = {});
+  void Accept(Time now, const Terms& terms);
+  void Confirm();
+  void Reject(Time now, wire::RejectReason reason, Bytes private_data = {});
   // Data has arrived, which is as good as the RTU.
-  bool Establish();
-  // False only for datagrams. With nothing to close, it does nothing.
-  bool Disconnect(Time now);
+  void Establish();
+  // Refused only for datagrams. With nothing to close, it does nothing.
+  void Disconnect(Time now);
   // The user is gone. Whatever is open is closed, and the manager deletes this in its own time.
   void Release(Time now);
 
@@ -98,6 +100,7 @@ class Connection {
  private:
   friend class Manager;
 
+  void Require(bool allowed) const;
   void SendRequest(Time now, const Terms& terms);
   void OnRequest(const wire::Mad& mad);
   void OnRepeatedRequest();

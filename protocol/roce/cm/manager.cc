@@ -1,5 +1,6 @@
 #include "protocol/roce/cm/manager.h"
 
+#include "protocol/assert.h"
 #include "protocol/roce/cm/messages.h"
 
 namespace verbsd::roce::cm {
@@ -27,9 +28,10 @@ Connection& Manager::Create(uint64_t service_id, const Path& path, bool datagram
 }
 
 void Manager::Delete(Connection& connection) {
+  VERBSD_ASSERT(connection.user_ == nullptr);
   Reschedule(connection, kNever);
-  const auto forget = [&](auto& index, uint32_t number) {
-    const auto found = index.find(PeerKey{connection.path_.flow.destination, number});
+  const auto forget = [&](auto& index, auto number) {
+    const auto found = index.find(std::pair{connection.path_.flow.destination, number});
     if (found != index.end() && found->second == &connection) index.erase(found);
   };
   forget(by_remote_id_, connection.remote_id_);
@@ -39,7 +41,9 @@ void Manager::Delete(Connection& connection) {
 
 void Manager::Reschedule(Connection& connection, Time deadline) {
   timers_.erase({std::exchange(connection.deadline_, deadline), connection.local_id_});
-  if (deadline != kNever) timers_.emplace(deadline, connection.local_id_);
+  if (deadline == kNever) return;
+  timers_.emplace(deadline, connection.local_id_);
+  host_.WakeBy(deadline);
 }
 
 void Manager::OnTimer(Time now) {
@@ -65,7 +69,7 @@ Drop Manager::Receive(Time now, const wire::Flow& from, const wire::Mad& mad) {
   }
   const wire::Flow back{.source = from.destination,
                         .destination = from.source,
-                        .source_port = wire::EntropyPort(from.source_port, 0, 0),
+                        .source_port = wire::EntropyPort(from.source_port),
                         .hop_limit = wire::kDefaultHopLimit};
   if (attribute == CmAttribute::kReq || attribute == CmAttribute::kSidrReq) {
     OnRequest(now, back, mad);
@@ -74,7 +78,8 @@ Drop Manager::Receive(Time now, const wire::Flow& from, const wire::Mad& mad) {
   } else {
     AnswerForNobody(back, mad);
     // A DREQ for QP 0 asks only for an answer: the socket link probes its peers that way.
-    const bool probe = attribute == CmAttribute::kDreq && mad.As<wire::Dreq>().remote_qp == 0;
+    const bool probe =
+        attribute == CmAttribute::kDreq && mad.As<wire::Dreq>().remote_qp == wire::QpNumber{};
     if (!probe) return PortCounter::kDropStaleResponse;
   }
   return {};
@@ -83,7 +88,7 @@ Drop Manager::Receive(Time now, const wire::Flow& from, const wire::Mad& mad) {
 void Manager::OnRequest(Time now, const wire::Flow& back, const wire::Mad& mad) {
   // Both kinds of request have the sender's ID and the service in the same places.
   const auto req = mad.As<wire::Req>();
-  const PeerKey key{back.destination, req.local_id};
+  const RemoteId key{back.destination, req.local_id};
   if (const auto known = by_remote_id_.find(key); known != by_remote_id_.end()) {
     return known->second->OnRepeatedRequest();
   }
@@ -92,34 +97,33 @@ void Manager::OnRequest(Time now, const wire::Flow& back, const wire::Mad& mad) 
   Connection& connection =
       Create(req.service_id, datagram ? Path{back} : PathOf(req, back), datagram);
   connection.OnRequest(mad);
-  std::optional<RejectReason> refusal = Screen(now, mad, connection);
-  if (!refusal) {
+  Failure<RejectReason> reason = Screen(now, mad, connection);
+  if (!reason) {
     const Host::Verdict verdict = host_.OnRequest(connection);
     if (verdict.user != nullptr) {
       connection.user_ = verdict.user;
       by_remote_id_[key] = &connection;
-      if (connection.peer_.qp != 0)
+      if (connection.peer_.qp != wire::QpNumber{})
         by_remote_qp_[{back.destination, connection.peer_.qp}] = &connection;
       return;
     }
-    if (!verdict.busy) refusal = RejectReason::kInvalidServiceId;
+    if (!verdict.busy) reason = RejectReason::kInvalidServiceId;
   }
   // A request that no listener took leaves nothing behind, so a flood of them costs no memory.
-  if (refusal) connection.Reject(now, *refusal);
+  if (reason && connection.state() == State::kReqReceived) connection.Reject(now, *reason);
   Delete(connection);
 }
 
-std::optional<RejectReason> Manager::Screen(Time now, const wire::Mad& mad,
-                                            const Connection& connection) {
-  if (connection.datagram()) return std::nullopt;
+Failure<RejectReason> Manager::Screen(Time now, const wire::Mad& mad,
+                                      const Connection& connection) {
+  if (connection.datagram()) return {};
   const Path& path = connection.path();
   if (!IsForRc(mad.As<wire::Req>())) return RejectReason::kInvalidTransport;
   if (path.mtu < IBV_MTU_256 || path.mtu > host_.active_mtu()) return RejectReason::kInvalidPathMtu;
 
   // A QP that we think is connected asks again: its host has restarted (12.9.8.3).
-  const auto old = by_remote_qp_.find(PeerKey{path.flow.destination, connection.peer_.qp});
-  if (old == by_remote_qp_.end() || old->second->state() != State::kEstablished)
-    return std::nullopt;
+  const auto old = by_remote_qp_.find(RemoteQp{path.flow.destination, connection.peer_.qp});
+  if (old == by_remote_qp_.end() || old->second->state() != State::kEstablished) return {};
   old->second->Disconnect(now);
   return RejectReason::kStaleConnection;
 }
@@ -129,7 +133,7 @@ Connection* Manager::Find(const wire::IpAddress& peer, const wire::Mad& mad) {
   const bool datagram = mad.attribute() == CmAttribute::kSidrRep;
   if (mad.attribute() == CmAttribute::kRej && ids.remote == 0) {
     // The peer gave up before it had learnt our ID.
-    const auto found = by_remote_id_.find(PeerKey{peer, ids.local});
+    const auto found = by_remote_id_.find(RemoteId{peer, ids.local});
     return found != by_remote_id_.end() && !found->second->datagram() ? found->second : nullptr;
   }
 

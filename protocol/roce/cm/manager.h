@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <set>
 #include <utility>
 
@@ -26,6 +25,8 @@ class Manager {
     virtual ~Host() = default;
     virtual void Send(const wire::Flow& flow, const wire::Mad& mad) = 0;
     virtual uint32_t Random() = 0;
+    // Asks for OnTimer at `deadline` or sooner. After OnTimer, the next is due at deadline().
+    virtual void WakeBy(Time deadline) = 0;
     virtual ibv_mtu active_mtu() const = 0;
     // Finds a listener. The connection stays until its user releases it.
     virtual Verdict OnRequest(Connection& connection) = 0;
@@ -45,8 +46,8 @@ class Manager {
  private:
   friend class Connection;
 
-  // A peer, and its communication ID or QP number.
-  using PeerKey = std::pair<wire::IpAddress, uint32_t>;
+  using RemoteId = std::pair<wire::IpAddress, uint32_t>;
+  using RemoteQp = std::pair<wire::IpAddress, wire::QpNumber>;
 
   Host& host() const { return host_; }
   const wire::Guid& guid() const { return guid_; }
@@ -55,8 +56,7 @@ class Manager {
   Connection& Create(uint64_t service_id, const Path& path, bool datagram);
   void Delete(Connection& connection);
   void OnRequest(Time now, const wire::Flow& back, const wire::Mad& mad);
-  std::optional<wire::RejectReason> Screen(Time now, const wire::Mad& mad,
-                                           const Connection& connection);
+  Failure<wire::RejectReason> Screen(Time now, const wire::Mad& mad, const Connection& connection);
   Connection* Find(const wire::IpAddress& peer, const wire::Mad& mad);
   void AnswerForNobody(const wire::Flow& back, const wire::Mad& mad);
 
@@ -64,8 +64,8 @@ class Manager {
   wire::Guid guid_;
   absl::node_hash_map<uint32_t, Connection> connections_;  // By local ID.
   // The passive ends.
-  absl::flat_hash_map<PeerKey, Connection*> by_remote_id_;
-  absl::flat_hash_map<PeerKey, Connection*> by_remote_qp_;
+  absl::flat_hash_map<RemoteId, Connection*> by_remote_id_;
+  absl::flat_hash_map<RemoteQp, Connection*> by_remote_qp_;
   std::set<std::pair<Time, uint32_t>> timers_;
 };
 

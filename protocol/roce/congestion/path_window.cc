@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "protocol/assert.h"
+
 namespace verbsd::roce {
 
 PathWindow::Share::~Share() {
@@ -37,12 +39,15 @@ void PathWindow::Share::EndTurn() {
   window_->GrantTurns();
 }
 
+PathWindow::~PathWindow() { VERBSD_ASSERT(free_ == capacity_ && waiting_.empty()); }
+
 void PathWindow::Resize(uint32_t capacity) {
   free_ += int64_t{capacity} - std::exchange(capacity_, capacity);
   GrantTurns();
 }
 
 void PathWindow::GrantTurns() {
+  VERBSD_ASSERT(capacity_ > 0 && free_ <= capacity_);
   const uint32_t turn = std::min(kGrant, capacity_);
   while (free_ >= turn && !waiting_.empty()) {
     Share& next = waiting_.front();

@@ -47,6 +47,7 @@ class PathWindow {
 
   // `capacity` is not zero.
   explicit PathWindow(uint32_t capacity) : capacity_(capacity), free_(capacity) {}
+  ~PathWindow();
 
   uint32_t capacity() const { return capacity_; }
   void Resize(uint32_t capacity);

@@ -15,7 +15,7 @@ class RoundTrip {
   static constexpr Duration kLeastWaitAfterLoss = std::chrono::microseconds(250);
 
   void Add(Duration sample) {
-    if (least_ == kNever) {
+    if (least_ == Duration::max()) {
       smoothed_ = sample;
       deviation_ = sample / 2;
     } else {
@@ -28,7 +28,7 @@ class RoundTrip {
 
   // Both are zero until there is a sample.
   Duration smoothed() const { return smoothed_; }
-  Duration least() const { return least_ == kNever ? Duration::zero() : least_; }
+  Duration least() const { return least_ == Duration::max() ? Duration::zero() : least_; }
 
   // Each probe that brought no news doubles it.
   Duration ProbeWait(unsigned probes) const { return Wait(4 * deviation_, probes); }
@@ -48,7 +48,7 @@ class RoundTrip {
 
   Duration smoothed_{};
   Duration deviation_{};
-  Duration least_ = kNever;
+  Duration least_ = Duration::max();
   bool lossy_ = false;
 };
 

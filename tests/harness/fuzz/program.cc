@@ -2,10 +2,13 @@
 
 #include <gtest/gtest.h>
 
+#include "tests/harness/sim/refusal.h"
+
 namespace verbsd::fuzz {
 namespace {
 
 using namespace std::chrono_literals;
+using wire::MemoryKey;
 
 constexpr uint32_t kOpenKey = 0x100, kReadOnlyKey = 0x200, kForeignKey = 0x300;
 constexpr uint32_t kType1Key = 0x400, kType2Key = 0x500;
@@ -44,10 +47,10 @@ Program::Program(Input& input, sim::Application& application)
       untouched_(host_.memory.bytes) {
   host_.keys = {};
   for (const uint32_t key : {kOpenKey, kReadOnlyKey, kForeignKey}) {
-    host_.keys.AddRegion(key, RegionFor(key));
+    host_.keys.AddRegion(MemoryKey{key}, RegionFor(key));
   }
-  host_.keys.AddWindow(kType1Key, sim::Host::kPd, IBV_MW_TYPE_1);
-  host_.keys.AddWindow(kType2Key, sim::Host::kPd, IBV_MW_TYPE_2);
+  host_.keys.AddWindow(MemoryKey{kType1Key}, sim::Host::kPd, IBV_MW_TYPE_1);
+  host_.keys.AddWindow(MemoryKey{kType2Key}, sim::Host::kPd, IBV_MW_TYPE_2);
   application.sent.on_push = [this](const ibv_wc& done) { OnCompletion(done, latest_send_); };
   application.received.on_push = [this](const ibv_wc& done) {
     EXPECT_TRUE(owed_.contains(done.wr_id)) << "a receive that is not posted completed";
@@ -98,11 +101,15 @@ void Program::PostSend(std::initializer_list<verbs::Operation> operations,
   const uint32_t length = one_word ? 8 : ChooseLength();
   const Place place = ChoosePlace(length);
   if (request.operation == kBindWindow) {
-    request.bind = {input_.OneOf({kType2Key, kType1Key}),     input_.Near(0U), place.key,
-                    sim::Connection{}.access ^ input_.Byte(), place.address,   length};
+    request.bind = {MemoryKey{input_.OneOf({kType2Key, kType1Key})},
+                    MemoryKey{input_.Near(0U)},
+                    MemoryKey{place.key},
+                    sim::Connection{}.access ^ input_.Byte(),
+                    place.address,
+                    length};
   } else {
-    request.remote = {place.address, place.key, input_.Near<uint8_t>(1), input_.Near<uint8_t>(0),
-                      1};
+    request.remote = {place.address, MemoryKey{place.key}, input_.Near<uint8_t>(1),
+                      input_.Near<uint8_t>(0), 1};
   }
   finish(request);
   if (request.flags & IBV_SEND_SIGNALED) owed_.insert(request.wr_id);
@@ -127,10 +134,10 @@ void Program::PostReceive() {
 void Program::ChangeMemory() {
   if (input_.Flag()) {
     host_.memory.unmapped_from = sim::Memory::kBase + kMemorySize - input_.Below(kMemorySize);
-  } else if (host_.keys.IsFree(kOpenKey)) {
-    host_.keys.AddRegion(kOpenKey, RegionFor(kOpenKey));
+  } else if (host_.keys.IsFree(MemoryKey{kOpenKey})) {
+    host_.keys.AddRegion(MemoryKey{kOpenKey}, RegionFor(kOpenKey));
   } else {
-    (void)host_.keys.RemoveRegion(kOpenKey);
+    sim::RefusalOf([&] { host_.keys.RemoveRegion(MemoryKey{kOpenKey}); }, EBUSY);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <gtest/gtest.h>
 
 #include "protocol/wire/icrc.h"
+#include "tests/harness/sim/refusal.h"
 
 namespace verbsd::sim {
 
@@ -25,12 +26,12 @@ void Memory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bool /*e
   pending_.push_back({to.address, {data.begin(), data.end()}, tag});
 }
 
-std::optional<uint32_t> Memory::Flush() {
+verbs::FlushResult Memory::Flush() {
   for (const Pending& write : std::exchange(pending_, {})) {
-    if (write.address + write.data.size() > unmapped_from) return write.tag;
+    if (write.address + write.data.size() > unmapped_from) return {write.tag};
     std::ranges::copy(write.data, &bytes[write.address - kBase]);
   }
-  return std::nullopt;
+  return {};
 }
 
 std::optional<uint64_t> Memory::Update(const verbs::Location& word,
@@ -44,7 +45,7 @@ std::optional<uint64_t> Memory::Update(const verbs::Location& word,
   return before;
 }
 
-verbs::QpParts Application::Parts(uint32_t number, ibv_qp_type type) {
+verbs::QpParts Application::Parts(QpNumber number, ibv_qp_type type) {
   return {.number = number,
           .type = type,
           .signal_all = false,
@@ -59,7 +60,7 @@ verbs::QpParts Application::Parts(uint32_t number, ibv_qp_type type) {
           .counters = host.counters};
 }
 
-Endpoint::Endpoint(Host& on, uint32_t number, ibv_qp_type type)
+Endpoint::Endpoint(Host& on, QpNumber number, ibv_qp_type type)
     : Application(on), qp(roce::QueuePair::Create(Parts(number, type), on)) {}
 
 void Application::Post(verbs::SendRequest request, std::vector<ibv_sge> sges) {
@@ -85,7 +86,7 @@ void Application::PostReceive(uint64_t wr_id, const std::vector<ibv_sge>& sges) 
 }
 
 void Endpoint::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) {
-  EXPECT_EQ(qp->Modify(changes, mask, path), "");
+  EXPECT_EQ(RefusalOf([&] { qp->Modify(changes, mask, path); }), "");
 }
 
 void Application::Wake() {
@@ -161,7 +162,7 @@ void Host::Schedule(Time time, const std::function<void()>& action) {
 
 Endpoint& Host::AddEndpoint(ibv_qp_type type) {
   const auto number =
-      static_cast<uint32_t>(size_t{address.bytes.back()} * 0x100 + endpoints_.size());
+      static_cast<QpNumber>(size_t{address.bytes.back()} * 0x100 + endpoints_.size());
   return endpoints_.try_emplace(number, *this, number, type).first->second;
 }
 
@@ -176,7 +177,7 @@ MutableBytes Host::Reserve(const wire::Flow& flow, size_t size) {
   return MutableBytes(building_).last(size);
 }
 
-void Host::Commit(const wire::Flow& flow, uint32_t /*destination_qp*/) {
+void Host::Commit(const wire::Flow& flow, QpNumber /*destination_qp*/) {
   EXPECT_FALSE(memory.has_unflushed_writes()) << "a packet passed a write";
   wire::EmitDatagramHeaders(flow, building_);
   wire::SealIcrc(building_);
@@ -217,7 +218,7 @@ void ConnectOneEnd(Endpoint& local, const Endpoint& remote, const Connection& co
                          .path_mtu = connection.mtu,
                          .rq_psn = connection.psn,
                          .sq_psn = connection.psn,
-                         .dest_qp_num = remote.qp->number(),
+                         .dest_qp_num = ToInteger(remote.qp->number()),
                          .qp_access_flags = connection.access,
                          .max_rd_atomic = connection.reads,
                          .max_dest_rd_atomic = connection.reads,

@@ -13,6 +13,10 @@
 
 namespace verbsd::sim {
 
+using wire::MemoryKey;
+using wire::Psn;
+using wire::QpNumber;
+
 // Application memory that is as awkward as the interface allows: writes land only when flushed,
 // and reads come back short.
 class Memory final : public verbs::AddressSpace {
@@ -23,7 +27,7 @@ class Memory final : public verbs::AddressSpace {
 
   Bytes Read(const verbs::Location& from, size_t size) override;
   void Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) override;
-  std::optional<uint32_t> Flush() override;
+  verbs::FlushResult Flush() override;
   std::optional<uint64_t> Update(const verbs::Location& word,
                                  const verbs::AtomicOperation& operation) override;
 
@@ -101,7 +105,7 @@ class Application : public verbs::QpOwner {
   std::string failure;
 
  protected:
-  verbs::QpParts Parts(uint32_t number, ibv_qp_type type);
+  verbs::QpParts Parts(QpNumber number, ibv_qp_type type);
 
  private:
   bool scheduled_ = false;
@@ -110,7 +114,7 @@ class Application : public verbs::QpOwner {
 
 class Endpoint final : public Application {
  public:
-  Endpoint(Host& on, uint32_t number, ibv_qp_type type);
+  Endpoint(Host& on, QpNumber number, ibv_qp_type type);
 
   verbs::QueuePair& pair() override { return *qp; }
   // Expects the change to be allowed.
@@ -124,7 +128,9 @@ class Host final : public roce::Port {
  public:
   static constexpr uint32_t kPd = 1;
   // One region with every right covers all of memory.
-  static constexpr uint32_t kKey = 0x123456;
+  static constexpr MemoryKey kKey{0x123456};
+  // The same index with another tag, which names nothing.
+  static constexpr MemoryKey kBadKey{0x123457};
 
   Host(Network& on, const wire::IpAddress& at, size_t memory_size = 1 << 20);
 
@@ -137,7 +143,7 @@ class Host final : public roce::Port {
   // Does something at that time, or as soon after as it is on its core.
   void Schedule(Time time, const std::function<void()>& action);
   static ibv_sge Sge(uint64_t offset, uint32_t length) {
-    return {Memory::kBase + offset, length, kKey};
+    return {Memory::kBase + offset, length, ToInteger(kKey)};
   }
 
   std::shared_ptr<roce::PathWindow> WindowTo(const wire::IpAddress& host) override;
@@ -161,14 +167,14 @@ class Host final : public roce::Port {
 
  private:
   MutableBytes Reserve(const wire::Flow& flow, size_t size) override;
-  void Commit(const wire::Flow& flow, uint32_t destination_qp) override;
+  void Commit(const wire::Flow& flow, QpNumber destination_qp) override;
   void ReceiveBurst();
 
   Time frozen_until_{};
   Buffer building_;
   std::vector<Buffer> arrived_;
   std::map<std::array<uint8_t, 16>, std::shared_ptr<roce::PathWindow>> windows_;
-  std::map<uint32_t, Endpoint> endpoints_;
+  std::map<QpNumber, Endpoint> endpoints_;
 };
 
 // The attributes of a connection that tests vary.

@@ -47,7 +47,7 @@ class Pipe {
 class IwarpEnd final : public Application {
  public:
   IwarpEnd(Host& on, iwarp::Scratch& scratch)
-      : Application(on), qp(Parts(2, IBV_QPT_RC), scratch) {}
+      : Application(on), qp(Parts(QpNumber{2}, IBV_QPT_RC), scratch) {}
 
   verbs::QueuePair& pair() override { return qp; }
 

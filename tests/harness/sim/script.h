@@ -23,12 +23,12 @@ class Script : public testing::Test {
   static constexpr uint32_t kPsn = Connection{}.psn;
 
   // Its data is at `offset` on both hosts.
-  void Post(Operation operation, uint32_t length, uint64_t offset = 0, uint32_t rkey = Host::kKey,
+  void Post(Operation operation, uint32_t length, uint64_t offset = 0, MemoryKey rkey = Host::kKey,
             unsigned flags = 0) {
     verbs::SendRequest request{.wr_id = next_id_++,
                                .operation = operation,
                                .flags = static_cast<uint8_t>(IBV_SEND_SIGNALED | flags),
-                               .immediate_or_key = rkey};
+                               .immediate_or_key = ToInteger(rkey)};
     request.remote = {.address = Memory::kBase + offset, .rkey = rkey, .compare_or_add = 1};
     a.Post(request, {Host::Sge(offset, length)});
   }

@@ -89,7 +89,7 @@ class Node final : Port, Observer {
   }
 
   // When to connect so that the first sequence number is just short of wrapping.
-  Time TimeToWrap() {
+  Duration TimeToWrap() {
     const auto hash = static_cast<uint32_t>(SipHash(secret_, AsBytes(ends_)));
     return (0U - hash - dice_.Between(0, 20000)) * 4us;
   }

@@ -85,7 +85,7 @@ TEST(TcpSegment, TheChecksumCanBeLeftToANic) {
   EXPECT_EQ(Take<Header>(header).checksum, 0);
   Endpoints ends;
   Segment segment;
-  EXPECT_EQ(ParseSegment(datagram, ends, segment, true), std::nullopt);
+  EXPECT_EQ(ParseSegment(datagram, ends, segment, true), Drop());
 }
 
 TEST(TcpSegment, EachFaultHasItsCounter) {
@@ -105,7 +105,7 @@ TEST(TcpSegment, EachFaultHasItsCounter) {
   EXPECT_EQ(Parse(Changed(20, {2, 6})), kDropTcpHeader) << "an MSS of four bytes";
   EXPECT_EQ(Parse(Changed(20, {5, 6})), kDropTcpHeader) << "half a SACK block";
   EXPECT_EQ(Parse(Changed(37, {1, 1, 3})), kDropTcpHeader) << "a kind with no length";
-  EXPECT_EQ(Parse(Changed(20, {99, 4})), std::nullopt) << "an unknown option is skipped";
+  EXPECT_EQ(Parse(Changed(20, {99, 4})), Drop()) << "an unknown option is skipped";
 
   Endpoints group = kEnds;
   group.remote = wire::IpAddress::FromV4({224, 0, 0, 1});

@@ -75,7 +75,7 @@ class TcpScript : public testing::Test, private Port, private Observer {
   Offer offer_;
   Endpoints ends_{wire::IpAddress::FromV4({192, 0, 2, 1}), wire::IpAddress::FromV4({192, 0, 2, 2}),
                   4000, 5000};
-  Time now_ = 1000s;
+  Time now_{1000s};
   sim::ReportedCounters counters_;
   uint32_t iss_ = 0;
   Segment last_;  // That the stack sent, without its payload.

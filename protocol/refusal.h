@@ -4,11 +4,12 @@
 
 #include <absl/strings/str_cat.h>
 
-namespace verbsd::daemon {
+namespace verbsd {
 
-// Ends a command: the application gets the errno, and the log gets the reason.
+// Ends a command: the application gets the errno, and the log gets the reason. The packet path
+// never throws, and returns a Failure instead.
 [[noreturn]] void Refuse(int error, const auto&... why) {
   throw std::system_error(error, std::generic_category(), absl::StrCat(why...));
 }
 
-}  // namespace verbsd::daemon
+}  // namespace verbsd
