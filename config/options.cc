@@ -25,6 +25,11 @@ Option Choice(Text key, Text flag, Enum& field, std::span<const char* const> nam
           [&field, names] { return Quoted(names[static_cast<size_t>(field)]); }};
 }
 
+Option LogLevel(Text key, Text flag, int& field) {
+  return {key, flag, [&field](Text text) { field = kLogLevels[ParseChoice(text, kLogLevelNames)]; },
+          [&field] { return Quoted(LogLevelName(field)); }};
+}
+
 Option Switch(Text key, Text flag, bool& field) {
   return {key, flag, [&field](Text text) { field = ParseSwitch(text); },
           [&field] { return field ? "true" : "false"; }};
@@ -93,7 +98,7 @@ std::vector<Option> OptionsOf(Settings& settings) {
       Number("workers.packet_buffers", "--packet-buffers", settings.packet_buffers, 0,
              kMaxPacketBuffers),
       Switch("workers.adaptive_moderation", "--adaptive-moderation", settings.adaptive_moderation),
-      Choice("logging.level", "--log-level", settings.log_level, kLogLevelNames),
+      LogLevel("logging.level", "--log-level", settings.log_level),
       Endpoint("metrics.listen", "--metrics", settings.metrics.listen),
       Time("metrics.lifespan", "", settings.metrics.lifespan, 10ms),
       Switch("roce.ecn", "--roce-ecn", settings.roce.ecn),

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <syslog.h>
+
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstdint>
@@ -28,13 +31,18 @@ inline constexpr std::array kTransportNames{"roce", "iwarp"};
 
 inline const char* NameOf(Transport kind) { return kTransportNames[static_cast<size_t>(kind)]; }
 
-// The order of these two is that of the datapath's own enumerations.
 enum class PollContext : uint8_t { kBusy, kInterrupt, kAdaptive };
-enum class LogLevel : uint8_t { kError, kWarning, kInfo, kDebug };
 inline constexpr std::array kPollNames{"busy", "interrupt", "adaptive"};
-inline constexpr std::array kLogLevelNames{"error", "warning", "info", "debug"};
 
 inline const char* NameOf(PollContext kind) { return kPollNames[static_cast<size_t>(kind)]; }
+
+// A log level is one of these syslog priorities.
+inline constexpr std::array kLogLevels{LOG_ERR, LOG_WARNING, LOG_INFO, LOG_DEBUG};
+inline constexpr std::array kLogLevelNames{"error", "warning", "info", "debug"};
+
+inline const char* LogLevelName(int priority) {
+  return kLogLevelNames.at(std::ranges::find(kLogLevels, priority) - kLogLevels.begin());
+}
 
 struct DeviceSettings {
   std::string netdev;
@@ -77,7 +85,7 @@ struct Settings {
   unsigned packet_buffers = 0;  // For each worker. Zero is as many as the links need.
   PollContext poll_context = PollContext::kAdaptive;
   bool adaptive_moderation = false;
-  LogLevel log_level = LogLevel::kInfo;
+  int log_level = LOG_INFO;
   Limits limits;
   MetricsSettings metrics;
   std::string socket_group;  // Empty if anyone may connect.

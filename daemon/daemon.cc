@@ -115,7 +115,7 @@ void Daemon::Reload() {
   sd_notify(0, "RELOADING=1");
   try {
     const std::vector<std::string> left = config::Reload(settings_, read_again_());
-    SetLogThreshold(static_cast<Severity>(settings_.log_level));
+    SetLogThreshold(settings_.log_level);
     last_reload_succeeded_ = true;
     Log(Severity::kInfo, "reloaded the log level and the limits");
     if (!left.empty())

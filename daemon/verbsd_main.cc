@@ -32,8 +32,7 @@ void RaiseLimit(int resource) {
 }
 
 int Serve(const config::Settings& settings, std::span<const std::string_view> arguments) {
-  static_assert(int(config::LogLevel::kDebug) == int(Severity::kDebug));
-  SetLogThreshold(static_cast<Severity>(settings.log_level));
+  SetLogThreshold(settings.log_level);
   RaiseLimit(RLIMIT_NOFILE);
   RaiseLimit(RLIMIT_MEMLOCK);
   umask(022);

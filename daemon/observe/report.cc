@@ -69,21 +69,20 @@ UniqueFd AsFile(const Json& report) {
 }  // namespace
 
 UniqueFd WriteReport(const Overview& overview, const Peer& reader) {
-  Json status{
-      {"version", VERBSD_VERSION},
-      {"pid", getpid()},
-      {"private", overview.settings.is_private},
-      {"uptime_seconds", std::time(nullptr) - overview.started},
-      {"config", overview.settings.file},
-      {"last_reload_succeeded", overview.last_reload_succeeded},
-      {"log_level", config::kLogLevelNames[static_cast<size_t>(overview.settings.log_level)]},
-      {"metrics", overview.settings.metrics.listen},
-      {"bad_requests", overview.bad_requests},
-      {"resources", overview.census},
-      {"devices", Json::object()},
-      {"awaited", Json::object()},
-      {"workers", Loads(overview)},
-      {"limits", Limits(overview.quotas, reader.uid)}};
+  Json status{{"version", VERBSD_VERSION},
+              {"pid", getpid()},
+              {"private", overview.settings.is_private},
+              {"uptime_seconds", std::time(nullptr) - overview.started},
+              {"config", overview.settings.file},
+              {"last_reload_succeeded", overview.last_reload_succeeded},
+              {"log_level", config::LogLevelName(overview.settings.log_level)},
+              {"metrics", overview.settings.metrics.listen},
+              {"bad_requests", overview.bad_requests},
+              {"resources", overview.census},
+              {"devices", Json::object()},
+              {"awaited", Json::object()},
+              {"workers", Loads(overview)},
+              {"limits", Limits(overview.quotas, reader.uid)}};
   for (const auto& device : overview.awaited) status["awaited"][device.name] = device.netdev;
   Json counters = Json::object();
   for (const auto& device : overview.devices) {

@@ -1,9 +1,7 @@
 #include "datapath/os/log.h"
 
 #include <sys/stat.h>
-#include <systemd/sd-daemon.h>
 
-#include <array>
 #include <atomic>
 #include <cstdio>
 #include <mutex>
@@ -18,7 +16,7 @@ namespace {
 
 constexpr unsigned kWarningsPerSecond = 20;
 
-std::atomic<Severity> threshold = Severity::kInfo;
+std::atomic<int> threshold = LOG_INFO;
 
 struct {
   std::mutex mutex;
@@ -45,6 +43,15 @@ bool WritesToJournal() {
          stream == absl::StrCat(status.st_dev, ":", status.st_ino);
 }
 
+// The journal takes a line's priority from a prefix such as "<3>": see sd-daemon(3).
+std::string LinePrefix(Severity severity) {
+  static const bool to_journal = WritesToJournal();
+  if (to_journal) return absl::StrCat("<", static_cast<int>(severity), ">");
+  if (severity == Severity::kError) return "verbsd: error: ";
+  if (severity == Severity::kWarning) return "verbsd: warning: ";
+  return severity == Severity::kDebug ? "verbsd: debug: " : "verbsd: ";
+}
+
 // Nothing that a line quotes can start another, or steer a terminal.
 std::string WithoutControls(const std::string& line) {
   std::string plain;
@@ -56,10 +63,10 @@ std::string WithoutControls(const std::string& line) {
 
 }  // namespace
 
-void SetLogThreshold(Severity least) { threshold = least; }
+void SetLogThreshold(int priority) { threshold = priority; }
 
 bool ShouldLog(Severity severity) {
-  if (severity > threshold) return false;
+  if (static_cast<int>(severity) > threshold) return false;
   if (severity != Severity::kWarning) return true;
 
   const std::lock_guard lock(warnings.mutex);
@@ -75,12 +82,7 @@ void FlushLog() {
 }
 
 void WriteLogLine(Severity severity, const std::string& line) {
-  static constexpr std::array kLabels{
-      "verbsd: error: ", "verbsd: warning: ", "verbsd: ", "verbsd: debug: "};
-  static constexpr std::array kPriorities{SD_ERR, SD_WARNING, SD_INFO, SD_DEBUG};
-  static const auto& prefixes = WritesToJournal() ? kPriorities : kLabels;
-  (void)std::fprintf(stderr, "%s%s\n", prefixes[static_cast<size_t>(severity)],
-                     WithoutControls(line).c_str());
+  (void)std::fprintf(stderr, "%s%s\n", LinePrefix(severity).c_str(), WithoutControls(line).c_str());
 }
 
 }  // namespace verbsd

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <syslog.h>
+
 #include <cstdint>
 #include <string>
 
@@ -7,9 +9,15 @@
 
 namespace verbsd {
 
-enum class Severity : uint8_t { kError, kWarning, kInfo, kDebug };
+enum class Severity : uint8_t {
+  kError = LOG_ERR,
+  kWarning = LOG_WARNING,
+  kInfo = LOG_INFO,
+  kDebug = LOG_DEBUG,
+};
 
-void SetLogThreshold(Severity least);
+// Drops the lines that are less severe than this syslog priority.
+void SetLogThreshold(int priority);
 bool ShouldLog(Severity severity);
 // Says how many warnings were left out, if any were and their second is over.
 void FlushLog();

@@ -77,7 +77,7 @@ TEST(CommandLine, AMistakeIsNamed) {
 TEST(CommandLine, FlagsOverrideTheFile) {
   const Settings settings = Parse({"--log-level=debug", "--config", kExample, "--name=iwarp_a=siw0",
                                    "--name=rxe0", "--netdev=a"});
-  EXPECT_EQ(settings.log_level, LogLevel::kDebug);
+  EXPECT_EQ(settings.log_level, LOG_DEBUG);
   EXPECT_EQ(settings.metrics.listen, "127.0.0.1:9791");
   EXPECT_THAT(Names(settings), ElementsAre("rxe0", "siw0"));
 }
@@ -183,7 +183,7 @@ TEST(ConfigReload, TakesTheLogLevelAndLimitsAndNamesTheRest) {
   EXPECT_THAT(Reload(running, Parse({"--netdev=b", "--workers=2", "--log-level=error",
                                      "--set=limits.overall.clients=unlimited"})),
               ElementsAre("[[device]]", "workers.count"));
-  EXPECT_EQ(running.log_level, LogLevel::kError);
+  EXPECT_EQ(running.log_level, LOG_ERR);
   EXPECT_EQ(running.limits.overall[0], kUnlimited);
   EXPECT_EQ(running.workers, 1);
 }

@@ -88,7 +88,7 @@ LiveDaemon::LiveDaemon() : memory_(MakePages(kMemorySize).get(), kMemorySize) {
   dir_ = name;
 
   (void)std::signal(SIGPIPE, SIG_IGN);
-  SetLogThreshold(Severity::kError);
+  SetLogThreshold(LOG_ERR);
   std::array<int, 2> ends{};
   CheckCall(pipe(ends.data()), "making a stand-in for a signalfd");
   signals_ = UniqueFd(ends[1]);
