@@ -2,89 +2,37 @@
 
 #include <unistd.h>
 
+#include <CLI/CLI.hpp>
 #include <algorithm>
 
 #include <absl/strings/str_cat.h>
 
-#include "config/values.h"
-
 namespace verbsd::config {
 namespace {
 
-// Those that are not in OptionsOf.
-constexpr std::array kOwnFlags{"--config",    "--check-config", "--netdev", "--link",
-                               "--dpdk-port", "--name",         "--set",    "--socket-group",
-                               "--private",   "--help",         "--version"};
-constexpr std::array kBareFlags{"--private", "--adaptive-moderation", "--help", "--version"};
-
-struct Flag {
-  std::string name;
-  std::string value;
-};
-using Flags = std::vector<Flag>;
-
-Flags Split(std::span<const std::string_view> arguments) {
-  std::vector<std::string> known(kOwnFlags.begin(), kOwnFlags.end());
-  Settings any;
-  for (const Option& option : OptionsOf(any)) {
-    if (!option.flag.empty()) known.push_back(option.flag);
+void AddNetdev(Settings& settings, const std::string& netdev) {
+  for (const Transport transport : {Transport::kRoce, Transport::kIwarp}) {
+    settings.devices.push_back({.netdev = ParseInterfaceName(netdev), .transport = transport});
   }
-
-  Flags flags;
-  for (auto next = arguments.begin(); next != arguments.end(); ++next) {
-    const std::string word(*next == "-h" ? "--help" : *next);
-    const std::string name = word.substr(0, word.find('='));
-    if (std::ranges::count(known, name) == 0) {
-      throw UsageError(
-          absl::StrCat("unknown argument '", name, "': the nearest is ", Nearest(name, known)));
-    }
-    if (name != word) {
-      flags.push_back({name, word.substr(name.size() + 1)});
-    } else if (std::ranges::count(kBareFlags, name) != 0) {
-      flags.push_back({name, "on"});
-    } else if (++next != arguments.end()) {
-      flags.push_back({name, std::string(*next)});
-    } else {
-      throw UsageError(name + " needs a value");
-    }
-  }
-  return flags;
 }
 
-const std::string* Last(const Flags& flags, const char* name) {
-  const auto found = std::ranges::find(flags.rbegin(), flags.rend(), name, &Flag::name);
-  return found != flags.rend() ? &found->value : nullptr;
-}
-
-Settings ReadFile(const Flags& flags, const std::string& default_file) {
-  for (const char* flag : {"--check-config", "--config"}) {
-    if (const std::string* path = Last(flags, flag)) return LoadFile(*path);
-  }
-  if (Last(flags, "--netdev") || Last(flags, "--private")) return {};
-  if (access(default_file.c_str(), F_OK) == 0 || errno != ENOENT) return LoadFile(default_file);
-  throw UsageError("name an interface to serve with --netdev, or write " + default_file);
-}
-
-// The flags come in two rounds, interfaces first, so that their order matters only for --dpdk-port.
-
-void ApplyInterface(Settings& settings, const Flag& flag) {
-  if (flag.name == "--private") settings.is_private = ParseSwitch(flag.value);
-  if (flag.name == "--netdev") {
-    for (const Transport transport : {Transport::kRoce, Transport::kIwarp}) {
-      settings.devices.push_back(
-          {.netdev = ParseInterfaceName(flag.value), .transport = transport});
-    }
-  }
-  if (flag.name != "--dpdk-port") return;
+void SetDpdkPort(Settings& settings, const std::string& port) {
   if (settings.devices.empty()) throw BadValue("follows the --netdev that it is for");
   for (DeviceSettings& device : settings.devices) {
     if (device.netdev != settings.devices.back().netdev) continue;
     device.link = LinkKind::kDpdk;
-    device.dpdk_port = flag.value;
+    device.dpdk_port = port;
   }
 }
 
-void Rename(Settings& settings, const std::string& value) {
+void SetLink(Settings& settings, const std::string& name) {
+  const auto link = LinkKind(ParseChoice(name, kLinkNames));
+  for (DeviceSettings& device : settings.devices) {
+    if (device.dpdk_port.empty()) device.link = link;
+  }
+}
+
+void RenameDevice(Settings& settings, const std::string& value) {
   const size_t equals = value.find('=');
   const std::string name = ParseDeviceName(value.substr(equals + 1));
   const std::string old = equals != value.npos ? value.substr(0, equals) : "";
@@ -103,115 +51,126 @@ void Rename(Settings& settings, const std::string& value) {
   throw BadValue(absl::StrCat("finds no device '", old, "': the nearest is ", Nearest(old, names)));
 }
 
-void SetKey(Settings& settings, const std::string& assignment) {
+void SetKey(const std::vector<Option>& options, const std::string& assignment) {
   const size_t equals = assignment.find('=');
   if (equals == assignment.npos) throw BadValue("takes KEY=VALUE");
   const std::string key = assignment.substr(0, equals);
-  const std::vector<Option> options = OptionsOf(settings);
   const auto option = std::ranges::find(options, key, &Option::key);
   if (option == options.end()) throw BadValue("has an " + ExplainUnknownKey(key, options));
-  try {
-    option->set(assignment.substr(equals + 1));
-  } catch (const BadValue& mistake) {
-    throw BadValue(key + " " + mistake.what());
-  }
+  WithFlagName("--set " + key, [&] { option->value.set(assignment.substr(equals + 1)); });
 }
 
-void ApplySetting(Settings& settings, const Flag& flag) {
-  if (flag.name == "--name") return Rename(settings, flag.value);
-  if (flag.name == "--set") return SetKey(settings, flag.value);
-  if (flag.name == "--socket-group") settings.socket_group = flag.value;
-  if (flag.name == "--link") {
-    const auto link = LinkKind(ParseChoice(flag.value, kLinkNames));
-    for (DeviceSettings& device : settings.devices) {
-      if (device.dpdk_port.empty()) device.link = link;
+// Flags override the config file, but they also say which file to read. So parsing only queues an
+// action for each flag, and the actions run after the file is loaded.
+class FlagParser {
+ public:
+  FlagParser() {
+    app_.footer(
+        "With no --netdev, verbsd reads /etc/verbsd/verbsd.toml. Flags override the file.\n"
+        "VERBSD_RUNTIME_DIR names the runtime directory, which holds the control socket.");
+    app_.allow_extras()->set_version_flag("--version", "verbsd " VERBSD_VERSION);
+    app_.option_defaults()->take_last();
+    app_.add_option("--config", path_, "Read this file")->type_name("FILE");
+    app_.add_option("--check-config", path_, "Print its settings, or its first error, and exit")
+        ->type_name("FILE");
+    Add(device_actions_, "--netdev", "IF", "An interface to serve. May repeat",
+        std::bind_front(AddNetdev, std::ref(settings_)));
+    Add(device_actions_, "--dpdk-port", "PORT",
+        "A PCI address or vdev string for DPDK to own.\nThe --netdev before it names its TAP",
+        std::bind_front(SetDpdkPort, std::ref(settings_)));
+    Add(device_actions_, "--private", "", "Be the private daemon that `verbsctl run` starts",
+        [this](const std::string& text) { settings_.is_private = ParseSwitch(text); });
+    Add(other_actions_, "--link", "KIND",
+        "af_packet, af_xdp, socket, dpdk, or none to reach\nonly this host. auto (default) is "
+        "socket",
+        std::bind_front(SetLink, std::ref(settings_)));
+    Add(other_actions_, "--name", "[DEVICE=]NAME", "Rename that device, or the first, say to rxe0",
+        std::bind_front(RenameDevice, std::ref(settings_)));
+    Add(other_actions_, "--socket-group", "GROUP", "Serve only this group (default: anyone)",
+        [this](const std::string& group) { settings_.socket_group = group; });
+    Add(other_actions_, "--set", "KEY=VALUE", "Set any key outside [[device]]",
+        std::bind_front(SetKey, std::cref(options_)));
+    for (const Option& option : options_) {
+      if (option.flag.empty()) continue;
+      const std::string unit = option.flag.ends_with("-ms") ? "ms" : "";
+      Add(other_actions_, option.flag, option.value.syntax,
+          absl::StrCat(option.description, "\nDefault: ", option.key, " = ", option.value.show()),
+          [&option, unit](const std::string& text) { option.value.set(text + unit); });
     }
   }
-  for (const Option& option : OptionsOf(settings)) {
-    if (option.flag == flag.name) option.set(flag.value + (flag.name.ends_with("-ms") ? "ms" : ""));
-  }
-}
 
-void Apply(Settings& settings, const Flags& flags, void (*apply)(Settings&, const Flag&)) {
-  for (const Flag& flag : flags) {
+  CommandLine Parse(std::span<const std::string_view> arguments, const std::string& default_file) {
     try {
-      apply(settings, flag);
-    } catch (const BadValue& mistake) {
-      throw UsageError(flag.name + " " + mistake.what());
+      app_.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));
+    } catch (const CLI::Success& help_or_version) {
+      std::ostringstream output;
+      app_.exit(help_or_version, output);
+      return {.output = output.str()};
+    } catch (const CLI::ParseError& error) {
+      throw UsageError(error.what());
     }
-  }
-}
+    if (!app_.remaining().empty()) RejectArgument(app_.remaining().front());
 
-void CheckDevices(std::span<const DeviceSettings> devices) {
-  for (size_t count = 1; count <= devices.size(); ++count) {
-    try {
-      CheckLastDevice(devices.first(count));
-    } catch (const BadValue& mistake) {
-      throw UsageError("--netdev " + devices[count - 1].netdev + " " + mistake.what());
+    settings_ = ReadFile(default_file);
+    if (Has("--netdev")) settings_.devices.clear();
+    for (const auto& action : device_actions_) action();
+    if (settings_.is_private && !settings_.devices.empty()) {
+      throw UsageError("--private serves every interface, so it takes no --netdev or [[device]]");
     }
+    if (!settings_.is_private && settings_.devices.empty()) {
+      throw Error(settings_.file + ": there is no [[device]], and no --netdev was given");
+    }
+    for (const auto& action : other_actions_) action();
+    for (size_t i = 0; i < settings_.devices.size(); ++i) {
+      WithFlagName("--netdev " + settings_.devices[i].netdev,
+                   [&] { CheckLastDevice(std::span(settings_.devices).first(i + 1)); });
+    }
+    return {settings_, Has("--check-config") ? Describe(settings_) : ""};
   }
-}
+
+ private:
+  using Actions = std::vector<std::function<void()>>;
+
+  // If `syntax` is empty, the flag needs no value and `apply` gets "true".
+  void Add(Actions& actions, const std::string& flag, const std::string& syntax,
+           const std::string& help, const std::function<void(const std::string&)>& apply) {
+    CLI::Option* option = syntax.empty() ? app_.add_flag(flag) : app_.add_option(flag);
+    option->type_name(syntax)->description(help)->trigger_on_parse();
+    option->each([&actions, flag, apply](const std::string& text) {
+      actions.emplace_back([=] { WithFlagName(flag, [&] { apply(text); }); });
+    });
+  }
+
+  bool Has(const char* flag) const { return app_.count(flag) != 0; }
+
+  [[noreturn]] void RejectArgument(const std::string& argument) const {
+    const std::string name = argument.substr(0, argument.find('='));
+    std::vector<std::string> flags;
+    for (const CLI::Option* option : app_.get_options()) flags.push_back(option->get_name());
+    throw UsageError("unknown argument '" + name + "': the nearest is " + Nearest(name, flags));
+  }
+
+  Settings ReadFile(const std::string& default_file) const {
+    if (Has("--check-config") || Has("--config")) return LoadFile(path_);
+    if (Has("--netdev") || Has("--private")) return {};
+    if (access(default_file.c_str(), F_OK) == 0 || errno != ENOENT) return LoadFile(default_file);
+    throw UsageError("name an interface to serve with --netdev, or write " + default_file);
+  }
+
+  CLI::App app_{"Serves the RDMA devices roce_IF and iwarp_IF on each interface IF.", "verbsd"};
+  std::string path_;  // CLI11 assigns in the order of declaration, so --check-config wins.
+  Settings settings_;
+  const std::vector<Option> options_ = OptionsOf(settings_);
+  // The devices are made first, so that --link and --name may come before --netdev.
+  Actions device_actions_;
+  Actions other_actions_;
+};
 
 }  // namespace
 
 CommandLine ParseCommandLine(std::span<const std::string_view> arguments,
                              const std::string& default_file) {
-  using enum CommandLine::Action;
-  const Flags flags = Split(arguments);
-  if (Last(flags, "--help")) return {.action = kHelp};
-  if (Last(flags, "--version")) return {.action = kVersion};
-
-  Settings settings = ReadFile(flags, default_file);
-  if (Last(flags, "--netdev")) settings.devices.clear();
-  Apply(settings, flags, ApplyInterface);
-  if (settings.is_private && !settings.devices.empty()) {
-    throw UsageError("--private serves every interface, so it takes no --netdev or [[device]]");
-  }
-  if (!settings.is_private && settings.devices.empty()) {
-    throw Error(settings.file + ": there is no [[device]], and no --netdev was given");
-  }
-  Apply(settings, flags, ApplySetting);
-  CheckDevices(settings.devices);
-  return {Last(flags, "--check-config") ? kCheck : kServe, std::move(settings)};
-}
-
-std::string_view Usage() {
-  return R"(Usage: verbsd [--netdev IF]... [OPTION]...
-
-Serves the RDMA devices roce_IF and iwarp_IF on each interface. Programs reach them through
-`verbsctl run`. With no --netdev it reads /etc/verbsd/verbsd.toml. Flags override the file.
-
-  --config FILE          read this file
-  --check-config FILE    print the settings that it gives, or its first mistake, and exit
-  --set KEY=VALUE        any key outside [[device]], as in limits.per_user.qps=1000
-  --name [DEVICE=]NAME   call that device, or the first, something else, such as rxe0
-  --link KIND            af_packet, af_xdp, socket, dpdk, or none to reach only this host.
-                         auto (default) is socket
-  --dpdk-port PORT       a PCI address or vdev string for DPDK to own, with the --netdev
-                         before it as its TAP. Implies the link dpdk for that interface
-  --packet-buffers N     for each worker (default: as many as the links need)
-  --workers N            datapath threads (default 1)
-  --poll CONTEXT         adaptive (default), interrupt, or busy for a core each
-  --adaptive-moderation  hold completion events back while that raises throughput
-  --metrics [ADDR:]PORT  serve /metrics for Prometheus, on loopback if there is no ADDR
-  --log-level LEVEL      error, warning, info (default) or debug
-  --socket-group GROUP   serve only this group's members (default: anyone)
-  --private              be the daemon that `verbsctl run` starts when there is none
-  --version, --help
-
-  --roce-ecn on|off            ask for ECN marks and heed CNPs (default on)
-  --roce-bulk-leg on|off       resend only what is lost, with verbsd peers (default on)
-  --iwarp-mpa-revision N       the highest to speak: 1 or 2 (default)
-  --iwarp-crc on|off           ask for CRCs (default on)
-  --iwarp-markers on|off       ask to be sent markers (default off)
-  --iwarp-peer-to-peer on|off  let the accepting end send first (default on)
-  --iwarp-extensions on|off    atomics and immediate data, from RFC 7306 (default on)
-  --iwarp-receive-wait-ms N    how long a SEND waits for a receive (default 1000)
-  --iwarp-timeout-ms N         how long a peer has to connect or close (default 30000)
-
-VERBSD_RUNTIME_DIR says where the daemon meets its clients. The default is /run/verbsd, or a
-folder of the user's own if that cannot be written.
-)";
+  return FlagParser().Parse(arguments, default_file);
 }
 
 }  // namespace verbsd::config

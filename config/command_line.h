@@ -7,23 +7,15 @@
 
 namespace verbsd::config {
 
-class UsageError : public Error {
- public:
-  using Error::Error;
-};
-
 struct CommandLine {
-  enum class Action : uint8_t { kServe, kCheck, kHelp, kVersion };
-
-  Action action = Action::kServe;
   Settings settings;
+  // The output of --help, --version or --check-config. If there is any, verbsd prints it and exits.
+  std::string output;
 };
 
 // Parses verbsd's arguments, without the program name, and reads the config file that they name or
 // imply. Throws Error.
 CommandLine ParseCommandLine(std::span<const std::string_view> arguments,
                              const std::string& default_file = kDefaultFile);
-
-std::string_view Usage();
 
 }  // namespace verbsd::config

@@ -13,8 +13,6 @@
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
 
-#include "config/values.h"
-
 namespace verbsd::config {
 namespace {
 
@@ -81,7 +79,7 @@ class Loader {
 
   void Read(const std::string& key, const toml::node& node) {
     const auto option = std::ranges::find(options_, key, &Option::key);
-    if (option != options_.end()) return Set(key, node, option->set);
+    if (option != options_.end()) return Set(key, node, option->value.set);
     if (std::ranges::count(kDeviceKeys, key.substr(key.rfind('.') + 1)) != 0) {
       Fail(node, "unknown key '", key, "': it belongs in a [[device]]");
     }

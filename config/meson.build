@@ -1,3 +1,5 @@
+cli11 = dependency('CLI11', include_type: 'system')
+
 config = declare_dependency(
   include_directories: root,
   link_with: static_library('config',
@@ -7,7 +9,7 @@ config = declare_dependency(
     'values.cc',
     include_directories: root,
     implicit_include_directories: false,
-    dependencies: [abseil, dependency('absl_time', include_type: 'system'),
+    dependencies: [abseil, cli11, dependency('absl_time', include_type: 'system'),
                    dependency('tomlplusplus', include_type: 'system')]))
 
 # Not into /etc, where it would replace the operator's own.

@@ -5,8 +5,7 @@
 #include <absl/strings/escaping.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
-
-#include "config/values.h"
+#include <absl/strings/str_join.h>
 
 namespace verbsd::config {
 namespace {
@@ -20,40 +19,41 @@ constexpr unsigned kMaxPacketBuffers = 65536;
 std::string Quoted(Text text) { return absl::StrCat("\"", absl::Utf8SafeCEscape(text), "\""); }
 
 template <typename Enum>
-Option Choice(Text key, Text flag, Enum& field, std::span<const char* const> names) {
-  return {key, flag, [&field, names](Text text) { field = Enum(ParseChoice(text, names)); },
+Value Choice(Enum& field, std::span<const char* const> names) {
+  return {absl::StrJoin(names, "|"),
+          [&field, names](Text text) { field = Enum(ParseChoice(text, names)); },
           [&field, names] { return Quoted(names[static_cast<size_t>(field)]); }};
 }
 
-Option LogLevel(Text key, Text flag, int& field) {
-  return {key, flag, [&field](Text text) { field = kLogLevels[ParseChoice(text, kLogLevelNames)]; },
+Value LogLevel(int& field) {
+  return {absl::StrJoin(kLogLevelNames, "|"),
+          [&field](Text text) { field = kLogLevels[ParseChoice(text, kLogLevelNames)]; },
           [&field] { return Quoted(LogLevelName(field)); }};
 }
 
-Option Switch(Text key, Text flag, bool& field) {
-  return {key, flag, [&field](Text text) { field = ParseSwitch(text); },
+Value Switch(bool& field, const char* syntax = "on|off") {
+  return {syntax, [&field](Text text) { field = ParseSwitch(text); },
           [&field] { return field ? "true" : "false"; }};
 }
 
-Option Number(Text key, Text flag, unsigned& field, unsigned least, unsigned most) {
-  return {key, flag,
-          [=, &field](Text text) { field = static_cast<unsigned>(ParseNumber(text, least, most)); },
+Value Number(unsigned& field, unsigned min, unsigned max) {
+  return {"N",
+          [=, &field](Text text) { field = static_cast<unsigned>(ParseNumber(text, min, max)); },
           [&field] { return absl::StrCat(field); }};
 }
 
-Option Time(Text key, Text flag, std::chrono::milliseconds& field,
-            std::chrono::milliseconds least) {
-  return {key, flag, [=, &field](Text text) { field = ParseTime(text, least); },
+Value Time(std::chrono::milliseconds& field, std::chrono::milliseconds min) {
+  return {"N", [=, &field](Text text) { field = ParseTime(text, min); },
           [&field] { return Quoted(FormatTime(field)); }};
 }
 
-Option Endpoint(Text key, Text flag, std::string& field) {
-  return {key, flag, [&field](Text text) { field = ParseEndpoint(text); },
+Value Endpoint(std::string& field) {
+  return {"[ADDR:]PORT", [&field](Text text) { field = ParseEndpoint(text); },
           [&field] { return Quoted(field.empty() ? "off" : field); }};
 }
 
-Option Limit(Text key, uint64_t& field, bool is_size) {
-  return {key, "",
+Value Limit(uint64_t& field, bool is_size) {
+  return {"N",
           [=, &field](Text text) {
             if (absl::EqualsIgnoreCase(text, "unlimited")) {
               field = kUnlimited;
@@ -69,7 +69,8 @@ Option Limit(Text key, uint64_t& field, bool is_size) {
 
 void AddLimits(std::vector<Option>& options, Text section, Amounts& limits) {
   for (size_t i = 0; i < limits.size(); ++i) {
-    options.push_back(Limit(section + "." + kResources[i].name, limits[i], kResources[i].in_bytes));
+    options.push_back({.key = section + "." + kResources[i].name,
+                       .value = Limit(limits[i], kResources[i].in_bytes)});
   }
 }
 
@@ -93,23 +94,34 @@ std::string DescribeDevices(const Settings& settings) {
 std::vector<Option> OptionsOf(Settings& settings) {
   IwarpSettings& iwarp = settings.iwarp;
   std::vector<Option> options{
-      Number("workers.count", "--workers", settings.workers, 1, kMaxWorkers),
-      Choice("workers.poll", "--poll", settings.poll_context, kPollNames),
-      Number("workers.packet_buffers", "--packet-buffers", settings.packet_buffers, 0,
-             kMaxPacketBuffers),
-      Switch("workers.adaptive_moderation", "--adaptive-moderation", settings.adaptive_moderation),
-      LogLevel("logging.level", "--log-level", settings.log_level),
-      Endpoint("metrics.listen", "--metrics", settings.metrics.listen),
-      Time("metrics.lifespan", "", settings.metrics.lifespan, 10ms),
-      Switch("roce.ecn", "--roce-ecn", settings.roce.ecn),
-      Switch("roce.bulk_leg", "--roce-bulk-leg", settings.roce.bulk_leg),
-      Number("iwarp.mpa_revision", "--iwarp-mpa-revision", iwarp.mpa_revision, 1, 2),
-      Switch("iwarp.crc", "--iwarp-crc", iwarp.crc),
-      Switch("iwarp.markers", "--iwarp-markers", iwarp.markers),
-      Switch("iwarp.peer_to_peer", "--iwarp-peer-to-peer", iwarp.peer_to_peer),
-      Switch("iwarp.extensions", "--iwarp-extensions", iwarp.extensions),
-      Time("iwarp.receive_wait", "--iwarp-receive-wait-ms", iwarp.receive_wait, 0ms),
-      Time("iwarp.timeout", "--iwarp-timeout-ms", iwarp.timeout, 1ms),
+      {"workers.count", "--workers", "Datapath threads", Number(settings.workers, 1, kMaxWorkers)},
+      {"workers.poll", "--poll", "How workers wait. busy takes a core for each",
+       Choice(settings.poll_context, kPollNames)},
+      {"workers.packet_buffers", "--packet-buffers",
+       "For each worker. 0 is as many as the links need",
+       Number(settings.packet_buffers, 0, kMaxPacketBuffers)},
+      {"workers.adaptive_moderation", "--adaptive-moderation",
+       "Delay completion events while that raises throughput",
+       Switch(settings.adaptive_moderation, "")},
+      {"logging.level", "--log-level", "The least severity to log", LogLevel(settings.log_level)},
+      {"metrics.listen", "--metrics", "Serve Prometheus, on loopback if there is no ADDR",
+       Endpoint(settings.metrics.listen)},
+      {"metrics.lifespan", "", "", Time(settings.metrics.lifespan, 10ms)},
+      {"roce.ecn", "--roce-ecn", "Use ECN, and slow down on a CNP", Switch(settings.roce.ecn)},
+      {"roce.bulk_leg", "--roce-bulk-leg", "With verbsd peers, retransmit only what is lost",
+       Switch(settings.roce.bulk_leg)},
+      {"iwarp.mpa_revision", "--iwarp-mpa-revision", "The highest MPA revision to use: 1 or 2",
+       Number(iwarp.mpa_revision, 1, 2)},
+      {"iwarp.crc", "--iwarp-crc", "Request MPA CRCs", Switch(iwarp.crc)},
+      {"iwarp.markers", "--iwarp-markers", "Request MPA markers", Switch(iwarp.markers)},
+      {"iwarp.peer_to_peer", "--iwarp-peer-to-peer", "Let the accepting end send first",
+       Switch(iwarp.peer_to_peer)},
+      {"iwarp.extensions", "--iwarp-extensions", "Atomics and immediate data (RFC 7306)",
+       Switch(iwarp.extensions)},
+      {"iwarp.receive_wait", "--iwarp-receive-wait-ms", "How long a SEND waits for a receive WR",
+       Time(iwarp.receive_wait, 0ms)},
+      {"iwarp.timeout", "--iwarp-timeout-ms", "How long a peer has to connect or close",
+       Time(iwarp.timeout, 1ms)},
   };
   AddLimits(options, "limits.per_user", settings.limits.per_user);
   AddLimits(options, "limits.overall", settings.limits.overall);
@@ -157,7 +169,7 @@ std::string Describe(Settings settings) {
       absl::StrAppend(&text, section.empty() ? "[" : "\n[", Section(option.key), "]\n");
       section = Section(option.key);
     }
-    absl::StrAppend(&text, Leaf(option.key), " = ", option.show(), "\n");
+    absl::StrAppend(&text, Leaf(option.key), " = ", option.value.show(), "\n");
   }
   return text;
 }
@@ -170,7 +182,7 @@ std::vector<std::string> Reload(Settings& running, Settings wanted) {
   if (DescribeDevices(running) != DescribeDevices(wanted)) left.emplace_back("[[device]]");
   const std::vector<Option> have = OptionsOf(running), want = OptionsOf(wanted);
   for (size_t i = 0; i < have.size(); ++i) {
-    if (have[i].show() != want[i].show()) left.push_back(have[i].key);
+    if (have[i].value.show() != want[i].value.show()) left.push_back(have[i].key);
   }
   return left;
 }

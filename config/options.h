@@ -2,26 +2,27 @@
 
 #include <functional>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "config/settings.h"
+#include "config/values.h"
 
 // The one list of settings, from which come the file's keys and the flags alike.
 namespace verbsd::config {
 
-// A mistake in the settings, with where it is.
-class Error : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
+// Converts one field of Settings from and to text.
+struct Value {
+  std::string syntax;  // What --help shows after the flag. Empty if the flag needs no value.
+  std::function<void(const std::string&)> set;  // Throws BadValue.
+  std::function<std::string()> show;            // Returns TOML.
 };
 
 struct Option {
-  std::string key;                              // With its section: "logging.level".
-  std::string flag;                             // Empty if only --set reaches it.
-  std::function<void(const std::string&)> set;  // Throws BadValue.
-  std::function<std::string()> show;            // As TOML.
+  std::string key;          // Includes the section: "logging.level".
+  std::string flag;         // Empty if only --set reaches the key from the command line.
+  std::string description;  // For --help.
+  Value value;
 };
 
 // All but the devices. They refer to `settings`.

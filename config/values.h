@@ -10,11 +10,29 @@
 // Values as people type them, in a flag or in the file.
 namespace verbsd::config {
 
-// Reads on from the name of the setting, which the catcher knows: "takes a number from 1 to 32".
-class BadValue : public std::runtime_error {
- public:
+// An error in the settings. The message says where it is.
+class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+
+// An error on the command line.
+class UsageError : public Error {
+  using Error::Error;
+};
+
+// The catcher puts the setting's name before the message: "takes a number from 1 to 32".
+class BadValue : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Calls `parse`, and turns its BadValue into a UsageError that names `flag`.
+void WithFlagName(const std::string& flag, const auto& parse) {
+  try {
+    parse();
+  } catch (const BadValue& error) {
+    throw UsageError(flag + " " + error.what());
+  }
+}
 
 // Each of these throws BadValue, and none minds letter case.
 

@@ -62,11 +62,8 @@ int main(int argc, char** argv) {
     ReserveStandardStreams();
     const std::vector<std::string_view> arguments(argv + 1, argv + argc);
     const config::CommandLine line = config::ParseCommandLine(arguments);
-    using enum config::CommandLine::Action;
-    if (line.action == kServe) return daemon::Serve(line.settings, arguments);
-    if (line.action == kCheck) std::cout << config::Describe(line.settings);
-    if (line.action == kHelp) std::cout << config::Usage();
-    if (line.action == kVersion) std::cout << "verbsd " VERBSD_VERSION "\n";
+    if (line.output.empty()) return daemon::Serve(line.settings, arguments);
+    std::cout << line.output;
     return 0;
   } catch (const config::UsageError& mistake) {
     Log(Severity::kError, mistake.what(), "; see verbsd --help");

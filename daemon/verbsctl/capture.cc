@@ -1,7 +1,6 @@
 #include <fcntl.h>
 
-#include "daemon/verbsctl/commands.h"
-#include "daemon/verbsctl/lookups.h"
+#include "config/values.h"
 #include "daemon/verbsctl/tap_reader.h"
 
 namespace verbsd::verbsctl {
@@ -94,22 +93,19 @@ class PcapngWriter {
 
 }  // namespace
 
-int Capture(Arguments arguments) {
-  const Flags flags(arguments, {"-w=", "--snaplen=", "--qp=", "--pid=", "--count=", "--duration="},
-                    Flags::Words::kOne);
-  if (flags.word().empty()) throw UsageError("name a device to capture");
-  const bool to_file = flags.Has("-w") && flags.Text("-w") != "-";
+int Capture(const Options& options) {
+  const std::string& path = options.output;
+  const bool to_file = path != "-";
   if (!to_file && isatty(STDOUT_FILENO) != 0) {
-    throw UsageError("a capture is not for a terminal: give -w FILE, or pipe it to `tshark -r -`");
+    throw config::UsageError(
+        "a capture is not for a terminal: give -w FILE, or pipe it to `tshark -r -`");
   }
-  TapReader reader(flags,
-                   {.device = DeviceNumber(flags.word()),
-                    .snap_length = flags.Number("--snaplen").value_or(datapath::TapFilter::kAny)});
+  TapReader reader(options,
+                   {.snap_length = options.snap_length.value_or(datapath::TapFilter::kAny)});
 
   // Closed to others: it will hold keys and application data.
-  const std::string path = flags.Text("-w");
   const UniqueFd file(to_file ? CheckCall(creat(path.c_str(), 0600), "creating " + path) : -1);
-  PcapngWriter writer(to_file ? file.get() : STDOUT_FILENO, flags.word());
+  PcapngWriter writer(to_file ? file.get() : STDOUT_FILENO, *options.device);
   return reader.Follow([&](const TapRecord& record, Bytes packet) { writer.Write(record, packet); },
                        [&] { writer.Flush(); });
 }

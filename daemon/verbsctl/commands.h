@@ -1,24 +1,42 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
 
-#include "daemon/verbsctl/flags.h"
+#include "protocol/time.h"
 
-// Each command returns its exit status, or throws.
 namespace verbsd::verbsctl {
 
-// Returns only on failure, with the status that a shell would give.
-int Run(Arguments arguments);
+// The parsed command line. main.cc says which command takes which option, and what each means.
+struct Options {
+  bool json = false;
+  bool nonzero = false;
+  bool is_private = false;
+  bool share_pages = false;
+  std::optional<std::string> device;
+  std::string kind;
+  std::string output = "-";
+  std::optional<uint32_t> pid, qp, count, snap_length;
+  std::optional<Duration> duration;
+  Duration interval = std::chrono::seconds(1);
+  std::vector<std::string> visible_devices, names;
+  char** program = nullptr;  // The end of argv, for execvp.
+};
 
-int Status(Arguments arguments);
-int Counters(Arguments arguments);
-int Res(Arguments arguments);
-int Top(Arguments arguments);
-int Capture(Arguments arguments);
-int Debug(Arguments arguments);
-int Doctor(Arguments arguments);
+// Each command returns its exit status, or throws. Run returns only if it cannot execute the
+// program, with the status that a shell would give.
+int Run(const Options& options);
+int Status(const Options& options);
+int Counters(const Options& options);
+int Res(const Options& options);
+int Top(const Options& options);
+int Capture(const Options& options);
+int Debug(const Options& options);
+int Doctor(const Options& options);
 
-// The shim that was built or installed with this program.
+// Returns the path of the shim that was built or installed with this program.
 std::filesystem::path FindShim();
 
 }  // namespace verbsd::verbsctl

@@ -3,8 +3,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/time/time.h>
 
-#include "daemon/verbsctl/commands.h"
-#include "daemon/verbsctl/lookups.h"
+#include "daemon/verbsctl/report.h"
 #include "daemon/verbsctl/tap_reader.h"
 #include "protocol/tcp/segment.h"
 #include "protocol/verbs/names.h"
@@ -92,6 +91,14 @@ std::string DescribeCompletion(const ibv_wc& completion) {
           : absl::StrCat(verbs::OpcodeName(completion.opcode), " bytes ", completion.byte_len));
 }
 
+// Returns the names in the order of the devices' numbers.
+std::vector<std::string> DeviceNames() {
+  std::vector<std::string> names;
+  const Json report = Fetch(daemon::Topic::kOverview);
+  for (const auto& device : report["status"]["devices"].items()) names.push_back(device.key());
+  return names;
+}
+
 std::string Describe(const TapRecord& record, Bytes body) {
   using enum TapRecord::Kind;
   switch (record.kind) {
@@ -118,23 +125,18 @@ std::string Describe(const TapRecord& record, Bytes body) {
 
 }  // namespace
 
-int Debug(Arguments arguments) {
-  const Flags flags(arguments, {"--device=", "--qp=", "--pid=", "--count=", "--duration="});
-  datapath::TapFilter filter{.snap_length = kSnapLength, .trace = 1};
-  if (flags.Has("--device")) filter.device = DeviceNumber(flags.Text("--device"));
+int Debug(const Options& options) {
+  TapReader reader(options, {.snap_length = kSnapLength, .trace = 1});
   std::vector<std::string> devices = DeviceNames();
   const absl::TimeZone zone = absl::LocalTimeZone();
-
-  return TapReader(flags, filter)
-      .Follow(
-          [&](const TapRecord& record, Bytes body) {
-            if (record.device >= devices.size()) devices = DeviceNames();
-            std::cout << absl::StrFormat(
-                "%s %s pid %d QP 0x%x %s\n",
-                absl::FormatTime("%H:%M:%E6S", absl::FromUnixNanos(record.unix_time_ns), zone),
-                devices.at(record.device), record.pid, record.qp, Describe(record, body));
-          },
-          [] { std::cout.flush(); });
+  const auto print = [&](const TapRecord& record, Bytes body) {
+    if (record.device >= devices.size()) devices = DeviceNames();
+    std::cout << absl::StrFormat(
+        "%s %s pid %d QP 0x%x %s\n",
+        absl::FormatTime("%H:%M:%E6S", absl::FromUnixNanos(record.unix_time_ns), zone),
+        devices.at(record.device), record.pid, record.qp, Describe(record, body));
+  };
+  return reader.Follow(print, [] { std::cout.flush(); });
 }
 
 }  // namespace verbsd::verbsctl

@@ -182,8 +182,7 @@ void CheckDevice(Findings& findings, const std::string& name, const Json& device
 
 }  // namespace
 
-int Doctor(Arguments arguments) {
-  const Flags flags(arguments, {"--json"});
+int Doctor(const Options& options) {
   Findings findings;
   CheckHost(findings);
   Json report;
@@ -192,7 +191,7 @@ int Doctor(Arguments arguments) {
   } catch (const std::exception& failure) {
     findings.Fail("daemon", failure.what());
     CheckConfig(findings, config::kDefaultFile);
-    return findings.Print(flags.Has("--json"));
+    return findings.Print(options.json);
   }
   const Json& status = report["status"];
   CheckDaemon(findings, status);
@@ -200,7 +199,7 @@ int Doctor(Arguments arguments) {
   for (const auto& [name, device] : status["devices"].items()) {
     CheckDevice(findings, name, device, report.at("counters").at(name));
   }
-  return findings.Print(flags.Has("--json"));
+  return findings.Print(options.json);
 }
 
 }  // namespace verbsd::verbsctl

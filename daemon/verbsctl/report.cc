@@ -7,7 +7,6 @@
 #include <absl/strings/str_replace.h>
 
 #include "daemon/verbsctl/connection.h"
-#include "daemon/verbsctl/lookups.h"
 
 namespace verbsd::verbsctl {
 namespace {
@@ -35,22 +34,6 @@ const Json& DeviceIn(const Json& devices, const std::string& name) {
   std::string message = "there is no device '" + name + "'. The daemon serves:";
   for (const auto& device : devices.items()) message += " " + device.key();
   throw std::runtime_error(message);
-}
-
-std::vector<std::string> DeviceNames() {
-  std::vector<std::string> names;
-  const Json report = Fetch(daemon::Topic::kOverview);
-  for (const auto& device : report["status"]["devices"].items()) names.push_back(device.key());
-  return names;
-}
-
-uint32_t DeviceNumber(const std::string& name) {
-  return DeviceIn(Fetch(daemon::Topic::kOverview)["status"]["devices"], name)["number"];
-}
-
-bool CanSeeQp(uint32_t number) {
-  return std::ranges::any_of(Fetch(daemon::Topic::kResources)["qp"],
-                             [&](const Json& qp) { return qp["lqpn"] == number; });
 }
 
 Json RowsOf(const Json& objects, const char* column) {

@@ -154,17 +154,6 @@ void CheckDevices(const fs::path& dir, const std::string& wanted, const char* ad
   }
 }
 
-// From each [DEVICE=]NAME, as a list like VERBSD_DEVICES.
-std::string NewNames(const std::vector<std::string>& names) try {
-  std::string list;
-  for (const std::string& name : names) {
-    list += config::ParseDeviceName(name.substr(name.find('=') + 1)) + ",";
-  }
-  return list;
-} catch (const config::BadValue& mistake) {
-  throw UsageError(std::string("--name ") + mistake.what());
-}
-
 // It goes last, so that a library such as librspreload or a sanitizer keeps its place.
 void Preload(const fs::path& shim) {
   if (shim.string().find_first_of(": ") != std::string::npos) {
@@ -183,27 +172,28 @@ fs::path FindShim() {
       {VERBSD_LIBDIR_FROM_BINDIR "/libverbsd-shim.so", "../verbs_shim/libverbsd-shim.so"});
 }
 
-int Run(Arguments arguments) {
-  const Flags flags(arguments, {"--device=", "--name=", "--private", "--share-pages"},
-                    Flags::Words::kProgram);
-  const Arguments program = flags.program();
-  if (program.empty()) throw UsageError("name a program to run");
-  const std::string devices = absl::StrJoin(flags.All("--device"), ",");
-  const std::vector<std::string> names = flags.All("--name");
-  const std::string new_names = NewNames(names);
+int Run(const Options& options) {
+  const std::string devices = absl::StrJoin(options.visible_devices, ",");
+  std::string new_names;
+  for (const std::string& name : options.names) {
+    config::WithFlagName("--name", [&] {
+      new_names += config::ParseDeviceName(name.substr(name.find('=') + 1)) + ",";
+    });
+  }
 
   Preload(FindShim());
-  const fs::path dir = flags.Has("--private") ? ReachPrivateDaemon(names) : ReachDaemon(names);
+  const fs::path dir =
+      options.is_private ? ReachPrivateDaemon(options.names) : ReachDaemon(options.names);
   CheckDevices(dir, new_names, kAboutNames);
   CheckDevices(dir, devices);
-  if (flags.Has("--share-pages")) setenv("VERBSD_SHARE_PAGES", "1", 1);
+  if (options.share_pages) setenv("VERBSD_SHARE_PAGES", "1", 1);
   setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
   if (!devices.empty()) setenv("VERBSD_DEVICES", devices.c_str(), 1);
 
   // Becoming the program leaves its signals and its exit status exactly as they would be.
-  execvp(program.front(), program.data());
+  execvp(options.program[0], options.program);
   const int error = errno;
-  std::cerr << "verbsctl: " << program.front() << ": " << std::strerror(error) << '\n';
+  std::cerr << "verbsctl: " << options.program[0] << ": " << std::strerror(error) << '\n';
   return error == ENOENT ? 127 : 126;
 }
 

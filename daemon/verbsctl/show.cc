@@ -1,7 +1,6 @@
 #include <iostream>
 #include <thread>
 
-#include "config/values.h"
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/report.h"
 #include "datapath/os/posix.h"
@@ -60,10 +59,9 @@ Json Rates(const Json& before, const Json& after, double seconds) {
 
 }  // namespace
 
-int Status(Arguments arguments) {
-  const Flags flags(arguments, {"--json"});
+int Status(const Options& options) {
   const Json status = Fetch(Topic::kOverview)["status"];
-  if (flags.Has("--json")) return PrintJson(status), 0;
+  if (options.json) return PrintJson(status), 0;
 
   Json summary, gids, awaited;
   for (const auto& [name, value] : status.items()) {
@@ -85,45 +83,36 @@ int Status(Arguments arguments) {
   return 0;
 }
 
-int Counters(Arguments arguments) {
-  const Flags flags(arguments, {"--json", "--nonzero"}, Flags::Words::kOne);
+int Counters(const Options& options) {
   Json counters = Fetch(Topic::kOverview)["counters"];
-  if (!flags.word().empty()) counters = Json{{flags.word(), DeviceIn(counters, flags.word())}};
+  const std::string only = options.device.value_or("");
+  if (!only.empty()) counters = Json{{only, DeviceIn(counters, only)}};
   for (Json& device : counters) {
     for (Json* set : {&device["device"], &device["ports"]["1"]}) {
-      for (auto next = set->begin(); flags.Has("--nonzero") && next != set->end();) {
+      for (auto next = set->begin(); options.nonzero && next != set->end();) {
         next = *next == 0 ? set->erase(next) : std::next(next);
       }
     }
   }
-  flags.Has("--json") ? PrintJson(counters) : PrintOutline(counters);
+  options.json ? PrintJson(counters) : PrintOutline(counters);
   return 0;
 }
 
-int Res(Arguments arguments) {
-  const Flags flags(arguments, {"--json", "--pid=", "--device="}, Flags::Words::kOne);
-  const std::optional<uint32_t> pid = flags.Number("--pid");
-  const std::string device = flags.Text("--device");
+int Res(const Options& options) {
+  const std::string device = options.device.value_or("");
   if (!device.empty()) DeviceIn(Fetch(Topic::kOverview)["counters"], device);
 
   Json tables = Fetch(Topic::kResources);
-  if (!flags.word().empty()) {
-    static constexpr std::array kKinds{"qp", "cq", "mr", "cm_id"};
-    try {
-      const char* kind = kKinds[config::ParseChoice(flags.word(), kKinds)];
-      tables = Json{{kind, tables[kind]}};
-    } catch (const config::BadValue& mistake) {
-      throw UsageError(std::string("res ") + mistake.what());
-    }
-  }
+  if (!options.kind.empty()) tables = Json{{options.kind, tables[options.kind]}};
   for (Json& table : tables) {
     auto& rows = table.get_ref<Json::array_t&>();
     std::erase_if(rows, [&](const Json& row) {
-      return (pid && row["pid"] != *pid) || (!device.empty() && row["device"] != device);
+      return (options.pid && row["pid"] != *options.pid) ||
+             (!device.empty() && row["device"] != device);
     });
     std::ranges::stable_sort(rows, {}, [](const Json& row) { return row["pid"].get<pid_t>(); });
   }
-  if (flags.Has("--json")) return PrintJson(tables), 0;
+  if (options.json) return PrintJson(tables), 0;
 
   const char* gap = "";
   for (const auto& [kind, rows] : tables.items()) {
@@ -133,16 +122,13 @@ int Res(Arguments arguments) {
   return 0;
 }
 
-int Top(Arguments arguments) {
-  const Flags flags(arguments, {"--json", "--interval=", "--count="});
-  const Duration interval = flags.Time("--interval").value_or(std::chrono::seconds(1));
-  const std::optional<uint32_t> count = flags.Number("--count");
-  const bool redraws = isatty(STDOUT_FILENO) != 0 && !count;
+int Top(const Options& options) {
+  const bool redraws = isatty(STDOUT_FILENO) != 0 && !options.count;
 
   Json before = Fetch(Topic::kOverview);
   Time then = Now();
-  for (uint64_t shown = 0; shown != count; ++shown) {
-    std::this_thread::sleep_for(interval);
+  for (uint64_t shown = 0; shown != options.count; ++shown) {
+    std::this_thread::sleep_for(options.interval);
     Json after = Fetch(Topic::kOverview);
     if (after["status"]["pid"] != before["status"]["pid"]) {
       throw std::runtime_error("the daemon has restarted");
@@ -151,7 +137,7 @@ int Top(Arguments arguments) {
     const Json rates =
         Rates(before, after, std::chrono::duration<double>(now - std::exchange(then, now)).count());
     before = std::move(after);
-    if (flags.Has("--json")) {
+    if (options.json) {
       std::cout << rates << '\n';
     } else {
       std::cout << (redraws ? "\x1b[H\x1b[J" : shown == 0 ? "" : "\n");

@@ -7,8 +7,10 @@
 #include <csignal>
 #include <iostream>
 
+#include <absl/strings/str_format.h>
+
 #include "daemon/verbsctl/connection.h"
-#include "daemon/verbsctl/lookups.h"
+#include "daemon/verbsctl/report.h"
 #include "protocol/tcp/segment.h"
 #include "protocol/wire/icrc.h"
 
@@ -54,21 +56,25 @@ void FrameAsSegment(TapRecord& record, std::vector<uint8_t>& body) {
 
 }  // namespace
 
-TapReader::TapReader(const Flags& flags, datapath::TapFilter filter)
-    : most_(flags.Has("--count") ? *flags.Number("--count") : UINT64_MAX) {
-  const std::optional<Duration> duration = flags.Time("--duration");
+TapReader::TapReader(const Options& options, datapath::TapFilter filter)
+    : most_(options.count ? *options.count : UINT64_MAX) {
+  if (options.device) {
+    const Json report = Fetch(daemon::Topic::kOverview);
+    filter.device = DeviceIn(report["status"]["devices"], *options.device)["number"];
+  }
   filter.snap_length = std::max<uint32_t>(filter.snap_length, sizeof(datapath::StreamPlace));
-  filter.pid = flags.Number("--pid").value_or(filter.pid);
-  filter.qp = flags.Number("--qp").value_or(filter.qp);
-  if (flags.Has("--qp") && !CanSeeQp(filter.qp)) {
-    throw std::runtime_error("there is no QP " + flags.Text("--qp") +
-                             " that you may see: `verbsctl res qp` lists them");
+  filter.pid = options.pid.value_or(filter.pid);
+  filter.qp = options.qp.value_or(filter.qp);
+  const auto is_wanted = [&](const Json& qp) { return qp["lqpn"] == filter.qp; };
+  if (options.qp && std::ranges::none_of(Fetch(daemon::Topic::kResources)["qp"], is_wanted)) {
+    throw std::runtime_error(absl::StrFormat(
+        "there is no QP 0x%x that you may see: `verbsctl res qp` lists them", filter.qp));
   }
   connection_ = Connect();
   mapping_ = AskAbout(connection_, daemon::Topic::kTap, AsBytes(filter));
   rings_ = {reinterpret_cast<TapRing*>(mapping_.bytes().data()),
             mapping_.bytes().size() / sizeof(TapRing)};
-  if (duration) end_ = Now() + *duration;
+  if (options.duration) end_ = Now() + *options.duration;
 }
 
 int TapReader::Follow(const Visitor& visit, const std::function<void()>& flush) {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "daemon/verbsctl/flags.h"
+#include "daemon/verbsctl/commands.h"
 #include "datapath/capture/tap_ring.h"
 #include "datapath/os/posix.h"
 
@@ -15,8 +15,8 @@ class TapReader {
  public:
   using Visitor = std::function<void(const datapath::TapRecord&, Bytes body)>;
 
-  // Narrows `filter` by --qp and --pid. Will stop at --count and --duration.
-  TapReader(const Flags& flags, datapath::TapFilter filter);
+  // Narrows `filter` to the device, --qp and --pid. Follow will stop at --count and --duration.
+  TapReader(const Options& options, datapath::TapFilter filter);
 
   // Visits records, oldest first, until it is time to stop or a signal comes. A packet comes as a
   // whole IP datagram. `flush` is called whenever there are no more for now. Returns the exit

@@ -4,15 +4,11 @@ _verbsctl_devices() { "${COMP_WORDS[0]}" counters 2>/dev/null | grep -v '^ '; }
 
 _verbsctl() {
     local word=$2 previous=$3 choices i
-    local tap='--qp --pid --count --duration'
+    choices=$("$1" "${COMP_WORDS[1]}" --help | grep -oE -- ' (-w|--[a-z-]+)')
     case ${COMP_WORDS[1]} in
-    run) choices='--device --name --private --share-pages --' ;;
-    status | doctor) choices=--json ;;
-    res) choices='qp cq mr cm_id --device --pid --json' ;;
-    counters) choices="$(_verbsctl_devices) --nonzero --json" ;;
-    top) choices='--interval --count --json' ;;
-    capture) choices="$(_verbsctl_devices) -w --snaplen $tap" ;;
-    debug) choices="--device $tap" ;;
+    run) choices+=' --' ;;
+    res) choices+=' qp cq mr cm_id' ;;
+    counters | capture) choices+=" $(_verbsctl_devices)" ;;
     esac
     ((COMP_CWORD > 1)) || choices='run status res counters top capture debug doctor --version --help'
 

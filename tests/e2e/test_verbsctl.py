@@ -201,8 +201,8 @@ def test_status_and_counters_are_tables_too(host):
 
 def test_a_mistake_is_named(host):
     for words, advice in (("stats", "nearest is status"), ("res qps", "nearest is 'qp'"),
-                          ("top --interval soon", "takes a time"), ("status -x", "not take '-x'"),
-                          ("debug --qp", "needs a value"), ("capture", "name a device")):
+                          ("top --interval soon", "takes a time"), ("status -x", "expected: -x"),
+                          ("debug --qp", "--qp: 1 required"), ("capture", "DEVICE is required")):
         assert advice in verbsctl(host, *words.split(), status=2)
     assert "serves: roce_lo iwarp_lo" in verbsctl(host, "capture", "eth9", status=1)
 

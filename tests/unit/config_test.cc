@@ -59,7 +59,7 @@ TEST(CommandLine, TakesBothSpellingsOfAValueInAnyOrder) {
 TEST(CommandLine, AMistakeIsNamed) {
   const auto mistake = [](const Words& words) { return MistakeIn(Parse, words); };
   EXPECT_THAT(mistake({}), AllOf(HasSubstr("--netdev"), HasSubstr("/no/such/file")));
-  EXPECT_THAT(mistake({"--netdev"}), HasSubstr("needs a value"));
+  EXPECT_THAT(mistake({"--netdev"}), HasSubstr("--netdev: 1 required IF missing"));
   EXPECT_THAT(mistake({"--netdev=a", "--netdev=a"}), HasSubstr("twice"));
   EXPECT_THAT(mistake({"--netdev=a", "--link=xdp"}), HasSubstr("nearest is 'af_xdp'"));
   EXPECT_THAT(mistake({"--netdev=a", "--link=dpdk"}), HasSubstr("needs a port"));
@@ -80,6 +80,22 @@ TEST(CommandLine, FlagsOverrideTheFile) {
   EXPECT_EQ(settings.log_level, LOG_DEBUG);
   EXPECT_EQ(settings.metrics.listen, "127.0.0.1:9791");
   EXPECT_THAT(Names(settings), ElementsAre("rxe0", "siw0"));
+}
+
+TEST(CommandLine, RepeatedFlagsApplyInOrder) {
+  const Settings settings =
+      Parse({"--netdev=a", "--dpdk-port=p,x=[1]", "--netdev=b", "--link=none", "--workers=2",
+             "--set=workers.count=3", "--set=iwarp.crc=off", "--iwarp-crc=on", "--name=x",
+             "--name=x=y", "--adaptive-moderation", "--poll=busy", "--poll=interrupt"});
+  EXPECT_THAT(Names(settings), ElementsAre("y", "iwarp_a", "roce_b", "iwarp_b"));
+  EXPECT_EQ(settings.devices[1].dpdk_port, "p,x=[1]");
+  EXPECT_EQ(settings.devices[1].link, LinkKind::kDpdk);
+  EXPECT_EQ(settings.devices[2].link, LinkKind::kNone);
+  EXPECT_EQ(settings.workers, 3);
+  EXPECT_TRUE(settings.iwarp.crc);
+  EXPECT_TRUE(settings.adaptive_moderation);
+  EXPECT_EQ(settings.poll_context, PollContext::kInterrupt);
+  EXPECT_EQ(Parse({"--check-config", kExample, "--config=/no/such/file"}).file, kExample);
 }
 
 TEST(CommandLine, TheDefaultFileIsReadOnlyWithoutNetdev) {
