@@ -47,7 +47,7 @@ daemon = declare_dependency(
     'uverbs/session.cc',
     'uverbs/srq_commands.cc',
     implicit_include_directories: false,
-    dependencies: [datapath, config, json, dependency('libnl-3.0', include_type: 'system'),
+    dependencies: [datapath, config, json, dependency('libnl-route-3.0', include_type: 'system'),
                    dependency('libsystemd'), dependency('prometheus-cpp-pull')]))
 
 executable('verbsd', 'verbsd_main.cc', dependencies: daemon, install: true)

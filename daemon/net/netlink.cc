@@ -2,9 +2,10 @@
 
 #include <linux/if_arp.h>
 #include <netlink/msg.h>
-#include <netlink/netlink.h>
+#include <netlink/route/addr.h>
+#include <netlink/route/link.h>
+#include <netlink/route/neighbour.h>
 
-#include <cstring>
 #include <functional>
 #include <stdexcept>
 
@@ -16,73 +17,43 @@
 namespace verbsd::daemon {
 namespace {
 
-using Visitor = std::function<void(nlmsghdr*)>;
+using MessageVisitor = std::function<void(nl_msg*)>;
 
 constexpr uint16_t kDiscardPort = 9;
 
-// One message of the kernel's: a fixed header, then attributes.
-template <typename Header>
-struct Parsed {
-  explicit Parsed(nlmsghdr* raw) : message(raw), header(*static_cast<Header*>(nlmsg_data(raw))) {}
+// Returns zero, or a negative libnl error.
+int ReceiveMessages(nl_sock* socket, MessageVisitor visit) {
+  const auto call = [](nl_msg* message, void* visitor) -> int {
+    (*static_cast<MessageVisitor*>(visitor))(message);
+    return NL_OK;
+  };
+  nl_socket_modify_cb(socket, NL_CB_VALID, NL_CB_CUSTOM, call, &visit);
+  return nl_recvmsgs_default(socket);
+}
 
-  nlattr* Find(int type) const { return nlmsg_find_attr(message, sizeof(Header), type); }
+// Returns a visitor that has libnl parse each message, and passes the object to `visit`.
+template <typename Object>
+MessageVisitor ParseAs(std::function<void(Object*)> visit) {
+  const auto call = [](nl_object* object, void* visitor) {
+    (*static_cast<decltype(visit)*>(visitor))(reinterpret_cast<Object*>(object));
+  };
+  return [=](nl_msg* message) mutable { nl_msg_parse(message, call, &visit); };
+}
 
-  template <typename T>
-  std::optional<T> Get(int type) const {
-    const nlattr* attribute = Find(type);
-    if (attribute == nullptr || nla_len(attribute) != sizeof(T)) return std::nullopt;
-    T value;
-    std::memcpy(&value, nla_data(attribute), sizeof value);
-    return value;
+// Sends a request, and visits its replies. libnl's caches would dump a whole table for one lookup,
+// and they keep the stale part of an interrupted dump.
+int Query(nl_sock* socket, int type, int flags, auto header,
+          std::initializer_list<std::pair<int, Bytes>> attributes, const MessageVisitor& visit) {
+  const std::unique_ptr<nl_msg, void (*)(nl_msg*)> request(nlmsg_alloc_simple(type, flags),
+                                                           nlmsg_free);
+  if (!request) throw std::bad_alloc();
+  nlmsg_append(request.get(), &header, sizeof header, NLMSG_ALIGNTO);
+  for (const auto& [attribute, value] : attributes) {
+    nla_put(request.get(), attribute, static_cast<int>(value.size()), value.data());
   }
-
-  std::optional<wire::IpAddress> Address(int type) const {
-    if (const auto v4 = Get<wire::Ipv4Bytes>(type)) return wire::IpAddress::FromV4(*v4);
-    return Get<wire::IpAddress>(type);
-  }
-
-  nlmsghdr* message;
-  const Header& header;
-};
-
-class Query {
- public:
-  template <typename Header>
-  Query(int type, int flags, Header header)
-      : message_(nlmsg_alloc_simple(type, flags), nlmsg_free) {
-    if (!message_) throw std::bad_alloc();
-    nlmsg_append(message_.get(), &header, sizeof header, NLMSG_ALIGNTO);
-  }
-
-  Query& With(int type, const wire::IpAddress& address) {
-    const Bytes bytes = Bytes(address.bytes).last(address.is_v4() ? 4 : 16);
-    nla_put(message_.get(), type, static_cast<int>(bytes.size()), bytes.data());
-    return *this;
-  }
-
-  Query& With(int type, int value) {
-    nla_put_s32(message_.get(), type, value);
-    return *this;
-  }
-
-  // Returns zero, or a negative libnl error.
-  int Ask(nl_sock* socket, Visitor visit) {
-    SetVisitor(socket, visit);
-    const int sent = nl_send_auto(socket, message_.get());
-    return sent < 0 ? sent : nl_recvmsgs_default(socket);
-  }
-
-  static void SetVisitor(nl_sock* socket, Visitor& visit) {
-    const auto call = [](nl_msg* message, void* visitor) -> int {
-      (*static_cast<Visitor*>(visitor))(nlmsg_hdr(message));
-      return NL_OK;
-    };
-    nl_socket_modify_cb(socket, NL_CB_VALID, NL_CB_CUSTOM, call, &visit);
-  }
-
- private:
-  std::unique_ptr<nl_msg, void (*)(nl_msg*)> message_;
-};
+  const int sent = nl_send_auto(socket, request.get());
+  return sent < 0 ? sent : ReceiveMessages(socket, visit);
+}
 
 nl_sock* OpenSocket() {
   nl_sock* socket = nl_socket_alloc();
@@ -94,25 +65,46 @@ nl_sock* OpenSocket() {
   return socket;
 }
 
-NetdevInfo ParseLink(const Parsed<ifinfomsg>& link) {
+Bytes BytesOf(const wire::IpAddress& ip) { return Bytes(ip.bytes).last(ip.is_v4() ? 4 : 16); }
+
+Bytes BytesOf(const nl_addr* address) {
+  if (address == nullptr) return {};
+  return {static_cast<uint8_t*>(nl_addr_get_binary_addr(address)), nl_addr_get_len(address)};
+}
+
+std::optional<wire::IpAddress> ToIpAddress(Bytes bytes) {
+  if (bytes.size() == 4) return wire::IpAddress::FromV4(Take<wire::Ipv4Bytes>(bytes));
+  return bytes.size() == 16 ? std::optional(Take<wire::IpAddress>(bytes)) : std::nullopt;
+}
+
+std::optional<wire::MacAddress> ToMacAddress(Bytes bytes) {
+  return bytes.size() == ETH_ALEN ? std::optional(Take<wire::MacAddress>(bytes)) : std::nullopt;
+}
+
+NetdevInfo ToNetdevInfo(rtnl_link* link) {
   constexpr unsigned kUp = IFF_UP | IFF_LOWER_UP;
-  const nlattr* name = link.Find(IFLA_IFNAME);
-  return {.index = link.header.ifi_index,
-          .name = name != nullptr ? nla_get_string(name) : "",
-          .up = (link.header.ifi_flags & kUp) == kUp,
-          .loopback = link.header.ifi_type == ARPHRD_LOOPBACK,
-          .ethernet = link.header.ifi_type == ARPHRD_ETHER,
-          .mtu = link.Get<uint32_t>(IFLA_MTU).value_or(0),
-          .mac = link.Get<wire::MacAddress>(IFLA_ADDRESS).value_or(wire::MacAddress{})};
+  return {.index = rtnl_link_get_ifindex(link),
+          .name = std::string(absl::NullSafeStringView(rtnl_link_get_name(link))),
+          .up = (rtnl_link_get_flags(link) & kUp) == kUp,
+          .loopback = rtnl_link_get_arptype(link) == ARPHRD_LOOPBACK,
+          .ethernet = rtnl_link_get_arptype(link) == ARPHRD_ETHER,
+          .mtu = rtnl_link_get_mtu(link),
+          .mac = ToMacAddress(BytesOf(rtnl_link_get_addr(link))).value_or(wire::MacAddress{})};
+}
+
+// rtnl_route_parse in libnl 3.7 rejects a route with an encapsulation that it does not implement.
+Bytes RouteAttribute(nl_msg* route, int type) {
+  const nlattr* attribute = nlmsg_find_attr(nlmsg_hdr(route), sizeof(rtmsg), type);
+  if (attribute == nullptr) return {};
+  return {static_cast<uint8_t*>(nla_data(attribute)), static_cast<size_t>(nla_len(attribute))};
 }
 
 uint8_t Family(const wire::IpAddress& address) { return static_cast<uint8_t>(FamilyOf(address)); }
 
 }  // namespace
 
-void Netlink::Closer::operator()(nl_sock* socket) const { nl_socket_free(socket); }
-
-Netlink::Netlink() : queries_(OpenSocket()), changes_(OpenSocket()) {
+Netlink::Netlink()
+    : queries_(OpenSocket(), nl_socket_free), changes_(OpenSocket(), nl_socket_free) {
   nl_socket_disable_auto_ack(queries_.get());  // Every query has an answer or an error.
   nl_socket_disable_seq_check(changes_.get());
   nl_socket_set_nonblocking(changes_.get());
@@ -124,67 +116,58 @@ int Netlink::changes_fd() const { return nl_socket_get_fd(changes_.get()); }
 
 Netlink::Changes Netlink::TakeChanges() {
   Changes changes;
-  Visitor note = [&](nlmsghdr* message) {
-    const int type = message->nlmsg_type;
+  const auto add_neighbour = ParseAs<rtnl_neigh>([&](rtnl_neigh* neighbour) {
+    const auto address = ToIpAddress(BytesOf(rtnl_neigh_get_dst(neighbour)));
+    if (address) changes.neighbours.emplace_back(rtnl_neigh_get_ifindex(neighbour), *address);
+  });
+  const int result = ReceiveMessages(changes_.get(), [&](nl_msg* message) {
+    const int type = nlmsg_hdr(message)->nlmsg_type;
     if (type == RTM_NEWNEIGH) {
-      const Parsed<ndmsg> neighbour(message);
-      if (const auto address = neighbour.Address(NDA_DST)) {
-        changes.neighbours.emplace_back(neighbour.header.ndm_ifindex, *address);
-      }
+      add_neighbour(message);
     } else if (type == RTM_NEWROUTE || type == RTM_DELROUTE) {
       changes.routes = true;
     } else if (type != RTM_DELNEIGH && type != RTM_GETNEIGH) {
       changes.interfaces = true;
     }
-  };
-  Query::SetVisitor(changes_.get(), note);
-  // An error means that the socket overflowed, and anything may have changed.
-  if (const int result = nl_recvmsgs_default(changes_.get()); result < 0 && result != -NLE_AGAIN) {
-    changes.interfaces = changes.routes = true;
-  }
+  });
+  // An error means that the socket overflowed, so anything may have changed.
+  if (result < 0 && result != -NLE_AGAIN) changes.interfaces = changes.routes = true;
   return changes;
 }
 
 std::vector<NetdevInfo> Netlink::Netdevs() {
-  std::vector<NetdevInfo> interfaces;
-  const Visitor add_link = [&](nlmsghdr* message) {
-    interfaces.push_back(ParseLink(Parsed<ifinfomsg>(message)));
-  };
-  const Visitor add_address = [&](nlmsghdr* message) {
-    const Parsed<ifaddrmsg> entry(message);
-    // On a point-to-point link, IFA_ADDRESS is the far end.
-    const auto address = entry.Address(entry.Find(IFA_LOCAL) != nullptr ? IFA_LOCAL : IFA_ADDRESS);
-    for (NetdevInfo& interface : interfaces) {
-      if (address && interface.index == static_cast<int>(entry.header.ifa_index)) {
-        interface.addresses.push_back(*address);
-      }
-    }
-  };
-  int result = 0;
-  do {
-    interfaces.clear();
-    result = Query(RTM_GETLINK, NLM_F_DUMP, ifinfomsg{}).Ask(queries_.get(), add_link);
-    if (result == 0)
-      result = Query(RTM_GETADDR, NLM_F_DUMP, ifaddrmsg{}).Ask(queries_.get(), add_address);
-  } while (result == -NLE_DUMP_INTR);
-  if (result < 0)
-    throw std::runtime_error(absl::StrCat("cannot list interfaces: ", nl_geterror(result)));
-  return interfaces;
+  std::vector<NetdevInfo> netdevs;
+  const auto add_link =
+      ParseAs<rtnl_link>([&](auto* link) { netdevs.push_back(ToNetdevInfo(link)); });
+  const auto add_address = ParseAs<rtnl_addr>([&](rtnl_addr* entry) {
+    const auto address = ToIpAddress(BytesOf(rtnl_addr_get_local(entry)));
+    const auto netdev =
+        std::ranges::find(netdevs, rtnl_addr_get_ifindex(entry), &NetdevInfo::index);
+    if (address && netdev != netdevs.end()) netdev->addresses.push_back(*address);
+  });
+  for (;;) {
+    netdevs.clear();
+    int error = Query(queries_.get(), RTM_GETLINK, NLM_F_DUMP, ifinfomsg{}, {}, add_link);
+    if (!error)
+      error = Query(queries_.get(), RTM_GETADDR, NLM_F_DUMP, ifaddrmsg{}, {}, add_address);
+    if (!error) return netdevs;
+    if (error == -NLE_DUMP_INTR) continue;
+    throw std::runtime_error(absl::StrCat("cannot list interfaces: ", nl_geterror(error)));
+  }
 }
 
 std::optional<Route> Netlink::FindRoute(const wire::IpAddress& destination, int interface) {
   std::optional<Route> route;
-  const rtmsg request{.rtm_family = Family(destination),
-                      .rtm_dst_len = static_cast<uint8_t>(destination.is_v4() ? 32 : 128)};
-  Query(RTM_GETROUTE, 0, request)
-      .With(RTA_DST, destination)
-      .With(RTA_OIF, interface)
-      .Ask(queries_.get(), [&](nlmsghdr* message) {
-        const Parsed<rtmsg> found(message);
-        route = Route{.interface = found.Get<int>(RTA_OIF).value_or(0),
-                      .next_hop = found.Address(RTA_GATEWAY).value_or(destination),
-                      .source = found.Address(RTA_PREFSRC).value_or(wire::IpAddress{})};
-      });
+  const auto read_reply = [&](nl_msg* reply) {
+    Bytes output_interface = RouteAttribute(reply, RTA_OIF);
+    route = {output_interface.empty() ? 0 : Take<int>(output_interface),
+             ToIpAddress(RouteAttribute(reply, RTA_GATEWAY)).value_or(destination),
+             ToIpAddress(RouteAttribute(reply, RTA_PREFSRC)).value_or(wire::IpAddress{})};
+  };
+  const rtmsg header{.rtm_family = Family(destination),
+                     .rtm_dst_len = static_cast<uint8_t>(destination.is_v4() ? 32 : 128)};
+  Query(queries_.get(), RTM_GETROUTE, 0, header,
+        {{RTA_DST, BytesOf(destination)}, {RTA_OIF, AsBytes(interface)}}, read_reply);
   return route;
 }
 
@@ -192,11 +175,10 @@ std::optional<wire::MacAddress> Netlink::FindNeighbour(int interface,
                                                        const wire::IpAddress& address) {
   std::optional<wire::MacAddress> mac;
   // The kernel reports a link-layer address only while it is usable.
-  Query(RTM_GETNEIGH, 0, ndmsg{.ndm_family = Family(address), .ndm_ifindex = interface})
-      .With(NDA_DST, address)
-      .Ask(queries_.get(), [&](nlmsghdr* message) {
-        mac = Parsed<ndmsg>(message).Get<wire::MacAddress>(NDA_LLADDR);
-      });
+  const auto read_reply = ParseAs<rtnl_neigh>(
+      [&](auto* neighbour) { mac = ToMacAddress(BytesOf(rtnl_neigh_get_lladdr(neighbour))); });
+  const ndmsg header{.ndm_family = Family(address), .ndm_ifindex = interface};
+  Query(queries_.get(), RTM_GETNEIGH, 0, header, {{NDA_DST, BytesOf(address)}}, read_reply);
   return mac;
 }
 

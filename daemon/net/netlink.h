@@ -54,12 +54,8 @@ class Netlink {
   void Solicit(int interface, const wire::IpAddress& address);
 
  private:
-  struct Closer {
-    void operator()(nl_sock* socket) const;
-  };
-
-  std::unique_ptr<nl_sock, Closer> queries_;
-  std::unique_ptr<nl_sock, Closer> changes_;
+  std::unique_ptr<nl_sock, void (*)(nl_sock*)> queries_;
+  std::unique_ptr<nl_sock, void (*)(nl_sock*)> changes_;
 };
 
 }  // namespace verbsd::daemon
