@@ -1,11 +1,12 @@
-#include "config/command_line.h"
-
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+#include "config/load.h"
 
 namespace verbsd::config {
 namespace {
@@ -51,10 +52,11 @@ void RenameDevice(Settings& settings, const std::string& value) {
   throw BadValue(absl::StrCat("finds no device '", old, "': the nearest is ", Nearest(old, names)));
 }
 
-void SetKey(const std::vector<Option>& options, const std::string& assignment) {
+void SetKey(Settings& settings, const std::string& assignment) {
   const size_t equals = assignment.find('=');
   if (equals == assignment.npos) throw BadValue("takes KEY=VALUE");
   const std::string key = assignment.substr(0, equals);
+  const std::vector<Option> options = OptionsOf(settings);
   const auto option = std::ranges::find(options, key, &Option::key);
   if (option == options.end()) throw BadValue("has an " + ExplainUnknownKey(key, options));
   WithFlagName("--set " + key, [&] { option->value.set(assignment.substr(equals + 1)); });
@@ -73,29 +75,24 @@ class FlagParser {
     app_.add_option("--config", path_, "Read this file")->type_name("FILE");
     app_.add_option("--check-config", path_, "Print its settings, or its first error, and exit")
         ->type_name("FILE");
-    Add(device_actions_, "--netdev", "IF", "An interface to serve. May repeat",
-        std::bind_front(AddNetdev, std::ref(settings_)));
+    Add(device_actions_, "--netdev", "IF", "An interface to serve. May repeat", AddNetdev);
     Add(device_actions_, "--dpdk-port", "PORT",
         "A PCI address or vdev string for DPDK to own.\nThe --netdev before it names its TAP",
-        std::bind_front(SetDpdkPort, std::ref(settings_)));
+        SetDpdkPort);
     Add(device_actions_, "--private", "", "Be the private daemon that `verbsctl run` starts",
-        [this](const std::string& text) { settings_.is_private = ParseSwitch(text); });
-    Add(other_actions_, "--link", "KIND",
-        "af_packet, af_xdp, socket, dpdk, or none to reach\nonly this host. auto (default) is "
-        "socket",
-        std::bind_front(SetLink, std::ref(settings_)));
-    Add(other_actions_, "--name", "[DEVICE=]NAME", "Rename that device, or the first, say to rxe0",
-        std::bind_front(RenameDevice, std::ref(settings_)));
+        [](Settings& settings, auto& text) { settings.is_private = ParseSwitch(text); });
+    Add(other_actions_, "--link", absl::StrJoin(kLinkNames, "|"),
+        "auto, the default, is socket. none reaches only this host", SetLink);
+    Add(other_actions_, "--name", "[DEVICE=]NAME", "Rename DEVICE, or the first", RenameDevice);
     Add(other_actions_, "--socket-group", "GROUP", "Serve only this group (default: anyone)",
-        [this](const std::string& group) { settings_.socket_group = group; });
-    Add(other_actions_, "--set", "KEY=VALUE", "Set any key outside [[device]]",
-        std::bind_front(SetKey, std::cref(options_)));
+        [](Settings& settings, auto& group) { settings.socket_group = group; });
+    Add(other_actions_, "--set", "KEY=VALUE", "Set any key outside [[device]]", SetKey);
     for (const Option& option : options_) {
       if (option.flag.empty()) continue;
       const std::string unit = option.flag.ends_with("-ms") ? "ms" : "";
       Add(other_actions_, option.flag, option.value.syntax,
           absl::StrCat(option.description, "\nDefault: ", option.key, " = ", option.value.show()),
-          [&option, unit](const std::string& text) { option.value.set(text + unit); });
+          [&option, unit](Settings&, auto& text) { option.value.set(text + unit); });
     }
   }
 
@@ -109,7 +106,12 @@ class FlagParser {
     } catch (const CLI::ParseError& error) {
       throw UsageError(error.what());
     }
-    if (!app_.remaining().empty()) RejectArgument(app_.remaining().front());
+    if (!app_.remaining().empty()) {
+      const std::string name = app_.remaining()[0].substr(0, app_.remaining()[0].find('='));
+      std::vector<std::string> flags;
+      for (const CLI::Option* option : app_.get_options()) flags.push_back(option->get_name());
+      throw UsageError("unknown argument '" + name + "': the nearest is " + Nearest(name, flags));
+    }
 
     settings_ = ReadFile(default_file);
     if (Has("--netdev")) settings_.devices.clear();
@@ -133,22 +135,16 @@ class FlagParser {
 
   // If `syntax` is empty, the flag needs no value and `apply` gets "true".
   void Add(Actions& actions, const std::string& flag, const std::string& syntax,
-           const std::string& help, const std::function<void(const std::string&)>& apply) {
+           const std::string& help,
+           const std::function<void(Settings&, const std::string&)>& apply) {
     CLI::Option* option = syntax.empty() ? app_.add_flag(flag) : app_.add_option(flag);
     option->type_name(syntax)->description(help)->trigger_on_parse();
-    option->each([&actions, flag, apply](const std::string& text) {
-      actions.emplace_back([=] { WithFlagName(flag, [&] { apply(text); }); });
+    option->each([this, &actions, flag, apply](const std::string& text) {
+      actions.emplace_back([=, this] { WithFlagName(flag, [&] { apply(settings_, text); }); });
     });
   }
 
   bool Has(const char* flag) const { return app_.count(flag) != 0; }
-
-  [[noreturn]] void RejectArgument(const std::string& argument) const {
-    const std::string name = argument.substr(0, argument.find('='));
-    std::vector<std::string> flags;
-    for (const CLI::Option* option : app_.get_options()) flags.push_back(option->get_name());
-    throw UsageError("unknown argument '" + name + "': the nearest is " + Nearest(name, flags));
-  }
 
   Settings ReadFile(const std::string& default_file) const {
     if (Has("--check-config") || Has("--config")) return LoadFile(path_);

@@ -1,5 +1,3 @@
-#include "config/file.h"
-
 #include <toml++/toml.h>
 
 #include <algorithm>
@@ -12,6 +10,8 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
+
+#include "config/load.h"
 
 namespace verbsd::config {
 namespace {
@@ -50,13 +50,7 @@ class Loader {
       const std::string hint = Hint(lines[line - 1], error.what());
       Fail(error, hint.empty() ? error.what() : absl::StrCat(hint, " (", error.what(), ")"));
     }
-    for (const auto& [key, node] : root) {
-      if (key == "device") {
-        ReadDevices(node);
-      } else {
-        Read(std::string(key), node);
-      }
-    }
+    for (const auto& [key, node] : root) Read(std::string(key), node);
     return settings_;
   }
 
@@ -78,6 +72,7 @@ class Loader {
   }
 
   void Read(const std::string& key, const toml::node& node) {
+    if (key == "device") return ReadDevices(node);
     const auto option = std::ranges::find(options_, key, &Option::key);
     if (option != options_.end()) return Set(key, node, option->value.set);
     if (std::ranges::count(kDeviceKeys, key.substr(key.rfind('.') + 1)) != 0) {

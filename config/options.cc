@@ -53,24 +53,22 @@ Value Endpoint(std::string& field) {
 }
 
 Value Limit(uint64_t& field, bool is_size) {
-  return {"N",
-          [=, &field](Text text) {
-            if (absl::EqualsIgnoreCase(text, "unlimited")) {
-              field = kUnlimited;
-            } else {
-              field = is_size ? ParseSize(text) : ParseNumber(text, 0, kUnlimited);
-            }
-          },
-          [=, &field] {
+  const auto set = [=, &field](Text text) {
+    if (absl::EqualsIgnoreCase(text, "unlimited")) {
+      field = kUnlimited;
+    } else {
+      field = is_size ? ParseSize(text) : ParseNumber(text, 0, kUnlimited);
+    }
+  };
+  return {"N", set, [=, &field] {
             if (field == kUnlimited) return Quoted("unlimited");
             return is_size ? Quoted(FormatSize(field)) : absl::StrCat(field);
           }};
 }
 
-void AddLimits(std::vector<Option>& options, Text section, Amounts& limits) {
-  for (size_t i = 0; i < limits.size(); ++i) {
-    options.push_back({.key = section + "." + kResources[i].name,
-                       .value = Limit(limits[i], kResources[i].in_bytes)});
+void AddLimits(std::vector<Option>& options, Text prefix, Amounts& max) {
+  for (size_t i = 0; i < max.size(); ++i) {
+    options.push_back({prefix + kResources[i].name, "", "", Limit(max[i], kResources[i].in_bytes)});
   }
 }
 
@@ -123,8 +121,8 @@ std::vector<Option> OptionsOf(Settings& settings) {
       {"iwarp.timeout", "--iwarp-timeout-ms", "How long a peer has to connect or close",
        Time(iwarp.timeout, 1ms)},
   };
-  AddLimits(options, "limits.per_user", settings.limits.per_user);
-  AddLimits(options, "limits.overall", settings.limits.overall);
+  AddLimits(options, "limits.per_user.", settings.limits.per_user);
+  AddLimits(options, "limits.overall.", settings.limits.overall);
   return options;
 }
 

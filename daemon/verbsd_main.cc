@@ -6,10 +6,11 @@
 #include <iostream>
 #include <vector>
 
-#include "config/command_line.h"
+#include "config/load.h"
 #include "daemon/control/runtime_dir.h"
 #include "daemon/daemon.h"
 #include "datapath/os/log.h"
+#include "verbs_shim/abi/runtime_dir.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -31,6 +32,26 @@ void RaiseLimit(int resource) {
   setrlimit(resource, &limit);
 }
 
+// Returns VERBSD_RUNTIME_DIR, or the system's directory if it is writable, or else the user's own.
+std::filesystem::path ChooseRuntimeDir(bool is_private) {
+  if (is_private) return abi::PrivateRuntimeDir().data();
+  std::filesystem::path system = abi::kSystemRuntimeDir;
+  const bool writable = eaccess(system.c_str(), W_OK) == 0 ||
+                        (errno == ENOENT && eaccess(system.parent_path().c_str(), W_OK) == 0);
+  if (writable && abi::Setting("VERBSD_RUNTIME_DIR") == nullptr) return system;
+  return abi::OwnRuntimeDir().data();
+}
+
+// Tells clients whether this daemon is the host's, or the private one of a network namespace.
+void WriteScope(const std::filesystem::path& dir, bool is_private) {
+  const std::filesystem::path path = dir / abi::kScopeName;
+  const std::string scope(is_private ? abi::NetworkScope().data() : abi::kHostScope);
+  const std::string doing = "writing " + path.string();
+  const UniqueFd file(CheckCall(
+      open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0644), doing));
+  CheckCall(static_cast<int>(write(file.get(), scope.data(), scope.size())), doing);
+}
+
 int Serve(const config::Settings& settings, std::span<const std::string_view> arguments) {
   SetLogThreshold(settings.log_level);
   RaiseLimit(RLIMIT_NOFILE);
@@ -38,10 +59,8 @@ int Serve(const config::Settings& settings, std::span<const std::string_view> ar
   umask(022);
   const UniqueFd signals = CatchSignals();
 
-  const std::filesystem::path dir =
-      std::filesystem::absolute(ChooseRuntimeDir(settings.is_private));
-  MakeRuntimeDir(dir, settings.is_private);
-  const UniqueFd lock = LockRuntimeDir(dir);
+  const auto dir = std::filesystem::absolute(ChooseRuntimeDir(settings.is_private));
+  const UniqueFd lock = LockRuntimeDir(dir, settings.is_private);
   if (!lock) {
     if (settings.is_private) return 0;  // Two runs raced to start one.
     throw std::runtime_error("another daemon serves " + dir.string() +

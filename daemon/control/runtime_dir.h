@@ -1,23 +1,37 @@
 #pragma once
 
+#include <sys/file.h>
+#include <sys/stat.h>
+
 #include <filesystem>
 
 #include "datapath/os/posix.h"
 
 namespace verbsd::daemon {
 
-// Creates a runtime folder, or checks that one which exists is this user's: whoever owns it can
-// pose as the daemon. A new private one is closed to other users.
-void MakeRuntimeDir(const std::filesystem::path& dir, bool is_private);
-
-// VERBSD_RUNTIME_DIR, or the system's folder if this user may write it, or else the user's own.
-std::filesystem::path ChooseRuntimeDir(bool is_private);
-
-// Tells clients whom the daemon that has locked this folder serves.
-void WriteScope(const std::filesystem::path& dir, bool is_private);
-
-// Makes this process the one daemon of a folder, for as long as it keeps the result. Empty if
-// another is.
-UniqueFd LockRuntimeDir(const std::filesystem::path& dir);
+// Creates a runtime directory if need be, and locks it for as long as the result is open. The
+// result is empty if another daemon holds the lock. A new private directory is closed to other
+// users. Throws if another user owns the directory, since its owner can impersonate the daemon.
+inline UniqueFd LockRuntimeDir(const std::filesystem::path& dir, bool is_private) {
+  std::error_code ignored;
+  std::filesystem::create_directories(dir.parent_path(), ignored);
+  if (mkdir(dir.c_str(), is_private ? 0700 : 0755) != 0) {
+    CheckCall(errno == EEXIST ? 0 : -1, "creating " + dir.string());
+    // If the name is a symbolic link, the owners of both the link and its target matter.
+    for (const int flags : {AT_SYMLINK_NOFOLLOW, 0}) {
+      struct stat status {};
+      CheckCall(fstatat(AT_FDCWD, dir.c_str(), &status, flags), "examining " + dir.string());
+      if (status.st_uid == geteuid() || status.st_uid == 0) continue;
+      throw std::runtime_error(
+          dir.string() +
+          " belongs to another user: set VERBSD_RUNTIME_DIR to a directory of your own");
+    }
+  }
+  const std::filesystem::path path = dir / "lock";
+  UniqueFd lock(CheckCall(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600),
+                          "opening " + path.string()));
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) return {};
+  return lock;
+}
 
 }  // namespace verbsd::daemon

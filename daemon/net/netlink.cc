@@ -19,8 +19,6 @@ namespace {
 
 using MessageVisitor = std::function<void(nl_msg*)>;
 
-constexpr uint16_t kDiscardPort = 9;
-
 // Returns zero, or a negative libnl error.
 int ReceiveMessages(nl_sock* socket, MessageVisitor visit) {
   const auto call = [](nl_msg* message, void* visitor) -> int {
@@ -99,8 +97,6 @@ Bytes RouteAttribute(nl_msg* route, int type) {
   return {static_cast<uint8_t*>(nla_data(attribute)), static_cast<size_t>(nla_len(attribute))};
 }
 
-uint8_t Family(const wire::IpAddress& address) { return static_cast<uint8_t>(FamilyOf(address)); }
-
 }  // namespace
 
 Netlink::Netlink()
@@ -137,23 +133,23 @@ Netlink::Changes Netlink::TakeChanges() {
 
 std::vector<NetdevInfo> Netlink::Netdevs() {
   std::vector<NetdevInfo> netdevs;
-  const auto add_link =
-      ParseAs<rtnl_link>([&](auto* link) { netdevs.push_back(ToNetdevInfo(link)); });
-  const auto add_address = ParseAs<rtnl_addr>([&](rtnl_addr* entry) {
+  const auto add_link = [&](rtnl_link* link) { netdevs.push_back(ToNetdevInfo(link)); };
+  const auto add_addr = [&](rtnl_addr* entry) {
+    const int index = rtnl_addr_get_ifindex(entry);
+    const auto netdev = std::ranges::find(netdevs, index, &NetdevInfo::index);
     const auto address = ToIpAddress(BytesOf(rtnl_addr_get_local(entry)));
-    const auto netdev =
-        std::ranges::find(netdevs, rtnl_addr_get_ifindex(entry), &NetdevInfo::index);
     if (address && netdev != netdevs.end()) netdev->addresses.push_back(*address);
-  });
-  for (;;) {
+  };
+  nl_sock* socket = queries_.get();
+  int error = 0;
+  do {
     netdevs.clear();
-    int error = Query(queries_.get(), RTM_GETLINK, NLM_F_DUMP, ifinfomsg{}, {}, add_link);
-    if (!error)
-      error = Query(queries_.get(), RTM_GETADDR, NLM_F_DUMP, ifaddrmsg{}, {}, add_address);
-    if (!error) return netdevs;
-    if (error == -NLE_DUMP_INTR) continue;
-    throw std::runtime_error(absl::StrCat("cannot list interfaces: ", nl_geterror(error)));
-  }
+    error = Query(socket, RTM_GETLINK, NLM_F_DUMP, ifinfomsg{}, {}, ParseAs<rtnl_link>(add_link));
+    if (error != 0) continue;
+    error = Query(socket, RTM_GETADDR, NLM_F_DUMP, ifaddrmsg{}, {}, ParseAs<rtnl_addr>(add_addr));
+  } while (error == -NLE_DUMP_INTR);
+  if (error == 0) return netdevs;
+  throw std::runtime_error(absl::StrCat("cannot list interfaces: ", nl_geterror(error)));
 }
 
 std::optional<Route> Netlink::FindRoute(const wire::IpAddress& destination, int interface) {
@@ -164,7 +160,7 @@ std::optional<Route> Netlink::FindRoute(const wire::IpAddress& destination, int 
              ToIpAddress(RouteAttribute(reply, RTA_GATEWAY)).value_or(destination),
              ToIpAddress(RouteAttribute(reply, RTA_PREFSRC)).value_or(wire::IpAddress{})};
   };
-  const rtmsg header{.rtm_family = Family(destination),
+  const rtmsg header{.rtm_family = static_cast<uint8_t>(FamilyOf(destination)),
                      .rtm_dst_len = static_cast<uint8_t>(destination.is_v4() ? 32 : 128)};
   Query(queries_.get(), RTM_GETROUTE, 0, header,
         {{RTA_DST, BytesOf(destination)}, {RTA_OIF, AsBytes(interface)}}, read_reply);
@@ -177,7 +173,8 @@ std::optional<wire::MacAddress> Netlink::FindNeighbour(int interface,
   // The kernel reports a link-layer address only while it is usable.
   const auto read_reply = ParseAs<rtnl_neigh>(
       [&](auto* neighbour) { mac = ToMacAddress(BytesOf(rtnl_neigh_get_lladdr(neighbour))); });
-  const ndmsg header{.ndm_family = Family(address), .ndm_ifindex = interface};
+  const ndmsg header{.ndm_family = static_cast<uint8_t>(FamilyOf(address)),
+                     .ndm_ifindex = interface};
   Query(queries_.get(), RTM_GETNEIGH, 0, header, {{NDA_DST, BytesOf(address)}}, read_reply);
   return mac;
 }
@@ -185,6 +182,7 @@ std::optional<wire::MacAddress> Netlink::FindNeighbour(int interface,
 // A datagram to the discard port makes the kernel do it. Asking through netlink would need
 // CAP_NET_ADMIN, and would turn an administrator's permanent entry into a dynamic one.
 void Netlink::Solicit(int interface, const wire::IpAddress& address) {
+  constexpr uint16_t kDiscardPort = 9;
   const UniqueFd probe(socket(FamilyOf(address), SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   setsockopt(probe.get(), SOL_SOCKET, SO_BINDTOIFINDEX, &interface, sizeof interface);
   const sockaddr_in6 to =

@@ -6,11 +6,6 @@
 #include "verbs_shim/abi/socket.h"
 
 namespace verbsd::verbsctl {
-namespace {
-
-constexpr timeval kPatience{.tv_sec = 30};
-
-}  // namespace
 
 std::string ExplainExclusion() {
   const char* chosen = abi::Setting("VERBSD_RUNTIME_DIR");
@@ -36,7 +31,8 @@ UniqueFd Connect() {
     throw std::runtime_error("no daemon answers in " + dir + " (" + std::strerror(error) +
                              "): run `sudo systemctl start verbsd` or `verbsd --netdev IF`");
   }
-  setsockopt(connection.get(), SOL_SOCKET, SO_RCVTIMEO, &kPatience, sizeof kPatience);
+  constexpr timeval kReplyTimeout{.tv_sec = 30};
+  setsockopt(connection.get(), SOL_SOCKET, SO_RCVTIMEO, &kReplyTimeout, sizeof kReplyTimeout);
   return connection;
 }
 
@@ -65,6 +61,18 @@ Mapping AskAbout(const UniqueFd& connection, daemon::Topic topic, Bytes body) {
   struct stat status {};
   CheckCall(fstat(file.get(), &status), "reading the daemon's answer");
   return {file.get(), static_cast<size_t>(status.st_size)};
+}
+
+Json Fetch(daemon::Topic topic) {
+  const Mapping file = AskAbout(Connect(), topic);
+  return Json::parse(file.bytes().begin(), file.bytes().end());
+}
+
+const Json& DeviceIn(const Json& devices, const std::string& name) {
+  if (devices.contains(name)) return devices[name];
+  std::string message = "there is no device '" + name + "'. The daemon serves:";
+  for (const auto& device : devices.items()) message += " " + device.key();
+  throw std::runtime_error(message);
 }
 
 }  // namespace verbsd::verbsctl

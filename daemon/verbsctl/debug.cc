@@ -3,7 +3,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/time/time.h>
 
-#include "daemon/verbsctl/report.h"
+#include "daemon/verbsctl/connection.h"
 #include "daemon/verbsctl/tap_reader.h"
 #include "protocol/tcp/segment.h"
 #include "protocol/verbs/names.h"
@@ -16,9 +16,6 @@ namespace verbsd::verbsctl {
 namespace {
 
 using datapath::TapRecord;
-
-// Enough for the longest headers.
-constexpr uint32_t kSnapLength = 96;
 
 std::string OpcodeName(wire::Opcode opcode) {
   // clang-format off
@@ -42,17 +39,13 @@ std::string Verdict(const wire::Aeth& aeth) {
 
 std::string OnBulkLeg(const wire::Packet& packet, const std::string& plain) {
   const uint32_t bsn = packet.beth.bsn;
-  switch (packet.opcode) {
-    case wire::Opcode::kBulkOffer:
-      return "bulk OFFER";
-    case wire::Opcode::kBulkResync:
-      return absl::StrCat("bulk RESYNC bsn ", bsn);
-    case wire::Opcode::kBulkStatus:
-      return absl::StrCat("bulk ", plain, " expects bsn ", uint32_t{packet.seth.expected},
-                          " window ", uint16_t{packet.seth.window});
-    default:
-      return absl::StrCat("bulk ", plain, " bsn ", bsn, packet.beth.attempt > 0 ? " again" : "");
+  if (packet.opcode == wire::Opcode::kBulkOffer) return "bulk OFFER";
+  if (packet.opcode == wire::Opcode::kBulkResync) return absl::StrCat("bulk RESYNC bsn ", bsn);
+  if (packet.opcode == wire::Opcode::kBulkStatus) {
+    return absl::StrCat("bulk ", plain, " expects bsn ", uint32_t{packet.seth.expected}, " window ",
+                        uint16_t{packet.seth.window});
   }
+  return absl::StrCat("bulk ", plain, " bsn ", bsn, packet.beth.attempt > 0 ? " again" : "");
 }
 
 std::string DescribePacket(const TapRecord& record, Bytes headers) {
@@ -126,6 +119,7 @@ std::string Describe(const TapRecord& record, Bytes body) {
 }  // namespace
 
 int Debug(const Options& options) {
+  constexpr uint32_t kSnapLength = 96;  // The longest headers fit in this.
   TapReader reader(options, {.snap_length = kSnapLength, .trace = 1});
   std::vector<std::string> devices = DeviceNames();
   const absl::TimeZone zone = absl::LocalTimeZone();

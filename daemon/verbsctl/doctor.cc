@@ -5,10 +5,9 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
-#include "config/file.h"
+#include "config/load.h"
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/connection.h"
-#include "daemon/verbsctl/report.h"
 
 // `verbsctl doctor`: checks what a program needs, in the order that it needs it.
 namespace verbsd::verbsctl {
@@ -46,40 +45,36 @@ constexpr auto kSymptoms = std::to_array<Symptom>({
 
 class Findings {
  public:
-  void Ok(const std::string& subject, const std::string& text) { Add("ok", subject, text, ""); }
-  void Warn(const std::string& subject, const std::string& text, const std::string& remedy) {
-    Add("warning", subject, text, remedy);
-  }
-  void Fail(const std::string& subject, const std::string& text, const std::string& remedy) {
-    failed_ = true;
-    Add("failed", subject, text, remedy);
-  }
-  // Our own messages end with their remedy, after a colon.
-  void Fail(const std::string& subject, const std::string& message) {
+  using Text = const std::string&;
+
+  void Ok(Text check, Text finding) { Add("ok", check, finding, ""); }
+  void Warn(Text check, Text finding, Text remedy) { Add("warning", check, finding, remedy); }
+  void Fail(Text check, Text finding, Text remedy) { Add("failed", check, finding, remedy); }
+  // Splits one of verbsctl's error messages, which end with a colon and their remedy.
+  void Fail(Text check, Text message) {
     const size_t colon = std::min(message.rfind(": "), message.size());
-    Fail(subject, message.substr(0, colon), message.substr(std::min(colon + 2, message.size())));
+    Fail(check, message.substr(0, colon), message.substr(std::min(colon + 2, message.size())));
   }
 
+  // Returns the exit status.
   int Print(bool as_json) const {
-    if (as_json) return PrintJson(list_), failed_;
-    for (const Json& finding : list_) {
-      const auto field = [&](const char* name) { return finding[name].get<std::string>(); };
-      std::cout << absl::StrFormat("%-8s %s: %s\n", field("result"), field("check"),
-                                   field("finding"));
-      if (!field("remedy").empty()) std::cout << "         -> " << field("remedy") << '\n';
+    std::string text;
+    for (const Json& row : list_) {
+      const auto field = [&](const char* name) { return row[name].get<std::string>(); };
+      text += absl::StrFormat("%-8s %s: %s\n", field("result"), field("check"), field("finding"));
+      if (!field("remedy").empty()) text += "         -> " + field("remedy") + '\n';
     }
-    return failed_;
+    std::cout << (as_json ? list_.dump(2) + '\n' : text);
+    return std::ranges::any_of(list_, [](const Json& row) { return row["result"] == "failed"; });
   }
 
  private:
-  void Add(const char* result, const std::string& subject, const std::string& text,
-           const std::string& remedy) {
+  void Add(Text result, Text check, Text finding, Text remedy) {
     list_.push_back(
-        {{"check", subject}, {"result", result}, {"finding", text}, {"remedy", remedy}});
+        {{"check", check}, {"result", result}, {"finding", finding}, {"remedy", remedy}});
   }
 
   Json list_ = Json::array();
-  bool failed_ = false;
 };
 
 // As the daemon will reach a program's.

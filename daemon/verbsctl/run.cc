@@ -27,10 +27,6 @@ constexpr Duration kStartTimeout = 30s;
 // Long enough for systemd to restart the host's daemon.
 constexpr Duration kRestartTimeout = 5s;
 
-constexpr const char* kAboutNames =
-    "\n--name counts only when this run starts the daemon: wait until it has left, or set "
-    "VERBSD_RUNTIME_DIR to start another";
-
 // Our other parts are found from where this program is, so an installation can be anywhere.
 fs::path FindPart(std::initializer_list<const char*> places) {
   const fs::path here = fs::read_symlink("/proc/self/exe").parent_path();
@@ -109,8 +105,7 @@ fs::path ReachPrivateDaemon(const std::vector<std::string>& names) {
     dir = choose();
     if (TakeLease(dir) && dir == choose()) return dir;
     if (char none = 0; starting && read(starting.get(), &none, 1) != 0) continue;
-    daemon::MakeRuntimeDir(dir, true);
-    if (!daemon::LockRuntimeDir(dir)) {
+    if (!daemon::LockRuntimeDir(dir, true)) {
       starting = {};
     } else if (tries_left-- == 0) {
       break;
@@ -175,16 +170,17 @@ fs::path FindShim() {
 int Run(const Options& options) {
   const std::string devices = absl::StrJoin(options.visible_devices, ",");
   std::string new_names;
-  for (const std::string& name : options.names) {
-    config::WithFlagName("--name", [&] {
-      new_names += config::ParseDeviceName(name.substr(name.find('=') + 1)) + ",";
-    });
+  for (const std::string& value : options.names) {
+    const std::string name = value.substr(value.find('=') + 1);
+    config::WithFlagName("--name", [&] { new_names += config::ParseDeviceName(name) + ","; });
   }
 
   Preload(FindShim());
   const fs::path dir =
       options.is_private ? ReachPrivateDaemon(options.names) : ReachDaemon(options.names);
-  CheckDevices(dir, new_names, kAboutNames);
+  CheckDevices(dir, new_names,
+               "\n--name counts only when this run starts the daemon: wait until it has left, or "
+               "set VERBSD_RUNTIME_DIR to start another");
   CheckDevices(dir, devices);
   if (options.share_pages) setenv("VERBSD_SHARE_PAGES", "1", 1);
   setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);

@@ -1,15 +1,75 @@
 #include <iostream>
 #include <thread>
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_replace.h>
+
 #include "daemon/verbsctl/commands.h"
-#include "daemon/verbsctl/report.h"
-#include "datapath/os/posix.h"
+#include "daemon/verbsctl/connection.h"
 
 // The commands that print tables.
 namespace verbsd::verbsctl {
 namespace {
 
 using daemon::Topic;
+
+std::string Cell(const std::string& column, const Json& value) {
+  if (value.is_null()) return "unlimited";
+  if (value.is_boolean()) return value ? "yes" : "no";
+  if (value.is_number_float()) return absl::StrFormat("%.2f", value.get<double>());
+  if (column.ends_with("qpn")) return absl::StrFormat("0x%x", value.get<uint32_t>());
+  if (!value.is_string()) return value.dump();
+  std::string text = value;
+  std::ranges::replace_if(text, absl::ascii_iscntrl, '?');
+  return text.empty() ? "-" : text;
+}
+
+// Turns {"a": {...}, "b": {...}} into rows, with "a" and "b" in a first column.
+Json RowsOf(const Json& objects, const char* column) {
+  Json rows = Json::array();
+  for (const auto& [name, fields] : objects.items()) {
+    rows.emplace_back(Json{{column, name}}).update(fields);
+  }
+  return rows;
+}
+
+// The rows must have the same keys, which become the headings. Nested values are omitted.
+void PrintTable(const Json& rows) {
+  if (rows.empty()) return;
+  std::vector<std::string> lines(rows.size() + 1);
+  for (const auto& [column, first] : rows.front().items()) {
+    if (first.is_structured()) continue;
+    std::vector<std::string> cells{
+        absl::AsciiStrToUpper(absl::StrReplaceAll(column, {{"_", "-"}}))};
+    for (const Json& row : rows) cells.push_back(Cell(column, row[column]));
+    const auto width = static_cast<int>(std::ranges::max(cells, {}, &std::string::size).size());
+    for (size_t i = 0; i < lines.size(); ++i) {
+      absl::StrAppendFormat(&lines[i], "%*s  ", first.is_string() ? -width : width, cells[i]);
+    }
+  }
+  for (const std::string& line : lines) {
+    std::cout << absl::StripTrailingAsciiWhitespace(line) << '\n';
+  }
+}
+
+void PrintOutline(const Json& object, int indent = 0) {
+  constexpr int kValueColumn = 40;
+  for (const auto& [name, value] : object.items()) {
+    const std::string label = std::string(indent, ' ') + Cell("", name);
+    if (value.is_object()) {
+      std::cout << label << '\n';
+      PrintOutline(value, indent + 2);
+    } else {
+      std::cout << absl::StrFormat("%-*s %s\n", kValueColumn - 1, label, Cell(name, value));
+    }
+  }
+}
+
+int PrintJson(const Json& json) {
+  std::cout << json.dump(2) << '\n';
+  return EXIT_SUCCESS;
+}
 
 void PrintSection(const Json& rows) {
   if (!rows.empty()) std::cout << '\n';
@@ -61,7 +121,7 @@ Json Rates(const Json& before, const Json& after, double seconds) {
 
 int Status(const Options& options) {
   const Json status = Fetch(Topic::kOverview)["status"];
-  if (options.json) return PrintJson(status), 0;
+  if (options.json) return PrintJson(status);
 
   Json summary, gids, awaited;
   for (const auto& [name, value] : status.items()) {
@@ -94,7 +154,8 @@ int Counters(const Options& options) {
       }
     }
   }
-  options.json ? PrintJson(counters) : PrintOutline(counters);
+  if (options.json) return PrintJson(counters);
+  PrintOutline(counters);
   return 0;
 }
 
@@ -112,7 +173,7 @@ int Res(const Options& options) {
     });
     std::ranges::stable_sort(rows, {}, [](const Json& row) { return row["pid"].get<pid_t>(); });
   }
-  if (options.json) return PrintJson(tables), 0;
+  if (options.json) return PrintJson(tables);
 
   const char* gap = "";
   for (const auto& [kind, rows] : tables.items()) {

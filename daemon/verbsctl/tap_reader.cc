@@ -2,7 +2,6 @@
 
 #include <poll.h>
 #include <sys/signalfd.h>
-#include <sys/socket.h>
 
 #include <csignal>
 #include <iostream>
@@ -10,7 +9,6 @@
 #include <absl/strings/str_format.h>
 
 #include "daemon/verbsctl/connection.h"
-#include "daemon/verbsctl/report.h"
 #include "protocol/tcp/segment.h"
 #include "protocol/wire/icrc.h"
 
@@ -78,9 +76,9 @@ TapReader::TapReader(const Options& options, datapath::TapFilter filter)
 }
 
 int TapReader::Follow(const Visitor& visit, const std::function<void()>& flush) {
-  signals_ = CatchStopSignals();
+  const UniqueFd signals = CatchStopSignals();
   std::cerr << "verbsctl: listening\n";
-  std::array<pollfd, 2> ends{{{signals_.get(), POLLIN}, {connection_.get(), POLLIN}}};
+  std::array<pollfd, 2> ends{{{signals.get(), POLLIN}, {connection_.get(), POLLIN}}};
   for (bool stop = false; !stop && visited_ < most_;) {
     unsigned left = kRecordsBetweenPolls;
     while (left > 0 && VisitNext(visit)) --left;

@@ -30,7 +30,6 @@ class TapReader {
   uint64_t most_;
   Time end_ = kNever;
   uint64_t visited_ = 0;
-  UniqueFd signals_;
   UniqueFd connection_;
   Mapping mapping_;
   std::span<datapath::TapRing> rings_;

@@ -5,15 +5,11 @@ _verbsd() {
     case $previous in
     --config | --check-config) compopt -o default && return ;;
     --netdev) choices=$(ls /sys/class/net) ;;
-    --link) choices='auto af_packet af_xdp socket dpdk none' ;;
-    --poll) choices='adaptive interrupt busy' ;;
-    --log-level) choices='error warning info debug' ;;
     --socket-group) choices=$(compgen -g) ;;
-    --iwarp-crc | --iwarp-markers | --iwarp-peer-to-peer | --iwarp-extensions | --roce-ecn | \
-        --roce-bulk-leg) choices='on off' ;;
-    *) choices=$("$1" --help | grep -oE -- '--[a-z][a-z-]+' | sort -u) ;;
+    --*) choices=$("$1" --help | awk -v flag="$previous" '$1 == flag && $2 ~ /\|/ {print $2}') ;;
     esac
-    COMPREPLY=($(compgen -W "$choices" -- "$word"))
+    [[ $choices ]] || choices=$("$1" --help | grep -oE -- '--[a-z][a-z-]+' | sort -u)
+    COMPREPLY=($(compgen -W "${choices//|/ }" -- "$word"))
 }
 
 complete -F _verbsd verbsd

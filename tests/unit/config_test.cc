@@ -4,7 +4,7 @@
 #include <absl/strings/str_replace.h>
 #include <gmock/gmock.h>
 
-#include "config/command_line.h"
+#include "config/load.h"
 #include "config/values.h"
 
 namespace verbsd::config {
