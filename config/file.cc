@@ -16,12 +16,12 @@
 namespace verbsd::config {
 namespace {
 
-constexpr size_t kLargestFile = 1 << 20;
+constexpr size_t kMaxFileSize = 1 << 20;
 constexpr std::array kDeviceKeys{"netdev", "port", "link", "transport", "name"};
 constexpr std::array kTransportChoices{"roce", "iwarp", "both"};
 
-// TOML's own messages say what it expected. This says what an editor or a habit did.
-std::string Hint(const std::string& line, const std::string& message) {
+// toml++ says only what it expected. This guesses the cause, and returns a remedy or nothing.
+std::string SyntaxHint(const std::string& line, const std::string& message) {
   const std::string code(absl::StripAsciiWhitespace(line.substr(0, line.find('#'))));
   const auto has = [&](std::initializer_list<const char*> marks) {
     return std::ranges::any_of(marks, [&](auto mark) { return absl::StrContains(code, mark); });
@@ -47,7 +47,7 @@ class Loader {
     } catch (const toml::parse_error& error) {
       const std::vector<std::string> lines = absl::StrSplit(text, '\n');
       const size_t line = std::clamp<size_t>(error.source().begin.line, 1, lines.size());
-      const std::string hint = Hint(lines[line - 1], error.what());
+      const std::string hint = SyntaxHint(lines[line - 1], error.what());
       Fail(error, hint.empty() ? error.what() : absl::StrCat(hint, " (", error.what(), ")"));
     }
     for (const auto& [key, node] : root) Read(std::string(key), node);
@@ -59,14 +59,14 @@ class Loader {
     throw Error(absl::StrCat(settings_.file, ":", where.source().begin.line, ": ", why...));
   }
 
-  // Numbers and truth values are taken with quotes or without.
+  // Integers and booleans are accepted with or without quotes.
   void Set(const std::string& key, const toml::node& node, auto set) const {
     try {
       if (node.is_string()) return set(node.as_string()->get());
       if (node.is_integer()) return set(absl::StrCat(node.as_integer()->get()));
       if (node.is_boolean()) return set(node.as_boolean()->get() ? "true" : "false");
-    } catch (const BadValue& mistake) {
-      Fail(node, key, " ", mistake.what());
+    } catch (const BadValue& error) {
+      Fail(node, key, " ", error.what());
     }
     Fail(node, key, " takes one value: text in quotes, a whole number, true or false");
   }
@@ -114,7 +114,7 @@ class Loader {
       });
     }
     if (netdev.empty() && port.empty()) Fail(table, "a [[device]] needs a netdev or a port");
-    if (netdev.empty()) netdev = TapFor(port);
+    if (netdev.empty()) netdev = TapNetdevFor(port);
 
     for (const Transport transport : transports) {
       DeviceSettings& device = settings_.devices.emplace_back(
@@ -125,8 +125,8 @@ class Loader {
       if (!name.empty() && transport == transports.front()) device.name = name;
       try {
         CheckLastDevice(settings_.devices);
-      } catch (const BadValue& mistake) {
-        Fail(table, "the ", NameOf(transport), " device on ", netdev, " ", mistake.what());
+      } catch (const BadValue& error) {
+        Fail(table, "the ", NameOf(transport), " device on ", netdev, " ", error.what());
       }
     }
   }
@@ -134,13 +134,13 @@ class Loader {
   // A key whose section heading is still commented out lands in the device above it.
   [[noreturn]] void FailDeviceKey(const std::string& key, const toml::node& node) const {
     const auto same = [&](const Option& option) { return option.key.ends_with("." + key); };
-    if (std::ranges::any_of(options_, same))
-      Fail(node, ExplainUnknownKey("device." + key, options_));
+    const bool is_misplaced = std::ranges::any_of(options_, same);
+    if (is_misplaced) Fail(node, ExplainUnknownKey("device." + key, options_));
     Fail(node, "unknown key 'device.", key, "': the nearest is '",
          Nearest(key, {kDeviceKeys.begin(), kDeviceKeys.end()}), "'");
   }
 
-  std::string TapFor(const std::string& port) {
+  std::string TapNetdevFor(const std::string& port) {
     const auto known = std::ranges::find(settings_.devices, port, &DeviceSettings::dpdk_port);
     return known != settings_.devices.end() ? known->netdev : absl::StrCat("dpdk", unnamed_taps_++);
   }
@@ -161,10 +161,10 @@ Settings ParseFile(const std::string& path, std::string text) {
 }
 
 Settings LoadFile(const std::string& path) {
-  std::string text(kLargestFile, '\0');
+  std::string text(kMaxFileSize, '\0');
   std::ifstream file(path, std::ios::binary);
   text.resize(file.read(text.data(), std::ssize(text)).gcount());
-  if (text.size() == kLargestFile) throw Error(path + ": that is too large for a config file");
+  if (text.size() == kMaxFileSize) throw Error(path + ": that is too large for a config file");
   if (!file.eof()) throw Error(path + ": " + std::strerror(errno));
   return ParseFile(path, std::move(text));
 }

@@ -6,7 +6,7 @@
 
 namespace verbsd::config {
 
-// What clients can hold, in the order of kResources.
+// The resources that clients can hold, in the order of kResources.
 enum class Resource : uint8_t {
   kClients,
   kContexts,
@@ -29,7 +29,7 @@ enum class Resource : uint8_t {
 
 struct ResourceInfo {
   const char* name;
-  uint64_t per_user;  // The default limit. The default overall is four users' worth.
+  uint64_t per_user;  // The default limit. The default overall limit is four times this.
   bool in_bytes = false;
 };
 
@@ -55,7 +55,7 @@ inline constexpr auto kResources = std::to_array<ResourceInfo>({
 
 inline constexpr uint64_t kUnlimited = UINT64_MAX;
 
-// So much of each resource, in the order of kResources.
+// A quantity of each resource, in the order of kResources.
 using Amounts = std::array<uint64_t, kResources.size()>;
 
 constexpr Amounts DefaultLimits(uint64_t users) {

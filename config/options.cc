@@ -95,11 +95,9 @@ std::vector<Option> OptionsOf(Settings& settings) {
       {"workers.count", "--workers", "Datapath threads", Number(settings.workers, 1, kMaxWorkers)},
       {"workers.poll", "--poll", "How workers wait. busy takes a core for each",
        Choice(settings.poll_context, kPollNames)},
-      {"workers.packet_buffers", "--packet-buffers",
-       "For each worker. 0 is as many as the links need",
+      {"workers.packet_buffers", "--packet-buffers", "Per worker. 0 is what the links need",
        Number(settings.packet_buffers, 0, kMaxPacketBuffers)},
-      {"workers.adaptive_moderation", "--adaptive-moderation",
-       "Delay completion events while that raises throughput",
+      {"workers.adaptive_moderation", "--adaptive-moderation", "Delay CQ events for throughput",
        Switch(settings.adaptive_moderation, "")},
       {"logging.level", "--log-level", "The least severity to log", LogLevel(settings.log_level)},
       {"metrics.listen", "--metrics", "Serve Prometheus, on loopback if there is no ADDR",
@@ -126,16 +124,16 @@ std::vector<Option> OptionsOf(Settings& settings) {
   return options;
 }
 
-// A key is either misspelt, or right and in the wrong section.
+// An unknown key is either misspelt or in the wrong section.
 std::string ExplainUnknownKey(Text key, const std::vector<Option>& options) {
-  std::vector<std::string> all, beside, elsewhere;
+  std::vector<std::string> all, same_section, same_name;
   for (const Option& option : options) {
     all.push_back(option.key);
-    if (Section(option.key) == Section(key)) beside.push_back(option.key);
-    if (absl::EqualsIgnoreCase(Leaf(option.key), Leaf(key))) elsewhere.push_back(option.key);
+    if (Section(option.key) == Section(key)) same_section.push_back(option.key);
+    if (absl::EqualsIgnoreCase(Leaf(option.key), Leaf(key))) same_name.push_back(option.key);
   }
-  if (beside.empty()) beside = all;
-  const std::string nearest = Nearest(key, elsewhere.empty() ? beside : elsewhere);
+  if (same_section.empty()) same_section = all;
+  const std::string nearest = Nearest(key, same_name.empty() ? same_section : same_name);
   return absl::StrCat("unknown key '", key, "': the nearest is '", Leaf(nearest), "' in [",
                       Section(nearest), "]");
 }
@@ -176,13 +174,13 @@ std::vector<std::string> Reload(Settings& running, Settings wanted) {
   running.log_level = wanted.log_level;
   running.limits = wanted.limits;
 
-  std::vector<std::string> left;
-  if (DescribeDevices(running) != DescribeDevices(wanted)) left.emplace_back("[[device]]");
+  std::vector<std::string> differing;
+  if (DescribeDevices(running) != DescribeDevices(wanted)) differing.emplace_back("[[device]]");
   const std::vector<Option> have = OptionsOf(running), want = OptionsOf(wanted);
   for (size_t i = 0; i < have.size(); ++i) {
-    if (have[i].value.show() != want[i].value.show()) left.push_back(have[i].key);
+    if (have[i].value.show() != want[i].value.show()) differing.push_back(have[i].key);
   }
-  return left;
+  return differing;
 }
 
 }  // namespace verbsd::config

@@ -8,7 +8,7 @@
 #include "config/settings.h"
 #include "config/values.h"
 
-// The one list of settings, from which come the file's keys and the flags alike.
+// The table of settings, which defines the config file's keys, verbsd's flags and its --help.
 namespace verbsd::config {
 
 // Converts one field of Settings from and to text.
@@ -25,19 +25,19 @@ struct Option {
   Value value;
 };
 
-// All but the devices. They refer to `settings`.
+// Returns every option outside [[device]]. The options hold references into `settings`.
 std::vector<Option> OptionsOf(Settings& settings);
 
-// What to say of a key that none of them has.
+// Returns the error message for a key that no option has.
 std::string ExplainUnknownKey(const std::string& key, const std::vector<Option>& options);
 
-// Checks the last device against itself and those before it. Throws BadValue.
+// Checks that the last device is valid and conflicts with no earlier one. Throws BadValue.
 void CheckLastDevice(std::span<const DeviceSettings> devices);
 
-// As a config file with every key.
+// Formats the settings as a config file that has every key.
 std::string Describe(Settings settings);
 
-// Takes from `wanted` what can change while the daemon runs. Returns the keys that still differ.
+// Copies the settings that can change at run time. Returns the keys that still differ.
 std::vector<std::string> Reload(Settings& running, Settings wanted);
 
 }  // namespace verbsd::config

@@ -15,7 +15,7 @@
 namespace verbsd::config {
 
 enum class LinkKind : uint8_t {
-  kAuto,  // socket, or none on a loopback interface.
+  kAuto,  // This means kSocket, or kNone on a loopback interface.
   kAfPacket,
   kAfXdp,
   kDpdk,
@@ -48,23 +48,23 @@ struct DeviceSettings {
   std::string netdev;
   LinkKind link = LinkKind::kAuto;
   Transport transport = Transport::kRoce;
-  // For the link dpdk: a PCI address or a vdev string. `netdev` then names the port's TAP.
+  // With the dpdk link, this is a PCI address or a vdev string, and `netdev` names the port's TAP.
   std::string dpdk_port;
   std::string name = std::string(NameOf(transport)) + "_" + netdev;
 };
 
 struct RoceSettings {
-  bool ecn = true;       // RC packets ask to be marked, and CNPs slow their QP.
-  bool bulk_leg = true;  // Offer it to peers, and accept their offers.
+  bool ecn = true;       // RC packets are ECN-capable, and a CNP lowers their QP's rate.
+  bool bulk_leg = true;  // Offer the bulk leg to peers, and accept their offers.
 };
 
 struct IwarpSettings {
-  unsigned mpa_revision = 2;  // The highest that we speak.
-  bool crc = true;            // Ask for CRCs. They are on if either end asks.
-  bool markers = false;       // Ask to be sent markers.
-  bool peer_to_peer = true;  // Offer a ready-to-receive message, so that either end may send first.
-  bool extensions = true;    // RFC 7306: atomics and immediate data.
-  // How long a SEND waits for a receive to be posted.
+  unsigned mpa_revision = 2;  // The highest MPA revision to negotiate.
+  bool crc = true;            // Request MPA CRCs. They are used if either end requests them.
+  bool markers = false;       // Request that the peer send MPA markers.
+  bool peer_to_peer = true;   // Offer a ready-to-receive message, so either end may send first.
+  bool extensions = true;     // Allow the atomics and immediate data of RFC 7306.
+  // How long a SEND waits for a receive WR to be posted.
   std::chrono::milliseconds receive_wait{1000};
   // How long a peer has for each step of connecting or closing.
   std::chrono::milliseconds timeout{30000};
@@ -77,21 +77,21 @@ struct MetricsSettings {
 };
 
 struct Settings {
-  std::string file;  // That these came from, if any.
+  std::string file;  // The config file that was read, if any.
   std::vector<DeviceSettings> devices;
   RoceSettings roce;
   IwarpSettings iwarp;
   unsigned workers = 1;
-  unsigned packet_buffers = 0;  // For each worker. Zero is as many as the links need.
+  unsigned packet_buffers = 0;  // Per worker. Zero means as many as the links need.
   PollContext poll_context = PollContext::kAdaptive;
   bool adaptive_moderation = false;
   int log_level = LOG_INFO;
   Limits limits;
   MetricsSettings metrics;
   std::string socket_group;  // Empty if anyone may connect.
-  // Serves one user and only this host, on every interface, and leaves when unused.
+  // A private daemon serves every interface to one user, within this host, and exits when unused.
   bool is_private = false;
-  // What a private daemon calls its devices, by their usual names.
+  // Maps the default names of a private daemon's devices to those that --name gave.
   std::map<std::string, std::string> private_names;
 };
 

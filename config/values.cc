@@ -18,19 +18,19 @@
 namespace verbsd::config {
 namespace {
 
-constexpr std::chrono::milliseconds kLongestTime = std::chrono::hours(1);
-constexpr size_t kLongestDeviceName = 63;  // IBV_SYSFS_NAME_MAX, less the null.
+constexpr std::chrono::milliseconds kMaxTime = std::chrono::hours(1);
+constexpr size_t kMaxDeviceName = 63;  // IBV_SYSFS_NAME_MAX, less the terminating null.
 
-[[noreturn]] void Expected(const std::string& text, const auto&... what) {
+[[noreturn]] void ThrowExpected(const std::string& text, const auto&... what) {
   throw BadValue(absl::StrCat("takes ", what..., ", not '", text, "'"));
 }
 
-std::string Squeezed(const std::string& text) {
+std::string Normalize(const std::string& text) {
   return absl::AsciiStrToLower(absl::StrReplaceAll(text, {{" ", ""}}));
 }
 
-// Levenshtein's.
-size_t Distance(const std::string& from, const std::string& to) {
+// Returns the Levenshtein distance.
+size_t EditDistance(const std::string& from, const std::string& to) {
   std::vector<size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
   for (const char letter : from) {
@@ -44,7 +44,7 @@ size_t Distance(const std::string& from, const std::string& to) {
   return row.back();
 }
 
-// Zero if it is none.
+// Returns zero for an unknown unit.
 uint64_t BytesPerUnit(const std::string& unit) {
   if (unit.empty() || unit == "b") return 1;
   uint64_t binary = 1, decimal = 1;
@@ -60,15 +60,15 @@ uint64_t BytesPerUnit(const std::string& unit) {
 }  // namespace
 
 std::string Nearest(const std::string& word, const std::vector<std::string>& candidates) {
-  // An abbreviation is near, however much it leaves out.
+  // A candidate that contains the word wins, whatever its edit distance.
   return *std::ranges::min_element(candidates, {}, [&](const std::string& candidate) {
-    const bool abbreviates = word.size() > 2 && absl::StrContains(candidate, Squeezed(word));
-    return std::pair(!abbreviates, Distance(word, candidate));
+    const bool abbreviates = word.size() > 2 && absl::StrContains(candidate, Normalize(word));
+    return std::pair(!abbreviates, EditDistance(word, candidate));
   });
 }
 
 size_t ParseChoice(const std::string& text, std::span<const char* const> choices) {
-  const std::string word = absl::StrReplaceAll(Squeezed(text), {{"-", "_"}});
+  const std::string word = absl::StrReplaceAll(Normalize(text), {{"-", "_"}});
   const auto found = std::ranges::find_if(choices, [&](const char* one) { return word == one; });
   if (found != choices.end()) return found - choices.begin();
   throw BadValue(absl::StrCat("does not take '", text, "': the nearest is '",
@@ -81,23 +81,23 @@ bool ParseSwitch(const std::string& text) {
   return ParseChoice(text, kWords) % 2 == 0;
 }
 
-uint64_t ParseNumber(const std::string& text, uint64_t least, uint64_t most) {
+uint64_t ParseNumber(const std::string& text, uint64_t min, uint64_t max) {
   uint64_t number = 0;
-  if (absl::SimpleAtoi(text, &number) && number >= least && number <= most) return number;
-  if (most == UINT64_MAX) Expected(text, "a whole number from ", least, " up");
-  Expected(text, "a whole number from ", least, " to ", most);
+  if (absl::SimpleAtoi(text, &number) && number >= min && number <= max) return number;
+  if (max == UINT64_MAX) ThrowExpected(text, "a whole number from ", min, " up");
+  ThrowExpected(text, "a whole number from ", min, " to ", max);
 }
 
 uint64_t ParseSize(const std::string& text) {
-  const std::string word = Squeezed(text);
+  const std::string word = Normalize(text);
   const std::string digits = word.substr(0, word.find_first_not_of("0123456789."));
   const auto unit = static_cast<double>(BytesPerUnit(word.substr(digits.size())));
-  // To some, 1.000 is a thousand.
+  // In some locales 1.000 means one thousand, so such a number is rejected.
   const size_t point = digits.find('.');
   const bool ambiguous = point != digits.npos && (unit == 1 || digits.size() - point > 3);
   double count = 0;
   if (unit == 0 || ambiguous || !absl::SimpleAtod(digits, &count) || count * unit >= 0x1p63) {
-    Expected(text, "a size such as 512MiB or 1.5GB");
+    ThrowExpected(text, "a size such as 512MiB or 1.5GB");
   }
   return static_cast<uint64_t>(count * unit);
 }
@@ -109,14 +109,14 @@ std::string FormatSize(uint64_t bytes) {
   return absl::StrCat(bytes, kUnits[unit]);
 }
 
-std::chrono::milliseconds ParseTime(const std::string& text, std::chrono::milliseconds least) {
+std::chrono::milliseconds ParseTime(const std::string& text, std::chrono::milliseconds min) {
   absl::Duration parsed;
   const bool valid = absl::ParseDuration(
-      absl::StrReplaceAll(Squeezed(text), {{"min", "m"}, {"sec", "s"}}), &parsed);
+      absl::StrReplaceAll(Normalize(text), {{"min", "m"}, {"sec", "s"}}), &parsed);
   const std::chrono::milliseconds time = absl::ToChronoMilliseconds(parsed);
-  if (valid && time >= least && time <= kLongestTime) return time;
-  Expected(text, "a time with its unit, such as 500ms or 30s, from ", FormatTime(least), " to ",
-           FormatTime(kLongestTime));
+  if (valid && time >= min && time <= kMaxTime) return time;
+  ThrowExpected(text, "a time with its unit, such as 500ms or 30s, from ", FormatTime(min), " to ",
+                FormatTime(kMaxTime));
 }
 
 std::string FormatTime(std::chrono::milliseconds time) {
@@ -124,7 +124,7 @@ std::string FormatTime(std::chrono::milliseconds time) {
 }
 
 std::string ParseEndpoint(const std::string& text) {
-  const std::string word = Squeezed(text);
+  const std::string word = Normalize(text);
   if (word == "off" || word == "false") return "";
   const size_t colon = word.rfind(':');
   std::string host = colon == word.npos ? "" : word.substr(0, colon);
@@ -134,28 +134,26 @@ std::string ParseEndpoint(const std::string& text) {
   uint32_t port = 0;
   if (inet_pton(AF_INET, host.c_str(), &address) != 1 ||
       !absl::SimpleAtoi(word.substr(colon + 1), &port) || port == 0 || port > UINT16_MAX) {
-    Expected(text, "a port, IPV4:PORT or off");
+    ThrowExpected(text, "a port, IPV4:PORT or off");
   }
   return absl::StrCat(host, ":", port);
 }
 
-// It becomes a folder's name, a label and an entry in VERBSD_DEVICES.
+// The name becomes a sysfs directory, a Prometheus label and an entry in VERBSD_DEVICES.
 std::string ParseDeviceName(const std::string& text) {
-  const auto allowed = [](char c) { return absl::ascii_isalnum(c) || absl::StrContains("_.-", c); };
-  if (!absl::ascii_isalnum(text[0]) || text.size() > kLongestDeviceName ||
-      !std::ranges::all_of(text, allowed)) {
-    Expected(text, "a name such as rxe0, of up to ", kLongestDeviceName,
-             " letters, digits, '_', '.' and '-'");
+  const auto valid = [](char c) { return absl::ascii_isalnum(c) || absl::StrContains("_.-", c); };
+  if (!absl::ascii_isalnum(text[0]) || text.size() > kMaxDeviceName ||
+      !std::ranges::all_of(text, valid)) {
+    ThrowExpected(text, "a name such as rxe0, of up to ", kMaxDeviceName,
+                  " letters, digits, '_', '.' and '-'");
   }
   return text;
 }
 
 std::string ParseInterfaceName(const std::string& text) {
-  const auto allowed = [](char c) {
-    return absl::ascii_isgraph(c) && !absl::StrContains("/:,", c);
-  };
-  if (text.empty() || text.size() >= IFNAMSIZ || !std::ranges::all_of(text, allowed)) {
-    Expected(text, "the name of one interface, as `ip link` lists them");
+  const auto valid = [](char c) { return absl::ascii_isgraph(c) && !absl::StrContains("/:,", c); };
+  if (text.empty() || text.size() >= IFNAMSIZ || !std::ranges::all_of(text, valid)) {
+    ThrowExpected(text, "the name of one interface, as `ip link` lists them");
   }
   return text;
 }

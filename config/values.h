@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-// Values as people type them, in a flag or in the file.
+// Parsers and formatters for the values of flags and config keys.
 namespace verbsd::config {
 
 // An error in the settings. The message says where it is.
@@ -34,16 +34,16 @@ void WithFlagName(const std::string& flag, const auto& parse) {
   }
 }
 
-// Each of these throws BadValue, and none minds letter case.
+// Each parser throws BadValue. Choices and units may be in any letter case.
 
 // Returns the index of the choice.
 size_t ParseChoice(const std::string& text, std::span<const char* const> choices);
 bool ParseSwitch(const std::string& text);
-uint64_t ParseNumber(const std::string& text, uint64_t least, uint64_t most);
-// Bytes. K, M, G and T are powers of 1024, as are KiB and the like; kB and the like are of 1000.
+uint64_t ParseNumber(const std::string& text, uint64_t min, uint64_t max);
+// Returns bytes. K to T and KiB to TiB are powers of 1024, and kB to TB are powers of 1000.
 uint64_t ParseSize(const std::string& text);
-std::chrono::milliseconds ParseTime(const std::string& text, std::chrono::milliseconds least);
-// Gives ADDRESS:PORT, on loopback if only a port is named, and nothing for "off".
+std::chrono::milliseconds ParseTime(const std::string& text, std::chrono::milliseconds min);
+// Returns ADDRESS:PORT, on loopback if only a port is given, or an empty string for "off".
 std::string ParseEndpoint(const std::string& text);
 std::string ParseDeviceName(const std::string& text);
 std::string ParseInterfaceName(const std::string& text);
@@ -51,7 +51,7 @@ std::string ParseInterfaceName(const std::string& text);
 std::string FormatSize(uint64_t bytes);
 std::string FormatTime(std::chrono::milliseconds time);
 
-// The candidate that the fewest edits turn `word` into.
+// Returns the candidate that `word` most likely meant. There must be at least one.
 std::string Nearest(const std::string& word, const std::vector<std::string>& candidates);
 
 }  // namespace verbsd::config

@@ -15,7 +15,7 @@
 namespace verbsd::daemon {
 namespace {
 
-// Must come before any thread starts, so that all of them inherit the mask.
+// This must run before any thread starts, so that every thread inherits the signal mask.
 UniqueFd CatchSignals() {
   (void)std::signal(SIGPIPE, SIG_IGN);
   sigset_t signals;
@@ -62,7 +62,7 @@ int Serve(const config::Settings& settings, std::span<const std::string_view> ar
   const auto dir = std::filesystem::absolute(ChooseRuntimeDir(settings.is_private));
   const UniqueFd lock = LockRuntimeDir(dir, settings.is_private);
   if (!lock) {
-    if (settings.is_private) return 0;  // Two runs raced to start one.
+    if (settings.is_private) return 0;  // Another `verbsctl run` started its daemon first.
     throw std::runtime_error("another daemon serves " + dir.string() +
                              ": stop it, or set VERBSD_RUNTIME_DIR to run a second");
   }
@@ -84,11 +84,11 @@ int main(int argc, char** argv) {
     if (line.output.empty()) return daemon::Serve(line.settings, arguments);
     std::cout << line.output;
     return 0;
-  } catch (const config::UsageError& mistake) {
-    Log(Severity::kError, mistake.what(), "; see verbsd --help");
+  } catch (const config::UsageError& error) {
+    Log(Severity::kError, error.what(), "; see verbsd --help");
     return 2;
-  } catch (const config::Error& mistake) {
-    Log(Severity::kError, mistake.what());
+  } catch (const config::Error& error) {
+    Log(Severity::kError, error.what());
     return 2;
   } catch (const std::exception& failure) {
     Log(Severity::kError, failure.what());

@@ -101,7 +101,7 @@ Bytes RouteAttribute(nl_msg* route, int type) {
 
 Netlink::Netlink()
     : queries_(OpenSocket(), nl_socket_free), changes_(OpenSocket(), nl_socket_free) {
-  nl_socket_disable_auto_ack(queries_.get());  // Every query has an answer or an error.
+  nl_socket_disable_auto_ack(queries_.get());  // Every query gets a reply or an error anyway.
   nl_socket_disable_seq_check(changes_.get());
   nl_socket_set_nonblocking(changes_.get());
   nl_socket_add_memberships(changes_.get(), RTNLGRP_LINK, RTNLGRP_NEIGH, RTNLGRP_IPV4_IFADDR,
@@ -179,7 +179,7 @@ std::optional<wire::MacAddress> Netlink::FindNeighbour(int interface,
   return mac;
 }
 
-// A datagram to the discard port makes the kernel do it. Asking through netlink would need
+// A datagram to the discard port triggers resolution. Requesting it through netlink would need
 // CAP_NET_ADMIN, and would turn an administrator's permanent entry into a dynamic one.
 void Netlink::Solicit(int interface, const wire::IpAddress& address) {
   constexpr uint16_t kDiscardPort = 9;

@@ -31,7 +31,7 @@ struct Route {
   wire::IpAddress source;
 };
 
-// The kernel owns addresses, routes and neighbours. This asks it about them and hears of changes.
+// Queries the kernel's links, addresses, routes and neighbours, and receives their changes.
 class Netlink {
  public:
   struct Changes {
@@ -42,15 +42,15 @@ class Netlink {
 
   Netlink();
 
-  // Readable when there are changes.
+  // The descriptor is readable when TakeChanges has something to report.
   int changes_fd() const;
   Changes TakeChanges();
 
   std::vector<NetdevInfo> Netdevs();
-  // With `interface` zero, through any.
+  // If `interface` is zero, the route may use any interface.
   std::optional<Route> FindRoute(const wire::IpAddress& destination, int interface);
   std::optional<wire::MacAddress> FindNeighbour(int interface, const wire::IpAddress& address);
-  // Has the kernel resolve a neighbour, or confirm one that has gone stale.
+  // Makes the kernel resolve a neighbour, or confirm a stale one, by ARP or neighbour discovery.
   void Solicit(int interface, const wire::IpAddress& address);
 
  private:

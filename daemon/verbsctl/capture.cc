@@ -1,15 +1,15 @@
 #include <fcntl.h>
 
 #include "config/values.h"
-#include "daemon/verbsctl/tap_reader.h"
+#include "daemon/verbsctl/capture_reader.h"
 
 namespace verbsd::verbsctl {
 namespace {
 
 using datapath::TapRecord;
 
-// A pcapng file of one interface, in this host's byte order. libpcap cannot write the format, and
-// DPDK's writer needs its own packet buffers.
+// Writes a pcapng file with one interface, in host byte order. libpcap cannot write the format, and
+// DPDK's writer accepts only mbufs.
 class PcapngWriter {
  public:
   PcapngWriter(int fd, const std::string& interface) : fd_(fd) {
@@ -47,13 +47,13 @@ class PcapngWriter {
 
  private:
   static constexpr size_t kBufferSize = 1 << 18;
-  // Blocks.
+  // Block types.
   static constexpr uint32_t kSectionHeader = 0x0a0d0d0a, kInterfaceDescription = 1,
                             kEnhancedPacket = 6;
-  // Options, each of its own block but for the first.
+  // Option codes. kComment is valid in any block, and each of the others in one type of block.
   static constexpr uint16_t kComment = 1, kApplication = 4, kInterfaceName = 2, kTimeResolution = 9,
                             kPacketFlags = 2;
-  // Values.
+  // Field values.
   static constexpr uint32_t kByteOrderMagic = 0x1a2b3c4d, kNoSnapLength = 0, kInbound = 1,
                             kOutbound = 2, kEndOfOptions = 0;
   static constexpr int64_t kUnknownLength = -1;
@@ -75,7 +75,7 @@ class PcapngWriter {
     AppendPadded(value);
   }
 
-  // A block has its length at both ends.
+  // A block has its total length at both ends, and End fills in both.
   void Begin(uint32_t type) {
     block_start_ = buffer_.size();
     Append(type, uint32_t{0});
@@ -100,10 +100,10 @@ int Capture(const Options& options) {
     throw config::UsageError(
         "a capture is not for a terminal: give -w FILE, or pipe it to `tshark -r -`");
   }
-  TapReader reader(options,
-                   {.snap_length = options.snap_length.value_or(datapath::TapFilter::kAny)});
+  CaptureReader reader(options,
+                       {.snap_length = options.snap_length.value_or(datapath::TapFilter::kAny)});
 
-  // Closed to others: it will hold keys and application data.
+  // Only the owner may read the file, because it will hold rkeys and application data.
   const UniqueFd file(to_file ? CheckCall(creat(path.c_str(), 0600), "creating " + path) : -1);
   PcapngWriter writer(to_file ? file.get() : STDOUT_FILENO, *options.device);
   return reader.Follow([&](const TapRecord& record, Bytes packet) { writer.Write(record, packet); },

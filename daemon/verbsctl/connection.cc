@@ -7,7 +7,7 @@
 
 namespace verbsd::verbsctl {
 
-std::string ExplainExclusion() {
+std::string ExplainAccessDenied() {
   const char* chosen = abi::Setting("VERBSD_RUNTIME_DIR");
   const std::string dir = chosen != nullptr ? chosen : abi::kSystemRuntimeDir;
   const std::string socket = dir + "/" + abi::kSocketName;
@@ -27,7 +27,7 @@ UniqueFd Connect() {
     if (!connection) connection = UniqueFd(abi::Connect(other.data()));
   }
   if (!connection) {
-    if (const std::string why = ExplainExclusion(); !why.empty()) throw std::runtime_error(why);
+    if (const std::string why = ExplainAccessDenied(); !why.empty()) throw std::runtime_error(why);
     throw std::runtime_error("no daemon answers in " + dir + " (" + std::strerror(error) +
                              "): run `sudo systemctl start verbsd` or `verbsd --netdev IF`");
   }
@@ -36,8 +36,8 @@ UniqueFd Connect() {
   return connection;
 }
 
-UniqueFd Ask(const UniqueFd& connection, const abi::Request& request, Bytes body,
-             std::span<const int> fds) {
+UniqueFd Call(const UniqueFd& connection, const abi::Request& request, Bytes body,
+              std::span<const int> fds) {
   abi::Reply reply;
   abi::Descriptors received;
   const bool answered = abi::SendMessage(connection.get(), request, body, fds) &&
@@ -55,20 +55,20 @@ UniqueFd Ask(const UniqueFd& connection, const abi::Request& request, Bytes body
   return UniqueFd(received.fds[0]);
 }
 
-Mapping AskAbout(const UniqueFd& connection, daemon::Topic topic, Bytes body) {
-  const UniqueFd file =
-      Ask(connection, {.call = abi::Call::kReport, .argument = static_cast<uint64_t>(topic)}, body);
+Mapping MapReport(const UniqueFd& connection, daemon::Topic topic, Bytes body) {
+  const UniqueFd file = Call(
+      connection, {.call = abi::Call::kReport, .argument = static_cast<uint64_t>(topic)}, body);
   struct stat status {};
   CheckCall(fstat(file.get(), &status), "reading the daemon's answer");
   return {file.get(), static_cast<size_t>(status.st_size)};
 }
 
-Json Fetch(daemon::Topic topic) {
-  const Mapping file = AskAbout(Connect(), topic);
+Json FetchReport(daemon::Topic topic) {
+  const Mapping file = MapReport(Connect(), topic);
   return Json::parse(file.bytes().begin(), file.bytes().end());
 }
 
-const Json& DeviceIn(const Json& devices, const std::string& name) {
+const Json& FindDevice(const Json& devices, const std::string& name) {
   if (devices.contains(name)) return devices[name];
   std::string message = "there is no device '" + name + "'. The daemon serves:";
   for (const auto& device : devices.items()) message += " " + device.key();

@@ -13,24 +13,24 @@ namespace verbsd::verbsctl {
 
 using Json = nlohmann::ordered_json;
 
-// To the daemon that a program would find, or else a private one of the user's. Throws, with what
-// to do about it, if there is none.
+// Connects to the daemon that a program would find, or else to the user's private daemon. If there
+// is none, it throws an error that names the remedy.
 UniqueFd Connect();
 
-// What to tell a user whom the system's daemon does not admit. Empty for any other.
-std::string ExplainExclusion();
+// Returns an error message if the host's daemon denies this user access, or else an empty string.
+std::string ExplainAccessDenied();
 
-// One request. Returns the descriptor that the reply carried, if any.
-UniqueFd Ask(const UniqueFd& connection, const abi::Request& request, Bytes body = {},
-             std::span<const int> fds = {});
+// Sends a request and waits for the reply. Returns the descriptor that the reply carried, if any.
+UniqueFd Call(const UniqueFd& connection, const abi::Request& request, Bytes body = {},
+              std::span<const int> fds = {});
 
-// Maps the file that answers a topic.
-Mapping AskAbout(const UniqueFd& connection, daemon::Topic topic, Bytes body = {});
+// Requests a report, and maps the file in which the daemon returns it.
+Mapping MapReport(const UniqueFd& connection, daemon::Topic topic, Bytes body = {});
 
-// Connects, and returns the daemon's report on a topic.
-Json Fetch(daemon::Topic topic);
+// Connects, and returns a report that is in JSON.
+Json FetchReport(daemon::Topic topic);
 
 // Returns the device of that name. If there is none, it throws an error that lists the others.
-const Json& DeviceIn(const Json& devices, const std::string& name);
+const Json& FindDevice(const Json& devices, const std::string& name);
 
 }  // namespace verbsd::verbsctl

@@ -3,15 +3,15 @@
 #include <absl/strings/str_format.h>
 #include <absl/time/time.h>
 
+#include "daemon/verbsctl/capture_reader.h"
 #include "daemon/verbsctl/connection.h"
-#include "daemon/verbsctl/tap_reader.h"
 #include "protocol/tcp/segment.h"
 #include "protocol/verbs/names.h"
 #include "protocol/verbs/qp_attributes.h"
 #include "protocol/wire/packet.h"
 #include "protocol/wire/udp_ip.h"
 
-// `verbsctl debug`: a line for everything that happens to a QP.
+// `verbsctl debug` prints a line for each packet, state change, event and completion of a QP.
 namespace verbsd::verbsctl {
 namespace {
 
@@ -29,7 +29,7 @@ std::string OpcodeName(wire::Opcode opcode) {
   return verbs::NameIn(kNames, static_cast<size_t>(opcode));
 }
 
-std::string Verdict(const wire::Aeth& aeth) {
+std::string DescribeAeth(const wire::Aeth& aeth) {
   static constexpr std::array kNaks{"sequence error", "invalid request", "remote access error",
                                     "remote operational error"};
   if (aeth.kind() == wire::Aeth::Kind::kRnrNak) return " RNR NAK: no receive is posted";
@@ -37,7 +37,7 @@ std::string Verdict(const wire::Aeth& aeth) {
   return " NAK: " + verbs::NameIn(kNaks, static_cast<size_t>(aeth.nak_code()));
 }
 
-std::string OnBulkLeg(const wire::Packet& packet, const std::string& plain) {
+std::string DescribeBulk(const wire::Packet& packet, const std::string& plain) {
   const uint32_t bsn = packet.beth.bsn;
   if (packet.opcode == wire::Opcode::kBulkOffer) return "bulk OFFER";
   if (packet.opcode == wire::Opcode::kBulkResync) return absl::StrCat("bulk RESYNC bsn ", bsn);
@@ -58,7 +58,7 @@ std::string DescribePacket(const TapRecord& record, Bytes headers) {
   }
   if (packet.service == wire::Service::kCnp) return "CNP";
   std::string text = absl::StrCat(OpcodeName(packet.opcode), " psn ", packet.psn);
-  if (packet.on_bulk_leg()) text = OnBulkLeg(packet, text);
+  if (packet.on_bulk_leg()) text = DescribeBulk(packet, text);
   if (packet.is(wire::kBulkControl)) return text;
   if (packet.is(wire::kHasPayload)) absl::StrAppend(&text, " bytes ", packet.payload.size());
   if (packet.is(wire::kHasReth)) {
@@ -66,7 +66,7 @@ std::string DescribePacket(const TapRecord& record, Bytes headers) {
                           uint64_t{packet.reth.virtual_address}, ToInteger(packet.reth.rkey),
                           uint32_t{packet.reth.dma_length});
   }
-  if (packet.is(wire::kHasAeth)) text += Verdict(packet.aeth);
+  if (packet.is(wire::kHasAeth)) text += DescribeAeth(packet.aeth);
   return packet.ack_request ? text + " ack-request" : text;
 }
 
@@ -75,7 +75,7 @@ std::string DescribeSegment(const TapRecord& record, Bytes headers) {
   return absl::StrCat("stream bytes ", record.full_size - ip_size - sizeof(tcp::Header));
 }
 
-// After an error, only the id and the status mean anything.
+// In an error completion, the opcode and the byte count are undefined.
 std::string DescribeCompletion(const ibv_wc& completion) {
   return absl::StrCat(
       "completion wr_id 0x", absl::Hex(completion.wr_id), " ",
@@ -87,7 +87,7 @@ std::string DescribeCompletion(const ibv_wc& completion) {
 // Returns the names in the order of the devices' numbers.
 std::vector<std::string> DeviceNames() {
   std::vector<std::string> names;
-  const Json report = Fetch(daemon::Topic::kOverview);
+  const Json report = FetchReport(daemon::Topic::kOverview);
   for (const auto& device : report["status"]["devices"].items()) names.push_back(device.key());
   return names;
 }
@@ -120,7 +120,7 @@ std::string Describe(const TapRecord& record, Bytes body) {
 
 int Debug(const Options& options) {
   constexpr uint32_t kSnapLength = 96;  // The longest headers fit in this.
-  TapReader reader(options, {.snap_length = kSnapLength, .trace = 1});
+  CaptureReader reader(options, {.snap_length = kSnapLength, .trace = 1});
   std::vector<std::string> devices = DeviceNames();
   const absl::TimeZone zone = absl::LocalTimeZone();
   const auto print = [&](const TapRecord& record, Bytes body) {

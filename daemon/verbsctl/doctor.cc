@@ -9,7 +9,7 @@
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/connection.h"
 
-// `verbsctl doctor`: checks what a program needs, in the order that it needs it.
+// `verbsctl doctor` checks what an RDMA program needs, in the order in which it needs it.
 namespace verbsd::verbsctl {
 namespace {
 
@@ -77,7 +77,7 @@ class Findings {
   Json list_ = Json::array();
 };
 
-// As the daemon will reach a program's.
+// The daemon accesses a program's memory in the same way, through /proc/self/mem.
 bool CanWriteOwnMemory() {
   const UniqueFd memory(open("/proc/self/mem", O_RDWR | O_CLOEXEC));
   char target = 0;
@@ -117,9 +117,8 @@ void CheckConfig(Findings& findings, const std::string& path) {
   try {
     config::LoadFile(path);
     findings.Ok("config", path);
-  } catch (const config::Error& mistake) {
-    findings.Fail("config", mistake.what(),
-                  "mend it: until then the daemon cannot start or reload");
+  } catch (const config::Error& error) {
+    findings.Fail("config", error.what(), "mend it: until then the daemon cannot start or reload");
   }
 }
 
@@ -129,7 +128,7 @@ void CheckDaemon(Findings& findings, const Json& status) {
   if (version != VERBSD_VERSION) {
     findings.Warn("daemon", "verbsctl is version " VERBSD_VERSION, "restart the daemon");
   }
-  if (const std::string why = ExplainExclusion(); !why.empty()) findings.Fail("daemon", why);
+  if (const std::string why = ExplainAccessDenied(); !why.empty()) findings.Fail("daemon", why);
   if (status["private"]) {
     findings.Warn("daemon", "it is a private one, which reaches only this host",
                   "to reach others, run `sudo systemctl start verbsd` or `verbsd --netdev IF`");
@@ -182,7 +181,7 @@ int Doctor(const Options& options) {
   CheckHost(findings);
   Json report;
   try {
-    report = Fetch(daemon::Topic::kOverview);
+    report = FetchReport(daemon::Topic::kOverview);
   } catch (const std::exception& failure) {
     findings.Fail("daemon", failure.what());
     CheckConfig(findings, config::kDefaultFile);

@@ -56,7 +56,7 @@ void DeclareRun(CLI::App* run, Options& options, char** argv_end) {
       ->allow_extra_args(false);
   run->add_flag("--share-pages", options.share_pages, "Move MRs to pages that the daemon maps too");
   CLI::Option* program = run->positionals_at_end()->add_option("PROGRAM");
-  program->description("The program and its arguments")->expected(-1)->required();
+  program->description("The command line to run")->expected(1, -1)->allow_extra_args()->required();
   // CLI11 splits a value such as "[a,b]", so the program gets the original words of argv instead.
   run->callback([=, &options] {
     options.program = argv_end - std::ranges::count(run->parse_order(), program);

@@ -24,11 +24,11 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr Duration kStartTimeout = 30s;
-// Long enough for systemd to restart the host's daemon.
+// This is long enough for systemd to restart the host's daemon.
 constexpr Duration kRestartTimeout = 5s;
 
-// Our other parts are found from where this program is, so an installation can be anywhere.
-fs::path FindPart(std::initializer_list<const char*> places) {
+// The paths are relative to this executable, so that an installation is relocatable.
+fs::path FindInstalledFile(std::initializer_list<const char*> places) {
   const fs::path here = fs::read_symlink("/proc/self/exe").parent_path();
   for (const char* place : places) {
     if (fs::exists(here / place)) return fs::canonical(here / place);
@@ -36,10 +36,10 @@ fs::path FindPart(std::initializer_list<const char*> places) {
   throw std::runtime_error("cannot find " + (here / *places.begin()).lexically_normal().string());
 }
 
-// Starts a daemon that is no child of ours, since the program we become may wait for its children.
+// Forks twice, because the program that this process executes may wait for all of its children.
 // Returns a pipe that hangs up when the daemon exits.
 UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>& names) {
-  const fs::path program = FindPart({"verbsd"});
+  const fs::path program = FindInstalledFile({"verbsd"});
   std::vector<const char*> words{"verbsd", "--private"};
   for (const std::string& name : names) words.insert(words.end(), {"--name", name.c_str()});
   words.push_back(nullptr);
@@ -58,9 +58,8 @@ UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>&
     dup2(log.get(), STDOUT_FILENO);
     dup2(alive.get(), STDIN_FILENO);
     closefrom(STDERR_FILENO + 1);
-    // The last two are for the program, if that is a service.
-    for (const char* variable : {"LD_PRELOAD", "NOTIFY_SOCKET", "WATCHDOG_USEC"})
-      unsetenv(variable);
+    // If the program is a systemd service, the last two variables are meant for it alone.
+    for (const char* name : {"LD_PRELOAD", "NOTIFY_SOCKET", "WATCHDOG_USEC"}) unsetenv(name);
     setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
     if (chdir("/") == 0) execv(program.c_str(), const_cast<char**>(words.data()));
     std::perror(program.c_str());
@@ -70,19 +69,19 @@ UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>&
   return UniqueFd(ends[0]);
 }
 
-// Keeps a private daemon alive while this process is: the program may take its time to open a
-// device. False if no daemon answers.
+// A lease keeps a private daemon running until this process exits, since the program may be slow to
+// open a device. Returns false if no daemon answers.
 bool TakeLease(const fs::path& dir) {
   const UniqueFd connection(abi::Connect(dir.c_str()));
   if (!connection) return false;
   UniqueFd holder(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
-  // Without pidfds, a pipe whose other end the program inherits.
+  // On a kernel without pidfds, the daemon watches a pipe whose write end the program inherits.
   if (std::array<int, 2> ends{}; !holder && pipe(ends.data()) == 0) holder = UniqueFd(ends[0]);
   try {
-    Ask(connection, {.call = abi::Call::kLease}, {}, std::array{holder.get()});
+    Call(connection, {.call = abi::Call::kLease}, {}, std::array{holder.get()});
     return true;
   } catch (const std::system_error&) {
-    return false;  // It was just leaving.
+    return false;  // The daemon was exiting.
   }
 }
 
@@ -93,25 +92,23 @@ std::string LastLine(const fs::path& path) {
   return last;
 }
 
-// A daemon that exits at once has either failed, or found that another holds the folder. That one
-// may be of another network namespace, so the folder is chosen afresh each time.
-fs::path ReachPrivateDaemon(const std::vector<std::string>& names) {
+// A daemon that exits at once has either failed, or found the directory locked by another. That one
+// may serve another network namespace, so each attempt chooses the directory again.
+fs::path LeasePrivateDaemon(const std::vector<std::string>& names) {
   const auto choose = [] { return fs::absolute(abi::PrivateRuntimeDir().data()); };
   fs::path dir;
   UniqueFd starting;
-  int tries_left = 3;  // Another run's look at the lock can make a daemon think it is not needed.
+  int tries_left = 3;  // A new daemon exits if another run is testing the lock just then.
   for (const Time deadline = Now() + kStartTimeout; Now() < deadline;
        std::this_thread::sleep_for(10ms)) {
     dir = choose();
     if (TakeLease(dir) && dir == choose()) return dir;
     if (char none = 0; starting && read(starting.get(), &none, 1) != 0) continue;
-    if (!daemon::LockRuntimeDir(dir, true)) {
-      starting = {};
-    } else if (tries_left-- == 0) {
-      break;
-    } else {
-      starting = SpawnPrivateDaemon(dir, names);
-    }
+    starting = {};
+    if (!daemon::LockRuntimeDir(dir, true)) continue;
+    if (tries_left == 0) break;
+    --tries_left;
+    starting = SpawnPrivateDaemon(dir, names);
   }
   throw std::runtime_error("no daemon would start in " + dir.string() + ": " +
                            LastLine(dir / "verbsd.log"));
@@ -119,21 +116,21 @@ fs::path ReachPrivateDaemon(const std::vector<std::string>& names) {
 
 // A private daemon never stands in for the host's. Its devices would have the same names, and no
 // other host could reach the program.
-fs::path ReachDaemon(const std::vector<std::string>& names) {
-  if (const std::string why = ExplainExclusion(); !why.empty()) {
+fs::path LeaseDaemon(const std::vector<std::string>& names) {
+  if (const std::string why = ExplainAccessDenied(); !why.empty()) {
     if (abi::Setting("VERBSD_RUNTIME_DIR") != nullptr) throw std::runtime_error(why);
     std::cerr << "verbsctl: using a private daemon, since " << why << '\n';
   }
   for (const Time deadline = Now() + kRestartTimeout;; std::this_thread::sleep_for(20ms)) {
     const abi::DirName found = abi::FindRuntimeDir();
-    if (!abi::IsHostsDir(found)) return ReachPrivateDaemon(names);
+    if (!abi::IsHostsDir(found)) return LeasePrivateDaemon(names);
     fs::path dir = fs::absolute(found.data());
     if (TakeLease(dir)) return dir;
     if (Now() < deadline) continue;
     throw std::runtime_error(
         "the host's daemon does not answer in " + dir.string() +
         ": start it, or use `verbsctl run --private` for one that reaches only this host. If it "
-        "is gone for good, remove that folder");
+        "is gone for good, remove that directory");
   }
 }
 
@@ -143,13 +140,14 @@ void CheckDevices(const fs::path& dir, const std::string& wanted, const char* ad
     const std::string name(part);
     if (name.find('/') == name.npos && fs::exists(served / name)) continue;
     std::string message = "there is no device '" + name + "'. The daemon serves:";
-    for (const auto& entry : fs::directory_iterator(served))
+    for (const auto& entry : fs::directory_iterator(served)) {
       message += " " + entry.path().filename().string();
+    }
     throw std::runtime_error(message + advice);
   }
 }
 
-// It goes last, so that a library such as librspreload or a sanitizer keeps its place.
+// The shim goes last in LD_PRELOAD, so that librspreload or a sanitizer keeps its precedence.
 void Preload(const fs::path& shim) {
   if (shim.string().find_first_of(": ") != std::string::npos) {
     throw std::runtime_error("LD_PRELOAD cannot name a path with a space or a colon: " +
@@ -163,7 +161,7 @@ void Preload(const fs::path& shim) {
 }  // namespace
 
 fs::path FindShim() {
-  return FindPart(
+  return FindInstalledFile(
       {VERBSD_LIBDIR_FROM_BINDIR "/libverbsd-shim.so", "../verbs_shim/libverbsd-shim.so"});
 }
 
@@ -177,7 +175,7 @@ int Run(const Options& options) {
 
   Preload(FindShim());
   const fs::path dir =
-      options.is_private ? ReachPrivateDaemon(options.names) : ReachDaemon(options.names);
+      options.is_private ? LeasePrivateDaemon(options.names) : LeaseDaemon(options.names);
   CheckDevices(dir, new_names,
                "\n--name counts only when this run starts the daemon: wait until it has left, or "
                "set VERBSD_RUNTIME_DIR to start another");
@@ -186,7 +184,7 @@ int Run(const Options& options) {
   setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
   if (!devices.empty()) setenv("VERBSD_DEVICES", devices.c_str(), 1);
 
-  // Becoming the program leaves its signals and its exit status exactly as they would be.
+  // There is no fork, so signals and the exit status pass directly between program and caller.
   execvp(options.program[0], options.program);
   const int error = errno;
   std::cerr << "verbsctl: " << options.program[0] << ": " << std::strerror(error) << '\n';

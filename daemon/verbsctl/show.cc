@@ -14,7 +14,7 @@ namespace {
 
 using daemon::Topic;
 
-std::string Cell(const std::string& column, const Json& value) {
+std::string FormatCell(const std::string& column, const Json& value) {
   if (value.is_null()) return "unlimited";
   if (value.is_boolean()) return value ? "yes" : "no";
   if (value.is_number_float()) return absl::StrFormat("%.2f", value.get<double>());
@@ -42,7 +42,7 @@ void PrintTable(const Json& rows) {
     if (first.is_structured()) continue;
     std::vector<std::string> cells{
         absl::AsciiStrToUpper(absl::StrReplaceAll(column, {{"_", "-"}}))};
-    for (const Json& row : rows) cells.push_back(Cell(column, row[column]));
+    for (const Json& row : rows) cells.push_back(FormatCell(column, row[column]));
     const auto width = static_cast<int>(std::ranges::max(cells, {}, &std::string::size).size());
     for (size_t i = 0; i < lines.size(); ++i) {
       absl::StrAppendFormat(&lines[i], "%*s  ", first.is_string() ? -width : width, cells[i]);
@@ -56,12 +56,12 @@ void PrintTable(const Json& rows) {
 void PrintOutline(const Json& object, int indent = 0) {
   constexpr int kValueColumn = 40;
   for (const auto& [name, value] : object.items()) {
-    const std::string label = std::string(indent, ' ') + Cell("", name);
+    const std::string label = std::string(indent, ' ') + FormatCell("", name);
     if (value.is_object()) {
       std::cout << label << '\n';
       PrintOutline(value, indent + 2);
     } else {
-      std::cout << absl::StrFormat("%-*s %s\n", kValueColumn - 1, label, Cell(name, value));
+      std::cout << absl::StrFormat("%-*s %s\n", kValueColumn - 1, label, FormatCell(name, value));
     }
   }
 }
@@ -76,8 +76,8 @@ void PrintSection(const Json& rows) {
   PrintTable(rows);
 }
 
-// Of the port counters whose names start so.
-double Sum(const Json& counters, std::string_view prefix) {
+// Adds up the port counters whose names start with `prefix`.
+double SumCounters(const Json& counters, std::string_view prefix) {
   double sum = 0;
   for (const auto& [name, value] : counters["ports"]["1"].items()) {
     if (name.starts_with(prefix)) sum += value.get<double>();
@@ -88,20 +88,20 @@ double Sum(const Json& counters, std::string_view prefix) {
 Json Rates(const Json& before, const Json& after, double seconds) {
   Json rates{{"devices", Json::array()}, {"workers", Json::array()}};
   for (const auto& device : before["counters"].items()) {
-    const auto rate = [&](std::string_view counters) {
-      return (Sum(after["counters"][device.key()], counters) - Sum(device.value(), counters)) /
-             seconds;
+    const auto rate = [&](std::string_view prefix) {
+      const double total = SumCounters(after["counters"][device.key()], prefix);
+      return (total - SumCounters(device.value(), prefix)) / seconds;
     };
-    const auto whole = [&](std::string_view counters) { return std::llround(rate(counters)); };
+    const auto rounded = [&](std::string_view prefix) { return std::llround(rate(prefix)); };
     rates["devices"].push_back(
         {{"device", device.key()},
          {"tx_mbit/s", rate("sent_bytes") * 8e-6},
          {"rx_mbit/s", rate("rcvd_bytes") * 8e-6},
-         {"tx_pkts/s", whole("sent_pkts")},
-         {"rx_pkts/s", whole("rcvd_pkts")},
-         {"resent/s", whole("retransmitted_pkts") + whole("tcp_retrans_segs")},
-         {"drops/s", whole("drop_")},
-         {"errors/s", whole("req_cqe_error") + whole("resp_cqe_error")}});
+         {"tx_pkts/s", rounded("sent_pkts")},
+         {"rx_pkts/s", rounded("rcvd_pkts")},
+         {"resent/s", rounded("retransmitted_pkts") + rounded("tcp_retrans_segs")},
+         {"drops/s", rounded("drop_")},
+         {"errors/s", rounded("req_cqe_error") + rounded("resp_cqe_error")}});
   }
   for (const Json& worker : after["status"]["workers"]) {
     const Json& earlier = before["status"]["workers"][worker["worker"].get<size_t>()];
@@ -120,7 +120,7 @@ Json Rates(const Json& before, const Json& after, double seconds) {
 }  // namespace
 
 int Status(const Options& options) {
-  const Json status = Fetch(Topic::kOverview)["status"];
+  const Json status = FetchReport(Topic::kOverview)["status"];
   if (options.json) return PrintJson(status);
 
   Json summary, gids, awaited;
@@ -144,9 +144,9 @@ int Status(const Options& options) {
 }
 
 int Counters(const Options& options) {
-  Json counters = Fetch(Topic::kOverview)["counters"];
+  Json counters = FetchReport(Topic::kOverview)["counters"];
   const std::string only = options.device.value_or("");
-  if (!only.empty()) counters = Json{{only, DeviceIn(counters, only)}};
+  if (!only.empty()) counters = Json{{only, FindDevice(counters, only)}};
   for (Json& device : counters) {
     for (Json* set : {&device["device"], &device["ports"]["1"]}) {
       for (auto next = set->begin(); options.nonzero && next != set->end();) {
@@ -161,9 +161,9 @@ int Counters(const Options& options) {
 
 int Res(const Options& options) {
   const std::string device = options.device.value_or("");
-  if (!device.empty()) DeviceIn(Fetch(Topic::kOverview)["counters"], device);
+  if (!device.empty()) FindDevice(FetchReport(Topic::kOverview)["counters"], device);
 
-  Json tables = Fetch(Topic::kResources);
+  Json tables = FetchReport(Topic::kResources);
   if (!options.kind.empty()) tables = Json{{options.kind, tables[options.kind]}};
   for (Json& table : tables) {
     auto& rows = table.get_ref<Json::array_t&>();
@@ -175,9 +175,8 @@ int Res(const Options& options) {
   }
   if (options.json) return PrintJson(tables);
 
-  const char* gap = "";
   for (const auto& [kind, rows] : tables.items()) {
-    std::cout << std::exchange(gap, "\n") << kind << ": " << rows.size() << '\n';
+    std::cout << (kind == tables.begin().key() ? "" : "\n") << kind << ": " << rows.size() << '\n';
     PrintTable(rows);
   }
   return 0;
@@ -186,17 +185,17 @@ int Res(const Options& options) {
 int Top(const Options& options) {
   const bool redraws = isatty(STDOUT_FILENO) != 0 && !options.count;
 
-  Json before = Fetch(Topic::kOverview);
+  Json before = FetchReport(Topic::kOverview);
   Time then = Now();
   for (uint64_t shown = 0; shown != options.count; ++shown) {
     std::this_thread::sleep_for(options.interval);
-    Json after = Fetch(Topic::kOverview);
+    Json after = FetchReport(Topic::kOverview);
     if (after["status"]["pid"] != before["status"]["pid"]) {
       throw std::runtime_error("the daemon has restarted");
     }
     const Time now = Now();
-    const Json rates =
-        Rates(before, after, std::chrono::duration<double>(now - std::exchange(then, now)).count());
+    const Json rates = Rates(before, after, std::chrono::duration<double>(now - then).count());
+    then = now;
     before = std::move(after);
     if (options.json) {
       std::cout << rates << '\n';

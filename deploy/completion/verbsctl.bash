@@ -4,7 +4,7 @@ _verbsctl_devices() { "${COMP_WORDS[0]}" counters 2>/dev/null | grep -v '^ '; }
 
 _verbsctl() {
     local word=$2 previous=$3 choices i
-    choices=$("$1" "${COMP_WORDS[1]}" --help | grep -oE -- ' (-w|--[a-z-]+)')
+    choices=$("$1" "${COMP_WORDS[1]}" --help 2>/dev/null | grep -oE -- ' (-w|--[a-z-]+)')
     case ${COMP_WORDS[1]} in
     run) choices+=' --' ;;
     res) choices+=' qp cq mr cm_id' ;;

@@ -16,11 +16,11 @@ see their own. With *--json*, a command prints JSON in place of its tables.
 # COMMANDS
 
 *run* [*--device* _NAME_]... [*--private*] [*--name* [_DEVICE_=]_NAME_]... [*--share-pages*] -- _PROGRAM_...
-	Become the program, with verbsd's devices, or only those named. If the host's
+	Execute the program with verbsd's devices, or only those named. If the host's
 	daemon is down, wait 5 seconds for it and then fail. If the host has none, or
-	with *--private*, start a private one that reaches only this host and leaves
-	when unused; *--name* has that daemon call roce_lo, or _DEVICE_, something else.
-	*--share-pages* moves registered memory to pages that the daemon maps too.
+	with *--private*, start a private one that reaches only this host and exits
+	when unused; *--name* has that daemon rename roce_lo, or _DEVICE_.
+	*--share-pages* moves memory regions (MRs) to pages that the daemon maps too.
 
 *status* [*--json*]
 	Show the daemon's devices, GIDs, workers and limits.

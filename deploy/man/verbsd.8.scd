@@ -27,13 +27,13 @@ each setting.
 	Read this file.
 
 *--check-config* _FILE_
-	Print the settings that the file gives, or its first mistake, and exit.
+	Print the settings that the file gives, or its first error, and exit.
 
 *--set* _KEY_=_VALUE_
 	Any key outside [[device]], as in limits.per_user.qps=1000.
 
 *--name* [_DEVICE_=]_NAME_
-	Call that device, or the first, something else, such as rxe0.
+	Rename that device, or the first, for example to rxe0.
 
 *--link* _KIND_
 	The link of every device that has no DPDK port.
@@ -89,12 +89,12 @@ _/usr/share/verbsd/systemd_ to _/etc/systemd/system/verbsd.service.d_.
 # ENVIRONMENT
 
 VERBSD_RUNTIME_DIR
-	Where the daemon meets its clients. The default is _/run/verbsd_, or a folder
-	of the user's own if that cannot be written.
+	The runtime directory, which holds the control socket. The default is
+	_/run/verbsd_, or a directory of the user's own if that cannot be written.
 
 # EXIT STATUS
 
-0 after a signal to stop, 2 for a mistake in the flags or the file, and 1 for
+0 after a signal to stop, 2 for an error in the flags or the file, and 1 for
 any other failure.
 
 # SEE ALSO

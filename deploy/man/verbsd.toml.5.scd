@@ -44,10 +44,10 @@ One for each interface, or for each of its transports.
 	it is idle, and "busy" takes a core for each worker.
 
 *adaptive_moderation*
-	Hold completion events back while that raises throughput. Default false.
+	Delay completion events while that raises throughput. Default false.
 
 *packet_buffers*
-	For each worker. The default, 0, is as many as the links need.
+	Buffers for each worker. The default, 0, is as many as the links need.
 
 # [logging]
 
@@ -70,15 +70,15 @@ One for each interface, or for each of its transports.
 
 *bulk_leg*
 	With a peer that is verbsd too, send large WRITEs and READs under its
-	grants, and resend only what is lost. Default true.
+	grants, and retransmit only what is lost. Default true.
 
 # [iwarp]
 
 *mpa_revision*
-	The highest to speak: 1 or 2 (the default).
+	The highest MPA revision to negotiate: 1 or 2 (the default).
 
 *crc*, *markers*
-	Ask the peer for them. Defaults true and false.
+	Request MPA CRCs or markers from the peer. Defaults true and false.
 
 *peer_to_peer*
 	Let the accepting end send first. Default true.
@@ -87,7 +87,7 @@ One for each interface, or for each of its transports.
 	Atomics and immediate data, from RFC 7306. Default true.
 
 *receive_wait*
-	How long a SEND waits for a receive to be posted. Default "1s".
+	How long a SEND waits for a receive work request (WR). Default "1s".
 
 *timeout*
 	How long a peer has to connect, to close, or to answer TCP. Default "30s".
@@ -106,7 +106,7 @@ shows each limit and its use.
 	Open devices, and the objects of those kinds.
 
 *half_open*
-	Requests that have reached a listener and are not yet established.
+	Connection requests that have reached a listener and are not yet established.
 
 *taps*
 	Runs of *verbsctl capture* and *verbsctl debug*.
@@ -115,8 +115,8 @@ shows each limit and its use.
 	Attachments of QPs to multicast groups, and joins through the RDMA CM.
 
 *shared_regions*, *shared_memory*
-	Regions in shared pages, and their size. Further ones use the memory
-	descriptor.
+	Memory regions (MRs) in shared pages, and their size. Further MRs use the
+	memory descriptor.
 
 *ring_memory*
 	The size of all queues.

@@ -37,7 +37,8 @@ def test_each_flag_in_the_manuals_tables_sets_its_key(lab):
     rows = re.findall(r"^\| `(\w+\.\w+)` \| `(--[a-z-]+)` \| (\S+) \|",
                       (ROOT / "docs/configuration.md").read_text(), re.M)
     assert len(rows) >= 15
-    changed = {"`true`": "off", "`false`": "on", '`"adaptive"`': "busy", '`"info"`': "debug", "2": "1"}
+    changed = {"`true`": "off", "`false`": "on", '`"adaptive"`': "busy", '`"info"`': "debug",
+               "2": "1"}
 
     def settings(*flags):
         return host.run(lab.verbsd, "--check-config", EXAMPLE, *flags)

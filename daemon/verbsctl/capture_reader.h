@@ -10,25 +10,24 @@
 
 namespace verbsd::verbsctl {
 
-// The reading end of the workers' taps.
-class TapReader {
+// Reads the shared-memory rings to which the daemon's workers copy packets and trace records.
+class CaptureReader {
  public:
   using Visitor = std::function<void(const datapath::TapRecord&, Bytes body)>;
 
-  // Narrows `filter` to the device, --qp and --pid. Follow will stop at --count and --duration.
-  TapReader(const Options& options, datapath::TapFilter filter);
+  // Starts a capture, with `filter` narrowed to the device, --qp and --pid of `options`.
+  CaptureReader(const Options& options, datapath::TapFilter filter);
 
-  // Visits records, oldest first, until it is time to stop or a signal comes. A packet comes as a
-  // whole IP datagram. `flush` is called whenever there are no more for now. Returns the exit
-  // status.
+  // Visits records, oldest first, until --count, --duration or a signal stops it. A packet starts
+  // at its IP header. Calls `flush` whenever the rings are empty. Returns the exit status.
   int Follow(const Visitor& visit, const std::function<void()>& flush);
 
  private:
-  // False if there was none.
+  // Returns false if the rings are empty or --count has been reached.
   bool VisitNext(const Visitor& visit);
 
-  uint64_t most_;
-  Time end_ = kNever;
+  uint64_t max_records_;
+  Time deadline_ = kNever;
   uint64_t visited_ = 0;
   UniqueFd connection_;
   Mapping mapping_;

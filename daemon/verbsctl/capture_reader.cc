@@ -1,4 +1,4 @@
-#include "daemon/verbsctl/tap_reader.h"
+#include "daemon/verbsctl/capture_reader.h"
 
 #include <poll.h>
 #include <sys/signalfd.h>
@@ -18,7 +18,7 @@ namespace {
 using datapath::TapRecord;
 using datapath::TapRing;
 
-// The workers ring no bell, so that tapping costs them no system call.
+// The reader polls the rings, so that a capture costs the workers no system call.
 constexpr int kPollMs = 2;
 constexpr unsigned kRecordsBetweenPolls = 4096;
 
@@ -30,8 +30,8 @@ UniqueFd CatchStopSignals() {
   return UniqueFd(CheckCall(signalfd(-1, &signals, SFD_CLOEXEC), "catching signals"));
 }
 
-// Puts TCP and IP headers in place of a StreamPlace. They are made up, with the stream's own
-// addresses and offsets, so that Wireshark finds MPA where it expects it.
+// Replaces the StreamPlace with IP and TCP headers. They are synthesised from the stream's
+// addresses and offsets, so that Wireshark can dissect MPA.
 void FrameAsSegment(TapRecord& record, std::vector<uint8_t>& body) {
   Bytes payload = body;
   const auto place = Take<datapath::StreamPlace>(payload);
@@ -54,38 +54,38 @@ void FrameAsSegment(TapRecord& record, std::vector<uint8_t>& body) {
 
 }  // namespace
 
-TapReader::TapReader(const Options& options, datapath::TapFilter filter)
-    : most_(options.count ? *options.count : UINT64_MAX) {
+CaptureReader::CaptureReader(const Options& options, datapath::TapFilter filter)
+    : max_records_(options.count ? *options.count : UINT64_MAX) {
   if (options.device) {
-    const Json report = Fetch(daemon::Topic::kOverview);
-    filter.device = DeviceIn(report["status"]["devices"], *options.device)["number"];
+    const Json report = FetchReport(daemon::Topic::kOverview);
+    filter.device = FindDevice(report["status"]["devices"], *options.device)["number"];
   }
   filter.snap_length = std::max<uint32_t>(filter.snap_length, sizeof(datapath::StreamPlace));
   filter.pid = options.pid.value_or(filter.pid);
   filter.qp = options.qp.value_or(filter.qp);
   const auto is_wanted = [&](const Json& qp) { return qp["lqpn"] == filter.qp; };
-  if (options.qp && std::ranges::none_of(Fetch(daemon::Topic::kResources)["qp"], is_wanted)) {
+  if (options.qp && std::ranges::none_of(FetchReport(daemon::Topic::kResources)["qp"], is_wanted)) {
     throw std::runtime_error(absl::StrFormat(
         "there is no QP 0x%x that you may see: `verbsctl res qp` lists them", filter.qp));
   }
   connection_ = Connect();
-  mapping_ = AskAbout(connection_, daemon::Topic::kTap, AsBytes(filter));
+  mapping_ = MapReport(connection_, daemon::Topic::kTap, AsBytes(filter));
   rings_ = {reinterpret_cast<TapRing*>(mapping_.bytes().data()),
             mapping_.bytes().size() / sizeof(TapRing)};
-  if (options.duration) end_ = Now() + *options.duration;
+  if (options.duration) deadline_ = Now() + *options.duration;
 }
 
-int TapReader::Follow(const Visitor& visit, const std::function<void()>& flush) {
+int CaptureReader::Follow(const Visitor& visit, const std::function<void()>& flush) {
   const UniqueFd signals = CatchStopSignals();
   std::cerr << "verbsctl: listening\n";
   std::array<pollfd, 2> ends{{{signals.get(), POLLIN}, {connection_.get(), POLLIN}}};
-  for (bool stop = false; !stop && visited_ < most_;) {
+  for (bool stop = false; !stop && visited_ < max_records_;) {
     unsigned left = kRecordsBetweenPolls;
     while (left > 0 && VisitNext(visit)) --left;
     if (left > 0) flush();
-    stop = poll(ends.data(), ends.size(), left > 0 ? kPollMs : 0) > 0 || Now() >= end_;
+    stop = poll(ends.data(), ends.size(), left > 0 ? kPollMs : 0) > 0 || Now() >= deadline_;
   }
-  // The daemon takes the tap away, so what is left in the rings has an end.
+  // Disconnecting ends the capture, so the workers stop writing and the rings can be drained.
   connection_ = {};
   while (VisitNext(visit)) continue;
   flush();
@@ -97,17 +97,17 @@ int TapReader::Follow(const Visitor& visit, const std::function<void()>& flush) 
   return ends[1].revents != 0 ? 1 : 0;
 }
 
-bool TapReader::VisitNext(const Visitor& visit) {
+bool CaptureReader::VisitNext(const Visitor& visit) {
   TapRing* oldest = nullptr;
   TapRecord record{};
   for (TapRing& ring : rings_) {
     TapRecord next{};
-    if (!ring.Peek(next) || (oldest != nullptr && next.unix_time_ns >= record.unix_time_ns))
-      continue;
+    if (!ring.Peek(next)) continue;
+    if (oldest != nullptr && next.unix_time_ns >= record.unix_time_ns) continue;
     oldest = &ring;
     record = next;
   }
-  if (oldest == nullptr || visited_ == most_) return false;
+  if (oldest == nullptr || visited_ == max_records_) return false;
   body_.resize(record.size);
   oldest->Take(body_);
 
