@@ -89,6 +89,7 @@ foreach name, source : {
   'late-event-thread': 'programs/late_event_thread.cc',
 }
   shared_module(name, source,
+    include_directories: root,
     override_options: api_program['override_options'],
     dependencies: dependency('librdmacm').partial_dependency(compile_args: true))
 endforeach

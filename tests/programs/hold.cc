@@ -1,19 +1,15 @@
 // Preloaded into a stock tool that runs ahead of its peer. It waits there until the test makes the
 // file that VERBSD_TEST_GATE names.
 
-#include <dlfcn.h>
 #include <rdma/rdma_cma.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
 
-namespace {
+#include "tests/harness/interpose.h"
 
-template <typename Function>
-Function* Next(Function& /*ours*/, const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
-}
+namespace {
 
 void Hold() {
   const char* gate = std::getenv("VERBSD_TEST_GATE");

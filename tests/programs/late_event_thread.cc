@@ -1,11 +1,12 @@
 // Preloaded into rping 44. It changes no call, and only forces an order that can come by chance:
 // the event thread is between two calls while the main thread closes its channel.
 
-#include <dlfcn.h>
 #include <rdma/rdma_cma.h>
 #include <unistd.h>
 
 #include <atomic>
+
+#include "tests/harness/interpose.h"
 
 namespace {
 
@@ -13,11 +14,6 @@ namespace {
 std::atomic<bool> connected = false;
 std::atomic<bool> disconnected = false;
 std::atomic<bool> closed = false;
-
-template <typename Function>
-Function* Next(Function& /*ours*/, const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
-}
 
 void Await(const std::atomic<bool>& flag) {
   while (!flag) usleep(1000);

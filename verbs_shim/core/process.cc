@@ -7,9 +7,6 @@
 #include <mutex>
 
 #include "verbs_shim/core/files.h"
-#include "verbs_shim/memory/heap.h"
-#include "verbs_shim/memory/shared_pages.h"
-#include "verbs_shim/verbs/device.h"
 
 namespace verbsd::shim {
 
@@ -21,40 +18,21 @@ constinit PrivateFd memory;
 constinit Mutex mutex;
 constinit abi::DirName runtime_dir{};
 
-void OpenMemory() {
+}  // namespace
+
+void ResetProcessInChild() {
+  ++generation;
+  mutex = {};
+}
+
+void OpenMemoryDescriptor() {
   memory.Adopt(
       static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/mem", O_RDWR | O_CLOEXEC)));
 }
 
-// No lock of ours is held across the fork, since other libraries' handlers may call verbs. So the
-// child may find one held by a thread that it does not have.
-void InChild() {
-  const int saved_errno = errno;
-  ++generation;
-  mutex = {};
-  LockedRegions::ResetInChild();
-  ResetHeapsInChild();
-  ResumeSharingInChild();
-  DropPrivateFdsInChild();
-  OpenMemory();
-  errno = saved_errno;
-}
-
-// The descriptor is opened this early because a process that has changed its uid no longer may.
-[[gnu::constructor]] void Start() {
-  const int saved_errno = errno;
-  OpenMemory();
-  pthread_atfork(SuspendSharing, ResumeSharingInParent, InChild);
-  errno = saved_errno;
-}
-
-[[gnu::destructor]] void Stop() { Device::OnExit(); }
-
-}  // namespace
-
 int MemoryDescriptor() {
   const std::lock_guard lock(mutex);
-  if (memory.checked() < 0) OpenMemory();
+  if (memory.checked() < 0) OpenMemoryDescriptor();
   return memory.get();
 }
 

@@ -5,6 +5,7 @@
 // What the shim knows about the process that it is in.
 namespace verbsd::shim {
 
+void OpenMemoryDescriptor();
 // This process's /proc/self/mem, or -1 and errno.
 int MemoryDescriptor();
 // Reads through that. Returns an errno, which is EIO if nothing is mapped there.
@@ -12,6 +13,7 @@ int ReadOwnMemory(uint64_t address, void* out, size_t size);
 
 // Goes up in a forked child. What was made in an earlier generation is the parent's.
 extern constinit unsigned generation;
+void ResetProcessInChild();
 
 abi::DirName RuntimeDir();
 
