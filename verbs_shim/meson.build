@@ -1,4 +1,4 @@
-# The version of the C library's oldest symbols, which wrap_memory.cc gives to some of its own.
+# libc's oldest symbol version, which wrap_memory.cc gives to the wrappers that dlsym must not find.
 libc_base_version = {'x86_64': 'GLIBC_2.2.5', 'aarch64': 'GLIBC_2.17'}[host_machine.cpu_family()]
 exports = configure_file(input: 'exports.map.in', output: 'exports.map',
   configuration: {'libc_base_version': libc_base_version})
@@ -14,7 +14,6 @@ shim = shared_library('verbsd-shim',
   'libc/wrap_memory.cc',
   'libc/wrap_paths.cc',
   'memory/heap.cc',
-  'memory/mappings.cc',
   'memory/regions.cc',
   'memory/revocation.cc',
   'memory/shared_pages.cc',
@@ -23,7 +22,7 @@ shim = shared_library('verbsd-shim',
   'verbs/device_commands.cc',
   'verbs/poll.cc',
   'verbs/post.cc',
-  # It defines both open and open64, so the headers must not rename or inline either.
+  # The shim defines both open and open64, so the headers must not rename or inline either.
   cpp_args: ['-U_FILE_OFFSET_BITS', '-U_FORTIFY_SOURCE', '-fno-exceptions', '-fno-rtti',
              '-DVERBSD_LIBC_BASE_VERSION="@0@"'.format(libc_base_version)],
   link_args: ['-Wl,-Bsymbolic-functions', '-Wl,-z,nodelete',

@@ -12,7 +12,7 @@
 
 #include "verbs_shim/abi/messages.h"
 
-// A process's /proc/self/maps or smaps, as proc(5) describes them.
+// A parser for /proc/PID/maps and smaps, as proc(5) describes them.
 namespace verbsd::abi {
 
 // A virtual memory area: one entry of the file.
@@ -22,8 +22,8 @@ struct Vma {
   uint64_t inode = 0;
   int protection = 0;
   bool shared = false;
-  std::array<char, 32> name{};  // The start of it.
-  // These two are known only from smaps.
+  std::array<char, 32> name{};  // Truncated if it is longer.
+  // Only smaps gives the next two.
   bool dont_fork = false;
   bool special = false;  // Locked, wiped on fork, a stack or under userfaultfd.
 
@@ -32,8 +32,8 @@ struct Vma {
   }
 };
 
-// Goes through the areas that overlap a range, in order, each cut to that range. It allocates
-// nothing, since the shim may have been called by an allocator.
+// Iterates in address order over the VMAs that overlap a range, each clipped to that range. It does
+// not allocate, since the shim's caller may be an allocator.
 class VmaReader {
  public:
   VmaReader(int file, PageRange range, bool is_smaps = false)
@@ -50,7 +50,7 @@ class VmaReader {
     return false;
   }
 
-  // How many bytes from the start of the range are mapped with at least this protection.
+  // Returns how many bytes from the start of the range are mapped with at least this protection.
   uint64_t SizeAllowing(int protection) {
     uint64_t end = range_.begin;
     for (Vma vma; Next(vma); end = vma.range.end) {
@@ -84,7 +84,7 @@ class VmaReader {
     return true;
   }
 
-  // Keeps the start of a line that is too long.
+  // Truncates a line that is too long.
   bool ReadLine() {
     for (size_t size = 0;;) {
       if (unread_.empty()) {

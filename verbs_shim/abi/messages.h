@@ -10,22 +10,22 @@
 #include "verbs_shim/abi/rings.h"
 
 // The control socket (SOCK_SEQPACKET). A client sends a Request and its body, and waits for a Reply
-// and its body. The first request opens the connection as one kind of session.
+// and its body. The first request decides what kind of session the connection is.
 namespace verbsd::abi {
 
-// Covers everything in abi/. Shim and daemon must agree exactly. The first field of a Request and
-// of a Reply never moves, so that they can tell when they do not.
+// The version of everything in abi/, on which the shim and the daemon must agree exactly. It stays
+// the first field of a Request and of a Reply, so that any two versions can detect a mismatch.
 inline constexpr uint32_t kVersion = 2;
 
 inline constexpr size_t kMaxBody = 2048;
 inline constexpr size_t kMaxDescriptors = 3;
 
 enum class Call : uint32_t {
-  // `argument` is the device's number; carries the memory descriptor. The reply carries the arena
-  // and the doorbell eventfd.
+  // `argument` is the device's number, and the request carries /proc/self/mem. The reply carries
+  // the arena (the memfd that holds all of the context's rings) and the doorbell eventfd.
   kOpenDevice = 1,
-  // The body is VERBSD_DEVICES. The reply carries the channel's descriptor, and names it in
-  // `token`.
+  // The body is VERBSD_DEVICES. The reply carries the event channel's descriptor, and its `token`
+  // identifies the channel.
   kOpenCm,
   // Keeps a private daemon alive until the descriptor it carries becomes readable.
   kLease,
@@ -34,19 +34,19 @@ enum class Call : uint32_t {
 
   // The body is what the library wrote to the kernel's device, and the reply's is the response.
   // For CREATE_CQ, `argument` is the inode of the completion channel. REG_MR may carry a memfd for
-  // the region's whole pages, and for an on-demand region carries /proc/self/maps. For MIGRATE_ID,
+  // the MR's whole pages, and for an on-demand MR carries /proc/self/maps. For MIGRATE_ID,
   // `argument` is the old channel's token. For CREATE_QP, the reply's `token` has a bit for each
-  // opcode that the QP takes.
+  // opcode that the QP supports.
   kUverbs,
   kUcma,
 
-  // For these four, `argument` is a region's handle and the body a PageRange.
-  kUnsharePages,   // Goes back to the memory descriptor for all of the region.
-  kRevokePages,    // No access may reach these addresses through the region any more.
-  kRestorePages,   // Of the pages that the last kRevokePages took, these are still mapped.
-  kAwaitAccesses,  // Is answered once the accesses that are under way have ended.
+  // For the next four, `argument` is an MR's handle and the body is a PageRange.
+  kUnsharePages,   // The daemon unmaps the MR's memfd, and uses /proc/self/mem for all of the MR.
+  kRevokePages,    // The daemon no longer accesses these addresses through the MR.
+  kRestorePages,   // Undoes the last kRevokePages for these pages, which are still mapped.
+  kAwaitAccesses,  // The daemon replies once the accesses that are in progress have ended.
 
-  // Sends what a context has posted, since it is about to close or its process to exit.
+  // The daemon sends a context's posted WRs now, before it closes or its process exits.
   kCatchUp,
 };
 
@@ -54,15 +54,15 @@ struct Request {
   uint32_t version = kVersion;
   Call call{};
   uint64_t argument = 0;
-  uint64_t serial = 0;  // Comes back in the reply, so that none is taken for another's.
+  uint64_t serial = 0;  // The reply repeats it, so that the client can match the two.
 };
 
 struct Reply {
   uint32_t version = kVersion;
   int32_t error = 0;
   uint64_t serial = 0;
-  uint64_t token = 0;  // A new event channel's secret, or the opcodes that a new QP takes.
-  // The part of the arena that a new or resized object has. A QP's send ring comes first.
+  uint64_t token = 0;  // A new event channel's secret, or the opcodes that a new QP supports.
+  // Where in the arena a new or resized object's rings are. A QP's send ring comes first.
   uint64_t arena_offset = 0;
   uint64_t arena_size = 0;
   std::array<RingLayout, 2> rings;
@@ -79,14 +79,14 @@ struct PageRange {
   }
 };
 
-// It stops short of the last page of the address space, whose end has no number.
+// The result excludes the last page of the address space, whose end would overflow.
 inline PageRange PagesTouchedBy(uint64_t start, uint64_t length) {
   const auto offset_mask = static_cast<uint64_t>(getpagesize()) - 1;
   const uint64_t end = std::min(start + std::min(length, ~start), ~offset_mask);
   return {start & ~offset_mask, (end + offset_mask) & ~offset_mask};
 }
 
-// The pages that lie wholly within a region: those that can be shared.
+// Returns the pages that lie wholly within an MR. Only those can be shared with the daemon.
 inline PageRange WholePages(uint64_t start, uint64_t length) {
   const auto page = static_cast<uint64_t>(getpagesize());
   const uint64_t begin = (start + page - 1) / page * page;
@@ -94,7 +94,7 @@ inline PageRange WholePages(uint64_t start, uint64_t length) {
   return start <= begin && begin < end ? PageRange{begin, end} : PageRange{};
 }
 
-// What the sysfs tree says and fstat must agree with.
+// The device numbers of uverbsN, on which the sysfs tree and fstat must agree.
 inline constexpr unsigned kUverbsMajor = 231;
 inline constexpr unsigned kUverbsFirstMinor = 192;
 
@@ -106,7 +106,7 @@ struct ProviderRing {
   uint32_t pad = 0;
 };
 
-// In the sysfs tree, the link to each of our devices starts like this.
+// In the sysfs tree, the target of each device's symbolic link starts with this.
 inline constexpr const char* kDeviceLinkPrefix = "../../devices/verbsd/";
 
 }  // namespace verbsd::abi

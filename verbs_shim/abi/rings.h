@@ -9,12 +9,12 @@
 #include <cstring>
 
 // The memory that an application shares with its worker. The application can write all of it, so
-// the daemon keeps each ring's shape and its own index to itself, and checks what it reads.
+// the daemon keeps private copies of each ring's layout and its own index, and checks all it reads.
 namespace verbsd::abi {
 
 inline constexpr size_t kCacheLine = 64;
 
-// Indices run freely: an entry's slot is its index modulo the slot count, a power of two.
+// Indices are free-running: an entry's slot is its index modulo the slot count, a power of two.
 struct RingHeader {
   alignas(kCacheLine) std::atomic<uint32_t> producer;
   alignas(kCacheLine) std::atomic<uint32_t> consumer;
@@ -27,7 +27,7 @@ struct RingHeader {
 
 enum Arm : uint32_t { kDisarmed = 0, kArmedForSolicited = 1, kArmedForAny = 3 };
 
-// Where a ring lies in its object's part of the arena.
+// `offset` is from the start of the part of the arena that belongs to the ring's QP, CQ or SRQ.
 struct RingLayout {
   uint32_t offset = 0;
   uint32_t slots = 0;
@@ -60,7 +60,7 @@ class RingView {
   uint32_t stride_ = 0;
 };
 
-// An address handle travels inside each request, so it may be destroyed as soon as that is posted.
+// Each UD WR holds a copy of its address handle's contents, so the AH may be destroyed at once.
 struct AddressVector {
   std::array<uint8_t, 16> destination_gid;
   uint32_t flow_label;
@@ -68,7 +68,7 @@ struct AddressVector {
   uint8_t hop_limit;
   uint8_t traffic_class;
 
-  // From any of the structures that rdma-core and the kernel have for a global route.
+  // `route` is any of the structures that rdma-core and the kernel have for a global route.
   static AddressVector From(const auto& route) {
     AddressVector vector{
         {}, route.flow_label, route.sgid_index, route.hop_limit, route.traffic_class};
@@ -77,8 +77,8 @@ struct AddressVector {
   }
 };
 
-// Followed by `count` ibv_sge, or with IBV_SEND_INLINE by `count` bytes. With one entry, or 16
-// inline bytes, a request is one cache line.
+// A send WR. It is followed by `count` ibv_sge, or with IBV_SEND_INLINE by `count` bytes. With one
+// SGE, or 16 inline bytes, it fills one cache line.
 struct SendEntry {
   uint64_t wr_id;
   uint8_t opcode;  // ibv_wr_opcode
@@ -113,18 +113,18 @@ static_assert(sizeof(SendEntry) + sizeof(ibv_sge) == kCacheLine);
 
 inline constexpr uint8_t kOpcodeFlush = 14;
 
-// `opcodes` has a bit for each that a QP takes.
+// `opcodes` has a bit for each opcode that a QP supports.
 constexpr bool HasOpcode(uint32_t opcodes, unsigned opcode) {
   return opcode < 32 && (opcodes >> opcode & 1) != 0;
 }
 
-// For any other opcode, IBV_SEND_INLINE means nothing.
+// IBV_SEND_INLINE applies only to the opcodes for which this is true.
 constexpr bool SendsData(unsigned opcode) {
   return opcode <= IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_SEND_WITH_INV ||
          opcode == IBV_WR_ATOMIC_WRITE;
 }
 
-// Followed by `count` ibv_sge.
+// A receive WR. It is followed by `count` ibv_sge.
 struct ReceiveEntry {
   uint64_t wr_id;
   uint32_t count;
@@ -132,14 +132,14 @@ struct ReceiveEntry {
 
 using CompletionEntry = ibv_wc;
 
-// At the start of a context's arena. A bit for each QP handle and a bit for each word of those, so
-// that a worker finds new work without looking at idle QPs.
+// A two-level bitmap at the start of a context's arena. `rung` has a bit for each QP handle, and
+// `summary` a bit for each word of `rung`, so that a worker finds new WRs without reading idle QPs.
 struct Doorbells {
   static constexpr uint32_t kQps = 1 << 15;
 
-  // While this is 0 the worker is not looking: whoever changes it must write the eventfd.
+  // While this is 0 the worker does not poll the bitmap. Whoever sets it must write the eventfd.
   alignas(kCacheLine) std::atomic<uint32_t> attended;
-  std::atomic<int32_t> cpu;  // Where the last to write the eventfd was running.
+  std::atomic<int32_t> cpu;  // The CPU of the thread that last wrote the eventfd.
   alignas(kCacheLine) std::array<std::atomic<uint64_t>, kQps / 64 / 64> summary;
   std::array<std::atomic<uint64_t>, kQps / 64> rung;
 };

@@ -15,36 +15,35 @@
 
 #include "verbs_shim/abi/socket.h"
 
-// Where daemon, shim and verbsctl meet.
+// How the daemon, the shim and verbsctl find the runtime directory, which holds the control socket.
 namespace verbsd::abi {
 
 inline constexpr const char* kSystemRuntimeDir = "/run/verbsd";
 inline constexpr const char* kSocketName = "control.sock";
-// A file that says whom the folder's daemon serves: kHostScope, or a private one's network
-// namespace. It stays when the daemon goes, so that a host's daemon that is down can be told from
-// none.
+// This file holds kHostScope, or a private daemon's network namespace. It outlives the daemon, so
+// that a client can tell a host whose daemon is down from a host that has none.
 inline constexpr const char* kScopeName = "scope";
 inline constexpr std::string_view kHostScope = "host";
 
 using DirName = std::array<char, 512>;
 
-// Null unless the variable is set to something.
+// Returns an environment variable's value, or null if it is unset or empty.
 inline const char* Setting(const char* variable) {
   const char* value = secure_getenv(variable);
   return value != nullptr && *value != '\0' ? value : nullptr;
 }
 
-// Empty, which names nothing, if it is too long.
+// Returns an empty path, which no system call accepts, if the result is too long.
 inline DirName MakeDirName(const char* path, const char* suffix = "") {
   DirName name{};
   const int size = std::snprintf(name.data(), name.size(), "%s%s", path, suffix);
   return static_cast<size_t>(size) < name.size() ? name : DirName{};
 }
 
-// VERBSD_RUNTIME_DIR, or else a folder of this user's own.
+// Returns VERBSD_RUNTIME_DIR, or else a directory for this user alone.
 inline DirName OwnRuntimeDir() {
   if (const char* chosen = Setting("VERBSD_RUNTIME_DIR")) return MakeDirName(chosen);
-  // After su, XDG_RUNTIME_DIR can still name the other user's folder.
+  // After su, XDG_RUNTIME_DIR can still name the other user's directory.
   const char* session = Setting("XDG_RUNTIME_DIR");
   if (session != nullptr && eaccess(session, W_OK) == 0 && geteuid() != 0) {
     return MakeDirName(session, "/verbsd");
@@ -54,7 +53,7 @@ inline DirName OwnRuntimeDir() {
   return name;
 }
 
-// False if the folder's name is too long for a socket address.
+// Returns false, with errno set, if the path is too long for a socket address.
 inline bool SocketAddress(const char* dir, sockaddr_un& out) {
   out = {.sun_family = AF_UNIX};
   const int size = std::snprintf(out.sun_path, sizeof out.sun_path, "%s/%s", dir, kSocketName);
@@ -62,7 +61,7 @@ inline bool SocketAddress(const char* dir, sockaddr_un& out) {
   return size < int{sizeof out.sun_path};
 }
 
-// A connection to the daemon in `dir`, or -1 and errno.
+// Returns a connection to the daemon in `dir`, or -1 and errno.
 inline int Connect(const char* dir) {
   sockaddr_un address{};
   if (!SocketAddress(dir, address)) return -1;
@@ -88,7 +87,7 @@ inline DirName Within(const DirName& dir, const char* name) {
   return MakeDirName(MakeDirName(dir.data(), "/").data(), name);
 }
 
-// The calling thread's network namespace, as a private daemon's scope.
+// Returns the scope of a private daemon in the calling thread's network namespace.
 inline DirName NetworkScope() {
   struct stat status {};
   (void)stat("/proc/thread-self/ns/net", &status);
@@ -97,7 +96,7 @@ inline DirName NetworkScope() {
   return name;
 }
 
-// Empty if no daemon has been there.
+// Returns the contents of the scope file, which are empty if no daemon has used the directory.
 inline DirName ScopeOf(const DirName& dir) {
   DirName scope{};
   const int file = open(Within(dir, kScopeName).data(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -107,15 +106,15 @@ inline DirName ScopeOf(const DirName& dir) {
   return scope;
 }
 
-// Whether the folder is that of a daemon that reaches other hosts, be it running or not. systemd
-// makes the system's before the daemon starts.
+// Whether the directory belongs to a daemon that reaches other hosts, running or not. systemd
+// creates kSystemRuntimeDir before the daemon starts.
 inline bool IsHostsDir(const DirName& dir) {
   if (dir == MakeDirName(kSystemRuntimeDir)) return eaccess(kSystemRuntimeDir, F_OK) == 0;
   return ScopeOf(dir).data() == kHostScope;
 }
 
-// A private daemon has the interfaces of one network namespace. It takes the user's folder unless
-// that is another daemon's, and then one within it.
+// A private daemon serves one network namespace. It uses the user's directory or, if another daemon
+// has that, a subdirectory named after the namespace.
 inline DirName PrivateRuntimeDir() {
   const DirName own = OwnRuntimeDir();
   const DirName scope = NetworkScope();
@@ -125,7 +124,7 @@ inline DirName PrivateRuntimeDir() {
   return Answers(own) && ScopeOf(own) != scope ? inner : own;
 }
 
-// Where a program looks: the host's daemon, even while that is down, or else a private one.
+// A client uses the host's daemon, even while that is down, and otherwise a private one.
 inline DirName FindRuntimeDir() {
   const DirName own = OwnRuntimeDir();
   const DirName system = MakeDirName(kSystemRuntimeDir);

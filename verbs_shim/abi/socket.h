@@ -12,7 +12,7 @@
 
 #include "verbs_shim/abi/messages.h"
 
-// One message on the control socket: a header, a body and some descriptors.
+// A message on the control socket has a header, a body and up to kMaxDescriptors descriptors.
 namespace verbsd::abi {
 
 struct Descriptors {
@@ -21,7 +21,7 @@ struct Descriptors {
 };
 
 // Gives a descriptor a number of at least `lowest`, if one is free, and returns its number. By
-// default that keeps it from standing in for a standard stream that the program has closed.
+// default that keeps it off the number of a standard stream that the program has closed.
 inline int Renumber(int fd, int lowest = STDERR_FILENO + 1) {
   if (fd < 0 || fd >= lowest) return fd;
   const int moved = fcntl(fd, F_DUPFD_CLOEXEC, lowest);
@@ -52,8 +52,8 @@ bool SendMessage(int socket, const Header& header, std::span<const uint8_t> body
   return true;
 }
 
-// Returns the size of the body, or -1 and errno: ECONNRESET at the end, EBADMSG if the message is
-// too short or too long. The caller owns the descriptors either way.
+// Returns the size of the body, or -1 and errno: ECONNRESET at end of file, EBADMSG if the message
+// is too short or too long. The caller owns the descriptors either way.
 template <typename Header>
 ssize_t ReceiveMessage(int socket, Header& header, std::span<uint8_t> body, Descriptors& received) {
   std::array<iovec, 2> parts{{{&header, sizeof header}, {body.data(), body.size()}}};

@@ -10,7 +10,7 @@
 namespace verbsd::shim {
 namespace {
 
-// How long the daemon may take over an answer before the program's signals are let in.
+// Signals are unblocked if the daemon takes longer than this to reply.
 constexpr timeval kSignalDelay{.tv_sec = 1};
 
 void CloseAll(abi::Descriptors& descriptors) {
@@ -18,33 +18,34 @@ void CloseAll(abi::Descriptors& descriptors) {
   descriptors = {};
 }
 
-// As abi::ReceiveMessage. It passes over the answers to whatever else was written to the socket.
-ssize_t AwaitReply(int socket, uint64_t serial, Answer& answer) {
-  for (;; CloseAll(answer.received)) {
-    const ssize_t size = abi::ReceiveMessage(socket, answer.reply, answer.body, answer.received);
+// Like abi::ReceiveMessage, but skips the replies to any stray data that was written to the socket.
+ssize_t AwaitReply(int socket, uint64_t serial, ReplyMessage& reply) {
+  for (;; CloseAll(reply.descriptors)) {
+    const ssize_t size = abi::ReceiveMessage(socket, reply.header, reply.body, reply.descriptors);
     if (size < 0 && errno == EAGAIN) {
-      Uninterrupted::AdmitSignals();
-    } else if (size < 0 || answer.reply.version != abi::kVersion || answer.reply.serial == serial) {
+      Uninterrupted::UnblockSignals();
+    } else if (size < 0 || reply.header.version != abi::kVersion || reply.header.serial == serial) {
       return size;
     }
   }
 }
 
-// The daemon gets full access to our memory. Trust root, ourselves, or the owner of a runtime
-// folder that someone with power over us has put there: root, as a service manager does, or whoever
-// mounted it into our container, where all outside users look alike.
+// The daemon gets full access to this process's memory, so it must run as root, as this user, or as
+// the owner of a runtime directory that someone with power over this process set up: root, as with
+// a service manager, or whoever mounted it into this container, where all outside uids look alike.
 bool IsTrusted(uid_t daemon, const char* dir) {
   if (daemon == 0 || daemon == geteuid() || daemon == getuid()) return true;
-  const auto is_shut = [](unsigned mode) { return (mode & (S_IWGRP | S_IWOTH)) == 0; };
-  struct statx folder {};
-  if (statx(AT_FDCWD, dir, AT_SYMLINK_NOFOLLOW, STATX_BASIC_STATS, &folder) != 0 ||
-      !S_ISDIR(folder.stx_mode) || folder.stx_uid != daemon) {
+  const auto only_owner_writes = [](unsigned mode) { return (mode & (S_IWGRP | S_IWOTH)) == 0; };
+  struct statx status {};
+  if (statx(AT_FDCWD, dir, AT_SYMLINK_NOFOLLOW, STATX_BASIC_STATS, &status) != 0 ||
+      !S_ISDIR(status.stx_mode) || status.stx_uid != daemon) {
     return false;
   }
-  if ((folder.stx_attributes & STATX_ATTR_MOUNT_ROOT) && is_shut(folder.stx_mode)) return true;
+  const bool is_mount_point = (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+  if (is_mount_point && only_owner_writes(status.stx_mode)) return true;
   struct stat parent {};
   return stat(abi::MakeDirName(dir, "/..").data(), &parent) == 0 && parent.st_uid == 0 &&
-         is_shut(parent.st_mode);
+         only_owner_writes(parent.st_mode);
 }
 
 }  // namespace
@@ -56,7 +57,7 @@ int Connection::Open() {
   if (fd < 0) {
     const int error = errno;
     if (error == EMFILE || error == ENFILE) return error;
-    ComplainOnce(
+    WarnOnce(
         "no daemon answers in %s (%m): start `verbsd --netdev IF`, or use `verbsctl run -- "
         "PROGRAM`",
         dir.data());
@@ -71,9 +72,9 @@ int Connection::Open() {
       IsTrusted(daemon.uid, dir.data())) {
     return 0;
   }
-  ComplainOnce(
+  WarnOnce(
       "the daemon in %s runs as uid %u, which may not have this process's memory: set "
-      "VERBSD_RUNTIME_DIR to a folder of your own",
+      "VERBSD_RUNTIME_DIR to a directory of your own",
       dir.data(), daemon.uid);
   return EACCES;
 }
@@ -82,40 +83,41 @@ void Connection::Close() {
   const Uninterrupted uninterrupted;
   const int saved_errno = errno;
   lost_ = true;
-  if (const int socket = socket_.checked(); socket >= 0 && shutdown(socket, SHUT_WR) == 0) {
+  if (const int socket = socket_.GetChecked(); socket >= 0 && shutdown(socket, SHUT_WR) == 0) {
     constexpr uint64_t kNoRequest = UINT64_MAX;
-    Answer none;
+    ReplyMessage none;
     AwaitReply(socket, kNoRequest, none);
   }
   socket_.Close();
   errno = saved_errno;
 }
 
-int Connection::Call(abi::Request request, std::span<const uint8_t> body, Answer& answer, int fd) {
+int Connection::Call(abi::Request request, std::span<const uint8_t> body, ReplyMessage& reply,
+                     int fd) {
   if (lost()) return EIO;
   if (body.size() > abi::kMaxBody) return EINVAL;
   const Uninterrupted uninterrupted;
   const std::lock_guard lock(mutex_);
-  const int socket = socket_.checked();
+  const int socket = socket_.GetChecked();
   request.serial = ++last_serial_;
   ssize_t size = -1;
   if (abi::SendMessage(socket, request, body, std::span(&fd, fd >= 0 ? 1 : 0))) {
-    size = AwaitReply(socket, request.serial, answer);
+    size = AwaitReply(socket, request.serial, reply);
   }
-  if (answer.reply.version != abi::kVersion) {
-    ComplainOnce(
+  if (reply.header.version != abi::kVersion) {
+    WarnOnce(
         "the daemon has ABI version %u and the shim has %u: restart the daemon, or preload its own "
         "shim",
-        answer.reply.version, abi::kVersion);
+        reply.header.version, abi::kVersion);
     size = FailWith(EPROTO);
   }
   if (size >= 0) {
-    answer.size = static_cast<size_t>(size);
-    return answer.reply.error;
+    reply.size = static_cast<size_t>(size);
+    return reply.header.error;
   }
 
   const int error = errno;
-  CloseAll(answer.received);
+  CloseAll(reply.descriptors);
   // The reply came, but this process had no room for its descriptors.
   if (error == EBADMSG) return EMFILE;
   lost_ = true;
@@ -126,8 +128,8 @@ bool Connection::CheckLost() {
   timespec now{};
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
   const int64_t tenths = now.tv_sec * 10 + now.tv_nsec / 100'000'000;
-  if (checked_at_.load(std::memory_order_relaxed) == tenths) return lost();
-  checked_at_.store(tenths, std::memory_order_relaxed);
+  if (last_check_tenths_.load(std::memory_order_relaxed) == tenths) return lost();
+  last_check_tenths_.store(tenths, std::memory_order_relaxed);
 
   const Uninterrupted uninterrupted;
   pollfd hang_up{.fd = socket_.get(), .events = POLLRDHUP};

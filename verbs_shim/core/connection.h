@@ -10,43 +10,41 @@
 
 namespace verbsd::shim {
 
-struct Answer {
-  abi::Reply reply;
+struct ReplyMessage {
+  abi::Reply header;
   std::array<uint8_t, abi::kMaxBody> body;
   size_t size = 0;
-  abi::Descriptors received;  // The caller's, if the call succeeded.
+  abi::Descriptors descriptors;  // The caller owns these if the call succeeded.
 };
 
-// A connection to the daemon. Threads take turns at it.
+// A connection to the daemon's control socket. It is thread-safe, and runs one call at a time.
 class Connection {
  public:
-  Connection() = default;
-  Connection(const Connection&) = delete;
-  Connection& operator=(const Connection&) = delete;
   ~Connection() { Close(); }
 
-  // Returns an errno, and tells the user what to do about it.
+  // Returns an errno. If the user can mend the failure, it also prints how.
   int Open();
 
-  // Returns once the daemon has let go of all that the session had, the process's memory included.
+  // Returns once the daemon has released the session's resources, /proc/self/mem included.
   void Close();
 
   // Returns an errno: the daemon's, or EIO if it is gone.
-  int Call(abi::Request request, std::span<const uint8_t> body, Answer& answer, int fd = -1);
+  int Call(abi::Request request, std::span<const uint8_t> body, ReplyMessage& reply, int fd = -1);
 
-  bool inherited() const { return generation_ != generation; }
-  // Known to be of no more use.
+  // Whether the connection belongs to a parent process.
+  bool inherited() const { return fork_generation_ != fork_generation; }
+  // Whether the connection is already known to be unusable.
   bool lost() const { return lost_.load(std::memory_order_relaxed) || inherited(); }
-  // The same, and looks at the socket if it has not lately. Cheap enough for a polling loop.
+  // Like lost(), but also polls the socket at most every 100 ms. It suits a busy-polling loop.
   bool CheckLost();
 
  private:
   PrivateFd socket_;
   Mutex mutex_;
   uint64_t last_serial_ = 0;
-  unsigned generation_ = generation;
+  unsigned fork_generation_ = fork_generation;
   std::atomic<bool> lost_ = false;
-  std::atomic<int64_t> checked_at_ = 0;
+  std::atomic<int64_t> last_check_tenths_ = 0;
 };
 
 }  // namespace verbsd::shim

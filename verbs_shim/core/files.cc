@@ -14,17 +14,15 @@ constinit Table<File, kMaxFds> files;
 
 namespace {
 
-// Out of the way of programs that expect the low numbers, shells among them, or that go on writing
-// to one that they have closed.
+// The shim's descriptors get high numbers, since some programs, such as shells, expect the low ones
+// to be free, and others go on writing to a descriptor that they have closed.
 constexpr int kFirstPrivateFd = 384;
 
 constinit Table<PrivateFd, kMaxFds> private_fds;
 constinit Mutex mutex;
 
-// A vfork child shares our memory and not our descriptors, so what it closes must not count.
+// A vfork child shares these tables but not the descriptors, so only this process may update them.
 constinit std::atomic<pid_t> owner = 0;
-
-bool IsOurs(int fd) { return files.Get(fd) != nullptr || private_fds.Get(fd) != nullptr; }
 
 }  // namespace
 
@@ -42,9 +40,10 @@ FileRef::FileRef(int fd) {
     if (file_ == nullptr) return;
     ++file_->references_;
     if (InodeOf(fd) == file_->inode_) return;
-    --std::exchange(file_, nullptr)->references_;
+    --file_->references_;
+    file_ = nullptr;
   }
-  OnClosing(fd);  // It was closed behind our back, and the number is now someone else's.
+  OnClosing(fd);  // It was closed without the shim's wrapper, and the number may have been reused.
 }
 
 FileRef::~FileRef() {
@@ -64,26 +63,26 @@ void PrivateFd::Adopt(int fd) {
 }
 
 void PrivateFd::Close() {
-  const int fd = checked();
+  const int fd = GetChecked();
   if (fd < 0) return;
   OnClosing(fd);
   syscall(SYS_close, fd);
 }
 
-int PrivateFd::checked() {
+int PrivateFd::GetChecked() {
   if (const int fd = get(); fd >= 0 && InodeOf(fd) != inode_) OnClosing(fd);
   return get();
 }
 
-bool IsPrivate(int fd) {
+bool IsPrivateFd(int fd) {
   if (private_fds.Get(fd) == nullptr) return false;
   const Uninterrupted uninterrupted;
   const std::lock_guard lock(mutex);
-  const PrivateFd* ours = private_fds.Get(fd);
-  return ours != nullptr && ours->inode_ == InodeOf(fd);
+  const PrivateFd* private_fd = private_fds.Get(fd);
+  return private_fd != nullptr && private_fd->inode_ == InodeOf(fd);
 }
 
-int Publish(int fd, File* file) {
+int InstallFile(int fd, File* file) {
   fd = abi::Renumber(fd);
   OnClosing(fd);
   {
@@ -91,18 +90,22 @@ int Publish(int fd, File* file) {
     owner = getpid();
     file->inode_ = InodeOf(fd);
     file->references_ = 1;
-    if (files.Set(fd, file)) return fd;
+    if (files.Set(fd, file) == 0) return fd;
   }
   delete file;
   syscall(SYS_close, fd);
   return FailWith(EMFILE);
 }
 
-void OnDuplicated(int from, int to) {
-  if (files.Get(from) == nullptr || owner != getpid()) return;
+int AfterDup(int from, int to) {
+  if (to < 0 || to == from) return to;
+  OnClosing(to);
+  if (files.Get(from) == nullptr || owner != getpid()) return to;
   const Uninterrupted uninterrupted;
   const std::lock_guard lock(mutex);
-  if (File* file = files.Get(from); file != nullptr && files.Set(to, file)) ++file->references_;
+  File* file = files.Get(from);
+  if (file != nullptr && files.Set(to, file) == 0) ++file->references_;
+  return to;
 }
 
 void ReleaseIfLast(int fd) {
@@ -120,14 +123,14 @@ void ReleaseIfLast(int fd) {
 }
 
 void OnClosing(int fd) {
-  if (!IsOurs(fd) || owner != getpid()) return;
+  if ((files.Get(fd) == nullptr && private_fds.Get(fd) == nullptr) || owner != getpid()) return;
   const Uninterrupted uninterrupted;
   const int saved_errno = errno;
   File* file = nullptr;
   {
     const std::lock_guard lock(mutex);
-    if (PrivateFd* ours = private_fds.Get(fd)) {
-      ours->fd_ = -1;
+    if (PrivateFd* private_fd = private_fds.Get(fd)) {
+      private_fd->fd_ = -1;
       private_fds.Set(fd, nullptr);
     }
     file = files.Get(fd);
@@ -145,7 +148,7 @@ void OnClosingRange(unsigned first, unsigned last) {
   private_fds.ForEach(visit);
 }
 
-// A child that drops privilege must not keep a way into its parent.
+// A child that drops privilege must not keep access to its parent's memory or sessions.
 void DropPrivateFdsInChild() {
   mutex = {};
   owner = getpid();

@@ -8,36 +8,34 @@
 
 #include "verbs_shim/core/support.h"
 
-// Which of the process's descriptors are the shim's business.
+// Tracks the descriptors that the shim emulates, and those that it keeps for itself.
 namespace verbsd::shim {
 
-// What stands behind a descriptor that the application was given in place of a device.
-class File : public Allocated {
+// The state behind an open file of /dev/infiniband, like the kernel's struct file.
+class File : public NoThrowNew {
  public:
   enum class Kind : uint8_t { kDevice, kCmChannel };
 
   File(Kind kind, dev_t device_number) : kind_(kind), device_number_(device_number) {}
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
   virtual ~File() = default;
 
   Kind kind() const { return kind_; }
   dev_t device_number() const { return device_number_; }
   ino_t inode() const { return inode_; }
-  // Its last descriptor is being closed.
+  // Whether its last descriptor is being closed.
   bool closing() const { return closing_; }
 
-  // Carries out a command that was written to it. Returns an errno.
+  // Executes a command that the application wrote to the file. Returns an errno.
   virtual int Execute(std::span<const uint8_t> written) = 0;
 
  private:
   friend class FileRef;
-  friend int Publish(int fd, File* file);
-  friend void OnDuplicated(int from, int to);
+  friend int InstallFile(int fd, File* file);
+  friend int AfterDup(int from, int to);
   friend void ReleaseIfLast(int fd);
   friend void OnClosing(int fd);
 
-  // The slow part of closing, for a file that must answer commands meanwhile.
+  // Does the slow part of closing while the descriptor is still open and can refuse commands.
   virtual void Release() {}
 
   Kind kind_;
@@ -47,7 +45,7 @@ class File : public Allocated {
   std::atomic<bool> closing_ = false;
 };
 
-// Keeps a descriptor's file alive, though another thread may close it. Empty if it is not ours.
+// Keeps a descriptor's File alive even if another thread closes it. It is empty if there is none.
 class FileRef {
  public:
   explicit FileRef(int fd);
@@ -63,24 +61,20 @@ class FileRef {
   File* file_ = nullptr;
 };
 
-// A descriptor that the shim keeps for itself, and that a forked child does not get. Programs close
-// descriptors they never opened; if one does, this forgets its number.
+// A descriptor that the shim keeps for itself, and that a forked child does not get. Some programs
+// close descriptors that they never opened, and this one then counts as closed.
 class PrivateFd {
  public:
-  constexpr PrivateFd() = default;
-  PrivateFd(const PrivateFd&) = delete;
-  PrivateFd& operator=(const PrivateFd&) = delete;
-
-  // It may give the descriptor another number.
+  // Takes ownership of `fd`, and may renumber it.
   void Adopt(int fd);
   void Close();
-  // -1 once it is closed.
+  // Returns -1 once the descriptor is closed.
   int get() const { return fd_.load(std::memory_order_relaxed); }
-  // The same, and also notices a close that went around the C library.
-  int checked();
+  // Like get(), but makes a system call to detect a close that bypassed libc.
+  int GetChecked();
 
  private:
-  friend bool IsPrivate(int fd);
+  friend bool IsPrivateFd(int fd);
   friend void OnClosing(int fd);
 
   std::atomic<int> fd_ = -1;
@@ -90,18 +84,16 @@ class PrivateFd {
 inline constexpr size_t kMaxFds = 1 << 20;
 extern constinit Table<File, kMaxFds> files;
 
-// Zero if the descriptor is not open.
+// Returns zero if the descriptor is not open.
 ino_t InodeOf(int fd);
 
-// Whether it is a PrivateFd.
-bool IsPrivate(int fd);
+bool IsPrivateFd(int fd);
 
-// Makes `fd` stand for `file`. Returns its number, which may be another, or gives both up and
-// fails.
-int Publish(int fd, File* file);
+// Takes ownership of both, and binds them. Returns the descriptor's new number, or -1 and errno.
+int InstallFile(int fd, File* file);
 
-// What the wrappers report. For a descriptor that is not ours, they only look it up.
-void OnDuplicated(int from, int to);
+// The libc wrappers call these. For an untracked descriptor they only look it up, with no lock.
+int AfterDup(int from, int to);  // `to` is the result of the call, and is returned.
 void ReleaseIfLast(int fd);
 void OnClosing(int fd);
 void OnClosingRange(unsigned first, unsigned last);

@@ -10,7 +10,7 @@
 
 namespace verbsd::shim {
 
-constinit unsigned generation = 0;
+constinit unsigned fork_generation = 0;
 
 namespace {
 
@@ -21,7 +21,7 @@ constinit abi::DirName runtime_dir{};
 }  // namespace
 
 void ResetProcessInChild() {
-  ++generation;
+  ++fork_generation;
   mutex = {};
 }
 
@@ -32,7 +32,7 @@ void OpenMemoryDescriptor() {
 
 int MemoryDescriptor() {
   const std::lock_guard lock(mutex);
-  if (memory.checked() < 0) OpenMemoryDescriptor();
+  if (memory.GetChecked() < 0) OpenMemoryDescriptor();
   return memory.get();
 }
 
@@ -44,7 +44,7 @@ int ReadOwnMemory(uint64_t address, void* out, size_t size) {
   return error;
 }
 
-// The choice stands once it has found a daemon's files, and until then is made afresh.
+// The result is cached only once the directory has a daemon's sysfs tree in it.
 abi::DirName RuntimeDir() {
   const Uninterrupted uninterrupted;
   {
@@ -57,22 +57,9 @@ abi::DirName RuntimeDir() {
   return found;
 }
 
-bool IsEntryVisible(int dir, const char* name) {
-  const char* list = abi::Setting("VERBSD_DEVICES");
-  if (list == nullptr) return true;
-  const Uninterrupted uninterrupted;
-  // A uverbs entry names its device in a file. A device's entry is its name.
-  const int file = openat(dir, abi::MakeDirName(name, "/ibdev").data(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return abi::IsVisible(list, name);
-  std::array<char, 128> line{};
-  const ssize_t size = read(file, line.data(), line.size());
-  close(file);
-  return size > 0 && abi::IsVisible(list, {line.data(), static_cast<size_t>(size - 1)});
-}
-
-void ComplainOnce(const char* format, ...) {
-  static constinit std::atomic<bool> complained = false;
-  if (complained.exchange(true)) return;
+void WarnOnce(const char* format, ...) {
+  static constinit std::atomic<bool> warned = false;
+  if (warned.exchange(true)) return;
   const Uninterrupted uninterrupted;
   const int saved_errno = errno;
   std::array<char, 1024> line{};

@@ -18,10 +18,10 @@
 
 #include "verbs_shim/core/uninterrupted.h"
 
-// The shim lives in other people's processes, so it does without the C++ runtime library.
+// Small utilities. The shim is loaded into any program, so it must not need the C++ runtime.
 namespace verbsd::shim {
 
-// The function that a wrapper hides: the C library's, or another preloaded library's.
+// Gives the function that a wrapper hides, which is libc's or another preloaded library's.
 #define VERBSD_NEXT(name)                                                     \
   ([] {                                                                       \
     static constinit std::atomic<void*> cache;                                \
@@ -30,16 +30,17 @@ namespace verbsd::shim {
 
 inline void* FindNext(std::atomic<void*>& cache, const char* name) {
   void* function = cache.load(std::memory_order_relaxed);
-  if (function == nullptr)
-    cache.store(function = dlsym(RTLD_NEXT, name), std::memory_order_relaxed);
+  if (function != nullptr) return function;
+  function = dlsym(RTLD_NEXT, name);
+  cache.store(function, std::memory_order_relaxed);
   return function;
 }
 
 inline auto* NextSyscall() { return VERBSD_NEXT(syscall); }
 
-// For the shim's own changes to memory. Neither its wrappers nor a library's hooks see them, which
-// would take them for the end of a region.
-long BareSyscall(long number, auto... arguments) {
+// Bypasses the shim's wrappers and other libraries' memory hooks, which would take the shim's own
+// changes to a mapping for the application's, and invalidate an MR.
+long RawSyscall(long number, auto... arguments) {
   return NextSyscall()(number, static_cast<long>(arguments)...);
 }
 
@@ -48,7 +49,7 @@ inline int FailWith(int error) {
   return -1;
 }
 
-// A T from part of a command, with zeros for whatever the command is too short to have.
+// Reads a T at `offset`, and fills with zeros whatever lies beyond the end of `bytes`.
 template <typename T>
 T Load(std::span<const uint8_t> bytes, size_t offset = 0) {
   T value{};
@@ -63,8 +64,8 @@ std::span<const uint8_t> BytesOf(const T& value) {
   return {reinterpret_cast<const uint8_t*>(&value), sizeof value};
 }
 
-// `new` gives null when memory has run out.
-struct Allocated {
+// A base class whose `new` uses calloc, and returns null when memory has run out.
+struct NoThrowNew {
   static void* operator new(size_t size) noexcept { return std::calloc(1, size); }
   static void operator delete(void* object) { std::free(object); }
 };
@@ -78,7 +79,7 @@ class Mutex {
   pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
 };
 
-// For the queues. It yields, since the holder may be waiting for this very core.
+// Guards a work queue or a CQ. A waiter yields, since the holder may be waiting for the same core.
 class SpinLock {
  public:
   void lock() {
@@ -92,7 +93,7 @@ class SpinLock {
   std::atomic<bool> held_ = false;
 };
 
-// Pointers by small number. Reading takes no lock and allocates nothing; writers take turns.
+// A sparse array of pointers. Readers neither lock nor allocate. The caller serialises writers.
 template <typename T, size_t Capacity>
 class Table {
  public:
@@ -103,14 +104,14 @@ class Table {
                            : nullptr;
   }
 
-  // False if there is no room.
-  bool Set(size_t index, T* value) {
-    if (index >= Capacity) return false;
+  // Returns an errno.
+  int Set(size_t index, T* value) {
+    if (index >= Capacity) return ENOMEM;
     std::atomic<Page*>& page = pages_[index / kPageSize];
     if (page.load() == nullptr) page.store(new Page);
-    if (page.load() == nullptr) return false;
+    if (page.load() == nullptr) return ENOMEM;
     page.load()->entries[index % kPageSize].store(value, std::memory_order_release);
-    return true;
+    return 0;
   }
 
   void ForEach(auto visit) const {
@@ -122,7 +123,7 @@ class Table {
     }
   }
 
-  // There is no destructor, so that a global one still works while the process exits.
+  // There is no destructor, so that a global table still works while the process exits.
   void DeleteAll() {
     ForEach([](size_t, T* value) { delete value; });
     for (std::atomic<Page*>& page : pages_) delete page.exchange(nullptr);
@@ -131,7 +132,7 @@ class Table {
  private:
   static constexpr size_t kPageSize = 1024;
 
-  struct Page : Allocated {
+  struct Page : NoThrowNew {
     std::array<std::atomic<T*>, kPageSize> entries;
   };
 

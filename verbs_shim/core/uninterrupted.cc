@@ -8,7 +8,7 @@
 namespace verbsd::shim {
 namespace {
 
-// What the outermost Uninterrupted of this thread has to put back.
+// What the outermost Uninterrupted of this thread must restore.
 [[gnu::tls_model("initial-exec")]] constinit thread_local struct {
   unsigned depth = 0;
   int cancel_state = 0;
@@ -32,12 +32,12 @@ Uninterrupted::Uninterrupted() {
 }
 
 Uninterrupted::~Uninterrupted() {
-  const auto saved = outermost;  // If signals were admitted, a handler may soon replace it.
+  const auto saved = outermost;  // If signals are unblocked, a handler may soon overwrite it.
   if (--outermost.depth != 0) return;
   pthread_setcancelstate(saved.cancel_state, nullptr);
   pthread_sigmask(SIG_SETMASK, &saved.mask, nullptr);
 }
 
-void Uninterrupted::AdmitSignals() { pthread_sigmask(SIG_SETMASK, &outermost.mask, nullptr); }
+void Uninterrupted::UnblockSignals() { pthread_sigmask(SIG_SETMASK, &outermost.mask, nullptr); }
 
 }  // namespace verbsd::shim

@@ -2,9 +2,9 @@
 
 namespace verbsd::shim {
 
-// Makes a piece of the shim as atomic as the system call that it stands for. While one lives, its
-// thread cannot be cancelled and runs no signal handler, either of which could abandon a lock or a
-// half-made request, or call the shim again. They may nest.
+// Makes a scope as atomic as the system call that it emulates, by blocking the thread's signals and
+// disabling its cancellation. Either could abandon a lock or a half-sent request, and a signal
+// handler could re-enter the shim. Such scopes may nest.
 class Uninterrupted {
  public:
   Uninterrupted();
@@ -12,8 +12,8 @@ class Uninterrupted {
   Uninterrupted& operator=(const Uninterrupted&) = delete;
   ~Uninterrupted();
 
-  // Lets signals in again, so that a program whose daemon is stuck can still be stopped.
-  static void AdmitSignals();
+  // Unblocks signals early, so that a program whose daemon is stuck can still be stopped.
+  static void UnblockSignals();
 };
 
 }  // namespace verbsd::shim

@@ -19,10 +19,14 @@ void AfterForkInChild() {
   errno = saved_errno;
 }
 
-// /proc/self/mem is opened this early because a process that has changed its uid cannot open it.
 [[gnu::constructor]] void OnLoad() {
   const int saved_errno = errno;
-  OpenMemoryDescriptor();
+  // dlsym is not safe in a signal handler, so make the wrappers that one may call use it now.
+  (void)!write(-1, "", 0);
+  (void)!read(-1, nullptr, 0);
+  close(-1);
+  dup2(-1, -1);
+  OpenMemoryDescriptor();  // A process that has changed its uid can no longer open it.
   pthread_atfork(SuspendSharing, ResumeSharingInParent, AfterForkInChild);
   errno = saved_errno;
 }

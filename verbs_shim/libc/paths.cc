@@ -12,14 +12,15 @@
 namespace verbsd::shim {
 namespace {
 
-constexpr std::string_view kDeviceFolder = "/dev/infiniband/";
+constexpr std::string_view kDeviceDir = "/dev/infiniband/";
 constexpr std::string_view kUverbs = "uverbs";
+constexpr std::string_view kCmSysfsDir = "/sys/class/misc/rdma_cm";
 constexpr const char* kUverbsClass = "/sys/class/infiniband_verbs";
 
-// The C library promises the compiler that paths are not null, but programs do pass null.
+// libc declares paths nonnull, but programs do pass null. `volatile` keeps the test for it.
 bool StartsWith(const char* path, std::string_view prefix) {
-  const char* volatile unpromised = path;
-  return unpromised != nullptr && std::strncmp(path, prefix.data(), prefix.size()) == 0;
+  const char* volatile nullable = path;
+  return nullable != nullptr && std::strncmp(path, prefix.data(), prefix.size()) == 0;
 }
 
 // Marks a descriptor of kUverbsClass whose listing is sorted. The flag has no effect on a
@@ -36,52 +37,65 @@ std::optional<unsigned> UverbsNumber(const char* name) {
   return parsed.ec == std::errc{} && *parsed.ptr == '\0' ? std::optional(number) : std::nullopt;
 }
 
+// Whether VERBSD_DEVICES lets this process see the device whose sysfs entry is `name` in `dir`.
+bool IsEntryVisible(int dir, const char* name) {
+  const char* list = abi::Setting("VERBSD_DEVICES");
+  if (list == nullptr) return true;
+  const Uninterrupted uninterrupted;
+  // A uverbsN entry has the device's name in its `ibdev` file. Any other is named after the device.
+  const int file = openat(dir, abi::MakeDirName(name, "/ibdev").data(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return abi::IsVisible(list, name);
+  std::array<char, 128> line{};
+  const ssize_t size = read(file, line.data(), line.size());
+  close(file);
+  return size > 0 && abi::IsVisible(list, {line.data(), static_cast<size_t>(size - 1)});
+}
+
 }  // namespace
 
 Redirected::Redirected(const char* path) : path_(path) {
-  if (!StartsWith(path, "/sys/class/infiniband") && !StartsWith(path, "/sys/class/misc/rdma_cm"))
-    return;
+  if (!StartsWith(path, "/sys/class/infiniband") && !StartsWith(path, kCmSysfsDir)) return;
   const int size = std::snprintf(buffer_.data(), buffer_.size(), "%s%s", RuntimeDir().data(), path);
   path_ = static_cast<size_t>(size) < buffer_.size() ? buffer_.data() : "";
 }
 
 std::optional<DeviceNode> DeviceNode::At(const char* path) {
-  if (!StartsWith(path, kDeviceFolder)) return std::nullopt;
-  return DeviceNode(path + kDeviceFolder.size());
+  if (!StartsWith(path, kDeviceDir)) return std::nullopt;
+  const char* name = path + kDeviceDir.size();
+  return DeviceNode{name, UverbsNumber(name)};
 }
 
-DeviceNode::DeviceNode(const char* name) : name_(name), uverbs_(UverbsNumber(name)) {}
-
 bool DeviceNode::Exists() const {
-  if (!uverbs_) return std::strcmp(name_, "rdma_cm") == 0;
+  if (!uverbs_number) return std::strcmp(name, "rdma_cm") == 0;
   const Uninterrupted uninterrupted;
   const int dir = open(kUverbsClass, O_PATH | O_DIRECTORY | O_CLOEXEC);
   if (dir < 0) return false;
-  const bool exists = faccessat(dir, name_, F_OK, 0) == 0 && IsEntryVisible(dir, name_);
+  const bool exists = faccessat(dir, name, F_OK, 0) == 0 && IsEntryVisible(dir, name);
   close(dir);
   return exists;
 }
 
 dev_t DeviceNode::number() const {
-  return uverbs_ ? makedev(abi::kUverbsMajor, abi::kUverbsFirstMinor + *uverbs_)
-                 : CmChannel::kDeviceNumber;
+  return uverbs_number ? makedev(abi::kUverbsMajor, abi::kUverbsFirstMinor + *uverbs_number)
+                       : CmChannel::kDeviceNumber;
 }
 
 int DeviceNode::Open() const {
   const Uninterrupted uninterrupted;
   if (!Exists()) return FailWith(ENOENT);
-  return uverbs_ ? Device::Open(*uverbs_) : CmChannel::Open();
+  return uverbs_number ? Device::Open(*uverbs_number) : CmChannel::Open();
 }
 
-// A daemon that was killed leaves its tree behind.
-bool MayList(const char* path) {
-  return !StartsWith(path, kUverbsClass) || Connection().Open() == 0;
-}
-
-void MarkForSorting(const char* path, DIR* dir) {
-  if (dir != nullptr && StartsWith(path, kUverbsClass)) {
-    fcntl(dirfd(dir), F_SETFL, kSortedListingFlag);
+DIR* OpenDirectory(const char* path) {
+  const bool lists_devices = StartsWith(path, kUverbsClass);
+  // A daemon that was killed leaves its sysfs tree behind.
+  if (lists_devices && Connection().Open() != 0) {
+    errno = ENODEV;
+    return nullptr;
   }
+  DIR* dir = VERBSD_NEXT(opendir)(Redirected(path));
+  if (lists_devices && dir != nullptr) fcntl(dirfd(dir), F_SETFL, kSortedListingFlag);
+  return dir;
 }
 
 // The k-th uverbs entry in the file system's order gets the name with the k-th smallest number.
@@ -104,8 +118,8 @@ void RenameToSortedOrder(DIR* dir, char* name) {
 }
 
 bool IsHidden(DIR* dir, unsigned char type, const char* name) {
-  if ((type != DT_LNK && type != DT_UNKNOWN) || abi::Setting("VERBSD_DEVICES") == nullptr)
-    return false;
+  if (type != DT_LNK && type != DT_UNKNOWN) return false;
+  if (abi::Setting("VERBSD_DEVICES") == nullptr) return false;
   const int saved_errno = errno;
   std::array<char, 64> target{};
   const bool hidden = readlinkat(dirfd(dir), name, target.data(), target.size() - 1) > 0 &&

@@ -6,10 +6,10 @@
 #include <array>
 #include <optional>
 
-// The paths that the shim serves in the kernel's place.
+// The paths in /sys and /dev that the shim emulates.
 namespace verbsd::shim {
 
-// A path as the C library should see it: in the daemon's tree if it is one of RDMA's in sysfs.
+// Maps an RDMA path in sysfs into the daemon's sysfs tree, and leaves any other path unchanged.
 class Redirected {
  public:
   explicit Redirected(const char* path);
@@ -24,33 +24,28 @@ class Redirected {
 };
 
 // A file in /dev/infiniband.
-class DeviceNode {
- public:
-  // Empty for a path elsewhere.
+struct DeviceNode {
+  // Returns nothing for a path in any other directory.
   static std::optional<DeviceNode> At(const char* path);
 
   bool Exists() const;
   dev_t number() const;
-  // As open(2).
+  // Returns a descriptor, or -1 and errno.
   int Open() const;
 
- private:
-  explicit DeviceNode(const char* name);
-
-  const char* name_;
-  std::optional<unsigned> uverbs_;
+  const char* name;
+  std::optional<unsigned> uverbs_number;
 };
 
-// False, having said why, if a listing of this folder would show the devices of no live daemon.
-bool MayList(const char* path);
+// Like opendir, but fails with ENODEV instead of listing the devices of an unreachable daemon.
+DIR* OpenDirectory(const char* path);
 
 // Most programs take the first device that libibverbs lists, which is the first that readdir gives.
 // So a listing of /sys/class/infiniband_verbs is sorted by number, which puts RoCE first. A listing
 // that is being read while a device is added or removed may miss or repeat another device.
-void MarkForSorting(const char* path, DIR* dir);
 void RenameToSortedOrder(DIR* dir, char* name);
 
-// Whether VERBSD_DEVICES hides this entry of a folder.
+// Whether VERBSD_DEVICES hides this directory entry.
 bool IsHidden(DIR* dir, unsigned char type, const char* name);
 
 }  // namespace verbsd::shim

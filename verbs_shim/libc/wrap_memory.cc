@@ -13,8 +13,8 @@
 #include "verbs_shim/memory/revocation.h"
 #include "verbs_shim/memory/shared_pages.h"
 
-// The C library's functions that can take pages away from a region. In each helper, `next` makes
-// the program's call and returns what the system call would.
+// Wrappers for libc's functions that can unmap or replace an MR's pages. In each helper, `next`
+// makes the program's call and returns what the system call would.
 namespace verbsd::shim {
 namespace {
 
@@ -35,7 +35,7 @@ long Unmap(PageRange pages, auto next) {
   return result;
 }
 
-// A region that has pages where the kernel finds room has lost them to a call that we did not see.
+// If the kernel finds free addresses within an MR, a call that bypassed the shim unmapped them.
 long Map(uint64_t address, size_t size, bool replaces, auto next) {
   if (replaces) return Unmap(PagesTouchedBy(address, size), next);
   const long result = next();
@@ -98,9 +98,13 @@ long Advise(PageRange pages, long advice, auto next) {
   return result;
 }
 
+// Returns once no access to an on-demand MR can still rely on these pages' former protection.
 long Protect(PageRange pages, auto next) {
   const long result = next();
-  AwaitProtectionChange(pages);
+  if (!HasRegions()) return result;
+  LockedRegions().ForEach(pages, [](const Region& region) {
+    if (region.on_demand) region.NotifyDaemon(abi::Call::kAwaitAccesses);
+  });
   return result;
 }
 
@@ -110,7 +114,7 @@ long Attach(long segment, uint64_t address, long flags, auto next) {
   return Map(address, status.shm_segsz, (flags & SHM_REMAP) != 0, next);
 }
 
-// It takes each piece that is left of the segment that was attached at this address.
+// shmdt unmaps each remaining piece of the segment that was attached at this address.
 long Detach(uint64_t address, auto next) {
   if (!HasRegions()) return next();
   const MemoryMap map;
@@ -121,7 +125,7 @@ long Detach(uint64_t address, auto next) {
   return next();
 }
 
-uint64_t KernelBreak() { return BareSyscall(SYS_brk, 0); }
+uint64_t KernelBreak() { return RawSyscall(SYS_brk, 0); }
 
 long MoveBreak(uint64_t to, auto next) {
   if (!HasRegions() || to == 0) return next();
@@ -132,7 +136,7 @@ long MoveBreak(uint64_t to, auto next) {
   return result;
 }
 
-// A child must get a copy of its parent's memory, not a share in it. These run no fork handlers.
+// A child must not share its parent's pages, and clone and _Fork run no fork handlers.
 long Clone(uint64_t flags, auto next) {
   if (!(flags & CLONE_VM)) UnsharePages();
   return next();
@@ -164,29 +168,29 @@ long SystemCall(long number, const std::array<long, 6>& arguments, auto next) {
   }
 }
 
-void FindAndFree(void* block) noexcept;
-constinit std::atomic<decltype(&free)> next_free = FindAndFree;
+void ResolveAndFree(void* block) noexcept;
+constinit std::atomic<decltype(&free)> next_free = ResolveAndFree;
 
 // dlsym may free something of its own, which is then left allocated.
-void FindAndFree(void* block) noexcept {
-  [[gnu::tls_model("initial-exec")]] static constinit thread_local bool looking = false;
-  if (std::exchange(looking, true)) return;
+void ResolveAndFree(void* block) noexcept {
+  [[gnu::tls_model("initial-exec")]] static constinit thread_local bool resolving = false;
+  if (std::exchange(resolving, true)) return;
   next_free = VERBSD_NEXT(free);
   next_free.load()(block);
 }
 
-// Out of line, so that `free` is only a test and a jump in a process that has no region.
-[[gnu::noinline]] void FreeBesideRegions(void* block) {
+// Out of line, so that `free` is only a test and a jump in a process that has no MR.
+[[gnu::noinline]] void FreeAndRevoke(void* block) {
   const HeapBlock freed(block);
   const Revocation revocation(freed.own_mapping());
   next_free.load(std::memory_order_relaxed)(block);
   freed.CheckHeaps();
 }
 
-// Looking a function up is not safe in a signal handler or within an allocator, so do it now.
-[[gnu::constructor]] void FindMemoryFunctions() {
+// dlsym is not safe in a signal handler or within an allocator, so call it now.
+[[gnu::constructor]] void ResolveMemoryFunctions() {
   const int saved_errno = errno;
-  FindAndFree(nullptr);
+  ResolveAndFree(nullptr);
   syscall(SYS_getpid);
   errno = saved_errno;
 }
@@ -197,9 +201,9 @@ void FindAndFree(void* block) noexcept {
 using namespace verbsd;
 using shim::Address, shim::Pointer, shim::Result;
 
-// UCX, libfabric and Open MPI find these with dlsym and patch their code, so that they also see
-// what malloc does. They must find the C library's. So ours have a symbol version that is not the
-// default, which binds the calls of programs and which dlsym passes over.
+// UCX, libfabric and Open MPI find these functions with dlsym and patch their code, to see malloc's
+// internal calls too. They must find libc's. So the wrappers have a symbol version that is not the
+// default: the dynamic linker binds programs' calls to it, but dlsym skips it.
 #define VERBSD_HIDE_FROM_DLSYM(name) \
   __asm__(".symver " #name ", " #name "@" VERBSD_LIBC_BASE_VERSION ", remove");
 
@@ -281,7 +285,7 @@ int clone(int (*run)(void*), void* stack, int flags, void* argument, ...) noexce
 
 pid_t _Fork() noexcept { return static_cast<pid_t>(shim::Clone(0, VERBSD_NEXT(_Fork))); }
 
-// The libraries that patch the functions above make the system call this way.
+// The libraries that patch the functions above make their system calls through this one.
 long syscall(long number, ...) noexcept {
   va_list rest;
   va_start(rest, number);
@@ -289,13 +293,13 @@ long syscall(long number, ...) noexcept {
   for (long& argument : arguments) argument = va_arg(rest, long);
   va_end(rest);
   const auto next = [&] {
-    return std::apply([&](auto... each) { return shim::BareSyscall(number, each...); }, arguments);
+    return std::apply([&](auto... each) { return shim::RawSyscall(number, each...); }, arguments);
   };
   return shim::HasRegions() ? shim::SystemCall(number, arguments, next) : next();
 }
 
 void free(void* block) noexcept {
-  if (shim::HasRegions()) return shim::FreeBesideRegions(block);
+  if (shim::HasRegions()) return shim::FreeAndRevoke(block);
   shim::next_free.load(std::memory_order_relaxed)(block);
 }
 

@@ -9,7 +9,7 @@
 #include "verbs_shim/core/support.h"
 #include "verbs_shim/libc/paths.h"
 
-// The C library's functions that take a path, in all the forms that programs reach them by.
+// Wrappers for libc's functions that take a path, under every name that programs link to.
 namespace verbsd::shim {
 namespace {
 
@@ -17,21 +17,21 @@ mode_t ModeArgument(int flags, va_list rest) {
   return (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(rest, mode_t) : 0;
 }
 
-// `next` takes the path to use.
+// In these helpers, `next` calls libc's function with the path that it is given.
 int Open(const char* path, auto next) {
   if (const auto node = DeviceNode::At(path)) return node->Open();
   return next(Redirected(path));
 }
 
 // /dev/null stands in for a device: it too is a character device that anyone may use.
-int Examine(const char* path, auto next) {
+int QueryPath(const char* path, auto next) {
   const auto node = DeviceNode::At(path);
   if (!node) return next(Redirected(path));
   return node->Exists() ? next("/dev/null") : FailWith(ENOENT);
 }
 
 int Stat(const char* path, auto* status, auto next) {
-  const int result = Examine(path, next);
+  const int result = QueryPath(path, next);
   if (const auto node = DeviceNode::At(path); node && result == 0) status->st_rdev = node->number();
   return result;
 }
@@ -110,25 +110,20 @@ VERBSD_WRAP_PATHS()
 VERBSD_WRAP_PATHS(64)
 
 int statx(int dir, const char* path, int flags, unsigned mask, struct statx* out) noexcept {
-  return shim::Examine(
+  return shim::QueryPath(
       path, [&](const char* to) { return VERBSD_NEXT(statx)(dir, to, flags, mask, out); });
 }
 
 int access(const char* path, int mode) noexcept {
-  return shim::Examine(path, [&](const char* to) { return VERBSD_NEXT(access)(to, mode); });
+  return shim::QueryPath(path, [&](const char* to) { return VERBSD_NEXT(access)(to, mode); });
 }
 
 int faccessat(int dir, const char* path, int mode, int flags) noexcept {
-  return shim::Examine(
+  return shim::QueryPath(
       path, [&](const char* to) { return VERBSD_NEXT(faccessat)(dir, to, mode, flags); });
 }
 
-DIR* opendir(const char* path) {
-  if (!shim::MayList(path)) return errno = ENODEV, nullptr;
-  DIR* dir = VERBSD_NEXT(opendir)(shim::Redirected(path));
-  shim::MarkForSorting(path, dir);
-  return dir;
-}
+DIR* opendir(const char* path) { return shim::OpenDirectory(path); }
 
 ssize_t readlink(const char* path, char* out, size_t size) noexcept {
   return VERBSD_NEXT(readlink)(shim::Redirected(path), out, size);

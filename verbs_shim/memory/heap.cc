@@ -7,18 +7,18 @@
 #include "verbs_shim/memory/revocation.h"
 #include "verbs_shim/memory/shared_pages.h"
 
-// The program's break, as the C library last set it.
+// The program's break, as libc last set it.
 extern "C" void* __curbrk;
 
 namespace verbsd::shim {
 
-// A heap that has had a region in it. The main arena's ends at the break. A thread's arena has a
-// chain of them, each in an aligned mapping, and shrinks or unmaps the last.
-struct Heap : Allocated {
-  uint64_t base = 0;  // Zero for the main arena's, as is `arena`.
+// A malloc heap that has held an MR. The main arena's heap ends at the break. A thread's arena has
+// a chain of heaps, each in an aligned mapping, and shrinks or unmaps the last of them.
+struct Heap : NoThrowNew {
+  uint64_t base = 0;  // This and `arena` are zero for the main arena's heap.
   uint64_t arena = 0;
-  Heap* next = nullptr;                   // Of the same arena.
-  std::atomic<uint64_t> watched_end = 0;  // None of its regions has a page beyond this.
+  Heap* next = nullptr;                   // The next heap of the same arena.
+  std::atomic<uint64_t> watched_end = 0;  // None of its MRs has a page beyond this.
   unsigned regions = 0;
 };
 
@@ -32,7 +32,7 @@ struct ChunkHeader {
   size_t size_and_flags;
 };
 struct HeapHeader {
-  uint64_t arena;  // It lies just after the header of its first heap, which is never unmapped.
+  uint64_t arena;  // An arena follows the header of its first heap, which is never unmapped.
   uint64_t previous;
   size_t size;
 };
@@ -44,9 +44,9 @@ enum class Layout : uint8_t { kUnknown, kNone, kChunks, kChunksAndHeaps };
 constinit std::atomic<Layout> layout = Layout::kUnknown;
 
 constinit Heap main_heap;
-// Each arena's newest record, by the number of its first heap. Records are only ever added.
+// Each arena's newest Heap, indexed by the arena's address / kHeapAlignment. None is ever removed.
 constinit Table<Heap, (uint64_t{1} << 48) / kHeapAlignment> thread_heaps;
-constinit Mutex adding;
+constinit Mutex thread_heaps_mutex;
 
 Layout FindLayout() {
   Dl_info allocator{}, libc{};
@@ -64,14 +64,14 @@ Layout FindLayout() {
 
 uint64_t HeapBaseOf(uint64_t address) { return address / kHeapAlignment * kHeapAlignment; }
 
-// Other threads change it.
+// The header is volatile because other threads change it.
 const volatile HeapHeader& HeaderAt(uint64_t base) { return *reinterpret_cast<HeapHeader*>(base); }
 
 uint64_t Break() {
   return reinterpret_cast<uint64_t>(__atomic_load_n(&__curbrk, __ATOMIC_RELAXED));
 }
 
-// Safe though the heap may have been unmapped, at the cost of a system call.
+// This is safe even if the heap has been unmapped, at the cost of a system call.
 uint64_t EndOf(const Heap& heap) {
   if (&heap == &main_heap) return abi::PagesTouchedBy(0, Break()).end;
   HeapHeader header{};
@@ -125,7 +125,7 @@ void CheckMainHeap() {
   }
 }
 
-// Other memory can look like a heap. That does no harm, since no block then leads to its record.
+// Other memory can look like a heap. That is harmless, since no freed block then leads to its Heap.
 Heap* FindHeap(abi::PageRange pages) {
   if (layout == Layout::kUnknown) layout = FindLayout();
   if (pages.begin < Break()) return &main_heap;
@@ -136,13 +136,13 @@ Heap* FindHeap(abi::PageRange pages) {
       header.size > kHeapAlignment || pages.begin >= base + header.size) {
     return nullptr;
   }
-  const std::lock_guard lock(adding);
+  const std::lock_guard lock(thread_heaps_mutex);
   Heap* const newest = thread_heaps.Get(header.arena / kHeapAlignment);
   for (Heap* heap = newest; heap != nullptr; heap = heap->next) {
     if (heap->base == base && heap->arena == header.arena) return heap;
   }
   auto* heap = new Heap{.base = base, .arena = header.arena, .next = newest};
-  if (heap != nullptr && thread_heaps.Set(header.arena / kHeapAlignment, heap)) return heap;
+  if (heap != nullptr && thread_heaps.Set(header.arena / kHeapAlignment, heap) == 0) return heap;
   delete heap;
   return nullptr;
 }
@@ -157,6 +157,6 @@ void UnwatchHeap(const LockedRegions& /*regions*/, Region& region) {
   if (region.heap != nullptr && --region.heap->regions == 0) region.heap->watched_end = 0;
 }
 
-void ResetHeapsInChild() { adding = {}; }
+void ResetHeapsInChild() { thread_heaps_mutex = {}; }
 
 }  // namespace verbsd::shim

@@ -4,8 +4,8 @@
 
 #include "verbs_shim/memory/regions.h"
 
-// The C library's malloc gives memory back to the kernel by calls that no wrapper sees. This reads
-// as much of its layout as it takes to know when it does. Other allocators call munmap and madvise.
+// glibc's malloc returns memory to the kernel by internal calls that no wrapper sees. This code
+// reads malloc's data structures to detect that. Other allocators call munmap and madvise.
 namespace verbsd::shim {
 
 // A block that the program is about to free or reallocate.
@@ -13,9 +13,9 @@ class HeapBlock {
  public:
   explicit HeapBlock(const void* block);
 
-  // A large block has a mapping to itself, which goes with it. Empty for any other.
+  // A large block has its own mapping, which `free` unmaps. The range is empty for other blocks.
   abi::PageRange own_mapping() const { return own_mapping_; }
-  // Once it has been freed: revokes whatever its arena's heaps have shrunk by.
+  // Call this after `free`. It revokes the pages that the heaps of the block's arena have lost.
   void CheckHeaps() const;
 
  private:
@@ -23,10 +23,10 @@ class HeapBlock {
   uint64_t arena_ = 0;  // Zero for the main arena.
 };
 
-// Revokes whatever the main arena's heap has shrunk by.
+// Revokes the pages that the main arena's heap has lost by shrinking.
 void CheckMainHeap();
 
-// The heap that these pages may be in, or null.
+// Returns the heap that these pages may be in, or null.
 Heap* FindHeap(abi::PageRange pages);
 void WatchHeap(const LockedRegions& regions, Region& region, Heap& heap);
 void UnwatchHeap(const LockedRegions& regions, Region& region);

@@ -1,22 +1,23 @@
 #pragma once
 
-#include <cstdint>
+#include <fcntl.h>
 
 #include "verbs_shim/abi/memory_map.h"
 #include "verbs_shim/core/uninterrupted.h"
 
-// What is mapped where in this process.
 namespace verbsd::shim {
 
 // An open /proc/self/maps, or with `with_flags` smaps, which costs a walk of the page tables.
 class MemoryMap {
  public:
-  explicit MemoryMap(bool with_flags = false);
-  MemoryMap(const MemoryMap&) = delete;
-  MemoryMap& operator=(const MemoryMap&) = delete;
-  ~MemoryMap();
+  explicit MemoryMap(bool with_flags = false)
+      : with_flags_(with_flags),
+        fd_(open(with_flags ? "/proc/self/smaps" : "/proc/self/maps", O_RDONLY | O_CLOEXEC)) {}
+  ~MemoryMap() {
+    if (fd_ >= 0) close(fd_);
+  }
 
-  // -1 and errno if it could not be opened. It then shows nothing.
+  // Returns -1, with errno set, if the file could not be opened. The map is then empty.
   int fd() const { return fd_; }
   abi::VmaReader Within(abi::PageRange range) const { return {fd_, range, with_flags_}; }
 
@@ -25,9 +26,5 @@ class MemoryMap {
   bool with_flags_;
   int fd_;
 };
-
-// Whether the process may read all of these pages, and write them too if `write`. Faults them in,
-// as pinning would, so that a worker does not have to.
-bool IsAccessible(abi::PageRange pages, bool write);
 
 }  // namespace verbsd::shim

@@ -13,7 +13,7 @@ constinit LockedRegions::Index* LockedRegions::process_index_ = nullptr;
 namespace {
 
 constinit Mutex mutex;
-// A child of vfork or clone runs no fork handler, and must not change its parent's regions.
+// A child of vfork or clone runs no fork handler, and must not change its parent's MRs.
 constinit std::atomic<pid_t> owner = 0;
 
 }  // namespace
@@ -27,24 +27,24 @@ Region::Region(Connection& to_daemon, uint64_t start, uint64_t length, bool is_o
 Region::~Region() {
   if (connection.inherited()) return;
   LockedRegions regions;
-  if (confirmed) regions.Erase(*this);
+  if (indexed) regions.Erase(*this);
   UnwatchHeap(regions, *this);
   ReleaseSharedPages(regions, *this);
 }
 
-void Region::Confirm(uint32_t new_handle) {
-  Heap* home = on_demand ? nullptr : FindHeap(pages);
+void Region::AddToIndex(uint32_t new_handle) {
+  Heap* containing_heap = on_demand ? nullptr : FindHeap(pages);
   LockedRegions regions;
-  if (home != nullptr) WatchHeap(regions, *this, *home);
+  if (containing_heap != nullptr) WatchHeap(regions, *this, *containing_heap);
   handle = new_handle;
-  confirmed = true;
+  indexed = true;
   regions.Insert(*this);
 }
 
-// If the daemon cannot be told, it has lost the connection, and all of its regions with that.
-void Region::Report(abi::Call call, abi::PageRange changed) const {
-  Answer answer;
-  connection.Call({.call = call, .argument = handle}, BytesOf(changed), answer);
+// Failure is ignored: it means that the connection is lost, and the daemon then drops all its MRs.
+void Region::NotifyDaemon(abi::Call call, abi::PageRange changed) const {
+  ReplyMessage reply;
+  connection.Call({.call = call, .argument = handle}, BytesOf(changed), reply);
 }
 
 LockedRegions::LockedRegions() {
@@ -61,9 +61,10 @@ LockedRegions::~LockedRegions() {
 
 void LockedRegions::Insert(Region& region) {
   if (!locked_) return;
-  // It is never destroyed, since memory is freed until the process's last moment.
+  // The index is never destroyed, since memory is freed until the process's last moment.
   alignas(Index) static constinit std::array<std::byte, sizeof(Index)> storage{};
-  if (index_ == nullptr) index_ = process_index_ = new (storage.data()) Index;
+  if (process_index_ == nullptr) process_index_ = new (storage.data()) Index;
+  index_ = process_index_;
   owner = getpid();
   SetOf(region).insert(region);
   ++region_count;

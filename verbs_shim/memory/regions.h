@@ -9,7 +9,7 @@
 
 #include "verbs_shim/core/connection.h"
 
-// The memory regions of all the process's devices, by address.
+// An index, by address, of the memory regions (MRs) of all the process's devices.
 namespace verbsd::shim {
 
 struct Heap;
@@ -17,35 +17,33 @@ struct Heap;
 using RegionHook =
     boost::intrusive::set_base_hook<boost::intrusive::link_mode<boost::intrusive::normal_link>>;
 
-struct Region : Allocated, RegionHook {
+struct Region : NoThrowNew, RegionHook {
   Region(Connection& to_daemon, uint64_t start, uint64_t length, bool is_on_demand);
-  Region(const Region&) = delete;
-  Region& operator=(const Region&) = delete;
-  // The daemon must have let go of it.
+  // The daemon must already have released the MR.
   ~Region();
 
-  // Adds it to the index, once the daemon has accepted it.
-  void Confirm(uint32_t new_handle);
-  // Tells the daemon of a change to some of its pages.
-  void Report(abi::Call call, abi::PageRange changed = {}) const;
+  // Call this once the daemon has accepted the MR.
+  void AddToIndex(uint32_t new_handle);
+  // Tells the daemon of a change to some of the MR's pages.
+  void NotifyDaemon(abi::Call call, abi::PageRange changed = {}) const;
 
   Connection& connection;
-  const abi::PageRange pages;        // All that it touches.
-  const abi::PageRange whole_pages;  // Those that it fills.
+  const abi::PageRange pages;        // The pages that the MR overlaps.
+  const abi::PageRange whole_pages;  // The pages that lie wholly within it.
   const bool on_demand;
-  bool confirmed = false;
+  bool indexed = false;
   uint32_t handle = 0;
 
-  // For revocation.cc: a range that covers the pages it has left, what that was before the last
-  // Revocation, and which one that was.
+  // For revocation.cc: a range that covers the pages that are not revoked, its value before the
+  // last Revocation, and the serial number of that Revocation.
   abi::PageRange remaining = pages;
   abi::PageRange remaining_before;
   uint64_t last_revocation = 0;
 
-  // For heap.cc: the heap that it is in, if any.
+  // For heap.cc: the heap that the MR is in, if any.
   Heap* heap = nullptr;
 
-  // For shared_pages.cc: the file that its whole pages are on, if they are.
+  // For shared_pages.cc: the memfd that backs `whole_pages`, if they are shared with the daemon.
   PrivateFd file;
   ino_t file_inode = 0;
   bool dont_fork = false;
@@ -53,22 +51,20 @@ struct Region : Allocated, RegionHook {
 
 extern constinit std::atomic<size_t> region_count;
 
-// All that a wrapper asks in a process that has no region.
+// In a process that has no MR, this test is all the work that a memory wrapper adds.
 inline bool HasRegions() { return region_count.load(std::memory_order_relaxed) != 0; }
 
-// Holds the lock over the index and its regions, and leaves errno as it was. An allocator may be
-// waiting for it, so its holder must neither allocate nor free.
+// Holds the lock over the index and its MRs, and preserves errno. An allocator may be waiting for
+// the lock, so the holder must neither allocate nor free.
 class LockedRegions {
  public:
   LockedRegions();
-  LockedRegions(const LockedRegions&) = delete;
-  LockedRegions& operator=(const LockedRegions&) = delete;
   ~LockedRegions();
 
   void Insert(Region& region);
   void Erase(Region& region);
 
-  // Visits those that overlap a range.
+  // Visits the MRs that overlap a range.
   void ForEach(abi::PageRange range, auto visit) const {
     for (size_t order = 0; index_ != nullptr && order < index_->size(); ++order) {
       Set& set = (*index_)[order];
@@ -81,7 +77,7 @@ class LockedRegions {
     }
   }
 
-  // The parent's regions mean nothing in a forked child.
+  // A forked child does not inherit its parent's MRs.
   static void ResetInChild();
 
  private:
@@ -90,7 +86,7 @@ class LockedRegions {
     const uint64_t& operator()(const Region& region) const { return region.pages.begin; }
   };
   using Set = boost::intrusive::multiset<Region, boost::intrusive::key_of_value<ByStart>>;
-  // A set for each power of two of size, which bounds how early a region that overlaps can start.
+  // Each power-of-two size class has a set, which bounds how early an overlapping MR can start.
   using Index = std::array<Set, 64>;
 
   Set& SetOf(const Region& region) const {

@@ -3,7 +3,7 @@
 namespace verbsd::shim {
 namespace {
 
-constinit uint64_t last_serial = 0;  // Under the regions' lock.
+constinit uint64_t last_serial = 0;  // LockedRegions guards it.
 
 [[gnu::tls_model("initial-exec")]] constinit thread_local const Revocation* innermost = nullptr;
 
@@ -12,7 +12,7 @@ constinit uint64_t last_serial = 0;  // Under the regions' lock.
 bool Revoke(const LockedRegions& /*locked*/, Region& region, abi::PageRange pages) {
   const abi::PageRange lost = region.remaining.Intersection(pages);
   if (region.on_demand || lost.empty()) return false;
-  region.Report(abi::Call::kRevokePages, lost);
+  region.NotifyDaemon(abi::Call::kRevokePages, lost);
   region.last_revocation = 0;
   region.remaining_before = region.remaining;
   // Only the daemon keeps track of holes in the middle.
@@ -24,7 +24,7 @@ bool Revoke(const LockedRegions& /*locked*/, Region& region, abi::PageRange page
   return true;
 }
 
-// The lock is not held during the program's call, where a library's hook may call verbs.
+// The lock is not held during the program's call, in which a library's memory hook may call verbs.
 Revocation::Revocation(abi::PageRange pages) : pages_(pages) {
   if (pages.empty() || !HasRegions() || IsCoveredByAnOuterOne()) return;
   const LockedRegions regions;
@@ -50,19 +50,12 @@ bool Revocation::IsCoveredByAnOuterOne() const {
   return false;
 }
 
-void Revocation::Restore(abi::PageRange stayed) const {
+void Revocation::Restore(abi::PageRange still_mapped) const {
   if (serial_ == 0) return;
-  LockedRegions().ForEach(stayed.Intersection(pages_), [&](Region& region) {
+  LockedRegions().ForEach(still_mapped.Intersection(pages_), [&](Region& region) {
     if (region.last_revocation != serial_) return;
-    region.Report(abi::Call::kRestorePages, stayed);
+    region.NotifyDaemon(abi::Call::kRestorePages, still_mapped);
     region.remaining = region.remaining_before;
-  });
-}
-
-void AwaitProtectionChange(abi::PageRange pages) {
-  if (!HasRegions()) return;
-  LockedRegions().ForEach(pages, [](const Region& region) {
-    if (region.on_demand) region.Report(abi::Call::kAwaitAccesses);
   });
 }
 

@@ -12,13 +12,13 @@ namespace {
 
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 
-// Each holds one of the application's descriptors.
-constexpr unsigned kMaxMovedRegions = 128;
+// Each MR with shared pages uses up one of the application's descriptors.
+constexpr unsigned kMaxSharedRegions = 128;
 
 // A mapping of the file can be grown with mremap, and must then find zeros, not the file's end.
 constexpr uint64_t kSparseFileSize = uint64_t{1} << 46;
 
-constinit std::atomic<unsigned> moved_regions = 0;
+constinit std::atomic<unsigned> shared_regions = 0;
 constinit std::atomic<unsigned> forks_under_way = 0;
 
 bool IsEnabled() {
@@ -26,9 +26,9 @@ bool IsEnabled() {
   return value != nullptr && std::strcmp(value, "1") == 0;
 }
 
-// Whether nothing can touch the pages while they are copied: no other thread, no worker on behalf
-// of a live region, and not this thread's own stack, which for a coroutine is plain memory.
-bool IsQuiet(const LockedRegions& regions, abi::PageRange pages) {
+// Whether nothing can write the pages while they are copied: no other thread, no worker through
+// another MR, and not this thread through its stack, which for a coroutine is ordinary memory.
+bool IsSafeToCopy(const LockedRegions& regions, abi::PageRange pages) {
   bool registered = false;
   regions.ForEach(pages, [&](const Region&) { registered = true; });
   const auto stack = reinterpret_cast<uint64_t>(__builtin_frame_address(0));
@@ -38,8 +38,8 @@ bool IsQuiet(const LockedRegions& regions, abi::PageRange pages) {
          stat("/proc/self/task", &threads) == 0 && threads.st_nlink == 3;
 }
 
-// Ordinary data, as from malloc: anonymous memory, or pages that we moved and gave back.
-bool IsPlain(const abi::Vma& vma) {
+// Whether it is memory such as malloc gives: anonymous, or shared earlier and now private again.
+bool IsOrdinaryMemory(const abi::Vma& vma) {
   return !vma.shared && !vma.special && vma.protection == kReadWrite &&
          (vma.name.front() == '\0' || vma.is_named("[heap]") || vma.is_named("[anon:") ||
           vma.is_named("/memfd:verbsd-pages"));
@@ -51,62 +51,63 @@ bool IsMovable(abi::PageRange pages, bool& dont_fork) {
   abi::VmaReader reader = map.Within(pages);
   for (abi::Vma vma; reader.Next(vma); covered = vma.range.end) {
     if (covered == pages.begin) dont_fork = vma.dont_fork;
-    if (vma.range.begin != covered || !IsPlain(vma) || vma.dont_fork != dont_fork) return false;
+    if (vma.range.begin != covered || vma.dont_fork != dont_fork) return false;
+    if (!IsOrdinaryMemory(vma)) return false;
   }
   return covered == pages.end;
 }
 
-// A copy of what it takes to map a region's file. If the program has freed the region's memory, the
-// Region itself may lie in the pages that are being replaced.
+// Holds copies of a Region's fields: if the program has freed the MR's memory, the Region itself
+// may lie in the pages that are being replaced. Both methods return an errno.
 struct PageFile {
   explicit PageFile(const Region& region) : fd(region.file.get()), dont_fork(region.dont_fork) {}
 
-  bool Map(abi::PageRange range, int protection, int flags, uint64_t offset) const {
-    if (BareSyscall(SYS_mmap, range.begin, range.size(), protection, flags | MAP_FIXED, fd,
-                    offset) == -1) {
-      return false;
+  int Map(abi::PageRange range, int protection, int flags, uint64_t offset) const {
+    if (RawSyscall(SYS_mmap, range.begin, range.size(), protection, flags | MAP_FIXED, fd,
+                   offset) == -1) {
+      return errno;
     }
-    if (dont_fork) BareSyscall(SYS_madvise, range.begin, range.size(), MADV_DONTFORK);
-    return true;
+    if (dont_fork) RawSyscall(SYS_madvise, range.begin, range.size(), MADV_DONTFORK);
+    return 0;
   }
 
   // `call` is SYS_pread64 or SYS_pwrite64.
-  bool Copy(long call, abi::PageRange range, uint64_t offset) const {
+  int Copy(long call, abi::PageRange range, uint64_t offset) const {
     for (uint64_t done = 0; done < range.size();) {
       const long copied =
-          BareSyscall(call, fd, range.begin + done, range.size() - done, offset + done);
-      if (copied <= 0) return false;
+          RawSyscall(call, fd, range.begin + done, range.size() - done, offset + done);
+      if (copied <= 0) return EIO;
       done += static_cast<uint64_t>(copied);
     }
-    return true;
+    return 0;
   }
 
   int fd;
   bool dont_fork;
 };
 
-// At its end, a write that was meant for another file fails.
-bool SizeAndSeal(int fd, uint64_t least) {
+// Leaves the file offset at the sealed end, so that a stray write fails. Returns an errno.
+int SizeAndSeal(int fd, uint64_t least) {
   rlimit limit{};
   getrlimit(RLIMIT_FSIZE, &limit);
   const uint64_t size = std::min<uint64_t>(kSparseFileSize, limit.rlim_cur);
-  return size >= least && ftruncate(fd, static_cast<off_t>(size)) == 0 &&
-         lseek(fd, 0, SEEK_END) >= 0 &&
-         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0;
+  if (size < least) return EFBIG;
+  if (ftruncate(fd, static_cast<off_t>(size)) != 0 || lseek(fd, 0, SEEK_END) < 0) return errno;
+  return fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0 ? 0 : errno;
 }
 
-// Makes the pages anonymous memory again. A write during the copy would be lost.
-bool CopyBack(const PageFile& file, const abi::Vma& vma) {
-  return vma.protection == kReadWrite &&
-         file.Map(vma.range, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS, 0) &&
-         file.Copy(SYS_pread64, vma.range, vma.offset);
+// Makes the pages anonymous memory again. A write during the copy would be lost. Returns an errno.
+int CopyBack(const PageFile& file, const abi::Vma& vma) {
+  if (vma.protection != kReadWrite) return EACCES;
+  const int error = file.Map(vma.range, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS, 0);
+  return error != 0 ? error : file.Copy(SYS_pread64, vma.range, vma.offset);
 }
 
-// Loses no write, since the kernel copies each page on its own. Once all are copied, the file's
-// are freed: it would otherwise keep them for as long as any part of it stayed mapped.
+// Uses copy-on-write, which loses no concurrent write. Once every page is copied it frees the
+// memfd's pages, which would otherwise last for as long as any part of the memfd stayed mapped.
 void MapPrivately(const PageFile& file, const abi::Vma& vma) {
-  if (file.Map(vma.range, vma.protection, MAP_PRIVATE, vma.offset) &&
-      BareSyscall(SYS_madvise, vma.range.begin, vma.range.size(), MADV_POPULATE_WRITE) == 0) {
+  if (file.Map(vma.range, vma.protection, MAP_PRIVATE, vma.offset) == 0 &&
+      RawSyscall(SYS_madvise, vma.range.begin, vma.range.size(), MADV_POPULATE_WRITE) == 0) {
     fallocate(file.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(vma.offset),
               static_cast<off_t>(vma.range.size()));
   }
@@ -117,46 +118,46 @@ void MapPrivately(const PageFile& file, const abi::Vma& vma) {
 void SharePages(Region& region) {
   const abi::PageRange pages = region.whole_pages;
   if (!IsEnabled() || region.on_demand || pages.empty() || forks_under_way != 0 ||
-      moved_regions >= kMaxMovedRegions || !IsQuiet(LockedRegions(), pages) ||
+      shared_regions >= kMaxSharedRegions || !IsSafeToCopy(LockedRegions(), pages) ||
       !IsMovable(pages, region.dont_fork)) {
     return;
   }
   region.file.Adopt(memfd_create("verbsd-pages", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   const PageFile file(region);
-  if (!SizeAndSeal(file.fd, pages.size()) || !file.Copy(SYS_pwrite64, pages, 0) ||
-      !file.Map(pages, kReadWrite, MAP_SHARED | MAP_POPULATE, 0)) {
+  if (SizeAndSeal(file.fd, pages.size()) != 0 || file.Copy(SYS_pwrite64, pages, 0) != 0 ||
+      file.Map(pages, kReadWrite, MAP_SHARED | MAP_POPULATE, 0) != 0) {
     return region.file.Close();
   }
   region.file_inode = InodeOf(file.fd);
-  ++moved_regions;
+  ++shared_regions;
 }
 
-// The program may have unmapped some of the range since, so only what still has our file counts.
+// The program may have remapped part of the range, so only VMAs that still map the memfd change.
 void ReleaseSharedPages(const LockedRegions& regions, Region& region) {
   const ino_t inode = std::exchange(region.file_inode, 0);
   if (inode == 0) return;
-  --moved_regions;
-  if (region.file.checked() < 0) return;
+  --shared_regions;
+  if (region.file.GetChecked() < 0) return;
   const PageFile file(region);
-  const bool quiet = IsQuiet(regions, region.whole_pages);
+  const bool safe_to_copy = IsSafeToCopy(regions, region.whole_pages);
   const MemoryMap map;
   abi::VmaReader reader = map.Within(region.whole_pages);
   for (abi::Vma vma; reader.Next(vma);) {
     if (!vma.shared || vma.inode != inode) continue;
-    if (!quiet || !CopyBack(file, vma)) MapPrivately(file, vma);
+    if (!safe_to_copy || CopyBack(file, vma) != 0) MapPrivately(file, vma);
   }
   region.file.Close();
 }
 
 void UnsharePages(const LockedRegions& regions, Region& region) {
   if (region.file_inode == 0) return;
-  // The daemon must stop using its mapping before ours stops being the same memory.
-  region.Report(abi::Call::kUnsharePages);
+  // The daemon must stop using its mapping before this process's pages part from it.
+  region.NotifyDaemon(abi::Call::kUnsharePages);
   ReleaseSharedPages(regions, region);
 }
 
 void UnsharePages(abi::PageRange range) {
-  if (moved_regions == 0) return;
+  if (shared_regions == 0) return;
   const LockedRegions regions;
   regions.ForEach(range, [&](Region& region) { UnsharePages(regions, region); });
 }
@@ -168,6 +169,6 @@ void SuspendSharing() {
 
 void ResumeSharingInParent() { --forks_under_way; }
 
-void ResumeSharingInChild() { forks_under_way = moved_regions = 0; }
+void ResumeSharingInChild() { forks_under_way = shared_regions = 0; }
 
 }  // namespace verbsd::shim

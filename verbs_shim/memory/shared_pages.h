@@ -2,21 +2,21 @@
 
 #include "verbs_shim/memory/regions.h"
 
-// With VERBSD_SHARE_PAGES=1, registration moves a region's whole pages onto a memfd that the daemon
-// maps too. A region that cannot be moved without risk of losing a write simply is not.
+// With VERBSD_SHARE_PAGES=1, registration moves an MR's whole pages onto a memfd that the daemon
+// also maps. The pages stay where they are if moving them might lose a write.
 namespace verbsd::shim {
 
-// For a region that the daemon has yet to hear of. If they were moved, its `file` is open.
+// Call this before the daemon learns of the MR. If the pages were moved, `region.file` is open.
 void SharePages(Region& region);
-// Gives the pages of a region that has ended back to the process alone.
+// Makes an MR's pages private again. The daemon must already have stopped using its mapping.
 void ReleaseSharedPages(const LockedRegions& regions, Region& region);
 
-// Has the live regions that overlap a range go back to the memory descriptor. It comes before a
-// call that treats shared memory differently from private: fork, mremap or madvise.
+// Makes the pages of the MRs that overlap a range private, and has the daemon use /proc/self/mem.
+// Call it before fork, mremap or madvise, which treat shared memory differently from private.
 void UnsharePages(abi::PageRange range = {0, UINT64_MAX});
 void UnsharePages(const LockedRegions& regions, Region& region);
 
-// Around fork, whose other handlers may register memory.
+// No pages are shared during a fork, in which other libraries' handlers may register memory.
 void SuspendSharing();
 void ResumeSharingInParent();
 void ResumeSharingInChild();

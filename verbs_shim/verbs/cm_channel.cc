@@ -9,7 +9,7 @@
 namespace verbsd::shim {
 namespace {
 
-// Whether it is as long as its header says, which text that was meant for a file is not.
+// Checks the length against the header, which rejects a stray write that was meant for a file.
 bool IsWellFormed(std::span<const uint8_t> written) {
   return written.size() >= sizeof(rdma_ucm_cmd_hdr) + Load<rdma_ucm_cmd_hdr>(written).in;
 }
@@ -22,15 +22,15 @@ int CmChannel::Open() {
   const char* devices = abi::Setting("VERBSD_DEVICES");
   const std::span visible(reinterpret_cast<const uint8_t*>(devices),
                           devices != nullptr ? std::strlen(devices) : 0);
-  Answer answer;
+  ReplyMessage reply;
   int error = channel->connection_.Open();
-  if (error == 0) error = channel->connection_.Call({.call = abi::Call::kOpenCm}, visible, answer);
+  if (error == 0) error = channel->connection_.Call({.call = abi::Call::kOpenCm}, visible, reply);
   if (error != 0) {
     delete channel;
     return FailWith(error);
   }
-  channel->token_ = answer.reply.token;
-  return Publish(answer.received.fds[0], channel);
+  channel->token_ = reply.header.token;
+  return InstallFile(reply.descriptors.fds[0], channel);
 }
 
 bool CmChannel::MustWait(std::span<const uint8_t> written) const {
@@ -41,16 +41,16 @@ bool CmChannel::MustWait(std::span<const uint8_t> written) const {
 int CmChannel::GetEvent(int fd, ino_t inode, std::span<const uint8_t> written) {
   const int flags = fcntl(fd, F_GETFL);
   for (;;) {
-    // The thread may be cancelled here, or leave by a signal handler, so it only looks.
-    char signal = 0;
-    const int wait_error = recv(fd, &signal, 1, MSG_PEEK) < 0 ? errno : 0;
+    // The thread may be cancelled here, or leave by a signal handler, so it only peeks.
+    char byte = 0;
+    const int wait_error = recv(fd, &byte, 1, MSG_PEEK) < 0 ? errno : 0;
 
     const Uninterrupted uninterrupted;
     const FileRef channel(fd);
     if (!channel || channel->inode() != inode || channel->closing()) break;
     if (wait_error == EAGAIN || wait_error == EINTR) return wait_error;
-    // Another thread may have taken the signal first, or the daemon withdrawn the event.
-    const ssize_t size = recv(fd, &signal, 1, MSG_DONTWAIT);
+    // Another thread may have taken the byte first, or the daemon withdrawn the event.
+    const ssize_t size = recv(fd, &byte, 1, MSG_DONTWAIT);
     if (size < 0 && errno == EAGAIN) continue;
     const int error = size == 1 ? channel->Execute(written) : ENODEV;
     if (error != EAGAIN) return error;
@@ -82,15 +82,15 @@ int CmChannel::Execute(std::span<const uint8_t> written) {
     written = std::span(with_value).first(written.size() + option.optlen);
   }
 
-  Answer answer;
-  if (const int error = connection_.Call(request, written, answer))
-    return error == EIO ? ENODEV : error;
-  if (answer.size != 0) {
-    // The response's address comes first in every command but this one.
+  ReplyMessage reply;
+  const int error = connection_.Call(request, written, reply);
+  if (error != 0) return error == EIO ? ENODEV : error;
+  if (reply.size != 0) {
+    // The response's address comes first in every command but CREATE_ID.
     const size_t at =
         header.cmd == RDMA_USER_CM_CMD_CREATE_ID ? offsetof(rdma_ucm_create_id, response) : 0;
     std::memcpy(reinterpret_cast<void*>(Load<uint64_t>(written, sizeof header + at)),
-                answer.body.data(), std::min<size_t>(answer.size, header.out));
+                reply.body.data(), std::min<size_t>(reply.size, header.out));
   }
   return 0;
 }

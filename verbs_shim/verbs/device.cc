@@ -10,9 +10,10 @@
 namespace verbsd::shim {
 namespace {
 
-// All that the library sees of the device. Its ioctls fail with ENOTTY, which makes the library use
-// write; the provider maps its one blank page; and a write that escapes the shim fails.
-int MakeStandIn() {
+// Returns the descriptor that libibverbs gets for the device, or -1 and errno. An ioctl on it fails
+// with ENOTTY, which makes libibverbs use `write`. The provider maps its one blank page for every
+// ring. A write that bypasses the shim fails.
+int CreatePlaceholderFd() {
   const int fd = memfd_create("verbsd-uverbs", MFD_CLOEXEC | MFD_ALLOW_SEALING);
   if (fd < 0) return -1;
   const uint32_t log2_slot_size = 8;  // A ring's first field, which the provider checks.
@@ -27,20 +28,20 @@ int MakeStandIn() {
 
 }  // namespace
 
-bool SharedMemory::Map(int arena, uint64_t offset, size_t size) {
+int SharedMemory::Map(int arena, uint64_t offset, size_t size) {
   const long start =
-      BareSyscall(SYS_mmap, 0, size, PROT_READ | PROT_WRITE, MAP_SHARED, arena, offset);
-  if (start == -1) return false;
-  BareSyscall(SYS_madvise, start, size, MADV_DONTFORK);
+      RawSyscall(SYS_mmap, 0, size, PROT_READ | PROT_WRITE, MAP_SHARED, arena, offset);
+  if (start == -1) return errno;
+  RawSyscall(SYS_madvise, start, size, MADV_DONTFORK);
   Unmap();
   data_ = reinterpret_cast<void*>(start);
   size_ = size;
-  return true;
+  return 0;
 }
 
 void SharedMemory::Unmap() {
-  if (data_ != nullptr && generation_ == generation) {
-    BareSyscall(SYS_munmap, reinterpret_cast<long>(data_), size_);
+  if (data_ != nullptr && fork_generation_ == fork_generation) {
+    RawSyscall(SYS_munmap, reinterpret_cast<long>(data_), size_);
   }
 }
 
@@ -52,7 +53,7 @@ int Device::Open(unsigned number) {
   if (device == nullptr) return FailWith(ENOMEM);
   int error = device->Connect(number);
   if (error == 0) {
-    if (const int fd = MakeStandIn(); fd >= 0) return Publish(fd, device);
+    if (const int fd = CreatePlaceholderFd(); fd >= 0) return InstallFile(fd, device);
     error = errno;
   }
   delete device;
@@ -63,29 +64,29 @@ int Device::Connect(unsigned number) {
   if (const int error = connection_.Open()) return error;
   const int memory = MemoryDescriptor();
   if (memory < 0) {
-    ComplainOnce(
+    WarnOnce(
         "cannot open /proc/self/mem (%m): mount /proc, and keep the descriptor that the "
         "shim opens at start if the program changes its uid");
     return errno;
   }
-  Answer answer;
+  ReplyMessage reply;
   if (const int error = connection_.Call({.call = abi::Call::kOpenDevice, .argument = number}, {},
-                                         answer, memory)) {
+                                         reply, memory)) {
     return error;
   }
-  arena_.Adopt(answer.received.fds[0]);
-  doorbell_fd_.Adopt(answer.received.fds[1]);
-  return doorbells_.Map(arena_.get(), 0, sizeof(abi::Doorbells)) ? 0 : errno;
+  arena_.Adopt(reply.descriptors.fds[0]);
+  doorbell_fd_.Adopt(reply.descriptors.fds[1]);
+  return doorbells_.Map(arena_.get(), 0, sizeof(abi::Doorbells));
 }
 
-void Device::SendWhatIsPosted() {
+void Device::SendPostedWrs() {
   const Uninterrupted uninterrupted;
   if (connection_.lost()) return;
   const std::lock_guard lock(mutex_);
   bool posted = false;
   qps_.ForEach([&](size_t, const Qp* qp) { posted |= !qp->sends.is_empty(); });
-  Answer answer;
-  if (posted) connection_.Call({.call = abi::Call::kCatchUp}, {}, answer);
+  ReplyMessage reply;
+  if (posted) connection_.Call({.call = abi::Call::kCatchUp}, {}, reply);
 }
 
 void Device::ForEach(auto visit) {
@@ -96,12 +97,12 @@ void Device::ForEach(auto visit) {
 }
 
 void Device::OnExit() {
-  ForEach([](Device& device) { device.SendWhatIsPosted(); });
+  ForEach([](Device& device) { device.SendPostedWrs(); });
 }
 
 Device::~Device() {
   const Uninterrupted uninterrupted;
-  SendWhatIsPosted();
+  SendPostedWrs();
   connection_.Close();
   mrs_.DeleteAll();
   qps_.DeleteAll();
@@ -131,7 +132,7 @@ void Device::RingDoorbell(uint32_t qp_handle) {
   if (doorbells.attended.load() == 0 && doorbells.attended.exchange(1) == 0) {
     doorbells.cpu.store(sched_getcpu(), std::memory_order_relaxed);
     const uint64_t one = 1;
-    BareSyscall(SYS_write, doorbell_fd_.get(), reinterpret_cast<long>(&one), sizeof one);
+    RawSyscall(SYS_write, doorbell_fd_.get(), reinterpret_cast<long>(&one), sizeof one);
   }
 }
 

@@ -12,13 +12,14 @@
 
 namespace verbsd::shim {
 
-// An open /dev/infiniband/uverbsN: passes commands to the daemon, and keeps the rings they create.
+// An open /dev/infiniband/uverbsN. It forwards commands to the daemon and maps the rings that they
+// create. Unless a comment says otherwise, a method that returns an int returns an errno.
 class Device final : public File {
  public:
-  // As open(2).
+  // Returns a descriptor, or -1 and errno.
   static int Open(unsigned number);
 
-  // Null if the context has been closed, or is a parent's, whose rings this process does not have.
+  // Returns null if the context is closed, or is a parent's, whose rings are not mapped here.
   static Device* Of(const ibv_context* context) {
     File* file = files.Get(context->cmd_fd);
     if (file == nullptr || file->kind() != Kind::kDevice) return nullptr;
@@ -26,11 +27,11 @@ class Device final : public File {
     return device->connection_.inherited() ? nullptr : device;
   }
 
-  // An event descriptor has reached its end, so the daemon has gone. True if this is to be
-  // reported on it as a fatal event, which happens once.
+  // Call this at end of file on `fd`. Returns true, once, if it is a device's asynchronous event
+  // pipe: the daemon has then gone, and the caller reports IBV_EVENT_DEVICE_FATAL.
   static bool TakeFatalEvent(int fd);
 
-  // The daemon cannot read the data of a request once the process has gone.
+  // Has the daemon send all posted WRs, whose data it cannot read once the process has exited.
   static void OnExit();
 
   ~Device() override;
@@ -43,7 +44,7 @@ class Device final : public File {
   Srq* Find(const ibv_srq& srq) const { return srqs_.Get(srq.handle); }
   const Ah* Find(const ibv_ah& ah) const { return ahs_.Get(ah.handle); }
 
-  // Has the worker look at a QP. A system call only if it is asleep.
+  // Tells the worker that a QP has work. It makes a system call only if the worker is not polling.
   void RingDoorbell(uint32_t qp_handle);
 
  private:
@@ -55,12 +56,13 @@ class Device final : public File {
   explicit Device(unsigned number);
   static void ForEach(auto visit);
   int Connect(unsigned number);
-  void SendWhatIsPosted();
+  void SendPostedWrs();
   int Dispatch(Command& command);
   int Forward(Command& command, uint64_t argument = 0, int fd = -1);
-  bool Map(SharedMemory& memory, const Command& command);
-  int Abandon();
-  void TakeOver(ibv_context& context);
+  template <typename Queue>
+  Queue* NewQueue(const Command& command);
+  int MapResizedRing(SharedMemory& memory, const Command& command);
+  void InstallContextOps(ibv_context& context);
 
   int ReturnDescriptor(Command& command);
   int RegMr(Command& command);
@@ -73,7 +75,7 @@ class Device final : public File {
   int DestroyQp(Command& command);
   int CreateAh(Command& command);
   template <typename T, size_t Capacity>
-  int Keep(Table<T, Capacity>& table, uint32_t handle, T* object, uint32_t destroy_code);
+  int AddObject(Table<T, Capacity>& table, uint32_t handle, T* object, uint32_t destroy_code);
   template <typename T, size_t Capacity>
   int Destroy(Table<T, Capacity>& table, uint32_t handle, Command& command);
 
@@ -83,8 +85,8 @@ class Device final : public File {
   SharedMemory doorbells_;
   std::atomic<ino_t> async_events_inode_ = 0;
 
-  Mutex mutex_;  // A handle can be given out again as soon as the daemon has answered.
-  bool taken_over_ = false;
+  Mutex mutex_;  // Spans a command and its table update, since the daemon reuses handles.
+  bool ops_installed_ = false;
   Table<Region, kMaxRegions> mrs_;
   Table<Qp, kMaxHandles> qps_;
   Table<Cq, kMaxHandles> cqs_;

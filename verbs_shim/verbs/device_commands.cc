@@ -1,4 +1,5 @@
 #include <rdma/ib_user_verbs.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cstring>
@@ -10,13 +11,13 @@
 #include "verbs_shim/memory/shared_pages.h"
 #include "verbs_shim/verbs/device.h"
 
-// The uverbs commands that need something of the shim. The rest pass straight through.
+// The uverbs commands that need work in the shim. The rest are forwarded to the daemon unchanged.
 namespace verbsd::shim {
 namespace {
 
 constexpr uint32_t kExtended = IB_USER_VERBS_CMD_FLAG_EXTENDED;
 
-// libibverbs gives the kernel each object's address, to have it back in events.
+// libibverbs passes each object's address as its user_handle, which the kernel returns in events.
 template <typename Object>
 Object& ObjectAt(uint64_t user_handle) {
   return *reinterpret_cast<Object*>(user_handle);
@@ -28,18 +29,18 @@ constinit decltype(verbs_context::create_cq_ex) provider_create_cq_ex = nullptr;
 ibv_qp* CreateQpEx(ibv_context* context, ibv_qp_init_attr_ex* attributes) {
   ibv_qp* qp = provider_create_qp_ex(context, attributes);
   if (qp != nullptr && (attributes->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) {
-    TakeOver(*reinterpret_cast<ibv_qp_ex*>(qp), attributes->send_ops_flags);
+    InstallQpExOps(*reinterpret_cast<ibv_qp_ex*>(qp), attributes->send_ops_flags);
   }
   return qp;
 }
 
 ibv_cq_ex* CreateCqEx(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
   ibv_cq_ex* cq = provider_create_cq_ex(context, attributes);
-  if (cq != nullptr) TakeOver(*cq);
+  if (cq != nullptr) InstallCqExOps(*cq);
   return cq;
 }
 
-// The provider lacks this verb.
+// The rxe provider lacks this verb.
 int ModifyCq(ibv_cq* cq, ibv_modify_cq_attr* attributes) {
   Device* device = Device::Of(cq->context);
   if (device == nullptr) return EIO;
@@ -54,20 +55,29 @@ int ModifyCq(ibv_cq* cq, ibv_modify_cq_attr* attributes) {
   return device->Execute(BytesOf(command));
 }
 
+// Faults the pages in, as pinning would, so that a worker does not have to. Returns an errno:
+// EFAULT unless the process may read all of them, and also write them if `write` is set.
+int FaultIn(abi::PageRange pages, bool write) {
+  const int advice = write ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+  if (RawSyscall(SYS_madvise, pages.begin, pages.size(), advice) == 0) return 0;
+  // Linux has this advice since 5.14. A kernel that has it accepts it for an empty range.
+  if (RawSyscall(SYS_madvise, pages.begin, 0, advice) == 0) return EFAULT;
+  const int needed = PROT_READ | (write ? PROT_WRITE : 0);
+  return MemoryMap().Within(pages).SizeAllowing(needed) == pages.size() ? 0 : EFAULT;
+}
+
 }  // namespace
 
-// A command as the library wrote it, and the daemon's answer.
+// A command as libibverbs wrote it, and the daemon's reply.
 class Device::Command {
  public:
   explicit Command(std::span<const uint8_t> written) : bytes(written) {}
 
-  uint32_t code() const { return Load<ib_uverbs_cmd_hdr>(bytes).command; }
+  uint32_t code() const { return header.command; }
   bool extended() const { return (code() & kExtended) != 0; }
 
-  // Whether it is as long as its header says, which text that was meant for a file is not.
+  // Checks the length against the header, which rejects a stray write that was meant for a file.
   bool is_well_formed() const {
-    const auto header = Load<ib_uverbs_cmd_hdr>(bytes);
-    const auto extension = Load<ib_uverbs_ex_cmd_hdr>(bytes, sizeof header);
     const size_t claimed = extended()
                                ? sizeof header + sizeof extension +
                                      (header.in_words + extension.provider_in_words) * size_t{8}
@@ -77,11 +87,10 @@ class Device::Command {
 
   template <typename T>
   T body(size_t offset = 0) const {
-    return Load<T>(bytes, sizeof(ib_uverbs_cmd_hdr) +
-                              (extended() ? sizeof(ib_uverbs_ex_cmd_hdr) : 0) + offset);
+    return Load<T>(bytes, sizeof header + (extended() ? sizeof extension : 0) + offset);
   }
 
-  // For a command with two forms. The older has the response's address, then the other's start.
+  // Reads either form. A legacy body is the response's address, then the start of an extended one.
   template <typename T>
   T extended_body() const {
     return body<T>(extended() ? 0 : sizeof(uint64_t));
@@ -89,23 +98,23 @@ class Device::Command {
 
   template <typename T>
   T response() const {
-    return Load<T>(std::span(answer.body).first(answer.size));
+    return Load<T>(std::span(reply.body).first(reply.size));
   }
 
   // In both forms of command, the response's address comes straight after the first header.
   void DeliverResponse() const {
-    const auto header = Load<ib_uverbs_cmd_hdr>(bytes);
-    const auto extension = Load<ib_uverbs_ex_cmd_hdr>(bytes, sizeof header);
     const size_t room = extended() ? (header.out_words + extension.provider_out_words) * size_t{8}
                                    : header.out_words * size_t{4};
     if (room == 0) return;
     auto* out = reinterpret_cast<uint8_t*>(extension.response);
     std::memset(out, 0, room);
-    std::memcpy(out, answer.body.data(), std::min(room, answer.size));
+    std::memcpy(out, reply.body.data(), std::min(room, reply.size));
   }
 
   std::span<const uint8_t> bytes;
-  Answer answer;
+  ib_uverbs_cmd_hdr header = Load<ib_uverbs_cmd_hdr>(bytes);
+  ib_uverbs_ex_cmd_hdr extension = Load<ib_uverbs_ex_cmd_hdr>(bytes, sizeof header);
+  ReplyMessage reply;
 };
 
 int Device::Execute(std::span<const uint8_t> written) {
@@ -113,7 +122,7 @@ int Device::Execute(std::span<const uint8_t> written) {
   const Uninterrupted uninterrupted;
   Command command(written);
   if (!command.is_well_formed()) return EINVAL;
-  // These two wait for a batch of polling to end, and that batch may call other verbs.
+  // These two wait for ibv_end_poll, so they must not hold mutex_: the poller may call other verbs.
   const int error = command.code() == IB_USER_VERBS_CMD_RESIZE_CQ    ? ResizeCq(command)
                     : command.code() == IB_USER_VERBS_CMD_DESTROY_QP ? DestroyQp(command)
                                                                      : Dispatch(command);
@@ -158,26 +167,33 @@ int Device::Dispatch(Command& command) {
 
 int Device::Forward(Command& command, uint64_t argument, int fd) {
   return connection_.Call({.call = abi::Call::kUverbs, .argument = argument}, command.bytes,
-                          command.answer, fd);
+                          command.reply, fd);
 }
 
-bool Device::Map(SharedMemory& memory, const Command& command) {
-  return memory.Map(arena_.checked(), command.answer.reply.arena_offset,
-                    command.answer.reply.arena_size);
+// Returns a new Qp, Cq or Srq with the reply's part of the arena mapped, or null.
+template <typename Queue>
+Queue* Device::NewQueue(const Command& command) {
+  const abi::Reply& header = command.reply.header;
+  std::unique_ptr<Queue> queue(new Queue);
+  if (queue == nullptr) return nullptr;
+  const int error = queue->memory.Map(arena_.GetChecked(), header.arena_offset, header.arena_size);
+  return error == 0 ? queue.release() : nullptr;
 }
 
-// The daemon has moved to a ring that we could not map, and there is no way back.
-int Device::Abandon() {
+// The daemon cannot return to the old ring, so a failure ends the session.
+int Device::MapResizedRing(SharedMemory& memory, const Command& command) {
+  const abi::Reply& header = command.reply.header;
+  if (memory.Map(arena_.GetChecked(), header.arena_offset, header.arena_size) == 0) return 0;
   connection_.Close();
   return EIO;
 }
 
-// Records a new object, or with null has the daemon destroy its half.
+// Stores a new object. If it is null or there is no room, the daemon's object is destroyed too.
 template <typename T, size_t Capacity>
-int Device::Keep(Table<T, Capacity>& table, uint32_t handle, T* object, uint32_t destroy_code) {
-  if (object != nullptr && table.Set(handle, object)) return 0;
-  // An AH's or a region's handle comes first in its command, and the others' after the response's
-  // address.
+int Device::AddObject(Table<T, Capacity>& table, uint32_t handle, T* object,
+                      uint32_t destroy_code) {
+  if (object != nullptr && table.Set(handle, object) == 0) return 0;
+  // The handle comes first for an AH or an MR, and after the response's address for the others.
   const struct {
     ib_uverbs_cmd_hdr header;
     std::array<uint32_t, 4> body;
@@ -196,11 +212,11 @@ int Device::Destroy(Table<T, Capacity>& table, uint32_t handle, Command& command
   return 0;
 }
 
-// A context needs a CQ or an SRQ before it can post or poll, and the first shows us where it is.
-void Device::TakeOver(ibv_context& context) {
-  if (std::exchange(taken_over_, true)) return;
-  TakeOverPosting(context);
-  TakeOverPolling(context);
+// A context needs a CQ or an SRQ before it can post or poll, and the first reveals its address.
+void Device::InstallContextOps(ibv_context& context) {
+  if (std::exchange(ops_installed_, true)) return;
+  InstallPostOps(context);
+  InstallPollOps(context);
   verbs_context& extended = *verbs_get_ctx(&context);
   provider_create_qp_ex = std::exchange(extended.create_qp_ex, CreateQpEx);
   provider_create_cq_ex = std::exchange(extended.create_cq_ex, CreateCqEx);
@@ -210,8 +226,8 @@ void Device::TakeOver(ibv_context& context) {
 // Both responses start with the descriptor's number.
 int Device::ReturnDescriptor(Command& command) {
   if (const int error = Forward(command)) return error;
-  const int fd = abi::Renumber(command.answer.received.fds[0]);
-  std::memcpy(command.answer.body.data(), &fd, sizeof fd);
+  const int fd = abi::Renumber(command.reply.descriptors.fds[0]);
+  std::memcpy(command.reply.body.data(), &fd, sizeof fd);
   if (command.code() == IB_USER_VERBS_CMD_GET_CONTEXT) async_events_inode_ = InodeOf(fd);
   return 0;
 }
@@ -221,9 +237,9 @@ int Device::RegMr(Command& command) {
   const bool on_demand = (body.access_flags & IBV_ACCESS_ON_DEMAND) != 0;
   std::unique_ptr<Region> region(new Region(connection_, body.start, body.length, on_demand));
   if (region == nullptr) return ENOMEM;
-  // As with pinning, the protection that counts for an ordinary region is that of this moment.
+  // As with pinning, the protection that counts for an ordinary MR is that at registration.
   if (!on_demand && body.start + body.length > body.start &&
-      !IsAccessible(region->pages, (body.access_flags & IBV_ACCESS_LOCAL_WRITE) != 0)) {
+      FaultIn(region->pages, (body.access_flags & IBV_ACCESS_LOCAL_WRITE) != 0) != 0) {
     return EFAULT;
   }
   std::optional<MemoryMap> map;
@@ -231,23 +247,22 @@ int Device::RegMr(Command& command) {
   SharePages(*region);
   if (const int error = Forward(command, 0, map ? map->fd() : region->file.get())) return error;
   const uint32_t handle = command.response<ib_uverbs_reg_mr_resp>().mr_handle;
-  region->Confirm(handle);
-  return Keep(mrs_, handle, region.release(), IB_USER_VERBS_CMD_DEREG_MR);
+  region->AddToIndex(handle);
+  return AddObject(mrs_, handle, region.release(), IB_USER_VERBS_CMD_DEREG_MR);
 }
 
 int Device::CreateCq(Command& command) {
   const auto body = command.extended_body<ib_uverbs_ex_create_cq>();
   if (const int error = Forward(command, InodeOf(body.comp_channel))) return error;
-  TakeOver(*ObjectAt<ibv_cq>(body.user_handle).context);
+  InstallContextOps(*ObjectAt<ibv_cq>(body.user_handle).context);
 
-  auto* cq = new Cq;
-  if (cq != nullptr && !Map(cq->memory, command)) delete std::exchange(cq, nullptr);
+  auto* cq = NewQueue<Cq>(command);
   if (cq != nullptr) {
-    cq->ring = {cq->memory.data(), command.answer.reply.rings[0]};
+    cq->ring = {cq->memory.data(), command.reply.header.rings[0]};
     cq->object = &ObjectAt<ibv_cq_ex>(body.user_handle);
   }
-  return Keep(cqs_, command.response<ib_uverbs_create_cq_resp>().cq_handle, cq,
-              IB_USER_VERBS_CMD_DESTROY_CQ);
+  return AddObject(cqs_, command.response<ib_uverbs_create_cq_resp>().cq_handle, cq,
+                   IB_USER_VERBS_CMD_DESTROY_CQ);
 }
 
 int Device::ResizeCq(Command& command) {
@@ -256,30 +271,29 @@ int Device::ResizeCq(Command& command) {
   const std::lock_guard lock(cq->lock);
   const std::lock_guard arm_lock(cq->arm_lock);
   if (const int error = Forward(command)) return error;
-  cq->polled = cq->produced = 0;
-  if (!Map(cq->memory, command)) return Abandon();
-  cq->ring = {cq->memory.data(), command.answer.reply.rings[0]};
+  cq->consumer = cq->cached_producer = 0;
+  if (const int error = MapResizedRing(cq->memory, command)) return error;
+  cq->ring = {cq->memory.data(), command.reply.header.rings[0]};
   return 0;
 }
 
 int Device::DestroyCq(Command& command) {
   const uint32_t handle = command.body<ib_uverbs_destroy_cq>().cq_handle;
   const Cq* cq = cqs_.Get(handle);
-  return cq != nullptr && cq->purges_due != 0 ? EBUSY : Destroy(cqs_, handle, command);
+  return cq != nullptr && cq->pending_purges != 0 ? EBUSY : Destroy(cqs_, handle, command);
 }
 
 int Device::CreateSrq(Command& command) {
   if (const int error = Forward(command)) return error;
-  TakeOver(*ObjectAt<ibv_srq>(command.body<ib_uverbs_create_srq>().user_handle).context);
+  InstallContextOps(*ObjectAt<ibv_srq>(command.body<ib_uverbs_create_srq>().user_handle).context);
 
   const auto response = command.response<ib_uverbs_create_srq_resp>();
-  auto* srq = new Srq;
-  if (srq != nullptr && !Map(srq->memory, command)) delete std::exchange(srq, nullptr);
+  auto* srq = NewQueue<Srq>(command);
   if (srq != nullptr) {
-    srq->queue.ring.Attach({srq->memory.data(), command.answer.reply.rings[0]});
+    srq->queue.ring.Attach({srq->memory.data(), command.reply.header.rings[0]});
     srq->queue.max_sge = response.max_sge;
   }
-  return Keep(srqs_, response.srq_handle, srq, IB_USER_VERBS_CMD_DESTROY_SRQ);
+  return AddObject(srqs_, response.srq_handle, srq, IB_USER_VERBS_CMD_DESTROY_SRQ);
 }
 
 int Device::ModifySrq(Command& command) {
@@ -289,9 +303,9 @@ int Device::ModifySrq(Command& command) {
 
   const std::lock_guard lock(srq->queue.lock);
   if (const int error = Forward(command)) return error;
-  if (!Map(srq->memory, command)) return Abandon();
-  srq->queue.ring.Attach({srq->memory.data(), command.answer.reply.rings[0]});
-  // The provider's part of the command says where it wants to hear of its new ring.
+  if (const int error = MapResizedRing(srq->memory, command)) return error;
+  srq->queue.ring.Attach({srq->memory.data(), command.reply.header.rings[0]});
+  // The provider's part of the command has the address at which it expects the new mminfo.
   ObjectAt<abi::ProviderRing>(command.body<uint64_t>(sizeof body)) = {};
   return 0;
 }
@@ -299,23 +313,22 @@ int Device::ModifySrq(Command& command) {
 int Device::CreateQp(Command& command) {
   if (const int error = Forward(command)) return error;
   const auto response = command.response<ib_uverbs_create_qp_resp>();
-  auto* qp = new Qp;
-  if (qp != nullptr && !Map(qp->memory, command)) delete std::exchange(qp, nullptr);
+  auto* qp = NewQueue<Qp>(command);
   if (qp != nullptr) {
-    qp->sends.Attach({qp->memory.data(), command.answer.reply.rings[0]});
-    qp->receives.ring.Attach({qp->memory.data(), command.answer.reply.rings[1]});
+    qp->sends.Attach({qp->memory.data(), command.reply.header.rings[0]});
+    qp->receives.ring.Attach({qp->memory.data(), command.reply.header.rings[1]});
     qp->number = response.qpn;
-    qp->opcodes = static_cast<uint32_t>(command.answer.reply.token);
+    qp->opcodes = static_cast<uint32_t>(command.reply.header.token);
     qp->max_send_sge = response.max_send_sge;
     qp->max_inline_data = response.max_inline_data;
     qp->receives.max_sge = response.max_recv_sge;
 
-    // A context's first CQ was made before we could wrap its creation. It has been empty until now.
+    // A context's first CQ predates the wrapping of create_cq_ex. It is empty until it has a QP.
     const auto body = command.extended_body<ib_uverbs_ex_create_qp>();
     qp->cqs = {cqs_.Get(body.send_cq_handle), cqs_.Get(body.recv_cq_handle)};
-    for (const Cq* cq : qp->cqs) shim::TakeOver(*cq->object);
+    for (const Cq* cq : qp->cqs) InstallCqExOps(*cq->object);
   }
-  return Keep(qps_, response.qp_handle, qp, IB_USER_VERBS_CMD_DESTROY_QP);
+  return AddObject(qps_, response.qp_handle, qp, IB_USER_VERBS_CMD_DESTROY_QP);
 }
 
 int Device::DestroyQp(Command& command) {
@@ -323,21 +336,21 @@ int Device::DestroyQp(Command& command) {
   if (qp == nullptr) return Dispatch(command);
   const uint32_t number = qp->number;
   const std::array<Cq*, 2> cqs = qp->cqs;
-  for (Cq* cq : cqs) ++cq->purges_due;
+  for (Cq* cq : cqs) ++cq->pending_purges;
   const int error = Dispatch(command);
-  if (error == 0) Purge(*cqs[0], number);
-  if (error == 0 && cqs[1] != cqs[0]) Purge(*cqs[1], number);
-  for (Cq* cq : cqs) --cq->purges_due;
+  if (error == 0) PurgeCompletions(*cqs[0], number);
+  if (error == 0 && cqs[1] != cqs[0]) PurgeCompletions(*cqs[1], number);
+  for (Cq* cq : cqs) --cq->pending_purges;
   return error;
 }
 
 int Device::CreateAh(Command& command) {
   if (const int error = Forward(command)) return error;
   auto* ah = new Ah;
-  if (ah != nullptr)
-    ah->address = abi::AddressVector::From(command.body<ib_uverbs_create_ah>().attr.grh);
-  return Keep(ahs_, command.response<ib_uverbs_create_ah_resp>().ah_handle, ah,
-              IB_USER_VERBS_CMD_DESTROY_AH);
+  const auto body = command.body<ib_uverbs_create_ah>();
+  if (ah != nullptr) ah->address = abi::AddressVector::From(body.attr.grh);
+  return AddObject(ahs_, command.response<ib_uverbs_create_ah_resp>().ah_handle, ah,
+                   IB_USER_VERBS_CMD_DESTROY_AH);
 }
 
 }  // namespace verbsd::shim

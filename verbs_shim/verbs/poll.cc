@@ -17,21 +17,21 @@ Cq* Find(const ibv_cq* object) {
 
 Cq* Find(ibv_cq_ex* object) { return Find(ibv_cq_ex_to_cq(object)); }
 
-int Take(Cq& cq, int wanted, ibv_wc* out) {
+int Dequeue(Cq& cq, int wanted, ibv_wc* out) {
   int taken = 0;
   for (; taken < wanted; ++taken) {
-    if (cq.polled == cq.produced) {
-      cq.produced = cq.ring.header().producer.load();
-      if (cq.polled == cq.produced) break;
+    if (cq.consumer == cq.cached_producer) {
+      cq.cached_producer = cq.ring.header().producer.load();
+      if (cq.consumer == cq.cached_producer) break;
     }
-    out[taken] = *cq.ring.At<abi::CompletionEntry>(cq.polled++);
+    out[taken] = *cq.ring.At<abi::CompletionEntry>(cq.consumer++);
   }
-  if (taken != 0) cq.ring.header().consumer.store(cq.polled, std::memory_order_release);
+  if (taken != 0) cq.ring.header().consumer.store(cq.consumer, std::memory_order_release);
   return taken;
 }
 
-// False if nothing will ever come, because the daemon has gone.
-bool KeepWaiting(const ibv_context* context, Cq& cq) {
+// Call this after an empty poll. It yields now and then, and returns false if the daemon has gone.
+bool ShouldKeepPolling(const ibv_context* context, Cq& cq) {
   const uint32_t empty_polls = cq.empty_polls.load(std::memory_order_relaxed) + 1;
   cq.empty_polls.store(empty_polls, std::memory_order_relaxed);
   if (empty_polls % kEmptyPollsPerYield == 0) sched_yield();
@@ -43,9 +43,9 @@ int Poll(ibv_cq* object, int wanted, ibv_wc* out) {
   Cq* cq = Find(object);
   if (cq == nullptr) return -EIO;
   cq->lock.lock();
-  const int taken = Take(*cq, wanted, out);
+  const int taken = Dequeue(*cq, wanted, out);
   cq->lock.unlock();
-  if (taken == 0) return KeepWaiting(object->context, *cq) ? 0 : -EIO;
+  if (taken == 0) return ShouldKeepPolling(object->context, *cq) ? 0 : -EIO;
   cq->empty_polls.store(0, std::memory_order_relaxed);
   return taken;
 }
@@ -61,7 +61,7 @@ int Arm(ibv_cq* object, int solicited_only) {
 int NextPoll(ibv_cq_ex* object) {
   Cq* cq = Find(object);
   if (cq == nullptr) return EIO;
-  if (Take(*cq, 1, &cq->current) == 0) return ENOENT;
+  if (Dequeue(*cq, 1, &cq->current) == 0) return ENOENT;
   object->wr_id = cq->current.wr_id;
   object->status = cq->current.status;
   return 0;
@@ -77,7 +77,7 @@ int StartPoll(ibv_cq_ex* object, ibv_poll_cq_attr* attributes) {
     return 0;
   }
   cq->lock.unlock();
-  return KeepWaiting(object->context, *cq) ? ENOENT : EIO;
+  return ShouldKeepPolling(object->context, *cq) ? ENOENT : EIO;
 }
 
 void EndPoll(ibv_cq_ex* object) {
@@ -92,23 +92,24 @@ Result Read(ibv_cq_ex* object) {
 
 }  // namespace
 
-// The others move towards the producer, since only the consumer's index is ours to change.
-void Purge(Cq& cq, uint32_t qp_number) {
+// The remaining entries move towards the producer, since the shim owns only the consumer index.
+void PurgeCompletions(Cq& cq, uint32_t qp_number) {
   const std::lock_guard lock(cq.lock);
-  uint32_t kept = cq.produced = cq.ring.header().producer.load();
-  for (uint32_t index = kept; index-- != cq.polled;) {
+  uint32_t kept = cq.cached_producer = cq.ring.header().producer.load();
+  for (uint32_t index = kept; index-- != cq.consumer;) {
     const auto entry = *cq.ring.At<abi::CompletionEntry>(index);
     if (entry.qp_num != qp_number) *cq.ring.At<abi::CompletionEntry>(--kept) = entry;
   }
-  cq.ring.header().consumer.store(cq.polled = kept, std::memory_order_release);
+  cq.consumer = kept;
+  cq.ring.header().consumer.store(kept, std::memory_order_release);
 }
 
-void TakeOverPolling(ibv_context& context) {
+void InstallPollOps(ibv_context& context) {
   context.ops.poll_cq = Poll;
   context.ops.req_notify_cq = Arm;
 }
 
-void TakeOver(ibv_cq_ex& cq) {
+void InstallCqExOps(ibv_cq_ex& cq) {
   if (cq.start_poll == StartPoll) return;
   cq.read_opcode = Read<ibv_wc_opcode, &ibv_wc::opcode>;
   cq.read_vendor_err = Read<uint32_t, &ibv_wc::vendor_err>;

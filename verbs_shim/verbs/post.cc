@@ -8,14 +8,14 @@
 namespace verbsd::shim {
 namespace {
 
-// Builds send requests in a QP's ring. Once a step has failed, the later ones do nothing.
-class Sender {
+// Builds send WRs in a QP's ring. Once a step has failed, the later ones do nothing.
+class WrBuilder {
  public:
-  explicit Sender(ibv_qp* object)
+  explicit WrBuilder(ibv_qp* object)
       : object_(*object),
         device_(Device::Of(object->context)),
         qp_(device_ != nullptr ? device_->Find(*object) : nullptr) {}
-  explicit Sender(ibv_qp_ex* object) : Sender(&object->qp_base) {}
+  explicit WrBuilder(ibv_qp_ex* object) : WrBuilder(&object->qp_base) {}
 
   int error() const { return qp_ != nullptr ? qp_->error : EIO; }
 
@@ -53,8 +53,8 @@ class Sender {
     if (!IsBuilding()) return;
     abi::SendEntry& entry = *qp_->building;
     if (!(entry.flags & IBV_SEND_INLINE)) entry.count = 0;
-    if (!Require(abi::SendsData(entry.opcode) && size <= qp_->max_inline_data - entry.count))
-      return;
+    const size_t room = qp_->max_inline_data - entry.count;
+    if (!Require(abi::SendsData(entry.opcode) && size <= room)) return;
     if (size != 0) std::memcpy(reinterpret_cast<uint8_t*>(&entry + 1) + entry.count, data, size);
     entry.count = static_cast<uint16_t>(entry.count + size);
     entry.flags |= IBV_SEND_INLINE;
@@ -70,15 +70,15 @@ class Sender {
     constexpr unsigned kWindowAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
                                        IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC |
                                        IBV_ACCESS_ZERO_BASED;
-    if (!IsBuilding() || !Require(window != nullptr && (to.mw_access_flags & ~kWindowAccess) == 0))
-      return;
+    if (!IsBuilding()) return;
+    if (!Require(window != nullptr && (to.mw_access_flags & ~kWindowAccess) == 0)) return;
     qp_->building->bind = {window->rkey,       new_key, to.mr != nullptr ? to.mr->lkey : 0,
                            to.mw_access_flags, to.addr, to.length};
   }
 
   enum class Keep : uint8_t { kNothing, kAllOrNothing, kAllBeforeError };
 
-  // Hands the requests to the worker, and returns the first error.
+  // Hands the WRs to the worker, and returns the first error.
   int Finish(Keep keep) {
     if (qp_ == nullptr) return EIO;
     const int result = qp_->error;
@@ -107,12 +107,12 @@ class Sender {
   abi::SendEntry scratch_;
 };
 
-void AddRequest(Sender& sender, const ibv_send_wr& wr, bool datagram) {
-  abi::SendEntry& entry = sender.Add(wr.wr_id, wr.opcode, wr.send_flags);
+void AddRequest(WrBuilder& builder, const ibv_send_wr& wr, bool datagram) {
+  abi::SendEntry& entry = builder.Add(wr.wr_id, wr.opcode, wr.send_flags);
   entry.immediate_or_key = wr.imm_data;
   switch (wr.opcode) {
     case IBV_WR_BIND_MW:
-      return sender.SetBinding(wr.bind_mw.mw, wr.bind_mw.rkey, wr.bind_mw.bind_info);
+      return builder.SetBinding(wr.bind_mw.mw, wr.bind_mw.rkey, wr.bind_mw.bind_info);
     case IBV_WR_LOCAL_INV:
       return;
     case IBV_WR_ATOMIC_CMP_AND_SWP:
@@ -125,39 +125,39 @@ void AddRequest(Sender& sender, const ibv_send_wr& wr, bool datagram) {
     default:
       entry.remote = {.address = wr.wr.rdma.remote_addr, .rkey = wr.wr.rdma.rkey};
   }
-  if (datagram) sender.SetDestination(wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey);
+  if (datagram) builder.SetDestination(wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey);
 
   if (!(wr.send_flags & IBV_SEND_INLINE) || !abi::SendsData(wr.opcode)) {
-    return sender.SetList(wr.sg_list, static_cast<size_t>(wr.num_sge));
+    return builder.SetList(wr.sg_list, static_cast<size_t>(wr.num_sge));
   }
   for (int i = 0; i < wr.num_sge; ++i) {
-    sender.AppendInline(reinterpret_cast<const void*>(wr.sg_list[i].addr), wr.sg_list[i].length);
+    builder.AppendInline(reinterpret_cast<const void*>(wr.sg_list[i].addr), wr.sg_list[i].length);
   }
 }
 
 int PostSend(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
-  Sender sender(qp);
-  sender.Start();
+  WrBuilder builder(qp);
+  builder.Start();
   for (; wr != nullptr; wr = wr->next) {
-    AddRequest(sender, *wr, qp->qp_type == IBV_QPT_UD);
-    if (sender.error() != 0) break;
+    AddRequest(builder, *wr, qp->qp_type == IBV_QPT_UD);
+    if (builder.error() != 0) break;
   }
   if (bad_wr != nullptr) *bad_wr = wr;
-  return sender.Finish(Sender::Keep::kAllBeforeError);
+  return builder.Finish(WrBuilder::Keep::kAllBeforeError);
 }
 
-// For a type 1 window, whose key the library chooses.
+// Binds a type 1 memory window, whose new key the provider chooses.
 int BindWindow(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* bind) {
-  Sender sender(qp);
-  sender.Start();
-  sender.Add(bind->wr_id, IBV_WR_BIND_MW, bind->send_flags);
-  sender.SetBinding(window, ibv_inc_rkey(window->rkey), bind->bind_info);
-  const int error = sender.Finish(Sender::Keep::kAllOrNothing);
+  WrBuilder builder(qp);
+  builder.Start();
+  builder.Add(bind->wr_id, IBV_WR_BIND_MW, bind->send_flags);
+  builder.SetBinding(window, ibv_inc_rkey(window->rkey), bind->bind_info);
+  const int error = builder.Finish(WrBuilder::Keep::kAllOrNothing);
   if (error == 0) window->rkey = ibv_inc_rkey(window->rkey);
   return error;
 }
 
-// Leaves `wr` at the first request that was not posted.
+// Leaves `wr` at the first WR that was not posted.
 int AddReceives(ReceiveQueue& queue, ibv_recv_wr*& wr) {
   const std::lock_guard lock(queue.lock);
   int error = 0;
@@ -183,7 +183,7 @@ int PostReceive(ibv_qp* object, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   if (qp != nullptr && !device->connection().lost()) {
     const bool takes_receives = qp->receives.ring.attached() && qp->state() != IBV_QPS_RESET;
     error = takes_receives ? AddReceives(qp->receives, wr) : EINVAL;
-    // No packet will come to make the worker look, and these must be flushed.
+    // The worker must flush these WRs, and no packet will arrive to prompt it.
     if (qp->state() == IBV_QPS_ERR) device->RingDoorbell(object->handle);
   }
   if (bad_wr != nullptr) *bad_wr = wr;
@@ -198,92 +198,92 @@ int PostSharedReceive(ibv_srq* object, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   return error;
 }
 
-// The builders of ibv_wr_*.
-
-void Begin(ibv_qp_ex* qp, unsigned opcode, uint32_t immediate_or_key = 0,
-           const decltype(abi::SendEntry::remote)& remote = {}) {
-  Sender sender(qp);
-  abi::SendEntry& entry = sender.Add(qp->wr_id, opcode, qp->wr_flags);
+// Starts a WR for one of the ibv_wr_* builders.
+void BeginWr(ibv_qp_ex* qp, unsigned opcode, uint32_t immediate_or_key = 0,
+             const decltype(abi::SendEntry::remote)& remote = {}) {
+  WrBuilder builder(qp);
+  abi::SendEntry& entry = builder.Add(qp->wr_id, opcode, qp->wr_flags);
   entry.immediate_or_key = immediate_or_key;
   entry.remote = remote;
 }
 
 void Flush(ibv_qp_ex* qp, uint32_t rkey, uint64_t address, size_t length, uint8_t type,
            uint8_t level) {
-  Begin(qp, abi::kOpcodeFlush, 0, {address, rkey, type, level, length});
+  BeginWr(qp, abi::kOpcodeFlush, 0, {address, rkey, type, level, length});
 }
 
-void TakeOverOperations(ibv_qp_ex& ex) {
-  ex.wr_send = [](ibv_qp_ex* qp) { Begin(qp, IBV_WR_SEND); };
-  ex.wr_send_imm = [](ibv_qp_ex* qp, __be32 data) { Begin(qp, IBV_WR_SEND_WITH_IMM, data); };
-  ex.wr_send_inv = [](ibv_qp_ex* qp, uint32_t key) { Begin(qp, IBV_WR_SEND_WITH_INV, key); };
-  ex.wr_local_inv = [](ibv_qp_ex* qp, uint32_t key) { Begin(qp, IBV_WR_LOCAL_INV, key); };
+void InstallWrBuilders(ibv_qp_ex& ex) {
+  ex.wr_send = [](ibv_qp_ex* qp) { BeginWr(qp, IBV_WR_SEND); };
+  ex.wr_send_imm = [](ibv_qp_ex* qp, __be32 data) { BeginWr(qp, IBV_WR_SEND_WITH_IMM, data); };
+  ex.wr_send_inv = [](ibv_qp_ex* qp, uint32_t key) { BeginWr(qp, IBV_WR_SEND_WITH_INV, key); };
+  ex.wr_local_inv = [](ibv_qp_ex* qp, uint32_t key) { BeginWr(qp, IBV_WR_LOCAL_INV, key); };
   ex.wr_rdma_read = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address) {
-    Begin(qp, IBV_WR_RDMA_READ, 0, {address, rkey});
+    BeginWr(qp, IBV_WR_RDMA_READ, 0, {address, rkey});
   };
   ex.wr_rdma_write = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address) {
-    Begin(qp, IBV_WR_RDMA_WRITE, 0, {address, rkey});
+    BeginWr(qp, IBV_WR_RDMA_WRITE, 0, {address, rkey});
   };
   ex.wr_rdma_write_imm = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address, __be32 data) {
-    Begin(qp, IBV_WR_RDMA_WRITE_WITH_IMM, data, {address, rkey});
+    BeginWr(qp, IBV_WR_RDMA_WRITE_WITH_IMM, data, {address, rkey});
   };
   ex.wr_atomic_cmp_swp = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address, uint64_t compare,
                             uint64_t swap) {
-    Begin(qp, IBV_WR_ATOMIC_CMP_AND_SWP, 0,
-          {.address = address, .rkey = rkey, .compare_or_add = compare, .swap = swap});
+    BeginWr(qp, IBV_WR_ATOMIC_CMP_AND_SWP, 0,
+            {.address = address, .rkey = rkey, .compare_or_add = compare, .swap = swap});
   };
   ex.wr_atomic_fetch_add = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address, uint64_t add) {
-    Begin(qp, IBV_WR_ATOMIC_FETCH_AND_ADD, 0,
-          {.address = address, .rkey = rkey, .compare_or_add = add});
+    BeginWr(qp, IBV_WR_ATOMIC_FETCH_AND_ADD, 0,
+            {.address = address, .rkey = rkey, .compare_or_add = add});
   };
   ex.wr_bind_mw = [](ibv_qp_ex* qp, ibv_mw* window, uint32_t key, const ibv_mw_bind_info* to) {
-    Begin(qp, IBV_WR_BIND_MW);
-    Sender(qp).SetBinding(window, key, *to);
+    BeginWr(qp, IBV_WR_BIND_MW);
+    WrBuilder(qp).SetBinding(window, key, *to);
   };
 }
 
-void TakeOverSetters(ibv_qp_ex& ex) {
+void InstallWrSetters(ibv_qp_ex& ex) {
   ex.wr_set_ud_addr = [](ibv_qp_ex* qp, ibv_ah* ah, uint32_t number, uint32_t qkey) {
-    Sender(qp).SetDestination(ah, number, qkey);
+    WrBuilder(qp).SetDestination(ah, number, qkey);
   };
   ex.wr_set_sge = [](ibv_qp_ex* qp, uint32_t lkey, uint64_t address, uint32_t length) {
     const ibv_sge sge{address, length, lkey};
-    Sender(qp).SetList(&sge, 1);
+    WrBuilder(qp).SetList(&sge, 1);
   };
   ex.wr_set_sge_list = [](ibv_qp_ex* qp, size_t count, const ibv_sge* list) {
-    Sender(qp).SetList(list, count);
+    WrBuilder(qp).SetList(list, count);
   };
   ex.wr_set_inline_data = [](ibv_qp_ex* qp, void* data, size_t size) {
-    Sender(qp).AppendInline(data, size);
+    WrBuilder(qp).AppendInline(data, size);
   };
   ex.wr_set_inline_data_list = [](ibv_qp_ex* qp, size_t count, const ibv_data_buf* list) {
-    Sender sender(qp);
-    for (const ibv_data_buf& part : std::span(list, count))
-      sender.AppendInline(part.addr, part.length);
+    WrBuilder builder(qp);
+    for (size_t i = 0; i < count; ++i) builder.AppendInline(list[i].addr, list[i].length);
   };
 }
 
 }  // namespace
 
-void TakeOverPosting(ibv_context& context) {
+void InstallPostOps(ibv_context& context) {
   context.ops.post_send = PostSend;
   context.ops.post_recv = PostReceive;
   context.ops.post_srq_recv = PostSharedReceive;
   context.ops.bind_mw = BindWindow;
 }
 
-void TakeOver(ibv_qp_ex& ex, uint64_t send_operations) {
-  ex.wr_start = [](ibv_qp_ex* qp) { Sender(qp).Start(); };
-  ex.wr_complete = [](ibv_qp_ex* qp) { return Sender(qp).Finish(Sender::Keep::kAllOrNothing); };
-  ex.wr_abort = [](ibv_qp_ex* qp) { Sender(qp).Finish(Sender::Keep::kNothing); };
-  TakeOverOperations(ex);
-  TakeOverSetters(ex);
+void InstallQpExOps(ibv_qp_ex& ex, uint64_t send_operations) {
+  ex.wr_start = [](ibv_qp_ex* qp) { WrBuilder(qp).Start(); };
+  ex.wr_complete = [](ibv_qp_ex* qp) {
+    return WrBuilder(qp).Finish(WrBuilder::Keep::kAllOrNothing);
+  };
+  ex.wr_abort = [](ibv_qp_ex* qp) { WrBuilder(qp).Finish(WrBuilder::Keep::kNothing); };
+  InstallWrBuilders(ex);
+  InstallWrSetters(ex);
 
-  // The structure has grown with rdma-core. A library that agreed to an operation has its field.
+  // ibv_qp_ex has grown over time. A libibverbs that accepted an operation has the field for it.
   if (send_operations & IBV_QP_EX_WITH_ATOMIC_WRITE) {
     ex.wr_atomic_write = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address, const void* word) {
-      Begin(qp, IBV_WR_ATOMIC_WRITE, 0, {address, rkey});
-      Sender(qp).AppendInline(word, sizeof(uint64_t));
+      BeginWr(qp, IBV_WR_ATOMIC_WRITE, 0, {address, rkey});
+      WrBuilder(qp).AppendInline(word, sizeof(uint64_t));
     };
   }
   constexpr uint64_t kWithFlush = 1 << 11;

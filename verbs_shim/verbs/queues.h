@@ -3,17 +3,16 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
-#include <span>
 
 #include "verbs_shim/abi/messages.h"
 #include "verbs_shim/core/process.h"
 #include "verbs_shim/core/support.h"
 
-// The application's ends of the rings. The shim posts and polls in the provider's place: that
-// mends the provider's faults once for all its versions, and keeps a request to one cache line.
+// The application's ends of the rings. The shim posts and polls in the rxe provider's place, which
+// avoids the bugs of all the provider's versions, and fits a WR in one cache line.
 namespace verbsd::shim {
 
-// A part of the arena. A forked child does not get it.
+// A mapping of part of the arena. A forked child does not inherit it.
 class SharedMemory {
  public:
   SharedMemory() = default;
@@ -21,8 +20,8 @@ class SharedMemory {
   SharedMemory& operator=(const SharedMemory&) = delete;
   ~SharedMemory() { Unmap(); }
 
-  // Replaces what was mapped. False if it could not.
-  bool Map(int arena, uint64_t offset, size_t size);
+  // Replaces the previous mapping, if any. Returns an errno.
+  int Map(int arena, uint64_t offset, size_t size);
   void* data() const { return data_; }
 
  private:
@@ -30,7 +29,7 @@ class SharedMemory {
 
   void* data_ = nullptr;
   size_t size_ = 0;
-  unsigned generation_ = generation;
+  unsigned fork_generation_ = fork_generation;
 };
 
 // The producer's side of a ring. Entries are added, and then published or withdrawn together.
@@ -39,29 +38,30 @@ class RingWriter {
   void Attach(const abi::RingView& ring) {
     ring_ = ring;
     published_ = next_ = ring.header().producer.load();
-    released_ = ring.header().consumer.load();
+    cached_consumer_ = ring.header().consumer.load();
   }
   bool attached() const { return ring_.slots() != 0; }
   abi::RingHeader& header() const { return ring_.header(); }
   bool is_empty() const { return header().consumer.load() == header().producer.load(); }
 
-  // Null if the ring is full.
+  // Returns null if the ring is full.
   template <typename Entry>
   Entry* Add() {
-    if (next_ - released_ >= ring_.slots()) {
-      released_ = header().consumer.load(std::memory_order_acquire);
-      if (next_ - released_ >= ring_.slots()) return nullptr;
+    if (next_ - cached_consumer_ >= ring_.slots()) {
+      cached_consumer_ = header().consumer.load(std::memory_order_acquire);
+      if (next_ - cached_consumer_ >= ring_.slots()) return nullptr;
     }
     return ring_.At<Entry>(next_++);
   }
   void WithdrawLast() { --next_; }
   void WithdrawAll() { next_ = published_; }
 
-  // A full fence, so the caller can then ask whether the worker needs telling. False if there was
-  // nothing to publish.
+  // Returns whether there were any entries. The store is a full fence, so the caller can then read
+  // `notify` to see whether to ring the doorbell.
   bool Publish() {
     if (published_ == next_) return false;
-    header().producer.store(published_ = next_);
+    published_ = next_;
+    header().producer.store(next_);
     return true;
   }
 
@@ -69,7 +69,7 @@ class RingWriter {
   abi::RingView ring_;
   uint32_t next_ = 0;
   uint32_t published_ = 0;
-  uint32_t released_ = 0;  // As last seen.
+  uint32_t cached_consumer_ = 0;
 };
 
 struct ReceiveQueue {
@@ -78,14 +78,14 @@ struct ReceiveQueue {
   uint32_t max_sge = 0;
 };
 
-struct Srq : Allocated {
+struct Srq : NoThrowNew {
   SharedMemory memory;
   ReceiveQueue queue;
 };
 
 struct Cq;
 
-struct Qp : Allocated {
+struct Qp : NoThrowNew {
   uint32_t number = 0;
   std::array<Cq*, 2> cqs{};
   SharedMemory memory;
@@ -96,39 +96,39 @@ struct Qp : Allocated {
   uint32_t opcodes = 0;
   uint32_t max_send_sge = 0;
   uint32_t max_inline_data = 0;
-  // Between ibv_wr_start and ibv_wr_complete: the request being built, and the first error.
+  // Between ibv_wr_start and ibv_wr_complete: the WR being built, and the first error.
   abi::SendEntry* building = nullptr;
   int error = 0;
 
   ibv_qp_state state() const { return static_cast<ibv_qp_state>(sends.header().qp_state.load()); }
 };
 
-struct Cq : Allocated {
+struct Cq : NoThrowNew {
   ibv_cq_ex* object = nullptr;  // The provider makes room for the extended form in every CQ.
   SharedMemory memory;
-  // A program may arm a CQ in the middle of a batch that holds `lock`. Resizing takes both.
+  // A program may arm the CQ while its ibv_start_poll holds `lock`. Resizing takes both locks.
   SpinLock lock;
   SpinLock arm_lock;
   abi::RingView ring;
-  uint32_t polled = 0;
-  uint32_t produced = 0;  // As last seen.
+  uint32_t consumer = 0;
+  uint32_t cached_producer = 0;
   std::atomic<uint32_t> empty_polls = 0;
-  std::atomic<uint32_t> purges_due = 0;  // By QPs that other threads are destroying.
-  ibv_wc current{};                      // Between ibv_start_poll and ibv_end_poll.
+  std::atomic<uint32_t> pending_purges = 0;  // Counts the CQ's QPs that are being destroyed.
+  ibv_wc current{};                          // Between ibv_start_poll and ibv_end_poll.
 };
 
-struct Ah : Allocated {
+struct Ah : NoThrowNew {
   abi::AddressVector address{};
 };
 
-// Takes a destroyed QP's completions out of a CQ, as hardware's providers do. libfabric counts on
-// that, and would follow them to what it has freed.
-void Purge(Cq& cq, uint32_t qp_number);
+// Removes a destroyed QP's completions from a CQ, as hardware providers do. libfabric relies on
+// that, and would otherwise follow them to memory that it has freed.
+void PurgeCompletions(Cq& cq, uint32_t qp_number);
 
-// These point the library's objects at the shim's functions.
-void TakeOverPosting(ibv_context& context);
-void TakeOverPolling(ibv_context& context);
-void TakeOver(ibv_qp_ex& qp, uint64_t send_operations);
-void TakeOver(ibv_cq_ex& cq);
+// These replace the provider's function pointers with the shim's.
+void InstallPostOps(ibv_context& context);
+void InstallPollOps(ibv_context& context);
+void InstallQpExOps(ibv_qp_ex& qp, uint64_t send_operations);
+void InstallCqExOps(ibv_cq_ex& cq);
 
 }  // namespace verbsd::shim
