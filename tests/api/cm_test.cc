@@ -1,6 +1,5 @@
 #include <arpa/inet.h>
 #include <fcntl.h>
-#include <rdma/rdma_cma.h>
 #include <sys/wait.h>
 
 #include <csignal>
@@ -276,13 +275,13 @@ TEST_F(Cm, EveryEventComesThoughThousandsWait) {
     ASSERT_EQ(waiting.erase(Expect(client, RDMA_CM_EVENT_ADDR_RESOLVED).id), 1);
 }
 
-// test_api.py also runs it beside other programs' traffic.
+// test_api.py also runs this case beside other programs' traffic.
 TEST_F(Cm, ALastSendArrivesThoughItsProcessDisconnectsOrExitsAtOnce) {
   Listen();
   constexpr int kRounds = 10;
   std::array<int, 2> turns{};
   ASSERT_EQ(pipe(turns.data()), 0);
-  // All are forked before librdmacm opens the device, which a child could not use.
+  // All children are forked before librdmacm opens the device, which a child could not use.
   for (int child = 0; child < kRounds; ++child) {
     if (fork() != 0) continue;
     close(turns[1]);
@@ -318,11 +317,8 @@ TEST_F(Cm, AChildCannotTakeItsParentsEvent) {
   Listen();
   Request();
   ASSERT_TRUE(IsReadable(server->fd, 20'000));
-  const pid_t child = fork();
-  if (rdma_cm_event* event = nullptr; child == 0)
-    _exit(rdma_get_cm_event(server, &event) == -1 ? 0 : 1);
-  int status = -1;
-  waitpid(child, &status, 0);
+  rdma_cm_event* event = nullptr;
+  const int status = StatusOfChild([&] { return rdma_get_cm_event(server, &event) == -1 ? 0 : 1; });
   EXPECT_EQ(status, 0);
   Expect(server, RDMA_CM_EVENT_CONNECT_REQUEST);
 }

@@ -2,13 +2,13 @@
 
 #include "tests/harness/api/fixture.h"
 
-// Completions that come together, and threads that want the same ones.
+// Completions that arrive in one burst, and threads that poll the same CQ.
 namespace verbsd::api {
 namespace {
 
 using Completions = Verbs;
 
-// One post puts both in one burst, after which the daemon decides on an event only once.
+// One post puts both SENDs in one burst, and the daemon decides on an event once for each burst.
 TEST_F(Completions, ASolicitedOneGivesItsEventThoughAPlainOneFollowsAtOnce) {
   ibv_comp_channel* channel = ibv_create_comp_channel(context);
   Connect({}, {.cq = ibv_create_cq(context, 16, nullptr, channel, 0)});
@@ -20,7 +20,7 @@ TEST_F(Completions, ASolicitedOneGivesItsEventThoughAPlainOneFollowsAtOnce) {
   EXPECT_TRUE(IsReadable(channel->fd, 20'000));
 }
 
-// A batch holds the CQ for as long as the test likes, which two plain polls do only by chance.
+// ibv_start_poll holds the CQ's lock for as long as needed. Two plain polls overlap only by chance.
 TEST_F(Completions, APollWaitsForTheThreadThatIsPolling) {
   ibv_cq_init_attr_ex shape{.cqe = 16};
   ibv_cq_ex* cq = ibv_create_cq_ex(context, &shape);
@@ -32,7 +32,7 @@ TEST_F(Completions, APollWaitsForTheThreadThatIsPolling) {
   ibv_poll_cq_attr none{};
   ASSERT_EQ(ibv_start_poll(cq, &none), 0);
   std::future<ibv_wc> other = std::async(std::launch::async, NextCompletion, b.cq);
-  other.wait_for(std::chrono::milliseconds(100));  // Its chance to get ahead.
+  other.wait_for(std::chrono::milliseconds(100));  // An unlocked poll would end by now.
   EXPECT_EQ(ibv_next_poll(cq), 0);
   EXPECT_EQ(cq->wr_id, 1);
   ibv_end_poll(cq);

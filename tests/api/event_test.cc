@@ -13,7 +13,7 @@ class LateEvents : public Verbs {
   static constexpr int kLargestPipe = 1 << 20;
   static constexpr int kMore = 3000;
 
-  // Raises one event after another until the pipe is full, and then more. Returns how many.
+  // Raises one event after another until the pipe is full, and kMore more. Returns the count.
   static int Overfill(int fd, const std::function<void()>& raise) {
     int count = 0;
     for (int more = kMore, unread = 0; more > 0 && !HasFailure(); ++count) {
@@ -24,15 +24,15 @@ class LateEvents : public Verbs {
     return count;
   }
 
-  // A QP in error completes each request at once.
-  End NewFailedEnd(ibv_comp_channel* channel) const {
-    const End end = NewEnd({.cq = ibv_create_cq(context, 16, nullptr, channel, 0)});
+  // A QP in error completes each WR at once.
+  Endpoint NewEndpointInError(ibv_comp_channel* channel) const {
+    const Endpoint end = NewEndpoint({.cq = ibv_create_cq(context, 16, nullptr, channel, 0)});
     EXPECT_EQ(MoveTo(end, IBV_QPS_ERR), 0);
     return end;
   }
 
-  // The worker raises the event just after the completion shows, and before its next one.
-  static void RaiseCompletionEvent(const End& end) {
+  // The worker raises the event after the first completion is visible, and before the second is.
+  static void RaiseCompletionEvent(const Endpoint& end) {
     ibv_req_notify_cq(end.cq, 0);
     for (int i = 0; i < 2; ++i) {
       PostReceive(end, {});
@@ -43,7 +43,7 @@ class LateEvents : public Verbs {
 
 TEST_F(LateEvents, EveryCompletionEventComes) {
   ibv_comp_channel* channel = ibv_create_comp_channel(context);
-  const End loud = NewFailedEnd(channel), quiet = NewFailedEnd(channel);
+  const Endpoint loud = NewEndpointInError(channel), quiet = NewEndpointInError(channel);
   const int count = Overfill(channel->fd, [&] { RaiseCompletionEvent(loud); });
   RaiseCompletionEvent(quiet);
 
@@ -62,7 +62,7 @@ TEST_F(LateEvents, EveryCompletionEventComes) {
 // A QP with an SRQ raises an event each time that it enters the error state.
 TEST_F(LateEvents, EveryAsynchronousEventComes) {
   ibv_srq_init_attr shape{.attr = {.max_wr = 1, .max_sge = 1}};
-  const End end = NewEnd({.srq = ibv_create_srq(pd, &shape)});
+  const Endpoint end = NewEndpoint({.srq = ibv_create_srq(pd, &shape)});
   const int count = Overfill(context->async_fd, [&] {
     MoveTo(end, IBV_QPS_ERR);
     MoveTo(end, IBV_QPS_RESET);

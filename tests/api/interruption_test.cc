@@ -24,7 +24,7 @@ class Interruption : public Verbs {
     ASSERT_EQ(sigaction(signal, &action, nullptr), 0);
   }
 
-  // Zero stops it.
+  // An interval of zero stops the timer.
   static void RaiseAlarmEvery(suseconds_t microseconds) {
     const itimerval timer{{0, microseconds}, {0, microseconds}};
     ASSERT_EQ(setitimer(ITIMER_REAL, &timer, nullptr), 0);
@@ -39,7 +39,7 @@ class Interruption : public Verbs {
     return id;
   }
 
-  // Null on failure.
+  // Returns the event's id, or null on failure.
   static rdma_cm_id* TakeCmEvent(rdma_event_channel* from) {
     rdma_cm_event* event = nullptr;
     if (rdma_get_cm_event(from, &event) != 0) return nullptr;
@@ -116,7 +116,7 @@ TEST_F(Interruption, AHandlerMayCallVerbsOrJumpOutOfOne) {
     siglongjmp(start, ++alarms);
   });
   sigsetjmp(start, 1);
-  // One alarm at a time, however slow the machine is.
+  // Only one alarm is pending at a time, however slow the machine is.
   const itimerval once{.it_value = {0, alarms < 200 ? 100 : 0}};
   setitimer(ITIMER_REAL, &once, nullptr);
   for (ibv_port_attr port{}; alarms < 200;) {

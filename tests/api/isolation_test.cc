@@ -56,7 +56,7 @@ TEST_F(Isolation, KeysAndQpNumbersFollowNoPattern) {
   std::set<uint32_t> key_steps, number_steps;
   uint32_t key = 0, number = 0;
   for (int i = 0; i < 32; ++i) {
-    const uint32_t next_key = NewBuffer(8).mr->rkey, next_number = NewEnd({}).qp->qp_num;
+    const uint32_t next_key = NewBuffer(8).mr->rkey, next_number = NewEndpoint({}).qp->qp_num;
     key_steps.insert((next_key - std::exchange(key, next_key)) >> 16);
     number_steps.insert((next_number - std::exchange(number, next_number)) >> 8);
   }
@@ -64,13 +64,13 @@ TEST_F(Isolation, KeysAndQpNumbersFollowNoPattern) {
   EXPECT_GT(number_steps.size(), 24);
 }
 
-// It has the peer's address, and knows the QP's number, its PSN and a key.
+// The third QP has the peer's address, and knows the target's QP number, its PSN and a key.
 TEST_F(Isolation, AThirdQpOnThisHostCannotPoseAsThePeer) {
   other.Connect();
   const std::vector before = other.remote.copy(0, 8);
   const ibv_send_wr write = Rdma(IBV_WR_RDMA_WRITE, other.remote.address(), other.remote.mr->rkey);
-  a = NewEnd({});
-  BringUp(a, other.b.qp->qp_num, {});
+  a = NewEndpoint({});
+  MoveToRts(a, other.b.qp->qp_num, {});
   EXPECT_EQ(Do(write, {local.sge(0, 8)}), IBV_WC_RETRY_EXC_ERR);
   EXPECT_EQ(other.remote.copy(0, 8), before);
   EXPECT_EQ(other.Do(write, {other.local.sge(0, 8)}), IBV_WC_SUCCESS);
@@ -81,8 +81,8 @@ TEST_F(Isolation, AThirdQpOnThisHostCannotPoseAsThePeer) {
 TEST_F(Isolation, AThirdQpCannotTakeTheShortcutEither) {
   Connect();
   const std::vector before = remote.copy(kPage, 8);
-  a = NewEnd({});
-  BringUp(a, b.qp->qp_num, {});
+  a = NewEndpoint({});
+  MoveToRts(a, b.qp->qp_num, {});
   EXPECT_EQ(
       Do(Rdma(IBV_WR_RDMA_WRITE, remote.address(kPage), remote.mr->rkey), {local.sge(kPage, 8)}),
       IBV_WC_RETRY_EXC_ERR);

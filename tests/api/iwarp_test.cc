@@ -18,7 +18,7 @@ class Iwarp : public Verbs {
   }
 
   void ExpectBothDisconnected() const {
-    for (const End& end : {a, b}) {
+    for (const Endpoint& end : {a, b}) {
       EXPECT_EQ(NextCmEvent(), RDMA_CM_EVENT_DISCONNECTED);
       EXPECT_TRUE(Eventually([&] { return StateOf(end) == IBV_QPS_ERR; }));
     }
@@ -26,11 +26,11 @@ class Iwarp : public Verbs {
 };
 
 TEST_F(Iwarp, OffersOnlyWhatItHas) {
-  EXPECT_EQ(NewEnd({.type = IBV_QPT_UD}).qp, nullptr);
-  EXPECT_EQ(NewEnd({.type = IBV_QPT_UC}).qp, nullptr);
+  EXPECT_EQ(NewEndpoint({.type = IBV_QPT_UD}).qp, nullptr);
+  EXPECT_EQ(NewEndpoint({.type = IBV_QPT_UC}).qp, nullptr);
   ibv_ah_attr address = AddressOfSelf();
   EXPECT_EQ(ibv_create_ah(pd, &address), nullptr);
-  EXPECT_EQ(MoveTo(NewEnd({}), IBV_QPS_RTS), EINVAL);
+  EXPECT_EQ(MoveTo(NewEndpoint({}), IBV_QPS_RTS), EINVAL);
   Connect();
   EXPECT_EQ(Post(a, {.opcode = IBV_WR_SEND_WITH_IMM}, {}), EINVAL);
   EXPECT_EQ(Post(a, {.opcode = IBV_WR_ATOMIC_WRITE}, {}), EINVAL);
@@ -81,12 +81,12 @@ TEST_F(Iwarp, ASendWaitsForItsReceiveButNotForEver) {
 
 TEST_F(Iwarp, DisconnectingDeliversWhatWasSentThenFlushes) {
   Connect();
-  for (const End& end : {a, b, b}) PostReceive(end, {remote.sge(0, 64 * kPage)});
+  for (const Endpoint& end : {a, b, b}) PostReceive(end, {remote.sge(0, 64 * kPage)});
   Post(a, {.opcode = IBV_WR_SEND}, {local.sge(0, 64 * kPage)});
   ASSERT_EQ(rdma_disconnect(id_of_a), 0);
   ExpectBothDisconnected();
   EXPECT_EQ(NextCompletion(b.cq).byte_len, 64 * kPage);
-  for (const End& end : {a, b}) EXPECT_EQ(NextCompletion(end.cq).status, IBV_WC_WR_FLUSH_ERR);
+  for (const Endpoint& end : {a, b}) EXPECT_EQ(NextCompletion(end.cq).status, IBV_WC_WR_FLUSH_ERR);
   EXPECT_EQ(NextEvent(0), std::nullopt);
   EXPECT_EQ(rdma_disconnect(id_of_a), 0);
 }
@@ -102,15 +102,15 @@ TEST_F(Iwarp, EveryWayOutOfRtsDisconnects) {
 }
 
 TEST_F(Iwarp, AProcessCannotConnectAnothersQp) {
-  const uint32_t parents = NewEnd({}).qp->qp_num;
+  const uint32_t parents = NewEndpoint({}).qp->qp_num;
   const pid_t child = fork();
   if (child == 0) {
     rdma_addrinfo* target = nullptr;
     rdma_cm_id* id = nullptr;
-    rdma_conn_param terms{.qp_num = parents};
+    rdma_conn_param parameters{.qp_num = parents};
     _exit(rdma_getaddrinfo("127.0.0.1", "7000", nullptr, &target) == 0 &&
                   rdma_create_ep(&id, target, nullptr, nullptr) == 0 &&
-                  rdma_connect(id, &terms) != 0
+                  rdma_connect(id, &parameters) != 0
               ? errno
               : 0);
   }

@@ -2,8 +2,8 @@
 
 #include "tests/harness/api/fixture.h"
 
-// A request is posted, and what it needs is taken away at once. On an idle daemon it has left by
-// then, so it must on a busy one too.
+// Each test posts a SEND and at once destroys something that it needs. An idle daemon has sent the
+// message by then, as hardware would have, so a busy daemon must send it too.
 namespace verbsd::api {
 namespace {
 
@@ -11,7 +11,7 @@ constexpr size_t kMessageSize = 3000;
 
 class LastSend : public Verbs {
  protected:
-  // More than the worker runs in one go.
+  // Connects more QPs than the worker serves in one pass of its loop.
   void ConnectBusyQps() {
     while (busy_.size() < 24) {
       Connect();
@@ -26,7 +26,7 @@ class LastSend : public Verbs {
       const Buffer source = NewBuffer(kMessageSize), target = NewBuffer(kMessageSize);
       const std::vector<uint8_t> message = source.copy(0, kMessageSize);
       ASSERT_EQ(PostReceive(b, {target.sge(0, kMessageSize)}), 0);
-      for (const End& end : busy_) {
+      for (const Endpoint& end : busy_) {
         const ibv_send_wr bulk = Rdma(IBV_WR_RDMA_WRITE, remote.address(), remote.mr->rkey);
         for (int i = 0; i < 2; ++i)
           ASSERT_EQ(Post(end, bulk, {local.sge(0, local.bytes.size())}), 0);
@@ -39,7 +39,7 @@ class LastSend : public Verbs {
   }
 
  private:
-  std::vector<End> busy_;
+  std::vector<Endpoint> busy_;
 };
 
 TEST_F(LastSend, ArrivesBeforeItsQpIsDestroyed) {

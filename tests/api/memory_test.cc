@@ -9,7 +9,7 @@
 
 #include "tests/harness/api/fixture.h"
 
-// Regions, windows, and what fork does to them.
+// Memory regions (MRs), memory windows, and what fork does to them.
 namespace verbsd::api {
 namespace {
 
@@ -19,7 +19,7 @@ class Memory : public Verbs {
     return Do(Rdma(IBV_WR_RDMA_WRITE, address, rkey), {local.sge(0, size)});
   }
 
-  ibv_wc_status BindOn(const End& end, ibv_mw* window, uint32_t key) const {
+  ibv_wc_status BindOn(const Endpoint& end, ibv_mw* window, uint32_t key) const {
     ibv_send_wr wr{.opcode = IBV_WR_BIND_MW, .send_flags = IBV_SEND_SIGNALED};
     wr.bind_mw = {window, key, {remote.mr, remote.address(), 64, IBV_ACCESS_REMOTE_WRITE}};
     EXPECT_EQ(Post(end, wr, {}), 0);
@@ -37,7 +37,7 @@ class Memory : public Verbs {
     return false;
   }
 
-  // All that they hold, mapped or not. Only root may look.
+  // Counts all of those files' bytes, mapped or not. Following /proc/self/map_files needs root.
   static size_t BytesInFilesMappedAt(std::span<uint8_t> range) {
     size_t total = 0;
     for (const auto& mapping : std::filesystem::directory_iterator("/proc/self/map_files")) {
@@ -102,7 +102,7 @@ TEST_F(Memory, AnOnDemandRegionObeysEachPagesProtectionAsItChanges) {
   const Buffer paged{
       pages, ibv_reg_mr(pd, pages.data(), pages.size(), kEveryAccess | IBV_ACCESS_ON_DEMAND)};
   const std::vector<uint8_t> before = paged.copy(kPage, kPage);
-  // Each reaches from the first page into the second.
+  // Each access reaches from the first page into the second.
   const auto try_to = [&](ibv_wr_opcode opcode) {
     Connect();
     const size_t size = opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? 8 : 16;
@@ -135,7 +135,7 @@ TEST_F(Memory, AType2WindowServesOneQpAndOneBinding) {
   ibv_mw* window = ibv_alloc_mw(pd, IBV_MW_TYPE_2);
   const uint32_t key = ibv_inc_rkey(window->rkey);
   Connect();
-  const End owner = b;
+  const Endpoint owner = b;
   ASSERT_EQ(BindOn(owner, window, key), IBV_WC_SUCCESS);
   EXPECT_EQ(WriteTo(remote.address(), key), IBV_WC_SUCCESS);
   EXPECT_EQ(ibv_dereg_mr(remote.mr), EBUSY);
@@ -226,8 +226,8 @@ TEST_F(Memory, AChildKeepsItsSnapshotWhileTrafficGoesOn) {
   std::array<int, 2> go{};
   ASSERT_EQ(pipe(go.data()), 0);
   const pid_t child = fork();
-  if (child == 0)
-    _exit(IsReadable(go[0], 20'000) && std::ranges::equal(remote.bytes, snapshot) ? 0 : 1);
+  const auto has_snapshot = [&] { return std::ranges::equal(remote.bytes, snapshot); };
+  if (child == 0) _exit(IsReadable(go[0], 20'000) && has_snapshot() ? 0 : 1);
 
   EXPECT_EQ(WriteTo(remote.address(), remote.mr->rkey, remote.bytes.size()), IBV_WC_SUCCESS);
   EXPECT_TRUE(std::ranges::equal(remote.bytes, local.bytes));
@@ -269,12 +269,11 @@ TEST_F(Memory, AChildHasNoWayIntoItsParentButCanOpenTheDeviceItself) {
   EXPECT_EQ(StatusOfChild([&] {
               for (const auto& fd : std::filesystem::directory_iterator("/proc/self/fd")) {
                 const std::string target = std::filesystem::read_symlink(fd);
-                if (target == "/proc/" + std::to_string(getppid()) + "/mem" ||
-                    target.find("verbsd-rings") != std::string::npos)
-                  return 1;
+                if (target == "/proc/" + std::to_string(getppid()) + "/mem") return 1;
+                if (target.find("verbsd-rings") != std::string::npos) return 1;
               }
-              if (Post(a, {.opcode = IBV_WR_SEND}, {}) != EIO || ibv_alloc_pd(context) != nullptr)
-                return 2;
+              if (Post(a, {.opcode = IBV_WR_SEND}, {}) != EIO) return 2;
+              if (ibv_alloc_pd(context) != nullptr) return 2;
               ibv_close_device(context);
               SetUp();
               Connect();

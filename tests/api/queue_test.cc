@@ -17,7 +17,7 @@ class Queues : public Verbs {
           Post(a, {.wr_id = id, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED}, {}),
           0);
     }
-    // Its receive completes elsewhere, and only after they have been carried out.
+    // A SEND's receive completes on `b`'s CQ, and only after the WRITEs have been executed.
     for (int round = 0; round < 2; ++round) {
       PostReceive(b, {});
       Post(a, {.opcode = IBV_WR_SEND}, {});
@@ -33,8 +33,8 @@ class Queues : public Verbs {
   bool TakeEvent(int timeout_ms) {
     ibv_cq* cq = nullptr;
     void* unused = nullptr;
-    if (!IsReadable(channel->fd, timeout_ms) || ibv_get_cq_event(channel, &cq, &unused) != 0)
-      return false;
+    if (!IsReadable(channel->fd, timeout_ms)) return false;
+    if (ibv_get_cq_event(channel, &cq, &unused) != 0) return false;
     ibv_ack_cq_events(cq, 1);
     return true;
   }
@@ -50,7 +50,7 @@ class Queues : public Verbs {
 TEST_F(Queues, WhatIsInUseCannotBeDestroyed) {
   ibv_cq* cq = NewCqWithChannel();
   ibv_srq* srq = NewSrq(4);
-  const End end = NewEnd({.cq = cq, .srq = srq});
+  const Endpoint end = NewEndpoint({.cq = cq, .srq = srq});
   EXPECT_EQ(ibv_destroy_comp_channel(channel), EBUSY);
   EXPECT_EQ(ibv_destroy_cq(cq), EBUSY);
   EXPECT_EQ(ibv_destroy_srq(srq), EBUSY);
@@ -126,10 +126,10 @@ TEST_F(Queues, ADestroyedQpsCompletionsGoAndTheOthersStay) {
 TEST_F(Queues, ACqIsBusyUntilItsLastQpHasWhollyGone) {
   ibv_cq_init_attr_ex shape{.cqe = 16};
   ibv_cq_ex* cq = ibv_create_cq_ex(context, &shape);
-  a = NewEnd({.cq = ibv_cq_ex_to_cq(cq)});
+  a = NewEndpoint({.cq = ibv_cq_ex_to_cq(cq)});
   ASSERT_EQ(MoveTo(a, IBV_QPS_ERR), 0);
   ASSERT_EQ(Post(a, {.opcode = IBV_WR_SEND}, {}), 0);
-  // The open batch keeps the other thread from taking the QP's completions out.
+  // Until ibv_end_poll, the other thread cannot remove the QP's completions from the CQ.
   ibv_poll_cq_attr plain{};
   ASSERT_TRUE(Eventually([&] { return ibv_start_poll(cq, &plain) == 0; }));
   std::thread destroyer([&] { EXPECT_EQ(ibv_destroy_qp(a.qp), 0); });
@@ -177,8 +177,8 @@ TEST_F(Queues, OverrunIsAnEventAndFailsTheQp) {
   EXPECT_EQ(StateOf(b), IBV_QPS_RTS);
 }
 
-// The provider's own version invents completions after a batch that ends in ENOENT. A context's
-// first CQ is taken over by another way than its later ones.
+// The rxe provider's polling invents completions after a batch that ends in ENOENT. The shim
+// installs its own functions in a context's first CQ by a different path than in later CQs.
 TEST_F(Queues, AnExtendedCqGivesEachCompletionOnce) {
   for (int round = 0; round < 2; ++round) {
     ibv_cq_init_attr_ex attributes{.cqe = 16, .wc_flags = IBV_WC_EX_WITH_QP_NUM};
@@ -251,20 +251,20 @@ TEST_F(Queues, AQpThatFailsLeavesItsSrqAlone) {
 // A program that writes to its rings itself.
 class BrokenRings : public Queues {
  protected:
-  // The newest QP's: it has the highest offset in the arena.
+  // Returns the send ring of the newest QP, which has the highest offset in the arena.
   static abi::RingHeader& SendRing() {
     std::ifstream maps("/proc/self/maps");
     uint64_t best_offset = 0, best_start = 0;
     for (std::string line; std::getline(maps, line);) {
       if (line.find("verbsd-rings") == std::string::npos) continue;
       const uint64_t offset = std::stoull(line.substr(line.find("rw-s") + 5), nullptr, 16);
-      if (offset > best_offset)
-        std::tie(best_offset, best_start) = std::pair(offset, std::stoull(line, nullptr, 16));
+      if (offset > best_offset) best_start = std::stoull(line, nullptr, 16);
+      best_offset = std::max(best_offset, offset);
     }
     return *reinterpret_cast<abi::RingHeader*>(best_start);
   }
 
-  // Leaves `b` in SQD with one request posted, for the test to spoil before the worker reads it.
+  // Leaves `b` in SQD with one WR posted, for the test to corrupt before the worker reads it.
   abi::SendEntry& HeldRequest() {
     Connect();
     MoveTo(b, IBV_QPS_SQD);

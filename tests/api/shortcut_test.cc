@@ -1,6 +1,6 @@
 #include "tests/harness/api/fixture.h"
 
-// A WRITE between whole shared pages of one worker takes no packet, and so has checks of its own.
+// A worker copies a WRITE between its own QPs' shared pages directly, with separate access checks.
 // A buffer's first page is never shared, so these tests start at its second.
 namespace verbsd::api {
 namespace {

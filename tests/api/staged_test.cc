@@ -8,13 +8,13 @@
 
 #include "tests/harness/api/fixture.h"
 
-// Each of these is one part of a Python test, which sets the stage.
+// Each case is run by a Python test in tests/e2e, which controls or inspects the daemon.
 namespace verbsd::api {
 namespace {
 
 using Staged = Verbs;
 
-// A call on a thread of its own. The constructor returns once it is asleep or done.
+// Runs a call on a new thread. The constructor returns once the thread is asleep or done.
 class Call {
  public:
   explicit Call(const std::function<void()>& call)
@@ -44,7 +44,7 @@ class Call {
 
 TEST_F(Staged, AnEventForAChannelThatWasClosed) {
   ibv_comp_channel* channel = ibv_create_comp_channel(context);
-  a = NewEnd({.cq = ibv_create_cq(context, 16, nullptr, channel, 0)});
+  a = NewEndpoint({.cq = ibv_create_cq(context, 16, nullptr, channel, 0)});
   ASSERT_EQ(MoveTo(a, IBV_QPS_ERR), 0);
   ASSERT_EQ(close(channel->fd), 0);
   ibv_req_notify_cq(a.cq, 0);
@@ -52,12 +52,12 @@ TEST_F(Staged, AnEventForAChannelThatWasClosed) {
   EXPECT_EQ(StateOf(a), IBV_QPS_ERR);
 }
 
-// The daemon is killed when this says "waiting", and started again when it says "survived".
+// The daemon is killed when this case prints "waiting", and restarted when it prints "survived".
 TEST_F(Staged, EveryCallReturnsWhenTheDaemonDiesAndTheDeviceOpensAgain) {
   ibv_comp_channel* completions = ibv_create_comp_channel(context);
   Connect({.cq = ibv_create_cq(context, 16, nullptr, completions, 0)}, {});
-  ibv_cq_init_attr_ex shape{.cqe = 16};
-  ibv_cq_ex* extended = ibv_create_cq_ex(context, &shape);
+  ibv_cq_init_attr_ex attributes{.cqe = 16};
+  ibv_cq_ex* extended = ibv_create_cq_ex(context, &attributes);
   rdma_event_channel* events = rdma_create_event_channel();
   rdma_cm_id *idle = nullptr, *listener = nullptr;
   sockaddr_in any{.sin_family = AF_INET};
@@ -91,8 +91,8 @@ TEST_F(Staged, EveryCallReturnsWhenTheDaemonDiesAndTheDeviceOpensAgain) {
       },
       [&] {
         int error = 0;
-        for (ibv_port_attr port{}; error == 0; usleep(1000))
-          error = ibv_query_port(context, 1, &port);
+        ibv_port_attr port{};
+        for (; error == 0; usleep(1000)) error = ibv_query_port(context, 1, &port);
         return error == EIO;
       },
       [&] {
@@ -133,7 +133,7 @@ TEST_F(Staged, EveryCallReturnsWhenTheDaemonDiesAndTheDeviceOpensAgain) {
   EXPECT_EQ(remote.copy(0, 64), local.copy(0, 64));
 }
 
-// The daemon is stopped from "opened" to "asked", which draws the closing out.
+// The daemon is stopped from "opened" to "asked", so that `close` blocks.
 TEST_F(Staged, AskingForAnEventWhileTheChannelIsBeingClosed) {
   rdma_event_channel* blocking = rdma_create_event_channel();
   rdma_event_channel* nonblocking = rdma_create_event_channel();

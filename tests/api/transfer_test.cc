@@ -5,7 +5,7 @@
 
 #include "tests/harness/api/fixture.h"
 
-// Data that moves, and the completions that say when it does not.
+// SEND, WRITE, READ and atomics, and the completions that report their errors.
 namespace verbsd::api {
 namespace {
 
@@ -24,8 +24,8 @@ TEST_F(Transfer, EachOperationMovesExactlyItsBytes) {
       std::vector<uint8_t> expected(to.bytes.size());
       std::ranges::copy(from.copy(3, size), &expected[3]);
 
-      if (opcode == IBV_WR_SEND)
-        PostReceive(b, {remote.sge(3, size / 2), remote.sge(3 + size / 2, size - size / 2)});
+      const std::vector halves{remote.sge(3, size / 2), remote.sge(3 + size / 2, size - size / 2)};
+      if (opcode == IBV_WR_SEND) PostReceive(b, halves);
       ASSERT_EQ(
           Do(Rdma(opcode, remote.address(3), remote.mr->rkey),
              {local.sge(3, size / 3), local.sge(0, 0), local.sge(3 + size / 3, size - size / 3)}),
@@ -36,8 +36,8 @@ TEST_F(Transfer, EachOperationMovesExactlyItsBytes) {
   }
 }
 
-// Each source is filled just before its post. Those with two entries cannot take the shortcut that
-// the rest may, and all go to one word, so any that passed another would show.
+// Each source is filled just before its post. A WR with two SGEs cannot take the shortcut (a direct
+// copy) as the others may. All of them write one word, so any reordering would show.
 TEST_F(Transfer, AStreamOfShortWritesKeepsItsOrderAndSendsFreshData) {
   Connect();
   const std::span words(reinterpret_cast<uint64_t*>(&local.bytes[2 * kPage]), 32);
@@ -60,7 +60,7 @@ TEST_F(Transfer, AStreamOfShortWritesKeepsItsOrderAndSendsFreshData) {
   }
 }
 
-// With shared pages, each of these WRITEs uses up a turn without a packet.
+// With shared pages, each of these WRITEs uses up its QP's scheduling turn without a packet.
 TEST_F(Transfer, AStreamOfLongWritesDoesNotStarveThePeersRead) {
   constexpr size_t kLong = 512 << 10;
   const Buffer from = NewBuffer(kLong + 2 * kPage), to = NewBuffer(kLong + 2 * kPage);
@@ -222,7 +222,7 @@ TEST_F(Transfer, WorkPostedToAQpInErrorIsFlushed) {
   Connect();
   ASSERT_EQ(MoveTo(a, IBV_QPS_ERR), 0);
   for (const bool receive : {true, false, true}) {
-    usleep(20'000);  // Long enough for the worker to fall asleep.
+    usleep(20'000);  // This lets the worker fall asleep.
     ASSERT_EQ(receive ? PostReceive(a, {}, 7) : Post(a, {.wr_id = 7, .opcode = IBV_WR_SEND}, {}),
               0);
     const ibv_wc flushed = NextCompletion(a.cq);
@@ -246,9 +246,9 @@ TEST_F(Transfer, AQpWorksAgainAfterReset) {
   PostReceive(b, {}, 1);
   Post(a, {.opcode = IBV_WR_RDMA_WRITE}, {{0, 1, 0}});
   EXPECT_EQ(NextCompletion(a.cq).status, IBV_WC_LOC_PROT_ERR);
-  for (const End& end : {a, b}) ASSERT_EQ(MoveTo(end, IBV_QPS_RESET), 0);
-  BringUp(a, b.qp->qp_num, {});
-  BringUp(b, a.qp->qp_num, {});
+  for (const Endpoint& end : {a, b}) ASSERT_EQ(MoveTo(end, IBV_QPS_RESET), 0);
+  MoveToRts(a, b.qp->qp_num, {});
+  MoveToRts(b, a.qp->qp_num, {});
   PostReceive(b, {}, 2);
   EXPECT_EQ(Do({.opcode = IBV_WR_SEND}, {}), IBV_WC_SUCCESS);
   EXPECT_EQ(NextCompletion(b.cq).wr_id, 2);
@@ -284,7 +284,7 @@ TEST_F(Transfer, AFullSendQueueStopsAtTheFirstThatDoesNotFit) {
 }
 
 TEST_F(Transfer, ARequestThatTheQpCannotTakeIsRefusedAtOnce) {
-  const End fresh = NewEnd({});
+  const Endpoint fresh = NewEndpoint({});
   EXPECT_EQ(Post(fresh, {.opcode = IBV_WR_SEND}, {}), EINVAL);
   EXPECT_EQ(PostReceive(fresh, {}), EINVAL);
   Connect({.type = IBV_QPT_UC});
@@ -297,9 +297,9 @@ TEST_F(Transfer, ARequestThatTheQpCannotTakeIsRefusedAtOnce) {
   EXPECT_EQ(Do({.opcode = IBV_WR_RDMA_WRITE}, {}), IBV_WC_SUCCESS);
 }
 
-// The provider's own versions of these setters get the length wrong.
+// The rxe provider's versions of these setters get the length wrong.
 TEST_F(Transfer, BuildersTakeListsOfEntriesAndOfInlineData) {
-  Connect({.builders = IBV_QP_EX_WITH_SEND});
+  Connect({.send_ops_flags = IBV_QP_EX_WITH_SEND});
   ibv_qp_ex* qp = ibv_qp_to_qp_ex(a.qp);
   const std::array entries{local.sge(0, 10), local.sge(10, 1)};
   const std::array<ibv_data_buf, 2> parts{{{local.bytes.data(), 10}, {&local.bytes[10], 1}}};
@@ -317,7 +317,7 @@ TEST_F(Transfer, BuildersTakeListsOfEntriesAndOfInlineData) {
 }
 
 TEST_F(Transfer, ABatchThatFailsOrIsAbortedPostsNothing) {
-  Connect({.builders = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_ATOMIC_WRITE});
+  Connect({.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_ATOMIC_WRITE});
   ibv_qp_ex* qp = ibv_qp_to_qp_ex(a.qp);
   qp->wr_flags = IBV_SEND_SIGNALED;
   const auto start = [&](uint64_t id) {
@@ -390,30 +390,30 @@ TEST_F(Datagram, HostsThatNeverAnswerDoNotStarveTheOthers) {
   EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
 }
 
-// It also shows that a program which has given up root can still open a device.
+// This case also shows that a program which has given up root can still open a device.
 TEST_F(Datagram, OnlyRootMayTakeTheConnectionManagersQkey) {
   ASSERT_EQ(seteuid(65534), 0);
   SetUp();
   ASSERT_EQ(seteuid(0), 0);
   ibv_qp_attr attributes{.qp_state = IBV_QPS_INIT, .qkey = 0x80010000, .port_num = 1};
-  EXPECT_EQ(ibv_modify_qp(NewEnd({.type = IBV_QPT_UD}).qp, &attributes,
+  EXPECT_EQ(ibv_modify_qp(NewEndpoint({.type = IBV_QPT_UD}).qp, &attributes,
                           IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY),
             EPERM);
 }
 
 TEST_F(Datagram, AGroupReachesEachMemberOnce) {
   Connect({.type = IBV_QPT_UD});
-  const End c = NewEnd({.type = IBV_QPT_UD});
-  BringUp(c, 0, {.type = IBV_QPT_UD});
+  const Endpoint c = NewEndpoint({.type = IBV_QPT_UD});
+  MoveToRts(c, 0, {.type = IBV_QPT_UD});
   ibv_ah_attr group = AddressOfSelf();
   group.grh.dgid.raw[12] = 239;
-  for (const End& member : {b, c, c}) {
+  for (const Endpoint& member : {b, c, c}) {
     ASSERT_EQ(ibv_attach_mcast(member.qp, &group.grh.dgid, 0), 0);
     PostReceive(member, {remote.sge(0, 140)});
   }
   EXPECT_EQ(ibv_destroy_qp(b.qp), EBUSY);
   SendTo(group, 0xffffff, kQkey, 1);
-  for (const End& member : {b, c}) EXPECT_EQ(NextCompletion(member.cq).byte_len, 41);
+  for (const Endpoint& member : {b, c}) EXPECT_EQ(NextCompletion(member.cq).byte_len, 41);
   EXPECT_EQ(ibv_detach_mcast(b.qp, &group.grh.dgid, 0), 0);
   EXPECT_EQ(ibv_detach_mcast(b.qp, &group.grh.dgid, 0), EINVAL);
   PostReceive(b, {remote.sge(0, 140)});

@@ -9,8 +9,8 @@
 
 #include "tests/harness/api/fixture.h"
 
-// A region's pages go while it is registered, as under a registration cache, and their addresses
-// are used again. A kernel device never touches the new memory.
+// An MR's pages are unmapped while it is registered, as under a registration cache, and their
+// addresses are reused. A kernel driver never touches the new memory.
 namespace verbsd::api {
 namespace {
 
@@ -22,14 +22,14 @@ constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 constexpr uint8_t kOld = 0x11, kSecret = 0xee;
 
-// The C library's own function, whose calls the shim does not see, as it does not see malloc's.
+// Returns libc's own function, which bypasses the shim as malloc's internal calls do.
 template <typename Function>
-Function* Unseen(Function& /*wrapped*/, const char* name) {
+Function* LibcFunction(Function& /*wrapped*/, const char* name) {
   return reinterpret_cast<Function*>(dlsym(dlopen("libc.so.6", RTLD_NOLOAD | RTLD_LAZY), name));
 }
 
-void MapUnseen(Pages pages) {
-  static auto* const map = Unseen(mmap, "mmap");
+void MapBypassingShim(Pages pages) {
+  static auto* const map = LibcFunction(mmap, "mmap");
   ASSERT_EQ(map(pages.data(), pages.size(), kReadWrite, kAnonymous | MAP_FIXED_NOREPLACE, -1, 0),
             pages.data());
 }
@@ -49,7 +49,7 @@ Pages PagesBefore(void* end) {
   return {static_cast<uint8_t*>(end) - reinterpret_cast<uint64_t>(end) % kPage - kSize, kSize};
 }
 
-// Volatile, or the compiler would drop an allocation that it sees no use for.
+// This is volatile, or the compiler would drop an allocation that it sees no use for.
 uint8_t* volatile block = nullptr;
 
 Pages EndOfNewBlock() {
@@ -63,7 +63,7 @@ void ResizeBlock(size_t size) {
   block = static_cast<uint8_t*>(resized);
 }
 
-// At the top of its heap, above a gap for what registering allocates.
+// The block is at the top of its heap, above a gap for whatever registration allocates.
 Pages EndOfNewHeapBlock() {
   mallopt(M_MMAP_MAX, 0);
   void* volatile gap = std::malloc(size_t{1} << 20);
@@ -72,35 +72,35 @@ Pages EndOfNewHeapBlock() {
   return pages;
 }
 
-// The block is freed, and a larger one takes in its addresses.
+// Frees the block, and allocates a larger one that covers its addresses.
 void FreeAndAllocate(void (*between)()) {
   std::free(block);
   between();
   block = static_cast<uint8_t*>(std::malloc(4 * kBlockSize));
 }
 
-struct Way {
+struct Method {
   const char* name;
   Pages (*make)();
   void (*replace)(Pages);  // Leaves new memory at the same addresses.
 };
 
-void PrintTo(const Way& way, std::ostream* out) { *out << way.name; }
+void PrintTo(const Method& method, std::ostream* out) { *out << method.name; }
 
-const std::vector<Way> kWays{
+const std::vector<Method> kMethods{
     {"munmap", NewMapping,
      [](Pages pages) {
        munmap(pages.data(), kSize);
-       MapUnseen(pages);
+       MapBypassingShim(pages);
      }},
     {"syscall", NewMapping,
      [](Pages pages) {
        syscall(SYS_munmap, pages.data(), kSize);
-       MapUnseen(pages);
+       MapBypassingShim(pages);
      }},
     {"unseen_munmap", NewMapping,
      [](Pages pages) {
-       Unseen(munmap, "munmap")(pages.data(), kSize);
+       LibcFunction(munmap, "munmap")(pages.data(), kSize);
        ASSERT_EQ(mmap(pages.data(), kSize, kReadWrite, kAnonymous, -1, 0), pages.data());
      }},
     {"mmap_over", NewMapping,
@@ -110,7 +110,7 @@ const std::vector<Way> kWays{
     {"mremap_away", NewMapping,
      [](Pages pages) {
        mremap(pages.data(), kSize, kSize, MREMAP_MAYMOVE | MREMAP_FIXED, NewMapping().data());
-       MapUnseen(pages);
+       MapBypassingShim(pages);
      }},
     {"mremap_over", NewMapping,
      [](Pages pages) {
@@ -121,7 +121,7 @@ const std::vector<Way> kWays{
     {"shmdt", [] { return Pages(static_cast<uint8_t*>(AttachSegment(nullptr, 0)), kSize); },
      [](Pages pages) {
        shmdt(pages.data());
-       MapUnseen(pages);
+       MapBypassingShim(pages);
      }},
     {"sbrk",
      [] {
@@ -137,19 +137,19 @@ const std::vector<Way> kWays{
     {"free", EndOfNewBlock,
      [](Pages pages) {
        std::free(block);
-       MapUnseen(pages);
+       MapBypassingShim(pages);
      }},
     {"realloc_moves", EndOfNewBlock,
      [](Pages pages) {
        (void)mmap(block + malloc_usable_size(block), kPage, PROT_NONE,
                   kAnonymous | MAP_FIXED_NOREPLACE, -1, 0);
        ResizeBlock(2 * kBlockSize);
-       MapUnseen(pages);
+       MapBypassingShim(pages);
      }},
     {"realloc_shrinks", EndOfNewBlock,
      [](Pages pages) {
        ResizeBlock(kBlockSize / 2);
-       MapUnseen(pages);
+       MapBypassingShim(pages);
      }},
     {"heap_shrinks", EndOfNewHeapBlock, [](Pages) { FreeAndAllocate([] {}); }},
     {"malloc_trim",
@@ -187,7 +187,7 @@ class Unmapping : public Verbs {
   }
 };
 
-class EachWay : public Unmapping, public testing::WithParamInterface<Way> {};
+class EachWay : public Unmapping, public testing::WithParamInterface<Method> {};
 
 // Each access may fail, or reach the old pages, as it does where the daemon has them mapped.
 TEST_P(EachWay, NoAccessReachesTheNewMemory) {
@@ -206,7 +206,7 @@ TEST_P(EachWay, NoAccessReachesTheNewMemory) {
         Do(Rdma(IBV_WR_ATOMIC_FETCH_AND_ADD, gone.address(), gone.mr->rkey), {local.sge(0, 8)});
       },
   };
-  std::vector<std::pair<End, End>> connections;
+  std::vector<std::pair<Endpoint, Endpoint>> connections;
   for (size_t i = 0; i < accesses.size(); ++i) {
     Connect();
     connections.emplace_back(a, b);
@@ -238,14 +238,14 @@ TEST_P(EachWay, NoAccessReachesTheNewMemory) {
   ExpectWritable(Register(gone.bytes), 0, kSize);
 }
 
-INSTANTIATE_TEST_SUITE_P(Unmapping, EachWay, testing::ValuesIn(kWays),
+INSTANTIATE_TEST_SUITE_P(Unmapping, EachWay, testing::ValuesIn(kMethods),
                          testing::PrintToStringParamName());
 
 TEST_F(Unmapping, TheRestOfTheRegionWorks) {
   const Buffer region = Register(NewMapping());
   const Pages hole = region.bytes.subspan(4 * kPage, 2 * kPage);
   ASSERT_EQ(munmap(hole.data(), hole.size()), 0);
-  MapUnseen(hole);
+  MapBypassingShim(hole);
   ASSERT_EQ(mremap(&region.bytes[8 * kPage], 8 * kPage, 6 * kPage, 0), &region.bytes[8 * kPage]);
   ExpectWritable(region, 0, 4 * kPage);
   ExpectWritable(region, 6 * kPage, 8 * kPage);
@@ -282,7 +282,7 @@ TEST_F(Unmapping, ABlockThatIsReallocatedInPlaceKeepsItsRegion) {
   ExpectWritable(region, 0, kSize);
 }
 
-// A registration cache hands such a region out again.
+// A registration cache reuses such an MR.
 TEST_F(Unmapping, FreedMemoryThatStaysMappedKeepsItsRegion) {
   mallopt(M_TRIM_THRESHOLD, INT32_MAX);
   const Buffer region = Register(EndOfNewHeapBlock());
@@ -310,7 +310,7 @@ TEST_F(Unmapping, NoWriteThatIsUnderWayLandsAfterTheCallHasReturned) {
   }
 }
 
-// UCX and libfabric patch the code of the functions that they find so, to see malloc's calls too.
+// UCX and libfabric find these functions with dlsym and patch them, to see malloc's calls too.
 TEST_F(Unmapping, ALibraryThatLooksForTheCLibrarysFunctionsFindsThem) {
   for (const char* name :
        {"mmap", "munmap", "mremap", "madvise", "shmat", "shmdt", "brk", "sbrk"}) {

@@ -1,7 +1,7 @@
 // One end of a connection, for what the stock tools cannot do. It runs on any device, Linux's too.
 //
-//   cm-peer serve ADDRESS    answers each request with its keys. Private data can ask it for
-//                            "no-receive", or for "bad-lkey": a SEND that fails on the spot.
+//   cm-peer serve ADDRESS    accepts each connection with its keys. Private data can ask for
+//                            "no-receive", or for "bad-lkey": a SEND that fails locally.
 //   cm-peer OPERATION ADDRESS   posts one of: write-bad-rkey, read-bad-rkey, send, no-receive
 //
 // With serve-once it exits after one connection. When a connection has ended, it prints one line of
@@ -24,7 +24,7 @@ constexpr size_t kPage = 4096;
 constexpr uint32_t kReceiveSize = 64;
 
 struct Keys {
-  uint64_t address;  // Of two pages, the second of which is unmapped.
+  uint64_t address;  // Each MR has two pages here, the second of which is unmapped.
   uint32_t every_access, no_access, other_pd, unused;
 };
 
@@ -34,9 +34,9 @@ void Check(bool ok, const char* what) {
   std::exit(1);
 }
 
-class End {
+class Endpoint {
  public:
-  explicit End(rdma_cm_id* id) : id_(id) {
+  explicit Endpoint(rdma_cm_id* id) : id_(id) {
     page_ = static_cast<uint8_t*>(
         mmap(nullptr, 3 * kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     const auto key = [&](ibv_pd* pd, int access) {
@@ -76,13 +76,13 @@ class End {
       line += " event=" + std::to_string(event.event_type);
       ibv_ack_async_event(&event);
     }
-    if (std::any_of(page_, page_ + kPage, [](uint8_t byte) { return byte != 0; }))
-      line += " written";
+    const bool written = std::any_of(page_, page_ + kPage, [](uint8_t byte) { return byte != 0; });
+    if (written) line += " written";
     std::puts(line.c_str());
     std::fflush(stdout);
   }
 
-  void AwaitEnd() const {
+  void AwaitDisconnect() const {
     rdma_cm_event* event = nullptr;
     Check(rdma_get_cm_event(id_->channel, &event) == 0, "rdma_get_cm_event");
     rdma_ack_cm_event(event);
@@ -100,32 +100,33 @@ void Serve(rdma_cm_id* listener, bool once) {
   for (rdma_cm_id* id = nullptr;; rdma_destroy_ep(id)) {
     Check(rdma_get_request(listener, &id) == 0, "rdma_get_request");
     const rdma_conn_param& request = id->event->param.conn;
-    const std::string wish(static_cast<const char*>(request.private_data),
-                           request.private_data_len);
-    const End end(id);
-    if (wish != "no-receive") end.PostReceive();
-    rdma_conn_param terms{&end.keys, sizeof end.keys, 1, 1};
-    Check(rdma_accept(id, &terms) == 0, "rdma_accept");
-    if (wish == "bad-lkey") end.Post(IBV_WR_SEND, 0);
-    end.AwaitEnd();
+    const std::string option(static_cast<const char*>(request.private_data),
+                             request.private_data_len);
+    const Endpoint end(id);
+    if (option != "no-receive") end.PostReceive();
+    rdma_conn_param parameters{&end.keys, sizeof end.keys, 1, 1};
+    Check(rdma_accept(id, &parameters) == 0, "rdma_accept");
+    if (option == "bad-lkey") end.Post(IBV_WR_SEND, 0);
+    end.AwaitDisconnect();
     end.Report();
     if (once) return;
   }
 }
 
 void Call(rdma_cm_id* id, const std::string& operation) {
-  const End end(id);
-  rdma_conn_param terms{operation.data(), static_cast<uint8_t>(operation.size()), 1, 1};
-  if (rdma_connect(id, &terms) != 0) {
+  const Endpoint end(id);
+  rdma_conn_param parameters{operation.data(), static_cast<uint8_t>(operation.size()), 1, 1};
+  if (rdma_connect(id, &parameters) != 0) {
     std::printf("refused: %s\n", std::strerror(errno));
     return;
   }
-  Keys theirs{};
+  Keys peer_keys{};
   const rdma_conn_param& reply = id->event->param.conn;
-  std::memcpy(&theirs, reply.private_data, std::min<size_t>(sizeof theirs, reply.private_data_len));
+  std::memcpy(&peer_keys, reply.private_data,
+              std::min<size_t>(sizeof peer_keys, reply.private_data_len));
   // Linux's iw_cm has a BUG() for a connection that ends before siw has reported it established.
   if (operation != "send") {
-    end.Post(IBV_WR_RDMA_READ, end.keys.every_access, theirs.address, theirs.every_access);
+    end.Post(IBV_WR_RDMA_READ, end.keys.every_access, peer_keys.address, peer_keys.every_access);
     ibv_wc read{};
     Check(rdma_get_send_comp(id, &read) == 1 && read.status == IBV_WC_SUCCESS, "a first READ");
     usleep(300'000);
@@ -133,8 +134,8 @@ void Call(rdma_cm_id* id, const std::string& operation) {
   end.Post(operation == "write-bad-rkey"  ? IBV_WR_RDMA_WRITE
            : operation == "read-bad-rkey" ? IBV_WR_RDMA_READ
                                           : IBV_WR_SEND,
-           end.keys.every_access, theirs.address, theirs.every_access ^ 0x5500);
-  end.AwaitEnd();
+           end.keys.every_access, peer_keys.address, peer_keys.every_access ^ 0x5500);
+  end.AwaitDisconnect();
   end.Report();
 }
 
@@ -146,8 +147,8 @@ int main(int argc, char** argv) {
   const rdma_addrinfo hints{.ai_flags = serves ? RAI_PASSIVE : 0, .ai_port_space = RDMA_PS_TCP};
   rdma_addrinfo* address = nullptr;
   Check(rdma_getaddrinfo(argv[2], "7471", &hints, &address) == 0, "rdma_getaddrinfo");
-  ibv_qp_init_attr shape{.cap = {4, 4, 1, 1, 0}, .sq_sig_all = 1};
+  ibv_qp_init_attr qp_attributes{.cap = {4, 4, 1, 1, 0}, .sq_sig_all = 1};
   rdma_cm_id* id = nullptr;
-  Check(rdma_create_ep(&id, address, nullptr, &shape) == 0, "rdma_create_ep");
+  Check(rdma_create_ep(&id, address, nullptr, &qp_attributes) == 0, "rdma_create_ep");
   serves ? Serve(id, std::strcmp(argv[1], "serve-once") == 0) : Call(id, argv[1]);
 }

@@ -1,5 +1,5 @@
-// Preloaded into a stock tool that runs ahead of its peer. It waits there until the test makes the
-// file that VERBSD_TEST_GATE names.
+// This library is preloaded into a stock tool that would run ahead of its peer. It blocks the tool
+// at that point until the test creates the file that VERBSD_TEST_GATE names.
 
 #include <rdma/rdma_cma.h>
 #include <unistd.h>

@@ -1,5 +1,5 @@
-// Preloaded into rping 44. It changes no call, and only forces an order that can come by chance:
-// the event thread is between two calls while the main thread closes its channel.
+// This library is preloaded into rping 44. It changes no call, and only forces a race that can come
+// by chance: the event thread is between two calls while the main thread closes its channel.
 
 #include <rdma/rdma_cma.h>
 #include <unistd.h>
@@ -10,7 +10,7 @@
 
 namespace {
 
-// Before this, librdmacm makes and destroys an id and a channel of its own.
+// Until rping has connected, the only id and channel that are destroyed are librdmacm's own.
 std::atomic<bool> connected = false;
 std::atomic<bool> disconnected = false;
 std::atomic<bool> closed = false;
@@ -41,6 +41,6 @@ void rdma_destroy_event_channel(rdma_event_channel* channel) {
   Next(rdma_destroy_event_channel, "rdma_destroy_event_channel")(channel);
   if (!connected) return;
   closed = true;
-  // Time for the event thread to end the process.
+  // This leaves time for the event thread to end the process.
   sleep(30);
 }

@@ -3,9 +3,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { kRanks = 4, kMost = 1 << 18 };
+enum { kRanks = 4, kMaxCount = 1 << 18 };
 
-static int rank, out[kRanks * kMost], in[kRanks * kMost];
+static int rank, out[kRanks * kMaxCount], in[kRanks * kMaxCount];
 
 static void Expect(int ok, const char* what) {
   if (ok) return;
@@ -61,8 +61,8 @@ static void OneSided(int count) {
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  for (int i = 0; i < kRanks * kMost; ++i) out[i] = Value(rank, i);
-  for (int count = 1; count <= kMost; count *= 8) {
+  for (int i = 0; i < kRanks * kMaxCount; ++i) out[i] = Value(rank, i);
+  for (int count = 1; count <= kMaxCount; count *= 8) {
     PingPong(count);
     Collectives(count);
     OneSided(count);

@@ -63,13 +63,13 @@ std::span<uint8_t> Verbs::Map(size_t size) {
   return bytes;
 }
 
-// It starts and ends inside a page, so with shared pages both ways to memory meet in it.
+// The buffer starts and ends inside a page, so with shared pages it uses both access methods.
 Buffer Verbs::NewBuffer(size_t size, int access) const {
   const std::span<uint8_t> bytes = Map(size + kPage).subspan(64, size);
   return {bytes, ibv_reg_mr(pd, bytes.data(), size, access)};
 }
 
-End Verbs::NewEnd(const Options& options) const {
+Endpoint Verbs::NewEndpoint(const Options& options) const {
   ibv_cq* cq =
       options.cq != nullptr ? options.cq : ibv_create_cq(context, 1024, nullptr, nullptr, 0);
   ibv_qp_init_attr_ex attributes{.send_cq = cq,
@@ -79,8 +79,8 @@ End Verbs::NewEnd(const Options& options) const {
                                  .qp_type = options.type,
                                  .comp_mask = IBV_QP_INIT_ATTR_PD,
                                  .pd = pd,
-                                 .send_ops_flags = options.builders};
-  if (options.builders != 0) attributes.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+                                 .send_ops_flags = options.send_ops_flags};
+  if (options.send_ops_flags != 0) attributes.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
   return {ibv_create_qp_ex(context, &attributes), cq};
 }
 
@@ -91,7 +91,7 @@ ibv_ah_attr Verbs::AddressOfSelf(uint8_t gid_index) const {
   return address;
 }
 
-void Verbs::BringUp(const End& end, uint32_t remote_qp, const Options& options) const {
+void Verbs::MoveToRts(const Endpoint& end, uint32_t remote_qp, const Options& options) const {
   const auto when = [](bool condition, int mask) { return condition ? mask : 0; };
   const bool connected = options.type != IBV_QPT_UD;
   const bool reliable = options.type == IBV_QPT_RC;
@@ -130,11 +130,11 @@ void Verbs::BringUp(const End& end, uint32_t remote_qp, const Options& options) 
 }
 
 void Verbs::Connect(const Options& for_a, const Options& for_b) {
-  a = NewEnd(for_a);
-  b = NewEnd(for_b);
+  a = NewEndpoint(for_a);
+  b = NewEndpoint(for_b);
   if (is_iwarp()) return ConnectThroughCm();
-  BringUp(a, b.qp->qp_num, for_a);
-  BringUp(b, a.qp->qp_num, for_b);
+  MoveToRts(a, b.qp->qp_num, for_a);
+  MoveToRts(b, a.qp->qp_num, for_b);
 }
 
 void Verbs::ConnectThroughCm() {
@@ -155,22 +155,23 @@ void Verbs::ConnectThroughCm() {
   ASSERT_EQ(rdma_listen(listener, 1), 0);
   rdma_resolve_addr(id_of_a, nullptr, rdma_get_local_addr(listener), 1000);
   rdma_resolve_route(next(RDMA_CM_EVENT_ADDR_RESOLVED), 1000);
-  rdma_conn_param terms{.responder_resources = 4, .initiator_depth = 4, .qp_num = a.qp->qp_num};
-  ASSERT_EQ(rdma_connect(next(RDMA_CM_EVENT_ROUTE_RESOLVED), &terms), 0);
-  terms.qp_num = b.qp->qp_num;
-  ASSERT_EQ(rdma_accept(next(RDMA_CM_EVENT_CONNECT_REQUEST), &terms), 0);
+  rdma_conn_param parameters{
+      .responder_resources = 4, .initiator_depth = 4, .qp_num = a.qp->qp_num};
+  ASSERT_EQ(rdma_connect(next(RDMA_CM_EVENT_ROUTE_RESOLVED), &parameters), 0);
+  parameters.qp_num = b.qp->qp_num;
+  ASSERT_EQ(rdma_accept(next(RDMA_CM_EVENT_CONNECT_REQUEST), &parameters), 0);
   for (int end = 0; end < 2; ++end) next(RDMA_CM_EVENT_ESTABLISHED);
   rdma_destroy_id(listener);
 }
 
-int Verbs::PostReceive(const End& end, std::vector<ibv_sge> sges, uint64_t wr_id) {
+int Verbs::PostReceive(const Endpoint& end, std::vector<ibv_sge> sges, uint64_t wr_id) {
   ibv_recv_wr wr{.wr_id = wr_id, .sg_list = sges.data(), .num_sge = static_cast<int>(sges.size())};
   ibv_recv_wr* bad = nullptr;
   return end.qp->srq != nullptr ? ibv_post_srq_recv(end.qp->srq, &wr, &bad)
                                 : ibv_post_recv(end.qp, &wr, &bad);
 }
 
-int Verbs::Post(const End& end, ibv_send_wr wr, std::vector<ibv_sge> sges) {
+int Verbs::Post(const Endpoint& end, ibv_send_wr wr, std::vector<ibv_sge> sges) {
   wr.sg_list = sges.data();
   wr.num_sge = static_cast<int>(sges.size());
   ibv_send_wr* bad = nullptr;
@@ -196,22 +197,22 @@ ibv_send_wr Verbs::Rdma(ibv_wr_opcode opcode, uint64_t address, uint32_t rkey) {
   return wr;
 }
 
-ibv_qp_state Verbs::StateOf(const End& end) {
+ibv_qp_state Verbs::StateOf(const Endpoint& end) {
   ibv_qp_attr attributes{};
   ibv_qp_init_attr initial{};
   EXPECT_EQ(ibv_query_qp(end.qp, &attributes, IBV_QP_STATE, &initial), 0);
   return attributes.qp_state;
 }
 
-int Verbs::MoveTo(const End& end, ibv_qp_state state) {
+int Verbs::MoveTo(const Endpoint& end, ibv_qp_state state) {
   ibv_qp_attr attributes{.qp_state = state};
   return ibv_modify_qp(end.qp, &attributes, IBV_QP_STATE);
 }
 
 std::optional<ibv_event_type> Verbs::NextEvent(int timeout_ms) const {
+  if (!IsReadable(context->async_fd, timeout_ms)) return std::nullopt;
   ibv_async_event event{};
-  if (!IsReadable(context->async_fd, timeout_ms) || ibv_get_async_event(context, &event) != 0)
-    return std::nullopt;
+  if (ibv_get_async_event(context, &event) != 0) return std::nullopt;
   ibv_ack_async_event(&event);
   return event.event_type;
 }
