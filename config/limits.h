@@ -20,7 +20,7 @@ enum class Resource : uint8_t {
   kQps,
   kCmIds,
   kHalfOpen,
-  kTaps,
+  kCaptures,
   kMemberships,
   kSharedRegions,
   kSharedMemory,

@@ -11,8 +11,8 @@
 #include "config/options.h"
 #include "daemon/cm/channel.h"
 #include "daemon/control/topics.h"
+#include "daemon/observe/capture_session.h"
 #include "daemon/observe/report.h"
-#include "daemon/observe/tap_session.h"
 #include "daemon/observe/watchdog.h"
 #include "daemon/uverbs/session.h"
 #include "datapath/os/log.h"
@@ -177,8 +177,8 @@ std::unique_ptr<Session> Daemon::Report(Exchange& exchange, const Peer& peer) {
     case Topic::kResources:
       exchange.given.push_back(WriteReport(server_->ListFor(peer)));
       return nullptr;
-    case Topic::kTap:
-      return std::make_unique<TapSession>(workers_, peer, exchange);
+    case Topic::kCapture:
+      return std::make_unique<CaptureSession>(workers_, peer, exchange);
   }
   Refuse(EINVAL, "there is no such report");
 }

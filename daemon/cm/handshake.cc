@@ -2,16 +2,16 @@
 
 #include <sys/epoll.h>
 
-#include "datapath/stream/tapped_stream.h"
+#include "datapath/stream/captured_stream.h"
 
 namespace verbsd::daemon {
 
 using State = iwarp::Startup::State;
 
-std::unique_ptr<datapath::Stream> Tapped(std::unique_ptr<datapath::Stream> stream,
-                                         const SocketAddress& local, const SocketAddress& peer,
-                                         bool initiator) {
-  return std::make_unique<datapath::TappedStream>(
+std::unique_ptr<datapath::Stream> Captured(std::unique_ptr<datapath::Stream> stream,
+                                           const SocketAddress& local, const SocketAddress& peer,
+                                           bool initiator) {
+  return std::make_unique<datapath::CapturedStream>(
       std::move(stream), datapath::StreamPlace{local.ip, peer.ip, local.port, peer.port},
       initiator);
 }

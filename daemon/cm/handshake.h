@@ -12,9 +12,9 @@
 namespace verbsd::daemon {
 
 // Lets `verbsctl capture` and `verbsctl debug` see a stream.
-std::unique_ptr<datapath::Stream> Tapped(std::unique_ptr<datapath::Stream> stream,
-                                         const SocketAddress& local, const SocketAddress& peer,
-                                         bool initiator);
+std::unique_ptr<datapath::Stream> Captured(std::unique_ptr<datapath::Stream> stream,
+                                           const SocketAddress& local, const SocketAddress& peer,
+                                           bool initiator);
 
 // Runs MPA's startup on the control thread, until the peer's frame has come or the time is up.
 class Handshake {

@@ -82,7 +82,7 @@ datapath::IwarpQp* IwarpConnection::SendWhatIsPosted(const Pause& pause) const {
 // Once the id has a connection, all that goes wrong with it is an event.
 void IwarpConnection::Dial() {
   try {
-    auto stream = Tapped(OpenStream(), id().source(), id().destination(), true);
+    auto stream = Captured(OpenStream(), id().source(), id().destination(), true);
     handshake_ = std::make_unique<Handshake>(id().service().loop(), std::move(stream), options_,
                                              terms_, [this] { OnReply(); });
   } catch (const std::system_error& failure) {

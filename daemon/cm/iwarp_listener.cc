@@ -74,7 +74,7 @@ bool IwarpListener::Take(IncomingStream incoming) {
     if (awaiting_request_.empty()) return true;
     awaiting_request_.pop_front();
   }
-  auto stream = Tapped(std::move(incoming.stream), incoming.local, incoming.peer, false);
+  auto stream = Captured(std::move(incoming.stream), incoming.local, incoming.peer, false);
   const iwarp::Options& options = dynamic_cast<IwarpDevice&>(*local->device).options();
   PendingList fresh(1);
   const auto pending = fresh.begin();

@@ -8,9 +8,9 @@ namespace verbsd::daemon {
 enum class Topic : uint8_t {
   kOverview,   // JSON: status and counters.
   kResources,  // JSON: the objects that the caller may see.
-  // The body is a TapFilter, and the file has a TapRing for each worker. They are written for as
-  // long as the connection is open.
-  kTap,
+  // The body is a CaptureFilter, and the file has a CaptureRing for each worker. They are written
+  // for as long as the connection is open.
+  kCapture,
 };
 
 }  // namespace verbsd::daemon

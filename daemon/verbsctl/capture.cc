@@ -6,7 +6,7 @@
 namespace verbsd::verbsctl {
 namespace {
 
-using datapath::TapRecord;
+using datapath::CaptureRecord;
 
 // Writes a pcapng file with one interface, in host byte order. libpcap cannot write the format, and
 // DPDK's writer accepts only mbufs.
@@ -24,8 +24,8 @@ class PcapngWriter {
     End();
   }
 
-  void Write(const TapRecord& record, Bytes packet) {
-    using enum TapRecord::Kind;
+  void Write(const CaptureRecord& record, Bytes packet) {
+    using enum CaptureRecord::Kind;
     const auto time = static_cast<uint64_t>(record.unix_time_ns);
     const bool sent = record.kind == kSent || record.kind == kSegmentSent;
     Begin(kEnhancedPacket);
@@ -100,14 +100,15 @@ int Capture(const Options& options) {
     throw config::UsageError(
         "a capture is not for a terminal: give -w FILE, or pipe it to `tshark -r -`");
   }
-  CaptureReader reader(options,
-                       {.snap_length = options.snap_length.value_or(datapath::TapFilter::kAny)});
+  CaptureReader reader(
+      options, {.snap_length = options.snap_length.value_or(datapath::CaptureFilter::kAny)});
 
   // Only the owner may read the file, because it will hold rkeys and application data.
   const UniqueFd file(to_file ? CheckCall(creat(path.c_str(), 0600), "creating " + path) : -1);
   PcapngWriter writer(to_file ? file.get() : STDOUT_FILENO, *options.device);
-  return reader.Follow([&](const TapRecord& record, Bytes packet) { writer.Write(record, packet); },
-                       [&] { writer.Flush(); });
+  return reader.Follow(
+      [&](const CaptureRecord& record, Bytes packet) { writer.Write(record, packet); },
+      [&] { writer.Flush(); });
 }
 
 }  // namespace verbsd::verbsctl

@@ -15,8 +15,8 @@
 namespace verbsd::verbsctl {
 namespace {
 
-using datapath::TapRecord;
-using datapath::TapRing;
+using datapath::CaptureRecord;
+using datapath::CaptureRing;
 
 // The reader polls the rings, so that a capture costs the workers no system call.
 constexpr int kPollMs = 2;
@@ -32,7 +32,7 @@ UniqueFd CatchStopSignals() {
 
 // Replaces the StreamPlace with IP and TCP headers. They are synthesised from the stream's
 // addresses and offsets, so that Wireshark can dissect MPA.
-void FrameAsSegment(TapRecord& record, std::vector<uint8_t>& body) {
+void FrameAsSegment(CaptureRecord& record, std::vector<uint8_t>& body) {
   Bytes payload = body;
   const auto place = Take<datapath::StreamPlace>(payload);
   tcp::Endpoints ends{place.local, place.remote, place.local_port, place.remote_port};
@@ -40,7 +40,7 @@ void FrameAsSegment(TapRecord& record, std::vector<uint8_t>& body) {
                        .ack = place.received + 1,
                        .flags = tcp::kAck | tcp::kPsh,
                        .window = UINT16_MAX};
-  if (record.kind == TapRecord::Kind::kSegmentReceived) {
+  if (record.kind == CaptureRecord::Kind::kSegmentReceived) {
     ends = {place.remote, place.local, place.remote_port, place.local_port};
     std::swap(segment.seq, segment.ack);
   }
@@ -54,7 +54,7 @@ void FrameAsSegment(TapRecord& record, std::vector<uint8_t>& body) {
 
 }  // namespace
 
-CaptureReader::CaptureReader(const Options& options, datapath::TapFilter filter)
+CaptureReader::CaptureReader(const Options& options, datapath::CaptureFilter filter)
     : max_records_(options.count ? *options.count : UINT64_MAX) {
   if (options.device) {
     const Json report = FetchReport(daemon::Topic::kOverview);
@@ -69,9 +69,9 @@ CaptureReader::CaptureReader(const Options& options, datapath::TapFilter filter)
         "there is no QP 0x%x that you may see: `verbsctl res qp` lists them", filter.qp));
   }
   connection_ = Connect();
-  mapping_ = MapReport(connection_, daemon::Topic::kTap, AsBytes(filter));
-  rings_ = {reinterpret_cast<TapRing*>(mapping_.bytes().data()),
-            mapping_.bytes().size() / sizeof(TapRing)};
+  mapping_ = MapReport(connection_, daemon::Topic::kCapture, AsBytes(filter));
+  rings_ = {reinterpret_cast<CaptureRing*>(mapping_.bytes().data()),
+            mapping_.bytes().size() / sizeof(CaptureRing)};
   if (options.duration) deadline_ = Now() + *options.duration;
 }
 
@@ -91,17 +91,17 @@ int CaptureReader::Follow(const Visitor& visit, const std::function<void()>& flu
   flush();
 
   uint64_t lost = 0;
-  for (const TapRing& ring : rings_) lost += ring.lost();
+  for (const CaptureRing& ring : rings_) lost += ring.lost();
   std::cerr << "verbsctl: " << visited_ << " records, and " << lost << " lost to a full buffer\n";
   if (ends[1].revents != 0) std::cerr << "verbsctl: the daemon has gone\n";
   return ends[1].revents != 0 ? 1 : 0;
 }
 
 bool CaptureReader::VisitNext(const Visitor& visit) {
-  TapRing* oldest = nullptr;
-  TapRecord record{};
-  for (TapRing& ring : rings_) {
-    TapRecord next{};
+  CaptureRing* oldest = nullptr;
+  CaptureRecord record{};
+  for (CaptureRing& ring : rings_) {
+    CaptureRecord next{};
     if (!ring.Peek(next)) continue;
     if (oldest != nullptr && next.unix_time_ns >= record.unix_time_ns) continue;
     oldest = &ring;
@@ -111,7 +111,7 @@ bool CaptureReader::VisitNext(const Visitor& visit) {
   body_.resize(record.size);
   oldest->Take(body_);
 
-  using enum TapRecord::Kind;
+  using enum CaptureRecord::Kind;
   if ((record.kind == kSent || record.kind == kReceived) &&
       record.size + wire::kIcrcSize == record.full_size) {
     body_.resize(record.full_size);

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "daemon/verbsctl/commands.h"
-#include "datapath/capture/tap_ring.h"
+#include "datapath/capture/capture_ring.h"
 #include "datapath/os/posix.h"
 
 namespace verbsd::verbsctl {
@@ -13,10 +13,10 @@ namespace verbsd::verbsctl {
 // Reads the shared-memory rings to which the daemon's workers copy packets and trace records.
 class CaptureReader {
  public:
-  using Visitor = std::function<void(const datapath::TapRecord&, Bytes body)>;
+  using Visitor = std::function<void(const datapath::CaptureRecord&, Bytes body)>;
 
   // Starts a capture, with `filter` narrowed to the device, --qp and --pid of `options`.
-  CaptureReader(const Options& options, datapath::TapFilter filter);
+  CaptureReader(const Options& options, datapath::CaptureFilter filter);
 
   // Visits records, oldest first, until --count, --duration or a signal stops it. A packet starts
   // at its IP header. Calls `flush` whenever the rings are empty. Returns the exit status.
@@ -31,7 +31,7 @@ class CaptureReader {
   uint64_t visited_ = 0;
   UniqueFd connection_;
   Mapping mapping_;
-  std::span<datapath::TapRing> rings_;
+  std::span<datapath::CaptureRing> rings_;
   std::vector<uint8_t> body_;
 };
 

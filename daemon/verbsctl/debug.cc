@@ -15,7 +15,7 @@
 namespace verbsd::verbsctl {
 namespace {
 
-using datapath::TapRecord;
+using datapath::CaptureRecord;
 
 std::string OpcodeName(wire::Opcode opcode) {
   // clang-format off
@@ -48,7 +48,7 @@ std::string DescribeBulk(const wire::Packet& packet, const std::string& plain) {
   return absl::StrCat("bulk ", plain, " bsn ", bsn, packet.beth.attempt > 0 ? " again" : "");
 }
 
-std::string DescribePacket(const TapRecord& record, Bytes headers) {
+std::string DescribePacket(const CaptureRecord& record, Bytes headers) {
   std::vector<uint8_t> whole(headers.begin(), headers.end());
   whole.resize(record.full_size);
   wire::Datagram datagram;
@@ -70,7 +70,7 @@ std::string DescribePacket(const TapRecord& record, Bytes headers) {
   return packet.ack_request ? text + " ack-request" : text;
 }
 
-std::string DescribeSegment(const TapRecord& record, Bytes headers) {
+std::string DescribeSegment(const CaptureRecord& record, Bytes headers) {
   const size_t ip_size = headers[0] >> 4 == 4 ? sizeof(wire::Ipv4Header) : sizeof(wire::Ipv6Header);
   return absl::StrCat("stream bytes ", record.full_size - ip_size - sizeof(tcp::Header));
 }
@@ -92,8 +92,8 @@ std::vector<std::string> DeviceNames() {
   return names;
 }
 
-std::string Describe(const TapRecord& record, Bytes body) {
-  using enum TapRecord::Kind;
+std::string Describe(const CaptureRecord& record, Bytes body) {
+  using enum CaptureRecord::Kind;
   switch (record.kind) {
     case kSent:
       return "tx " + DescribePacket(record, body);
@@ -123,7 +123,7 @@ int Debug(const Options& options) {
   CaptureReader reader(options, {.snap_length = kSnapLength, .trace = 1});
   std::vector<std::string> devices = DeviceNames();
   const absl::TimeZone zone = absl::LocalTimeZone();
-  const auto print = [&](const TapRecord& record, Bytes body) {
+  const auto print = [&](const CaptureRecord& record, Bytes body) {
     if (record.device >= devices.size()) devices = DeviceNames();
     std::cout << absl::StrFormat(
         "%s %s pid %d QP 0x%x %s\n",

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "datapath/capture/tap.h"
+#include "datapath/capture/capture.h"
 #include "datapath/memory/client_memory.h"
 #include "datapath/net/worker_device.h"
 #include "datapath/queues/arena.h"
@@ -32,7 +32,7 @@ class Context : public ListHook<Context> {
   struct Services {
     EventLoop& loop;
     Scheduler& scheduler;
-    Tap& tap;
+    Capture& capture;
     Staging& staging;
   };
   struct Client {
@@ -49,8 +49,8 @@ class Context : public ListHook<Context> {
 
   EventLoop& loop() const { return services_.loop; }
   Scheduler& scheduler() const { return services_.scheduler; }
-  Tap& tap() const { return services_.tap; }
-  Tap::Subject SubjectOf(wire::QpNumber qp) const {
+  Capture& capture() const { return services_.capture; }
+  Capture::Subject SubjectOf(wire::QpNumber qp) const {
     return {device_.id, client_.pid, client_.uid, ToInteger(qp)};
   }
   const WorkerDevice& device() const { return device_; }
@@ -73,7 +73,7 @@ class Context : public ListHook<Context> {
   // Schedules the QPs whose doorbells have rung, and returns whether there were any.
   bool PollDoorbells();
   // Tells the shim whether the worker is polling. If it is not, the shim writes doorbell_fd().
-  void SetPolled(bool polled) { doorbells_.attended.store(polled); }
+  void SetPolled(bool polled) { doorbells_.polled.store(polled); }
   int ringing_cpu() const { return doorbells_.cpu.load(std::memory_order_relaxed); }
 
  private:

@@ -42,8 +42,8 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
     Log(Severity::kWarning, context_.client().name, ": a CQ of ", capacity, " entries overflowed");
     return false;
   }
-  context_.tap().OnQp(context_.SubjectOf(wire::QpNumber{completion.qp_num}), Tap::Kind::kCompletion,
-                      AsBytes(completion));
+  context_.capture().OnQp(context_.SubjectOf(wire::QpNumber{completion.qp_num}),
+                          Capture::Kind::kCompletion, AsBytes(completion));
   *ring_.At<abi::CompletionEntry>(produced_) = completion;
   ring_.header().producer.store(++produced_, std::memory_order_release);
 

@@ -62,7 +62,7 @@ verbs::QpParts Qp::Parts() {
 }
 
 uint32_t Qp::Run(Time now, uint32_t budget) {
-  const Tap::Turn turn(context_.tap(), subject());
+  const Capture::Turn turn(context_.capture(), subject());
   context_.memory().ForgetReadAhead();
   uint32_t used = TakeShortcut(send_ring_, budget);
   used += state_machine_->Transmit(now, budget);
@@ -75,7 +75,7 @@ uint32_t Qp::Run(Time now, uint32_t budget) {
 }
 
 void Qp::OnExpiry(Time now) {
-  const Tap::Turn turn(context_.tap(), subject());
+  const Capture::Turn turn(context_.capture(), subject());
   context_.memory().ForgetReadAhead();
   state_machine_->OnTimer(now);
   AfterActivity();
@@ -96,18 +96,18 @@ void Qp::Wake() {
 }
 
 void Qp::OnStateChange(ibv_qp_state state) {
-  context_.tap().OnQp(subject(), Tap::Kind::kState, AsBytes(state));
+  context_.capture().OnQp(subject(), Capture::Kind::kState, AsBytes(state));
   send_ring_.PublishState(state);
 }
 
 void Qp::OnEvent(ibv_event_type event) {
-  context_.tap().OnQp(subject(), Tap::Kind::kEvent, AsBytes(event));
+  context_.capture().OnQp(subject(), Capture::Kind::kEvent, AsBytes(event));
   context_.Raise(events_, event);
 }
 
 void Qp::OnFailure(ibv_wc_status status, const char* why) {
-  context_.tap().OnQp(subject(), Tap::Kind::kFailure,
-                      {reinterpret_cast<const uint8_t*>(why), strlen(why)});
+  context_.capture().OnQp(subject(), Capture::Kind::kFailure,
+                          {reinterpret_cast<const uint8_t*>(why), strlen(why)});
   std::string to = peer();
   const uint32_t peer_qp = state_machine_->attributes().dest_qp_num;
   if (!to.empty() && peer_qp != 0) absl::StrAppend(&to, " QP 0x", absl::Hex(peer_qp));

@@ -47,7 +47,7 @@ class Qp : public verbs::QpOwner, public Timer, public ListHook<Qp>, public List
   const EventSource& events() const { return events_; }
   const RingReader& requests() const { return send_ring_.reader(); }
   bool HasRequestUsing(verbs::MemoryKey key) { return send_ring_.HasRequestUsing(key); }
-  Tap::Subject subject() const { return context_.SubjectOf(spec_.number); }
+  Capture::Subject subject() const { return context_.SubjectOf(spec_.number); }
 
   // Serves ibv_modify_qp. `path` is the resolved address vector, if the mask has one.
   virtual void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) = 0;

@@ -85,7 +85,7 @@ void RocePort::Commit(const wire::Flow& flow, wire::QpNumber destination_qp) {
   wire::EmitDatagramHeaders(flow, BytesOf(packet));
   counters_.Add(PortCounter::kSentPkts);
   counters_.Add(PortCounter::kSentBytes, packet->data_len);
-  demux_.tap_.OnSent(id_, BytesOf(packet));
+  demux_.capture_.OnSent(id_, BytesOf(packet));
 
   if (flow.destination.is_multicast()) {
     if (interface_.state().groups.contains(flow.destination)) ForwardToAllWorkers(BytesOf(packet));
@@ -126,7 +126,7 @@ bool RocePort::OnDatagram(Bytes ip, bool /*l4_checksum_verified*/) {
 
   if (drop) {
     counters_.Add(*drop);
-    demux_.tap_.OnDropped(id_, ip);
+    demux_.capture_.OnDropped(id_, ip);
   } else if (datagram.flow.destination.is_multicast()) {
     ForwardToAllWorkers(datagram.whole);
   } else if (const size_t worker = WorkerOfQp(packet.destination_qp, mailbox_.worker_count());
@@ -213,8 +213,8 @@ Drop RocePort::DeliverMad(const wire::Datagram& datagram, const wire::Packet& pa
 void RocePort::CountArrival(const wire::Datagram& datagram) {
   counters_.Add(PortCounter::kRcvdPkts);
   counters_.Add(PortCounter::kRcvdBytes, datagram.whole.size());
-  Tap& tap = demux_.tap_;
-  if (tap.is_on() && !Owns(datagram.flow.source)) tap.OnArrival(id_, datagram.whole);
+  Capture& capture = demux_.capture_;
+  if (capture.is_on() && !Owns(datagram.flow.source)) capture.OnArrival(id_, datagram.whole);
 }
 
 RocePort* RoceDemux::PortOwning(const wire::IpAddress& address) {

@@ -6,7 +6,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "datapath/capture/tap.h"
+#include "datapath/capture/capture.h"
 #include "datapath/net/mailbox.h"
 #include "datapath/os/message_queue.h"
 #include "protocol/roce/bulk/pool.h"
@@ -98,8 +98,8 @@ class RocePort final : public roce::Port,
 // What one worker's RoCE ports share: the way to each other, and the one open receive batch.
 class RoceDemux {
  public:
-  RoceDemux(EventLoop& loop, Mailbox& mailbox, Tap& tap)
-      : loop_(loop), mailbox_(mailbox), tap_(tap) {}
+  RoceDemux(EventLoop& loop, Mailbox& mailbox, Capture& capture)
+      : loop_(loop), mailbox_(mailbox), capture_(capture) {}
 
   // Returns null for a link-local address, which does not tell ports apart.
   RocePort* PortOwning(const wire::IpAddress& address);
@@ -113,7 +113,7 @@ class RoceDemux {
 
   EventLoop& loop_;
   Mailbox& mailbox_;
-  Tap& tap_;
+  Capture& capture_;
   List<RocePort> ports_;
   RoceQp* receiver_ = nullptr;  // The QP whose receive batch is open.
 };

@@ -10,7 +10,7 @@ RoceQp::RoceQp(Context& context, const Spec& spec, RocePort& port)
 }
 
 RoceQp::~RoceQp() {
-  const Tap::Turn turn(context().tap(), subject());
+  const Capture::Turn turn(context().capture(), subject());
   roce_.SendHeldAck();
   port_.Remove(*this);
 }
@@ -21,14 +21,14 @@ std::string RoceQp::peer() const {
 }
 
 void RoceQp::Receive(const wire::Datagram& datagram, const wire::Packet& packet) {
-  context().tap().OnQp(subject(), Tap::Kind::kReceived, datagram.whole);
-  const Tap::Turn turn(context().tap(), subject());
+  context().capture().OnQp(subject(), Capture::Kind::kReceived, datagram.whole);
+  const Capture::Turn turn(context().capture(), subject());
   roce_.Receive(context().loop().now(), datagram, packet);
 }
 
 void RoceQp::EndReceiveBatch() {
-  const Tap::Turn turn(context().tap(), subject());
-  roce_.Settle();
+  const Capture::Turn turn(context().capture(), subject());
+  roce_.EndReceiveBatch();
   AfterActivity();
 }
 

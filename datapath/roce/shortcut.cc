@@ -16,7 +16,7 @@ RoceQp* ReadyPeerOf(RoceQp& qp) {
   RoceQp* peer = qp.port().FindQp(wire::QpNumber{from.attributes().dest_qp_num});
   if (peer == nullptr || peer->spec().type != IBV_QPT_RC ||
       !qp.port().Owns(from.path().destination) || from.state() != IBV_QPS_RTS ||
-      from.has_sends_in_progress() || qp.context().tap().is_on()) {
+      from.has_sends_in_progress() || qp.context().capture().is_on()) {
     return nullptr;
   }
   const roce::QueuePair& to = peer->roce();

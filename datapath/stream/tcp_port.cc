@@ -102,7 +102,7 @@ size_t TcpPort::mtu() const {
   return std::clamp<size_t>(device_.interface.state().mtu, kMinMtu, kMaxMtu);
 }
 
-bool TcpPort::sums() const {
+bool TcpPort::offloads_checksum() const {
   const LinkQueue* link = device_.interface.link();
   return link != nullptr && link->offloads_tcp_checksum();
 }

@@ -53,7 +53,7 @@ class TcpPort final : private WorkerInterface::Protocol,
   PortCounters& counters() override { return device_.counters.port; }
 
   size_t mtu() const override;
-  bool sums() const override;
+  bool offloads_checksum() const override;
   MutableBytes Reserve(size_t size) override;
   void Commit(const wire::IpAddress& destination) override;
   bool PassOn(const tcp::Endpoints& ends, Bytes datagram) override;

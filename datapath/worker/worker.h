@@ -21,7 +21,7 @@ namespace verbsd::datapath {
 struct WorkerParts {
   WorkerParts(rte_mempool* pool, std::deque<Inbox>& inboxes, size_t index);
 
-  Context::Services services() { return {loop, scheduler, tap, staging}; }
+  Context::Services services() { return {loop, scheduler, capture, staging}; }
   // Delivers a burst from the inbox and from each link, and returns whether there was any.
   bool ReceivePackets(bool poll_all_links);
   // Sends the packets and the completion events that the burst has queued.
@@ -30,12 +30,12 @@ struct WorkerParts {
   void DrainQueues();
 
   EventLoop loop;
-  Tap tap;
+  Capture capture;
   Staging staging;
   Scheduler scheduler;
   Mailbox mailbox;
   InterfaceSet interfaces;
-  RoceDemux roce{loop, mailbox, tap};
+  RoceDemux roce{loop, mailbox, capture};
   KernelSockets sockets{loop};
   // This is left uninitialised, so that it takes no memory until there is iWARP traffic.
   std::unique_ptr<iwarp::Scratch> scratch = std::make_unique_for_overwrite<iwarp::Scratch>();

@@ -21,10 +21,10 @@ class QueuePair : public verbs::QueuePair {
   // It refuses a change that is not allowed.
   void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path);
 
-  // Takes a packet whose ICRC is good. Its payload may not be in memory until Settle, which must
-  // follow a run of packets before anything else uses this QP or its address space.
+  // Takes a packet whose ICRC is good. Its payload may not be in memory until EndReceiveBatch,
+  // which must follow a run of packets before anything else uses this QP or its address space.
   void Receive(Time now, const wire::Datagram& datagram, const wire::Packet& packet);
-  virtual void Settle() {}
+  virtual void EndReceiveBatch() {}
   // Must come before the QP is destroyed.
   virtual void SendHeldAck() {}
 

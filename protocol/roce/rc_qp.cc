@@ -46,7 +46,7 @@ void RcQp::FlushOtherHalf(const wire::Packet& packet) {
   if (packet.is(wire::kResponse)) {
     responder_.Flush();
   } else {
-    requester_.Settle();
+    requester_.EndReceiveBatch();
   }
 }
 
@@ -102,8 +102,8 @@ void RcQp::OnCnp(Time now) {
   pacer_.OnCnp(now);
 }
 
-void RcQp::Settle() {
-  requester_.Settle();
+void RcQp::EndReceiveBatch() {
+  requester_.EndReceiveBatch();
   responder_.Flush();
   if (std::exchange(cnp_due_, false)) {
     port().SendCnp(path(), destination_qp());
@@ -118,11 +118,11 @@ void RcQp::Settle() {
   } else if (requests != 0) {
     ack_hold_.Release();
   }
-  if (!ack_hold_.is_holding()) responder_.Settle();
+  if (!ack_hold_.is_holding()) responder_.EndReceiveBatch();
 }
 
 void RcQp::SendHeldAck() {
-  if (ack_hold_.is_holding()) responder_.Settle();
+  if (ack_hold_.is_holding()) responder_.EndReceiveBatch();
   ack_hold_.Release();
 }
 
@@ -144,7 +144,7 @@ void RcQp::OnTimer(Time now) {
   }
   if (now >= ack_hold_.deadline()) {
     ack_hold_.GiveUp();
-    responder_.Settle();
+    responder_.EndReceiveBatch();
   }
   requester_.OnTimer(now);
   leg_.OnTimer(now);
@@ -184,11 +184,11 @@ void RcQp::EndLegTurn(Time now, bool answered_all) {
 
 uint32_t RcQp::SendRequests(Time now, uint32_t budget) {
   // Programs count on a send's completion coming before its answer's.
-  if (ack_hold_.is_holding() && requester_.NextTakesReceive()) responder_.Settle();
+  if (ack_hold_.is_holding() && requester_.NextTakesReceive()) responder_.EndReceiveBatch();
   const uint32_t sent = requester_.Transmit(now, budget);
   if (sent == 0) return 0;
   // The ACK is the shorter, so in this order a link can send the two as one burst.
-  if (ack_hold_.is_holding()) responder_.Settle();
+  if (ack_hold_.is_holding()) responder_.EndReceiveBatch();
   ack_hold_.OnAnswer(now);
   return sent;
 }

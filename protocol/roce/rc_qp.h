@@ -14,7 +14,7 @@ class RcQp final : public QueuePair {
  public:
   RcQp(const verbs::QpParts& parts, Port& port) : QueuePair(parts, port, wire::Service::kRc) {}
 
-  void Settle() override;
+  void EndReceiveBatch() override;
   void SendHeldAck() override;
   void JumpQueue(uint32_t packets) override;
   Time deadline() const override;
@@ -48,7 +48,7 @@ class RcQp final : public QueuePair {
   bool cnp_due_ = false;
   bool responses_lead_ = false;
   AckHold ack_hold_;
-  uint32_t run_requests_ = 0;  // Since Settle.
+  uint32_t run_requests_ = 0;  // Since EndReceiveBatch.
   Time run_time_{};
 };
 

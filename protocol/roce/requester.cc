@@ -315,12 +315,12 @@ void Requester::OnData(const wire::Packet& packet) {
                                                 atomic ? AsBytes(value) : packet.payload, 0);
     if (status != IBV_WC_SUCCESS) return FailOldest(status, verbs::kBadScatterList);
   }
-  if (unacked_ + 1 == work.end) Settle();
+  if (unacked_ + 1 == work.end) EndReceiveBatch();
   if (!idle()) Advance(unacked_ + 1);
 }
 
 // Only the oldest request can have data that is not in memory, since completing it flushes.
-void Requester::Settle() {
+void Requester::EndReceiveBatch() {
   if (std::exchange(unflushed_, false) && qp_.domain().memory.Flush().failed()) {
     FailOldest(IBV_WC_LOC_PROT_ERR, verbs::kBadScatterList);
   }

@@ -47,7 +47,7 @@ class Requester {
   // The leg is bringing responses, and going back would only put repeats in their way.
   void PutOffTimeout(Time now) { last_progress_ = now; }
   // Ends a run of responses: places their data.
-  void Settle();
+  void EndReceiveBatch();
 
   Time deadline() const;
   void OnTimer(Time now);

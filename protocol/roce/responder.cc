@@ -234,7 +234,7 @@ void Responder::Flush() {
   if (const auto fault = reassembler_.Flush()) FailRequest(*fault);
 }
 
-void Responder::Settle() {
+void Responder::EndReceiveBatch() {
   Flush();
   if (responding_) return qp_.owner().Wake();
   SendAcknowledgement();

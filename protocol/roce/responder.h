@@ -28,7 +28,7 @@ class Responder {
   // Places the data of the requests so far.
   void Flush();
   // Ends a run of requests: flushes, and acknowledges them all at once.
-  void Settle();
+  void EndReceiveBatch();
   uint32_t Transmit(uint32_t budget);
   // Sends again what the leg has lost, if it still can.
   void Resend(const bulk::Sender::Run& lost);

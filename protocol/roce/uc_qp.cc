@@ -55,7 +55,7 @@ void UcQp::OnPacket(Time /*now*/, const wire::Datagram& /*datagram*/, const wire
   if (const auto fault = reassembler_.Place(packet)) OnFault(*fault);
 }
 
-void UcQp::Settle() {
+void UcQp::EndReceiveBatch() {
   if (const auto fault = reassembler_.Flush()) OnFault(*fault);
 }
 

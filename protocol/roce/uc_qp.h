@@ -13,7 +13,7 @@ class UcQp final : public QueuePair {
  public:
   UcQp(const verbs::QpParts& parts, Port& port) : QueuePair(parts, port, wire::Service::kUc) {}
 
-  void Settle() override;
+  void EndReceiveBatch() override;
 
  private:
   void OnModified(unsigned mask) override;

@@ -38,7 +38,7 @@ class Port {
   // The largest IP datagram.
   virtual size_t mtu() const = 0;
   // Whether it fills in the TCP checksum.
-  virtual bool sums() const { return false; }
+  virtual bool offloads_checksum() const { return false; }
   // Room for an IP datagram, which Commit sends.
   virtual MutableBytes Reserve(size_t size) = 0;
   virtual void Commit(const wire::IpAddress& destination) = 0;
@@ -58,7 +58,7 @@ struct Host {
     const MutableBytes datagram =
         port.Reserve(ends.header_size() + segment.options_size() + payload_size);
     fill(datagram.last(payload_size));
-    EmitSegment(ends, traffic_class, segment, datagram, port.sums());
+    EmitSegment(ends, traffic_class, segment, datagram, port.offloads_checksum());
     port.Commit(ends.remote);
     counters.Add(PortCounter::kTcpOutSegs);
     if (segment.has(kRst)) counters.Add(PortCounter::kTcpOutRsts);

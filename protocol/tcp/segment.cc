@@ -113,7 +113,7 @@ std::optional<Endpoints> PeekEndpoints(const wire::Datagram& ip) {
                    header.source_port};
 }
 
-Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out, bool summed) {
+Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out, bool l4_checksum_verified) {
   wire::Datagram ip;
   if (const Drop drop = wire::ParseIp(datagram, kIpProtocol, ip)) return drop;
   const std::optional<Endpoints> peeked = PeekEndpoints(ip);
@@ -122,7 +122,7 @@ Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out, bool summed) {
   const Bytes whole = ip.whole.subspan(ip.ip_header.size());
   Bytes rest = whole;
   const auto header = Take<Header>(rest);
-  if (!summed && Checksum(ends, whole) != 0) return PortCounter::kDropTcpChecksum;
+  if (!l4_checksum_verified && Checksum(ends, whole) != 0) return PortCounter::kDropTcpChecksum;
 
   // Nothing could be sent back to these (RFC 9293 3.9.2.3).
   if (ends.remote.is_unspecified() || ends.remote.is_multicast() || ends.local.is_multicast() ||

@@ -98,7 +98,7 @@ struct Segment {
 std::optional<Endpoints> PeekEndpoints(const wire::Datagram& ip);
 
 // Checks an IP datagram, and its TCP checksum unless a NIC has. `out` must be as constructed.
-Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out, bool summed = false);
+Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out, bool l4_checksum_verified = false);
 
 // Fills in the headers of `datagram`, which has its final length and ends with its payload. The
 // TCP checksum is left zero if a NIC will fill it in.

@@ -65,10 +65,10 @@ void Stack::AbortAll(int error) {
   }
 }
 
-void Stack::Receive(Time now, Bytes datagram, bool summed) {
+void Stack::Receive(Time now, Bytes datagram, bool l4_checksum_verified) {
   Endpoints ends;
   Segment segment;
-  if (const Drop drop = ParseSegment(datagram, ends, segment, summed))
+  if (const Drop drop = ParseSegment(datagram, ends, segment, l4_checksum_verified))
     return host_.counters.Add(*drop);
 
   const bool opens = segment.has(kSyn) && !segment.has(kAck);

@@ -62,8 +62,9 @@ class Stack {
   // Resets every connection.
   void AbortAll(int error);
 
-  // Takes an IP datagram for one of this host's addresses. `summed` says that a NIC has checked it.
-  void Receive(Time now, Bytes datagram, bool summed = false);
+  // Takes an IP datagram for one of this host's addresses. `l4_checksum_verified` says that a NIC
+  // has checked it.
+  void Receive(Time now, Bytes datagram, bool l4_checksum_verified = false);
   // Sends about `budget` segments, if there are so many.
   void Transmit(Time now, uint32_t budget);
   bool has_output() const { return !turns_.empty(); }

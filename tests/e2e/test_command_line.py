@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.lab import ROOT, Host
+from tests.harness.lab import ROOT, Host
 
 MANUAL = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("deploy/man/*.scd"),
           ROOT / "deploy/systemd/verbsd.service.in"]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.e2e.operating import lone_host
+from tests.harness.daemon_tools import loopback_host
 
 # With the daemon's own uverbs1. The names differ in length, and are created out of order.
 ADDED = [65535, 7, 300, 2, 10, 4096, 9, 41]
@@ -50,7 +50,7 @@ PROGRAMS = {
 @pytest.fixture(scope="module")
 def host(shared_lab):
     """Its sysfs tree has lost uverbs0, and has an entry with the name extraN for each of ADDED."""
-    host = lone_host(shared_lab)
+    host = loopback_host(shared_lab)
     entries = host.runtime_dir / "sys/class/infiniband_verbs"
     (entries / "uverbs0").unlink()
     for number in ADDED:
@@ -77,7 +77,7 @@ def test_verbsd_devices_selects_from_the_listing(host, program):
 
 
 def test_libibverbs_finds_the_device_after_a_gap(lab):
-    host = lone_host(lab)
+    host = loopback_host(lab)
     (host.runtime_dir / "sys/class/infiniband_verbs/uverbs0").unlink()
     assert re.findall(r"\w+_lo", host.start_rdma("ibv_devices").finish()) == ["iwarp_lo"]
 

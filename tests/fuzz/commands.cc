@@ -5,7 +5,7 @@
 #include <gtest/gtest.h>
 
 #include "daemon/cm/event_types.h"
-#include "datapath/capture/tap_ring.h"
+#include "datapath/capture/capture_ring.h"
 #include "tests/fuzz/targets.h"
 #include "tests/harness/fuzz/live_daemon.h"
 
@@ -387,7 +387,7 @@ class CommandsRun {
   void Report() {
     const abi::Request request{.call = abi::Call::kReport, .argument = 1 + input_.Below(2)};
     Buffer filter;
-    Append(filter, AsBytes(datapath::TapFilter{.trace = input_.Flag()}));
+    Append(filter, AsBytes(datapath::CaptureFilter{.trace = input_.Flag()}));
     Send(reader_.emplace(), request, filter);
   }
 

@@ -253,7 +253,7 @@ class RoceRun {
       EXPECT_EQ(wire::PacketSize(packet, packet.payload.size()), datagram.udp_payload.size());
     }
     to.endpoint.qp->Receive(network_.now(), datagram, packet);
-    to.endpoint.qp->Settle();
+    to.endpoint.qp->EndReceiveBatch();
     to.endpoint.ArmTimer();
   }
 

@@ -132,7 +132,7 @@ class RingsRun {
     switch (choice % 8) {
       case 0: case 1: case 2: PostSend(end); break;
       case 3:                 PostReceive(end); break;
-      case 4:                 return Settle();
+      case 4:                 return EndReceiveBatch();
       case 5:                 return Poll(end);
       case 6:                 return Command(end);
       default:                Scribble(end); break;
@@ -142,13 +142,13 @@ class RingsRun {
   }
 
   void Finish() {
-    Settle();
+    EndReceiveBatch();
     for (RingEnd& end : ends_) {
       end.context->Ring(end.handle);
       end.context->Must(IB_USER_VERBS_CMD_MODIFY_QP, StepTo(IBV_QPS_ERR, end.handle, type_, 0));
       // A QP that had failed already flushes late requests in its worker's own time.
       const Time limit = Now() + std::chrono::seconds(10);
-      for (Poll(end); honest_ && !end.owed.empty() && Now() < limit; Poll(end)) Settle();
+      for (Poll(end); honest_ && !end.owed.empty() && Now() < limit; Poll(end)) EndReceiveBatch();
       EXPECT_TRUE(!honest_ || end.owed.empty()) << "a request never completed";
     }
     const MutableBytes memory = LiveDaemon::Get().memory();
@@ -300,7 +300,7 @@ class RingsRun {
   }
 
   // Modifying a QP runs the requests that are posted, and each command waits for a burst to end.
-  void Settle() {
+  void EndReceiveBatch() {
     for (int round = 0; round < 2; ++round) {
       for (const RingEnd& end : ends_) {
         end.context->Try(IB_USER_VERBS_CMD_MODIFY_QP, ib_uverbs_modify_qp{.qp_handle = end.handle});
@@ -375,7 +375,7 @@ class RingsRun {
       const MutableBytes slot(ring.At<uint8_t>(input_.Byte()), ring.stride());
       input_.Fill(slot.subspan(input_.Below(slot.size() - 3), 4));
     } else {
-      end.context->doorbells().attended = input_.Byte();
+      end.context->doorbells().polled = input_.Byte();
       end.context->doorbells().cpu = input_.Any<int32_t>();
       end.context->Ring(input_.Below(abi::Doorbells::kQps));
     }

@@ -5,10 +5,12 @@
 #include <sys/signalfd.h>
 
 #include <csignal>
+#include <fstream>
 
-#include "config/command_line.h"
+#include "config/load.h"
 #include "daemon/control/runtime_dir.h"
 #include "daemon/daemon.h"
+#include "verbs_shim/abi/runtime_dir.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -35,10 +37,9 @@ void Serve(const config::Settings& settings) {
   pthread_sigmask(SIG_BLOCK, &caught, nullptr);
   const UniqueFd signals(signalfd(-1, &caught, 0));
 
-  const std::filesystem::path dir = ChooseRuntimeDir(false);
-  MakeRuntimeDir(dir, false);
-  const UniqueFd lock = LockRuntimeDir(dir);
-  WriteScope(dir, false);
+  const std::filesystem::path dir = abi::OwnRuntimeDir().data();
+  const UniqueFd lock = LockRuntimeDir(dir, false);
+  std::ofstream(dir / abi::kScopeName) << abi::kHostScope;
   std::unique_ptr<Daemon> daemon;
   const auto on_sighup = [&] {
     Hotplug(daemon->devices(), settings, dir);

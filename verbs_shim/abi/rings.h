@@ -138,7 +138,7 @@ struct Doorbells {
   static constexpr uint32_t kQps = 1 << 15;
 
   // While this is 0 the worker does not poll the bitmap. Whoever sets it must write the eventfd.
-  alignas(kCacheLine) std::atomic<uint32_t> attended;
+  alignas(kCacheLine) std::atomic<uint32_t> polled;
   std::atomic<int32_t> cpu;  // The CPU of the thread that last wrote the eventfd.
   alignas(kCacheLine) std::array<std::atomic<uint64_t>, kQps / 64 / 64> summary;
   std::array<std::atomic<uint64_t>, kQps / 64> rung;

@@ -129,7 +129,7 @@ void Device::RingDoorbell(uint32_t qp_handle) {
   const uint32_t word = qp_handle / 64;
   doorbells.rung[word].fetch_or(uint64_t{1} << qp_handle % 64);
   doorbells.summary[word / 64].fetch_or(uint64_t{1} << word % 64);
-  if (doorbells.attended.load() == 0 && doorbells.attended.exchange(1) == 0) {
+  if (doorbells.polled.load() == 0 && doorbells.polled.exchange(1) == 0) {
     doorbells.cpu.store(sched_getcpu(), std::memory_order_relaxed);
     const uint64_t one = 1;
     RawSyscall(SYS_write, doorbell_fd_.get(), reinterpret_cast<long>(&one), sizeof one);

@@ -188,7 +188,7 @@ void Host::ReceiveBurst() {
   Endpoint* receiver = nullptr;
   const auto settle = [&] {
     if (receiver == nullptr) return;
-    receiver->qp->Settle();
+    receiver->qp->EndReceiveBatch();
     receiver->ArmTimer();
     EXPECT_FALSE(memory.has_unflushed_writes()) << "a QP left writes for the next to flush";
   };

@@ -9,22 +9,22 @@ namespace verbsd::daemon {
 
 // One run of `verbsctl capture` or `verbsctl debug`. It only sets the rings up: verbsctl reads them
 // itself.
-class TapSession final : public Session {
+class CaptureSession final : public Session {
  public:
-  // Serves Topic::kTap.
-  TapSession(datapath::Workers& workers, const Peer& peer, Exchange& exchange);
-  TapSession(const TapSession&) = delete;
-  TapSession& operator=(const TapSession&) = delete;
-  ~TapSession() override;
+  // Serves Topic::kCapture.
+  CaptureSession(datapath::Workers& workers, const Peer& peer, Exchange& exchange);
+  CaptureSession(const CaptureSession&) = delete;
+  CaptureSession& operator=(const CaptureSession&) = delete;
+  ~CaptureSession() override;
 
-  void Handle(Exchange&) override { Refuse(EINVAL, "a tap takes no requests"); }
+  void Handle(Exchange&) override { Refuse(EINVAL, "a capture takes no requests"); }
   void AddTo(Census& census) const override { census["taps"] += 1; }
 
  private:
   datapath::Workers& workers_;
   Charge charge_;
   Mapping mapping_;
-  std::span<datapath::TapRing> rings_;
+  std::span<datapath::CaptureRing> rings_;
 };
 
 }  // namespace verbsd::daemon

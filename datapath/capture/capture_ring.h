@@ -8,10 +8,10 @@
 #include "protocol/wire/bytes.h"
 #include "protocol/wire/ip_address.h"
 
-// What a worker's tap shares with `verbsctl capture` and `verbsctl debug`.
+// What a worker's capture shares with `verbsctl capture` and `verbsctl debug`.
 namespace verbsd::datapath {
 
-struct TapRecord {
+struct CaptureRecord {
   enum class Kind : uint8_t {
     // The body is a RoCE datagram. Its ICRC is left out: local traffic never has one.
     kSent,
@@ -48,11 +48,11 @@ struct StreamPlace {
 
 // Records from one worker to one reader, in shared memory. A reader that lags loses records and
 // never holds the worker up; one that scribbles on the ring confuses only itself.
-class TapRing {
+class CaptureRing {
  public:
   static constexpr size_t kSize = size_t{16} << 20;
 
-  void Write(const TapRecord& record, Bytes head, Bytes rest) {
+  void Write(const CaptureRecord& record, Bytes head, Bytes rest) {
     const uint64_t start = written_.load(std::memory_order_relaxed);
     const uint64_t end = start + sizeof record + head.size() + rest.size();
     if (end - read_.load(std::memory_order_acquire) > kSize) {
@@ -63,13 +63,13 @@ class TapRing {
   }
 
   // The oldest record, if there is one.
-  bool Peek(TapRecord& record) const {
+  bool Peek(CaptureRecord& record) const {
     if (read_ == written_) return false;
     CopyOut(read_, AsMutableBytes(record));
     return true;
   }
   // Takes that record. `body` has its size.
-  void Take(MutableBytes body) { read_ = CopyOut(read_ + sizeof(TapRecord), body); }
+  void Take(MutableBytes body) { read_ = CopyOut(read_ + sizeof(CaptureRecord), body); }
 
   uint64_t lost() const { return lost_.load(std::memory_order_relaxed); }
 
@@ -95,7 +95,7 @@ class TapRing {
 };
 
 // What a reader asks for.
-struct TapFilter {
+struct CaptureFilter {
   static constexpr uint32_t kAny = UINT32_MAX;
 
   uint32_t device = kAny;

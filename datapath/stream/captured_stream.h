@@ -4,16 +4,17 @@
 #include <memory>
 #include <vector>
 
-#include "datapath/capture/tap.h"
+#include "datapath/capture/capture.h"
 #include "datapath/stream/stream.h"
 
 namespace verbsd::datapath {
 
-// Shows a stream's bytes to its worker's tap, whichever TCP carries them, or none. No worker has
-// the stream during MPA's startup, so those two frames are kept and shown once a QP takes it over.
-class TappedStream final : public Stream {
+// Shows a stream's bytes to its worker's capture, whichever TCP carries them, or none. No worker
+// has the stream during MPA's startup, so those two frames are kept and shown once a QP takes it
+// over.
+class CapturedStream final : public Stream {
  public:
-  TappedStream(std::unique_ptr<Stream> stream, const StreamPlace& ends, bool initiator)
+  CapturedStream(std::unique_ptr<Stream> stream, const StreamPlace& ends, bool initiator)
       : stream_(std::move(stream)), place_(ends), initiator_(initiator) {}
 
   size_t Read(MutableBytes out) override;
@@ -34,8 +35,8 @@ class TappedStream final : public Stream {
   std::unique_ptr<Stream> stream_;
   StreamPlace place_;
   bool initiator_;
-  Tap::Subject qp_{};
-  Tap* tap_ = nullptr;
+  Capture::Subject qp_{};
+  Capture* capture_ = nullptr;
   std::vector<uint8_t> request_;
   std::vector<uint8_t> reply_;
 };

@@ -6,15 +6,15 @@
 #include <optional>
 #include <vector>
 
-#include "datapath/capture/tap_ring.h"
+#include "datapath/capture/capture_ring.h"
 
 namespace verbsd::datapath {
 
 // Copies what happens on one worker to whoever is capturing or tracing. With no reader, a call
 // costs one branch. Datagrams start at the IP header.
-class Tap {
+class Capture {
  public:
-  using Kind = TapRecord::Kind;
+  using Kind = CaptureRecord::Kind;
 
   // The QP that a record is about, and its owner.
   struct Subject {
@@ -27,19 +27,19 @@ class Tap {
   // While one lives, every packet that is sent is attributed to its QP.
   class Turn {
    public:
-    Turn(Tap& tap, const Subject& qp) : tap_(tap) {
-      if (tap_.is_on()) tap_.running_ = qp;
+    Turn(Capture& capture, const Subject& qp) : capture_(capture) {
+      if (capture_.is_on()) capture_.running_ = qp;
     }
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
-    ~Turn() { tap_.running_.reset(); }
+    ~Turn() { capture_.running_.reset(); }
 
    private:
-    Tap& tap_;
+    Capture& capture_;
   };
 
-  void Add(TapRing& ring, const TapFilter& filter) { readers_.push_back({&ring, filter}); }
-  void Remove(const TapRing& ring);
+  void Add(CaptureRing& ring, const CaptureFilter& filter) { readers_.push_back({&ring, filter}); }
+  void Remove(const CaptureRing& ring);
   bool is_on() const { return !readers_.empty(); }
 
   void OnSent(uint16_t device, Bytes datagram) {
@@ -64,8 +64,8 @@ class Tap {
 
  private:
   struct Reader {
-    TapRing* ring;
-    TapFilter filter;
+    CaptureRing* ring;
+    CaptureFilter filter;
   };
 
   void RecordForDevice(uint16_t device, Kind kind, Bytes head, Bytes rest = {});

@@ -1,4 +1,4 @@
-#include "datapath/capture/tap.h"
+#include "datapath/capture/capture.h"
 
 #include <chrono>
 
@@ -8,15 +8,16 @@
 namespace verbsd::datapath {
 namespace {
 
-using Kind = TapRecord::Kind;
+using Kind = CaptureRecord::Kind;
 
 bool Allows(uint32_t wanted, uint32_t value) {
-  return wanted == TapFilter::kAny || wanted == value;
+  return wanted == CaptureFilter::kAny || wanted == value;
 }
 
 bool IsPacket(Kind kind) { return kind < Kind::kState; }
 
-void Write(TapRing& ring, const TapFilter& filter, TapRecord record, Bytes head, Bytes rest) {
+void Write(CaptureRing& ring, const CaptureFilter& filter, CaptureRecord record, Bytes head,
+           Bytes rest) {
   record.unix_time_ns = Duration(std::chrono::system_clock::now().time_since_epoch()).count();
   record.full_size = static_cast<uint32_t>(head.size() + rest.size());
   // Where no ICRC was computed, the buffer still has bytes of its last packet: another client's.
@@ -29,26 +30,26 @@ void Write(TapRing& ring, const TapFilter& filter, TapRecord record, Bytes head,
 
 }  // namespace
 
-void Tap::Remove(const TapRing& ring) {
+void Capture::Remove(const CaptureRing& ring) {
   std::erase_if(readers_, [&](const Reader& reader) { return reader.ring == &ring; });
 }
 
-void Tap::OnStream(const Subject& qp, bool for_device, bool sent, const StreamPlace& place,
-                   Bytes bytes) {
+void Capture::OnStream(const Subject& qp, bool for_device, bool sent, const StreamPlace& place,
+                       Bytes bytes) {
   const Kind kind = sent ? Kind::kSegmentSent : Kind::kSegmentReceived;
   if (for_device) RecordForDevice(qp.device, kind, AsBytes(place), bytes);
   RecordForQp(qp, kind, AsBytes(place), bytes);
 }
 
-void Tap::RecordForDevice(uint16_t device, Kind kind, Bytes head, Bytes rest) {
+void Capture::RecordForDevice(uint16_t device, Kind kind, Bytes head, Bytes rest) {
   for (const auto& [ring, filter] : readers_) {
     if (filter.follows_qps() || !Allows(filter.device, device)) continue;
     Write(*ring, filter, {.device = device, .kind = kind}, head, rest);
   }
 }
 
-void Tap::RecordForQp(const Subject& qp, Kind kind, Bytes head, Bytes rest) {
-  const TapRecord record{.qp = qp.qp, .pid = qp.pid, .device = qp.device, .kind = kind};
+void Capture::RecordForQp(const Subject& qp, Kind kind, Bytes head, Bytes rest) {
+  const CaptureRecord record{.qp = qp.qp, .pid = qp.pid, .device = qp.device, .kind = kind};
   for (const auto& [ring, filter] : readers_) {
     if (filter.follows_qps() && (IsPacket(kind) || filter.trace != 0) &&
         Allows(filter.device, qp.device) && Allows(filter.uid, qp.uid) &&
