@@ -1,9 +1,9 @@
 #pragma once
 
 #include "protocol/roce/ack_hold.h"
+#include "protocol/roce/base/queue_pair.h"
 #include "protocol/roce/bulk/leg.h"
 #include "protocol/roce/congestion/pacer.h"
-#include "protocol/roce/queue_pair.h"
 #include "protocol/roce/requester.h"
 #include "protocol/roce/responder.h"
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "protocol/roce/queue_pair.h"
+#include "protocol/roce/base/queue_pair.h"
 #include "protocol/roce/request_fault.h"
 #include "protocol/wire/packet.h"
 

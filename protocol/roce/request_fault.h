@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "protocol/roce/queue_pair.h"
+#include "protocol/roce/base/queue_pair.h"
 #include "protocol/wire/packet.h"
 
 namespace verbsd::roce {

@@ -5,8 +5,8 @@
 
 #include <boost/circular_buffer.hpp>
 
+#include "protocol/roce/base/queue_pair.h"
 #include "protocol/roce/bulk/leg.h"
-#include "protocol/roce/queue_pair.h"
 #include "protocol/roce/reassembler.h"
 #include "protocol/wire/psn.h"
 

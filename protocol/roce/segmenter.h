@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
+#include "protocol/roce/base/queue_pair.h"
 #include "protocol/roce/bulk/sender.h"
-#include "protocol/roce/queue_pair.h"
 #include "protocol/verbs/work_request.h"
 #include "protocol/wire/psn.h"
 

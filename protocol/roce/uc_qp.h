@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "protocol/roce/queue_pair.h"
+#include "protocol/roce/base/queue_pair.h"
 #include "protocol/roce/reassembler.h"
 
 namespace verbsd::roce {

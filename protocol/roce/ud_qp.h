@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/roce/queue_pair.h"
+#include "protocol/roce/base/queue_pair.h"
 
 namespace verbsd::roce {
 

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <memory>
 
+#include "protocol/roce/base/queue_pair.h"
 #include "protocol/roce/bulk/receiver.h"
 #include "protocol/roce/bulk/sender.h"
-#include "protocol/roce/queue_pair.h"
 
 namespace verbsd::roce::bulk {
 

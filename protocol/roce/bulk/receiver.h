@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "protocol/roce/base/queue_pair.h"
 #include "protocol/roce/bulk/pool.h"
-#include "protocol/roce/queue_pair.h"
 #include "protocol/wire/psn.h"
 
 namespace verbsd::roce::bulk {

@@ -6,11 +6,11 @@
 #include <absl/functional/function_ref.h>
 #include <boost/circular_buffer.hpp>
 
+#include "protocol/roce/base/queue_pair.h"
 #include "protocol/roce/bulk/flight_limit.h"
 #include "protocol/roce/bulk/pool.h"
 #include "protocol/roce/bulk/reorder_window.h"
 #include "protocol/roce/congestion/round_trip.h"
-#include "protocol/roce/queue_pair.h"
 #include "protocol/wire/psn.h"
 
 namespace verbsd::roce::bulk {

@@ -1,16 +1,6 @@
-#include "protocol/roce/queue_pair.h"
-
-#include "protocol/roce/rc_qp.h"
-#include "protocol/roce/uc_qp.h"
-#include "protocol/roce/ud_qp.h"
+#include "protocol/roce/base/queue_pair.h"
 
 namespace verbsd::roce {
-
-std::unique_ptr<QueuePair> QueuePair::Create(const verbs::QpParts& parts, Port& port) {
-  if (parts.type == IBV_QPT_UD) return std::make_unique<UdQp>(parts, port);
-  if (parts.type == IBV_QPT_UC) return std::make_unique<UcQp>(parts, port);
-  return std::make_unique<RcQp>(parts, port);
-}
 
 void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) {
   verbs::CheckModification(number(), type(), state(), changes, mask);

@@ -4,7 +4,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "protocol/roce/port.h"
+#include "protocol/roce/base/port.h"
 #include "protocol/time.h"
 #include "protocol/wire/packet.h"
 #include "protocol/wire/psn.h"

@@ -1,4 +1,4 @@
-#include "protocol/roce/time_wait.h"
+#include "protocol/roce/base/time_wait.h"
 
 namespace verbsd::roce {
 

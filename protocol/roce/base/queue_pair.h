@@ -1,10 +1,9 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 
-#include "protocol/roce/port.h"
-#include "protocol/roce/time_wait.h"
+#include "protocol/roce/base/port.h"
+#include "protocol/roce/base/time_wait.h"
 #include "protocol/verbs/qp_attributes.h"
 #include "protocol/verbs/queue_pair.h"
 #include "protocol/wire/packet.h"
@@ -15,8 +14,6 @@ namespace verbsd::roce {
 // A QP of any type on RoCEv2.
 class QueuePair : public verbs::QueuePair {
  public:
-  static std::unique_ptr<QueuePair> Create(const verbs::QpParts& parts, Port& port);
-
   // ibv_modify_qp. `path` is the address vector with its source GID looked up, if the mask has one.
   // It refuses a change that is not allowed.
   void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path);
