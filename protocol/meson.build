@@ -17,7 +17,6 @@ protocol_sources = files(
   'roce/bulk/sender.cc',
   'roce/cm/connection.cc',
   'roce/cm/manager.cc',
-  'roce/cm/messages.cc',
   'roce/congestion/dcqcn.cc',
   'roce/congestion/pacer.cc',
   'roce/congestion/path_window.cc',

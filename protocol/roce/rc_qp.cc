@@ -43,11 +43,8 @@ void RcQp::Deliver(Time now, const wire::Packet& packet) {
 // Each half flushes before the other writes, so that a fault is laid at the right door. That can
 // fail the QP.
 void RcQp::FlushOtherHalf(const wire::Packet& packet) {
-  if (packet.is(wire::kResponse)) {
-    responder_.Flush();
-  } else {
-    requester_.EndReceiveBatch();
-  }
+  if (packet.is(wire::kResponse)) return responder_.Flush();
+  requester_.EndReceiveBatch();
 }
 
 void RcQp::OnLegPacket(Time now, const wire::Packet& packet) {

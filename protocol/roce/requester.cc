@@ -1,7 +1,5 @@
 #include "protocol/roce/requester.h"
 
-#include <algorithm>
-
 #include "protocol/assert.h"
 #include "protocol/roce/segmenter.h"
 
@@ -415,8 +413,6 @@ void Requester::FailOldest(ibv_wc_status status, const char* why) {
   qp_.Reject(works_.front().request, status, why);
   Retire();
 }
-
-void Requester::UpdateShare() { share_->Hold(held()); }
 
 Requester::Work& Requester::WorkAt(wire::Psn psn) {
   VERBSD_ASSERT(unacked_ <= psn && psn < unsent_);

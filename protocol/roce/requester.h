@@ -89,7 +89,7 @@ class Requester {
   void Retry();
   void GoBack();
   void FailOldest(ibv_wc_status status, const char* why);
-  void UpdateShare();
+  void UpdateShare() { share_->Hold(held()); }
 
   uint32_t in_flight() const { return static_cast<uint32_t>(next_ - unacked_); }
   uint32_t held() const { return static_cast<uint32_t>(next_ - std::max(unacked_, written_off_)); }

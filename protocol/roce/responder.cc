@@ -99,8 +99,8 @@ void Responder::OnSegment(const wire::Packet& packet) {
 
 // On the leg, a status stands for the ACK.
 void Responder::OweAck(const wire::Packet& packet) {
-  if (!packet.on_bulk_leg() && (packet.ack_request || packet.is(wire::kLast)))
-    syndrome_due_ = Aeth::kAck;
+  if (packet.on_bulk_leg()) return;
+  if (packet.ack_request || packet.is(wire::kLast)) syndrome_due_ = Aeth::kAck;
 }
 
 bool Responder::PlaceEarly(const wire::Packet& packet) {
@@ -126,21 +126,7 @@ Failure<RequestFault> Responder::Execute(const wire::Packet& packet) {
                     .end = expected_ + 1,
                     .msn = msn_ + 1,
                     .start = expected_};
-  Failure<RequestFault> fault;
-  switch (packet.opcode) {
-    case Opcode::kReadRequest:
-      fault = Read(packet, resource);
-      break;
-    case Opcode::kAtomicWrite:
-      fault = AtomicWrite(packet);
-      break;
-    case Opcode::kFlush:
-      fault = CheckFlush(packet);
-      break;
-    default:
-      fault = Atomic(packet, resource);
-  }
-  if (fault) return fault;
+  if (auto fault = Dispatch(packet, resource)) return fault;
 
   resource.on_leg = packet.on_bulk_leg();
   VERBSD_ASSERT(resources_.empty() || resources_.back().end <= resource.first);
@@ -152,12 +138,18 @@ Failure<RequestFault> Responder::Execute(const wire::Packet& packet) {
   return {};
 }
 
+Failure<RequestFault> Responder::Dispatch(const wire::Packet& packet, Resource& resource) {
+  if (packet.opcode == Opcode::kReadRequest) return Read(packet, resource);
+  if (packet.opcode == Opcode::kAtomicWrite) return AtomicWrite(packet);
+  if (packet.opcode == Opcode::kFlush) return CheckFlush(packet);
+  return Atomic(packet, resource);
+}
+
 Failure<RequestFault> Responder::Read(const wire::Packet& packet, Resource& resource) {
   if (packet.reth.dma_length > verbs::kMaxMessageSize) {
     return RequestFault::Invalid(packet.psn, "a READ is longer than the largest message");
   }
-  verbs::Location from;
-  if (auto fault = Authorize(packet, IBV_ACCESS_REMOTE_READ, packet.reth, from)) return fault;
+  if (auto fault = Authorize(packet, IBV_ACCESS_REMOTE_READ, packet.reth)) return fault;
   resource.source = packet.reth;
   resource.end = resource.first + qp_.PacketsFor(packet.reth.dma_length);
   qp_.Count(PortCounter::kRxReadRequests);
@@ -171,7 +163,7 @@ Failure<RequestFault> Responder::Atomic(const wire::Packet& packet, Resource& re
   }
   verbs::Location word;
   if (auto fault = Authorize(packet, IBV_ACCESS_REMOTE_ATOMIC,
-                             {request.virtual_address, request.rkey, kWordSize}, word)) {
+                             {request.virtual_address, request.rkey, kWordSize}, &word)) {
     return fault;
   }
   verbs::AtomicOperation operation{.operand = request.swap_or_add};
@@ -188,7 +180,7 @@ Failure<RequestFault> Responder::AtomicWrite(const wire::Packet& packet) {
     return RequestFault::Invalid(packet.psn, "an atomic write is not one aligned 8-byte word");
   }
   verbs::Location word;
-  if (auto fault = Authorize(packet, IBV_ACCESS_REMOTE_WRITE, packet.reth, word)) return fault;
+  if (auto fault = Authorize(packet, IBV_ACCESS_REMOTE_WRITE, packet.reth, &word)) return fault;
   qp_.domain().memory.Write(word, packet.payload, packet.psn, true);
   if (qp_.domain().memory.Flush().failed()) return RequestFault::Unmapped(packet.psn);
   qp_.Count(PortCounter::kRxAtomicRequests);
@@ -204,12 +196,11 @@ Failure<RequestFault> Responder::CheckFlush(const wire::Packet& packet) const {
   if (access == 0) return RequestFault::Invalid(packet.psn, "a FLUSH has no placement type");
   wire::Reth range = packet.reth;
   if (packet.feth.selectivity_level() == wire::Feth::kWholeRegion) range.dma_length = 1;
-  verbs::Location unused;
-  return Authorize(packet, access, range, unused);
+  return Authorize(packet, access, range);
 }
 
 Failure<RequestFault> Responder::Authorize(const wire::Packet& packet, unsigned access,
-                                           const wire::Reth& range, verbs::Location& out) const {
+                                           const wire::Reth& range, verbs::Location* out) const {
   if ((qp_.attributes().qp_access_flags & access) != access) {
     return RequestFault::Invalid(packet.psn, "the QP's access flags do not allow the operation");
   }
@@ -217,7 +208,7 @@ Failure<RequestFault> Responder::Authorize(const wire::Packet& packet, unsigned 
   const auto location = qp_.domain().keys.Remote(qp_.accessor(), range.rkey, range.virtual_address,
                                                  range.dma_length, access);
   if (!location) return RequestFault::BadKey(packet.psn);
-  out = *location;
+  if (out != nullptr) *out = *location;
   return {};
 }
 

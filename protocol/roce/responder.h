@@ -63,12 +63,13 @@ class Responder {
   void OnDuplicate(wire::Psn psn, const wire::Packet& packet);
   void OnSegment(const wire::Packet& packet);
   Failure<RequestFault> Execute(const wire::Packet& packet);
+  Failure<RequestFault> Dispatch(const wire::Packet& packet, Resource& resource);
   Failure<RequestFault> Read(const wire::Packet& packet, Resource& resource);
   Failure<RequestFault> Atomic(const wire::Packet& packet, Resource& resource);
   Failure<RequestFault> AtomicWrite(const wire::Packet& packet);
   Failure<RequestFault> CheckFlush(const wire::Packet& packet) const;
   Failure<RequestFault> Authorize(const wire::Packet& packet, unsigned access,
-                                  const wire::Reth& range, verbs::Location& out) const;
+                                  const wire::Reth& range, verbs::Location* out = nullptr) const;
   void FailRequest(RequestFault fault);
 
   uint32_t Respond(Resource& resource, uint32_t budget, bulk::Sender* leg);

@@ -63,27 +63,13 @@ std::optional<Transition> FindTransition(ibv_qp_state from, ibv_qp_state to) {
 }
 
 std::string FirstAttributeName(unsigned mask) {
-  static constexpr std::array kNames{"STATE",
-                                     "CUR_STATE",
-                                     "EN_SQD_ASYNC_NOTIFY",
-                                     "ACCESS_FLAGS",
-                                     "PKEY_INDEX",
-                                     "PORT",
-                                     "QKEY",
-                                     "AV",
-                                     "PATH_MTU",
-                                     "TIMEOUT",
-                                     "RETRY_CNT",
-                                     "RNR_RETRY",
-                                     "RQ_PSN",
-                                     "MAX_QP_RD_ATOMIC",
-                                     "ALT_PATH",
-                                     "MIN_RNR_TIMER",
-                                     "SQ_PSN",
-                                     "MAX_DEST_RD_ATOMIC",
-                                     "PATH_MIG_STATE",
-                                     "CAP",
-                                     "DEST_QPN"};
+  // clang-format off
+  static constexpr std::array kNames{
+      "STATE", "CUR_STATE", "EN_SQD_ASYNC_NOTIFY", "ACCESS_FLAGS", "PKEY_INDEX", "PORT", "QKEY",
+      "AV", "PATH_MTU", "TIMEOUT", "RETRY_CNT", "RNR_RETRY", "RQ_PSN", "MAX_QP_RD_ATOMIC",
+      "ALT_PATH", "MIN_RNR_TIMER", "SQ_PSN", "MAX_DEST_RD_ATOMIC", "PATH_MIG_STATE", "CAP",
+      "DEST_QPN"};
+  // clang-format on
   const auto bit = static_cast<size_t>(std::countr_zero(mask));
   return bit < kNames.size() ? absl::StrCat("IBV_QP_", kNames[bit])
                              : absl::StrCat("attribute bit ", bit);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -39,18 +40,21 @@ class Port {
     return true;
   }
 
-  void Send(const wire::Flow& flow, const wire::Packet& packet) {
-    Send(flow, packet, 0, [](MutableBytes) { return true; });
+  void Send(const wire::Flow& flow, const wire::Packet& packet, Bytes payload = {}) {
+    Send(flow, packet, payload.size(), [&](MutableBytes out) {
+      std::ranges::copy(payload, out.begin());
+      return true;
+    });
   }
 
   void SendMad(const wire::Flow& flow, const wire::Mad& mad) {
-    Send(flow, kMadPacket, sizeof mad, [&](MutableBytes out) { return Put(out, mad), true; });
+    Send(flow, kMadPacket, AsBytes(mad));
   }
 
   void SendCnp(wire::Flow flow, wire::QpNumber qp) {
     flow.traffic_class = wire::WithEcn(flow.traffic_class, wire::Ecn::kNotEct);
     Send(flow, {.service = wire::Service::kCnp, .opcode = wire::kCnpOpcode, .destination_qp = qp},
-         wire::kCnpReservedBytes, [](MutableBytes out) { return std::ranges::fill(out, 0), true; });
+         std::array<uint8_t, wire::kCnpReservedBytes>{});
   }
 
   // The window that all of this port's QPs to that host share.

@@ -15,7 +15,10 @@ bool TimeWait::Answer(Time now, const wire::Flow& from, const wire::Packet& pack
   const auto& [path, last_ack] = found->second;
   if (from.source != path.destination) return false;
   // That is how a bulk leg asks for an ACK that it has missed.
-  if (packet.opcode == wire::Opcode::kBulkResync) return port.Send(path, last_ack), true;
+  if (packet.opcode == wire::Opcode::kBulkResync) {
+    port.Send(path, last_ack);
+    return true;
+  }
   const wire::Psn last_psn(last_ack.psn);
   if ((packet.service != wire::Service::kRc && !packet.on_bulk_leg()) ||
       !packet.is(wire::kSend | wire::kWrite) || wire::RestorePsn(packet.psn, last_psn) > last_psn) {

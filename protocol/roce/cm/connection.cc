@@ -37,12 +37,12 @@ Connection::Connection(Manager& manager, uint32_t local_id, uint64_t service_id,
       service_id_(service_id),
       datagram_(datagram),
       path_(path),
-      transaction_(uint64_t{manager.host().Random()} << 32 | local_id),
-      receive_psn_(manager.host().Random() & wire::kPsnMask) {}
+      transaction_(uint64_t{manager.host_.Random()} << 32 | local_id),
+      receive_psn_(manager.host_.Random() & wire::kPsnMask) {}
 
 void Connection::Send(const auto& message) {
   last_sent_ = wire::Mad::Of(transaction_, message);
-  manager_.host().Send(path_.flow, last_sent_);
+  manager_.host_.Send(path_.flow, last_sent_);
 }
 
 void Connection::SendUntilAnswered(Time now, State state, const auto& message) {
@@ -52,8 +52,8 @@ void Connection::SendUntilAnswered(Time now, State state, const auto& message) {
 }
 
 void Connection::SendMra(CmSubject subject) {
-  manager_.host().Send(
-      path_.flow, wire::Mad::Of(transaction_, wire::Mra{ids(), subject, kServiceTimeout << 3}));
+  manager_.host_.Send(path_.flow,
+                      wire::Mad::Of(transaction_, wire::Mra{ids(), subject, kServiceTimeout << 3}));
 }
 
 void Connection::Enter(State state, Time deadline) {
@@ -86,7 +86,7 @@ void Connection::SendRequest(Time now, const Terms& terms) {
   wire::Req req = MakeReq(terms, path_);
   req.local_id = local_id_;
   req.service_id = service_id_;
-  req.guid = manager_.guid();
+  req.guid = manager_.guid_;
   req.starting_psn = receive_psn_;
   SendUntilAnswered(now, kReqSent, req);
 }
@@ -105,7 +105,7 @@ void Connection::Accept(Time now, const Terms& terms) {
   peer_.initiator_depth = terms.initiator_depth;
   wire::Rep rep = MakeRep(terms);
   rep.ids = ids();
-  rep.guid = manager_.guid();
+  rep.guid = manager_.guid_;
   rep.starting_psn = receive_psn_;
   SendUntilAnswered(now, kRepSent, rep);
 }
@@ -132,14 +132,13 @@ void Connection::Reject(Time now, RejectReason reason, Bytes private_data) {
     if (passive_) Send(rep);
     return;
   }
-  wire::Rej rej{
-      .ids = ids(), .subject = CmSubject::kOther, .reason = static_cast<uint16_t>(reason)};
+  wire::Rej rej = MakeRej(ids(), CmSubject::kOther, reason);
   if (before == kReqReceived) rej.subject = CmSubject::kReq;
   if (before == kRepReceived) rej.subject = CmSubject::kRep;
   if (reason == RejectReason::kTimeout) {
     // We may not know the peer's ID, so it finds the connection by our GUID and ours.
     rej.information_length = sizeof(wire::Guid) << 1;
-    std::ranges::copy(manager_.guid(), rej.information.begin());
+    std::ranges::copy(manager_.guid_, rej.information.begin());
   }
   SetPrivateData(rej, private_data);
   Send(rej);
@@ -188,11 +187,12 @@ unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
          .max_dest_rd_atomic = resources,
          .port_num = verbs::kPortNumber,
          .timeout = path_.ack_timeout,
-         .retry_cnt = std::min<uint8_t>((passive_ ? peer_ : own_).retry_count, 7),
+         .retry_cnt = ThreeBits((passive_ ? peer_ : own_).retry_count),
          .rnr_retry = peer_.rnr_retry_count};
   Require(state_ < kTimeWait);
-  if (state == IBV_QPS_INIT)
+  if (state == IBV_QPS_INIT) {
     return IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+  }
   Require(state_ != kReqSent);
   if (state == IBV_QPS_RTR) {
     return IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
@@ -222,7 +222,7 @@ void Connection::OnRequest(const wire::Mad& mad) {
 void Connection::OnRepeatedRequest() {
   const CmAttribute answer = last_sent_.attribute();
   if (state_ == kRepSent || answer == CmAttribute::kRej || answer == CmAttribute::kSidrRep) {
-    manager_.host().Send(path_.flow, last_sent_);
+    manager_.host_.Send(path_.flow, last_sent_);
   } else if (state_ == kReqReceived && !datagram_) {
     SendMra(CmSubject::kReq);
   }
@@ -259,10 +259,7 @@ void Connection::OnRep(const wire::Rep& rep) {
     // Our RTU or REJ was lost, or we gave up before we knew whom to tell.
     if (state_ == kEstablished && !passive_) Send(wire::Rtu{ids()});
     if (state_ >= kTimeWait && !was_established_) {
-      Send(wire::Rej{{local_id_, rep.ids.local},
-                     CmSubject::kRep,
-                     0,
-                     static_cast<uint16_t>(RejectReason::kConsumer)});
+      Send(MakeRej({local_id_, rep.ids.local}, CmSubject::kRep, RejectReason::kConsumer));
     }
     return;
   }
@@ -325,7 +322,7 @@ void Connection::OnTimer(Time now) {
   } else if (retries_ < kMaxRetries) {
     VERBSD_ASSERT(state_ == kReqSent || state_ == kRepSent || state_ == kDreqSent);
     Enter(state_, now + RetryInterval(++retries_));
-    manager_.host().Send(path_.flow, last_sent_);
+    manager_.host_.Send(path_.flow, last_sent_);
   } else if (state_ == kDreqSent) {
     EnterTimeWait(now);
     Tell(Kind::kDisconnected, -ETIMEDOUT);

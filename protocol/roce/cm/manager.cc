@@ -18,13 +18,9 @@ using wire::RejectReason;
 using State = Connection::State;
 
 Connection& Manager::Create(uint64_t service_id, const Path& path, bool datagram) {
-  for (;;) {
-    const uint32_t id = host_.Random();
-    if (id == 0) continue;
-    const auto [entry, is_new] =
-        connections_.try_emplace(id, *this, id, service_id, path, datagram);
-    if (is_new) return entry->second;
-  }
+  uint32_t id = 0;
+  while (id == 0 || connections_.contains(id)) id = host_.Random();
+  return connections_.try_emplace(id, *this, id, service_id, path, datagram).first->second;
 }
 
 void Manager::Delete(Connection& connection) {
@@ -103,8 +99,9 @@ void Manager::OnRequest(Time now, const wire::Flow& back, const wire::Mad& mad) 
     if (verdict.user != nullptr) {
       connection.user_ = verdict.user;
       by_remote_id_[key] = &connection;
-      if (connection.peer_.qp != wire::QpNumber{})
+      if (connection.peer_.qp != wire::QpNumber{}) {
         by_remote_qp_[{back.destination, connection.peer_.qp}] = &connection;
+      }
       return;
     }
     if (!verdict.busy) reason = RejectReason::kInvalidServiceId;
@@ -140,8 +137,7 @@ Connection* Manager::Find(const wire::IpAddress& peer, const wire::Mad& mad) {
   const auto found = connections_.find(datagram ? ids.local : ids.remote);
   if (found == connections_.end()) return nullptr;
   Connection& connection = found->second;
-  if (connection.datagram() != datagram || connection.path().flow.destination != peer)
-    return nullptr;
+  if (connection.datagram_ != datagram || connection.path_.flow.destination != peer) return nullptr;
   if (connection.remote_id_ != 0) return connection.remote_id_ == ids.local ? &connection : nullptr;
   const bool answers_an_older_request = mad.attribute() == CmAttribute::kRej &&
                                         mad.As<wire::Rej>().subject == wire::CmSubject::kReq &&
@@ -153,11 +149,10 @@ Connection* Manager::Find(const wire::IpAddress& peer, const wire::Mad& mad) {
 void Manager::AnswerForNobody(const wire::Flow& back, const wire::Mad& mad) {
   const wire::CommunicationIds theirs = IdsOf(mad);
   const wire::CommunicationIds ids{theirs.remote, theirs.local};
-  if (mad.attribute() == CmAttribute::kDreq)
+  if (mad.attribute() == CmAttribute::kDreq) {
     host_.Send(back, wire::Mad::Of(mad.transaction, wire::Drep{ids}));
-  if (mad.attribute() == CmAttribute::kRep) {
-    const wire::Rej rej{ids, wire::CmSubject::kRep, 0,
-                        static_cast<uint16_t>(RejectReason::kInvalidCommunicationId)};
+  } else if (mad.attribute() == CmAttribute::kRep) {
+    const auto rej = MakeRej(ids, wire::CmSubject::kRep, RejectReason::kInvalidCommunicationId);
     host_.Send(back, wire::Mad::Of(mad.transaction, rej));
   }
 }

@@ -49,8 +49,6 @@ class Manager {
   using RemoteId = std::pair<wire::IpAddress, uint32_t>;
   using RemoteQp = std::pair<wire::IpAddress, wire::QpNumber>;
 
-  Host& host() const { return host_; }
-  const wire::Guid& guid() const { return guid_; }
   void Reschedule(Connection& connection, Time deadline);
 
   Connection& Create(uint64_t service_id, const Path& path, bool datagram);
