@@ -91,7 +91,7 @@ uint32_t Scheduler::RunOutOfTurn(Qp& qp) {
   uint32_t sent = 0;
   for (int turn = 0; turn < kMaxCatchUpTurns; ++turn) {
     qp.ListHook<Qp>::unlink();
-    qp.state_machine().JumpQueue(kQuantum);
+    qp.state_machine().BypassSharedWindow(kQuantum);
     const uint32_t used = qp.Run(qp.context().loop().now(), kQuantum);
     sent += used;
     if (used >= kQuantum) Schedule(qp);

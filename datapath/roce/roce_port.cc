@@ -32,8 +32,8 @@ void RocePort::Add(RoceQp& qp) { qps_[qp.spec().number] = &qp; }
 
 void RocePort::Remove(RoceQp& qp) {
   qps_.erase(qp.spec().number);
-  if (const auto remains = qp.roce().remains()) {
-    time_wait_.Add(demux_.loop_.now(), qp.spec().number, *remains);
+  if (const auto entry = qp.roce().time_wait_entry()) {
+    time_wait_.Add(demux_.loop_.now(), qp.spec().number, *entry);
   }
 }
 

@@ -9,9 +9,9 @@
 #include "datapath/capture/capture.h"
 #include "datapath/net/mailbox.h"
 #include "datapath/os/message_queue.h"
+#include "protocol/roce/base/port.h"
+#include "protocol/roce/base/time_wait.h"
 #include "protocol/roce/bulk/pool.h"
-#include "protocol/roce/port.h"
-#include "protocol/roce/time_wait.h"
 
 namespace verbsd::datapath {
 

@@ -1,11 +1,12 @@
 #include "datapath/roce/roce_qp.h"
 
 #include "datapath/roce/roce_port.h"
+#include "protocol/roce/create_qp.h"
 
 namespace verbsd::datapath {
 
 RoceQp::RoceQp(Context& context, const Spec& spec, RocePort& port)
-    : Qp(context, spec), port_(port), roce_(Adopt(roce::QueuePair::Create(Parts(), port))) {
+    : Qp(context, spec), port_(port), roce_(Adopt(roce::CreateQueuePair(Parts(), port))) {
   port_.Add(*this);
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "datapath/queues/qp.h"
-#include "protocol/roce/queue_pair.h"
+#include "protocol/roce/base/queue_pair.h"
 
 namespace verbsd::datapath {
 

@@ -97,7 +97,7 @@ uint32_t RoceQp::TakeShortcut(SendRing& ring, uint32_t budget) {
     used += 1 + request.length / uint32_t{wire::kMaxMtu};
   }
   if (writes == 0) return 0;
-  peer->roce().OnHeard();
+  peer->roce().NotifyCommEstablished();
   roce_.SendHeldAck();
   CountShortcuts(context().device().counters, writes, bytes);
   return std::min(used, budget);

@@ -40,8 +40,8 @@ Failure<Fault> Responder::Authorize(wire::MemoryKey stag, uint64_t offset, uint6
     out = *location;
     return {};
   }
-  const Denial& denial =
-      kDenials[static_cast<size_t>(keys.WhyNot(qp_.accessor(), stag, offset, length, access))];
+  const Denial& denial = kDenials[static_cast<size_t>(
+      keys.DiagnoseRemote(qp_.accessor(), stag, offset, length, access))];
   return Fault{access == IBV_ACCESS_REMOTE_WRITE ? denial.of_write : denial.of_request, denial.why};
 }
 

@@ -9,49 +9,50 @@
 
 namespace verbsd::roce {
 
-// Decides whether an ACK waits for the application's answer. Sent alone it delays that answer, and
-// wakes the peer a second time. So once an application has answered a row of messages promptly,
-// the two leave together. Each wait in vain calls for a much longer row.
+// Decides whether an ACK is delayed until the application replies. An ACK sent alone delays that
+// reply and wakes the peer twice, so after a streak of prompt replies the two are sent together.
+// IBTA 9.7.5.1.6 sets no time for an ACK, and the delay is far below the advertised kAckDelay.
 class AckHold {
  public:
-  static constexpr Duration kPrompt = std::chrono::microseconds(100);
-  static constexpr Duration kLongest = std::chrono::milliseconds(1);
-  static constexpr uint32_t kFirstRow = 32;
+  static constexpr Duration kMaxReplyDelay = std::chrono::microseconds(100);
+  static constexpr Duration kMaxHold = std::chrono::milliseconds(1);
+  static constexpr uint32_t kInitialStreak = 32;
 
-  bool is_holding() const { return awaiting_answer() && row_ >= row_needed_; }
-  Time deadline() const { return is_holding() ? asked_at_ + kLongest : kNever; }
+  bool is_holding() const { return awaiting_reply() && streak_ >= streak_needed_; }
+  Time deadline() const { return is_holding() ? received_at_ + kMaxHold : kNever; }
 
-  // One packet has come, a whole message, to a QP with nothing else to do.
-  void OnLoneMessage(Time now) {
-    if (awaiting_answer()) row_ = 0;
-    asked_at_ = now;
+  // A one-packet message has arrived at an otherwise idle QP.
+  void OnSingleMessage(Time now) {
+    if (awaiting_reply()) streak_ = 0;
+    received_at_ = now;
   }
 
-  void OnAnswer(Time now) {
-    if (!awaiting_answer()) return;
-    const bool prompt = now - std::exchange(asked_at_, kNever) <= kPrompt;
-    row_ = prompt ? std::min(row_ + 1, row_needed_) : 0;
+  void OnReply(Time now) {
+    if (!awaiting_reply()) return;
+    const bool prompt = now - std::exchange(received_at_, kNever) <= kMaxReplyDelay;
+    streak_ = prompt ? std::min(streak_ + 1, streak_needed_) : 0;
   }
 
-  // The traffic is of another kind.
+  // Ends the streak, because the traffic is not request and reply.
   void Release() {
-    row_ = 0;
-    asked_at_ = kNever;
+    streak_ = 0;
+    received_at_ = kNever;
   }
 
-  void GiveUp() {
-    if (is_holding()) row_needed_ = std::min(8 * row_needed_, kLongestRow);
+  // As Release, but an ACK that was held in vain makes the required streak 8 times as long.
+  void BackOff() {
+    if (is_holding()) streak_needed_ = std::min(8 * streak_needed_, kMaxStreak);
     Release();
   }
 
  private:
-  static constexpr uint32_t kLongestRow = 1 << 14;
+  static constexpr uint32_t kMaxStreak = 1 << 14;
 
-  bool awaiting_answer() const { return asked_at_ != kNever; }
+  bool awaiting_reply() const { return received_at_ != kNever; }
 
-  Time asked_at_ = kNever;
-  uint32_t row_ = 0;
-  uint32_t row_needed_ = kFirstRow;
+  Time received_at_ = kNever;
+  uint32_t streak_ = 0;
+  uint32_t streak_needed_ = kInitialStreak;
 };
 
 }  // namespace verbsd::roce

@@ -6,18 +6,18 @@ namespace verbsd::roce {
 
 void RcQp::OnModified(unsigned mask) {
   if (mask & IBV_QP_AV) {
-    requester_.JoinPath();
-    leg_.JoinPath();
+    requester_.OnPathChanged();
+    leg_.OnPathChanged();
     pacer_ = {};
-    owner().Wake();  // Responses may have been waiting for either.
+    owner().Wake();  // Responses may have been waiting for the old leg or pacer.
   }
   if (mask & IBV_QP_SQ_PSN) requester_.Start(wire::Psn(attributes().sq_psn));
   if (mask & IBV_QP_RQ_PSN) responder_.Start(wire::Psn(attributes().rq_psn));
-  if (mask & IBV_QP_MAX_DEST_RD_ATOMIC) responder_.Resize();
+  if (mask & IBV_QP_MAX_DEST_RD_ATOMIC) responder_.ResizeResources();
 }
 
 void RcQp::OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet& packet) {
-  run_time_ = now;
+  batch_time_ = now;
   if (wire::EcnOf(datagram.flow.traffic_class) == wire::Ecn::kCe && packet.is(wire::kHasPayload) &&
       !packet.is(wire::kBulkControl)) {
     OnCongestionMark(now);
@@ -34,19 +34,21 @@ void RcQp::Deliver(Time now, const wire::Packet& packet) {
   const wire::Psn expected = responder_.expected_psn();
   responder_.OnRequest(packet);
   if (responder_.expected_psn() != expected) {
-    ++run_requests_;
+    ++batch_requests_;
   } else {
-    ack_hold_.GiveUp();  // The peer is probing, or has lost something.
+    ack_hold_.BackOff();  // The peer is probing, or has lost something.
   }
 }
 
-// Each half flushes before the other writes, so that a fault is laid at the right door. That can
-// fail the QP.
+// The requester and the responder each flush before the other writes, so that a memory fault is
+// charged to the right one. The flush can fail the QP.
 void RcQp::FlushOtherHalf(const wire::Packet& packet) {
   if (packet.is(wire::kResponse)) return responder_.Flush();
   requester_.EndReceiveBatch();
 }
 
+// Departure from IBTA 9.1: the bulk leg accepts packets out of order and retransmits selectively,
+// because go-back-N is slow on a lossy network. Deliver still sees them in the order sent.
 void RcQp::OnLegPacket(Time now, const wire::Packet& packet) {
   switch (packet.opcode) {
     case wire::Opcode::kBulkOffer:
@@ -54,7 +56,7 @@ void RcQp::OnLegPacket(Time now, const wire::Packet& packet) {
     case wire::Opcode::kBulkStatus:
       leg_.sender()->OnStatus(now, packet);
       responder_.Flush();
-      return requester_.OnCarriedOut(now, packet.psn);
+      return requester_.OnPeerExecuted(now, packet.psn);
     case wire::Opcode::kBulkResync:
       leg_.receiver()->OnResync(packet);
       return DeliverHeld(now);
@@ -67,21 +69,21 @@ void RcQp::OnLegData(Time now, const wire::Packet& packet) {
   using enum bulk::Receiver::Arrival;
   const bulk::Receiver::Arrival arrival = leg_.receiver()->OnData(now, packet);
   const bool response = packet.is(wire::kResponse);
-  if (response && arrival != kUseless) requester_.PutOffTimeout(now);
-  if (arrival == kNext) {
+  if (response && arrival != kDiscarded) requester_.RestartAckTimer(now);
+  if (arrival == kInOrder) {
     Deliver(now, packet);
     DeliverHeld(now);
-  } else if (arrival == kEarly) {
+  } else if (arrival == kOutOfOrder) {
     FlushOtherHalf(packet);
     if (state() == IBV_QPS_ERR) return;
-    leg_.receiver()->Hold(packet,
-                          response ? requester_.PlaceEarly(packet) : responder_.PlaceEarly(packet));
+    leg_.receiver()->Hold(
+        packet, response ? requester_.PlaceOutOfOrder(packet) : responder_.PlaceOutOfOrder(packet));
   }
 }
 
 void RcQp::DeliverHeld(Time now) {
   while (bulk::Receiver* receiver = leg_.receiver()) {
-    const bulk::Pool::Held held = receiver->Release();
+    const bulk::Pool::BufferPtr held = receiver->Release();
     if (held == nullptr) return;
     Deliver(now, held->packet);
   }
@@ -107,11 +109,11 @@ void RcQp::EndReceiveBatch() {
     Count(PortCounter::kNpCnpSent);
   }
   if (bulk::Receiver* receiver = leg_.receiver(); receiver != nullptr && receiver->status_due()) {
-    receiver->SendStatus(run_time_, responder_.expected_psn());
+    receiver->SendStatus(batch_time_, responder_.expected_psn());
   }
-  const uint32_t requests = std::exchange(run_requests_, 0);
-  if (requests == 1 && requester_.idle() && responder_.owes_only_an_ack()) {
-    ack_hold_.OnLoneMessage(run_time_);
+  const uint32_t requests = std::exchange(batch_requests_, 0);
+  if (requests == 1 && requester_.idle() && responder_.only_ack_pending()) {
+    ack_hold_.OnSingleMessage(batch_time_);
   } else if (requests != 0) {
     ack_hold_.Release();
   }
@@ -123,10 +125,10 @@ void RcQp::SendHeldAck() {
   ack_hold_.Release();
 }
 
-void RcQp::JumpQueue(uint32_t packets) {
+void RcQp::BypassSharedWindow(uint32_t packets) {
   if (state() != IBV_QPS_RTS) return;
-  requester_.JumpQueue(packets);
-  if (bulk::Sender* sender = leg_.sender()) sender->JumpQueue(packets);
+  requester_.BypassSharedWindow(packets);
+  if (bulk::Sender* sender = leg_.sender()) sender->BypassSharedWindow(packets);
 }
 
 Time RcQp::deadline() const {
@@ -140,21 +142,20 @@ void RcQp::OnTimer(Time now) {
     owner().Wake();
   }
   if (now >= ack_hold_.deadline()) {
-    ack_hold_.GiveUp();
+    ack_hold_.BackOff();
     responder_.EndReceiveBatch();
   }
   requester_.OnTimer(now);
   leg_.OnTimer(now);
 }
 
-// Responses and requests take turns to go first, so that neither starves, however little the pacer
-// or the leg allows.
+// Responses and requests alternate in going first, so that neither starves under a small budget.
 uint32_t RcQp::SendPackets(Time now, uint32_t budget) {
   budget = pacer_.Allow(now, budget);
   const bool was_responding = responder_.responding();
-  responses_lead_ = was_responding && !responses_lead_;
-  uint32_t sent = RepairLeg(now, budget);
-  if (responses_lead_) sent += responder_.Transmit(budget - sent);
+  responses_first_ = was_responding && !responses_first_;
+  uint32_t sent = RetransmitOnLeg(now, budget);
+  if (responses_first_) sent += responder_.Transmit(budget - sent);
   if (sent < budget) sent += SendRequests(now, budget - sent);
   if (sent < budget) sent += responder_.Transmit(budget - sent);
   pacer_.OnSent(now, sent);
@@ -162,31 +163,31 @@ uint32_t RcQp::SendPackets(Time now, uint32_t budget) {
   return sent;
 }
 
-uint32_t RcQp::RepairLeg(Time now, uint32_t budget) {
+uint32_t RcQp::RetransmitOnLeg(Time now, uint32_t budget) {
   if (leg_.sender() == nullptr) return 0;
-  return leg_.sender()->Repair(now, budget, [this](const bulk::Sender::Run& lost) {
-    if (lost.responses) return responder_.Resend(lost);
-    requester_.Resend(lost);
+  return leg_.sender()->RetransmitLost(now, budget, [this](const bulk::Sender::LostRange& lost) {
+    if (lost.responses) return responder_.Retransmit(lost);
+    requester_.Retransmit(lost);
   });
 }
 
-// READ requests seldom ask for a status, so they get one when the last has been answered.
+// READ requests seldom ask for a status, so one is sent when the last has been answered.
 void RcQp::EndLegTurn(Time now, bool answered_all) {
   if (leg_.sender() == nullptr) return;
   leg_.sender()->EndTurn();
-  if (answered_all && leg_.receiver()->has_news()) {
+  if (answered_all && leg_.receiver()->has_echo()) {
     leg_.receiver()->SendStatus(now, responder_.expected_psn());
   }
 }
 
 uint32_t RcQp::SendRequests(Time now, uint32_t budget) {
-  // Programs count on a send's completion coming before its answer's.
-  if (ack_hold_.is_holding() && requester_.NextTakesReceive()) responder_.EndReceiveBatch();
+  // The peer's program expects its send to complete before the receive of the reply does.
+  if (ack_hold_.is_holding() && requester_.NextConsumesReceive()) responder_.EndReceiveBatch();
   const uint32_t sent = requester_.Transmit(now, budget);
   if (sent == 0) return 0;
-  // The ACK is the shorter, so in this order a link can send the two as one burst.
+  // The ACK is shorter than the reply, so in this order a link can send both as one burst.
   if (ack_hold_.is_holding()) responder_.EndReceiveBatch();
-  ack_hold_.OnAnswer(now);
+  ack_hold_.OnReply(now);
   return sent;
 }
 
@@ -204,7 +205,7 @@ ibv_qp_attr RcQp::Query() const {
   return current;
 }
 
-std::optional<TimeWait::Entry> RcQp::remains() const {
+std::optional<TimeWait::Entry> RcQp::time_wait_entry() const {
   const auto ack = responder_.LastAck();
   if (state() < IBV_QPS_RTR || !ack) return std::nullopt;
   return TimeWait::Entry{path(), *ack};

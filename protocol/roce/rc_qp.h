@@ -9,18 +9,18 @@
 
 namespace verbsd::roce {
 
-// Reliable connection: a requester and a responder that share a path.
+// A Reliable Connection QP (IBTA 9.7): a requester and a responder that share a path.
 class RcQp final : public QueuePair {
  public:
   RcQp(const verbs::QpParts& parts, Port& port) : QueuePair(parts, port, wire::Service::kRc) {}
 
   void EndReceiveBatch() override;
   void SendHeldAck() override;
-  void JumpQueue(uint32_t packets) override;
+  void BypassSharedWindow(uint32_t packets) override;
   Time deadline() const override;
   void OnTimer(Time now) override;
   ibv_qp_attr Query() const override;
-  std::optional<TimeWait::Entry> remains() const override;
+  std::optional<TimeWait::Entry> time_wait_entry() const override;
 
  private:
   void OnModified(unsigned mask) override;
@@ -36,7 +36,7 @@ class RcQp final : public QueuePair {
   void DeliverHeld(Time now);
   void FlushOtherHalf(const wire::Packet& packet);
   void OnCongestionMark(Time now);
-  uint32_t RepairLeg(Time now, uint32_t budget);
+  uint32_t RetransmitOnLeg(Time now, uint32_t budget);
   void EndLegTurn(Time now, bool answered_all);
   uint32_t SendRequests(Time now, uint32_t budget);
 
@@ -46,10 +46,10 @@ class RcQp final : public QueuePair {
   Pacer pacer_;
   Time next_cnp_{};
   bool cnp_due_ = false;
-  bool responses_lead_ = false;
+  bool responses_first_ = false;
   AckHold ack_hold_;
-  uint32_t run_requests_ = 0;  // Since EndReceiveBatch.
-  Time run_time_{};
+  uint32_t batch_requests_ = 0;  // New requests since EndReceiveBatch.
+  Time batch_time_{};
 };
 
 }  // namespace verbsd::roce

@@ -12,7 +12,7 @@ RequestFault BadReceive(uint32_t psn) {
 
 }  // namespace
 
-bool Reassembler::IsReadyFor(const wire::Packet& packet) {
+bool Reassembler::ClaimReceiveFor(const wire::Packet& packet) {
   if (!packet.is(wire::kSend | wire::kHasImmediate) || qp_.ClaimReceive()) return true;
   qp_.Count(PortCounter::kOutOfBuffer);
   return false;
@@ -32,9 +32,11 @@ Failure<RequestFault> Reassembler::Place(const wire::Packet& packet) {
   if (!packet.is(wire::kLast)) return {};
   if (kind_ == wire::kWrite) qp_.Count(PortCounter::kRxWriteRequests);
   kind_ = 0;
-  return packet.is(wire::kSend | wire::kHasImmediate) ? Deliver(packet) : Failure<RequestFault>();
+  return packet.is(wire::kSend | wire::kHasImmediate) ? CompleteReceive(packet)
+                                                      : Failure<RequestFault>();
 }
 
+// Checks the opcode sequence (IBTA C9-81) and the payload length (IBTA 9.7.4.1.6).
 Failure<RequestFault> Reassembler::CheckSequence(const wire::Packet& packet) const {
   if (packet.is(wire::kFirst) ? in_message() : !packet.is(kind_)) {
     return RequestFault::Invalid(packet.psn, "the peer's opcodes are out of sequence");
@@ -66,9 +68,9 @@ Failure<RequestFault> Reassembler::PlaceWrite(const wire::Packet& packet) {
       (last ? packet.payload.size() != left : packet.payload.size() >= left)) {
     return RequestFault::Invalid(packet.psn, "a WRITE is not as long as its first packet said");
   }
-  if (left == 0) return {};  // An empty WRITE needs no key (C9-88).
+  if (left == 0) return {};  // A zero-length WRITE needs no R_Key (IBTA C9-88).
 
-  // All that is left must be allowed, so that a WRITE which overruns its region changes nothing.
+  // The whole remainder is checked, so that a WRITE which overruns its MR changes nothing.
   const auto to =
       qp_.domain().keys.Remote(qp_.accessor(), target_.rkey, target_.virtual_address + offset_,
                                left, IBV_ACCESS_REMOTE_WRITE);
@@ -77,8 +79,8 @@ Failure<RequestFault> Reassembler::PlaceWrite(const wire::Packet& packet) {
   return {};
 }
 
-// Earlier messages are in memory, and this one's last packet waits, so no order that shows is lost.
-bool Reassembler::PlaceEarly(const wire::Packet& packet, uint32_t next_psn, uint64_t ahead) {
+// The application sees no reordering: earlier messages are placed, and the last packet waits.
+bool Reassembler::PlaceOutOfOrder(const wire::Packet& packet, uint32_t next_psn, uint64_t ahead) {
   const uint32_t mtu = qp_.mtu();
   const uint64_t offset = offset_ + ahead * mtu;
   if (kind_ != wire::kWrite || packet.opcode != wire::Opcode::kWriteMiddle ||
@@ -89,13 +91,13 @@ bool Reassembler::PlaceEarly(const wire::Packet& packet, uint32_t next_psn, uint
   const auto to = qp_.domain().keys.Remote(
       qp_.accessor(), target_.rkey, target_.virtual_address + offset, mtu, IBV_ACCESS_REMOTE_WRITE);
   if (!to) return false;
-  // A fault's NAK must not acknowledge the gap.
+  // The tag is the ePSN, so that the NAK for a fault does not acknowledge the gap.
   qp_.domain().memory.Write(*to, packet.payload, next_psn, false);
   unflushed_ = true;
   return true;
 }
 
-Failure<RequestFault> Reassembler::Deliver(const wire::Packet& packet) {
+Failure<RequestFault> Reassembler::CompleteReceive(const wire::Packet& packet) {
   if (auto fault = Flush()) return fault;
   ibv_wc completion{.opcode = packet.is(wire::kSend) ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
                     .byte_len = offset_,

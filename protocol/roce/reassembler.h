@@ -7,11 +7,11 @@
 
 namespace verbsd::roce {
 
-// Why a request cannot be carried out.
+// Why the responder cannot execute a request, and how it reports that (IBTA 9.9.3).
 struct RequestFault {
   wire::NakCode code;
   uint32_t psn;                  // The first packet that was not placed.
-  ibv_wc_status receive_status;  // For a receive that the message was using.
+  ibv_wc_status receive_status;  // The status of the receive WQE in use, if any.
   const char* why;
 
   static RequestFault Invalid(uint32_t psn, const char* why) {
@@ -33,21 +33,20 @@ struct RequestFault {
   }
 };
 
-// Places the packets of SENDs and WRITEs, given in order, and completes their receives. RC and UC
-// differ only in what they do about a fault.
+// Validates and places the packets of SENDs and WRITEs, given in PSN order, and completes their
+// receives (IBTA 9.7.4.1). RC and UC differ only in how they handle a fault.
 class Reassembler {
  public:
   explicit Reassembler(QueuePair& qp) : qp_(qp) {}
 
   bool in_message() const { return kind_ != 0; }
 
-  // False if the packet needs a receive and none is posted.
-  bool IsReadyFor(const wire::Packet& packet);
+  // Returns false if the packet needs a receive WQE and none is posted.
+  bool ClaimReceiveFor(const wire::Packet& packet);
   Failure<RequestFault> Place(const wire::Packet& packet);
-  // Places a middle packet of the WRITE in progress, which comes `ahead` packets after `next_psn`,
-  // the one that is due. False if it must wait for its turn.
-  bool PlaceEarly(const wire::Packet& packet, uint32_t next_psn, uint64_t ahead);
-  // Makes sure that all it was given is in memory.
+  // Places a middle packet of the current WRITE, whose PSN is `ahead` past the ePSN `next_psn`.
+  // Returns false if the packet can only be placed in order.
+  bool PlaceOutOfOrder(const wire::Packet& packet, uint32_t next_psn, uint64_t ahead);
   Failure<RequestFault> Flush();
   void AbandonMessage() { kind_ = 0; }
 
@@ -55,7 +54,7 @@ class Reassembler {
   Failure<RequestFault> CheckSequence(const wire::Packet& packet) const;
   Failure<RequestFault> PlaceSend(const wire::Packet& packet);
   Failure<RequestFault> PlaceWrite(const wire::Packet& packet);
-  Failure<RequestFault> Deliver(const wire::Packet& packet);
+  Failure<RequestFault> CompleteReceive(const wire::Packet& packet);
 
   QueuePair& qp_;
   unsigned kind_ = 0;  // kSend or kWrite while in a message.

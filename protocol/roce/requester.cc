@@ -10,53 +10,53 @@ using verbs::Operation;
 using wire::NakCode;
 using wire::Opcode;
 
-constexpr uint8_t kRetryForever = 7;
+constexpr uint8_t kRetryForever = 7;  // An RNR retry count of 7 is infinite (IBTA C9-132).
 
-// The leg makes room whether or not RC moves on, and PSNs compare only within half their range.
-constexpr uint32_t kMostInFlight = 1 << 22;
+// PSNs compare only within half their range (IBTA C9-61), and the leg's grants do not bound them.
+constexpr uint32_t kMaxInFlight = 1 << 22;
 
 }  // namespace
 
-uint64_t Requester::Work::ReadsBefore(wire::Psn psn) const {
+uint64_t Requester::Wqe::ReadsBefore(wire::Psn psn) const {
   if (!request.awaits_response()) return reads_before;
   return reads_before + static_cast<uint64_t>(psn - first) / kReadChunk;
 }
 
 void Requester::Start(wire::Psn first_psn) {
-  unacked_ = written_off_ = next_ = unsent_ = unassigned_ = first_psn;
-  leg_end_ = standard_end_ = carried_out_ = first_psn;
+  unacked_ = window_released_psn_ = next_ = unsent_ = unassigned_ = first_psn;
+  leg_end_ = standard_end_ = peer_executed_psn_ = first_psn;
   retries_ = rnr_retries_ = 0;
 }
 
-void Requester::JoinPath() {
+void Requester::OnPathChanged() {
   share_.emplace(qp_.port().WindowTo(qp_.path().destination), qp_.owner());
-  window_ = {};
+  loss_window_ = {};
   round_trip_ = {};
   probes_ = 0;
 }
 
 void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
   if (std::exchange(unflushed_, false)) (void)qp_.domain().memory.Flush();
-  for (const Work& work : works_) flush(work.request);
-  works_.clear();
+  for (const Wqe& wqe : wqes_) flush(wqe.request);
+  wqes_.clear();
   cursor_ = 0;
   unacked_ = unsent_ = unassigned_ = next_;
   rnr_until_ = timed_since_ = kNever;
-  went_back_ = stalled_ = false;
+  retransmitting_ = stalled_ = false;
   share_.reset();
 }
 
-// Sending.
+// Generating request packets (IBTA 9.7.3).
 
 uint32_t Requester::Transmit(Time now, uint32_t budget) {
   now_ = now;
-  if (in_flight() == 0) last_progress_ = now;
-  if (held() == 0) held_since_ = now;
+  if (in_flight() == 0) ack_timer_start_ = now;
+  if (share_used() == 0) stall_timer_start_ = now;
   uint32_t sent = 0;
   while (sent < budget && rnr_until_ == kNever) {
-    Work* work = NextWork();
-    const uint32_t count = work != nullptr ? Issue(*work, budget - sent) : 0;
-    Retire();
+    Wqe* wqe = NextWqe();
+    const uint32_t count = wqe != nullptr ? Issue(*wqe, budget - sent) : 0;
+    CompleteFinished();
     if (count == 0) break;
     sent += count;
   }
@@ -65,80 +65,81 @@ uint32_t Requester::Transmit(Time now, uint32_t budget) {
   return sent;
 }
 
-bool Requester::NextTakesReceive() {
-  const Work* work = NextWork();
-  return work != nullptr &&
-         (work->request.is_send() || work->request.operation == Operation::kWriteWithImmediate);
+bool Requester::NextConsumesReceive() {
+  const Wqe* wqe = NextWqe();
+  return wqe != nullptr &&
+         (wqe->request.is_send() || wqe->request.operation == Operation::kWriteWithImmediate);
 }
 
-Requester::Work* Requester::NextWork() {
-  if (cursor_ < works_.size()) return &works_[cursor_];
-  Work work{.first = unassigned_, .end = unassigned_, .reads_before = reads_assigned_};
-  if (works_.size() == kMostRequests || !qp_.FetchSend(work.request)) return nullptr;
-  // Most of many QPs never have more than a few in progress.
-  if (works_.full()) works_.set_capacity(std::max<size_t>(2 * works_.size(), 4));
+Requester::Wqe* Requester::NextWqe() {
+  if (cursor_ < wqes_.size()) return &wqes_[cursor_];
+  Wqe wqe{.first = unassigned_, .end = unassigned_, .reads_before = reads_assigned_};
+  if (wqes_.size() == kMaxWqes || !qp_.FetchSend(wqe.request)) return nullptr;
+  // The buffer grows on demand, because most QPs have only a few WQEs in progress.
+  if (wqes_.full()) wqes_.set_capacity(std::max<size_t>(2 * wqes_.size(), 4));
 
-  const verbs::SendRequest& request = work.request;
+  const verbs::SendRequest& request = wqe.request;
   const bool segmented =
       request.is_send() || request.is_write() || request.operation == Operation::kRead;
   const uint32_t packets = segmented ? qp_.PacketsFor(request.length) : !request.is_local();
   if (request.awaits_response()) reads_assigned_ += (packets + kReadChunk - 1) / kReadChunk;
-  unassigned_ = work.end = work.first + packets;
-  works_.push_back(work);
-  return &works_.back();
+  unassigned_ = wqe.end = wqe.first + packets;
+  wqes_.push_back(wqe);
+  return &wqes_.back();
 }
 
-// Moves a request on, as far as it may go. Returns the budget that it used: none if it must wait.
-uint32_t Requester::Issue(Work& work, uint32_t budget) {
-  verbs::SendRequest& request = work.request;
-  if (request.status != IBV_WC_SUCCESS || in_flight() >= kMostInFlight) return 0;
-  const uint64_t reads = work.ReadsBefore(next_) - works_.front().ReadsBefore(unacked_);
-  if ((request.flags & IBV_SEND_FENCE) && next_ == work.first && reads > 0) return 0;
+// Sends as much of a WQE as the fence (IBTA C9-31), the initiator depth (IBTA 12.7.30) and the
+// windows allow. Returns the budget that it used, which is 0 if the WQE must wait.
+uint32_t Requester::Issue(Wqe& wqe, uint32_t budget) {
+  verbs::SendRequest& request = wqe.request;
+  if (request.status != IBV_WC_SUCCESS || in_flight() >= kMaxInFlight) return 0;
+  const uint64_t reads = wqe.ReadsBefore(next_) - wqes_.front().ReadsBefore(unacked_);
+  if ((request.flags & IBV_SEND_FENCE) && next_ == wqe.first && reads > 0) return 0;
 
   if (request.is_local()) {
-    if (!std::exchange(work.executed, true)) qp_.ExecuteLocal(request);
+    if (!std::exchange(wqe.executed, true)) qp_.ExecuteLocal(request);
     if (request.status == IBV_WC_SUCCESS) ++cursor_;
     return 1;
   }
-  VERBSD_ASSERT(work.first <= next_ && next_ < work.end);
+  VERBSD_ASSERT(wqe.first <= next_ && next_ < wqe.end);
   const unsigned read_limit = std::max<unsigned>(qp_.attributes().max_rd_atomic, 1);
   if (request.awaits_response() && reads >= read_limit) return 0;
-  bulk::Sender* leg = LegFor(work);
+  bulk::Sender* leg = LegFor(wqe);
   if (leg != nullptr && !FitsOnLeg(request)) {
     if (in_flight() > 0) return 0;
     leg = nullptr;
   }
-  const uint32_t room = leg != nullptr ? std::min(budget, leg->Room()) : Room(budget);
-  if (room == 0) return 0;
+  const uint32_t quota = leg != nullptr ? std::min(budget, leg->SendQuota()) : SendQuota(budget);
+  if (quota == 0) return 0;
 
-  const bool again = next_ < unsent_;
-  const uint32_t psns = Send(work, next_, room, leg);
+  const bool is_retransmission = next_ < unsent_;
+  const uint32_t psns = Send(wqe, next_, quota, leg);
   const uint32_t sent = request.awaits_response() ? 1 : psns;
-  if (again) {
+  if (is_retransmission) {
     qp_.Count(PortCounter::kRetransmittedPkts, sent);
   } else if (timed_since_ == kNever && leg == nullptr) {
-    timed_ = next_ + sent - 1;
+    timed_psn_ = next_ + sent - 1;
     timed_since_ = now_;
   }
   next_ += psns;
   unsent_ = std::max(unsent_, next_);
   (leg != nullptr ? leg_end_ : standard_end_) = next_;
-  if (leg != nullptr) written_off_ = next_;  // The leg has a window of its own.
-  quiet_since_ = now_;
-  if (next_ == work.end) ++cursor_;
+  if (leg != nullptr) window_released_psn_ = next_;  // The leg has a window of its own.
+  probe_timer_start_ = now_;
+  if (next_ == wqe.end) ++cursor_;
   UpdateShare();
   return sent;
 }
 
-// Bulk data goes on the leg. So does whatever follows it, which could otherwise overtake it.
-bulk::Sender* Requester::LegFor(const Work& work) {
-  const bool is_bulk = work.end - work.first >= bulk::Leg::kLeastPackets && !work.request.is_send();
+// Long WRITEs and READs use the leg, as do later requests, which could otherwise overtake them.
+bulk::Sender* Requester::LegFor(const Wqe& wqe) {
+  const bool is_bulk = wqe.end - wqe.first >= bulk::Leg::kMinPackets && !wqe.request.is_send();
   if (!is_bulk && unacked_ >= leg_end_) return nullptr;
   bulk::Sender* leg = leg_.sender();
   if (leg == nullptr) leg_.Offer(now_);
   if (leg == nullptr || leg->stalled()) return nullptr;
   // A retry must not wait for a leg that may be stuck: with nothing in flight, no timer runs.
-  return went_back_ && in_flight() == 0 && (stalled_ || leg->Room() == 0) ? nullptr : leg;
+  return retransmitting_ && in_flight() == 0 && (stalled_ || leg->SendQuota() == 0) ? nullptr : leg;
 }
 
 // Over IPv6, a full WRITE Only with Immediate leaves no room for a BETH.
@@ -147,27 +148,29 @@ bool Requester::FitsOnLeg(const verbs::SendRequest& request) const {
          request.length > qp_.mtu() || request.length + sizeof(wire::Beth) <= qp_.mtu();
 }
 
-uint32_t Requester::Room(uint32_t budget) {
-  if (in_flight() >= window_.packets() || (stalled_ && held() > 0)) return 0;
-  return std::min({stalled_ ? 1 : budget, window_.packets() - in_flight(), share_->Request()});
+// Departure from IBTA 9.7.7.2: end-to-end credits are ignored, and RNR NAKs cover a lack of
+// receives. Ethernet drops packets, so the loss window and the shared window limit the QP instead.
+uint32_t Requester::SendQuota(uint32_t budget) {
+  if (in_flight() >= loss_window_.packets() || (stalled_ && share_used() > 0)) return 0;
+  return std::min({stalled_ ? 1 : budget, loss_window_.packets() - in_flight(), share_->Request()});
 }
 
-// Sends up to `count` packets from `psn` on. Returns the PSNs that they, or their responses, take.
-uint32_t Requester::Send(Work& work, wire::Psn psn, uint32_t count, bulk::Sender* leg) {
-  if (work.request.awaits_response()) return SendReadOrAtomic(work, psn, leg);
-  return SendSegments(qp_, work.request, static_cast<uint32_t>(psn - work.first),
-                      std::min(count, static_cast<uint32_t>(work.end - psn)), psn, leg);
+// Sends up to `count` packets from `psn`. Returns how many PSNs they or their responses consume.
+uint32_t Requester::Send(Wqe& wqe, wire::Psn psn, uint32_t count, bulk::Sender* leg) {
+  if (wqe.request.awaits_response()) return SendReadOrAtomic(wqe, psn, leg);
+  return SendSegments(qp_, wqe.request, static_cast<uint32_t>(psn - wqe.first),
+                      std::min(count, static_cast<uint32_t>(wqe.end - psn)), psn, leg);
 }
 
-void Requester::Resend(const bulk::Sender::Run& lost) {
+void Requester::Retransmit(const bulk::Sender::LostRange& lost) {
   const wire::Psn psn = wire::RestorePsn(lost.psn, unacked_);
   if (psn < unacked_ || psn >= unsent_) return;
-  Work& work = WorkAt(psn);
-  if (work.request.status == IBV_WC_SUCCESS) Send(work, psn, lost.count, leg_.sender());
+  Wqe& wqe = WqeAt(psn);
+  if (wqe.request.status == IBV_WC_SUCCESS) Send(wqe, psn, lost.count, leg_.sender());
 }
 
-uint32_t Requester::SendReadOrAtomic(Work& work, wire::Psn psn, bulk::Sender* leg) {
-  verbs::SendRequest& request = work.request;
+uint32_t Requester::SendReadOrAtomic(Wqe& wqe, wire::Psn psn, bulk::Sender* leg) {
+  verbs::SendRequest& request = wqe.request;
   const verbs::RemoteAccess& remote = request.remote;
   wire::Packet packet = qp_.NewPacket(Opcode::kReadRequest, psn);
   packet.ack_request = leg == nullptr;
@@ -194,16 +197,16 @@ uint32_t Requester::SendReadOrAtomic(Work& work, wire::Psn psn, bulk::Sender* le
       payload_size = request.length;
       break;
     default: {
-      // Chunks end at fixed places: a repeated request must lie within the one it repeats.
-      const auto index = static_cast<uint32_t>(psn - work.first);
+      // Chunk boundaries are fixed: a duplicate READ must lie within the original (IBTA 9.7.5.1.4).
+      const auto index = static_cast<uint32_t>(psn - wqe.first);
       const uint32_t offset = index * qp_.mtu();
-      responses = std::min(kReadChunk - index % kReadChunk, static_cast<uint32_t>(work.end - psn));
+      responses = std::min(kReadChunk - index % kReadChunk, static_cast<uint32_t>(wqe.end - psn));
       packet.reth.virtual_address = remote.address + offset;
       packet.reth.dma_length = std::min(responses * qp_.mtu(), request.length - offset);
     }
   }
 
-  if (leg != nullptr) leg->Label(packet);
+  if (leg != nullptr) leg->Encapsulate(packet);
   verbs::Gather data(qp_.domain(), request, 0, payload_size);
   if (qp_.port().Send(qp_.path(), packet, payload_size,
                       [&](auto out) { return data.CopyTo(out); })) {
@@ -213,7 +216,7 @@ uint32_t Requester::SendReadOrAtomic(Work& work, wire::Psn psn, bulk::Sender* le
   return 0;
 }
 
-// Responses.
+// Receiving responses (IBTA 9.7.6.1). Duplicate and ghost acknowledgements are dropped.
 
 void Requester::OnResponse(Time now, const wire::Packet& packet) {
   now_ = now;
@@ -221,34 +224,34 @@ void Requester::OnResponse(Time now, const wire::Packet& packet) {
   if (psn < unacked_ || psn >= unsent_) return qp_.Count(PortCounter::kDropStaleResponse);
   qp_.owner().Wake();
   if (packet.opcode == Opcode::kAcknowledge) return OnAcknowledge(psn, packet.aeth);
-  if (AcknowledgeBefore(psn)) OnData(packet);
-  CatchUp();
+  if (AcknowledgeBefore(psn)) OnReadOrAtomicResponse(packet);
+  AcknowledgeExecuted();
 }
 
-void Requester::OnCarriedOut(Time now, uint32_t before_psn) {
+void Requester::OnPeerExecuted(Time now, uint32_t before_psn) {
   now_ = now;
   const wire::Psn psn = wire::RestorePsn(before_psn, unacked_);
-  if (psn <= unsent_) carried_out_ = std::max(carried_out_, psn);
-  CatchUp();
+  if (psn <= unsent_) peer_executed_psn_ = std::max(peer_executed_psn_, psn);
+  AcknowledgeExecuted();
 }
 
-void Requester::CatchUp() {
-  while (unacked_ < carried_out_ && !idle() && !works_.front().request.awaits_response()) {
-    Advance(std::min(carried_out_, works_.front().end));
+void Requester::AcknowledgeExecuted() {
+  while (unacked_ < peer_executed_psn_ && !idle() && !wqes_.front().request.awaits_response()) {
+    AdvanceUnacked(std::min(peer_executed_psn_, wqes_.front().end));
   }
 }
 
-// Only for the oldest request, since READs can share a buffer, and never its last packet.
-bool Requester::PlaceEarly(const wire::Packet& packet) {
+// Only the oldest WQE qualifies, as READs can share a buffer. Its last packet must be placed last.
+bool Requester::PlaceOutOfOrder(const wire::Packet& packet) {
   if (idle()) return false;
-  const Work& work = works_.front();
+  const Wqe& wqe = wqes_.front();
   const wire::Psn psn = wire::RestorePsn(packet.psn, unacked_);
-  if (work.request.operation != Operation::kRead || psn <= unacked_ ||
-      psn >= std::min(work.end - 1, unsent_) || packet.payload.size() != qp_.mtu()) {
+  if (wqe.request.operation != Operation::kRead || psn <= unacked_ ||
+      psn >= std::min(wqe.end - 1, unsent_) || packet.payload.size() != qp_.mtu()) {
     return false;
   }
   unflushed_ = true;
-  return verbs::Scatter(qp_.domain(), work.request.sges, (psn - work.first) * qp_.mtu(),
+  return verbs::Scatter(qp_.domain(), wqe.request.sges, (psn - wqe.first) * qp_.mtu(),
                         packet.payload, 0) == IBV_WC_SUCCESS;
 }
 
@@ -262,7 +265,7 @@ void Requester::OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth) {
   switch (aeth.nak_code()) {
     case NakCode::kSequenceError:
       qp_.Count(PortCounter::kPacketSeqErr);
-      if (!went_back_) Retry();
+      if (!retransmitting_) Retry();
       return;
     case NakCode::kInvalidRequest:
       qp_.Count(PortCounter::kReqRemoteInvalidRequest);
@@ -275,9 +278,11 @@ void Requester::OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth) {
     case NakCode::kRemoteOperationalError:
       return FailOldest(IBV_WC_REM_OP_ERR, "the peer could not use the receive it had posted");
   }
+  // Departure from IBTA 9.7.6.1: the WQE fails at once. A drop would hide the cause in a timeout.
   FailOldest(IBV_WC_BAD_RESP_ERR, "the peer sent a NAK with a reserved code");
 }
 
+// Waits for the time that the RNR NAK gives, and then retransmits (IBTA 9.7.5.2.8).
 void Requester::OnRnrNak(const wire::Aeth& aeth) {
   qp_.Count(PortCounter::kRnrNakRetryErr);
   if (rnr_until_ != kNever) return;
@@ -288,16 +293,16 @@ void Requester::OnRnrNak(const wire::Aeth& aeth) {
   }
   retries_ = 0;
   rnr_until_ = now_ + aeth.rnr_wait();
-  GoBack();
+  RewindToUnacked();
 }
 
-// Takes the response whose PSN is `unacked_`. First, middle and last are not checked: they depend
-// on which of our attempts it answers.
-void Requester::OnData(const wire::Packet& packet) {
-  const Work& work = works_.front();
-  const verbs::SendRequest& request = work.request;
+// Handles the response whose PSN is `unacked_`. The order of First, Middle and Last is not checked,
+// because a duplicate READ request restarts it (IBTA 9.9.2.3).
+void Requester::OnReadOrAtomicResponse(const wire::Packet& packet) {
+  const Wqe& wqe = wqes_.front();
+  const verbs::SendRequest& request = wqe.request;
   const bool atomic = packet.opcode == Opcode::kAtomicAcknowledge;
-  const uint32_t offset = static_cast<uint32_t>(unacked_ - work.first) * qp_.mtu();
+  const uint32_t offset = static_cast<uint32_t>(unacked_ - wqe.first) * qp_.mtu();
   const uint32_t size =
       request.operation == Operation::kRead ? std::min(qp_.mtu(), request.length - offset) : 0;
   if (!request.awaits_response() || atomic != request.is_atomic() ||
@@ -313,130 +318,131 @@ void Requester::OnData(const wire::Packet& packet) {
                                                 atomic ? AsBytes(value) : packet.payload, 0);
     if (status != IBV_WC_SUCCESS) return FailOldest(status, verbs::kBadScatterList);
   }
-  if (unacked_ + 1 == work.end) EndReceiveBatch();
-  if (!idle()) Advance(unacked_ + 1);
+  if (unacked_ + 1 == wqe.end) EndReceiveBatch();
+  if (!idle()) AdvanceUnacked(unacked_ + 1);
 }
 
-// Only the oldest request can have data that is not in memory, since completing it flushes.
+// Only the oldest WQE can have unflushed data, because each is flushed before it completes.
 void Requester::EndReceiveBatch() {
   if (std::exchange(unflushed_, false) && qp_.domain().memory.Flush().failed()) {
     FailOldest(IBV_WC_LOC_PROT_ERR, verbs::kBadScatterList);
   }
 }
 
-// False if that would skip a response that never came, which implies a NAK, or the QP has failed.
+// Applies a coalesced acknowledgement (IBTA 9.7.5.1.2). Returns false if it passes a missing READ
+// or atomic response, which is an implied NAK, or if the QP has failed.
 bool Requester::AcknowledgeBefore(wire::Psn psn) {
   while (!idle() && unacked_ < psn) {
-    const Work& oldest = works_.front();
+    const Wqe& oldest = wqes_.front();
     if (oldest.request.awaits_response()) {
-      if (!went_back_) {
+      if (!retransmitting_) {
         qp_.Count(PortCounter::kImpliedNakSeqErr);
         Retry();
       }
       return false;
     }
-    Advance(std::min(psn, oldest.end));
+    AdvanceUnacked(std::min(psn, oldest.end));
   }
   return !idle();
 }
 
-void Requester::Advance(wire::Psn psn) {
+void Requester::AdvanceUnacked(wire::Psn psn) {
   VERBSD_ASSERT(unacked_ <= psn && psn <= unsent_);
-  if (psn > timed_ && timed_since_ != kNever) {
+  if (psn > timed_psn_ && timed_since_ != kNever) {
     round_trip_.Add(now_ - std::exchange(timed_since_, kNever));
     probes_ = 0;
   }
-  window_.OnAcknowledged(static_cast<uint32_t>(psn - unacked_));
+  loss_window_.OnAcknowledged(static_cast<uint32_t>(psn - unacked_));
   unacked_ = psn;
   next_ = std::max(next_, psn);
-  last_progress_ = held_since_ = quiet_since_ = now_;
+  ack_timer_start_ = stall_timer_start_ = probe_timer_start_ = now_;
   rnr_until_ = kNever;
   retries_ = rnr_retries_ = 0;
-  went_back_ = stalled_ = false;
+  retransmitting_ = stalled_ = false;
   UpdateShare();
-  Retire();
+  CompleteFinished();
 }
 
-// Completes, in order, the requests that are over.
-void Requester::Retire() {
-  VERBSD_ASSERT(cursor_ <= works_.size() && works_.size() <= kMostRequests);
+// Completes the acknowledged, executed or failed WQEs at the head of the queue.
+void Requester::CompleteFinished() {
+  VERBSD_ASSERT(cursor_ <= wqes_.size() && wqes_.size() <= kMaxWqes);
   while (!idle()) {
-    const Work& oldest = works_.front();
+    const Wqe& oldest = wqes_.front();
     const bool done = oldest.request.is_local() ? oldest.executed : oldest.end <= unacked_;
     if (!done && oldest.request.status == IBV_WC_SUCCESS) return;
     const verbs::SendRequest request = oldest.request;
-    works_.pop_front();
+    wqes_.pop_front();
     if (cursor_ > 0) --cursor_;
     qp_.CompleteSend(request);
   }
 }
 
-// Recovery.
+// Timeouts and retries (IBTA 9.7.6.1.3).
 
-// The silence may be only a peer that is off its core, so this does not go back, and is not one of
-// the retries. The oldest packet draws an answer whatever was lost. If more is missing after it,
-// the newest then draws a NAK.
+// Departure from IBTA 9.7.6.1.3: to recover sooner, two packets are retransmitted before the Local
+// ACK Timeout. The peer may only be descheduled, so this neither rewinds nor counts as a retry. The
+// oldest packet elicits a response whatever was lost, and the newest a NAK if more is missing.
 void Requester::Probe() {
   qp_.Count(PortCounter::kRoceAdpRetrans);
-  quiet_since_ = now_;
+  probe_timer_start_ = now_;
   timed_since_ = kNever;
   if (probes_ < UINT8_MAX) ++probes_;
-  const auto resend = [this](Work& work, wire::Psn psn) {
-    if (work.request.status != IBV_WC_SUCCESS || Send(work, psn, 1, nullptr) == 0) return;
+  const auto retransmit = [this](Wqe& wqe, wire::Psn psn) {
+    if (wqe.request.status != IBV_WC_SUCCESS || Send(wqe, psn, 1, nullptr) == 0) return;
     qp_.Count(PortCounter::kRetransmittedPkts);
   };
-  resend(WorkAt(unacked_), unacked_);
-  Work& newest = WorkAt(next_ - 1);
-  if (in_flight() > 1 && !newest.request.awaits_response()) resend(newest, next_ - 1);
+  retransmit(WqeAt(unacked_), unacked_);
+  Wqe& newest = WqeAt(next_ - 1);
+  if (in_flight() > 1 && !newest.request.awaits_response()) retransmit(newest, next_ - 1);
 }
 
+// Timeouts, PSN sequence error NAKs and implied NAKs share one retry counter (IBTA 9.9.2.1.1).
 void Requester::Retry() {
-  window_.OnLoss();
+  loss_window_.OnLoss();
   round_trip_.OnLoss();
-  if (retries_++ < qp_.attributes().retry_cnt) return GoBack();
+  if (retries_++ < qp_.attributes().retry_cnt) return RewindToUnacked();
   qp_.Count(PortCounter::kReqTransportRetriesExceeded);
   FailOldest(IBV_WC_RETRY_EXC_ERR,
              "the peer does not answer: it is gone or unreachable, its QP is not ready, "
              "or the two ends disagree on GID, QP number or PSN");
 }
 
-void Requester::GoBack() {
-  next_ = written_off_ = unacked_;
+void Requester::RewindToUnacked() {
+  next_ = window_released_psn_ = unacked_;
   cursor_ = 0;
-  went_back_ = true;
+  retransmitting_ = true;
   timed_since_ = kNever;
   UpdateShare();
 }
 
 void Requester::FailOldest(ibv_wc_status status, const char* why) {
   if (std::exchange(unflushed_, false)) (void)qp_.domain().memory.Flush();
-  qp_.Reject(works_.front().request, status, why);
-  Retire();
+  qp_.Reject(wqes_.front().request, status, why);
+  CompleteFinished();
 }
 
-Requester::Work& Requester::WorkAt(wire::Psn psn) {
+Requester::Wqe& Requester::WqeAt(wire::Psn psn) {
   VERBSD_ASSERT(unacked_ <= psn && psn < unsent_);
-  return *std::ranges::upper_bound(works_, psn, {}, &Work::end);
+  return *std::ranges::upper_bound(wqes_, psn, {}, &Wqe::end);
 }
 
 Time Requester::ack_deadline() const {
   const uint8_t timeout = qp_.attributes().timeout;
-  return timeout == 0 ? kNever : last_progress_ + IbTimeout(std::max(timeout, kMinTimeout));
+  return timeout == 0 ? kNever : ack_timer_start_ + IbTimeout(std::max(timeout, kMinTimeout));
 }
 
 Time Requester::stall_deadline() const {
-  return held() == 0 ? kNever : held_since_ + round_trip_.StallTime();
+  return share_used() == 0 ? kNever : stall_timer_start_ + round_trip_.StallTime();
 }
 
-// A QP that may never send a packet again sends no probe either.
+// A QP whose attributes rule out retransmission sends no probe either.
 Time Requester::probe_deadline() const {
   if (qp_.attributes().timeout == 0 || qp_.attributes().retry_cnt == 0) return kNever;
-  // One end of the leg or the other has its own timer running.
+  // The bulk leg's sender, here or at the peer, probes for packets that are on the leg.
   const bulk::Sender* leg = unacked_ < leg_end_ ? leg_.sender() : nullptr;
-  const bool response_on_leg =
-      works_.front().request.awaits_response() && unacked_ >= standard_end_;
+  const bool response_on_leg = wqes_.front().request.awaits_response() && unacked_ >= standard_end_;
   if (leg != nullptr && (!leg->idle() || response_on_leg)) return kNever;
-  return quiet_since_ + round_trip_.ProbeWait(probes_);
+  return probe_timer_start_ + round_trip_.ProbeTimeout(probes_);
 }
 
 Time Requester::deadline() const {
@@ -451,11 +457,11 @@ void Requester::OnTimer(Time now) {
   if (std::exchange(rnr_until_, kNever) != kNever) return;
   if (now < std::min(ack_deadline(), stall_deadline())) return Probe();
   stalled_ = true;
-  written_off_ = next_;
+  window_released_psn_ = next_;
   UpdateShare();
   if (now < ack_deadline()) return;
   qp_.Count(PortCounter::kLocalAckTimeoutErr);
-  if (bulk::Sender* leg = leg_.sender()) leg->Rouse();
+  if (bulk::Sender* leg = leg_.sender()) leg->ResetProbeBackoff();
   Retry();
 }
 

@@ -16,124 +16,124 @@
 
 namespace verbsd::roce {
 
-// The half of an RC QP that sends its requests, and goes back to the first that was not
-// acknowledged when something is lost (IBTA 9.7.6).
+// The requester of an RC QP: it generates requests (IBTA 9.7.3), validates responses (IBTA 9.7.6),
+// and retransmits from the oldest unacknowledged PSN after a loss (go-back-N).
 class Requester {
  public:
-  // The most work requests that one QP has under way.
-  static constexpr uint32_t kMostRequests = LossWindow::kMost;
-  // Nothing paces the responses to a READ, so a long one is asked for this many packets at a time.
+  static constexpr uint32_t kMaxWqes = LossWindow::kMax;
+  // Departure from IBTA 9.4.4: a long READ becomes several READ requests of this many response
+  // packets, because nothing else paces the responses. Each counts against max_rd_atomic.
   static constexpr uint32_t kReadChunk = 64;
-  // The shortest ACK timeout (17 ms). A peer made of software can be off its core for nearly that.
+  // The minimum Local ACK Timeout (IBTA C9-140) is 17 ms, as a software peer can be descheduled.
   static constexpr uint8_t kMinTimeout = 12;
 
   Requester(QueuePair& qp, bulk::Leg& leg) : qp_(qp), leg_(leg) {}
 
   void Start(wire::Psn first_psn);
-  // Takes up a new path.
-  void JoinPath();
+  void OnPathChanged();
   void Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush);
 
   uint32_t Transmit(Time now, uint32_t budget);
-  void JumpQueue(uint32_t packets) { share_->JumpQueue(packets); }
+  void BypassSharedWindow(uint32_t packets) { share_->BypassSharedWindow(packets); }
   void OnResponse(Time now, const wire::Packet& packet);
-  // Sends again what the leg has lost, if it still can.
-  void Resend(const bulk::Sender::Run& lost);
-  // For a packet that the leg cannot deliver yet. True if its payload has been placed.
-  bool PlaceEarly(const wire::Packet& packet);
-  // The leg's status says that the requests before this are carried out. Unlike an ACK, it may pass
-  // their responses.
-  void OnCarriedOut(Time now, uint32_t before_psn);
-  // The leg is bringing responses, and going back would only put repeats in their way.
-  void PutOffTimeout(Time now) { last_progress_ = now; }
-  // Ends a run of responses: places their data.
+  // Rebuilds packets that the bulk leg has lost, unless their WQE has completed or failed.
+  void Retransmit(const bulk::Sender::LostRange& lost);
+  // Returns true if it placed the payload of a READ response that the leg received out of order.
+  bool PlaceOutOfOrder(const wire::Packet& packet);
+  // A bulk leg status reports that the peer has executed the requests before this PSN. Unlike an
+  // ACK, a status may overtake their responses, so it implies no NAK.
+  void OnPeerExecuted(Time now, uint32_t before_psn);
+  // While responses arrive on the leg, a timeout would only queue duplicates behind them.
+  void RestartAckTimer(Time now) { ack_timer_start_ = now; }
+  // Flushes the data of the responses so far to memory.
   void EndReceiveBatch();
 
   Time deadline() const;
   void OnTimer(Time now);
 
-  // Whether the request that it would go on with takes one of the peer's receives.
-  bool NextTakesReceive();
+  bool NextConsumesReceive();
 
-  bool idle() const { return works_.empty(); }
+  bool idle() const { return wqes_.empty(); }
   wire::Psn next_psn() const { return next_; }
 
  private:
-  // A request in progress, and the PSNs that are its own.
-  struct Work {
+  // A send WQE in progress, which owns the PSNs [first, end).
+  struct Wqe {
     verbs::SendRequest request;
     wire::Psn first;
     wire::Psn end;
-    uint64_t reads_before = 0;  // Counts READ chunks and atomics.
-    bool executed = false;      // A local operation happens once, however often we go back.
+    uint64_t reads_before = 0;  // The READ chunks and atomics of all earlier WQEs.
+    bool executed = false;      // A bind or invalidate is not repeated by a retry.
 
     uint64_t ReadsBefore(wire::Psn psn) const;
   };
 
-  Work* NextWork();
-  uint32_t Issue(Work& work, uint32_t budget);
-  bulk::Sender* LegFor(const Work& work);
+  Wqe* NextWqe();
+  uint32_t Issue(Wqe& wqe, uint32_t budget);
+  bulk::Sender* LegFor(const Wqe& wqe);
   bool FitsOnLeg(const verbs::SendRequest& request) const;
-  uint32_t Room(uint32_t budget);
-  uint32_t Send(Work& work, wire::Psn psn, uint32_t count, bulk::Sender* leg);
-  uint32_t SendReadOrAtomic(Work& work, wire::Psn psn, bulk::Sender* leg);
+  uint32_t SendQuota(uint32_t budget);
+  uint32_t Send(Wqe& wqe, wire::Psn psn, uint32_t count, bulk::Sender* leg);
+  uint32_t SendReadOrAtomic(Wqe& wqe, wire::Psn psn, bulk::Sender* leg);
 
   void OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth);
   void OnRnrNak(const wire::Aeth& aeth);
-  void OnData(const wire::Packet& packet);
+  void OnReadOrAtomicResponse(const wire::Packet& packet);
   bool AcknowledgeBefore(wire::Psn psn);
-  void CatchUp();
-  void Advance(wire::Psn psn);
-  void Retire();
+  void AcknowledgeExecuted();
+  void AdvanceUnacked(wire::Psn psn);
+  void CompleteFinished();
   void Probe();
   void Retry();
-  void GoBack();
+  void RewindToUnacked();
   void FailOldest(ibv_wc_status status, const char* why);
-  void UpdateShare() { share_->Hold(held()); }
+  void UpdateShare() { share_->Hold(share_used()); }
 
   uint32_t in_flight() const { return static_cast<uint32_t>(next_ - unacked_); }
-  uint32_t held() const { return static_cast<uint32_t>(next_ - std::max(unacked_, written_off_)); }
-  Work& WorkAt(wire::Psn psn);
+  uint32_t share_used() const {
+    return static_cast<uint32_t>(next_ - std::max(unacked_, window_released_psn_));
+  }
+  Wqe& WqeAt(wire::Psn psn);
   Time ack_deadline() const;
   Time stall_deadline() const;
   Time probe_deadline() const;
 
   QueuePair& qp_;
   bulk::Leg& leg_;
-  boost::circular_buffer<Work> works_;
-  size_t cursor_ = 0;  // The work that `next_` is in.
+  boost::circular_buffer<Wqe> wqes_;
+  size_t cursor_ = 0;  // The index of the WQE that contains `next_`.
 
-  // unacked_ <= next_ <= unsent_ <= unassigned_
-  wire::Psn unacked_;
-  wire::Psn next_;
-  wire::Psn unsent_;
-  wire::Psn unassigned_;
+  // unacked_ <= next_ <= unsent_ <= unassigned_. IBTA 9.7.6.1.1 describes the first three.
+  wire::Psn unacked_;     // The oldest unacknowledged PSN.
+  wire::Psn next_;        // The next PSN to send or retransmit.
+  wire::Psn unsent_;      // One past the maximum forward progress.
+  wire::Psn unassigned_;  // The first PSN of the next WQE to be fetched.
   uint64_t reads_assigned_ = 0;
-  wire::Psn leg_end_;       // After the last that went on the leg.
-  wire::Psn standard_end_;  // After the last that did not.
-  wire::Psn carried_out_;
+  wire::Psn leg_end_;       // One past the last PSN sent on the bulk leg.
+  wire::Psn standard_end_;  // One past the last PSN sent as a standard packet.
+  wire::Psn peer_executed_psn_;
 
   Time now_{};
-  Time last_progress_{};
+  Time ack_timer_start_{};
   Time rnr_until_ = kNever;
   uint8_t retries_ = 0;
   uint8_t rnr_retries_ = 0;
-  bool went_back_ = false;  // To `unacked_`: more news of that gap is old news.
-  // Its peer has gone quiet. Until it hears again it sends one packet at a time, which is enough to
-  // draw an answer, and leaves the path's window to the QPs whose peers are alive.
+  bool retransmitting_ = false;  // NAKs for `unacked_` are ignored until it is acknowledged.
+  // The peer has been silent for StallTime. Until it responds, the QP sends one packet at a time,
+  // and leaves the shared window to other QPs.
   bool stalled_ = false;
-  wire::Psn written_off_;  // Packets before this no longer count against that window.
-  Time held_since_{};
+  wire::Psn window_released_psn_;  // Earlier packets do not count against the shared window.
+  Time stall_timer_start_{};
   bool unflushed_ = false;
   std::optional<PathWindow::Share> share_;
-  LossWindow window_;
+  LossWindow loss_window_;
 
   // One packet at a time is timed, and none that was sent twice (Karn's rule).
   RoundTrip round_trip_;
-  wire::Psn timed_;
+  wire::Psn timed_psn_;
   Time timed_since_ = kNever;
-  Time quiet_since_{};
-  uint8_t probes_ = 0;  // Since the last sample.
+  Time probe_timer_start_{};
+  uint8_t probes_ = 0;  // The probes since the last RTT sample.
 };
 
 }  // namespace verbsd::roce

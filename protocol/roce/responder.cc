@@ -14,8 +14,9 @@ using wire::Opcode;
 constexpr wire::OpcodeFamily kReadResponse{Opcode::kReadResponseFirst, Opcode::kReadResponseMiddle,
                                            Opcode::kReadResponseLast, Opcode::kReadResponseOnly};
 
-// Hardware answers each READ before the next has arrived, so programs get away with declaring too
-// few. We take a burst at a time, and need the slack.
+// Departure from IBTA 9.7.4.1: a QP accepts this many READs and atomics even if max_dest_rd_atomic
+// is lower. Programs set it too low, unnoticed on hardware, which answers each request before the
+// next arrives. verbsd receives a burst at a time.
 constexpr size_t kMinResources = 16;
 
 constexpr uint32_t kWordSize = sizeof(uint64_t);
@@ -32,7 +33,7 @@ void Responder::Start(wire::Psn first_psn) {
   msn_ = 0;
 }
 
-void Responder::Resize() {
+void Responder::ResizeResources() {
   resources_.rset_capacity(std::max<size_t>(qp_.attributes().max_dest_rd_atomic, kMinResources));
 }
 
@@ -41,32 +42,35 @@ void Responder::Stop() {
   if (const auto fault = reassembler_.Flush()) expected_ = wire::RestorePsn(fault->psn, expected_);
   reassembler_.AbandonMessage();
   resources_.clear();
-  responding_ = awaiting_retry_ = false;
-  syndrome_due_.reset();
+  responding_ = nak_outstanding_ = false;
+  pending_syndrome_.reset();
   fault_.reset();
 }
 
+// Compares the PSN with the ePSN: a request is new, duplicate or out of sequence (IBTA 9.7.4.1.2).
 void Responder::OnRequest(const wire::Packet& packet) {
   if (fault_) return qp_.Count(PortCounter::kDropQpState);
   const wire::Psn psn = wire::RestorePsn(packet.psn, expected_);
   if (psn < expected_) return OnDuplicate(psn, packet);
   if (psn > expected_) {
     qp_.Count(PortCounter::kOutOfSequence);
-    if (!std::exchange(awaiting_retry_, true)) syndrome_due_ = Aeth::Nak(NakCode::kSequenceError);
+    if (!std::exchange(nak_outstanding_, true))
+      pending_syndrome_ = Aeth::Nak(NakCode::kSequenceError);
     return;
   }
 
-  // A NAK that has not left yet is out of date, but the ACK that it stood for is still owed.
-  if (std::exchange(awaiting_retry_, false) && syndrome_due_) syndrome_due_ = Aeth::kAck;
-  if (packet.is(wire::kSend | wire::kWrite)) return OnSegment(packet);
-  if (const auto fault = Execute(packet)) FailRequest(*fault);
+  // An unsent NAK is now obsolete, but the requests that it would acknowledge still need an ACK.
+  if (std::exchange(nak_outstanding_, false) && pending_syndrome_) pending_syndrome_ = Aeth::kAck;
+  if (packet.is(wire::kSend | wire::kWrite)) return OnSendOrWrite(packet);
+  if (const auto fault = OnReadOrAtomic(packet)) FailRequest(*fault);
 }
 
-// Nothing is carried out twice but a READ, which is harmless (9.7.4.1.1).
+// Only a duplicate READ is executed again. An atomic gets its saved result, a SEND or WRITE gets an
+// ACK, and an invalid duplicate is dropped silently (IBTA 9.7.5.1.4).
 void Responder::OnDuplicate(wire::Psn psn, const wire::Packet& packet) {
   qp_.Count(PortCounter::kDuplicateRequest);
   if (packet.is(wire::kSend | wire::kWrite)) {
-    if (!syndrome_due_) OweAck(packet);
+    if (!pending_syndrome_) ScheduleAck(packet);
     return;
   }
   const auto resource = std::ranges::find_if(
@@ -85,37 +89,39 @@ void Responder::OnDuplicate(wire::Psn psn, const wire::Packet& packet) {
   resource->pending = responding_ = true;
 }
 
-void Responder::OnSegment(const wire::Packet& packet) {
-  if (!reassembler_.IsReadyFor(packet)) {
-    syndrome_due_ = Aeth::RnrNak(qp_.attributes().min_rnr_timer);
-    awaiting_retry_ = true;
+void Responder::OnSendOrWrite(const wire::Packet& packet) {
+  if (!reassembler_.ClaimReceiveFor(packet)) {
+    pending_syndrome_ = Aeth::RnrNak(qp_.attributes().min_rnr_timer);
+    nak_outstanding_ = true;
     return;
   }
   if (const auto fault = reassembler_.Place(packet)) return FailRequest(*fault);
   ++expected_;
   if (packet.is(wire::kLast)) ++msn_;
-  OweAck(packet);
+  ScheduleAck(packet);
 }
 
-// On the leg, a status stands for the ACK.
-void Responder::OweAck(const wire::Packet& packet) {
+// AckReq demands an ACK (IBTA 9.7.5.1.6). On the bulk leg, a status replaces it.
+// Departure from IBTA 9.7.5.1.4: to save ACKs, a duplicate also needs AckReq or must end a message.
+void Responder::ScheduleAck(const wire::Packet& packet) {
   if (packet.on_bulk_leg()) return;
-  if (packet.ack_request || packet.is(wire::kLast)) syndrome_due_ = Aeth::kAck;
+  if (packet.ack_request || packet.is(wire::kLast)) pending_syndrome_ = Aeth::kAck;
 }
 
-bool Responder::PlaceEarly(const wire::Packet& packet) {
+bool Responder::PlaceOutOfOrder(const wire::Packet& packet) {
   const int64_t ahead = wire::RestorePsn(packet.psn, expected_) - expected_;
-  return !fault_ && ahead > 0 && reassembler_.PlaceEarly(packet, wire::WirePsn(expected_), ahead);
+  return !fault_ && ahead > 0 &&
+         reassembler_.PlaceOutOfOrder(packet, wire::WirePsn(expected_), ahead);
 }
 
-// Carries out a request that has a response of its own.
-Failure<RequestFault> Responder::Execute(const wire::Packet& packet) {
+// Handles a request that needs an explicit response (IBTA 9.7.2), which includes FLUSH.
+Failure<RequestFault> Responder::OnReadOrAtomic(const wire::Packet& packet) {
   if (auto fault = reassembler_.Flush()) return fault;
   if (reassembler_.in_message()) {
     return RequestFault::Invalid(packet.psn, "the peer's opcodes are out of sequence");
   }
   if (qp_.attributes().max_dest_rd_atomic == 0 ||
-      (resources_.full() && !resources_.front().answered)) {
+      (resources_.full() && !resources_.front().fully_sent)) {
     return RequestFault::Invalid(packet.psn,
                                  "the peer has more READs and atomics outstanding "
                                  "than max_dest_rd_atomic allows");
@@ -126,7 +132,7 @@ Failure<RequestFault> Responder::Execute(const wire::Packet& packet) {
                     .end = expected_ + 1,
                     .msn = msn_ + 1,
                     .start = expected_};
-  if (auto fault = Dispatch(packet, resource)) return fault;
+  if (auto fault = Execute(packet, resource)) return fault;
 
   resource.on_leg = packet.on_bulk_leg();
   VERBSD_ASSERT(resources_.empty() || resources_.back().end <= resource.first);
@@ -134,36 +140,36 @@ Failure<RequestFault> Responder::Execute(const wire::Packet& packet) {
   responding_ = true;
   expected_ = resource.end;
   msn_ = resource.msn;
-  syndrome_due_.reset();  // The response acknowledges everything before it.
+  pending_syndrome_.reset();  // The response acknowledges everything before it.
   return {};
 }
 
-Failure<RequestFault> Responder::Dispatch(const wire::Packet& packet, Resource& resource) {
-  if (packet.opcode == Opcode::kReadRequest) return Read(packet, resource);
-  if (packet.opcode == Opcode::kAtomicWrite) return AtomicWrite(packet);
+Failure<RequestFault> Responder::Execute(const wire::Packet& packet, Resource& resource) {
+  if (packet.opcode == Opcode::kReadRequest) return AcceptRead(packet, resource);
+  if (packet.opcode == Opcode::kAtomicWrite) return ExecuteAtomicWrite(packet);
   if (packet.opcode == Opcode::kFlush) return CheckFlush(packet);
-  return Atomic(packet, resource);
+  return ExecuteAtomic(packet, resource);
 }
 
-Failure<RequestFault> Responder::Read(const wire::Packet& packet, Resource& resource) {
+Failure<RequestFault> Responder::AcceptRead(const wire::Packet& packet, Resource& resource) {
   if (packet.reth.dma_length > verbs::kMaxMessageSize) {
     return RequestFault::Invalid(packet.psn, "a READ is longer than the largest message");
   }
-  if (auto fault = Authorize(packet, IBV_ACCESS_REMOTE_READ, packet.reth)) return fault;
+  if (auto fault = CheckAccess(packet, IBV_ACCESS_REMOTE_READ, packet.reth)) return fault;
   resource.source = packet.reth;
   resource.end = resource.first + qp_.PacketsFor(packet.reth.dma_length);
   qp_.Count(PortCounter::kRxReadRequests);
   return {};
 }
 
-Failure<RequestFault> Responder::Atomic(const wire::Packet& packet, Resource& resource) {
+Failure<RequestFault> Responder::ExecuteAtomic(const wire::Packet& packet, Resource& resource) {
   const wire::AtomicEth& request = packet.atomic;
   if (request.virtual_address % kWordSize != 0) {
     return RequestFault::Invalid(packet.psn, "an atomic is not aligned to 8 bytes");
   }
   verbs::Location word;
-  if (auto fault = Authorize(packet, IBV_ACCESS_REMOTE_ATOMIC,
-                             {request.virtual_address, request.rkey, kWordSize}, &word)) {
+  if (auto fault = CheckAccess(packet, IBV_ACCESS_REMOTE_ATOMIC,
+                               {request.virtual_address, request.rkey, kWordSize}, &word)) {
     return fault;
   }
   verbs::AtomicOperation operation{.operand = request.swap_or_add};
@@ -174,21 +180,21 @@ Failure<RequestFault> Responder::Atomic(const wire::Packet& packet, Resource& re
   return {};
 }
 
-Failure<RequestFault> Responder::AtomicWrite(const wire::Packet& packet) {
+Failure<RequestFault> Responder::ExecuteAtomicWrite(const wire::Packet& packet) {
   if (packet.reth.virtual_address % kWordSize != 0 || packet.reth.dma_length != kWordSize ||
       packet.payload.size() != kWordSize) {
     return RequestFault::Invalid(packet.psn, "an atomic write is not one aligned 8-byte word");
   }
   verbs::Location word;
-  if (auto fault = Authorize(packet, IBV_ACCESS_REMOTE_WRITE, packet.reth, &word)) return fault;
+  if (auto fault = CheckAccess(packet, IBV_ACCESS_REMOTE_WRITE, packet.reth, &word)) return fault;
   qp_.domain().memory.Write(word, packet.payload, packet.psn, true);
   if (qp_.domain().memory.Flush().failed()) return RequestFault::Unmapped(packet.psn);
   qp_.Count(PortCounter::kRxAtomicRequests);
   return {};
 }
 
-// Earlier writes are in memory by now, which is all that global visibility asks. No region is
-// persistent, so none has the right that a flush to persistence needs.
+// Earlier writes are already in memory, which satisfies global visibility. No MR is persistent, so
+// none has the access right that a FLUSH to persistence needs.
 Failure<RequestFault> Responder::CheckFlush(const wire::Packet& packet) const {
   const uint8_t type = packet.feth.placement_type();
   const unsigned access = ((type & wire::Feth::kGlobalVisibility) ? verbs::kAccessFlushGlobal : 0) |
@@ -196,15 +202,15 @@ Failure<RequestFault> Responder::CheckFlush(const wire::Packet& packet) const {
   if (access == 0) return RequestFault::Invalid(packet.psn, "a FLUSH has no placement type");
   wire::Reth range = packet.reth;
   if (packet.feth.selectivity_level() == wire::Feth::kWholeRegion) range.dma_length = 1;
-  return Authorize(packet, access, range);
+  return CheckAccess(packet, access, range);
 }
 
-Failure<RequestFault> Responder::Authorize(const wire::Packet& packet, unsigned access,
-                                           const wire::Reth& range, verbs::Location* out) const {
+Failure<RequestFault> Responder::CheckAccess(const wire::Packet& packet, unsigned access,
+                                             const wire::Reth& range, verbs::Location* out) const {
   if ((qp_.attributes().qp_access_flags & access) != access) {
     return RequestFault::Invalid(packet.psn, "the QP's access flags do not allow the operation");
   }
-  if (range.dma_length == 0) return {};  // An empty request needs no key (C9-88).
+  if (range.dma_length == 0) return {};  // A zero length needs no R_Key (IBTA C9-88).
   const auto location = qp_.domain().keys.Remote(qp_.accessor(), range.rkey, range.virtual_address,
                                                  range.dma_length, access);
   if (!location) return RequestFault::BadKey(packet.psn);
@@ -212,13 +218,13 @@ Failure<RequestFault> Responder::Authorize(const wire::Packet& packet, unsigned 
   return {};
 }
 
-// The NAK acknowledges all before it, so it names the first packet that is not in memory.
+// A NAK acknowledges all earlier PSNs (IBTA 9.7.4.1), so it names the first packet not in memory.
 void Responder::FailRequest(RequestFault fault) {
   const auto earlier_fault = reassembler_.Flush();
   fault_ = earlier_fault ? *earlier_fault : fault;
   fault_->CountIn(qp_);
   expected_ = wire::RestorePsn(fault_->psn, expected_);
-  syndrome_due_ = Aeth::Nak(fault_->code);
+  pending_syndrome_ = Aeth::Nak(fault_->code);
 }
 
 void Responder::Flush() {
@@ -231,7 +237,7 @@ void Responder::EndReceiveBatch() {
   SendAcknowledgement();
 }
 
-// A stalled leg holds up only its own responses: the requester may be asking off the leg by now.
+// A stalled leg delays only its own responses, since the requester may have retried off the leg.
 uint32_t Responder::Transmit(uint32_t budget) {
   if (!responding_) return 0;
   uint32_t sent = 0;
@@ -244,9 +250,10 @@ uint32_t Responder::Transmit(uint32_t budget) {
         skipped = true;
         break;
       }
-      const uint32_t room = leg != nullptr ? std::min(budget - sent, leg->Room()) : budget - sent;
-      if (room == 0) return sent;
-      sent += Respond(resource, room, leg);
+      const uint32_t quota =
+          leg != nullptr ? std::min(budget - sent, leg->SendQuota()) : budget - sent;
+      if (quota == 0) return sent;
+      sent += Respond(resource, quota, leg);
     }
   }
   responding_ = skipped;
@@ -259,19 +266,19 @@ uint32_t Responder::Respond(Resource& resource, uint32_t budget, bulk::Sender* l
   const uint32_t count = std::min(budget, total - resource.sent);
   const uint32_t sent = SendResponses(resource, resource.sent, count, leg);
   resource.sent += sent;
-  resource.answered |= resource.sent == total;
+  resource.fully_sent |= resource.sent == total;
   resource.pending = sent == count && resource.sent < total;
-  // The network can repeat a request long after the application has let go of the memory.
-  // If the requester still wants it, it will run out of retries.
-  if (sent < count && !resource.answered) {
+  // A duplicate can arrive after its MR is gone, so its failure gets no NAK (IBTA C9-115). A
+  // requester that still needs the data runs out of retries.
+  if (sent < count && !resource.fully_sent) {
     const uint32_t psn = wire::WirePsn(resource.start + resource.sent);
-    const bool allowed = Locate(resource, 0, resource.source.dma_length).has_value();
+    const bool allowed = TranslateSource(resource, 0, resource.source.dma_length).has_value();
     FailRequest(allowed ? RequestFault::Unmapped(psn) : RequestFault::BadKey(psn));
   }
   return sent;
 }
 
-void Responder::Resend(const bulk::Sender::Run& lost) {
+void Responder::Retransmit(const bulk::Sender::LostRange& lost) {
   const wire::Psn psn = wire::RestorePsn(lost.psn, expected_);
   const auto resource = std::ranges::upper_bound(resources_, psn, {}, &Resource::end);
   if (resource == resources_.end() || psn < resource->start) return;
@@ -281,14 +288,14 @@ void Responder::Resend(const bulk::Sender::Run& lost) {
   SendResponses(*resource, index, std::min(lost.count, total - index), leg_.sender());
 }
 
-// Returns how many it sent: fewer than `count` if the data is out of reach.
+// Returns the packets sent, which are fewer than `count` after a bad R_Key or a memory fault.
 uint32_t Responder::SendResponses(const Resource& resource, uint32_t index, uint32_t count,
                                   bulk::Sender* leg) {
   VERBSD_ASSERT(count > 0 && resource.start + index + count <= resource.end);
   const uint32_t mtu = qp_.mtu();
   const uint32_t length = resource.source.dma_length;
   const uint32_t span = std::min(count * mtu, length - index * mtu);
-  const auto from = Locate(resource, index * mtu, span);
+  const auto from = TranslateSource(resource, index * mtu, span);
   if (!from && span > 0) return 0;
   verbs::Gather data(qp_.domain(), from.value_or(verbs::Location{}), span);
 
@@ -302,7 +309,7 @@ uint32_t Responder::SendResponses(const Resource& resource, uint32_t index, uint
     packet.psn = wire::WirePsn(resource.start + index);
     if (leg != nullptr) {
       packet.ack_request = last && &resource == &resources_.back();
-      leg->Label(packet);
+      leg->Encapsulate(packet);
     }
     if (!qp_.port().Send(qp_.path(), packet, size, [&](auto out) { return data.CopyTo(out); })) {
       return sent;
@@ -311,13 +318,15 @@ uint32_t Responder::SendResponses(const Resource& resource, uint32_t index, uint
   return count;
 }
 
-std::optional<verbs::Location> Responder::Locate(const Resource& resource, uint32_t offset,
-                                                 uint32_t length) const {
+std::optional<verbs::Location> Responder::TranslateSource(const Resource& resource, uint32_t offset,
+                                                          uint32_t length) const {
   return qp_.domain().keys.Remote(qp_.accessor(), resource.source.rkey,
                                   resource.source.virtual_address + offset, length,
                                   IBV_ACCESS_REMOTE_READ);
 }
 
+// An ACK has the last executed PSN (IBTA C9-95), and a NAK the ePSN (IBTA C9-111).
+// Departure from IBTA 9.7.7.2: the credit count is always "invalid", since RNR NAKs suffice.
 wire::Packet Responder::Acknowledgement(uint8_t syndrome) const {
   wire::Packet packet =
       qp_.NewPacket(Opcode::kAcknowledge, syndrome == Aeth::kAck ? expected_ - 1 : expected_);
@@ -331,13 +340,13 @@ std::optional<wire::Packet> Responder::LastAck() const {
 }
 
 void Responder::SendAcknowledgement() {
-  if (!syndrome_due_) return;
-  VERBSD_ASSERT(!fault_ || syndrome_due_ == Aeth::Nak(fault_->code));
-  qp_.port().Send(qp_.path(), Acknowledgement(*syndrome_due_));
-  syndrome_due_.reset();
+  if (!pending_syndrome_) return;
+  VERBSD_ASSERT(!fault_ || pending_syndrome_ == Aeth::Nak(fault_->code));
+  qp_.port().Send(qp_.path(), Acknowledgement(*pending_syndrome_));
+  pending_syndrome_.reset();
   if (!fault_) return;
 
-  // The application hears through the receive that was in use, or else an event (9.9.3).
+  // The receive in use reports the error, or else an asynchronous event does (IBTA 9.9.3).
   const RequestFault fault = *fault_;
   const bool by_event = !qp_.holds_receive();
   qp_.owner().OnFailure(fault.receive_status, fault.why);

@@ -5,6 +5,7 @@
 namespace verbsd::roce {
 namespace {
 
+// A message is one Only packet, or First, any Middles and Last (IBTA 9.7.3.3).
 wire::OpcodeFamily FamilyOf(verbs::Operation operation) {
   using enum wire::Opcode;
   switch (operation) {
@@ -44,9 +45,9 @@ uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index
     packet.opcode = family.At(offset == 0, last);
     packet.psn = wire::WirePsn(psn + sent);
     packet.solicited = last && solicits;
-    // The sender may have to wait for the window after this burst, so it must hear back.
+    // A burst ends with AckReq (IBTA 9.7.5.1.6), because the window may now be full.
     packet.ack_request = qp.type() == IBV_QPT_RC && sent + 1 == count;
-    if (leg != nullptr) leg->Label(packet);
+    if (leg != nullptr) leg->Encapsulate(packet);
     if (!qp.port().Send(qp.path(), packet, size, [&](auto out) { return data.CopyTo(out); })) {
       qp.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
       return sent;

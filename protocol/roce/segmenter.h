@@ -9,9 +9,8 @@
 
 namespace verbsd::roce {
 
-// Sends `count` packets of a SEND or WRITE on a connected QP, from its packet number `index`, which
-// gets `psn`. Returns how many it sent: fewer if the data was out of reach, which fails the
-// request. They go on `leg`, if there is one.
+// Sends `count` packets of a SEND or WRITE, on `leg` if given, starting with packet `index` as
+// `psn`. Returns the packets sent: fewer after a bad L_Key or a memory fault, which fails the WR.
 uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index, uint32_t count,
                       wire::Psn psn, bulk::Sender* leg = nullptr);
 

@@ -39,7 +39,7 @@ uint32_t UcQp::SendPackets(Time /*now*/, uint32_t budget) {
   return used;
 }
 
-// After a gap the receiver waits for the start of a message, and keeps its receive for that one.
+// After a PSN gap, the responder keeps its receive and waits for a new message (IBTA 9.8.2.2.1).
 void UcQp::OnPacket(Time /*now*/, const wire::Datagram& /*datagram*/, const wire::Packet& packet) {
   const wire::Psn psn = wire::RestorePsn(packet.psn, expected_);
   if (psn != std::exchange(expected_, psn + 1)) {
@@ -51,7 +51,7 @@ void UcQp::OnPacket(Time /*now*/, const wire::Datagram& /*datagram*/, const wire
   } else if (!reassembler_.in_message()) {
     return Count(PortCounter::kDropUcBrokenMessage);
   }
-  if (!reassembler_.IsReadyFor(packet)) return reassembler_.AbandonMessage();
+  if (!reassembler_.ClaimReceiveFor(packet)) return reassembler_.AbandonMessage();
   if (const auto fault = reassembler_.Place(packet)) OnFault(*fault);
 }
 
@@ -59,7 +59,8 @@ void UcQp::EndReceiveBatch() {
   if (const auto fault = reassembler_.Flush()) OnFault(*fault);
 }
 
-// A bad request costs only its message. A bad receive is the application's own error.
+// An invalid request only drops its message, and an invalid receive fails the QP.
+// Departure from IBTA 9.9.3: so does a receive that is too short, as it is the application's error.
 void UcQp::OnFault(const RequestFault& fault) {
   fault.CountIn(*this);
   reassembler_.AbandonMessage();

@@ -7,8 +7,7 @@
 
 namespace verbsd::roce {
 
-// Unreliable connection: SENDs and WRITEs of any size, and a message that loses a packet is lost
-// (IBTA 9.8.2).
+// An Unreliable Connection QP (IBTA 9.8.2). The loss of a packet drops its whole message.
 class UcQp final : public QueuePair {
  public:
   UcQp(const verbs::QpParts& parts, Port& port) : QueuePair(parts, port, wire::Service::kUc) {}

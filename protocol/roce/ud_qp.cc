@@ -6,7 +6,7 @@
 namespace verbsd::roce {
 namespace {
 
-// In a work request, a Q_Key with this bit stands for the QP's own (C10-15).
+// In a work request, a Q_Key with this bit selects the QP's own Q_Key (IBTA C10-15).
 constexpr uint32_t kUseOwnQkey = 1U << 31;
 
 }  // namespace
@@ -54,7 +54,7 @@ void UdQp::OnPacket(Time /*now*/, const wire::Datagram& datagram, const wire::Pa
   if (packet.deth.qkey != attributes().qkey) return Count(PortCounter::kDropBadQkey);
   if (!ClaimReceive()) return Count(PortCounter::kOutOfBuffer);
 
-  // The IP header stands in for the GRH. An IPv4 header takes its last 20 bytes (A17.4.5.2).
+  // The IP header replaces the GRH. An IPv4 header fills its last 20 bytes (IBTA A17.4.5.2).
   std::array<uint8_t, sizeof(ibv_grh)> grh{};
   std::ranges::copy_backward(datagram.ip_header, grh.end());
   ibv_wc_status status = PlaceInReceive(0, grh, 0);
@@ -65,7 +65,7 @@ void UdQp::OnPacket(Time /*now*/, const wire::Datagram& datagram, const wire::Pa
     owner().OnFailure(status, verbs::kBadScatterList);
     return Fail(status);
   }
-  // Anyone can send a long datagram, so that costs one receive and not the QP.
+  // Any host can send an oversized datagram, so it fails one receive and not the QP.
   if (status == IBV_WC_LOC_LEN_ERR) owner().OnFailure(status, verbs::kShortReceive);
   const bool immediate = packet.is(wire::kHasImmediate);
   ibv_wc completion{.status = status,

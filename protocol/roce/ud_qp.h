@@ -4,7 +4,7 @@
 
 namespace verbsd::roce {
 
-// Unreliable datagram: SENDs of one packet, to and from any QP (IBTA 9.8.3).
+// An Unreliable Datagram QP (IBTA 9.8.3): it exchanges one-packet SENDs with any QP.
 class UdQp final : public QueuePair {
  public:
   UdQp(const verbs::QpParts& parts, Port& port) : QueuePair(parts, port, wire::Service::kUd) {}

@@ -8,26 +8,26 @@
 
 namespace verbsd::verbs {
 
-// The part of a region that the daemon has mapped too, and where the application has it.
+// The part of an MR that the daemon has also mapped. `address` is the application's address.
 struct SharedPages {
   uint64_t address = 0;
   MutableBytes bytes;
 };
 
-// Says which of a region's addresses may be reached now, other than through its shared pages.
+// Decides which of an MR's addresses may be accessed now, other than through its shared pages.
 class PageFilter {
  public:
   virtual ~PageFilter() = default;
 
-  // How many of the `size` bytes at `address`, counting from the first.
+  // Returns how many leading bytes of the range may be accessed.
   virtual size_t Permitted(uint64_t address, size_t size, bool write) const = 0;
 };
 
-// A place in application memory that a key has allowed. Good for the current burst only.
+// An address in application memory that has passed a key check. It is valid for one burst.
 struct Location {
   uint64_t address = 0;
   SharedPages pages;
-  const PageFilter* filter = nullptr;  // Null if every page may be reached.
+  const PageFilter* filter = nullptr;  // Null if every page may be accessed.
 
   Location operator+(uint64_t offset) const { return {address + offset, pages, filter}; }
 };
@@ -50,31 +50,29 @@ struct AtomicOperation {
 };
 
 struct [[nodiscard]] FlushResult {
-  std::optional<uint32_t> failed_tag;  // Of the first write that was not placed. No later one was.
+  std::optional<uint32_t> failed_tag;  // The first write that failed. Later ones were dropped.
 
   bool failed() const { return failed_tag.has_value(); }
 };
 
-// One application's memory. An access can cost a system call, so writes are held back and joined.
-// Whoever writes must Flush before acknowledging, completing or reading anything, and before
-// another QP runs.
+// One application's memory. Writes are coalesced, as an access can cost a system call. A writer
+// must Flush before it acknowledges, completes or reads anything, and before another QP runs.
 class AddressSpace {
  public:
   virtual ~AddressSpace() = default;
 
-  // Some of the `size` bytes at `from`, at least the first, valid until the next call. Empty on a
-  // fault.
+  // Returns a prefix of the range, valid until the next call. It is empty only on a fault.
   virtual Bytes Read(const Location& from, size_t size) = 0;
 
-  // The same, for the data of a posted request. That may not change, so it can be read early.
+  // As Read, for the data of a posted WR, which must not change and so can be read ahead.
   virtual Bytes ReadPosted(const Location& from, size_t size) { return Read(from, size); }
 
-  // With `ends_message`, the final word lands after all the rest: programs spin on it.
+  // With `ends_message`, the final word is written last, because programs poll it.
   virtual void Write(const Location& to, Bytes data, uint32_t tag, bool ends_message) = 0;
 
   virtual FlushResult Flush() = 0;
 
-  // Returns the value from before, or nothing on a fault.
+  // Executes an atomic. Returns the original value, or nothing on a fault.
   virtual std::optional<uint64_t> Update(const Location& word,
                                          const AtomicOperation& operation) = 0;
 };

@@ -131,9 +131,9 @@ std::optional<Location> KeyTable::Remote(Accessor who, MemoryKey rkey, uint64_t 
   return Local(who.pd, *window.region_key, window.region_iova + (iova - window.iova), length, 0);
 }
 
-KeyFault KeyTable::WhyNot(Accessor who, MemoryKey rkey, uint64_t iova, uint64_t length,
-                          unsigned access) const {
-  const auto judge = [&](bool owned, unsigned granted) {
+KeyFault KeyTable::DiagnoseRemote(Accessor who, MemoryKey rkey, uint64_t iova, uint64_t length,
+                                  unsigned access) const {
+  const auto classify = [&](bool owned, unsigned granted) {
     if (!owned) return KeyFault::kOtherOwner;
     if (!Grants(granted, access)) return KeyFault::kAccess;
     return iova + (length - 1) < iova ? KeyFault::kWrap : KeyFault::kBounds;
@@ -141,12 +141,12 @@ KeyFault KeyTable::WhyNot(Accessor who, MemoryKey rkey, uint64_t iova, uint64_t 
   if (const auto found = windows_.find(Index(rkey)); found != windows_.end()) {
     const Window& window = found->second;
     if (window.key != rkey || !window.region_key) return KeyFault::kUnknown;
-    return judge(window.pd == who.pd && (window.type == IBV_MW_TYPE_1 || window.qp == who.qp),
-                 window.access);
+    return classify(window.pd == who.pd && (window.type == IBV_MW_TYPE_1 || window.qp == who.qp),
+                    window.access);
   }
   const auto found = regions_.find(Index(rkey));
   if (found == regions_.end() || found->second.key != rkey) return KeyFault::kUnknown;
-  return judge(found->second.region.pd == who.pd, found->second.region.access);
+  return classify(found->second.region.pd == who.pd, found->second.region.access);
 }
 
 }  // namespace verbsd::verbs

@@ -16,12 +16,12 @@ namespace verbsd::verbs {
 struct Region {
   uint32_t pd = 0;
   uint32_t access = 0;  // ibv_access_flags
-  uint64_t iova = 0;    // What requests call the first byte.
+  uint64_t iova = 0;    // The address of the first byte, as WRs give it.
   uint64_t length = 0;
   Location start;
 };
 
-// Who is using a key.
+// The PD and QP through which a key is used.
 struct Accessor {
   uint32_t pd = 0;
   wire::QpNumber qp{};
@@ -34,7 +34,7 @@ enum class KeyFault : uint8_t { kUnknown, kOtherOwner, kAccess, kWrap, kBounds }
 // when it is bound.
 class KeyTable {
  public:
-  // Whether they name one region or window, whatever their tags.
+  // Returns whether two keys name the same MR or window, whatever their tags.
   static bool IsSameKey(MemoryKey one, MemoryKey other) { return Index(one) == Index(other); }
 
   bool IsFree(MemoryKey key) const;
@@ -56,9 +56,9 @@ class KeyTable {
                                 unsigned access) const;
   std::optional<Location> Remote(Accessor who, MemoryKey rkey, uint64_t iova, uint64_t length,
                                  unsigned access) const;
-  // For an access that Remote has refused.
-  KeyFault WhyNot(Accessor who, MemoryKey rkey, uint64_t iova, uint64_t length,
-                  unsigned access) const;
+  // Returns why Remote refused an access.
+  KeyFault DiagnoseRemote(Accessor who, MemoryKey rkey, uint64_t iova, uint64_t length,
+                          unsigned access) const;
 
  private:
   struct RegionEntry {

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-// What ibv_query_device reports, unless the settings allow a user less. Object counts are for each
-// open device context.
+// The limits that ibv_query_device reports, unless the settings lower them for a user. Object
+// counts are per device context.
 namespace verbsd::verbs {
 
 inline constexpr uint32_t kMaxMessageSize = 1U << 31;
@@ -23,7 +23,7 @@ inline constexpr uint32_t kMaxMulticastGroups = 1024;
 inline constexpr uint32_t kMaxQpsPerGroup = 64;
 inline constexpr uint32_t kGidTableSize = 128;
 inline constexpr uint8_t kPortNumber = 1;
-// How long an ACK can take us, as an IbTimeout: software can be off its core for a long while.
+// The Local CA ACK Delay, as an IbTimeout exponent. It is long because a worker can be descheduled.
 inline constexpr uint8_t kAckDelay = 15;
 
 }  // namespace verbsd::verbs

@@ -8,12 +8,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Longer periods than a NIC would use: here a packet alone takes microseconds.
-constexpr std::array<Moderation, 7> kLadder{
+// The periods are longer than a NIC's, because one packet takes microseconds here.
+constexpr std::array<Moderation, 7> kProfiles{
     {{1, 0us}, {2, 16us}, {4, 32us}, {8, 64us}, {16, 64us}, {16, 128us}, {32, 256us}}};
 constexpr uint32_t kEventsPerSample = 64;
 
-// 1 if clearly better, -1 if clearly worse.
+// Returns 1 for a rise of over 10%, -1 for such a fall, and otherwise 0.
 int Trend(double before, double after) {
   if (after > before * 1.1) return 1;
   return after < before * 0.9 ? -1 : 0;
@@ -21,7 +21,7 @@ int Trend(double before, double after) {
 
 }  // namespace
 
-Moderation AdaptiveModeration::current() const { return kLadder[static_cast<size_t>(level_)]; }
+Moderation AdaptiveModeration::current() const { return kProfiles[static_cast<size_t>(level_)]; }
 
 void AdaptiveModeration::OnEvent(Time now, uint64_t completions) {
   if (events_++ == 0) {
@@ -41,7 +41,7 @@ void AdaptiveModeration::Adjust(const Sample& sample) {
   if (trend == 0) trend = Trend(previous_.per_event, sample.per_event);
   previous_ = sample;
 
-  // Events that fire half empty have waited for completions that were not coming.
+  // If events carry at most half their count, moderation is only adding delay.
   if (sample.per_event <= current().count / 2.0) {
     level_ = 0;
     direction_ = 1;
@@ -49,7 +49,7 @@ void AdaptiveModeration::Adjust(const Sample& sample) {
   }
   if (trend < 0) direction_ = -direction_;
   if (trend == 0) return;
-  const int top = static_cast<int>(kLadder.size()) - 1;
+  const int top = static_cast<int>(kProfiles.size()) - 1;
   level_ = std::clamp(level_ + direction_, 0, top);
   if (level_ == 0) direction_ = 1;
 }

@@ -12,8 +12,8 @@ struct Moderation {
   Duration period{};
 };
 
-// Dynamic interrupt moderation: climbs a ladder of settings for as long as the completion rate, or
-// failing that the completions for each event, keep improving.
+// Dynamic interrupt moderation (DIM): it steps through the profiles while the completion rate
+// improves, or, if that is steady, while the completions per event do.
 class AdaptiveModeration {
  public:
   Moderation current() const;

@@ -8,7 +8,7 @@
 
 #include <absl/strings/str_cat.h>
 
-// The verbs' constants in words, as their header spells them.
+// The names of libibverbs constants, without their prefixes.
 namespace verbsd::verbs {
 
 inline std::string NameIn(std::span<const char* const> names, size_t value) {
@@ -23,7 +23,7 @@ inline std::string StateName(ibv_qp_state state) {
   return NameIn(std::array{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"}, state);
 }
 
-// With the number, which is all that most programs print.
+// The name includes the number, which is all that most programs print.
 inline std::string StatusName(ibv_wc_status status) {
   static constexpr std::array kNames{
       "SUCCESS",        "LOC_LEN_ERR", "LOC_QP_OP_ERR", "LOC_EEC_OP_ERR",   "LOC_PROT_ERR",
@@ -40,7 +40,7 @@ inline std::string OpcodeName(ibv_wc_opcode opcode) {
                 opcode);
 }
 
-// Those that a QP can have.
+// Only the events that a QP can raise have names.
 inline std::string EventName(ibv_event_type event) {
   if (event == IBV_EVENT_QP_LAST_WQE_REACHED) return "QP_LAST_WQE_REACHED";
   return NameIn(

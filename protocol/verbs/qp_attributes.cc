@@ -31,7 +31,7 @@ constexpr unsigned kWhileDrained = kAtInit | kRetries | kAlternatePath | IBV_QP_
                                    IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_MAX_DEST_RD_ATOMIC |
                                    IBV_QP_MIN_RNR_TIMER;
 
-// For all types of QP at once. Each type then ignores the attributes that it does not have.
+// The transitions of IBTA 11.2.5.2 for all QP types. AttributesOf masks them for one type.
 constexpr std::array<Transition, 9> kTransitions{{
     {IBV_QPS_RESET, IBV_QPS_INIT, kAtInit, 0},
     {IBV_QPS_INIT, IBV_QPS_INIT, 0, kAtInit},
@@ -54,6 +54,7 @@ unsigned AttributesOf(ibv_qp_type type) {
   return kConnected | kAtRtr | kAtRts;
 }
 
+// Departure from IBTA 10.3.1: RESET to ERR is accepted too. It is harmless, with nothing to flush.
 std::optional<Transition> FindTransition(ibv_qp_state from, ibv_qp_state to) {
   if (to == IBV_QPS_RESET || to == IBV_QPS_ERR) return Transition{from, to, 0, 0};
   for (const Transition& transition : kTransitions) {
@@ -75,7 +76,7 @@ std::string FirstAttributeName(unsigned mask) {
                              : absl::StrCat("attribute bit ", bit);
 }
 
-// The attributes that hold a value out of range, whether or not they are being set.
+// Returns the mask of the attributes that are out of range, whether or not they are being set.
 unsigned OutOfRange(const ibv_qp_attr& a) {
   const auto flag = [](bool bad, unsigned attribute) { return bad ? attribute : 0; };
   return flag(a.pkey_index != 0, IBV_QP_PKEY_INDEX) | flag(a.port_num != kPortNumber, IBV_QP_PORT) |

@@ -8,7 +8,7 @@
 #include "protocol/refusal.h"
 #include "protocol/wire/bytes.h"
 
-// The QP state machine and the attributes that each transition takes (IBTA 10.3 and 11.2.5.2).
+// The QP state machine (IBTA 10.3.1) and the attributes of each transition (IBTA 11.2.5.2).
 namespace verbsd::verbs {
 
 [[noreturn]] void RefuseModification(wire::QpNumber qp, const auto&... why) {
@@ -19,7 +19,7 @@ namespace verbsd::verbs {
 void CheckModification(wire::QpNumber qp, ibv_qp_type type, ibv_qp_state state,
                        const ibv_qp_attr& changes, unsigned mask);
 
-// The same, for the values alone. `prefix` starts the reason.
+// Refuses an attribute whose value is out of range. `prefix` starts the error message.
 void CheckRanges(wire::QpNumber qp, const ibv_qp_attr& changes, unsigned mask,
                  const std::string& prefix = "");
 

@@ -46,6 +46,7 @@ uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
   if (state() < IBV_QPS_RTR) return 0;
 
   const uint32_t sent = SendPackets(now, budget);
+  // SQD has drained once the messages in progress have completed (IBTA 10.3.1.5).
   if (attributes_.sq_draining && !has_sends_in_progress()) {
     attributes_.sq_draining = 0;
     if (attributes_.en_sqd_async_notify) owner().OnEvent(IBV_EVENT_SQ_DRAINED);
@@ -73,6 +74,7 @@ void QueuePair::SetState(ibv_qp_state state) {
   owner().OnStateChange(state);
 }
 
+// Outstanding WRs are discarded without completions (IBTA 11.2.5.2).
 void QueuePair::Reset() {
   attributes_ = {};
   SetState(IBV_QPS_RESET);
@@ -97,10 +99,11 @@ void QueuePair::FlushEverything() {
   if (parts_.shares_receive_queue) owner().OnEvent(IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 
-// Returns how many. Bounded, so that an application that keeps posting cannot hold the worker.
-uint32_t QueuePair::FlushQueues(uint32_t most) {
+// Completes WRs with a flush error (IBTA C10-42), and returns how many. The limit keeps an
+// application that goes on posting from monopolising the worker.
+uint32_t QueuePair::FlushQueues(uint32_t limit) {
   VERBSD_ASSERT(state() == IBV_QPS_ERR || state() == IBV_QPS_SQE);
-  uint32_t left = most;
+  uint32_t left = limit;
   for (SendRequest request; left > 0 && parts_.send_queue.Fetch(request); --left) {
     request.sequence = sends_fetched_++;
     FlushSend(request);
@@ -110,7 +113,7 @@ uint32_t QueuePair::FlushQueues(uint32_t most) {
     CompleteReceive({.status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV}, false);
   }
   if (left == 0) owner().Wake();
-  return most - left;
+  return limit - left;
 }
 
 bool QueuePair::FetchSend(SendRequest& out) {
@@ -139,7 +142,8 @@ void QueuePair::CompleteSend(const SendRequest& request) {
     if (request.is_send()) Count(PortCounter::kRdmaSends);
     return PushSend(request, IBV_WC_SUCCESS);
   }
-  // The state changes first: an application that sees the completion may query it at once.
+  // An error moves RC to ERR, and other types to SQE (IBTA 10.3.1). The state changes first,
+  // because an application that sees the completion may query it at once.
   const bool reliable = type() == IBV_QPT_RC;
   SetState(reliable ? IBV_QPS_ERR : IBV_QPS_SQE);
   PushSend(request, request.status);
@@ -202,7 +206,7 @@ void QueuePair::CompleteReceive(ibv_wc completion, bool solicited) {
 
 void QueuePair::Push(CompletionQueue& cq, const ibv_wc& completion, bool solicited) {
   if (cq.Push(completion, solicited || completion.status != IBV_WC_SUCCESS)) return;
-  // Failing here would pull the queues from under the caller.
+  // The caller is still using the queues, so the next Transmit fails the QP.
   cq_overflowed_ = true;
   if (state() != IBV_QPS_ERR) owner().Wake();
 }

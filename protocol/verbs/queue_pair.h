@@ -12,7 +12,7 @@
 
 namespace verbsd::verbs {
 
-// Whoever runs a QP: a worker, or the simulator. None of these may call back into the QP.
+// The worker or simulator that runs a QP. These methods must not call back into the QP.
 class QpOwner {
  public:
   virtual ~QpOwner() = default;
@@ -40,32 +40,31 @@ struct QpParts {
   PortCounters& counters;
 };
 
-// What every transport's QP has: its state, its queues, completions, and the flush after an error.
-// A transport adds the packets. One thread at a time uses a QP.
+// The part of a QP that all transports share: its state (IBTA 10.3.1), queues, completions, and the
+// flush after an error. A subclass adds the packets. One thread at a time uses a QP.
 class QueuePair {
  public:
   explicit QueuePair(const QpParts& parts) : parts_(parts) {}
   QueuePair(const QueuePair&) = delete;
-  QueuePair& operator=(const QueuePair&) = delete;
   virtual ~QueuePair() = default;
 
-  // For the owner.
+  // The owner calls these.
 
-  // Sends up to about `budget` packets. Returns how many; if it is less, the QP has no more to send
+  // Sends up to about `budget` packets, and returns how many. If fewer, the QP has no more to send
   // until it wakes its owner or the application posts.
   virtual uint32_t Transmit(Time now, uint32_t budget);
   // Lets the next Transmit send so many packets without waiting for other QPs.
-  virtual void JumpQueue(uint32_t /*packets*/) {}
-  // When to call OnTimer. Any other call can move it.
+  virtual void BypassSharedWindow(uint32_t /*packets*/) {}
+  // Returns when OnTimer is due. Any other call can change it.
   virtual Time deadline() const { return kNever; }
   virtual void OnTimer(Time /*now*/) {}
 
   virtual bool has_sends_in_progress() const = 0;
 
-  // The attributes. RC gives its PSNs as they stand now.
+  // Implements ibv_query_qp. RC reports its current PSNs.
   virtual ibv_qp_attr Query() const { return attributes_; }
 
-  // For the transport's parts.
+  // The transport's requester and responder call these.
 
   wire::QpNumber number() const { return parts_.number; }
   ibv_qp_type type() const { return parts_.type; }
@@ -78,21 +77,21 @@ class QueuePair {
   PortCounters& counters() const { return parts_.counters; }
   void Count(PortCounter counter, uint64_t amount = 1) { parts_.counters.Add(counter, amount); }
 
-  // Takes a new request, if the state allows one to start.
+  // Fetches the next send WR, if the state allows one to start.
   bool FetchSend(SendRequest& out);
   // Binds or invalidates a window, and sets the request's status.
   void ExecuteLocal(SendRequest& request);
-  // Marks a request as failed. The QP fails when its turn to complete comes.
+  // Marks a WR as failed. The QP fails once all earlier WRs have completed.
   void Reject(SendRequest& request, ibv_wc_status status, const char* why);
   // Completes the oldest request with its status. An error flushes the rest.
   void CompleteSend(const SendRequest& request);
 
-  // Makes sure that the QP holds a receive to place a message in. False if none is posted.
+  // Fetches a receive WR, unless the QP holds one already. Returns false if none is posted.
   bool ClaimReceive();
   bool holds_receive() const { return holds_receive_; }
   uint64_t receive_capacity() const;
   [[nodiscard]] ibv_wc_status PlaceInReceive(uint64_t offset, Bytes data, uint32_t tag);
-  // Completes the receive it holds. The caller fills in what describes the message.
+  // Completes the held receive. The caller fills in the fields that describe the message.
   void CompleteReceive(ibv_wc completion, bool solicited);
 
   // Enters the error state and flushes both queues. A receive in use completes with the status.
@@ -103,7 +102,7 @@ class QueuePair {
   void Apply(const ibv_qp_attr& changes, unsigned mask);
 
   virtual uint32_t SendPackets(Time now, uint32_t budget) = 0;
-  // Gives up the requests in progress, oldest first, through FlushSend unless the QP is in reset.
+  // Passes each WR in progress to FlushSend, oldest first, and forgets it.
   virtual void Abandon() = 0;
 
   void FlushSend(const SendRequest& request, ibv_wc_status status = IBV_WC_WR_FLUSH_ERR);
@@ -112,7 +111,7 @@ class QueuePair {
   void SetState(ibv_qp_state state);
   void Reset();
   void FlushEverything();
-  uint32_t FlushQueues(uint32_t most = 2 * kMaxQueueDepth + 1);
+  uint32_t FlushQueues(uint32_t limit = 2 * kMaxQueueDepth + 1);
   void PushSend(const SendRequest& request, ibv_wc_status status);
   void Push(CompletionQueue& cq, const ibv_wc& completion, bool solicited);
 

@@ -8,8 +8,8 @@ namespace verbsd::verbs {
 namespace {
 
 // The whole entry must be valid, whatever part of it is used.
-std::optional<Location> Open(const Domain& domain, const ibv_sge& sge, uint64_t offset,
-                             unsigned access) {
+std::optional<Location> Translate(const Domain& domain, const ibv_sge& sge, uint64_t offset,
+                                  unsigned access) {
   auto location = domain.keys.Local(domain.pd, MemoryKey{sge.lkey}, sge.addr, sge.length, access);
   if (location) location->address += offset;
   return location;
@@ -25,7 +25,7 @@ ibv_sge Snapshot(const ibv_sge& shared) {
 }
 
 Gather::Gather(const Domain& domain, const SendRequest& request, uint32_t offset, uint32_t length)
-    : domain_(domain), sges_(request.sges), posted_(true), skip_(offset), unopened_(length) {
+    : domain_(domain), sges_(request.sges), posted_(true), skip_(offset), untranslated_(length) {
   if (!request.inline_data.empty()) ready_ = request.inline_data.subspan(offset, length);
 }
 
@@ -44,7 +44,7 @@ bool Gather::CopyTo(MutableBytes out) {
 }
 
 bool Gather::ReadMore() {
-  if (unread_ == 0 && !OpenNextEntry()) return false;
+  if (unread_ == 0 && !TranslateNextSge()) return false;
   AddressSpace& memory = domain_.memory;
   ready_ = posted_ ? memory.ReadPosted(next_, unread_) : memory.Read(next_, unread_);
   next_.address += ready_.size();
@@ -52,7 +52,7 @@ bool Gather::ReadMore() {
   return !ready_.empty();
 }
 
-bool Gather::OpenNextEntry() {
+bool Gather::TranslateNextSge() {
   while (!sges_.empty()) {
     const ibv_sge sge = Snapshot(sges_.front());
     sges_ = sges_.subspan(1);
@@ -60,11 +60,11 @@ bool Gather::OpenNextEntry() {
       skip_ -= sge.length;
       continue;
     }
-    const auto location = Open(domain_, sge, skip_, 0);
+    const auto location = Translate(domain_, sge, skip_, 0);
     if (!location) return false;
     next_ = *location;
-    unread_ = std::min(sge.length - skip_, unopened_);
-    unopened_ -= unread_;
+    unread_ = std::min(sge.length - skip_, untranslated_);
+    untranslated_ -= unread_;
     skip_ = 0;
     return true;
   }
@@ -80,7 +80,7 @@ ibv_wc_status Scatter(const Domain& domain, std::span<const ibv_sge> sges, uint6
       offset -= sge.length;
       continue;
     }
-    const auto location = Open(domain, sge, offset, IBV_ACCESS_LOCAL_WRITE);
+    const auto location = Translate(domain, sge, offset, IBV_ACCESS_LOCAL_WRITE);
     if (!location) return IBV_WC_LOC_PROT_ERR;
     const size_t size = std::min<size_t>(data.size(), sge.length - offset);
     domain.memory.Write(*location, data.first(size), tag, false);

@@ -18,23 +18,23 @@ struct Domain {
   uint32_t pd;
 };
 
-// Likely causes, for the log.
+// These give the log the likely cause of an error completion.
 inline constexpr const char* kBadGatherList =
     "the data to send is unmapped, or not within the region that its lkey names";
 inline constexpr const char* kBadScatterList =
     "the buffer is unmapped, or not within a region of its lkey with IBV_ACCESS_LOCAL_WRITE";
 inline constexpr const char* kShortReceive = "a message is longer than the receive posted for it";
 
-// For an entry that lies in a ring.
+// Copies an SGE out of a ring, where the application can change it at any time.
 ibv_sge Snapshot(const ibv_sge& shared);
 
-// Copies part of a message out of application memory, a packet at a time, while reading it in as
-// few accesses as it can. Lives for one burst, so each burst checks its keys again.
+// Copies part of a message out of application memory, a packet at a time, in as few reads as it
+// can. An object lasts for one burst, so each burst checks its keys again.
 class Gather {
  public:
-  // The `length` bytes from `offset` in a request's scatter list or inline data.
+  // Gathers `length` bytes from `offset` in a WR's SGEs or inline data.
   Gather(const Domain& domain, const SendRequest& request, uint32_t offset, uint32_t length);
-  // The `length` bytes at a place that has been checked.
+  // Gathers `length` bytes from a location whose key has been checked.
   Gather(const Domain& domain, const Location& from, uint32_t length);
 
   // False on a bad key or a fault.
@@ -42,15 +42,15 @@ class Gather {
 
  private:
   bool ReadMore();
-  bool OpenNextEntry();
+  bool TranslateNextSge();
 
   const Domain& domain_;
   std::span<const ibv_sge> sges_;
   bool posted_ = false;
   uint32_t skip_ = 0;
-  uint32_t unopened_ = 0;
+  uint32_t untranslated_ = 0;
   Location next_;
-  uint32_t unread_ = 0;  // Of the entry that `next_` is in.
+  uint32_t unread_ = 0;  // The bytes left in the SGE that contains `next_`.
   Bytes ready_;
 };
 

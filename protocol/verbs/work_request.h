@@ -62,7 +62,7 @@ struct SendRequest {
   Operation operation = Operation::kSend;
   uint8_t flags = 0;                      // ibv_send_flags
   uint16_t sequence = 0;                  // The QP numbers what it fetches, to assert the order.
-  ibv_wc_status status = IBV_WC_SUCCESS;  // Anything else: it has failed, and only awaits its turn.
+  ibv_wc_status status = IBV_WC_SUCCESS;  // A WR that has failed still completes in order.
   uint32_t length = 0;
   uint32_t immediate_or_key = 0;  // Immediate data in network order, or the key to invalidate.
   union {
@@ -86,11 +86,11 @@ struct SendRequest {
   bool is_atomic() const {
     return operation == Operation::kCompareSwap || operation == Operation::kFetchAdd;
   }
-  // Sends no packet.
+  // A local operation sends no packet.
   bool is_local() const {
     return operation == Operation::kLocalInvalidate || operation == Operation::kBindWindow;
   }
-  // Is answered by a response of its own, which an ACK cannot stand in for.
+  // These operations need an explicit response, which an ACK cannot replace.
   bool awaits_response() const { return !is_send() && !is_write() && !is_local(); }
 };
 

@@ -201,9 +201,9 @@ class RoceRun {
 
   // As if the QP had been destroyed.
   void AskRemains(RoceEnd& to, const wire::Packet& packet) {
-    if (const auto remains = to.endpoint.qp->remains()) {
+    if (const auto entry = to.endpoint.qp->time_wait_entry()) {
       roce::TimeWait time_wait;
-      time_wait.Add({}, packet.destination_qp, *remains);
+      time_wait.Add({}, packet.destination_qp, *entry);
       time_wait.Answer(network_.now(), Other(to).flow, packet, to.host);
     }
   }

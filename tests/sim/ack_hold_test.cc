@@ -16,7 +16,7 @@ class HeldAck : public Script<IBV_QPT_RC> {
   std::vector<Opcode> Ping() {
     network.log.clear();
     Post(Operation::kWrite, 8);
-    network.RunFor(AckHold::kPrompt / 2);
+    network.RunFor(AckHold::kMaxReplyDelay / 2);
     return OpcodesFrom(host_b);
   }
 
@@ -24,11 +24,11 @@ class HeldAck : public Script<IBV_QPT_RC> {
     verbs::SendRequest request{.operation = operation};
     request.remote = {.address = Memory::kBase, .rkey = Host::kKey};
     b.Post(request, {Host::Sge(0, 8)});
-    network.RunFor(2 * AckHold::kPrompt);
+    network.RunFor(2 * AckHold::kMaxReplyDelay);
   }
 
   void AnswerARow() {
-    for (uint32_t i = 0; i < AckHold::kFirstRow; ++i) {
+    for (uint32_t i = 0; i < AckHold::kInitialStreak; ++i) {
       ASSERT_THAT(Ping(), ElementsAre(Opcode::kAcknowledge));
       Pong();
     }
@@ -40,7 +40,7 @@ TEST_F(HeldAck, LeavesWithTheAnswerAfterARowOfPromptOnes) {
   EXPECT_THAT(Ping(), IsEmpty());
   Pong();
   EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kWriteOnly, Opcode::kAcknowledge));
-  EXPECT_EQ(a.sent.size(), AckHold::kFirstRow + 1);
+  EXPECT_EQ(a.sent.size(), AckHold::kInitialStreak + 1);
 }
 
 TEST_F(HeldAck, GoesBeforeAnAnswerThatCompletesAReceive) {
@@ -54,7 +54,7 @@ TEST_F(HeldAck, GoesBeforeAnAnswerThatCompletesAReceive) {
 TEST_F(HeldAck, LeavesAloneAtItsDeadlineAndIsNotHeldAgainSoon) {
   AnswerARow();
   EXPECT_THAT(Ping(), IsEmpty());
-  network.RunFor(AckHold::kLongest);
+  network.RunFor(AckHold::kMaxHold);
   EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kAcknowledge));
   EXPECT_EQ(host_a.counters[PortCounter::kRetransmittedPkts], 0);
   AnswerARow();
@@ -65,7 +65,7 @@ TEST_F(HeldAck, LeavesWhenASecondMessageComes) {
   AnswerARow();
   EXPECT_THAT(Ping(), IsEmpty());
   EXPECT_THAT(Ping(), ElementsAre(Opcode::kAcknowledge));
-  EXPECT_EQ(a.sent.size(), AckHold::kFirstRow + 2);
+  EXPECT_EQ(a.sent.size(), AckHold::kInitialStreak + 2);
 }
 
 TEST_F(HeldAck, IsNotHeldFromARepeat) {
@@ -82,7 +82,7 @@ TEST_F(HeldAck, LeavesBeforeItsQpIsReset) {
   EXPECT_THAT(Ping(), IsEmpty());
   b.Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
   Run();
-  ASSERT_EQ(a.sent.size(), AckHold::kFirstRow + 1);
+  ASSERT_EQ(a.sent.size(), AckHold::kInitialStreak + 1);
   EXPECT_EQ(a.sent.back().status, IBV_WC_SUCCESS);
 }
 
@@ -92,7 +92,7 @@ TEST_F(HeldAck, DoesNotOutlastAShortTimeout) {
   AnswerARow();
   Ping();
   Run();
-  ASSERT_EQ(a.sent.size(), AckHold::kFirstRow + 1);
+  ASSERT_EQ(a.sent.size(), AckHold::kInitialStreak + 1);
   EXPECT_EQ(a.sent.back().status, IBV_WC_SUCCESS);
 }
 

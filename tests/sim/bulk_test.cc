@@ -329,7 +329,8 @@ TEST_F(Bulk, PacketsHeldForASenderThatIsGoneAreFreed) {
 TEST_F(Bulk, TimeWaitAnswersAProbe) {
   Open();
   roce::TimeWait time_wait;
-  time_wait.Add(network.now(), b.qp->number(), b.qp->remains().value_or(roce::TimeWait::Entry{}));
+  time_wait.Add(network.now(), b.qp->number(),
+                b.qp->time_wait_entry().value_or(roce::TimeWait::Entry{}));
   wire::Packet probe = a.qp->NewPacket(Opcode::kBulkResync, Psn(0));
   probe.service = wire::Service::kBulk;
   ASSERT_TRUE(time_wait.Answer(network.now(), a.qp->path(), probe, host_b));

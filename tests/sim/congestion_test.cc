@@ -12,9 +12,9 @@ using roce::RoundTrip;
 TEST(RoundTrip, FollowsRfc6298) {
   RoundTrip trip;
   trip.Add(80ms);
-  EXPECT_EQ(trip.ProbeWait(0), 80ms + 4 * 40ms);
+  EXPECT_EQ(trip.ProbeTimeout(0), 80ms + 4 * 40ms);
   trip.Add(160ms);
-  EXPECT_EQ(trip.ProbeWait(0), 90ms + 4 * 50ms);
+  EXPECT_EQ(trip.ProbeTimeout(0), 90ms + 4 * 50ms);
 }
 
 TEST_F(Congestion, MarksAreAnsweredBySpacedCnps) {
@@ -85,7 +85,7 @@ TEST_F(Congestion, ALossHalvesTheWindow) {
   network.faults.drop = 1;
   Post(Operation::kWrite, 1000 * kMtu);
   network.RunFor(200us);
-  EXPECT_EQ(SentBy(host_a).size(), roce::LossWindow::kMost / 2);
+  EXPECT_EQ(SentBy(host_a).size(), roce::LossWindow::kMax / 2);
 }
 
 TEST_F(Congestion, ALostTailDoesNotWaitForTheTimeout) {
@@ -97,14 +97,14 @@ TEST_F(Congestion, ALostTailDoesNotWaitForTheTimeout) {
     };
     Post(operation, 8 * kMtu);
     // The first loss is what shortens the wait.
-    network.RunFor(operation == Operation::kWrite ? RoundTrip::kLeastWait + 1ms : 1ms);
+    network.RunFor(operation == Operation::kWrite ? RoundTrip::kMinTimeout + 1ms : 1ms);
   }
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_SUCCESS));
   EXPECT_EQ(host_a.counters[PortCounter::kRoceAdpRetrans], 2);
 }
 
 TEST_F(Congestion, AProbeThatWasNotNeededCostsTwoPackets) {
-  network.latency = RoundTrip::kLeastWait * 2 / 3;
+  network.latency = RoundTrip::kMinTimeout * 2 / 3;
   Connect(a, b);
   Post(Operation::kWrite, 100 * kMtu);
   Run();

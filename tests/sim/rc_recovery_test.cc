@@ -162,7 +162,7 @@ TEST_F(Rc, QpsToOneHostShareOneWindow) {
 }
 
 TEST_F(Rc, AQpWhosePeerIsSilentDoesNotHoldTheWindow) {
-  host_a.window_capacity = roce::LossWindow::kMost;
+  host_a.window_capacity = roce::LossWindow::kMax;
   Endpoint& stuck = host_a.AddEndpoint();
   ConnectOneEnd(stuck, host_b.AddEndpoint(), {.timeout = 0});
   stuck.Post({.operation = Operation::kWrite}, {Host::Sge(0, 1000 * kMtu)});
@@ -189,7 +189,7 @@ TEST_F(Rc, AQpThatHasTimedOutSendsOnePacketAtATime) {
   Post(Operation::kWrite, 1000 * kMtu);
   Run();
   const uint64_t probes = host_a.counters[PortCounter::kRoceAdpRetrans];
-  EXPECT_LE(SentBy(host_a).size(), roce::LossWindow::kMost + 7 + 2 * probes);
+  EXPECT_LE(SentBy(host_a).size(), roce::LossWindow::kMax + 7 + 2 * probes);
   EXPECT_LT(probes, 10);
 }
 
@@ -198,7 +198,7 @@ TEST_F(Rc, ALongReadIsAskedForInParts) {
   network.faults.drop = 1;
   Post(Operation::kRead, 1000 * kMtu);
   network.RunFor(1ms);
-  EXPECT_EQ(SentBy(host_a).size(), roce::LossWindow::kMost / roce::Requester::kReadChunk);
+  EXPECT_EQ(SentBy(host_a).size(), roce::LossWindow::kMax / roce::Requester::kReadChunk);
   network.faults.drop = 0;
   Run();
   EXPECT_TRUE(Copied(0, size_t{1000} * kMtu));
@@ -240,7 +240,8 @@ TEST_F(Rc, TimeWaitAcknowledgesOnlyWhatWasCarriedOut) {
   Post(Operation::kWrite, 8);
   Run();
   roce::TimeWait time_wait;
-  time_wait.Add(network.now(), b.qp->number(), b.qp->remains().value_or(roce::TimeWait::Entry{}));
+  time_wait.Add(network.now(), b.qp->number(),
+                b.qp->time_wait_entry().value_or(roce::TimeWait::Entry{}));
   const auto answers = [&](uint32_t psn) {
     return time_wait.Answer(network.now(), a.qp->path(), a.qp->NewPacket(kWriteOnly, Psn(psn)),
                             host_b);

@@ -9,7 +9,7 @@
 #include "datapath/link/socket/udp_sender.h"
 #include "datapath/os/log.h"
 #include "protocol/assert.h"
-#include "protocol/roce/port.h"
+#include "protocol/roce/base/port.h"
 #include "protocol/wire/icrc.h"
 #include "protocol/wire/packet.h"
 

@@ -26,13 +26,13 @@ inline constexpr wire::Packet kMadPacket{
     .destination_qp = wire::kGeneralServicesQp,
     .deth = {.qkey = wire::kGeneralServicesQkey, .source_qp = wire::kGeneralServicesQp}};
 
-// Where packets go. The port adds the IP and UDP headers and the ICRC, which depend on the link.
-// It never refuses a packet: one that it cannot send is lost, as on a wire.
+// A QP's output. The port adds the IP and UDP headers and the ICRC, which depend on the link. It
+// never refuses a packet: one that it cannot send is lost, as on a wire.
 class Port {
  public:
   virtual ~Port() = default;
 
-  // Builds a packet in place. `fill` writes the payload, and returns false to call it off.
+  // Builds a packet in place. `fill` writes the payload, or returns false to cancel the packet.
   bool Send(const wire::Flow& flow, const wire::Packet& packet, size_t payload_size, auto fill) {
     const MutableBytes space = Reserve(flow, wire::PacketSize(packet, payload_size));
     if (!fill(wire::EmitPacket(packet, payload_size, space))) return false;
@@ -60,17 +60,17 @@ class Port {
   // The window that all of this port's QPs to that host share.
   virtual std::shared_ptr<PathWindow> WindowTo(const wire::IpAddress& host) = 0;
 
-  // Null if QPs to that host are to have no bulk leg.
+  // Returns null if QPs to that host may not use the bulk leg.
   virtual bulk::Pool* BulkPoolFor(const wire::IpAddress& /*host*/) { return nullptr; }
 
-  // Whether RC packets ask to be marked, and CNPs are heeded.
+  // Whether RC packets are sent ECN-capable, and CNPs lower their rate.
   virtual bool uses_ecn() const { return false; }
 
   // The largest payload, in bytes.
   virtual uint32_t active_mtu() const = 0;
 
  protected:
-  // Room for a UDP payload. It replaces any that was reserved and not committed.
+  // Reserves space for a UDP payload, and discards any reservation that was not committed.
   virtual MutableBytes Reserve(const wire::Flow& flow, size_t size) = 0;
   virtual void Commit(const wire::Flow& flow, wire::QpNumber destination_qp) = 0;
 };

@@ -9,6 +9,7 @@ void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Fl
                               " is above the port's active MTU of ", port_.active_mtu(),
                               ": ask for less, or raise the interface's MTU");
   }
+  // Departure from IBTA 10.3.1.5: SQD to RTS is allowed mid-drain, since no attribute changes.
   constexpr unsigned kChangeableWhileDraining = IBV_QP_STATE | IBV_QP_CUR_STATE;
   if (attributes().sq_draining && (mask & ~kChangeableWhileDraining)) {
     verbs::RefuseModification(number(), "the send queue is still draining");
@@ -29,10 +30,11 @@ void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Fl
 void QueuePair::Receive(Time now, const wire::Datagram& datagram, const wire::Packet& packet) {
   if (const Drop drop = Admit(datagram.flow, packet)) return Count(*drop);
   if (packet.service == wire::Service::kCnp) return OnCnp(now);
-  if (type() != IBV_QPT_UD) OnHeard();
+  if (type() != IBV_QPT_UD) NotifyCommEstablished();
   OnPacket(now, datagram, packet);
 }
 
+// A packet with the wrong service, QP state or addresses is dropped silently (IBTA 9.6).
 Drop QueuePair::Admit(const wire::Flow& from, const wire::Packet& packet) const {
   if (packet.service == wire::Service::kCnp) {
     if (!heeds_cnps()) return PortCounter::kRpCnpIgnored;

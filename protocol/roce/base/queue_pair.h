@@ -14,33 +14,34 @@ namespace verbsd::roce {
 // A QP of any type on RoCEv2.
 class QueuePair : public verbs::QueuePair {
  public:
-  // ibv_modify_qp. `path` is the address vector with its source GID looked up, if the mask has one.
-  // It refuses a change that is not allowed.
+  // Implements ibv_modify_qp (IBTA 11.2.5.2), and refuses an invalid change. With IBV_QP_AV, `path`
+  // is the address vector with its source GID resolved.
   void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path);
 
   // Takes a packet whose ICRC is good. Its payload may not be in memory until EndReceiveBatch,
-  // which must follow a run of packets before anything else uses this QP or its address space.
+  // which must follow the batch before anything else uses this QP or its address space.
   void Receive(Time now, const wire::Datagram& datagram, const wire::Packet& packet);
   virtual void EndReceiveBatch() {}
-  // Must come before the QP is destroyed.
+  // The owner must call this before it destroys the QP.
   virtual void SendHeldAck() {}
 
-  // Something has come from the peer. The first time, a QP in RTR tells its application.
-  void OnHeard() {
+  // Raises IBV_EVENT_COMM_EST for the first packet in RTR.
+  // Departure from IBTA 11.6.3.1: its PSN is unchecked, as any packet shows the peer is connected.
+  void NotifyCommEstablished() {
     if (state() == IBV_QPS_RTR && !std::exchange(established_, true)) {
       owner().OnEvent(IBV_EVENT_COMM_EST);
     }
   }
 
-  // What is worth remembering after the QP is destroyed.
-  virtual std::optional<TimeWait::Entry> remains() const { return std::nullopt; }
+  // Returns the state that TimeWait needs once the QP is destroyed, if any.
+  virtual std::optional<TimeWait::Entry> time_wait_entry() const { return std::nullopt; }
 
-  // For the parts of a connected QP.
+  // The requester, the responder and the bulk leg use these.
   Port& port() const { return port_; }
   const wire::Flow& path() const { return path_; }
   wire::QpNumber destination_qp() const { return wire::QpNumber{attributes().dest_qp_num}; }
   uint32_t mtu() const { return verbs::MtuBytes(attributes().path_mtu); }
-  // The packets that a message takes: an empty one takes one.
+  // A zero-length message still takes one packet.
   uint32_t PacketsFor(uint32_t length) const { return length == 0 ? 1 : (length - 1) / mtu() + 1; }
   wire::Packet NewPacket(wire::Opcode opcode, wire::Psn psn) const {
     return {.service = service_,

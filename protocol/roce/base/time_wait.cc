@@ -14,7 +14,7 @@ bool TimeWait::Answer(Time now, const wire::Flow& from, const wire::Packet& pack
   if (found == entries_.end()) return false;
   const auto& [path, last_ack] = found->second;
   if (from.source != path.destination) return false;
-  // That is how a bulk leg asks for an ACK that it has missed.
+  // A bulk leg sends a resync when it has missed an acknowledgement.
   if (packet.opcode == wire::Opcode::kBulkResync) {
     port.Send(path, last_ack);
     return true;

@@ -11,9 +11,9 @@
 
 namespace verbsd::roce {
 
-// Remembers RC QPs for a while after they are destroyed. Programs exit on their last receive, and
-// if that ACK is lost, the peer would be told that a message failed which was in fact delivered.
-// It also keeps a QP number from being used again while old packets may be about.
+// Remembers destroyed RC QPs, so that a QP number is not reused while old packets may be in flight.
+// Departure from IBTA 9.6: their duplicate requests are acknowledged, not dropped. Programs exit on
+// their last receive, and if that ACK were lost, a delivered message would fail at the peer.
 class TimeWait {
  public:
   static constexpr Duration kPeriod = std::chrono::seconds(10);
@@ -27,7 +27,7 @@ class TimeWait {
   void Add(Time now, wire::QpNumber qp, const Entry& entry);
   bool Contains(wire::QpNumber qp) const { return entries_.contains(qp); }
 
-  // If the packet repeats a request that the QP had carried out, acknowledges it again.
+  // Returns true if the packet duplicates an executed request, and repeats the ACK if one is due.
   bool Answer(Time now, const wire::Flow& from, const wire::Packet& packet, Port& port);
 
  private:

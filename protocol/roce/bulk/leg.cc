@@ -7,11 +7,11 @@ namespace {
 
 // An offer can be lost, and a standard peer never answers. Each wait is four times the last.
 constexpr Duration kFirstOfferWait = std::chrono::milliseconds(2);
-constexpr uint8_t kMostOffers = 6;
+constexpr uint8_t kMaxOffers = 6;
 
 }  // namespace
 
-void Leg::JoinPath() {
+void Leg::OnPathChanged() {
   Close();
   pool_ = qp_.port().BulkPoolFor(qp_.path().destination);
   next_offer_ = {};
@@ -24,7 +24,7 @@ void Leg::Close() {
 }
 
 void Leg::Offer(Time now) {
-  if (pool_ == nullptr || offers_ == kMostOffers || now < next_offer_) return;
+  if (pool_ == nullptr || offers_ == kMaxOffers || now < next_offer_) return;
   next_offer_ = now + kFirstOfferWait * (1 << 2 * offers_++);
   const wire::BulkOffer offer{.destination_qp = qp_.destination_qp(), .source_qp = qp_.number()};
   wire::Flow flow = qp_.path();
@@ -36,10 +36,10 @@ void Leg::Offer(Time now) {
 Drop Leg::Admit(const wire::Packet& packet) {
   if (pool_ == nullptr || !IsAcceptable(packet)) return PortCounter::kDropBulkRefused;
   if (ends_ == nullptr) {
-    ends_ = std::make_unique<Ends>(qp_, *pool_, pool_->PeerAt(qp_.path().destination));
+    ends_ = std::make_unique<Ends>(qp_, *pool_, pool_->HostAt(qp_.path().destination));
     qp_.Count(PortCounter::kBulkLegs);
   }
-  if (packet.opcode != wire::Opcode::kBulkStatus) ends_->sender.Rouse();
+  if (packet.opcode != wire::Opcode::kBulkStatus) ends_->sender.ResetProbeBackoff();
   return {};
 }
 

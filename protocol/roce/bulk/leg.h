@@ -9,26 +9,25 @@
 
 namespace verbsd::roce::bulk {
 
-// A second way for an RC QP's packets to reach a peer that is verbsd too (docs/bulk-leg.md). It
-// lies under RC and hides loss from it. RC's own rules still hold from end to end, so whatever the
-// leg fails to deliver, RC sends again. This class opens and closes it.
+// The bulk leg is verbsd's selective retransmission for RC (docs/bulk-leg.md). It is a layer below
+// RC, whose rules still hold end to end, so RC retransmits whatever the leg fails to deliver. This
+// class negotiates and closes it.
 class Leg {
  public:
-  // The shortest WRITE or READ that is bulk data.
-  static constexpr uint32_t kLeastPackets = 8;
+  // Shorter WRITEs and READs do not start to use the leg.
+  static constexpr uint32_t kMinPackets = 8;
 
   explicit Leg(QueuePair& qp) : qp_(qp) {}
 
-  // Takes up a new path.
-  void JoinPath();
+  void OnPathChanged();
   void Close();
 
-  // There is bulk data to send, which does not wait for the answer.
+  // Offers the leg to the peer, if an offer is due. The caller sends standard packets meanwhile.
   void Offer(Time now);
-  // Only a peer that has the leg sends its packets, so any of them opens it.
+  // Any acceptable leg packet opens the leg, since it shows that the peer supports it.
   Drop Admit(const wire::Packet& packet);
 
-  // Null unless it is open. Failing the QP closes it.
+  // These return null unless the leg is open. It closes when the QP fails.
   Sender* sender() const { return ends_ ? &ends_->sender : nullptr; }
   Receiver* receiver() const { return ends_ ? &ends_->receiver : nullptr; }
 
@@ -37,7 +36,7 @@ class Leg {
 
  private:
   struct Ends {
-    Ends(QueuePair& qp, Pool& pool, const std::shared_ptr<Peer>& peer)
+    Ends(QueuePair& qp, Pool& pool, const std::shared_ptr<RemoteHost>& peer)
         : sender(qp, peer), receiver(qp, pool, peer) {}
 
     Sender sender;

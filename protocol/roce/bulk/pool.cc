@@ -4,44 +4,44 @@
 
 namespace verbsd::roce::bulk {
 
-std::shared_ptr<Peer> Pool::PeerAt(const wire::IpAddress& host) {
-  if (auto peer = peers_[host].lock()) return peer;
-  std::shared_ptr<Peer> peer(new Peer, [this, host](Peer* last) {
-    peers_.erase(host);
+std::shared_ptr<RemoteHost> Pool::HostAt(const wire::IpAddress& host) {
+  if (auto peer = hosts_[host].lock()) return peer;
+  std::shared_ptr<RemoteHost> peer(new RemoteHost, [this, host](RemoteHost* last) {
+    hosts_.erase(host);
     delete last;
   });
-  peers_[host] = peer;
+  hosts_[host] = peer;
   return peer;
 }
 
-Pool::Held Pool::Take() {
+Pool::BufferPtr Pool::Take() {
   if (free_.empty()) {
-    if (made_ == capacity_) return nullptr;
-    ++made_;
+    if (allocated_ == capacity_) return nullptr;
+    ++allocated_;
     free_.push_back(std::make_unique<Buffer>());
   }
-  Held buffer(free_.back().release(), {this});
+  BufferPtr buffer(free_.back().release(), {this});
   free_.pop_back();
   return buffer;
 }
 
 uint32_t Pool::Senders(Time now) {
-  Turn(now);
-  return std::max({senders_, senders_before_, 1U});
+  AdvanceEpoch(now);
+  return std::max({senders_, previous_senders_, 1U});
 }
 
-void Pool::Count(Time now, Peer& peer) {
-  Turn(now);
-  peer.counted_in = census_;
+void Pool::CountSender(Time now, RemoteHost& peer) {
+  AdvanceEpoch(now);
+  peer.last_epoch = epoch_;
   ++senders_;
 }
 
-void Pool::Turn(Time now) {
-  const int64_t census = now.time_since_epoch() / kCensus;
-  if (census == census_) return;
-  senders_before_ = census == census_ + 1 ? senders_ : 0;
+void Pool::AdvanceEpoch(Time now) {
+  const int64_t epoch = now.time_since_epoch() / kEpoch;
+  if (epoch == epoch_) return;
+  previous_senders_ = epoch == epoch_ + 1 ? senders_ : 0;
   senders_ = 0;
-  census_ = census;
+  epoch_ = epoch;
 }
 
 }  // namespace verbsd::roce::bulk

@@ -13,14 +13,14 @@
 
 namespace verbsd::roce::bulk {
 
-// What the legs to one host have in common.
-struct Peer {
-  PathWindow window{PathWindow::kGrant};  // As large as that host has granted.
-  int64_t counted_in = -1;                // The last census that it sent data in.
+// The state that all legs to one host share.
+struct RemoteHost {
+  PathWindow window{PathWindow::kGrant};  // Its capacity is that host's latest grant.
+  int64_t last_epoch = -1;                // The last epoch in which the host sent data.
 };
 
-// What the legs of one port share, and grants are made from: buffers for packets that are early,
-// and a count of the hosts that are sending. It outlives them.
+// The resources that a port's legs share and grant: buffers for out-of-order packets, and a count
+// of the hosts that are sending. The pool must outlive the legs.
 class Pool {
  public:
   static constexpr uint32_t kBuffers = 16384;
@@ -29,42 +29,42 @@ class Pool {
     wire::Packet packet;
     std::vector<uint8_t> bytes;
   };
-  struct GiveBack {
+  struct ReturnToPool {
     Pool* pool;
     void operator()(Buffer* buffer) const { pool->free_.emplace_back(buffer); }
   };
-  using Held = std::unique_ptr<Buffer, GiveBack>;
+  using BufferPtr = std::unique_ptr<Buffer, ReturnToPool>;
 
   explicit Pool(uint32_t buffers = kBuffers) : capacity_(buffers) {}
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
-  std::shared_ptr<Peer> PeerAt(const wire::IpAddress& host);
+  std::shared_ptr<RemoteHost> HostAt(const wire::IpAddress& host);
 
-  // Null if all are in use. Buffers are made when first needed, and kept.
-  Held Take();
+  // Returns null if all buffers are in use. They are allocated on demand, and kept.
+  BufferPtr Take();
   uint32_t capacity() const { return capacity_; }
-  uint32_t in_use() const { return made_ - static_cast<uint32_t>(free_.size()); }
+  uint32_t in_use() const { return allocated_ - static_cast<uint32_t>(free_.size()); }
 
-  void OnDataFrom(Time now, Peer& peer) {
-    if (peer.counted_in != now.time_since_epoch() / kCensus) Count(now, peer);
+  void OnDataFrom(Time now, RemoteHost& peer) {
+    if (peer.last_epoch != now.time_since_epoch() / kEpoch) CountSender(now, peer);
   }
-  // The hosts that have sent data lately, and at least one.
+  // Returns how many hosts sent data in this epoch or the previous one, and at least 1.
   uint32_t Senders(Time now);
 
  private:
-  static constexpr Duration kCensus{1 << 23};
+  static constexpr Duration kEpoch{1 << 23};
 
-  void Count(Time now, Peer& peer);
-  void Turn(Time now);
+  void CountSender(Time now, RemoteHost& peer);
+  void AdvanceEpoch(Time now);
 
   uint32_t capacity_;
-  uint32_t made_ = 0;
+  uint32_t allocated_ = 0;
   std::vector<std::unique_ptr<Buffer>> free_;
-  absl::flat_hash_map<wire::IpAddress, std::weak_ptr<Peer>> peers_;
-  int64_t census_ = 0;
+  absl::flat_hash_map<wire::IpAddress, std::weak_ptr<RemoteHost>> hosts_;
+  int64_t epoch_ = 0;
   uint32_t senders_ = 0;
-  uint32_t senders_before_ = 0;
+  uint32_t previous_senders_ = 0;
 };
 
 }  // namespace verbsd::roce::bulk

@@ -9,36 +9,37 @@ namespace verbsd::roce::bulk {
 
 using Echo = wire::Seth::Echo;
 
-Receiver::Receiver(QueuePair& qp, Pool& pool, std::shared_ptr<Peer> peer)
+Receiver::Receiver(QueuePair& qp, Pool& pool, std::shared_ptr<RemoteHost> peer)
     : qp_(qp),
       pool_(pool),
       peer_(std::move(peer)),
-      ring_(qp.port().WindowTo(qp.path().destination)->capacity()) {}
+      queue_capacity_(qp.port().WindowTo(qp.path().destination)->capacity()) {}
 
 Receiver::Arrival Receiver::OnData(Time now, const wire::Packet& packet) {
   pool_.OnDataFrom(now, *peer_);
   last_arrival_ = now;
   const wire::Psn bsn = wire::RestorePsn(packet.beth.bsn, expected_);
-  // The sender hears at once of a gap that opens or closes.
-  status_due_ |= packet.ack_request || bsn != unseen_;
-  if (bsn >= expected_ + most_span()) {
+  // A status is sent at once when a gap opens or closes.
+  status_due_ |= packet.ack_request || bsn != received_end_;
+  if (bsn >= expected_ + max_span()) {
     qp_.Count(PortCounter::kDropBulkNoRoom);
-    return Arrival::kUseless;
+    return Arrival::kDiscarded;
   }
   echo_ = Echo::kData;
   echoed_ = packet.beth;
   if (bsn == expected_) {
-    unseen_ = std::max(unseen_, ++expected_);
-    return Arrival::kNext;
+    received_end_ = std::max(received_end_, ++expected_);
+    return Arrival::kInOrder;
   }
-  if (bsn > expected_ && (bsn >= unseen_ || Slot(bsn) == nullptr)) return Arrival::kEarly;
+  if (bsn > expected_ && (bsn >= received_end_ || Slot(bsn) == nullptr))
+    return Arrival::kOutOfOrder;
   ++duplicates_;
   qp_.Count(PortCounter::kBulkDuplicatePkts);
-  return Arrival::kUseless;
+  return Arrival::kDiscarded;
 }
 
 void Receiver::Hold(const wire::Packet& packet, bool placed) {
-  Pool::Held held = pool_.Take();
+  Pool::BufferPtr held = pool_.Take();
   if (held == nullptr) return qp_.Count(PortCounter::kDropBulkNoRoom);
   qp_.Count(placed ? PortCounter::kBulkPlacedPkts : PortCounter::kBulkHeldPkts);
   const size_t size = packet.payload.size();
@@ -50,14 +51,14 @@ void Receiver::Hold(const wire::Packet& packet, bool placed) {
 
   const wire::Psn bsn = wire::RestorePsn(packet.beth.bsn, expected_);
   if (const auto span = static_cast<size_t>(bsn + 1 - expected_); span > slots_.size()) Grow(span);
-  unseen_ = std::max(unseen_, bsn + 1);
+  received_end_ = std::max(received_end_, bsn + 1);
   VERBSD_ASSERT(bsn > expected_ && Slot(bsn) == nullptr);
   Slot(bsn) = std::move(held);
 }
 
 void Receiver::Grow(size_t span) {
-  std::vector<Pool::Held> larger(std::bit_ceil(span));
-  for (wire::Psn bsn = expected_; bsn < unseen_; ++bsn) {
+  std::vector<Pool::BufferPtr> larger(std::bit_ceil(span));
+  for (wire::Psn bsn = expected_; bsn < received_end_; ++bsn) {
     larger[wire::WirePsn(bsn) & (larger.size() - 1)] = std::move(Slot(bsn));
   }
   slots_ = std::move(larger);
@@ -70,17 +71,17 @@ void Receiver::OnResync(const wire::Packet& packet) {
   const wire::Psn bsn = wire::RestorePsn(packet.beth.bsn, expected_);
   if (bsn <= expected_) return;
   qp_.Count(PortCounter::kBulkResyncs);
-  given_up_ = bsn;
+  abandoned_end_ = bsn;
 }
 
-Pool::Held Receiver::Release() {
-  while (expected_ < unseen_) {
-    Pool::Held& slot = Slot(expected_);
-    if (slot == nullptr && expected_ >= given_up_) return nullptr;
+Pool::BufferPtr Receiver::Release() {
+  while (expected_ < received_end_) {
+    Pool::BufferPtr& slot = Slot(expected_);
+    if (slot == nullptr && expected_ >= abandoned_end_) return nullptr;
     ++expected_;
     if (slot != nullptr) return std::move(slot);
   }
-  expected_ = unseen_ = std::max(expected_, given_up_);
+  expected_ = received_end_ = std::max(expected_, abandoned_end_);
   return nullptr;
 }
 
@@ -92,24 +93,25 @@ void Receiver::SendStatus(Time now, wire::Psn expected_psn) {
   status.seth = {.expected = wire::WirePsn(expected_),
                  .echo = std::exchange(echo_, Echo::kNothing),
                  .duplicates = duplicates_,
-                 .span = static_cast<uint16_t>(std::min(pool_.capacity() / senders, most_span())),
-                 .window = static_cast<uint16_t>(ring_ / senders)};
-  VERBSD_ASSERT(expected_ <= unseen_ && unseen_ <= expected_ + std::ssize(slots_));
-  const auto bits = static_cast<size_t>(unseen_ - expected_);
-  qp_.port().Send(qp_.path(), status, (bits + 7) / 8, [&](MutableBytes map) {
-    std::ranges::fill(map, 0);
+                 .span = static_cast<uint16_t>(std::min(pool_.capacity() / senders, max_span())),
+                 .window = static_cast<uint16_t>(queue_capacity_ / senders)};
+  VERBSD_ASSERT(expected_ <= received_end_ && received_end_ <= expected_ + std::ssize(slots_));
+  const auto bits = static_cast<size_t>(received_end_ - expected_);
+  qp_.port().Send(qp_.path(), status, (bits + 7) / 8, [&](MutableBytes bitmap) {
+    std::ranges::fill(bitmap, 0);
     for (size_t i = 0; i < bits; ++i) {
-      if (Slot(expected_ + static_cast<int64_t>(i))) map[i / 8] |= static_cast<uint8_t>(1 << i % 8);
+      if (Slot(expected_ + static_cast<int64_t>(i)))
+        bitmap[i / 8] |= static_cast<uint8_t>(1 << i % 8);
     }
     return true;
   });
   status_due_ = false;
 }
 
-// A sender that comes back finds them missing, and gives them up. RC then sends them again.
+// If the sender resumes, it abandons the discarded packets, and RC retransmits them.
 void Receiver::OnDeadline() {
-  slots_ = std::vector<Pool::Held>();
-  unseen_ = expected_;
+  slots_ = std::vector<Pool::BufferPtr>();
+  received_end_ = expected_;
 }
 
 }  // namespace verbsd::roce::bulk

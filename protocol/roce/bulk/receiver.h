@@ -10,50 +10,52 @@
 
 namespace verbsd::roce::bulk {
 
-// The end of a leg that takes packets in any order, gives them to RC in order, and tells the sender
+// The receiving end of a leg: it reorders packets for RC, and sends statuses that tell the sender
 // what has arrived and what it may send.
 class Receiver {
  public:
-  // How long early packets are kept for a sender that has gone quiet.
-  static constexpr Duration kPatience = std::chrono::seconds(2);
+  // Out-of-order packets are discarded after this long without data.
+  static constexpr Duration kHoldTimeout = std::chrono::seconds(2);
 
-  enum class Arrival : uint8_t { kNext, kEarly, kUseless };
+  enum class Arrival : uint8_t { kInOrder, kOutOfOrder, kDiscarded };
 
-  Receiver(QueuePair& qp, Pool& pool, std::shared_ptr<Peer> peer);
+  Receiver(QueuePair& qp, Pool& pool, std::shared_ptr<RemoteHost> peer);
 
-  // The caller passes on a packet that is next, and calls Hold with one that is early. After a next
-  // packet or a resync, it passes on all that Release gives.
+  // The caller delivers a kInOrder packet, and calls Hold for a kOutOfOrder one. After an in-order
+  // packet or a resync, it delivers every packet that Release returns.
   Arrival OnData(Time now, const wire::Packet& packet);
   void OnResync(const wire::Packet& packet);
 
   // With `placed`, the payload is in application memory already.
   void Hold(const wire::Packet& packet, bool placed);
-  Pool::Held Release();
+  Pool::BufferPtr Release();
 
   void OnOffer() { status_due_ = true; }
   bool status_due() const { return status_due_; }
-  bool has_news() const { return echo_ != wire::Seth::Echo::kNothing; }
-  // It also acknowledges the requests before `expected_psn`.
+  bool has_echo() const { return echo_ != wire::Seth::Echo::kNothing; }
+  // The status also acknowledges the RC requests before `expected_psn`.
   void SendStatus(Time now, wire::Psn expected_psn);
 
-  Time deadline() const { return expected_ < unseen_ ? last_arrival_ + kPatience : kNever; }
+  Time deadline() const {
+    return expected_ < received_end_ ? last_arrival_ + kHoldTimeout : kNever;
+  }
   void OnDeadline();
 
  private:
-  Pool::Held& Slot(wire::Psn bsn) { return slots_[wire::WirePsn(bsn) & (slots_.size() - 1)]; }
+  Pool::BufferPtr& Slot(wire::Psn bsn) { return slots_[wire::WirePsn(bsn) & (slots_.size() - 1)]; }
   void Grow(size_t span);
-  // A status has room for a bit for each.
-  uint32_t most_span() const { return 8 * qp_.mtu(); }
+  // The bitmap in a status has one bit for each BSN, and must fit in the path MTU.
+  uint32_t max_span() const { return 8 * qp_.mtu(); }
 
   QueuePair& qp_;
   Pool& pool_;
-  std::shared_ptr<Peer> peer_;
-  uint32_t ring_;  // The packets that may be queued for this port, from all hosts.
+  std::shared_ptr<RemoteHost> peer_;
+  uint32_t queue_capacity_;  // The packets that may be queued for this port, from all hosts.
 
-  wire::Psn expected_;
-  wire::Psn unseen_;               // Nothing from here on has arrived.
-  wire::Psn given_up_;             // Nothing before this is waited for.
-  std::vector<Pool::Held> slots_;  // From `expected_` to `unseen_`. Its size is a power of two.
+  wire::Psn expected_;                  // The next bulk sequence number (BSN) to deliver.
+  wire::Psn received_end_;              // One past the highest BSN received.
+  wire::Psn abandoned_end_;             // The sender has abandoned the missing BSNs before this.
+  std::vector<Pool::BufferPtr> slots_;  // A ring for [expected_, received_end_), sized 2^n.
   Time last_arrival_{};
 
   bool status_due_ = false;

@@ -8,18 +8,18 @@
 
 namespace verbsd::roce::bulk {
 
-// How much later than a missing packet another must have been sent, for its arrival to show a loss
-// (after RACK, RFC 8985). It is zero until the network is seen to reorder.
+// RACK's reordering window (RFC 8985): a packet is lost once one sent this much later has arrived.
+// The window is zero until the network is seen to reorder.
 class ReorderWindow {
  public:
   Duration width() const { return width_; }
 
-  void OnOvertaken(Duration by) { Widen(by + by / 4); }
+  void OnReordered(Duration by) { Widen(by + by / 4); }
 
-  // The peer counts the packets that it got twice, which were taken for lost too soon.
+  // Duplicates at the peer mean spurious retransmissions, so the window doubles, once per RTT.
   void OnDuplicates(Time now, uint8_t total, Duration round_trip) {
-    if (std::exchange(duplicates_, total) == total || now < doubled_ + round_trip) return;
-    doubled_ = now;
+    if (std::exchange(duplicates_, total) == total || now < doubled_at_ + round_trip) return;
+    doubled_at_ = now;
     Widen(std::max(2 * width_, kFirstStep));
   }
 
@@ -27,12 +27,12 @@ class ReorderWindow {
 
  private:
   static constexpr Duration kFirstStep = std::chrono::microseconds(50);
-  static constexpr Duration kWidest = std::chrono::milliseconds(4);
+  static constexpr Duration kMaxWidth = std::chrono::milliseconds(4);
 
-  void Widen(Duration to) { width_ = std::clamp(to, width_, kWidest); }
+  void Widen(Duration to) { width_ = std::clamp(to, width_, kMaxWidth); }
 
   Duration width_{};
-  Time doubled_{};
+  Time doubled_at_{};
   uint8_t duplicates_ = 0;
 };
 

@@ -15,49 +15,49 @@
 
 namespace verbsd::roce::bulk {
 
-// The end of a leg that numbers packets, keeps to the peer's grant, and finds out which were lost.
-// It keeps no payload: the requester and the responder make a lost packet again from its PSN.
+// The sending end of a leg: it assigns bulk sequence numbers (BSNs), obeys the peer's grant, and
+// detects loss. It keeps no payload: the requester or responder rebuilds a packet from its PSN.
 class Sender {
  public:
-  // Lost packets of one half of the QP, whose PSNs follow one another.
-  struct Run {
+  // Lost requests, or lost responses, with consecutive PSNs.
+  struct LostRange {
     bool responses;
     uint32_t psn;
     uint32_t count;
   };
 
-  Sender(QueuePair& qp, const std::shared_ptr<Peer>& peer);
+  Sender(QueuePair& qp, const std::shared_ptr<RemoteHost>& peer);
 
-  // A turn starts with the lost packets. `resend` sends, through Label, as many from the front of a
-  // run as it still can. Returns how many went.
-  uint32_t Repair(Time now, uint32_t budget, absl::FunctionRef<void(const Run&)> resend);
-  // How many new packets may go. If none, the QP's owner is woken when some may.
-  uint32_t Room();
-  void JumpQueue(uint32_t packets) { share_.JumpQueue(packets); }
-  // Moves a packet that is about to be sent onto the leg. Its `ack_request` asks for a status.
-  void Label(wire::Packet& packet);
+  // The QP calls this before it sends new packets. `retransmit` sends as much of a range as it can,
+  // from the front, through Encapsulate. Returns the packets sent.
+  uint32_t RetransmitLost(Time now, uint32_t budget,
+                          absl::FunctionRef<void(const LostRange&)> retransmit);
+  // Returns how many new packets may be sent. If none, the QP's owner is woken when that changes.
+  uint32_t SendQuota();
+  void BypassSharedWindow(uint32_t packets) { share_.BypassSharedWindow(packets); }
+  // Makes a packet a leg packet, with a BETH. Its `ack_request` then asks for a status.
+  void Encapsulate(wire::Packet& packet);
   void EndTurn();
 
   void OnStatus(Time now, const wire::Packet& status);
-  // There is reason to try a silent peer again.
-  void Rouse() { probes_ = 0; }
+  void ResetProbeBackoff() { probes_ = 0; }
 
   Time deadline() const;
   void OnDeadline(Time now);
 
   bool idle() const { return sent_.empty(); }
-  // The peer has long been silent. Until it is heard again, the leg takes no packet.
+  // The peer has been silent for StallTime. The leg takes no new packet until a status arrives.
   bool stalled() const { return stalled_; }
 
  private:
-  enum class Fate : uint8_t { kInFlight, kArrived, kLost, kGivenUp };
+  enum class State : uint8_t { kInFlight, kArrived, kLost, kAbandoned };
 
   struct Sent {
-    Time time;  // No two are the same, so these also give the order.
+    Time time;  // Timestamps are unique, so they also give the order of sending.
     uint32_t psn;
     bool response;
     uint8_t attempt = 0;
-    Fate fate = Fate::kInFlight;
+    State state = State::kInFlight;
   };
 
   struct Resyncs {
@@ -66,42 +66,42 @@ class Sender {
     Time last_sent{};
   };
 
-  Time Stamp() { return last_stamp_ = std::max(now_, last_stamp_ + Duration(1)); }
-  Run RunAt(size_t index, uint32_t most) const;
-  void SetFate(Sent& sent, Fate fate);
+  Time NextTimestamp() { return last_timestamp_ = std::max(now_, last_timestamp_ + Duration(1)); }
+  LostRange LostRangeAt(size_t index, uint32_t limit) const;
+  void SetState(Sent& sent, State state);
   void SendResync();
   void UpdateShare();
 
   Time TakeEcho(const wire::Packet& status);
-  void Acknowledge(size_t count, Bytes map, Time echoed);
+  void Acknowledge(size_t count, Bytes bitmap, Time echoed);
   void FindLosses();
 
   wire::Psn next() const { return oldest_ + std::ssize(sent_); }
 
   QueuePair& qp_;
-  PathWindow& granted_;  // For all legs to the host.
+  PathWindow& granted_;  // All legs to the host share this window.
   PathWindow::Share share_;
   FlightLimit limit_;
   RoundTrip round_trip_;
   ReorderWindow reorder_;
 
-  boost::circular_buffer<Sent> sent_;  // From `oldest_`, which the peer expects.
+  boost::circular_buffer<Sent> sent_;  // It starts at BSN `oldest_`, which the peer expects.
   wire::Psn oldest_;
-  wire::Psn ungranted_{PathWindow::kGrant};
+  wire::Psn grant_end_{PathWindow::kGrant};
   uint32_t in_flight_ = 0;
   uint32_t lost_ = 0;
-  Time newest_arrived_{};  // When it was sent.
+  Time newest_arrived_{};  // The latest send time of any packet that has arrived.
 
   Time now_{};
-  Time last_stamp_{};
-  size_t repairing_ = SIZE_MAX;  // The index that Label uses again.
-  uint32_t room_ = 0;
-  uint32_t unasked_ = 0;  // Packets since one asked for a status.
+  Time last_timestamp_{};
+  size_t retransmit_index_ = SIZE_MAX;  // The entry of `sent_` being retransmitted, if any.
+  uint32_t quota_ = 0;
+  uint32_t since_ack_request_ = 0;
 
-  Time heard_{};
+  Time silent_since_{};
   Resyncs unechoed_;
   uint8_t resyncs_ = 0;
-  uint8_t probes_ = 0;  // Since the peer was heard.
+  uint8_t probes_ = 0;  // The probes since the peer's last packet.
   bool stalled_ = false;
 };
 

@@ -19,9 +19,11 @@ using wire::CmAttribute;
 using wire::CmSubject;
 using wire::RejectReason;
 
-// Ethernet does lose packets, so the first retry comes sooner than the peer is allowed to take.
+// Departure from IBTA 12.7.4: Ethernet loses packets, so the first retry comes after 268 ms, and
+// the interval doubles until it reaches the CM response timeout.
 constexpr unsigned kFirstTimeout = 16;
 constexpr uint8_t kServiceTimeout = 24;
+// Departure from IBTA 12.9.8.4: the period is fixed, as no SA gives RoCE a packet lifetime.
 constexpr Duration kTimeWaitPeriod = IbTimeout(18);
 
 Duration RetryInterval(unsigned retries) {
@@ -65,18 +67,18 @@ void Connection::Enter(State state, Time deadline) {
 
 void Connection::EnterTimeWait(Time now) { Enter(kTimeWait, now + kTimeWaitPeriod); }
 
-void Connection::Tell(Kind kind, int status, const Terms& terms) {
+void Connection::Notify(Kind kind, int status, const Terms& terms) {
   if (user_ != nullptr) user_->OnEvent({kind, status, terms});
 }
 
-// What the user does.
+// Calls from the user.
 
 void Connection::Require(bool allowed) const {
   if (!allowed) Refuse(EINVAL, "id ", user_->id_number(), " is in the wrong state");
 }
 
 void Connection::SendRequest(Time now, const Terms& terms) {
-  own_ = terms;
+  local_ = terms;
   if (datagram_) {
     wire::SidrReq req{
         .request_id = local_id_, .pkey = wire::kDefaultPkey, .service_id = service_id_};
@@ -93,7 +95,7 @@ void Connection::SendRequest(Time now, const Terms& terms) {
 
 void Connection::Accept(Time now, const Terms& terms) {
   Require(state_ == kReqReceived);
-  own_ = terms;
+  local_ = terms;
   if (datagram_) {
     wire::SidrRep rep{
         .request_id = remote_id_, .qp = terms.qp, .service_id = service_id_, .qkey = terms.qkey};
@@ -118,7 +120,7 @@ void Connection::Confirm() {
 
 void Connection::Reject(Time now, RejectReason reason, Bytes private_data) {
   Require(state_ <= kRepReceived);
-  // The peer may be established by now. A lost REJ would leave it so, but a DREQ is sent again.
+  // The peer may already be established. A REJ is sent only once, but a DREQ is retransmitted.
   if (state_ == kRepSent && reason != RejectReason::kTimeout) return Disconnect(now);
   const State before = state_;
   EnterTimeWait(now);
@@ -136,7 +138,7 @@ void Connection::Reject(Time now, RejectReason reason, Bytes private_data) {
   if (before == kReqReceived) rej.subject = CmSubject::kReq;
   if (before == kRepReceived) rej.subject = CmSubject::kRep;
   if (reason == RejectReason::kTimeout) {
-    // We may not know the peer's ID, so it finds the connection by our GUID and ours.
+    // The peer's ID may be unknown, so the peer finds the connection by our GUID and local ID.
     rej.information_length = sizeof(wire::Guid) << 1;
     std::ranges::copy(manager_.guid_, rej.information.begin());
   }
@@ -147,7 +149,7 @@ void Connection::Reject(Time now, RejectReason reason, Bytes private_data) {
 void Connection::Establish() {
   Require(state_ == kRepSent);
   Enter(kEstablished);
-  Tell(Kind::kEstablished);
+  Notify(Kind::kEstablished);
 }
 
 void Connection::Disconnect(Time now) {
@@ -170,11 +172,11 @@ void Connection::Release(Time now) {
 }
 
 unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
-  // The limits are the peer's until the passive end has named its own.
+  // The passive end reports the REQ's limits until Accept replaces them with its own.
   const auto limit = [](uint8_t reads) {
     return std::min<uint8_t>(reads, verbs::kMaxReadsAndAtomics);
   };
-  const uint8_t resources = limit((state_ == kReqSent ? own_ : peer_).responder_resources);
+  const uint8_t resources = limit((state_ == kReqSent ? local_ : peer_).responder_resources);
   out = {.qp_state = state,
          .path_mtu = path_.mtu,
          .rq_psn = receive_psn_,
@@ -187,7 +189,7 @@ unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
          .max_dest_rd_atomic = resources,
          .port_num = verbs::kPortNumber,
          .timeout = path_.ack_timeout,
-         .retry_cnt = ThreeBits((passive_ ? peer_ : own_).retry_count),
+         .retry_cnt = ThreeBits((passive_ ? peer_ : local_).retry_count),
          .rnr_retry = peer_.rnr_retry_count};
   Require(state_ < kTimeWait);
   if (state == IBV_QPS_INIT) {
@@ -203,7 +205,7 @@ unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
          IBV_QP_MAX_QP_RD_ATOMIC;
 }
 
-// What the peer does.
+// Messages from the peer (IBTA 12.9.7).
 
 void Connection::OnRequest(const wire::Mad& mad) {
   passive_ = true;
@@ -218,8 +220,8 @@ void Connection::OnRequest(const wire::Mad& mad) {
   Enter(kReqReceived);
 }
 
-// Either our answer was lost, or the user is slow to give one.
-void Connection::OnRepeatedRequest() {
+// Either our answer was lost, or the user has not answered yet, which an MRA tells the peer.
+void Connection::OnDuplicateRequest() {
   const CmAttribute answer = last_sent_.attribute();
   if (state_ == kRepSent || answer == CmAttribute::kRej || answer == CmAttribute::kSidrRep) {
     manager_.host_.Send(path_.flow, last_sent_);
@@ -236,8 +238,8 @@ void Connection::OnMad(Time now, const wire::Mad& mad) {
       if (state_ == kRepSent) Establish();
       return;
     case CmAttribute::kMra:
-      // The peer is there. Keep asking, since its answer could be lost, but do not give up:
-      // go back to the first retry that has the longest interval.
+      // Departure from IBTA 12.9.8.5: the service timeout is ignored. The answer could be lost, so
+      // retries continue at the longest interval, and each MRA resets their count.
       if (state_ == kReqSent || state_ == kRepSent) retries_ = kResponseTimeout - kFirstTimeout;
       return;
     case CmAttribute::kRej:
@@ -247,7 +249,7 @@ void Connection::OnMad(Time now, const wire::Mad& mad) {
     case CmAttribute::kDrep:
       if (state_ != kDreqSent) return;
       EnterTimeWait(now);
-      return Tell(Kind::kDisconnected);
+      return Notify(Kind::kDisconnected);
     default:
       return OnSidrRep(now, mad.As<wire::SidrRep>());
   }
@@ -256,7 +258,7 @@ void Connection::OnMad(Time now, const wire::Mad& mad) {
 void Connection::OnRep(const wire::Rep& rep) {
   if (state_ == kRepReceived) return SendMra(CmSubject::kRep);
   if (state_ != kReqSent) {
-    // Our RTU or REJ was lost, or we gave up before we knew whom to tell.
+    // Our RTU or REJ was lost, or we timed out before we knew the peer's communication ID.
     if (state_ == kEstablished && !passive_) Send(wire::Rtu{ids()});
     if (state_ >= kTimeWait && !was_established_) {
       Send(MakeRej({local_id_, rep.ids.local}, CmSubject::kRep, RejectReason::kConsumer));
@@ -267,68 +269,68 @@ void Connection::OnRep(const wire::Rep& rep) {
   peer_ = TermsOf(rep);
   send_psn_ = rep.starting_psn;
   Enter(kRepReceived);
-  Tell(Kind::kReplied, 0, peer_);
+  Notify(Kind::kReplied, 0, peer_);
 }
 
 void Connection::OnRej(Time now, const wire::Rej& rej) {
   if (state_ >= kDreqReceived) return;
   if (state_ == kReqSent && rej.reason == static_cast<uint16_t>(RejectReason::kInvalidPathMtu) &&
       path_.mtu > IBV_MTU_256) {
-    // A repeat of this REJ must not lower it again, so the new request is a new transaction.
+    // A new transaction ID keeps a duplicate of this REJ from lowering the MTU again.
     path_.mtu = static_cast<ibv_mtu>(path_.mtu - 1);
     ++transaction_;
-    return SendRequest(now, own_);
+    return SendRequest(now, local_);
   }
   const bool connected = state_ >= kEstablished;
   EnterTimeWait(now);
-  if (connected) return Tell(Kind::kDisconnected);
-  Tell(Kind::kRejected, rej.reason, {.private_data = PrivateDataOf(rej)});
+  if (connected) return Notify(Kind::kDisconnected);
+  Notify(Kind::kRejected, rej.reason, {.private_data = PrivateDataOf(rej)});
 }
 
 void Connection::OnDreq(Time now, const wire::Mad& mad) {
   if (state_ == kReqSent) {
-    // The peer accepted and then went away, and its REP has not come.
+    // The peer accepted and then disconnected, and its REP has not arrived.
     remote_id_ = mad.As<wire::Dreq>().ids.local;
-  } else if (state_ == kReqReceived || mad.As<wire::Dreq>().remote_qp != own_.qp) {
+  } else if (state_ == kReqReceived || mad.As<wire::Dreq>().remote_qp != local_.qp) {
     return;
   }
-  if (state_ == kRepSent) Establish();  // It shows that the peer had our REP.
+  if (state_ == kRepSent) Establish();  // The DREQ shows that the peer received our REP.
   const State before = state_;
   transaction_ = mad.transaction;
   if (before == kEstablished) {
-    // The reply waits for the user, who must first stop its QP.
+    // The DREP waits for the user, who must first stop its QP.
     Enter(kDreqReceived);
-    return Tell(Kind::kDisconnected);
+    return Notify(Kind::kDisconnected);
   }
   if (before == kDreqReceived) return;
   if (before < kTimeWait) EnterTimeWait(now);
   Send(wire::Drep{ids()});
-  if (before == kDreqSent) Tell(Kind::kDisconnected);
-  if (before < kEstablished) Tell(Kind::kRejected, static_cast<int>(RejectReason::kConsumer));
+  if (before == kDreqSent) Notify(Kind::kDisconnected);
+  if (before < kEstablished) Notify(Kind::kRejected, static_cast<int>(RejectReason::kConsumer));
 }
 
 void Connection::OnSidrRep(Time now, const wire::SidrRep& rep) {
   if (state_ != kReqSent) return;
   EnterTimeWait(now);
-  Tell(rep.status == wire::SidrStatus::kSuccess ? Kind::kEstablished : Kind::kUnreachable,
-       static_cast<int>(rep.status),
-       {.qp = rep.qp, .qkey = rep.qkey, .private_data = PrivateDataOf(rep)});
+  Notify(rep.status == wire::SidrStatus::kSuccess ? Kind::kEstablished : Kind::kUnreachable,
+         static_cast<int>(rep.status),
+         {.qp = rep.qp, .qkey = rep.qkey, .private_data = PrivateDataOf(rep)});
 }
 
 void Connection::OnTimer(Time now) {
   if (state_ == kTimeWait) {
     Enter(kClosed);
-    if (was_established_) Tell(Kind::kTimeWaitOver);
+    if (was_established_) Notify(Kind::kTimeWaitOver);
   } else if (retries_ < kMaxRetries) {
     VERBSD_ASSERT(state_ == kReqSent || state_ == kRepSent || state_ == kDreqSent);
     Enter(state_, now + RetryInterval(++retries_));
     manager_.host_.Send(path_.flow, last_sent_);
   } else if (state_ == kDreqSent) {
     EnterTimeWait(now);
-    Tell(Kind::kDisconnected, -ETIMEDOUT);
+    Notify(Kind::kDisconnected, -ETIMEDOUT);
   } else {
     Reject(now, RejectReason::kTimeout);
-    Tell(Kind::kUnreachable, -ETIMEDOUT);
+    Notify(Kind::kUnreachable, -ETIMEDOUT);
   }
 }
 

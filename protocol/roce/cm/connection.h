@@ -13,14 +13,15 @@ namespace verbsd::roce::cm {
 
 class Manager;
 
-// What one end offers. The read limits are always as seen from the end that holds this.
+// The parameters in a REQ or REP, as in rdma_conn_param. Responder resources and initiator depth
+// are always from the local end's point of view.
 struct Terms {
   wire::QpNumber qp{};
   uint32_t qkey = 0;
   uint8_t responder_resources = 0;
   uint8_t initiator_depth = 0;
   uint8_t retry_count = 0;
-  uint8_t rnr_retry_count = 0;  // For the other end to use.
+  uint8_t rnr_retry_count = 0;  // The receiver of the message uses this (IBTA 12.7.39).
   bool flow_control = false;
   bool srq = false;
   std::vector<uint8_t> private_data;
@@ -52,13 +53,15 @@ class User {
   virtual ~User() = default;
   // Must not call back into the connection.
   virtual void OnEvent(const Event& event) = 0;
-  // The number of its rdma_cm_id, by which a refusal names it.
+  // Returns the number of the rdma_cm_id, for error messages.
   virtual uint32_t id_number() const = 0;
 };
 
-// One end of a connection (IBTA 12.9), or of a service ID resolution (12.11) if it is for
-// datagrams. It sets up no QP: the application does, from QpAttributes. A call of the user's in
-// the wrong state is refused with EINVAL.
+// One end of a connection (IBTA 12.9.7), or of a service ID resolution (SIDR, IBTA 12.11) if
+// `datagram`. The application modifies its own QP, from QpAttributes. A user's call in the wrong
+// state is refused with EINVAL.
+// Departure from IBTA 12: only client/server RC connections are made, as RDMA CM programs expect.
+// There is no UC, peer-to-peer mode (12.10.4), redirection (12.10.7) or alternate path (12.6.3).
 class Connection {
  public:
   enum class State : uint8_t {
@@ -82,19 +85,17 @@ class Connection {
   const Path& path() const { return path_; }
   const Terms& peer_terms() const { return peer_; }
 
-  // For the user.
-
   void Accept(Time now, const Terms& terms);
   void Confirm();
   void Reject(Time now, wire::RejectReason reason, Bytes private_data = {});
-  // Data has arrived, which is as good as the RTU.
+  // Data has arrived on the QP, which substitutes for a lost RTU.
   void Establish();
-  // Refused only for datagrams. With nothing to close, it does nothing.
+  // Sends a DREQ or DREP if the state calls for one. It is refused only for SIDR.
   void Disconnect(Time now);
-  // The user is gone. Whatever is open is closed, and the manager deletes this in its own time.
+  // Detaches the user, and rejects or disconnects. The manager deletes the object after TimeWait.
   void Release(Time now);
 
-  // What to pass to ibv_modify_qp for a state, but for the address vector. Returns the mask.
+  // Gives ibv_modify_qp's attributes for `state`, except the address vector. Returns the mask.
   unsigned QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const;
 
  private:
@@ -103,7 +104,7 @@ class Connection {
   void Require(bool allowed) const;
   void SendRequest(Time now, const Terms& terms);
   void OnRequest(const wire::Mad& mad);
-  void OnRepeatedRequest();
+  void OnDuplicateRequest();
   void OnMad(Time now, const wire::Mad& mad);
   void OnRep(const wire::Rep& rep);
   void OnRej(Time now, const wire::Rej& rej);
@@ -117,7 +118,7 @@ class Connection {
   void SendMra(wire::CmSubject subject);
   void Enter(State state, Time deadline = kNever);
   void EnterTimeWait(Time now);
-  void Tell(Event::Kind kind, int status = 0, const Terms& terms = {});
+  void Notify(Event::Kind kind, int status = 0, const Terms& terms = {});
 
   Manager& manager_;
   User* user_ = nullptr;
@@ -130,9 +131,9 @@ class Connection {
   bool was_established_ = false;
   uint32_t remote_id_ = 0;
   uint64_t transaction_;
-  Terms own_;
+  Terms local_;
   Terms peer_;
-  // Each end names the PSN that it expects to receive.
+  // The Starting PSN in a REQ or REP is the one that its sender expects (IBTA 12.7.31).
   uint32_t receive_psn_;
   uint32_t send_psn_ = 0;
 

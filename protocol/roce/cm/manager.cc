@@ -63,16 +63,16 @@ Drop Manager::Receive(Time now, const wire::Flow& from, const wire::Mad& mad) {
   if (!mad.is_cm() || attribute < CmAttribute::kReq || attribute > CmAttribute::kSidrRep) {
     return PortCounter::kDropBadMad;
   }
-  const wire::Flow back{.source = from.destination,
-                        .destination = from.source,
-                        .source_port = wire::EntropyPort(from.source_port),
-                        .hop_limit = wire::kDefaultHopLimit};
+  const wire::Flow reply_flow{.source = from.destination,
+                              .destination = from.source,
+                              .source_port = wire::EntropyPort(from.source_port),
+                              .hop_limit = wire::kDefaultHopLimit};
   if (attribute == CmAttribute::kReq || attribute == CmAttribute::kSidrReq) {
-    OnRequest(now, back, mad);
+    OnRequest(now, reply_flow, mad);
   } else if (Connection* connection = Find(from.source, mad)) {
     connection->OnMad(now, mad);
   } else {
-    AnswerForNobody(back, mad);
+    AnswerUnknownId(reply_flow, mad);
     // A DREQ for QP 0 asks only for an answer: the socket link probes its peers that way.
     const bool probe =
         attribute == CmAttribute::kDreq && mad.As<wire::Dreq>().remote_qp == wire::QpNumber{};
@@ -81,44 +81,45 @@ Drop Manager::Receive(Time now, const wire::Flow& from, const wire::Mad& mad) {
   return {};
 }
 
-void Manager::OnRequest(Time now, const wire::Flow& back, const wire::Mad& mad) {
-  // Both kinds of request have the sender's ID and the service in the same places.
+void Manager::OnRequest(Time now, const wire::Flow& reply_flow, const wire::Mad& mad) {
+  // REQ and SIDR_REQ have the sender's ID and the service ID at the same offsets.
   const auto req = mad.As<wire::Req>();
-  const RemoteId key{back.destination, req.local_id};
+  const RemoteId key{reply_flow.destination, req.local_id};
   if (const auto known = by_remote_id_.find(key); known != by_remote_id_.end()) {
-    return known->second->OnRepeatedRequest();
+    return known->second->OnDuplicateRequest();
   }
 
   const bool datagram = mad.attribute() == CmAttribute::kSidrReq;
   Connection& connection =
-      Create(req.service_id, datagram ? Path{back} : PathOf(req, back), datagram);
+      Create(req.service_id, datagram ? Path{reply_flow} : PathOf(req, reply_flow), datagram);
   connection.OnRequest(mad);
-  Failure<RejectReason> reason = Screen(now, mad, connection);
+  Failure<RejectReason> reason = Validate(now, mad, connection);
   if (!reason) {
     const Host::Verdict verdict = host_.OnRequest(connection);
     if (verdict.user != nullptr) {
       connection.user_ = verdict.user;
       by_remote_id_[key] = &connection;
       if (connection.peer_.qp != wire::QpNumber{}) {
-        by_remote_qp_[{back.destination, connection.peer_.qp}] = &connection;
+        by_remote_qp_[{reply_flow.destination, connection.peer_.qp}] = &connection;
       }
       return;
     }
     if (!verdict.busy) reason = RejectReason::kInvalidServiceId;
   }
-  // A request that no listener took leaves nothing behind, so a flood of them costs no memory.
+  // A request that no listener accepts keeps no state, so a flood of them costs no memory.
   if (reason && connection.state() == State::kReqReceived) connection.Reject(now, *reason);
   Delete(connection);
 }
 
-Failure<RejectReason> Manager::Screen(Time now, const wire::Mad& mad,
-                                      const Connection& connection) {
+Failure<RejectReason> Manager::Validate(Time now, const wire::Mad& mad,
+                                        const Connection& connection) {
   if (connection.datagram()) return {};
   const Path& path = connection.path();
   if (!IsForRc(mad.As<wire::Req>())) return RejectReason::kInvalidTransport;
   if (path.mtu < IBV_MTU_256 || path.mtu > host_.active_mtu()) return RejectReason::kInvalidPathMtu;
 
-  // A QP that we think is connected asks again: its host has restarted (12.9.8.3).
+  // A REQ from a QP that is already connected shows that the old connection is stale.
+  // Departure from IBTA 12.9.8.3.1: REPs are not checked, as only passive connections are indexed.
   const auto old = by_remote_qp_.find(RemoteQp{path.flow.destination, connection.peer_.qp});
   if (old == by_remote_qp_.end() || old->second->state() != State::kEstablished) return {};
   old->second->Disconnect(now);
@@ -129,7 +130,7 @@ Connection* Manager::Find(const wire::IpAddress& peer, const wire::Mad& mad) {
   const wire::CommunicationIds ids = IdsOf(mad);
   const bool datagram = mad.attribute() == CmAttribute::kSidrRep;
   if (mad.attribute() == CmAttribute::kRej && ids.remote == 0) {
-    // The peer gave up before it had learnt our ID.
+    // The peer timed out before it learnt our communication ID.
     const auto found = by_remote_id_.find(RemoteId{peer, ids.local});
     return found != by_remote_id_.end() && !found->second->datagram() ? found->second : nullptr;
   }
@@ -145,15 +146,15 @@ Connection* Manager::Find(const wire::IpAddress& peer, const wire::Mad& mad) {
   return answers_an_older_request ? nullptr : &connection;
 }
 
-// So that a peer which still believes in a connection does not have to time out.
-void Manager::AnswerForNobody(const wire::Flow& back, const wire::Mad& mad) {
+// Answers a message for an unknown connection (IBTA 12.7.2), so that its sender need not time out.
+void Manager::AnswerUnknownId(const wire::Flow& reply_flow, const wire::Mad& mad) {
   const wire::CommunicationIds theirs = IdsOf(mad);
   const wire::CommunicationIds ids{theirs.remote, theirs.local};
   if (mad.attribute() == CmAttribute::kDreq) {
-    host_.Send(back, wire::Mad::Of(mad.transaction, wire::Drep{ids}));
+    host_.Send(reply_flow, wire::Mad::Of(mad.transaction, wire::Drep{ids}));
   } else if (mad.attribute() == CmAttribute::kRep) {
     const auto rej = MakeRej(ids, wire::CmSubject::kRep, RejectReason::kInvalidCommunicationId);
-    host_.Send(back, wire::Mad::Of(mad.transaction, rej));
+    host_.Send(reply_flow, wire::Mad::Of(mad.transaction, rej));
   }
 }
 

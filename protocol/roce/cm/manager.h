@@ -12,14 +12,14 @@
 
 namespace verbsd::roce::cm {
 
-// The connection manager of one port: finds the connection that each MAD is for, and keeps time.
+// The communication manager of one port (IBTA 12): it dispatches MADs and timers to connections.
 class Manager {
  public:
   class Host {
    public:
     struct Verdict {
-      User* user = nullptr;  // With none, the request is rejected,
-      bool busy = false;     // or else ignored, so that the peer asks again.
+      User* user = nullptr;  // If this is null, the request is rejected, unless `busy`.
+      bool busy = false;     // The request is dropped, so that the peer retransmits it.
     };
 
     virtual ~Host() = default;
@@ -53,15 +53,16 @@ class Manager {
 
   Connection& Create(uint64_t service_id, const Path& path, bool datagram);
   void Delete(Connection& connection);
-  void OnRequest(Time now, const wire::Flow& back, const wire::Mad& mad);
-  Failure<wire::RejectReason> Screen(Time now, const wire::Mad& mad, const Connection& connection);
+  void OnRequest(Time now, const wire::Flow& reply_flow, const wire::Mad& mad);
+  Failure<wire::RejectReason> Validate(Time now, const wire::Mad& mad,
+                                       const Connection& connection);
   Connection* Find(const wire::IpAddress& peer, const wire::Mad& mad);
-  void AnswerForNobody(const wire::Flow& back, const wire::Mad& mad);
+  void AnswerUnknownId(const wire::Flow& reply_flow, const wire::Mad& mad);
 
   Host& host_;
   wire::Guid guid_;
   absl::node_hash_map<uint32_t, Connection> connections_;  // By local ID.
-  // The passive ends.
+  // These index only passive connections.
   absl::flat_hash_map<RemoteId, Connection*> by_remote_id_;
   absl::flat_hash_map<RemoteQp, Connection*> by_remote_qp_;
   std::set<std::pair<Time, uint32_t>> timers_;

@@ -6,10 +6,10 @@
 #include "protocol/verbs/limits.h"
 #include "protocol/wire/bth.h"
 
-// Between a connection's terms and the fields of the messages that carry them.
+// Converts between Terms and the fields of REQ (IBTA 12.6.5) and REP (IBTA 12.6.8).
 namespace verbsd::roce::cm {
 
-// As Linux has them: an answer may take 4.3 seconds, and a message is sent again 15 times.
+// These are Linux's values: a response may take 4.3 s, and a message is retransmitted 15 times.
 inline constexpr uint8_t kResponseTimeout = 20;
 inline constexpr uint8_t kMaxRetries = 15;
 inline constexpr uint32_t kRate10Gbps = 3;
@@ -23,7 +23,7 @@ void SetPrivateData(auto& message, Bytes data) {
                     message.private_data.begin());
 }
 
-// The wire does not say how much of it is meant, so this is all of it.
+// A message has no length for its private data, so this returns the whole field.
 std::vector<uint8_t> PrivateDataOf(const auto& message) {
   return {message.private_data.begin(), message.private_data.end()};
 }
@@ -65,7 +65,7 @@ inline wire::Rej MakeRej(wire::CommunicationIds ids, wire::CmSubject subject,
   return {.ids = ids, .subject = subject, .reason = static_cast<uint16_t>(reason)};
 }
 
-// The sender's initiator depth is what we need of responder resources, and the other way round.
+// The sender's initiator depth is our responder resources, and vice versa (IBTA 12.7.29).
 inline Terms TermsOf(const wire::Req& req) {
   return {.qp = req.qp,
           .responder_resources = req.initiator_depth,

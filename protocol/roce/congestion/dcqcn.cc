@@ -7,7 +7,7 @@ namespace {
 
 constexpr Duration kRatePeriod = std::chrono::milliseconds(1);
 constexpr double kAlphaGain = 1.0 / 16;
-constexpr double kLeastRate = 2000;
+constexpr double kMinRate = 2000;
 constexpr double kAdditiveIncrease = 300;
 constexpr uint32_t kFastRecoveryPeriods = 2;
 constexpr uint32_t kAdditivePeriods = 16;
@@ -15,16 +15,16 @@ constexpr uint32_t kAdditivePeriods = 16;
 }  // namespace
 
 void Dcqcn::OnCnp(Time now, double measured_rate) {
-  const double rate = std::max(std::min(RateAt(now), 2 * measured_rate), kLeastRate);
-  // CNPs in a row report one queue, which takes a while to drain: the target falls more slowly.
+  const double rate = std::max(std::min(RateAt(now), 2 * measured_rate), kMinRate);
+  // Consecutive CNPs report the same queue, which is slow to drain, so the target falls less.
   target_ = quiet_periods_ > 0 || target_ >= kLineRate ? rate : std::min(target_, 2 * rate);
-  current_ = std::max(rate * (1 - alpha_ / 2), kLeastRate);
+  current_ = std::max(rate * (1 - alpha_ / 2), kMinRate);
   alpha_ += kAlphaGain * (1 - alpha_);
   period_start_ = now;
   quiet_periods_ = 0;
 }
 
-// Fast recovery, then additive increase, then hyper increase.
+// The rate rises in DCQCN's three stages: fast recovery, additive increase and hyper increase.
 double Dcqcn::RateAt(Time now) {
   for (; current_ < kLineRate && now - period_start_ >= kRatePeriod; period_start_ += kRatePeriod) {
     alpha_ *= 1 - kAlphaGain;

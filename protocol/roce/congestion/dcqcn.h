@@ -7,8 +7,8 @@
 
 namespace verbsd::roce {
 
-// DCQCN's reaction point (Zhu and others, SIGCOMM 2015): from CNPs and the time to a rate, in
-// packets a second. Its timers are longer than a NIC's, and run only when it is asked.
+// DCQCN's reaction point (Zhu and others, SIGCOMM 2015): it computes a rate, in packets a second,
+// from CNPs. Its timers are longer than a NIC's, and are evaluated lazily by RateAt.
 class Dcqcn {
  public:
   // A notification point sends a QP's peer no more than one CNP in this time.
@@ -16,7 +16,7 @@ class Dcqcn {
   // No worker is this fast, so a QP that has recovered to it needs no limit.
   static constexpr double kLineRate = 20e6;
 
-  // Software has no line rate to cut from, so each CNP comes with the rate that the QP has had.
+  // Software has no line rate to cut from, so the caller passes the QP's measured rate.
   void OnCnp(Time now, double measured_rate);
   double RateAt(Time now);
 

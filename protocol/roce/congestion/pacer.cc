@@ -10,7 +10,7 @@ using Seconds = std::chrono::duration<double>;
 
 constexpr Duration kMeterInterval = std::chrono::milliseconds(1);
 
-// Packets go in batches that are worth this long, so that a fast QP does not need a timer for each.
+// A batch holds this much time's packets, so that a fast QP needs no timer for each packet.
 constexpr Seconds kBatchTime = std::chrono::microseconds(50);
 
 double BatchAt(double rate) { return std::max(rate * kBatchTime.count(), 1.0); }
@@ -33,7 +33,7 @@ uint32_t Pacer::Refill(Time now, uint32_t budget) {
     control_.reset();
     return budget;
   }
-  // Room for a second batch makes up for a timer that is late.
+  // The bucket holds two batches, to make up for a late timer.
   tokens_ = std::min(tokens_ + rate * Seconds(now - refilled_).count(), 2 * BatchAt(rate));
   refilled_ = now;
   return static_cast<uint32_t>(std::clamp<double>(tokens_, 0, budget));

@@ -8,17 +8,17 @@
 
 namespace verbsd::roce {
 
-// Spaces a QP's packets at the rate that congestion control allows. Until a CNP comes, and once the
-// rate has recovered, it only counts them.
+// A token bucket that holds a QP to DCQCN's rate. Before the first CNP, and once the rate has
+// recovered, it only measures the rate.
 class Pacer {
  public:
   void OnCnp(Time now);
 
-  // How much of `budget` may go now.
+  // Returns how many of `budget` packets may be sent now.
   uint32_t Allow(Time now, uint32_t budget) { return control_ ? Refill(now, budget) : budget; }
   void OnSent(Time now, uint32_t packets);
 
-  // When a QP that has used up its allowance may go on.
+  // Returns when a QP that has run out of tokens may send again.
   Time deadline() const { return resume_at_; }
   void OnDeadline() { resume_at_ = kNever; }
 
@@ -30,7 +30,7 @@ class Pacer {
   Time refilled_{};
   Time resume_at_ = kNever;
 
-  // The rate that the QP has had: over the last interval, and so far in this one.
+  // These measure the QP's rate over the previous interval and the current one.
   double last_rate_ = 0;
   Time interval_start_{};
   uint32_t interval_packets_ = 0;

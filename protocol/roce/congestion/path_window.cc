@@ -21,7 +21,7 @@ uint32_t PathWindow::Share::Request() {
   return 0;
 }
 
-void PathWindow::Share::JumpQueue(uint32_t packets) {
+void PathWindow::Share::BypassSharedWindow(uint32_t packets) {
   window_->free_ -= packets;
   granted_ += packets;
 }

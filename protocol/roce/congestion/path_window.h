@@ -9,12 +9,11 @@
 
 namespace verbsd::roce {
 
-// Limits the packets in flight to one host, over all QPs. Ordinary Ethernet has no flow control, so
-// this is what keeps senders from overrunning the receiver's ring. QPs that find it full take
-// turns.
+// The shared window: it limits the packets in flight to one host over all QPs, because Ethernet has
+// no flow control to protect the receiver's ring. When it is full, QPs wait in FIFO order.
 class PathWindow {
  public:
-  // What a QP gets for its turn, if the window is that large.
+  // A waiting QP is granted this many packets, or the whole window if that is smaller.
   static constexpr uint32_t kGrant = 32;
 
   // One QP's part of a window.
@@ -24,16 +23,15 @@ class PathWindow {
     Share(std::shared_ptr<PathWindow> window, verbs::QpOwner& owner)
         : window_(std::move(window)), owner_(owner) {}
     Share(const Share&) = delete;
-    Share& operator=(const Share&) = delete;
     ~Share();
 
-    // How many more packets it may send. If none, its owner is woken when its turn comes.
+    // Returns how many more packets the QP may send. If none, it is queued, and woken by a grant.
     uint32_t Request();
-    // Takes a turn of so many packets now, though that overdraws the window.
-    void JumpQueue(uint32_t packets);
-    // Says how many packets it has in flight.
+    // Grants `packets` at once, even if that overdraws the window.
+    void BypassSharedWindow(uint32_t packets);
+    // Sets the number of packets that the QP has in flight.
     void Hold(uint32_t packets);
-    // Gives back what is left of its turn.
+    // Returns the unused part of the grant to the window.
     void EndTurn();
 
    private:
@@ -56,7 +54,7 @@ class PathWindow {
   void GrantTurns();
 
   uint32_t capacity_;
-  int64_t free_;  // Below zero after a long READ, a jump of the queue, or shrinking.
+  int64_t free_;  // A long READ, BypassSharedWindow or Resize can make this negative.
   boost::intrusive::list<Share, boost::intrusive::constant_time_size<false>> waiting_;
 };
 

@@ -7,33 +7,33 @@
 
 namespace verbsd::roce {
 
-// The measured round trip (RFC 6298), and how long a silence may last before a probe breaks it.
+// Estimates the round-trip time (RFC 6298), and derives the probe and stall timeouts from it.
 class RoundTrip {
  public:
-  // Until something has been lost, silence most likely means that the peer is off its core.
-  static constexpr Duration kLeastWait = std::chrono::milliseconds(5);
-  static constexpr Duration kLeastWaitAfterLoss = std::chrono::microseconds(250);
+  // Until a packet has been lost, a silent peer has most likely only been descheduled.
+  static constexpr Duration kMinTimeout = std::chrono::milliseconds(5);
+  static constexpr Duration kMinTimeoutAfterLoss = std::chrono::microseconds(250);
 
   void Add(Duration sample) {
-    if (least_ == Duration::max()) {
+    if (min_ == Duration::max()) {
       smoothed_ = sample;
       deviation_ = sample / 2;
     } else {
       deviation_ += (std::chrono::abs(sample - smoothed_) - deviation_) / 4;
       smoothed_ += (sample - smoothed_) / 8;
     }
-    least_ = std::min(least_, sample);
+    min_ = std::min(min_, sample);
   }
   void OnLoss() { lossy_ = true; }
 
   // Both are zero until there is a sample.
   Duration smoothed() const { return smoothed_; }
-  Duration least() const { return least_ == Duration::max() ? Duration::zero() : least_; }
+  Duration min() const { return min_ == Duration::max() ? Duration::zero() : min_; }
 
-  // Each probe that brought no news doubles it.
-  Duration ProbeWait(unsigned probes) const { return Wait(4 * deviation_, probes); }
-  // For a probe that costs next to nothing, and so need not allow for the odd slow answer.
-  Duration ShortProbeWait(unsigned probes) const {
+  // The timeout doubles with each unanswered probe.
+  Duration ProbeTimeout(unsigned probes) const { return Wait(4 * deviation_, probes); }
+  // This is for probes with no payload, which are cheap enough to send spuriously.
+  Duration ShortProbeTimeout(unsigned probes) const {
     return Wait(std::min(4 * deviation_, smoothed_ / 2), probes);
   }
 
@@ -43,12 +43,13 @@ class RoundTrip {
  private:
   Duration Wait(Duration margin, unsigned probes) const {
     const Duration wait = smoothed_ + std::max(margin, smoothed_ / 8);
-    return std::max(wait, lossy_ ? kLeastWaitAfterLoss : kLeastWait) * (1 << std::min(probes, 16U));
+    return std::max(wait, lossy_ ? kMinTimeoutAfterLoss : kMinTimeout) *
+           (1 << std::min(probes, 16U));
   }
 
   Duration smoothed_{};
   Duration deviation_{};
-  Duration least_ = Duration::max();
+  Duration min_ = Duration::max();
   bool lossy_ = false;
 };
 

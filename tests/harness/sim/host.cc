@@ -5,6 +5,7 @@
 
 #include <gtest/gtest.h>
 
+#include "protocol/roce/create_qp.h"
 #include "protocol/wire/icrc.h"
 #include "tests/harness/sim/refusal.h"
 
@@ -61,7 +62,7 @@ verbs::QpParts Application::Parts(QpNumber number, ibv_qp_type type) {
 }
 
 Endpoint::Endpoint(Host& on, QpNumber number, ibv_qp_type type)
-    : Application(on), qp(roce::QueuePair::Create(Parts(number, type), on)) {}
+    : Application(on), qp(roce::CreateQueuePair(Parts(number, type), on)) {}
 
 void Application::Post(verbs::SendRequest request, std::vector<ibv_sge> sges) {
   for (const ibv_sge& sge : sges) request.length += sge.length;

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
+#include "protocol/roce/base/queue_pair.h"
 #include "protocol/roce/bulk/pool.h"
-#include "protocol/roce/queue_pair.h"
 #include "tests/harness/sim/counters.h"
 #include "tests/harness/sim/network.h"
 
