@@ -3,40 +3,40 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
 
 namespace verbsd {
 
-// One end of a reliable stream: the lower layer protocol of RFC 5044. No call blocks. Whoever runs
-// the stream tells its user when there is something to read, room to write, or a new condition.
+// One end of the TCP connection that MPA runs over. No call blocks. The stream's owner tells its
+// user when there is data to read, room to write, or a new condition.
 class ByteStream {
  public:
   enum class Condition : uint8_t {
     kOpen,
-    kEnded,   // The peer has closed its half, and Read has given all that came before.
-    kBroken,  // Refused, reset, timed out or aborted.
+    kEnded,   // The peer has half-closed, and Read has returned all the data before that.
+    kBroken,  // The connection was refused, reset or aborted, or it timed out.
   };
 
-  // Closes in order, if it is still open.
+  // Closes gracefully, if the connection is still open.
   virtual ~ByteStream() = default;
 
   // Each returns how many bytes it moved. A stream that is still connecting moves none.
   virtual size_t Read(MutableBytes out) = 0;
   virtual size_t Write(Bytes bytes) = 0;
 
-  // Closes our half, after what has been written.
+  // Half-closes the connection after the data that has been written.
   virtual void Shutdown() = 0;
   virtual void Abort() = 0;
 
-  // As the last Read or Write found it.
+  // Returns the condition that the last Read or Write found.
   virtual Condition condition() const = 0;
-  // Why it is broken, as an errno.
+  // Returns the errno of a broken stream.
   virtual int error() const = 0;
 
-  // The effective maximum segment size.
+  // Returns the effective maximum segment size, the EMSS of RFC 5044 4.5.
   virtual size_t segment_size() const = 0;
-  // Whether it avoids splitting a Write that fits a segment. It then gets an FPDU at a time.
-  virtual bool keeps_records() const { return false; }
+  // True if a Write that fits in one TCP segment is not split between two.
+  virtual bool preserves_write_boundaries() const { return false; }
 };
 
 }  // namespace verbsd

@@ -43,7 +43,6 @@ protocol_sources = files(
   'verbs/scatter_gather.cc',
   'wire/fpdu.cc',
   'wire/icrc.cc',
-  'wire/ip_address.cc',
   'wire/packet.cc',
   'wire/terminate.cc',
   'wire/udp_ip.cc')

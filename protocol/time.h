@@ -6,7 +6,7 @@ namespace verbsd {
 
 using Duration = std::chrono::nanoseconds;
 
-// Nothing in protocol/ reads a clock: the caller says what time it is.
+// Nothing in protocol/ reads a clock: the caller passes the current time.
 using Time = std::chrono::time_point<std::chrono::steady_clock, Duration>;
 
 inline constexpr Time kNever = Time::max();

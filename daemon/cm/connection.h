@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
+#include "protocol/bytes.h"
 #include "protocol/roce/cm/connection.h"
-#include "protocol/wire/bytes.h"
 
 namespace verbsd::daemon {
 

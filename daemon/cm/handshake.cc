@@ -17,7 +17,8 @@ std::unique_ptr<datapath::Stream> Captured(std::unique_ptr<datapath::Stream> str
 }
 
 Handshake::Handshake(EventLoop& loop, std::unique_ptr<datapath::Stream> stream,
-                     const iwarp::Options& options, const std::optional<iwarp::Terms>& terms,
+                     const iwarp::Options& options,
+                     const std::optional<iwarp::ConnectParams>& terms,
                      std::function<void()> on_outcome)
     : stream_(std::move(stream)),
       startup_(terms ? iwarp::Startup(*stream_, options, *terms)

@@ -21,7 +21,7 @@ class Handshake {
  public:
   // With terms it is the initiator. `on_outcome` is called once, and may destroy it.
   Handshake(EventLoop& loop, std::unique_ptr<datapath::Stream> stream,
-            const iwarp::Options& options, const std::optional<iwarp::Terms>& terms,
+            const iwarp::Options& options, const std::optional<iwarp::ConnectParams>& terms,
             std::function<void()> on_outcome);
   Handshake(const Handshake&) = delete;
   Handshake& operator=(const Handshake&) = delete;

@@ -11,7 +11,7 @@ namespace {
 
 using State = iwarp::Startup::State;
 
-iwarp::Terms TermsFrom(const rdma_ucm_conn_param& parameters) {
+iwarp::ConnectParams TermsFrom(const rdma_ucm_conn_param& parameters) {
   return {.ird = parameters.responder_resources,
           .ord = parameters.initiator_depth,
           .private_data = {parameters.private_data,
@@ -19,7 +19,7 @@ iwarp::Terms TermsFrom(const rdma_ucm_conn_param& parameters) {
 }
 
 // MPA has room for 512 bytes, and librdmacm for 255.
-rdma_ucm_conn_param ToAbi(const iwarp::Terms& peer) {
+rdma_ucm_conn_param ToAbi(const iwarp::ConnectParams& peer) {
   rdma_ucm_conn_param parameters{
       .private_data_len = static_cast<uint8_t>(std::min<size_t>(peer.private_data.size(), 255)),
       .responder_resources = static_cast<uint8_t>(peer.ord),
@@ -123,11 +123,11 @@ void IwarpConnection::OnReply() {
   const bool accepted = startup.state() == State::kAccepted;
   rdma_ucm_event_resp event =
       accepted ? id().NewEvent(kEstablished) : id().NewEvent(kRejected, -ECONNREFUSED);
-  event.param.conn = ToAbi(startup.peer_terms());
+  event.param.conn = ToAbi(startup.peer_params());
   if (accepted) {
-    if (startup.Conclude().objection) event = id().NewEvent(kConnectError, -EPROTO);
+    if (startup.Negotiated().error) event = id().NewEvent(kConnectError, -EPROTO);
     try {
-      HandOver([&] { return startup.Conclude(); });
+      HandOver([&] { return startup.Negotiated(); });
     } catch (const std::system_error& failure) {
       return Fail(failure.code().value(), failure.what());
     }
@@ -150,7 +150,7 @@ void IwarpConnection::Fail(int error, const std::string& why) {
 void IwarpConnection::HandOver(auto agree) {
   const Pause pause(worker());
   datapath::IwarpQp& qp = IdleQp(pause);
-  const iwarp::Agreement agreement = agree();
+  const iwarp::NegotiatedParams agreement = agree();
   const SocketAddress peer = id().destination();
   qp.Connect(handshake_->TakeStream(), agreement,
              absl::StrCat(peer.ip.ToString(), " port ", peer.port),
@@ -169,7 +169,7 @@ bool IwarpConnection::is_requested() const {
 }
 
 void IwarpConnection::DescribeRequest(rdma_ucm_event_resp& event) const {
-  event.param.conn = ToAbi(handshake_->startup().peer_terms());
+  event.param.conn = ToAbi(handshake_->startup().peer_params());
 }
 
 void IwarpConnection::Accept(const rdma_ucm_conn_param& parameters) {

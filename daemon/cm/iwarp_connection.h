@@ -43,7 +43,7 @@ class IwarpConnection final : public CmConnection {
   void Fail(int error, const std::string& why);
 
   wire::QpNumber qp_number_{};
-  iwarp::Terms terms_;
+  iwarp::ConnectParams terms_;
   iwarp::Options options_;
   std::unique_ptr<Handshake> handshake_;
   bool connected_ = false;  // The stream has been handed to the QP.

@@ -8,8 +8,8 @@
 
 #include "daemon/control/quotas.h"
 #include "datapath/os/posix.h"
+#include "protocol/bytes.h"
 #include "protocol/refusal.h"
-#include "protocol/wire/bytes.h"
 #include "verbs_shim/abi/messages.h"
 
 namespace verbsd::daemon {

@@ -2,7 +2,7 @@
 
 #include "daemon/device/device.h"
 #include "daemon/net/own_tcp.h"
-#include "protocol/iwarp/options.h"
+#include "protocol/iwarp/startup.h"
 
 namespace verbsd::daemon {
 

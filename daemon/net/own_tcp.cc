@@ -73,7 +73,7 @@ class OwnTcp::TcpStream final : public datapath::Stream, private tcp::Observer {
     return Use([&] { return socket_->segment_size(); });
   }
   Condition condition() const override { return socket_->condition(); }
-  bool keeps_records() const override { return true; }
+  bool preserves_write_boundaries() const override { return true; }
   int startup_fd() const override { return ready_.get(); }
 
   void HandTo(datapath::IwarpQp& qp) override {

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
 #include "protocol/wire/ip_address.h"
 
 // What a worker's capture shares with `verbsctl capture` and `verbsctl debug`.

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "datapath/os/thread_sanitizer.h"
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
 
 namespace verbsd::datapath {
 

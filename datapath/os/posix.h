@@ -12,8 +12,8 @@
 #include <system_error>
 #include <utility>
 
+#include "protocol/bytes.h"
 #include "protocol/time.h"
-#include "protocol/wire/bytes.h"
 
 // Owners for what the kernel hands out. Setting things up may throw; moving packets never does.
 namespace verbsd {

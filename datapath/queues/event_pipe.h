@@ -9,7 +9,7 @@
 
 #include "datapath/os/posix.h"
 #include "datapath/os/timer_wheel.h"
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
 
 namespace verbsd::datapath {
 

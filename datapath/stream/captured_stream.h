@@ -26,7 +26,7 @@ class CapturedStream final : public Stream {
   Condition condition() const override { return stream_->condition(); }
   int error() const override { return stream_->error(); }
   size_t segment_size() const override { return stream_->segment_size(); }
-  bool keeps_records() const override { return stream_->keeps_records(); }
+  bool preserves_write_boundaries() const override { return stream_->preserves_write_boundaries(); }
   int startup_fd() const override { return stream_->startup_fd(); }
 
  private:

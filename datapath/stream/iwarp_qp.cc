@@ -13,7 +13,7 @@ IwarpQp::IwarpQp(Context& context, const Spec& spec, iwarp::Scratch& scratch,
   iwarp_.Modify({.qp_state = IBV_QPS_INIT}, IBV_QP_STATE);
 }
 
-void IwarpQp::Connect(std::unique_ptr<Stream> stream, const iwarp::Agreement& agreement,
+void IwarpQp::Connect(std::unique_ptr<Stream> stream, const iwarp::NegotiatedParams& agreement,
                       std::string peer, const Connection& connection) {
   stream->HandTo(*this);
   peer_ = std::move(peer);

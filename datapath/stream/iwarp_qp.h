@@ -29,8 +29,8 @@ class IwarpQp final : public Qp {
   std::string peer() const override { return peer_; }
 
   // Takes an idle QP to RTS, on a stream that has been through MPA's startup.
-  void Connect(std::unique_ptr<Stream> stream, const iwarp::Agreement& agreement, std::string peer,
-               const Connection& connection);
+  void Connect(std::unique_ptr<Stream> stream, const iwarp::NegotiatedParams& agreement,
+               std::string peer, const Connection& connection);
   void OnStreamReady();
 
  private:

@@ -68,7 +68,7 @@ std::optional<size_t> TcpPort::WorkerOf(const tcp::Endpoints& ends) const {
 
 // A connection that has ended here may be opening again on the home worker. And on a port that we
 // listen on, the kernel may have connections from before.
-bool TcpPort::PassOn(const tcp::Endpoints& ends, Bytes datagram) {
+bool TcpPort::ForwardUnmatched(const tcp::Endpoints& ends, Bytes datagram) {
   if (mailbox_.worker() != TcpSteering::kHomeWorker) {
     mailbox_.PostCopy(TcpSteering::kHomeWorker, device_.id, datagram,
                       kChecksumVerified | kDeclined);

@@ -25,7 +25,7 @@ struct TcpSteering {
 // tcp::Stack to the interface, the timers and the other workers.
 class TcpPort final : private WorkerInterface::Protocol,
                       private Mailbox::Recipient,
-                      private tcp::Port,
+                      private tcp::IpLayer,
                       private Timer {
  public:
   // What the workers of one device share.
@@ -56,7 +56,7 @@ class TcpPort final : private WorkerInterface::Protocol,
   bool offloads_checksum() const override;
   MutableBytes Reserve(size_t size) override;
   void Commit(const wire::IpAddress& destination) override;
-  bool PassOn(const tcp::Endpoints& ends, Bytes datagram) override;
+  bool ForwardUnmatched(const tcp::Endpoints& ends, Bytes datagram) override;
   void OnRemoved(const tcp::Endpoints& ends) override;
 
   void OnExpiry(Time now) override { stack_.OnTimer(now); }

@@ -9,68 +9,71 @@ using namespace std::chrono_literals;
 using wire::RdmapOpcode;
 using wire::TermError;
 
-// RFC 5044 7.1.2 has the responder wait for the initiator's first FPDU, so that the initiator has
-// time to take the stream over. Linux's siw does not wait, and programs written on it, whose server
-// speaks first, would hang for ever. So without an RTR to wait for, the wait is this long.
-constexpr Duration kHoldWithoutRtr = 500ms;
+// Departure from RFC 5044, 7.1.2: without an RTR message, the MPA responder waits only this long
+// for the initiator's first FPDU before it sends, and a Terminate never waits. Linux's siw does not
+// wait, so programs written for it whose server sends first would otherwise hang.
+constexpr Duration kFirstFpduTimeout = 500ms;
 
-// Posting a receive rings no doorbell, so a Send that waits for one looks again and again.
+// Posting a receive WR rings no doorbell, so a Send that waits for one polls at these intervals.
 constexpr Duration kFirstRetry = 20us;
 constexpr Duration kLongestRetry = 2ms;
 
 }  // namespace
 
 Connection::Connection(verbs::QueuePair& qp, std::unique_ptr<ByteStream> stream, Scratch& scratch,
-                       const Agreement& agreement)
+                       const NegotiatedParams& negotiated)
     : qp_(qp),
       stream_(std::move(stream)),
       scratch_(scratch),
-      options_(agreement.options),
-      initiator_(agreement.initiator),
-      rtr_(agreement.rtr),
-      objection_(agreement.objection),
-      reader_(*stream_, scratch, agreement.receiving),
-      writer_(*stream_, scratch, qp.counters(), agreement.sending, agreement.reply),
+      options_(negotiated.options),
+      initiator_(negotiated.initiator),
+      rtr_(negotiated.rtr),
+      negotiation_error_(negotiated.error),
+      reader_(*stream_, scratch, negotiated.receiving),
+      writer_(*stream_, scratch, qp.counters(), negotiated.sending, negotiated.reply),
       sequence_(options_.extensions),
-      requester_(qp, writer_, agreement.ord),
-      responder_(qp, writer_, agreement.ird) {}
+      requester_(qp, writer_, negotiated.ord),
+      responder_(qp, writer_, negotiated.ird) {}
 
 void Connection::Start(Time now) {
-  if (objection_) return Terminate({*objection_, "the peer's MPA reply asks for what we lack"});
+  if (negotiation_error_) {
+    return Terminate({*negotiation_error_, "the peer's MPA reply asks for what we lack"});
+  }
   if (!initiator_) {
-    hold_until_ = now + (rtr_ ? options_.timeout : kHoldWithoutRtr);
+    first_fpdu_deadline_ = now + (rtr_ ? options_.timeout : kFirstFpduTimeout);
   } else if (rtr_) {
     requester_.SendRtr(*rtr_);
   }
   writer_.Flush();
 }
 
-size_t Connection::Run(Time now, size_t most) {
-  size_t moved = Receive(now, most);
-  if (phase_ == Phase::kOpen) moved += Send(most);
+size_t Connection::Run(Time now, size_t max_bytes) {
+  size_t moved = Receive(now, max_bytes);
+  if (phase_ == Phase::kOpen) moved += Send(max_bytes);
   if (phase_ == Phase::kOpen && qp_.state() == IBV_QPS_SQD) CloseWhenDrained(now);
   return moved;
 }
 
 void Connection::OnDeadline(Time now) {
-  if (now >= retry_at_) retry_at_ = kNever;
-  if (now >= hold_until_) {
-    hold_until_ = kNever;
-    if (rtr_) Lose("the peer never said that it was ready to receive", true);
+  if (now >= receive_retry_at_) receive_retry_at_ = kNever;
+  if (now >= first_fpdu_deadline_) {
+    first_fpdu_deadline_ = kNever;
+    // Departure from RFC 6581, 9.3: no Terminate precedes this reset, as no FPDU has arrived.
+    if (rtr_) FailConnection("the peer never said that it was ready to receive", true);
   }
-  if (now >= give_up_at_) {
-    if (phase_ == Phase::kOpen) Lose("the peer did not close the connection in time", true);
+  if (now >= close_deadline_) {
+    if (phase_ == Phase::kOpen) {
+      FailConnection("the peer did not close the connection in time", true);
+    }
     stream_->Abort();
-    give_up_at_ = kNever;
+    close_deadline_ = kNever;
   }
   qp_.owner().Wake();
 }
 
-// Receiving.
-
-size_t Connection::Receive(Time now, size_t most) {
-  const bool resuming = waiting_since_.has_value();
-  const size_t count = reader_.BeginTurn(most);
+size_t Connection::Receive(Time now, size_t max_bytes) {
+  const bool resuming = no_receive_since_.has_value();
+  const size_t count = reader_.BeginTurn(max_bytes);
   for (wire::Fpdu fpdu = reader_.Peek(); TakeFpdu(now, fpdu); fpdu = reader_.Peek()) {
     reader_.Pop(fpdu);
     qp_.Count(PortCounter::kRcvdPkts);
@@ -82,19 +85,23 @@ size_t Connection::Receive(Time now, size_t most) {
 
   if (unmapped) {
     Terminate(kUnmapped);
-  } else if (waiting_since_) {
+  } else if (no_receive_since_) {
     return count;
   } else if (stream_->condition() != ByteStream::Condition::kOpen) {
     OnStreamEnd();
   } else if (count != 0 || resuming) {
-    // Only a read that gives nothing shows that the stream has no more to say.
+    // Readiness is edge-triggered, so the QP must run again until a read returns nothing.
     qp_.owner().Wake();
   }
   return count;
 }
 
+// Validates each layer in turn: MPA (RFC 5044 8), DDP (RFC 5041 7.1) and RDMAP (RFC 5040 7.2).
 bool Connection::TakeFpdu(Time now, const wire::Fpdu& fpdu) {
-  const auto terminate = [&](const Fault& fault) { return Terminate(fault, fpdu.ulpdu), false; };
+  const auto terminate = [&](const Fault& fault) {
+    Terminate(fault, fpdu.ulpdu);
+    return false;
+  };
   switch (fpdu.status) {
     case wire::Fpdu::Status::kIncomplete:
       return false;
@@ -106,45 +113,52 @@ bool Connection::TakeFpdu(Time now, const wire::Fpdu& fpdu) {
       break;
   }
   const std::optional<wire::Segment> segment = wire::ParseSegment(fpdu.ulpdu);
-  if (!segment)
+  if (!segment) {
     return terminate({TermError::kRdmapUnspecified, "a segment is shorter than its header"});
-  // A Terminate is never answered with another, whatever is wrong with it.
-  if (!segment->tagged && segment->opcode == RdmapOpcode::kTerminate) {
-    return OnTerminate(wire::ParseTerminate(segment->payload)), false;
   }
-  if (const auto fault = sequence_.Check(*segment)) return terminate(*fault);
+  // Departure from RFC 5040, 7.2: a Terminate is not validated, so it never provokes another.
+  if (!segment->tagged && segment->opcode == RdmapOpcode::kTerminate) {
+    OnTerminate(wire::ParseTerminate(segment->payload));
+    return false;
+  }
+  if (const auto fault = sequence_.CheckDdp(*segment)) return terminate(*fault);
+  if (const auto fault = sequence_.CheckRdmap(*segment)) return terminate(*fault);
 
-  hold_until_ = kNever;
+  first_fpdu_deadline_ = kNever;
   if (!IsRtrSend(*segment)) {
     if (!segment->tagged && segment->queue == wire::kSendQueue && !qp_.ClaimReceive()) {
-      return AwaitReceive(now, fpdu.ulpdu), false;
+      AwaitReceive(now, fpdu.ulpdu);
+      return false;
     }
-    waiting_since_.reset();
+    no_receive_since_.reset();
     if (const auto fault = Deliver(*segment)) return terminate(*fault);
   }
-  heard_ = true;
+  fpdu_received_ = true;
   sequence_.Advance(*segment);
   return true;
 }
 
-// The other forms of RTR need no special care: an empty Write or Read shows nowhere.
+// A Send that is the RTR message (RFC 6581 9.2) must not consume a receive WR. A zero-length Write
+// or Read needs no special case, because the application never sees it.
 bool Connection::IsRtrSend(const wire::Segment& segment) const {
-  return !heard_ && !initiator_ && rtr_ == RdmapOpcode::kSend && segment.opcode == rtr_ &&
+  return !fpdu_received_ && !initiator_ && rtr_ == RdmapOpcode::kSend && segment.opcode == rtr_ &&
          segment.last && segment.payload.empty();
 }
 
+// RFC 5041 7.1 lets DDP either report a missing buffer or recover by means of the transport. This
+// does both: TCP flow control holds the peer back for up to `receive_wait`, and then the QP fails.
 void Connection::AwaitReceive(Time now, Bytes ulpdu) {
-  if (!waiting_since_) {
+  if (!no_receive_since_) {
     qp_.Count(PortCounter::kOutOfBuffer);
-    waiting_since_ = now;
+    no_receive_since_ = now;
   }
-  const Duration waited = now - *waiting_since_;
-  // An application that has disconnected posts no more.
+  const Duration waited = now - *no_receive_since_;
+  // An application that has disconnected will post no more receive WRs.
   if (waited >= options_.receive_wait || qp_.state() == IBV_QPS_SQD) {
     return Terminate({TermError::kUntaggedNoBuffer, "a message came and no receive was posted"},
                      ulpdu);
   }
-  retry_at_ = now + std::clamp(waited / 2, kFirstRetry, kLongestRetry);
+  receive_retry_at_ = now + std::clamp(waited / 2, kFirstRetry, kLongestRetry);
 }
 
 Failure<Fault> Connection::Deliver(const wire::Segment& segment) {
@@ -165,15 +179,18 @@ Failure<Fault> Connection::Deliver(const wire::Segment& segment) {
   }
 }
 
-// Sending. Requests and responses take turns by whole messages: a peer may keep the state of only
-// one tagged message.
-size_t Connection::Send(size_t most) {
+// The requester and the responder alternate by whole messages, because a peer may be able to track
+// only one tagged message at a time.
+size_t Connection::Send(size_t max_bytes) {
   const uint64_t start = writer_.added();
-  writer_.BeginTurn(most);
-  const bool may_send = hold_until_ == kNever && !shut_down_;
+  writer_.BeginTurn(max_bytes);
+  const bool may_send = first_fpdu_deadline_ == kNever && !shut_down_;
   for (int idle = 0; may_send && idle < 2 && writer_.has_room();) {
     const Progress progress = responding_ ? responder_.Transmit() : requester_.Transmit();
-    if (progress == Progress::kFault) return Terminate(responder_.fault(), responder_.Culprit()), 0;
+    if (progress == Progress::kFault) {
+      Terminate(responder_.fault(), responder_.CurrentReadRequest());
+      return 0;
+    }
     idle = progress == Progress::kNone ? idle + 1 : 0;
     if (progress != Progress::kPart) responding_ = !responding_;
   }
@@ -183,10 +200,11 @@ size_t Connection::Send(size_t most) {
   if (cut_short && !writer_.has_backlog()) qp_.owner().Wake();
   requester_.Complete();
   if (requester_.oldest_has_failed()) {
+    // A Terminate is sent in place of a request that failed locally (RFC 5040 7.1).
     SendTerminate(TermError::kRdmapCatastrophic, {});
     qp_.Fail();
   }
-  // The application rings no doorbell until we have found its queue empty.
+  // The application rings the doorbell only after the QP has found the send queue empty.
   if (was_full && !requester_.is_full()) qp_.owner().Wake();
   return writer_.added() - start;
 }

@@ -15,52 +15,51 @@
 
 namespace verbsd::iwarp {
 
-// One RDMAP stream in full operation. connection.cc moves its messages, and connection_end.cc has
-// the ways in which it ends.
+// One RDMAP stream in MPA's Full Operation phase (RFC 5044 7.1). connection.cc has the data
+// transfer, and connection_end.cc has the teardown.
 class Connection {
  public:
   Connection(verbs::QueuePair& qp, std::unique_ptr<ByteStream> stream, Scratch& scratch,
-             const Agreement& agreement);
-  Connection(const Connection&) = delete;
-  Connection& operator=(const Connection&) = delete;
+             const NegotiatedParams& negotiated);
   ~Connection();
 
   Requester& requester() { return requester_; }
 
-  bool is_holding() const { return hold_until_ != kNever; }
+  bool awaits_first_fpdu() const { return first_fpdu_deadline_ != kNever; }
 
   void Start(Time now);
-  // Receives and sends up to about `most` bytes each way. Returns how many.
-  size_t Run(Time now, size_t most);
-  Time deadline() const { return std::min({hold_until_, retry_at_, give_up_at_}); }
+  // Receives and sends up to about `max_bytes` bytes each way. Returns the number of bytes moved.
+  size_t Run(Time now, size_t max_bytes);
+  Time deadline() const {
+    return std::min({first_fpdu_deadline_, receive_retry_at_, close_deadline_});
+  }
   void OnDeadline(Time now);
 
-  // Tells the application and the peer. `ulpdu` is the segment at fault, if there is one.
+  // Reports an error to the application and the peer. `ulpdu` is the failed segment, if any.
   void Terminate(const Fault& fault, Bytes ulpdu = {});
-  // The QP has left RTS and Closing.
+  // The QP calls this when it enters a state other than RTS or Closing.
   void Stop();
   bool has_stopped() const { return phase_ >= Phase::kTerminate; }
-  // After Stop. True while a Terminate has yet to reach the peer.
-  bool Linger(Time now);
+  // Follows Stop. Returns true while the stream must stay open to deliver a Terminate.
+  bool DrainAfterTerminate(Time now);
 
  private:
   enum class Phase : uint8_t { kOpen, kTerminate, kStopped };
 
-  size_t Receive(Time now, size_t most);
-  // False if the FPDU must wait, or was the last.
+  size_t Receive(Time now, size_t max_bytes);
+  // Returns false if the FPDU is incomplete, must wait for a receive WR, or ended the stream.
   bool TakeFpdu(Time now, const wire::Fpdu& fpdu);
   bool IsRtrSend(const wire::Segment& segment) const;
   void AwaitReceive(Time now, Bytes ulpdu);
   Failure<Fault> Deliver(const wire::Segment& segment);
-  size_t Send(size_t most);
+  size_t Send(size_t max_bytes);
 
   void SendTerminate(wire::TermError error, Bytes ulpdu);
   void OnTerminate(const wire::Terminate& terminate);
   void OnStreamEnd();
-  void Lose(const char* why, bool timed_out);
+  void FailConnection(const char* why, bool timed_out);
   void CloseWhenDrained(Time now);
   void Shutdown();
-  bool is_drained() const;
 
   verbs::QueuePair& qp_;
   std::unique_ptr<ByteStream> stream_;
@@ -68,7 +67,7 @@ class Connection {
   const Options options_;
   const bool initiator_;
   const std::optional<wire::RdmapOpcode> rtr_;
-  const std::optional<wire::TermError> objection_;
+  const std::optional<wire::TermError> negotiation_error_;
   FpduReader reader_;
   FpduWriter writer_;
   SequenceCheck sequence_;
@@ -76,13 +75,13 @@ class Connection {
   Responder responder_;
 
   Phase phase_ = Phase::kOpen;
-  bool heard_ = false;       // An FPDU has come.
-  bool responding_ = false;  // Whose message is next, or under way.
+  bool fpdu_received_ = false;
+  bool responding_ = false;  // True if the responder sends next, and false for the requester.
   bool shut_down_ = false;
-  Time hold_until_ = kNever;  // Until then, or the first FPDU, the responder sends nothing.
-  std::optional<Time> waiting_since_;  // For a receive to be posted.
-  Time retry_at_ = kNever;
-  Time give_up_at_ = kNever;  // On the peer closing its half.
+  Time first_fpdu_deadline_ = kNever;
+  std::optional<Time> no_receive_since_;  // A message has waited for a receive WR since then.
+  Time receive_retry_at_ = kNever;
+  Time close_deadline_ = kNever;  // The peer must close its half by this time.
 };
 
 }  // namespace verbsd::iwarp

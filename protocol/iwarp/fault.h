@@ -6,11 +6,11 @@
 
 namespace verbsd::iwarp {
 
-// Why we end a connection with a Terminate.
+// An error that ends the connection with a Terminate.
 struct Fault {
   wire::TermError error;
   const char* why;  // The likely cause, for the log.
-  // For the receive that the message was to fill. A fault that has none raises an event.
+  // The status of the receive WR in use. If it is the default, an asynchronous event is raised.
   ibv_wc_status receive_status = IBV_WC_WR_FLUSH_ERR;
 };
 

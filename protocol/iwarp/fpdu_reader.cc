@@ -4,15 +4,15 @@
 
 namespace verbsd::iwarp {
 
-size_t FpduReader::BeginTurn(size_t most) {
-  unparsed_ = held_;
+size_t FpduReader::BeginTurn(size_t max_bytes) {
+  unparsed_ = leftover_;
   if (!needs_more_) return 0;
   const MutableBytes buffer = scratch_.incoming;
-  const size_t count = stream_.Read(buffer.subspan(held_.size(), most));
+  const size_t count = stream_.Read(buffer.subspan(leftover_.size(), max_bytes));
   if (count == 0) return 0;
-  std::ranges::copy(held_, buffer.begin());
-  unparsed_ = buffer.first(held_.size() + count);
-  held_.clear();
+  std::ranges::copy(leftover_, buffer.begin());
+  unparsed_ = buffer.first(leftover_.size() + count);
+  leftover_.clear();
   return count;
 }
 
@@ -28,12 +28,12 @@ void FpduReader::Pop(const wire::Fpdu& fpdu) {
 }
 
 void FpduReader::EndTurn() {
-  if (held_.empty()) {
-    Append(held_, unparsed_);
+  if (leftover_.empty()) {
+    Append(leftover_, unparsed_);
   } else {
-    DropFront(held_, held_.size() - unparsed_.size());
+    DropFront(leftover_, leftover_.size() - unparsed_.size());
   }
-  if (needs_more_ && held_.capacity() > wire::kMaxFpduSize) held_.shrink_to_fit();
+  if (needs_more_ && leftover_.capacity() > wire::kMaxFpduSize) leftover_.shrink_to_fit();
 }
 
 }  // namespace verbsd::iwarp

@@ -10,28 +10,28 @@
 
 namespace verbsd::iwarp {
 
-// Finds whole, checked FPDUs in a stream, however it was split.
+// Finds each FPDU by its length field, however TCP split the stream (RFC 5044 5.2), and checks it.
 class FpduReader {
  public:
   FpduReader(ByteStream& stream, Scratch& scratch, wire::Framing framing)
       : stream_(stream), scratch_(scratch), framing_(framing) {}
 
-  // Reads up to `most` bytes, and returns how many. While whole FPDUs are left over from the last
-  // turn it reads none, so the stream holds the peer back.
-  size_t BeginTurn(size_t most);
+  // Reads up to `max_bytes` bytes, and returns how many. It reads none while a whole FPDU is left
+  // over from the last turn, so TCP flow control holds the peer back.
+  size_t BeginTurn(size_t max_bytes);
   wire::Fpdu Peek();
   void Pop(const wire::Fpdu& fpdu);
   void EndTurn();
 
-  bool is_between_fpdus() const { return held_.empty(); }
+  bool is_between_fpdus() const { return leftover_.empty(); }
 
  private:
   ByteStream& stream_;
   Scratch& scratch_;
   wire::Framing framing_;
   uint64_t position_ = 0;
-  Bytes unparsed_;  // In the scratch, or at the end of `held_`.
-  std::vector<uint8_t> held_;
+  Bytes unparsed_;  // This points into the scratch buffer, or at the end of `leftover_`.
+  std::vector<uint8_t> leftover_;
   bool needs_more_ = true;
 };
 

@@ -16,11 +16,11 @@ FpduWriter::FpduWriter(ByteStream& stream, Scratch& scratch, PortCounters& count
       added_(preamble.size()),
       backlog_(preamble.begin(), preamble.end()) {}
 
-void FpduWriter::BeginTurn(size_t most) {
+void FpduWriter::BeginTurn(size_t max_bytes) {
   // The last turn left no backlog, so the stream is keeping up.
   if (backlog_.empty()) backlog_.shrink_to_fit();
   Flush();
-  turn_end_ = added_ + most;
+  turn_end_ = added_ + max_bytes;
   max_ulpdu_ = wire::MaxUlpduSize(framing_, stream_.segment_size());
 }
 
@@ -32,16 +32,16 @@ void FpduWriter::Flush() {
 }
 
 void FpduWriter::Add(const wire::Segment& header, Bytes payload) {
-  std::ranges::copy(payload, Open(header).begin());
-  Seal(header.header_size() + payload.size());
+  std::ranges::copy(payload, BeginFpdu(header).begin());
+  FinishFpdu(header.header_size() + payload.size());
 }
 
-MutableBytes FpduWriter::Open(const wire::Segment& header) {
+MutableBytes FpduWriter::BeginFpdu(const wire::Segment& header) {
   return wire::EmitSegmentHeader(
       header, MutableBytes(scratch_.outgoing).subspan(staged_ + wire::kFpduHeaderSize));
 }
 
-void FpduWriter::Seal(size_t ulpdu_size) {
+void FpduWriter::FinishFpdu(size_t ulpdu_size) {
   const size_t size = wire::SealFpdu(framing_, added_ - preamble_size_, ulpdu_size,
                                      MutableBytes(scratch_.outgoing).subspan(staged_));
   staged_ += size;
@@ -49,7 +49,9 @@ void FpduWriter::Seal(size_t ulpdu_size) {
   VERBSD_ASSERT(staged_ <= scratch_.outgoing.size());
   counters_.Add(PortCounter::kSentPkts);
   counters_.Add(PortCounter::kSentBytes, size);
-  if (stream_.keeps_records()) Flush();
+  // Departure from RFC 5044, 5.1: FPDUs are aligned with TCP segments only on a stream that
+  // preserves write boundaries. Any other gets one write for a turn, to save system calls.
+  if (stream_.preserves_write_boundaries()) Flush();
 }
 
 }  // namespace verbsd::iwarp

@@ -15,55 +15,57 @@
 
 namespace verbsd::iwarp {
 
-// How far a turn has brought a message.
+// How much of a message one call has sent.
 enum class Progress : uint8_t { kNone, kPart, kWhole, kFault };
 
-// Cuts messages into DDP segments and frames them. It only ever takes whole FPDUs, so nothing can
-// come into the middle of one: what the stream will not take yet waits in a backlog.
+// Splits messages into DDP segments (RFC 5041 5.2) of at most the MULPDU (RFC 5044 4.5), and frames
+// them. What the stream does not accept waits in a backlog, so one FPDU never interrupts another.
 class FpduWriter {
  public:
-  // `preamble` goes before the first FPDU.
+  // `preamble` is the MPA Reply Frame, if one is to precede the first FPDU.
   FpduWriter(ByteStream& stream, Scratch& scratch, PortCounters& counters, wire::Framing framing,
              Bytes preamble);
 
-  void BeginTurn(size_t most);
+  void BeginTurn(size_t max_bytes);
   bool has_room() const { return backlog_.empty() && added_ < turn_end_; }
   bool has_backlog() const { return !backlog_.empty(); }
-  // Must end each turn.
+  bool is_flushed() const { return written() == added(); }
+  // Every turn must end with this call, because other QPs reuse the scratch buffer.
   void Flush();
 
-  // Counted from the start of the preamble.
+  // These count the bytes framed, and those that the stream has accepted, with the preamble.
   uint64_t added() const { return added_; }
   uint64_t written() const { return added_ - staged_ - backlog_.size(); }
 
-  // The number for a new message on an untagged queue.
+  // Returns the message sequence number (MSN) for a new untagged message.
   uint32_t NextMsn(wire::RdmapOpcode opcode) { return ++last_msn_[wire::QueueOf(opcode)]; }
 
-  // Adds a message of one short segment, room or no room.
+  // Adds a message of one short segment, even if has_room() is false.
   void Add(const wire::Segment& header, Bytes payload);
 
-  // Adds what there is room for of a message that starts with `first` and has `length` bytes, and
-  // moves `sent` on. `open` takes an offset and a size, and gives a verbs::Gather for those bytes.
-  Progress Add(const wire::Segment& first, uint32_t length, uint32_t& sent, auto open) {
-    const size_t each = max_ulpdu_ - first.header_size();
-    const size_t room = ((turn_end_ - added_) / each + 1) * each;
-    verbs::Gather gather = open(sent, static_cast<uint32_t>(std::min<size_t>(length - sent, room)));
+  // Adds as much as fits of a `length`-byte message whose first header is `first`, and advances
+  // `sent`. `make_gather` takes an offset and a size, and returns a verbs::Gather for those bytes.
+  Progress Add(const wire::Segment& first, uint32_t length, uint32_t& sent, auto make_gather) {
+    const size_t max_payload = max_ulpdu_ - first.header_size();
+    const size_t room = ((turn_end_ - added_) / max_payload + 1) * max_payload;
+    verbs::Gather gather =
+        make_gather(sent, static_cast<uint32_t>(std::min<size_t>(length - sent, room)));
     wire::Segment segment = first;
     do {
-      const auto size = static_cast<uint32_t>(std::min<size_t>(length - sent, each));
+      const auto size = static_cast<uint32_t>(std::min<size_t>(length - sent, max_payload));
       segment.offset = first.offset + sent;
       segment.last = sent + size == length;
-      if (!gather.CopyTo(Open(segment).first(size))) return Progress::kFault;
-      Seal(segment.header_size() + size);
+      if (!gather.CopyTo(BeginFpdu(segment).first(size))) return Progress::kFault;
+      FinishFpdu(segment.header_size() + size);
       sent += size;
     } while (!segment.last && has_room());
     return segment.last ? Progress::kWhole : Progress::kPart;
   }
 
  private:
-  // Returns the room for the payload.
-  MutableBytes Open(const wire::Segment& header);
-  void Seal(size_t ulpdu_size);
+  // Writes the DDP header, and returns the space for the payload.
+  MutableBytes BeginFpdu(const wire::Segment& header);
+  void FinishFpdu(size_t ulpdu_size);
 
   ByteStream& stream_;
   Scratch& scratch_;
@@ -73,7 +75,7 @@ class FpduWriter {
   size_t max_ulpdu_ = 0;
   uint64_t added_;
   uint64_t turn_end_ = 0;
-  size_t staged_ = 0;  // In the scratch.
+  size_t staged_ = 0;  // The number of bytes in the scratch buffer.
   std::vector<uint8_t> backlog_;
   std::array<uint32_t, wire::kQueueCount> last_msn_{};
 };

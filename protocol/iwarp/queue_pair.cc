@@ -8,8 +8,8 @@
 namespace verbsd::iwarp {
 namespace {
 
-// What a scheduler's packet is worth on a stream.
-constexpr size_t kBytesPerPacket = Scratch::kTurn / 32;
+// The worker's budget is in packets, and this many bytes of a stream count as one.
+constexpr size_t kBytesPerPacket = Scratch::kBytesPerTurn / 32;
 
 }  // namespace
 
@@ -18,7 +18,7 @@ QueuePair::QueuePair(const verbs::QpParts& parts, Scratch& scratch)
 
 QueuePair::~QueuePair() = default;
 
-// TCP and MPA settle all that the other attributes say, so they are ignored, as Linux does.
+// As in Linux, the attributes that TCP and MPA make redundant are ignored.
 void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask) {
   verbs::CheckRanges(number(), changes, mask);
   const ibv_qp_state next = (mask & IBV_QP_STATE) ? changes.qp_state : state();
@@ -41,32 +41,36 @@ void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask) {
   }
 }
 
-void QueuePair::Connect(Time now, std::unique_ptr<ByteStream> stream, const Agreement& agreement) {
+void QueuePair::Connect(Time now, std::unique_ptr<ByteStream> stream,
+                        const NegotiatedParams& negotiated) {
   Apply({.qp_state = IBV_QPS_RTS,
-         .max_rd_atomic = static_cast<uint8_t>(agreement.ord),
-         .max_dest_rd_atomic = static_cast<uint8_t>(agreement.ird)},
+         .max_rd_atomic = static_cast<uint8_t>(negotiated.ord),
+         .max_dest_rd_atomic = static_cast<uint8_t>(negotiated.ird)},
         IBV_QP_STATE | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_MAX_DEST_RD_ATOMIC);
-  connection_ = std::make_unique<Connection>(*this, std::move(stream), scratch_, agreement);
+  connection_ = std::make_unique<Connection>(*this, std::move(stream), scratch_, negotiated);
   close_wanted_ = false;
   connection_->Start(now);
 }
 
-// What a responder has posted while it may not send yet gets its turn first.
+// An MPA responder that may not send yet (RFC 5044 7.1.2) defers the close, so its WRs still leave.
 void QueuePair::Close() {
   if (state() != IBV_QPS_RTS) return;
-  close_wanted_ = connection_->is_holding();
+  close_wanted_ = connection_->awaits_first_fpdu();
   if (!close_wanted_) Apply({.qp_state = IBV_QPS_SQD}, IBV_QP_STATE);
 }
 
 uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
   const uint32_t used = verbs::QueuePair::Transmit(now, budget);
-  if (connection_ && connection_->has_stopped() && !connection_->Linger(now)) connection_.reset();
+  if (connection_ && connection_->has_stopped() && !connection_->DrainAfterTerminate(now)) {
+    connection_.reset();
+  }
   return used;
 }
 
 uint32_t QueuePair::SendPackets(Time now, uint32_t budget) {
   if (is_idle()) return 0;
-  const size_t moved = connection_->Run(now, std::min(budget * kBytesPerPacket, Scratch::kTurn));
+  const size_t moved =
+      connection_->Run(now, std::min(budget * kBytesPerPacket, Scratch::kBytesPerTurn));
   if (close_wanted_) Close();
   return static_cast<uint32_t>(moved / kBytesPerPacket);
 }
@@ -81,7 +85,7 @@ bool QueuePair::has_sends_in_progress() const {
   return connection_ && !connection_->requester().is_idle();
 }
 
-// The connection may be the caller, so it goes in the next turn.
+// The caller may be the connection itself, so it is not destroyed until the next Transmit.
 void QueuePair::Abandon() {
   if (!connection_) return;
   connection_->Stop();

@@ -12,23 +12,23 @@ namespace verbsd::iwarp {
 
 class Connection;
 
-// An iWARP QP. Its states stand for those of verbs: Idle is RESET, INIT or RTR, and Closing is SQD.
-// Terminate is ERR to the application at once, while the connection stays to get the message out.
+// An iWARP QP. In verbs, its Idle state is RESET, INIT or RTR, and Closing is SQD. Terminate shows
+// as ERR at once, while the connection stays open to deliver the Terminate message.
 class QueuePair final : public verbs::QueuePair {
  public:
   QueuePair(const verbs::QpParts& parts, Scratch& scratch);
   ~QueuePair() override;
 
-  // ibv_modify_qp. It refuses a change that is not allowed.
+  // Implements ibv_modify_qp, and throws if the change is not allowed.
   void Modify(const ibv_qp_attr& changes, unsigned mask);
 
   bool is_idle() const { return state() < IBV_QPS_RTS; }
-  // Takes an idle QP to RTS. The owner must run it whenever the stream has news.
-  void Connect(Time now, std::unique_ptr<ByteStream> stream, const Agreement& agreement);
-  // Finishes the messages under way, then closes our half and waits for the peer's.
+  // Moves an idle QP to RTS. The owner must then call Transmit whenever the stream is ready.
+  void Connect(Time now, std::unique_ptr<ByteStream> stream, const NegotiatedParams& negotiated);
+  // Finishes the messages in progress, half-closes, and waits for the peer to close.
   void Close();
 
-  // A turn receives as well as sends.
+  // On iWARP, this call also receives.
   uint32_t Transmit(Time now, uint32_t budget) override;
   Time deadline() const override;
   void OnTimer(Time now) override;

@@ -23,18 +23,23 @@ RdmapOpcode SendOpcode(const verbs::SendRequest& work) {
 }  // namespace
 
 Requester::Requester(verbs::QueuePair& qp, FpduWriter& writer, uint16_t ord)
-    : qp_(qp), writer_(writer), ord_(ord), requests_(qp.send_queue_depth()), awaited_(ord + 1) {}
+    : qp_(qp),
+      writer_(writer),
+      ord_(ord),
+      requests_(qp.send_queue_depth()),
+      outstanding_(ord + 1) {}
 
-// Some devices look at the STag of an empty message, and take 0 for a privileged one.
-void Requester::SendRtr(RdmapOpcode form) {
+// Sends the zero-length ready-to-receive (RTR) message (RFC 6581 9.2). Its STag is not 0, because
+// some RNICs check it even so, and treat 0 as privileged.
+void Requester::SendRtr(RdmapOpcode rtr) {
   constexpr wire::MemoryKey kAnyStag{1};
-  if (form == RdmapOpcode::kReadRequest) {
+  if (rtr == RdmapOpcode::kReadRequest) {
     rtr_.work = {.operation = Operation::kRead, .remote = {.rkey = kAnyStag}};
     SendReadRequest(rtr_);
-  } else if (form == RdmapOpcode::kWrite) {
-    writer_.Add({.opcode = form, .stag = kAnyStag}, {});
+  } else if (rtr == RdmapOpcode::kWrite) {
+    writer_.Add({.opcode = rtr, .stag = kAnyStag}, {});
   } else {
-    writer_.Add({.opcode = form, .msn = writer_.NextMsn(form)}, {});
+    writer_.Add({.opcode = rtr, .msn = writer_.NextMsn(rtr)}, {});
   }
 }
 
@@ -62,24 +67,27 @@ Progress Requester::Transmit() {
     if (progress == Progress::kFault) qp_.Reject(work, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
   }
   if (work.status != IBV_WC_SUCCESS) return Progress::kNone;
-  VERBSD_ASSERT(awaited_.size() <= std::max<size_t>(ord_, 1));
+  VERBSD_ASSERT(outstanding_.size() <= std::max<size_t>(ord_, 1));
   request.end = writer_.added();
   ++sent_;
   return Progress::kWhole;
 }
 
+// Applies the fence (RFC 5040 5.5) and the ORD limit (RFC 5040 6.1), which atomics share with Reads
+// (RFC 7306 5.2).
 bool Requester::MayStart(Request& request) {
   verbs::SendRequest& work = request.work;
-  if ((work.flags & IBV_SEND_FENCE) && !awaited_.empty()) return false;
+  if ((work.flags & IBV_SEND_FENCE) && !outstanding_.empty()) return false;
   if (!work.awaits_response()) return true;
   if (ord_ == 0) {
     qp_.Reject(work, IBV_WC_LOC_QP_OP_ERR,
                "a READ or atomic needs an initiator_depth here, and responder_resources at the "
                "peer, of 1 or more");
   }
-  return awaited_.size() < ord_;
+  return outstanding_.size() < ord_;
 }
 
+// Sends an RDMA Write (RFC 5040 5.1), with any Immediate Data (RFC 7306 6), or a Send (5040 5.3).
 Progress Requester::SendData(Request& request) {
   const verbs::SendRequest& work = request.work;
   wire::Segment first{.stag = work.remote.rkey, .offset = work.remote.address};
@@ -103,8 +111,8 @@ Progress Requester::SendData(Request& request) {
   return progress;
 }
 
-// The sink STag is the request's number, and names no region. So a Read can have a scatter list,
-// and its buffer need not be open to the peer's Writes.
+// Sends a Read Request (RFC 5040 5.2.1). The Data Sink STag is the request's MSN and names no MR,
+// so a Read can have a scatter list, and its buffer needs no remote write access.
 void Requester::SendReadRequest(Request& request) {
   const verbs::SendRequest& work = request.work;
   request.msn = writer_.NextMsn(RdmapOpcode::kReadRequest);
@@ -113,9 +121,10 @@ void Requester::SendReadRequest(Request& request) {
                                         .size = work.length,
                                         .source_stag = work.remote.rkey,
                                         .source_offset = work.remote.address}));
-  awaited_.push_back(&request);
+  outstanding_.push_back(&request);
 }
 
+// Verbs has no masked atomics, so the masks select the whole 64-bit word (RFC 7306 5.2.1).
 void Requester::SendAtomicRequest(Request& request) {
   const verbs::RemoteAccess& remote = request.work.remote;
   request.msn = writer_.NextMsn(RdmapOpcode::kAtomicRequest);
@@ -132,14 +141,15 @@ void Requester::SendAtomicRequest(Request& request) {
     header.compare = remote.compare_or_add;
   }
   writer_.Add({.opcode = RdmapOpcode::kAtomicRequest, .msn = request.msn}, AsBytes(header));
-  awaited_.push_back(&request);
+  outstanding_.push_back(&request);
 }
 
+// A response must match the oldest outstanding request (RFC 5040 5.2.2, RFC 7306 5.2.2).
 Failure<Fault> Requester::OnResponse(const wire::Segment& segment) {
-  if (awaited_.empty() || awaited_.front()->work.is_atomic() == segment.tagged) {
+  if (outstanding_.empty() || outstanding_.front()->work.is_atomic() == segment.tagged) {
     return Fault{TermError::kRdmapOpcode, "the peer sent a response that nothing asked for"};
   }
-  Request& request = *awaited_.front();
+  Request& request = *outstanding_.front();
   Bytes data = segment.payload;
   if (!segment.tagged) {
     const auto response = Take<wire::AtomicResponse>(data);
@@ -171,7 +181,7 @@ Failure<Fault> Requester::Place(Request& request, uint32_t offset, Bytes data, b
     return Fault{TermError::kDdpCatastrophic, verbs::kBadScatterList};
   }
   request.answered = last;
-  if (last) awaited_.pop_front();
+  if (last) outstanding_.pop_front();
   return {};
 }
 
@@ -187,20 +197,20 @@ bool Requester::oldest_has_failed() const {
   return sent_ == 0 && !requests_.empty() && requests_.front().work.status != IBV_WC_SUCCESS;
 }
 
-// A Read is known by its sink STag where that is given, because Linux's siw garbles the number.
-bool Requester::Blame(const wire::Segment& culprit, ibv_wc_status status) {
+// A Read is matched by its sink STag if the Terminate has one, because Linux's siw garbles the MSN.
+bool Requester::FailMatchingRequest(const wire::Segment& segment, ibv_wc_status status) {
   const auto matches = [&](const Request& request) {
     const verbs::SendRequest& work = request.work;
-    if (culprit.tagged) {
-      return culprit.opcode == RdmapOpcode::kWrite && work.is_write() && request.progress != 0 &&
-             culprit.stag == work.remote.rkey && culprit.offset - work.remote.address < work.length;
+    if (segment.tagged) {
+      return segment.opcode == RdmapOpcode::kWrite && work.is_write() && request.progress != 0 &&
+             segment.stag == work.remote.rkey && segment.offset - work.remote.address < work.length;
     }
-    if (culprit.queue == wire::kSendQueue) return work.is_send() && culprit.msn == request.msn;
-    if (culprit.queue != wire::kRequestQueue || !work.awaits_response() || request.answered) {
+    if (segment.queue == wire::kSendQueue) return work.is_send() && segment.msn == request.msn;
+    if (segment.queue != wire::kRequestQueue || !work.awaits_response() || request.answered) {
       return false;
     }
-    if (culprit.payload.size() != sizeof(wire::ReadRequest)) return culprit.msn == request.msn;
-    Bytes header = culprit.payload;
+    if (segment.payload.size() != sizeof(wire::ReadRequest)) return segment.msn == request.msn;
+    Bytes header = segment.payload;
     return Take<wire::ReadRequest>(header).sink_stag == request.sink_stag();
   };
   const auto found = std::ranges::find_if(requests_, matches);
@@ -208,7 +218,7 @@ bool Requester::Blame(const wire::Segment& culprit, ibv_wc_status status) {
   return found != requests_.end();
 }
 
-bool Requester::BlameOldest(ibv_wc_status status) {
+bool Requester::FailOldestRequest(ibv_wc_status status) {
   if (!requests_.empty()) requests_.front().work.status = status;
   return !requests_.empty();
 }

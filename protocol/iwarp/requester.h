@@ -11,42 +11,42 @@
 
 namespace verbsd::iwarp {
 
-// Turns the send queue into RDMAP messages, takes the responses, and completes requests in order.
-// A Send or Write is complete once the stream has taken it (RFC 5040 5.5).
+// Turns send WRs into RDMAP messages, handles the responses, and completes the WRs in order
+// (RFC 5040 5.5). A Send or Write is complete once TCP has accepted it (RFC 5041 5.4).
 class Requester {
  public:
   Requester(verbs::QueuePair& qp, FpduWriter& writer, uint16_t ord);
 
-  void SendRtr(wire::RdmapOpcode form);
-  // Works on one message. There must be room.
+  void SendRtr(wire::RdmapOpcode rtr);
+  // Sends all or part of one message. The writer must have room.
   Progress Transmit();
-  // Takes a Read Response or an Atomic Response.
+  // Handles a Read Response or an Atomic Response.
   Failure<Fault> OnResponse(const wire::Segment& segment);
-  // Completes what is done, up to a request that has failed.
+  // Completes the finished WRs in order, and stops at one that has failed.
   void Complete();
   bool oldest_has_failed() const;
 
-  // Gives a status to the request that a Terminate is about. False if it has completed already.
-  bool Blame(const wire::Segment& culprit, ibv_wc_status status);
-  bool BlameOldest(ibv_wc_status status);
-  // Gives up the requests in progress, oldest first.
+  // Sets the status of the WR that a Terminate refers to. Returns false if it has completed.
+  bool FailMatchingRequest(const wire::Segment& segment, ibv_wc_status status);
+  bool FailOldestRequest(ibv_wc_status status);
+  // Passes each WR in progress to `flush`, oldest first, and forgets it.
   void Stop(auto flush) {
     for (const Request& request : requests_) flush(request.work);
     requests_.clear();
-    awaited_.clear();
+    outstanding_.clear();
     sent_ = 0;
   }
 
   bool in_message() const { return in_message_; }
   bool is_full() const { return requests_.full(); }
-  bool is_idle() const { return requests_.empty() && awaited_.empty(); }
+  bool is_idle() const { return requests_.empty() && outstanding_.empty(); }
 
  private:
   struct Request {
     verbs::SendRequest work;
     uint32_t msn = 0;
-    uint32_t progress = 0;  // Bytes sent, or for a Read placed.
-    uint64_t end = 0;       // Where it ends in the stream.
+    uint32_t progress = 0;  // The bytes sent so far, or for a Read the bytes placed.
+    uint64_t end = 0;       // The stream position after the message's last byte.
     bool answered = false;
 
     wire::MemoryKey sink_stag() const { return wire::MemoryKey{msn}; }
@@ -62,9 +62,9 @@ class Requester {
   FpduWriter& writer_;
   const uint16_t ord_;
   boost::circular_buffer<Request> requests_;
-  size_t sent_ = 0;  // How many of them are wholly in the writer.
+  size_t sent_ = 0;  // The number of requests that the writer has taken in full.
   bool in_message_ = false;
-  boost::circular_buffer<Request*> awaited_;  // Responses come in the order of the requests.
+  boost::circular_buffer<Request*> outstanding_;  // Reads and atomics that await a response.
   Request rtr_;
 };
 

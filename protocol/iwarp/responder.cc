@@ -9,15 +9,17 @@ namespace {
 using wire::RdmapOpcode;
 using wire::TermError;
 
-// DDP checks where it places a Write, and RDMAP all else (RFC 5041 7.1, RFC 5040 7.2).
-struct Denial {
+// DDP reports a Write's errors (RFC 5041 7.1), and RDMAP those of a request (RFC 5040 7.2).
+// Departure from RFC 5040, 4.8: a Write without access rights gets an RDMAP Remote Protection
+// Error, because DDP has no code for that.
+struct AccessError {
   TermError of_write;
   TermError of_request;
   const char* why;
 };
 
-// By verbs::KeyFault.
-constexpr std::array<Denial, 5> kDenials{{
+// This table is indexed by verbs::KeyFault.
+constexpr std::array<AccessError, 5> kAccessErrors{{
     {TermError::kTaggedInvalidStag, TermError::kRdmapInvalidStag,
      "the peer used an rkey that is wrong or stale"},
     {TermError::kTaggedOtherStream, TermError::kRdmapOtherStream,
@@ -31,33 +33,36 @@ constexpr std::array<Denial, 5> kDenials{{
 
 }  // namespace
 
-// An empty message needs no key.
-Failure<Fault> Responder::Authorize(wire::MemoryKey stag, uint64_t offset, uint64_t length,
-                                    unsigned access, verbs::Location& out) const {
+// The STag of a zero-length Write or Read must not be checked (RFC 5041 5.2, RFC 5040 5.2.1).
+Failure<Fault> Responder::CheckAccess(wire::MemoryKey stag, uint64_t offset, uint64_t length,
+                                      unsigned access, verbs::Location& out) const {
   if (length == 0) return {};
   const verbs::KeyTable& keys = qp_.domain().keys;
   if (const auto location = keys.Remote(qp_.accessor(), stag, offset, length, access)) {
     out = *location;
     return {};
   }
-  const Denial& denial = kDenials[static_cast<size_t>(
-      keys.DiagnoseRemote(qp_.accessor(), stag, offset, length, access))];
-  return Fault{access == IBV_ACCESS_REMOTE_WRITE ? denial.of_write : denial.of_request, denial.why};
+  const AccessError& error =
+      kAccessErrors[static_cast<size_t>(keys.DiagnoseRemote(qp_.accessor(), stag, offset, length, access))];
+  return Fault{access == IBV_ACCESS_REMOTE_WRITE ? error.of_write : error.of_request, error.why};
 }
 
 Failure<Fault> Responder::OnWrite(const wire::Segment& segment) {
   verbs::Location to;
   const Bytes data = segment.payload;
   if (auto fault =
-          Authorize(segment.stag, segment.offset, data.size(), IBV_ACCESS_REMOTE_WRITE, to))
+          CheckAccess(segment.stag, segment.offset, data.size(), IBV_ACCESS_REMOTE_WRITE, to)) {
     return fault;
+  }
   if (!data.empty()) qp_.domain().memory.Write(to, data, 0, segment.last);
-  if (!std::exchange(in_write_, !segment.last)) write_length_ = 0;
+  if (!in_write_) write_length_ = 0;
+  in_write_ = !segment.last;
   write_length_ += static_cast<uint32_t>(data.size());
   if (segment.last) qp_.Count(PortCounter::kRxWriteRequests);
   return {};
 }
 
+// Handles the four Send message types (RFC 5040 5.3).
 Failure<Fault> Responder::OnSend(const wire::Segment& segment) {
   const uint64_t end = segment.offset + segment.payload.size();
   if (end > qp_.receive_capacity()) {
@@ -81,6 +86,7 @@ Failure<Fault> Responder::OnSend(const wire::Segment& segment) {
   return {};
 }
 
+// Departure from RFC 7306, 6.1: only four of the eight bytes are delivered, as ibv_wc has no more.
 Failure<Fault> Responder::OnImmediate(const wire::Segment& segment) {
   if (qp_.domain().memory.Flush().failed()) return kUnmapped;
   Bytes data = segment.payload;
@@ -92,6 +98,7 @@ Failure<Fault> Responder::OnImmediate(const wire::Segment& segment) {
   return {};
 }
 
+// Queues a Read Request (RFC 5040 5.2.1) or an Atomic Request, within the IRD (RFC 5040 6.1).
 Failure<Fault> Responder::OnRequest(const wire::Segment& segment) {
   if (responses_.full()) {
     return Fault{TermError::kUntaggedNoBuffer,
@@ -103,14 +110,16 @@ Failure<Fault> Responder::OnRequest(const wire::Segment& segment) {
   }
   const auto read = Take<wire::ReadRequest>(header);
   verbs::Location unused;
-  if (auto fault = Authorize(read.source_stag, read.source_offset, read.size,
-                             IBV_ACCESS_REMOTE_READ, unused))
+  if (auto fault = CheckAccess(read.source_stag, read.source_offset, read.size,
+                               IBV_ACCESS_REMOTE_READ, unused)) {
     return fault;
+  }
   responses_.push_back({segment.msn, read});
   qp_.Count(PortCounter::kRxReadRequests);
   return {};
 }
 
+// Executes a FetchAdd (RFC 7306 5.1.1) or a CmpSwap (5.1.2) at once, and queues the response.
 Failure<Fault> Responder::OnAtomic(const wire::AtomicRequest& request) {
   verbs::AtomicOperation operation{.operand = request.add_or_swap};
   const uint32_t opcode = request.opcode & wire::AtomicRequest::kOpcodeMask;
@@ -127,9 +136,10 @@ Failure<Fault> Responder::OnAtomic(const wire::AtomicRequest& request) {
     return Fault{TermError::kRdmapStreamFatal, "an atomic is not aligned to 8 bytes"};
   }
   verbs::Location word;
-  if (auto fault =
-          Authorize(request.stag, request.offset, sizeof(uint64_t), IBV_ACCESS_REMOTE_ATOMIC, word))
+  if (auto fault = CheckAccess(request.stag, request.offset, sizeof(uint64_t),
+                               IBV_ACCESS_REMOTE_ATOMIC, word)) {
     return fault;
+  }
 
   verbs::AddressSpace& memory = qp_.domain().memory;
   if (memory.Flush().failed()) return kUnmapped;
@@ -148,10 +158,10 @@ Progress Responder::Transmit() {
     constexpr auto kOpcode = RdmapOpcode::kAtomicResponse;
     writer_.Add({.opcode = kOpcode, .msn = writer_.NextMsn(kOpcode)}, AsBytes(*atomic));
   } else {
-    // The key may have gone since the last turn.
+    // The STag is checked again, because it may have been invalidated since the last turn.
     verbs::Location from;
-    if (const auto fault = Authorize(read.source_stag, read.source_offset, read.size,
-                                     IBV_ACCESS_REMOTE_READ, from)) {
+    if (const auto fault = CheckAccess(read.source_stag, read.source_offset, read.size,
+                                       IBV_ACCESS_REMOTE_READ, from)) {
       fault_ = *fault;
       return Progress::kFault;
     }
@@ -165,7 +175,9 @@ Progress Responder::Transmit() {
   return progress;
 }
 
-std::vector<uint8_t> Responder::Culprit() const {
+// Departure from RFC 5040, 4.8: the offsets and size are not advanced past the bytes already sent.
+// The original header is enough to identify the request.
+std::vector<uint8_t> Responder::CurrentReadRequest() const {
   const Response& response = responses_.front();
   std::vector<uint8_t> ulpdu(sizeof(wire::UntaggedHeader) + sizeof response.read);
   MutableBytes rest =

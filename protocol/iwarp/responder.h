@@ -12,24 +12,24 @@
 
 namespace verbsd::iwarp {
 
-// Places the peer's Writes and Sends, and answers its Read Requests and atomics in order. Each
-// takes a segment whose header has been checked.
+// Places the peer's Writes and Sends, and answers its Read and Atomic Requests in order
+// (RFC 5040 5.5, RFC 7306 5.4). Each handler takes a segment that has passed SequenceCheck.
 class Responder {
  public:
   Responder(verbs::QueuePair& qp, FpduWriter& writer, uint16_t ird)
       : qp_(qp), writer_(writer), responses_(ird) {}
 
   Failure<Fault> OnWrite(const wire::Segment& segment);
-  // For these two, the QP must hold a receive.
+  // OnSend and OnImmediate require that the QP has claimed a receive WR.
   Failure<Fault> OnSend(const wire::Segment& segment);
   Failure<Fault> OnImmediate(const wire::Segment& segment);
   Failure<Fault> OnRequest(const wire::Segment& segment);
 
-  // Works on one response. There must be room. After kFault, see `fault` and `Culprit`.
+  // Sends all or part of one response. The writer must have room. After kFault, see fault().
   Progress Transmit();
   const Fault& fault() const { return fault_; }
-  // The Read Request that is being answered, as it came.
-  std::vector<uint8_t> Culprit() const;
+  // Rebuilds the Read Request that is being answered, for a Terminate to include.
+  std::vector<uint8_t> CurrentReadRequest() const;
 
   bool owes_responses() const { return !responses_.empty(); }
   bool in_message() const { return owes_responses() && responses_.front().sent != 0; }
@@ -44,15 +44,15 @@ class Responder {
   };
 
   Failure<Fault> OnAtomic(const wire::AtomicRequest& request);
-  Failure<Fault> Authorize(wire::MemoryKey stag, uint64_t offset, uint64_t length, unsigned access,
-                           verbs::Location& out) const;
+  Failure<Fault> CheckAccess(wire::MemoryKey stag, uint64_t offset, uint64_t length,
+                             unsigned access, verbs::Location& out) const;
 
   verbs::QueuePair& qp_;
   FpduWriter& writer_;
   boost::circular_buffer<Response> responses_;
   Fault fault_ = kUnmapped;
   bool in_write_ = false;
-  uint32_t write_length_ = 0;  // Immediate data reports the Write that came before it.
+  uint32_t write_length_ = 0;  // An Immediate Data completion reports this length.
 };
 
 }  // namespace verbsd::iwarp

@@ -8,14 +8,13 @@
 
 namespace verbsd::iwarp {
 
-// Where a QP's bytes lie during its turn. All of a worker's QPs share one, so a connection has
-// buffers of its own only for what a turn leaves over.
+// The buffers that a QP uses during its turn, which is one call of Transmit. All of a worker's QPs
+// share them, so a connection allocates memory only for what a turn leaves over.
 struct Scratch {
-  // The most that a turn moves in each direction.
-  static constexpr size_t kTurn = size_t{256} << 10;
+  static constexpr size_t kBytesPerTurn = size_t{256} << 10;
 
-  std::array<uint8_t, kTurn + wire::kMaxFpduSize> incoming;
-  std::array<uint8_t, kTurn + 2 * wire::kMaxFpduSize> outgoing;
+  std::array<uint8_t, kBytesPerTurn + wire::kMaxFpduSize> incoming;
+  std::array<uint8_t, kBytesPerTurn + 2 * wire::kMaxFpduSize> outgoing;
   std::array<uint8_t, wire::kMaxFpduSize> unmarked;
 };
 

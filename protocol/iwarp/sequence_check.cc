@@ -6,7 +6,7 @@ namespace {
 using wire::RdmapOpcode;
 using wire::TermError;
 
-// These messages are shorter than any MULPDU, so they come in one segment.
+// These messages are shorter than the least MULPDU (RFC 5044 4.5), so they must be one segment.
 std::optional<size_t> FixedSize(RdmapOpcode opcode) {
   if (opcode == RdmapOpcode::kReadRequest) return sizeof(wire::ReadRequest);
   if (opcode == RdmapOpcode::kAtomicRequest) return sizeof(wire::AtomicRequest);
@@ -17,11 +17,7 @@ std::optional<size_t> FixedSize(RdmapOpcode opcode) {
 
 }  // namespace
 
-Failure<Fault> SequenceCheck::Check(const wire::Segment& segment) const {
-  if (auto fault = CheckDdp(segment)) return fault;
-  return CheckRdmap(segment);
-}
-
+// Makes the checks of RFC 5041 7.1 that need no buffer. The responder makes the others.
 Failure<Fault> SequenceCheck::CheckDdp(const wire::Segment& segment) const {
   if (segment.ddp_version != wire::Segment::kVersion) {
     return Fault{segment.tagged ? TermError::kTaggedVersion : TermError::kUntaggedVersion,
@@ -35,12 +31,15 @@ Failure<Fault> SequenceCheck::CheckDdp(const wire::Segment& segment) const {
   if (segment.msn != queue.msn) {
     return Fault{TermError::kUntaggedMsn, "the peer's messages are out of sequence"};
   }
+  // Departure from RFC 5041, 5.3: segments must come in increasing MO order, which the RFC only
+  // recommends. One offset for each queue is then enough to track a message.
   if (segment.offset != queue.offset) {
     return Fault{TermError::kUntaggedOffset, "the segments of a message are out of sequence"};
   }
   return {};
 }
 
+// Checks the version and opcode (RFC 5040 7.2), and the length (for example, RFC 7306 6.3).
 Failure<Fault> SequenceCheck::CheckRdmap(const wire::Segment& segment) const {
   if (segment.rdmap_version != wire::Segment::kVersion) {
     return Fault{TermError::kRdmapVersion, "the peer speaks another version of RDMAP"};
@@ -54,9 +53,10 @@ Failure<Fault> SequenceCheck::CheckRdmap(const wire::Segment& segment) const {
       (!segment.tagged && queues_[segment.queue].opcode.value_or(opcode) != opcode)) {
     return Fault{TermError::kRdmapOpcode, "the peer sent an opcode where it does not belong"};
   }
-  if (const auto size = FixedSize(opcode);
-      size && (!segment.last || segment.payload.size() != size))
+  const std::optional<size_t> size = FixedSize(opcode);
+  if (size && (!segment.last || segment.payload.size() != size)) {
     return Fault{TermError::kRdmapUnspecified, "the peer sent a request of the wrong length"};
+  }
   return {};
 }
 

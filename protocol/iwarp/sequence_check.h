@@ -9,13 +9,15 @@
 
 namespace verbsd::iwarp {
 
-// What can be said of a segment from its header and those before it (RFC 5041 7.1, RFC 5040 7.2).
+// Validates a segment's DDP and RDMAP headers, given the segments before it.
 class SequenceCheck {
  public:
   explicit SequenceCheck(bool extensions) : extensions_(extensions) {}
 
-  Failure<Fault> Check(const wire::Segment& segment) const;
-  // Moves past a segment that was checked and taken.
+  // CheckRdmap requires that CheckDdp has passed.
+  Failure<Fault> CheckDdp(const wire::Segment& segment) const;
+  Failure<Fault> CheckRdmap(const wire::Segment& segment) const;
+  // Records that a valid segment has been consumed.
   void Advance(const wire::Segment& segment);
 
   bool in_message() const { return queues_[wire::kSendQueue].opcode.has_value(); }
@@ -24,11 +26,8 @@ class SequenceCheck {
   struct Queue {
     uint32_t msn = 1;
     uint64_t offset = 0;
-    std::optional<wire::RdmapOpcode> opcode;  // Of the message that is under way.
+    std::optional<wire::RdmapOpcode> opcode;  // This is set while a message is in progress.
   };
-
-  Failure<Fault> CheckDdp(const wire::Segment& segment) const;
-  Failure<Fault> CheckRdmap(const wire::Segment& segment) const;
 
   bool extensions_;
   std::array<Queue, wire::kQueueCount> queues_;

@@ -14,34 +14,35 @@ using Header = wire::MpaFrameHeader;
 
 constexpr uint16_t kMaxIrd = verbs::kMaxReadsAndAtomics;
 
-struct RtrForm {
+struct RtrOption {
   uint32_t flag;
   RdmapOpcode opcode;
 };
 
-// The cheapest first. Few devices have the last.
-constexpr std::array<RtrForm, 3> kRtrForms{{{EnhancedData::kRtrWrite, RdmapOpcode::kWrite},
-                                            {EnhancedData::kRtrRead, RdmapOpcode::kReadRequest},
-                                            {EnhancedData::kRtrSend, RdmapOpcode::kSend}}};
+// The RTR options in order of preference, cheapest first. Few RNICs support the Send.
+constexpr std::array<RtrOption, 3> kRtrOptions{{{EnhancedData::kRtrWrite, RdmapOpcode::kWrite},
+                                                {EnhancedData::kRtrRead, RdmapOpcode::kReadRequest},
+                                                {EnhancedData::kRtrSend, RdmapOpcode::kSend}}};
 
-std::optional<RtrForm> BestRtrForm(EnhancedData offer) {
-  for (const RtrForm& form : kRtrForms) {
-    if (offer.has(form.flag)) return form;
+std::optional<RtrOption> BestRtrOption(EnhancedData offer) {
+  for (const RtrOption& rtr : kRtrOptions) {
+    if (offer.has(rtr.flag)) return rtr;
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-Startup::Startup(ByteStream& stream, const Options& options, const Terms& terms)
-    : stream_(stream), options_(options), requested_(terms) {
-  constexpr uint32_t kEveryForm = EnhancedData::kPeerToPeer | EnhancedData::kRtrWrite |
-                                  EnhancedData::kRtrRead | EnhancedData::kRtrSend;
+Startup::Startup(ByteStream& stream, const Options& options, const ConnectParams& params)
+    : stream_(stream), options_(options), initiator_params_(params) {
+  constexpr uint32_t kAllRtrOptions = EnhancedData::kPeerToPeer | EnhancedData::kRtrWrite |
+                                      EnhancedData::kRtrRead | EnhancedData::kRtrSend;
   std::optional<EnhancedData> enhanced;
   if (options.mpa_revision >= 2) {
-    enhanced = EnhancedData::From(terms.ird, terms.ord, options.peer_to_peer ? kEveryForm : 0);
+    enhanced =
+        EnhancedData::From(params.ird, params.ord, options.peer_to_peer ? kAllRtrOptions : 0);
   }
-  unsent_ = Frame(0, enhanced, terms.private_data);
+  unsent_ = Frame(0, enhanced, params.private_data);
 }
 
 Startup::State Startup::Poll() {
@@ -71,9 +72,10 @@ bool Startup::ReadUpTo(size_t size) {
   return false;
 }
 
+// Checks the Key, Rev and PD_Length fields (RFC 5044 7.1.1, RFC 6581 6).
 Failure<const char*> Startup::CheckHeader() const {
   const Header& header = peer_header_;
-  if (header.key != (requested_ ? Header::kReply : Header::kRequest)) {
+  if (header.key != (initiator_params_ ? Header::kReply : Header::kRequest)) {
     return "the peer does not speak MPA";
   }
   if (header.revision == 0 || header.revision > options_.mpa_revision) {
@@ -94,67 +96,70 @@ bool Startup::uses_crc() const { return options_.crc || (peer_header_.flags & He
 
 void Startup::OnFrame() {
   Bytes data = Bytes(received_).subspan(sizeof(Header));
-  peer_terms_ = {kMaxIrd, kMaxIrd};
+  peer_params_ = {kMaxIrd, kMaxIrd};
   if (peer_is_enhanced()) {
     const EnhancedData& enhanced = peer_enhanced_.emplace(Take<EnhancedData>(data));
-    peer_terms_ = {std::min(enhanced.ird(), kMaxIrd), std::min(enhanced.ord(), kMaxIrd)};
+    // Departure from RFC 6581, 9.1: the application sees these capped at the device's limit.
+    peer_params_ = {std::min(enhanced.ird(), kMaxIrd), std::min(enhanced.ord(), kMaxIrd)};
   }
-  peer_terms_.private_data.assign(data.begin(), data.end());
-  if (!requested_) {
+  peer_params_.private_data.assign(data.begin(), data.end());
+  if (!initiator_params_) {
     state_ = State::kRequested;
   } else {
     state_ = (peer_header_.flags & Header::kReject) ? State::kRejected : State::kAccepted;
   }
 }
 
-Agreement Startup::Agree(const Terms& terms) const {
+NegotiatedParams Startup::NegotiateCommon(const ConnectParams& params) const {
   const bool crc = uses_crc();
   return {.options = options_,
-          .initiator = requested_.has_value(),
+          .initiator = initiator_params_.has_value(),
           .sending = {crc, (peer_header_.flags & Header::kMarkers) != 0},
           .receiving = {crc, options_.markers},
-          .ird = terms.ird,
-          .ord = std::min(terms.ord, peer_terms_.ird)};
+          .ird = params.ird,
+          .ord = std::min(params.ord, peer_params_.ird)};
 }
 
-Agreement Startup::Conclude() const {
-  Agreement agreement = Agree(requested_.value());
-  if (!peer_enhanced_) return agreement;
-  if (peer_enhanced_->ord() != EnhancedData::kUnstated) {
-    agreement.ird = std::max(agreement.ird, peer_terms_.ord);
-    if (peer_enhanced_->ord() > kMaxIrd) agreement.objection = wire::TermError::kMpaIrd;
+// Applies the responder's IRD and ORD (RFC 6581 9.1), and its RTR options (9.2).
+NegotiatedParams Startup::Negotiated() const {
+  NegotiatedParams negotiated = NegotiateCommon(initiator_params_.value());
+  if (!peer_enhanced_) return negotiated;
+  if (peer_enhanced_->ord() != EnhancedData::kNotNegotiated) {
+    negotiated.ird = std::max(negotiated.ird, peer_params_.ord);
+    if (peer_enhanced_->ord() > kMaxIrd) negotiated.error = wire::TermError::kMpaIrd;
   }
   if (peer_enhanced_->has(EnhancedData::kPeerToPeer)) {
-    if (const auto form = BestRtrForm(*peer_enhanced_)) {
-      agreement.rtr = form->opcode;
+    if (const auto rtr = BestRtrOption(*peer_enhanced_)) {
+      negotiated.rtr = rtr->opcode;
     } else {
-      agreement.objection = wire::TermError::kMpaRtr;
+      negotiated.error = wire::TermError::kMpaRtr;
     }
   }
-  return agreement;
+  return negotiated;
 }
 
-// It names one form of RTR, so that it can tell that message from the application's first.
-Agreement Startup::Accept(const Terms& terms) {
-  Agreement agreement = Agree(terms);
+// The reply names only one RTR option, as RFC 6581 9.2 allows, so that the RTR message can be told
+// from the application's first. The IRD and ORD follow 9.1.
+NegotiatedParams Startup::Accept(const ConnectParams& params) {
+  NegotiatedParams negotiated = NegotiateCommon(params);
   std::optional<EnhancedData> enhanced;
   if (peer_enhanced_) {
     uint32_t flags = 0;
     if (peer_enhanced_->has(EnhancedData::kPeerToPeer)) {
-      const RtrForm form = BestRtrForm(*peer_enhanced_).value_or(kRtrForms.front());
-      flags = EnhancedData::kPeerToPeer | form.flag;
-      agreement.rtr = form.opcode;
-      if (form.opcode == RdmapOpcode::kReadRequest && agreement.ird == 0) agreement.ird = 1;
+      const RtrOption rtr = BestRtrOption(*peer_enhanced_).value_or(kRtrOptions.front());
+      flags = EnhancedData::kPeerToPeer | rtr.flag;
+      negotiated.rtr = rtr.opcode;
+      if (rtr.opcode == RdmapOpcode::kReadRequest && negotiated.ird == 0) negotiated.ird = 1;
     }
     const auto answer = [](uint16_t theirs, uint16_t ours) {
-      return theirs == EnhancedData::kUnstated ? theirs : ours;
+      return theirs == EnhancedData::kNotNegotiated ? theirs : ours;
     };
-    enhanced = EnhancedData::From(answer(peer_enhanced_->ord(), agreement.ird),
-                                  answer(peer_enhanced_->ird(), agreement.ord), flags);
+    enhanced = EnhancedData::From(answer(peer_enhanced_->ord(), negotiated.ird),
+                                  answer(peer_enhanced_->ird(), negotiated.ord), flags);
   }
-  agreement.reply = Frame(0, enhanced, terms.private_data);
+  negotiated.reply = Frame(0, enhanced, params.private_data);
   state_ = State::kAccepted;
-  return agreement;
+  return negotiated;
 }
 
 void Startup::Reject(Bytes private_data) {
@@ -164,7 +169,8 @@ void Startup::Reject(Bytes private_data) {
   Poll();
 }
 
-// A reply repeats the request's wish for CRCs, since Linux's siw goes by the reply alone.
+// Either end's C bit enables CRCs (RFC 5044 7.1.1). A reply repeats the request's, because Linux's
+// siw looks only at the reply.
 std::vector<uint8_t> Startup::Frame(uint8_t flags, std::optional<EnhancedData> enhanced,
                                     Bytes private_data) const {
   if (options_.markers) flags |= Header::kMarkers;
@@ -172,8 +178,8 @@ std::vector<uint8_t> Startup::Frame(uint8_t flags, std::optional<EnhancedData> e
   if (enhanced) flags |= Header::kEnhanced;
   const Bytes prefix = enhanced ? AsBytes(*enhanced) : Bytes();
   std::vector<uint8_t> frame;
-  Append(frame, AsBytes(Header{requested_ ? Header::kRequest : Header::kReply, flags,
-                               requested_ ? options_.mpa_revision : peer_header_.revision,
+  Append(frame, AsBytes(Header{initiator_params_ ? Header::kRequest : Header::kReply, flags,
+                               initiator_params_ ? options_.mpa_revision : peer_header_.revision,
                                static_cast<uint16_t>(prefix.size() + private_data.size())}));
   Append(frame, prefix);
   Append(frame, private_data);

@@ -1,70 +1,82 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <vector>
 
 #include "protocol/byte_stream.h"
 #include "protocol/failure.h"
-#include "protocol/iwarp/options.h"
+#include "protocol/time.h"
 #include "protocol/wire/fpdu.h"
 #include "protocol/wire/mpa_frame.h"
 #include "protocol/wire/terminate.h"
 
 namespace verbsd::iwarp {
 
-// What one application brings to a connection.
-struct Terms {
-  uint16_t ird = 0;  // How many Read Requests and atomics it takes at once,
-  uint16_t ord = 0;  // and how many it sends.
+// The operator's settings. config::IwarpSettings describes each.
+struct Options {
+  uint8_t mpa_revision = 2;
+  bool crc = true;
+  bool markers = false;
+  bool peer_to_peer = true;
+  bool extensions = true;
+  Duration receive_wait = std::chrono::seconds(1);
+  Duration timeout = std::chrono::seconds(30);
+};
+
+// The parameters that an application passes to rdma_connect or rdma_accept.
+struct ConnectParams {
+  uint16_t ird = 0;  // The limit on inbound Read and Atomic Requests outstanding.
+  uint16_t ord = 0;  // The limit on outbound ones.
   std::vector<uint8_t> private_data;
 };
 
-// How a connection is to run, from one end's point of view.
-struct Agreement {
+// The result of MPA startup, from one end's point of view.
+struct NegotiatedParams {
   Options options;
   bool initiator = false;
   wire::Framing sending;
   wire::Framing receiving;
   uint16_t ird = 0;
   uint16_t ord = 0;
-  // The empty message by which a peer-to-peer initiator says that it is ready to receive.
+  // The opcode of the ready-to-receive (RTR) message, in the peer-to-peer model.
   std::optional<wire::RdmapOpcode> rtr;
-  // The responder's reply, which is for the QP to send: it must be running before the peer is told.
+  // The MPA Reply Frame. The QP sends it, so that the QP is running before the peer can send.
   std::vector<uint8_t> reply;
-  // The initiator cannot keep to the reply, and can only say so by Terminate.
-  std::optional<wire::TermError> objection;
+  // This is set if the initiator cannot comply with the reply, and must send a Terminate.
+  std::optional<wire::TermError> error;
 };
 
-// MPA's startup phase (RFC 5044 7.1, RFC 6581). It reads no further than the peer's frame, so a QP
-// can take the stream over. Whoever runs it keeps the time.
+// MPA's Startup Phase (RFC 5044 7.1, RFC 6581). It reads no further than the peer's frame, so a QP
+// can take the stream over. The caller enforces the timeout.
 class Startup {
  public:
   enum class State : uint8_t {
-    kWaiting,    // For the peer's frame.
-    kRequested,  // The responder is to accept or reject.
+    kWaiting,    // The peer's frame has not arrived.
+    kRequested,  // The responder must now call Accept or Reject.
     kAccepted,
     kRejected,
-    kClosed,  // Before any of the peer's frame. Revision 1 answers revision 2 so.
+    kClosed,  // The peer closed without a frame, as a revision 1 responder does (RFC 6581 10).
     kFailed,
   };
 
-  // As the responder.
+  // Starts as the responder.
   Startup(ByteStream& stream, const Options& options) : stream_(stream), options_(options) {}
-  // As the initiator.
-  Startup(ByteStream& stream, const Options& options, const Terms& terms);
+  // Starts as the initiator.
+  Startup(ByteStream& stream, const Options& options, const ConnectParams& params);
 
-  // To be called whenever the stream has news.
+  // The caller must call this whenever the stream is ready.
   State Poll();
   State state() const { return state_; }
   const char* failure() const { return failure_; }
 
-  // Once the peer's frame has come. A limit that it did not state is the highest that we can have.
-  const Terms& peer_terms() const { return peer_terms_; }
-  // For an initiator that was accepted.
-  Agreement Conclude() const;
+  // This is valid once the peer's frame has arrived. An unstated IRD or ORD reads as our maximum.
+  const ConnectParams& peer_params() const { return peer_params_; }
+  // Only an initiator in state kAccepted may call this.
+  NegotiatedParams Negotiated() const;
 
-  Agreement Accept(const Terms& terms);
+  NegotiatedParams Accept(const ConnectParams& params);
   void Reject(Bytes private_data);
 
  private:
@@ -73,21 +85,21 @@ class Startup {
   bool peer_is_enhanced() const;
   bool uses_crc() const;
   void OnFrame();
-  Agreement Agree(const Terms& terms) const;
+  NegotiatedParams NegotiateCommon(const ConnectParams& params) const;
   std::vector<uint8_t> Frame(uint8_t flags, std::optional<wire::EnhancedData> enhanced,
                              Bytes private_data) const;
   void Fail(const char* why);
 
   ByteStream& stream_;
   Options options_;
-  std::optional<Terms> requested_;  // The initiator's own.
+  std::optional<ConnectParams> initiator_params_;  // This is empty at the responder.
   State state_ = State::kWaiting;
   const char* failure_ = "";
   std::vector<uint8_t> unsent_;
   std::vector<uint8_t> received_;
   wire::MpaFrameHeader peer_header_;
   std::optional<wire::EnhancedData> peer_enhanced_;
-  Terms peer_terms_;
+  ConnectParams peer_params_;
 };
 
 }  // namespace verbsd::iwarp

@@ -12,7 +12,7 @@
 #include "protocol/roce/congestion/loss_window.h"
 #include "protocol/roce/congestion/path_window.h"
 #include "protocol/roce/congestion/round_trip.h"
-#include "protocol/wire/psn.h"
+#include "protocol/wire/identifiers.h"
 
 namespace verbsd::roce {
 

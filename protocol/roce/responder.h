@@ -8,7 +8,7 @@
 #include "protocol/roce/base/queue_pair.h"
 #include "protocol/roce/bulk/leg.h"
 #include "protocol/roce/reassembler.h"
-#include "protocol/wire/psn.h"
+#include "protocol/wire/identifiers.h"
 
 namespace verbsd::roce {
 

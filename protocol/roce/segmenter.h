@@ -5,7 +5,7 @@
 #include "protocol/roce/base/queue_pair.h"
 #include "protocol/roce/bulk/sender.h"
 #include "protocol/verbs/work_request.h"
-#include "protocol/wire/psn.h"
+#include "protocol/wire/identifiers.h"
 
 namespace verbsd::roce {
 

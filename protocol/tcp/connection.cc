@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 
-// The user's calls, output and timers. connection_input.cc has the way of a received segment.
+// The user calls, output and timers. connection_input.cc processes arriving segments.
 namespace verbsd::tcp {
 
 Connection::Connection(Host& host, Time now, const Spec& spec, const Segment* syn)
@@ -12,7 +12,7 @@ Connection::Connection(Host& host, Time now, const Spec& spec, const Segment* sy
       opened_at_(now),
       syn_due_(now + Rto::kInitial),
       expires_(now + host.settings.handshake_timeout),
-      last_heard_(now) {
+      last_received_at_(now) {
   host.counters.Add(syn != nullptr ? PortCounter::kTcpPassiveOpens : PortCounter::kTcpActiveOpens);
   if (syn != nullptr) Negotiate(*syn);
 }
@@ -22,8 +22,6 @@ void Connection::set_host(Host& host) {
   if (sender_) sender_->set_host(host);
   if (receiver_) receiver_->set_host(host);
 }
-
-// The user's calls.
 
 size_t Connection::Write(Bytes bytes) {
   if (state_ != State::kEstablished && state_ != State::kCloseWait) return 0;
@@ -36,7 +34,7 @@ void Connection::Shutdown() {
   shut_down_ = true;
   if (state_ != State::kEstablished && state_ != State::kCloseWait) return;
   state_ = state_ == State::kEstablished ? State::kFinWait1 : State::kLastAck;
-  sender_->Finish();
+  sender_->QueueFin();
 }
 
 void Connection::Close() {
@@ -57,17 +55,15 @@ void Connection::Abort(int error) {
   End(error);
 }
 
-// What was received can still be read: a peer may say why it is about to reset.
+// Received data stays readable, because a peer may send an error message just before it resets.
 void Connection::End(int error) {
   state_ = State::kClosed;
   error_ = error;
-  news_ = true;
+  user_event_ = true;
 }
 
-// Output.
-
 uint16_t Connection::LocalMss() const {
-  return static_cast<uint16_t>(host_->port.mtu() - spec_.ends.header_size());
+  return static_cast<uint16_t>(host_->ip.mtu() - spec_.ends.header_size());
 }
 
 uint32_t Connection::TimestampAt(Time now) const {
@@ -77,7 +73,7 @@ uint32_t Connection::TimestampAt(Time now) const {
 uint32_t Connection::Transmit(Time now, uint32_t budget) {
   if (state_ == State::kClosed) return 0;
   if (connecting()) {
-    if (!std::exchange(syn_owed_, false)) return 0;
+    if (!std::exchange(syn_pending_, false)) return 0;
     SendSyn(now);
     return 1;
   }
@@ -112,7 +108,7 @@ void Connection::SendSyn(Time now) {
 }
 
 void Connection::Send(Time now, Range range) {
-  // A probe is outside the peer's window, so an ACK that rode on it would be lost.
+  // A probe is outside the peer's window, so the peer would ignore an ACK piggybacked on it.
   if (range.begin < sender_->una() && receiver_->ack_deadline() != kNever) SendAck(now);
   const bool fin = !range.empty() && range.end > sender_->end();
   const size_t size = range.size() - fin;
@@ -128,38 +124,36 @@ void Connection::Send(Time now, Range range) {
 
 void Connection::SendAck(Time now) { Send(now, {sender_->control_seq(), sender_->control_seq()}); }
 
-// Timers.
-
 Time Connection::deadline() const {
   if (state_ == State::kClosed) return kNever;
   if (connecting()) return std::min(syn_due_, expires_);
   return std::min({expires_, sender_->deadline(), receiver_->ack_deadline(), KeepAliveDeadline()});
 }
 
-// RFC 9293 3.8.4.
+// Keep-alives are sent only while no data is outstanding (RFC 9293 3.8.4).
 Time Connection::KeepAliveDeadline() const {
   if (!sender_->idle() || state_ == State::kTimeWait) return kNever;
   const Settings& settings = host_->settings;
-  return last_heard_ + settings.keep_alive_idle + keep_alives_ * settings.keep_alive_interval;
+  return last_received_at_ + settings.keep_alive_idle + keep_alives_ * settings.keep_alive_interval;
 }
 
 void Connection::OnTimer(Time now) {
   if (now < deadline()) return;
-  if (now >= expires_) return state_ == State::kTimeWait ? End(0) : GiveUp();
+  if (now >= expires_) return state_ == State::kTimeWait ? End(0) : TimeOut();
   if (connecting()) {
-    syn_owed_ = true;
+    syn_pending_ = true;
     syn_due_ = now + std::min(Rto::kInitial * (1 << std::min(++syn_timeouts_, 6)), Rto::kMax);
     host_->counters.Add(PortCounter::kTcpTimeouts);
     host_->counters.Add(PortCounter::kTcpRetransSegs);
     return;
   }
-  if (sender_->HasTimedOut(now)) return GiveUp();
+  if (sender_->HasTimedOut(now)) return TimeOut();
   sender_->OnTimer(now);
   if (now < KeepAliveDeadline()) return;
 
-  if (keep_alives_ == host_->settings.keep_alive_probes) return GiveUp();
+  if (keep_alives_ == host_->settings.keep_alive_probes) return TimeOut();
   // The probes keep their spacing, even if this one is late.
-  last_heard_ += now - KeepAliveDeadline();
+  last_received_at_ += now - KeepAliveDeadline();
   ++keep_alives_;
   host_->counters.Add(PortCounter::kTcpKeepAlives);
   Send(now, {sender_->una() - 1, sender_->una() - 1});
@@ -167,7 +161,7 @@ void Connection::OnTimer(Time now) {
   receiver_->ShrinkToFit();
 }
 
-void Connection::GiveUp() {
+void Connection::TimeOut() {
   host_->counters.Add(PortCounter::kTcpGaveUp);
   Abort(ETIMEDOUT);
 }

@@ -13,7 +13,7 @@
 
 namespace verbsd::tcp {
 
-// RFC 9293 3.3.2. LISTEN is a Listener.
+// The states of RFC 9293 3.3.2, except LISTEN, which class Listener represents.
 enum class State : uint8_t {
   kSynSent,
   kSynReceived,
@@ -27,8 +27,8 @@ enum class State : uint8_t {
   kClosed,
 };
 
-// The state machine of one connection. Any call may leave it something to send, which waits for
-// Transmit, so that one segment can answer a burst and carry the user's reply.
+// The state machine of one connection. Output waits for Transmit, so that one segment can
+// acknowledge a burst and carry the user's reply.
 class Connection {
  public:
   struct Spec {
@@ -38,14 +38,14 @@ class Connection {
     uint32_t timestamp_offset = 0;
   };
 
-  // An active open, or with the peer's SYN a passive one.
+  // Performs an active OPEN, or a passive one if `syn` is the peer's SYN.
   Connection(Host& host, Time now, const Spec& spec, const Segment* syn);
 
-  // The user's calls (3.10.2 to 3.10.5).
+  // These are the user calls SEND, RECEIVE, CLOSE and ABORT (3.10.2 to 3.10.5).
   size_t Read(MutableBytes out) { return receiver_ ? receiver_->Read(out) : 0; }
   size_t Write(Bytes bytes);
   void Shutdown();
-  // The user has gone. What it wrote is still delivered, and what arrives is discarded.
+  // Orphans the connection: written data is still delivered, and arriving data is discarded.
   void Close();
   void Abort(int error);
 
@@ -55,17 +55,17 @@ class Connection {
   void OnTimer(Time now);
   Time deadline() const;
 
-  // Whether a SYN that finds it in TIME-WAIT is sure to be of a later connection (RFC 6191).
+  // True if the state is TIME-WAIT and `syn` certainly opens a new incarnation (RFC 6191).
   bool IsSupersededBy(const Segment& syn) const;
 
-  // Whether the user has had a reason to look since the last call.
-  bool TakeNews() { return std::exchange(news_, false); }
+  // Returns whether there has been an event to signal to the user since the last call.
+  bool TakeUserEvent() { return std::exchange(user_event_, false); }
 
   State state() const { return state_; }
   bool connecting() const { return state_ <= State::kSynReceived; }
   const Endpoints& ends() const { return spec_.ends; }
   Time opened_at() const { return opened_at_; }
-  // An errno, or zero.
+  // Returns an errno, or zero.
   int error() const { return error_; }
   size_t readable() const { return receiver_ ? receiver_->readable() : 0; }
   bool peer_has_closed() const { return receiver_ && receiver_->ended(); }
@@ -84,7 +84,7 @@ class Connection {
   void Send(Time now, Range range);
   void SendAck(Time now);
   Time KeepAliveDeadline() const;
-  void GiveUp();
+  void TimeOut();
   void End(int error);
 
   // In connection_input.cc.
@@ -95,7 +95,7 @@ class Connection {
   void OnReset(Time now, Seq seq);
   Drop OnAck(Time now, Seq seq, const Segment& segment);
   void OnText(Time now, Seq seq, const Segment& segment);
-  void Challenge(Time now);
+  void SendChallengeAck(Time now);
   void EnterTimeWait(Time now);
   std::optional<Duration> EchoAge(Time now, const Segment& segment) const;
 
@@ -103,32 +103,32 @@ class Connection {
   Spec spec_;
   State state_ = State::kSynSent;
   int error_ = 0;
-  // Both exist once the peer's SYN has come.
+  // Both exist once the peer's SYN has arrived.
   std::optional<Sender> sender_;
   std::optional<Receiver> receiver_;
 
-  // What both ends offered.
+  // After the handshake, each is true only if both ends offered the option.
   bool window_scaling_ = true;
   bool sack_ = true;
   bool timestamps_ = true;
   uint32_t ts_recent_ = 0;
 
-  bool syn_owed_ = true;
+  bool syn_pending_ = true;
   int syn_timeouts_ = 0;
   Time opened_at_;
   Time syn_due_;
 
   bool shut_down_ = false;
   bool orphan_ = false;
-  Time expires_ = kNever;  // The end of the handshake's time, of lingering, or of TIME-WAIT.
+  Time expires_ = kNever;  // The handshake, linger or TIME-WAIT timeout.
 
-  Time last_heard_;
-  int keep_alives_ = 0;  // Sent since then.
+  Time last_received_at_;
+  int keep_alives_ = 0;  // The keep-alive probes sent since the last segment arrived.
   Time challenges_since_{};
   int challenges_ = 0;
 
   bool writer_waits_ = false;
-  bool news_ = false;
+  bool user_event_ = false;
 };
 
 }  // namespace verbsd::tcp

@@ -8,11 +8,11 @@ namespace verbsd::tcp {
 namespace {
 
 constexpr uint16_t kDefaultMssV6 = 1220;
-// As in Linux. A smaller one would turn a little data into a great many segments.
+// This is Linux's minimum. A smaller MSS would turn a little data into very many segments.
 constexpr uint16_t kMinMss = 88;
 constexpr uint8_t kMaxShift = 14;
 
-// For each connection: a limit that they shared would tell an attacker about the others.
+// The limit is per connection, because a shared one would leak information about the others.
 constexpr int kChallengesPerSecond = 10;
 
 bool IsOlder(uint32_t timestamp, uint32_t than) {
@@ -31,11 +31,9 @@ void Connection::Negotiate(const Segment& syn) {
   const uint16_t mss = syn.mss.value_or(spec_.ends.remote.is_v4() ? kDefaultMss : kDefaultMssV6);
   const int64_t smss =
       std::min(std::max(mss, kMinMss), LocalMss()) - (timestamps_ ? int64_t{kTimestampsSize} : 0);
-  sender_.emplace(*host_, Sender::Terms{.first = Seq{spec_.iss} + 1,
-                                        .smss = smss,
-                                        .shift = std::min(syn.window_scale.value_or(0), kMaxShift),
-                                        .sack = sack_});
-  // Any text on the SYN goes unacknowledged, and so comes again.
+  const uint8_t shift = std::min(syn.window_scale.value_or(0), kMaxShift);
+  sender_.emplace(*host_, Seq{spec_.iss} + 1, smss, shift, sack_);
+  // Data on the SYN is not acknowledged, so the peer retransmits it.
   receiver_.emplace(*host_, Seq{syn.seq} + 1, smss, window_scaling_);
 }
 
@@ -45,16 +43,16 @@ void Connection::Establish(Time now, Seq seq, const Segment& segment) {
                  syn_was_lost);
   state_ = State::kEstablished;
   expires_ = kNever;
-  last_heard_ = now;
-  news_ = true;
+  last_received_at_ = now;
+  user_event_ = true;
   if (segment.has(kSyn)) receiver_->AckSoon();
   if (shut_down_) Shutdown();
 }
 
-// 3.10.7.3.
+// Handles a segment in the SYN-SENT state (3.10.7.3).
 void Connection::ReceiveInSynSent(Time now, const Segment& segment) {
   if (segment.has(kAck) ? segment.ack != spec_.iss + 1 : !segment.has(kSyn)) {
-    if (segment.has(kAck)) host_->Refuse(spec_.ends, segment);
+    if (segment.has(kAck)) host_->ReplyWithReset(spec_.ends, segment);
     return host_->counters.Add(PortCounter::kDropTcpAck);
   }
   if (segment.has(kRst)) {
@@ -65,10 +63,10 @@ void Connection::ReceiveInSynSent(Time now, const Segment& segment) {
 
   Negotiate(segment);
   if (segment.has(kAck)) return Establish(now, segment.seq, segment);
-  syn_owed_ = true;  // Both ends have opened at once.
+  syn_pending_ = true;  // This is a simultaneous open.
 }
 
-// 3.10.7.4.
+// Handles a segment in the other states (3.10.7.4).
 void Connection::Receive(Time now, const Segment& segment) {
   if (state_ == State::kSynSent) return ReceiveInSynSent(now, segment);
   const Seq seq = RestoreSeq(segment.seq, receiver_->nxt());
@@ -77,11 +75,11 @@ void Connection::Receive(Time now, const Segment& segment) {
   if (segment.has(kSyn)) {
     if (state_ != State::kSynReceived || seq + 1 != receiver_->nxt()) {
       host_->counters.Add(PortCounter::kTcpChallengeAcks);
-      return Challenge(now);  // RFC 5961 4.2.
+      return SendChallengeAck(now);  // RFC 5961 4.2.
     }
-    // The peer's own SYN again: either ours was lost, or both ends have opened at once.
+    // The peer has repeated its SYN: either ours was lost, or this is a simultaneous open.
     if (segment.has(kAck) && segment.ack == spec_.iss + 1) return Establish(now, seq, segment);
-    syn_owed_ = true;
+    syn_pending_ = true;
     return;
   }
 
@@ -89,37 +87,36 @@ void Connection::Receive(Time now, const Segment& segment) {
   if (!drop) drop = OnAck(now, seq, segment);
   if (drop) return host_->counters.Add(*drop);
 
-  last_heard_ = now;
+  last_received_at_ = now;
   keep_alives_ = 0;
   if (timestamps_ && seq <= receiver_->last_ack_sent()) ts_recent_ = segment.timestamps->value;
   if (segment.length() > 0 && state_ != State::kClosed) OnText(now, seq, segment);
 }
 
-// Keep-alives see to it that TS.Recent never grows old enough to wrap (RFC 7323 5.5).
+// Applies PAWS and the window check. Keep-alives stop TS.Recent from expiring (RFC 7323 5.5).
 Drop Connection::CheckSequence(Time now, Seq seq, const Segment& segment) {
   if (timestamps_ && !segment.timestamps) return PortCounter::kDropTcpTimestamp;
   const bool stale = timestamps_ && IsOlder(segment.timestamps->value, ts_recent_);
   if (!stale && receiver_->IsAcceptable({seq, seq + segment.length()})) return {};
 
-  // Each retransmission needs its ACK. Empty segments are rationed, or two ends could trade them
-  // for ever.
+  // Every retransmission gets an ACK. ACKs of empty segments are rate-limited to avoid ACK loops.
   if (segment.length() > 0) {
     receiver_->NoteDuplicate({seq, seq + segment.length()});
     SendAck(now);
   } else {
-    Challenge(now);
+    SendChallengeAck(now);
   }
   return stale ? PortCounter::kDropTcpTimestamp : PortCounter::kDropTcpSequence;
 }
 
-// RFC 5961 3.2. TIME-WAIT ignores them all (RFC 1337).
+// Validates a RST (RFC 5961 3.2). TIME-WAIT ignores every RST (RFC 1337).
 void Connection::OnReset(Time now, Seq seq) {
   if (state_ == State::kTimeWait || !receiver_->IsAcceptable({seq, seq})) {
     return host_->counters.Add(PortCounter::kDropTcpSequence);
   }
   if (seq != receiver_->nxt()) {
     host_->counters.Add(PortCounter::kTcpChallengeAcks);
-    return Challenge(now);
+    return SendChallengeAck(now);
   }
   host_->counters.Add(PortCounter::kTcpInRsts);
   End(connecting() ? ECONNREFUSED : ECONNRESET);
@@ -129,21 +126,21 @@ Drop Connection::OnAck(Time now, Seq seq, const Segment& segment) {
   if (!segment.has(kAck)) return PortCounter::kDropTcpAck;
   if (state_ == State::kSynReceived) {
     if (segment.ack != spec_.iss + 1) {
-      host_->Refuse(spec_.ends, segment);
+      host_->ReplyWithReset(spec_.ends, segment);
       return PortCounter::kDropTcpAck;
     }
     Establish(now, seq, segment);
     return {};
   }
   if (!sender_->IsAcceptable(RestoreSeq(segment.ack, sender_->una()))) {
-    Challenge(now);
+    SendChallengeAck(now);
     return PortCounter::kDropTcpAck;
   }
 
   sender_->OnAck(now, seq, segment, EchoAge(now, segment));
   if (writer_waits_ && sender_->has_room()) {
     writer_waits_ = false;
-    news_ = true;
+    user_event_ = true;
   }
   if (!sender_->fin_acknowledged()) return {};
   if (state_ == State::kFinWait1) {
@@ -156,11 +153,11 @@ Drop Connection::OnAck(Time now, Seq seq, const Segment& segment) {
   return {};
 }
 
-// Urgent data stays in line, and nobody is told of it (RFC 6093).
+// Urgent data is delivered in line, and the user is not signalled (RFC 6093).
 void Connection::OnText(Time now, Seq seq, const Segment& segment) {
   const Seq before = receiver_->nxt();
   if (receiver_->Accept(now, seq, segment.payload, segment.has(kFin))) SendAck(now);
-  news_ |= receiver_->nxt() != before;
+  user_event_ |= receiver_->nxt() != before;
   if (!receiver_->ended()) return;
   if (state_ == State::kEstablished) {
     state_ = State::kCloseWait;
@@ -171,7 +168,7 @@ void Connection::OnText(Time now, Seq seq, const Segment& segment) {
   }
 }
 
-void Connection::Challenge(Time now) {
+void Connection::SendChallengeAck(Time now) {
   if (now - challenges_since_ >= 1s) {
     challenges_since_ = now;
     challenges_ = 0;

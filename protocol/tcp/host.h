@@ -8,13 +8,12 @@
 #include "protocol/tcp/stream_buffer.h"
 #include "protocol/time.h"
 
-// What a connection needs from its surroundings.
 namespace verbsd::tcp {
 
 using namespace std::chrono_literals;
 
 struct Settings {
-  // Upper bounds: memory is held only for data that is waiting.
+  // These are upper bounds: memory is held only for data that is waiting.
   uint32_t send_buffer = 512 << 10;
   uint32_t receive_buffer = 512 << 10;
 
@@ -24,42 +23,41 @@ struct Settings {
   Duration keep_alive_idle = 30s;
   Duration keep_alive_interval = 10s;
   int keep_alive_probes = 6;
-  // How long a connection may take to close once its user has gone.
+  // How long an orphaned connection may take to close.
   Duration linger = 60s;
   Duration time_wait = 60s;
-  size_t max_time_wait = 8192;  // Connections.
+  size_t max_time_wait = 8192;  // The most connections that may be in TIME-WAIT.
 };
 
-// Where segments go. It never refuses one: what it cannot send is lost, as on a wire.
-class Port {
+// The interface to the IP layer. It never refuses a datagram: it drops what it cannot send.
+class IpLayer {
  public:
-  virtual ~Port() = default;
+  virtual ~IpLayer() = default;
 
-  // The largest IP datagram.
+  // Returns the size of the largest IP datagram.
   virtual size_t mtu() const = 0;
-  // Whether it fills in the TCP checksum.
   virtual bool offloads_checksum() const { return false; }
-  // Room for an IP datagram, which Commit sends.
+  // Returns a buffer for an IP datagram, which Commit sends.
   virtual MutableBytes Reserve(size_t size) = 0;
   virtual void Commit(const wire::IpAddress& destination) = 0;
 
-  // Offers a datagram that is for no connection here and opens none. If nobody else takes it, the
-  // stack answers as for a closed port.
-  virtual bool PassOn(const Endpoints& /*ends*/, Bytes /*datagram*/) { return false; }
-  // A connection has left the stack.
+  // Offers a datagram that matches no connection here and opens none. If this returns false, the
+  // stack responds as for the CLOSED state.
+  virtual bool ForwardUnmatched(const Endpoints& /*ends*/, Bytes /*datagram*/) { return false; }
+  // The stack calls this when it removes a connection.
   virtual void OnRemoved(const Endpoints& /*ends*/) {}
 };
 
-// What the connections of one stack share.
+// The state that all the connections of one stack share.
 struct Host {
   // Builds a segment in place. `fill` writes the payload.
   void Send(const Endpoints& ends, uint8_t traffic_class, const Segment& segment,
             size_t payload_size, auto fill) {
     const MutableBytes datagram =
-        port.Reserve(ends.header_size() + segment.options_size() + payload_size);
+        ip.Reserve(ends.header_size() + segment.options_size() + payload_size);
     fill(datagram.last(payload_size));
-    EmitSegment(ends, traffic_class, segment, datagram, port.offloads_checksum());
-    port.Commit(ends.remote);
+    EmitSegment(ends, traffic_class, segment, datagram, ip.offloads_checksum());
+    ip.Commit(ends.remote);
     counters.Add(PortCounter::kTcpOutSegs);
     if (segment.has(kRst)) counters.Add(PortCounter::kTcpOutRsts);
   }
@@ -69,13 +67,13 @@ struct Host {
   }
 
   // Answers a segment that belongs to no connection (RFC 9293 3.10.7.1).
-  void Refuse(const Endpoints& ends, const Segment& segment) {
+  void ReplyWithReset(const Endpoints& ends, const Segment& segment) {
     if (segment.has(kRst)) return;
     if (segment.has(kAck)) return Send(ends, 0, {.seq = segment.ack, .flags = kRst});
     Send(ends, 0, {.ack = segment.seq + segment.length(), .flags = kRst | kAck});
   }
 
-  Port& port;
+  IpLayer& ip;
   PortCounters& counters;
   Settings settings;
   PagePool pages;

@@ -25,7 +25,7 @@ Receiver::Receiver(Host& host, Seq first, int64_t mss, bool window_scaling)
       buffer_(host.pages, first),
       read_(first),
       nxt_(first),
-      edge_(first + std::min(capacity_, kMaxUnscaled)),  // As our SYN says.
+      window_end_(first + std::min(capacity_, kMaxUnscaled)),  // Our SYN advertised this.
       last_ack_sent_(first) {
   capacity_ = std::min(capacity_, kMaxUnscaled << shift_);
 }
@@ -34,15 +34,15 @@ bool Receiver::Accept(Time now, Seq seq, Bytes text, bool fin) {
   const Range whole{seq, seq + std::ssize(text)};
   NoteDuplicate(whole);
   if (ended_) return true;
-  if (fin && whole.end <= edge_) fin_ = whole.end;
+  if (fin && whole.end <= window_end_) fin_ = whole.end;
 
   const Seq expected = nxt_;
-  const bool had_gap = !islands_.empty();
+  const bool had_gap = !out_of_order_.empty();
   if (seq > expected) host_->counters.Add(PortCounter::kTcpOutOfOrder);
-  if (const Range fresh{std::max(seq, nxt_), std::min(whole.end, edge_)}; !fresh.empty()) {
+  if (const Range fresh{std::max(seq, nxt_), std::min(whole.end, window_end_)}; !fresh.empty()) {
     if (fresh.begin == nxt_) {
       Advance(fresh.end);
-    } else if (!AddIsland(fresh)) {
+    } else if (!AddOutOfOrder(fresh)) {
       host_->counters.Add(PortCounter::kDropTcpReassembly);
       return true;
     }
@@ -50,13 +50,13 @@ bool Receiver::Accept(Time now, Seq seq, Bytes text, bool fin) {
   }
   if (fin_ == nxt_) {
     ended_ = true;
-    edge_ = std::max(edge_, ++nxt_);
-    islands_.clear();
+    window_end_ = std::max(window_end_, ++nxt_);
+    out_of_order_.clear();
   }
   if (discarding_) Consume(readable());
 
-  // Only a lone, ordinary segment waits for a reply to carry its ACK.
-  if (had_gap || ended_ || whole.end > edge_ || ack_deadline_ != kNever) {
+  // The ACK is delayed only for a single in-order segment.
+  if (had_gap || ended_ || whole.end > window_end_ || ack_deadline_ != kNever) {
     AckSoon();
   } else {
     ack_deadline_ = now + kAckDelay;
@@ -66,28 +66,28 @@ bool Receiver::Accept(Time now, Seq seq, Bytes text, bool fin) {
 
 void Receiver::NoteDuplicate(Range text) {
   duplicate_ = {text.begin, std::min(text.end, nxt_)};
-  for (const Range& island : islands_) {
-    if (island.begin <= text.begin && text.end <= island.end) duplicate_ = text;
+  for (const Range& block : out_of_order_) {
+    if (block.begin <= text.begin && text.end <= block.end) duplicate_ = text;
   }
 }
 
-bool Receiver::AddIsland(Range range) {
+bool Receiver::AddOutOfOrder(Range range) {
   const Range added = range;
-  std::erase_if(islands_, [&](const Range& island) {
-    if (island.end < added.begin || added.end < island.begin) return false;
-    range = {std::min(range.begin, island.begin), std::max(range.end, island.end)};
+  std::erase_if(out_of_order_, [&](const Range& block) {
+    if (block.end < added.begin || added.end < block.begin) return false;
+    range = {std::min(range.begin, block.begin), std::max(range.end, block.end)};
     return true;
   });
-  if (islands_.size() == kMaxIslands) return false;
-  islands_.insert(islands_.begin(), range);
+  if (out_of_order_.size() == kMaxOutOfOrderBlocks) return false;
+  out_of_order_.insert(out_of_order_.begin(), range);
   return true;
 }
 
 void Receiver::Advance(Seq to) {
   nxt_ = to;
-  std::erase_if(islands_, [&](const Range& island) {
-    if (island.begin > to) return false;
-    nxt_ = std::max(nxt_, island.end);
+  std::erase_if(out_of_order_, [&](const Range& block) {
+    if (block.begin > to) return false;
+    nxt_ = std::max(nxt_, block.end);
     return true;
   });
 }
@@ -107,24 +107,24 @@ void Receiver::Discard() {
 void Receiver::Consume(size_t size) {
   read_ += static_cast<Seq>(size);
   buffer_.ReleaseBefore(read_);
-  // While half the window is open, the news can wait for the next ACK.
-  if (!ended_ && edge_ - nxt_ <= capacity_ / 2 && CanOpenWindow()) AckSoon();
+  // While half the window is open, the window update can wait for the next ACK.
+  if (!ended_ && window_end_ - nxt_ <= capacity_ / 2 && CanOpenWindow()) AckSoon();
 }
 
-// Avoids silly windows (RFC 9293 3.8.6.2.2).
+// The receiver's silly window syndrome (SWS) avoidance (RFC 9293 3.8.6.2.2).
 bool Receiver::CanOpenWindow() const {
-  return read_ + capacity_ - edge_ >= std::min(capacity_ / 2, mss_);
+  return read_ + capacity_ - window_end_ >= std::min(capacity_ / 2, mss_);
 }
 
 void Receiver::Acknowledge(Segment& segment, size_t max_blocks) {
-  if (CanOpenWindow()) edge_ = read_ + capacity_;
+  if (CanOpenWindow()) window_end_ = read_ + capacity_;
   segment.flags |= kAck;
   segment.ack = WireSeq(nxt_);
-  segment.window = static_cast<uint16_t>((edge_ - nxt_) >> shift_);
+  segment.window = static_cast<uint16_t>((window_end_ - nxt_) >> shift_);
 
   if (!duplicate_.empty() && max_blocks > 0) segment.sack.push_back(BlockOf(duplicate_));
-  for (size_t i = 0; i < islands_.size() && segment.sack.size() < max_blocks; ++i) {
-    segment.sack.push_back(BlockOf(islands_[i]));
+  for (size_t i = 0; i < out_of_order_.size() && segment.sack.size() < max_blocks; ++i) {
+    segment.sack.push_back(BlockOf(out_of_order_[i]));
   }
   duplicate_ = {};
   last_ack_sent_ = nxt_;
@@ -133,7 +133,7 @@ void Receiver::Acknowledge(Segment& segment, size_t max_blocks) {
 
 void Receiver::ShrinkToFit() {
   buffer_.ShrinkToFit();
-  islands_.shrink_to_fit();
+  out_of_order_.shrink_to_fit();
 }
 
 void Receiver::set_host(Host& host) {

@@ -5,25 +5,26 @@
 #include <optional>
 
 #include "protocol/tcp/ring.h"
-#include "protocol/tcp/sequence.h"
+#include "protocol/tcp/segment.h"
 
 namespace verbsd::tcp {
 
-// The segments from SND.UNA to SND.NXT, and what is known of each (RFC 6675). A segment is sent
-// again with the bounds that it had, so its records stay aligned.
+// The SACK scoreboard (RFC 6675): the status of each segment from SND.UNA to SND.NXT. A segment is
+// retransmitted with its original bounds, so its FPDUs stay aligned.
 class Scoreboard {
  public:
   static constexpr size_t kDupThresh = 3;
 
   void Add(Range segment);
-  // Returns how many segments that covers whole.
+  // Returns the number of segments that `ack` covers completely.
   size_t Acknowledge(Seq ack);
-  // Update(). True if the block says something new.
+  // Update(): returns true if the block SACKs a segment for the first time.
   bool Sack(Range block);
 
   // IsLost(): marks the segments that have `threshold` SACKed ones above them.
   void FindLosses(size_t threshold);
-  // Marks the retransmissions that later data has overtaken. True if one left at or after `since`.
+  // Marks a retransmission lost if data sent after it has been SACKed. Returns true if one of those
+  // was sent when SND.NXT was at least `since`.
   bool FindLostRetransmissions(Seq since);
   void MarkFirstLost();
   // Also forgets what was SACKed, since the receiver may have reneged (RFC 2018 8).
@@ -42,16 +43,16 @@ class Scoreboard {
   void ShrinkToFit() { entries_.ShrinkToFit(); }
 
  private:
-  enum class Fate : uint8_t { kSent, kLost, kRetransmitted, kSacked };
+  enum class Status : uint8_t { kSent, kLost, kRetransmitted, kSacked };
 
   struct Entry : Range {
-    Fate fate = Fate::kSent;
-    Seq retransmitted_at = 0;  // SND.NXT at the time.
+    Status status = Status::kSent;
+    Seq retransmitted_at = 0;  // The value of SND.NXT at the retransmission.
   };
 
   Ring<Entry>::iterator FirstFrom(Seq seq);
-  void Tally(const Entry& entry, int sign);
-  void SetFate(Entry& entry, Fate fate);
+  void UpdateTotals(const Entry& entry, int sign);
+  void SetStatus(Entry& entry, Status status);
 
   Ring<Entry> entries_;
   int64_t pipe_ = 0;

@@ -17,7 +17,7 @@ enum Kind : uint8_t {
   kTimestamps = 8,
 };
 
-// False if it is one that we know, with the wrong length.
+// Returns false if a known option has the wrong length.
 bool ParseOption(uint8_t kind, Bytes value, Segment& out) {
   switch (kind) {
     case kMss:
@@ -57,7 +57,7 @@ bool ParseOptions(Bytes in, Segment& out) {
   return true;
 }
 
-// Pads it in front to whole words.
+// Precedes the option with NOPs to fill whole words.
 void PutOption(MutableBytes& out, Kind kind, Bytes value) {
   const size_t length = 2 + value.size();
   for (size_t padded = length; padded % 4 != 0; ++padded) Put(out, kNoOperation);
@@ -67,9 +67,9 @@ void PutOption(MutableBytes& out, Kind kind, Bytes value) {
   out = out.subspan(value.size());
 }
 
-// The sum of 32-bit words in the host's order, which folds to the same checksum (RFC 1071 2).
+// Sums 32-bit words in host order, which folds to the same checksum (RFC 1071 2).
 uint64_t SumWords(Bytes in) {
-  // Each lane adds two words at once. The sum of the high ones tells what carried and wrapped.
+  // Each lane adds two words at once. A separate sum of the high words recovers the carries.
   using Lanes = uint64_t __attribute__((vector_size(16)));
   Lanes both{};
   Lanes high{};
@@ -89,7 +89,7 @@ uint64_t SumWords(Bytes in) {
 }  // namespace
 
 uint16_t Checksum(const Endpoints& ends, Bytes segment) {
-  // The prefix of a mapped address adds 0xffff, which is a zero, so one form serves both versions.
+  // A mapped address's prefix adds 0xffff, a ones' complement zero, so this serves IPv4 and IPv6.
   const std::array<Be16, 2> rest{kIpProtocol, static_cast<uint16_t>(segment.size())};
   uint64_t sum = SumWords(ends.local.bytes) + SumWords(ends.remote.bytes) +
                  SumWords(AsBytes(rest)) + SumWords(segment);
@@ -124,7 +124,7 @@ Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out, bool l4_checksu
   const auto header = Take<Header>(rest);
   if (!l4_checksum_verified && Checksum(ends, whole) != 0) return PortCounter::kDropTcpChecksum;
 
-  // Nothing could be sent back to these (RFC 9293 3.9.2.3).
+  // No reply could be sent to these addresses (RFC 9293 3.9.2.3).
   if (ends.remote.is_unspecified() || ends.remote.is_multicast() || ends.local.is_multicast() ||
       ends.remote == wire::IpAddress::FromV4({255, 255, 255, 255})) {
     return PortCounter::kDropBadIpHeader;
@@ -145,7 +145,7 @@ Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out, bool l4_checksu
 }
 
 void EmitSegment(const Endpoints& ends, uint8_t traffic_class, const Segment& segment,
-                 MutableBytes datagram, bool nic_sums) {
+                 MutableBytes datagram, bool checksum_offloaded) {
   wire::PutIpHeader({.source = ends.local,
                      .destination = ends.remote,
                      .traffic_class = traffic_class,
@@ -168,7 +168,7 @@ void EmitSegment(const Endpoints& ends, uint8_t traffic_class, const Segment& se
     PutOption(out, kSack,
               {AsBytes(segment.sack.front()).data(), segment.sack.size() * sizeof(SackBlock)});
   }
-  if (nic_sums) return;
+  if (checksum_offloaded) return;
   MutableBytes field = datagram.subspan(offsetof(Header, checksum));
   Put(field, Be16(Checksum(ends, datagram)));
 }

@@ -7,8 +7,8 @@
 
 #include <boost/container/static_vector.hpp>
 
+#include "protocol/bytes.h"
 #include "protocol/counters.h"
-#include "protocol/wire/bytes.h"
 #include "protocol/wire/udp_ip.h"
 
 // The TCP header and its options (RFC 9293 3.1, RFC 7323 and RFC 2018).
@@ -21,6 +21,25 @@ inline constexpr uint8_t kSyn = 0x02;
 inline constexpr uint8_t kRst = 0x04;
 inline constexpr uint8_t kPsh = 0x08;
 inline constexpr uint8_t kAck = 0x10;
+
+// A sequence number that does not wrap. The wire carries its low 32 bits, and a receiver restores
+// the rest from a number it knows to be close, so ordinary comparisons hold everywhere.
+using Seq = int64_t;
+
+constexpr uint32_t WireSeq(Seq seq) { return static_cast<uint32_t>(seq); }
+
+constexpr Seq RestoreSeq(uint32_t low_bits, Seq near) {
+  return near + static_cast<int32_t>(low_bits - WireSeq(near));
+}
+
+// From `begin` up to, and not including, `end`.
+struct Range {
+  Seq begin = 0;
+  Seq end = 0;
+
+  int64_t size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+};
 
 struct Header {
   wire::Be16 source_port;
@@ -47,20 +66,20 @@ struct SackBlock {
 using SackBlocks = boost::container::static_vector<SackBlock, 4>;
 
 inline constexpr size_t kMaxOptionsSize = 40;
-// Each with its padding.
+// These sizes include the option's padding.
 inline constexpr size_t kTimestampsSize = 4 + sizeof(Timestamps);
 constexpr size_t SackBlocksThatFit(size_t room) {
   return room < 4 ? 0 : (room - 4) / sizeof(SackBlock);
 }
 
-// What names a connection, as this host sees it.
+// The four-tuple that identifies a connection, from this host's point of view.
 struct Endpoints {
   wire::IpAddress local;
   wire::IpAddress remote;
   uint16_t local_port = 0;
   uint16_t remote_port = 0;
 
-  // IP and TCP, without options.
+  // Returns the size of the IP and TCP headers, without options.
   size_t header_size() const {
     return (remote.is_v4() ? sizeof(wire::Ipv4Header) : sizeof(wire::Ipv6Header)) + sizeof(Header);
   }
@@ -86,26 +105,26 @@ struct Segment {
   std::optional<Timestamps> timestamps;
   SackBlocks sack;
 
-  Bytes payload;  // Of one that was parsed.
+  Bytes payload;  // Only ParseSegment sets this.
 
   bool has(uint8_t any_of) const { return (flags & any_of) != 0; }
-  // SEG.LEN.
+  // Returns SEG.LEN.
   uint32_t length() const { return static_cast<uint32_t>(payload.size()) + has(kSyn) + has(kFin); }
   size_t options_size() const;
 };
 
-// Whose a segment is, with nothing checked. Empty if it is too short to say.
+// Returns a segment's four-tuple without validating it, or nothing if the segment is too short.
 std::optional<Endpoints> PeekEndpoints(const wire::Datagram& ip);
 
-// Checks an IP datagram, and its TCP checksum unless a NIC has. `out` must be as constructed.
+// Parses a datagram, and verifies its checksum unless a NIC has. `out` must be default-constructed.
 Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out, bool l4_checksum_verified = false);
 
 // Fills in the headers of `datagram`, which has its final length and ends with its payload. The
 // TCP checksum is left zero if a NIC will fill it in.
 void EmitSegment(const Endpoints& ends, uint8_t traffic_class, const Segment& segment,
-                 MutableBytes datagram, bool nic_sums = false);
+                 MutableBytes datagram, bool checksum_offloaded = false);
 
-// The Internet checksum (RFC 1071) of a segment and its pseudo-header. Zero if it holds its own.
+// Returns the checksum (RFC 1071) of a segment and its pseudo-header. It is zero for a valid one.
 uint16_t Checksum(const Endpoints& ends, Bytes segment);
 
 }  // namespace verbsd::tcp

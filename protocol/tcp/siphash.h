@@ -5,13 +5,13 @@
 #include <cstdint>
 #include <utility>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
 
 namespace verbsd::tcp {
 
 using SipKey = std::array<uint64_t, 2>;
 
-// SipHash-2-4, by Aumasson and Bernstein: a keyed function whose values say nothing of each other.
+// SipHash-2-4, by Aumasson and Bernstein: a keyed pseudorandom function.
 inline uint64_t SipHash(const SipKey& key, Bytes message) {
   uint64_t v0 = key[0] ^ 0x736f6d6570736575;
   uint64_t v1 = key[1] ^ 0x646f72616e646f6d;

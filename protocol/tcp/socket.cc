@@ -42,7 +42,7 @@ void Socket::Shutdown() {
 
 void Socket::Abort() {
   tcb_->connection.Abort(ECONNABORTED);
-  tcb_->connection.TakeNews();  // The caller knows.
+  tcb_->connection.TakeUserEvent();  // The caller needs no notification.
   condition_ = Condition::kBroken;
   tcb_->stack->Update(*tcb_);
 }
@@ -54,40 +54,35 @@ Listener::Listener(Stack& stack, const wire::IpAddress& address, uint16_t port, 
 
 Listener::~Listener() {
   stack_.listeners_.erase({address_, port_});
-  for (const auto& tcb : std::exchange(waiting_, {})) {
+  for (const auto& tcb : std::exchange(accept_queue_, {})) {
     tcb->listener = nullptr;
     Socket(tcb).Abort();
   }
 }
 
 std::unique_ptr<Socket> Listener::Accept() {
-  const auto ready = std::ranges::find_if_not(waiting_, IsHalfOpen);
-  if (ready == waiting_.end()) return nullptr;
+  const auto ready = std::ranges::find_if_not(accept_queue_, IsHalfOpen);
+  if (ready == accept_queue_.end()) return nullptr;
   auto socket = std::make_unique<Socket>(*ready);
-  Forget(**ready);
+  Dequeue(**ready);
   return socket;
 }
 
-// A handshake that has timed out once gives way, so forged SYNs hold the backlog only while they
-// keep coming (RFC 4987 3.4).
+// A full backlog recycles the oldest half-open connection that has timed out once, so a SYN flood
+// fills it only while the flood lasts (RFC 4987 3.4).
 bool Listener::MakeRoom(Time now) {
-  if (waiting_.size() < backlog_) return true;
-  const auto oldest = std::ranges::find_if(waiting_, IsHalfOpen);
-  if (oldest == waiting_.end() || now - (*oldest)->connection.opened_at() < Rto::kInitial) {
+  if (accept_queue_.size() < backlog_) return true;
+  const auto oldest = std::ranges::find_if(accept_queue_, IsHalfOpen);
+  if (oldest == accept_queue_.end() || now - (*oldest)->connection.opened_at() < Rto::kInitial) {
     return false;
   }
   stack_.Remove(**oldest);
   return true;
 }
 
-void Listener::Add(std::shared_ptr<Tcb> tcb) {
-  tcb->listener = this;
-  waiting_.push_back(std::move(tcb));
-}
-
-void Listener::Forget(Tcb& tcb) {
+void Listener::Dequeue(Tcb& tcb) {
   tcb.listener = nullptr;
-  std::erase_if(waiting_, [&](const auto& waiting) { return waiting.get() == &tcb; });
+  std::erase_if(accept_queue_, [&](const auto& waiting) { return waiting.get() == &tcb; });
 }
 
 }  // namespace verbsd::tcp

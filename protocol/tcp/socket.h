@@ -8,7 +8,6 @@
 #include "protocol/byte_stream.h"
 #include "protocol/tcp/stack.h"
 
-// What a stack's users hold.
 namespace verbsd::tcp {
 
 class Socket final : public ByteStream {
@@ -26,10 +25,10 @@ class Socket final : public ByteStream {
   Condition condition() const override { return condition_; }
   int error() const override { return connection().error(); }
   size_t segment_size() const override { return connection().segment_size(); }
-  bool keeps_records() const override { return true; }
+  bool preserves_write_boundaries() const override { return true; }
 
-  // It hears when the handshake ends, when there is more to read, when there is room after a short
-  // Write, and when the connection ends.
+  // The observer is notified when the handshake ends, when there is more to read, when there is
+  // room after a short Write, and when the connection ends.
   void set_observer(Observer* observer) { tcb_->observer = observer; }
   void set_traffic_class(uint8_t traffic_class) {
     tcb_->connection.set_traffic_class(traffic_class);
@@ -43,7 +42,7 @@ class Socket final : public ByteStream {
   Condition condition_ = Condition::kOpen;
 };
 
-// A port in LISTEN. Its end resets the connections that have not been accepted.
+// A TCP port in the LISTEN state. Destroying it resets the connections that were not accepted.
 class Listener {
  public:
   Listener(Stack& stack, const wire::IpAddress& address, uint16_t port, size_t backlog);
@@ -51,7 +50,7 @@ class Listener {
   Listener& operator=(const Listener&) = delete;
   ~Listener();
 
-  // The oldest connection whose handshake is over. Null if there is none.
+  // Returns the oldest established connection, or null if there is none.
   std::unique_ptr<Socket> Accept();
   void set_observer(Observer* observer) { observer_ = observer; }
 
@@ -59,15 +58,14 @@ class Listener {
   friend class Stack;
 
   bool MakeRoom(Time now);
-  void Add(std::shared_ptr<Tcb> tcb);
-  void Forget(Tcb& tcb);
+  void Dequeue(Tcb& tcb);
 
   Stack& stack_;
   wire::IpAddress address_;
   uint16_t port_;
   size_t backlog_;
   Observer* observer_ = nullptr;
-  std::vector<std::shared_ptr<Tcb>> waiting_;  // Half open or not, the oldest first.
+  std::vector<std::shared_ptr<Tcb>> accept_queue_;  // Oldest first, half-open ones included.
 };
 
 }  // namespace verbsd::tcp

@@ -12,8 +12,8 @@ constexpr uint32_t kQuantum = 32;
 
 }  // namespace
 
-Stack::Stack(Port& port, PortCounters& counters, const SipKey& secret, const Settings& settings)
-    : host_{port, counters, settings}, secret_(secret) {}
+Stack::Stack(IpLayer& ip, PortCounters& counters, const SipKey& secret, const Settings& settings)
+    : host_{ip, counters, settings}, secret_(secret) {}
 
 std::unique_ptr<Socket> Stack::Connect(Time now, const Endpoints& ends, uint8_t traffic_class) {
   if (table_.contains(ends)) return nullptr;
@@ -26,7 +26,7 @@ std::unique_ptr<Listener> Stack::Listen(const wire::IpAddress& address, uint16_t
   return std::make_unique<Listener>(*this, address, port, backlog);
 }
 
-// RFC 6528 for the sequence number, and RFC 7323 7.1 for the timestamp.
+// The ISS follows RFC 6528, and the timestamp offset RFC 7323 7.1.
 std::shared_ptr<Tcb> Stack::Open(Time now, const Endpoints& ends, uint8_t traffic_class,
                                  const Segment* syn) {
   const uint64_t hash = SipHash(secret_, AsBytes(ends));
@@ -42,18 +42,18 @@ std::shared_ptr<Tcb> Stack::Open(Time now, const Endpoints& ends, uint8_t traffi
 
 bool Stack::Adopt(Socket& socket) {
   Tcb& tcb = *socket.tcb_;
-  if (tcb.stack == this) return tcb.listed;
-  const bool listed = tcb.listed;
-  if (listed) tcb.stack->Remove(tcb);
+  if (tcb.stack == this) return tcb.in_table;
+  const bool in_table = tcb.in_table;
+  if (in_table) tcb.stack->Remove(tcb);
   tcb.stack = this;
   tcb.connection.set_host(host_);
-  if (!listed) return false;
-  // Anything here by that name is what remains of an earlier connection.
+  if (!in_table) return false;
+  // A TCB here with the same four-tuple is left from an earlier incarnation.
   if (const auto old = table_.find(tcb.connection.ends()); old != table_.end()) {
     Remove(*old->second);
   }
   table_[tcb.connection.ends()] = socket.tcb_;
-  tcb.listed = true;
+  tcb.in_table = true;
   Update(tcb);
   return true;
 }
@@ -68,8 +68,9 @@ void Stack::AbortAll(int error) {
 void Stack::Receive(Time now, Bytes datagram, bool l4_checksum_verified) {
   Endpoints ends;
   Segment segment;
-  if (const Drop drop = ParseSegment(datagram, ends, segment, l4_checksum_verified))
+  if (const Drop drop = ParseSegment(datagram, ends, segment, l4_checksum_verified)) {
     return host_.counters.Add(*drop);
+  }
 
   const bool opens = segment.has(kSyn) && !segment.has(kAck);
   if (const auto found = table_.find(ends); found != table_.end()) {
@@ -82,14 +83,15 @@ void Stack::Receive(Time now, Bytes datagram, bool l4_checksum_verified) {
     Remove(tcb);
   }
 
-  // RFC 9293 3.10.7.1 and 3.10.7.2.
+  // The state is CLOSED or LISTEN (RFC 9293 3.10.7.1 and 3.10.7.2).
   Listener* listener = FindListener(ends);
   if (listener != nullptr && opens) {
     host_.counters.Add(PortCounter::kTcpInSegs);
     if (!listener->MakeRoom(now)) return host_.counters.Add(PortCounter::kDropTcpBacklog);
-    listener->Add(Open(now, ends, 0, &segment));
-  } else if (!host_.port.PassOn(ends, datagram)) {
-    if (listener == nullptr || segment.has(kAck)) host_.Refuse(ends, segment);
+    listener->accept_queue_.push_back(Open(now, ends, 0, &segment));
+    listener->accept_queue_.back()->listener = listener;
+  } else if (!host_.ip.ForwardUnmatched(ends, datagram)) {
+    if (listener == nullptr || segment.has(kAck)) host_.ReplyWithReset(ends, segment);
     host_.counters.Add(PortCounter::kDropTcpNoConnection);
   }
 }
@@ -109,7 +111,7 @@ void Stack::Transmit(Time now, uint32_t budget) {
     spent += std::max(used, 1U);
     if (used == kQuantum) turns_.push_back(tcb);
     Arm(tcb);
-    // Its last ACK has left, and a flood of connections must not take all memory.
+    // The final ACK has been sent, so cut TIME-WAIT short if needed to bound memory.
     if (tcb.in_time_wait && time_wait_count_ > host_.settings.max_time_wait) Remove(tcb);
   }
 }
@@ -125,17 +127,17 @@ void Stack::OnTimer(Time now) {
 
 void Stack::Update(Tcb& tcb) {
   const State state = tcb.connection.state();
-  if (tcb.connection.TakeNews()) {
+  if (tcb.connection.TakeUserEvent()) {
     Observer* observer = tcb.listener != nullptr ? tcb.listener->observer_ : tcb.observer;
     if (observer != nullptr) observer->OnReady();
   }
-  if (!tcb.listed) return;
+  if (!tcb.in_table) return;
   if (state == State::kClosed) return Remove(tcb);
   if (state == State::kTimeWait && !std::exchange(tcb.in_time_wait, true)) ++time_wait_count_;
   if (!tcb.turn.is_linked()) turns_.push_back(tcb);
 }
 
-// A timer is never postponed. Deadlines move with every ACK, and it is cheaper to wake too soon.
+// A timer is never postponed: deadlines move with every ACK, and an early expiry is cheaper.
 void Stack::Arm(Tcb& tcb) {
   const Time due = tcb.connection.deadline();
   if (tcb.timer.is_linked() && tcb.armed <= due) return;
@@ -145,12 +147,12 @@ void Stack::Arm(Tcb& tcb) {
 }
 
 void Stack::Remove(Tcb& tcb) {
-  tcb.listed = false;
+  tcb.in_table = false;
   tcb.turn.unlink();
   tcb.timer.unlink();
   if (std::exchange(tcb.in_time_wait, false)) --time_wait_count_;
-  if (tcb.listener != nullptr) tcb.listener->Forget(tcb);
-  host_.port.OnRemoved(tcb.connection.ends());
+  if (tcb.listener != nullptr) tcb.listener->Dequeue(tcb);
+  host_.ip.OnRemoved(tcb.connection.ends());
   table_.erase(table_.find(tcb.connection.ends()));
 }
 

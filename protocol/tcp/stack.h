@@ -18,15 +18,15 @@ class Listener;
 class Socket;
 class Stack;
 
-// Hears that a socket or a listener is worth a look. It must only take note, and look later.
+// Is notified when a socket or listener is ready. OnReady must not call back into the stack.
 class Observer {
  public:
   virtual ~Observer() = default;
   virtual void OnReady() = 0;
 };
 
-// A connection, and its places in a stack. The stack shares it with the socket, since either may
-// have finished with it first.
+// A transmission control block: a connection and its links in a stack. The stack and the socket
+// share it, since either may finish with it first.
 struct Tcb {
   using Unlink = boost::intrusive::link_mode<boost::intrusive::auto_unlink>;
 
@@ -36,28 +36,28 @@ struct Tcb {
   Connection connection;
   Stack* stack;
   Observer* observer = nullptr;
-  Listener* listener = nullptr;  // Until it is accepted.
-  bool listed = true;            // In the stack's table.
+  Listener* listener = nullptr;  // This is set until the connection is accepted.
+  bool in_table = true;
   bool in_time_wait = false;
   Time armed = kNever;
   boost::intrusive::list_member_hook<Unlink> turn;
   boost::intrusive::set_member_hook<Unlink> timer;
 };
 
-// One thread's TCP on one port: finds each segment's connection, gives connections turns at
-// sending, and keeps their timers. It must outlive its sockets and listeners.
+// One thread's TCP on one interface. It demultiplexes segments, schedules the connections' output
+// round-robin, and runs their timers. It must outlive its sockets and listeners.
 class Stack {
  public:
   // `secret` must be random. It makes sequence numbers unguessable.
-  Stack(Port& port, PortCounters& counters, const SipKey& secret, const Settings& settings = {});
+  Stack(IpLayer& ip, PortCounters& counters, const SipKey& secret, const Settings& settings = {});
   Stack(const Stack&) = delete;
   Stack& operator=(const Stack&) = delete;
 
-  // Null if those endpoints are in use.
+  // Returns null if the four-tuple is in use.
   std::unique_ptr<Socket> Connect(Time now, const Endpoints& ends, uint8_t traffic_class = 0);
-  // 0.0.0.0 stands for every IPv4 address, and :: for every IPv6 one. Null if it is in use.
+  // 0.0.0.0 and :: are the wildcards of their families. Returns null if the address is in use.
   std::unique_ptr<Listener> Listen(const wire::IpAddress& address, uint16_t port, size_t backlog);
-  // Takes over a connection from another stack, which must be still meanwhile. False if it is over.
+  // Takes a connection from another stack, which must be paused. Returns false if it has closed.
   bool Adopt(Socket& socket);
   // Resets every connection.
   void AbortAll(int error);
@@ -65,11 +65,11 @@ class Stack {
   // Takes an IP datagram for one of this host's addresses. `l4_checksum_verified` says that a NIC
   // has checked it.
   void Receive(Time now, Bytes datagram, bool l4_checksum_verified = false);
-  // Sends about `budget` segments, if there are so many.
+  // Sends up to about `budget` segments.
   void Transmit(Time now, uint32_t budget);
   bool has_output() const { return !turns_.empty(); }
   void OnTimer(Time now);
-  // Nothing is due before this.
+  // No timer expires before this time.
   Time deadline() const { return timers_.empty() ? kNever : timers_.begin()->armed; }
 
   bool HasConnection(const Endpoints& ends) const { return table_.contains(ends); }
@@ -80,7 +80,7 @@ class Stack {
   friend class Listener;
   friend class Socket;
 
-  struct Sooner {
+  struct EarlierDeadline {
     bool operator()(const Tcb& a, const Tcb& b) const { return a.armed < b.armed; }
   };
   using Turns =
@@ -89,12 +89,12 @@ class Stack {
                              boost::intrusive::constant_time_size<false>>;
   using Timers = boost::intrusive::multiset<
       Tcb, boost::intrusive::member_hook<Tcb, decltype(Tcb::timer), &Tcb::timer>,
-      boost::intrusive::compare<Sooner>, boost::intrusive::constant_time_size<false>>;
+      boost::intrusive::compare<EarlierDeadline>, boost::intrusive::constant_time_size<false>>;
 
   std::shared_ptr<Tcb> Open(Time now, const Endpoints& ends, uint8_t traffic_class,
                             const Segment* syn);
   Listener* FindListener(const Endpoints& ends) const;
-  // Follows anything that happens to a connection. It may destroy it.
+  // This must follow every event on a connection. It may destroy the TCB.
   void Update(Tcb& tcb);
   void Arm(Tcb& tcb);
   void Remove(Tcb& tcb);

@@ -6,17 +6,16 @@
 #include <memory>
 #include <vector>
 
+#include "protocol/bytes.h"
 #include "protocol/tcp/ring.h"
-#include "protocol/tcp/sequence.h"
-#include "protocol/wire/bytes.h"
+#include "protocol/tcp/segment.h"
 
 namespace verbsd::tcp {
 
 inline constexpr size_t kPageSize = 4096;
 using Page = std::array<uint8_t, kPageSize>;
 
-// The pages that one thread's connections pass among themselves. The last given back is the first
-// taken, since it is still in the cache.
+// The free pages of one thread's connections. They are reused last in, first out, for the cache.
 class PagePool {
  public:
   std::unique_ptr<Page> Take();
@@ -30,15 +29,15 @@ class PagePool {
   std::vector<std::unique_ptr<Page>> spare_;
 };
 
-// A stretch of a stream, addressed by sequence number. It may have gaps, and holds a page only
+// Part of a byte stream, addressed by sequence number. It may have gaps, and holds a page only
 // where it has data.
 class StreamBuffer {
  public:
   StreamBuffer(PagePool& pool, Seq begin) : pool_(&pool), base_(begin), end_(begin) {}
 
-  // Not before what has been released.
+  // `at` must not precede what has been released.
   void Store(Seq at, Bytes bytes);
-  // Only what has been stored.
+  // The whole range must have been stored.
   void Load(Seq at, MutableBytes out) const;
   void ReleaseBefore(Seq seq);
 
@@ -48,8 +47,8 @@ class StreamBuffer {
  private:
   PagePool* pool_;
   Ring<std::unique_ptr<Page>> pages_;
-  Seq base_;  // Of the first page.
-  Seq end_;   // Of all that has been stored.
+  Seq base_;  // The sequence number at the start of the first page.
+  Seq end_;   // The end of the highest range stored.
 };
 
 }  // namespace verbsd::tcp

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
 
 namespace verbsd::verbs {
 

@@ -9,7 +9,7 @@
 #include "protocol/verbs/limits.h"
 #include "protocol/verbs/names.h"
 #include "protocol/wire/bth.h"
-#include "protocol/wire/psn.h"
+#include "protocol/wire/identifiers.h"
 
 namespace verbsd::verbs {
 namespace {

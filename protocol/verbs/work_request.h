@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <span>
 
+#include "protocol/bytes.h"
 #include "protocol/verbs/limits.h"
-#include "protocol/wire/bytes.h"
 #include "protocol/wire/udp_ip.h"
 
 namespace verbsd::verbs {

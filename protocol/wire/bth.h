@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/wire/identifiers.h"
 
 namespace verbsd::wire {
 

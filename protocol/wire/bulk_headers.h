@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
 #include "protocol/wire/cm_mad.h"
 
 // The headers of the bulk leg, which is verbsd's own. docs/bulk-leg.md is its specification.
@@ -11,16 +11,16 @@ namespace verbsd::wire {
 
 inline constexpr uint8_t kBulkVersion = 1;
 
-// Follows the BTH of every packet on the leg.
+// The bulk extended transport header follows the BTH of every packet on the leg.
 struct Beth {
   uint8_t attempt = 0;
   Be24 bsn;
 };
 static_assert(sizeof(Beth) == 4);
 
-// Status. The payload after it has a bit for each BSN from `expected` on, lowest bit first.
+// The status header. Its payload has a bit for each BSN from `expected` on, lowest bit first.
 struct Seth {
-  // What the packet's BETH is a copy of.
+  // The kind of packet whose BETH this status packet echoes.
   enum class Echo : uint8_t { kNothing = 0, kData = 1, kResync = 2 };
 
   uint8_t version = kBulkVersion;
@@ -29,11 +29,11 @@ struct Seth {
   uint8_t duplicates = 0;
   Be16 reserved;
   Be16 span;    // The QP may use this many BSNs from `expected` on.
-  Be16 window;  // Its host may have this many packets queued on the way.
+  Be16 window;  // The QP's host may have this many packets queued in the network.
 };
 static_assert(sizeof(Seth) == 12);
 
-// The data of a vendor's MAD, which a standard peer discards.
+// The data of a vendor-class MAD, which a standard peer discards.
 struct BulkOffer {
   static constexpr uint8_t kManagementClass = 0x0f;
   static constexpr uint16_t kAttribute = 0xff01;

@@ -4,7 +4,8 @@
 #include <bit>
 #include <cstdint>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
+#include "protocol/wire/identifiers.h"
 #include "protocol/wire/ip_address.h"
 
 // The connection manager's management datagrams (IBTA 12.6 to 12.11). A field that packs several
@@ -60,7 +61,7 @@ struct Mad {
 };
 static_assert(sizeof(Mad) == 256);
 
-// Every message of a connection but REQ starts so. "Local" is the sender.
+// Every connection message except REQ starts with these. "Local" means the sender.
 struct CommunicationIds {
   Be32 local;
   Be32 remote;
@@ -102,7 +103,7 @@ struct Req {
   Octets<92> private_data{};
 };
 
-// Which message an MRA or a REJ is about, in the top two bits of their `subject`.
+// The message that an MRA or a REJ answers, in the top two bits of its `subject`.
 enum class CmSubject : uint8_t { kReq = 0 << 6, kRep = 1 << 6, kOther = 2 << 6 };
 
 struct Mra {
@@ -193,7 +194,7 @@ struct SidrRep {
   Octets<136> private_data{};
 };
 
-// What the RDMA IP CM service puts at the front of a request's private data (annex A11.4).
+// The RDMA IP CM service puts this at the front of a request's private data (annex A11.4).
 struct IpCmHeader {
   uint8_t version = 0;
   uint8_t ip_version = 0;  // Version 4, reserved 4.

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
 #include "protocol/wire/rdmap.h"
 
 // A DDP segment (RFC 5041 4), whose header also holds RDMAP's control field.
@@ -39,16 +39,16 @@ struct Segment {
   bool last = true;
   uint8_t ddp_version = kVersion;
   uint8_t rdmap_version = kVersion;
-  MemoryKey stag{};  // Of the buffer if it is tagged, or else the one to invalidate.
+  MemoryKey stag{};  // The buffer's STag if tagged, or else the Invalidate STag.
   uint32_t queue = QueueOf(opcode);
   uint32_t msn = 0;
-  uint64_t offset = 0;  // In the tagged buffer, or else in the message.
+  uint64_t offset = 0;  // The tagged offset (TO), or else the message offset (MO).
   Bytes payload;
 
   size_t header_size() const { return tagged ? sizeof(TaggedHeader) : sizeof(UntaggedHeader); }
 };
 
-// Empty if it is shorter than its header.
+// Returns nothing if the ULPDU is shorter than its DDP header.
 inline std::optional<Segment> ParseSegment(Bytes ulpdu) {
   if (ulpdu.size() < sizeof(TaggedHeader)) return std::nullopt;
   const DdpControl control{ulpdu[0], ulpdu[1]};

@@ -4,7 +4,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
+#include "protocol/wire/big_endian.h"
 #include "protocol/wire/ip_address.h"
 
 namespace verbsd::wire {
@@ -29,7 +30,7 @@ inline uint16_t EtherTypeOf(const IpAddress& address) {
   return address.is_v4() ? EthernetHeader::kIpv4 : EthernetHeader::kIpv6;
 }
 
-// Empty if the frame is not IP, or belongs to a VLAN. A tag for VLAN 0 carries only a priority.
+// Returns nothing for a non-IP frame or one in a VLAN. A tag for VLAN 0 carries only a priority.
 inline Bytes IpDatagramOf(Bytes frame) {
   if (frame.size() < sizeof(EthernetHeader) + EthernetHeader::kTagSize) return {};
   uint16_t type = Take<EthernetHeader>(frame).ether_type;
@@ -39,14 +40,14 @@ inline Bytes IpDatagramOf(Bytes frame) {
   return type == EthernetHeader::kIpv4 || type == EthernetHeader::kIpv6 ? frame : Bytes{};
 }
 
-// fe80:: and the modified EUI-64 of RFC 4291 appendix A.
+// Returns fe80:: with the modified EUI-64 of RFC 4291 appendix A.
 inline IpAddress LinkLocalAddress(const MacAddress& mac) {
   return {{0xfe, 0x80, 0, 0, 0, 0, 0, 0, static_cast<uint8_t>(mac[0] ^ 2), mac[1], mac[2], 0xff,
            0xfe, mac[3], mac[4], mac[5]}};
 }
 
-// The MAC address that an IP address spells out, if it does: a multicast group's (RFC 1112 and
-// 2464), or the one a link-local address was made from.
+// Returns the MAC address that can be derived from an IP address, if any: a multicast group's (RFC
+// 1112 and 2464), or the one in a link-local address.
 inline std::optional<MacAddress> ImpliedMac(const IpAddress& address) {
   const auto& b = address.bytes;
   if (address.is_multicast()) {

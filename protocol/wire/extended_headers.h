@@ -3,12 +3,12 @@
 #include <cstdint>
 
 #include "protocol/time.h"
-#include "protocol/wire/bytes.h"
+#include "protocol/wire/identifiers.h"
 
 // The extended transport headers that follow the BTH (IBTA 9.3).
 namespace verbsd::wire {
 
-// Datagram.
+// The datagram extended transport header.
 struct Deth {
   Be32 qkey;
   uint8_t reserved = 0;
@@ -16,7 +16,7 @@ struct Deth {
 };
 static_assert(sizeof(Deth) == 8);
 
-// Flush (annex A19).
+// The flush extended transport header (annex A19).
 struct Feth {
   static constexpr uint8_t kGlobalVisibility = 1;
   static constexpr uint8_t kPersistence = 2;
@@ -30,7 +30,7 @@ struct Feth {
 };
 static_assert(sizeof(Feth) == 4);
 
-// RDMA.
+// The RDMA extended transport header.
 struct Reth {
   Be64 virtual_address;
   BeMemoryKey rkey;
@@ -46,6 +46,9 @@ struct AtomicEth {
 };
 static_assert(sizeof(AtomicEth) == 28);
 
+// These bytes follow the BTH of a congestion notification packet (IBTA annex A17.9.3).
+inline constexpr size_t kCnpReservedBytes = 16;
+
 enum class NakCode : uint8_t {
   kSequenceError = 0,
   kInvalidRequest = 1,
@@ -53,7 +56,7 @@ enum class NakCode : uint8_t {
   kRemoteOperationalError = 3,
 };
 
-// Acknowledge.
+// The ACK extended transport header.
 struct Aeth {
   enum class Kind : uint8_t { kAck = 0, kRnrNak = 1, kReserved = 2, kNak = 3 };
 

@@ -7,6 +7,8 @@
 
 #include <boost/endian/conversion.hpp>
 
+#include "protocol/wire/big_endian.h"
+
 namespace verbsd::wire {
 namespace {
 
@@ -18,8 +20,8 @@ struct Marker {
   Be16 pointer;
 };
 
-// Where the markers of one FPDU fall. One that falls just before it is its own, and so is one just
-// before its CRC.
+// The positions of one FPDU's markers (RFC 5044 4.3). A marker just before the length field belongs
+// to this FPDU, and so does one just before the CRC (4.4).
 class Layout {
  public:
   Layout(Framing framing, uint64_t position, size_t ulpdu_size)
@@ -28,13 +30,13 @@ class Layout {
   }
 
   size_t markers() const { return markers_; }
-  // Up to the CRC: without the markers, and with them.
+  // These are the sizes up to the CRC, without and with the markers.
   size_t plain_size() const { return plain_size_; }
   size_t marked_size() const { return plain_size_ + markers_ * sizeof(Marker); }
 
   size_t PlainOffset(size_t marker) const { return first_ + marker * kGap; }
   size_t MarkedOffset(size_t marker) const { return first_ + marker * kMarkerInterval; }
-  // How far back the length field is, or 0 if that comes next.
+  // Returns FPDUPTR: the distance back to the length field, or 0 if that field comes next.
   uint16_t Pointer(size_t marker) const {
     return static_cast<uint16_t>(MarkedOffset(marker) -
                                  (first_ == 0 && marker > 0 ? sizeof(Marker) : 0));
@@ -48,7 +50,7 @@ class Layout {
   size_t markers_ = 0;
 };
 
-// As it is stored, which is low byte first.
+// Returns the CRC in wire order, which is low byte first.
 uint32_t Crc32c(Bytes bytes) {
   return boost::endian::native_to_little(
       ~crc32_iscsi(const_cast<uint8_t*>(bytes.data()), static_cast<int>(bytes.size()), ~0U));
@@ -57,11 +59,11 @@ uint32_t Crc32c(Bytes bytes) {
 }  // namespace
 
 size_t MaxUlpduSize(Framing framing, size_t segment_size) {
-  constexpr size_t kLeast = 128, kMost = 64768;
+  constexpr size_t kMinMulpdu = 128, kMaxMulpdu = 64768;
   const size_t markers =
       framing.markers ? (segment_size + kMarkerInterval - 1) / kMarkerInterval : 0;
   const size_t overhead = kFpduHeaderSize + kCrcSize + markers * sizeof(Marker) + segment_size % 4;
-  return std::clamp(segment_size, kLeast + overhead, kMost + overhead) - overhead;
+  return std::clamp(segment_size, kMinMulpdu + overhead, kMaxMulpdu + overhead) - overhead;
 }
 
 size_t SealFpdu(Framing framing, uint64_t position, size_t ulpdu_size, MutableBytes out) {

@@ -3,10 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
 
-// MPA's framing (RFC 5044 4): a length, the ULPDU, padding and a CRC, with markers among them.
-// `position` is where an FPDU starts, counted from the first of its direction.
+// MPA's FPDU (RFC 5044 4): a length, the ULPDU, padding and a CRC, with optional markers among
+// them. `position` is the FPDU's offset in the stream, counted from the first FPDU.
 namespace verbsd::wire {
 
 struct Framing {
@@ -15,13 +15,13 @@ struct Framing {
 };
 
 inline constexpr size_t kFpduHeaderSize = 2;
-// The longest ULPDU that a length can describe, with every marker that it can hold.
+// This holds the longest ULPDU that the length field allows, with all its markers.
 inline constexpr size_t kMaxFpduSize = size_t{65} << 10;
 
-// The longest ULPDU whose FPDU fits a TCP segment: the MULPDU.
+// Returns the MULPDU (RFC 5044 4.5): the longest ULPDU whose FPDU fits in a TCP segment.
 size_t MaxUlpduSize(Framing framing, size_t segment_size);
 
-// Frames the ULPDU that stands kFpduHeaderSize into `out`. Returns the FPDU's size.
+// Frames the ULPDU that starts at offset kFpduHeaderSize in `out`. Returns the FPDU's size.
 size_t SealFpdu(Framing framing, uint64_t position, size_t ulpdu_size, MutableBytes out);
 
 struct Fpdu {

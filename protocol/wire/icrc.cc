@@ -4,7 +4,6 @@
 #include <isa-l/crc.h>
 
 #include <array>
-#include <cstddef>
 
 #include "protocol/wire/bth.h"
 #include "protocol/wire/packet.h"
@@ -41,14 +40,14 @@ uint32_t Compute(Bytes covered) {
   return crc32_gzip_refl(crc, covered.data(), covered.size());
 }
 
-// Unlike every other field, it goes low byte first.
+// Unlike the other fields, the ICRC is sent low byte first.
 uint32_t WireIcrc(Bytes datagram) {
   const Bytes covered = datagram.first(datagram.size() - kIcrcSize);
   return htole32(datagram[0] >> 4 == 4 ? Compute<Ipv4Header>(covered)
                                        : Compute<Ipv6Header>(covered));
 }
 
-// Polynomials modulo the CRC's, held as its register holds them: the top bit is x^0.
+// These are polynomials modulo the CRC's, in the CRC register's bit order: the top bit is x^0.
 constexpr uint32_t kPolynomial = 0xedb88320;
 constexpr uint32_t kOne = 0x80000000;
 
@@ -61,7 +60,7 @@ uint32_t Multiply(uint32_t a, uint32_t b) {
   return product;
 }
 
-// Entry n is x^(-32n), which undoes the passing of n words through the register.
+// Entry n is x^(-32n). Multiplying by it undoes shifting n words through the register.
 constexpr auto kRewind = [] {
   std::array<uint32_t, (kMaxMtu + 2 * kMaxOverhead) / 4> table{};
   uint32_t value = kOne;
@@ -84,8 +83,8 @@ bool VerifyIcrc(Bytes datagram) {
   return Take<uint32_t>(field) == WireIcrc(datagram);
 }
 
-// A CRC is linear, so the two values differ by the CRC of the difference between the datagrams.
-// Wound back to the word that starts with the identification, that is the difference itself.
+// A CRC is linear, so the two ICRCs differ by the CRC of the difference between the datagrams.
+// Shifting that back to the word that starts with the identification gives the difference itself.
 bool VerifyIcrcOfAnyIdentification(Bytes datagram) {
   Bytes field = datagram.last(kIcrcSize);
   const uint32_t syndrome = le32toh(Take<uint32_t>(field) ^ WireIcrc(datagram));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <arpa/inet.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -36,13 +38,17 @@ struct IpAddress {
   bool is_link_local() const { return bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80; }
   bool is_loopback() const { return is_v4() ? bytes[12] == 127 : *this == LoopbackOfFamily(); }
 
-  // 127.0.0.1 or ::1.
+  // Returns 127.0.0.1 or ::1.
   IpAddress LoopbackOfFamily() const {
     return is_v4() ? FromV4({127, 0, 0, 1})
                    : IpAddress{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}};
   }
 
-  std::string ToString() const;
+  std::string ToString() const {
+    std::array<char, INET6_ADDRSTRLEN> text{};
+    if (is_v4()) return inet_ntop(AF_INET, v4().data(), text.data(), text.size());
+    return inet_ntop(AF_INET6, bytes.data(), text.data(), text.size());
+  }
 
   // Each packet needs a dozen comparisons, and the default would call memcmp for each.
   using Words = std::array<uint32_t, 4>;

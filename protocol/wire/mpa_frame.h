@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/wire/big_endian.h"
 
 // The frames that start an MPA connection (RFC 5044 7.1, RFC 6581 6 and 9).
 namespace verbsd::wire {
@@ -30,14 +30,14 @@ static_assert(sizeof(MpaFrameHeader) == 20);
 struct EnhancedData {
   static constexpr uint32_t kPeerToPeer = 1U << 31;
   static constexpr uint32_t kRtrSend = 1U << 30, kRtrWrite = 1U << 15, kRtrRead = 1U << 14;
-  // As an IRD or ORD: the applications have agreed on it among themselves.
-  static constexpr uint16_t kUnstated = 0x3fff;
+  // As an IRD or ORD, this leaves the negotiation to the applications (RFC 6581 9.1).
+  static constexpr uint16_t kNotNegotiated = 0x3fff;
 
   static EnhancedData From(uint16_t ird, uint16_t ord, uint32_t flags) {
     return {uint32_t{ird} << 16 | ord | flags};
   }
-  uint16_t ird() const { return word >> 16 & kUnstated; }
-  uint16_t ord() const { return word & kUnstated; }
+  uint16_t ird() const { return word >> 16 & kNotNegotiated; }
+  uint16_t ord() const { return word & kNotNegotiated; }
   bool has(uint32_t flag) const { return (word & flag) != 0; }
 
   Be32 word;

@@ -39,10 +39,10 @@ enum class Opcode : uint8_t {
   kAtomicWrite = 0x1d,
 };
 
-// With Service::kCnp, the only one.
+// This is the only opcode of Service::kCnp.
 inline constexpr Opcode kCnpOpcode{0x01};
 
-// What a packet with some opcode is, and what follows its BTH.
+// The properties of an opcode: its place in a message, its operation, and what follows the BTH.
 enum Trait : uint16_t {
   kFirst = 1 << 0,
   kLast = 1 << 1,
@@ -62,7 +62,7 @@ enum Trait : uint16_t {
   kBulkControl = 1 << 14,
 };
 
-// Zero for a reserved opcode.
+// Returns zero for a reserved opcode.
 constexpr unsigned TraitsOf(Opcode opcode) {
   using enum Opcode;
   // clang-format off

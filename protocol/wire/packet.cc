@@ -34,7 +34,7 @@ size_t ExtendedHeaderSize(const Packet& packet) {
 
 size_t PadCount(size_t payload_size) { return -payload_size & 3; }
 
-// An offer then finds its QP, and that QP's worker, as any other packet does.
+// Readdresses an offer to the QP that it names, so that it is delivered like any other packet.
 void UnwrapBulkOffer(Packet& packet) {
   if (packet.service != Service::kUd || packet.deth.qkey != kGeneralServicesQkey ||
       packet.payload.size() != sizeof(Mad)) {

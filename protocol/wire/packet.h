@@ -3,10 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "protocol/bytes.h"
 #include "protocol/counters.h"
 #include "protocol/wire/bth.h"
 #include "protocol/wire/bulk_headers.h"
-#include "protocol/wire/bytes.h"
 #include "protocol/wire/extended_headers.h"
 #include "protocol/wire/opcode.h"
 
@@ -23,7 +23,7 @@ struct Packet {
   Opcode opcode = Opcode::kAcknowledge;
   bool solicited = false;
   bool ack_request = false;
-  bool placed = false;  // Not on the wire: it came early, and its payload is in memory already.
+  bool placed = false;  // Not a wire field: the payload came out of order and is already placed.
   QpNumber destination_qp{};
   uint32_t psn = 0;  // The 24 bits on the wire: see RestorePsn.
 
@@ -44,12 +44,11 @@ struct Packet {
   bool is(unsigned traits) const { return (TraitsOf(opcode) & traits) != 0; }
 };
 
-// Parses a UDP payload, which ends with the ICRC. Checking that is VerifyIcrc's job. The MAD that
-// offers a bulk leg comes out as a kBulkOffer for the QP that it names, with a BulkOffer as
-// payload.
+// Parses a UDP payload, which ends with the ICRC, but does not verify the ICRC. A MAD that offers a
+// bulk leg is returned as a kBulkOffer packet for the QP that it names, with a BulkOffer payload.
 Drop ParsePacket(Bytes in, Packet& out);
 
-// The size of the UDP payload, with padding and ICRC.
+// Returns the size of the UDP payload, with padding and ICRC.
 size_t PacketSize(const Packet& packet, size_t payload_size);
 
 // Writes headers and padding to `out`, of PacketSize() bytes. Returns the place for the payload.

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/wire/identifiers.h"
 
 // RDMAP's opcodes and headers (RFC 5040 4), with the extensions of RFC 7306.
 namespace verbsd::wire {
@@ -22,7 +22,7 @@ enum class RdmapOpcode : uint8_t {
   kAtomicResponse = 11,
 };
 
-// The untagged queues.
+// The DDP queue numbers of untagged messages.
 inline constexpr uint32_t kSendQueue = 0;
 inline constexpr uint32_t kRequestQueue = 1;
 inline constexpr uint32_t kTerminateQueue = 2;
@@ -81,7 +81,7 @@ struct AtomicResponse {
   Be64 original_value;
 };
 
-// Verbs has only the first four of these bytes.
+// Verbs uses only the first four of these eight bytes (RFC 7306 6.2).
 struct ImmediateData {
   uint32_t value = 0;  // In network order, as verbs keeps it.
   uint32_t unused = 0;

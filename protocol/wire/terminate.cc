@@ -15,20 +15,20 @@ struct TerminateControl {
   uint8_t reserved = 0;
 };
 
-#define VERBSD_OURS(id, number, name, words) \
-  TermInfo{TermError::k##id, words, PortCounter::kRcvd##id, PortCounter::kSent##id},
-#define VERBSD_THEIRS(id, number, name, words) \
-  TermInfo{TermError::k##id, words, PortCounter::kRcvd##id},
-constexpr std::array kErrors{VERBSD_TERMINATES_THAT_WE_SEND(VERBSD_OURS)
-                                 VERBSD_TERMINATES_OF_OTHERS(VERBSD_THEIRS)};
+#define VERBSD_OURS(id, number, name, description) \
+  TermInfo{TermError::k##id, description, PortCounter::kRcvd##id, PortCounter::kSent##id},
+#define VERBSD_THEIRS(id, number, name, description) \
+  TermInfo{TermError::k##id, description, PortCounter::kRcvd##id},
+constexpr std::array kErrors{VERBSD_SENT_TERMINATES(VERBSD_OURS)
+                                 VERBSD_RECEIVE_ONLY_TERMINATES(VERBSD_THEIRS)};
 
 // A local catastrophic error may have any code.
-TermError Known(unsigned number) {
+TermError ToKnownError(unsigned number) {
   const bool any_code = number >> 8 == 0x00 || number >> 8 == 0x10;
   return InfoOf(static_cast<TermError>(any_code ? number & 0xff00 : number)).error;
 }
 
-bool BlamesASegment(TermError error) {
+bool IncludesDdpHeader(TermError error) {
   const TermType type = TypeOf(error);
   return type == TermType::kRemoteProtection || type == TermType::kRemoteOperation ||
          type == TermType::kTaggedBuffer || type == TermType::kUntaggedBuffer;
@@ -44,11 +44,12 @@ const TermInfo& InfoOf(TermError error) {
 std::vector<uint8_t> EmitTerminate(TermError error, Bytes ulpdu) {
   TerminateControl control{static_cast<uint16_t>(error)};
   std::vector<uint8_t> message;
-  const std::optional<Segment> culprit = BlamesASegment(error) ? ParseSegment(ulpdu) : std::nullopt;
-  if (culprit) {
+  const std::optional<Segment> segment =
+      IncludesDdpHeader(error) ? ParseSegment(ulpdu) : std::nullopt;
+  if (segment) {
     control.flags = TerminateControl::kLength | TerminateControl::kDdpHeader;
-    size_t attached = culprit->header_size();
-    if (culprit->opcode == RdmapOpcode::kReadRequest &&
+    size_t attached = segment->header_size();
+    if (segment->opcode == RdmapOpcode::kReadRequest &&
         TypeOf(error) == TermType::kRemoteProtection) {
       control.flags |= TerminateControl::kRdmapHeader;
       attached = ulpdu.size();
@@ -64,15 +65,16 @@ Terminate ParseTerminate(Bytes payload) {
   if (payload.size() < sizeof(TerminateControl)) return {};
   const auto control = Take<TerminateControl>(payload);
   const unsigned number = control.error;
-  const TermError as_siw = Known((number & 0xf000) >> 4 | (number & 0x0f00) << 4 | (number & 0xff));
+  const TermError as_siw =
+      ToKnownError((number & 0xf000) >> 4 | (number & 0x0f00) << 4 | (number & 0xff));
   const bool siw_flags = control.flags != 0 && (control.flags & ~TerminateControl::kSiwFlags) == 0;
 
-  Terminate terminate{Known(number)};
+  Terminate terminate{ToKnownError(number)};
   if (siw_flags || terminate.error == TermError::kUnknown) terminate.error = as_siw;
   const uint8_t has_header =
       siw_flags ? TerminateControl::kSiwDdpHeader : TerminateControl::kDdpHeader;
   if ((control.flags & has_header) && payload.size() > sizeof(Be16)) {
-    terminate.culprit = ParseSegment(payload.subspan(sizeof(Be16)));
+    terminate.segment = ParseSegment(payload.subspan(sizeof(Be16)));
   }
   return terminate;
 }

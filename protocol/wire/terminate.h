@@ -5,19 +5,19 @@
 #include <vector>
 
 #include "protocol/counters.h"
+#include "protocol/terminate_errors.h"
 #include "protocol/wire/ddp.h"
-#include "protocol/wire/terminate_errors.h"
 
 // RDMAP's Terminate message (RFC 5040 4.8).
 namespace verbsd::wire {
 
-#define VERBSD_ERROR(id, number, name, words) k##id = number,
+#define VERBSD_ERROR(id, number, name, description) k##id = number,
 enum class TermError : uint16_t {
-  VERBSD_TERMINATES_THAT_WE_SEND(VERBSD_ERROR) VERBSD_TERMINATES_OF_OTHERS(VERBSD_ERROR)
+  VERBSD_SENT_TERMINATES(VERBSD_ERROR) VERBSD_RECEIVE_ONLY_TERMINATES(VERBSD_ERROR)
 };
 #undef VERBSD_ERROR
 
-// The layer and the error type.
+// The Layer and Error Type fields, which are the high byte of a TermError.
 enum class TermType : uint8_t {
   kRemoteProtection = 0x01,
   kRemoteOperation = 0x02,
@@ -31,23 +31,23 @@ constexpr TermType TypeOf(TermError error) {
 
 struct TermInfo {
   TermError error;
-  const char* words;
+  const char* description;
   PortCounter received;
   std::optional<PortCounter> sent;
 };
 
-// That of kUnknown, for a number that is not in the table.
+// Returns the entry of kUnknown for a number that is not in the table.
 const TermInfo& InfoOf(TermError error);
 
 struct Terminate {
   TermError error = TermError::kUnknown;
-  // The segment at fault, if its header came. Its payload is a Read Request's header, or nothing.
-  std::optional<Segment> culprit;
+  // The Terminated DDP Header, if present. Its payload is the Terminated RDMA Header, or empty.
+  std::optional<Segment> segment;
 };
 
-// Attaches those headers of `ulpdu`, the segment at fault, that the error calls for.
+// Includes the headers of `ulpdu`, the failed segment, that figure 10 lists for the error.
 std::vector<uint8_t> EmitTerminate(TermError error, Bytes ulpdu);
-// Also reads the layout of Linux's siw, which has its bit fields the wrong way round.
+// Departure from RFC 5040, 4.8: this also accepts Linux's siw, which reverses the bit fields.
 Terminate ParseTerminate(Bytes payload);
 
 }  // namespace verbsd::wire

@@ -10,13 +10,13 @@ constexpr uint32_t kFlowLabelMask = 0xfffff;
 
 uint32_t HalvesAdded(uint32_t word) { return (word >> 16) + (word & 0xffff); }
 
-// Field by field, so that a header being built can stay in registers.
+// This sums field by field, so that a header being built can stay in registers.
 uint16_t InternetChecksum(const Ipv4Header& ip) {
   uint32_t sum = (ip.version_and_length << 8 | ip.type_of_service) + ip.total_length +
                  ip.identification + ip.flags_and_offset + (ip.time_to_live << 8 | ip.protocol) +
                  ip.checksum + HalvesAdded(std::bit_cast<Be32>(ip.source)) +
                  HalvesAdded(std::bit_cast<Be32>(ip.destination));
-  sum = (sum & 0xffff) + (sum >> 16);
+  sum = HalvesAdded(sum);
   return static_cast<uint16_t>(~(sum + (sum >> 16)));
 }
 

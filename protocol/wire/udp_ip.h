@@ -3,8 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "protocol/bytes.h"
 #include "protocol/counters.h"
-#include "protocol/wire/bytes.h"
+#include "protocol/wire/identifiers.h"
 #include "protocol/wire/ip_address.h"
 
 // The IP and UDP headers around a RoCEv2 packet (IBTA annex A17.3).
@@ -40,6 +41,15 @@ struct Ipv6Header {
 };
 static_assert(sizeof(Ipv6Header) == 40);
 
+// The ECN field is the low two bits of the traffic class (RFC 3168 5).
+enum class Ecn : uint8_t { kNotEct = 0, kEct1 = 1, kEct0 = 2, kCe = 3 };
+
+constexpr Ecn EcnOf(uint8_t traffic_class) { return static_cast<Ecn>(traffic_class & 3); }
+
+constexpr uint8_t WithEcn(uint8_t traffic_class, Ecn ecn) {
+  return static_cast<uint8_t>((traffic_class & ~3) | static_cast<uint8_t>(ecn));
+}
+
 struct UdpHeader {
   Be16 source_port;
   Be16 destination_port;
@@ -48,7 +58,7 @@ struct UdpHeader {
 };
 static_assert(sizeof(UdpHeader) == 8);
 
-// What the headers say that stays the same from packet to packet.
+// The header fields that stay the same from packet to packet.
 struct Flow {
   IpAddress source;
   IpAddress destination;
@@ -56,7 +66,7 @@ struct Flow {
   uint16_t source_port = 0;
   uint8_t traffic_class = 0;
   uint8_t hop_limit = 0;
-  // In no header. It is 0 unless a connected QP sent the packet, and that never left the daemon.
+  // This is in no header. It is 0 unless a connected QP in this daemon sent the packet directly.
   QpNumber source_qp{};
 
   size_t header_size() const {
@@ -72,10 +82,10 @@ struct Datagram {
   Bytes udp_payload;
 };
 
-// The IP header alone, which TCP shares. `out` gets no port and no payload, and `out.whole` may be
-// shorter than the header.
+// Parses only the IP header, so TCP uses it too. It sets no port or payload in `out`, and
+// `out.whole` may be shorter than the header.
 Drop ParseIp(Bytes in, uint8_t protocol, Datagram& out);
-// Writes it at the front of `datagram`, which has its final length, and steps past it.
+// Writes the IP header at the front of `datagram`, which has its final length, and steps past it.
 void PutIpHeader(const Flow& flow, uint8_t protocol, MutableBytes& datagram,
                  uint16_t identification = 0);
 
@@ -86,7 +96,7 @@ Drop ParseDatagram(Bytes in, Datagram& out);
 // Fills in the first flow.header_size() bytes of `datagram`, which has its final length.
 void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram, uint16_t identification = 0);
 
-// The UDP source port that spreads connections over a network's paths, as Linux chooses it.
+// Returns the UDP source port that spreads connections over ECMP paths, as Linux chooses it.
 uint16_t EntropyPort(uint32_t flow_label, QpNumber local_qp = {}, QpNumber remote_qp = {});
 
 }  // namespace verbsd::wire

@@ -206,7 +206,7 @@ def test_a_wrong_marker_is_terminated(lab):
 
 
 def test_each_terminate_that_comes_is_counted_and_not_answered(rig):
-    table = (ROOT / "protocol/wire/terminate_errors.h").read_text()
+    table = (ROOT / "protocol/terminate_errors.h").read_text()
     rows = re.findall(r'0x(\w{4}), "(\w+)"', table)
     assert len(rows) == sum(name.startswith("terminate_rcvd_") for name in rig.host.counters())
     for number, name in rows:

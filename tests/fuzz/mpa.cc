@@ -19,7 +19,7 @@ struct Line {
   size_t read_size = SIZE_MAX;
   size_t room = SIZE_MAX;
   size_t segment_size = 0;
-  bool keeps_records = false;
+  bool preserves_write_boundaries = false;
   ByteStream::Condition fate = ByteStream::Condition::kOpen;  // Once `to_qp` has been read.
   bool has_stream = false;
 };
@@ -50,7 +50,7 @@ class LineStream final : public ByteStream {
   Condition condition() const override { return condition_; }
   int error() const override { return ECONNRESET; }
   size_t segment_size() const override { return line_.segment_size; }
-  bool keeps_records() const override { return line_.keeps_records; }
+  bool preserves_write_boundaries() const override { return line_.preserves_write_boundaries; }
 
  private:
   Line& line_;
@@ -72,7 +72,7 @@ class MpaRun {
                     .peer_to_peer = !(bits & 8),
                     .extensions = !(bits & 16)};
     initiator_ = (bits & 32) != 0;
-    line_.keeps_records = (bits & 64) != 0;
+    line_.preserves_write_boundaries = (bits & 64) != 0;
     line_.segment_size = input_.OneOf({1460, 88, 65535, 513});
     end_.terms = {input_.OneOf<uint16_t>({4, 0, 1, 128}), input_.OneOf<uint16_t>({4, 0, 1, 128})};
   }
@@ -89,8 +89,8 @@ class MpaRun {
     startup.Poll();
     if (startup.state() == kRequested && input_.Rarely()) startup.Reject({});
     if (startup.state() != kRequested && startup.state() != kAccepted) return false;
-    EXPECT_LE(startup.peer_terms().private_data.size(), wire::MpaFrameHeader::kMaxPrivateData);
-    agreement_ = initiator_ ? startup.Conclude() : startup.Accept(end_.terms);
+    EXPECT_LE(startup.peer_params().private_data.size(), wire::MpaFrameHeader::kMaxPrivateData);
+    agreement_ = initiator_ ? startup.Negotiated() : startup.Accept(end_.terms);
     EXPECT_LE(std::max(agreement_.ird, agreement_.ord), verbs::kMaxReadsAndAtomics);
     line_.from_qp.clear();
     unread_reply_ = agreement_.reply.size();
@@ -260,7 +260,7 @@ class MpaRun {
   sim::IwarpEnd end_{host_, mpa_scratch};
   Program program_{input_, end_};
   bool initiator_ = false;
-  iwarp::Agreement agreement_;
+  iwarp::NegotiatedParams agreement_;
 
   // The peer's view.
   uint64_t said_ = 0;

@@ -32,7 +32,7 @@ struct TcpSlot {
   bool uses_timestamps = false;
 };
 
-class TcpRun final : tcp::Port, tcp::Observer {
+class TcpRun final : tcp::IpLayer, tcp::Observer {
  public:
   explicit TcpRun(Input& input) : input_(input) { Listen(); }
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
 #include "protocol/wire/ethernet.h"
 
 namespace verbsd {

@@ -114,7 +114,7 @@ Decoded Decode(const std::string& name) {
   iwarp::Startup responder(from[0], {.crc = false}), initiator(from[1], {.crc = false}, {});
   EXPECT_EQ(responder.Poll(), iwarp::Startup::State::kRequested);
   EXPECT_EQ(initiator.Poll(), iwarp::Startup::State::kAccepted);
-  const iwarp::Agreement agreement = initiator.Conclude();
+  const iwarp::NegotiatedParams agreement = initiator.Negotiated();
   EXPECT_EQ(agreement.receiving.crc, name != "rping");
 
   Decoded decoded{agreement.rtr};
@@ -129,7 +129,7 @@ Decoded Decode(const std::string& name) {
       if (segment.opcode == RdmapOpcode::kTerminate) {
         const wire::Terminate terminate = wire::ParseTerminate(segment.payload);
         decoded.error = terminate.error;
-        decoded.culprit = terminate.culprit.value().opcode;
+        decoded.culprit = terminate.segment.value().opcode;
       }
       rest = rest.subspan(fpdu.size);
     }

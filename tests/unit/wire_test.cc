@@ -3,8 +3,8 @@
 #include <gtest/gtest.h>
 
 #include "protocol/wire/icrc.h"
+#include "protocol/wire/identifiers.h"
 #include "protocol/wire/packet.h"
-#include "protocol/wire/psn.h"
 #include "protocol/wire/udp_ip.h"
 #include "tests/harness/captures.h"
 

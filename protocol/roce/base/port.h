@@ -6,10 +6,9 @@
 #include <cstdint>
 #include <memory>
 
+#include "protocol/bytes.h"
 #include "protocol/roce/congestion/path_window.h"
-#include "protocol/wire/bytes.h"
 #include "protocol/wire/cm_mad.h"
-#include "protocol/wire/ecn.h"
 #include "protocol/wire/packet.h"
 #include "protocol/wire/udp_ip.h"
 

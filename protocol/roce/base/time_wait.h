@@ -6,8 +6,8 @@
 
 #include "protocol/roce/base/port.h"
 #include "protocol/time.h"
+#include "protocol/wire/identifiers.h"
 #include "protocol/wire/packet.h"
-#include "protocol/wire/psn.h"
 
 namespace verbsd::roce {
 

@@ -6,7 +6,7 @@
 
 #include "protocol/roce/base/queue_pair.h"
 #include "protocol/roce/bulk/pool.h"
-#include "protocol/wire/psn.h"
+#include "protocol/wire/identifiers.h"
 
 namespace verbsd::roce::bulk {
 

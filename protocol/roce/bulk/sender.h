@@ -11,7 +11,7 @@
 #include "protocol/roce/bulk/pool.h"
 #include "protocol/roce/bulk/reorder_window.h"
 #include "protocol/roce/congestion/round_trip.h"
-#include "protocol/wire/psn.h"
+#include "protocol/wire/identifiers.h"
 
 namespace verbsd::roce::bulk {
 

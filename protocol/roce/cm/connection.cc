@@ -8,7 +8,7 @@
 #include "protocol/roce/cm/messages.h"
 #include "protocol/verbs/work_request.h"
 #include "protocol/wire/bth.h"
-#include "protocol/wire/psn.h"
+#include "protocol/wire/identifiers.h"
 
 namespace verbsd::roce::cm {
 namespace {

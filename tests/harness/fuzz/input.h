@@ -5,7 +5,7 @@
 #include <initializer_list>
 #include <vector>
 
-#include "protocol/wire/bytes.h"
+#include "protocol/bytes.h"
 
 namespace verbsd::fuzz {
 

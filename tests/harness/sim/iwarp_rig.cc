@@ -58,7 +58,7 @@ class Pipe::Stream final : public ByteStream {
   Condition condition() const override { return condition_; }
   int error() const override { return pipe_.error_; }
   size_t segment_size() const override { return pipe_.segment_size; }
-  bool keeps_records() const override { return pipe_.keeps_records_; }
+  bool preserves_write_boundaries() const override { return pipe_.preserves_write_boundaries_; }
 
  private:
   Pipe& pipe_;
@@ -71,7 +71,7 @@ Pipe::Pipe(Network& network)
     : capacity(size_t{1} << network.dice.Between(7, 19)),
       segment_size(network.dice.Chance(0.1) ? 65535 : network.dice.Between(88, 3000)),
       network_(network),
-      keeps_records_(network.dice.Chance(0.3)) {}
+      preserves_write_boundaries_(network.dice.Chance(0.3)) {}
 
 std::unique_ptr<ByteStream> Pipe::End(int side) { return std::make_unique<Stream>(*this, side); }
 
@@ -122,14 +122,14 @@ void IwarpPair::Connect(const std::function<void(std::deque<uint8_t>&)>& tamper)
     initiator.Poll();
     return state == Phase::kRequested;
   }));
-  EXPECT_EQ(responder.peer_terms().private_data, a.terms.private_data);
+  EXPECT_EQ(responder.peer_params().private_data, a.terms.private_data);
 
   pipe.directions[0].wake_reader = [this] { b.Wake(); };
   b.qp.Connect(network.now(), std::move(streams[1]), responder.Accept(b.terms));
   ASSERT_TRUE(network.RunUntil([&] { return initiator.Poll() == Phase::kAccepted; }));
-  EXPECT_EQ(initiator.peer_terms().private_data, b.terms.private_data);
+  EXPECT_EQ(initiator.peer_params().private_data, b.terms.private_data);
   pipe.directions[1].wake_reader = [this] { a.Wake(); };
-  a.qp.Connect(network.now(), std::move(streams[0]), initiator.Conclude());
+  a.qp.Connect(network.now(), std::move(streams[0]), initiator.Negotiated());
 }
 
 }  // namespace verbsd::sim

@@ -40,7 +40,7 @@ class Pipe {
   void Move(Direction& direction);
 
   Network& network_;
-  bool keeps_records_;
+  bool preserves_write_boundaries_;
   int error_ = 0;
 };
 
@@ -52,7 +52,7 @@ class IwarpEnd final : public Application {
   verbs::QueuePair& pair() override { return qp; }
 
   iwarp::Options options;
-  iwarp::Terms terms{4, 4};
+  iwarp::ConnectParams terms{4, 4};
   iwarp::QueuePair qp;
 };
 

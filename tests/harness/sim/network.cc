@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "protocol/wire/ecn.h"
+#include "protocol/wire/udp_ip.h"
 
 namespace verbsd::sim {
 

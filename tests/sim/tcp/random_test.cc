@@ -57,7 +57,7 @@ struct World {
 };
 
 // A stack, and a user that writes records and reads by fits and starts.
-class Node final : Port, Observer {
+class Node final : IpLayer, Observer {
  public:
   Node(World& world, const Endpoints& ends) : world_(world), dice_(world.dice), ends_(ends) {
     settings_.send_buffer = OneOf(dice_, {1, 20000, 512 << 10});
@@ -68,7 +68,7 @@ class Node final : Port, Observer {
     if (world.hostile)
       settings_.handshake_timeout = settings_.user_timeout = settings_.linger = 99s;
     for (auto& stack : stacks_) {
-      stack.emplace(static_cast<Port&>(*this), world.counters, secret_, settings_);
+      stack.emplace(static_cast<IpLayer&>(*this), world.counters, secret_, settings_);
     }
   }
 

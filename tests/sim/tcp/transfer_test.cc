@@ -54,7 +54,8 @@ TEST_F(TcpReceive, SackBlocksListTheLatestFirstAndMerge) {
 
 TEST_F(TcpReceive, GapsAreBounded) {
   Establish();
-  for (Seq i = 0; i <= Seq{Receiver::kMaxIslands}; ++i) Receive({.seq = 2 + 2 * i, .size = 1});
+  for (Seq i = 0; i <= Seq{Receiver::kMaxOutOfOrderBlocks}; ++i)
+    Receive({.seq = 2 + 2 * i, .size = 1});
   EXPECT_EQ(counters_[kDropTcpReassembly], 1);
   Receive({.size = 255});
   EXPECT_EQ(Read(), 256);

@@ -19,7 +19,7 @@ Buffer DatagramTo(const Endpoints& ends, const Segment& segment, Bytes payload) 
 }
 
 Stack& TcpScript::stack() {
-  if (!stack_) stack_.emplace(static_cast<Port&>(*this), counters_, SipKey{1, 2}, settings_);
+  if (!stack_) stack_.emplace(static_cast<IpLayer&>(*this), counters_, SipKey{1, 2}, settings_);
   return *stack_;
 }
 

@@ -30,7 +30,7 @@ Buffer DatagramTo(const Endpoints& ends, const Segment& segment, Bytes payload =
 // A stack, with the test as its peer. Each step returns what the stack sent, written as in
 // "P. 1:1001 ack 1 sack 501:601, F. 1001 ack 1": the flags, with a dot for ACK, and sequence
 // numbers that count from each side's SYN.
-class TcpScript : public testing::Test, private Port, private Observer {
+class TcpScript : public testing::Test, private IpLayer, private Observer {
  protected:
   struct In {
     uint8_t flags = kAck;

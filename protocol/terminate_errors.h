@@ -1,9 +1,9 @@
 #pragma once
 
-// The errors that a Terminate can name (RFC 5040 4.8, RFC 5041 7.2, RFC 5044 8, RFC 6581 8). The
-// number is the layer, the type and the code, as they stand on the wire.
+// The errors that a Terminate can report (RFC 5040 4.8, RFC 5041 7.2, RFC 5044 8, RFC 6581 8). Each
+// row has an identifier, the layer, type and code as on the wire, a counter name and a description.
 // clang-format off
-#define VERBSD_TERMINATES_THAT_WE_SEND(X) \
+#define VERBSD_SENT_TERMINATES(X) \
   X(RdmapCatastrophic, 0x0000, "rdmap_catastrophic", "RDMAP: local failure") \
   X(RdmapInvalidStag, 0x0100, "rdmap_protection_invalid_stag", "RDMAP: invalid STag") \
   X(RdmapBounds, 0x0101, "rdmap_protection_bounds", "RDMAP: out of the STag's bounds") \
@@ -32,7 +32,7 @@
   X(MpaIrd, 0x2006, "mpa_ird", "MPA: not enough IRD") \
   X(MpaRtr, 0x2007, "mpa_rtr", "MPA: no ready-to-receive form in common")
 
-#define VERBSD_TERMINATES_OF_OTHERS(X) \
+#define VERBSD_RECEIVE_ONLY_TERMINATES(X) \
   X(RdmapProtection, 0x01ff, "rdmap_protection_unspecified", "RDMAP: unspecified protection error") \
   X(RdmapGlobalFatal, 0x0208, "rdmap_operation_global_fatal", "RDMAP: an operation is fatal to all streams") \
   X(RdmapBadInvalidate, 0x0209, "rdmap_operation_cannot_invalidate", "RDMAP: invalidating is not possible") \

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+namespace verbsd {
+
+using Bytes = std::span<const uint8_t>;
+using MutableBytes = std::span<uint8_t>;
+
+template <typename T>
+concept Plain = std::is_trivially_copyable_v<T>;
+
+template <Plain T>
+Bytes AsBytes(const T& value) {
+  return {reinterpret_cast<const uint8_t*>(&value), sizeof value};
+}
+
+template <Plain T>
+MutableBytes AsMutableBytes(T& value) {
+  return {reinterpret_cast<uint8_t*>(&value), sizeof value};
+}
+
+// Copies a T off the front of `in`, which the caller has checked is long enough.
+template <Plain T>
+T Take(Bytes& in) {
+  T value;
+  std::memcpy(&value, in.data(), sizeof value);
+  in = in.subspan(sizeof value);
+  return value;
+}
+
+// Copies a T to the front of `out`, which the caller has made long enough.
+template <Plain T>
+void Put(MutableBytes& out, const T& value) {
+  std::memcpy(out.data(), &value, sizeof value);
+  out = out.subspan(sizeof value);
+}
+
+inline void Append(std::vector<uint8_t>& to, Bytes more) {
+  to.insert(to.end(), more.begin(), more.end());
+}
+
+inline void DropFront(std::vector<uint8_t>& from, size_t count) {
+  from.erase(from.begin(), from.begin() + static_cast<ptrdiff_t>(count));
+}
+
+}  // namespace verbsd
