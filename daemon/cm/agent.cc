@@ -5,7 +5,7 @@
 #include "daemon/cm/roce_connection.h"
 #include "daemon/cm/service.h"
 #include "daemon/device/roce_device.h"
-#include "datapath/os/random.h"
+#include "datapath/os/posix.h"
 #include "protocol/roce/cm/manager.h"
 
 namespace verbsd::daemon {

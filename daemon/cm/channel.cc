@@ -3,7 +3,7 @@
 #include "daemon/cm/event_types.h"
 #include "daemon/cm/service.h"
 #include "datapath/os/log.h"
-#include "datapath/os/random.h"
+#include "datapath/os/posix.h"
 
 namespace verbsd::daemon {
 namespace {

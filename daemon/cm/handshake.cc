@@ -12,7 +12,7 @@ std::unique_ptr<datapath::Stream> Captured(std::unique_ptr<datapath::Stream> str
                                            const SocketAddress& local, const SocketAddress& peer,
                                            bool initiator) {
   return std::make_unique<datapath::CapturedStream>(
-      std::move(stream), datapath::StreamPlace{local.ip, peer.ip, local.port, peer.port},
+      std::move(stream), datapath::StreamPosition{local.ip, peer.ip, local.port, peer.port},
       initiator);
 }
 

@@ -7,7 +7,7 @@
 #include "daemon/net/kernel_tcp.h"
 #include "daemon/uverbs/attributes.h"
 #include "datapath/os/log.h"
-#include "datapath/os/random.h"
+#include "datapath/os/posix.h"
 #include "verbs_shim/abi/runtime_dir.h"
 
 // An id's addresses: binding, listening, resolving and multicast. id_connection.cc and id_report.cc

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "datapath/os/random.h"
+#include "datapath/os/posix.h"
 #include "protocol/refusal.h"
 
 namespace verbsd::daemon {

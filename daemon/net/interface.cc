@@ -5,9 +5,7 @@
 
 #include "daemon/net/gid_table.h"
 #include "daemon/net/kernel_sockets.h"
-#include "datapath/link/dpdk/af_packet_link.h"
-#include "datapath/link/socket/socket_link.h"
-#include "datapath/link/xdp/af_xdp_link.h"
+#include "datapath/link/link.h"
 #include "datapath/os/log.h"
 #include "protocol/refusal.h"
 
@@ -174,7 +172,7 @@ void Interface::OpenLink(LinkKind kind) {
   Link& link = opened ? *opened : host_.owned_ports.LinkOf(name_);
 
   const datapath::PauseAll all(host_.workers);
-  link.Follow(netdev);
+  link.ApplyNetdevState(netdev);
   udp_port_ = std::move(udp_port);
   opened_link_ = std::move(opened);
   link_ = &link;
@@ -187,7 +185,7 @@ void Interface::OpenLink(LinkKind kind) {
 void Interface::UpdateLink() {
   const Link::Netdev netdev = NetdevForLink();
   const datapath::PauseAll all(host_.workers);
-  link_->Follow(netdev);
+  link_->ApplyNetdevState(netdev);
   link_netdev_ = netdev;
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "datapath/os/posix.h"
-#include "datapath/os/random.h"
 
 namespace verbsd::daemon {
 namespace {

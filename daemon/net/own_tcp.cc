@@ -1,7 +1,7 @@
 #include "daemon/net/own_tcp.h"
 
 #include "datapath/os/log.h"
-#include "datapath/os/random.h"
+#include "datapath/os/posix.h"
 #include "datapath/stream/iwarp_qp.h"
 #include "protocol/refusal.h"
 

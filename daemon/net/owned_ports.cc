@@ -107,7 +107,7 @@ bool OwnedPorts::TendMemifs() {
   if (!any_connected) gate_->Open();
   for (Entry* entry : alone) {
     if (datapath::IsMemifServer(entry->port) || Now() < entry->restart_at) continue;
-    entry->restart_at = Now() + (entry->link->port().Restart() ? kHandshakeTime : kTick);
+    entry->restart_at = Now() + (entry->link->port().TryRestart() ? kHandshakeTime : kTick);
   }
   return any_connected && !alone.empty();
 }

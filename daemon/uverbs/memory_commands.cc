@@ -4,7 +4,7 @@
 #include <sys/vfs.h>
 
 #include "daemon/uverbs/session.h"
-#include "datapath/os/random.h"
+#include "datapath/os/posix.h"
 
 namespace verbsd::daemon {
 namespace {

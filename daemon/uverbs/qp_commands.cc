@@ -1,6 +1,6 @@
 #include "daemon/uverbs/attributes.h"
 #include "daemon/uverbs/session.h"
-#include "datapath/os/random.h"
+#include "datapath/os/posix.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -160,7 +160,7 @@ void VerbsSession::AddTo(Census& census) const {
 void VerbsSession::OnPortEvent(ibv_event_type event) {
   const Pause pause(worker_);
   datapath::EventSource port{.user_handle = verbs::kPortNumber};
-  context_.Get(pause).Raise(port, event);
+  context_.Get(pause).RaiseAsyncEvent(port, event);
 }
 
 }  // namespace verbsd::daemon

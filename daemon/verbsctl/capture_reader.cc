@@ -30,11 +30,11 @@ UniqueFd CatchStopSignals() {
   return UniqueFd(CheckCall(signalfd(-1, &signals, SFD_CLOEXEC), "catching signals"));
 }
 
-// Replaces the StreamPlace with IP and TCP headers. They are synthesised from the stream's
+// Replaces the StreamPosition with IP and TCP headers. They are synthesised from the stream's
 // addresses and offsets, so that Wireshark can dissect MPA.
 void FrameAsSegment(CaptureRecord& record, std::vector<uint8_t>& body) {
   Bytes payload = body;
-  const auto place = Take<datapath::StreamPlace>(payload);
+  const auto place = Take<datapath::StreamPosition>(payload);
   tcp::Endpoints ends{place.local, place.remote, place.local_port, place.remote_port};
   tcp::Segment segment{.seq = place.sent + 1,
                        .ack = place.received + 1,
@@ -60,7 +60,7 @@ CaptureReader::CaptureReader(const Options& options, datapath::CaptureFilter fil
     const Json report = FetchReport(daemon::Topic::kOverview);
     filter.device = FindDevice(report["status"]["devices"], *options.device)["number"];
   }
-  filter.snap_length = std::max<uint32_t>(filter.snap_length, sizeof(datapath::StreamPlace));
+  filter.snap_length = std::max<uint32_t>(filter.snap_length, sizeof(datapath::StreamPosition));
   filter.pid = options.pid.value_or(filter.pid);
   filter.qp = options.qp.value_or(filter.qp);
   const auto is_wanted = [&](const Json& qp) { return qp["lqpn"] == filter.qp; };

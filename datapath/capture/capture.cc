@@ -20,7 +20,7 @@ void Write(CaptureRing& ring, const CaptureFilter& filter, CaptureRecord record,
            Bytes rest) {
   record.unix_time_ns = Duration(std::chrono::system_clock::now().time_since_epoch()).count();
   record.full_size = static_cast<uint32_t>(head.size() + rest.size());
-  // Where no ICRC was computed, the buffer still has bytes of its last packet: another client's.
+  // If no ICRC was computed, its place has stale bytes, which may be another client's.
   const bool has_icrc = record.kind == Kind::kSent || record.kind == Kind::kReceived;
   record.size = record.full_size - (has_icrc ? uint32_t{wire::kIcrcSize} : 0);
   if (IsPacket(record.kind)) record.size = std::min(record.size, filter.snap_length);
@@ -34,11 +34,11 @@ void Capture::Remove(const CaptureRing& ring) {
   std::erase_if(readers_, [&](const Reader& reader) { return reader.ring == &ring; });
 }
 
-void Capture::OnStream(const Subject& qp, bool for_device, bool sent, const StreamPlace& place,
-                       Bytes bytes) {
+void Capture::OnStream(const Subject& qp, bool for_device, bool sent,
+                       const StreamPosition& position, Bytes bytes) {
   const Kind kind = sent ? Kind::kSegmentSent : Kind::kSegmentReceived;
-  if (for_device) RecordForDevice(qp.device, kind, AsBytes(place), bytes);
-  RecordForQp(qp, kind, AsBytes(place), bytes);
+  if (for_device) RecordForDevice(qp.device, kind, AsBytes(position), bytes);
+  RecordForQp(qp, kind, AsBytes(position), bytes);
 }
 
 void Capture::RecordForDevice(uint16_t device, Kind kind, Bytes head, Bytes rest) {

@@ -24,15 +24,14 @@ class Capture {
     uint32_t qp;
   };
 
-  // While one lives, every packet that is sent is attributed to its QP.
-  class Turn {
+  // While one of these exists, every packet that is sent is attributed to its QP.
+  class QpScope {
    public:
-    Turn(Capture& capture, const Subject& qp) : capture_(capture) {
-      if (capture_.is_on()) capture_.running_ = qp;
+    QpScope(Capture& capture, const Subject& qp) : capture_(capture) {
+      if (capture_.is_on()) capture_.current_qp_ = qp;
     }
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn() { capture_.running_.reset(); }
+    QpScope(const QpScope&) = delete;
+    ~QpScope() { capture_.current_qp_.reset(); }
 
    private:
     Capture& capture_;
@@ -44,22 +43,18 @@ class Capture {
 
   void OnSent(uint16_t device, Bytes datagram) {
     if (is_on()) RecordForDevice(device, Kind::kSent, datagram);
-    if (running_) RecordForQp(*running_, Kind::kSent, datagram);
+    if (current_qp_) RecordForQp(*current_qp_, Kind::kSent, datagram);
   }
-  // A well-formed datagram has reached a device that did not send it itself.
-  void OnArrival(uint16_t device, Bytes datagram) {
-    if (is_on()) RecordForDevice(device, Kind::kReceived, datagram);
-  }
-  // A datagram has failed the port's checks.
-  void OnDropped(uint16_t device, Bytes datagram) {
-    if (is_on()) RecordForDevice(device, Kind::kDropped, datagram);
+  // A datagram has reached a device that did not send it. `kind` is kReceived or kDropped.
+  void OnArrival(uint16_t device, Kind kind, Bytes datagram) {
+    if (is_on()) RecordForDevice(device, kind, datagram);
   }
   // A datagram has reached a QP, or something else has happened to the QP.
   void OnQp(const Subject& qp, Kind kind, Bytes body) {
     if (is_on()) RecordForQp(qp, kind, body);
   }
   // Without `for_device`, only the readers that follow the QP see the bytes.
-  void OnStream(const Subject& qp, bool for_device, bool sent, const StreamPlace& place,
+  void OnStream(const Subject& qp, bool for_device, bool sent, const StreamPosition& position,
                 Bytes bytes);
 
  private:
@@ -72,7 +67,7 @@ class Capture {
   void RecordForQp(const Subject& qp, Kind kind, Bytes head, Bytes rest = {});
 
   std::vector<Reader> readers_;
-  std::optional<Subject> running_;
+  std::optional<Subject> current_qp_;
 };
 
 }  // namespace verbsd::datapath

@@ -8,7 +8,7 @@
 #include "protocol/bytes.h"
 #include "protocol/wire/ip_address.h"
 
-// What a worker's capture shares with `verbsctl capture` and `verbsctl debug`.
+// A worker shares these structures with `verbsctl capture` and `verbsctl debug`.
 namespace verbsd::datapath {
 
 struct CaptureRecord {
@@ -17,7 +17,7 @@ struct CaptureRecord {
     kSent,
     kReceived,
     kDropped,  // The body is whatever came, from the IP header on.
-    // The body is a StreamPlace, and bytes of an iWARP stream.
+    // The body is a StreamPosition, and bytes of an iWARP stream.
     kSegmentSent,
     kSegmentReceived,
     kState,       // An ibv_qp_state.
@@ -27,9 +27,9 @@ struct CaptureRecord {
   };
 
   int64_t unix_time_ns;
-  uint32_t size;       // Of the body that follows.
-  uint32_t full_size;  // Before it was cut short.
-  uint32_t qp;         // Zero if it is no QP's.
+  uint32_t size;       // The size of the body that follows.
+  uint32_t full_size;  // The body's size before truncation.
+  uint32_t qp;         // Zero if the record belongs to no QP.
   int32_t pid;
   uint16_t device;
   Kind kind;
@@ -37,7 +37,7 @@ struct CaptureRecord {
 };
 
 // An iWARP connection, and how many bytes have gone each way on it.
-struct StreamPlace {
+struct StreamPosition {
   wire::IpAddress local;
   wire::IpAddress remote;
   uint16_t local_port = 0;
@@ -46,8 +46,8 @@ struct StreamPlace {
   uint32_t received = 0;
 };
 
-// Records from one worker to one reader, in shared memory. A reader that lags loses records and
-// never holds the worker up; one that scribbles on the ring confuses only itself.
+// Carries records from one worker to one reader, in shared memory. A slow reader loses records and
+// never blocks the worker, and one that corrupts the ring harms only itself.
 class CaptureRing {
  public:
   static constexpr size_t kSize = size_t{16} << 20;
@@ -62,13 +62,13 @@ class CaptureRing {
     written_.store(end, std::memory_order_release);
   }
 
-  // The oldest record, if there is one.
+  // Copies out the oldest record's header, and returns false if there is none.
   bool Peek(CaptureRecord& record) const {
     if (read_ == written_) return false;
     CopyOut(read_, AsMutableBytes(record));
     return true;
   }
-  // Takes that record. `body` has its size.
+  // Removes that record, and copies out its body. `body` must have the record's size.
   void Take(MutableBytes body) { read_ = CopyOut(read_ + sizeof(CaptureRecord), body); }
 
   uint64_t lost() const { return lost_.load(std::memory_order_relaxed); }
@@ -102,10 +102,10 @@ struct CaptureFilter {
   uint32_t uid = kAny;
   uint32_t pid = kAny;
   uint32_t qp = kAny;
-  uint32_t snap_length = kAny;  // The most to keep of a packet.
-  uint32_t trace = 0;           // Also wants states, events, completions and failures.
+  uint32_t snap_length = kAny;  // The most bytes to keep of a packet.
+  uint32_t trace = 0;           // Nonzero adds states, events, completions and failures.
 
-  // If not, it sees the device's traffic as a whole, with what belongs to no QP.
+  // A reader that follows no QPs sees all of a device's traffic, even what belongs to no QP.
   bool follows_qps() const { return trace != 0 || uid != kAny || pid != kAny || qp != kAny; }
 };
 

@@ -35,22 +35,22 @@ namespace {
 
 constexpr unsigned kBuffersPerWorker = 3072;
 constexpr unsigned kCachedBuffers = 128;
-// A worker's cache, which can swell by half, a burst in each direction, and the control thread's.
-constexpr unsigned kLeastBuffersPerWorker = 512;
+// This covers a worker's cache (up to 1.5 times its size), a burst each way and the control thread.
+constexpr unsigned kMinBuffersPerWorker = 512;
 
-constexpr size_t kMaxComplaints = 4;
+constexpr size_t kMaxLoggedErrors = 4;
 
-std::mutex complaints_mutex;
-std::vector<std::string> complaints;
+std::mutex logged_errors_mutex;
+std::vector<std::string> logged_errors;
 
-// Drivers log errors that are not, such as a memif client's while it waits. They are kept for the
-// message of whatever then fails.
-void CatchLog() {
+// Drivers also log harmless events as errors, as a memif client does while it waits. So DPDK's log
+// is kept, and shown only in the message of a later failure.
+void RedirectLog() {
   const auto write = [](void*, const char* text, size_t size) -> ssize_t {
     const std::string line(absl::StripAsciiWhitespace({text, size}));
     Log(Severity::kDebug, "DPDK: ", line);
-    const std::lock_guard lock(complaints_mutex);
-    if (complaints.size() < kMaxComplaints) complaints.push_back(line);
+    const std::lock_guard lock(logged_errors_mutex);
+    if (logged_errors.size() < kMaxLoggedErrors) logged_errors.push_back(line);
     return static_cast<ssize_t>(size);
   };
   rte_openlog_stream(fopencookie(nullptr, "w", {.write = write}));
@@ -59,10 +59,10 @@ void CatchLog() {
 // A port's rings hold buffers even while it is idle, except that memif has memory of its own.
 unsigned BuffersPerWorker(const Dpdk::Options& options) {
   const auto in_rings = static_cast<unsigned>(
-      2 * Dpdk::kPortRing *
+      2 * Dpdk::kPortRingSize *
       std::ranges::count_if(options.ports, [](const std::string& port) { return !IsMemif(port); }));
   if (options.buffers_per_worker == 0) return kBuffersPerWorker + in_rings;
-  const unsigned least = kLeastBuffersPerWorker + in_rings;
+  const unsigned least = kMinBuffersPerWorker + in_rings;
   if (options.buffers_per_worker >= least) return options.buffers_per_worker;
   throw std::runtime_error(absl::StrCat(options.buffers_per_worker,
                                         " packet buffers a worker are too few for these links: "
@@ -73,43 +73,43 @@ unsigned BuffersPerWorker(const Dpdk::Options& options) {
 // A buffer passes from one thread's cache to another's through the pool's driver.
 void AnnotateHandOffs(const rte_mempool* pool) {
   rte_mempool_ops& driver = *rte_mempool_get_ops(pool->ops_index);
-  static const rte_mempool_ops plain = driver;
+  static const rte_mempool_ops original = driver;
   driver.enqueue = [](rte_mempool* to, void* const* buffers, unsigned count) {
     AnnotateRelease(to);
-    return plain.enqueue(to, buffers, count);
+    return original.enqueue(to, buffers, count);
   };
   driver.dequeue = [](rte_mempool* from, void** buffers, unsigned count) {
-    const int result = plain.dequeue(from, buffers, count);
+    const int result = original.dequeue(from, buffers, count);
     AnnotateAcquire(from);
     return result;
   };
 }
 
-void StartEnvironment(const Dpdk::Options& options, PageSize pages, uint64_t bytes) {
+void InitEal(const Dpdk::Options& options, PageSize pages, uint64_t bytes) {
   // Without --lcores, DPDK pins this thread, and so every later one, to CPU 0.
-  std::vector<std::string> words{
+  std::vector<std::string> arguments{
       "verbsd", "--no-telemetry", "--log-level=*:error",
       absl::StrCat("--lcores=0@(", absl::StrJoin(AllowedCpus(), ","), ")")};
   if (pages == PageSize::kHuge) {
-    words.emplace_back("--in-memory");
+    arguments.emplace_back("--in-memory");
   } else {
-    words.insert(words.end(),
-                 {"--no-huge", "--no-shconf", "--iova-mode=va", absl::StrCat("-m", bytes >> 20)});
+    arguments.insert(arguments.end(), {"--no-huge", "--no-shconf", "--iova-mode=va",
+                                       absl::StrCat("-m", bytes >> 20)});
   }
-  // With none named, it would take every NIC that is bound for it.
-  const size_t without_nics = words.size();
+  // Without --allow or --no-pci, DPDK would take every NIC that is bound to one of its drivers.
+  const size_t without_nics = arguments.size();
   for (const std::string& port : options.ports) {
-    if (IsPciAddress(NameOfPort(port))) words.push_back("--allow=" + port);
+    if (IsPciAddress(NameOfPort(port))) arguments.push_back("--allow=" + port);
   }
-  if (words.size() == without_nics) words.emplace_back("--no-pci");
+  if (arguments.size() == without_nics) arguments.emplace_back("--no-pci");
 
   std::vector<char*> argv;
-  argv.reserve(words.size());
-  for (std::string& word : words) argv.push_back(word.data());
-  CatchLog();
+  argv.reserve(arguments.size());
+  for (std::string& argument : arguments) argv.push_back(argument.data());
+  RedirectLog();
   if (rte_eal_init(static_cast<int>(argv.size()), argv.data()) < 0) {
     throw std::runtime_error(
-        absl::StrCat("cannot start DPDK: ", rte_strerror(rte_errno), Dpdk::TakeComplaints()));
+        absl::StrCat("cannot start DPDK: ", rte_strerror(rte_errno), Dpdk::TakeLoggedErrors()));
   }
 }
 
@@ -118,18 +118,18 @@ void StartEnvironment(const Dpdk::Options& options, PageSize pages, uint64_t byt
 Dpdk::Dpdk(const Options& options)
     : frame_room_(options.ports.empty() ? kFrameRoom : kJumboFrameRoom) {
   const unsigned buffers = BuffersPerWorker(options) * options.workers;
-  // A buffer has headers and is padded to spread over the memory channels. Rings take the rest.
+  // Each mbuf has headers, and padding to spread it over memory channels. The rest is for rings.
   const uint64_t bytes = uint64_t{buffers} * (frame_room_ + 1024) + ((16 + options.workers) << 20);
   const PageSize pages = CheckHost(options.ports, bytes);
   has_huge_pages_ = pages == PageSize::kHuge;
-  StartEnvironment(options, pages, bytes);
+  InitEal(options, pages, bytes);
 
   pool_ = rte_pktmbuf_pool_create("packets", buffers, kCachedBuffers, 0,
                                   static_cast<uint16_t>(RTE_PKTMBUF_HEADROOM + frame_room_),
                                   SOCKET_ID_ANY);
   if (pool_ == nullptr) {
     throw std::runtime_error(absl::StrCat(
-        "cannot make ", buffers, " packet buffers: ", rte_strerror(rte_errno), TakeComplaints()));
+        "cannot make ", buffers, " packet buffers: ", rte_strerror(rte_errno), TakeLoggedErrors()));
   }
   if (kThreadSanitizer) AnnotateHandOffs(pool_);
 }
@@ -139,10 +139,10 @@ Dpdk::~Dpdk() {
   rte_eal_cleanup();
 }
 
-std::string Dpdk::TakeComplaints() {
-  const std::lock_guard lock(complaints_mutex);
-  if (complaints.empty()) return "";
-  return absl::StrCat(" (", absl::StrJoin(std::exchange(complaints, {}), "; "), ")");
+std::string Dpdk::TakeLoggedErrors() {
+  const std::lock_guard lock(logged_errors_mutex);
+  if (logged_errors.empty()) return "";
+  return absl::StrCat(" (", absl::StrJoin(std::exchange(logged_errors, {}), "; "), ")");
 }
 
 }  // namespace verbsd::datapath

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -16,22 +14,22 @@ namespace verbsd::datapath {
 inline constexpr size_t kBurst = 64;
 using Burst = boost::container::static_vector<rte_mbuf*, kBurst>;
 
-// DPDK's environment and the packet buffers. It needs neither root nor huge pages. One per process.
+// DPDK's EAL and the mbuf pool. A process has only one, and needs neither root nor huge pages.
 class Dpdk {
  public:
-  // The longest frame that a buffer holds: RoCE's, or with ports to own, the kernel's jumbo frames.
+  // A buffer holds the longest RoCE frame or, if DPDK owns ports, the kernel's jumbo frames.
   static constexpr uint16_t kFrameRoom = 5120;
   static constexpr uint16_t kJumboFrameRoom = 9216;
-  // The buffers in each receive or transmit ring of such a port.
-  static constexpr uint16_t kPortRing = 1024;
+  // Each receive or transmit ring of an owned port has this many descriptors.
+  static constexpr uint16_t kPortRingSize = 1024;
 
   struct Options {
     unsigned workers = 1;
-    unsigned buffers_per_worker = 0;  // Zero is as many as the links need.
-    std::vector<std::string> ports;   // Those that it will own: PCI addresses and vdev strings.
+    unsigned buffers_per_worker = 0;  // Zero means as many as the links need.
+    std::vector<std::string> ports;   // PCI addresses and vdev strings of the ports to own.
   };
 
-  // Throws, with the remedy, if the host or the options will not do.
+  // Throws, with the remedy in the message, if the host or the options are unsuitable.
   explicit Dpdk(const Options& options);
   Dpdk(const Dpdk&) = delete;
   Dpdk& operator=(const Dpdk&) = delete;
@@ -41,8 +39,8 @@ class Dpdk {
   uint16_t frame_room() const { return frame_room_; }
   bool has_huge_pages() const { return has_huge_pages_; }
 
-  // The errors that DPDK has logged since the last call, as " (first; second)", or nothing.
-  static std::string TakeComplaints();
+  // Returns the errors that DPDK has logged since the last call, as " (first; second)", or "".
+  static std::string TakeLoggedErrors();
 
  private:
   uint16_t frame_room_;

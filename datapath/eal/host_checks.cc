@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr uint64_t kHugePage = 2 << 20;
 
-// These keep their kernel driver, and DPDK works through it.
+// With a bifurcated driver, the NIC stays bound to the kernel, and DPDK works through that.
 constexpr std::array<std::string_view, 3> kBifurcated{"mlx4_core", "mlx5_core", "mana"};
 constexpr std::array<std::string_view, 2> kUio{"uio_pci_generic", "igb_uio"};
 
@@ -29,7 +29,8 @@ T ReadValue(const fs::path& path) {
   return value;
 }
 
-// Returns whether the NIC is given physical addresses, which only huge pages keep fixed.
+// Throws unless DPDK can use the NIC. Returns whether its DMA uses physical addresses, which only
+// huge pages keep fixed.
 bool CheckNic(const std::string& name, const fs::path& sysfs) {
   rte_pci_addr parsed{};
   std::array<char, PCI_PRI_STR_SIZE> full{};

@@ -3,7 +3,8 @@
 #include <rte_mbuf.h>
 #include <rte_ring.h>
 
-#include <span>
+#include <stdexcept>
+#include <string>
 
 #include "datapath/os/thread_sanitizer.h"
 #include "protocol/bytes.h"
@@ -15,7 +16,7 @@ inline MutableBytes BytesOf(rte_mbuf* packet) {
   return {rte_pktmbuf_mtod(packet, uint8_t*), packet->data_len};
 }
 
-// Null if no buffer is free, or the bytes do not fit one.
+// Returns null if no buffer is free, or the bytes do not fit one.
 inline rte_mbuf* CopyToBuffer(rte_mempool* pool, Bytes bytes) {
   if (RTE_PKTMBUF_HEADROOM + bytes.size() > rte_pktmbuf_data_room_size(pool)) return nullptr;
   rte_mbuf* packet = rte_pktmbuf_alloc(pool);
@@ -29,17 +30,24 @@ inline void Free(std::span<rte_mbuf*> packets) {
   rte_pktmbuf_free_bulk(packets.data(), static_cast<unsigned>(packets.size()));
 }
 
+// Makes a ring with one consumer. `name` must be unique, and `purpose` is for the error message.
+inline rte_ring* CreateRing(const std::string& name, unsigned size, const std::string& purpose) {
+  rte_ring* ring = rte_ring_create(name.c_str(), size, SOCKET_ID_ANY, RING_F_SC_DEQ);
+  if (ring == nullptr) throw std::runtime_error("DPDK has no memory for " + purpose);
+  return ring;
+}
+
 // Passes packets to another thread. Returns those that did not fit.
-VERBSD_ORDERS_ITSELF inline std::span<rte_mbuf*> Enqueue(rte_ring* ring,
-                                                         std::span<rte_mbuf*> packets) {
+VERBSD_NO_SANITIZE_THREAD inline std::span<rte_mbuf*> Enqueue(rte_ring* ring,
+                                                              std::span<rte_mbuf*> packets) {
   AnnotateRelease(ring);
   return packets.subspan(rte_ring_enqueue_burst(ring, reinterpret_cast<void**>(packets.data()),
                                                 static_cast<unsigned>(packets.size()), nullptr));
 }
 
-// For the ring's one consumer. Returns the part of `room` that it filled.
-VERBSD_ORDERS_ITSELF inline std::span<rte_mbuf*> Dequeue(rte_ring* ring,
-                                                         std::span<rte_mbuf*> room) {
+// Only the ring's one consumer may call this. It returns the part of `room` that it filled.
+VERBSD_NO_SANITIZE_THREAD inline std::span<rte_mbuf*> Dequeue(rte_ring* ring,
+                                                              std::span<rte_mbuf*> room) {
   const unsigned count = rte_ring_sc_dequeue_burst(ring, reinterpret_cast<void**>(room.data()),
                                                    static_cast<unsigned>(room.size()), nullptr);
   if (count != 0) AnnotateAcquire(ring);

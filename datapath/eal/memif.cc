@@ -1,7 +1,6 @@
 #include "datapath/eal/memif.h"
 
 #include <rte_interrupts.h>
-#include <sys/socket.h>
 #include <sys/un.h>
 
 #include <filesystem>
@@ -42,7 +41,7 @@ void RemoveStaleMemifSocket(const std::string& port) {
   const std::string path = ArgumentOf(port, "socket").value_or("/run/memif.sock");
   sockaddr_un address{.sun_family = AF_UNIX};
   path.copy(address.sun_path, sizeof address.sun_path - 1);
-  // A socket of the wrong type is refused in another way if anyone listens, and disturbs nobody.
+  // A listening server refuses a socket of the wrong type with another error, and is undisturbed.
   const UniqueFd probe(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   const bool stale =
       connect(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 &&
@@ -58,9 +57,9 @@ InterruptGate::InterruptGate() : handle_(rte_intr_instance_alloc(RTE_INTR_INSTAN
   sem_init(&arrived_, 0, 0);
   sem_init(&released_, 0, 0);
   AnnotateRelease(this);
-  if (handle_ == nullptr || rte_intr_fd_set(handle_, summons_.get()) != 0 ||
+  if (handle_ == nullptr || rte_intr_fd_set(handle_, interrupt_fd_.get()) != 0 ||
       rte_intr_type_set(handle_, RTE_INTR_HANDLE_EXT) != 0 ||
-      rte_intr_callback_register(handle_, Hold, this) != 0) {
+      rte_intr_callback_register(handle_, BlockThread, this) != 0) {
     rte_intr_instance_free(handle_);
     throw std::runtime_error("cannot reach DPDK's interrupt thread");
   }
@@ -68,16 +67,16 @@ InterruptGate::InterruptGate() : handle_(rte_intr_instance_alloc(RTE_INTR_INSTAN
 
 InterruptGate::~InterruptGate() {
   Open();
-  rte_intr_callback_unregister_sync(handle_, Hold, this);
+  rte_intr_callback_unregister_sync(handle_, BlockThread, this);
   AnnotateAcquire(this);
   rte_intr_instance_free(handle_);
 }
 
-void InterruptGate::Hold(void* gate) {
+void InterruptGate::BlockThread(void* gate) {
   AnnotateAcquire(gate);
   auto& self = *static_cast<InterruptGate*>(gate);
   eventfd_t count = 0;
-  if (eventfd_read(self.summons_.get(), &count) == 0) {
+  if (eventfd_read(self.interrupt_fd_.get(), &count) == 0) {
     sem_post(&self.arrived_);
     Wait(self.released_);
   }
@@ -91,7 +90,7 @@ void InterruptGate::Open() {
 void InterruptGate::Close() {
   Open();
   closed_ = true;
-  eventfd_write(summons_.get(), 1);
+  eventfd_write(interrupt_fd_.get(), 1);
   Wait(arrived_);
 }
 

@@ -8,7 +8,7 @@
 
 struct rte_intr_handle;
 
-// What DPDK's memif driver needs that other drivers do not.
+// These work around the peculiarities of DPDK's memif driver.
 namespace verbsd::datapath {
 
 bool IsMemif(const std::string& port);
@@ -21,25 +21,23 @@ void RemoveStaleMemifSocket(const std::string& port);
 // would leave the ring too short for the path window.
 std::string WithMemifDefaults(const std::string& port, unsigned frame_room);
 
-// When its peer leaves, the driver unmaps their rings from DPDK's interrupt thread, with no regard
-// for a worker that is reading them. This holds that thread in a callback of ours, so that it can
-// be let run only while no worker is.
+// When its peer disconnects, the driver unmaps their rings from DPDK's interrupt thread, even if a
+// worker is reading them. While this gate is closed, that thread is blocked in a callback of ours.
+// The gate may be opened only while no worker uses the rings.
 class InterruptGate {
  public:
   InterruptGate();
-  InterruptGate(const InterruptGate&) = delete;
-  InterruptGate& operator=(const InterruptGate&) = delete;
   ~InterruptGate();
 
   void Open();
-  // Returns when the thread has had a look at its descriptors, and is held.
+  // Returns once the interrupt thread has polled its descriptors and is blocked.
   void Close();
 
  private:
-  static void Hold(void* gate);
+  static void BlockThread(void* gate);
 
   bool closed_ = false;
-  UniqueFd summons_ = MakeEventFd();
+  UniqueFd interrupt_fd_ = MakeEventFd();
   rte_intr_handle* handle_;
   sem_t arrived_{};
   sem_t released_{};

@@ -4,7 +4,7 @@
 
 namespace verbsd::datapath {
 
-void LinkQueue::HandOver(std::span<rte_mbuf*> frames) {
+void LinkQueue::DeliverFrames(std::span<rte_mbuf*> frames) {
   for (rte_mbuf* frame : frames) {
     // Some drivers use less of a buffer than there is, and chain the rest.
     if (rte_pktmbuf_linearize(frame) != 0) {

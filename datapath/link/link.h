@@ -1,7 +1,7 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -13,11 +13,11 @@
 
 namespace verbsd::datapath {
 
-// One worker's way to send and receive Ethernet frames.
+// One worker's queue on a link, through which it sends and receives Ethernet frames.
 class LinkQueue {
  public:
-  // The packets in flight to one host, from all workers. Half the smallest receive ring of a link:
-  // the rest is for the host's own requests and for ACKs.
+  // This limits the packets in flight to one host, from all workers. It is half the smallest
+  // receive ring of any link, which leaves the rest for the host's own requests and for ACKs.
   static constexpr uint32_t kPathWindow = 384;
 
   // How the link shares its NIC with the kernel's network stack.
@@ -32,8 +32,7 @@ class LinkQueue {
    public:
     virtual ~Client() = default;
 
-    // The bytes last until it returns. `l4_checksum_verified` says that the NIC has checked the TCP
-    // or UDP sum.
+    // The bytes last until this returns. The flag says that the NIC has checked the TCP or UDP sum.
     virtual void OnFrame(Bytes frame, bool l4_checksum_verified) = 0;
     virtual PortCounters& counters() = 0;
     virtual Time now() const = 0;
@@ -45,23 +44,23 @@ class LinkQueue {
   virtual ~LinkQueue() = default;
 
   Kind kind() const { return kind_; }
-  // Comes before any of the rest.
+  // This must be called before any of the methods below.
   void Attach(Client& client) { client_ = &client; }
 
-  // Hands the client a burst. False if there was nothing to do.
+  // Passes a burst of frames to the client, and returns whether there was any work.
   virtual bool Receive() = 0;
-  // The last Receive left nothing behind, and the next would cost a system call.
+  // Returns true if the last Receive emptied the queue, and another would cost a system call.
   virtual bool is_drained() const { return false; }
   // Takes ownership of at most kBurst frames, and counts those that it cannot send.
   virtual void Transmit(std::span<rte_mbuf*> frames) = 0;
-  // For Kind::kOwnedNic.
+  // Only a link of Kind::kOwnedNic does this. The others drop the frame.
   virtual void PassToKernel(Bytes /*frame*/) {}
-  // Whether the NIC fills in TCP checksums.
   virtual bool offloads_tcp_checksum() const { return false; }
 
-  // Called when idle. True if frames may still be waiting to leave, so a sleep must be short.
-  virtual bool FinishTransmit() { return false; }
-  // Each signals an edge when there is something for Receive to do.
+  // Retries the frames that could not be sent. If it returns false, some may still be waiting, so
+  // the worker must sleep only briefly.
+  virtual bool TryFinishTransmit() { return true; }
+  // Each descriptor signals an edge when there is something for Receive to do.
   virtual std::vector<int> wake_fds() const = 0;
   // Returns when the worker must look again even if no descriptor wakes it.
   virtual Time PrepareToSleep() { return kNever; }
@@ -69,14 +68,14 @@ class LinkQueue {
   // Returns the frames lost to a full receive ring since the last call. The control thread calls
   // this with no pause, so it may only ask the kernel or the driver.
   virtual uint64_t TakeOverruns() = 0;
-  // What a peer with a link like this one can take at once, in packets of an RDMA MTU.
+  // Returns how many packets of this RDMA MTU a peer with the same kind of link can buffer.
   virtual uint32_t PathWindow(uint32_t /*mtu*/) const { return kPathWindow; }
 
  protected:
   Client& client() const { return *client_; }
   void Count(PortCounter counter, uint64_t amount = 1) { client_->counters().Add(counter, amount); }
-  // Hands the client frames from a DPDK driver, and frees them.
-  void HandOver(std::span<rte_mbuf*> frames);
+  // Passes frames from a DPDK driver to the client, and frees them.
+  void DeliverFrames(std::span<rte_mbuf*> frames);
   // Counts and frees frames that could not be sent.
   void Discard(std::span<rte_mbuf*> frames);
 
@@ -85,7 +84,7 @@ class LinkQueue {
   Client* client_ = nullptr;
 };
 
-// A way to the wire, with a queue for each worker.
+// A method of sending and receiving frames on one interface, with a queue for each worker.
 class Link {
  public:
   // What a link may need to know of its interface.
@@ -102,8 +101,17 @@ class Link {
   virtual ~Link() = default;
 
   virtual LinkQueue& queue(size_t worker) = 0;
-  // Takes up the interface's state, with every worker paused. Throws, with the remedy, if it can't.
-  virtual void Follow(const Netdev& /*netdev*/) {}
+  // Every worker must be paused. Throws, with the remedy, if the link cannot work in that state.
+  virtual void ApplyNetdevState(const Netdev& /*netdev*/) {}
 };
+
+// These three links share an interface with the kernel. Each throws, with the remedy, on failure.
+// The first uses the kernel's own UDP, with GSO and GRO, and needs no privilege.
+std::unique_ptr<Link> OpenSocketLink(const Link::Netdev& netdev, unsigned workers);
+// This binds an AF_XDP socket to every receive queue.
+std::unique_ptr<Link> OpenAfXdpLink(const Link::Netdev& netdev, unsigned workers);
+// This uses DPDK's af_packet driver. `mtu` is the largest RDMA payload that it must carry.
+std::unique_ptr<Link> OpenAfPacketLink(const Dpdk& dpdk, const std::string& netdev, uint32_t mtu,
+                                       unsigned workers);
 
 }  // namespace verbsd::datapath

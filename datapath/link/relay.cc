@@ -1,26 +1,15 @@
 #include "datapath/link/relay.h"
 
-#include <array>
-#include <stdexcept>
-
 #include <absl/strings/str_cat.h>
 
 #include "datapath/eal/mbuf.h"
 
 namespace verbsd::datapath {
-namespace {
 
-rte_ring* NewRing() {
+Relay::Relay() {
   static unsigned serial = 0;
-  rte_ring* ring = rte_ring_create(absl::StrCat("relay", serial++).c_str(), Relay::kCapacity,
-                                   SOCKET_ID_ANY, RING_F_SC_DEQ);
-  if (ring == nullptr) throw std::runtime_error("DPDK has no memory for a link's ring");
-  return ring;
+  ring_ = CreateRing(absl::StrCat("relay", serial++), kCapacity, "a link's ring");
 }
-
-}  // namespace
-
-Relay::Relay() : ring_(NewRing()) {}
 
 Relay::~Relay() {
   std::array<rte_mbuf*, kCapacity> left;

@@ -10,23 +10,21 @@ struct rte_ring;
 
 namespace verbsd::datapath {
 
-// Brings frames from any thread to the one worker that can transmit them.
+// Carries frames from any thread to the one worker that has a transmit queue for them.
 class Relay {
  public:
   static constexpr unsigned kCapacity = 1024;
 
   Relay();
-  Relay(const Relay&) = delete;
-  Relay& operator=(const Relay&) = delete;
   ~Relay();
 
-  // Takes ownership. What does not fit is counted by the worker.
+  // Takes ownership of the frames. Those that do not fit are dropped, and Drain counts them.
   void Push(std::span<rte_mbuf*> frames);
   void CountLost() { ++lost_; }
 
   unsigned size() const;
   int wake_fd() const { return wake_.get(); }
-  // Transmits a burst on the worker's own queue. False if there was none.
+  // Transmits a burst on the worker's own queue, and returns whether there was any.
   bool Drain(LinkQueue& queue, PortCounters& counters);
 
  private:
@@ -35,7 +33,7 @@ class Relay {
   std::atomic<uint64_t> lost_ = 0;
 };
 
-// For a worker that the NIC has no queue for. Its packets reach it through the other workers.
+// The queue of a worker for which the NIC has none. Other workers send and receive for it.
 class RelayQueue final : public LinkQueue {
  public:
   RelayQueue(Kind kind, Relay& relay) : LinkQueue(kind), relay_(relay) {}

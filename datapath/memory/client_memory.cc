@@ -1,8 +1,6 @@
 #include "datapath/memory/client_memory.h"
 
 #include <algorithm>
-#include <atomic>
-#include <cstring>
 #include <mutex>
 
 namespace verbsd::datapath {
@@ -10,13 +8,13 @@ namespace {
 
 constexpr size_t kWord = sizeof(uint64_t);
 
-// The first part of an access that can go one way: all through shared pages, or none.
-struct Run {
+// The longest prefix of an access that lies wholly inside the shared pages, or wholly outside.
+struct Extent {
   size_t size;
   uint8_t* shared;
 };
 
-Run FirstRun(const verbs::Location& at, size_t size) {
+Extent FirstExtent(const verbs::Location& at, size_t size) {
   const auto& [start, bytes] = at.pages;
   if (at.address < start) return {std::min<size_t>(size, start - at.address), nullptr};
   const uint64_t offset = at.address - start;
@@ -41,14 +39,14 @@ void CopyFinalWordLast(uint8_t* to, Bytes data) {
 }
 
 Bytes ClientMemory::Read(const verbs::Location& from, size_t size) {
-  const Run run = FirstRun(from, size);
-  if (run.shared != nullptr) {
-    counters_.Add(DeviceCounter::kSharedPageBytes, run.size);
-    return {run.shared, run.size};
+  const Extent extent = FirstExtent(from, size);
+  if (extent.shared != nullptr) {
+    counters_.Add(DeviceCounter::kSharedPageBytes, extent.size);
+    return {extent.shared, extent.size};
   }
   counters_.Add(DeviceCounter::kMemoryCalls);
   const size_t wanted =
-      Permitted(from.filter, from.address, std::min(run.size, Staging::kSize), false);
+      Permitted(from.filter, from.address, std::min(extent.size, Staging::kSize), false);
   const ssize_t got =
       pread(descriptor_.get(), staging_.incoming.data(), wanted, static_cast<off_t>(from.address));
   // Once the process has exited or called exec, this reads nothing and reports no error.
@@ -61,7 +59,7 @@ Bytes ClientMemory::ReadPosted(const verbs::Location& from, size_t size) {
   auto& [owner, page, loaded, bytes] = staging_.ahead;
   const size_t offset = from.address % bytes.size();
   if (size > bytes.size() - offset || from.filter != nullptr ||
-      FirstRun(from, size).shared != nullptr) {
+      FirstExtent(from, size).shared != nullptr) {
     return Read(from, size);
   }
   if (owner != this || page != from.address - offset) {
@@ -79,22 +77,22 @@ Bytes ClientMemory::ReadPosted(const verbs::Location& from, size_t size) {
 void ClientMemory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) {
   ForgetReadAhead();
   for (verbs::Location at = to; !data.empty();) {
-    const Run run = FirstRun(at, data.size());
-    const bool ends = ends_message && run.size == data.size();
-    if (run.shared == nullptr) {
-      Stage(at, data.first(run.size), tag, ends);
+    const Extent extent = FirstExtent(at, data.size());
+    const bool ends = ends_message && extent.size == data.size();
+    if (extent.shared == nullptr) {
+      Stage(at, data.first(extent.size), tag, ends);
     } else {
-      Drain();
+      WriteStaged();
       if (failed_tag_) return;
-      counters_.Add(DeviceCounter::kSharedPageBytes, run.size);
+      counters_.Add(DeviceCounter::kSharedPageBytes, extent.size);
       if (ends) {
-        CopyFinalWordLast(run.shared, data);
+        CopyFinalWordLast(extent.shared, data);
       } else {
-        std::memcpy(run.shared, data.data(), run.size);
+        std::memcpy(extent.shared, data.data(), extent.size);
       }
     }
-    at.address += run.size;
-    data = data.subspan(run.size);
+    at.address += extent.size;
+    data = data.subspan(extent.size);
   }
 }
 
@@ -102,7 +100,7 @@ void ClientMemory::Stage(const verbs::Location& to, Bytes data, uint32_t tag, bo
   if (to.address != staging_.address + staging_.size() || to.filter != staging_.filter ||
       staging_.size() + data.size() > Staging::kSize ||
       staging_.writes.size() == Staging::kMaxWrites) {
-    Drain();
+    WriteStaged();
     staging_.address = to.address;
     staging_.filter = to.filter;
   }
@@ -112,8 +110,8 @@ void ClientMemory::Stage(const verbs::Location& to, Bytes data, uint32_t tag, bo
       {staging_.size() + static_cast<uint32_t>(data.size()), tag, ends_message});
 }
 
-// The kernel copies one iovec after another, so a final word gets one to itself.
-void ClientMemory::Drain() {
+// The kernel copies iovecs in order, so a message's final word gets its own, and lands last.
+void ClientMemory::WriteStaged() {
   if (staging_.writes.empty()) return;
   boost::container::static_vector<iovec, 2 * Staging::kMaxWrites> parts;
   const size_t permitted = Permitted(staging_.filter, staging_.address, staging_.size(), true);
@@ -146,20 +144,20 @@ void ClientMemory::Drain() {
 }
 
 verbs::FlushResult ClientMemory::Flush() {
-  Drain();
+  WriteStaged();
   return {std::exchange(failed_tag_, std::nullopt)};
 }
 
 std::optional<uint64_t> ClientMemory::Update(const verbs::Location& word,
                                              const verbs::AtomicOperation& operation) {
-  // It needs the right to write even if it turns out to store nothing.
+  // An atomic operation needs write permission even if it turns out to store nothing.
   if (Permitted(word.filter, word.address, kWord, true) != kWord) {
     counters_.Add(DeviceCounter::kMemoryFaults);
     return std::nullopt;
   }
-  // IBV_ATOMIC_HCA: two workers can reach one word, through two contexts or shared memory.
-  static std::mutex all_atomics;
-  const std::lock_guard lock(all_atomics);
+  // IBV_ATOMIC_HCA needs a lock: two workers can reach a word, by two contexts or shared memory.
+  static std::mutex atomics_mutex;
+  const std::lock_guard lock(atomics_mutex);
 
   uint64_t before = 0;
   MutableBytes unread = AsMutableBytes(before);

@@ -14,8 +14,8 @@
 
 namespace verbsd::datapath {
 
-// Where data waits on its way to or from a memory descriptor. Only one QP uses memory at a time,
-// so a worker's clients all share one.
+// The bounce buffers for reading and writing /proc/PID/mem. Only one QP of a worker uses memory at
+// a time, so all the worker's clients share them.
 struct Staging {
   static constexpr size_t kSize = size_t{128} << 10;
   static constexpr size_t kMaxWrites = 128;
@@ -28,11 +28,11 @@ struct Staging {
 
   uint64_t address = 0;
   const verbs::PageFilter* filter = nullptr;
-  boost::container::static_vector<Write, kMaxWrites> writes;  // Adjacent, from `address` on.
+  boost::container::static_vector<Write, kMaxWrites> writes;  // Contiguous, starting at `address`.
   std::array<uint8_t, kSize> outgoing;
   std::array<uint8_t, kSize> incoming;
 
-  // Short requests often lie side by side, so the second in a page reads all of it.
+  // Short messages often lie side by side, so the second read in a page fetches the whole page.
   struct ReadAhead {
     static constexpr size_t kPage = 4096;
 
@@ -45,11 +45,11 @@ struct Staging {
   uint32_t size() const { return writes.empty() ? 0 : writes.back().end; }
 };
 
-// Programs spin on the end of a message. The two ranges may overlap.
+// Programs poll the end of a message, so its last word is stored last. The ranges may overlap.
 void CopyFinalWordLast(uint8_t* to, Bytes data);
 
-// An application's memory, reached through its /proc/self/mem, or directly where a region has
-// shared pages.
+// An application's memory. It is accessed through the /proc/self/mem that the application opened,
+// or directly where a memory region has pages that are shared with the daemon.
 class ClientMemory final : public verbs::AddressSpace {
  public:
   ClientMemory(UniqueFd descriptor, Staging& staging, DeviceCounters& counters)
@@ -57,7 +57,7 @@ class ClientMemory final : public verbs::AddressSpace {
 
   Bytes Read(const verbs::Location& from, size_t size) override;
   Bytes ReadPosted(const verbs::Location& from, size_t size) override;
-  // Must start each QP's turn, and follow each sight of new requests.
+  // This must be called at the start of each QP's turn, and whenever new work requests are seen.
   void ForgetReadAhead() { staging_.ahead.owner = nullptr; }
   void Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) override;
   verbs::FlushResult Flush() override;
@@ -66,7 +66,7 @@ class ClientMemory final : public verbs::AddressSpace {
 
  private:
   void Stage(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message);
-  void Drain();
+  void WriteStaged();
 
   UniqueFd descriptor_;
   Staging& staging_;

@@ -2,9 +2,6 @@
 
 #include <sys/ioctl.h>
 
-#include <algorithm>
-#include <array>
-
 #include "verbs_shim/abi/memory_map.h"
 
 namespace verbsd::datapath {
@@ -51,7 +48,7 @@ size_t PageProtection::Permitted(uint64_t address, size_t size, bool write) cons
                    .address = next};
     if (ioctl(memory_map_.get(), kProcmapQuery, &query) != 0) {
       if (errno == ENOENT) return next - address;
-      // An older kernel has only the text, which is much slower.
+      // An older kernel has only the text of /proc/PID/maps, which is much slower to read.
       return abi::VmaReader(memory_map_.get(), {address, end})
           .SizeAllowing(write ? PROT_WRITE : PROT_READ);
     }

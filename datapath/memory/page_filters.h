@@ -8,20 +8,19 @@
 #include "protocol/verbs/address_space.h"
 #include "verbs_shim/abi/messages.h"
 
-// The memory descriptor reaches whatever is mapped at an address, and ignores its protection. These
-// keep it to what a kernel device could reach.
+// /proc/PID/mem reaches whatever is mapped at an address, and ignores its protection. These filters
+// limit it to what a kernel RDMA driver could reach.
 namespace verbsd::datapath {
 
-// The pages that a region has lost since it was registered. What is mapped there now is not its
-// own.
+// The pages of a memory region (MR) that the application has unmapped or replaced since it was
+// registered. Whatever is mapped there now does not belong to the MR.
 class RevokedPages final : public verbs::PageFilter {
  public:
   size_t Permitted(uint64_t address, size_t size, bool write) const override;
 
   void Revoke(abi::PageRange pages);
-  // Takes back the part of the last Revoke that lies in `pages`.
+  // Undoes the part of the last Revoke that lies in `pages`.
   void Restore(abi::PageRange pages);
-  // How many separate ranges are revoked.
   size_t range_count() const { return revoked_.iterative_size(); }
 
  private:
@@ -29,10 +28,10 @@ class RevokedPages final : public verbs::PageFilter {
   boost::icl::interval_set<uint64_t> last_revoked_;
 };
 
-// For on-demand regions, which obey the protection that each page has at the time.
+// The filter for on-demand paging (ODP) MRs, which obey each page's current protection.
 class PageProtection final : public verbs::PageFilter {
  public:
-  // The process's /proc/self/maps.
+  // `memory_map` is the application's /proc/self/maps.
   explicit PageProtection(UniqueFd memory_map) : memory_map_(std::move(memory_map)) {}
 
   size_t Permitted(uint64_t address, size_t size, bool write) const override;

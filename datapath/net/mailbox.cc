@@ -7,10 +7,7 @@
 namespace verbsd::datapath {
 
 Inbox::Inbox(size_t worker)
-    : ring_(rte_ring_create(absl::StrCat("inbox", worker).c_str(), 2048, SOCKET_ID_ANY,
-                            RING_F_SC_DEQ)) {
-  if (ring_ == nullptr) throw std::runtime_error("DPDK has no memory for a worker's inbox");
-}
+    : ring_(CreateRing(absl::StrCat("inbox", worker), 2048, "a worker's inbox")) {}
 
 Inbox::~Inbox() { rte_ring_free(ring_); }
 
@@ -61,8 +58,8 @@ bool Mailbox::Receive() {
   const std::span<rte_mbuf*> datagrams = Dequeue(inboxes_[worker_].ring_, room);
   for (rte_mbuf* datagram : datagrams) {
     const auto found = recipients_.find(datagram->port);
-    if (found != recipients_.end())
-      found->second->OnForwarded(BytesOf(datagram), datagram->hash.usr);
+    if (found == recipients_.end()) continue;
+    found->second->OnForwarded(BytesOf(datagram), datagram->hash.usr);
   }
   Free(datagrams);
   return !datagrams.empty();

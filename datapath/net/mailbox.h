@@ -16,8 +16,6 @@ namespace verbsd::datapath {
 class Inbox {
  public:
   explicit Inbox(size_t worker);
-  Inbox(const Inbox&) = delete;
-  Inbox& operator=(const Inbox&) = delete;
   ~Inbox();
 
   // Signals wake_fd() if the worker is asleep.

@@ -5,24 +5,24 @@
 namespace verbsd::datapath {
 
 NeighbourCache::~NeighbourCache() {
-  for (auto& [destination, frames] : parked_) Free(frames);
+  for (auto& [destination, frames] : queued_) Free(frames);
 }
 
 const wire::MacAddress* NeighbourCache::Find(const wire::IpAddress& destination) {
-  const auto found = known_.find(destination);
-  if (found == known_.end()) return nullptr;
+  const auto found = resolved_.find(destination);
+  if (found == resolved_.end()) return nullptr;
   found->second.used = true;
   return &found->second.mac;
 }
 
-bool NeighbourCache::Park(const wire::IpAddress& destination, rte_mbuf* frame, size_t share) {
-  if (!parked_.contains(destination)) {
-    if (parked_.size() == kMaxUnanswered) return false;
+bool NeighbourCache::TryQueue(const wire::IpAddress& destination, rte_mbuf* frame, size_t limit) {
+  if (!queued_.contains(destination)) {
+    if (queued_.size() == kMaxUnresolved) return false;
     requests_.Post(destination);
   }
-  std::vector<rte_mbuf*>& frames = parked_[destination];
-  if (parked_count_ >= share || frames.size() == kMaxParkedForOne) return false;
-  ++parked_count_;
+  std::vector<rte_mbuf*>& frames = queued_[destination];
+  if (queued_count_ >= limit || frames.size() == kMaxQueuedPerDestination) return false;
+  ++queued_count_;
   frames.push_back(frame);
   return true;
 }
@@ -30,19 +30,19 @@ bool NeighbourCache::Park(const wire::IpAddress& destination, rte_mbuf* frame, s
 std::vector<rte_mbuf*> NeighbourCache::Update(const wire::IpAddress& destination,
                                               const std::optional<wire::MacAddress>& mac) {
   if (mac) {
-    known_[destination].mac = *mac;
+    resolved_[destination].mac = *mac;
   } else {
-    known_.erase(destination);
+    resolved_.erase(destination);
   }
-  auto waiting = parked_.extract(destination);
+  auto waiting = queued_.extract(destination);
   if (waiting.empty()) return {};
-  parked_count_ -= waiting.mapped().size();
+  queued_count_ -= waiting.mapped().size();
   return std::move(waiting.mapped());
 }
 
 bool NeighbourCache::TakeUsed(const wire::IpAddress& destination) {
-  const auto found = known_.find(destination);
-  return found != known_.end() && std::exchange(found->second.used, false);
+  const auto found = resolved_.find(destination);
+  return found != resolved_.end() && std::exchange(found->second.used, false);
 }
 
 }  // namespace verbsd::datapath

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <optional>
 #include <vector>
 
@@ -13,8 +12,8 @@
 
 namespace verbsd::datapath {
 
-// A worker's copy of the MAC address to use for each destination. The control thread fills it from
-// the kernel's tables. Frames wait here meanwhile, so that a first datagram is not lost.
+// A worker's cache of the next hop's MAC address for each destination. The control thread fills it
+// from the kernel's tables. Frames are queued meanwhile, so that a first datagram is not lost.
 class NeighbourCache {
  public:
   // The control thread is sent each destination that frames have begun to wait for.
@@ -22,33 +21,32 @@ class NeighbourCache {
 
   explicit NeighbourCache(Requests& requests) : requests_(requests) {}
   NeighbourCache(const NeighbourCache&) = delete;
-  NeighbourCache& operator=(const NeighbourCache&) = delete;
   ~NeighbourCache();
 
-  // Null if it is not known.
+  // Returns null if the destination is unresolved.
   const wire::MacAddress* Find(const wire::IpAddress& destination);
-  // Takes the frame and asks about its destination, unless too many of either are waiting. At most
-  // `share` frames wait in all.
-  bool Park(const wire::IpAddress& destination, rte_mbuf* frame, size_t share);
+  // Queues the frame and has its destination resolved. Returns false, and the caller keeps the
+  // frame, if `limit` frames are queued in all, or too many for it, or too many are unresolved.
+  bool TryQueue(const wire::IpAddress& destination, rte_mbuf* frame, size_t limit);
 
-  // Sets a destination's address, or with none forgets it. Returns the frames that were waiting.
+  // Sets a destination's address, or forgets it if `mac` is empty. Returns its queued frames.
   std::vector<rte_mbuf*> Update(const wire::IpAddress& destination,
                                 const std::optional<wire::MacAddress>& mac);
-  // Whether anything was sent there since the last call.
+  // Returns whether anything was sent to the destination since the last call.
   bool TakeUsed(const wire::IpAddress& destination);
 
  private:
-  static constexpr size_t kMaxUnanswered = 4096;
-  static constexpr size_t kMaxParkedForOne = 512;
+  static constexpr size_t kMaxUnresolved = 4096;
+  static constexpr size_t kMaxQueuedPerDestination = 512;
 
   struct Entry {
     wire::MacAddress mac;
     bool used = true;
   };
 
-  absl::flat_hash_map<wire::IpAddress, Entry> known_;
-  absl::flat_hash_map<wire::IpAddress, std::vector<rte_mbuf*>> parked_;
-  size_t parked_count_ = 0;
+  absl::flat_hash_map<wire::IpAddress, Entry> resolved_;
+  absl::flat_hash_map<wire::IpAddress, std::vector<rte_mbuf*>> queued_;
+  size_t queued_count_ = 0;
   Requests& requests_;
 };
 

@@ -56,7 +56,7 @@ void WorkerInterface::Send(const wire::IpAddress& destination, rte_mbuf* datagra
   if (const auto implied = wire::ImpliedMac(destination)) return AddToBurst(datagram, *implied);
   // Frames for hosts that never answer may take only a third of the worker's buffers.
   const size_t limit = set_.buffers_ / 3 / set_.interfaces_.size();
-  if (!neighbours_.Park(destination, datagram, limit)) {
+  if (!neighbours_.TryQueue(destination, datagram, limit)) {
     Discard(datagram, PortCounter::kDropNoNeighbour);
   }
 }
@@ -127,17 +127,17 @@ void InterfaceSet::Flush() {
   }
 }
 
-bool InterfaceSet::FinishTransmit() {
-  bool backlog = false;
+bool InterfaceSet::TryFinishTransmit() {
+  bool finished = true;
   for (WorkerInterface& interface : interfaces_) {
-    if (interface.link_ != nullptr) backlog |= interface.link_->FinishTransmit();
+    if (interface.link_ != nullptr) finished &= interface.link_->TryFinishTransmit();
   }
-  return backlog;
+  return finished;
 }
 
 Time InterfaceSet::PrepareToSleep() {
   constexpr Duration kTransmitRetry = std::chrono::microseconds(50);
-  Time until = FinishTransmit() ? loop_.now() + kTransmitRetry : kNever;
+  Time until = TryFinishTransmit() ? kNever : loop_.now() + kTransmitRetry;
   for (WorkerInterface& interface : interfaces_) {
     if (interface.link_ != nullptr) until = std::min(until, interface.link_->PrepareToSleep());
   }

@@ -97,8 +97,8 @@ class InterfaceSet {
   void AssumeDrained() { skip_drained_until_ = loop_.now() + kDrainedTime; }
   // Hands each link the frames that were queued during the burst.
   void Flush();
-  // Retries what the links could not send, and returns whether any frames are still waiting.
-  bool FinishTransmit();
+  // Retries what the links could not send, and returns false if any frames are still waiting.
+  bool TryFinishTransmit();
   // Returns when the worker must wake even if no descriptor signals.
   Time PrepareToSleep();
 

@@ -24,7 +24,6 @@ class EventLoop {
     // With no `events`, only errors and hang-ups are reported.
     Watch(EventLoop& loop, int fd, uint32_t events, std::function<void()> handler);
     Watch(const Watch&) = delete;
-    Watch& operator=(const Watch&) = delete;
     ~Watch();
 
     // The epoll events that the handler is being called for.

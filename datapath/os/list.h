@@ -2,7 +2,7 @@
 
 #include <boost/intrusive/list.hpp>
 
-// Lists that an object leaves by itself when it is destroyed.
+// An object unlinks itself from these intrusive lists when it is destroyed.
 namespace verbsd {
 
 template <typename Tag>

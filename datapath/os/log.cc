@@ -20,18 +20,18 @@ std::atomic<int> threshold = LOG_INFO;
 
 struct {
   std::mutex mutex;
-  Time second{};
+  Time interval_start{};
   unsigned written = 0;
-  uint64_t left_out = 0;
+  uint64_t suppressed = 0;
 } warnings;
 
-// With the mutex held.
-void StartSecondIfDue() {
+// Starts the rate limit's next interval if it is due. The caller holds the mutex.
+void StartIntervalIfDue() {
   const Time now = Now();
-  if (now - warnings.second < std::chrono::seconds(1)) return;
-  warnings.second = now;
+  if (now - warnings.interval_start < std::chrono::seconds(1)) return;
+  warnings.interval_start = now;
   warnings.written = 0;
-  if (const uint64_t count = std::exchange(warnings.left_out, 0)) {
+  if (const uint64_t count = std::exchange(warnings.suppressed, 0)) {
     WriteLogLine(Severity::kWarning, absl::StrCat(count, " more warnings were left out"));
   }
 }
@@ -52,8 +52,8 @@ std::string LinePrefix(Severity severity) {
   return severity == Severity::kDebug ? "verbsd: debug: " : "verbsd: ";
 }
 
-// Nothing that a line quotes can start another, or steer a terminal.
-std::string WithoutControls(const std::string& line) {
+// Escaping keeps quoted text from forging a log line, or sending commands to a terminal.
+std::string EscapeControlCharacters(const std::string& line) {
   std::string plain;
   for (const char c : line) {
     plain += absl::ascii_iscntrl(c) ? absl::StrFormat("\\x%02x", c) : std::string(1, c);
@@ -70,19 +70,20 @@ bool ShouldLog(Severity severity) {
   if (severity != Severity::kWarning) return true;
 
   const std::lock_guard lock(warnings.mutex);
-  StartSecondIfDue();
+  StartIntervalIfDue();
   if (warnings.written++ < kWarningsPerSecond) return true;
-  ++warnings.left_out;
+  ++warnings.suppressed;
   return false;
 }
 
 void FlushLog() {
   const std::lock_guard lock(warnings.mutex);
-  StartSecondIfDue();
+  StartIntervalIfDue();
 }
 
 void WriteLogLine(Severity severity, const std::string& line) {
-  (void)std::fprintf(stderr, "%s%s\n", LinePrefix(severity).c_str(), WithoutControls(line).c_str());
+  (void)std::fprintf(stderr, "%s%s\n", LinePrefix(severity).c_str(),
+                     EscapeControlCharacters(line).c_str());
 }
 
 }  // namespace verbsd

@@ -19,13 +19,12 @@ enum class Severity : uint8_t {
 // Drops the lines that are less severe than this syslog priority.
 void SetLogThreshold(int priority);
 bool ShouldLog(Severity severity);
-// Says how many warnings were left out, if any were and their second is over.
+// Logs how many warnings the rate limit has suppressed, once its one-second interval is over.
 void FlushLog();
 void WriteLogLine(Severity severity, const std::string& line);
 
-// One line on standard error, from any thread, with its priority if that is the journal. Clients
-// and peers can cause warnings at will, so those are limited in rate, and a later line says how
-// many were left out.
+// Writes one line to standard error, from any thread. Clients and peers can cause warnings at will,
+// so those are rate-limited, and a later line says how many were suppressed.
 void Log(Severity severity, const auto&... parts) {
   if (ShouldLog(severity)) WriteLogLine(severity, absl::StrCat(parts...));
 }

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/random.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -15,10 +16,10 @@
 #include "protocol/bytes.h"
 #include "protocol/time.h"
 
-// Owners for what the kernel hands out. Setting things up may throw; moving packets never does.
+// These wrap system calls and own kernel resources. Set-up may throw; moving packets never does.
 namespace verbsd {
 
-// Passes on the result of a system call, or throws its errno with what was being done.
+// Returns the result of a system call, or throws its errno with `doing` as the message.
 template <typename Result>
 Result CheckCall(Result result, const std::string& doing) {
   if (result < 0) throw std::system_error(errno, std::generic_category(), doing);
@@ -26,6 +27,14 @@ Result CheckCall(Result result, const std::string& doing) {
 }
 
 inline Time Now() { return std::chrono::steady_clock::now(); }
+
+// The value comes from the kernel, since keys, QP numbers and initial PSNs must not be guessable.
+template <typename T = uint32_t>
+T Random() {
+  T value{};
+  CheckCall(getrandom(&value, sizeof value, 0), "drawing a random number");
+  return value;
+}
 
 class UniqueFd {
  public:
@@ -55,12 +64,12 @@ inline UniqueFd MakeEventFd() {
 // then get our messages. After an exec they are closed again.
 inline void ReserveStandardStreams() {
   for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
-    if (fcntl(fd, F_GETFD) < 0)
-      CheckCall(open("/dev/null", O_RDWR | O_CLOEXEC), "opening /dev/null");
+    if (fcntl(fd, F_GETFD) >= 0) continue;
+    CheckCall(open("/dev/null", O_RDWR | O_CLOEXEC), "opening /dev/null");
   }
 }
 
-// Past the system's limit, if the process may. `option` is SO_SNDBUF or SO_RCVBUF.
+// Sets SO_SNDBUF or SO_RCVBUF, above the sysctl limit if the process has the privilege.
 inline void SetBufferSize(int socket, int option, int bytes) {
   const int forced = option == SO_SNDBUF ? SO_SNDBUFFORCE : SO_RCVBUFFORCE;
   if (setsockopt(socket, SOL_SOCKET, forced, &bytes, sizeof bytes) != 0) {
@@ -68,7 +77,7 @@ inline void SetBufferSize(int socket, int option, int bytes) {
   }
 }
 
-// The first `size` bytes of a file, shared and writable.
+// A shared, writable mapping of the first `size` bytes of a file.
 class Mapping {
  public:
   Mapping() = default;

@@ -2,7 +2,6 @@
 
 #include <sched.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 #include <cstdint>
 
@@ -23,10 +22,10 @@ struct SchedulingAttributes {
   uint64_t period_ns = 0;
 };
 
-// The least that Linux allows. It needs no privilege, and kernels before 6.12 ignore it.
+// This is Linux's shortest time slice. It needs no privilege, and kernels before 6.12 ignore it.
 constexpr uint64_t kShortSliceNs = 100'000;
 
-bool Request(const SchedulingAttributes& attributes) {
+bool TrySetAttributes(const SchedulingAttributes& attributes) {
   return syscall(SYS_sched_setattr, 0, &attributes, 0) == 0;
 }
 
@@ -43,15 +42,14 @@ std::vector<int> AllowedCpus() {
 }
 
 void PinToCpu(int cpu) {
-  cpu_set_t set;
-  CPU_ZERO(&set);
+  cpu_set_t set{};
   CPU_SET(cpu, &set);
   sched_setaffinity(0, sizeof set, &set);
 }
 
 void PreemptApplications(int wanted_nice) {
-  if (Request({.nice = wanted_nice, .runtime_ns = kShortSliceNs})) return;
-  Request({.nice = nice(0), .runtime_ns = kShortSliceNs});
+  if (TrySetAttributes({.nice = wanted_nice, .runtime_ns = kShortSliceNs})) return;
+  TrySetAttributes({.nice = nice(0), .runtime_ns = kShortSliceNs});
 }
 
 }  // namespace verbsd::datapath

@@ -2,10 +2,9 @@
 
 #include <vector>
 
-// How the daemon's threads stand with the kernel's scheduler.
 namespace verbsd::datapath {
 
-// The CPUs that the calling thread may run on.
+// Returns the CPUs that the calling thread may run on.
 std::vector<int> AllowedCpus();
 
 void PinToCpu(int cpu);

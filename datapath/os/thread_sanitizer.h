@@ -1,14 +1,13 @@
 #pragma once
 
-// DPDK's rings and locks order memory in ways that ThreadSanitizer cannot see. These tell it what
-// they do: all that a thread did before a release is visible after a later acquire of the same
-// address.
+// DPDK's rings and locks order memory in ways that ThreadSanitizer cannot see. These annotations
+// tell it that all that precedes a release is visible after a later acquire of the same address.
 
 #ifdef __SANITIZE_THREAD__
 #include <sanitizer/tsan_interface.h>
-#define VERBSD_ORDERS_ITSELF [[gnu::no_sanitize_thread]]
+#define VERBSD_NO_SANITIZE_THREAD [[gnu::no_sanitize_thread]]
 #else
-#define VERBSD_ORDERS_ITSELF
+#define VERBSD_NO_SANITIZE_THREAD
 #endif
 
 namespace verbsd::datapath {

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <bit>
 
+#include "protocol/assert.h"
+
 namespace verbsd {
 
 template <int64_t TickNs>
 void TimerWheel::Level<TickNs>::Insert(Timer& timer, int64_t tick) {
+  VERBSD_ASSERT(!timer.is_linked() && timer.due_ != kNever);
   const auto slot = static_cast<size_t>(std::max(tick_, tick) % kSlots);
   slots_[slot].push_back(timer);
   occupied_[slot / 64] |= uint64_t{1} << slot % 64;
@@ -14,8 +17,8 @@ void TimerWheel::Level<TickNs>::Insert(Timer& timer, int64_t tick) {
 
 template <int64_t TickNs>
 void TimerWheel::Level<TickNs>::Advance(Time now, auto serve) {
-  const int64_t last = now.time_since_epoch() / kLength;
-  // After a long sleep, one turn visits every timer.
+  const int64_t last = now.time_since_epoch() / kTickLength;
+  // After a long sleep, one revolution is enough to visit every timer.
   tick_ = std::max(tick_, last + 1 - kSlots);
   while (tick_ <= last) {
     const auto slot = static_cast<size_t>(tick_ % kSlots);
@@ -38,7 +41,7 @@ Time TimerWheel::Level<TickNs>::NextExpiry() const {
   for (int64_t tick = tick_; tick < tick_ + kSlots;) {
     const auto slot = static_cast<size_t>(tick % kSlots);
     const uint64_t ahead = occupied_[slot / 64] >> slot % 64;
-    if (ahead != 0) return Time((tick + std::countr_zero(ahead)) * kLength);
+    if (ahead != 0) return Time((tick + std::countr_zero(ahead)) * kTickLength);
     tick += 64 - static_cast<int64_t>(slot % 64);
   }
   return kNever;
@@ -55,7 +58,7 @@ void TimerWheel::Insert(Timer& timer) {
   const Duration due = timer.due_.time_since_epoch();
   const int64_t tick = (due + kTick - Duration(1)) / kTick;
   if (tick <= near_.next_tick() + kSlots) return near_.Insert(timer, tick);
-  far_.Insert(timer, due / decltype(far_)::kLength);
+  far_.Insert(timer, due / decltype(far_)::kTickLength);
 }
 
 void TimerWheel::Advance(Time now) {

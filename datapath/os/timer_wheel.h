@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
 #include <cstdint>
 
 #include "datapath/os/list.h"
@@ -19,17 +18,16 @@ class Timer : public ListHook<Timer> {
   Time due_ = kNever;
 };
 
-// A hashed timing wheel. Timers are never postponed or cancelled: an ACK timer moves with every
-// ACK, and it is cheaper to let it fire early and have its owner look at the time.
+// A hashed timing wheel with two levels. Timers are never postponed or cancelled: an ACK timeout
+// moves with every ACK, and it is cheaper to let it fire early and have its owner check the time.
 class TimerWheel {
  public:
   static constexpr Duration kTick{1 << 13};
 
   // Makes sure that the timer fires no later than a tick after `due`.
   void ArmBy(Timer& timer, Time due);
-  // Fires the timers that are due.
   void Advance(Time now);
-  // Nothing fires before this.
+  // Returns a time before which no timer fires.
   Time NextExpiry() const;
 
  private:
@@ -38,16 +36,16 @@ class TimerWheel {
   template <int64_t TickNs>
   class Level {
    public:
-    static constexpr Duration kLength{TickNs};
+    static constexpr Duration kTickLength{TickNs};
 
     int64_t next_tick() const { return tick_; }
     void Insert(Timer& timer, int64_t tick);
-    // Calls `serve` with the timers of each tick that has come.
+    // Calls `serve` with the list of timers of each tick up to `now`.
     void Advance(Time now, auto serve);
     Time NextExpiry() const;
 
    private:
-    int64_t tick_ = 0;  // The first that has not been served.
+    int64_t tick_ = 0;  // The first tick that has not been served.
     std::array<uint64_t, kSlots / 64> occupied_{};
     std::array<List<Timer>, kSlots> slots_;
   };
@@ -55,7 +53,7 @@ class TimerWheel {
   void Insert(Timer& timer);
 
   Level<kTick.count()> near_;
-  // Those due after more than a turn of `near_`, where each would wake the worker once a turn.
+  // Timers beyond one revolution of `near_` wait here, or they would cause a wake-up in each one.
   Level<kTick.count() * kSlots / 2> far_;
 };
 

@@ -1,16 +1,16 @@
 #include "datapath/queues/arena.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <bit>
+
+#include "protocol/assert.h"
 
 namespace verbsd::datapath {
 namespace {
 
 constexpr uint64_t kArenaSize = uint64_t{8} << 30;
 
-// Only address space is lost to the rounding: a page that nobody touches costs nothing.
+// Sizes are rounded up to a power of two. That wastes only address space: untouched pages are free.
 unsigned OrderOf(size_t size) {
   return static_cast<unsigned>(std::bit_width(std::max<size_t>(size, getpagesize()) - 1));
 }
@@ -20,24 +20,24 @@ UniqueFd MakeSealedFile() {
       CheckCall(memfd_create("verbsd-rings", MFD_CLOEXEC | MFD_ALLOW_SEALING), "creating rings"));
   CheckCall(ftruncate(file.get(), kArenaSize), "sizing rings");
   CheckCall(fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), "sealing");
-  // The client gets this descriptor. At its end, a write that was meant for another file fails.
+  // The client gets this descriptor. With the offset at the end, a stray write() to it fails.
   CheckCall(lseek(file.get(), 0, SEEK_END), "sealing");
   return file;
 }
 
 }  // namespace
 
-Arena::Arena(Meter meter)
-    : meter_(std::move(meter)), file_(MakeSealedFile()), mapping_(file_.get(), kArenaSize) {}
+Arena::Arena(ChargeHook charge)
+    : charge_(std::move(charge)), file_(MakeSealedFile()), mapping_(file_.get(), kArenaSize) {}
 
 uint64_t Arena::Allocate(unsigned order) {
   std::vector<uint64_t>& free = free_by_order_[order];
   const uint64_t size = uint64_t{1} << order;
-  if (free.empty() && size > kArenaSize - never_used_) {
+  if (free.empty() && size > kArenaSize - high_water_mark_) {
     throw std::system_error(ENOMEM, std::generic_category(), "a context's rings exceed 8 GiB");
   }
-  meter_(static_cast<int64_t>(size));
-  if (free.empty()) return std::exchange(never_used_, never_used_ + size);
+  charge_(static_cast<int64_t>(size));
+  if (free.empty()) return std::exchange(high_water_mark_, high_water_mark_ + size);
   const uint64_t offset = free.back();
   free.pop_back();
   return offset;
@@ -47,10 +47,12 @@ Arena::Block::Block(Arena& arena, size_t size)
     : arena_(arena), size_(size), offset_(arena.Allocate(OrderOf(size))) {}
 
 Arena::Block::~Block() {
+  VERBSD_ASSERT(offset_ + size_ <= arena_.high_water_mark_ &&
+                arena_.high_water_mark_ <= kArenaSize);
   fallocate(arena_.fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset_),
             off_t{1} << OrderOf(size_));
   arena_.free_by_order_[OrderOf(size_)].push_back(offset_);
-  arena_.meter_(-(int64_t{1} << OrderOf(size_)));
+  arena_.charge_(-(int64_t{1} << OrderOf(size_)));
 }
 
 }  // namespace verbsd::datapath

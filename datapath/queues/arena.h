@@ -1,10 +1,8 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <vector>
 
 #include "datapath/os/posix.h"
@@ -15,12 +13,11 @@ namespace verbsd::datapath {
 // application cannot make the daemon fault by truncating it.
 class Arena {
  public:
-  // Zeroed pages, which go back to the system with the block.
+  // An allocation of zeroed pages, which are returned to the system when it is destroyed.
   class Block {
    public:
     Block(Arena& arena, size_t size);
     Block(const Block&) = delete;
-    Block& operator=(const Block&) = delete;
     ~Block();
 
     uint64_t offset() const { return offset_; }
@@ -33,20 +30,20 @@ class Arena {
     uint64_t offset_;
   };
 
-  // Hears of the bytes that each block takes, and may throw to refuse, and of those that come back.
-  using Meter = std::function<void(int64_t bytes)>;
+  // This is called with each block's size, negated when it is freed. It may throw to refuse one.
+  using ChargeHook = std::function<void(int64_t bytes)>;
 
-  explicit Arena(Meter meter = [](int64_t) {});
+  explicit Arena(ChargeHook charge = [](int64_t) {});
 
   int fd() const { return file_.get(); }
 
  private:
   uint64_t Allocate(unsigned order);
 
-  Meter meter_;
+  ChargeHook charge_;
   UniqueFd file_;
   Mapping mapping_;
-  uint64_t never_used_ = 0;
+  uint64_t high_water_mark_ = 0;
   std::array<std::vector<uint64_t>, 64> free_by_order_;
 };
 

@@ -2,8 +2,6 @@
 
 #include <rdma/ib_user_verbs.h>
 
-#include <bit>
-
 #include "datapath/queues/scheduler.h"
 
 namespace verbsd::datapath {
@@ -38,7 +36,7 @@ Context::Context(const Services& services, const WorkerDevice& device, Arena& ar
 
 Context::~Context() { scheduler().Remove(*this); }
 
-void Context::Raise(EventSource& source, ibv_event_type event) {
+void Context::RaiseAsyncEvent(EventSource& source, ibv_event_type event) {
   const ib_uverbs_async_event_desc record{.element = source.user_handle, .event_type = event};
   if (async_events_.Post(AsBytes(record))) {
     ++source.events;

@@ -19,7 +19,7 @@ class Qp;
 class Scheduler;
 
 // An object that asynchronous events can be about. libibverbs will not destroy one until the
-// application has acknowledged as many events as the daemon says that it has read.
+// application has acknowledged as many events as the daemon reports that it has read.
 struct EventSource {
   uint64_t user_handle = 0;
   uint32_t events = 0;
@@ -43,8 +43,6 @@ class Context : public ListHook<Context> {
 
   Context(const Services& services, const WorkerDevice& device, Arena& arena, UniqueFd memory,
           Client client);
-  Context(const Context&) = delete;
-  Context& operator=(const Context&) = delete;
   ~Context();
 
   EventLoop& loop() const { return services_.loop; }
@@ -61,7 +59,7 @@ class Context : public ListHook<Context> {
   EventPipe& async_events() { return async_events_; }
 
   void Count(DeviceCounter counter) const { device_.counters.device.Add(counter); }
-  void Raise(EventSource& source, ibv_event_type event);
+  void RaiseAsyncEvent(EventSource& source, ibv_event_type event);
   // Withdraws the source's unread events, and returns how many the application has read.
   uint32_t RetireEvents(const EventSource& source);
 

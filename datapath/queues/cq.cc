@@ -9,7 +9,7 @@
 namespace verbsd::datapath {
 namespace {
 
-// One more slot than was asked for, as on rxe and mlx5, whose slack programs have come to rely on.
+// The ring has one more slot than was asked for, as on rxe and mlx5. Programs rely on that slack.
 abi::RingLayout LayOut(uint32_t entries) {
   return LayOutRing(entries + 1, sizeof(abi::CompletionEntry));
 }
@@ -38,7 +38,7 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
   if (produced_ - consumed_ >= capacity && Unpolled() >= capacity) {
     overrun_ = true;
     context_.Count(DeviceCounter::kCqOverruns);
-    context_.Raise(async_events_, IBV_EVENT_CQ_ERR);
+    context_.RaiseAsyncEvent(async_events_, IBV_EVENT_CQ_ERR);
     Log(Severity::kWarning, context_.client().name, ": a CQ of ", capacity, " entries overflowed");
     return false;
   }
@@ -48,36 +48,36 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
   ring_.header().producer.store(++produced_, std::memory_order_release);
 
   if (channel_) {
-    ++fresh_;
-    fresh_solicited_ |= solicited;
+    ++new_completions_;
+    new_solicited_ |= solicited;
     context_.scheduler().NotifyAfterBurst(*this);
   }
   return true;
 }
 
 void Cq::Notify(Time now) {
-  const uint32_t fresh = std::exchange(fresh_, 0);
-  const bool solicited = std::exchange(fresh_solicited_, false);
+  const uint32_t completions = std::exchange(new_completions_, 0);
+  const bool solicited = std::exchange(new_solicited_, false);
   // Either the application sees these completions after arming, or this sees it armed.
   const uint32_t armed = ring_.header().notify.fetch_or(0);
   const bool wanted = armed == abi::kArmedForAny || (armed == abi::kArmedForSolicited && solicited);
   if (!wanted) return;
 
   const verbs::Moderation limit = adaptive_ ? adaptive_->current() : moderation_;
-  if (held_ == 0) held_until_ = now + limit.period;
-  held_ += fresh;
-  if (now >= held_until_ || (limit.count != 0 && held_ >= limit.count)) return SendEvent(now);
-  context_.loop().timers().ArmBy(*this, held_until_);
+  if (deferred_ == 0) defer_until_ = now + limit.period;
+  deferred_ += completions;
+  if (now >= defer_until_ || (limit.count != 0 && deferred_ >= limit.count)) return SendEvent(now);
+  context_.loop().timers().ArmBy(*this, defer_until_);
 }
 
 void Cq::OnExpiry(Time now) {
-  if (held_ == 0) return;
-  if (now >= held_until_) return SendEvent(now);
-  context_.loop().timers().ArmBy(*this, held_until_);
+  if (deferred_ == 0) return;
+  if (now >= defer_until_) return SendEvent(now);
+  context_.loop().timers().ArmBy(*this, defer_until_);
 }
 
 void Cq::SendEvent(Time now) {
-  const uint32_t completions = std::exchange(held_, 0);
+  const uint32_t completions = std::exchange(deferred_, 0);
   ring_.header().notify.store(abi::kDisarmed);
   if (adaptive_) adaptive_->OnEvent(now, completions);
   if (channel_->Post(AsBytes(ib_uverbs_comp_event_desc{async_events_.user_handle}))) {

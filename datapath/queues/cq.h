@@ -22,16 +22,16 @@ class Cq final : public verbs::CompletionQueue, public Timer, public ListHook<Cq
 
   bool Push(const ibv_wc& completion, bool solicited) override;
 
-  // Called after a burst that pushed something: sends an event if one is wanted and due.
+  // Sends a completion event if the CQ is armed and moderation allows. It follows a burst's pushes.
   void Notify(Time now);
   void OnExpiry(Time now) override;
 
   // Moves unpolled completions to a new ring. Refuses if they would not fit.
   void Resize(uint32_t entries);
-  // Replaces adaptive moderation, if that was on.
+  // Sets fixed moderation, which replaces adaptive moderation if that was on.
   void Moderate(const verbs::Moderation& moderation);
 
-  // How many completion events the application has read. It will get no more.
+  // Withdraws the unread completion events, and returns how many the application has read.
   uint32_t RetireCompletionEvents();
 
   bool has_channel() const { return channel_ != nullptr; }
@@ -49,16 +49,16 @@ class Cq final : public verbs::CompletionQueue, public Timer, public ListHook<Cq
   std::unique_ptr<Arena::Block> block_;
   abi::RingView ring_;
   uint32_t produced_ = 0;
-  uint32_t consumed_ = 0;  // As last seen.
+  uint32_t consumed_ = 0;  // The application's consumer index, as last read.
   bool overrun_ = false;
   EventSource async_events_;
 
   std::shared_ptr<EventPipe> channel_;
   uint32_t completion_events_ = 0;
-  uint32_t fresh_ = 0;  // Completions since Notify.
-  bool fresh_solicited_ = false;
-  uint32_t held_ = 0;  // Completions whose event moderation is holding back.
-  Time held_until_ = kNever;
+  uint32_t new_completions_ = 0;  // Completions since Notify.
+  bool new_solicited_ = false;
+  uint32_t deferred_ = 0;  // Completions whose event moderation is holding back.
+  Time defer_until_ = kNever;
   verbs::Moderation moderation_;
   std::optional<verbs::AdaptiveModeration> adaptive_;
 };

@@ -1,26 +1,16 @@
 #include "datapath/queues/event_pipe.h"
 
-#include <fcntl.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <array>
 #include <climits>
-#include <vector>
 
 #include <absl/strings/str_cat.h>
 
 #include "datapath/os/log.h"
 
 namespace verbsd::datapath {
-namespace {
-
-// How soon the backlog tries a full pipe again, and how many records it writes in one go.
-constexpr Duration kBacklogRetry = std::chrono::milliseconds(2);
-constexpr int kBacklogBatch = 256;
-
-}  // namespace
 
 EventPipe::EventPipe(size_t record_size, TimerWheel& timers)
     : record_size_(record_size), timers_(timers) {
@@ -29,7 +19,7 @@ EventPipe::EventPipe(size_t record_size, TimerWheel& timers)
   read_end_ = UniqueFd(ends[0]);
   write_end_ = UniqueFd(ends[1]);
   CheckCall(fcntl(write_end(), F_SETFL, O_NONBLOCK), "creating an event channel");
-  // All of the daemon's pipes count against fs.pipe-user-pages-soft, so each grows only by need.
+  // All of the daemon's pipes count against fs.pipe-user-pages-soft, so each grows on demand.
   fcntl(write_end(), F_SETPIPE_SZ, 2 * getpagesize());
 }
 
@@ -39,21 +29,21 @@ uint64_t EventPipe::inode() const {
   return status.st_ino;
 }
 
-int EventPipe::Write(Bytes records) {
-  // Enough for two events from each of a context's QPs.
+Failure<int> EventPipe::Write(Bytes records) {
+  // This is enough for two events from each of a context's QPs.
   constexpr int kLargest = 1 << 20;
   while (write(write_end(), records.data(), records.size()) < 0) {
     if (errno != EAGAIN) return errno;
     const int size = fcntl(write_end(), F_GETPIPE_SZ);
     if (size >= kLargest || fcntl(write_end(), F_SETPIPE_SZ, 2 * size) < 0) return EAGAIN;
   }
-  return 0;
+  return {};
 }
 
 bool EventPipe::Post(Bytes record) {
-  const int error = backlog_.empty() ? Write(record) : EAGAIN;
+  const Failure<int> error = backlog_.empty() ? Write(record) : EAGAIN;
   if (error == EPIPE) return false;
-  if (error != 0) AddToBacklog(record);
+  if (error) AddToBacklog(record);
   return true;
 }
 
@@ -70,9 +60,9 @@ void EventPipe::OnExpiry(Time now) {
   for (int written = 0; !backlog_.empty(); ++written) {
     if (written == kBacklogBatch) return timers_.ArmBy(*this, now + TimerWheel::kTick);
     const Record record = backlog_.front();
-    const int error = Write(AsBytes(record).first(record_size_));
+    const Failure<int> error = Write(AsBytes(record).first(record_size_));
     if (error == EPIPE) return;
-    if (error != 0) return timers_.ArmBy(*this, now + kBacklogRetry);
+    if (error) return timers_.ArmBy(*this, now + kBacklogRetry);
     backlog_.pop_front();
     if (--backlog_counts_[record] != 0) {
       backlog_.push_back(record);
@@ -96,7 +86,7 @@ uint32_t EventPipe::WithdrawFromPipe(uint64_t object) {
   int unread = 0;
   if (ioctl(write_end(), FIONREAD, &unread) != 0 || unread == 0) return 0;
   std::vector<uint8_t> buffer(unread);
-  // Opened afresh, since the application decides whether its own end blocks.
+  // The pipe is opened again, since the application decides whether its own read end blocks.
   const UniqueFd reader(
       open(absl::StrCat("/proc/self/fd/", write_end()).c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
   if (!reader) {
@@ -108,7 +98,8 @@ uint32_t EventPipe::WithdrawFromPipe(uint64_t object) {
   uint32_t withdrawn = 0;
   std::vector<uint8_t> kept;
   const auto put_back = [&] {
-    if (!kept.empty() && Write(kept) != 0) AddToBacklog(kept);
+    if (kept.empty()) return;
+    if (const Failure<int> error = Write(kept)) AddToBacklog(kept);
     kept.clear();
   };
   Bytes records(buffer.data(), size > 0 ? static_cast<size_t>(size) : 0);

@@ -1,7 +1,5 @@
 #include "datapath/queues/qp.h"
 
-#include <algorithm>
-
 #include "datapath/os/log.h"
 #include "datapath/queues/scheduler.h"
 #include "datapath/queues/srq.h"
@@ -34,8 +32,9 @@ Qp::Qp(Context& context, const Spec& spec)
   capacity.max_inline_data = std::min<uint32_t>(
       layouts_[0].stride - uint32_t{sizeof(abi::SendEntry)}, verbs::kMaxInlineData);
 
-  if (spec.srq == nullptr)
+  if (spec.srq == nullptr) {
     receive_ring_.emplace(context, abi::RingView(block_.data(), layouts_[1]));
+  }
   context_.SetQp(spec.handle, this);
   context_.scheduler().Add(*this);
 }
@@ -62,11 +61,11 @@ verbs::QpParts Qp::Parts() {
 }
 
 uint32_t Qp::Run(Time now, uint32_t budget) {
-  const Capture::Turn turn(context_.capture(), subject());
+  const Capture::QpScope scope(context_.capture(), subject());
   context_.memory().ForgetReadAhead();
   uint32_t used = TakeShortcut(send_ring_, budget);
   used += state_machine_->Transmit(now, budget);
-  send_ring_.set_closed(false);
+  send_ring_.set_suspended(false);
   if (used < budget && requests().is_idle() && !ListHook<Qp>::is_linked()) {
     ListHook<Context>::unlink();
   }
@@ -75,14 +74,14 @@ uint32_t Qp::Run(Time now, uint32_t budget) {
 }
 
 void Qp::OnExpiry(Time now) {
-  const Capture::Turn turn(context_.capture(), subject());
+  const Capture::QpScope scope(context_.capture(), subject());
   context_.memory().ForgetReadAhead();
   state_machine_->OnTimer(now);
   AfterActivity();
 }
 
 void Qp::AfterActivity() {
-  const bool corrupt = send_ring_.corrupt() || (receive_ring_ && receive_ring_->reader().corrupt());
+  const bool corrupt = requests().corrupt() || (receive_ring_ && receive_ring_->reader().corrupt());
   if (corrupt && state_machine_->state() != IBV_QPS_ERR) {
     state_machine_->Fail();
     OnEvent(IBV_EVENT_QP_FATAL);
@@ -102,7 +101,7 @@ void Qp::OnStateChange(ibv_qp_state state) {
 
 void Qp::OnEvent(ibv_event_type event) {
   context_.capture().OnQp(subject(), Capture::Kind::kEvent, AsBytes(event));
-  context_.Raise(events_, event);
+  context_.RaiseAsyncEvent(events_, event);
 }
 
 void Qp::OnFailure(ibv_wc_status status, const char* why) {

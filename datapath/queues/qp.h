@@ -30,12 +30,10 @@ class Qp : public verbs::QpOwner, public Timer, public ListHook<Qp>, public List
     ibv_qp_cap capacity;
     Cq* send_cq;
     Cq* receive_cq;
-    Srq* srq;          // This may be null.
+    Srq* srq;          // Null if the QP has its own receive queue.
     uint32_t opcodes;  // A bit is set for each ibv_wr_opcode that the QP accepts.
   };
 
-  Qp(const Qp&) = delete;
-  Qp& operator=(const Qp&) = delete;
   ~Qp() override;
 
   Context& context() const { return context_; }

@@ -1,6 +1,6 @@
 #include "datapath/queues/scheduler.h"
 
-#include <algorithm>
+#include "protocol/assert.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -15,6 +15,7 @@ constexpr uint32_t kMaxCatchUpPackets = 1024;
 }  // namespace
 
 void Scheduler::Remove(Context& context) {
+  VERBSD_ASSERT(context_count_ != 0);
   --context_count_;
   if (context.is_linked()) --polled_count_;
 }
@@ -29,6 +30,7 @@ void Scheduler::StartPolling(Context& context) {
   context.SetPolled(true);
   polled_.push_back(context);
   ++polled_count_;
+  VERBSD_ASSERT(polled_count_ <= context_count_);
 }
 
 bool Scheduler::PollDoorbells() {

@@ -1,7 +1,5 @@
 #include "datapath/queues/srq.h"
 
-#include <cstring>
-
 #include "protocol/refusal.h"
 
 namespace verbsd::datapath {
@@ -18,13 +16,13 @@ Srq::Srq(Context& context, uint64_t user_handle, uint32_t pd, uint32_t max_wr, u
 bool Srq::Fetch(verbs::ReceiveRequest& out) {
   if (!ring_.Fetch(out)) {
     if (ring_.reader().corrupt() && !std::exchange(failed_, true)) {
-      context_.Raise(events_, IBV_EVENT_SRQ_ERR);
+      context_.RaiseAsyncEvent(events_, IBV_EVENT_SRQ_ERR);
     }
     return false;
   }
   if (limit_ != 0 && ring_.reader().Available() < limit_) {
     limit_ = 0;
-    context_.Raise(events_, IBV_EVENT_SRQ_LIMIT_REACHED);
+    context_.RaiseAsyncEvent(events_, IBV_EVENT_SRQ_LIMIT_REACHED);
   }
   return true;
 }

@@ -16,7 +16,7 @@ class Srq final : public verbs::ReceiveQueue {
   bool Fetch(verbs::ReceiveRequest& out) override;
   void Discard() override { ring_.Discard(); }
 
-  // Moves what is posted to a new ring. Refuses if it would not fit.
+  // Moves the posted work requests to a new ring. Refuses if they would not fit.
   void Resize(uint32_t max_wr);
   // Arms an event for when fewer than `limit` receives are left. Zero disarms it.
   void SetLimit(uint32_t limit) { limit_ = limit; }

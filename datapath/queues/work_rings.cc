@@ -1,9 +1,5 @@
 #include "datapath/queues/work_rings.h"
 
-#include <algorithm>
-#include <bit>
-#include <cstring>
-
 #include "datapath/os/log.h"
 
 namespace verbsd::datapath {
@@ -12,9 +8,10 @@ namespace {
 using verbs::MemoryKey;
 using verbs::Operation;
 
-// Copies a header out of the ring. The fence keeps the compiler from going back for a field.
+// Copies a header out of the ring. The application can change the slot at any time, so the fence
+// keeps the compiler from reading a field there again.
 template <typename Entry>
-Entry TakeOnce(Bytes& slot) {
+Entry CopyFromRing(Bytes& slot) {
   const auto entry = Take<Entry>(slot);
   std::atomic_signal_fence(std::memory_order_seq_cst);
   return entry;
@@ -65,14 +62,14 @@ void RingReader::Discard() {
 }
 
 SendRing::SendRing(Context& context, const abi::RingView& ring, ibv_qp_type type, uint32_t opcodes)
-    : context_(context), reader_(context, ring), type_(type), opcodes_(opcodes) {
+    : reader_(context, ring), type_(type), opcodes_(opcodes) {
   ring.header().notify.store(1);
 }
 
 bool SendRing::Fetch(verbs::SendRequest& out) {
-  if (closed_ || !Peek(out)) return false;
+  if (suspended_ || !Peek(out)) return false;
   Pop();
-  if (out.status != IBV_WC_SUCCESS) context_.Count(DeviceCounter::kBadWorkRequests);
+  if (out.status != IBV_WC_SUCCESS) reader_.context().Count(DeviceCounter::kBadWorkRequests);
   return true;
 }
 
@@ -86,23 +83,23 @@ bool SendRing::Peek(verbs::SendRequest& out) {
     if (next == nullptr) return false;
   }
   Bytes slot(next, reader_.ring().stride());
-  const auto entry = TakeOnce<abi::SendEntry>(slot);
+  const auto entry = CopyFromRing<abi::SendEntry>(slot);
   out = {.wr_id = entry.wr_id, .flags = entry.flags, .immediate_or_key = entry.immediate_or_key};
   out.status = Decode(entry, slot, out);
   return true;
 }
 
 bool SendRing::HasRequestUsing(MemoryKey key) {
-  // Any later one is too far from being sent for its program to count on it.
-  constexpr uint32_t kMostExamined = 1024;
+  // A program cannot expect a work request any deeper in the queue to have been sent already.
+  constexpr uint32_t kMaxExamined = 1024;
   const auto matches = [key](uint32_t other) {
     return verbs::KeyTable::IsSameKey(key, MemoryKey{other});
   };
   const uint32_t oldest = reader_.fetched() - reader_.unreleased();
-  const uint32_t count = std::min(reader_.unreleased() + reader_.Available(), kMostExamined);
+  const uint32_t count = std::min(reader_.unreleased() + reader_.Available(), kMaxExamined);
   for (uint32_t i = 0; i < count; ++i) {
     Bytes slot(reader_.ring().At<const uint8_t>(oldest + i), reader_.ring().stride());
-    const auto entry = TakeOnce<abi::SendEntry>(slot);
+    const auto entry = CopyFromRing<abi::SendEntry>(slot);
     if (entry.opcode == IBV_WR_BIND_MW) {
       if (matches(entry.bind.region_key) || matches(entry.bind.window_key)) return true;
     } else if (entry.opcode == IBV_WR_LOCAL_INV) {
@@ -145,7 +142,7 @@ ibv_wc_status SendRing::Decode(const abi::SendEntry& entry, Bytes tail, verbs::S
 
 void SendRing::DecodeTarget(const abi::SendEntry& entry, verbs::SendRequest& out) {
   if (type_ == IBV_QPT_UD) {
-    datagram_flow_ = context_.device().interface.state().FlowTo(entry.datagram.address);
+    datagram_flow_ = reader_.context().device().interface.state().FlowTo(entry.datagram.address);
     out.datagram = {datagram_flow_ ? &*datagram_flow_ : nullptr, wire::QpNumber{entry.datagram.qp},
                     entry.datagram.qkey};
   } else if (out.operation == Operation::kBindWindow) {
@@ -167,12 +164,12 @@ bool ReceiveRing::Fetch(verbs::ReceiveRequest& out) {
   const uint8_t* next = reader_.Fetch();
   if (next == nullptr) return false;
   Bytes slot(next, reader_.ring().stride());
-  const auto entry = TakeOnce<abi::ReceiveEntry>(slot);
+  const auto entry = CopyFromRing<abi::ReceiveEntry>(slot);
   out.wr_id = entry.wr_id;
   out.sge_count = entry.count;
   if (entry.count > std::min<size_t>(slot.size() / sizeof(ibv_sge), verbs::kMaxSge)) {
-    // With no buffers, it completes with a length error.
-    context_->Count(DeviceCounter::kBadWorkRequests);
+    // With no SGEs, the work request completes with a length error.
+    reader_.context().Count(DeviceCounter::kBadWorkRequests);
     out.sge_count = 0;
   }
   std::memcpy(out.sge_storage.data(), slot.data(), out.sge_count * sizeof(ibv_sge));

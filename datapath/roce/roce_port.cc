@@ -1,7 +1,5 @@
 #include "datapath/roce/roce_port.h"
 
-#include <algorithm>
-
 #include "datapath/eal/mbuf.h"
 #include "datapath/queues/scheduler.h"
 #include "datapath/roce/roce_qp.h"
@@ -126,7 +124,7 @@ bool RocePort::OnDatagram(Bytes ip, bool /*l4_checksum_verified*/) {
 
   if (drop) {
     counters_.Add(*drop);
-    demux_.capture_.OnDropped(id_, ip);
+    demux_.capture_.OnArrival(id_, Capture::Kind::kDropped, ip);
   } else if (datagram.flow.destination.is_multicast()) {
     ForwardToAllWorkers(datagram.whole);
   } else if (const size_t worker = WorkerOfQp(packet.destination_qp, mailbox_.worker_count());
@@ -214,7 +212,8 @@ void RocePort::CountArrival(const wire::Datagram& datagram) {
   counters_.Add(PortCounter::kRcvdPkts);
   counters_.Add(PortCounter::kRcvdBytes, datagram.whole.size());
   Capture& capture = demux_.capture_;
-  if (capture.is_on() && !Owns(datagram.flow.source)) capture.OnArrival(id_, datagram.whole);
+  if (!capture.is_on() || Owns(datagram.flow.source)) return;
+  capture.OnArrival(id_, Capture::Kind::kReceived, datagram.whole);
 }
 
 RocePort* RoceDemux::PortOwning(const wire::IpAddress& address) {

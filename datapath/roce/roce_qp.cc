@@ -11,7 +11,7 @@ RoceQp::RoceQp(Context& context, const Spec& spec, RocePort& port)
 }
 
 RoceQp::~RoceQp() {
-  const Capture::Turn turn(context().capture(), subject());
+  const Capture::QpScope scope(context().capture(), subject());
   roce_.SendHeldAck();
   port_.Remove(*this);
 }
@@ -23,12 +23,12 @@ std::string RoceQp::peer() const {
 
 void RoceQp::Receive(const wire::Datagram& datagram, const wire::Packet& packet) {
   context().capture().OnQp(subject(), Capture::Kind::kReceived, datagram.whole);
-  const Capture::Turn turn(context().capture(), subject());
+  const Capture::QpScope scope(context().capture(), subject());
   roce_.Receive(context().loop().now(), datagram, packet);
 }
 
 void RoceQp::EndReceiveBatch() {
-  const Capture::Turn turn(context().capture(), subject());
+  const Capture::QpScope scope(context().capture(), subject());
   roce_.EndReceiveBatch();
   AfterActivity();
 }

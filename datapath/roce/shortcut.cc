@@ -7,10 +7,10 @@
 namespace verbsd::datapath {
 namespace {
 
-// A longer one would keep other QPs waiting.
+// A longer WRITE would keep other QPs waiting.
 constexpr uint32_t kLongestShortcut = 1 << 20;
 
-// The QP that would take this one's next packet, if it is on this worker and would allow a WRITE.
+// Returns the destination QP, if it is on this worker and would accept a WRITE now, or else null.
 RoceQp* ReadyPeerOf(RoceQp& qp) {
   const roce::QueuePair& from = qp.roce();
   RoceQp* peer = qp.port().FindQp(wire::QpNumber{from.attributes().dest_qp_num});
@@ -29,7 +29,7 @@ RoceQp* ReadyPeerOf(RoceQp& qp) {
   return ready ? peer : nullptr;
 }
 
-// Empty unless all of it is in shared pages.
+// Returns an empty span unless all the bytes are in shared pages.
 MutableBytes SharedBytesAt(const std::optional<verbs::Location>& at, size_t size) {
   if (!at) return {};
   const uint64_t offset = at->address - at->pages.address;
@@ -63,7 +63,7 @@ bool TryWrite(const verbs::QueuePair& from, const verbs::QueuePair& to,
   return true;
 }
 
-// Each stands for one packet, with no headers.
+// Each WRITE is counted as one packet, with no headers.
 void CountShortcuts(Counters& counters, uint32_t writes, uint64_t bytes) {
   using enum PortCounter;
   for (const PortCounter counter : {kSentPkts, kLocalPkts, kRcvdPkts, kRxWriteRequests}) {
@@ -75,7 +75,7 @@ void CountShortcuts(Counters& counters, uint32_t writes, uint64_t bytes) {
 
 }  // namespace
 
-// If the budget or the ring runs out, this closes the ring for the rest of the turn.
+// If the budget or the ring runs out, this suspends the ring for the rest of the turn.
 uint32_t RoceQp::TakeShortcut(SendRing& ring, uint32_t budget) {
   if (spec().type != IBV_QPT_RC) return 0;
   const RoceQp* peer = ReadyPeerOf(*this);
@@ -86,8 +86,8 @@ uint32_t RoceQp::TakeShortcut(SendRing& ring, uint32_t budget) {
   uint64_t bytes = 0;
   for (verbs::SendRequest request;; ++writes) {
     if (used >= budget || !ring.Peek(request)) {
-      // The next request must not go the long way: the rest would have to follow it.
-      ring.set_closed(true);
+      // If the next WR were sent as packets, all those behind it would have to be too.
+      ring.set_suspended(true);
       break;
     }
     if (!TryWrite(roce_, peer->roce(), request)) break;

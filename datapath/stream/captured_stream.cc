@@ -3,22 +3,16 @@
 #include "datapath/stream/iwarp_qp.h"
 
 namespace verbsd::datapath {
-namespace {
-
-// So that each piece fits an IP datagram.
-constexpr size_t kLargestPiece = 60000;
-
-}  // namespace
 
 size_t CapturedStream::Read(MutableBytes out) {
   const size_t count = stream_->Read(out);
-  Show(false, out.first(count));
+  Record(false, out.first(count));
   return count;
 }
 
 size_t CapturedStream::Write(Bytes bytes) {
   const size_t count = stream_->Write(bytes);
-  Show(true, bytes.first(count));
+  Record(true, bytes.first(count));
   return count;
 }
 
@@ -26,22 +20,23 @@ void CapturedStream::HandTo(IwarpQp& qp) {
   stream_->HandTo(qp);
   qp_ = qp.subject();
   capture_ = &qp.context().capture();
-  Show(initiator_, std::exchange(request_, {}));
-  Show(!initiator_, std::exchange(reply_, {}));
+  Record(initiator_, std::exchange(request_, {}));
+  Record(!initiator_, std::exchange(reply_, {}));
 }
 
-void CapturedStream::Show(bool sent, Bytes bytes) {
+void CapturedStream::Record(bool sent, Bytes bytes) {
+  constexpr size_t kLargestPiece = 60000;  // Each piece must fit an IP datagram.
   if (capture_ == nullptr) {
     std::vector<uint8_t>& frame = sent == initiator_ ? request_ : reply_;
     frame.insert(frame.end(), bytes.begin(), bytes.end());
     return;
   }
-  // A connection within one device is shown once, from the end that began it.
-  const bool for_device = initiator_ || place_.local != place_.remote;
+  // A connection within one device is recorded once, at the initiator.
+  const bool for_device = initiator_ || position_.local != position_.remote;
   while (!bytes.empty()) {
     const Bytes piece = bytes.first(std::min(bytes.size(), kLargestPiece));
-    if (capture_->is_on()) capture_->OnStream(qp_, for_device, sent, place_, piece);
-    (sent ? place_.sent : place_.received) += static_cast<uint32_t>(piece.size());
+    if (capture_->is_on()) capture_->OnStream(qp_, for_device, sent, position_, piece);
+    (sent ? position_.sent : position_.received) += static_cast<uint32_t>(piece.size());
     bytes = bytes.subspan(piece.size());
   }
 }

@@ -9,13 +9,12 @@
 
 namespace verbsd::datapath {
 
-// Shows a stream's bytes to its worker's capture, whichever TCP carries them, or none. No worker
-// has the stream during MPA's startup, so those two frames are kept and shown once a QP takes it
-// over.
+// Wraps any stream, and copies its bytes to its worker's capture. No worker has the stream during
+// MPA's startup, so the MPA request and reply are kept, and recorded once a QP takes it over.
 class CapturedStream final : public Stream {
  public:
-  CapturedStream(std::unique_ptr<Stream> stream, const StreamPlace& ends, bool initiator)
-      : stream_(std::move(stream)), place_(ends), initiator_(initiator) {}
+  CapturedStream(std::unique_ptr<Stream> stream, const StreamPosition& ends, bool initiator)
+      : stream_(std::move(stream)), position_(ends), initiator_(initiator) {}
 
   size_t Read(MutableBytes out) override;
   size_t Write(Bytes bytes) override;
@@ -30,10 +29,10 @@ class CapturedStream final : public Stream {
   int startup_fd() const override { return stream_->startup_fd(); }
 
  private:
-  void Show(bool sent, Bytes bytes);
+  void Record(bool sent, Bytes bytes);
 
   std::unique_ptr<Stream> stream_;
-  StreamPlace place_;
+  StreamPosition position_;
   bool initiator_;
   Capture::Subject qp_{};
   Capture* capture_ = nullptr;

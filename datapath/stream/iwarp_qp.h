@@ -7,7 +7,7 @@
 
 namespace verbsd::datapath {
 
-// An iWARP QP, and its tie to the RDMA CM id that connected it.
+// An iWARP QP. It knows the RDMA CM id that connected it, and reports when it disconnects.
 class IwarpQp final : public Qp {
  public:
   struct Connection {

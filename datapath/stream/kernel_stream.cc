@@ -4,7 +4,6 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/ioctl.h>
-#include <sys/socket.h>
 
 #include <climits>
 
@@ -15,8 +14,8 @@ namespace {
 
 constexpr uint32_t kStreamEvents = EPOLLIN | EPOLLPRI | EPOLLOUT | EPOLLRDHUP | EPOLLET;
 
-// Discards what comes. True once the peer has acknowledged all that we wrote, or never will.
-bool HasDelivered(int tcp) {
+// Discards any input. Returns true once the peer has acknowledged all that we wrote, or never will.
+bool IsDoneLingering(int tcp) {
   int unacknowledged = 0;
   const ssize_t count = recv(tcp, nullptr, INT_MAX, MSG_TRUNC);
   return count == 0 || (count < 0 && errno != EAGAIN) ||
@@ -35,7 +34,7 @@ void KernelSockets::Linger(UniqueFd socket) {
   entry->socket = std::move(socket);
   try {
     entry->watch.emplace(loop_, entry->socket.get(), kStreamEvents, [this, entry] {
-      if (HasDelivered(entry->socket.get())) lingering_.erase(entry);
+      if (IsDoneLingering(entry->socket.get())) lingering_.erase(entry);
     });
   } catch (const std::system_error&) {
     lingering_.erase(entry);
@@ -46,7 +45,7 @@ KernelStream::~KernelStream() {
   if (!watch_) return;
   watch_.reset();
   --sockets_->in_use_;
-  if (!is_tcp_ || condition_ != Condition::kOpen || HasDelivered(socket_.get())) return;
+  if (!is_tcp_ || condition_ != Condition::kOpen || IsDoneLingering(socket_.get())) return;
   Shutdown();
   sockets_->Linger(std::move(socket_));
 }
@@ -55,7 +54,7 @@ size_t KernelStream::Read(MutableBytes out) {
   if (drained_ || condition_ != Condition::kOpen) return 0;
   const ssize_t count = recv(socket_.get(), out.data(), out.size(), 0);
   if (count > 0 || (count < 0 && errno == EAGAIN)) {
-    drained_ = watch_ && !reads_short_ && count < std::ssize(out);
+    drained_ = watch_ && !may_read_short_ && count < std::ssize(out);
     return static_cast<size_t>(std::max<ssize_t>(count, 0));
   }
   if (count < 0 && error_ == 0) error_ = errno;
@@ -74,7 +73,7 @@ size_t KernelStream::Write(Bytes bytes) {
 
 void KernelStream::Shutdown() { shutdown(socket_.get(), SHUT_WR); }
 
-// The reset goes when the socket is closed.
+// With a linger time of zero, the kernel sends a reset when the socket is closed.
 void KernelStream::Abort() {
   const linger at_once{.l_onoff = 1, .l_linger = 0};
   setsockopt(socket_.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
@@ -90,8 +89,8 @@ void KernelStream::HandTo(IwarpQp& qp) {
   sockets_ = &qp.sockets();
   watch_.emplace(sockets_->loop_, socket_.get(), kStreamEvents, [this, &qp] {
     const uint32_t events = watch_->ready_events();
-    reads_short_ |= (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR | EPOLLPRI)) != 0;
-    if (reads_short_ || (events & EPOLLIN)) drained_ = false;
+    may_read_short_ |= (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR | EPOLLPRI)) != 0;
+    if (may_read_short_ || (events & EPOLLIN)) drained_ = false;
     qp.OnStreamReady();
   });
   ++sockets_->in_use_;

@@ -56,8 +56,8 @@ class KernelStream final : public Stream {
   int error_ = 0;
   size_t segment_size_ = UINT16_MAX;
   bool drained_ = false;  // Until epoll says otherwise, a read would be a wasted system call.
-  // A read stops at the end of the stream or at urgent data, and no edge comes for what is left.
-  bool reads_short_ = false;
+  // After a hang-up or urgent data, a short read may leave something for which no edge will come.
+  bool may_read_short_ = false;
   bool is_tcp_ = false;
 };
 

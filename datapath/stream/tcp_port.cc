@@ -3,8 +3,6 @@
 #include <netinet/in.h>
 #include <rte_tcp.h>
 
-#include <algorithm>
-
 #include "datapath/eal/mbuf.h"
 
 namespace verbsd::datapath {
@@ -66,8 +64,8 @@ std::optional<size_t> TcpPort::WorkerOf(const tcp::Endpoints& ends) const {
   return for_listener ? std::optional(TcpSteering::kHomeWorker) : std::nullopt;
 }
 
-// A connection that has ended here may be opening again on the home worker. And on a port that we
-// listen on, the kernel may have connections from before.
+// Takes a segment that this stack has no use for. A connection that has ended here may be opening
+// again on the home worker. And the kernel may have older connections on a port that we listen on.
 bool TcpPort::ForwardUnmatched(const tcp::Endpoints& ends, Bytes datagram) {
   if (mailbox_.worker() != TcpSteering::kHomeWorker) {
     mailbox_.PostCopy(TcpSteering::kHomeWorker, device_.id, datagram,

@@ -33,8 +33,7 @@ class TcpPort final : private WorkerInterface::Protocol,
     tcp::SipKey secret;
     tcp::Settings settings;
     TcpSteering steering;
-    MessageQueue<tcp::Endpoints>
-        removed;  // This is sent each steered connection that leaves a stack.
+    MessageQueue<tcp::Endpoints> removed;  // The steered connections that have left a stack.
   };
 
   TcpPort(EventLoop& loop, Mailbox& mailbox, const WorkerDevice& device, Shared& shared);

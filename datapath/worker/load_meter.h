@@ -7,11 +7,11 @@
 
 namespace verbsd::datapath {
 
-// How a worker spends its time. Any thread may read it, with no pause, even if the worker is stuck.
+// Measures a worker's load. Any thread may read it, with no pause, even if the worker is stuck.
 class LoadMeter {
  public:
   struct Reading {
-    uint64_t turns;   // Of the poll loop, with work or without.
+    uint64_t turns;   // Iterations of the poll loop, with work or without.
     uint64_t bursts;  // The turns that found work.
     uint64_t sleeps;
     Duration busy;

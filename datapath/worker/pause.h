@@ -16,7 +16,6 @@ class Pause {
  public:
   explicit Pause(Worker& worker) : worker_(worker) { worker_.BeginPause(); }
   Pause(const Pause&) = delete;
-  Pause& operator=(const Pause&) = delete;
   ~Pause() { worker_.EndPause(); }
 
   Worker& worker() const { return worker_; }

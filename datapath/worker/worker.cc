@@ -52,7 +52,7 @@ void Worker::Stop() {
 }
 
 void Worker::Run() {
-  // A busy worker leaves its sockets, and the doorbells that it is not polling, unheard this long.
+  // A busy worker checks its sockets, and the doorbells that it is not polling, at this interval.
   constexpr Duration kEventInterval = std::chrono::microseconds(50);
 
   pthread_setname_np(pthread_self(), absl::StrCat("verbsd-w", index()).c_str());
@@ -108,7 +108,7 @@ void Worker::Idle(Lock& lock) {
       return Nap(lock);
     case IdlePolicy::Step::kSpin:
       poll_all_links_ = true;
-      parts_.interfaces.FinishTransmit();
+      parts_.interfaces.TryFinishTransmit();
       if (!parts_.sockets.empty()) PollEvents(parts_.loop.now());
   }
 }
@@ -155,7 +155,7 @@ void Worker::EndPause() {
   if (--pause_depth_ > 0) return;
   parts_.FinishBurst();
   const bool left_work = parts_.scheduler.has_runnable_qps() || stopping_ ||
-                         parts_.interfaces.FinishTransmit() ||
+                         !parts_.interfaces.TryFinishTransmit() ||
                          parts_.loop.timers().NextExpiry() < asleep_until_;
   pause_wanted_.store(false);
   pauses_ended_.fetch_add(1);

@@ -182,13 +182,13 @@ TEST(NeighbourCache, HoldsNoMoreThanItsShareUntilAnAnswerMakesRoom) {
   std::vector<wire::IpAddress> requested;
   NeighbourCache::Requests requests(loop, [&](const auto& each) { requested.push_back(each); });
   NeighbourCache cache(requests);
-  EXPECT_TRUE(cache.Park(host(1), frame, 2));
-  EXPECT_TRUE(cache.Park(host(1), frame, 2));
-  EXPECT_FALSE(cache.Park(host(2), frame, 2));
+  EXPECT_TRUE(cache.TryQueue(host(1), frame, 2));
+  EXPECT_TRUE(cache.TryQueue(host(1), frame, 2));
+  EXPECT_FALSE(cache.TryQueue(host(2), frame, 2));
   loop.RunOnce();
   EXPECT_EQ(requested, (std::vector{host(1), host(2)}));
   EXPECT_EQ(cache.Update(host(1), std::nullopt).size(), 2);
-  EXPECT_TRUE(cache.Park(host(2), frame, 2));
+  EXPECT_TRUE(cache.TryQueue(host(2), frame, 2));
   EXPECT_EQ(cache.Update(host(2), wire::MacAddress{}).size(), 1);
 }
 

@@ -20,16 +20,16 @@ wire::Mad AnswerTo(const wire::Mad& dreq) { return wire::Mad::Of(dreq.transactio
 TEST(GsoPeers, OnlyThePeersOwnAnswerToTheSecondSegmentIsProof) {
   GsoPeers peers;
   const auto [first, second] = GsoPeers::ProbeFor(kPeer);
-  EXPECT_TRUE(peers.TakeAnswer(kPeer, AnswerTo(first)));
-  EXPECT_FALSE(peers.TakeAnswer(kOther, AnswerTo(second)));
-  EXPECT_FALSE(peers.TakeAnswer(kPeer, second));
-  EXPECT_FALSE(peers.TakesBursts(kPeer));
+  EXPECT_TRUE(peers.ConsumeProbeReply(kPeer, AnswerTo(first)));
+  EXPECT_FALSE(peers.ConsumeProbeReply(kOther, AnswerTo(second)));
+  EXPECT_FALSE(peers.ConsumeProbeReply(kPeer, second));
+  EXPECT_FALSE(peers.SupportsGso(kPeer));
 
-  EXPECT_TRUE(peers.TakeAnswer(kPeer, AnswerTo(second)));
-  EXPECT_TRUE(peers.TakesBursts(kPeer));
-  EXPECT_FALSE(peers.TakesBursts(kOther));
-  peers.Doubt();
-  EXPECT_FALSE(peers.TakesBursts(kPeer));
+  EXPECT_TRUE(peers.ConsumeProbeReply(kPeer, AnswerTo(second)));
+  EXPECT_TRUE(peers.SupportsGso(kPeer));
+  EXPECT_FALSE(peers.SupportsGso(kOther));
+  peers.InvalidateAll();
+  EXPECT_FALSE(peers.SupportsGso(kPeer));
 }
 
 TEST(GsoPeers, APeerThatNeverAnswersIsSoonProbedOnlyOnceAMinute) {

@@ -1,5 +1,3 @@
-#include "datapath/link/dpdk/af_packet_link.h"
-
 #include <linux/filter.h>
 #include <linux/if_packet.h>
 #include <linux/seccomp.h>
@@ -8,7 +6,6 @@
 #include <rte_bus_vdev.h>
 #include <rte_ethdev.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/syscall.h>
 
 #include <algorithm>
@@ -22,6 +19,7 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "datapath/link/link.h"
 #include "datapath/os/posix.h"
 #include "protocol/wire/ethernet.h"
 #include "protocol/wire/udp_ip.h"
@@ -29,17 +27,17 @@
 namespace verbsd::datapath {
 namespace {
 
-// The driver wants frames that tile their blocks.
-struct RingShape {
+// The driver requires a block's size to be a multiple of the frame's.
+struct RingGeometry {
   unsigned frame_size, block_size, frames;
 };
-constexpr RingShape kSmallFrames{2048, 65536, 1024};
-constexpr RingShape kJumboFrames{Dpdk::kFrameRoom, 61440, 768};
+constexpr RingGeometry kSmallFrames{2048, 65536, 1024};
+constexpr RingGeometry kJumboFrames{Dpdk::kFrameRoom, 61440, 768};
 
-// Starting a port has the driver turn the interface's promiscuous mode off, which is not ours to do
-// and fails without CAP_NET_ADMIN. DPDK has no option for that, but lets it be unsupported. So the
-// port is started from a thread of its own, to which the kernel says just that.
-bool StartLeavingFlagsAlone(uint16_t port) {
+// When a port starts, the driver turns the interface's promiscuous mode off, which is not ours to
+// do and fails without CAP_NET_ADMIN. DPDK has no option against that, but tolerates ENOTSUP. So
+// the port is started from a temporary thread, whose seccomp filter fails SIOCSIFFLAGS that way.
+int StartWithoutChangingFlags(uint16_t port) {
   const auto start = [port] {
     constexpr uint32_t kRequest =
         offsetof(seccomp_data, args[1]) + (std::endian::native == std::endian::big ? 4 : 0);
@@ -54,7 +52,7 @@ bool StartLeavingFlagsAlone(uint16_t port) {
     const sock_fprog filter{code.size(), code.data()};
     prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
     prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter);
-    return rte_eth_dev_start(port) == 0;
+    return rte_eth_dev_start(port);
   };
   return std::async(std::launch::async, start).get();
 }
@@ -62,7 +60,7 @@ bool StartLeavingFlagsAlone(uint16_t port) {
 // A burst this long may have filled the socket's buffer or the device's queue.
 constexpr size_t kLongBurst = 16;
 
-// The driver's sockets hear every frame. Keep untagged RoCEv2 that came in for this host.
+// The driver's sockets receive every frame. The filter keeps untagged RoCEv2 for this host.
 void AttachFilter(int socket) {
   constexpr auto kLoadByte = BPF_LD | BPF_B | BPF_ABS;
   constexpr auto kLoadHalf = BPF_LD | BPF_H | BPF_ABS;
@@ -98,7 +96,7 @@ void AttachFilter(int socket) {
             "attaching the packet filter");
 }
 
-// In ascending order, which is also the order in which the driver opens its queues.
+// Returns the process's AF_PACKET sockets in ascending order, in which the driver opens its queues.
 std::vector<int> PacketSockets() {
   std::vector<int> sockets;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
@@ -119,7 +117,7 @@ class PacketQueue final : public LinkQueue {
       : LinkQueue(Kind::kSharedNic), port_(port), index_(index), socket_(socket) {
     AttachFilter(socket);
     SetBufferSize(socket, SO_SNDBUF, 4 << 20);
-    // Whatever came in before the filter is not for us.
+    // Frames that arrived before the filter was attached may not be ours.
     for (rte_mbuf* frame = nullptr; rte_eth_rx_burst(port_, index_, &frame, 1) != 0;) {
       rte_pktmbuf_free(frame);
     }
@@ -128,12 +126,12 @@ class PacketQueue final : public LinkQueue {
   bool Receive() override {
     std::array<rte_mbuf*, kBurst> frames;
     const size_t count = rte_eth_rx_burst(port_, index_, frames.data(), kBurst);
-    HandOver(std::span(frames).first(count));
+    DeliverFrames(std::span(frames).first(count));
     return count != 0;
   }
 
   void Transmit(std::span<rte_mbuf*> frames) override {
-    // The driver does not report a kick that the kernel cut short, but errno does.
+    // The driver does not report that the kernel cut its sendto() short, but errno does.
     errno = 0;
     const size_t taken =
         rte_eth_tx_burst(port_, index_, frames.data(), static_cast<uint16_t>(frames.size()));
@@ -141,10 +139,11 @@ class PacketQueue final : public LinkQueue {
     Discard(frames.subspan(taken));
   }
 
-  bool FinishTransmit() override {
-    if (!backlogged_) return false;
+  bool TryFinishTransmit() override {
+    if (!backlogged_) return true;
     const ssize_t sent = send(socket_, nullptr, 0, MSG_DONTWAIT);
-    return backlogged_ = sent > 0 || (sent < 0 && (errno == EAGAIN || errno == ENOBUFS));
+    backlogged_ = sent > 0 || (sent < 0 && (errno == EAGAIN || errno == ENOBUFS));
+    return !backlogged_;
   }
 
   std::vector<int> wake_fds() const override { return {socket_}; }
@@ -163,7 +162,7 @@ class PacketQueue final : public LinkQueue {
   bool backlogged_ = false;
 };
 
-// A DPDK virtual device, for as long as this lives.
+// Owns a DPDK virtual device (vdev).
 class VirtualDevice {
  public:
   VirtualDevice(std::string name, const std::string& arguments) : name_(std::move(name)) {
@@ -190,25 +189,27 @@ class VirtualDevice {
 
 class AfPacketLink final : public Link {
  public:
-  AfPacketLink(const Dpdk& dpdk, const std::string& netdev, RingShape shape, uint16_t queues)
+  AfPacketLink(const Dpdk& dpdk, const std::string& netdev, RingGeometry geometry, uint16_t queues)
       : earlier_sockets_(PacketSockets()),
         device_(absl::StrCat("net_af_packet_", netdev),
-                absl::StrCat("iface=", netdev, ",qpairs=", queues, ",framesz=", shape.frame_size,
-                             ",blocksz=", shape.block_size, ",framecnt=", shape.frames)) {
+                absl::StrCat("iface=", netdev, ",qpairs=", queues, ",framesz=", geometry.frame_size,
+                             ",blocksz=", geometry.block_size, ",framecnt=", geometry.frames)) {
     // The driver has no receive interrupt, so to sleep we need its sockets.
     std::vector<int> sockets;
     std::ranges::set_difference(PacketSockets(), earlier_sockets_, std::back_inserter(sockets));
 
     const uint16_t port = device_.port();
     const rte_eth_conf configuration{.rxmode = {.offloads = RTE_ETH_RX_OFFLOAD_VLAN_STRIP}};
-    bool ok = sockets.size() == queues &&
-              rte_eth_dev_configure(port, queues, queues, &configuration) == 0;
-    for (uint16_t i = 0; ok && i < queues; ++i) {
-      ok = rte_eth_rx_queue_setup(port, i, 0, SOCKET_ID_ANY, nullptr, dpdk.pool()) == 0 &&
-           rte_eth_tx_queue_setup(port, i, 0, SOCKET_ID_ANY, nullptr) == 0;
+    const auto require = [](bool ok) {
+      if (!ok) throw std::runtime_error("DPDK cannot start the port");
+    };
+    require(sockets.size() == queues);
+    require(rte_eth_dev_configure(port, queues, queues, &configuration) == 0);
+    for (uint16_t i = 0; i < queues; ++i) {
+      require(rte_eth_rx_queue_setup(port, i, 0, SOCKET_ID_ANY, nullptr, dpdk.pool()) == 0);
+      require(rte_eth_tx_queue_setup(port, i, 0, SOCKET_ID_ANY, nullptr) == 0);
     }
-    if (!ok || !StartLeavingFlagsAlone(port))
-      throw std::runtime_error("DPDK cannot start the port");
+    require(StartWithoutChangingFlags(port) == 0);
     for (uint16_t i = 0; i < queues; ++i) queues_.emplace_back(port, i, sockets[i]);
   }
 

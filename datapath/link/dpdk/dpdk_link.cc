@@ -5,10 +5,7 @@
 #include <rte_tcp.h>
 #include <sys/epoll.h>
 
-#include <algorithm>
-#include <array>
 #include <stdexcept>
-#include <vector>
 
 #include "datapath/eal/mbuf.h"
 #include "datapath/os/log.h"
@@ -18,31 +15,31 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Without interrupts a worker sleeps for a share of the time that the port has been quiet, which
-// bounds the delay that it adds by the same share.
-constexpr int kQuietShare = 4;
+// Without interrupts, a worker sleeps for a fraction of the time that the port has been idle, so
+// the latency that it adds is at most that fraction.
+constexpr int kIdleTimeDivisor = 4;
 constexpr Duration kShortestSleep = 10us;
 constexpr Duration kLongestSleep = 4ms;
 
-// Frames wait for room in a full transmit ring, unless it has stopped moving.
+// Frames wait for room in a full transmit ring, unless it has made no progress for kStallTime.
 constexpr size_t kMaxBacklog = 512;
 constexpr Duration kStallTime = 200ms;
 
 // The kernel's senders fill any queue. They must leave room in the relay for the workers' frames.
 constexpr unsigned kKernelShareOfRelay = Relay::kCapacity / 2;
 
-// A NIC wants the pseudo-header's sum to start from.
-void SumTcp(rte_mbuf* frame, bool by_nic) {
+// With checksum offload, the NIC expects the field to hold the pseudo-header's checksum.
+void SetTcpChecksum(rte_mbuf* frame, bool offloaded) {
   uint8_t* ip = BytesOf(frame).data() + frame->l2_len;
   auto* tcp = reinterpret_cast<rte_tcp_hdr*>(ip + frame->l3_len);
   if (frame->ol_flags & RTE_MBUF_F_TX_IPV4) {
     const auto* v4 = reinterpret_cast<const rte_ipv4_hdr*>(ip);
-    tcp->cksum = by_nic ? rte_ipv4_phdr_cksum(v4, 0) : rte_ipv4_udptcp_cksum(v4, tcp);
+    tcp->cksum = offloaded ? rte_ipv4_phdr_cksum(v4, 0) : rte_ipv4_udptcp_cksum(v4, tcp);
   } else {
     const auto* v6 = reinterpret_cast<const rte_ipv6_hdr*>(ip);
-    tcp->cksum = by_nic ? rte_ipv6_phdr_cksum(v6, 0) : rte_ipv6_udptcp_cksum(v6, tcp);
+    tcp->cksum = offloaded ? rte_ipv6_phdr_cksum(v6, 0) : rte_ipv6_udptcp_cksum(v6, tcp);
   }
-  if (!by_nic) frame->ol_flags = 0;
+  if (!offloaded) frame->ol_flags = 0;
 }
 
 }  // namespace
@@ -60,24 +57,25 @@ class DpdkLink::Queue final : public LinkQueue {
   }
 
   bool Receive() override {
-    const bool relayed =
-        !FinishTransmit() && index_ == 0 && link_.relay_.Drain(*this, client().counters());
+    bool relayed = false;
+    if (TryFinishTransmit() && index_ == 0)
+      relayed = link_.relay_.Drain(*this, client().counters());
     if (!port_.is_ready()) return relayed;
-    if (std::exchange(armed_, false)) rte_eth_dev_rx_intr_disable(port_.id(), index_);
+    if (std::exchange(interrupt_enabled_, false)) rte_eth_dev_rx_intr_disable(port_.id(), index_);
     if (received_count_ == 0) Fetch();
     if (received_count_ == 0) return relayed;
     last_frame_ = client().now();
-    HandOver(std::span(received_).first(std::exchange(received_count_, 0)));
+    DeliverFrames(std::span(received_).first(std::exchange(received_count_, 0)));
     return true;
   }
 
   void Transmit(std::span<rte_mbuf*> frames) override {
     if (!port_.is_ready()) return Discard(frames);
     for (rte_mbuf* frame : frames) {
-      if (frame->ol_flags & RTE_MBUF_F_TX_TCP_CKSUM) SumTcp(frame, port_.offloads_tcp_checksum());
+      if (frame->ol_flags & RTE_MBUF_F_TX_TCP_CKSUM) SetTcpChecksum(frame, offloads_tcp_checksum());
     }
     last_frame_ = client().now();
-    if (!FinishTransmit()) {
+    if (TryFinishTransmit()) {
       frames = frames.subspan(Send(frames));
       last_progress_ = client().now();
     }
@@ -87,8 +85,8 @@ class DpdkLink::Queue final : public LinkQueue {
     Discard(frames.subspan(kept.size()));
   }
 
-  bool FinishTransmit() override {
-    if (backlog_.empty()) return false;
+  bool TryFinishTransmit() override {
+    if (backlog_.empty()) return true;
     if (const size_t sent = port_.is_ready() ? Send(backlog_) : 0; sent != 0) {
       backlog_.erase(backlog_.begin(), backlog_.begin() + static_cast<ptrdiff_t>(sent));
       last_progress_ = client().now();
@@ -96,7 +94,7 @@ class DpdkLink::Queue final : public LinkQueue {
       Discard(backlog_);
       backlog_.clear();
     }
-    return !backlog_.empty();
+    return backlog_.empty();
   }
 
   void PassToKernel(Bytes frame) override { link_.netdev_.Write(frame); }
@@ -109,13 +107,14 @@ class DpdkLink::Queue final : public LinkQueue {
 
   Time PrepareToSleep() override {
     const Time now = client().now();
-    // The relay is left alone while there is a backlog, and will not signal again.
+    // The relay is not drained while there is a backlog, and will not signal again.
     if (index_ == 0 && backlog_.empty() && link_.relay_.size() != 0) return now;
     if (!port_.is_ready() || !port_.has_interrupts()) {
-      return now + std::clamp((now - last_frame_) / kQuietShare, kShortestSleep, kLongestSleep);
+      return now +
+             std::clamp((now - last_frame_) / kIdleTimeDivisor, kShortestSleep, kLongestSleep);
     }
-    // A frame that came just before this raises no interrupt.
-    armed_ = true;
+    // A frame that arrived just before the interrupt is enabled raises none, so poll once more.
+    interrupt_enabled_ = true;
     rte_eth_dev_rx_intr_enable(port_.id(), index_);
     if (received_count_ == 0) Fetch();
     return received_count_ == 0 ? kNever : now;
@@ -127,8 +126,8 @@ class DpdkLink::Queue final : public LinkQueue {
     return total - std::min(total, std::exchange(overruns_, total));
   }
 
-  // The driver's descriptor is new each time that the port starts, so the worker waits on ours.
-  // The interrupt also starts out disarmed, so a sleeping worker must wake to arm it.
+  // The driver's descriptor changes whenever the port starts, so the worker waits on our epoll. The
+  // interrupt also starts out disabled, so a sleeping worker must wake to enable it.
   void OnStart() {
     if (!port_.has_interrupts()) return;
     epoll_event event{.events = EPOLLIN | EPOLLET};
@@ -149,7 +148,7 @@ class DpdkLink::Queue final : public LinkQueue {
   uint16_t index_;
   UniqueFd interrupt_{CheckCall(epoll_create1(EPOLL_CLOEXEC), "opening a port's queue")};
   UniqueFd restarted_ = MakeEventFd();
-  bool armed_ = false;
+  bool interrupt_enabled_ = false;
   Time last_frame_{};
   Time last_progress_{};
   std::vector<rte_mbuf*> backlog_;
@@ -161,8 +160,9 @@ class DpdkLink::Queue final : public LinkQueue {
 DpdkLink::DpdkLink(const Dpdk& dpdk, const std::string& port, const std::string& netdev,
                    unsigned workers)
     : pool_(dpdk.pool()), port_(dpdk, port, workers), netdev_(netdev, port_.mac()) {
-  for (uint16_t i = 0; i < port_.queues(); ++i)
+  for (uint16_t i = 0; i < port_.queues(); ++i) {
     queues_.push_back(std::make_unique<Queue>(*this, i));
+  }
   while (queues_.size() < workers) {
     queues_.push_back(std::make_unique<RelayQueue>(LinkQueue::Kind::kOwnedNic, relay_));
   }
@@ -170,9 +170,7 @@ DpdkLink::DpdkLink(const Dpdk& dpdk, const std::string& port, const std::string&
       dpdk.has_huge_pages() ? ", huge pages" : ", ordinary pages");
 }
 
-DpdkLink::~DpdkLink() = default;
-
-void DpdkLink::Follow(const Netdev& netdev) {
+void DpdkLink::ApplyNetdevState(const Netdev& netdev) {
   port_.SetMac(netdev.mac);
   if (netdev.mtu > port_.max_mtu()) {
     throw std::runtime_error(absl::StrCat("the port ", port_.name(), " cannot carry MTU ",

@@ -11,24 +11,23 @@
 
 namespace verbsd::datapath {
 
-// A port that DPDK owns. Frames that are not for the datapath pass to and from the kernel through a
-// TAP, so the kernel does ARP, neighbour discovery and ICMP, and owns addresses and routes as ever.
+// A link on a port that DPDK owns. Frames that are not for the datapath pass to and from the kernel
+// through a TAP, so the kernel still does ARP, neighbour discovery and ICMP, and routes.
 class DpdkLink final : public Link {
  public:
   // `port` is a PCI address or a vdev string, and `netdev` the name of its TAP.
   DpdkLink(const Dpdk& dpdk, const std::string& port, const std::string& netdev, unsigned workers);
-  ~DpdkLink() override;
 
   LinkQueue& queue(size_t worker) override { return *queues_[worker]; }
-  void Follow(const Netdev& netdev) override;
+  void ApplyNetdevState(const Netdev& netdev) override;
 
-  // The rest is for the control thread.
+  // Only the control thread calls the rest.
 
   EthPort& port() { return port_; }
   int tap_fd() const { return netdev_.fd(); }
   // Has a worker transmit a burst of what the kernel has to send.
   void ReadTap();
-  // Gives the TAP the port's carrier.
+  // Copies the port's carrier state to the TAP.
   void MirrorCarrier() { netdev_.SetCarrier(port_.is_ready() && port_.HasCarrier()); }
 
  private:

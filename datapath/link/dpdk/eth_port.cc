@@ -3,8 +3,6 @@
 #include <rte_dev.h>
 #include <rte_ethdev.h>
 
-#include <algorithm>
-#include <bit>
 #include <stdexcept>
 
 #include <absl/strings/str_cat.h>
@@ -15,10 +13,10 @@
 namespace verbsd::datapath {
 namespace {
 
-// What a driver may add to the MTU: the header, two VLAN tags and the frame check sequence.
-constexpr uint32_t kFraming = RTE_ETHER_HDR_LEN + 2 * RTE_VLAN_HLEN + RTE_ETHER_CRC_LEN;
+// A driver may add this to the MTU: the header, two VLAN tags and the frame check sequence.
+constexpr uint32_t kFrameOverhead = RTE_ETHER_HDR_LEN + 2 * RTE_VLAN_HLEN + RTE_ETHER_CRC_LEN;
 
-// DPDK probed the PCI devices when it started.
+// Returns the port's id. Only a vdev needs probing, since the EAL has probed the PCI devices.
 uint16_t Probe(const Dpdk& dpdk, const std::string& spec, const std::string& name) {
   const bool pci = IsPciAddress(name);
   if (IsMemif(spec)) {
@@ -35,7 +33,7 @@ uint16_t Probe(const Dpdk& dpdk, const std::string& spec, const std::string& nam
     }
   }
   throw std::runtime_error(absl::StrCat(
-      "DPDK cannot open the port ", name, Dpdk::TakeComplaints(),
+      "DPDK cannot open the port ", name, Dpdk::TakeLoggedErrors(),
       ": install its driver (Debian: librte-net-*), and check ",
       pci ? "that this user may open /dev/vfio and lock memory (CAP_IPC_LOCK)"
           : "the string, which is a PCI address or a vdev such as net_memif0,role=server"));
@@ -59,28 +57,28 @@ EthPort::EthPort(const Dpdk& dpdk, const std::string& spec, unsigned workers)
   if (RssOf(info) != 0 && workers <= std::min(info.max_rx_queues, info.max_tx_queues)) {
     queues_ = static_cast<uint16_t>(workers);
   }
-  sums_tcp_ = (info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_TCP_CKSUM) != 0;
+  offloads_tcp_checksum_ = (info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_TCP_CKSUM) != 0;
   // memif reports Ethernet's usual limit, whatever its slots hold.
   const uint32_t longest = IsMemif(name_) ? UINT32_MAX : info.max_rx_pktlen;
-  max_mtu_ = std::max(mtu_, std::min<uint32_t>(longest, dpdk.frame_room()) - kFraming);
+  max_mtu_ = std::max(mtu_, std::min<uint32_t>(longest, dpdk.frame_room()) - kFrameOverhead);
   rte_ether_addr address{};
   rte_eth_macaddr_get(id_, &address);
   mac_ = std::bit_cast<wire::MacAddress>(address);
 
-  // Nothing says whether a driver has receive interrupts, short of asking for them.
+  // The only way to learn whether a driver has receive interrupts is to try them.
   has_interrupts_ = !IsMemif(name_);
-  bool ready = has_interrupts_ && Configure() && Start() &&
+  bool ready = has_interrupts_ && TryConfigure() && TryStart() &&
                rte_eth_dev_rx_intr_ctl_q_get_fd(id_, 0) >= 0 &&
                rte_eth_dev_rx_intr_disable(id_, 0) == 0;
   if (!ready) {
     Stop();
-    Dpdk::TakeComplaints();
+    Dpdk::TakeLoggedErrors();
     has_interrupts_ = false;
     // A memif client starts only once it has a server.
-    ready = Configure() && (Start() || IsMemif(name_));
+    ready = TryConfigure() && (TryStart() || IsMemif(name_));
   }
   if (!ready) {
-    const std::string why = Dpdk::TakeComplaints();
+    const std::string why = Dpdk::TakeLoggedErrors();
     rte_eth_dev_close(id_);
     throw std::runtime_error(absl::StrCat("DPDK cannot start the port ", name_, why));
   }
@@ -91,7 +89,7 @@ EthPort::~EthPort() {
   rte_eth_dev_close(id_);
 }
 
-bool EthPort::Configure() {
+bool EthPort::TryConfigure() {
   const rte_eth_dev_info info = InfoOf(id_);
   rte_eth_conf configuration{};
   configuration.rxmode.mtu = mtu_;
@@ -102,8 +100,8 @@ bool EthPort::Configure() {
     configuration.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
     configuration.rx_adv_conf.rss_conf.rss_hf = RssOf(info);
   }
-  uint16_t receive_ring = Dpdk::kPortRing;
-  uint16_t transmit_ring = Dpdk::kPortRing;
+  uint16_t receive_ring = Dpdk::kPortRingSize;
+  uint16_t transmit_ring = Dpdk::kPortRingSize;
   bool ok = rte_eth_dev_configure(id_, queues_, queues_, &configuration) == 0 &&
             rte_eth_dev_adjust_nb_rx_tx_desc(id_, &receive_ring, &transmit_ring) == 0;
   for (uint16_t i = 0; ok && i < queues_; ++i) {
@@ -113,9 +111,9 @@ bool EthPort::Configure() {
   return ok;
 }
 
-bool EthPort::Start() {
+bool EthPort::TryStart() {
   started_ = rte_eth_dev_start(id_) == 0;
-  // The kernel's groups, neighbour discovery's among them, are not mirrored one by one.
+  // The kernel's multicast groups, which neighbour discovery needs, are not copied to the NIC.
   if (started_ && rte_eth_allmulticast_enable(id_) != 0) rte_eth_promiscuous_enable(id_);
   return started_;
 }
@@ -124,23 +122,22 @@ void EthPort::Stop() {
   if (std::exchange(started_, false)) rte_eth_dev_stop(id_);
 }
 
-bool EthPort::Restart() {
+bool EthPort::TryRestart() {
   Stop();
-  return Start();
+  return TryStart();
 }
 
 // Many drivers size their receive path when they start, so the port is set up afresh.
 void EthPort::SetMtu(uint32_t mtu) {
-  if (mtu <= mtu_ && started_) return;
-  if (IsMemif(name_)) return;
+  if ((mtu <= mtu_ && started_) || IsMemif(name_)) return;
   const uint32_t before = std::exchange(mtu_, std::max(mtu, mtu_));
   Stop();
-  Dpdk::TakeComplaints();
+  Dpdk::TakeLoggedErrors();
   rte_eth_dev_set_mtu(id_, static_cast<uint16_t>(mtu_));
-  if (Configure() && Start()) return;
-  const std::string why = Dpdk::TakeComplaints();
+  if (TryConfigure() && TryStart()) return;
+  const std::string why = Dpdk::TakeLoggedErrors();
   mtu_ = before;
-  if (Configure()) Start();
+  if (TryConfigure()) TryStart();
   throw std::runtime_error(absl::StrCat("the port ", name_, " does not start with MTU ", mtu, why,
                                         ": lower the interface's with `ip link set`"));
 }
@@ -166,7 +163,7 @@ std::string EthPort::Describe() const {
   return absl::StrCat("driver ", InfoOf(id_).driver_name, ", ", queues_,
                       queues_ == 1 ? " queue" : " queues",
                       has_interrupts_ ? ", receive interrupts" : ", polled",
-                      sums_tcp_ ? ", TCP checksum offload" : "");
+                      offloads_tcp_checksum_ ? ", TCP checksum offload" : "");
 }
 
 }  // namespace verbsd::datapath

@@ -1,13 +1,10 @@
 #include "datapath/link/dpdk/tap_netdev.h"
 
-#include <fcntl.h>
 #include <linux/if_tun.h>
 #include <net/if.h>
 #include <net/if_arp.h>
 #include <sys/ioctl.h>
-#include <sys/socket.h>
 
-#include <algorithm>
 #include <stdexcept>
 #include <tuple>
 
@@ -35,8 +32,7 @@ void TapNetdev::Attach() {
                       : "with link dpdk, " + name_ +
                             " must be a new name or an idle TAP: give the port a name of its own");
   }
-  const int carrier = carrier_ ? 1 : 0;
-  ioctl(fd(), TUNSETCARRIER, &carrier);
+  ioctl(fd(), TUNSETCARRIER, &carrier_);
   if (exists) return;
 
   const std::string doing = "setting up " + name_;
@@ -58,8 +54,7 @@ size_t TapNetdev::Read(MutableBytes out) {
 void TapNetdev::Write(Bytes frame) const { std::ignore = write(fd(), frame.data(), frame.size()); }
 
 void TapNetdev::SetCarrier(bool on) {
-  const int carrier = on ? 1 : 0;
-  if (std::exchange(carrier_, on) != on) ioctl(fd(), TUNSETCARRIER, &carrier);
+  if (std::exchange(carrier_, int{on}) != int{on}) ioctl(fd(), TUNSETCARRIER, &carrier_);
 }
 
 }  // namespace verbsd::datapath

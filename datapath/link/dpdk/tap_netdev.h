@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 
 #include "datapath/os/posix.h"
@@ -8,17 +7,17 @@
 
 namespace verbsd::datapath {
 
-// The interface by which the kernel knows a port that DPDK owns. A persistent TAP of that name is
-// taken as it is. Otherwise one is made, with the port's MAC address, and lasts as long as this.
+// The TAP that represents a port that DPDK owns to the kernel. A persistent TAP of that name is
+// used as it is. Otherwise one is made, with the port's MAC address, and lasts as long as this.
 class TapNetdev {
  public:
   TapNetdev(std::string name, const wire::MacAddress& mac);
 
-  // Readable when the kernel has a frame to send.
+  // The descriptor is readable when the kernel has a frame to send.
   int fd() const { return fd_.get(); }
-  // Returns the frame's size, or zero if there is none. Makes the interface again if it has gone.
+  // Returns the frame's size, or zero if there is none. Recreates the TAP if it has been deleted.
   size_t Read(MutableBytes out);
-  // From any thread. The interface's own statistics count what the kernel refuses.
+  // Any thread may call this. The TAP's own statistics count the frames that the kernel refuses.
   void Write(Bytes frame) const;
   void SetCarrier(bool on);
 
@@ -28,7 +27,7 @@ class TapNetdev {
   std::string name_;
   wire::MacAddress mac_;
   UniqueFd fd_;
-  bool carrier_ = false;
+  int carrier_ = 0;  // Zero or one, as TUNSETCARRIER takes it.
 };
 
 }  // namespace verbsd::datapath

@@ -1,9 +1,8 @@
-#include "datapath/link/socket/socket_link.h"
-
 #include <algorithm>
 #include <deque>
 
 #include "datapath/eal/mbuf.h"
+#include "datapath/link/link.h"
 #include "datapath/link/socket/gso_peers.h"
 #include "datapath/link/socket/udp_receiver.h"
 #include "datapath/link/socket/udp_sender.h"
@@ -35,34 +34,35 @@ class SocketQueue final : public LinkQueue {
 
   bool Receive() override {
     const std::span<const UdpReceiver::Arrival> arrivals = receiver_.Receive();
-    for (const UdpReceiver::Arrival& arrival : arrivals) Split(arrival);
+    for (const UdpReceiver::Arrival& arrival : arrivals) DeliverSegments(arrival);
     return !arrivals.empty();
   }
 
   void Transmit(std::span<rte_mbuf*> frames) override {
-    DoubtAfterLoss();
-    std::optional<wire::Flow> unproven;
+    InvalidateGsoAfterLoss();
+    std::optional<wire::Flow> flow_to_probe;
     for (rte_mbuf* frame : frames) {
       const MutableBytes bytes = BytesOf(frame).subspan(sizeof(wire::EthernetHeader));
       wire::Datagram datagram;
       const Drop drop = wire::ParseDatagram(bytes, datagram);
       VERBSD_ASSERT(!drop);
-      // Only RC would notice if bursts stopped arriving.
+      // GSO is for reliable services only, since no other would detect that it had stopped working.
       if (IsReliable(datagram) && sender_.CanExtend(datagram.flow, bytes.size())) {
-        if (peers_.TakesBursts(datagram.flow.destination)) {
+        if (peers_.SupportsGso(datagram.flow.destination)) {
           sender_.Extend(bytes);
           continue;
         }
-        unproven = datagram.flow;
+        flow_to_probe = datagram.flow;
       }
       sender_.Begin(datagram.flow, bytes);
     }
     const UdpSender::Outcome outcome = sender_.Send();
     Free(frames);
-    Count(PortCounter::kGsoPkts, outcome.in_bursts);
+    Count(PortCounter::kGsoPkts, outcome.gso_segments);
     Count(PortCounter::kDropTxFailed, outcome.failed);
-    if (outcome.burst_failed) peers_.Doubt();
-    if (unproven && peers_.ShouldProbe(unproven->destination, client().now())) Probe(*unproven);
+    if (outcome.gso_failed) peers_.InvalidateAll();
+    if (flow_to_probe && peers_.ShouldProbe(flow_to_probe->destination, client().now()))
+      Probe(*flow_to_probe);
   }
 
   bool is_drained() const override { return receiver_.is_drained(); }
@@ -75,31 +75,31 @@ class SocketQueue final : public LinkQueue {
   }
 
  private:
-  // Makes each payload a frame where it lies. Its headers overwrite the one before, which is done
-  // with by then.
-  void Split(const UdpReceiver::Arrival& arrival) {
+  // Turns each GRO segment into a frame in place. Its headers overwrite the end of the previous
+  // segment, which has been delivered by then.
+  void DeliverSegments(const UdpReceiver::Arrival& arrival) {
     const size_t headers = sizeof(wire::EthernetHeader) + arrival.flow.header_size();
     MutableBytes rest = arrival.payloads;
     uint16_t index = 0;
     do {
       const MutableBytes payload = rest.first(std::min(rest.size(), arrival.segment_size));
       rest = rest.subspan(payload.size());
-      if (payload.size() == kMadPacketSize && AnswersProbe(arrival.flow, payload)) continue;
+      if (payload.size() == kMadPacketSize && ConsumeProbeReply(arrival.flow, payload)) continue;
       const MutableBytes frame(payload.data() - headers, headers + payload.size());
       MutableBytes out = frame;
       Put(out, wire::EthernetHeader{.ether_type = wire::EtherTypeOf(arrival.flow.destination)});
-      // The identification is a guess that saves solving for it, if the sender is like us.
+      // The guessed identification is right if verbsd sent this, and saves solving the ICRC for it.
       wire::EmitDatagramHeaders(arrival.flow, out, index++);
       client().OnFrame(frame, false);
     } while (!rest.empty());
   }
 
-  bool AnswersProbe(const wire::Flow& flow, Bytes udp_payload) {
+  bool ConsumeProbeReply(const wire::Flow& flow, Bytes udp_payload) {
     wire::Packet packet;
     return !wire::ParsePacket(udp_payload, packet) &&
            packet.destination_qp == wire::kGeneralServicesQp &&
            packet.payload.size() == sizeof(wire::Mad) &&
-           peers_.TakeAnswer(flow.source, Take<wire::Mad>(packet.payload));
+           peers_.ConsumeProbeReply(flow.source, Take<wire::Mad>(packet.payload));
   }
 
   void Probe(const wire::Flow& flow) {
@@ -119,12 +119,12 @@ class SocketQueue final : public LinkQueue {
     sender_.Send();
   }
 
-  // Lost bursts show as timeouts at a requester, and as repeated READs at a responder.
-  void DoubtAfterLoss() {
+  // Lost GSO sends show as timeouts at a requester, and as duplicate READs at a responder.
+  void InvalidateGsoAfterLoss() {
     const PortCounters& counters = client().counters();
     const uint64_t losses =
         counters[PortCounter::kLocalAckTimeoutErr] + counters[PortCounter::kDuplicateRequest];
-    if (std::exchange(losses_, losses) != losses) peers_.Doubt();
+    if (std::exchange(losses_, losses) != losses) peers_.InvalidateAll();
   }
 
   UdpReceiver receiver_;

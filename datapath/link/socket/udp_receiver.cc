@@ -3,17 +3,12 @@
 #include <linux/sock_diag.h>
 #include <netinet/udp.h>
 
-#include <algorithm>
-#include <bit>
-#include <cstring>
-#include <utility>
-
 namespace verbsd::datapath {
 namespace {
 
 constexpr int kBufferBytes = 4 << 20;
 
-// More than this at once would push the start of it out of the cache, and hold back its ACK.
+// A larger batch would evict its own start from the CPU cache, and delay the ACK for it.
 constexpr size_t kBatchBytes = 128 << 10;
 
 template <Plain T>
@@ -54,7 +49,7 @@ void ReadIpv6Control(const cmsghdr& control, wire::Flow& flow) {
   }
 }
 
-std::array<uint32_t, SK_MEMINFO_VARS> MemoryOf(const UdpSocket& socket) {
+std::array<uint32_t, SK_MEMINFO_VARS> MemInfoOf(const UdpSocket& socket) {
   std::array<uint32_t, SK_MEMINFO_VARS> values{};
   socklen_t size = sizeof values;
   getsockopt(socket.fd(), SOL_SOCKET, SO_MEMINFO, values.data(), &size);
@@ -74,9 +69,9 @@ UdpReceiver::UdpReceiver(int interface, bool is_first) : socket_(interface) {
   }
   socket_.TrySet(IPPROTO_UDP, UDP_GRO, 1);
   SetBufferSize(socket_.fd(), SO_RCVBUF, kBufferBytes);
-  buffer_bytes_ = MemoryOf(socket_)[SK_MEMINFO_RCVBUF];
+  buffer_bytes_ = MemInfoOf(socket_)[SK_MEMINFO_RCVBUF];
 
-  // The first offers to share the port only once it has it, so that a second daemon is refused.
+  // The first socket sets SO_REUSEPORT only after it has bound, so that a second daemon is refused.
   if (is_first) socket_.BindToRocePort();
   socket_.Set(SOL_SOCKET, SO_REUSEPORT, 1);
   if (!is_first) socket_.BindToRocePort();
@@ -129,7 +124,7 @@ std::span<const UdpReceiver::Arrival> UdpReceiver::Receive() {
 }
 
 uint64_t UdpReceiver::TakeOverruns() {
-  const uint32_t total = MemoryOf(socket_)[SK_MEMINFO_DROPS];
+  const uint32_t total = MemInfoOf(socket_)[SK_MEMINFO_DROPS];
   return total - std::exchange(overruns_, total);
 }
 

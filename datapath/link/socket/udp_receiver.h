@@ -1,8 +1,5 @@
 #pragma once
 
-#include <netinet/in.h>
-#include <sys/socket.h>
-
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -16,22 +13,22 @@ namespace verbsd::datapath {
 // Receives what comes to UDP port 4791 on an interface, many datagrams to a system call.
 class UdpReceiver {
  public:
-  // What may be overwritten in front of an arrival.
+  // The caller may overwrite this many bytes in front of an arrival's payloads.
   static constexpr size_t kHeadroom = 64;
 
-  // UDP payloads of one flow, end to end. All but the last are `segment_size` long.
+  // One flow's UDP payloads, as GRO joined them. All but the last are `segment_size` long.
   struct Arrival {
     wire::Flow flow;
     MutableBytes payloads;
     size_t segment_size = 0;
   };
 
-  // The first on an interface takes the port, and alone hears multicast. The kernel shares other
-  // flows between it and the rest.
+  // The first receiver on an interface claims the port, and is the only one to get multicast. The
+  // kernel spreads other flows over all of them.
   UdpReceiver(int interface, bool is_first);
 
   int fd() const { return socket_.fd(); }
-  // What the kernel will hold for us, by its own accounting.
+  // Returns the size of the receive buffer, as the kernel accounts for it.
   uint32_t buffer_bytes() const { return buffer_bytes_; }
 
   // The arrivals last until the next call.
@@ -57,7 +54,7 @@ class UdpReceiver {
   uint32_t overruns_ = 0;
   size_t batch_ = kBatch;
   bool drained_ = false;
-  // Not initialised, so that only the pages in use take memory.
+  // The slots are not initialised, so that only the pages in use take memory.
   std::unique_ptr<std::array<Slot, kBatch>> slots_{new std::array<Slot, kBatch>};
   std::array<mmsghdr, kBatch> headers_{};
   std::array<Arrival, kBatch> arrivals_;

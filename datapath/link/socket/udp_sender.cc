@@ -2,19 +2,16 @@
 
 #include <netinet/udp.h>
 
-#include <bit>
-#include <cstring>
-
 #include "protocol/wire/icrc.h"
 
 namespace verbsd::datapath {
 namespace {
 
-static_assert(kBurst <= 64, "a GSO burst has at most 64 segments");
+static_assert(kBurst <= 64, "a GSO send has at most 64 segments");
 
-// A burst is one datagram to the kernel. With its link header it must also fit the usual limit for
-// passing it on whole.
-constexpr size_t kMaxBurstBytes = 65'400;
+// The kernel treats a GSO send as one datagram. With its link header it must also fit the usual 64
+// KiB limit for passing through a device unsegmented.
+constexpr size_t kMaxGsoBytes = 65'400;
 
 constexpr int kSendBufferBytes = 4 << 20;
 
@@ -45,34 +42,31 @@ UdpSocket SendingSocket(int interface) {
 
 }  // namespace
 
-UdpSender::UdpSender(int interface) : interface_(interface), socket_(SendingSocket(interface)) {
-  socket_.BindToAnyPort();
-  port_ = socket_.port();
-}
+UdpSender::UdpSender(int interface)
+    : interface_(interface), socket_(SendingSocket(interface)), port_(socket_.BindToAnyPort()) {}
 
-// Datagrams for hosts that do not answer wait for seconds in the kernel, charged to the socket, and
-// would keep out everyone else's. A new socket leaves that charge behind with the old one.
-bool UdpSender::Renew() {
+// Datagrams for unresolved hosts wait for seconds in the kernel, and can fill the send buffer. A
+// new socket has an empty one. If the port changes, the ICRCs of the queued datagrams are wrong.
+bool UdpSender::TryReopenOnSamePort() {
   try {
     socket_ = SendingSocket(interface_);
     if (socket_.TryBind(port_)) return true;
-    socket_.BindToAnyPort();
-    port_ = socket_.port();
+    port_ = socket_.BindToAnyPort();
+    return false;
   } catch (const std::system_error&) {
     return false;
   }
-  return false;  // What is waiting was sealed for the old port.
 }
 
 bool UdpSender::CanExtend(const wire::Flow& flow, size_t size) const {
-  if (!open_) return false;
+  if (!extendable_) return false;
   const Message& last = messages_[message_count_ - 1];
-  const size_t burst_bytes = (last.segments + 1) * (last.segment_size - flow.header_size());
+  const size_t gso_bytes = (last.segments + 1) * (last.segment_size - flow.header_size());
   return size <= last.segment_size && flow.destination == last.flow.destination &&
          flow.source == last.flow.source && flow.traffic_class == last.flow.traffic_class &&
          flow.hop_limit == last.flow.hop_limit &&
-         (flow.flow_label == last.flow.flow_label || !labels_allowed_) &&
-         burst_bytes <= kMaxBurstBytes;
+         (flow.flow_label == last.flow.flow_label || !flow_labels_allowed_) &&
+         gso_bytes <= kMaxGsoBytes;
 }
 
 void UdpSender::Begin(const wire::Flow& flow, MutableBytes datagram) {
@@ -98,10 +92,10 @@ void UdpSender::Extend(MutableBytes datagram) {
   wire::SealIcrc(datagram);
   const MutableBytes payload = datagram.subspan(message.flow.header_size());
   payloads_[payload_count_++] = {payload.data(), payload.size()};
-  open_ = datagram.size() == message.segment_size;
+  extendable_ = datagram.size() == message.segment_size;
 }
 
-msghdr UdpSender::Describe(Message& message) {
+msghdr UdpSender::MakeHeader(Message& message) {
   const wire::Flow& flow = message.flow;
   msghdr header{.msg_name = &message.to,
                 .msg_namelen = sizeof message.to,
@@ -122,7 +116,7 @@ msghdr UdpSender::Describe(Message& message) {
                in6_pktinfo{.ipi6_addr = std::bit_cast<in6_addr>(flow.source)});
     AddControl(header, IPPROTO_IPV6, IPV6_TCLASS, int{flow.traffic_class});
     AddControl(header, IPPROTO_IPV6, IPV6_HOPLIMIT, int{flow.hop_limit});
-    if (flow.flow_label != 0 && labels_allowed_) {
+    if (flow.flow_label != 0 && flow_labels_allowed_) {
       AddControl(header, IPPROTO_IPV6, IPV6_FLOWINFO, htonl(flow.flow_label));
     }
   }
@@ -135,15 +129,15 @@ msghdr UdpSender::Describe(Message& message) {
 
 UdpSender::Outcome UdpSender::Send() {
   std::array<mmsghdr, kBurst> headers;
-  for (size_t i = 0; i < message_count_; ++i) headers[i].msg_hdr = Describe(messages_[i]);
+  for (size_t i = 0; i < message_count_; ++i) headers[i].msg_hdr = MakeHeader(messages_[i]);
 
   Outcome outcome;
-  bool renewed = false;
+  bool reopened = false;
   for (size_t next = 0; next < message_count_;) {
     const int sent =
         sendmmsg(socket_.fd(), &headers[next], static_cast<unsigned>(message_count_ - next), 0);
     for (int i = 0; i < sent; ++i, ++next) {
-      if (messages_[next].segments > 1) outcome.in_bursts += messages_[next].segments;
+      if (messages_[next].segments > 1) outcome.gso_segments += messages_[next].segments;
     }
     if (sent > 0) continue;
 
@@ -151,17 +145,18 @@ UdpSender::Outcome UdpSender::Send() {
     // The ICRC does not cover them, so they can be left out.
     const int error = errno;
     Message& refused = messages_[next];
-    if (error == EINVAL && refused.flow.flow_label != 0 && std::exchange(labels_allowed_, false)) {
-      for (size_t i = next; i < message_count_; ++i) headers[i].msg_hdr = Describe(messages_[i]);
+    if (error == EINVAL && refused.flow.flow_label != 0 &&
+        std::exchange(flow_labels_allowed_, false)) {
+      for (size_t i = next; i < message_count_; ++i) headers[i].msg_hdr = MakeHeader(messages_[i]);
       continue;
     }
-    if (error == EAGAIN && !std::exchange(renewed, true) && Renew()) continue;
+    if (error == EAGAIN && !std::exchange(reopened, true) && TryReopenOnSamePort()) continue;
     outcome.failed += refused.segments;
-    outcome.burst_failed |= refused.segments > 1 && error != EAGAIN;
+    outcome.gso_failed |= refused.segments > 1 && error != EAGAIN;
     ++next;
   }
   message_count_ = payload_count_ = 0;
-  open_ = false;
+  extendable_ = false;
   return outcome;
 }
 

@@ -1,7 +1,6 @@
 #include "datapath/link/socket/udp_socket.h"
 
 #include <linux/filter.h>
-#include <netinet/in.h>
 #include <netinet/udp.h>
 
 #include "protocol/wire/udp_ip.h"
@@ -21,7 +20,8 @@ UdpSocket::UdpSocket(int interface)
             "binding a socket to its interface (before Linux 5.7 that needs CAP_NET_RAW)");
 }
 
-uint16_t UdpSocket::port() const {
+uint16_t UdpSocket::BindToAnyPort() const {
+  CheckCall(TryBind(0) ? 0 : -1, "taking a UDP port");
   sockaddr_in6 address{};  // The port is in the same place in both families.
   socklen_t size = sizeof address;
   CheckCall(getsockname(fd(), reinterpret_cast<sockaddr*>(&address), &size), "reading a UDP port");
@@ -33,17 +33,15 @@ void UdpSocket::RefuseAll() const {
   Set(SOL_SOCKET, SO_ATTACH_FILTER, sock_fprog{1, &drop_all});
 }
 
-void UdpSocket::BindToAnyPort() const { CheckCall(Bind(0), "taking a UDP port"); }
-
 void UdpSocket::BindToRocePort() const {
-  CheckCall(Bind(wire::kRocePort),
+  CheckCall(TryBind(wire::kRocePort) ? 0 : -1,
             "taking UDP port 4791 (is rxe or another verbsd on the interface?)");
 }
 
-int UdpSocket::Bind(uint16_t port) const {
+bool UdpSocket::TryBind(uint16_t port) const {
   const sockaddr_in6 any{.sin6_family = has_ipv6_ ? sa_family_t{AF_INET6} : sa_family_t{AF_INET},
                          .sin6_port = htons(port)};
-  return bind(fd(), reinterpret_cast<const sockaddr*>(&any), sizeof any);
+  return bind(fd(), reinterpret_cast<const sockaddr*>(&any), sizeof any) == 0;
 }
 
 }  // namespace verbsd::datapath

@@ -2,7 +2,7 @@
 
 #include <netinet/in.h>
 #include <sys/socket.h>
-// It defines the flow label options, and gives way to the C library only if it comes second.
+// This defines the flow label options. It must follow the C library's headers, or they conflict.
 #include <linux/in6.h>
 
 #include <cstdint>
@@ -18,7 +18,6 @@ class UdpSocket {
 
   int fd() const { return fd_.get(); }
   bool has_ipv6() const { return has_ipv6_; }
-  uint16_t port() const;
 
   bool TrySet(int level, int option, const auto& value) const {
     return setsockopt(fd(), level, option, &value, sizeof value) == 0;
@@ -29,14 +28,12 @@ class UdpSocket {
 
   // Has the kernel drop whatever arrives.
   void RefuseAll() const;
-  // These take the port on every address.
-  bool TryBind(uint16_t port) const { return Bind(port) == 0; }
-  void BindToAnyPort() const;
+  // These bind to the wildcard address. BindToAnyPort returns the port that the kernel chose.
+  bool TryBind(uint16_t port) const;
+  uint16_t BindToAnyPort() const;
   void BindToRocePort() const;
 
  private:
-  int Bind(uint16_t port) const;
-
   UniqueFd fd_;
   bool has_ipv6_;
 };

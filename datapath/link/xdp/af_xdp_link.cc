@@ -1,5 +1,3 @@
-#include "datapath/link/xdp/af_xdp_link.h"
-
 #include <linux/ethtool.h>
 #include <linux/sockios.h>
 #include <net/if.h>
@@ -16,10 +14,12 @@
 #include "datapath/link/xdp/xdp_program.h"
 #include "datapath/link/xdp/xdp_socket.h"
 
+// This does without DPDK's af_xdp driver, which cannot bind all the queues of some NICs, can block
+// for a second on an empty ring, and leaves its program attached when the process is killed.
 namespace verbsd::datapath {
 namespace {
 
-// Each costs 4 MiB of locked memory, and a look in every burst.
+// Each queue costs 4 MiB of locked memory, and is polled in every burst.
 constexpr uint32_t kMaxQueues = 64;
 
 struct QueueCounts {
@@ -27,7 +27,7 @@ struct QueueCounts {
   uint32_t transmit = 1;
 };
 
-// A driver that does not say has one of each.
+// A driver that does not report its channels is taken to have one queue of each kind.
 QueueCounts CountQueues(const std::string& netdev) {
   const UniqueFd any(CheckCall(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0), "asking ethtool"));
   ethtool_channels channels{.cmd = ETHTOOL_GCHANNELS};
@@ -71,7 +71,7 @@ class XdpQueue final : public LinkQueue {
     Discard(frames.subspan(copied));
   }
 
-  bool FinishTransmit() override { return sockets_.front()->Kick(); }
+  bool TryFinishTransmit() override { return sockets_.front()->TryFinishTransmit(); }
 
   std::vector<int> wake_fds() const override {
     std::vector<int> fds;
@@ -88,14 +88,14 @@ class XdpQueue final : public LinkQueue {
 
  private:
   std::vector<XdpSocket*> sockets_;
-  Relay* relay_;  // The first worker's, which transmits for those that have no socket.
+  Relay* relay_;  // Null except on the first worker, which transmits for those with no socket.
 };
 
 class AfXdpLink final : public Link {
  public:
   AfXdpLink(const Netdev& netdev, QueueCounts counts, unsigned workers) : program_(counts.receive) {
     const uint32_t owners = std::min({workers, counts.receive, counts.transmit});
-    // Some drivers bind without copying only once they have a program.
+    // Some drivers allow a zero-copy bind only once an XDP program is attached.
     program_.Attach(netdev);
     std::vector<std::vector<XdpSocket*>> shares(owners);
     for (uint32_t i = 0; i < counts.receive; ++i) {
@@ -113,7 +113,7 @@ class AfXdpLink final : public Link {
 
   LinkQueue& queue(size_t worker) override { return *queues_[worker]; }
 
-  void Follow(const Netdev& netdev) override {
+  void ApplyNetdevState(const Netdev& netdev) override {
     program_.SetAddresses(netdev.addresses);
     CheckMtu(netdev);
   }

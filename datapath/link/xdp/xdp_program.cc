@@ -3,20 +3,17 @@
 #include <bpf/bpf.h>
 #include <netinet/in.h>
 
-#include <algorithm>
-#include <cstddef>
-
 #include "protocol/verbs/limits.h"
 #include "protocol/wire/udp_ip.h"
 
 namespace verbsd::datapath {
 namespace {
 
-// Just enough of an eBPF assembler for one program, which then needs no BPF compiler to build.
+// A minimal eBPF assembler, so that building verbsd needs no BPF compiler.
 class Assembler {
  public:
   enum Register : uint8_t { kR0, kR1, kR2, kR3, kR4, kR6 = 6, kStack = 10 };
-  using Label = std::vector<size_t>;  // The jumps that wait for it. All are forward.
+  using Label = std::vector<size_t>;  // The positions of the jumps to it, which all go forward.
 
   void Set(Register to, int value) { Emit(BPF_ALU64 | BPF_MOV | BPF_K, to, kR0, 0, value); }
   void Copy(Register to, Register from) { Emit(BPF_ALU64 | BPF_MOV | BPF_X, to, from, 0, 0); }
@@ -124,7 +121,7 @@ std::vector<bpf_insn> Assemble(int addresses, int sockets) {
   a.JumpIf(kR0, BPF_JEQ, 0, pass);
   a.SetMap(kR1, sockets);
   a.Load(BPF_W, kR2, kR6, offsetof(xdp_md, rx_queue_index));
-  a.Set(kR3, XDP_PASS);  // If the queue has no socket.
+  a.Set(kR3, XDP_PASS);  // The action if the queue has no socket.
   a.Call(BPF_FUNC_redirect_map);
   a.Return();
 
@@ -135,7 +132,7 @@ std::vector<bpf_insn> Assemble(int addresses, int sockets) {
 }
 
 // libbpf sets errno as well as returning it.
-UniqueFd Loaded(int fd) {
+UniqueFd CheckBpfFd(int fd) {
   return UniqueFd(
       CheckCall(fd, errno == EPERM ? "link af_xdp needs root, or CAP_BPF, CAP_NET_ADMIN and "
                                      "CAP_NET_RAW (link socket needs none)"
@@ -145,14 +142,14 @@ UniqueFd Loaded(int fd) {
 }  // namespace
 
 XdpProgram::XdpProgram(uint32_t queues)
-    : sockets_(Loaded(bpf_map_create(BPF_MAP_TYPE_XSKMAP, "verbsd_sockets", sizeof(uint32_t),
-                                     sizeof(int), queues, nullptr))),
+    : sockets_(CheckBpfFd(bpf_map_create(BPF_MAP_TYPE_XSKMAP, "verbsd_sockets", sizeof(uint32_t),
+                                         sizeof(int), queues, nullptr))),
       addresses_(
-          Loaded(bpf_map_create(BPF_MAP_TYPE_HASH, "verbsd_gids", sizeof(wire::IpAddress), 1,
-                                verbs::kGidTableSize + verbs::kMaxMulticastGroups, nullptr))) {
+          CheckBpfFd(bpf_map_create(BPF_MAP_TYPE_HASH, "verbsd_gids", sizeof(wire::IpAddress), 1,
+                                    verbs::kGidTableSize + verbs::kMaxMulticastGroups, nullptr))) {
   const std::vector<bpf_insn> code = Assemble(addresses_.get(), sockets_.get());
   program_ =
-      Loaded(bpf_prog_load(BPF_PROG_TYPE_XDP, "verbsd", "", code.data(), code.size(), nullptr));
+      CheckBpfFd(bpf_prog_load(BPF_PROG_TYPE_XDP, "verbsd", "", code.data(), code.size(), nullptr));
 }
 
 void XdpProgram::SetSocket(uint32_t queue, int socket) const {

@@ -1,7 +1,5 @@
 #include "datapath/link/xdp/xdp_socket.h"
 
-#include <sys/socket.h>
-
 #include <thread>
 
 #include <absl/strings/str_cat.h>
@@ -20,7 +18,7 @@ constexpr uint32_t kRingSize = 1024;
 // The kernel frees a queue a little after its last socket closes, as when a daemon is killed.
 constexpr Duration kReleaseTime = 3s;
 
-// Without a driver's help, the kernel sends this many frames to a system call.
+// In copy mode, the kernel sends at most this many frames in one system call.
 constexpr uint32_t kFramesPerKick = 32;
 
 }  // namespace
@@ -29,10 +27,10 @@ XdpSocket::XdpSocket(const Link::Netdev& netdev, uint32_t queue, bool transmits)
   const uint32_t frames = transmits ? 2 * kRingSize : kRingSize;
   memory_.reset(static_cast<uint8_t*>(std::aligned_alloc(getpagesize(), frames * kFrameSize)));
   if (!memory_) throw std::bad_alloc();
-  int error = Bind(netdev, queue, frames);
+  int error = TryBind(netdev, queue, frames);
   for (const Time deadline = Now() + kReleaseTime; error == EBUSY && Now() < deadline;) {
     std::this_thread::sleep_for(20ms);
-    error = Bind(netdev, queue, frames);
+    error = TryBind(netdev, queue, frames);
   }
   if (error != 0) {
     const std::string remedy =
@@ -48,20 +46,21 @@ XdpSocket::XdpSocket(const Link::Netdev& netdev, uint32_t queue, bool transmits)
   SetBufferSize(fd(), SO_SNDBUF, kRingSize * kFrameSize);
   uint32_t slot = 0;
   xsk_ring_prod__reserve(&fill_, kRingSize, &slot);
-  for (uint64_t i = 0; i < kRingSize; ++i)
+  for (uint64_t i = 0; i < kRingSize; ++i) {
     *xsk_ring_prod__fill_addr(&fill_, slot++) = i * kFrameSize;
+  }
   xsk_ring_prod__submit(&fill_, kRingSize);
   for (uint64_t i = kRingSize; i < frames; ++i) free_.push_back(i * kFrameSize);
 }
 
-// Returns an errno. The kernel shares the frames with a driver that can, and otherwise copies.
-int XdpSocket::Bind(const Link::Netdev& netdev, uint32_t queue, uint32_t frames) {
+// Returns zero or an errno. The kernel uses zero-copy mode if the driver has it, or else copies.
+int XdpSocket::TryBind(const Link::Netdev& netdev, uint32_t queue, uint32_t frames) {
   umem_.reset();
-  const xsk_umem_config shape{
+  const xsk_umem_config umem_config{
       .fill_size = kRingSize, .comp_size = kRingSize, .frame_size = kFrameSize};
   xsk_umem* umem = nullptr;
-  int result =
-      xsk_umem__create(&umem, memory_.get(), frames * kFrameSize, &fill_, &completion_, &shape);
+  int result = xsk_umem__create(&umem, memory_.get(), frames * kFrameSize, &fill_, &completion_,
+                                &umem_config);
   if (result != 0) return -result;
   umem_.reset(umem);
 
@@ -80,7 +79,7 @@ bool XdpSocket::Receive(LinkQueue::Client& client) {
   uint32_t slot = 0;
   const uint32_t count = xsk_ring_cons__peek(&receive_, kBurst, &slot);
   if (count == 0) return false;
-  // The fill ring has room for every frame, so for these.
+  // The fill ring has room for every receive frame, so this reservation cannot fail.
   uint32_t fill_slot = 0;
   xsk_ring_prod__reserve(&fill_, count, &fill_slot);
   for (uint32_t i = 0; i < count; ++i) {
@@ -94,16 +93,17 @@ bool XdpSocket::Receive(LinkQueue::Client& client) {
   return true;
 }
 
-void XdpSocket::Reclaim() {
+void XdpSocket::ReclaimSentFrames() {
   uint32_t slot = 0;
   const uint32_t count = xsk_ring_cons__peek(&completion_, kRingSize, &slot);
-  for (uint32_t i = 0; i < count; ++i)
+  for (uint32_t i = 0; i < count; ++i) {
     free_.push_back(*xsk_ring_cons__comp_addr(&completion_, slot++));
+  }
   xsk_ring_cons__release(&completion_, count);
 }
 
 size_t XdpSocket::Transmit(std::span<rte_mbuf*> frames) {
-  Reclaim();
+  ReclaimSentFrames();
   uint32_t slot = 0;
   const uint32_t count = xsk_ring_prod__reserve(
       &transmit_, static_cast<uint32_t>(std::min(frames.size(), free_.size())), &slot);
@@ -114,19 +114,19 @@ size_t XdpSocket::Transmit(std::span<rte_mbuf*> frames) {
     free_.pop_back();
   }
   xsk_ring_prod__submit(&transmit_, count);
-  Kick();
+  TryFinishTransmit();
   return count;
 }
 
-bool XdpSocket::Kick() {
+bool XdpSocket::TryFinishTransmit() {
   const auto waiting = [&] { return kRingSize - xsk_prod_nb_free(&transmit_, kRingSize); };
   for (uint32_t kicks = (waiting() + kFramesPerKick - 1) / kFramesPerKick; kicks > 0; --kicks) {
     if (!xsk_ring_prod__needs_wakeup(&transmit_)) break;
-    // On an interface that is down they must wait, but not keep the worker awake.
-    if (send(fd(), nullptr, 0, MSG_DONTWAIT) < 0 && (errno == ENETDOWN || errno == ENXIO))
-      return false;
+    // While the interface is down the frames stay in the ring, but must not keep the worker awake.
+    const ssize_t result = send(fd(), nullptr, 0, MSG_DONTWAIT);
+    if (result < 0 && (errno == ENETDOWN || errno == ENXIO)) return true;
   }
-  return waiting() != 0;
+  return waiting() == 0;
 }
 
 uint64_t XdpSocket::TakeOverruns() {

@@ -14,7 +14,7 @@ namespace verbsd::datapath {
 // An AF_XDP socket on one of a NIC's queues, with the memory for its frames.
 class XdpSocket {
  public:
-  // One page, less the room that XDP drivers keep before and after a frame, and the link header.
+  // A frame has one page, less the link header and the headroom and tailroom that drivers keep.
   static constexpr uint32_t kMaxMtu = 3498;
 
   // Throws, with the remedy, if it cannot be bound.
@@ -24,12 +24,12 @@ class XdpSocket {
 
   int fd() const { return xsk_socket__fd(socket_.get()); }
 
-  // Hands the client a burst of frames where they lie. False if there was none.
+  // Passes a burst of frames to the client without copying, and returns whether there was any.
   bool Receive(LinkQueue::Client& client);
   // Copies the first frames to the transmit ring, and returns how many.
   size_t Transmit(std::span<rte_mbuf*> frames);
-  // Has the kernel send what is in the ring. True if some is still there.
-  bool Kick();
+  // Has the kernel send what is in the transmit ring. Returns false if it must be called again.
+  bool TryFinishTransmit();
   uint64_t TakeOverruns();
 
  private:
@@ -39,8 +39,8 @@ class XdpSocket {
     void operator()(uint8_t* memory) const { std::free(memory); }
   };
 
-  int Bind(const Link::Netdev& netdev, uint32_t queue, uint32_t frames);
-  void Reclaim();
+  int TryBind(const Link::Netdev& netdev, uint32_t queue, uint32_t frames);
+  void ReclaimSentFrames();
 
   xsk_ring_prod fill_{};
   xsk_ring_cons receive_{};
@@ -49,7 +49,7 @@ class XdpSocket {
   std::unique_ptr<uint8_t, Closer> memory_;
   std::unique_ptr<xsk_umem, Closer> umem_;
   std::unique_ptr<xsk_socket, Closer> socket_;
-  std::vector<uint64_t> free_;  // The transmit frames that are ours to fill.
+  std::vector<uint64_t> free_;  // The UMEM addresses of the unused transmit frames.
   uint64_t overruns_ = 0;
 };
 
