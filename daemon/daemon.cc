@@ -3,16 +3,11 @@
 #include <sys/signalfd.h>
 #include <systemd/sd-daemon.h>
 
-#include <algorithm>
-#include <csignal>
-
 #include <absl/strings/str_join.h>
 
 #include "config/options.h"
 #include "daemon/cm/channel.h"
 #include "daemon/control/topics.h"
-#include "daemon/observe/capture_session.h"
-#include "daemon/observe/report.h"
 #include "daemon/observe/watchdog.h"
 #include "daemon/uverbs/session.h"
 #include "datapath/os/log.h"
@@ -21,8 +16,8 @@
 namespace verbsd::daemon {
 namespace {
 
-// A private daemon waits this long for another run.
-constexpr Duration kLinger = std::chrono::seconds(5);
+// A private daemon with no clients waits this long for another `verbsctl run`.
+constexpr Duration kIdleTimeout = std::chrono::seconds(5);
 // A daemon that is stopping stays this long to finish closing its connections.
 constexpr Duration kDisconnectTime = std::chrono::milliseconds(200);
 
@@ -60,11 +55,10 @@ Daemon::Daemon(config::Settings settings, SettingsReader read_again,
       signal_watch_(loop_, signals, EPOLLIN, [this, signals] { OnSignal(signals); }) {
   devices_.AddConfigured();
   if (!settings_.metrics.listen.empty()) {
-    metrics_.emplace(loop_, settings_.metrics.listen, [this] { return TakeOverview(); });
+    metrics_.emplace(loop_, settings_.metrics.listen, [this] { return MakeOverview(); });
     Log(Severity::kInfo, "metrics at http://", settings_.metrics.listen, "/metrics");
   }
-  server_.emplace(loop_, runtime_dir, settings_, quotas_,
-                  [this](Exchange& exchange, const Peer& peer) { return Open(exchange, peer); });
+  server_.emplace(loop_, runtime_dir, settings_, quotas_, std::bind_front(&Daemon::Open, this));
   Log(Severity::kInfo, "ready in ", runtime_dir.string());
 }
 
@@ -86,7 +80,7 @@ void Daemon::Run() {
   FinishDisconnecting();
 }
 
-// A full disk or a failed allocation costs only the event in hand, and no client its device.
+// A full disk or a failed allocation fails only the current event, and does not stop the daemon.
 void Daemon::RunOnce() {
   try {
     loop_.RunOnce();
@@ -95,10 +89,10 @@ void Daemon::RunOnce() {
   }
 }
 
-// Closing a client's session sends its peers a DREQ or a FIN. The workers stay a moment for the
-// next hop's address, if that has to be found, and for the answers.
+// Closing a client's session sends its peers a DREQ or a FIN. The workers keep running briefly, to
+// resolve the next hop if necessary and to receive the replies.
 void Daemon::FinishDisconnecting() {
-  bool waiting = server_->TakeCensus()["cm_ids"] != 0;
+  bool waiting = server_->CountObjects()["cm_ids"] != 0;
   server_.reset();
   const EventLoop::Timeout end(loop_, Now() + kDisconnectTime, [&] { waiting = false; });
   while (waiting) RunOnce();
@@ -114,15 +108,16 @@ void Daemon::OnSignal(int signals) {
 void Daemon::Reload() {
   sd_notify(0, "RELOADING=1");
   try {
-    const std::vector<std::string> left = config::Reload(settings_, read_again_());
+    const std::vector<std::string> unapplied = config::Reload(settings_, read_again_());
     SetLogThreshold(settings_.log_level);
     last_reload_succeeded_ = true;
     Log(Severity::kInfo, "reloaded the log level and the limits");
-    if (!left.empty())
-      Log(Severity::kWarning, "only a restart changes ", absl::StrJoin(left, ", "));
-  } catch (const std::exception& mistake) {
+    if (!unapplied.empty()) {
+      Log(Severity::kWarning, "only a restart changes ", absl::StrJoin(unapplied, ", "));
+    }
+  } catch (const std::exception& failure) {
     last_reload_succeeded_ = false;
-    Log(Severity::kError, mistake.what(), "; the running settings stay");
+    Log(Severity::kError, failure.what(), "; the running settings stay");
   }
   sd_notify(0, "READY=1");
 }
@@ -135,61 +130,58 @@ void Daemon::Refresh() {
 
 // A daemon with renamed devices stops at once, since the next run may expect the usual names.
 void Daemon::StopIfUnused() {
-  if (server_->has_clients() || !leases_.empty()) return linger_.reset();
-  // The timer only ends the wait, since a client may be accepted in the turn in which it fires.
-  if (!linger_) linger_.emplace(loop_, Now() + kLinger, [] {});
+  if (server_->has_clients() || !leases_.empty()) return idle_timer_.reset();
+  // The timer does not stop the daemon itself, since the same iteration may accept a client.
+  if (!idle_timer_) idle_timer_.emplace(loop_, Now() + kIdleTimeout, [] {});
   const bool renamed = was_leased_ && !settings_.private_names.empty();
-  if (renamed || !linger_->is_linked()) stopping_ = true;
+  if (renamed || !idle_timer_->is_linked()) stopping_ = true;
 }
 
-std::unique_ptr<Session> Daemon::Open(Exchange& exchange, const Peer& peer) {
+std::unique_ptr<Session> Daemon::Open(Exchange& exchange, const Client& client) {
   switch (exchange.request.call) {
     case abi::Call::kOpenDevice:
-      return OpenDevice(exchange, peer);
+      return OpenDevice(exchange, client);
     case abi::Call::kOpenCm:
-      return std::make_unique<CmChannel>(cm_, peer, exchange);
+      return std::make_unique<CmChannel>(cm_, client, exchange);
     case abi::Call::kLease:
       AddLease(exchange.TakeDescriptor());
       return nullptr;
     case abi::Call::kReport:
-      return Report(exchange, peer);
+      return Report(exchange, client);
     default:
       Refuse(EINVAL, "a connection must open a device or an event channel first");
   }
 }
 
-std::unique_ptr<Session> Daemon::OpenDevice(Exchange& exchange, const Peer& peer) {
+std::unique_ptr<Session> Daemon::OpenDevice(Exchange& exchange, const Client& client) {
   Device* device = devices_.Find(exchange.request.argument);
   if (device == nullptr) Refuse(ENODEV, "there is no such device");
   datapath::Worker& least_busy =
       *std::ranges::min_element(workers_, {}, &datapath::Worker::context_count);
-  return std::make_unique<VerbsSession>(
-      VerbsSession::Setup{loop_, *device, least_busy, peer, settings_.poll_context,
-                          settings_.adaptive_moderation},
-      exchange);
+  return std::make_unique<VerbsSession>(loop_, *device, least_busy, settings_, client, exchange);
 }
 
-std::unique_ptr<Session> Daemon::Report(Exchange& exchange, const Peer& peer) {
+std::unique_ptr<Session> Daemon::Report(Exchange& exchange, const Client& client) {
   switch (static_cast<Topic>(exchange.request.argument)) {
     case Topic::kOverview:
-      exchange.given.push_back(WriteReport(TakeOverview(), peer));
+      exchange.owned_fds.push_back(WriteReport(MakeOverview(), client));
       return nullptr;
     case Topic::kResources:
-      exchange.given.push_back(WriteReport(server_->ListFor(peer)));
+      exchange.owned_fds.push_back(WriteReport(server_->ListFor(client)));
       return nullptr;
     case Topic::kCapture:
-      return std::make_unique<CaptureSession>(workers_, peer, exchange);
+      return StartCapture(workers_, client, exchange);
   }
   Refuse(EINVAL, "there is no such report");
 }
 
-Overview Daemon::TakeOverview() {
+Overview Daemon::MakeOverview() {
   return {.settings = settings_,
           .awaited = devices_.awaited(),
           .devices = devices_.all(),
           .workers = workers_,
           .quotas = quotas_,
-          .census = server_ ? server_->TakeCensus() : Census{},
+          .counts = server_ ? server_->CountObjects() : ObjectCounts{},
           .bad_requests = server_ ? server_->bad_requests() : 0,
           .started = started_,
           .last_reload_succeeded = last_reload_succeeded_};
@@ -199,14 +191,10 @@ void Daemon::AddLease(UniqueFd holder) {
   if (!settings_.is_private) return;
   was_leased_ = true;
   const int fd = holder.get();
-  Lease& lease = leases_[fd];
-  try {
-    lease.ended.emplace(loop_, fd, EPOLLIN, [this, fd] { leases_.erase(fd); });
-  } catch (const std::system_error&) {
-    leases_.erase(fd);
-    throw;
-  }
-  lease.holder = std::move(holder);
+  auto lease = std::make_unique<Lease>();
+  lease->holder = std::move(holder);
+  lease->ended.emplace(loop_, fd, EPOLLIN, [this, fd] { leases_.erase(fd); });
+  leases_[fd] = std::move(lease);
 }
 
 }  // namespace verbsd::daemon

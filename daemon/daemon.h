@@ -5,7 +5,7 @@
 #include <memory>
 #include <optional>
 
-#include <absl/container/node_hash_map.h>
+#include <absl/container/flat_hash_map.h>
 
 #include "config/settings.h"
 #include "daemon/cm/service.h"
@@ -20,7 +20,7 @@ class Daemon {
  public:
   using SettingsReader = std::function<config::Settings()>;
 
-  // `signals` is a signalfd. SIGHUP has the settings read again, and any other stops the daemon.
+  // `signals` is a signalfd. SIGHUP reloads the settings, and any other signal stops the daemon.
   Daemon(config::Settings settings, SettingsReader read_again,
          const std::filesystem::path& runtime_dir, int signals);
   ~Daemon();
@@ -29,8 +29,7 @@ class Daemon {
   DeviceTable& devices() { return devices_; }
 
  private:
-  // A `verbsctl run` keeps a private daemon alive for as long as this descriptor's other end is
-  // open.
+  // `verbsctl run` keeps a private daemon alive until the other end of `holder` is closed.
   struct Lease {
     UniqueFd holder;
     std::optional<EventLoop::Watch> ended;
@@ -41,10 +40,10 @@ class Daemon {
   void Reload();
   void FinishDisconnecting();
   void Refresh();
-  std::unique_ptr<Session> Open(Exchange& exchange, const Peer& peer);
-  std::unique_ptr<Session> OpenDevice(Exchange& exchange, const Peer& peer);
-  std::unique_ptr<Session> Report(Exchange& exchange, const Peer& peer);
-  Overview TakeOverview();
+  std::unique_ptr<Session> Open(Exchange& exchange, const Client& client);
+  std::unique_ptr<Session> OpenDevice(Exchange& exchange, const Client& client);
+  std::unique_ptr<Session> Report(Exchange& exchange, const Client& client);
+  Overview MakeOverview();
   void AddLease(UniqueFd holder);
   void StopIfUnused();
 
@@ -63,13 +62,13 @@ class Daemon {
   OwnedPorts owned_ports_{loop_, dpdk_, workers_, settings_};
   DeviceTable devices_;
   CmService cm_{loop_, devices_.all(), netlink_};
-  absl::node_hash_map<int, Lease> leases_;
+  absl::flat_hash_map<int, std::unique_ptr<Lease>> leases_;
   std::optional<Server> server_;
   std::optional<MetricsEndpoint> metrics_;
 
   EventLoop::Watch signal_watch_;
   EventLoop::Timeout refresh_{loop_, Now(), [this] { Refresh(); }};
-  std::optional<EventLoop::Timeout> linger_;
+  std::optional<EventLoop::Timeout> idle_timer_;
 };
 
 }  // namespace verbsd::daemon

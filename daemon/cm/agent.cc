@@ -69,11 +69,14 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
       return {};
     }
     if (!listener->has_room()) return {.busy = true};
-    const Peer& user = listener->channel().peer();
-    if (!user.MayTake(Resource::kCmIds) || !user.MayTake(Resource::kHalfOpen)) return {};
+    const Client& client = listener->channel().client();
+    if (!client.WithinQuota(Resource::kCmIds) || !client.WithinQuota(Resource::kHalfOpen)) {
+      return {};
+    }
     auto request = std::make_unique<RoceConnection>(connection);
     const Verdict verdict{.user = request.get()};
-    listener->Spawn(local, peer, std::move(request), user.Take(Resource::kHalfOpen));
+    listener->PostConnectRequest(local, peer, std::move(request),
+                                 client.ChargeFor(Resource::kHalfOpen));
     return verdict;
   }
 

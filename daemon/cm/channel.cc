@@ -8,7 +8,7 @@
 namespace verbsd::daemon {
 namespace {
 
-// Commands have grown over the years, and an older library leaves off the end.
+// Fields have been appended to some commands, and an older librdmacm does not send them.
 template <typename Command>
 Command ReadCommand(Exchange& exchange, size_t oldest_size) {
   if (exchange.body.size() < oldest_size) Refuse(EINVAL, "the command is truncated");
@@ -25,23 +25,32 @@ SocketAddress CheckedAddress(const sockaddr_in6& any) {
 
 }  // namespace
 
-CmChannel::CmChannel(CmService& service, const Peer& peer, Exchange& exchange)
+CmChannel::CmChannel(CmService& service, const Client& client, Exchange& exchange)
     : service_(service),
-      peer_(peer),
+      client_(client),
       visible_devices_(exchange.body.begin(), exchange.body.end()),
       secret_(Random<uint64_t>()) {
+  std::array<int, 2> ends{};
+  CheckCall(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()),
+            "creating an event channel");
+  daemon_end_ = UniqueFd(ends[0]);
+  client_end_ = UniqueFd(ends[1]);
   exchange.reply.token = secret_;
-  exchange.lent.push_back(signal_.client_end());
+  exchange.borrowed_fds.push_back(client_end_.get());
 }
 
 CmChannel::~CmChannel() {
   for (CmId* id : ids_) service_.DestroyId(*id);
 }
 
-void CmChannel::AddTo(Census& census) const {
-  census["cm_channels"] += 1;
-  census["cm_ids"] += ids_.size();
-  census["cm_listeners"] += std::ranges::count_if(ids_, &CmId::is_listening);
+void CmChannel::CountObjects(ObjectCounts& counts) const {
+  counts["cm_channels"] += 1;
+  counts["cm_ids"] += ids_.size();
+  counts["cm_listeners"] += std::ranges::count_if(ids_, &CmId::is_listening);
+}
+
+void CmChannel::List(Listing& listing) const {
+  for (const CmId* id : ids_) listing.cm_ids.push_back(id->Describe());
 }
 
 void CmChannel::Handle(Exchange& exchange) {
@@ -50,7 +59,7 @@ void CmChannel::Handle(Exchange& exchange) {
   try {
     Dispatch(command, exchange);
   } catch (const std::system_error& refusal) {
-    Log(Severity::kDebug, "pid ", peer_.pid, ": RDMA CM command ", command, ": ", refusal.what());
+    Log(Severity::kDebug, "pid ", client_.pid, ": RDMA CM command ", command, ": ", refusal.what());
     throw;
   }
 }
@@ -71,8 +80,8 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
       const auto resolve = exchange.Read<rdma_ucm_resolve_ip>();
       if (!has_room()) Refuse(ENOMEM, "the channel has too many unread events");
       return Id(resolve.id)
-          .ResolveAddress(SocketAddress::From(resolve.src_addr), CheckedAddress(resolve.dst_addr),
-                          std::chrono::milliseconds(resolve.timeout_ms));
+          .ResolveAddr(SocketAddress::From(resolve.src_addr), CheckedAddress(resolve.dst_addr),
+                       std::chrono::milliseconds(resolve.timeout_ms));
     }
     case RDMA_USER_CM_CMD_RESOLVE_ROUTE:
       return Id(exchange.Read<rdma_ucm_resolve_route>().id).ResolveRoute();
@@ -113,7 +122,7 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
     case RDMA_USER_CM_CMD_MIGRATE_ID:
       return Migrate(exchange);
     case RDMA_USER_CM_CMD_BIND:
-      // The library tries this once, and when refused keeps to the commands above.
+      // librdmacm probes for AF_IB with this, and on failure uses only the commands above.
       Refuse(EAFNOSUPPORT, "there is no AF_IB");
     default:
       Refuse(EINVAL, "it is unknown, or only for AF_IB");
@@ -122,7 +131,7 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
 
 CmId& CmChannel::Id(uint32_t number) const {
   CmId* id = service_.FindId(number);
-  if (id == nullptr || &id->channel() != this || !id->is_announced()) {
+  if (id == nullptr || &id->channel() != this || !id->is_reported()) {
     Refuse(ENOENT, "the channel has no id ", number);
   }
   return *id;
@@ -149,26 +158,26 @@ CmChannel::Events CmChannel::TakeEvents(auto matches) {
     const auto queued = next++;
     if (matches(*queued)) taken.splice(taken.end(), events_, queued);
   }
-  UpdateSignal();
-  // A thread that has read the signal came first. With no event it would block, though its poll
-  // had said that it would not.
-  const bool awaited = events_.empty() && signal_out_ && !promised_;
+  UpdateNotification();
+  // If a thread has already read the notification, one event is reserved for it. Otherwise its
+  // rdma_get_cm_event would block, although poll had reported the channel readable.
+  const bool awaited = events_.empty() && notified_ && !reserved_event_;
   if (awaited && !taken.empty()) {
-    promised_ = TakeFirst(taken);
-    taken.splice(taken.end(), TakeEvents(matches));  // A listener now has room for another request.
+    reserved_event_ = ReportFirst(taken);
+    taken.splice(taken.end(), TakeEvents(matches));  // A listener may just have posted another.
   }
   return taken;
 }
 
-rdma_ucm_event_resp CmChannel::TakeFirst(Events& events) {
+rdma_ucm_event_resp CmChannel::ReportFirst(Events& events) {
   const Queued queued = events.front();
   events.pop_front();
-  queued.owner->OnReported(queued.event);
-  if (queued.event.event == kConnectRequest) service_.FindId(queued.event.id)->Announce();
+  queued.owner->OnEventRead(queued.event);
+  if (queued.event.event == kConnectRequest) service_.FindId(queued.event.id)->MarkReported();
   return queued.event;
 }
 
-// The requests that a listener never heard of go with it.
+// Destroying a listener also destroys the ids of its unread CONNECT_REQUESTs.
 uint32_t CmChannel::DestroyId(CmId& id) {
   for (const Queued& queued : TakeEvents([&](const Queued& q) { return q.owner == &id; })) {
     if (queued.event.event == kConnectRequest) DestroyId(*service_.FindId(queued.event.id));
@@ -183,8 +192,8 @@ void CmChannel::WithdrawRequest(CmId& id) {
   const auto is_its_request = [&](const Queued& queued) {
     return queued.event.event == kConnectRequest && queued.event.id == id.number();
   };
-  for (const Queued& queued : TakeEvents(is_its_request)) queued.owner->OnRequestGone();
-  if (!id.is_announced()) DestroyId(id);
+  for (const Queued& queued : TakeEvents(is_its_request)) queued.owner->OnRequestDequeued();
+  if (!id.is_reported()) DestroyId(id);
 }
 
 void CmChannel::SetOption(Exchange& exchange) {
@@ -203,7 +212,7 @@ void CmChannel::Accept(Exchange& exchange) {
 void CmChannel::Join(Exchange& exchange) {
   const auto join = exchange.Read<rdma_ucm_join_ip_mcast>();
   const uint32_t number = service_.NewNumber();
-  Id(join.id).Join(number, join.uid, CheckedAddress(join.addr));
+  Id(join.id).JoinMulticast(number, join.uid, CheckedAddress(join.addr));
   exchange.Respond(rdma_ucm_create_id_resp{number});
 }
 
@@ -214,14 +223,15 @@ void CmChannel::Leave(Exchange& exchange) {
   if (member == ids_.end()) Refuse(ENOENT, "no id of the channel has that membership");
   TakeEvents(
       [&](const Queued& q) { return q.event.event == kMulticastJoin && q.event.id == number; });
-  exchange.Respond(rdma_ucm_destroy_id_resp{(*member)->Leave(number)});
+  exchange.Respond(rdma_ucm_destroy_id_resp{(*member)->LeaveMulticast(number)});
 }
 
-// Moves an id here, with its unread events and the ids of the requests among them.
+// Serves rdma_migrate_id. The id brings its unread events, and the ids of any requests among them.
 void CmChannel::Migrate(Exchange& exchange) {
   CmId* id = service_.FindId(exchange.Read<rdma_ucm_migrate_id>().id);
-  if (id == nullptr || !id->is_announced() || id->channel().secret_ != exchange.request.argument)
+  if (id == nullptr || !id->is_reported() || id->channel().secret_ != exchange.request.argument) {
     Refuse(ENOENT, "the old channel has no such id");
+  }
   if (!has_room()) Refuse(ENOMEM, "the channel has too many ids or unread events");
   CmChannel& from = id->channel();
   const auto move_here = [&](CmId* moved) {
@@ -235,28 +245,32 @@ void CmChannel::Migrate(Exchange& exchange) {
   }
   move_here(id);
   events_.splice(events_.end(), events);
-  UpdateSignal();
+  UpdateNotification();
   exchange.Respond(rdma_ucm_migrate_resp{id->events_reported()});
 }
 
 void CmChannel::Post(CmId& owner, const rdma_ucm_event_resp& event) {
   events_.push_back({&owner, event});
-  UpdateSignal();
+  UpdateNotification();
 }
 
-// The shim has just read the signal.
+// Serves rdma_get_cm_event. The shim has just read the notification.
 void CmChannel::GetEvent(Exchange& exchange) {
-  signal_out_ = false;
-  if (!promised_ && events_.empty()) Refuse(EAGAIN, "the event was withdrawn");
-  exchange.Respond(promised_ ? *promised_ : TakeFirst(events_));
-  promised_.reset();
-  UpdateSignal();
+  notified_ = false;
+  if (!reserved_event_ && events_.empty()) Refuse(EAGAIN, "the event was withdrawn");
+  exchange.Respond(reserved_event_ ? *reserved_event_ : ReportFirst(events_));
+  reserved_event_.reset();
+  UpdateNotification();
 }
 
-// If the signal cannot be taken back, a thread has read it, and its GetEvent is on the way.
-void CmChannel::UpdateSignal() {
-  if (!events_.empty() && !signal_out_) signal_out_ = signal_.Send();
-  if (events_.empty() && signal_out_) signal_out_ = !signal_.Withdraw();
+// If the byte cannot be taken back, a thread has read it, and its GetEvent is in flight.
+void CmChannel::UpdateNotification() {
+  char byte = 0;
+  if (!events_.empty() && !notified_) {
+    notified_ = send(daemon_end_.get(), &byte, 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1;
+  } else if (events_.empty() && notified_) {
+    notified_ = recv(client_end_.get(), &byte, 1, MSG_DONTWAIT) != 1;
+  }
 }
 
 }  // namespace verbsd::daemon

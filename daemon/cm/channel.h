@@ -9,35 +9,32 @@
 
 #include <absl/container/flat_hash_set.h>
 
-#include "daemon/cm/event_signal.h"
 #include "daemon/cm/id.h"
 #include "daemon/control/session.h"
 
 namespace verbsd::daemon {
 
-// One rdma_event_channel: serves the commands that librdmacm would write to the kernel, and queues
-// its ids' events.
+// One rdma_event_channel, like a ucma_file in Linux. It serves the commands that librdmacm would
+// write to /dev/infiniband/rdma_cm, and queues the events of its ids.
 class CmChannel final : public Session {
  public:
   // Serves abi::Call::kOpenCm.
-  CmChannel(CmService& service, const Peer& peer, Exchange& exchange);
-  CmChannel(const CmChannel&) = delete;
-  CmChannel& operator=(const CmChannel&) = delete;
+  CmChannel(CmService& service, const Client& client, Exchange& exchange);
   ~CmChannel() override;
 
-  const Peer& peer() const { return peer_; }
+  const Client& client() const { return client_; }
   const std::string& visible_devices() const { return visible_devices_; }
   bool has_room() const { return ids_.size() < kMaxIds && events_.size() < kMaxEvents; }
 
-  void Adopt(CmId& id) { ids_.insert(&id); }
-  // `owner` is the id that the event counts against: for a request, the listener.
+  void AddId(CmId& id) { ids_.insert(&id); }
+  // `owner` is the id that the event counts against, which for a CONNECT_REQUEST is the listener.
   void Post(CmId& owner, const rdma_ucm_event_resp& event);
 
-  // Takes back the unread CONNECT_REQUEST that made this id, and destroys the id.
+  // Removes the unread CONNECT_REQUEST that created this id, and destroys the id.
   void WithdrawRequest(CmId& id);
 
   void Handle(Exchange& exchange) override;
-  void AddTo(Census& census) const override;
+  void CountObjects(ObjectCounts& counts) const override;
   void List(Listing& listing) const override;
 
  private:
@@ -63,18 +60,20 @@ class CmChannel final : public Session {
   void Migrate(Exchange& exchange);
 
   Events TakeEvents(auto matches);
-  // Counts it as reported.
-  rdma_ucm_event_resp TakeFirst(Events& events);
-  // Keeps a signal out for as long as there is an event.
-  void UpdateSignal();
+  // Removes the first event, and counts it as read by the application.
+  rdma_ucm_event_resp ReportFirst(Events& events);
+  // Keeps the channel's descriptor readable for as long as there is an event.
+  void UpdateNotification();
 
   CmService& service_;
-  Peer peer_;
+  Client client_;
   std::string visible_devices_;
-  uint64_t secret_;  // Whoever knows it may move ids out of this channel.
-  EventSignal signal_;
-  bool signal_out_ = false;
-  std::optional<rdma_ucm_event_resp> promised_;  // To a GetEvent that is on its way.
+  uint64_t secret_;  // What rdma_migrate_id must present to move an id out of this channel.
+  // The channel's descriptor is a socket, so that the shim can wait for the notification (one byte)
+  // without reading it, and read it without waiting.
+  UniqueFd daemon_end_, client_end_;
+  bool notified_ = false;  // From sending the byte until GetEvent, or until we take it back.
+  std::optional<rdma_ucm_event_resp> reserved_event_;  // For a GetEvent that is in flight.
   absl::flat_hash_set<CmId*> ids_;
   Events events_;
 };

@@ -12,25 +12,25 @@ namespace verbsd::daemon {
 
 class CmId;
 
-// The part of an id that depends on the transport. A call in the wrong state is refused.
+// The transport's part of a connected or connecting id. It refuses a call in the wrong state.
 // Destroying it rejects or disconnects the peer.
 class CmConnection {
  public:
   virtual ~CmConnection() = default;
 
-  void BelongTo(CmId& id) { id_ = &id; }
+  void SetId(CmId& id) { id_ = &id; }
 
   // Fills in the parameters of a CONNECT_REQUEST.
   virtual void DescribeRequest(rdma_ucm_event_resp& event) const = 0;
   virtual void Accept(const rdma_ucm_conn_param& parameters) = 0;
-  // The active end says that its QP is ready.
+  // The active side reports that its QP is ready, as in rdma_establish. RoCE then sends the RTU.
   virtual void Confirm() = 0;
   virtual void Reject(uint8_t reason, Bytes private_data) = 0;
   virtual void Disconnect() = 0;
-  // The application has seen data arrive.
+  // Serves rdma_notify, by which the application reports that data arrived before the RTU.
   virtual void Establish() = 0;
 
-  // The QP has left the connection by itself, which only happens on iWARP.
+  // The QP has left the connection without rdma_disconnect, which happens only on iWARP.
   virtual void OnQpDisconnected() {}
 
   // Only RoCE negotiates a path and QP attributes. `mask` says which of those are set.

@@ -19,7 +19,7 @@ inline constexpr uint32_t kDeviceRemoval = 11;
 inline constexpr uint32_t kMulticastJoin = 12;
 inline constexpr uint32_t kTimeWaitExit = 15;
 
-// RDMA_UDP_QKEY.
+// The Q_Key of the RDMA CM's UD QPs, which librdmacm calls RDMA_UDP_QKEY.
 inline constexpr uint32_t kUdpQkey = 0x01234567;
 
 }  // namespace verbsd::daemon

@@ -1,29 +1,22 @@
 #include "daemon/cm/handshake.h"
 
-#include <sys/epoll.h>
-
 #include "datapath/stream/captured_stream.h"
 
 namespace verbsd::daemon {
 
 using State = iwarp::Startup::State;
 
-std::unique_ptr<datapath::Stream> Captured(std::unique_ptr<datapath::Stream> stream,
-                                           const SocketAddress& local, const SocketAddress& peer,
-                                           bool initiator) {
-  return std::make_unique<datapath::CapturedStream>(
-      std::move(stream), datapath::StreamPosition{local.ip, peer.ip, local.port, peer.port},
-      initiator);
-}
-
+// The initiator sends an MPA Request, and the responder waits for it (RFC 5044 7.1.2, rules 1-3).
 Handshake::Handshake(EventLoop& loop, std::unique_ptr<datapath::Stream> stream,
-                     const iwarp::Options& options,
-                     const std::optional<iwarp::ConnectParams>& terms,
-                     std::function<void()> on_outcome)
-    : stream_(std::move(stream)),
+                     const SocketAddress& local, const SocketAddress& peer,
+                     const iwarp::Options& options, const std::optional<iwarp::ConnectParams>& terms,
+                     std::function<void()> on_done)
+    : stream_(std::make_unique<datapath::CapturedStream>(
+          std::move(stream), datapath::StreamPosition{local.ip, peer.ip, local.port, peer.port},
+          terms.has_value())),
       startup_(terms ? iwarp::Startup(*stream_, options, *terms)
                      : iwarp::Startup(*stream_, options)),
-      on_outcome_(std::move(on_outcome)) {
+      on_done_(std::move(on_done)) {
   watch_.emplace(loop, stream_->startup_fd(), EPOLLIN | EPOLLOUT | EPOLLET, [this] {
     if (startup_.Poll() != State::kWaiting) Finish();
   });
@@ -37,7 +30,7 @@ Handshake::~Handshake() {
 void Handshake::Finish() {
   watch_.reset();
   timeout_.reset();
-  std::exchange(on_outcome_, nullptr)();
+  std::exchange(on_done_, nullptr)();
 }
 
 int Handshake::error() const {

@@ -11,25 +11,19 @@
 
 namespace verbsd::daemon {
 
-// Lets `verbsctl capture` and `verbsctl debug` see a stream.
-std::unique_ptr<datapath::Stream> Captured(std::unique_ptr<datapath::Stream> stream,
-                                           const SocketAddress& local, const SocketAddress& peer,
-                                           bool initiator);
-
-// Runs MPA's startup on the control thread, until the peer's frame has come or the time is up.
+// Runs the MPA startup phase (RFC 5044 7.1.2) on the control thread, until the peer's MPA Request
+// or Reply frame arrives or the timeout expires. It also makes the stream visible to captures.
 class Handshake {
  public:
-  // With terms it is the initiator. `on_outcome` is called once, and may destroy it.
-  Handshake(EventLoop& loop, std::unique_ptr<datapath::Stream> stream,
-            const iwarp::Options& options, const std::optional<iwarp::ConnectParams>& terms,
-            std::function<void()> on_outcome);
-  Handshake(const Handshake&) = delete;
-  Handshake& operator=(const Handshake&) = delete;
-  // Rejects a request that has had no answer.
+  // Only the initiator passes `terms`. `on_done` is called once, and may destroy this object.
+  Handshake(EventLoop& loop, std::unique_ptr<datapath::Stream> stream, const SocketAddress& local,
+            const SocketAddress& peer, const iwarp::Options& options,
+            const std::optional<iwarp::ConnectParams>& terms, std::function<void()> on_done);
+  // Answers a pending MPA Request with the Rejected Connection bit (RFC 5044 7.1.1).
   ~Handshake();
 
   iwarp::Startup& startup() { return startup_; }
-  // For one that has failed: the errno, and the cause in words.
+  // These return the errno and the log message of a handshake that has failed.
   int error() const;
   std::string failure() const;
 
@@ -40,7 +34,7 @@ class Handshake {
 
   std::unique_ptr<datapath::Stream> stream_;
   iwarp::Startup startup_;
-  std::function<void()> on_outcome_;
+  std::function<void()> on_done_;
   std::optional<EventLoop::Watch> watch_;
   std::optional<EventLoop::Timeout> timeout_;
 };

@@ -10,14 +10,31 @@
 #include "datapath/os/posix.h"
 #include "verbs_shim/abi/runtime_dir.h"
 
-// An id's addresses: binding, listening, resolving and multicast. id_connection.cc and id_report.cc
-// have the rest.
 namespace verbsd::daemon {
 namespace {
 
 constexpr uint16_t kFirstUnprivilegedPort = 1024;
 constexpr uint32_t kMaxBacklog = 1024;
 constexpr uint8_t kDefaultAckTimeout = 17;  // As Linux's RDMA CM gives a RoCE QP: 0.54 seconds.
+
+void CheckDepths(const rdma_ucm_conn_param& parameters) {
+  if (std::max(parameters.responder_resources, parameters.initiator_depth) >
+      verbs::kMaxReadsAndAtomics) {
+    Refuse(EINVAL, "a QP has at most ", verbs::kMaxReadsAndAtomics,
+           " READs and atomics outstanding");
+  }
+}
+
+std::string HostAndPort(const SocketAddress& address) {
+  const std::string ip = address.ip.ToString();
+  return absl::StrCat(address.ip.is_v4() ? ip : "[" + ip + "]", ":", address.port);
+}
+
+const char* PortSpaceName(uint16_t space) {
+  if (space == RDMA_PS_TCP) return "TCP";
+  if (space == RDMA_PS_UDP) return "UDP";
+  return space == RDMA_PS_IB ? "IB" : "IPOIB";
+}
 
 }  // namespace
 
@@ -26,7 +43,7 @@ CmId::CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t spa
       channel_(&channel),
       number_(number),
       datagram_(datagram),
-      charge_(channel.peer().Take(Resource::kCmIds)),
+      charge_(channel.client().ChargeFor(Resource::kCmIds)),
       binding_{.owner = this, .space = space},
       path_{.flow = {.hop_limit = wire::kDefaultHopLimit}, .ack_timeout = kDefaultAckTimeout} {}
 
@@ -41,16 +58,17 @@ bool CmId::MayUse(const Device& device) const {
 }
 
 bool CmId::ListensOn(const Device& device) const {
-  // The address that it is bound to can be on several devices, but it has one transport.
+  // An address can be on devices of both transports, but a bound id listens on only one of them.
   return MayUse(device) &&
          (local_.device == nullptr || local_.device->transport() == device.transport());
 }
 
 bool CmId::has_room() const { return unreported_requests_ < backlog_ && channel_->has_room(); }
 
-SocketAddress CmId::Scoped(SocketAddress address) const {
-  if (local_.device != nullptr)
+SocketAddress CmId::WithScope(SocketAddress address) const {
+  if (local_.device != nullptr) {
     address.scope = static_cast<uint32_t>(local_.device->interface().index());
+  }
   return address;
 }
 
@@ -68,7 +86,7 @@ void CmId::SetOption(uint32_t name, Bytes value) {
     binding_.reuse_address = reuse;
   } else if (name == RDMA_OPTION_ID_AFONLY) {
     Require(state_ <= State::kBound);
-    binding_.one_family = Take<int>(value) != 0;
+    binding_.afonly = Take<int>(value) != 0;
   } else if (name == RDMA_OPTION_ID_TOS) {
     path_.flow.traffic_class = value[0];
   } else {
@@ -81,12 +99,13 @@ void CmId::Bind(const SocketAddress& address) {
   Require(state_ == State::kIdle);
   LocalAddress local;
   if (!address.ip.is_unspecified()) {
-    const auto found = FindLocal(service_.devices(), std::bind_front(&CmId::MayUse, this), address);
-    if (!found)
+    const auto found = service_.FindLocal(std::bind_front(&CmId::MayUse, this), address);
+    if (!found) {
       Refuse(ENODEV, "no device that the process can see has address ", address.ip.ToString());
+    }
     local = *found;
   }
-  if (address.port != 0 && address.port < kFirstUnprivilegedPort && channel_->peer().uid != 0) {
+  if (address.port != 0 && address.port < kFirstUnprivilegedPort && channel_->client().uid != 0) {
     Refuse(EACCES, "ports below ", kFirstUnprivilegedPort, " are for root");
   }
   binding_.address = address;
@@ -104,50 +123,51 @@ void CmId::Listen(uint32_t backlog) {
   if (state_ == State::kIdle) Bind({wire::IpAddress::FromV4({})});
   Require(state_ <= State::kListening);
   if (state_ != State::kListening) {
-    auto streams = std::make_unique<IwarpListener>(*this);
+    auto listener = std::make_unique<IwarpListener>(*this);
     service_.ports().Listen(binding_);
-    iwarp_listener_ = std::move(streams);
+    iwarp_listener_ = std::move(listener);
   }
   backlog_ = backlog == 0 ? kMaxBacklog : std::min(backlog, kMaxBacklog);
   state_ = State::kListening;
 }
 
-void CmId::ResolveAddress(const std::optional<SocketAddress>& source, SocketAddress destination,
-                          Duration timeout) {
+void CmId::ResolveAddr(const std::optional<SocketAddress>& source, SocketAddress destination,
+                       Duration timeout) {
   if (destination.ip.is_unspecified()) destination.ip = destination.ip.LoopbackOfFamily();
   if (state_ == State::kIdle) {
     Bind(source.value_or(
         SocketAddress{destination.ip.is_v4() ? wire::IpAddress::FromV4({}) : wire::IpAddress{}}));
   }
-  // Or one id could queue events without end.
+  // An unread ADDR_ERROR blocks a retry, or one id could queue events without limit.
   Require(state_ == State::kBound && !address_error_unread_);
-  if (binding_.address.ip.is_v4() != destination.ip.is_v4())
+  if (binding_.address.ip.is_v4() != destination.ip.is_v4()) {
     Refuse(EINVAL, "the two addresses are of different families");
+  }
   peer_ = destination;
   try {
-    FindPath();
+    ChoosePath();
   } catch (const std::system_error& failure) {
-    Log(Severity::kWarning, "pid ", channel_->peer().pid, ": rdma_resolve_addr: ", failure.what());
+    Log(Severity::kWarning, "pid ", channel_->client().pid,
+        ": rdma_resolve_addr: ", failure.what());
     return FailResolution(failure.code().value());
   }
   state_ = State::kResolving;
-  resolve_by_ = Now() + timeout;
+  resolve_deadline_ = Now() + timeout;
   resolving_.emplace(service_.loop(), kNever, [this] { CheckResolution(); });
   local_.device->interface().next_hops().AddWaiter(*resolving_);
   CheckResolution();
 }
 
-void CmId::FindPath() {
+void CmId::ChoosePath() {
   const SocketAddress& peer = peer_.value();
   const LocalAddress local =
-      local_.device != nullptr
-          ? local_
-          : ChooseSource(service_.devices(), std::bind_front(&CmId::MayUse, this),
-                         service_.netlink(), peer);
+      local_.device != nullptr ? local_
+                               : service_.ChooseSource(std::bind_front(&CmId::MayUse, this), peer);
   const wire::IpAddress destination = peer.ip.is_loopback() ? local.gid : peer.ip;
   if (!local.device->is_up()) Refuse(ENETDOWN, local.device->name(), " is down");
-  if (local.gid.is_v4() != destination.is_v4())
+  if (local.gid.is_v4() != destination.is_v4()) {
     Refuse(ENETUNREACH, "a loopback address reaches no other");
+  }
   service_.AgentOf(*local.device).Resolve(peer, destination);
 
   local_ = local;
@@ -162,7 +182,7 @@ void CmId::FindPath() {
 void CmId::CheckResolution() {
   using enum NextHops::Status;
   const auto status = service_.AgentOf(*local_.device).ResolutionOf(path_.flow.destination);
-  if (status == kPending && Now() < resolve_by_) return resolving_->ArmBy(resolve_by_);
+  if (status == kPending && Now() < resolve_deadline_) return resolving_->ArmBy(resolve_deadline_);
   resolving_.reset();
   if (status != kResolved) return FailResolution(ETIMEDOUT);
   state_ = State::kAddressResolved;
@@ -178,7 +198,7 @@ void CmId::OnDeviceRemoval() {
   iwarp_listener_.reset();
   local_.device = nullptr;
   state_ = State::kDeviceRemoved;
-  outcome_ = nullptr;
+  connection_state_ = nullptr;
   half_open_ = {};
   Post(NewEvent(kDeviceRemoval));
 }
@@ -189,7 +209,7 @@ void CmId::FailResolution(int error) {
   channel_->Post(*this, NewEvent(kAddressError, -error));
 }
 
-// Ethernet has no subnet manager to ask.
+// Ethernet has no subnet administrator to query for a path, so this succeeds at once.
 void CmId::ResolveRoute() {
   Require(state_ == State::kAddressResolved);
   state_ = State::kRouteResolved;
@@ -197,16 +217,16 @@ void CmId::ResolveRoute() {
 }
 
 rdma_ucm_query_route_resp CmId::QueryRoute() const {
-  // Without netlink the library knows a device only by its GUID.
+  // Without RDMA netlink, librdmacm identifies a device only by its GUID.
   rdma_ucm_query_route_resp response{.ibdev_index = UINT32_MAX};
   if (state_ != State::kIdle) response.src_addr = source().ToSockaddr();
   if (peer_) response.dst_addr = destination().ToSockaddr();
-  // As in Linux, binding to a loopback address names no device. libfabric does that to learn
-  // whether it was asked for one, and would offer no other.
+  // As in Linux, binding to a loopback address selects no device. libfabric binds to learn whether
+  // the address implies a device, and would then offer no other.
   if (local_.device == nullptr || (!peer_ && local_.ip.is_loopback())) return response;
 
-  const roce::cm::Path* agreed = connection_ != nullptr ? connection_->path() : nullptr;
-  const roce::cm::Path& path = agreed != nullptr ? *agreed : path_;
+  const roce::cm::Path* negotiated = connection_ != nullptr ? connection_->path() : nullptr;
+  const roce::cm::Path& path = negotiated != nullptr ? *negotiated : path_;
   response.node_guid = std::bit_cast<uint64_t>(local_.device->guid());
   response.port_num = verbs::kPortNumber;
   response.num_paths =
@@ -241,12 +261,12 @@ ibv_ah_attr CmId::AddressVectorOf(const wire::Flow& flow) const {
   return address;
 }
 
-void CmId::Join(uint32_t number, uint64_t user_handle, const SocketAddress& group) {
+void CmId::JoinMulticast(uint32_t number, uint64_t user_handle, const SocketAddress& group) {
   Require(datagram_ && local_.device != nullptr && state_ != State::kResolving);
   if (!group.ip.is_multicast() || group.ip.is_v4() != local_.gid.is_v4()) {
     Refuse(EINVAL, group.ip.ToString(), " is not a group of the id's address family");
   }
-  joins_.emplace(number, Multicast{channel_->peer().Take(Resource::kMemberships),
+  joins_.emplace(number, Multicast{channel_->client().ChargeFor(Resource::kMemberships),
                                    local_.device->interface().Join(group.ip)});
 
   wire::Flow flow = path_.flow;
@@ -259,7 +279,9 @@ void CmId::Join(uint32_t number, uint64_t user_handle, const SocketAddress& grou
   channel_->Post(*this, event);
 }
 
-uint32_t CmId::Leave(uint32_t number) { return joins_.extract(number).mapped().events_reported; }
+uint32_t CmId::LeaveMulticast(uint32_t number) {
+  return joins_.extract(number).mapped().events_reported;
+}
 
 rdma_ucm_event_resp CmId::NewEvent(uint32_t type, int status) const {
   return {
@@ -267,20 +289,129 @@ rdma_ucm_event_resp CmId::NewEvent(uint32_t type, int status) const {
 }
 
 void CmId::Post(const rdma_ucm_event_resp& event) {
-  NoteOutcome(event.event);
+  RecordConnectionState(event.event);
   if (user_handle_ != 0) channel_->Post(*this, event);
 }
 
-void CmId::OnReported(const rdma_ucm_event_resp& event) {
+void CmId::OnEventRead(const rdma_ucm_event_resp& event) {
   ++events_reported_;
   if (event.event == kAddressError) address_error_unread_ = false;
-  if (event.event == kConnectRequest) OnRequestGone();
+  if (event.event == kConnectRequest) OnRequestDequeued();
   if (event.event == kMulticastJoin) ++joins_.at(event.id).events_reported;
 }
 
-void CmId::OnRequestGone() {
+void CmId::OnRequestDequeued() {
   --unreported_requests_;
-  if (iwarp_listener_) iwarp_listener_->Offer();
+  if (iwarp_listener_) iwarp_listener_->PostRequests();
+}
+
+CmConnection& CmId::connection() const {
+  Require(connection_ != nullptr);
+  return *connection_;
+}
+
+void CmId::Connect(const rdma_ucm_conn_param& parameters) {
+  Require(state_ == State::kRouteResolved && parameters.valid);
+  CheckDepths(parameters);
+  if (destination().ip.is_multicast()) Refuse(EINVAL, "a group is joined, not connected to");
+  path_.ack_timeout = ack_timeout_.value_or(path_.ack_timeout);
+  connection_ = service_.AgentOf(*local_.device).Connect(*this, path_, parameters);
+  state_ = State::kHasConnection;
+  local_.device->Count(DeviceCounter::kCmConnects);
+}
+
+void CmId::PostConnectRequest(const LocalAddress& local, const SocketAddress& peer,
+                              std::unique_ptr<CmConnection> connection, Charge half_open) {
+  CmId& child = service_.CreateId(*channel_, binding_.space, datagram_);
+  local.device->Count(DeviceCounter::kCmRequests);
+  child.half_open_ = std::move(half_open);
+  child.reported_ = false;
+  child.state_ = State::kHasConnection;
+  child.binding_.address = {local.ip, binding_.address.port};
+  child.local_ = local;
+  child.peer_ = peer;
+  child.ack_timeout_ = ack_timeout_;
+  child.connection_ = std::move(connection);
+  child.connection_->SetId(child);
+
+  rdma_ucm_event_resp event = NewEvent(kConnectRequest);
+  event.id = child.number_;
+  child.connection_->DescribeRequest(event);
+  ++unreported_requests_;
+  channel_->Post(*this, event);
+}
+
+// librdmacm also sends ACCEPT, without parameters, when the QP of the active side is ready.
+void CmId::Accept(const rdma_ucm_conn_param& parameters) {
+  if (!parameters.valid) return connection().Confirm();
+  CheckDepths(parameters);
+  connection().Accept(parameters);
+  if (datagram_) RecordConnectionState(kEstablished);
+}
+
+void CmId::Reject(uint8_t reason, Bytes private_data) {
+  connection().Reject(reason, private_data);
+  connection_state_ = "REJECTED";
+  half_open_ = {};
+}
+
+void CmId::Disconnect() { connection().Disconnect(); }
+
+void CmId::OnQpDisconnected() {
+  if (connection_ != nullptr) connection_->OnQpDisconnected();
+}
+
+void CmId::Notify(uint32_t event) {
+  if (event != IBV_EVENT_COMM_EST) Refuse(EINVAL, "only IBV_EVENT_COMM_EST means anything here");
+  connection().Establish();
+}
+
+ib_uverbs_qp_attr CmId::QpAttributes(uint32_t state) const {
+  Require(local_.device != nullptr && state <= IBV_QPS_ERR);
+  ibv_qp_attr attributes{.qp_state = static_cast<ibv_qp_state>(state),
+                         .qkey = kUdpQkey,
+                         .port_num = verbs::kPortNumber};
+  unsigned mask = service_.AgentOf(*local_.device).QpAttributes(*this, attributes);
+  if (connection_ != nullptr) connection_->AddQpAttributes(attributes, mask);
+  return ToAbi(attributes, mask);
+}
+
+void CmId::RecordConnectionState(uint32_t event) {
+  const auto record = [&](const char* name, DeviceCounter counter) {
+    if (connection_state_ == nullptr || std::string_view(connection_state_) != name) {
+      local_.device->Count(counter);
+    }
+    connection_state_ = name;
+    half_open_ = {};
+  };
+  switch (event) {
+    case kConnectResponse:
+    case kEstablished:
+      return record("ESTABLISHED", DeviceCounter::kCmEstablished);
+    case kRejected:
+      return record("REJECTED", DeviceCounter::kCmRejected);
+    case kUnreachable:
+    case kConnectError:
+      return record("FAILED", DeviceCounter::kCmFailed);
+    case kDisconnected:
+      return record("DISCONNECTED", DeviceCounter::kCmDisconnected);
+    default:
+      return;
+  }
+}
+
+Row CmId::Describe() const {
+  static constexpr std::array kStates{"IDLE",       "BOUND",         "LISTEN",
+                                      "RESOLVING",  "ADDR_RESOLVED", "ROUTE_RESOLVED",
+                                      "CONNECTING", "DEVICE_REMOVAL"};
+  return channel_->client().DescribeObject(
+      local_.device != nullptr ? local_.device->name() : "",
+      {{"cm_idn", number_},
+       {"state",
+        connection_state_ != nullptr ? connection_state_ : kStates[static_cast<size_t>(state_)]},
+       {"ps", PortSpaceName(binding_.space)},
+       {"src_addr", state_ != State::kIdle ? HostAndPort(binding_.address) : ""},
+       {"dst_addr", peer_ ? HostAndPort(*peer_) : ""}});
 }
 
 }  // namespace verbsd::daemon

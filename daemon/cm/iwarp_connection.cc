@@ -18,7 +18,7 @@ iwarp::ConnectParams TermsFrom(const rdma_ucm_conn_param& parameters) {
                            parameters.private_data + parameters.private_data_len}};
 }
 
-// MPA has room for 512 bytes, and librdmacm for 255.
+// MPA allows 512 bytes of private data (RFC 5044 7.1.1), and librdmacm only 255.
 rdma_ucm_conn_param ToAbi(const iwarp::ConnectParams& peer) {
   rdma_ucm_conn_param parameters{
       .private_data_len = static_cast<uint8_t>(std::min<size_t>(peer.private_data.size(), 255)),
@@ -39,15 +39,15 @@ uint32_t EventFor(int error) {
 IwarpConnection::IwarpConnection(CmId& owner, const IwarpDevice& device,
                                  const rdma_ucm_conn_param& parameters)
     : qp_number_{parameters.qp_num}, terms_(TermsFrom(parameters)), options_(device.options()) {
-  BelongTo(owner);
+  SetId(owner);
   IdleQp(Pause(worker()));
-  Dial();
+  StartHandshake();
 }
 
 IwarpConnection::~IwarpConnection() {
   if (!connected_) return;
   const Pause pause(worker());
-  if (datapath::IwarpQp* qp = SendWhatIsPosted(pause)) qp->state_machine().Fail();
+  if (datapath::IwarpQp* qp = SendPostedWrs(pause)) qp->state_machine().Fail();
 }
 
 datapath::Worker& IwarpConnection::worker() const {
@@ -57,7 +57,7 @@ datapath::Worker& IwarpConnection::worker() const {
 // The number comes from the client, and must not name another client's QP.
 datapath::IwarpQp& IwarpConnection::IdleQp(const Pause& pause) const {
   auto* qp = dynamic_cast<datapath::IwarpQp*>(pause->scheduler.FindQp(qp_number_));
-  const Peer& client = id().channel().peer();
+  const Client& client = id().channel().client();
   if (qp == nullptr || qp->context().device().id != id().local().device->id() ||
       qp->context().client().pid != client.pid || qp->context().client().uid != client.uid ||
       !qp->iwarp().is_idle()) {
@@ -74,17 +74,17 @@ datapath::IwarpQp* IwarpConnection::ConnectedQp(const Pause& pause) const {
 }
 
 // Returns the QP if it is still connected afterwards.
-datapath::IwarpQp* IwarpConnection::SendWhatIsPosted(const Pause& pause) const {
+datapath::IwarpQp* IwarpConnection::SendPostedWrs(const Pause& pause) const {
   if (datapath::IwarpQp* qp = ConnectedQp(pause)) pause->scheduler.CatchUp(*qp);
   return ConnectedQp(pause);
 }
 
-// Once the id has a connection, all that goes wrong with it is an event.
-void IwarpConnection::Dial() {
+// A failure here is reported as an event, and not as the result of rdma_connect.
+void IwarpConnection::StartHandshake() {
   try {
-    auto stream = Captured(OpenStream(), id().source(), id().destination(), true);
-    handshake_ = std::make_unique<Handshake>(id().service().loop(), std::move(stream), options_,
-                                             terms_, [this] { OnReply(); });
+    handshake_ =
+        std::make_unique<Handshake>(id().service().loop(), OpenStream(), id().source(),
+                                    id().destination(), options_, terms_, [this] { OnReply(); });
   } catch (const std::system_error& failure) {
     Fail(failure.code().value(), failure.what());
   }
@@ -97,7 +97,7 @@ std::unique_ptr<datapath::Stream> IwarpConnection::OpenStream() const {
   const CmId* here = service.ports().FindListener(id().service_id(), to.ip);
   if (here != nullptr && here->iwarp_listener() != nullptr && service.IsLocal(to)) {
     auto [ours, theirs] = MakeLocalStreams();
-    if (here->iwarp_listener()->Take({std::move(theirs), to, from})) return std::move(ours);
+    if (here->iwarp_listener()->OnConnection({std::move(theirs), to, from})) return std::move(ours);
   }
   if (!device.reaches_other_hosts()) Refuse(ECONNREFUSED, "no iWARP listener has port ", to.port);
   if (device.own_tcp() != nullptr && !to.ip.is_loopback() && !service.HasDeviceAt(to)) {
@@ -109,11 +109,12 @@ std::unique_ptr<datapath::Stream> IwarpConnection::OpenStream() const {
 void IwarpConnection::OnReply() {
   iwarp::Startup& startup = handshake_->startup();
   Device& device = *id().local().device;
+  // A responder without enhanced MPA closes the connection, and we may then retry (RFC 6581 10).
   if (startup.state() == State::kClosed && handshake_->error() == ECONNRESET &&
       options_.mpa_revision > 1) {
     device.Count(PortCounter::kMpaFallbacks);
     options_.mpa_revision = 1;
-    return Dial();
+    return StartHandshake();
   }
   if (startup.state() != State::kAccepted && startup.state() != State::kRejected) {
     if (handshake_->error() != ECONNREFUSED) device.Count(PortCounter::kMpaStartupErrors);
@@ -125,9 +126,10 @@ void IwarpConnection::OnReply() {
       accepted ? id().NewEvent(kEstablished) : id().NewEvent(kRejected, -ECONNREFUSED);
   event.param.conn = ToAbi(startup.peer_params());
   if (accepted) {
+    // The QP gets the stream even if we cannot meet the reply, to send Terminate (RFC 6581 9.3).
     if (startup.Negotiated().error) event = id().NewEvent(kConnectError, -EPROTO);
     try {
-      HandOver([&] { return startup.Negotiated(); });
+      PassStreamToQp([&] { return startup.Negotiated(); });
     } catch (const std::system_error& failure) {
       return Fail(failure.code().value(), failure.what());
     }
@@ -138,16 +140,16 @@ void IwarpConnection::OnReply() {
 }
 
 void IwarpConnection::Fail(int error, const std::string& why) {
-  // Programs try again and again until their server is there.
+  // Programs retry until their server listens, so a refused connection is no cause for a warning.
   Log(error == ECONNREFUSED ? Severity::kDebug : Severity::kWarning, id().local().device->name(),
-      ": pid ", id().channel().peer().pid, ": rdma_connect to ", id().destination().ip.ToString(),
+      ": pid ", id().channel().client().pid, ": rdma_connect to ", id().destination().ip.ToString(),
       ": ", why);
   handshake_.reset();
   ended_ = true;
   id().Post(id().NewEvent(EventFor(error), -error));
 }
 
-void IwarpConnection::HandOver(auto agree) {
+void IwarpConnection::PassStreamToQp(auto agree) {
   const Pause pause(worker());
   datapath::IwarpQp& qp = IdleQp(pause);
   const iwarp::NegotiatedParams agreement = agree();
@@ -158,7 +160,7 @@ void IwarpConnection::HandOver(auto agree) {
   connected_ = true;
 }
 
-// The pause also waits for the flush, so that the event comes after the completions.
+// The pause also waits for the QP to flush its WRs, so that the event follows their completions.
 void IwarpConnection::OnQpDisconnected() {
   if (!connected_ || ConnectedQp(Pause(worker())) != nullptr) return;
   if (!std::exchange(ended_, true)) id().Post(id().NewEvent(kDisconnected));
@@ -175,7 +177,7 @@ void IwarpConnection::DescribeRequest(rdma_ucm_event_resp& event) const {
 void IwarpConnection::Accept(const rdma_ucm_conn_param& parameters) {
   id().Require(is_requested());
   qp_number_ = wire::QpNumber{parameters.qp_num};
-  HandOver([&] { return handshake_->startup().Accept(TermsFrom(parameters)); });
+  PassStreamToQp([&] { return handshake_->startup().Accept(TermsFrom(parameters)); });
   handshake_.reset();
   id().Post(id().NewEvent(kEstablished));
 }
@@ -189,7 +191,7 @@ void IwarpConnection::Reject(uint8_t /*reason*/, Bytes private_data) {
 void IwarpConnection::Disconnect() {
   if (!connected_) return id().Require(ended_);
   const Pause pause(worker());
-  if (datapath::IwarpQp* qp = SendWhatIsPosted(pause)) qp->iwarp().Close();
+  if (datapath::IwarpQp* qp = SendPostedWrs(pause)) qp->iwarp().Close();
 }
 
 }  // namespace verbsd::daemon

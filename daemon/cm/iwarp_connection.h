@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <memory>
 
-#include "daemon/cm/connection.h"
 #include "daemon/cm/handshake.h"
 #include "daemon/cm/id.h"
 #include "daemon/device/iwarp_device.h"
@@ -11,15 +10,14 @@
 
 namespace verbsd::daemon {
 
-// Takes a stream through MPA's startup and gives it to a QP, which it then watches.
+// An id's iWARP connection. It takes a TCP stream through the MPA startup phase, passes it to a QP,
+// and reports when that QP disconnects.
 class IwarpConnection final : public CmConnection {
  public:
-  // For a request that has come.
+  // Creates the passive side, for an MPA Request that has arrived.
   explicit IwarpConnection(std::unique_ptr<Handshake> request) : handshake_(std::move(request)) {}
-  // Sends one.
+  // Creates the active side, which connects and sends an MPA Request.
   IwarpConnection(CmId& owner, const IwarpDevice& device, const rdma_ucm_conn_param& parameters);
-  IwarpConnection(const IwarpConnection&) = delete;
-  IwarpConnection& operator=(const IwarpConnection&) = delete;
   ~IwarpConnection() override;
 
   void DescribeRequest(rdma_ucm_event_resp& event) const override;
@@ -35,11 +33,11 @@ class IwarpConnection final : public CmConnection {
   datapath::Worker& worker() const;
   datapath::IwarpQp& IdleQp(const Pause& pause) const;
   datapath::IwarpQp* ConnectedQp(const Pause& pause) const;
-  datapath::IwarpQp* SendWhatIsPosted(const Pause& pause) const;
-  void Dial();
+  datapath::IwarpQp* SendPostedWrs(const Pause& pause) const;
+  void StartHandshake();
   std::unique_ptr<datapath::Stream> OpenStream() const;
   void OnReply();
-  void HandOver(auto agree);
+  void PassStreamToQp(auto agree);
   void Fail(int error, const std::string& why);
 
   wire::QpNumber qp_number_{};
@@ -47,7 +45,7 @@ class IwarpConnection final : public CmConnection {
   iwarp::Options options_;
   std::unique_ptr<Handshake> handshake_;
   bool connected_ = false;  // The stream has been handed to the QP.
-  bool ended_ = false;
+  bool ended_ = false;      // A failure or DISCONNECTED has been posted.
 };
 
 }  // namespace verbsd::daemon

@@ -13,7 +13,7 @@ constexpr size_t kMaxPending = 4096;
 }  // namespace
 
 IwarpListener::IwarpListener(CmId& owner) : id_(owner) {
-  for (const auto& device : id_.service().devices()) Serve(*device);
+  for (const auto& device : id_.service().devices()) AddDevice(*device);
 }
 
 bool IwarpListener::ListensOnIwarp(const Device& device) const {
@@ -21,7 +21,7 @@ bool IwarpListener::ListensOnIwarp(const Device& device) const {
 }
 
 // A program that means to use RoCE may have that TCP port itself, and must not fail because of it.
-void IwarpListener::Serve(Device& device) {
+void IwarpListener::AddDevice(Device& device) {
   if (!ListensOnIwarp(device) || !device.reaches_other_hosts()) return;
   try {
     OpenPorts(dynamic_cast<IwarpDevice&>(device));
@@ -30,7 +30,7 @@ void IwarpListener::Serve(Device& device) {
       return id_.ListensOn(*other) && !ListensOnIwarp(*other);
     });
     if (!has_roce) throw;
-    Log(Severity::kInfo, "pid ", id_.channel().peer().pid,
+    Log(Severity::kInfo, "pid ", id_.channel().client().pid,
         ": rdma_listen serves RoCE alone: ", failure.what());
   }
 }
@@ -38,50 +38,48 @@ void IwarpListener::Serve(Device& device) {
 void IwarpListener::OpenPorts(const IwarpDevice& device) {
   const Binding& binding = id_.binding();
   const auto take = [this](IncomingStream incoming) {
-    if (!incoming.local.ip.is_loopback()) Take(std::move(incoming));
+    if (!incoming.local.ip.is_loopback()) OnConnection(std::move(incoming));
   };
   if (!kernel_listener_) {
-    kernel_listener_.emplace(id_.service().loop(), binding.address, binding.one_family,
+    kernel_listener_.emplace(id_.service().loop(), binding.address, binding.afonly,
                              TcpOptions{id_.traffic_class(), device.options().timeout}, take);
   }
   if (device.own_tcp() == nullptr) return;
   std::list<OwnTcp::Listener>& listeners = own_listeners_[device.id()];
   listeners.emplace_back(*device.own_tcp(), binding.address, id_.traffic_class(), take);
-  if (binding.address.ip == wire::IpAddress{} && !binding.one_family) {
+  if (binding.address.ip == wire::IpAddress{} && !binding.afonly) {
     const SocketAddress any_v4{wire::IpAddress::FromV4({}), binding.address.port};
     listeners.emplace_back(*device.own_tcp(), any_v4, id_.traffic_class(), take);
   }
 }
 
-void IwarpListener::Forget(const Device& device) {
+void IwarpListener::RemoveDevice(const Device& device) {
   for (PendingList* list : {&awaiting_request_, &requested_}) {
     list->remove_if([&](const Pending& pending) { return pending.local.device == &device; });
   }
   own_listeners_.erase(device.id());
 }
 
-// When there are too many, the one that has been silent for longest makes room, so that idle
+// At the limit, the connection that has waited longest for its MPA Request is dropped, so that idle
 // connections cannot keep real ones out.
-bool IwarpListener::Take(IncomingStream incoming) {
-  const auto local = FindLocal(
-      id_.service().devices(), [&](const Device& device) { return ListensOnIwarp(device); },
-      incoming.local);
+bool IwarpListener::OnConnection(IncomingStream incoming) {
+  const auto local = id_.service().FindLocal(
+      [&](const Device& device) { return ListensOnIwarp(device); }, incoming.local);
   if (!local) return false;
-  const Peer& user = id_.channel().peer();
+  const Client& client = id_.channel().client();
   while (awaiting_request_.size() + requested_.size() >= kMaxPending ||
-         !user.MayTake(Resource::kHalfOpen)) {
+         !client.WithinQuota(Resource::kHalfOpen)) {
     local->device->Count(PortCounter::kMpaStartupErrors);
     if (awaiting_request_.empty()) return true;
     awaiting_request_.pop_front();
   }
-  auto stream = Captured(std::move(incoming.stream), incoming.local, incoming.peer, false);
   const iwarp::Options& options = dynamic_cast<IwarpDevice&>(*local->device).options();
   PendingList fresh(1);
   const auto pending = fresh.begin();
-  *pending = {
-      *local, incoming.peer, user.Take(Resource::kHalfOpen),
-      std::make_unique<Handshake>(id_.service().loop(), std::move(stream), options, std::nullopt,
-                                  [this, pending] { OnHandshakeDone(pending); })};
+  *pending = {*local, incoming.peer, client.ChargeFor(Resource::kHalfOpen),
+              std::make_unique<Handshake>(id_.service().loop(), std::move(incoming.stream),
+                                          incoming.local, incoming.peer, options, std::nullopt,
+                                          [this, pending] { OnHandshakeDone(pending); })};
   awaiting_request_.splice(awaiting_request_.end(), fresh);
   return true;
 }
@@ -89,7 +87,7 @@ bool IwarpListener::Take(IncomingStream incoming) {
 void IwarpListener::OnHandshakeDone(PendingList::iterator pending) {
   if (pending->handshake->startup().state() == iwarp::Startup::State::kRequested) {
     requested_.splice(requested_.end(), awaiting_request_, pending);
-    return Offer();
+    return PostRequests();
   }
   Device& device = *pending->local.device;
   device.Count(PortCounter::kMpaStartupErrors);
@@ -98,16 +96,17 @@ void IwarpListener::OnHandshakeDone(PendingList::iterator pending) {
   awaiting_request_.erase(pending);
 }
 
-// Only room in the backlog brings another call, so a channel that is full rejects them.
-void IwarpListener::Offer() {
+// Room in the backlog triggers another call, but room in the channel does not. So if the channel is
+// full, the waiting requests are rejected.
+void IwarpListener::PostRequests() {
   if (!id_.channel().has_room()) requested_.clear();
   while (!requested_.empty() && id_.has_room()) {
     Pending pending = std::move(requested_.front());
     requested_.pop_front();
-    if (!id_.channel().peer().MayTake(Resource::kCmIds)) continue;
-    id_.Spawn(pending.local, pending.peer,
-              std::make_unique<IwarpConnection>(std::move(pending.handshake)),
-              std::move(pending.half_open));
+    if (!id_.channel().client().WithinQuota(Resource::kCmIds)) continue;
+    id_.PostConnectRequest(pending.local, pending.peer,
+                           std::make_unique<IwarpConnection>(std::move(pending.handshake)),
+                           std::move(pending.half_open));
   }
 }
 

@@ -5,28 +5,24 @@
 #include <memory>
 #include <optional>
 
-#include "daemon/cm/addressing.h"
 #include "daemon/cm/handshake.h"
-#include "daemon/control/quotas.h"
+#include "daemon/cm/id.h"
 #include "daemon/device/iwarp_device.h"
 
 namespace verbsd::daemon {
 
-class CmId;
-
-// A listening id's TCP ports, and the connections that the application has yet to hear of.
+// A listening id's TCP ports, and the connections that it has not yet reported to the application.
 class IwarpListener {
  public:
   explicit IwarpListener(CmId& owner);
 
-  // An id on a wildcard address also hears the devices that are added later, as in Linux.
-  void Serve(Device& device);
-  void Forget(const Device& device);
-  // Reads the MPA request from a new stream. Returns false if the id does not listen on its
-  // address.
-  bool Take(IncomingStream incoming);
-  // Tells the application of as many requests as it has room for.
-  void Offer();
+  // An id on a wildcard address also listens on devices that are added later, as in Linux.
+  void AddDevice(Device& device);
+  void RemoveDevice(const Device& device);
+  // Starts to read the MPA Request. Returns false if the id does not listen on that address.
+  bool OnConnection(IncomingStream incoming);
+  // Posts as many CONNECT_REQUESTs as the backlog has room for.
+  void PostRequests();
 
  private:
   struct Pending {

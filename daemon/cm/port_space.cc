@@ -1,51 +1,48 @@
 #include "daemon/cm/port_space.h"
 
-#include <algorithm>
-
 #include "datapath/os/posix.h"
 #include "protocol/refusal.h"
 
 namespace verbsd::daemon {
 namespace {
 
-// Linux's default range.
+// This is the default of Linux's ip_local_port_range.
 constexpr uint32_t kFirstEphemeral = 32768;
 constexpr uint32_t kEphemeralCount = 28232;
-// The last pick stands, since only a listener on iWARP needs the port elsewhere too.
+// The last pick is kept even if TCP has that port, since only an iWARP listener needs both.
 constexpr int kMaxPicks = 32;
 
 }  // namespace
 
 bool Binding::Covers(const wire::IpAddress& ip) const {
   if (!address.ip.is_unspecified()) return address.ip == ip;
-  return address.ip.is_v4() ? ip.is_v4() : !(one_family && ip.is_v4());
+  return address.ip.is_v4() ? ip.is_v4() : !(afonly && ip.is_v4());
 }
 
-bool PortSpace::Conflicts(const Binding& binding, bool exclusive) const {
+void PortSpace::RequireFree(const Binding& binding, bool may_share) const {
   const auto found = by_service_.find(binding.service_id());
-  return found != by_service_.end() &&
-         std::ranges::any_of(found->second, [&](const Binding* other) {
-           const bool shared =
-               !exclusive && binding.reuse_address && other->reuse_address && !other->listening;
-           return other != &binding && !shared &&
-                  (other->Covers(binding.address.ip) || binding.Covers(other->address.ip));
-         });
+  if (found == by_service_.end()) return;
+  for (const Binding* other : found->second) {
+    if (other == &binding || (may_share && other->reuse_address && !other->listening)) continue;
+    if (other->Covers(binding.address.ip) || binding.Covers(other->address.ip)) {
+      Refuse(EADDRINUSE, "port ", binding.address.port, " is in use");
+    }
+  }
 }
 
 void PortSpace::PickPort(Binding& binding) const {
   const uint32_t start = Random() % kEphemeralCount;
-  uint32_t tried = 0;
-  do {
-    if (tried == kEphemeralCount) Refuse(EADDRNOTAVAIL, "no port is free");
-    binding.address.port =
-        static_cast<uint16_t>(kFirstEphemeral + (start + tried++) % kEphemeralCount);
-  } while (by_service_.contains(binding.service_id()));
+  for (uint32_t i = 0; i < kEphemeralCount; ++i) {
+    binding.address.port = static_cast<uint16_t>(kFirstEphemeral + (start + i) % kEphemeralCount);
+    if (!by_service_.contains(binding.service_id())) return;
+  }
+  Refuse(EADDRNOTAVAIL, "no port is free");
 }
 
 void PortSpace::Bind(Binding& binding,
                      const std::function<bool(const SocketAddress&)>& is_taken_elsewhere) {
   if (binding.address.port != 0) {
-    if (Conflicts(binding, false)) Refuse(EADDRINUSE, "port ", binding.address.port, " is in use");
+    RequireFree(binding, binding.reuse_address);
   } else {
     for (int picks = 0; picks < kMaxPicks; ++picks) {
       PickPort(binding);
@@ -63,7 +60,7 @@ void PortSpace::Unbind(const Binding& binding) {
 }
 
 void PortSpace::Listen(Binding& binding) {
-  if (Conflicts(binding, true)) Refuse(EADDRINUSE, "port ", binding.address.port, " is in use");
+  RequireFree(binding, /*may_share=*/false);
   binding.listening = true;
 }
 

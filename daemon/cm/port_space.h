@@ -12,13 +12,13 @@ namespace verbsd::daemon {
 
 class CmId;
 
-// One id's claim on an address and port.
+// The address and port that an id is bound to.
 struct Binding {
   CmId* owner = nullptr;
   uint16_t space = 0;  // rdma_ucm_port_space
   SocketAddress address;
   bool reuse_address = false;
-  bool one_family = false;  // An IPv6 wildcard that leaves IPv4 alone.
+  bool afonly = false;  // RDMA_OPTION_ID_AFONLY: an IPv6 wildcard does not cover IPv4.
   bool listening = false;
 
   bool Covers(const wire::IpAddress& ip) const;
@@ -28,16 +28,16 @@ struct Binding {
 // The RDMA CM's ports, which on RoCE have nothing to do with the kernel's TCP and UDP ports.
 class PortSpace {
  public:
-  // Picks a port if the binding has none. Refuses with EADDRINUSE or EADDRNOTAVAIL. It tries
-  // to pick none that `is_taken_elsewhere`.
+  // Refuses with EADDRINUSE or EADDRNOTAVAIL. If the binding has no port it picks an ephemeral one,
+  // preferably one for which `is_taken_elsewhere` is false.
   void Bind(Binding& binding, const std::function<bool(const SocketAddress&)>& is_taken_elsewhere);
   void Unbind(const Binding& binding);
-  // Refuses if anyone else has the port: a listener shares with nobody.
+  // Refuses if another id is bound to the same address and port, even with `reuse_address`.
   void Listen(Binding& binding);
   CmId* FindListener(uint64_t service_id, const wire::IpAddress& ip) const;
 
  private:
-  bool Conflicts(const Binding& binding, bool exclusive) const;
+  void RequireFree(const Binding& binding, bool may_share) const;
   void PickPort(Binding& binding) const;
 
   absl::flat_hash_map<uint64_t, absl::flat_hash_set<const Binding*>> by_service_;

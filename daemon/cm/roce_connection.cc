@@ -2,9 +2,7 @@
 
 #include "daemon/cm/channel.h"
 #include "daemon/cm/event_types.h"
-#include "daemon/cm/service.h"
 #include "daemon/uverbs/attributes.h"
-#include "protocol/refusal.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -12,7 +10,7 @@ namespace {
 using roce::cm::Terms;
 
 template <typename Message>
-constexpr size_t kRoom = sizeof(Message::private_data);
+constexpr size_t kDataSize = sizeof(Message::private_data);
 
 wire::QpNumber QpNumberOf(const rdma_ucm_conn_param& parameters) {
   return wire::QpNumber{parameters.qp_num & wire::kQpNumberMask};
@@ -36,21 +34,15 @@ Terms TermsFrom(const rdma_ucm_conn_param& parameters, Bytes prefix, size_t room
   return terms;
 }
 
-// A peer takes a request that names a connected QP to mean that its host has restarted, and ends
-// that connection. A number that names no QP is allowed, since programs connect without one.
-void CheckQpIsNotAnothers(const CmId& id, const rdma_ucm_conn_param& parameters) {
+// If a REQ names a connected QP, the peer treats that connection as stale and ends it. So the QP
+// must not be another user's. It need not exist, since some programs connect without one.
+void CheckQpOwner(const CmId& id, const rdma_ucm_conn_param& parameters) {
   const wire::QpNumber number = QpNumberOf(parameters);
   const Pause pause(id.local().device->workers().OfQp(number));
   const datapath::Qp* qp = pause->scheduler.FindQp(number);
-  if (qp != nullptr && qp->context().client().uid != id.channel().peer().uid) {
+  if (qp != nullptr && qp->context().client().uid != id.channel().client().uid) {
     Refuse(EINVAL, "QP 0x", absl::Hex(ToInteger(number)), " is another user's");
   }
-}
-
-uint32_t EventType(roce::cm::Event::Kind kind) {
-  static constexpr std::array kTypes{kConnectResponse, kEstablished,  kRejected,
-                                     kUnreachable,     kDisconnected, kTimeWaitExit};
-  return kTypes[static_cast<size_t>(kind)];
 }
 
 }  // namespace
@@ -58,12 +50,12 @@ uint32_t EventType(roce::cm::Event::Kind kind) {
 RoceConnection::RoceConnection(CmId& owner, roce::cm::Manager& manager, const roce::cm::Path& path,
                                const rdma_ucm_conn_param& parameters)
     : qp_number_(QpNumberOf(parameters)) {
-  BelongTo(owner);
-  CheckQpIsNotAnothers(owner, parameters);
+  SetId(owner);
+  CheckQpOwner(owner, parameters);
   const auto header =
       wire::IpCmHeader::For(owner.local().ip, owner.source().port, owner.destination().ip);
   const Terms terms = TermsFrom(parameters, AsBytes(header),
-                                owner.datagram() ? kRoom<wire::SidrReq> : kRoom<wire::Req>);
+                                owner.datagram() ? kDataSize<wire::SidrReq> : kDataSize<wire::Req>);
   connection_ = &manager.Connect(Now(), *this, owner.service_id(), path, terms, owner.datagram());
 }
 
@@ -72,7 +64,7 @@ RoceConnection::~RoceConnection() {
   connection_->Release(Now());
 }
 
-// The peer stops its QP when it hears of the disconnect, so what is posted must leave before that.
+// The peer stops its QP when it gets the DREQ, so the WRs already posted must be sent first.
 void RoceConnection::CatchUp() const {
   if (connection_->state() != roce::cm::Connection::State::kEstablished) return;
   const Pause pause(id().local().device->workers().OfQp(qp_number_));
@@ -94,14 +86,15 @@ void RoceConnection::DescribeRequest(rdma_ucm_event_resp& event) const {
 }
 
 void RoceConnection::Accept(const rdma_ucm_conn_param& parameters) {
-  CheckQpIsNotAnothers(id(), parameters);
+  CheckQpOwner(id(), parameters);
   qp_number_ = QpNumberOf(parameters);
-  const size_t room = connection_->datagram() ? kRoom<wire::SidrRep> : kRoom<wire::Rep>;
+  const size_t room = connection_->datagram() ? kDataSize<wire::SidrRep> : kDataSize<wire::Rep>;
   connection_->Accept(Now(), TermsFrom(parameters, {}, room));
 }
 
 void RoceConnection::Reject(uint8_t reason, Bytes private_data) {
-  if (private_data.size() > (connection_->datagram() ? kRoom<wire::SidrRep> : kRoom<wire::Rej>)) {
+  if (private_data.size() >
+      (connection_->datagram() ? kDataSize<wire::SidrRep> : kDataSize<wire::Rej>)) {
     Refuse(EINVAL, "there is too much private data");
   }
   const auto why =
@@ -115,8 +108,9 @@ void RoceConnection::Disconnect() {
 }
 
 void RoceConnection::Establish() {
-  if (connection_->state() == roce::cm::Connection::State::kEstablished)
+  if (connection_->state() == roce::cm::Connection::State::kEstablished) {
     Refuse(EISCONN, "it is established already");
+  }
   connection_->Establish();
 }
 
@@ -142,10 +136,10 @@ void RoceConnection::Describe(const Terms& terms, Bytes private_data,
   attach_data(event.param.conn);
 }
 
-uint32_t RoceConnection::id_number() const { return id().number(); }
-
 void RoceConnection::OnEvent(const roce::cm::Event& event) {
-  rdma_ucm_event_resp response = id().NewEvent(EventType(event.kind), event.status);
+  static constexpr std::array kTypes{kConnectResponse, kEstablished,  kRejected,
+                                     kUnreachable,     kDisconnected, kTimeWaitExit};
+  auto response = id().NewEvent(kTypes[static_cast<size_t>(event.kind)], event.status);
   Describe(event.terms, event.terms.private_data, response);
   id().Post(response);
 }

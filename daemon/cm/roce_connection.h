@@ -1,16 +1,16 @@
 #pragma once
 
-#include "daemon/cm/connection.h"
+#include "daemon/cm/id.h"
 #include "protocol/roce/cm/manager.h"
 
 namespace verbsd::daemon {
 
-// Between the ucma ABI and a connection of the RoCE connection manager.
+// An id's RoCE connection. It translates between the ucma ABI and the InfiniBand CM.
 class RoceConnection final : public CmConnection, public roce::cm::User {
  public:
-  // For a request that has come.
+  // Creates the passive side, for a REQ or SIDR_REQ that has arrived.
   explicit RoceConnection(roce::cm::Connection& request) : connection_(&request) {}
-  // Sends one.
+  // Creates the active side, which sends a REQ or SIDR_REQ.
   RoceConnection(CmId& owner, roce::cm::Manager& manager, const roce::cm::Path& path,
                  const rdma_ucm_conn_param& parameters);
   RoceConnection(const RoceConnection&) = delete;
@@ -26,7 +26,7 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   const roce::cm::Path* path() const override { return &connection_->path(); }
   void AddQpAttributes(ibv_qp_attr& attributes, unsigned& mask) const override;
 
-  uint32_t id_number() const override;
+  uint32_t id_number() const override { return id().number(); }
   void OnEvent(const roce::cm::Event& event) override;
 
  private:

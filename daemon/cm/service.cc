@@ -1,7 +1,5 @@
 #include "daemon/cm/service.h"
 
-#include <algorithm>
-
 #include "daemon/cm/channel.h"
 #include "daemon/cm/iwarp_listener.h"
 #include "datapath/os/log.h"
@@ -16,13 +14,53 @@ CmService::CmService(EventLoop& loop, const Devices& devices, Netlink& netlink)
         if (CmId* id = FindId(number)) id->OnQpDisconnected();
       }) {}
 
+// Returns the first device that passes both filters, RoCE before iWARP.
+Device* CmService::FindDevice(DeviceFilter usable, DeviceFilter suits) const {
+  for (const auto transport : {config::Transport::kRoce, config::Transport::kIwarp}) {
+    for (const auto& device : devices_) {
+      if (device->transport() == transport && usable(*device) && suits(*device)) {
+        return device.get();
+      }
+    }
+  }
+  return nullptr;
+}
+
+std::optional<LocalAddress> CmService::FindLocal(DeviceFilter usable,
+                                                 const SocketAddress& address) const {
+  const wire::IpAddress& ip = address.ip;
+  const wire::IpAddress gid = ip.is_loopback() ? ip.LoopbackOfFamily() : ip;
+  Device* owner = FindDevice(usable, [&](const Device& device) {
+    return device.Has({.ip = gid, .scope = address.scope});
+  });
+  if (owner != nullptr) return LocalAddress{owner, ip, gid};
+  if (!ip.is_loopback()) return std::nullopt;
+
+  Device* any = FindDevice(usable, [](const Device& device) { return device.is_up(); });
+  if (any == nullptr) return std::nullopt;
+  return LocalAddress{any, ip, any->gids().front()};
+}
+
+LocalAddress CmService::ChooseSource(DeviceFilter usable, const SocketAddress& destination) const {
+  if (const auto local = FindLocal(usable, destination)) return *local;
+  const auto route = netlink_.FindRoute(destination.ip, static_cast<int>(destination.scope));
+  if (!route) Refuse(ENETUNREACH, "there is no route to ", destination.ip.ToString());
+  Device* device = FindDevice(usable, [&](const Device& candidate) {
+    return candidate.interface().index() == route->interface && candidate.GidIndex(route->source);
+  });
+  if (device == nullptr) {
+    Refuse(ENODEV, "the route to ", destination.ip.ToString(),
+           " is through no device that the process can see: serve that interface with --netdev");
+  }
+  return {device, route->source, route->source};
+}
+
 bool CmService::HasDeviceAt(const SocketAddress& address) const {
   return std::ranges::any_of(devices_, [&](const auto& device) { return device->Has(address); });
 }
 
 bool CmService::IsLocal(const SocketAddress& address) const {
-  const auto any = [](const Device&) { return true; };
-  return FindLocal(devices_, any, address).has_value();
+  return FindLocal([](const Device&) { return true; }, address).has_value();
 }
 
 // librdmacm keeps these numbers in an int.
@@ -36,7 +74,7 @@ uint32_t CmService::NewNumber() {
 CmId& CmService::CreateId(CmChannel& channel, uint16_t space, bool datagram) {
   const uint32_t number = NewNumber();
   CmId& id = *(ids_[number] = std::make_unique<CmId>(*this, channel, number, space, datagram));
-  channel.Adopt(id);
+  channel.AddId(id);
   return id;
 }
 
@@ -49,9 +87,9 @@ void CmService::OnDeviceAdded(Device& device) {
   agents_[device.id()] = CmAgent::For(*this, device);
   for (const auto& [number, id] : ids_) {
     try {
-      if (IwarpListener* listener = id->iwarp_listener()) listener->Serve(device);
+      if (IwarpListener* listener = id->iwarp_listener()) listener->AddDevice(device);
     } catch (const std::system_error& failure) {
-      Log(Severity::kWarning, "pid ", id->channel().peer().pid,
+      Log(Severity::kWarning, "pid ", id->channel().client().pid,
           ": its listener cannot hear a new iWARP device: ", failure.what());
     }
   }
@@ -62,12 +100,12 @@ void CmService::OnDeviceAdded(Device& device) {
 void CmService::OnDeviceRemoval(const Device& device) {
   std::vector<uint32_t> numbers;
   for (const auto& [number, id] : ids_) {
-    if (IwarpListener* listener = id->iwarp_listener()) listener->Forget(device);
+    if (IwarpListener* listener = id->iwarp_listener()) listener->RemoveDevice(device);
     if (id->local().device == &device) numbers.push_back(number);
   }
   for (const uint32_t number : numbers) {
     CmId* id = FindId(number);
-    if (id != nullptr && !id->is_announced()) id->channel().WithdrawRequest(*id);
+    if (id != nullptr && !id->is_reported()) id->channel().WithdrawRequest(*id);
     if (CmId* remaining = FindId(number)) remaining->OnDeviceRemoval();
   }
   agents_.erase(device.id());

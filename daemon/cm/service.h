@@ -4,6 +4,7 @@
 #include <memory>
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/functional/function_ref.h>
 
 #include "daemon/cm/agent.h"
 #include "daemon/cm/id.h"
@@ -11,19 +12,23 @@
 
 namespace verbsd::daemon {
 
-// What all of the daemon's RDMA CM clients share: the ids, the ports, and each device's agent.
+// The state that all RDMA CM clients share: the ids, the port spaces, and each device's agent.
 class CmService {
  public:
+  using DeviceFilter = absl::FunctionRef<bool(const Device&)>;
+
   CmService(EventLoop& loop, const Devices& devices, Netlink& netlink);
 
   EventLoop& loop() const { return loop_; }
   const Devices& devices() const { return devices_; }
-  Netlink& netlink() const { return netlink_; }
   PortSpace& ports() { return ports_; }
   CmAgent& AgentOf(const Device& device) const { return *agents_.at(device.id()); }
   // Workers post an id's number here when its QP has left its connection.
   MessageQueue<uint32_t>& disconnected_ids() { return disconnected_ids_; }
 
+  std::optional<LocalAddress> FindLocal(DeviceFilter usable, const SocketAddress& address) const;
+  // Returns the source address of the kernel's route, and refuses if no usable device has it.
+  LocalAddress ChooseSource(DeviceFilter usable, const SocketAddress& destination) const;
   bool HasDeviceAt(const SocketAddress& address) const;
   // Unlike HasDeviceAt, this also accepts any loopback address.
   bool IsLocal(const SocketAddress& address) const;
@@ -39,6 +44,8 @@ class CmService {
   void OnDeviceRemoval(const Device& device);
 
  private:
+  Device* FindDevice(DeviceFilter usable, DeviceFilter suits) const;
+
   EventLoop& loop_;
   const Devices& devices_;
   Netlink& netlink_;

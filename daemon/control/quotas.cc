@@ -12,11 +12,11 @@ bool Quotas::Admit(uid_t uid, Resource resource, uint64_t amount) {
   const auto fits = [amount](uint64_t used, uint64_t most) {
     return used <= most && amount <= most - used;
   };
-  const bool past_own = !fits(own, limits_.per_user[i]);
-  if (!past_own && fits(used_[i], limits_.overall[i])) return true;
+  const bool own_full = !fits(own, limits_.per_user[i]);
+  if (!own_full && fits(used_[i], limits_.overall[i])) return true;
   ++refusals_[i];
-  Log(Severity::kWarning, "uid ", uid, " was refused: limits.", past_own ? "per_user." : "overall.",
-      config::kResources[i].name, " is ", (past_own ? limits_.per_user : limits_.overall)[i]);
+  Log(Severity::kWarning, "uid ", uid, " was refused: limits.", own_full ? "per_user." : "overall.",
+      config::kResources[i].name, " is ", (own_full ? limits_.per_user : limits_.overall)[i]);
   return false;
 }
 

@@ -12,8 +12,8 @@ namespace verbsd::daemon {
 
 using config::Resource;
 
-// How much of each resource each user holds, and the limits on that. Lowering a limit takes nothing
-// away: it only refuses more.
+// Each user's usage of each resource, and the limits on it. Lowering a limit takes nothing away
+// from a user who is over it, and only refuses further requests.
 class Quotas {
  public:
   explicit Quotas(const config::Limits& limits) : limits_(limits) {}
@@ -23,7 +23,7 @@ class Quotas {
   const std::map<uid_t, config::Amounts>& used_by_user() const { return used_by_user_; }
   const config::Amounts& refusals() const { return refusals_; }
 
-  // A no is counted, and logged with the key to raise.
+  // Returns whether `amount` more is within the limits. If not, it counts and logs the refusal.
   bool Admit(uid_t uid, Resource resource, uint64_t amount = 1);
   void Add(uid_t uid, Resource resource, int64_t change);
 
@@ -34,18 +34,18 @@ class Quotas {
   config::Amounts refusals_{};
 };
 
-// So much of a resource, held against a user for as long as this lives.
+// An amount of a resource that counts against a user's quota until this object is destroyed.
 class Charge {
  public:
   Charge() = default;
-  // Starts with nothing.
   Charge(Quotas& quotas, uid_t uid, Resource resource)
       : quotas_(&quotas), uid_(uid), resource_(resource) {}
   Charge(Charge&& other) noexcept { *this = std::move(other); }
   Charge& operator=(Charge&& other) noexcept;
   ~Charge();
 
-  // Both refuse with ENOMEM to go past a limit.
+  int64_t amount() const { return amount_; }
+  // These refuse with ENOMEM if the increase would exceed a limit.
   void RequireRoom(uint64_t amount) const;
   void Add(int64_t change);
 

@@ -1,7 +1,6 @@
 #include "daemon/control/server.h"
 
 #include <grp.h>
-#include <sys/epoll.h>
 
 #include <fstream>
 
@@ -14,7 +13,7 @@
 namespace verbsd::daemon {
 namespace {
 
-void OpenTo(const config::Settings& settings, const char* socket) {
+void SetSocketPermissions(const config::Settings& settings, const char* socket) {
   const std::string& name = settings.socket_group;
   const std::string doing = "giving the socket to group " + name;
   if (!name.empty()) {
@@ -35,12 +34,12 @@ UniqueFd Listen(const std::filesystem::path& dir, const config::Settings& settin
   unlink(address.sun_path);
   CheckCall(bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
             doing);
-  OpenTo(settings, address.sun_path);
+  SetSocketPermissions(settings, address.sun_path);
   CheckCall(listen(listener.get(), SOMAXCONN), doing);
   return listener;
 }
 
-Peer Identify(const UniqueFd& socket, Quotas& quotas) {
+Client Identify(const UniqueFd& socket, Quotas& quotas) {
   ucred credentials{};
   socklen_t size = sizeof credentials;
   CheckCall(getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &size),
@@ -64,35 +63,36 @@ Server::Server(EventLoop& loop, const std::filesystem::path& runtime_dir,
 
 Server::~Server() {
   unlink(path_.c_str());
-  const Impatience::Spell spell(impatience_);
+  const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
   connections_.clear();
 }
 
-Census Server::TakeCensus() const {
-  Census census;
+ObjectCounts Server::CountObjects() const {
+  ObjectCounts counts;
   for (const auto& [fd, connection] : connections_) {
-    if (connection.session) connection.session->AddTo(census);
+    if (connection->session) connection->session->CountObjects(counts);
   }
-  return census;
+  return counts;
 }
 
-Listing Server::ListFor(const Peer& reader) const {
+Listing Server::ListFor(const Client& reader) const {
   Listing listing;
   for (const auto& [fd, connection] : connections_) {
-    if (connection.session && reader.MaySee(connection.peer)) connection.session->List(listing);
+    Session* session = connection->session.get();
+    if (session != nullptr && reader.MaySee(connection->client)) session->List(listing);
   }
   return listing;
 }
 
 void Server::CloseSessionsOf(uint16_t device) {
-  const Impatience::Spell spell(impatience_);
+  const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
   absl::erase_if(connections_, [&](const auto& entry) {
-    return entry.second.session && entry.second.session->DependsOn(device);
+    return entry.second->session && entry.second->session->DependsOn(device);
   });
 }
 
 void Server::Accept() {
-  const Impatience::Spell spell(impatience_);
+  const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
   const int fd = accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
   if (fd < 0) {
     if (errno != EMFILE && errno != ENFILE) return;
@@ -103,23 +103,19 @@ void Server::Accept() {
     return;
   }
   UniqueFd socket(fd);
-  Peer peer = Identify(socket, quotas_);
-  // An operator is not counted, and so can always get in to see who has taken everything.
-  if (!peer.is_operator() && !peer.MayTake(Resource::kClients)) return;
+  Client client = Identify(socket, quotas_);
+  // An operator is not charged, and so can always connect to see who has used up a limit.
+  if (!client.is_operator() && !client.WithinQuota(Resource::kClients)) return;
 
-  Connection& connection = connections_[fd];
-  connection.socket = std::move(socket);
-  connection.charge = peer.Take(Resource::kClients, peer.is_operator() ? 0 : 1);
-  connection.peer = std::move(peer);
-  try {
-    connection.watch.emplace(loop_, fd, EPOLLIN, [this, fd] {
-      const Impatience::Spell serving(impatience_);
-      if (!Serve(connections_.at(fd))) connections_.erase(fd);
-    });
-  } catch (const std::system_error&) {
-    connections_.erase(fd);
-    throw;
-  }
+  auto connection = std::make_unique<Connection>();
+  connection->socket = std::move(socket);
+  connection->charge = client.ChargeFor(Resource::kClients, client.is_operator() ? 0 : 1);
+  connection->client = std::move(client);
+  connection->watch.emplace(loop_, fd, EPOLLIN, [this, fd] {
+    const auto while_serving = interrupt_timer_.InterruptBlockingCalls();
+    if (!Serve(*connections_.at(fd))) connections_.erase(fd);
+  });
+  connections_[fd] = std::move(connection);
 }
 
 bool Server::Serve(Connection& connection) {
@@ -128,14 +124,14 @@ bool Server::Serve(Connection& connection) {
   abi::Descriptors fds;
   const ssize_t size = abi::ReceiveMessage(connection.socket.get(), exchange.request, body, fds);
   const int error = errno;
-  for (size_t i = 0; i < fds.count; ++i) exchange.received.emplace_back(fds.fds[i]);
+  for (size_t i = 0; i < fds.count; ++i) exchange.received_fds.emplace_back(fds.fds[i]);
   if (size < 0 && error != EBADMSG) return error == EAGAIN;
 
   const uint64_t serial = exchange.request.serial;
   if (exchange.request.version != abi::kVersion || size < 0) {
     ++bad_requests_;
     exchange.reply.error = size < 0 ? EBADMSG : EPROTO;
-    Log(Severity::kWarning, "pid ", connection.peer.pid, " sent ",
+    Log(Severity::kWarning, "pid ", connection.client.pid, " sent ",
         size < 0 ? "a malformed request"
                  : absl::StrCat("a request of ABI version ", exchange.request.version,
                                 ", and this daemon has ", abi::kVersion));
@@ -145,28 +141,28 @@ bool Server::Serve(Connection& connection) {
   }
 
   exchange.reply.serial = serial;
-  for (const UniqueFd& fd : exchange.given) exchange.lent.push_back(fd.get());
-  // A client has one request outstanding, so a socket that is full has a client that is broken.
+  for (const UniqueFd& fd : exchange.owned_fds) exchange.borrowed_fds.push_back(fd.get());
+  // A client has at most one request outstanding, so a full socket means that it is broken.
   return abi::SendMessage(connection.socket.get(), exchange.reply, exchange.response,
-                          exchange.lent);
+                          exchange.borrowed_fds);
 }
 
 void Server::Dispatch(Connection& connection, Exchange& exchange) {
   try {
     if (connection.session) return connection.session->Handle(exchange);
-    connection.session = opener_(exchange, connection.peer);
+    connection.session = opener_(exchange, connection.client);
   } catch (const std::exception& failure) {
     const auto* refusal = dynamic_cast<const std::system_error*>(&failure);
     const int error = refusal != nullptr ? refusal->code().value() : ENOMEM;
     const bool for_device = exchange.request.call == abi::Call::kUverbs;
     exchange = {.reply = {.error = error}};
-    // A session logs its own refusals. A device counts them too, and so does a limit.
+    // Sessions and quotas log their own refusals, and devices and quotas count theirs.
     if (refusal != nullptr && (connection.session || error == ENOMEM)) {
       if (!for_device && (error == EINVAL || error == ENOENT)) ++bad_requests_;
       return;
     }
     ++bad_requests_;
-    Log(Severity::kWarning, "pid ", connection.peer.pid, ": ", failure.what());
+    Log(Severity::kWarning, "pid ", connection.client.pid, ": ", failure.what());
   }
 }
 

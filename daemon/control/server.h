@@ -5,47 +5,45 @@
 #include <memory>
 #include <optional>
 
-#include <absl/container/node_hash_map.h>
+#include <absl/container/flat_hash_map.h>
 
 #include "config/settings.h"
-#include "daemon/control/impatience.h"
+#include "daemon/control/interrupt_timer.h"
 #include "daemon/control/session.h"
 #include "datapath/os/event_loop.h"
 
 namespace verbsd::daemon {
 
-// The control socket: accepts clients, and passes their requests to their sessions.
+// The server of the control socket. It accepts clients, and passes requests to their sessions.
 class Server {
  public:
-  // Handles a request on a connection that has no session yet. Returns one if that opened it.
-  using Opener = std::function<std::unique_ptr<Session>(Exchange&, const Peer&)>;
+  // Handles a request on a connection that has no session. Returns the new session, or null.
+  using Opener = std::function<std::unique_ptr<Session>(Exchange&, const Client&)>;
 
   // Anyone may connect, as with /dev/infiniband, unless the settings say private or name a group.
   Server(EventLoop& loop, const std::filesystem::path& runtime_dir,
          const config::Settings& settings, Quotas& quotas, Opener opener);
-  Server(const Server&) = delete;
-  Server& operator=(const Server&) = delete;
   ~Server();
 
   bool has_clients() const { return !connections_.empty(); }
-  // Messages that made no sense, other than a device's commands.
+  // Counts invalid requests, except for uverbs commands, which each device counts.
   uint64_t bad_requests() const { return bad_requests_; }
-  Census TakeCensus() const;
-  Listing ListFor(const Peer& reader) const;
-  // To those clients it looks as if the daemon had stopped: they get IBV_EVENT_DEVICE_FATAL.
+  ObjectCounts CountObjects() const;
+  Listing ListFor(const Client& reader) const;
+  // Those clients get IBV_EVENT_DEVICE_FATAL, as if the daemon had stopped.
   void CloseSessionsOf(uint16_t device);
 
  private:
   struct Connection {
     UniqueFd socket;
-    Peer peer;
+    Client client;
     Charge charge;
     std::unique_ptr<Session> session;
     std::optional<EventLoop::Watch> watch;
   };
 
   void Accept();
-  // False once the connection must close.
+  // Serves one request. Returns false if the connection must be closed.
   bool Serve(Connection& connection);
   void Dispatch(Connection& connection, Exchange& exchange);
 
@@ -53,11 +51,11 @@ class Server {
   std::filesystem::path path_;
   Quotas& quotas_;
   Opener opener_;
-  Impatience impatience_;
+  InterruptTimer interrupt_timer_;
   UniqueFd listener_;
-  UniqueFd spare_ = MakeEventFd();  // Given up to turn a client away when descriptors run out.
+  UniqueFd spare_ = MakeEventFd();  // Closed on EMFILE, to accept and drop a client.
   EventLoop::Watch watch_;
-  absl::node_hash_map<int, Connection> connections_;
+  absl::flat_hash_map<int, std::unique_ptr<Connection>> connections_;
   uint64_t bad_requests_ = 0;
 };
 

@@ -18,14 +18,14 @@ namespace verbsd::daemon {
 struct Exchange {
   abi::Request request;
   Bytes body;
-  std::vector<UniqueFd> received;
+  std::vector<UniqueFd> received_fds;
 
   abi::Reply reply;
   std::vector<uint8_t> response;
-  std::vector<int> lent;        // Sent, and still the daemon's.
-  std::vector<UniqueFd> given;  // Sent, then closed.
+  std::vector<int> borrowed_fds;    // Sent with the reply, and left open.
+  std::vector<UniqueFd> owned_fds;  // Sent with the reply, and then closed.
 
-  // The next part of the body.
+  // Consumes the next part of the body.
   template <Plain T>
   T Read() {
     if (body.size() < sizeof(T)) Refuse(EINVAL, "the command is truncated");
@@ -38,8 +38,8 @@ struct Exchange {
   }
 
   UniqueFd TakeDescriptor() {
-    if (received.size() != 1) Refuse(EINVAL, "the request must carry one descriptor");
-    return std::move(received.front());
+    if (received_fds.size() != 1) Refuse(EINVAL, "the request must carry one descriptor");
+    return std::move(received_fds.front());
   }
 };
 
@@ -50,30 +50,30 @@ struct Listing {
   std::vector<Row> qps, cqs, mrs, cm_ids;
 };
 
-// The process at the other end of a connection.
-struct Peer {
+// The process at the other end of a control connection.
+struct Client {
   pid_t pid = 0;
   uid_t uid = 0;
-  std::string command;  // Its own choice, so all but printable ASCII is escaped.
+  std::string command;  // /proc/PID/comm, escaped because the process chooses it.
   Quotas* quotas = nullptr;
 
-  // Whoever could read the daemon's memory anyway may see every client.
+  // Root and the daemon's own user may see every client, since they could read its memory anyway.
   bool is_operator() const { return uid == 0 || uid == geteuid(); }
-  bool MaySee(const Peer& other) const { return is_operator() || uid == other.uid; }
+  bool MaySee(const Client& other) const { return is_operator() || uid == other.uid; }
 
-  // For where no client waits for an answer.
-  bool MayTake(Resource resource, uint64_t amount = 1) const {
+  // Returns false where ChargeFor would refuse, for callers that have no command to fail.
+  bool WithinQuota(Resource resource, uint64_t amount = 1) const {
     return quotas->Admit(uid, resource, amount);
   }
-  // Refuses past a limit.
-  Charge Take(Resource resource, int64_t amount = 1) const {
+  // Refuses with ENOMEM if a limit would be exceeded.
+  Charge ChargeFor(Resource resource, int64_t amount = 1) const {
     Charge charge(*quotas, uid, resource);
     charge.Add(amount);
     return charge;
   }
 
-  // Says whose an object is, and where.
-  Row Owning(const std::string& device, Row row) const {
+  // Prefixes an object's row with the fields that name this process and the device.
+  Row DescribeObject(const std::string& device, Row row) const {
     row.insert(
         row.begin(),
         {{"pid", static_cast<uint64_t>(pid)}, {"comm", command}, {"uid", uid}, {"device", device}});
@@ -81,17 +81,18 @@ struct Peer {
   }
 };
 
-// How many of each kind of object exist.
-using Census = std::map<std::string, uint64_t>;
+// The number of objects of each kind, by the name that `verbsctl status` shows.
+using ObjectCounts = std::map<std::string, uint64_t>;
 
-// What a connection has become. Destroying it releases all that the client had.
+// The state of a control connection: an open device, an RDMA CM event channel or a capture.
+// Destroying it releases all of its objects.
 class Session {
  public:
   virtual ~Session() = default;
 
-  // Throws std::system_error to refuse.
+  // Refuses a request by throwing std::system_error.
   virtual void Handle(Exchange& exchange) = 0;
-  virtual void AddTo(Census& census) const = 0;
+  virtual void CountObjects(ObjectCounts& counts) const = 0;
   virtual void List(Listing& /*listing*/) const {}
   // Returns whether it must be closed before the device with that id is removed.
   virtual bool DependsOn(uint16_t /*device*/) const { return false; }

@@ -4,7 +4,7 @@
 
 namespace verbsd::daemon {
 
-// What verbsctl asks for with abi::Call::kReport. The reply carries a file.
+// The reports that verbsctl requests with abi::Call::kReport. The reply carries a memfd.
 enum class Topic : uint8_t {
   kOverview,   // JSON: status and counters.
   kResources,  // JSON: the objects that the caller may see.

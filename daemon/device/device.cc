@@ -45,7 +45,7 @@ void Device::Reach(const wire::IpAddress& destination) {
     Refuse(ENETUNREACH, destination.ToString(), " is on another host, and ", name(),
            " reaches only this one: start `verbsd --netdev IF` to reach others");
   }
-  if (!wire::ImpliedMac(destination) && !interface().next_hops().Want(destination)) {
+  if (!wire::ImpliedMac(destination) && !interface().next_hops().Track(destination)) {
     Refuse(ENETUNREACH, "there is no route to ", destination.ToString(), " through ",
            interface().name());
   }

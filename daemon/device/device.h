@@ -2,7 +2,6 @@
 
 #include <infiniband/verbs.h>
 
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>

@@ -21,7 +21,7 @@ std::string HexGroups(Bytes bytes) {
   return text;
 }
 
-// NCCL takes this for a PCI address, and devices that differ only in its end for ports of one card.
+// NCCL reads this as a PCI address, and would merge devices that differed only in its last part.
 std::string BusName(const Device& device) {
   return absl::StrFormat("%04x:%02x:00.0", device.id() >> 8, device.id() & 0xff);
 }
@@ -55,33 +55,34 @@ SysfsTree::SysfsTree(fs::path root, std::chrono::milliseconds lifespan)
 
 SysfsTree::~SysfsTree() { Clear(); }
 
-// Takes only what is ours: the runtime folder is the user's choice, and may have a `sys` already.
+// Removes only our files, since the user chooses the runtime directory and it may have a `sys`.
 void SysfsTree::Clear() {
   std::error_code ignored;
   for (const char* ours :
        {"class/infiniband", "class/infiniband_verbs", "class/misc/rdma_cm", "devices/verbsd"}) {
     fs::remove_all(root_ / ours, ignored);
   }
-  for (const char* if_empty : {"class/misc", "class", "devices", ""})
+  for (const char* if_empty : {"class/misc", "class", "devices", ""}) {
     fs::remove(root_ / if_empty, ignored);
+  }
 }
 
-// A reader sees the old contents or the new, never a part. Nobody reads a device that is being
-// added, so its hundreds of files are spared the draft.
+// A file is replaced by rename, so that no reader sees it partly written. Nobody reads a device
+// that is being added, so its hundreds of files are written in place.
 void SysfsTree::WriteFile(const fs::path& path, const std::string& line) {
   const auto known = written_.find(path.native());
   if (known != written_.end() && known->second == line) return;
   if (known == written_.end()) fs::create_directories(path.parent_path());
-  const fs::path draft = adding_ ? path : root_ / "devices/verbsd/.draft";
-  std::ofstream file(draft);
+  const fs::path temporary = adding_ ? path : root_ / "devices/verbsd/.draft";
+  std::ofstream file(temporary);
   file << line << '\n';
   file.close();
   CheckCall(file ? 0 : -1, "writing " + path.string());
-  if (!adding_) fs::rename(draft, path);
+  if (!adding_) fs::rename(temporary, path);
   written_[path.native()] = line;
 }
 
-fs::path SysfsTree::FolderOf(const Device& device) const {
+fs::path SysfsTree::DirectoryOf(const Device& device) const {
   return root_ / "devices/verbsd" / BusName(device) / "infiniband" / device.name();
 }
 
@@ -105,8 +106,8 @@ void SysfsTree::Add(Device& device) {
   WriteFile(bus / node / "ports/1/link_layer", "Ethernet");
   WriteFile(bus / node / "ports/1/rate", "10 Gb/sec (1X QDR)");
   WriteFile(bus / node / "ports/1/pkeys/0", "0xffff");
-  for (const char* folder : {"hw_counters", "ports/1/hw_counters"}) {
-    WriteFile(bus / node / folder / "lifespan", absl::StrCat(lifespan_.count()));
+  for (const char* directory : {"hw_counters", "ports/1/hw_counters"}) {
+    WriteFile(bus / node / directory / "lifespan", absl::StrCat(lifespan_.count()));
   }
   Update(device);
   UpdateCounters(device);
@@ -135,14 +136,14 @@ void SysfsTree::Remove(const Device& device) {
 }
 
 void SysfsTree::Update(const Device& device) {
-  const fs::path port = FolderOf(device) / "ports/1";
+  const fs::path port = DirectoryOf(device) / "ports/1";
   WriteFile(port / "state", device.is_up() ? "4: ACTIVE" : "1: DOWN");
   WriteFile(port / "phys_state", device.is_up() ? "5: LinkUp" : "3: Disabled");
   for (size_t i = 0; i < device.gids().size(); ++i) {
     const std::string index = std::to_string(i);
     const fs::path ndev = port / "gid_attrs/ndevs" / index;
     const bool used = !device.gids()[i].is_unspecified();
-    // libibverbs reads the type of a free entry too. A GID that can be read has its interface.
+    // libibverbs reads a free entry's type too. The netdev file exists whenever the GID is set.
     WriteFile(port / "gid_attrs/types" / index, device.capabilities().gid_type);
     if (used) WriteFile(ndev, device.interface().name());
     WriteFile(port / "gids" / index, HexGroups(device.gids()[i].bytes));
@@ -151,9 +152,9 @@ void SysfsTree::Update(const Device& device) {
 }
 
 void SysfsTree::UpdateCounters(Device& device) {
-  const fs::path node = FolderOf(device);
-  const auto write = [&](const char* folder, std::string_view name, uint64_t value) {
-    WriteFile(node / folder / name, absl::StrCat(value));
+  const fs::path node = DirectoryOf(device);
+  const auto write = [&](const char* directory, std::string_view name, uint64_t value) {
+    WriteFile(node / directory / name, absl::StrCat(value));
   };
   const datapath::Counters totals = device.ReadCounters();
   totals.device.ForEach(

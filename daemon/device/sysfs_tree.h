@@ -10,8 +10,8 @@
 
 namespace verbsd::daemon {
 
-// The files that the shim shows in place of /sys/class/infiniband and its neighbours. Only
-// those that change are written again.
+// The files that the shim shows in place of /sys/class/infiniband and related directories. A file
+// is rewritten only if its contents change.
 class SysfsTree {
  public:
   // `lifespan` is how often UpdateCounters will be called.
@@ -22,14 +22,14 @@ class SysfsTree {
 
   void Add(Device& device);
   void Remove(const Device& device);
-  // Rewrites what follows the interface: the port's state and its GIDs.
+  // Rewrites the files that depend on the interface: the state and the GIDs of the port.
   void Update(const Device& device);
   void UpdateCounters(Device& device);
 
  private:
   void Clear();
   void WriteFile(const std::filesystem::path& path, const std::string& line);
-  std::filesystem::path FolderOf(const Device& device) const;
+  std::filesystem::path DirectoryOf(const Device& device) const;
 
   std::filesystem::path root_;
   std::chrono::milliseconds lifespan_;

@@ -1,7 +1,5 @@
 #include "daemon/net/gid_table.h"
 
-#include <algorithm>
-
 #include "protocol/verbs/limits.h"
 
 namespace verbsd::daemon {

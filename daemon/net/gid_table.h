@@ -7,9 +7,9 @@
 
 namespace verbsd::daemon {
 
-// Brings a GID table up to date, as Linux rxe keeps one: index 0 comes from the MAC address, then
-// the interface's addresses, IPv4 first. An entry never moves, since programs hold its index; a
-// free one is all zeros. Addresses that do not fit are left out.
+// Updates a GID table as Linux's rxe does: index 0 is derived from the MAC address, and the
+// interface's addresses follow, IPv4 first. An entry never moves, since programs hold its index. A
+// free entry is all zeros. Addresses that do not fit are left out.
 void UpdateGidTable(std::vector<wire::IpAddress>& table, const wire::MacAddress& mac,
                     std::vector<wire::IpAddress> addresses);
 

@@ -52,7 +52,7 @@ Interface::Interface(const Host& host, const NetdevInfo& netdev)
     : host_(host),
       name_(netdev.name),
       ethernet_(netdev.ethernet),
-      neighbour_requests_(host.loop, [this](const auto& address) { next_hops_.Want(address); }),
+      neighbour_requests_(host.loop, [this](const auto& address) { next_hops_.Track(address); }),
       on_workers_(host.workers,
                   [this](const Pause& pause) {
                     return std::make_unique<datapath::WorkerInterface>(pause->interfaces,

@@ -69,9 +69,9 @@ class Interface {
   absl::flat_hash_map<wire::IpAddress, std::weak_ptr<Group>> groups_;
 
   config::LinkKind link_kind_ = config::LinkKind::kNone;
-  datapath::Link* link_ = nullptr;  // This is `opened_link_`, or a port that DPDK owns.
+  datapath::Link* link_ = nullptr;  // Either `opened_link_`, or a port that DPDK owns.
   std::unique_ptr<datapath::Link> opened_link_;
-  datapath::Link::Netdev link_netdev_;  // This is what the link was last told.
+  datapath::Link::Netdev link_netdev_;  // What the link was last told.
   std::string link_error_;
   std::optional<datapath::UdpSocket> udp_port_;
 

@@ -4,7 +4,7 @@
 #include "datapath/os/posix.h"
 #include "protocol/wire/ip_address.h"
 
-// Sockets that carry no traffic, and exist to make the kernel behave.
+// These sockets carry no traffic, and are opened only for their effect on the kernel's stack.
 namespace verbsd::daemon {
 
 // The kernel sees every frame that a raw link does, and would answer "port unreachable" if nobody

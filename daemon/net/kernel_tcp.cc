@@ -1,10 +1,6 @@
 #include "daemon/net/kernel_tcp.h"
 
 #include <netinet/tcp.h>
-#include <sys/epoll.h>
-
-#include <algorithm>
-#include <optional>
 
 #include "datapath/os/log.h"
 #include "datapath/stream/kernel_stream.h"
@@ -22,7 +18,7 @@ void Set(const UniqueFd& socket, int level, int option, int64_t value) {
   CheckCall(setsockopt(socket.get(), level, option, &narrow, sizeof narrow), "tuning a TCP socket");
 }
 
-// A listener passes all this on to what it accepts.
+// Accepted sockets inherit these options from their listener.
 UniqueFd OpenSocket(const wire::IpAddress& ip, const TcpOptions& options) {
   UniqueFd tcp(CheckCall(socket(FamilyOf(ip), SOCK_STREAM | kFlags, 0), "opening a TCP socket"));
   Set(tcp, SOL_SOCKET, SO_REUSEADDR, 1);
@@ -37,7 +33,7 @@ UniqueFd OpenSocket(const wire::IpAddress& ip, const TcpOptions& options) {
   return tcp;
 }
 
-// For bind and connect.
+// `call` is bind or connect.
 int CallWith(auto call, const UniqueFd& socket, const SocketAddress& address) {
   const sockaddr_in6 any = address.ToSockaddr();
   return call(socket.get(), reinterpret_cast<const sockaddr*>(&any), sizeof any);

@@ -31,7 +31,7 @@ inline constexpr Duration kAcceptRetry = std::chrono::milliseconds(100);
 
 class KernelTcpListener {
  public:
-  // With `v6_only`, an IPv6 wildcard address leaves IPv4 alone.
+  // With `v6_only`, an IPv6 wildcard address does not accept IPv4 connections.
   KernelTcpListener(EventLoop& loop, const SocketAddress& address, bool v6_only,
                     const TcpOptions& options, IncomingStream::Handler handler);
 

@@ -1,7 +1,5 @@
 #include "daemon/net/next_hops.h"
 
-#include <algorithm>
-
 #include "datapath/os/posix.h"
 
 namespace verbsd::daemon {
@@ -9,7 +7,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A little more than the kernel's three probes, a second apart.
+// This is a little longer than the kernel's three neighbour probes, a second apart.
 constexpr Duration kResolveTime = 3500ms;
 constexpr Duration kRefreshTime = 30s;
 constexpr size_t kMaxDestinations = 16384;
@@ -17,14 +15,15 @@ constexpr uint32_t kEvictionSpread = 1024;
 
 }  // namespace
 
-bool NextHops::Want(const wire::IpAddress& destination) {
+bool NextHops::Track(const wire::IpAddress& destination) {
   if (entries_.contains(destination)) return true;
   Entry entry;
   if (!Resolve(destination, entry)) {
     Publish(destination, std::nullopt);
     return false;
   }
-  // Refusing would let one client keep all others from new peers. The next frame asks again.
+  // A full table evicts an entry, since refusing would let one client keep all others from new
+  // peers. The next frame to the evicted destination has it resolved again.
   if (entries_.size() == kMaxDestinations) {
     const auto evicted = std::next(entries_.begin(), Random() % kEvictionSpread);
     Publish(entries_.extract(evicted).key(), std::nullopt);
@@ -39,7 +38,7 @@ NextHops::Status NextHops::StatusOf(const wire::IpAddress& destination) const {
   return found->second.mac ? Status::kResolved : Status::kPending;
 }
 
-// An address that the kernel has dropped stays in use until it gives us another.
+// A MAC address that the kernel has expired stays in use until the kernel resolves another.
 bool NextHops::Resolve(const wire::IpAddress& destination, Entry& entry) {
   const std::optional<Route> route = netlink_.FindRoute(destination, interface_);
   if (!route) return false;
@@ -62,7 +61,7 @@ void NextHops::Schedule(Entry& entry, Duration after) {
 // Tells the workers a destination's MAC address, or that it has none.
 void NextHops::Publish(const wire::IpAddress& destination,
                        const std::optional<wire::MacAddress>& mac) {
-  users_.ForEach([&](datapath::WorkerInterface& user) { user.SetNeighbour(destination, mac); });
+  workers_.ForEach([&](auto& each) { each.SetNeighbour(destination, mac); });
   for (Waiter& waiter : waiters_) waiter.ArmBy(Now());
 }
 
@@ -94,7 +93,7 @@ void NextHops::OnTimer() {
       return false;
     }
     bool used = false;
-    users_.ForEach([&](auto& user) { used |= user.neighbours().TakeUsed(pair.first); });
+    workers_.ForEach([&](auto& each) { used |= each.neighbours().TakeUsed(pair.first); });
     if (entry.mac && used) {
       netlink_.Solicit(interface_, entry.next_hop);
       Schedule(entry, kRefreshTime);

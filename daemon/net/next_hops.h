@@ -9,8 +9,8 @@
 
 namespace verbsd::daemon {
 
-// Follows the kernel's route and neighbour for each destination that a device sends to. The kernel
-// does not see that traffic, so this also keeps those neighbours fresh.
+// Tracks the kernel's route and neighbour entry for each destination that a device sends to. The
+// kernel does not see that traffic, so this also makes it reconfirm those neighbours.
 class NextHops {
  public:
   enum class Status : uint8_t { kResolved, kPending, kFailed };
@@ -20,14 +20,15 @@ class NextHops {
     using Timeout::Timeout;
   };
 
-  NextHops(EventLoop& loop, Netlink& netlink, datapath::PerWorker<datapath::WorkerInterface>& users)
-      : netlink_(netlink), users_(users), timer_(loop, kNever, [this] { OnTimer(); }) {}
+  NextHops(EventLoop& loop, Netlink& netlink,
+           datapath::PerWorker<datapath::WorkerInterface>& workers)
+      : netlink_(netlink), workers_(workers), timer_(loop, kNever, [this] { OnTimer(); }) {}
 
   void AddWaiter(Waiter& waiter) { waiters_.push_back(waiter); }
   void SetInterface(int index) { interface_ = index; }
 
-  // Starts to follow a destination. False if there is no route to it.
-  bool Want(const wire::IpAddress& destination);
+  // Starts to track a destination. Returns false if there is no route to it.
+  bool Track(const wire::IpAddress& destination);
   Status StatusOf(const wire::IpAddress& destination) const;
 
   void OnRoutesChanged();
@@ -46,7 +47,7 @@ class NextHops {
   void OnTimer();
 
   Netlink& netlink_;
-  datapath::PerWorker<datapath::WorkerInterface>& users_;
+  datapath::PerWorker<datapath::WorkerInterface>& workers_;
   int interface_ = 0;
   absl::flat_hash_map<wire::IpAddress, Entry> entries_;
   List<Waiter> waiters_;

@@ -1,7 +1,5 @@
 #include "daemon/net/owned_ports.h"
 
-#include <algorithm>
-
 #include "datapath/eal/host_checks.h"
 #include "datapath/os/log.h"
 #include "datapath/worker/pause.h"
@@ -12,10 +10,10 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kTick = 100ms;
-// Through a closed gate, a memif handshake takes a tick or two for each of its messages.
+// While DPDK's interrupt thread is held, each message of a memif handshake takes a tick or two.
 constexpr Duration kHandshakeTick = 20ms;
-// A memif client tries to connect only when it is started, and does not say if it was turned away.
-// It must be patient: the driver's server is left unsound by one that gives up before it is heard.
+// A memif client connects only when it is started, and does not report a refusal. It must wait this
+// long to restart, since one that gives up too early leaves the driver's server in a bad state.
 constexpr Duration kHandshakeTime = 10s;
 
 }  // namespace
@@ -63,7 +61,7 @@ datapath::Link& OwnedPorts::LinkOf(const std::string& netdev) const {
   return *found->link;
 }
 
-// A TAP that has gone and cannot be made again is tried at each tick.
+// If a TAP has been deleted and cannot be recreated, each tick tries again.
 void OwnedPorts::ReadTap(Entry& entry) {
   try {
     entry.link->ReadTap();
@@ -75,7 +73,7 @@ void OwnedPorts::ReadTap(Entry& entry) {
 }
 
 void OwnedPorts::OnTick() {
-  tick_.ArmBy(Now() + (gate_ && TendMemifs() ? kHandshakeTick : kTick));
+  tick_.ArmBy(Now() + (gate_ && PollMemifs() ? kHandshakeTick : kTick));
   for (Entry& entry : entries_) {
     entry.link->MirrorCarrier();
     if (entry.tap_watch) continue;
@@ -86,12 +84,12 @@ void OwnedPorts::OnTick() {
   }
 }
 
-// The gate stays closed while any memif has a peer, and workers keep off those that have none.
-// Returns whether one of those must then do its handshake through the gate.
-bool OwnedPorts::TendMemifs() {
+// Holds DPDK's interrupt thread while any memif has a peer (see InterruptGate), and suspends those
+// that have none. Returns whether one of those must do its handshake while the thread is held.
+bool OwnedPorts::PollMemifs() {
   const datapath::PauseAll pause(workers_);
   gate_->Close();
-  std::vector<Entry*> alone;
+  std::vector<Entry*> disconnected;
   bool any_connected = false;
   for (Entry& entry : entries_) {
     if (!datapath::IsMemif(entry.port)) continue;
@@ -101,15 +99,15 @@ bool OwnedPorts::TendMemifs() {
     if (connected) {
       entry.restart_at = {};
     } else {
-      alone.push_back(&entry);
+      disconnected.push_back(&entry);
     }
   }
   if (!any_connected) gate_->Open();
-  for (Entry* entry : alone) {
+  for (Entry* entry : disconnected) {
     if (datapath::IsMemifServer(entry->port) || Now() < entry->restart_at) continue;
     entry->restart_at = Now() + (entry->link->port().TryRestart() ? kHandshakeTime : kTick);
   }
-  return any_connected && !alone.empty();
+  return any_connected && !disconnected.empty();
 }
 
 }  // namespace verbsd::daemon

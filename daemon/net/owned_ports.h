@@ -15,14 +15,12 @@ namespace verbsd::daemon {
 
 datapath::Dpdk::Options DpdkOptions(const config::Settings& settings);
 
-// The ports that DPDK owns. Each is opened before its devices, since it makes their interface. The
-// control thread reads their TAPs, and looks at their carriers a few times a second.
+// The ports that DPDK owns. Each is opened before its devices, since it creates their TAP netdev.
+// The control thread reads the TAPs, and polls each port's carrier a few times a second.
 class OwnedPorts {
  public:
   OwnedPorts(EventLoop& loop, const datapath::Dpdk& dpdk, datapath::Workers& workers,
              const config::Settings& settings);
-  OwnedPorts(const OwnedPorts&) = delete;
-  OwnedPorts& operator=(const OwnedPorts&) = delete;
 
   // Returns the port whose TAP has that name.
   datapath::Link& LinkOf(const std::string& netdev) const;
@@ -39,12 +37,12 @@ class OwnedPorts {
 
   void ReadTap(Entry& entry);
   void OnTick();
-  bool TendMemifs();
+  bool PollMemifs();
 
   EventLoop& loop_;
   datapath::Workers& workers_;
   std::list<Entry> entries_;
-  std::optional<datapath::InterruptGate> gate_;  // Must open before the ports close.
+  std::optional<datapath::InterruptGate> gate_;  // Must be destroyed, and so opened, first.
   EventLoop::Timeout tick_{loop_, kNever, [this] { OnTick(); }};
 };
 

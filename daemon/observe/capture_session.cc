@@ -1,38 +1,58 @@
-#include "daemon/observe/capture_session.h"
-
-#include <fcntl.h>
+#include "daemon/observe/report.h"
 
 namespace verbsd::daemon {
+namespace {
 
 using datapath::CaptureRing;
 using datapath::Worker;
 
-CaptureSession::CaptureSession(datapath::Workers& workers, const Peer& peer, Exchange& exchange)
-    : workers_(workers), charge_(peer.Take(Resource::kCaptures)) {
-  auto filter = exchange.Read<datapath::CaptureFilter>();
-  if (!peer.is_operator()) filter.uid = peer.uid;
+// One run of `verbsctl capture` or `verbsctl debug`.
+class CaptureSession final : public Session {
+ public:
+  CaptureSession(datapath::Workers& workers, const Client& client, Exchange& exchange)
+      : workers_(workers), charge_(client.ChargeFor(Resource::kCaptures)) {
+    auto filter = exchange.Read<datapath::CaptureFilter>();
+    if (!client.is_operator()) filter.uid = client.uid;
 
-  // Sealed, or the reader could make a worker fault by truncating it.
-  const std::string doing = "creating a capture";
-  const size_t size = workers.size() * sizeof(CaptureRing);
-  UniqueFd file(CheckCall(memfd_create("verbsd-capture", MFD_CLOEXEC | MFD_ALLOW_SEALING), doing));
-  CheckCall(ftruncate(file.get(), static_cast<off_t>(size)), doing);
-  CheckCall(fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), doing);
-  mapping_ = Mapping(file.get(), size);
-  rings_ = {reinterpret_cast<CaptureRing*>(mapping_.bytes().data()), workers.size()};
-  exchange.given.push_back(std::move(file));
+    // The file is sealed, or the reader could make a worker fault by truncating it.
+    const std::string doing = "creating a capture";
+    const size_t size = workers.size() * sizeof(CaptureRing);
+    UniqueFd file(
+        CheckCall(memfd_create("verbsd-capture", MFD_CLOEXEC | MFD_ALLOW_SEALING), doing));
+    CheckCall(ftruncate(file.get(), static_cast<off_t>(size)), doing);
+    CheckCall(fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), doing);
+    mapping_ = Mapping(file.get(), size);
+    rings_ = {reinterpret_cast<CaptureRing*>(mapping_.bytes().data()), workers.size()};
+    exchange.owned_fds.push_back(std::move(file));
 
-  for (Worker& worker : workers_) {
-    const datapath::Pause pause(worker);
-    pause->capture.Add(rings_[worker.index()], filter);
+    for (Worker& worker : workers_) {
+      const datapath::Pause pause(worker);
+      pause->capture.Add(rings_[worker.index()], filter);
+    }
   }
-}
 
-CaptureSession::~CaptureSession() {
-  for (Worker& worker : workers_) {
-    const datapath::Pause pause(worker);
-    pause->capture.Remove(rings_[worker.index()]);
+  ~CaptureSession() override {
+    for (Worker& worker : workers_) {
+      const datapath::Pause pause(worker);
+      pause->capture.Remove(rings_[worker.index()]);
+    }
   }
+
+  void Handle(Exchange&) override { Refuse(EINVAL, "a capture takes no requests"); }
+  void CountObjects(ObjectCounts& counts) const override { counts["taps"] += 1; }
+
+ private:
+  datapath::Workers& workers_;
+  Charge charge_;
+  Mapping mapping_;
+  std::span<CaptureRing> rings_;
+};
+
+}  // namespace
+
+std::unique_ptr<Session> StartCapture(datapath::Workers& workers, const Client& client,
+                                      Exchange& exchange) {
+  return std::make_unique<CaptureSession>(workers, client, exchange);
 }
 
 }  // namespace verbsd::daemon

@@ -2,10 +2,8 @@
 
 #include <prometheus/exposer.h>
 #include <prometheus/metric_family.h>
-#include <sys/epoll.h>
 
 #include <condition_variable>
-#include <mutex>
 
 #include <absl/strings/escaping.h>
 
@@ -19,7 +17,7 @@ using Labels = std::vector<prometheus::ClientMetric::Label>;
 class Exposition {
  public:
   void Add(const std::string& name, std::string_view help, auto value, Labels labels = {}) {
-    const auto [entry, is_new] = places_.try_emplace(name, families_.size());
+    const auto [entry, is_new] = index_by_name_.try_emplace(name, families_.size());
     if (is_new) {
       using enum prometheus::MetricType;
       families_.push_back(
@@ -34,7 +32,7 @@ class Exposition {
 
  private:
   Families families_;
-  std::map<std::string, size_t> places_;
+  std::map<std::string, size_t> index_by_name_;
 };
 
 // Counters that differ only in a reason are one metric, so that a query can sum them.
@@ -127,22 +125,22 @@ Families Expose(const Overview& overview) {
 
 }  // namespace
 
-// Where HTTP threads wait for the control thread.
-class MetricsEndpoint::Mailbox final : public prometheus::Collectable {
+// Collect runs on an HTTP thread, and waits until the control thread has called Answer.
+class MetricsEndpoint::Collector final : public prometheus::Collectable {
  public:
-  int bell() const { return bell_.get(); }
+  int request_fd() const { return request_fd_.get(); }
 
   Families Collect() const override {
     std::unique_lock lock(mutex_);
     const uint64_t before = answers_;
-    eventfd_write(bell(), 1);
+    eventfd_write(request_fd(), 1);
     answered_.wait(lock, [&] { return answers_ != before || closed_; });
     return families_;
   }
 
-  void Answer(const std::function<Overview()>& look) {
+  void Answer(const std::function<Overview()>& overview) {
     const std::lock_guard lock(mutex_);
-    families_ = Expose(look());
+    families_ = Expose(overview());
     ++answers_;
     answered_.notify_all();
   }
@@ -154,7 +152,7 @@ class MetricsEndpoint::Mailbox final : public prometheus::Collectable {
   }
 
  private:
-  UniqueFd bell_ = MakeEventFd();
+  UniqueFd request_fd_ = MakeEventFd();
   mutable std::mutex mutex_;
   mutable std::condition_variable answered_;
   Families families_;
@@ -163,10 +161,10 @@ class MetricsEndpoint::Mailbox final : public prometheus::Collectable {
 };
 
 MetricsEndpoint::MetricsEndpoint(EventLoop& loop, const std::string& listen,
-                                 std::function<Overview()> look)
-    : mailbox_(std::make_shared<Mailbox>()),
-      asked_(loop, mailbox_->bell(), EPOLLIN | EPOLLET,
-             [this, look = std::move(look)] { mailbox_->Answer(look); }) {
+                                 std::function<Overview()> overview)
+    : collector_(std::make_shared<Collector>()),
+      request_watch_(loop, collector_->request_fd(), EPOLLIN | EPOLLET,
+                     [this, overview = std::move(overview)] { collector_->Answer(overview); }) {
   try {
     exposer_ = std::make_unique<prometheus::Exposer>(std::vector<std::string>{
         "listening_ports", listen, "num_threads", "4", "request_timeout_ms", "5000"});
@@ -175,9 +173,9 @@ MetricsEndpoint::MetricsEndpoint(EventLoop& loop, const std::string& listen,
         "cannot serve metrics on " + listen +
         ": the port is taken or privileged, or the address is not this host's");
   }
-  exposer_->RegisterCollectable(mailbox_);
+  exposer_->RegisterCollectable(collector_);
 }
 
-MetricsEndpoint::~MetricsEndpoint() { mailbox_->Close(); }
+MetricsEndpoint::~MetricsEndpoint() { collector_->Close(); }
 
 }  // namespace verbsd::daemon

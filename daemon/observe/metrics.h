@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "daemon/observe/overview.h"
+#include "daemon/observe/report.h"
 #include "datapath/os/event_loop.h"
 
 namespace prometheus {
@@ -13,20 +13,18 @@ class Exposer;
 
 namespace verbsd::daemon {
 
-// Serves /metrics. HTTP has threads of its own, so a slow scraper holds nobody up; each scrape asks
-// the control thread for the figures of that moment.
+// Serves /metrics. The HTTP server has its own threads, so a slow scraper delays nothing else. Each
+// scrape asks the control thread for the current values.
 class MetricsEndpoint {
  public:
-  MetricsEndpoint(EventLoop& loop, const std::string& listen, std::function<Overview()> look);
-  MetricsEndpoint(const MetricsEndpoint&) = delete;
-  MetricsEndpoint& operator=(const MetricsEndpoint&) = delete;
+  MetricsEndpoint(EventLoop& loop, const std::string& listen, std::function<Overview()> overview);
   ~MetricsEndpoint();
 
  private:
-  class Mailbox;
+  class Collector;
 
-  std::shared_ptr<Mailbox> mailbox_;
-  EventLoop::Watch asked_;
+  std::shared_ptr<Collector> collector_;
+  EventLoop::Watch request_watch_;
   std::unique_ptr<prometheus::Exposer> exposer_;
 };
 

@@ -68,7 +68,7 @@ UniqueFd AsFile(const Json& report) {
 
 }  // namespace
 
-UniqueFd WriteReport(const Overview& overview, const Peer& reader) {
+UniqueFd WriteReport(const Overview& overview, const Client& reader) {
   Json status{{"version", VERBSD_VERSION},
               {"pid", getpid()},
               {"private", overview.settings.is_private},
@@ -78,7 +78,7 @@ UniqueFd WriteReport(const Overview& overview, const Peer& reader) {
               {"log_level", config::LogLevelName(overview.settings.log_level)},
               {"metrics", overview.settings.metrics.listen},
               {"bad_requests", overview.bad_requests},
-              {"resources", overview.census},
+              {"resources", overview.counts},
               {"devices", Json::object()},
               {"awaited", Json::object()},
               {"workers", Loads(overview)},

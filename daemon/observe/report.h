@@ -1,11 +1,31 @@
 #pragma once
 
-#include "daemon/observe/overview.h"
+#include <ctime>
 
-// What verbsctl shows, as files of JSON: too much for one message.
+#include "daemon/control/session.h"
+#include "daemon/device/device.h"
+
 namespace verbsd::daemon {
 
-UniqueFd WriteReport(const Overview& overview, const Peer& reader);
+// The state that verbsctl and Prometheus report. All of it is public, except other users' usage.
+struct Overview {
+  const config::Settings& settings;
+  const std::vector<config::DeviceSettings>& awaited;
+  const Devices& devices;
+  datapath::Workers& workers;
+  const Quotas& quotas;
+  ObjectCounts counts;
+  uint64_t bad_requests;
+  std::time_t started;
+  bool last_reload_succeeded;
+};
+
+// These return JSON for verbsctl in a memfd, since it is too large for one message.
+UniqueFd WriteReport(const Overview& overview, const Client& reader);
 UniqueFd WriteReport(const Listing& listing);
+
+// Serves Topic::kCapture. It only sets the rings up, and verbsctl reads them itself.
+std::unique_ptr<Session> StartCapture(datapath::Workers& workers, const Client& client,
+                                      Exchange& exchange);
 
 }  // namespace verbsd::daemon

@@ -1,6 +1,5 @@
 #include "daemon/observe/watchdog.h"
 
-#include <sys/epoll.h>
 #include <systemd/sd-daemon.h>
 
 #include <condition_variable>
@@ -11,24 +10,25 @@ namespace verbsd::daemon {
 namespace {
 
 constexpr unsigned kChecksPerTimeout = 8;
-// One miss means little: a worker that was about to sleep does not hear the call.
+// One miss means little, since a worker that was about to sleep can miss the wake-up.
 constexpr unsigned kMissesToReport = kChecksPerTimeout / 2;
 
 }  // namespace
 
 Watchdog::Watchdog(EventLoop& loop, datapath::Workers& workers)
-    : workers_(workers), rung_(loop, bell_.get(), EPOLLIN | EPOLLET, [this] { ++answers_; }) {
+    : workers_(workers),
+      wake_watch_(loop, wake_fd_.get(), EPOLLIN | EPOLLET, [this] { ++wakeups_; }) {
   uint64_t timeout_us = 0;
   if (sd_watchdog_enabled(0, &timeout_us) <= 0) return;
   const Duration period = std::chrono::microseconds(timeout_us) / kChecksPerTimeout;
   thread_ = std::jthread([this, period](const std::stop_token& stop) { Run(stop, period); });
 }
 
-std::vector<uint64_t> Watchdog::Turns() const {
+std::vector<uint64_t> Watchdog::LoopCounts() const {
   std::vector<uint64_t> turns;
   turns.reserve(workers_.size() + 1);
   for (const auto& worker : workers_) turns.push_back(worker.load().Read().turns);
-  turns.push_back(answers_);
+  turns.push_back(wakeups_);
   return turns;
 }
 
@@ -39,12 +39,12 @@ void Watchdog::Run(const std::stop_token& stop, Duration period) {
   std::condition_variable_any sleep;
   std::vector<unsigned> misses(workers_.size() + 1);
   while (!stop.stop_requested()) {
-    const std::vector<uint64_t> before = Turns();
+    const std::vector<uint64_t> before = LoopCounts();
     for (datapath::Worker& worker : workers_) worker.Wake();
-    eventfd_write(bell_.get(), 1);
+    eventfd_write(wake_fd_.get(), 1);
     sleep.wait_for(lock, stop, period, [] { return false; });
 
-    const std::vector<uint64_t> after = Turns();
+    const std::vector<uint64_t> after = LoopCounts();
     for (size_t thread = 0; thread < misses.size(); ++thread) {
       misses[thread] = after[thread] == before[thread] ? misses[thread] + 1 : 0;
       if (misses[thread] != kMissesToReport) continue;

@@ -8,22 +8,22 @@
 
 namespace verbsd::daemon {
 
-// Keeps systemd's watchdog quiet for as long as every worker and the control thread still go round
-// their loops. It has a thread of its own so that it can say which has stopped: a stuck worker soon
-// blocks the control thread too. Without WatchdogSec= it does nothing.
+// Pings systemd's watchdog for as long as the loops of every worker and of the control thread make
+// progress. It has its own thread so that it can log which one has stopped, since a stuck worker
+// soon blocks the control thread too. Without WatchdogSec= it does nothing.
 class Watchdog {
  public:
   Watchdog(EventLoop& loop, datapath::Workers& workers);
 
  private:
   void Run(const std::stop_token& stop, Duration period);
-  // The workers', and then the control thread's.
-  std::vector<uint64_t> Turns() const;
+  // Returns a progress count for each worker, followed by that of the control thread.
+  std::vector<uint64_t> LoopCounts() const;
 
   datapath::Workers& workers_;
-  std::atomic<uint64_t> answers_ = 0;  // The control thread adds one each time that it is woken.
-  UniqueFd bell_ = MakeEventFd();
-  EventLoop::Watch rung_;
+  std::atomic<uint64_t> wakeups_ = 0;  // The control thread's progress count.
+  UniqueFd wake_fd_ = MakeEventFd();
+  EventLoop::Watch wake_watch_;
   std::jthread thread_;
 };
 

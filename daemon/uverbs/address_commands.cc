@@ -1,4 +1,3 @@
-#include <algorithm>
 
 #include "daemon/uverbs/attributes.h"
 #include "daemon/uverbs/session.h"
@@ -6,14 +5,14 @@
 
 namespace verbsd::daemon {
 
-// The shim keeps the address itself, and copies it into each request.
+// The shim keeps the address vector itself, and copies it into each WR.
 void VerbsSession::CreateAh(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_create_ah>();
   auto ah = std::make_shared<Ah>(Ah{pds_.Get(command.pd_handle)});
   if (!device_.capabilities().has_ud()) Refuse(EOPNOTSUPP, "iWARP has no address handles");
   device_.ResolvePath(FromAbi(command.attr));
   exchange.Respond(ib_uverbs_create_ah_resp{.ah_handle = ahs_.Add(std::move(ah))});
-  // The provider's own number for it. Given zero, it would search the kernel's neighbour table.
+  // This is the rxe provider's AH number. Given zero, it would search the neighbour table.
   exchange.Respond(std::array<uint32_t, 2>{1, 0});
 }
 
@@ -33,7 +32,7 @@ void VerbsSession::AttachMcast(Exchange& exchange) {
   if (!group.is_multicast()) Refuse(EINVAL, group.ToString(), " is not a multicast address");
   if (qp.groups.contains(group)) return;
 
-  Attachment attachment{peer_.Take(Resource::kMemberships), device_.interface().Join(group)};
+  Attachment attachment{client_.ChargeFor(Resource::kMemberships), device_.interface().Join(group)};
   std::vector<datapath::RoceQp*>& members = pair->port().MembersOf(group);
   if (members.size() == verbs::kMaxQpsPerGroup) Refuse(ENOMEM, "the group has too many QPs");
   members.push_back(pair);

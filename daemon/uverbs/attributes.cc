@@ -6,16 +6,13 @@
 namespace verbsd::daemon {
 namespace {
 
-// The ABI has two forms of an address vector, and the library a third. Their names agree.
-void CopyRoute(const auto& from, auto& to) {
-  std::memcpy(&to.dgid, &from.dgid, sizeof to.dgid);
-  to.flow_label = from.flow_label;
-  to.sgid_index = from.sgid_index;
-  to.hop_limit = from.hop_limit;
-  to.traffic_class = from.traffic_class;
-}
-
-void CopyLink(const auto& from, auto& to) {
+// The ABI has two forms of an address vector, and libibverbs a third, with the same field names.
+void CopyAddressVector(const auto& from, const auto& from_grh, auto& to, auto& to_grh) {
+  std::memcpy(&to_grh.dgid, &from_grh.dgid, sizeof to_grh.dgid);
+  to_grh.flow_label = from_grh.flow_label;
+  to_grh.sgid_index = from_grh.sgid_index;
+  to_grh.hop_limit = from_grh.hop_limit;
+  to_grh.traffic_class = from_grh.traffic_class;
   to.dlid = from.dlid;
   to.sl = from.sl;
   to.src_path_bits = from.src_path_bits;
@@ -24,7 +21,7 @@ void CopyLink(const auto& from, auto& to) {
   to.port_num = from.port_num;
 }
 
-// The attributes that are plain numbers.
+// Copies the QP attributes that are plain numbers.
 void CopyNumbers(const auto& from, auto& to) {
   to.qkey = from.qkey;
   to.rq_psn = from.rq_psn;
@@ -41,7 +38,7 @@ void CopyNumbers(const auto& from, auto& to) {
   to.rnr_retry = from.rnr_retry;
 }
 
-// An enumeration may not hold just any number. `invalid` is one that it may, and that is refused.
+// A value beyond an enum's range is undefined, so it becomes `invalid`, which is refused later.
 template <typename Enum>
 Enum Clamp(uint8_t value, unsigned invalid) {
   return static_cast<Enum>(std::min<unsigned>(value, invalid));
@@ -51,15 +48,13 @@ Enum Clamp(uint8_t value, unsigned invalid) {
 
 ibv_ah_attr FromAbi(const ib_uverbs_ah_attr& address) {
   ibv_ah_attr out{};
-  CopyRoute(address.grh, out.grh);
-  CopyLink(address, out);
+  CopyAddressVector(address, address.grh, out, out.grh);
   return out;
 }
 
 ib_uverbs_ah_attr ToAbi(const ibv_ah_attr& address) {
   ib_uverbs_ah_attr out{};
-  CopyRoute(address.grh, out.grh);
-  CopyLink(address, out);
+  CopyAddressVector(address, address.grh, out, out.grh);
   return out;
 }
 
@@ -70,8 +65,7 @@ ibv_qp_attr FromAbi(const ib_uverbs_modify_qp& command) {
                   .path_mig_state = Clamp<ibv_mig_state>(command.path_mig_state, IBV_MIG_ARMED),
                   .en_sqd_async_notify = command.en_sqd_async_notify};
   CopyNumbers(command, out);
-  CopyRoute(command.dest, out.ah_attr.grh);
-  CopyLink(command.dest, out.ah_attr);
+  CopyAddressVector(command.dest, command.dest, out.ah_attr, out.ah_attr.grh);
   return out;
 }
 
@@ -95,8 +89,7 @@ ib_uverbs_query_qp_resp ToAbi(const ibv_qp_attr& attributes) {
                               .path_mtu = static_cast<uint8_t>(attributes.path_mtu),
                               .sq_draining = attributes.sq_draining};
   CopyNumbers(attributes, out);
-  CopyRoute(attributes.ah_attr.grh, out.dest);
-  CopyLink(attributes.ah_attr, out.dest);
+  CopyAddressVector(attributes.ah_attr, attributes.ah_attr.grh, out.dest, out.dest);
   return out;
 }
 

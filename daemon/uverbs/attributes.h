@@ -3,7 +3,7 @@
 #include <infiniband/verbs.h>
 #include <rdma/ib_user_verbs.h>
 
-// Between the library's structures and their forms in the kernel's ABI.
+// These convert between libibverbs' structures and those of the kernel's uverbs ABI.
 namespace verbsd::daemon {
 
 ibv_ah_attr FromAbi(const ib_uverbs_ah_attr& address);

@@ -6,8 +6,9 @@ namespace {
 constexpr size_t kMaxChannels = verbs::kMaxCqs;
 
 void CheckSize(uint32_t entries) {
-  if (entries == 0 || entries > verbs::kMaxCqe)
+  if (entries == 0 || entries > verbs::kMaxCqe) {
     Refuse(EINVAL, "a CQ has from 1 to ", verbs::kMaxCqe, " entries");
+  }
 }
 
 }  // namespace
@@ -16,11 +17,11 @@ void VerbsSession::CreateCompChannel(Exchange& exchange) {
   if (channels_.size() == kMaxChannels) Refuse(ENOMEM, "too many completion channels");
   // A CQ keeps the pipe after the application has closed it, so the charge goes with the pipe.
   const auto charged = std::make_shared<std::pair<Charge, datapath::EventPipe>>(
-      std::piecewise_construct, std::forward_as_tuple(peer_.Take(Resource::kChannels)),
+      std::piecewise_construct, std::forward_as_tuple(client_.ChargeFor(Resource::kChannels)),
       std::forward_as_tuple(sizeof(ib_uverbs_comp_event_desc), Pause(worker_)->loop.timers()));
   std::shared_ptr<datapath::EventPipe> pipe(charged, &charged->second);
   const uint64_t inode = pipe->inode();
-  exchange.given.push_back(pipe->TakeReadEnd());
+  exchange.owned_fds.push_back(pipe->TakeReadEnd());
   exchange.Respond(ib_uverbs_create_comp_channel_resp{});
 
   // There is no command to destroy one: the application closes its end.
@@ -62,7 +63,7 @@ ib_uverbs_create_cq_resp VerbsSession::AddCq(Exchange& exchange,
   const Pause pause(worker_);
   const auto owned = std::make_shared<Cq>(
       pause, std::make_unique<datapath::Cq>(context_.Get(pause), command.user_handle, command.cqe,
-                                            std::move(channel), adaptive_moderation_));
+                                            std::move(channel), settings_.adaptive_moderation));
   const datapath::Cq& cq = owned->Get(pause);
   DescribeRings(exchange, cq.block(), {cq.layout()});
   return {.cq_handle = cqs_.Add(owned), .cqe = cq.layout().slots - 1};

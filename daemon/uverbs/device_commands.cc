@@ -1,4 +1,3 @@
-#include <bit>
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
@@ -14,7 +13,7 @@ uint64_t CapabilityFlags(const Device& device) {
          device.capabilities().device_flags;
 }
 
-// The release, which the provider prints as the firmware version.
+// Returns verbsd's version, in the form that the provider prints as the firmware version.
 uint64_t PackedVersion() {
   uint64_t packed = 0;
   for (const absl::string_view part : absl::StrSplit(VERBSD_VERSION, '.')) {
@@ -26,7 +25,7 @@ uint64_t PackedVersion() {
 
 ib_uverbs_query_device_resp Attributes(const Device& device, const config::Limits& limits) {
   using namespace verbs;
-  // The device's own limit, or what the settings let one user have if that is less.
+  // Each limit is the device's own, or one user's quota if that is lower.
   const auto most = [&](Resource resource, uint64_t of_device) {
     const auto i = static_cast<size_t>(resource);
     return static_cast<uint32_t>(std::min({of_device, limits.per_user[i], limits.overall[i]}));
@@ -37,7 +36,7 @@ ib_uverbs_query_device_resp Attributes(const Device& device, const config::Limit
           .sys_image_guid = std::bit_cast<uint64_t>(device.guid()),
           .max_mr_size = UINT64_MAX,
           .page_size_cap = 0xfffff000,
-          .vendor_id = 0xffffff,  // No vendor's, so that no program applies a vendor's tricks.
+          .vendor_id = 0xffffff,  // No vendor's, so that programs apply no vendor's quirks.
           .max_qp = most(Resource::kQps, kMaxQps),
           .max_qp_wr = kMaxQueueDepth,
           .device_cap_flags = static_cast<uint32_t>(CapabilityFlags(device)),
@@ -70,27 +69,29 @@ ib_uverbs_query_device_resp Attributes(const Device& device, const config::Limit
 void VerbsSession::GetContext(Exchange& exchange) {
   UniqueFd events = context_.Get(Pause(worker_)).async_events().TakeReadEnd();
   if (!events) Refuse(EINVAL, "the context is already open");
-  exchange.given.push_back(std::move(events));
+  exchange.owned_fds.push_back(std::move(events));
   exchange.Respond(ib_uverbs_get_context_resp{.num_comp_vectors = 1});
 }
 
 void VerbsSession::QueryDevice(Exchange& exchange) {
-  exchange.Respond(Attributes(device_, peer_.quotas->limits()));
+  exchange.Respond(Attributes(device_, client_.quotas->limits()));
 }
 
 void VerbsSession::QueryDeviceEx(Exchange& exchange) {
-  if (exchange.Read<ib_uverbs_ex_query_device>().comp_mask != 0)
+  if (exchange.Read<ib_uverbs_ex_query_device>().comp_mask != 0) {
     Refuse(EINVAL, "unknown comp_mask");
-  // No region pins its pages, so every operation can page on demand.
+  }
+  // No MR pins its pages, so every operation supports on-demand paging.
   constexpr uint32_t kUd = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
   constexpr uint32_t kUc = kUd | IBV_ODP_SUPPORT_WRITE;
-  const Device::Capabilities& can = device_.capabilities();
-  const uint32_t rc = kUc | IBV_ODP_SUPPORT_READ | (can.has_atomics() ? IBV_ODP_SUPPORT_ATOMIC : 0);
+  const Device::Capabilities& caps = device_.capabilities();
+  const uint32_t rc =
+      kUc | IBV_ODP_SUPPORT_READ | (caps.has_atomics() ? IBV_ODP_SUPPORT_ATOMIC : 0);
   RespondExtended(exchange,
                   ib_uverbs_ex_query_device_resp{
-                      .base = Attributes(device_, peer_.quotas->limits()),
+                      .base = Attributes(device_, client_.quotas->limits()),
                       .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
-                                   {rc, can.uc_opcodes ? kUc : 0, can.ud_opcodes ? kUd : 0}},
+                                   {rc, caps.uc_opcodes ? kUc : 0, caps.ud_opcodes ? kUd : 0}},
                       .device_cap_flags_ex = CapabilityFlags(device_),
                       .cq_moderation_caps = {UINT16_MAX, UINT16_MAX}});
 }

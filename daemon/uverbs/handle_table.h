@@ -10,8 +10,8 @@
 
 namespace verbsd::daemon {
 
-// One client's objects of one kind. An object that depends on another holds a pointer to it, and
-// that is what makes the other busy.
+// One context's objects of one kind, by handle. An object holds a shared_ptr to each object that it
+// depends on, which makes Remove refuse those with EBUSY.
 template <typename T>
 class HandleTable {
  public:
@@ -21,7 +21,7 @@ class HandleTable {
 
   size_t size() const { return objects_.size() - free_.size(); }
 
-  // The handle that Add will give.
+  // Returns the handle that Add will assign, and refuses if a limit has been reached.
   uint32_t NextHandle() const {
     if (size() == limit_) Refuse(ENOMEM, "a context may have only ", limit_, " of ", kind_);
     charge_.RequireRoom(1);
@@ -41,8 +41,9 @@ class HandleTable {
   }
 
   const std::shared_ptr<T>& Get(uint32_t handle) const {
-    if (handle >= objects_.size() || !objects_[handle])
+    if (handle >= objects_.size() || !objects_[handle]) {
       Refuse(EINVAL, "no ", kind_, " has handle ", handle);
+    }
     return objects_[handle];
   }
 
@@ -54,12 +55,6 @@ class HandleTable {
   }
 
   void ForEach(auto visit) const {
-    for (const auto& object : objects_) {
-      if (object) visit(*object);
-    }
-  }
-
-  void ForEachHandle(auto visit) const {
     for (uint32_t handle = 0; handle < objects_.size(); ++handle) {
       if (objects_[handle]) visit(handle, objects_[handle]);
     }

@@ -1,4 +1,3 @@
-#include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
@@ -28,7 +27,7 @@ void CheckRegion(const ib_uverbs_reg_mr& command) {
   }
 }
 
-// Touching a page beyond the end of a file would kill the daemon, so it must be unable to shrink.
+// Touching a page beyond the end of the file would raise SIGBUS, so it must be unable to shrink.
 Mapping MapSharedPages(const UniqueFd& file, size_t size) {
   struct stat status {};
   struct statfs filesystem {};
@@ -57,13 +56,14 @@ void VerbsSession::DeallocPd(Exchange& exchange) {
   pds_.Remove(exchange.Read<ib_uverbs_dealloc_pd>().pd_handle);
 }
 
-// Past a limit it shares nothing, and the memory descriptor reaches the same pages.
+// Beyond a limit this maps nothing, and the daemon reaches the same pages through /proc/PID/mem.
 VerbsSession::SharedPages VerbsSession::SharePages(const UniqueFd& file, size_t size) const {
-  if (!peer_.MayTake(Resource::kSharedRegions) || !peer_.MayTake(Resource::kSharedMemory, size)) {
+  if (!client_.WithinQuota(Resource::kSharedRegions) ||
+      !client_.WithinQuota(Resource::kSharedMemory, size)) {
     return {};
   }
-  return {peer_.Take(Resource::kSharedRegions),
-          peer_.Take(Resource::kSharedMemory, static_cast<int64_t>(size)),
+  return {client_.ChargeFor(Resource::kSharedRegions),
+          client_.ChargeFor(Resource::kSharedMemory, static_cast<int64_t>(size)),
           MapSharedPages(file, size)};
 }
 
@@ -81,7 +81,7 @@ void VerbsSession::RegMr(Exchange& exchange) {
     UniqueFd memory_map = TakeProcFile(exchange, "maps");
     if (!page_protection_) page_protection_.emplace(std::move(memory_map));
     region.start.filter = &*page_protection_;
-  } else if (!exchange.received.empty()) {
+  } else if (!exchange.received_fds.empty()) {
     const abi::PageRange pages = abi::WholePages(command.start, command.length);
     mr->shared_pages = SharePages(exchange.TakeDescriptor(), pages.size());
     region.start.pages = {pages.begin, mr->shared_pages.mapping.bytes()};
@@ -95,8 +95,7 @@ void VerbsSession::RegMr(Exchange& exchange) {
       .mr_handle = handle, .lkey = ToInteger(mr->key), .rkey = ToInteger(mr->key)});
 }
 
-// No write is ever left unflushed between bursts, so once this is answered the memory is the
-// application's alone.
+// A worker flushes its writes before it pauses, so the daemon never touches the memory after this.
 void VerbsSession::DeregMr(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_dereg_mr>().mr_handle;
   const verbs::MemoryKey key = mrs_.Get(handle)->key;
@@ -112,33 +111,34 @@ void VerbsSession::DeregMr(Exchange& exchange) {
 void VerbsSession::ChangePages(Exchange& exchange) {
   Mr& mr = *mrs_.Get(static_cast<uint32_t>(exchange.request.argument));
   const auto pages = exchange.Read<abi::PageRange>();
-  SharedPages last_use;
+  SharedPages unmap_after_pause;
   const Pause pause(worker_);
   if (exchange.request.call == abi::Call::kUnsharePages) {
-    last_use = std::move(mr.shared_pages);
+    unmap_after_pause = std::move(mr.shared_pages);
     context_.Get(pause).keys().UnshareRegion(mr.key);
   } else if (exchange.request.call == abi::Call::kRevokePages) {
     RevokePages(pause, mr, pages);
-  } else if (exchange.request.call == abi::Call::kRestorePages && mr.holes) {
-    mr.holes->pages.Restore(pages);
+  } else if (exchange.request.call == abi::Call::kRestorePages && mr.revoked) {
+    mr.revoked->pages.Restore(pages);
   }
 }
 
-// Each hole after the first counts as a region. Past that limit, the region loses all of its pages.
+// Each revoked range after the first is charged as an MR. Past the limit, all pages are revoked.
 void VerbsSession::RevokePages(const Pause& pause, Mr& mr, abi::PageRange pages) {
   if (mr.access & IBV_ACCESS_ON_DEMAND) Refuse(EINVAL, "an on-demand region follows its addresses");
   pause->scheduler.CatchUp(context_.Get(pause), mr.key);
-  if (!mr.holes) {
-    mr.holes = std::make_unique<Holes>(Holes{.charge = peer_.Take(Resource::kMrs, 0)});
-    context_.Get(pause).keys().FilterRegion(mr.key, mr.holes->pages);
+  if (!mr.revoked) {
+    mr.revoked =
+        std::make_unique<Revocations>(Revocations{.charge = client_.ChargeFor(Resource::kMrs, 0)});
+    context_.Get(pause).keys().FilterRegion(mr.key, mr.revoked->pages);
   }
-  Holes& holes = *mr.holes;
-  holes.pages.Revoke(pages);
-  if (holes.pages.range_count() <= holes.charged + 1) return;
-  const size_t more = holes.pages.range_count() - holes.charged - 1;
-  if (!peer_.MayTake(Resource::kMrs, more)) return holes.pages.Revoke({0, UINT64_MAX});
-  holes.charge.Add(static_cast<int64_t>(more));
-  holes.charged += more;
+  Revocations& revoked = *mr.revoked;
+  revoked.pages.Revoke(pages);
+  const int64_t more =
+      static_cast<int64_t>(revoked.pages.range_count()) - 1 - revoked.charge.amount();
+  if (more <= 0) return;
+  if (!client_.WithinQuota(Resource::kMrs, more)) return revoked.pages.Revoke({0, UINT64_MAX});
+  revoked.charge.Add(more);
 }
 
 void VerbsSession::AllocMw(Exchange& exchange) {

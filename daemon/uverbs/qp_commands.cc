@@ -28,7 +28,7 @@ uint32_t OpcodesOf(const Device::Capabilities& device, uint8_t type) {
   return opcodes;
 }
 
-// The number is random, so that a stranger cannot guess it, and must name the paused worker.
+// The number is random, so that an attacker cannot guess it, and must map to the paused worker.
 wire::QpNumber NewQpNumber(const Pause& pause) {
   constexpr int kTries = 1 << 16;
   for (int tried = 0; tried < kTries; ++tried) {
@@ -44,7 +44,7 @@ wire::QpNumber NewQpNumber(const Pause& pause) {
 
 }  // namespace
 
-// After the response's address, the older command is the start of the extended one.
+// Apart from its `response` field, the older command is a prefix of the extended one.
 void VerbsSession::CreateQp(Exchange& exchange) {
   const auto older = exchange.Read<ib_uverbs_create_qp>();
   ib_uverbs_ex_create_qp command{};
@@ -55,8 +55,9 @@ void VerbsSession::CreateQp(Exchange& exchange) {
 
 void VerbsSession::CreateQpEx(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_ex_create_qp>();
-  if (command.comp_mask != 0 || command.create_flags != 0)
+  if (command.comp_mask != 0 || command.create_flags != 0) {
     Refuse(EOPNOTSUPP, "a QP takes no creation flags");
+  }
   RespondExtended(exchange, ib_uverbs_ex_create_qp_resp{.base = AddQp(exchange, command)});
   exchange.Respond(std::array<abi::ProviderRing, 2>{});
 }
@@ -102,9 +103,9 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_modify_qp>();
   const Qp& qp = *qps_.Get(command.qp_handle);
   const ibv_qp_attr changes = FromAbi(command);
-  // With one of these a program could pose as the connection manager (IBTA 3.5.3).
+  // With a controlled Q_Key a program could pose as the connection manager (IBTA 3.5.3).
   constexpr uint32_t kControlledQkey = 1U << 31;
-  if ((command.attr_mask & IBV_QP_QKEY) && (changes.qkey & kControlledQkey) && peer_.uid != 0) {
+  if ((command.attr_mask & IBV_QP_QKEY) && (changes.qkey & kControlledQkey) && client_.uid != 0) {
     Refuse(EPERM, "a Q_Key with its top bit set is for root");
   }
   wire::Flow path;

@@ -3,19 +3,42 @@
 #include <linux/magic.h>
 #include <sys/vfs.h>
 
-#include <algorithm>
 #include <filesystem>
 
 #include "datapath/os/log.h"
+#include "protocol/verbs/names.h"
+#include "protocol/verbs/qp_attributes.h"
 
 namespace verbsd::daemon {
 namespace {
 
 constexpr uint32_t kExtended = IB_USER_VERBS_CMD_FLAG_EXTENDED;
 
+std::string AccessNames(uint32_t access) {
+  static constexpr std::array kNames{"local-write", "remote-write", "remote-read", "atomic",
+                                     "mw-bind",     "zero-based",   "on-demand"};
+  std::string names;
+  for (size_t bit = 0; bit < kNames.size(); ++bit) {
+    if (access & (1U << bit)) absl::StrAppend(&names, names.empty() ? "" : ",", kNames[bit]);
+  }
+  return names;
+}
+
+Row Describe(const datapath::Qp& qp) {
+  const ibv_qp_attr attributes = qp.state_machine().Query();
+  return {{"lqpn", ToInteger(qp.spec().number)},
+          {"type", verbs::TypeName(qp.spec().type)},
+          {"state", verbs::StateName(attributes.qp_state)},
+          {"peer", qp.peer()},
+          {"rqpn", attributes.dest_qp_num},
+          {"sq_psn", attributes.sq_psn},
+          {"rq_psn", attributes.rq_psn},
+          {"pdn", qp.spec().pd}};
+}
+
 }  // namespace
 
-// Any other file could block the worker for as long as its owner liked.
+// Access to any other file could block the worker for as long as the file's owner liked.
 UniqueFd VerbsSession::TakeProcFile(Exchange& exchange, const char* name) {
   UniqueFd fd = exchange.TakeDescriptor();
   std::error_code ignored;
@@ -32,7 +55,7 @@ struct VerbsSession::Command {
   uint32_t code;
   const char* name;
   void (VerbsSession::*handler)(Exchange&);
-  // Libraries find limits and features by trying, so most refusals are not worth a warning.
+  // Libraries probe for limits and features, so most refusals are not worth a warning.
   Severity on_refusal = Severity::kDebug;
 };
 
@@ -73,28 +96,28 @@ const VerbsSession::Command* VerbsSession::FindCommand(uint32_t code) {
   return found == kCommands.end() ? nullptr : found;
 }
 
-VerbsSession::VerbsSession(const Setup& setup, Exchange& exchange)
-    : loop_(setup.loop),
-      device_(setup.device),
-      worker_(setup.worker),
-      peer_(setup.peer),
-      name_(absl::StrCat(device_.name(), ": pid ", peer_.pid, " (", peer_.command, ")")),
-      poll_context_(setup.poll_context),
-      adaptive_moderation_(setup.adaptive_moderation) {
+VerbsSession::VerbsSession(EventLoop& loop, Device& device, datapath::Worker& worker,
+                           const config::Settings& settings, Client client, Exchange& exchange)
+    : loop_(loop),
+      device_(device),
+      worker_(worker),
+      settings_(settings),
+      client_(std::move(client)),
+      name_(absl::StrCat(device_.name(), ": pid ", client_.pid, " (", client_.command, ")")) {
   UniqueFd memory = TakeProcFile(exchange, "mem");
   const Pause pause(worker_);
   context_ = {pause, std::make_unique<datapath::Context>(
                          pause->services(), device_.On(pause), arena_, std::move(memory),
-                         datapath::Context::Client{peer_.pid, peer_.uid, name_})};
+                         datapath::Context::Client{client_.pid, client_.uid, name_})};
   device_.AddObserver(*this);
-  exchange.lent = {arena_.fd(), context_.Get(pause).doorbell_fd()};
+  exchange.borrowed_fds = {arena_.fd(), context_.Get(pause).doorbell_fd()};
 }
 
 // One pause covers it all, so that the worker never runs a context that is partly destroyed.
 VerbsSession::~VerbsSession() {
   const Pause pause(worker_);
-  qps_.ForEach([&](Qp& qp) {
-    for (const auto& [group, attachment] : qp.groups) LeaveGroup(pause, qp, group);
+  qps_.ForEach([&](uint32_t /*handle*/, const auto& qp) {
+    for (const auto& [group, attachment] : qp->groups) LeaveGroup(pause, *qp, group);
   });
   qps_.Clear();
   srqs_.Clear();
@@ -118,7 +141,14 @@ void VerbsSession::Handle(Exchange& exchange) {
     const auto header = exchange.Read<ib_uverbs_cmd_hdr>();
     command = FindCommand(header.command);
     if (command == nullptr) Refuse(EOPNOTSUPP, "code 0x", absl::Hex(header.command));
-    ReadHeader(exchange, header);
+
+    size_t claimed = header.in_words * size_t{4} - sizeof header;
+    if (header.command & kExtended) {
+      claimed =
+          (header.in_words + exchange.Read<ib_uverbs_ex_cmd_hdr>().provider_in_words) * size_t{8};
+      core_response_size_ = std::min(header.out_words * size_t{8}, abi::kMaxBody / 2);
+    }
+    if (claimed != exchange.body.size()) Refuse(EINVAL, "it is not as long as its header says");
     (this->*command->handler)(exchange);
   } catch (const std::system_error& refusal) {
     device_.Count(DeviceCounter::kRefusedCommands);
@@ -128,16 +158,6 @@ void VerbsSession::Handle(Exchange& exchange) {
   }
 }
 
-void VerbsSession::ReadHeader(Exchange& exchange, const ib_uverbs_cmd_hdr& header) {
-  size_t claimed = header.in_words * size_t{4} - sizeof header;
-  if (header.command & kExtended) {
-    claimed =
-        (header.in_words + exchange.Read<ib_uverbs_ex_cmd_hdr>().provider_in_words) * size_t{8};
-    core_response_size_ = std::min(header.out_words * size_t{8}, abi::kMaxBody / 2);
-  }
-  if (claimed != exchange.body.size()) Refuse(EINVAL, "it is not as long as its header says");
-}
-
 void VerbsSession::DescribeRings(Exchange& exchange, const datapath::Arena::Block& block,
                                  const std::array<abi::RingLayout, 2>& rings) {
   exchange.reply.arena_offset = block.offset();
@@ -145,16 +165,43 @@ void VerbsSession::DescribeRings(Exchange& exchange, const datapath::Arena::Bloc
   exchange.reply.rings = rings;
 }
 
-void VerbsSession::AddTo(Census& census) const {
-  census["contexts"] += 1;
-  census["pds"] += pds_.size();
-  census["ahs"] += ahs_.size();
-  census["mrs"] += mrs_.size();
-  census["mws"] += mws_.size();
-  census["channels"] += channels_.size();
-  census["cqs"] += cqs_.size();
-  census["srqs"] += srqs_.size();
-  census["qps"] += qps_.size();
+void VerbsSession::CountObjects(ObjectCounts& counts) const {
+  counts["contexts"] += 1;
+  counts["pds"] += pds_.size();
+  counts["ahs"] += ahs_.size();
+  counts["mrs"] += mrs_.size();
+  counts["mws"] += mws_.size();
+  counts["channels"] += channels_.size();
+  counts["cqs"] += cqs_.size();
+  counts["srqs"] += srqs_.size();
+  counts["qps"] += qps_.size();
+}
+
+// The listing omits lkeys and rkeys, since users paste it into bug reports.
+void VerbsSession::List(Listing& listing) const {
+  qps_.ForEach([&](uint32_t /*handle*/, const auto& qp) {
+    const Pause pause(worker_);
+    listing.qps.push_back(client_.DescribeObject(device_.name(), Describe(qp->pair.Get(pause))));
+  });
+  cqs_.ForEach([&](uint32_t handle, const auto& owned) {
+    const Pause pause(worker_);
+    const datapath::Cq& cq = owned->Get(pause);
+    listing.cqs.push_back(client_.DescribeObject(
+        device_.name(), {{"cqn", handle},
+                         {"cqe", cq.layout().slots - 1},
+                         {"users", static_cast<uint64_t>(owned.use_count() - 1)},
+                         {"worker", worker_.index()},
+                         {"poll_ctx", config::NameOf(settings_.poll_context)},
+                         {"events", cq.has_channel()},
+                         {"adaptive_moderation", cq.is_adaptive()}}));
+  });
+  mrs_.ForEach([&](uint32_t handle, const auto& mr) {
+    listing.mrs.push_back(client_.DescribeObject(
+        device_.name(), {{"mrn", handle},
+                         {"mrlen", mr->length},
+                         {"access", AccessNames(mr->access)},
+                         {"shared_pages", !mr->shared_pages.mapping.bytes().empty()}}));
+  });
 }
 
 void VerbsSession::OnPortEvent(ibv_event_type event) {

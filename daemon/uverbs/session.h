@@ -19,27 +19,17 @@
 
 namespace verbsd::daemon {
 
-// One open device of one process: serves the commands that libibverbs would write to the kernel.
-// The commands for each kind of object have a file of their own.
+// One ibv_context of one process. It serves the commands that libibverbs would write to
+// /dev/infiniband/uverbsN. The commands for each kind of object have a file of their own.
 class VerbsSession final : public Session, public Device::Observer {
  public:
-  struct Setup {
-    EventLoop& loop;
-    Device& device;
-    datapath::Worker& worker;
-    Peer peer;
-    config::PollContext poll_context;
-    bool adaptive_moderation;
-  };
-
   // Serves abi::Call::kOpenDevice.
-  VerbsSession(const Setup& setup, Exchange& exchange);
-  VerbsSession(const VerbsSession&) = delete;
-  VerbsSession& operator=(const VerbsSession&) = delete;
+  VerbsSession(EventLoop& loop, Device& device, datapath::Worker& worker,
+               const config::Settings& settings, Client client, Exchange& exchange);
   ~VerbsSession() override;
 
   void Handle(Exchange& exchange) override;
-  void AddTo(Census& census) const override;
+  void CountObjects(ObjectCounts& counts) const override;
   void List(Listing& listing) const override;
   bool DependsOn(DeviceId device) const override { return device == device_.id(); }
   void OnPortEvent(ibv_event_type event) override;
@@ -57,10 +47,10 @@ class VerbsSession final : public Session, public Device::Observer {
     Charge region, memory;
     Mapping mapping;
   };
-  struct Holes {
+  // The pages of an MR that the daemon may no longer access (abi::Call::kRevokePages).
+  struct Revocations {
     datapath::RevokedPages pages;
     Charge charge;
-    size_t charged = 0;
   };
   struct Mr {
     std::shared_ptr<Pd> pd;
@@ -68,7 +58,7 @@ class VerbsSession final : public Session, public Device::Observer {
     uint32_t access = 0;
     uint64_t length = 0;
     SharedPages shared_pages;
-    std::unique_ptr<Holes> holes;  // Null until a page is revoked.
+    std::unique_ptr<Revocations> revoked;  // Null until a page is revoked.
   };
   struct Mw {
     std::shared_ptr<Pd> pd;
@@ -96,8 +86,7 @@ class VerbsSession final : public Session, public Device::Observer {
 
   struct Command;
   static const Command* FindCommand(uint32_t code);
-  void ReadHeader(Exchange& exchange, const ib_uverbs_cmd_hdr& header);
-  // For an extended command, whose caller says how much of the response it knows.
+  // Responds to an extended command, whose caller says how large a response it understands.
   template <typename Response>
   void RespondExtended(Exchange& exchange, Response response) const {
     response.response_length =
@@ -162,25 +151,24 @@ class VerbsSession final : public Session, public Device::Observer {
   EventLoop& loop_;
   Device& device_;
   datapath::Worker& worker_;
-  Peer peer_;
+  const config::Settings& settings_;
+  Client client_;
   std::string name_;  // The device and the process, for the log.
-  config::PollContext poll_context_;
-  bool adaptive_moderation_;
   size_t core_response_size_ = 0;
 
-  Charge context_charge_ = peer_.Take(Resource::kContexts);
-  Charge ring_memory_ = peer_.Take(Resource::kRingMemory, 0);
+  Charge context_charge_ = client_.ChargeFor(Resource::kContexts);
+  Charge ring_memory_ = client_.ChargeFor(Resource::kRingMemory, 0);
   datapath::Arena arena_{[this](int64_t bytes) { ring_memory_.Add(bytes); }};
-  std::optional<datapath::PageProtection> page_protection_;  // Once there is an on-demand region.
+  std::optional<datapath::PageProtection> page_protection_;  // Created for the first on-demand MR.
   WorkerOwned<datapath::Context> context_;
   absl::node_hash_map<uint64_t, Channel> channels_;  // By inode.
-  HandleTable<Pd> pds_{"PD", verbs::kMaxPds, peer_.Take(Resource::kPds, 0)};
-  HandleTable<Ah> ahs_{"AH", verbs::kMaxAhs, peer_.Take(Resource::kAhs, 0)};
-  HandleTable<Mr> mrs_{"MR", verbs::kMaxMrs, peer_.Take(Resource::kMrs, 0)};
-  HandleTable<Mw> mws_{"MW", verbs::kMaxMws, peer_.Take(Resource::kMws, 0)};
-  HandleTable<Cq> cqs_{"CQ", verbs::kMaxCqs, peer_.Take(Resource::kCqs, 0)};
-  HandleTable<Srq> srqs_{"SRQ", verbs::kMaxSrqs, peer_.Take(Resource::kSrqs, 0)};
-  HandleTable<Qp> qps_{"QP", verbs::kMaxQps, peer_.Take(Resource::kQps, 0)};
+  HandleTable<Pd> pds_{"PD", verbs::kMaxPds, client_.ChargeFor(Resource::kPds, 0)};
+  HandleTable<Ah> ahs_{"AH", verbs::kMaxAhs, client_.ChargeFor(Resource::kAhs, 0)};
+  HandleTable<Mr> mrs_{"MR", verbs::kMaxMrs, client_.ChargeFor(Resource::kMrs, 0)};
+  HandleTable<Mw> mws_{"MW", verbs::kMaxMws, client_.ChargeFor(Resource::kMws, 0)};
+  HandleTable<Cq> cqs_{"CQ", verbs::kMaxCqs, client_.ChargeFor(Resource::kCqs, 0)};
+  HandleTable<Srq> srqs_{"SRQ", verbs::kMaxSrqs, client_.ChargeFor(Resource::kSrqs, 0)};
+  HandleTable<Qp> qps_{"QP", verbs::kMaxQps, client_.ChargeFor(Resource::kQps, 0)};
 };
 
 }  // namespace verbsd::daemon

@@ -1,5 +1,3 @@
-#include <fcntl.h>
-
 #include "config/values.h"
 #include "daemon/verbsctl/capture_reader.h"
 

@@ -1,5 +1,3 @@
-#include <fcntl.h>
-
 #include <iostream>
 
 #include <absl/strings/str_cat.h>

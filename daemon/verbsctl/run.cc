@@ -1,9 +1,7 @@
-#include <fcntl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <csignal>
-#include <filesystem>
 #include <fstream>
 #include <iostream>
 #include <thread>
