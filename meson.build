@@ -2,7 +2,7 @@ project('verbsd', 'cpp',
   version: '0.1.0',
   meson_version: '>= 1.0',
   default_options: ['cpp_std=gnu++20', 'buildtype=debugoptimized', 'warning_level=2', 'werror=true',
-    # Headers are most of the work, for the compiler and for clang-tidy.
+    # A unity build is faster, since headers are most of the work for the compiler and clang-tidy.
     'unity=on', 'unity_size=14'])
 
 cpp = meson.get_compiler('cpp')
@@ -12,7 +12,7 @@ add_project_arguments(
   '-Wno-missing-field-initializers',
   '-DVERBSD_VERSION="@0@"'.format(meson.project_version()),
   language: 'cpp')
-# The sanitizer does not model fences. Ours order memory that is shared with other processes.
+# ThreadSanitizer warns of fences. Ours order memory that is shared with other processes.
 if get_option('b_sanitize') == 'thread'
   add_project_arguments(cpp.get_supported_arguments('-Wno-tsan'), language: 'cpp')
 endif
@@ -37,7 +37,7 @@ endforeach
 # The product uses rdma-core's types and constants, and none of its code.
 verbs_headers = dependency('libibverbs').partial_dependency(compile_args: true)
 
-# One library a folder, each linked only to those it may include.
+# Each directory is one library, which links only to the libraries that it may include.
 subdir('protocol')
 subdir('datapath')
 subdir('config')

@@ -12,5 +12,5 @@ config = declare_dependency(
     dependencies: [abseil, cli11, dependency('absl_time', include_type: 'system'),
                    dependency('tomlplusplus', include_type: 'system')]))
 
-# Not into /etc, where it would replace the operator's own.
+# The example is not installed in /etc, where it would replace the operator's file.
 install_data('verbsd.toml', install_dir: get_option('datadir') / 'verbsd')

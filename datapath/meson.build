@@ -4,7 +4,7 @@ dpdk = [dependency('libdpdk', include_type: 'system'), cpp.find_library('rte_bus
 link_needs = [
   dependency('libbpf', include_type: 'system'),
   dependency('libxdp', include_type: 'system'),
-  # For the interrupt handles in memif.cc.
+  # memif.cc uses DPDK's interrupt handles, which are an experimental API.
   declare_dependency(compile_args: '-DALLOW_EXPERIMENTAL_API'),
 ]
 

@@ -1,5 +1,5 @@
 gtest = [dependency('gmock', main: true, include_type: 'system')]
-# GoogleTest compares a size with a plain literal in a template of its own.
+# GoogleTest's templates compare sizes with signed literals, hence -Wno-sign-compare.
 test_args = ['-Wno-sign-compare', '-DVERBSD_CAPTURES="@0@"'.format(meson.current_source_dir() / 'captures')]
 
 subdir('fuzz')
@@ -41,7 +41,7 @@ test('sim', executable('sim-tests',
   override_options: simulator_options,
   dependencies: [simulated_protocol, gtest]), timeout: 300)
 
-# These two need a daemon: tests/e2e and tests/bench run them.
+# api-tests and bench-rates need a daemon, so tests/e2e and tests/bench run them.
 api_program = {
   'cpp_args': test_args,
   'include_directories': root,

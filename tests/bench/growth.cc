@@ -5,8 +5,8 @@
 
 #include "tests/harness/api/fixture.h"
 
-// What each of COUNT objects costs: the time to make and destroy it, and the memory of the daemon
-// whose pid is DAEMON.
+// Measures the cost per object of $COUNT objects: the time to create and destroy one, and its
+// memory in the daemon whose pid is $DAEMON.
 namespace verbsd::api {
 namespace {
 

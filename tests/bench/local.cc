@@ -8,8 +8,8 @@
 
 #include "tests/harness/api/fixture.h"
 
-// One process writing to itself through a worker on another core, and what the machine can do with
-// no RDMA at all. Each figure is recorded as a property.
+// Measures WRITEs of a process to itself through a worker on another core, and the machine's limits
+// without RDMA. Each figure is recorded as a test property.
 namespace verbsd::api {
 namespace {
 
@@ -36,7 +36,7 @@ class Local : public Verbs {
     }
   }
 
-  // The first is number 1. Each batch is signalled, and waits for the sixth before it.
+  // WRs count from 1. The last of each batch is signalled, and waits for the sixth batch before.
   void Write(int number, size_t size) {
     ibv_sge sge = from.sge(0, size);
     ibv_send_wr wr = Rdma(IBV_WR_RDMA_WRITE, to.address(), to.mr->rkey);
@@ -55,7 +55,7 @@ class Local : public Verbs {
   Buffer from, to;
 };
 
-// From the post until the word is seen to change.
+// Measures the time from the post until the target word changes.
 TEST_F(Local, Latency) {
   const std::atomic_ref seen(*reinterpret_cast<int64_t*>(to.bytes.data()));
   Record(1e6 * SecondsEach(300'000, [&](int64_t number) {
@@ -104,7 +104,7 @@ TEST(Bare, RoundTrip) {
          }));
 }
 
-// Aligned to pages, as the regions are: some offsets make a copy many times slower.
+// The buffers are page-aligned, like the MRs, since some offsets make a copy many times slower.
 TEST(Bare, Copy) {
   alignas(kPage) static std::array<uint8_t, kBulk> from, to;
   from.fill(1);

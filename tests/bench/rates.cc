@@ -17,7 +17,7 @@ class Rates : public Verbs {
     RecordProperty("value", std::to_string(times / taken.count()));
   }
 
-  // A receiver that sleeps on events, under a stream of small sends.
+  // Measures a receiver that sleeps on completion events, under a stream of small SENDs.
   void RecordEventsPerCompletion(std::optional<ibv_moderate_cq> moderation) {
     constexpr int kMessages = 30'000;
     ibv_comp_channel* channel = ibv_create_comp_channel(context);
@@ -29,8 +29,9 @@ class Rates : public Verbs {
     while (PostReceive(b, {}) == 0) continue;
     ibv_req_notify_cq(b.cq, 0);
     const std::jthread sender([&] {
-      for (int i = 0; i < kMessages; ++i)
+      for (int i = 0; i < kMessages; ++i) {
         ASSERT_EQ(Do({.opcode = IBV_WR_SEND}, {}), IBV_WC_SUCCESS);
+      }
     });
 
     unsigned events = 0;
@@ -39,8 +40,9 @@ class Rates : public Verbs {
       void* unused = nullptr;
       ASSERT_EQ(ibv_get_cq_event(channel, &cq, &unused), 0);
       ibv_req_notify_cq(cq, 0);
-      for (ibv_wc completion{}; ibv_poll_cq(cq, 1, &completion) == 1; ++received)
+      for (ibv_wc completion{}; ibv_poll_cq(cq, 1, &completion) == 1; ++received) {
         PostReceive(b, {});
+      }
     }
     ibv_ack_cq_events(b.cq, events);
     RecordProperty("value", std::to_string(1.0 * events / kMessages));
@@ -65,7 +67,7 @@ TEST_F(Rates, WindowBinds) {
   });
 }
 
-// Each has been used once. It holds them until it is killed.
+// Uses each QP once, and then holds them all until the process is killed.
 TEST_F(Rates, HoldIdleQps) {
   constexpr int kQps = 10'000;
   ibv_cq* cq = ibv_create_cq(context, 16, nullptr, nullptr, 0);

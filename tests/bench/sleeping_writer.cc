@@ -12,7 +12,7 @@
 namespace {
 
 constexpr size_t kSize = 65536;
-constexpr int kBatch = 32;  // Writes to a completion. Three batches are in flight.
+constexpr int kBatch = 32;  // WRITEs per completion. Three batches are in flight.
 constexpr int kBatches = 1000;
 
 struct Target {
@@ -45,7 +45,7 @@ ibv_mr* NewRegion(const rdma_cm_id* id) {
   return region;
 }
 
-// It ends when the writer's last message comes, which follows all the data.
+// The server exits on the writer's final SEND, which follows all the data.
 void Serve(const char* address) {
   rdma_cm_id* listener = NewEndpoint(address, true);
   rdma_cm_id* id = nullptr;

@@ -9,8 +9,8 @@
 #include "tests/fuzz/targets.h"
 #include "tests/harness/fuzz/live_daemon.h"
 
-// Requests on the control socket. Each starts well formed, naming objects that exist, and may then
-// be damaged. Two device contexts and two event channels can meet each other's objects.
+// Fuzzes the control socket. Each request starts well formed, naming objects that exist, and may
+// then be mutated. Two device contexts and two event channels can name each other's objects.
 namespace verbsd::fuzz {
 namespace {
 
@@ -30,17 +30,17 @@ class CommandsRun {
       case 1:         return CreateQueue();
       case 2:         return UseObject();
       case 3:         return DestroyObject();
-      case 4:         return Furnish();
+      case 4:         return CreatePdCqAndQp();
       case 5:         return ModifyQp();
       case 6:         return Listen();
       case 7:         return Connect();
       case 8:         return TakeEvent();
-      case 9:         return Converse();
-      case 10:        return AnswerRequest();
+      case 9:         return RunHandshake();
+      case 10:        return ActOnConnection();
       case 11:        return PrepareId();
       case 12:        return UseId();
       case 13:        return Close();
-      case 14:        return SendAnything();
+      case 14:        return SendArbitraryRequest();
       default:        return Report();
     }
     // clang-format on
@@ -58,18 +58,18 @@ class CommandsRun {
     std::optional<Client> channel;
     Answer opened_channel;
     std::vector<KnownQp> qps{{}};
-    std::vector<uint32_t> ids{0};  // And the numbers of multicast joins.
+    std::vector<uint32_t> ids{0};  // CM ids, and the ids of multicast joins.
   };
 
   Side& Other() { return sides_[side_ == sides_.data()]; }
-  // The latest is the likeliest.
+  // Chooses an element, with a bias towards the newest.
   auto Recent(const auto& all) { return all[all.size() - 1 - input_.Below(all.size())]; }
   uint32_t Handle() { return input_.Near(input_.Below(4) / 2); }
   uint32_t Id() { return input_.Near(Recent((input_.Rarely() ? sides_[0] : *side_).ids)); }
   uint32_t Count() { return input_.Near(input_.OneOf({4U, 1U, 32U, 1024U, 1U << 15})); }
 
   Answer Send(Client& client, abi::Request request, Buffer body, std::span<const int> fds = {}) {
-    if (input_.Damage(body) && input_.Rarely()) body.resize(input_.Below(abi::kMaxBody + 8));
+    if (input_.MaybeMutate(body) && input_.Rarely()) body.resize(input_.Below(abi::kMaxBody + 8));
     return client.Call(request, body, fds);
   }
 
@@ -84,11 +84,7 @@ class CommandsRun {
   }
 
   Answer Cm(uint32_t code, const auto& command) {
-    if (!side_->channel) {
-      const std::string_view visible = device_ == LiveDaemon::kIwarp ? "iwarp_lo" : "";
-      side_->opened_channel = side_->channel.emplace().Call({.call = abi::Call::kOpenCm},
-                                                            Buffer(visible.begin(), visible.end()));
-    }
+    if (!side_->channel) side_->opened_channel = side_->channel.emplace().OpenCm(device_);
     const bool migrates = code == RDMA_USER_CM_CMD_MIGRATE_ID && !input_.Rarely();
     const uint64_t token = (migrates ? Other() : *side_).opened_channel.reply.token;
     return Send(*side_->channel, {.call = abi::Call::kUcma, .argument = token},
@@ -100,8 +96,7 @@ class CommandsRun {
   }
 
   void RegisterRegion() {
-    const uint64_t start =
-        input_.Near(reinterpret_cast<uint64_t>(LiveDaemon::Get().memory().data()));
+    const uint64_t start = input_.Near(LiveDaemon::MemoryAddress());
     const ib_uverbs_reg_mr command{
         0, start, input_.Near(uint64_t{8192}), input_.Near(start), Handle(), input_.Near(0x1fU)};
     if (!input_.Flag()) return void(Verbs(IB_USER_VERBS_CMD_REG_MR, command));
@@ -149,8 +144,9 @@ class CommandsRun {
   void CreateQueue() {
     const uint32_t choice = input_.Below(5);
     const int channel = input_.Flag() ? 0 : -1;
-    if (choice == 0)
+    if (choice == 0) {
       Verbs(IB_USER_VERBS_CMD_CREATE_CQ, ib_uverbs_create_cq{0, 1, Count(), 0, channel});
+    }
     if (choice == 1) {
       Verbs(IB_USER_VERBS_EX_CMD_CREATE_CQ | kEx, ib_uverbs_ex_create_cq{2, Count(), 0, channel});
     }
@@ -161,7 +157,7 @@ class CommandsRun {
     if (choice >= 3) CreateQp(choice == 4);
   }
 
-  void Furnish() {
+  void CreatePdCqAndQp() {
     Verbs(IB_USER_VERBS_CMD_ALLOC_PD, uint64_t{});
     Verbs(IB_USER_VERBS_CMD_CREATE_CQ, ib_uverbs_create_cq{0, 1, 4, 0, -1});
     CreateQp(false);
@@ -173,7 +169,7 @@ class CommandsRun {
     const uint32_t first = input_.Flag() ? input_.Below(IBV_QPS_ERR + 1) : uint32_t{IBV_QPS_INIT};
     const uint32_t last = std::max<uint32_t>(first, IBV_QPS_RTS - input_.Below(4));
     for (uint32_t state = first; state <= last; ++state) {
-      ib_uverbs_modify_qp command = StepTo(ibv_qp_state(state), qp.handle, qp.type, peer);
+      ib_uverbs_modify_qp command = TransitionTo(ibv_qp_state(state), qp.handle, qp.type, peer);
       if (input_.Rarely()) command.attr_mask = IBV_QP_STATE;
       if (input_.Rarely()) command.attr_mask ^= 1U << input_.Below(32);
       Verbs(IB_USER_VERBS_CMD_MODIFY_QP, command);
@@ -214,7 +210,7 @@ class CommandsRun {
 
   void ChangePages(uint32_t handle) {
     using enum abi::Call;
-    const auto start = reinterpret_cast<uint64_t>(LiveDaemon::Get().memory().data());
+    const auto start = LiveDaemon::MemoryAddress();
     const abi::Call call =
         input_.OneOf({kUnsharePages, kRevokePages, kRestorePages, kAwaitAccesses, kCatchUp});
     const abi::PageRange pages{input_.Near(start), input_.Near(start + 4096)};
@@ -245,7 +241,7 @@ class CommandsRun {
   uint32_t CreateId() {
     const rdma_ucm_create_id command{
         .uid = 1,
-        .ps = input_.OneOf<uint16_t>({space_, RDMA_PS_UDP, RDMA_PS_IB, RDMA_PS_IPOIB}),
+        .ps = input_.OneOf<uint16_t>({port_space_, RDMA_PS_UDP, RDMA_PS_IB, RDMA_PS_IPOIB}),
         .qp_type = input_.OneOf<uint8_t>({IBV_QPT_RC, IBV_QPT_UD})};
     return side_->ids.emplace_back(Cm(RDMA_USER_CM_CMD_CREATE_ID, command).As<uint32_t>());
   }
@@ -273,32 +269,32 @@ class CommandsRun {
     expects_event_ = Cm(RDMA_USER_CM_CMD_CONNECT, rdma_ucm_connect{ChooseParameters(), id}).ok();
   }
 
-  // The steps of a connection between the two sides, up to any of them.
-  void Converse() {
+  // Connects the two sides through the CM, and may stop after any step.
+  void RunHandshake() {
     Side* const passive = side_;
     Side* const active = &Other();
-    const uint32_t left_out = input_.Below(5);
-    space_ = input_.OneOf<uint16_t>({RDMA_PS_TCP, RDMA_PS_UDP});
-    Furnish();
+    const uint32_t skipped_steps = input_.Below(5);
+    port_space_ = input_.OneOf<uint16_t>({RDMA_PS_TCP, RDMA_PS_UDP});
+    CreatePdCqAndQp();
     Listen();
     side_ = active;
-    Furnish();
+    CreatePdCqAndQp();
     Connect();
     const uint32_t connecting = side_->ids.back();
-    space_ = RDMA_PS_TCP;
-    if (left_out == 4) return;
+    port_space_ = RDMA_PS_TCP;
+    if (skipped_steps == 4) return;
     side_ = passive;
     TakeEvent();
-    if (left_out == 3) return;
+    if (skipped_steps == 3) return;
     expects_event_ =
         Cm(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{1, ChooseParameters(), side_->ids.back()}).ok();
-    if (left_out == 2) return;
+    if (skipped_steps == 2) return;
     side_ = active;
     TakeEvent();
-    if (left_out == 0) Cm(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{.id = connecting});
+    if (skipped_steps == 0) Cm(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{.id = connecting});
   }
 
-  // The shim would always read the token first.
+  // The shim always reads the channel's descriptor before it asks for an event. This may skip that.
   void TakeEvent() {
     if (side_->channel && !input_.Rarely()) {
       ReadWithin(side_->opened_channel.fds.at(0), std::exchange(expects_event_, false) ? 2 : 0);
@@ -308,7 +304,7 @@ class CommandsRun {
     if (event.event == daemon::kConnectRequest) side_->ids.push_back(event.id);
   }
 
-  void AnswerRequest() {
+  void ActOnConnection() {
     const uint32_t choice = input_.Below(4);
     const uint32_t id = Id();
     if (choice == 0) Cm(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{1, ChooseParameters(), id});
@@ -346,8 +342,9 @@ class CommandsRun {
     const uint32_t choice = input_.Below(6);
     const uint32_t id = Id();
     if (choice == 0) Cm(RDMA_USER_CM_CMD_QUERY_ROUTE, rdma_ucm_query{0, id});
-    if (choice == 1)
+    if (choice == 1) {
       Cm(RDMA_USER_CM_CMD_INIT_QP_ATTR, rdma_ucm_init_qp_attr{0, id, input_.Below(8)});
+    }
     if (choice == 2) Cm(RDMA_USER_CM_CMD_DESTROY_ID, rdma_ucm_destroy_id{0, id});
     if (choice == 3) {
       const uint32_t moved = side_->ids.emplace_back(Recent(Other().ids));
@@ -369,8 +366,8 @@ class CommandsRun {
     if (choice == 3) device_ ^= 1;
   }
 
-  // With descriptors of any kind, to a connection in any state.
-  void SendAnything() {
+  // Sends any request, with descriptors of any kind, on a connection in any state.
+  void SendArbitraryRequest() {
     const abi::Request request{input_.Near(abi::kVersion), abi::Call(input_.Below(9)),
                                input_.Near<uint64_t>(input_.Below(4))};
     const UniqueFd pages = MakePages(4096), event = MakeEventFd();
@@ -378,27 +375,27 @@ class CommandsRun {
     for (int& fd : fds) {
       fd = input_.OneOf({LiveDaemon::Get().memory_descriptor(), pages.get(), event.get()});
     }
-    std::optional<Client>& client = *input_.OneOf({&other_, &side_->context, &side_->channel});
-    if (!other_ || input_.Flag()) other_.emplace();
+    std::optional<Client>& client = *input_.OneOf({&raw_client_, &side_->context, &side_->channel});
+    if (!raw_client_ || input_.Flag()) raw_client_.emplace();
     if (client) client->Call(request, input_.UpTo(input_.Below(256)), fds);
   }
 
-  // A tap stays on for as long as its connection does.
+  // A capture stays on until its connection closes.
   void Report() {
     const abi::Request request{.call = abi::Call::kReport, .argument = 1 + input_.Below(2)};
     Buffer filter;
     Append(filter, AsBytes(datapath::CaptureFilter{.trace = input_.Flag()}));
-    Send(reader_.emplace(), request, filter);
+    Send(report_client_.emplace(), request, filter);
   }
 
   Input& input_;
   uint64_t device_ = input_.Flag() ? LiveDaemon::kIwarp : LiveDaemon::kRoce;
   std::array<Side, 2> sides_;
   Side* side_ = nullptr;
-  std::optional<Client> other_;
-  std::optional<Client> reader_;
+  std::optional<Client> raw_client_;
+  std::optional<Client> report_client_;
   std::vector<UniqueFd> pipes_;
-  uint16_t space_ = RDMA_PS_TCP;
+  uint16_t port_space_ = RDMA_PS_TCP;
   bool expects_event_ = false;
 };
 

@@ -8,14 +8,14 @@
 #include "tests/harness/sim/host.h"
 #include "tests/harness/sim/refusal.h"
 
-// Two connection managers. The input is their users, their clock, and the network between them,
-// which can also forge.
+// Fuzzes two connection managers. The input controls their users, their clock and the network
+// between them, and can forge MADs.
 namespace verbsd::fuzz {
 namespace {
 
 namespace cm = roce::cm;
 
-// It is freed on release, so the sanitizer sees an event that comes later.
+// A user is freed when it releases its connection, so ASan catches any later event.
 struct CmUser final : cm::User {
   void OnEvent(const cm::Event& event) override {
     using enum cm::Event::Kind;
@@ -32,14 +32,14 @@ struct CmUser final : cm::User {
 };
 
 struct CmNode final : cm::Manager::Host {
-  explicit CmNode(const wire::Flow& to_peer) : flow(to_peer), drawn(flow.source.bytes.back()) {}
+  explicit CmNode(const wire::Flow& to_peer) : flow(to_peer), rng_state(flow.source.bytes.back()) {}
 
   void Send(const wire::Flow& /*flow*/, const wire::Mad& mad) override {
     EXPECT_TRUE(mad.is_cm());
     if (sent.size() == 8) sent.pop_front();
     latest = sent.emplace_back(mad);
   }
-  uint32_t Random() override { return drawn += 2; }
+  uint32_t Random() override { return rng_state += 2; }
   void WakeBy(Time deadline) override { EXPECT_LE(manager.deadline(), deadline); }
   ibv_mtu active_mtu() const override { return mtu; }
   Verdict OnRequest(cm::Connection& connection) override {
@@ -50,11 +50,11 @@ struct CmNode final : cm::Manager::Host {
   }
 
   const wire::Flow flow;
-  uint32_t drawn;
+  uint32_t rng_state;
   ibv_mtu mtu = IBV_MTU_1024;
   bool listening = true;
   bool busy = false;
-  std::deque<wire::Mad> sent;  // And not yet delivered.
+  std::deque<wire::Mad> sent;  // These have not been delivered yet.
   wire::Mad latest;
   std::vector<std::unique_ptr<CmUser>> users;
   cm::Manager manager{*this, {}};
@@ -149,11 +149,11 @@ class MadRun {
     const auto chosen = from.sent.begin() + input_.Below(from.sent.size());
     wire::Mad mad = *chosen;
     if (!input_.Rarely()) from.sent.erase(chosen);
-    input_.Damage(AsMutableBytes(mad));
+    input_.MaybeMutate(AsMutableBytes(mad));
     (void)to.manager.Receive(now_, from.flow, mad);
   }
 
-  // An answer of any kind to what the node said last.
+  // Forges a reply of any type to the last MAD that `to` sent.
   void Forge(const CmNode& from, CmNode& to) {
     wire::Mad mad{.transaction = input_.Near<uint64_t>(to.latest.transaction),
                   .attribute_id = static_cast<uint16_t>(0x10 + input_.Below(10))};
@@ -163,7 +163,7 @@ class MadRun {
     Put(data, wire::CommunicationIds{input_.Near(own),
                                      input_.Rarely() ? 0 : input_.Near<uint32_t>(ids.local)});
     input_.Fill(data.first(input_.OneOf({0, 4, 48, 224})));
-    input_.Damage(AsMutableBytes(mad));
+    input_.MaybeMutate(AsMutableBytes(mad));
     wire::Flow flow = from.flow;
     flow.source.bytes.back() = input_.Near(flow.source.bytes.back());
     (void)to.manager.Receive(now_, flow, mad);

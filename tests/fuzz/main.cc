@@ -7,8 +7,8 @@
 #include "tests/fuzz/targets.h"
 #include "tests/harness/fuzz/live_daemon.h"
 
-// One program has every target, since compiling costs more than replaying. libFuzzer leaves flags
-// that start with two dashes alone.
+// One program holds every target, since compiling costs more than replaying the corpus. libFuzzer
+// ignores flags that start with two dashes, such as --target.
 namespace verbsd::fuzz {
 namespace {
 
@@ -42,7 +42,8 @@ extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
   const std::string_view flag = *argc > 1 ? (*argv)[1] : "";
   chosen_target = std::ranges::find(kTargets, flag, &Target::flag);
   if (chosen_target == kTargets.end()) {
-    std::fputs("Usage: fuzzer --target=NAME [LIBFUZZER_FLAG...] [FOLDER... | FILE...]\n", stderr);
+    std::fputs("Usage: fuzzer --target=NAME [LIBFUZZER_FLAG...] [DIRECTORY... | FILE...]\n",
+               stderr);
     std::exit(2);
   }
   testing::UnitTest::GetInstance()->listeners().Append(new AbortOnFailure);

@@ -1,4 +1,4 @@
-# Only clang can link it, so ./dev asks for it by name. In any build, lint finds it here.
+# Only clang can link this, so ./dev builds it by name. Every build defines it so that lint sees it.
 executable('fuzzer',
   '../harness/fuzz/live_daemon.cc',
   '../harness/fuzz/program.cc',

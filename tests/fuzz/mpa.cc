@@ -6,59 +6,59 @@
 #include "tests/harness/sim/iwarp_rig.h"
 #include "tests/harness/sim/refusal.h"
 
-// One iWARP QP, in either role, with the input as its peer from the first byte.
+// Fuzzes one iWARP QP, in either role. The input acts as its peer from the first byte of MPA.
 namespace verbsd::fuzz {
 namespace {
 
 using wire::RdmapOpcode;
 
-// What is between the QP and the input. It outlives the stream, which the QP destroys.
-struct Line {
+// The state of the byte stream between the QP and the input. It outlives the QP's ChannelStream.
+struct Channel {
   Buffer to_qp;
   Buffer from_qp;
   size_t read_size = SIZE_MAX;
-  size_t room = SIZE_MAX;
+  size_t write_space = SIZE_MAX;
   size_t segment_size = 0;
   bool preserves_write_boundaries = false;
-  ByteStream::Condition fate = ByteStream::Condition::kOpen;  // Once `to_qp` has been read.
+  ByteStream::Condition at_end = ByteStream::Condition::kOpen;  // What follows `to_qp`.
   bool has_stream = false;
 };
 
-class LineStream final : public ByteStream {
+class ChannelStream final : public ByteStream {
  public:
-  explicit LineStream(Line& line) : line_(line) { line_.has_stream = true; }
-  ~LineStream() override { line_.has_stream = false; }
+  explicit ChannelStream(Channel& channel) : channel_(channel) { channel_.has_stream = true; }
+  ~ChannelStream() override { channel_.has_stream = false; }
 
   size_t Read(MutableBytes out) override {
     if (condition_ != Condition::kOpen) return 0;
-    if (line_.to_qp.empty()) condition_ = line_.fate;
-    const size_t count = std::min({out.size(), line_.to_qp.size(), line_.read_size});
-    std::copy_n(line_.to_qp.begin(), count, out.begin());
-    DropFront(line_.to_qp, count);
+    if (channel_.to_qp.empty()) condition_ = channel_.at_end;
+    const size_t count = std::min({out.size(), channel_.to_qp.size(), channel_.read_size});
+    std::copy_n(channel_.to_qp.begin(), count, out.begin());
+    DropFront(channel_.to_qp, count);
     return count;
   }
   size_t Write(Bytes bytes) override {
     EXPECT_FALSE(closed_) << "a write after the close";
-    if (line_.fate == Condition::kBroken) return 0;
-    bytes = bytes.first(std::min(bytes.size(), line_.room));
-    line_.room -= bytes.size();
-    Append(line_.from_qp, bytes);
+    if (channel_.at_end == Condition::kBroken) return 0;
+    bytes = bytes.first(std::min(bytes.size(), channel_.write_space));
+    channel_.write_space -= bytes.size();
+    Append(channel_.from_qp, bytes);
     return bytes.size();
   }
   void Shutdown() override { closed_ = true; }
-  void Abort() override { condition_ = line_.fate = Condition::kBroken; }
+  void Abort() override { condition_ = channel_.at_end = Condition::kBroken; }
   Condition condition() const override { return condition_; }
   int error() const override { return ECONNRESET; }
-  size_t segment_size() const override { return line_.segment_size; }
-  bool preserves_write_boundaries() const override { return line_.preserves_write_boundaries; }
+  size_t segment_size() const override { return channel_.segment_size; }
+  bool preserves_write_boundaries() const override { return channel_.preserves_write_boundaries; }
 
  private:
-  Line& line_;
+  Channel& channel_;
   Condition condition_ = Condition::kOpen;
   bool closed_ = false;
 };
 
-// Too large to make for each input.
+// These are too large to allocate for each input.
 iwarp::Scratch mpa_scratch;
 Buffer mpa_spare(wire::kMaxFpduSize);
 
@@ -72,27 +72,27 @@ class MpaRun {
                     .peer_to_peer = !(bits & 8),
                     .extensions = !(bits & 16)};
     initiator_ = (bits & 32) != 0;
-    line_.preserves_write_boundaries = (bits & 64) != 0;
-    line_.segment_size = input_.OneOf({1460, 88, 65535, 513});
+    channel_.preserves_write_boundaries = (bits & 64) != 0;
+    channel_.segment_size = input_.OneOf({1460, 88, 65535, 513});
     end_.terms = {input_.OneOf<uint16_t>({4, 0, 1, 128}), input_.OneOf<uint16_t>({4, 0, 1, 128})};
   }
 
-  // False if there is no connection.
+  // Runs MPA startup, and returns whether it led to a connection.
   bool Start() {
     using enum iwarp::Startup::State;
-    auto stream = std::make_unique<LineStream>(line_);
+    auto stream = std::make_unique<ChannelStream>(channel_);
     iwarp::Startup startup = initiator_ ? iwarp::Startup(*stream, end_.options, end_.terms)
                                         : iwarp::Startup(*stream, end_.options);
-    SendFrame();
+    SendStartupFrame();
     startup.Poll();
-    if (input_.Rarely()) ChangeLine();
+    if (input_.Rarely()) ChangeChannel();
     startup.Poll();
     if (startup.state() == kRequested && input_.Rarely()) startup.Reject({});
     if (startup.state() != kRequested && startup.state() != kAccepted) return false;
     EXPECT_LE(startup.peer_params().private_data.size(), wire::MpaFrameHeader::kMaxPrivateData);
     agreement_ = initiator_ ? startup.Negotiated() : startup.Accept(end_.terms);
     EXPECT_LE(std::max(agreement_.ird, agreement_.ord), verbs::kMaxReadsAndAtomics);
-    line_.from_qp.clear();
+    channel_.from_qp.clear();
     unread_reply_ = agreement_.reply.size();
     end_.qp.Connect(network_.now(), std::move(stream), agreement_);
     return true;
@@ -104,10 +104,10 @@ class MpaRun {
       case 0: case 1: case 2: return Run(ChooseDuration(input_));
       case 3: case 4: case 5: return PostSend();
       case 6:                 return program_.PostReceive();
-      case 7:                 return ChangeLine();
+      case 7:                 return ChangeChannel();
       case 8:                 return ChangeState();
       case 9:                 return program_.ChangeMemory();
-      case 10: case 11:       return Answer();
+      case 10: case 11:       return SendResponse();
       default:                return Forge();
     }
     // clang-format on
@@ -116,38 +116,38 @@ class MpaRun {
   void Finish() {
     Run(std::chrono::milliseconds(1));
     end_.qp.Modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
-    line_.read_size = SIZE_MAX;
+    channel_.read_size = SIZE_MAX;
     for (int i = 0; i < 3; ++i) Run(end_.options.timeout);
     program_.CheckEnd();
-    EXPECT_FALSE(line_.has_stream) << "a failed QP keeps its stream";
+    EXPECT_FALSE(channel_.has_stream) << "a failed QP keeps its stream";
     EXPECT_EQ(end_.qp.deadline(), kNever);
   }
 
  private:
-  void SendFrame() {
+  void SendStartupFrame() {
     using Header = wire::MpaFrameHeader;
     const uint16_t size = input_.Near<uint16_t>(4) % 1024;
-    Buffer& frame = line_.to_qp;
+    Buffer& frame = channel_.to_qp;
     Append(frame, AsBytes(Header{initiator_ ? Header::kReply : Header::kRequest, input_.Byte(),
                                  input_.Near(end_.options.mpa_revision), size}));
     Append(frame, AsBytes(wire::EnhancedData{input_.Any<uint32_t>() ^ 0x40004}));
     frame.resize(sizeof(Header) + size);
-    if (input_.Damage(frame)) frame.resize(frame.size() - input_.Below(frame.size()));
+    if (input_.MaybeMutate(frame)) frame.resize(frame.size() - input_.Below(frame.size()));
   }
 
   void Run(Duration duration) {
     end_.Wake();
     PassTime(network_, duration);
-    Listen();
+    CheckOutput();
   }
 
-  // All that the QP says must be well formed, whatever it has been sent.
-  void Listen() {
-    Bytes rest = line_.from_qp;
+  // Everything that the QP sends must be well formed, whatever it has received.
+  void CheckOutput() {
+    Bytes rest = channel_.from_qp;
     const size_t reply = std::min(unread_reply_, rest.size());
     unread_reply_ -= reply;
     for (rest = rest.subspan(reply);;) {
-      const wire::Fpdu fpdu = wire::ParseFpdu(agreement_.sending, heard_, rest, mpa_spare);
+      const wire::Fpdu fpdu = wire::ParseFpdu(agreement_.sending, parsed_bytes_, rest, mpa_spare);
       if (fpdu.status == wire::Fpdu::Status::kIncomplete) break;
       ASSERT_EQ(fpdu.status, wire::Fpdu::Status::kGood);
       std::optional<wire::Segment> segment = wire::ParseSegment(fpdu.ulpdu);
@@ -159,17 +159,19 @@ class MpaRun {
       } else if (segment->opcode == RdmapOpcode::kAtomicRequest) {
         atomics_.push_back(Take<wire::AtomicRequest>(segment->payload).identifier);
       }
-      heard_ += fpdu.size;
+      parsed_bytes_ += fpdu.size;
       rest = rest.subspan(fpdu.size);
     }
-    DropFront(line_.from_qp, line_.from_qp.size() - rest.size());
+    DropFront(channel_.from_qp, channel_.from_qp.size() - rest.size());
   }
 
-  void ChangeLine() {
+  void ChangeChannel() {
     using enum ByteStream::Condition;
-    line_.room = input_.OneOf<size_t>({SIZE_MAX, 0, 7, 600, 5000});
-    line_.read_size = input_.OneOf<size_t>({SIZE_MAX, 1, 17, 600});
-    if (line_.fate == kOpen && input_.Rarely()) line_.fate = input_.OneOf({kEnded, kBroken});
+    channel_.write_space = input_.OneOf<size_t>({SIZE_MAX, 0, 7, 600, 5000});
+    channel_.read_size = input_.OneOf<size_t>({SIZE_MAX, 1, 17, 600});
+    if (channel_.at_end == kOpen && input_.Rarely()) {
+      channel_.at_end = input_.OneOf({kEnded, kBroken});
+    }
   }
 
   void ChangeState() {
@@ -190,7 +192,7 @@ class MpaRun {
                        kWriteWithImmediate, kCompareSwap, kFetchAdd});
   }
 
-  // Gives a segment its place in its queue and its framing. Either may then be damaged.
+  // Sets a segment's MSN and offset, and frames it. The segment or its FPDU may then be mutated.
   void Send(wire::Segment segment, Bytes payload) {
     if (!segment.tagged) {
       auto& [messages, offset] = queues_[segment.queue];
@@ -202,16 +204,16 @@ class MpaRun {
         wire::kFpduHeaderSize, segment.header_size() + payload.size());
     std::ranges::copy(payload, wire::EmitSegmentHeader(segment, ulpdu).begin());
     const bool cut =
-        input_.Damage(ulpdu.first(std::min<size_t>(ulpdu.size(), 80))) && input_.Flag();
-    const size_t size = wire::SealFpdu(agreement_.receiving, said_,
+        input_.MaybeMutate(ulpdu.first(std::min<size_t>(ulpdu.size(), 80))) && input_.Flag();
+    const size_t size = wire::SealFpdu(agreement_.receiving, sent_bytes_,
                                        cut ? input_.Below(ulpdu.size()) : ulpdu.size(), mpa_spare);
     const MutableBytes fpdu = MutableBytes(mpa_spare).first(size);
-    input_.Damage(fpdu);
-    Append(line_.to_qp, fpdu);
-    said_ += size;
+    input_.MaybeMutate(fpdu);
+    Append(channel_.to_qp, fpdu);
+    sent_bytes_ += size;
   }
 
-  void Answer() {
+  void SendResponse() {
     if (input_.Flag() || reads_.empty()) {
       if (atomics_.empty()) return;
       Send({.opcode = RdmapOpcode::kAtomicResponse},
@@ -235,7 +237,7 @@ class MpaRun {
     wire::Segment segment{.opcode = RdmapOpcode(input_.Below(13)), .last = input_.Byte() < 0xc0};
     const bool atomic = segment.opcode == RdmapOpcode::kAtomicRequest;
     const uint32_t length = atomic ? 8 : program_.ChooseLength();
-    const auto [address, key] = program_.ChoosePlace(length);
+    const auto [address, key] = program_.ChooseTarget(length);
     const wire::MemoryKey stag{key};
     segment.stag = stag;
     segment.offset = address;
@@ -254,7 +256,7 @@ class MpaRun {
   }
 
   Input& input_;
-  Line line_;
+  Channel channel_;
   sim::Network network_{1};
   sim::Host host_{network_, sim::kAddressA, Program::kMemorySize};
   sim::IwarpEnd end_{host_, mpa_scratch};
@@ -262,9 +264,9 @@ class MpaRun {
   bool initiator_ = false;
   iwarp::NegotiatedParams agreement_;
 
-  // The peer's view.
-  uint64_t said_ = 0;
-  uint64_t heard_ = 0;
+  // The rest is the state of the simulated peer.
+  uint64_t sent_bytes_ = 0;
+  uint64_t parsed_bytes_ = 0;
   size_t unread_reply_ = 0;
   bool terminated_ = false;
   std::array<std::pair<uint32_t, uint64_t>, wire::kQueueCount> queues_{};

@@ -6,7 +6,7 @@
 #include "tests/harness/fuzz/program.h"
 #include "tests/harness/sim/refusal.h"
 
-// Two real QPs, so that honest traffic reaches the deep states, and packets forged to either.
+// Fuzzes two connected QPs with forged packets. Their own valid traffic reaches the deep states.
 namespace verbsd::fuzz {
 namespace {
 
@@ -28,9 +28,9 @@ struct RoceEnd {
   sim::Host host;
   sim::Endpoint& endpoint;
   Program program;
-  wire::Flow flow;  // To the other end.
+  wire::Flow flow;  // This leads to the other end.
 
-  // What a forger learns from this end's packets.
+  // These come from this end's packets, and make forged packets plausible.
   uint32_t request_psn = 0;
   uint32_t expected_bsn = 0;
   wire::Beth beth;
@@ -40,7 +40,7 @@ class RoceRun {
  public:
   explicit RoceRun(Input& input) : input_(input) {
     network_.keeps_log = false;
-    network_.lose = [this](const sim::Network::Record& sent) { return Overhear(sent); };
+    network_.lose = [this](const sim::Network::Record& sent) { return OnPacketSent(sent); };
     for (RoceEnd* end : {&a_, &b_}) {
       end->flow = end->host.FlowTo(Other(*end).host);
       Connect(*end);
@@ -59,7 +59,7 @@ class RoceRun {
       case 8:                 return ChangeState(end);
       case 9:                 return end.program.ChangeMemory();
       case 10:                return SendRaw(end);
-      case 11:                return ForgeSignal(end);
+      case 11:                return ForgeCnpOrOffer(end);
       default:                return Forge(end);
     }
     // clang-format on
@@ -68,7 +68,7 @@ class RoceRun {
   void Finish() {
     PassTime(network_, std::chrono::milliseconds(1));
     for (RoceEnd* end : {&a_, &b_}) {
-      end->endpoint.Modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+      end->endpoint.MoveTo(IBV_QPS_ERR);
       end->endpoint.qp->Transmit(network_.now(), UINT32_MAX);
       end->endpoint.qp->OnTimer(network_.now() + std::chrono::seconds(1));
       end->program.CheckEnd();
@@ -80,23 +80,18 @@ class RoceRun {
  private:
   RoceEnd& Other(const RoceEnd& end) { return &end == &a_ ? b_ : a_; }
 
-  wire::IpAddress AddressOf(uint8_t host) const {
-    if (!ipv6_) return wire::IpAddress::FromV4({192, 0, 2, host});
-    return {{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, host}};
-  }
-
   void Connect(RoceEnd& end) {
     end.request_psn = connection_.psn;
     end.expected_bsn = 0;
     if (type_ != IBV_QPT_UD) return ConnectOneEnd(end.endpoint, Other(end).endpoint, connection_);
     end.endpoint.Modify({.qp_state = IBV_QPS_INIT, .qkey = kQkey, .port_num = 1},
                         IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY);
-    end.endpoint.Modify({.qp_state = IBV_QPS_RTR}, IBV_QP_STATE);
+    end.endpoint.MoveTo(IBV_QPS_RTR);
     end.endpoint.Modify({.qp_state = IBV_QPS_RTS}, IBV_QP_STATE | IBV_QP_SQ_PSN);
   }
 
   // Returns whether the packet is lost.
-  bool Overhear(const sim::Network::Record& sent) {
+  bool OnPacketSent(const sim::Network::Record& sent) {
     if (forging_) return false;
     RoceEnd& end = sent.source == a_.host.address ? a_ : b_;
     const wire::Packet& packet = sent.packet;
@@ -106,13 +101,13 @@ class RoceRun {
       if (packet.on_bulk_leg()) end.beth = packet.beth;
       if (packet.is(wire::kFirst) && !packet.is(wire::kResponse)) end.request_psn = packet.psn;
     }
-    losses_ = std::rotr(losses_, 1);
-    return (losses_ & 1) != 0;
+    loss_pattern_ = std::rotr(loss_pattern_, 1);
+    return (loss_pattern_ & 1) != 0;
   }
 
   void ChangeNetwork() {
-    losses_ = input_.Flag() ? input_.Any<uint32_t>() : input_.OneOf({0U, ~0U, 2U, 0x100U});
-    network_.faults = {.repeat = input_.Rarely() ? 0.2 : 0, .delay = input_.Rarely() ? 0.2 : 0};
+    loss_pattern_ = input_.Flag() ? input_.Any<uint32_t>() : input_.OneOf({0U, ~0U, 2U, 0x100U});
+    network_.faults = {.duplicate = input_.Rarely() ? 0.2 : 0, .delay = input_.Rarely() ? 0.2 : 0};
   }
 
   void PostSend(RoceEnd& end) {
@@ -169,11 +164,11 @@ class RoceRun {
                      .echo = wire::Seth::Echo(input_.Below(4)),
                      .span = input_.Near<uint16_t>(256),
                      .window = input_.Near<uint16_t>(16)};
-      input_.Damage(AsMutableBytes(packet.seth));
+      input_.MaybeMutate(AsMutableBytes(packet.seth));
     }
     if (packet.is(wire::kHasReth | wire::kHasAtomicEth)) {
       const uint32_t length = input_.Near(input_.Flag() ? to.program.ChooseLength() : size);
-      const auto [address, key] = to.program.ChoosePlace(length);
+      const auto [address, key] = to.program.ChooseTarget(length);
       packet.reth = {address, wire::MemoryKey{key}, length};
       packet.atomic = {address, wire::MemoryKey{key}, 1, 0};
     }
@@ -188,7 +183,7 @@ class RoceRun {
     const uint32_t size = input_.Near(input_.OneOf({mtu, 8U, 0U, 1U})) % (wire::kMaxMtu + 1);
     const wire::Packet packet = ChoosePacket(to, size);
     if (!wire::Carries(packet.service, packet.opcode)) return;
-    if (input_.Rarely()) return AskRemains(to, packet);
+    if (input_.Rarely()) return DeliverToTimeWait(to, packet);
     wire::Flow flow = Other(to).flow;
     if (input_.Rarely()) flow.traffic_class = wire::WithEcn(0, wire::Ecn::kCe);
     forging_ = true;
@@ -199,8 +194,8 @@ class RoceRun {
     forging_ = false;
   }
 
-  // As if the QP had been destroyed.
-  void AskRemains(RoceEnd& to, const wire::Packet& packet) {
+  // Handles the packet as if the QP had been destroyed.
+  void DeliverToTimeWait(RoceEnd& to, const wire::Packet& packet) {
     if (const auto entry = to.endpoint.qp->time_wait_entry()) {
       roce::TimeWait time_wait;
       time_wait.Add({}, packet.destination_qp, *entry);
@@ -208,7 +203,7 @@ class RoceRun {
     }
   }
 
-  void ForgeSignal(RoceEnd& to) {
+  void ForgeCnpOrOffer(RoceEnd& to) {
     RoceEnd& from = Other(to);
     forging_ = true;
     if (input_.Flag()) {
@@ -240,7 +235,7 @@ class RoceRun {
                           .psn = to.endpoint.qp->Query().rq_psn + rest[3]});
       wire::SealIcrc(bytes);
     }
-    input_.Damage(bytes);
+    input_.MaybeMutate(bytes);
 
     wire::Datagram datagram;
     wire::Packet packet;
@@ -265,11 +260,11 @@ class RoceRun {
                                     .timeout = input_.OneOf<uint8_t>({14, 0, 5}),
                                     .retry_count = input_.OneOf<uint8_t>({7, 0, 1}),
                                     .rnr_retry = input_.OneOf<uint8_t>({7, 0, 1}),
-                                    .reads = input_.OneOf<uint8_t>({4, 1, 0, 128})};
+                                    .rd_atomic = input_.OneOf<uint8_t>({4, 1, 0, 128})};
   sim::Network network_{1};
-  RoceEnd a_{input_, network_, AddressOf(1), type_};
-  RoceEnd b_{input_, network_, AddressOf(2), type_};
-  uint32_t losses_ = 0;  // A bit for each of the next packets, round and round.
+  RoceEnd a_{input_, network_, sim::AddressOf(1, ipv6_), type_};
+  RoceEnd b_{input_, network_, sim::AddressOf(2, ipv6_), type_};
+  uint32_t loss_pattern_ = 0;  // It rotates by one bit per packet, and a set bit is a drop.
   bool forging_ = false;
 };
 

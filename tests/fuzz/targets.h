@@ -2,7 +2,7 @@
 
 #include "tests/harness/fuzz/input.h"
 
-// Each runs one input. A failed EXPECT aborts.
+// Each function runs one input against its target. A failed EXPECT aborts the process.
 namespace verbsd::fuzz {
 
 void FuzzCommands(Input& input);

@@ -1,17 +1,16 @@
 #include <gtest/gtest.h>
 
 #include "tests/fuzz/targets.h"
-#include "tests/harness/sim/host.h"
 #include "tests/harness/sim/tcp/script.h"
 
-// One stack, with the input as its application, its clock and the peer of a few connections.
+// Fuzzes one TCP stack. The input acts as its application, its clock and its peers.
 namespace verbsd::fuzz {
 namespace {
 
 using namespace std::chrono_literals;
 
-// Each SYN of the peer's is a multiple of the period from kFirstIss, and its data repeats with that
-// period. So whichever segments the stack believes, the stream that it must give is known.
+// Each initial sequence number of the peer is kFirstIss plus a multiple of kPeriod, and its data
+// repeats with that period. So the expected stream is the same whichever segments are accepted.
 constexpr uint32_t kPeriod = 1 << 16;
 constexpr uint32_t kFirstIss = 0xffffff00;
 constexpr uint16_t kOwnPort = 4000, kFirstPeerPort = 5000;
@@ -21,14 +20,14 @@ struct TcpSlot {
   uint64_t read = 0;
   uint64_t written = 0;
 
-  // From the stack's segments.
+  // These come from the stack's segments.
   uint32_t iss = 0;
-  uint32_t sent_to = 0;
-  uint32_t expected = kFirstIss + 1;
+  uint32_t snd_max = 0;
+  uint32_t rcv_nxt = kFirstIss + 1;
   uint32_t timestamp = 0;
 
-  // From the peer's.
-  uint32_t acknowledged = 0;
+  // These come from the peer's segments.
+  uint32_t snd_una = 0;
   bool uses_timestamps = false;
 };
 
@@ -45,7 +44,7 @@ class TcpRun final : tcp::IpLayer, tcp::Observer {
       case 1:         Open(slot); break;
       case 2: case 3: Write(slot); break;
       case 4:         Read(slot); break;
-      case 5:         Dispose(slot); break;
+      case 5:         CloseOrMigrate(slot); break;
       case 6:         SendRaw(slot); break;
       case 7:         SendSyn(slot); break;
       default:        SendSegment(slot); break;
@@ -53,8 +52,8 @@ class TcpRun final : tcp::IpLayer, tcp::Observer {
     // clang-format on
     const uint32_t budget = std::array{UINT32_MAX, UINT32_MAX, 2U, 0U}[choice >> 4 & 3];
     stack_.Transmit(now_, budget);
-    // A peer can go on without the stack's SYN, which alone tells where its stream starts.
-    if (budget != UINT32_MAX && (choice % 16 == 1 || choice % 16 == 7)) knows_streams_ = false;
+    // If the SYN is held back, the peer may go on without it, and the stream's start is unknown.
+    if (budget != UINT32_MAX && (choice % 16 == 1 || choice % 16 == 7)) checks_data_ = false;
   }
 
   void Finish() {
@@ -69,24 +68,24 @@ class TcpRun final : tcp::IpLayer, tcp::Observer {
   size_t mtu() const override { return mtu_; }
   MutableBytes Reserve(size_t size) override {
     EXPECT_LE(size, mtu_);
-    building_.assign(size, 0xee);
-    return building_;
+    tx_buffer_.assign(size, 0xee);
+    return tx_buffer_;
   }
   void OnReady() override {}
 
   void Commit(const wire::IpAddress& /*destination*/) override {
     tcp::Endpoints ends;
     tcp::Segment segment;
-    ASSERT_FALSE(ParseSegment(building_, ends, segment));
+    ASSERT_FALSE(ParseSegment(tx_buffer_, ends, segment));
     const size_t index = ends.local_port - kFirstPeerPort;
     if (index >= slots_.size() || segment.has(tcp::kRst)) return;
     TcpSlot& slot = slots_[index];
-    if (segment.has(tcp::kSyn)) slot.iss = slot.sent_to = slot.acknowledged = segment.seq;
-    if (segment.has(tcp::kAck)) slot.expected = segment.ack;
+    if (segment.has(tcp::kSyn)) slot.iss = slot.snd_max = slot.snd_una = segment.seq;
+    if (segment.has(tcp::kAck)) slot.rcv_nxt = segment.ack;
     if (segment.timestamps) slot.timestamp = segment.timestamps->value;
     const uint32_t end = segment.seq + segment.length();
-    if (static_cast<int32_t>(end - slot.sent_to) > 0) slot.sent_to = end;
-    if (!knows_streams_) return;
+    if (static_cast<int32_t>(end - slot.snd_max) > 0) slot.snd_max = end;
+    if (!checks_data_) return;
     EXPECT_TRUE(IsPattern(segment.payload, segment.seq - slot.iss - 1)) << "it sent a wrong byte";
   }
 
@@ -102,29 +101,19 @@ class TcpRun final : tcp::IpLayer, tcp::Observer {
     return std::ranges::equal(bytes, PatternFrom(offset, bytes.size()));
   }
 
-  wire::IpAddress AddressOf(uint8_t host) const {
-    if (!ipv6_) return wire::IpAddress::FromV4({192, 0, 2, host});
-    return {{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, host}};
-  }
   tcp::Endpoints EndsOf(const TcpSlot& slot) const {
-    return {AddressOf(1), AddressOf(2), kOwnPort,
+    return {sim::AddressOf(1, ipv6_), sim::AddressOf(2, ipv6_), kOwnPort,
             static_cast<uint16_t>(kFirstPeerPort + (&slot - slots_.data()))};
   }
 
   void Listen() {
-    listener_ = stack_.Listen(AddressOf(1), kOwnPort, 1 + input_.Below(3));
+    listener_ = stack_.Listen(sim::AddressOf(1, ipv6_), kOwnPort, 1 + input_.Below(3));
     listener_->set_observer(this);
   }
 
   void Wait(Duration duration) {
-    const Time end = now_ + duration;
     stack_.Transmit(now_, UINT32_MAX);
-    while (stack_.deadline() <= end) {
-      now_ = std::max(now_, stack_.deadline());
-      stack_.OnTimer(now_);
-      stack_.Transmit(now_, UINT32_MAX);
-    }
-    now_ = end;
+    now_ = tcp::RunTimers(stack_, now_, duration);
   }
 
   void Open(const TcpSlot& wanted) {
@@ -149,18 +138,20 @@ class TcpRun final : tcp::IpLayer, tcp::Observer {
     if (slot.socket == nullptr) return;
     Buffer bytes(input_.OneOf({20000, 1, 700}));
     bytes.resize(slot.socket->Read(bytes));
-    EXPECT_TRUE(!knows_streams_ || IsPattern(bytes, slot.read)) << "it gave a wrong byte";
+    EXPECT_TRUE(!checks_data_ || IsPattern(bytes, slot.read)) << "it gave a wrong byte";
     slot.read += bytes.size();
   }
 
-  void Dispose(TcpSlot& slot) {
+  void CloseOrMigrate(TcpSlot& slot) {
     const uint32_t choice = input_.Below(8);
     if (choice == 7) return stack_.AbortAll(ENETDOWN);
     if (choice == 6) return listener_ ? listener_.reset() : Listen();
     if (slot.socket == nullptr) return;
     if (choice == 5) return slot.socket->Abort();
     if (choice == 2) {
-      if (elsewhere_.Adopt(*slot.socket)) EXPECT_TRUE(stack_.Adopt(*slot.socket));
+      if (other_stack_.Adopt(*slot.socket)) {
+        EXPECT_TRUE(stack_.Adopt(*slot.socket));
+      }
       return;
     }
     choice >= 3 ? slot.socket.reset() : slot.socket->Shutdown();
@@ -190,8 +181,8 @@ class TcpRun final : tcp::IpLayer, tcp::Observer {
     Deliver(slot, segment, input_.Rarely() ? 100 : 0);
   }
 
-  // Mostly a whole number of segments from somewhere that matters.
-  uint32_t Around(uint32_t number) {
+  // Chooses a sequence number that is usually a whole number of segments away from `number`.
+  uint32_t SeqNear(uint32_t number) {
     const uint8_t choice = input_.Byte();
     return input_.Near(choice < 0x80 ? number : number + (choice % 16 - 3) * 500);
   }
@@ -199,32 +190,32 @@ class TcpRun final : tcp::IpLayer, tcp::Observer {
   void SendSegment(TcpSlot& slot) {
     const uint8_t bits = input_.Byte();
     tcp::Segment segment{
-        .seq = Around(slot.expected),
-        .ack = Around(bits & 1 ? slot.acknowledged : slot.sent_to),
+        .seq = SeqNear(slot.rcv_nxt),
+        .ack = SeqNear(bits & 1 ? slot.snd_una : slot.snd_max),
         .flags = static_cast<uint8_t>(tcp::kAck ^ (bits >= 0xd0 ? input_.Byte() & ~tcp::kSyn : 0)),
         .window = bits & 2 ? input_.Near(input_.OneOf<uint16_t>({0, 1, 1500})) : uint16_t{60000}};
-    if (segment.ack - slot.acknowledged <= slot.sent_to - slot.acknowledged) {
-      slot.acknowledged = segment.ack;
+    if (segment.ack - slot.snd_una <= slot.snd_max - slot.snd_una) {
+      slot.snd_una = segment.ack;
     }
     for (uint32_t blocks = bits & 4 ? 1 + input_.Below(4) : 0; blocks > 0; --blocks) {
-      const uint32_t left = Around(slot.acknowledged + 1000);
-      segment.sack.push_back({left, Around(left + 1000)});
+      const uint32_t left = SeqNear(slot.snd_una + 1000);
+      segment.sack.push_back({left, SeqNear(left + 1000)});
     }
     Deliver(slot, segment, bits & 8 ? input_.Near(input_.OneOf({500U, 1U, 4000U})) % 9000 : 0);
   }
 
-  // Any options, and perhaps any header. It counts as checked by a NIC, or is checked here.
+  // Sends arbitrary options and perhaps a mutated header, usually marked as checksum-verified.
   void SendRaw(const TcpSlot& slot) {
     const tcp::Endpoints ends = EndsOf(slot);
     const Bytes options = input_.UpTo(input_.Below(48));
-    const tcp::Segment segment{.seq = slot.expected, .ack = slot.sent_to, .flags = input_.Byte()};
+    const tcp::Segment segment{.seq = slot.rcv_nxt, .ack = slot.snd_max, .flags = input_.Byte()};
     const Buffer built = DatagramTo(ends, segment, options);
     Buffer datagram(built.begin(),
                     built.end() - (input_.Rarely() ? input_.Below(built.size()) : 0));
     const size_t at = ends.header_size() - sizeof(tcp::Header) + offsetof(tcp::Header, data_offset);
     if (at < datagram.size()) datagram[at] = input_.Byte() ^ 0x50;
-    input_.Damage(datagram);
-    knows_streams_ = false;
+    input_.MaybeMutate(datagram);
+    checks_data_ = false;
     if (wire::Datagram ip; !wire::ParseIp(datagram, tcp::kIpProtocol, ip)) tcp::PeekEndpoints(ip);
     stack_.Receive(now_, datagram, !input_.Rarely());
   }
@@ -233,8 +224,8 @@ class TcpRun final : tcp::IpLayer, tcp::Observer {
   const bool ipv6_ = input_.Rarely();
   const size_t mtu_ = input_.OneOf({1500, 9000, 1280});
   Time now_{1000s};
-  bool knows_streams_ = true;
-  Buffer building_;
+  bool checks_data_ = true;
+  Buffer tx_buffer_;
   PortCounters counters_;
   tcp::Stack stack_{*this,
                     counters_,
@@ -242,7 +233,7 @@ class TcpRun final : tcp::IpLayer, tcp::Observer {
                     {.send_buffer = input_.OneOf({64U << 10, 4096U}),
                      .receive_buffer = input_.OneOf({512U << 10, 4096U}),
                      .max_time_wait = 1}};
-  tcp::Stack elsewhere_{*this, counters_, {3, 4}};  // Another worker's.
+  tcp::Stack other_stack_{*this, counters_, {3, 4}};  // This is another worker's stack.
   std::unique_ptr<tcp::Listener> listener_;
   std::array<TcpSlot, 3> slots_;
 };

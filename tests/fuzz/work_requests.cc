@@ -10,12 +10,12 @@
 #include "tests/fuzz/targets.h"
 #include "tests/harness/fuzz/live_daemon.h"
 
-// Two connected QPs of a real daemon, with the input in the shim's place at their rings.
+// Fuzzes the rings of two connected QPs of a real daemon. The input acts as the shim.
 namespace verbsd::fuzz {
 namespace {
 
-// The memory behind the descriptor and the shared pages each have a writable region, with bytes
-// after it that nothing may change. The pages stand for addresses that the child does not have.
+// One writable memory region (MR) is behind the memory descriptor, and one in shared pages. Guard
+// bytes follow each. The shared pages are registered at an address that the child has not mapped.
 constexpr uint32_t kRegionOffset = 4100, kRegionSize = 32 << 10;
 constexpr uint64_t kPagesAddress = 1 << 16;
 constexpr uint8_t kUntouched = 0xa5;
@@ -23,9 +23,7 @@ constexpr uint32_t kEveryAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRI
                                   IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC |
                                   IBV_ACCESS_MW_BIND | verbs::kAccessFlushGlobal;
 
-uint64_t MemoryAddress() { return reinterpret_cast<uint64_t>(LiveDaemon::Get().memory().data()); }
-
-// A context, with the keys that its requests can use.
+// A device context, with the keys that its work requests (WRs) can use.
 class RingContext {
  public:
   struct Key {
@@ -36,7 +34,7 @@ class RingContext {
   RingContext(uint64_t device, const UniqueFd& pages)
       : opened_(client_.OpenDevice(device)), arena_(opened_.fds.at(0).get(), 16 << 20) {
     for (int i = 0; i < 2; ++i) Must(IB_USER_VERBS_CMD_ALLOC_PD, uint64_t{});
-    const uint64_t start = MemoryAddress() + kRegionOffset;
+    const uint64_t start = LiveDaemon::MemoryAddress() + kRegionOffset;
     Register(start, kRegionSize, 0, kEveryAccess);
     Register(kPagesAddress, kRegionSize, 0, kEveryAccess, std::array{pages.get()});
     Register(start - 64, kRegionSize + 128, 0, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_MW_BIND);
@@ -73,7 +71,7 @@ class RingContext {
     return *reinterpret_cast<abi::Doorbells*>(arena_.bytes().data());
   }
 
-  void Ring(uint32_t handle) const {
+  void RingDoorbell(uint32_t handle) const {
     doorbells().rung[handle / 64] |= uint64_t{1} << handle % 64;
     doorbells().summary[handle / 64 / 64] |= uint64_t{1} << handle / 64 % 64;
     eventfd_write(opened_.fds.at(1).get(), 1);
@@ -103,8 +101,8 @@ struct RingEnd {
   uint32_t cq = 0;
   std::optional<uint32_t> srq;
   abi::RingView sends, receives, completions;
-  std::set<uint64_t> open;  // Requests that may still complete,
-  std::set<uint64_t> owed;  // and those that must.
+  std::set<uint64_t> may_complete;  // Both sets hold WR ids.
+  std::set<uint64_t> must_complete;
 };
 
 class RingsRun {
@@ -132,24 +130,27 @@ class RingsRun {
     switch (choice % 8) {
       case 0: case 1: case 2: PostSend(end); break;
       case 3:                 PostReceive(end); break;
-      case 4:                 return EndReceiveBatch();
+      case 4:                 return WaitForWorkers();
       case 5:                 return Poll(end);
       case 6:                 return Command(end);
-      default:                Scribble(end); break;
+      default:                CorruptRing(end); break;
     }
     // clang-format on
-    if (!(choice & 0x40)) end.context->Ring(end.handle);
+    if (!(choice & 0x40)) end.context->RingDoorbell(end.handle);
   }
 
   void Finish() {
-    EndReceiveBatch();
+    WaitForWorkers();
     for (RingEnd& end : ends_) {
-      end.context->Ring(end.handle);
-      end.context->Must(IB_USER_VERBS_CMD_MODIFY_QP, StepTo(IBV_QPS_ERR, end.handle, type_, 0));
-      // A QP that had failed already flushes late requests in its worker's own time.
+      end.context->RingDoorbell(end.handle);
+      end.context->Must(IB_USER_VERBS_CMD_MODIFY_QP,
+                        TransitionTo(IBV_QPS_ERR, end.handle, type_, 0));
+      // A QP that had already failed flushes later WRs asynchronously.
       const Time limit = Now() + std::chrono::seconds(10);
-      for (Poll(end); honest_ && !end.owed.empty() && Now() < limit; Poll(end)) EndReceiveBatch();
-      EXPECT_TRUE(!honest_ || end.owed.empty()) << "a request never completed";
+      for (Poll(end); rings_ok_ && !end.must_complete.empty() && Now() < limit; Poll(end)) {
+        WaitForWorkers();
+      }
+      EXPECT_TRUE(!rings_ok_ || end.must_complete.empty()) << "a request never completed";
     }
     const MutableBytes memory = LiveDaemon::Get().memory();
     for (const Bytes outside :
@@ -162,14 +163,14 @@ class RingsRun {
   }
 
  private:
-  static constexpr uint32_t kRoomyCq = 255;
+  static constexpr uint32_t kLargeCq = 255;
 
   RingEnd& Other(const RingEnd& end) { return ends_[&end == ends_.data()]; }
 
   void CreateQp(RingEnd& end) {
     RingContext& context = *end.context;
-    const uint32_t entries = input_.Rarely() ? 1 : kRoomyCq;
-    honest_ &= entries == kRoomyCq;
+    const uint32_t entries = input_.Rarely() ? 1 : kLargeCq;
+    rings_ok_ &= entries == kLargeCq;
     const Answer cq = context.Must(IB_USER_VERBS_CMD_CREATE_CQ, ib_uverbs_create_cq{0, 1, entries});
     end.cq = cq.As<uint32_t>();
     end.completions = context.RingOf(cq);
@@ -190,10 +191,10 @@ class RingsRun {
     if (!end.srq) end.receives = context.RingOf(qp, 1);
   }
 
-  // Between two steps, a bad request from the other end or a spoilt ring can fail the QP.
+  // Between two transitions, a bad request from the other end or a corrupt ring can fail the QP.
   void Connect(RingEnd& end) {
     for (const ibv_qp_state state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
-      const auto step = StepTo(state, end.handle, type_, Other(end).number);
+      const auto step = TransitionTo(state, end.handle, type_, Other(end).number);
       if (end.context->Try(IB_USER_VERBS_CMD_MODIFY_QP, step).ok()) continue;
       const Answer query =
           end.context->Must(IB_USER_VERBS_CMD_QUERY_QP, ib_uverbs_query_qp{0, end.handle});
@@ -203,9 +204,7 @@ class RingsRun {
   }
 
   void ConnectByCm() {
-    const std::string_view visible = "iwarp_lo";
-    channel_opened_ = channel_.emplace().Call({.call = abi::Call::kOpenCm},
-                                              Buffer(visible.begin(), visible.end()));
+    channel_opened_ = channel_.emplace().OpenCm(LiveDaemon::kIwarp);
     const auto call = [&](uint32_t code, const auto& command) {
       Answer answer = channel_->Call({.call = abi::Call::kUcma}, CmCommand(code, AsBytes(command)));
       EXPECT_EQ(answer.reply.error, 0) << "RDMA CM command " << code;
@@ -244,17 +243,17 @@ class RingsRun {
   }
   uint32_t ChooseLength() { return input_.OneOf({8U, 0U, 100U, 1024U, 5000U, kRegionSize - 4}); }
 
-  // The id stays whole, so that its completion can be told from the others.
+  // Posts an entry, and may mutate all of it but the WR id, which identifies its completion.
   void Publish(RingEnd& end, const abi::RingView& ring, Buffer entry, bool must_complete) {
     const uint32_t producer = ring.header().producer;
     const bool full = producer - ring.header().consumer >= ring.slots();
-    if (honest_ && (full || next_id_ == kRoomyCq)) return;
+    if (rings_ok_ && (full || next_id_ == kLargeCq)) return;
     entry.resize(ring.stride());
-    const bool damaged = input_.Damage(entry);
+    const bool damaged = input_.MaybeMutate(entry);
     MutableBytes front = entry;
     Put(front, next_id_);
-    end.open.insert(next_id_);
-    if (must_complete && !damaged) end.owed.insert(next_id_);
+    end.may_complete.insert(next_id_);
+    if (must_complete && !damaged) end.must_complete.insert(next_id_);
     ++next_id_;
     std::ranges::copy(entry, ring.At<uint8_t>(producer));
     ring.header().producer = producer + 1;
@@ -271,7 +270,7 @@ class RingsRun {
                          .count = input_.Near<uint16_t>(1)};
     entry.immediate_or_key = window(entry.opcode == IBV_WR_LOCAL_INV ? end : Other(end));
     if (type_ == IBV_QPT_UD) {
-      entry.datagram = {abi::AddressVector::From(StepTo(IBV_QPS_RTR, 0, type_, 0).dest),
+      entry.datagram = {abi::AddressVector::From(TransitionTo(IBV_QPS_RTR, 0, type_, 0).dest),
                         input_.Near(Other(end).number), input_.Near(kLiveQkey)};
     } else if (entry.opcode == IBV_WR_BIND_MW) {
       const ibv_sge target = ChooseSge(end, length);
@@ -299,8 +298,8 @@ class RingsRun {
     Publish(end, end.receives, std::move(bytes), !end.srq);
   }
 
-  // Modifying a QP runs the requests that are posted, and each command waits for a burst to end.
-  void EndReceiveBatch() {
+  // Modifying a QP runs its posted WRs, and each command waits for the worker's burst to end.
+  void WaitForWorkers() {
     for (int round = 0; round < 2; ++round) {
       for (const RingEnd& end : ends_) {
         end.context->Try(IB_USER_VERBS_CMD_MODIFY_QP, ib_uverbs_modify_qp{.qp_handle = end.handle});
@@ -311,17 +310,17 @@ class RingsRun {
   void Poll(RingEnd& end) {
     abi::RingHeader& header = end.completions.header();
     const uint32_t producer = header.producer;
-    for (uint32_t at = header.consumer; honest_ && at != producer; ++at) {
+    for (uint32_t at = header.consumer; rings_ok_ && at != producer; ++at) {
       const ibv_wc completion = *end.completions.At<abi::CompletionEntry>(at);
       EXPECT_EQ(completion.qp_num, end.number);
-      EXPECT_EQ(end.open.erase(completion.wr_id), 1) << "a request completed twice";
-      end.owed.erase(completion.wr_id);
+      EXPECT_EQ(end.may_complete.erase(completion.wr_id), 1) << "a request completed twice";
+      end.must_complete.erase(completion.wr_id);
     }
     header.consumer = producer;
     header.notify = input_.Below(4);
   }
 
-  // Those that change what a ring or a request in progress depends on.
+  // Sends a command that changes something on which a ring or a WR in progress depends.
   void Command(RingEnd& end) {
     RingContext& context = *end.context;
     const uint32_t choice = input_.Below(8);
@@ -332,8 +331,8 @@ class RingsRun {
                   ib_uverbs_modify_qp{
                       .qp_handle = end.handle, .attr_mask = IBV_QP_STATE, .qp_state = state});
     } else if (choice == 1) {
-      context.Must(IB_USER_VERBS_CMD_MODIFY_QP, StepTo(IBV_QPS_RESET, end.handle, type_, 0));
-      end.owed.clear();
+      context.Must(IB_USER_VERBS_CMD_MODIFY_QP, TransitionTo(IBV_QPS_RESET, end.handle, type_, 0));
+      end.must_complete.clear();
       if (!iwarp_) Connect(end);
     } else if (choice == 2) {
       context.Try(IB_USER_VERBS_CMD_DEREG_MR, uint64_t{input_.Below(2)});
@@ -342,11 +341,10 @@ class RingsRun {
     } else if (choice == 4) {
       const abi::Call call = input_.OneOf({abi::Call::kUnsharePages, abi::Call::kRevokePages});
       const uint32_t region = input_.Below(2);
-      const uint64_t page = reinterpret_cast<uint64_t>(LiveDaemon::Get().memory().data()) +
-                            uint64_t{4096} * input_.Below(8);
+      const uint64_t page = LiveDaemon::MemoryAddress() + uint64_t{4096} * input_.Below(8);
       context.ChangePages(call, region, {page, page + 4096});
     } else if (choice == 5) {
-      const uint32_t entries = honest_ ? kRoomyCq : 1 + input_.Below(kRoomyCq);
+      const uint32_t entries = rings_ok_ ? kLargeCq : 1 + input_.Below(kLargeCq);
       const Answer answer =
           context.Try(IB_USER_VERBS_CMD_RESIZE_CQ, ib_uverbs_resize_cq{0, end.cq, entries});
       if (answer.ok()) end.completions = context.RingOf(answer);
@@ -361,9 +359,9 @@ class RingsRun {
     }
   }
 
-  // After this, entries can be taken twice, and only memory is checked.
-  void Scribble(RingEnd& end) {
-    honest_ = false;
+  // After this an entry may be consumed twice, so only the guard bytes are checked.
+  void CorruptRing(RingEnd& end) {
+    rings_ok_ = false;
     const abi::RingView ring = input_.OneOf({end.sends, end.receives, end.completions});
     abi::RingHeader& header = ring.header();
     const uint32_t choice = input_.Below(6);
@@ -377,7 +375,7 @@ class RingsRun {
     } else {
       end.context->doorbells().polled = input_.Byte();
       end.context->doorbells().cpu = input_.Any<int32_t>();
-      end.context->Ring(input_.Below(abi::Doorbells::kQps));
+      end.context->RingDoorbell(input_.Below(abi::Doorbells::kQps));
     }
   }
 
@@ -392,7 +390,7 @@ class RingsRun {
   Answer channel_opened_;
   std::array<RingEnd, 2> ends_;
   uint64_t next_id_ = 1;
-  bool honest_ = true;  // The rings have been used as the shim would, and no CQ can overflow.
+  bool rings_ok_ = true;  // The rings have been used as the shim would, and no CQ can overflow.
 };
 
 }  // namespace

@@ -2,16 +2,14 @@
 
 #include "tests/harness/sim/script.h"
 
-// When an ACK waits for the application's answer, and what ends the wait.
+// Tests of when an ACK is held for the application's answer, and of what releases it.
 namespace verbsd::sim {
 namespace {
 
 using roce::AckHold;
 
-class HeldAck : public Script<IBV_QPT_RC> {
+class HeldAck : public Connected<ScriptedTest<IBV_QPT_RC>> {
  protected:
-  void SetUp() override { Connect(a, b); }
-
   // Returns what B sends before its application has had time to answer.
   std::vector<Opcode> Ping() {
     network.log.clear();
@@ -21,13 +19,11 @@ class HeldAck : public Script<IBV_QPT_RC> {
   }
 
   void Pong(Operation operation = Operation::kWrite) {
-    verbs::SendRequest request{.operation = operation};
-    request.remote = {.address = Memory::kBase, .rkey = Host::kKey};
-    b.Post(request, {Host::Sge(0, 8)});
+    b.PostRdma(operation, 8);
     network.RunFor(2 * AckHold::kMaxReplyDelay);
   }
 
-  void AnswerARow() {
+  void PingPongUntilAcksAreHeld() {
     for (uint32_t i = 0; i < AckHold::kInitialStreak; ++i) {
       ASSERT_THAT(Ping(), ElementsAre(Opcode::kAcknowledge));
       Pong();
@@ -35,8 +31,8 @@ class HeldAck : public Script<IBV_QPT_RC> {
   }
 };
 
-TEST_F(HeldAck, LeavesWithTheAnswerAfterARowOfPromptOnes) {
-  AnswerARow();
+TEST_F(HeldAck, IsSentWithTheAnswerAfterConsecutivePromptAnswers) {
+  PingPongUntilAcksAreHeld();
   EXPECT_THAT(Ping(), IsEmpty());
   Pong();
   EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kWriteOnly, Opcode::kAcknowledge));
@@ -44,52 +40,52 @@ TEST_F(HeldAck, LeavesWithTheAnswerAfterARowOfPromptOnes) {
 }
 
 TEST_F(HeldAck, GoesBeforeAnAnswerThatCompletesAReceive) {
-  AnswerARow();
+  PingPongUntilAcksAreHeld();
   a.PostReceive(0, {Host::Sge(0, 8)});
   EXPECT_THAT(Ping(), IsEmpty());
   Pong(Operation::kSend);
   EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kAcknowledge, Opcode::kSendOnly));
 }
 
-TEST_F(HeldAck, LeavesAloneAtItsDeadlineAndIsNotHeldAgainSoon) {
-  AnswerARow();
+TEST_F(HeldAck, IsSentAloneAtItsDeadlineAndIsNotHeldAgainSoon) {
+  PingPongUntilAcksAreHeld();
   EXPECT_THAT(Ping(), IsEmpty());
   network.RunFor(AckHold::kMaxHold);
   EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kAcknowledge));
   EXPECT_EQ(host_a.counters[PortCounter::kRetransmittedPkts], 0);
-  AnswerARow();
+  PingPongUntilAcksAreHeld();
   EXPECT_THAT(Ping(), ElementsAre(Opcode::kAcknowledge));
 }
 
-TEST_F(HeldAck, LeavesWhenASecondMessageComes) {
-  AnswerARow();
+TEST_F(HeldAck, IsSentWhenASecondMessageArrives) {
+  PingPongUntilAcksAreHeld();
   EXPECT_THAT(Ping(), IsEmpty());
   EXPECT_THAT(Ping(), ElementsAre(Opcode::kAcknowledge));
   EXPECT_EQ(a.sent.size(), AckHold::kInitialStreak + 2);
 }
 
-TEST_F(HeldAck, IsNotHeldFromARepeat) {
-  AnswerARow();
+TEST_F(HeldAck, IsNotHeldForADuplicateRequest) {
+  PingPongUntilAcksAreHeld();
   network.log.clear();
-  wire::Packet repeat = a.qp->NewPacket(Opcode::kWriteOnly, Psn(kPsn));
-  repeat.ack_request = true;
-  Inject(a, repeat);
+  wire::Packet duplicate = a.qp->NewPacket(Opcode::kWriteOnly, Psn(kPsn));
+  duplicate.ack_request = true;
+  Inject(a, duplicate);
   EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kAcknowledge));
 }
 
-TEST_F(HeldAck, LeavesBeforeItsQpIsReset) {
-  AnswerARow();
+TEST_F(HeldAck, IsSentBeforeItsQpIsReset) {
+  PingPongUntilAcksAreHeld();
   EXPECT_THAT(Ping(), IsEmpty());
-  b.Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
+  b.MoveTo(IBV_QPS_RESET);
   Run();
   ASSERT_EQ(a.sent.size(), AckHold::kInitialStreak + 1);
   EXPECT_EQ(a.sent.back().status, IBV_WC_SUCCESS);
 }
 
 TEST_F(HeldAck, DoesNotOutlastAShortTimeout) {
-  for (Endpoint* end : {&a, &b}) end->Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
+  for (Endpoint* end : {&a, &b}) end->MoveTo(IBV_QPS_RESET);
   Connect(a, b, {.timeout = 5, .retry_count = 0});
-  AnswerARow();
+  PingPongUntilAcksAreHeld();
   Ping();
   Run();
   ASSERT_EQ(a.sent.size(), AckHold::kInitialStreak + 1);

@@ -1,13 +1,13 @@
 #include "protocol/roce/bulk/leg.h"
 #include "tests/harness/sim/script.h"
 
-// The bulk leg on the wire: how it opens, and what it does about each thing that can go wrong.
+// Tests of the bulk leg (docs/bulk-leg.md): its negotiation, and its recovery from each fault.
 namespace verbsd::sim {
 namespace {
 
 using enum PortCounter;
 
-class BulkOpening : public Script<IBV_QPT_RC> {
+class BulkOpening : public ScriptedTest<IBV_QPT_RC> {
  protected:
   static constexpr uint32_t kLong = 16 * kMtu;
 
@@ -28,7 +28,7 @@ TEST_F(BulkOpening, SmallMessagesMakeNoOffer) {
   EXPECT_THAT(OpcodesFrom(host_a), ElementsAre(Opcode::kWriteFirst, Opcode::kWriteLast));
 }
 
-TEST_F(BulkOpening, DataDoesNotWaitForTheAnswer) {
+TEST_F(BulkOpening, DataDoesNotWaitForTheReplyToTheOffer) {
   Connect(a, b);
   Post(Operation::kWrite, 1000 * kMtu);
   Run();
@@ -74,7 +74,7 @@ TEST_F(BulkOpening, AnOfferMustShareAVersionAndNameThePeersQp) {
   EXPECT_EQ(SentBy(host_b)[0].packet.seth.version, 1);
 }
 
-// Starts with the leg open, and the log empty.
+// Each test calls Open(), which negotiates the leg and then clears the log.
 class Bulk : public BulkOpening {
  protected:
   static constexpr uint32_t kNext = kPsn + kLong / kMtu;
@@ -94,8 +94,6 @@ class Bulk : public BulkOpening {
     };
   }
 
-  void Reset(Endpoint& end) { end.Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE); }
-
   bool losing = true;
 };
 
@@ -106,7 +104,7 @@ class BulkOperation : public Bulk, public testing::WithParamInterface<Operation>
 };
 INSTANTIATE_TEST_SUITE_P(Each, BulkOperation, testing::Values(Operation::kWrite, Operation::kRead));
 
-TEST_P(BulkOperation, SendsAgainOnlyWhatWasLost) {
+TEST_P(BulkOperation, RetransmitsOnlyWhatWasLost) {
   Open();
   uint64_t losses = 0;
   for (const uint32_t index : {0, 5, 15}) {
@@ -115,7 +113,8 @@ TEST_P(BulkOperation, SendsAgainOnlyWhatWasLost) {
     };
     Post(GetParam(), kLong, size_t{index} * kLong);
     network.RunFor(20ms);
-    EXPECT_EQ(source().counters[kBulkRetransmittedPkts], losses += 2);
+    losses += 2;
+    EXPECT_EQ(source().counters[kBulkRetransmittedPkts], losses);
     EXPECT_TRUE(Copied(size_t{index} * kLong, kLong));
   }
   EXPECT_EQ(a.sent.size(), 3);
@@ -139,7 +138,7 @@ TEST_P(BulkOperation, PlacesPastAGapButNotTheLastPacketOrALaterMessage) {
   EXPECT_TRUE(Copied(0, size_t{2} * kLong));
 }
 
-TEST_P(BulkOperation, NothingIsPlacedOnceItsKeyIsGone) {
+TEST_P(BulkOperation, NothingIsPlacedAfterDeregistration) {
   Open();
   KeepLosing(kNext + 2);
   Post(GetParam(), kLong);
@@ -156,7 +155,7 @@ TEST_P(BulkOperation, NothingIsPlacedOnceItsKeyIsGone) {
   EXPECT_EQ(sink().bulk_pool->in_use(), 0);
 }
 
-TEST_P(BulkOperation, NothingIsSentAgainOnceItsKeyIsGone) {
+TEST_P(BulkOperation, NothingIsRetransmittedAfterDeregistration) {
   Open();
   KeepLosing(kNext + 2);
   Post(GetParam(), kLong);
@@ -211,7 +210,7 @@ TEST_P(BulkOperation, APathThatCarriesOnlyShortPacketsFailsIt) {
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_RETRY_EXC_ERR));
 }
 
-TEST_P(BulkOperation, FindsALostTailAfterThePathHasGrownMuchLonger) {
+TEST_P(BulkOperation, RecoversFromTailLossAfterTheRttHasGrown) {
   Open({.timeout = 20});
   network.latency = 50ms;
   network.lose = [](auto& sent) {
@@ -222,7 +221,7 @@ TEST_P(BulkOperation, FindsALostTailAfterThePathHasGrownMuchLonger) {
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS));
 }
 
-TEST_F(Bulk, ALostStandardResponseBeforeItDoesNotWaitForTheTimeout) {
+TEST_F(Bulk, ALostStandardResponseBeforeBulkDataNeedsNoTimeout) {
   Open({.timeout = 20});
   Lose(host_b, kNext);
   Post(Operation::kFetchAdd, 8);
@@ -231,7 +230,7 @@ TEST_F(Bulk, ALostStandardResponseBeforeItDoesNotWaitForTheTimeout) {
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_SUCCESS));
 }
 
-TEST_F(Bulk, ReadsOnManyQpsOutwaitOneAnother) {
+TEST_F(Bulk, ReadsQueuedBehindThoseOfManyQpsDoNotFail) {
   network.keeps_log = false;
   network.PortTo(host_a.address).bits_per_second = 1e9;
   std::vector<Endpoint*> readers(1000);
@@ -239,10 +238,8 @@ TEST_F(Bulk, ReadsOnManyQpsOutwaitOneAnother) {
     reader = &host_a.AddEndpoint();
     Connect(*reader, host_b.AddEndpoint(), {.timeout = 12});
   }
-  verbs::SendRequest read{.operation = Operation::kRead, .flags = IBV_SEND_SIGNALED};
-  read.remote = {Memory::kBase, Host::kKey};
   for (const uint32_t length : {8 * kMtu, 64 * kMtu}) {
-    for (Endpoint* reader : readers) reader->Post(read, {Host::Sge(0, length)});
+    for (Endpoint* reader : readers) reader->PostRdma(Operation::kRead, length, IBV_SEND_SIGNALED);
     Run();
   }
   for (Endpoint* reader : readers) {
@@ -250,17 +247,18 @@ TEST_F(Bulk, ReadsOnManyQpsOutwaitOneAnother) {
   }
 }
 
-TEST_P(BulkOperation, ResyncsWhenOneEndHasStartedAfresh) {
+TEST_P(BulkOperation, ResyncsWhenOneEndHasBeenReset) {
   Open();
-  for (Endpoint* afresh : {&b, &a}) {
+  for (Endpoint* restarted : {&b, &a}) {
     Post(GetParam(), 100 * kMtu);
     Post(Operation::kWrite, kLong);
     Run();
-    const ibv_qp_attr was = afresh->qp->Query();
-    Reset(*afresh);
-    ConnectOneEnd(*afresh, afresh == &a ? b : a, {.psn = afresh == &a ? was.sq_psn : was.rq_psn});
+    const ibv_qp_attr before = restarted->qp->Query();
+    restarted->MoveTo(IBV_QPS_RESET);
+    ConnectOneEnd(*restarted, restarted == &a ? b : a,
+                  {.psn = restarted == &a ? before.sq_psn : before.rq_psn});
     const uint64_t resyncs = host_a.counters[kBulkResyncs] + host_b.counters[kBulkResyncs];
-    const uint64_t offset = afresh == &a ? 200 * kMtu : 600 * kMtu;
+    const uint64_t offset = restarted == &a ? 200 * kMtu : 600 * kMtu;
     Post(GetParam(), 400 * kMtu, offset);
     Run();
     EXPECT_TRUE(Copied(offset, size_t{400} * kMtu));
@@ -297,7 +295,7 @@ TEST_F(Bulk, ALaterWriteToTheSamePlaceWins) {
   EXPECT_TRUE(Copied(0, kLong));
 }
 
-TEST_F(Bulk, SmallMessagesLeaveItOnceTheDataIsAcknowledged) {
+TEST_F(Bulk, SmallMessagesUseStandardPacketsOnceBulkDataIsAcknowledged) {
   Open();
   Post(Operation::kWrite, kLong);
   Run();
@@ -306,7 +304,7 @@ TEST_F(Bulk, SmallMessagesLeaveItOnceTheDataIsAcknowledged) {
   EXPECT_EQ(SentBy(host_a).back().packet.service, wire::Service::kRc);
 }
 
-TEST_F(Bulk, KeepsToItsGrant) {
+TEST_F(Bulk, TheSenderStaysWithinItsGrant) {
   host_b.window_capacity = 40;
   Open();
   network.faults.drop = 1;
@@ -320,7 +318,7 @@ TEST_F(Bulk, PacketsHeldForASenderThatIsGoneAreFreed) {
   KeepLosing(kNext);
   Post(Operation::kWrite, kLong);
   network.RunFor(1ms);
-  Reset(a);
+  a.MoveTo(IBV_QPS_RESET);
   EXPECT_EQ(host_b.bulk_pool->in_use(), 15);
   Run();
   EXPECT_EQ(host_b.bulk_pool->in_use(), 0);
@@ -337,19 +335,17 @@ TEST_F(Bulk, TimeWaitAnswersAProbe) {
   EXPECT_EQ(network.log.back().packet.psn, kNext - 1);
 }
 
-TEST(BulkOverIpv6, NoPacketOutgrowsTheMtu) {
+TEST(BulkOverIpv6, NoPacketExceedsTheMtu) {
   Network network(1);
-  Host from(network, {{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}});
-  Host to(network, {{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 2}});
+  Host from(network, AddressOf(1, /*ipv6=*/true));
+  Host to(network, AddressOf(2, /*ipv6=*/true));
   for (Host* host : {&from, &to}) host->bulk_pool.emplace();
   Endpoint& a = from.AddEndpoint();
   Endpoint& b = to.AddEndpoint();
   Connect(a, b);
-  verbs::SendRequest write{.operation = Operation::kWriteWithImmediate};
-  write.remote = {Memory::kBase, Host::kKey};
   for (const uint32_t length : {500'000, 1024, 500'000, 1021, 500'000, 1020}) {
     b.PostReceive(0, {});
-    a.Post(write, {Host::Sge(0, length)});
+    a.PostRdma(Operation::kWriteWithImmediate, length);
   }
   network.RunFor(5ms);
   EXPECT_EQ(b.received.size(), 6);

@@ -7,7 +7,7 @@
 #include "tests/harness/sim/host.h"
 #include "tests/harness/sim/refusal.h"
 
-// The connection manager, over a network that loses and repeats its messages.
+// Tests of the connection manager, over a network that drops and duplicates its messages.
 namespace verbsd::sim {
 namespace {
 
@@ -57,9 +57,9 @@ class Node final : public cm::Manager::Host {
 
   void Send(const wire::Flow& flow, const wire::Mad& mad) override {
     sent.push_back(mad.attribute());
-    if (lose[mad.attribute()]-- <= 0) host.SendMad(flow, mad);
+    if (drops_left[mad.attribute()]-- <= 0) host.SendMad(flow, mad);
   }
-  uint32_t Random() override { return static_cast<uint32_t>(host.network.dice.Bits()); }
+  uint32_t Random() override { return static_cast<uint32_t>(host.network.rng.Bits()); }
   void WakeBy(Time deadline) override { wake_times.push_back(deadline); }
   ibv_mtu active_mtu() const override { return mtu; }
   Verdict OnRequest(cm::Connection& connection) override {
@@ -75,7 +75,7 @@ class Node final : public cm::Manager::Host {
   std::deque<CmApplication> applications;
   std::vector<wire::CmAttribute> sent;
   std::vector<Time> wake_times;
-  std::map<wire::CmAttribute, int> lose;  // How many of each to lose.
+  std::map<wire::CmAttribute, int> drops_left;  // By message type.
 
  private:
   void Tick() {
@@ -143,7 +143,7 @@ TEST_F(Cm, ACallInTheWrongStateIsRefused) {
   EXPECT_EQ(RefusalOf([&] { datagram.Disconnect(network.now()); }), refusal);
 }
 
-TEST_F(Cm, TheHostHearsOfEachTimer) {
+TEST_F(Cm, TheHostIsToldOfEachDeadline) {
   network.faults.drop = 1;
   a.Connect(b);
   const Time first = a.manager->deadline();
@@ -151,9 +151,9 @@ TEST_F(Cm, TheHostHearsOfEachTimer) {
   EXPECT_THAT(a.wake_times, ElementsAre(first, a.manager->deadline()));
 }
 
-TEST_F(Cm, ALostReqRepOrRtuIsSentAgain) {
-  a.lose = {{kReq, 2}, {kRtu, 2}};
-  b.lose = {{kRep, 2}};
+TEST_F(Cm, ALostReqRepOrRtuIsRetransmitted) {
+  a.drops_left = {{kReq, 2}, {kRtu, 2}};
+  b.drops_left = {{kRep, 2}};
   a.Connect(b);
   Accept();
   Run(30s);
@@ -163,7 +163,7 @@ TEST_F(Cm, ALostReqRepOrRtuIsSentAgain) {
 }
 
 TEST_F(Cm, DataBeforeTheRtuEstablishesOnce) {
-  a.lose = {{kRtu, 1}};
+  a.drops_left = {{kRtu, 1}};
   a.Connect(b);
   Accept();
   passive().connection->Establish();
@@ -181,7 +181,7 @@ TEST_F(Cm, AnMraKeepsTheRequesterWaitingForASlowAccept) {
   EXPECT_EQ(passive().connection->state(), State::kEstablished);
 }
 
-TEST_F(Cm, SilenceEndsInUnreachable) {
+TEST_F(Cm, AnUnansweredReqEndsInUnreachable) {
   network.faults.drop = 1;
   a.Connect(b);
   Run(2min);
@@ -190,7 +190,7 @@ TEST_F(Cm, SilenceEndsInUnreachable) {
   EXPECT_EQ(active().last.status, -ETIMEDOUT);
 }
 
-TEST_F(Cm, ARequestWithNoListenerIsRejectedAndCostsNothing) {
+TEST_F(Cm, ARequestWithNoListenerIsRejectedAndLeavesNoState) {
   b.listening = false;
   a.Connect(b);
   Run();
@@ -198,8 +198,8 @@ TEST_F(Cm, ARequestWithNoListenerIsRejectedAndCostsNothing) {
   EXPECT_EQ(b.manager->size(), 0);
 }
 
-TEST_F(Cm, ALostRejIsSentAgainAndIsNoSecondRequest) {
-  b.lose = {{kRej, 1}};
+TEST_F(Cm, ALostRejIsRetransmittedWithoutASecondConnectRequest) {
+  b.drops_left = {{kRej, 1}};
   a.Connect(b);
   Run();
   passive().connection->Release(network.now());
@@ -216,7 +216,7 @@ TEST_F(Cm, ARequesterThatGivesUpTellsTheListener) {
 
 TEST_F(Cm, ThePathMtuComesDownToWhatBothEndsHave) {
   a.mtu = IBV_MTU_4096;
-  network.faults.repeat = 1;
+  network.faults.duplicate = 1;
   a.Connect(b);
   Accept();
   EXPECT_EQ(active().connection->path().mtu, IBV_MTU_1024);
@@ -228,13 +228,14 @@ TEST_F(Cm, CrossedDisconnectsEndBothSidesOnce) {
   active().connection->Disconnect(network.now());
   passive().connection->Disconnect(network.now());
   Run(5s);
-  for (const CmApplication& end : {active(), passive()})
+  for (const CmApplication& end : {active(), passive()}) {
     EXPECT_THAT(end.events, ElementsAre(Kind::kDisconnected, Kind::kTimeWaitOver));
+  }
 }
 
 TEST_F(Cm, ALostDrepIsRepeatedFromTimeWait) {
   Establish();
-  b.lose = {{kDrep, 1}};
+  b.drops_left = {{kDrep, 1}};
   active().connection->Disconnect(network.now());
   Run();
   EXPECT_THAT(b.sent, IsEmpty()) << "the DREP waits for the application";
@@ -253,7 +254,7 @@ TEST_F(Cm, OnlyThePeersHostCanEndAConnection) {
   Run();
   b.host.on_mad = deliver;
 
-  Node stranger(network, wire::IpAddress::FromV4({192, 0, 2, 3}));
+  Node stranger(network, AddressOf(3));
   stranger.Send(stranger.host.FlowTo(b.host), dreq);
   Run();
   EXPECT_THAT(passive().events, IsEmpty());
@@ -271,8 +272,8 @@ TEST_F(Cm, APeerThatRestartedMakesItsOldConnectionStale) {
   EXPECT_THAT(passive().events, ElementsAre(Kind::kDisconnected));
 }
 
-TEST_F(Cm, ServiceResolutionSurvivesALostReply) {
-  b.lose = {{kSidrRep, 1}};
+TEST_F(Cm, SidrSurvivesALostReply) {
+  b.drops_left = {{kSidrRep, 1}};
   a.Connect(b, 0, true);
   Run();
   passive().connection->Accept(network.now(), {.qp = QpNumber{88}, .qkey = 99});
@@ -302,25 +303,25 @@ TEST_F(Cm, ReadsTheRequestsThatLinuxSends) {
   EXPECT_EQ(b.applications.size(), 3);
 }
 
-// Applications do what they may at random moments, until the faults stop and the rest give up.
+// Applications make valid calls at random times. Then the faults stop, and all ids are released.
 void RunSeed(uint64_t seed) {
   Network network(seed);
-  Dice& dice = network.dice;
+  Rng& rng = network.rng;
   Node a(network, kAddressA), b(network, kAddressB);
   network.faults = {
-      .drop = dice.Between(0, 30) / 100.0, .repeat = 0.2, .delay = 0.3, .longest_delay = 600ms};
+      .drop = rng.Between(0, 30) / 100.0, .duplicate = 0.2, .delay = 0.3, .max_delay = 600ms};
   for (uint32_t i = 1; i <= 6; ++i) (i % 2 == 0 ? a : b).Connect(i % 2 == 0 ? b : a, i);
 
   for (int step = 0; step < 300; ++step) {
-    network.RunFor(Duration(dice.Between(0, 50'000'000)));
-    std::deque<CmApplication>& applications = (dice.Chance(0.5) ? a : b).applications;
+    network.RunFor(Duration(rng.Between(0, 50'000'000)));
+    std::deque<CmApplication>& applications = (rng.Chance(0.5) ? a : b).applications;
     CmApplication& application =
-        applications[dice.Between(0, static_cast<uint32_t>(applications.size() - 1))];
+        applications[rng.Between(0, static_cast<uint32_t>(applications.size() - 1))];
     cm::Connection* connection = application.connection;
     if (connection == nullptr) continue;
-    if (dice.Chance(0.03)) {
+    if (rng.Chance(0.03)) {
       std::exchange(application.connection, nullptr)->Release(network.now());
-    } else if (dice.Chance(0.05)) {
+    } else if (rng.Chance(0.05)) {
       if (connection->state() < State::kEstablished) {
         connection->Reject(network.now(), wire::RejectReason::kConsumer);
       } else {
@@ -345,8 +346,9 @@ void RunSeed(uint64_t seed) {
   for (Node* node : {&a, &b}) {
     node->listening = false;
     for (CmApplication& application : node->applications) {
-      for (const Kind kind : application.events)
+      for (const Kind kind : application.events) {
         EXPECT_EQ(std::ranges::count(application.events, kind), 1);
+      }
       if (application.connection != nullptr) application.connection->Release(network.now());
     }
   }
@@ -354,11 +356,8 @@ void RunSeed(uint64_t seed) {
   EXPECT_EQ(a.manager->size() + b.manager->size(), 0);
 }
 
-TEST(CmSimulation, NoEventComesTwiceNothingIsHalfOpenAndNothingIsLeft) {
-  for (const uint64_t seed : Seeds(1000)) {
-    RunSeed(seed);
-    ASSERT_FALSE(HasFailure()) << "repeat it with VERBSD_SIM_SEEDS=" << seed;
-  }
+TEST(CmSimulation, NoEventComesTwiceNothingIsHalfOpenAndNothingLeaks) {
+  ForEachSeed(1000, RunSeed);
 }
 
 }  // namespace

@@ -2,11 +2,11 @@
 #include "protocol/roce/requester.h"
 #include "tests/harness/sim/script.h"
 
-// What RC does about congestion and silence, with any peer.
+// Tests of RC's congestion control and tail loss probes, which work with any peer.
 namespace verbsd::sim {
 namespace {
 
-using Congestion = Script<IBV_QPT_RC>;
+using Congestion = ScriptedTest<IBV_QPT_RC>;
 using roce::RoundTrip;
 
 TEST(RoundTrip, FollowsRfc6298) {
@@ -19,7 +19,7 @@ TEST(RoundTrip, FollowsRfc6298) {
 
 TEST_F(Congestion, MarksAreAnsweredBySpacedCnps) {
   SwitchPort& port = network.PortTo(kAddressB);
-  port.mark_from = port.mark_all_from = 0;
+  port.ecn_kmin = port.ecn_kmax = 0;
   Connect(a, b);
   Post(Operation::kWrite, 1000 * kMtu);
   Run();
@@ -57,7 +57,7 @@ TEST_F(Congestion, CnpsSlowAQpUntilItHasRecovered) {
   EXPECT_LT(time_a_write(), 2 * unpaced);
 }
 
-TEST_F(Congestion, WithEcnOffNothingIsMarkedOrHeeded) {
+TEST_F(Congestion, WithEcnOffPacketsAreNotEctAndCnpsAreIgnored) {
   host_a.ecn = false;
   Connect(a, b);
   host_b.SendCnp(b.qp->path(), a.qp->number());
@@ -67,9 +67,9 @@ TEST_F(Congestion, WithEcnOffNothingIsMarkedOrHeeded) {
   EXPECT_EQ(host_a.counters[PortCounter::kRpCnpIgnored], 1);
 }
 
-TEST_F(Congestion, AStrangersCnpIsDropped) {
+TEST_F(Congestion, ACnpFromAnotherHostIsDropped) {
   Connect(a, b);
-  Host stranger(network, wire::IpAddress::FromV4({192, 0, 2, 3}));
+  Host stranger(network, AddressOf(3));
   stranger.SendCnp(stranger.FlowTo(host_a), a.qp->number());
   Run();
   EXPECT_EQ(host_a.counters[PortCounter::kDropWrongPeer], 1);
@@ -96,7 +96,7 @@ TEST_F(Congestion, ALostTailDoesNotWaitForTheTimeout) {
       return sent.payload_size > 0 && sent.packet.psn >= psn + 3 && left-- > 0;
     };
     Post(operation, 8 * kMtu);
-    // The first loss is what shortens the wait.
+    // The probe timeout is shorter after the first loss.
     network.RunFor(operation == Operation::kWrite ? RoundTrip::kMinTimeout + 1ms : 1ms);
   }
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_SUCCESS));

@@ -36,8 +36,8 @@ TEST_P(Incast, SixtyFourSendersFillThePortAndShareIt) {
   Flows flows(network,
               {.senders = 64, .operation = GetParam().operation, .bulk_leg = GetParam().bulk_leg});
   if (GetParam().marks) {
-    flows.port.mark_from = 100'000;
-    flows.port.mark_all_from = 800'000;
+    flows.port.ecn_kmin = 100'000;
+    flows.port.ecn_kmax = 800'000;
   }
   const auto [share, fairness, dropped] = Report(flows.Measure(70ms, 80ms));
   EXPECT_GE(share, 0.9);
@@ -68,12 +68,12 @@ TEST_P(BulkGoodput, FillsALongPathThatLosesPackets) {
   network.faults.drop = 0.001;
   Flows flows(network, {.operation = GetParam(),
                         .message_size = 1 << 20,
-                        .connection = {.timeout = 16, .reads = 128}});
+                        .connection = {.timeout = 16, .rd_atomic = 128}});
   flows.port.bits_per_second = 1e9;
   EXPECT_GE(Report(flows.Measure(0s, 1500ms)).share, 0.7);
 }
 
-TEST_P(BulkGoodput, SendsAgainLittleMoreThanWhatIsLost) {
+TEST_P(BulkGoodput, RetransmitsLittleMoreThanWhatIsLost) {
   network.faults.drop = 0.05;
   Flows flows(network, {.operation = GetParam()});
   EXPECT_GE(Report(flows.Measure(20ms, 50ms)).share, 0.85);
@@ -81,7 +81,7 @@ TEST_P(BulkGoodput, SendsAgainLittleMoreThanWhatIsLost) {
             flows[PortCounter::kBulkSentPkts] * 6 / 100);
 }
 
-TEST_P(BulkGoodput, TakesLittleReorderingForLoss) {
+TEST_P(BulkGoodput, RarelyMistakesReorderingForLoss) {
   network.faults.delay = 0.1;
   Flows flows(network, {.operation = GetParam()});
   EXPECT_GE(Report(flows.Measure(0s, 100ms)).share, 0.9);
@@ -91,21 +91,22 @@ TEST_P(BulkGoodput, TakesLittleReorderingForLoss) {
   EXPECT_LT(again, flows[PortCounter::kBulkSentPkts] / 100);
 }
 
-// The longest pauses outlast the ACK timeout, so RC goes back under the leg.
-TEST_P(BulkGoodput, RecoversFromHostsThatAreOffTheirCores) {
-  for (const uint64_t seed : Seeds(3)) {
+// The longest pauses exceed the ACK timeout, so RC also retransmits beneath the bulk leg.
+TEST_P(BulkGoodput, RecoversFromDescheduledWorkers) {
+  ForEachSeed(3, [](uint64_t seed) {
     Network lossy(seed);
-    Dice& dice = lossy.dice;
-    lossy.faults.drop = dice.Between(0, 5) / 100.0;
-    Flows flows(lossy,
-                {.operation = GetParam(), .depth = 64, .connection = {.timeout = 12, .reads = 64}});
+    Rng& rng = lossy.rng;
+    lossy.faults.drop = rng.Between(0, 5) / 100.0;
+    Flows flows(
+        lossy,
+        {.operation = GetParam(), .depth = 64, .connection = {.timeout = 12, .rd_atomic = 64}});
     for (int i = 0; i < 10; ++i) {
-      const Duration pause = 1ms * dice.Between(1, 60);
-      (dice.Chance(0.5) ? flows.receiver : flows.senders[0]).Freeze(pause);
-      lossy.RunFor(pause + 1us * dice.Between(100, 2000));
+      const Duration pause = 1ms * rng.Between(1, 60);
+      (rng.Chance(0.5) ? flows.receiver : flows.senders[0]).Deschedule(pause);
+      lossy.RunFor(pause + 1us * rng.Between(100, 2000));
     }
-    ASSERT_GE(flows.Measure(30ms, 10ms).share, 0.8) << "seed " << seed;
-  }
+    ASSERT_GE(flows.Measure(30ms, 10ms).share, 0.8);
+  });
 }
 
 TEST_P(BulkGoodput, BacksOffFromAQueueThatIsSmallerThanItsGrant) {

@@ -4,7 +4,7 @@
 #include "tests/harness/sim/refusal.h"
 #include "tests/harness/sim/workload.h"
 
-// iWARP QPs on a stream that splits, stalls and ends by seed.
+// Tests of iWARP QPs on a stream that splits, stalls and ends as a seed dictates.
 namespace verbsd::sim {
 namespace {
 
@@ -12,56 +12,56 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
-void ChooseOptions(Dice& dice, IwarpPair& pair) {
+void ChooseOptions(Rng& rng, IwarpPair& pair) {
   for (IwarpEnd* end : {&pair.a, &pair.b}) {
     end->options = {
-        .crc = dice.Chance(0.6), .markers = dice.Chance(0.3), .peer_to_peer = dice.Chance(0.7)};
-    end->terms = {static_cast<uint16_t>(dice.Between(1, 20)),
-                  static_cast<uint16_t>(dice.Between(1, 20))};
+        .crc = rng.Chance(0.6), .markers = rng.Chance(0.3), .peer_to_peer = rng.Chance(0.7)};
+    end->terms = {static_cast<uint16_t>(rng.Between(1, 20)),
+                  static_cast<uint16_t>(rng.Between(1, 20))};
   }
-  if (dice.Chance(0.8)) return;
-  // Revision 1 leaves these to the applications.
+  if (rng.Chance(0.8)) return;
+  // MPA revision 1 does not negotiate IRD and ORD, so the applications must agree on them.
   pair.a.options.mpa_revision = 1;
   pair.b.terms = {pair.a.terms.ord, pair.a.terms.ird};
 }
 
-// Takes forms of RTR out of a request, as if the initiator lacked them.
-auto Offering(bool write, bool read) {
+// Clears ready-to-receive (RTR) options in an MPA request, as if the initiator lacked them.
+auto OfferOnlyRtr(bool write, bool read) {
   return [=](std::deque<uint8_t>& request) {
     constexpr size_t kRevision = 17, kOrd = 22;
     if (request[kRevision] == 2) request[kOrd] &= (write ? 0x80 : 0) | (read ? 0x40 : 0) | 0x3f;
   };
 }
 
-struct World {
-  explicit World(uint64_t seed) : network(seed) {}
+struct Scenario {
+  explicit Scenario(uint64_t seed) : network(seed) {}
 
   Network network;
-  Side a{network, kAddressA}, b{network, kAddressB};
+  CheckedHost a{network, kAddressA}, b{network, kAddressB};
   IwarpPair pair{a.host, b.host};
 };
 
 TEST(IwarpSimulation, EveryRequestCompletesOnceInOrderWithExactData) {
-  for (const uint64_t seed : Seeds(300)) {
-    World world(seed);
-    auto& [network, a, b, first] = world;
-    Dice& dice = network.dice;
+  ForEachSeed(300, [](uint64_t seed) {
+    Scenario scenario(seed);
+    auto& [network, a, b, first] = scenario;
+    Rng& rng = network.rng;
     IwarpPair second(a.host, b.host);
-    std::deque<Stream> streams;
+    std::deque<Workload> workloads;
     for (IwarpPair* pair : {&first, &second}) {
-      ChooseOptions(dice, *pair);
-      const bool write = dice.Chance(0.4);
-      pair->Connect(Offering(write, dice.Chance(0.5)));
-      streams.emplace_back(a, pair->a, b, pair->b, 1400, true);
-      streams.emplace_back(b, pair->b, a, pair->a, 1400, true);
+      ChooseOptions(rng, *pair);
+      const bool write = rng.Chance(0.4);
+      pair->Connect(OfferOnlyRtr(write, rng.Chance(0.5)));
+      workloads.emplace_back(a, pair->a, b, pair->b, 1400, true);
+      workloads.emplace_back(b, pair->b, a, pair->a, 1400, true);
     }
     for (int round = 0; round < 2; ++round) {
-      for (Stream& stream : streams) stream.PostSome(dice.Between(0, 25));
-      first.pipe.frozen = dice.Chance(0.3);
+      for (Workload& workload : workloads) workload.PostSome(rng.Between(0, 25));
+      first.pipe.stalled = rng.Chance(0.3);
       network.RunFor(50ms);
-      first.pipe.Thaw();
+      first.pipe.Resume();
       EXPECT_TRUE(
-          network.RunUntil([&] { return std::ranges::all_of(streams, &Stream::finished); }));
+          network.RunUntil([&] { return std::ranges::all_of(workloads, &Workload::finished); }));
     }
     // An orderly close loses nothing that has completed.
     first.a.qp.Close();
@@ -71,31 +71,30 @@ TEST(IwarpSimulation, EveryRequestCompletesOnceInOrderWithExactData) {
     EXPECT_THAT(first.a.events, IsEmpty());
     EXPECT_TRUE(a.host.memory.bytes == a.expected);
     EXPECT_TRUE(b.host.memory.bytes == b.expected);
-    ASSERT_FALSE(HasFailure()) << "repeat it with VERBSD_SIM_SEEDS=" << seed;
-  }
+  });
 }
 
 // Posts requests that copy memory from one host to the same place on the other.
 void PostCopies(IwarpEnd& end, uint64_t offset, uint64_t count) {
-  Dice& dice = end.host.network.dice;
+  Rng& rng = end.host.network.rng;
   for (uint64_t id = 0; id < count; ++id, offset += 20'000) {
-    const ibv_sge sge = Host::Sge(offset, dice.Between(0, 20'000));
+    const ibv_sge sge = Host::Sge(offset, rng.Between(0, 20'000));
     end.PostReceive(id, {});
     end.Post({.wr_id = id,
-              .operation = dice.Chance(0.3)   ? Operation::kRead
-                           : dice.Chance(0.3) ? Operation::kWriteWithImmediate
-                                              : Operation::kWrite,
+              .operation = rng.Chance(0.3)   ? Operation::kRead
+                           : rng.Chance(0.3) ? Operation::kWriteWithImmediate
+                                             : Operation::kWrite,
               .flags = IBV_SEND_SIGNALED,
               .remote = {sge.addr, Host::kKey}},
              {sge});
   }
 }
 
-void EndSomehow(Dice& dice, IwarpPair& pair) {
-  IwarpEnd& end = dice.Chance(0.5) ? pair.a : pair.b;
-  switch (dice.Between(0, 5)) {
+void EndAtRandom(Rng& rng, IwarpPair& pair) {
+  IwarpEnd& end = rng.Chance(0.5) ? pair.a : pair.b;
+  switch (rng.Between(0, 5)) {
     case 0:
-      return pair.pipe.Break(dice.Chance(0.5) ? ECONNRESET : ETIMEDOUT);
+      return pair.pipe.Break(rng.Chance(0.5) ? ECONNRESET : ETIMEDOUT);
     case 1:
       return end.qp.Close();
     case 2:
@@ -103,10 +102,10 @@ void EndSomehow(Dice& dice, IwarpPair& pair) {
     case 3:
       return end.qp.Modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
     case 4:
-      end.host.memory.unmapped_from = Memory::kBase + dice.Between(0, 400'000);
+      end.host.memory.unmapped_from = Memory::kBase + rng.Between(0, 400'000);
       return pair.b.qp.Close();
     default:
-      pair.pipe.frozen = true;
+      pair.pipe.stalled = true;
       pair.a.qp.Close();
       pair.b.qp.Close();
   }
@@ -114,21 +113,21 @@ void EndSomehow(Dice& dice, IwarpPair& pair) {
 
 TEST(IwarpSimulation, HoweverItEndsEachRequestCompletesOnceAndNoByteIsWrong) {
   PortCounters total;
-  for (const uint64_t seed : Seeds(500)) {
-    World world(seed);
-    auto& [network, a, b, pair] = world;
-    Dice& dice = network.dice;
-    ChooseOptions(dice, pair);
+  const uint64_t passed = ForEachSeed(500, [&](uint64_t seed) {
+    Scenario scenario(seed);
+    auto& [network, a, b, pair] = scenario;
+    Rng& rng = network.rng;
+    ChooseOptions(rng, pair);
     pair.a.options.crc = true;
     pair.Connect();
-    if (dice.Chance(0.2)) {
-      pair.pipe.corrupt_byte = pair.pipe.directions[0].log.size() + dice.Between(0, 30'000);
+    if (rng.Chance(0.2)) {
+      pair.pipe.corrupt_byte = pair.pipe.directions[0].log.size() + rng.Between(0, 30'000);
     }
     PostCopies(pair.a, 0, 10);
     PostCopies(pair.b, 200'000, 10);
-    for (uint32_t ways = dice.Between(1, 2); ways > 0; --ways) {
-      network.RunFor(Duration(1U << dice.Between(10, 22)));
-      EndSomehow(dice, pair);
+    for (uint32_t ways = rng.Between(1, 2); ways > 0; --ways) {
+      network.RunFor(Duration(1U << rng.Between(10, 22)));
+      EndAtRandom(rng, pair);
     }
     network.RunFor(100s);
 
@@ -137,7 +136,7 @@ TEST(IwarpSimulation, HoweverItEndsEachRequestCompletesOnceAndNoByteIsWrong) {
       EXPECT_EQ(end->qp.deadline(), kNever);
       EXPECT_LE(end->events.size(), 1);
       for (const auto* queue : {&end->sent, &end->received}) {
-        ASSERT_EQ(queue->size(), 10) << seed;
+        ASSERT_EQ(queue->size(), 10);
         for (uint64_t id = 0; id < 10; ++id) EXPECT_EQ((*queue)[id].wr_id, id);
         EXPECT_TRUE(
             std::ranges::is_partitioned(*queue, [](const ibv_wc& wc) { return !wc.status; }));
@@ -145,70 +144,61 @@ TEST(IwarpSimulation, HoweverItEndsEachRequestCompletesOnceAndNoByteIsWrong) {
     }
     for (size_t i = 0; i < 400'000; ++i) {
       for (const uint8_t byte : {a.host.memory.bytes[i], b.host.memory.bytes[i]}) {
-        if (byte != a.expected[i] && byte != b.expected[i]) FAIL() << "byte " << i << ", " << seed;
+        if (byte != a.expected[i] && byte != b.expected[i]) FAIL() << "byte " << i;
       }
     }
-    (total += a.host.counters) += b.host.counters;
-    ASSERT_FALSE(HasFailure()) << "repeat it with VERBSD_SIM_SEEDS=" << seed;
-  }
-  if (Seeds(500).size() < 500) return;
+    for (const CheckedHost* side : {&a, &b}) total += side->host.counters;
+  });
+  if (passed < 500) return;
   using enum PortCounter;
-  for (const PortCounter path :
-       {kConnectionsLost, kSentMpaCrc, kRcvdMpaCrc, kRcvdRdmapCatastrophic, kRcvdDdpCatastrophic}) {
-    EXPECT_GT(total[path], 0) << kPortCounterInfo[static_cast<size_t>(path)].name;
-  }
+  ExpectNonzero(total, {kConnectionsLost, kSentMpaCrc, kRcvdMpaCrc, kRcvdRdmapCatastrophic,
+                        kRcvdDdpCatastrophic});
 }
 
 // With no CRC, a changed byte reaches the checks of DDP and RDMAP.
 TEST(IwarpSimulation, NoGarbageReachesMemoryOutsideThePeersRegion) {
-  for (const uint64_t seed : Seeds(500)) {
-    World world(seed);
-    auto& [network, a, b, pair] = world;
+  ForEachSeed(500, [](uint64_t seed) {
+    Scenario scenario(seed);
+    auto& [network, a, b, pair] = scenario;
     pair.a.options.crc = pair.b.options.crc = false;
     b.host.keys.RemoveRegion(Host::kKey);
-    b.host.keys.AddRegion(
-        Host::kKey, {Host::kPd, Connection{}.access, Memory::kBase, 100'000, {Memory::kBase}});
+    b.host.AddRegion(Host::kKey, Connection{}.access, 0, 100'000);
     pair.Connect();
-    pair.pipe.corrupt_byte = pair.pipe.directions[0].log.size() + network.dice.Between(0, 40);
+    pair.pipe.corrupt_byte = pair.pipe.directions[0].log.size() + network.rng.Between(0, 40);
     for (uint64_t id = 0; id < 5; ++id) pair.b.PostReceive(id, {});
     PostCopies(pair.a, 0, 5);
     network.RunFor(5s);
-    ASSERT_TRUE(std::equal(&b.expected[100'000], &b.expected.back(), &b.host.memory.bytes[100'000]))
-        << "repeat it with VERBSD_SIM_SEEDS=" << seed;
-  }
+    ASSERT_TRUE(
+        std::equal(&b.expected[100'000], &b.expected.back(), &b.host.memory.bytes[100'000]));
+  });
 }
 
-class Iwarp : public testing::Test, public World {
+class Iwarp : public testing::Test, public Scenario {
  protected:
-  Iwarp() : World(1) { pair.pipe.capacity = pair.pipe.segment_size = 1460; }
+  Iwarp() : Scenario(1) { pair.pipe.capacity = pair.pipe.segment_size = 1460; }
 
   static void Post(IwarpEnd& end, Operation operation, uint32_t length,
                    MemoryKey key = Host::kKey) {
     end.Post({.operation = operation, .flags = IBV_SEND_SIGNALED, .remote = {Memory::kBase, key}},
              {Host::Sge(500'000, length)});
   }
-  static std::vector<ibv_wc_status> Statuses(const std::vector<ibv_wc>& completions) {
-    std::vector<ibv_wc_status> statuses;
-    std::ranges::transform(completions, std::back_inserter(statuses), &ibv_wc::status);
-    return statuses;
-  }
 };
 
-TEST_F(Iwarp, AResponderSpeaksFirstOnlyAfterTheRtr) {
+TEST_F(Iwarp, AResponderSendsOnlyAfterTheRtr) {
   pair.Connect();
-  pair.pipe.frozen = true;
+  pair.pipe.stalled = true;
   const size_t reply = pair.pipe.directions[1].log.size();
   Post(pair.b, Operation::kWrite, 8);
   network.RunFor(5s);
   EXPECT_EQ(pair.pipe.directions[1].log.size(), reply);
-  pair.pipe.Thaw();
+  pair.pipe.Resume();
   network.RunFor(100ms);
   EXPECT_THAT(Statuses(pair.b.sent), ElementsAre(IBV_WC_SUCCESS));
 }
 
 TEST_F(Iwarp, AnRtrThatNeverComesEndsTheConnection) {
   pair.Connect();
-  pair.pipe.frozen = true;
+  pair.pipe.stalled = true;
   network.RunFor(31s);
   EXPECT_THAT(pair.b.events, ElementsAre(IBV_EVENT_QP_FATAL));
   EXPECT_THAT(pair.b.failure, HasSubstr("ready to receive"));
@@ -245,11 +235,11 @@ TEST_F(Iwarp, AResponderThatPostsAndAtOnceClosesStillSends) {
   EXPECT_EQ(pair.a.qp.state(), IBV_QPS_ERR);
 }
 
-TEST_F(Iwarp, AFullSendQueueIsLookedAtAgainWithNoNewsFromThePeer) {
+TEST_F(Iwarp, AFullSendQueueDrainsWithNoInputFromThePeer) {
   pair.pipe.capacity = 1 << 20;
   pair.Connect();
   network.RunFor(100ms);
-  pair.pipe.frozen = true;
+  pair.pipe.stalled = true;
   for (int i = 0; i < 200; ++i) Post(pair.a, Operation::kWrite, 0);
   network.RunFor(1s);
   EXPECT_EQ(pair.a.sent.size(), 200);
@@ -280,7 +270,7 @@ TEST_F(Iwarp, AWriteThatIsStillUnderWayGetsTheTerminatesStatus) {
   EXPECT_THAT(pair.a.failure, HasSubstr("TERMINATE 1/1/0x00 (DDP: invalid STag)"));
 }
 
-TEST_F(Iwarp, ARegionThatGoesInTheMiddleOfAReadEndsIt) {
+TEST_F(Iwarp, DeregistrationInTheMiddleOfAReadFailsIt) {
   pair.Connect();
   Post(pair.a, Operation::kRead, 400'000);
   ASSERT_TRUE(network.RunUntil([&] { return a.host.counters[PortCounter::kRcvdPkts] > 2; }));

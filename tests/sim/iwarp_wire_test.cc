@@ -16,7 +16,7 @@ using wire::Fpdu;
 using wire::RdmapOpcode;
 using wire::TermError;
 
-Buffer spare(wire::kMaxFpduSize);
+Buffer spare(wire::kMaxFpduSize);  // ParseFpdu joins a ULPDU here if markers split it.
 
 Buffer Framed(wire::Framing framing, uint64_t position, Bytes ulpdu) {
   Buffer out(wire::kMaxFpduSize, 0xee);
@@ -47,21 +47,21 @@ TEST(Mpa, FramesTheTwoExamplesOfRfc5044) {
   EXPECT_TRUE(std::ranges::equal(wire::ParseFpdu({true, true}, 492, second, spare).ulpdu, send(2)));
 }
 
-TEST(Mpa, AnyUlpduComesBackFromAnyPositionAndFitsItsSegment) {
-  Dice dice(1);
+TEST(Mpa, AnyUlpduRoundTripsAtAnyPositionAndFitsItsSegment) {
+  Rng rng(1);
   for (int round = 0; round < 3000; ++round) {
-    const wire::Framing framing{true, dice.Chance(0.8)};
-    const uint64_t position = dice.Between(0, 300) * 4;
-    const size_t segment = dice.Chance(0.02) ? 65535 : dice.Between(150, 1600);
-    Buffer ulpdu(wire::MaxUlpduSize(framing, segment) - (round % 2) * dice.Between(0, 128));
-    std::ranges::generate(ulpdu, [&] { return dice.Bits(); });
+    const wire::Framing framing{true, rng.Chance(0.8)};
+    const uint64_t position = rng.Between(0, 300) * 4;
+    const size_t segment = rng.Chance(0.02) ? 65535 : rng.Between(150, 1600);
+    Buffer ulpdu(wire::MaxUlpduSize(framing, segment) - (round % 2) * rng.Between(0, 128));
+    std::ranges::generate(ulpdu, [&] { return rng.Bits(); });
     Buffer framed = Framed(framing, position, ulpdu);
     ASSERT_LE(framed.size(), segment);
     const Fpdu fpdu = wire::ParseFpdu(framing, position, framed, spare);
     ASSERT_EQ(fpdu.size, framed.size());
     ASSERT_TRUE(std::ranges::equal(fpdu.ulpdu, ulpdu));
 
-    const size_t at = dice.Between(0, static_cast<uint32_t>(framed.size() - 1));
+    const size_t at = rng.Between(0, static_cast<uint32_t>(framed.size() - 1));
     ASSERT_EQ(wire::ParseFpdu(framing, position, Bytes(framed).first(at), spare).status,
               Fpdu::Status::kIncomplete);
     framed[at] ^= 4;
@@ -105,7 +105,7 @@ struct Decoded {
 };
 
 Decoded Decode(const std::string& name) {
-  std::array<Replay, 2> from;  // The client, and the server.
+  std::array<Replay, 2> from;  // The client comes first, then the server.
   for (const Buffer& datagram : CapturedDatagrams("iwarp-" + name + ".pcap")) {
     constexpr size_t kIp = sizeof(wire::Ipv4Header), kLastOfSource = 15, kDataOffset = 12;
     Append(from[datagram[kLastOfSource] - 1].bytes,

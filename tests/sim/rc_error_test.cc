@@ -6,9 +6,9 @@ namespace {
 
 using enum Opcode;
 
-class RcError : public Script<IBV_QPT_RC> {
+class RcError : public ScriptedTest<IBV_QPT_RC> {
  protected:
-  // Puts a good request before the bad one and another after, and expects the three outcomes.
+  // Posts a valid WR before and after the bad one, and expects success, `status` and a flush.
   void ExpectFailure(ibv_wc_status status, const std::function<void()>& post_bad) {
     Post(Operation::kWrite, 0);
     post_bad();
@@ -24,39 +24,36 @@ class RcError : public Script<IBV_QPT_RC> {
   void ExpectResponderFailed(ibv_event_type event) {
     EXPECT_THAT(b.events, ElementsAre(event));
     EXPECT_EQ(b.qp->state(), IBV_QPS_ERR);
-    EXPECT_TRUE(host_b.memory.bytes == untouched_b);
+    EXPECT_TRUE(host_b.memory.bytes == initial_memory_b);
   }
 };
 
-class RemoteOperation : public RcError, public testing::WithParamInterface<Operation> {};
+using ConnectedRcError = Connected<RcError>;
+
+class RemoteOperation : public ConnectedRcError, public testing::WithParamInterface<Operation> {};
 INSTANTIATE_TEST_SUITE_P(Each, RemoteOperation,
                          testing::Values(Operation::kWrite, Operation::kRead, Operation::kFetchAdd,
                                          Operation::kCompareSwap, Operation::kAtomicWrite));
 
 TEST_P(RemoteOperation, WithABadKeyIsDenied) {
-  Connect(a, b);
   ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(GetParam(), 8, 0, Host::kBadKey); });
   ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
   EXPECT_EQ(host_b.counters[PortCounter::kRespRemoteAccessErrors], 1);
 }
 
 TEST_P(RemoteOperation, OnARegionWithoutTheRightIsDenied) {
-  host_b.keys.AddRegion(MemoryKey{0x700},
-                        {Host::kPd, IBV_ACCESS_LOCAL_WRITE, Memory::kBase, 64, {Memory::kBase}});
-  Connect(a, b);
+  host_b.AddRegion(MemoryKey{0x700}, IBV_ACCESS_LOCAL_WRITE, 0, 64);
   ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(GetParam(), 8, 0, MemoryKey{0x700}); });
   ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
 }
 
 TEST_P(RemoteOperation, OnUnmappedMemoryIsDenied) {
   host_b.memory.unmapped_from = Memory::kBase;
-  Connect(a, b);
   ExpectFailure(IBV_WC_REM_ACCESS_ERR, [&] { Post(GetParam(), 8); });
   ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
 }
 
 TEST_P(RemoteOperation, WithABadLocalKeyFailsLocally) {
-  Connect(a, b);
   ExpectFailure(IBV_WC_LOC_PROT_ERR, [&] {
     Post(GetParam(), 8);
     a.sends.slots.back().sges[0].lkey += 1;
@@ -65,7 +62,6 @@ TEST_P(RemoteOperation, WithABadLocalKeyFailsLocally) {
 
 TEST_P(RemoteOperation, OnUnmappedLocalMemoryFailsLocally) {
   host_a.memory.unmapped_from = Memory::kBase;
-  Connect(a, b);
   ExpectFailure(IBV_WC_LOC_PROT_ERR, [&] { Post(GetParam(), 8); });
 }
 
@@ -75,28 +71,25 @@ TEST_F(RcError, AnOperationThatTheQpForbidsIsInvalid) {
   ExpectResponderFailed(IBV_EVENT_QP_REQ_ERR);
 }
 
-TEST_F(RcError, AMisalignedAtomicIsInvalid) {
-  Connect(a, b);
+TEST_F(ConnectedRcError, AMisalignedAtomicIsInvalid) {
   ExpectFailure(IBV_WC_REM_INV_REQ_ERR, [&] { Post(Operation::kFetchAdd, 8, 4); });
   ExpectResponderFailed(IBV_EVENT_QP_REQ_ERR);
 }
 
 TEST_F(RcError, AReadToAResponderWithNoResourcesIsInvalid) {
-  Connect(a, b, {.reads = 0});
+  Connect(a, b, {.rd_atomic = 0});
   ExpectFailure(IBV_WC_REM_INV_REQ_ERR, [&] { Post(Operation::kRead, 8); });
 }
 
 TEST_F(RcError, AWriteThatOverrunsItsRegionChangesNothing) {
-  host_b.keys.AddRegion(
-      MemoryKey{0x700},
-      {Host::kPd, IBV_ACCESS_REMOTE_WRITE, Memory::kBase, size_t{3} * kMtu, {Memory::kBase}});
+  host_b.AddRegion(MemoryKey{0x700}, IBV_ACCESS_REMOTE_WRITE, 0, size_t{3} * kMtu);
   Connect(a, b);
   ExpectFailure(IBV_WC_REM_ACCESS_ERR,
                 [&] { Post(Operation::kWrite, 3 * kMtu + 1, 0, MemoryKey{0x700}); });
   ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
 }
 
-TEST_F(RcError, AFailedFlushBlamesTheFirstWriteThatWasNotPlaced) {
+TEST_F(RcError, AMemoryFaultFailsTheFirstWriteThatWasNotPlaced) {
   host_b.memory.unmapped_from = Memory::kBase + 24;
   Connect(a, b);
   for (uint64_t i = 0; i < 5; ++i) Post(Operation::kWrite, 8, 8 * i);
@@ -106,16 +99,14 @@ TEST_F(RcError, AFailedFlushBlamesTheFirstWriteThatWasNotPlaced) {
   EXPECT_TRUE(Copied(0, 24));
 }
 
-TEST_F(RcError, ANakDoesNotPassTheResponseToAnEarlierRead) {
-  Connect(a, b);
+TEST_F(ConnectedRcError, ANakDoesNotOvertakeAnEarlierReadResponse) {
   Post(Operation::kRead, 60 * kMtu);
   Post(Operation::kWrite, 8, 0, Host::kBadKey);
   Run();
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_REM_ACCESS_ERR));
 }
 
-TEST_F(RcError, ARetransmissionChecksItsKeyAgain) {
-  Connect(a, b);
+TEST_F(ConnectedRcError, ARetransmissionChecksItsKeyAgain) {
   Lose(host_a, kPsn);
   Post(Operation::kWrite, 8);
   network.RunFor(1ms);
@@ -124,8 +115,7 @@ TEST_F(RcError, ARetransmissionChecksItsKeyAgain) {
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_LOC_PROT_ERR));
 }
 
-TEST_F(RcError, AStaleRepeatOfAReadDoesNotFailTheResponder) {
-  Connect(a, b);
+TEST_F(ConnectedRcError, AStaleDuplicateReadDoesNotFailTheResponder) {
   Post(Operation::kRead, 8);
   Run();
   host_b.keys.RemoveRegion(Host::kKey);
@@ -134,8 +124,7 @@ TEST_F(RcError, AStaleRepeatOfAReadDoesNotFailTheResponder) {
   EXPECT_EQ(SentBy(host_b).size(), 1);
 }
 
-TEST_F(RcError, AShortReceiveFailsBothEnds) {
-  Connect(a, b);
+TEST_F(ConnectedRcError, AShortReceiveFailsBothEnds) {
   b.PostReceive(0, {Host::Sge(0, kMtu)});
   b.PostReceive(1, {Host::Sge(0, kMtu)});
   ExpectFailure(IBV_WC_REM_INV_REQ_ERR, [&] { Post(Operation::kSend, kMtu + 1); });
@@ -143,8 +132,7 @@ TEST_F(RcError, AShortReceiveFailsBothEnds) {
   EXPECT_THAT(b.events, IsEmpty());
 }
 
-TEST_F(RcError, AReceiveWithABadKeyIsAnOperationalError) {
-  Connect(a, b);
+TEST_F(ConnectedRcError, AReceiveWithABadKeyIsAnOperationalError) {
   b.PostReceive(0, {{Memory::kBase, 8, ToInteger(Host::kBadKey)}});
   ExpectFailure(IBV_WC_REM_OP_ERR, [&] { Post(Operation::kSend, 8); });
   EXPECT_THAT(Statuses(b.received), ElementsAre(IBV_WC_LOC_PROT_ERR));
@@ -174,14 +162,13 @@ TEST_F(RcError, AResponseOfTheWrongKindOrSizeIsBad) {
                 [](MutableBytes) { return true; });
     Run();
     EXPECT_EQ(a.sent.back().status, IBV_WC_BAD_RESP_ERR);
-    a.Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
+    a.MoveTo(IBV_QPS_RESET);
   }
   EXPECT_EQ(a.sent.size(), 2);
 }
 
-TEST_F(RcError, FlushingKeepsToItsBudget) {
-  Connect(a, b);
-  a.Modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+TEST_F(ConnectedRcError, FlushingKeepsToItsBudget) {
+  a.MoveTo(IBV_QPS_ERR);
   for (int i = 0; i < 50; ++i) Post(Operation::kWrite, 0);
   EXPECT_EQ(a.qp->Transmit(network.now(), 10), 10);
   EXPECT_EQ(a.sent.size(), 10);
@@ -194,7 +181,7 @@ struct BadSequence {
   std::vector<std::pair<Opcode, size_t>> packets;  // The last is the invalid one.
 };
 
-class Sequence : public RcError, public testing::WithParamInterface<BadSequence> {};
+class Sequence : public ConnectedRcError, public testing::WithParamInterface<BadSequence> {};
 INSTANTIATE_TEST_SUITE_P(
     Each, Sequence,
     testing::Values(BadSequence{"MiddleWithoutFirst", {{kWriteMiddle, 1024}}},
@@ -208,7 +195,6 @@ INSTANTIATE_TEST_SUITE_P(
     [](const auto& test) { return test.param.name; });
 
 TEST_P(Sequence, IsAnInvalidRequest) {
-  Connect(a, b);
   b.PostReceive(0, {Host::Sge(0, 4096)});
   uint32_t psn = kPsn;
   for (const auto& [opcode, size] : GetParam().packets) {
@@ -229,7 +215,7 @@ TEST_F(RcError, PacketsThatAreNotForTheQpAreCountedAndChangeNothing) {
   EXPECT_EQ(host_b.counters[PortCounter::kDropQpState], 1);
 
   ConnectOneEnd(b, a, {});
-  Host stranger(network, wire::IpAddress::FromV4({192, 0, 2, 3}));
+  Host stranger(network, AddressOf(3));
   stranger.Send(stranger.FlowTo(host_b), write);
   wire::Packet unreliable = write;
   unreliable.service = wire::Service::kUc;
@@ -241,25 +227,26 @@ TEST_F(RcError, PacketsThatAreNotForTheQpAreCountedAndChangeNothing) {
   EXPECT_EQ(b.qp->Query().rq_psn, kPsn);
 }
 
-// Sends a packet of the bulk leg in place of `packet`, with numbers near enough to be believed.
+// Sends `packet` as a bulk leg packet, with sequence numbers close enough to be accepted.
 void SendOnBulkLeg(Endpoint& from, wire::Packet packet, uint32_t size, uint32_t bsn) {
-  Dice& dice = from.host.network.dice;
+  Rng& rng = from.host.network.rng;
   const auto near = [&] {
-    return dice.Chance(0.05) ? dice.Between(0, wire::kPsnMask) : bsn + dice.Between(0, 4) - 1;
+    return rng.Chance(0.05) ? rng.Between(0, wire::kPsnMask) : bsn + rng.Between(0, 4) - 1;
   };
-  const auto byte = [&](uint32_t most) { return static_cast<uint8_t>(dice.Between(0, most)); };
+  const auto byte = [&](uint32_t most) { return static_cast<uint8_t>(rng.Between(0, most)); };
   packet.service = wire::Service::kBulk;
-  if (dice.Chance(0.4)) packet.opcode = kBulkStatus;
-  packet.psn += dice.Between(0, 2);
+  if (rng.Chance(0.4)) packet.opcode = kBulkStatus;
+  packet.psn += rng.Between(0, 2);
   packet.beth = {byte(2), near()};
-  packet.seth = {.expected = dice.Chance(0.8) ? dice.Between(0, 20) : near(),
+  packet.seth = {.expected = rng.Chance(0.8) ? rng.Between(0, 20) : near(),
                  .echo = static_cast<wire::Seth::Echo>(byte(3)),
                  .duplicates = byte(255),
-                 .span = static_cast<uint16_t>(dice.Bits() >> dice.Between(48, 63)),
-                 .window = static_cast<uint16_t>(dice.Bits() >> dice.Between(48, 63))};
+                 .span = static_cast<uint16_t>(rng.Bits() >> rng.Between(48, 63)),
+                 .window = static_cast<uint16_t>(rng.Bits() >> rng.Between(48, 63))};
   if (!wire::Carries(packet.service, packet.opcode)) return;
   from.host.Send(from.qp->path(), packet, size, [&](MutableBytes out) {
-    return std::ranges::generate(out, [&] { return byte(255); }), true;
+    std::ranges::generate(out, [&] { return byte(255); });
+    return true;
   });
 }
 
@@ -268,71 +255,65 @@ TEST(HostilePeer, CannotReachBeyondItsRegion) {
   constexpr MemoryKey kRkey{0x700};
   constexpr uint64_t kStart = 8192, kLength = 4096;
   PortCounters total;
-  for (const uint64_t seed : Seeds(300)) {
+  const uint64_t passed = ForEachSeed(300, [&](uint64_t seed) {
     Network network(seed);
-    Dice& dice = network.dice;
+    Rng& rng = network.rng;
     Host attacker(network, kAddressA, 64);
     Host victim(network, kAddressB, 32768);
-    victim.keys.AddRegion(kRkey, {Host::kPd,
-                                  Connection{}.access,
-                                  Memory::kBase + kStart,
-                                  kLength,
-                                  {Memory::kBase + kStart}});
+    victim.AddRegion(kRkey, Connection{}.access, kStart, kLength);
     victim.bulk_pool.emplace(8);
-    const double leg_chance = dice.Between(0, 2) / 2.0;
+    const double leg_chance = rng.Between(0, 2) / 2.0;
     uint32_t bsn = 0;
     network.lose = [&](const Network::Record& sent) {
-      if (sent.source == kAddressB && sent.packet.opcode == kBulkStatus)
+      if (sent.source == kAddressB && sent.packet.opcode == kBulkStatus) {
         bsn = sent.packet.seth.expected;
+      }
       return false;
     };
     Buffer expected = victim.memory.bytes;
-    const ibv_qp_type type = dice.Chance(0.7) ? IBV_QPT_RC : IBV_QPT_UC;
+    const ibv_qp_type type = rng.Chance(0.7) ? IBV_QPT_RC : IBV_QPT_UC;
     Endpoint& from = attacker.AddEndpoint(type);
     Endpoint& to = victim.AddEndpoint(type);
     ConnectOneEnd(from, to, {});
     for (uint32_t i = 0; i < 200; ++i) {
-      if (to.qp->state() == IBV_QPS_ERR) to.Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
+      if (to.qp->state() == IBV_QPS_ERR) to.MoveTo(IBV_QPS_RESET);
       if (to.qp->state() == IBV_QPS_RESET) {
         ConnectOneEnd(to, from, {.mtu = IBV_MTU_256});
         bsn = 0;
       }
       // The victim's own requests give forged responses and statuses something to act on.
-      const bool reads = type == IBV_QPT_RC && dice.Chance(0.5);
-      if (dice.Chance(0.1)) {
+      const bool reads = type == IBV_QPT_RC && rng.Chance(0.5);
+      if (rng.Chance(0.1)) {
         to.Post({.operation = reads ? Operation::kRead : Operation::kWrite},
                 {Host::Sge(kStart, kLength)});
       }
       wire::Packet packet = from.qp->NewPacket(
-          static_cast<Opcode>(dice.Between(0, 31)),
-          Psn(to.qp->Query().rq_psn) + dice.Between(0, 4) / 2 - 1 + dice.Between(0, 1));
+          static_cast<Opcode>(rng.Between(0, 31)),
+          Psn(to.qp->Query().rq_psn) + rng.Between(0, 4) / 2 - 1 + rng.Between(0, 1));
       const uint32_t size = packet.is(wire::kHasPayload)
-                                ? std::array{8U, 256U, dice.Between(0, 300)}[dice.Between(0, 2)]
+                                ? std::array{8U, 256U, rng.Between(0, 300)}[rng.Between(0, 2)]
                                 : 0;
-      const uint64_t address = Memory::kBase + kStart + (dice.Chance(0.5) ? 0 : kLength) +
-                               8 * uint64_t{dice.Between(0, 128)} - 512;
+      const uint64_t address = Memory::kBase + kStart + (rng.Chance(0.5) ? 0 : kLength) +
+                               8 * uint64_t{rng.Between(0, 128)} - 512;
       packet.reth = {address, kRkey,
-                     std::array{size, 512U, ~0U, dice.Between(0, 8192)}[dice.Between(0, 3)]};
-      packet.atomic = {address, kRkey, dice.Bits(), dice.Bits()};
-      packet.aeth.syndrome = static_cast<uint8_t>(dice.Bits());
-      if (dice.Chance(leg_chance)) {
+                     std::array{size, 512U, ~0U, rng.Between(0, 8192)}[rng.Between(0, 3)]};
+      packet.atomic = {address, kRkey, rng.Bits(), rng.Bits()};
+      packet.aeth.syndrome = static_cast<uint8_t>(rng.Bits());
+      if (rng.Chance(leg_chance)) {
         SendOnBulkLeg(from, packet, size, bsn);
       } else if (wire::Carries(packet.service, packet.opcode)) {
         attacker.Send(from.qp->path(), packet, size, [](MutableBytes) { return true; });
       }
-      if (dice.Chance(0.5)) network.RunFor(50us);
+      if (rng.Chance(0.5)) network.RunFor(50us);
     }
     network.RunFor(1s);
     std::ranges::copy(victim.memory.At(Memory::kBase + kStart, kLength), &expected[kStart]);
-    ASSERT_TRUE(victim.memory.bytes == expected) << "seed " << seed;
+    ASSERT_TRUE(victim.memory.bytes == expected);
     total += victim.counters;
-  }
-  if (Seeds(300).size() < 300) return;
+  });
+  if (passed < 300) return;
   using enum PortCounter;
-  for (const PortCounter path :
-       {kBulkPlacedPkts, kBulkHeldPkts, kBulkResyncs, kBulkRetransmittedPkts}) {
-    EXPECT_GT(total[path], 0) << kPortCounterInfo[static_cast<size_t>(path)].name;
-  }
+  ExpectNonzero(total, {kBulkPlacedPkts, kBulkHeldPkts, kBulkResyncs, kBulkRetransmittedPkts});
 }
 
 }  // namespace

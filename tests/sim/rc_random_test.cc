@@ -5,72 +5,69 @@
 
 #include "tests/harness/sim/workload.h"
 
-// Random RC traffic, both ways on several QPs, over a network that misbehaves by seed.
+// Random RC traffic in both directions on several QPs, with network faults chosen by a seed.
 namespace verbsd::sim {
 namespace {
 
-Faults RandomFaults(Dice& dice) {
+Faults RandomFaults(Rng& rng) {
   const auto maybe = [&](uint32_t most_percent) {
-    return dice.Chance(0.6) ? dice.Between(0, most_percent * 10) / 1000.0 : 0;
+    return rng.Chance(0.6) ? rng.Between(0, most_percent * 10) / 1000.0 : 0;
   };
   return {.drop = maybe(6),
-          .repeat = maybe(10),
+          .duplicate = maybe(10),
           .corrupt = maybe(2),
           .delay = maybe(10),
-          .longest_delay = dice.Chance(0.2) ? 30ms : 200us};
+          .max_delay = rng.Chance(0.2) ? 30ms : 200us};
 }
 
-// Returns what was counted, so that the test can show that it reached the rare paths.
+// Returns the counters of both hosts.
 PortCounters RunRcSeed(uint64_t seed, bool bulk_leg = false) {
   Network network(seed);
-  Dice& dice = network.dice;
-  const bool ipv6 = dice.Chance(0.3);
-  Side a(network,
-         ipv6 ? wire::IpAddress{{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}} : kAddressA);
-  Side b(network,
-         ipv6 ? wire::IpAddress{{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 2}} : kAddressB);
-  a.host.window_capacity = b.host.window_capacity = dice.Between(32, 384);
-  // Without the leg, one end still offers it.
-  for (Side* side : {&a, &b}) {
-    if (bulk_leg || side == &a) side->host.bulk_pool.emplace(dice.Chance(0.3) ? 16 : 16384);
-    if (dice.Chance(0.7)) continue;
-    network.PortTo(side->host.address) = {.queue_bytes = dice.Between(50'000, 500'000),
-                                          .mark_from = 10'000,
-                                          .mark_all_from = dice.Between(20'000, 1'000'000)};
+  Rng& rng = network.rng;
+  const bool ipv6 = rng.Chance(0.3);
+  CheckedHost a(network, AddressOf(1, ipv6));
+  CheckedHost b(network, AddressOf(2, ipv6));
+  a.host.window_capacity = b.host.window_capacity = rng.Between(32, 384);
+  // A always offers the bulk leg, even if B does not support it.
+  for (CheckedHost* side : {&a, &b}) {
+    if (bulk_leg || side == &a) side->host.bulk_pool.emplace(rng.Chance(0.3) ? 16 : 16384);
+    if (rng.Chance(0.7)) continue;
+    network.PortTo(side->host.address) = {.queue_bytes = rng.Between(50'000, 500'000),
+                                          .ecn_kmin = 10'000,
+                                          .ecn_kmax = rng.Between(20'000, 1'000'000)};
   }
 
-  std::deque<Stream> streams;
-  for (uint32_t qps = dice.Between(1, 3); qps > 0; --qps) {
+  std::deque<Workload> workloads;
+  for (uint32_t qps = rng.Between(1, 3); qps > 0; --qps) {
     Endpoint& on_a = a.host.AddEndpoint();
     Endpoint& on_b = b.host.AddEndpoint();
-    const Connection connection{
-        .mtu = static_cast<ibv_mtu>(dice.Between(IBV_MTU_256, IBV_MTU_4096)),
-        .psn = dice.Chance(0.5) ? wire::kPsnMask - dice.Between(0, 100)
-                                : dice.Between(0, wire::kPsnMask),
-        .reads = static_cast<uint8_t>(dice.Between(1, 20))};
+    const Connection connection{.mtu = static_cast<ibv_mtu>(rng.Between(IBV_MTU_256, IBV_MTU_4096)),
+                                .psn = rng.Chance(0.5) ? wire::kPsnMask - rng.Between(0, 100)
+                                                       : rng.Between(0, wire::kPsnMask),
+                                .rd_atomic = static_cast<uint8_t>(rng.Between(1, 20))};
     Connect(on_a, on_b, connection);
-    streams.emplace_back(a, on_a, b, on_b, verbs::MtuBytes(connection.mtu));
-    streams.emplace_back(b, on_b, a, on_a, verbs::MtuBytes(connection.mtu));
+    workloads.emplace_back(a, on_a, b, on_b, verbs::MtuBytes(connection.mtu));
+    workloads.emplace_back(b, on_b, a, on_a, verbs::MtuBytes(connection.mtu));
   }
 
   if (bulk_leg) {
-    for (Stream& stream : streams) stream.long_chance = 0.2;
+    for (Workload& workload : workloads) workload.long_chance = 0.2;
   }
 
-  // Faults of every kind, then a blackout that the retries just cover, then a clean network.
-  const std::array<Faults, 3> phases{
-      RandomFaults(dice), {.drop = dice.Chance(0.3) ? 1.0 : 0.0}, {}};
+  // The phases are faults of every kind, an outage that the retries just cover, and no faults.
+  const std::array<Faults, 3> phases{RandomFaults(rng), {.drop = rng.Chance(0.3) ? 1.0 : 0.0}, {}};
   for (const Faults& faults : phases) {
     network.faults = faults;
-    for (Stream& stream : streams) stream.PostSome(dice.Between(0, 25));
+    for (Workload& workload : workloads) workload.PostSome(rng.Between(0, 25));
     if (faults.drop == 1.0) {
       network.RunFor(400ms);
     } else {
-      EXPECT_TRUE(network.RunUntil([&] { return std::ranges::all_of(streams, &Stream::finished); }))
-          << "traffic stopped";
+      EXPECT_TRUE(network.RunUntil([&] {
+        return std::ranges::all_of(workloads, &Workload::finished);
+      })) << "traffic stopped";
     }
   }
-  network.RunFor(3s);  // Late repeats must change nothing.
+  network.RunFor(3s);  // Late duplicates must change nothing.
   EXPECT_EQ(a.host.bulk_pool->in_use(), 0);
   const auto on_leg = [](auto& sent) {
     return sent.packet.service == wire::Service::kBulk &&
@@ -82,18 +79,10 @@ PortCounters RunRcSeed(uint64_t seed, bool bulk_leg = false) {
   return a.host.counters += b.host.counters;
 }
 
-void RunRcSeeds(uint64_t usual, bool bulk_leg, std::initializer_list<PortCounter> paths) {
+void RunRcSeeds(uint64_t usual, bool bulk_leg, std::initializer_list<PortCounter> rare) {
   PortCounters total;
-  const std::vector<uint64_t> seeds = Seeds(usual);
-  for (const uint64_t seed : seeds) {
-    total += RunRcSeed(seed, bulk_leg);
-    ASSERT_FALSE(testing::Test::HasFailure()) << "repeat it with VERBSD_SIM_SEEDS=" << seed;
-  }
-  if (seeds.size() < 100) return;
-  for (const PortCounter path : paths) {
-    EXPECT_GT(total[path], 0) << kPortCounterInfo[static_cast<size_t>(path)].name
-                              << " was never reached";
-  }
+  const auto run = [&](uint64_t seed) { total += RunRcSeed(seed, bulk_leg); };
+  if (ForEachSeed(usual, run) >= 100) ExpectNonzero(total, rare);
 }
 
 TEST(RcSimulation, EveryRequestCompletesOnceInOrderWithExactData) {
@@ -104,7 +93,7 @@ TEST(RcSimulation, EveryRequestCompletesOnceInOrderWithExactData) {
               kRoceAdpRetrans, kRpCnpHandled, kDropBulkRefused});
 }
 
-TEST(RcSimulation, AndSoItDoesOnTheBulkLeg) {
+TEST(RcSimulation, EveryRequestCompletesOnceInOrderWithExactDataOnTheBulkLeg) {
   using enum PortCounter;
   RunRcSeeds(
       300, true,

@@ -1,11 +1,12 @@
 #include "protocol/roce/requester.h"
 #include "tests/harness/sim/script.h"
 
-// RC on the wire: what is sent, and what is sent again.
+// Tests of the packets that RC sends and retransmits.
 namespace verbsd::sim {
 namespace {
 
-using Rc = Script<IBV_QPT_RC>;
+using Rc = ScriptedTest<IBV_QPT_RC>;
+using ConnectedRc = Connected<Rc>;
 using enum Opcode;
 
 TEST_F(Rc, SegmentsAMessageAtEveryMtu) {
@@ -20,12 +21,11 @@ TEST_F(Rc, SegmentsAMessageAtEveryMtu) {
                 ElementsAre(kWriteFirst, kWriteMiddle, kWriteLastWithImmediate));
     EXPECT_EQ(SentBy(host_a)[1].payload_size, bytes);
     EXPECT_EQ(b.received.back().byte_len, 2 * bytes + 1);
-    for (Endpoint* end : {&a, &b}) end->Modify({.qp_state = IBV_QPS_RESET}, IBV_QP_STATE);
+    for (Endpoint* end : {&a, &b}) end->MoveTo(IBV_QPS_RESET);
   }
 }
 
-TEST_F(Rc, AcknowledgesABurstOfMessagesOnce) {
-  Connect(a, b);
+TEST_F(ConnectedRc, AcknowledgesABurstOfMessagesOnce) {
   for (uint32_t i = 0; i < 10; ++i) {
     wire::Packet write = a.qp->NewPacket(kWriteOnly, Psn(kPsn + i));
     write.ack_request = true;
@@ -37,8 +37,7 @@ TEST_F(Rc, AcknowledgesABurstOfMessagesOnce) {
   EXPECT_EQ(SentBy(host_b)[0].packet.aeth.msn, 10);
 }
 
-TEST_F(Rc, AGapGetsOneNakAndIsResentFromThere) {
-  Connect(a, b);
+TEST_F(ConnectedRc, AGapGetsOneNakAndIsResentFromThere) {
   Lose(host_a, kPsn + 3);
   Post(Operation::kWrite, 8 * kMtu);
   Run();
@@ -66,8 +65,7 @@ TEST_F(Rc, ATimeoutOfZeroWaitsForEver) {
   EXPECT_THAT(a.sent, IsEmpty());
 }
 
-TEST_F(Rc, ARepeatedSendIsAcknowledgedAndTakesNoSecondReceive) {
-  Connect(a, b);
+TEST_F(ConnectedRc, ADuplicateSendIsAcknowledgedAndTakesNoSecondReceive) {
   b.PostReceive(0, {Host::Sge(0, 8)});
   b.PostReceive(1, {Host::Sge(8, 8)});
   Lose(host_b, kPsn);
@@ -78,8 +76,7 @@ TEST_F(Rc, ARepeatedSendIsAcknowledgedAndTakesNoSecondReceive) {
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS));
 }
 
-TEST_F(Rc, ARepeatedAtomicIsAnsweredFromItsSavedResult) {
-  Connect(a, b);
+TEST_F(ConnectedRc, ADuplicateAtomicIsAnsweredFromItsSavedResult) {
   std::fill_n(host_b.memory.bytes.begin(), 8, 0);
   Lose(host_b, kPsn, 3);
   Post(Operation::kFetchAdd, 8);
@@ -89,8 +86,7 @@ TEST_F(Rc, ARepeatedAtomicIsAnsweredFromItsSavedResult) {
   EXPECT_EQ(host_b.memory.bytes[0], 1);
 }
 
-TEST_F(Rc, ARequestOfAnotherKindDoesNotRepeatAnOldOne) {
-  Connect(a, b);
+TEST_F(ConnectedRc, ADuplicatePsnWithAnotherOpcodeGetsNoResponse) {
   Post(Operation::kRead, 8);
   Run();
   Inject(a, a.qp->NewPacket(Opcode::kFetchAdd, Psn(kPsn)));
@@ -98,8 +94,7 @@ TEST_F(Rc, ARequestOfAnotherKindDoesNotRepeatAnOldOne) {
   EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kReadResponseOnly));
 }
 
-TEST_F(Rc, AGapInReadResponsesAsksOnlyForTheRest) {
-  Connect(a, b);
+TEST_F(ConnectedRc, AGapInReadResponsesAsksOnlyForTheRest) {
   Lose(host_b, kPsn + 2);
   Post(Operation::kRead, 5 * kMtu);
   Run();
@@ -112,8 +107,7 @@ TEST_F(Rc, AGapInReadResponsesAsksOnlyForTheRest) {
   EXPECT_TRUE(Copied(0, size_t{5} * kMtu));
 }
 
-TEST_F(Rc, AnAckCannotStandInForAReadResponse) {
-  Connect(a, b);
+TEST_F(ConnectedRc, AnAckBeyondAMissingReadResponseIsAnImpliedNak) {
   Lose(host_b, kPsn);
   Post(Operation::kRead, 8);
   Post(Operation::kWrite, 8, 64);
@@ -123,8 +117,7 @@ TEST_F(Rc, AnAckCannotStandInForAReadResponse) {
   EXPECT_TRUE(Copied(0, 8));
 }
 
-TEST_F(Rc, WaitsAsLongAsAnRnrNakAsks) {
-  Connect(a, b);
+TEST_F(ConnectedRc, WaitsAsLongAsAnRnrNakAsks) {
   Post(Operation::kSend, 8);
   network.RunFor(10ms);
   EXPECT_GT(host_a.counters[PortCounter::kRnrNakRetryErr], 7) << "7 retries means for ever";
@@ -135,15 +128,14 @@ TEST_F(Rc, WaitsAsLongAsAnRnrNakAsks) {
 }
 
 TEST_F(Rc, KeepsToMaxRdAtomic) {
-  Connect(a, b, {.reads = 2});
+  Connect(a, b, {.rd_atomic = 2});
   network.faults.drop = 1;
   for (int i = 0; i < 5; ++i) Post(Operation::kRead, 8);
   network.RunFor(1ms);
   EXPECT_EQ(SentBy(host_a).size(), 2);
 }
 
-TEST_F(Rc, AFenceWaitsForEarlierReads) {
-  Connect(a, b);
+TEST_F(ConnectedRc, AFenceWaitsForEarlierReads) {
   Post(Operation::kRead, 8);
   Post(Operation::kWrite, 8, 64, Host::kKey, IBV_SEND_FENCE);
   Run();
@@ -194,7 +186,7 @@ TEST_F(Rc, AQpThatHasTimedOutSendsOnePacketAtATime) {
 }
 
 TEST_F(Rc, ALongReadIsAskedForInParts) {
-  Connect(a, b, {.reads = 16});
+  Connect(a, b, {.rd_atomic = 16});
   network.faults.drop = 1;
   Post(Operation::kRead, 1000 * kMtu);
   network.RunFor(1ms);
@@ -204,8 +196,7 @@ TEST_F(Rc, ALongReadIsAskedForInParts) {
   EXPECT_TRUE(Copied(0, size_t{1000} * kMtu));
 }
 
-TEST_F(Rc, SqdFinishesWhatHasStartedAndStartsNothing) {
-  Connect(a, b);
+TEST_F(ConnectedRc, SqdFinishesWhatHasStartedAndStartsNothing) {
   Post(Operation::kWrite, 100 * kMtu);
   network.RunFor(2us);
   a.Modify({.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1},
@@ -215,13 +206,12 @@ TEST_F(Rc, SqdFinishesWhatHasStartedAndStartsNothing) {
   Run();
   EXPECT_EQ(a.sent.size(), 1);
   EXPECT_THAT(a.events, ElementsAre(IBV_EVENT_SQ_DRAINED));
-  a.Modify({.qp_state = IBV_QPS_RTS}, IBV_QP_STATE);
+  a.MoveTo(IBV_QPS_RTS);
   Run();
   EXPECT_EQ(a.sent.size(), 2);
 }
 
-TEST_F(Rc, AtomicWriteAndFlushAreAnsweredByAnEmptyReadResponse) {
-  Connect(a, b);
+TEST_F(ConnectedRc, AtomicWriteAndFlushAreAnsweredByAnEmptyReadResponse) {
   Post(Operation::kAtomicWrite, 8);
   verbs::SendRequest flush{
       .operation = Operation::kFlush, .flags = IBV_SEND_SIGNALED, .length = 4 * kMtu};
@@ -235,8 +225,7 @@ TEST_F(Rc, AtomicWriteAndFlushAreAnsweredByAnEmptyReadResponse) {
   EXPECT_TRUE(Copied(0, 8));
 }
 
-TEST_F(Rc, TimeWaitAcknowledgesOnlyWhatWasCarriedOut) {
-  Connect(a, b);
+TEST_F(ConnectedRc, TimeWaitAcknowledgesOnlyWhatWasExecuted) {
   Post(Operation::kWrite, 8);
   Run();
   roce::TimeWait time_wait;

@@ -3,10 +3,9 @@
 namespace verbsd::sim {
 namespace {
 
-using Uc = Script<IBV_QPT_UC>;
+using Uc = Connected<ScriptedTest<IBV_QPT_UC>>;
 
 TEST_F(Uc, SendsAndWritesWithoutAcknowledgement) {
-  Connect(a, b);
   b.PostReceive(0, {Host::Sge(0, 3 * kMtu)});
   Post(Operation::kSend, 3 * kMtu);
   Post(Operation::kWrite, 40 * kMtu, 8192);
@@ -18,7 +17,6 @@ TEST_F(Uc, SendsAndWritesWithoutAcknowledgement) {
 }
 
 TEST_F(Uc, AMessageThatLosesAPacketLeavesItsReceiveToTheNext) {
-  Connect(a, b);
   for (uint32_t lost = 0; lost < 3; ++lost) {
     Lose(host_a, kPsn + 4 * lost + lost);
     b.PostReceive(lost, {Host::Sge(0, 3 * kMtu)});
@@ -32,7 +30,6 @@ TEST_F(Uc, AMessageThatLosesAPacketLeavesItsReceiveToTheNext) {
 }
 
 TEST_F(Uc, EveryPacketThatIsDiscardedIsCounted) {
-  Connect(a, b);
   Lose(host_a, kPsn + 1);
   Post(Operation::kWrite, 5 * kMtu);
   Run();
@@ -44,18 +41,16 @@ TEST_F(Uc, EveryPacketThatIsDiscardedIsCounted) {
   EXPECT_EQ(host_b.counters[PortCounter::kDropUcBrokenMessage], 3 + 2);
 }
 
-TEST_F(Uc, ABadRkeyCostsOnlyItsMessage) {
-  Connect(a, b);
+TEST_F(Uc, ABadRkeyDropsOnlyItsMessage) {
   Post(Operation::kWrite, 2 * kMtu, 0, Host::kBadKey);
   Run();
-  EXPECT_TRUE(host_b.memory.bytes == untouched_b);
+  EXPECT_TRUE(host_b.memory.bytes == initial_memory_b);
   Post(Operation::kWrite, 8);
   Run();
   EXPECT_TRUE(Copied(0, 8));
 }
 
 TEST_F(Uc, ASendErrorStopsOnlyTheSendQueue) {
-  Connect(a, b);
   a.PostReceive(0, {});
   a.Post({}, {{Memory::kBase, 8, ToInteger(Host::kBadKey)}});
   Post(Operation::kWrite, 8);
@@ -64,7 +59,7 @@ TEST_F(Uc, ASendErrorStopsOnlyTheSendQueue) {
   EXPECT_EQ(a.qp->state(), IBV_QPS_SQE);
   EXPECT_THAT(a.received, IsEmpty());
 
-  a.Modify({.qp_state = IBV_QPS_RTS}, IBV_QP_STATE);
+  a.MoveTo(IBV_QPS_RTS);
   Post(Operation::kWrite, 8);
   Run();
   EXPECT_TRUE(Copied(0, 8));

@@ -3,7 +3,7 @@
 namespace verbsd::sim {
 namespace {
 
-class Ud : public Script<IBV_QPT_UD> {
+class Ud : public ScriptedTest<IBV_QPT_UD> {
  protected:
   static constexpr uint32_t kQkey = 7, kGrh = sizeof(ibv_grh), kLength = 100;
 
@@ -11,12 +11,12 @@ class Ud : public Script<IBV_QPT_UD> {
     for (Endpoint* end : {&a, &b}) {
       end->Modify({.qp_state = IBV_QPS_INIT, .qkey = kQkey, .port_num = 1},
                   IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY);
-      end->Modify({.qp_state = IBV_QPS_RTR}, IBV_QP_STATE);
+      end->MoveTo(IBV_QPS_RTR);
       end->Modify({.qp_state = IBV_QPS_RTS}, IBV_QP_STATE | IBV_QP_SQ_PSN);
     }
   }
 
-  // Its data is just past the GRH on both hosts.
+  // The payload is just past the GRH in the memory of both hosts.
   void SendDatagram() {
     b.PostReceive(0, {Host::Sge(0, kGrh + kLength)});
     verbs::SendRequest request{.operation = Operation::kSend};

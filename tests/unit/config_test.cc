@@ -23,7 +23,7 @@ constexpr const char* kDevice = "[[device]]\nnetdev = \"eth0\"\n";
 Settings Parse(const Words& words) { return ParseCommandLine(words, "/no/such/file").settings; }
 Settings File(const std::string& text) { return ParseFile("f.toml", text); }
 
-std::string MistakeIn(auto parse, const auto& input) {
+std::string ErrorFrom(auto parse, const auto& input) {
   try {
     parse(input);
   } catch (const Error& error) {
@@ -57,21 +57,21 @@ TEST(CommandLine, TakesBothSpellingsOfAValueInAnyOrder) {
 }
 
 TEST(CommandLine, AMistakeIsNamed) {
-  const auto mistake = [](const Words& words) { return MistakeIn(Parse, words); };
-  EXPECT_THAT(mistake({}), AllOf(HasSubstr("--netdev"), HasSubstr("/no/such/file")));
-  EXPECT_THAT(mistake({"--netdev"}), HasSubstr("--netdev: 1 required IF missing"));
-  EXPECT_THAT(mistake({"--netdev=a", "--netdev=a"}), HasSubstr("twice"));
-  EXPECT_THAT(mistake({"--netdev=a", "--link=xdp"}), HasSubstr("nearest is 'af_xdp'"));
-  EXPECT_THAT(mistake({"--netdev=a", "--link=dpdk"}), HasSubstr("needs a port"));
-  EXPECT_THAT(mistake({"--netdev=a", "--workers=0"}), HasSubstr("from 1"));
-  EXPECT_THAT(mistake({"--netdev=a", "--metric=1"}), HasSubstr("nearest is --metrics"));
-  EXPECT_THAT(mistake({"--netdev=a", "--name=../x"}), HasSubstr("such as rxe0"));
-  EXPECT_THAT(mistake({"--netdev=a", "--name=iwarp_a"}), HasSubstr("name of another"));
-  EXPECT_THAT(mistake({"--netdev=a", "--name=roce_b=x"}), HasSubstr("nearest is roce_a"));
-  EXPECT_THAT(mistake({"--netdev=a", "--set=limits.overall.qp=1"}), HasSubstr("'qps'"));
-  EXPECT_THAT(mistake({"--config=/"}), HasSubstr("/: Is a directory"));
-  EXPECT_THAT(mistake({"--config=/dev/null"}), HasSubstr("no [[device]]"));
-  EXPECT_THAT(mistake({"--config=/dev/zero"}), HasSubstr("too large"));
+  const auto error = [](const Words& words) { return ErrorFrom(Parse, words); };
+  EXPECT_THAT(error({}), AllOf(HasSubstr("--netdev"), HasSubstr("/no/such/file")));
+  EXPECT_THAT(error({"--netdev"}), HasSubstr("--netdev: 1 required IF missing"));
+  EXPECT_THAT(error({"--netdev=a", "--netdev=a"}), HasSubstr("twice"));
+  EXPECT_THAT(error({"--netdev=a", "--link=xdp"}), HasSubstr("nearest is 'af_xdp'"));
+  EXPECT_THAT(error({"--netdev=a", "--link=dpdk"}), HasSubstr("needs a port"));
+  EXPECT_THAT(error({"--netdev=a", "--workers=0"}), HasSubstr("from 1"));
+  EXPECT_THAT(error({"--netdev=a", "--metric=1"}), HasSubstr("nearest is --metrics"));
+  EXPECT_THAT(error({"--netdev=a", "--name=../x"}), HasSubstr("such as rxe0"));
+  EXPECT_THAT(error({"--netdev=a", "--name=iwarp_a"}), HasSubstr("name of another"));
+  EXPECT_THAT(error({"--netdev=a", "--name=roce_b=x"}), HasSubstr("nearest is roce_a"));
+  EXPECT_THAT(error({"--netdev=a", "--set=limits.overall.qp=1"}), HasSubstr("'qps'"));
+  EXPECT_THAT(error({"--config=/"}), HasSubstr("/: Is a directory"));
+  EXPECT_THAT(error({"--config=/dev/null"}), HasSubstr("no [[device]]"));
+  EXPECT_THAT(error({"--config=/dev/zero"}), HasSubstr("too large"));
 }
 
 TEST(CommandLine, FlagsOverrideTheFile) {
@@ -175,10 +175,10 @@ TEST(ConfigFile, AMistakeIsNamedWithItsLineAndWhatWasMeant) {
       {"[[device]]\nnetdev = \"a,b\"", "4", "one interface"},
   });
   for (const auto& [text, line, advice] : cases) {
-    EXPECT_THAT(MistakeIn(File, absl::StrCat(kDevice, text)),
+    EXPECT_THAT(ErrorFrom(File, absl::StrCat(kDevice, text)),
                 AllOf(StartsWith(absl::StrCat("f.toml:", line, ": ")), HasSubstr(advice)));
   }
-  EXPECT_THAT(MistakeIn(File, std::string("\xff\xfe#\0", 4)), HasSubstr("UTF-16"));
+  EXPECT_THAT(ErrorFrom(File, std::string("\xff\xfe#\0", 4)), HasSubstr("UTF-16"));
 }
 
 TEST(ConfigValues, TakeUnitsAndShortForms) {

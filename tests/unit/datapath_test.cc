@@ -19,46 +19,46 @@ namespace {
 
 using namespace std::chrono_literals;
 
-struct NotingTimer : Timer {
+struct RecordingTimer : Timer {
   void OnExpiry(Time now) override { fired.push_back(now); }
   Time due{};
   std::vector<Time> fired;
 };
 
-TEST(TimerWheel, FiresEachTimerOnceAndOnTimeForOneWhoSleepsUntilNextExpiry) {
+TEST(TimerWheel, FiresEachTimerOnceAndOnTimeWhenAdvancedToNextExpiry) {
   std::mt19937_64 random(1);
   const auto wheel = std::make_unique<TimerWheel>();
   const Time start(1000h);
   wheel->Advance(start);
-  std::vector<NotingTimer> alarms(2000);
-  for (NotingTimer& alarm : alarms) {
-    alarm.due = start + 1ns + Duration(random() % (uint64_t{1} << (random() % 42)));
-    wheel->ArmBy(alarm, alarm.due + 1s);
-    wheel->ArmBy(alarm, alarm.due);
-    wheel->ArmBy(alarm, alarm.due + 1ms);
+  std::vector<RecordingTimer> timers(2000);
+  for (RecordingTimer& timer : timers) {
+    timer.due = start + 1ns + Duration(random() % (uint64_t{1} << (random() % 42)));
+    wheel->ArmBy(timer, timer.due + 1s);
+    wheel->ArmBy(timer, timer.due);
+    wheel->ArmBy(timer, timer.due + 1ms);
   }
   while (wheel->NextExpiry() != kNever) wheel->Advance(wheel->NextExpiry());
-  for (const NotingTimer& alarm : alarms) {
-    ASSERT_EQ(alarm.fired.size(), 1);
-    EXPECT_GE(alarm.fired[0], alarm.due);
-    EXPECT_LE(alarm.fired[0], alarm.due + TimerWheel::kTick);
+  for (const RecordingTimer& timer : timers) {
+    ASSERT_EQ(timer.fired.size(), 1);
+    EXPECT_GE(timer.fired[0], timer.due);
+    EXPECT_LE(timer.fired[0], timer.due + TimerWheel::kTick);
   }
 }
 
 TEST(TimerWheel, ADistantTimerLetsTheWorkerSleep) {
   const auto wheel = std::make_unique<TimerWheel>();
-  NotingTimer distant;
+  RecordingTimer distant;
   wheel->ArmBy(distant, Time(30s));
-  int wakings = 0;
-  for (; distant.fired.empty(); ++wakings) wheel->Advance(wheel->NextExpiry());
-  EXPECT_LE(wakings, 2);
+  int wakeups = 0;
+  for (; distant.fired.empty(); ++wakeups) wheel->Advance(wheel->NextExpiry());
+  EXPECT_LE(wakeups, 2);
 }
 
 TEST(TimerWheel, CatchesUpAfterALongGapAndForgetsADestroyedTimer) {
   const auto wheel = std::make_unique<TimerWheel>();
-  NotingTimer kept;
+  RecordingTimer kept;
   wheel->ArmBy(kept, Time(5ms));
-  wheel->ArmBy(*std::make_unique<NotingTimer>(), Time(5ms));
+  wheel->ArmBy(*std::make_unique<RecordingTimer>(), Time(5ms));
   wheel->Advance(Time(1h));
   EXPECT_EQ(kept.fired.size(), 1);
 }
@@ -86,8 +86,8 @@ TEST(IdlePolicy, OnlyAdaptiveLearnsWhetherSpinningPays) {
   EXPECT_LT(SpinsIn1000Idles({}, 1ms), 10);
 }
 
-// Counts a worker's first steps after each burst. When it gives up the core, the application posts
-// `in_a_nap` requests, or only the one that wakes it. If that is none, an answer comes first.
+// Counts the first idle step of a worker after each burst. The application posts `in_a_nap` WRs
+// while the worker naps, and one while it sleeps. If `in_a_nap` is 0, it awaits a response first.
 std::map<Step, int> StepsAfterPosts(bool same_core, uint32_t in_a_nap) {
   IdlePolicy policy({});
   policy.OnDoorbell(same_core);
@@ -134,7 +134,7 @@ class EventPipeTest : public testing::Test {
     return objects;
   }
 
-  // With records of object 0.
+  // Fills the pipe with records of object 0, and returns how many fit.
   size_t Fill() {
     const std::vector<uint8_t> zeros((1 << 20) + 4096);
     fcntl(pipe.write_end(), F_SETPIPE_SZ, 1 << 20);
@@ -175,9 +175,9 @@ TEST_F(EventPipeTest, RecordsThatFindItFullComeLaterUnlessTheyAreWithdrawn) {
   EXPECT_FALSE(pipe.Post(AsBytes(uint64_t{1})));
 }
 
-TEST(NeighbourCache, HoldsNoMoreThanItsShareUntilAnAnswerMakesRoom) {
+TEST(NeighbourCache, QueuesNoMoreThanItsLimitUntilANeighbourIsResolved) {
   const auto host = [](uint8_t number) { return wire::IpAddress::FromV4({192, 0, 2, number}); };
-  rte_mbuf* frame = nullptr;  // The cache never looks into one.
+  rte_mbuf* frame = nullptr;  // The cache never dereferences a frame.
   EventLoop loop;
   std::vector<wire::IpAddress> requested;
   NeighbourCache::Requests requests(loop, [&](const auto& each) { requested.push_back(each); });
@@ -192,7 +192,7 @@ TEST(NeighbourCache, HoldsNoMoreThanItsShareUntilAnAnswerMakesRoom) {
   EXPECT_EQ(cache.Update(host(2), wire::MacAddress{}).size(), 1);
 }
 
-// Our own memory, through the descriptor: three pages, and then a hole.
+// The test's own memory, accessed through /proc/self/mem: three pages, and then an unmapped one.
 class Memory : public testing::Test {
  protected:
   static constexpr size_t kPage = 4096;
@@ -257,7 +257,7 @@ TEST_F(Memory, APageReadAheadIsNotGivenToAnotherClient) {
   EXPECT_TRUE(gone.ReadPosted(At(2), 1).empty());
 }
 
-TEST_F(Memory, ACopyOntoItsOwnSourceKeepsItsFinalWord) {
+TEST_F(Memory, AnOverlappingCopyKeepsItsFinalWord) {
   std::ranges::copy(data, pages);
   CopyFinalWordLast(pages + 8, {pages, 64});
   EXPECT_TRUE(std::ranges::equal(Bytes(pages + 8, 64), Bytes(data).first(64)));

@@ -95,7 +95,7 @@ TEST_F(HostChecks, HugePagesAreUsedIfThereAreEnoughAndAnyPortIsOwned) {
   EXPECT_EQ(CheckHost({}, kNeeded, sysfs_), PageSize::kOrdinary);
 }
 
-TEST_F(HostChecks, WithoutAnIommuTheyAreRequired) {
+TEST_F(HostChecks, WithoutAnIommuHugePagesAreRequired) {
   SetFreePages(2);
   Bind("uio_pci_generic");
   ExpectRefusal("4 MiB are free and 64 are needed", "Add 30 pages");

@@ -28,7 +28,7 @@ class MemoryOrder : public testing::Test {
 
   verbs::Location At(size_t offset) const { return {offset, {0, pages}}; }
 
-  // Runs `access`, and `meanwhile` just before that first stores to the second page.
+  // Runs `access`, and calls `meanwhile` just before its first store to the second page.
   void Interleave(const std::function<void()>& access, const std::function<void()>& meanwhile) {
     static std::function<void()> on_fault;
     on_fault = [&] {
@@ -71,7 +71,7 @@ TEST_F(MemoryOrder, AnAtomicOfAnotherWorkerCannotComeBetweenALoadAndItsStore) {
   Interleave([&] { first = add(one); },
              [&] {
                second = std::async(std::launch::async, add, std::ref(another));
-               second.wait_for(100ms);  // Its chance to get ahead.
+               second.wait_for(100ms);  // This gives it time to overtake the first.
              });
   EXPECT_EQ(first, 0);
   EXPECT_EQ(second.get(), 1);

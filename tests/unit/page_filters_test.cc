@@ -10,7 +10,7 @@
 namespace verbsd::datapath {
 namespace {
 
-TEST(RevokedPages, AgreesWithAListOfEveryAddress) {
+TEST(RevokedPages, AgreesWithABitmapOfEveryAddress) {
   constexpr uint64_t kAddresses = 64;
   std::mt19937 random(1);
   const auto any_range = [&] {
@@ -21,11 +21,11 @@ TEST(RevokedPages, AgreesWithAListOfEveryAddress) {
     RevokedPages pages;
     std::vector<bool> revoked(kAddresses);
     for (int step = 0; step < 6; ++step) {
-      const abi::PageRange taken = any_range(), stayed = any_range();
+      const abi::PageRange taken = any_range(), restored = any_range();
       pages.Revoke(taken);
-      pages.Restore(stayed);
+      pages.Restore(restored);
       for (uint64_t at = taken.begin; at < taken.end; ++at) {
-        if (at < stayed.begin || at >= stayed.end) revoked[at] = true;
+        if (at < restored.begin || at >= restored.end) revoked[at] = true;
       }
       const abi::PageRange access = any_range();
       const auto first = revoked.begin() + static_cast<int>(access.begin);
@@ -35,8 +35,8 @@ TEST(RevokedPages, AgreesWithAListOfEveryAddress) {
   }
 }
 
-// A copy of the text refuses PROCMAP_QUERY, as a kernel before 6.11 does.
-TEST(PageProtection, GivesTheSameAnswersWithAndWithoutTheKernelsHelp) {
+// A memfd copy of /proc/self/maps refuses PROCMAP_QUERY, as a kernel before 6.11 does.
+TEST(PageProtection, GivesTheSameAnswersWithAndWithoutProcmapQuery) {
   const size_t page = getpagesize();
   auto* const pages = static_cast<uint8_t*>(
       mmap(nullptr, 6 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));

@@ -25,8 +25,8 @@ class Keys : public testing::Test {
     keys.AddRegion(kRegion, {1, IBV_ACCESS_MW_BIND | IBV_ACCESS_REMOTE_READ, 1000, 100, {5000}});
   }
 
-  // Zero if it is refused.
-  uint64_t Reach(MemoryKey key, uint64_t iova, uint64_t length, Accessor who = kQp) const {
+  // Returns the address that a remote READ would access, or zero if it is refused.
+  uint64_t Translate(MemoryKey key, uint64_t iova, uint64_t length, Accessor who = kQp) const {
     return keys.Remote(who, key, iova, length, IBV_ACCESS_REMOTE_READ).value_or(Location{}).address;
   }
 
@@ -34,33 +34,33 @@ class Keys : public testing::Test {
 };
 
 TEST_F(Keys, ARegionIsReachedByItsIovaAndWithinItsBounds) {
-  EXPECT_EQ(Reach(kRegion, 1000, 100), 5000);
-  EXPECT_EQ(Reach(kRegion, 1099, 1), 5099);
-  EXPECT_EQ(Reach(kRegion, 999, 1), 0);
-  EXPECT_EQ(Reach(kRegion, 1099, 2), 0);
-  EXPECT_EQ(Reach(kRegion, 1050, UINT64_MAX - 20), 0);
-  EXPECT_EQ(Reach(kRegion, UINT64_MAX, 1010), 0);
+  EXPECT_EQ(Translate(kRegion, 1000, 100), 5000);
+  EXPECT_EQ(Translate(kRegion, 1099, 1), 5099);
+  EXPECT_EQ(Translate(kRegion, 999, 1), 0);
+  EXPECT_EQ(Translate(kRegion, 1099, 2), 0);
+  EXPECT_EQ(Translate(kRegion, 1050, UINT64_MAX - 20), 0);
+  EXPECT_EQ(Translate(kRegion, UINT64_MAX, 1010), 0);
 }
 
 TEST_F(Keys, TheTagThePdAndTheRightsMustAllMatch) {
-  EXPECT_EQ(Reach(MemoryKey{0x1101}, 1000, 1), 0);
-  EXPECT_EQ(Reach(kRegion, 1000, 1, {.pd = 2}), 0);
+  EXPECT_EQ(Translate(MemoryKey{0x1101}, 1000, 1), 0);
+  EXPECT_EQ(Translate(kRegion, 1000, 1, {.pd = 2}), 0);
   EXPECT_FALSE(keys.Remote(kQp, kRegion, 1000, 1, IBV_ACCESS_REMOTE_WRITE));
 }
 
-TEST_F(Keys, RebindingAType1WindowRetiresItsKey) {
+TEST_F(Keys, RebindingAType1WindowInvalidatesItsOldKey) {
   keys.AddWindow(kWindow, 1, IBV_MW_TYPE_1);
-  EXPECT_EQ(Reach(kWindow, 1010, 1), 0);
+  EXPECT_EQ(Translate(kWindow, 1010, 1), 0);
   ASSERT_FALSE(keys.Bind(kQp, kBinding));
-  EXPECT_EQ(Reach(kBound, 1010, 20, kOtherQp), 5010);
-  EXPECT_EQ(Reach(kBound, 1010, 21), 0);
+  EXPECT_EQ(Translate(kBound, 1010, 20, kOtherQp), 5010);
+  EXPECT_EQ(Translate(kBound, 1010, 21), 0);
   EXPECT_FALSE(keys.Local(1, kBound, 1010, 1, 0)) << "a window has no L_Key";
   EXPECT_TRUE(keys.Invalidate(kQp, kBound));
   EXPECT_EQ(sim::RefusalOf([&] { keys.RemoveRegion(kRegion); }, EBUSY),
             "a memory window is bound to the region");
 
   ASSERT_FALSE(keys.Bind(kQp, {kBound, kRebound}));
-  EXPECT_EQ(Reach(kBound, 1010, 1), 0);
+  EXPECT_EQ(Translate(kBound, 1010, 1), 0);
   EXPECT_NO_THROW(keys.RemoveRegion(kRegion));
 }
 
@@ -69,12 +69,12 @@ TEST_F(Keys, AType2WindowBelongsToOneQpUntilItIsInvalidated) {
   WindowBinding binding = kBinding;
   binding.access |= IBV_ACCESS_ZERO_BASED;
   ASSERT_FALSE(keys.Bind(kQp, binding));
-  EXPECT_EQ(Reach(kBound, 5, 1), 5015);
-  EXPECT_EQ(Reach(kBound, 5, 1, kOtherQp), 0);
+  EXPECT_EQ(Translate(kBound, 5, 1), 5015);
+  EXPECT_EQ(Translate(kBound, 5, 1, kOtherQp), 0);
   EXPECT_TRUE(keys.Bind(kQp, binding));
   EXPECT_TRUE(keys.Invalidate(kOtherQp, kBound));
   EXPECT_FALSE(keys.Invalidate(kQp, kBound));
-  EXPECT_EQ(Reach(kBound, 5, 1), 0);
+  EXPECT_EQ(Translate(kBound, 5, 1), 0);
   EXPECT_FALSE(keys.Bind(kOtherQp, binding));
 }
 
@@ -89,7 +89,7 @@ TEST_F(Keys, AWindowCannotGiveMoreThanItsRegionAllows) {
 }
 
 TEST(QpStates, OnlyTheTransitionsOfTheSpecificationExist) {
-  // By row RESET, INIT, RTR, RTS, SQD, SQE and ERR; a column for each in the same order.
+  // Each row is an old state and each column a new one: RESET, INIT, RTR, RTS, SQD, SQE, ERR.
   const std::array<std::string_view, 7> allowed{"xx....x", "xxx...x", "x..x..x", "x..xx.x",
                                                 "x..xx.x", "x..x..x", "x.....x"};
   for (size_t from = 0; from < allowed.size(); ++from) {

@@ -14,6 +14,8 @@ namespace {
 using namespace std::chrono_literals;
 using Buffer = std::vector<uint8_t>;
 
+const Flow kFlow{IpAddress::FromV4({192, 0, 2, 1}), IpAddress::FromV4({192, 0, 2, 2})};
+
 Drop Check(Bytes bytes, Datagram& datagram, Packet& packet) {
   if (const Drop drop = ParseDatagram(bytes, datagram)) return drop;
   if (const Drop drop = ParsePacket(datagram.udp_payload, packet)) return drop;
@@ -54,7 +56,7 @@ TEST(Captures, EveryTruncationIsDropped) {
   }
 }
 
-TEST(Icrc, WithoutTheIdentificationAllElseIsStillChecked) {
+TEST(Icrc, IgnoringTheIpv4IdStillChecksEveryOtherField) {
   for (Buffer datagram : CapturedDatagrams("roce-")) {
     const bool v4 = datagram[0] >> 4 == 4;
     for (const size_t at : {4, 5}) datagram[at] ^= v4 ? 0xa5 : 0;
@@ -68,14 +70,12 @@ TEST(Icrc, WithoutTheIdentificationAllElseIsStillChecked) {
   }
 }
 
-TEST(Icrc, TheIdentificationIsSolvedForAtEverySize) {
-  const Flow flow{.source = IpAddress::FromV4({192, 0, 2, 1}),
-                  .destination = IpAddress::FromV4({192, 0, 2, 2})};
+TEST(Icrc, AnUnknownIpv4IdIsRecoveredAtEverySize) {
   for (size_t size = 44; size <= kMaxMtu + kMaxOverhead; size += 4) {
     Buffer datagram(size, 0x5a);
-    EmitDatagramHeaders(flow, datagram, static_cast<uint16_t>(size * 251));
+    EmitDatagramHeaders(kFlow, datagram, static_cast<uint16_t>(size * 251));
     SealIcrc(datagram);
-    EmitDatagramHeaders(flow, datagram, 1);
+    EmitDatagramHeaders(kFlow, datagram, 1);
     ASSERT_TRUE(VerifyIcrcOfAnyIdentification(datagram)) << size;
   }
 }
@@ -108,16 +108,14 @@ TEST(Icrc, IgnoresExactlyTheFieldsThatARouterMayChange) {
 }
 
 Buffer Build(const Packet& packet, size_t payload_size) {
-  const Flow flow{.source = IpAddress::FromV4({192, 0, 2, 1}),
-                  .destination = IpAddress::FromV4({192, 0, 2, 2})};
-  Buffer datagram(flow.header_size() + PacketSize(packet, payload_size));
-  EmitPacket(packet, payload_size, MutableBytes(datagram).subspan(flow.header_size()));
-  EmitDatagramHeaders(flow, datagram);
+  Buffer datagram(kFlow.header_size() + PacketSize(packet, payload_size));
+  EmitPacket(packet, payload_size, MutableBytes(datagram).subspan(kFlow.header_size()));
+  EmitDatagramHeaders(kFlow, datagram);
   SealIcrc(datagram);
   return datagram;
 }
 
-// From the opcode table of IBTA 9.2.1 and annex A19, written out apart from ours.
+// The header sizes come from the opcode table of IBTA 9.2.1 and annex A19, not from our table.
 TEST(Opcodes, EveryRowHasTheHeadersOfTheSpecification) {
   constexpr int kNo = -1;
   constexpr std::array<int, 32> kRc{0,  0,  0,   4,   0,   4,   16, 0,  0,   4,  16,
@@ -128,7 +126,7 @@ TEST(Opcodes, EveryRowHasTheHeadersOfTheSpecification) {
     if (code < 0x2c) expected = kRc[code % 32];
     if (code == 0x64 || code == 0x65) expected = 8 + kRc[code % 32];
     if (code == 0x81) expected = 0;
-    // The bulk leg's, from docs/bulk-leg.md.
+    // The bulk leg's opcodes come from docs/bulk-leg.md.
     if (code >> 5 == 6 && code != 0xd1 && kRc[code % 32] != kNo) expected = 4 + kRc[code % 32];
     if (code == 0xd8) expected = 16;
     if (code == 0xd9) expected = 4;
@@ -143,7 +141,7 @@ TEST(Opcodes, EveryRowHasTheHeadersOfTheSpecification) {
   }
 }
 
-TEST(Packet, EachKindOfDamageHasItsOwnReason) {
+TEST(Packet, EachKindOfCorruptionHasItsOwnDropReason) {
   const auto damaged = [](size_t at, uint8_t value) {
     Buffer datagram = Build({.opcode = Opcode::kSendOnly}, 0);
     datagram[at] = value;

@@ -54,7 +54,7 @@ struct FailedQp {
             port};
 };
 
-// Two workers' parts, and no thread.
+// The parts of two workers, which the test drives without their threads.
 class Parts : public testing::Test {
  protected:
   struct Recorder : Mailbox::Recipient {
@@ -76,7 +76,7 @@ class Parts : public testing::Test {
   std::unique_ptr<WorkerParts> second = std::make_unique<WorkerParts>(Pool(), inboxes, 1);
 };
 
-TEST_F(Parts, TheSchedulerHearsOnlyTheDoorbellsThatItPolls) {
+TEST_F(Parts, TheSchedulerSeesOnlyTheDoorbellsThatItPolls) {
   const auto failed = std::make_unique<FailedQp>(*first);
   Scheduler& scheduler = first->scheduler;
   scheduler.RunQps(Now());
@@ -110,7 +110,7 @@ TEST_F(Parts, TheMailboxDeliversByDeviceIdAndDropsWhatIsForARemovedDevice) {
   EXPECT_EQ(rte_mempool_avail_count(Pool()), buffers);
 }
 
-TEST(EventLoop, ATimerThatThrowsDoesNotCostTheOthersTheirTurn) {
+TEST(EventLoop, ATimerThatThrowsDoesNotStopOthersFromFiring) {
   const auto loop = std::make_unique<EventLoop>();
   bool fired = false;
   const Time due = Now() + 1ms;
@@ -148,5 +148,4 @@ TEST(Worker, ADoorbellThatRingsJustBeforeItSleepsIsAnswered) {
 }
 
 }  // namespace
-
 }  // namespace verbsd::datapath

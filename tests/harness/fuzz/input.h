@@ -11,23 +11,23 @@ namespace verbsd::fuzz {
 
 using Buffer = std::vector<uint8_t>;
 
-// A fuzzer's input, read as a series of choices. Past its end it gives zeros, and zero is always
-// the well-behaved choice, so a short input gets far.
+// A fuzzer's input, read as a series of choices. Reads past its end return zeros, and zero is
+// always the valid choice, so even a short input reaches deep states.
 class Input {
  public:
   explicit Input(Bytes bytes) : rest_(bytes) {}
 
-  // False at the end. Most steps get only a few bytes, or one with many choices would seldom be
-  // well behaved in all of them.
+  // Starts a step, or returns false at the end of the input. Most steps may read only a few bytes,
+  // since a step that made many random choices would seldom get all of them valid.
   bool NextStep() {
-    allowance_ = 1;
-    allowance_ = OneOf<size_t>({1, 2, 3, 5, 8, 12, 20, SIZE_MAX});
+    step_budget_ = 1;
+    step_budget_ = OneOf<size_t>({1, 2, 3, 5, 8, 12, 20, SIZE_MAX});
     return !rest_.empty();
   }
 
   Bytes UpTo(size_t size) {
-    const Bytes taken = rest_.first(std::min({size, rest_.size(), allowance_}));
-    allowance_ -= taken.size();
+    const Bytes taken = rest_.first(std::min({size, rest_.size(), step_budget_}));
+    step_budget_ -= taken.size();
     rest_ = rest_.subspan(taken.size());
     return taken;
   }
@@ -55,7 +55,7 @@ class Input {
   }
   auto& Among(auto& choices) { return choices[Below(choices.size())]; }
 
-  // Mostly the right value, sometimes one close to it, and rarely any.
+  // Usually returns `right`, sometimes a value close to it, and rarely an arbitrary value.
   template <std::unsigned_integral T>
   T Near(T right) {
     const uint8_t choice = Byte();
@@ -63,8 +63,8 @@ class Input {
     return choice < 0xd8 ? right : static_cast<T>(right + choice - 0xe8);
   }
 
-  // Rarely changes a few bytes, and says whether it did.
-  bool Damage(MutableBytes bytes) {
+  // Rarely overwrites a few bytes. Returns whether it did.
+  bool MaybeMutate(MutableBytes bytes) {
     if (bytes.empty() || !Rarely()) return false;
     for (uint32_t count = 1 + Below(4); count > 0; --count) {
       const MutableBytes from = bytes.subspan(Below(std::min<size_t>(bytes.size(), 65536)));
@@ -75,7 +75,7 @@ class Input {
 
  private:
   Bytes rest_;
-  size_t allowance_ = SIZE_MAX;
+  size_t step_budget_ = SIZE_MAX;
 };
 
 }  // namespace verbsd::fuzz

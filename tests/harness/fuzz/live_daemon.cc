@@ -24,7 +24,7 @@
 namespace verbsd::fuzz {
 namespace {
 
-// With a user namespace it needs no privilege, and its workers cannot raise their priority.
+// In a user namespace the fuzzer needs no privilege, and workers cannot raise their priority.
 void EnterOwnNetwork() {
   const uid_t uid = geteuid();
   const gid_t gid = getegid();
@@ -40,7 +40,7 @@ void EnterOwnNetwork() {
   CheckCall(ioctl(any.get(), SIOCSIFFLAGS, &request), "bringing lo up");
 }
 
-// It never runs again, so it does not matter what is written to it.
+// The child sleeps until it is killed, so writes to its memory are harmless.
 pid_t ForkSleeper() {
   const pid_t parent = getpid();
   const pid_t child = CheckCall(fork(), "forking");
@@ -84,7 +84,7 @@ LiveDaemon::LiveDaemon() : memory_(MakePages(kMemorySize).get(), kMemorySize) {
   memory_descriptor_ = UniqueFd(CheckCall(
       open(absl::StrCat("/proc/", child_, "/mem").c_str(), O_RDWR), "opening the child's memory"));
   std::string name = std::filesystem::temp_directory_path() / "verbsd-fuzz-XXXXXX";
-  CheckCall(mkdtemp(name.data()) == nullptr ? -1 : 0, "making a runtime folder");
+  CheckCall(mkdtemp(name.data()) == nullptr ? -1 : 0, "making a runtime directory");
   dir_ = name;
 
   (void)std::signal(SIGPIPE, SIG_IGN);
@@ -120,7 +120,7 @@ void LiveDaemon::CheckNothingIsLeft() {
   size_t at = report.find(R"("limits":)");
   for (const config::ResourceInfo& resource : config::kResources) {
     at = report.find(R"("used":)", at + 1);
-    if (resource.name == std::string_view("clients")) continue;  // This is one.
+    if (resource.name == std::string_view("clients")) continue;  // The query is a client.
     EXPECT_TRUE(report.substr(at).starts_with(R"("used":0,)")) << resource.name << " are left";
   }
 }
@@ -158,6 +158,11 @@ Answer Client::OpenDevice(uint64_t device) {
               std::array{LiveDaemon::Get().memory_descriptor()});
 }
 
+Answer Client::OpenCm(uint64_t device) {
+  const std::string_view visible = device == LiveDaemon::kIwarp ? "iwarp_lo" : "";
+  return Call({.call = abi::Call::kOpenCm}, Buffer(visible.begin(), visible.end()));
+}
+
 Buffer VerbsCommand(uint32_t code, Bytes command) {
   const bool extended = (code & IB_USER_VERBS_CMD_FLAG_EXTENDED) != 0;
   const size_t words =
@@ -176,7 +181,8 @@ Buffer CmCommand(uint32_t code, Bytes command) {
   return bytes;
 }
 
-ib_uverbs_modify_qp StepTo(ibv_qp_state state, uint32_t handle, ibv_qp_type type, uint32_t peer) {
+ib_uverbs_modify_qp TransitionTo(ibv_qp_state state, uint32_t handle, ibv_qp_type type,
+                                 uint32_t peer) {
   const auto by_type = [&](unsigned all, unsigned ud, unsigned connected, unsigned rc) {
     return IBV_QP_STATE | all | (type == IBV_QPT_UD ? ud : connected) |
            (type == IBV_QPT_RC ? rc : 0);

@@ -26,10 +26,11 @@ class LiveDaemon {
   const std::filesystem::path& dir() const { return dir_; }
   // The memory descriptor is a sleeping child's, so no input can reach the fuzzer's own memory.
   int memory_descriptor() const { return memory_descriptor_.get(); }
-  // What the child shares with this process, at the same address.
+  // This memory is shared with the child, at the same address.
   MutableBytes memory() const { return memory_.bytes(); }
+  static uint64_t MemoryAddress() { return reinterpret_cast<uint64_t>(Get().memory().data()); }
 
-  // For when every client has gone.
+  // Checks that the daemon holds no resources. Call it after every client has disconnected.
   static void CheckNothingIsLeft();
 
  private:
@@ -43,7 +44,7 @@ class LiveDaemon {
   std::thread thread_;
 };
 
-// A memfd that can stand for a region's shared pages.
+// Returns a memfd that can serve as the shared pages of a memory region (MR).
 UniqueFd MakePages(size_t size, bool sealed = true);
 
 struct Answer {
@@ -62,27 +63,27 @@ struct Answer {
 class Client {
  public:
   Client();
-  Client(const Client&) = delete;
-  Client& operator=(const Client&) = delete;
   // Waits until the daemon has closed its end.
   ~Client();
 
   Answer Call(const abi::Request& request, Bytes body = {}, std::span<const int> fds = {});
   Answer OpenDevice(uint64_t device);
+  Answer OpenCm(uint64_t device);
 
  private:
   UniqueFd socket_;
 };
 
-// Commands as the libraries write them.
+// These add the command headers that libibverbs and librdmacm write.
 Buffer VerbsCommand(uint32_t code, Bytes command);
 Buffer CmCommand(uint32_t code, Bytes command);
 
-// Takes a QP from the state before to `state`, which is INIT, RTR or RTS, with its peer on lo.
-ib_uverbs_modify_qp StepTo(ibv_qp_state state, uint32_t handle, ibv_qp_type type, uint32_t peer);
+// Builds the command that moves a QP to `state` from the state before it, with its peer on lo.
+ib_uverbs_modify_qp TransitionTo(ibv_qp_state state, uint32_t handle, ibv_qp_type type,
+                                 uint32_t peer);
 sockaddr_in6 LoopbackAt(uint16_t port);
 
-// Reads what a pipe has, if anything comes within that time.
+// Reads and discards data from a pipe. Returns false if none arrives in time.
 bool ReadWithin(const UniqueFd& pipe, int milliseconds);
 
 inline constexpr uint32_t kLiveQkey = 0x11;

@@ -7,7 +7,7 @@
 
 namespace verbsd::fuzz {
 
-// Lets time pass, but for a bounded number of events: an RNR retry can go on for ever.
+// Advances the clock, but by a bounded number of events, since RNR retries can go on for ever.
 void PassTime(sim::Network& network, Duration duration);
 Duration ChooseDuration(Input& input);
 
@@ -17,7 +17,7 @@ class Program {
  public:
   static constexpr uint32_t kMemorySize = 20 << 10;
 
-  struct Place {
+  struct Target {
     uint64_t address;
     uint32_t key;
   };
@@ -25,8 +25,8 @@ class Program {
   // Replaces the host's keys with its own, which are the same on every host.
   Program(Input& input, sim::Application& application);
 
-  // For an access of that length: mostly allowed, and otherwise often nearly so.
-  Place ChoosePlace(uint32_t length);
+  // Chooses an address and key for an access. Most are valid, and many others are nearly valid.
+  Target ChooseTarget(uint32_t length);
   uint32_t ChooseKey();
   uint32_t ChooseLength();
 
@@ -35,12 +35,12 @@ class Program {
       std::initializer_list<verbs::Operation> operations,
       const std::function<void(verbs::SendRequest&)>& finish = [](auto&) {});
   void PostReceive();
-  // Takes the writable region away or gives it back, or does that to some of its pages.
+  // Deregisters or registers the writable MR, or changes how much of memory is unmapped.
   void ChangeMemory();
 
   // A reset discards requests without completing them.
-  void OnReset() { owed_.clear(); }
-  // For a QP in the error state.
+  void OnReset() { must_complete_.clear(); }
+  // Runs the final checks. The QP must be in the error state.
   void CheckEnd() const;
 
  private:
@@ -50,11 +50,11 @@ class Program {
   Input& input_;
   sim::Application& application_;
   sim::Host& host_;
-  const Buffer untouched_;
+  const Buffer initial_memory_;
   uint64_t next_id_ = 1;
   uint64_t latest_send_ = 0;
   uint64_t latest_receive_ = 0;
-  std::set<uint64_t> owed_;
+  std::set<uint64_t> must_complete_;
 };
 
 }  // namespace verbsd::fuzz

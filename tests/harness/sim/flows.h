@@ -10,8 +10,8 @@
 
 namespace verbsd::sim {
 
-// Hosts that each keep data flowing to one receiver, through one port of a switch, for tests of
-// goodput and fairness. The sender WRITEs, or the receiver READs.
+// Senders that stream data to one receiver through one switch port, for tests of goodput and
+// fairness. Either each sender WRITEs, or the receiver READs from each.
 class Flows {
  public:
   struct Plan {
@@ -20,13 +20,13 @@ class Flows {
     uint32_t message_size = 65536;
     uint32_t depth = 16;
     bool bulk_leg = true;
-    Connection connection{.reads = 16};
+    Connection connection{.rd_atomic = 16};
   };
 
   struct Result {
-    double share;     // Of what the port could carry if it sent nothing but full, standard packets.
-    double fairness;  // Jain's index.
-    uint64_t dropped;  // By the port.
+    double share;      // Goodput as a share of the port's limit with full standard packets.
+    double fairness;   // Jain's index.
+    uint64_t dropped;  // The packets that the switch port dropped.
   };
 
   Flows(Network& network, const Plan& plan)
@@ -63,14 +63,14 @@ class Flows {
     const double squares =
         std::inner_product(completed_.begin(), completed_.end(), completed_.begin(), 0.0);
     const uint32_t mtu = verbs::MtuBytes(plan_.connection.mtu);
-    const size_t frame = SwitchPort::kFraming + receiver.FlowTo(receiver).header_size() +
+    const size_t frame = SwitchPort::kEthernetOverhead + receiver.FlowTo(receiver).header_size() +
                          wire::PacketSize({.opcode = wire::Opcode::kWriteMiddle}, mtu);
     const double bits = sum * plan_.message_size / mtu * static_cast<double>(8 * frame);
     return {bits / std::chrono::duration<double>(period).count() / port.bits_per_second,
             sum * sum / (plan_.senders * squares), port.dropped};
   }
 
-  // Over all hosts.
+  // Sums a counter over all hosts.
   uint64_t operator[](PortCounter counter) const {
     uint64_t total = receiver.counters[counter];
     for (const Host& sender : senders) total += sender.counters[counter];
@@ -83,9 +83,7 @@ class Flows {
 
  private:
   void Post(Endpoint& requester) const {
-    verbs::SendRequest request{.operation = plan_.operation, .flags = IBV_SEND_SIGNALED};
-    request.remote = {.address = Memory::kBase, .rkey = Host::kKey};
-    requester.Post(request, {Host::Sge(0, plan_.message_size)});
+    requester.PostRdma(plan_.operation, plan_.message_size, IBV_SEND_SIGNALED);
   }
 
   Network& network_;

@@ -1,7 +1,6 @@
 #include "tests/harness/sim/host.h"
 
 #include <cstdlib>
-#include <numeric>
 
 #include <gtest/gtest.h>
 
@@ -11,15 +10,15 @@
 
 namespace verbsd::sim {
 
-Memory::Memory(Dice& dice, size_t size) : bytes(size), dice_(dice) {
-  for (MutableBytes rest = bytes; !rest.empty();) Put(rest, dice.Bits());
+Memory::Memory(Rng& rng, size_t size) : bytes(size), rng_(rng) {
+  for (MutableBytes rest = bytes; !rest.empty();) Put(rest, rng.Bits());
 }
 
 Bytes Memory::Read(const verbs::Location& from, size_t size) {
   EXPECT_FALSE(has_unflushed_writes()) << "a read passed a write";
   if (from.address >= unmapped_from) return {};
   size = std::min<uint64_t>(size, unmapped_from - from.address);
-  return At(from.address, dice_.Chance(0.1) ? dice_.Between(1, static_cast<uint32_t>(size)) : size);
+  return At(from.address, rng_.Chance(0.1) ? rng_.Between(1, static_cast<uint32_t>(size)) : size);
 }
 
 void Memory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bool /*ends_message*/) {
@@ -28,7 +27,7 @@ void Memory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bool /*e
 }
 
 verbs::FlushResult Memory::Flush() {
-  for (const Pending& write : std::exchange(pending_, {})) {
+  for (const PendingWrite& write : std::exchange(pending_, {})) {
     if (write.address + write.data.size() > unmapped_from) return {write.tag};
     std::ranges::copy(write.data, &bytes[write.address - kBase]);
   }
@@ -71,6 +70,11 @@ void Application::Post(verbs::SendRequest request, std::vector<ibv_sge> sges) {
   Wake();
 }
 
+void Application::PostRdma(verbs::Operation operation, uint32_t length, uint8_t flags) {
+  Post({.operation = operation, .flags = flags, .remote = {Memory::kBase, Host::kKey}},
+       {Host::Sge(0, length)});
+}
+
 void Application::PostInline(verbs::SendRequest request, Bytes data) {
   request.length = static_cast<uint32_t>(data.size());
   Sends::Slot& slot =
@@ -83,7 +87,7 @@ void Application::PostReceive(uint64_t wr_id, const std::vector<ibv_sge>& sges) 
   verbs::ReceiveRequest request{.wr_id = wr_id, .sge_count = static_cast<uint32_t>(sges.size())};
   std::ranges::copy(sges, request.sge_storage.begin());
   receives.posted.push_back(request);
-  if (pair().state() == IBV_QPS_ERR) Wake();
+  if (queue_pair().state() == IBV_QPS_ERR) Wake();
 }
 
 void Endpoint::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) {
@@ -94,20 +98,20 @@ void Application::Wake() {
   if (std::exchange(scheduled_, true)) return;
   host.Schedule(host.network.now() + 1us, [this] {
     scheduled_ = false;
-    const uint32_t budget = host.network.dice.Between(1, 32);
-    if (pair().Transmit(host.network.now(), budget) >= budget) Wake();
+    const uint32_t budget = host.network.rng.Between(1, 32);
+    if (queue_pair().Transmit(host.network.now(), budget) >= budget) Wake();
     EXPECT_FALSE(host.memory.has_unflushed_writes()) << "a QP left writes for the next to flush";
     ArmTimer();
   });
 }
 
 void Application::ArmTimer() {
-  if (pair().deadline() >= timer_) return;
-  timer_ = pair().deadline();
+  if (queue_pair().deadline() >= timer_) return;
+  timer_ = queue_pair().deadline();
   host.Schedule(timer_, [this] {
     if (host.network.now() < timer_) return;
     timer_ = kNever;
-    pair().OnTimer(host.network.now());
+    queue_pair().OnTimer(host.network.now());
     ArmTimer();
   });
 }
@@ -138,25 +142,22 @@ bool Application::Completions::Push(const ibv_wc& completion, bool /*solicited*/
 }
 
 Host::Host(Network& on, const wire::IpAddress& at, size_t memory_size)
-    : network(on), address(at), memory(on.dice, memory_size) {
-  keys.AddRegion(kKey, {.pd = kPd,
-                        .access = Connection{}.access | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND,
-                        .iova = Memory::kBase,
-                        .length = memory_size,
-                        .start = {Memory::kBase}});
+    : network(on), address(at), memory(on.rng, memory_size) {
+  AddRegion(kKey, Connection{}.access | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND, 0,
+            memory_size);
   network.Attach(address, [this](Buffer datagram) {
-    if (arrived_.empty()) {
-      Schedule(network.now() + Duration(network.dice.Between(0, 3000)), [this] { ReceiveBurst(); });
+    if (rx_ring_.empty()) {
+      Schedule(network.now() + Duration(network.rng.Between(0, 3000)), [this] { ReceiveBurst(); });
     }
-    if (network.now() >= frozen_until_ || arrived_.size() < 2 * window_capacity) {
-      arrived_.push_back(std::move(datagram));
+    if (network.now() >= descheduled_until_ || rx_ring_.size() < 2 * window_capacity) {
+      rx_ring_.push_back(std::move(datagram));
     }
   });
 }
 
 void Host::Schedule(Time time, const std::function<void()>& action) {
   network.At(time, [this, action] {
-    if (network.now() < frozen_until_) return Schedule(frozen_until_, action);
+    if (network.now() < descheduled_until_) return Schedule(descheduled_until_, action);
     action();
   });
 }
@@ -167,6 +168,10 @@ Endpoint& Host::AddEndpoint(ibv_qp_type type) {
   return endpoints_.try_emplace(number, *this, number, type).first->second;
 }
 
+void Host::AddRegion(MemoryKey key, unsigned access, uint64_t offset, uint64_t length) {
+  keys.AddRegion(key, {kPd, access, Memory::kBase + offset, length, {Memory::kBase + offset}});
+}
+
 std::shared_ptr<roce::PathWindow> Host::WindowTo(const wire::IpAddress& host) {
   std::shared_ptr<roce::PathWindow>& window = windows_[host.bytes];
   if (!window) window = std::make_shared<roce::PathWindow>(window_capacity);
@@ -174,26 +179,26 @@ std::shared_ptr<roce::PathWindow> Host::WindowTo(const wire::IpAddress& host) {
 }
 
 MutableBytes Host::Reserve(const wire::Flow& flow, size_t size) {
-  building_.assign(flow.header_size() + size, 0xee);
-  return MutableBytes(building_).last(size);
+  tx_buffer_.assign(flow.header_size() + size, 0xee);
+  return MutableBytes(tx_buffer_).last(size);
 }
 
 void Host::Commit(const wire::Flow& flow, QpNumber /*destination_qp*/) {
   EXPECT_FALSE(memory.has_unflushed_writes()) << "a packet passed a write";
-  wire::EmitDatagramHeaders(flow, building_);
-  wire::SealIcrc(building_);
-  network.Send(std::move(building_));
+  wire::EmitDatagramHeaders(flow, tx_buffer_);
+  wire::SealIcrc(tx_buffer_);
+  network.Send(std::move(tx_buffer_));
 }
 
 void Host::ReceiveBurst() {
   Endpoint* receiver = nullptr;
-  const auto settle = [&] {
+  const auto end_batch = [&] {
     if (receiver == nullptr) return;
     receiver->qp->EndReceiveBatch();
     receiver->ArmTimer();
     EXPECT_FALSE(memory.has_unflushed_writes()) << "a QP left writes for the next to flush";
   };
-  for (const Buffer& bytes : std::exchange(arrived_, {})) {
+  for (const Buffer& bytes : std::exchange(rx_ring_, {})) {
     wire::Datagram datagram;
     wire::Packet packet;
     Drop drop = wire::ParseDatagram(bytes, datagram);
@@ -205,12 +210,12 @@ void Host::ReceiveBurst() {
       on_mad(datagram.flow, packet.payload);
     } else {
       Endpoint& endpoint = endpoints_.at(packet.destination_qp);
-      if (receiver != &endpoint) settle();
+      if (receiver != &endpoint) end_batch();
       receiver = &endpoint;
       endpoint.qp->Receive(network.now(), datagram, packet);
     }
   }
-  settle();
+  end_batch();
 }
 
 void ConnectOneEnd(Endpoint& local, const Endpoint& remote, const Connection& connection) {
@@ -221,8 +226,8 @@ void ConnectOneEnd(Endpoint& local, const Endpoint& remote, const Connection& co
                          .sq_psn = connection.psn,
                          .dest_qp_num = ToInteger(remote.qp->number()),
                          .qp_access_flags = connection.access,
-                         .max_rd_atomic = connection.reads,
-                         .max_dest_rd_atomic = connection.reads,
+                         .max_rd_atomic = connection.rd_atomic,
+                         .max_dest_rd_atomic = connection.rd_atomic,
                          .min_rnr_timer = 8,
                          .port_num = 1,
                          .timeout = connection.timeout,
@@ -241,7 +246,7 @@ void ConnectOneEnd(Endpoint& local, const Endpoint& remote, const Connection& co
                                          : 0));
 }
 
-std::vector<uint64_t> Seeds(uint64_t usual) {
+uint64_t ForEachSeed(uint64_t usual, const std::function<void(uint64_t)>& run) {
   uint64_t first = 1;
   uint64_t last = usual;
   if (const char* range = std::getenv("VERBSD_SIM_SEEDS")) {
@@ -249,9 +254,13 @@ std::vector<uint64_t> Seeds(uint64_t usual) {
     first = last = std::strtoull(range, &end, 10);
     if (*end == '-') last = std::strtoull(end + 1, nullptr, 10);
   }
-  std::vector<uint64_t> seeds(last - first + 1);
-  std::iota(seeds.begin(), seeds.end(), first);
-  return seeds;
+  uint64_t seed = first;
+  for (; seed <= last; ++seed) {
+    run(seed);
+    if (testing::Test::HasFailure()) break;
+  }
+  EXPECT_GT(seed, last) << "repeat it with VERBSD_SIM_SEEDS=" << seed;
+  return seed - first;
 }
 
 }  // namespace verbsd::sim

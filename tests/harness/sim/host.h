@@ -17,13 +17,13 @@ using wire::MemoryKey;
 using wire::Psn;
 using wire::QpNumber;
 
-// Application memory that is as awkward as the interface allows: writes land only when flushed,
-// and reads come back short.
+// Application memory with the weakest behaviour that AddressSpace allows: writes take effect only
+// when flushed, and reads may be short.
 class Memory final : public verbs::AddressSpace {
  public:
   static constexpr uint64_t kBase = 0x7f0000000000;
 
-  Memory(Dice& dice, size_t size);
+  Memory(Rng& rng, size_t size);
 
   Bytes Read(const verbs::Location& from, size_t size) override;
   void Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) override;
@@ -40,26 +40,28 @@ class Memory final : public verbs::AddressSpace {
   uint64_t unmapped_from = UINT64_MAX;
 
  private:
-  struct Pending {
+  struct PendingWrite {
     uint64_t address;
     Buffer data;
     uint32_t tag;
   };
 
-  Dice& dice_;
-  std::vector<Pending> pending_;
+  Rng& rng_;
+  std::vector<PendingWrite> pending_;
 };
 
 class Host;
 
-// The queues of a QP of either transport, and all that it has told its application.
+// The application side of a QP of either transport: its queues, completions and events.
 class Application : public verbs::QpOwner {
  public:
   explicit Application(Host& on) : host(on) {}
 
-  virtual verbs::QueuePair& pair() = 0;
+  virtual verbs::QueuePair& queue_pair() = 0;
 
   void Post(verbs::SendRequest request, std::vector<ibv_sge> sges);
+  // Posts a WR whose local and remote buffers are both at the start of memory.
+  void PostRdma(verbs::Operation operation, uint32_t length, uint8_t flags = 0);
   void PostInline(verbs::SendRequest request, Bytes data);
   void PostReceive(uint64_t wr_id, const std::vector<ibv_sge>& sges);
 
@@ -116,31 +118,33 @@ class Endpoint final : public Application {
  public:
   Endpoint(Host& on, QpNumber number, ibv_qp_type type);
 
-  verbs::QueuePair& pair() override { return *qp; }
-  // Expects the change to be allowed.
+  verbs::QueuePair& queue_pair() override { return *qp; }
+  // Fails the test if the QP refuses the change.
   void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path = {});
+  void MoveTo(ibv_qp_state state) { Modify({.qp_state = state}, IBV_QP_STATE); }
 
   std::unique_ptr<roce::QueuePair> qp;
 };
 
-// Stands where a worker does: frames packets, takes them in bursts, and runs QPs and their timers.
+// A simulated worker. It frames packets, receives them in bursts, and runs QPs and their timers.
 class Host final : public roce::Port {
  public:
   static constexpr uint32_t kPd = 1;
-  // One region with every right covers all of memory.
+  // The key of a memory region (MR) that covers all of memory with every access right.
   static constexpr MemoryKey kKey{0x123456};
-  // The same index with another tag, which names nothing.
+  // An invalid key: it has the index of kKey but another tag.
   static constexpr MemoryKey kBadKey{0x123457};
 
   Host(Network& on, const wire::IpAddress& at, size_t memory_size = 1 << 20);
 
   Endpoint& AddEndpoint(ibv_qp_type type = IBV_QPT_RC);
+  void AddRegion(MemoryKey key, unsigned access, uint64_t offset, uint64_t length);
   wire::Flow FlowTo(const Host& other) const {
     return {.source = address, .destination = other.address, .hop_limit = 64};
   }
-  // Takes its worker off its core for a while. Packets then queue, as far as its ring has room.
-  void Freeze(Duration duration) { frozen_until_ = network.now() + duration; }
-  // Does something at that time, or as soon after as it is on its core.
+  // Stops the worker for a while, as preemption would. Packets queue until its ring is full.
+  void Deschedule(Duration duration) { descheduled_until_ = network.now() + duration; }
+  // Runs `action` at `time`, or as soon afterwards as the worker runs again.
   void Schedule(Time time, const std::function<void()>& action);
   static ibv_sge Sge(uint64_t offset, uint32_t length) {
     return {Memory::kBase + offset, length, ToInteger(kKey)};
@@ -160,9 +164,9 @@ class Host final : public roce::Port {
   ReportedCounters counters;
   uint32_t window_capacity = 384;
   bool ecn = true;
-  // Without one, it is a standard peer.
+  // A host without a pool is a standard peer, with no bulk leg.
   std::optional<roce::bulk::Pool> bulk_pool;
-  // Takes the packets for QP 1.
+  // Receives the MADs that arrive for QP 1.
   std::function<void(const wire::Flow&, Bytes)> on_mad;
 
  private:
@@ -170,9 +174,9 @@ class Host final : public roce::Port {
   void Commit(const wire::Flow& flow, QpNumber destination_qp) override;
   void ReceiveBurst();
 
-  Time frozen_until_{};
-  Buffer building_;
-  std::vector<Buffer> arrived_;
+  Time descheduled_until_{};
+  Buffer tx_buffer_;
+  std::vector<Buffer> rx_ring_;
   std::map<std::array<uint8_t, 16>, std::shared_ptr<roce::PathWindow>> windows_;
   std::map<QpNumber, Endpoint> endpoints_;
 };
@@ -184,7 +188,7 @@ struct Connection {
   uint8_t timeout = 14;
   uint8_t retry_count = 7;
   uint8_t rnr_retry = 7;
-  uint8_t reads = 4;
+  uint8_t rd_atomic = 4;
   unsigned access = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC |
                     verbs::kAccessFlushGlobal;
 };
@@ -197,10 +201,14 @@ inline void Connect(Endpoint& a, Endpoint& b, const Connection& connection = {})
   ConnectOneEnd(b, a, connection);
 }
 
-inline constexpr wire::IpAddress kAddressA = wire::IpAddress::FromV4({192, 0, 2, 1});
-inline constexpr wire::IpAddress kAddressB = wire::IpAddress::FromV4({192, 0, 2, 2});
+inline std::vector<ibv_wc_status> Statuses(const std::vector<ibv_wc>& completions) {
+  std::vector<ibv_wc_status> statuses(completions.size());
+  std::ranges::transform(completions, statuses.begin(), &ibv_wc::status);
+  return statuses;
+}
 
-// The seeds that a randomised test runs: `usual` of them, or VERBSD_SIM_SEEDS as FIRST-LAST.
-std::vector<uint64_t> Seeds(uint64_t usual);
+// Calls `run` with the seeds from 1 to `usual`, or with those in VERBSD_SIM_SEEDS (FIRST-LAST),
+// until the test fails. Returns how many seeds passed.
+uint64_t ForEachSeed(uint64_t usual, const std::function<void(uint64_t)>& run);
 
 }  // namespace verbsd::sim

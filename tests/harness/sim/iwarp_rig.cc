@@ -5,7 +5,7 @@
 namespace verbsd::sim {
 namespace {
 
-// As in a worker, all QPs share it, so one that counted on its contents would be caught.
+// All QPs share this buffer, as in a worker, which exposes any QP that relies on its contents.
 iwarp::Scratch scratch;
 
 }  // namespace
@@ -14,8 +14,6 @@ class Pipe::Stream final : public ByteStream {
  public:
   Stream(Pipe& pipe, int side)
       : pipe_(pipe), out_(pipe.directions[side]), in_(pipe.directions[1 - side]) {}
-  Stream(const Stream&) = delete;
-  Stream& operator=(const Stream&) = delete;
   ~Stream() override {
     in_.wake_reader = [] {};
     Shutdown();
@@ -43,13 +41,13 @@ class Pipe::Stream final : public ByteStream {
       out_.bytes.push_back(corrupt ? byte ^ 0x10 : byte);
       out_.log.push_back(byte);
     }
-    pipe_.Move(out_);
+    pipe_.ScheduleDelivery(out_);
     return bytes.size();
   }
 
   void Shutdown() override {
     out_.closed = true;
-    pipe_.Move(out_);
+    pipe_.ScheduleDelivery(out_);
   }
   void Abort() override {
     condition_ = Condition::kBroken;
@@ -68,23 +66,23 @@ class Pipe::Stream final : public ByteStream {
 };
 
 Pipe::Pipe(Network& network)
-    : capacity(size_t{1} << network.dice.Between(7, 19)),
-      segment_size(network.dice.Chance(0.1) ? 65535 : network.dice.Between(88, 3000)),
+    : capacity(size_t{1} << network.rng.Between(7, 19)),
+      segment_size(network.rng.Chance(0.1) ? 65535 : network.rng.Between(88, 3000)),
       network_(network),
-      preserves_write_boundaries_(network.dice.Chance(0.3)) {}
+      preserves_write_boundaries_(network.rng.Chance(0.3)) {}
 
 std::unique_ptr<ByteStream> Pipe::End(int side) { return std::make_unique<Stream>(*this, side); }
 
-void Pipe::Move(Direction& direction) {
-  if (direction.ended || std::exchange(direction.moving, true)) return;
-  Dice& dice = network_.dice;
-  network_.After(dice.Chance(0.01) ? 2ms : 5us, [this, &direction, &dice] {
-    direction.moving = false;
-    if (frozen || error_ != 0) return;
-    const size_t most = dice.Between(1, dice.Chance(0.3) ? 8 : 1U << dice.Between(4, 18));
-    direction.arrived = std::min(direction.arrived + most, direction.bytes.size());
+void Pipe::ScheduleDelivery(Direction& direction) {
+  if (direction.ended || std::exchange(direction.delivery_scheduled, true)) return;
+  Rng& rng = network_.rng;
+  network_.After(rng.Chance(0.01) ? 2ms : 5us, [this, &direction, &rng] {
+    direction.delivery_scheduled = false;
+    if (stalled || error_ != 0) return;
+    const size_t max_bytes = rng.Between(1, rng.Chance(0.3) ? 8 : 1U << rng.Between(4, 18));
+    direction.arrived = std::min(direction.arrived + max_bytes, direction.bytes.size());
     if (direction.arrived < direction.bytes.size()) {
-      Move(direction);
+      ScheduleDelivery(direction);
     } else {
       direction.ended = direction.closed;
     }
@@ -92,9 +90,9 @@ void Pipe::Move(Direction& direction) {
   });
 }
 
-void Pipe::Thaw() {
-  frozen = false;
-  for (Direction& direction : directions) Move(direction);
+void Pipe::Resume() {
+  stalled = false;
+  for (Direction& direction : directions) ScheduleDelivery(direction);
 }
 
 void Pipe::Break(int error) {
@@ -111,8 +109,8 @@ void IwarpPair::Connect(const std::function<void(std::deque<uint8_t>&)>& tamper)
   using Phase = iwarp::Startup::State;
   Network& network = a.host.network;
   std::array streams{pipe.End(0), pipe.End(1)};
-  a.terms.private_data.assign(network.dice.Between(0, 508), 'a');
-  b.terms.private_data.assign(network.dice.Between(0, 508), 'b');
+  a.terms.private_data.assign(network.rng.Between(0, 508), 'a');
+  b.terms.private_data.assign(network.rng.Between(0, 508), 'b');
   iwarp::Startup initiator(*streams[0], a.options, a.terms);
   iwarp::Startup responder(*streams[1], b.options);
   initiator.Poll();

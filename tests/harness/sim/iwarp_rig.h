@@ -9,35 +9,35 @@
 
 namespace verbsd::sim {
 
-// A stream that splits and joins as it likes, takes little at a time, and stalls.
+// A simulated TCP connection, which splits, coalesces and delays data at random.
 class Pipe {
  public:
   struct Direction {
     std::deque<uint8_t> bytes;
-    size_t arrived = 0;  // Of those, the ones that the reader can have.
+    size_t arrived = 0;  // How many of `bytes` the reader can read.
     bool closed = false;
-    bool ended = false;  // The close has arrived.
-    bool moving = false;
+    bool ended = false;  // The writer's close has reached the reader.
+    bool delivery_scheduled = false;
     Buffer log;
     std::function<void()> wake_reader = [] {};
   };
 
   explicit Pipe(Network& network);
 
-  // Side 0 writes to direction 0. It may be taken once.
+  // Returns the stream that writes to `directions[side]`. Call it once for each side.
   std::unique_ptr<ByteStream> End(int side);
   void Break(int error);
-  void Thaw();
+  void Resume();
 
   std::array<Direction, 2> directions;
   size_t capacity;
   size_t segment_size;
-  bool frozen = false;                 // Nothing arrives.
-  std::optional<size_t> corrupt_byte;  // Of direction 0.
+  bool stalled = false;                // No data arrives until Resume().
+  std::optional<size_t> corrupt_byte;  // An offset in the stream of direction 0.
 
  private:
   class Stream;
-  void Move(Direction& direction);
+  void ScheduleDelivery(Direction& direction);
 
   Network& network_;
   bool preserves_write_boundaries_;
@@ -49,18 +49,18 @@ class IwarpEnd final : public Application {
   IwarpEnd(Host& on, iwarp::Scratch& scratch)
       : Application(on), qp(Parts(QpNumber{2}, IBV_QPT_RC), scratch) {}
 
-  verbs::QueuePair& pair() override { return qp; }
+  verbs::QueuePair& queue_pair() override { return qp; }
 
   iwarp::Options options;
   iwarp::ConnectParams terms{4, 4};
   iwarp::QueuePair qp;
 };
 
-// Two QPs, which MPA's startup joins through a pipe.
+// Two iWARP QPs and the pipe between them.
 struct IwarpPair {
   IwarpPair(Host& for_a, Host& for_b);
 
-  // `a` initiates. `tamper` may change its request on the way.
+  // Runs MPA startup with `a` as the initiator. `tamper` may change the MPA request in transit.
   void Connect(const std::function<void(std::deque<uint8_t>&)>& tamper = [](auto&) {});
 
   Pipe pipe;

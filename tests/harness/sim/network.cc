@@ -6,12 +6,6 @@
 
 namespace verbsd::sim {
 
-void Network::Step() {
-  auto event = events_.extract(events_.begin());
-  now_ = std::max(now_, event.key());
-  event.mapped()();
-}
-
 void Network::RunFor(Duration duration) {
   const Time end = now_ + duration;
   RunUntil([] { return false; }, duration);
@@ -22,7 +16,9 @@ bool Network::RunUntil(const std::function<bool()>& done, Duration limit) {
   const Time end = now_ + limit;
   while (!done()) {
     if (events_.empty() || events_.begin()->first > end) return false;
-    Step();
+    auto event = events_.extract(events_.begin());
+    now_ = std::max(now_, event.key());
+    event.mapped()();
   }
   return true;
 }
@@ -41,27 +37,27 @@ void Network::Send(Buffer datagram) {
   if (keeps_log) log.push_back(record);
 
   const auto host = hosts_.find(parsed.flow.destination.bytes);
-  if (lose(record) || host == hosts_.end() || dice.Chance(faults.drop)) return;
+  if (lose(record) || host == hosts_.end() || rng.Chance(faults.drop)) return;
   Time departure = now_;
   if (const auto port = ports_.find(host->first); port != ports_.end()) {
     wire::Flow flow = parsed.flow;
     if (wire::EcnOf(flow.traffic_class) != wire::Ecn::kNotEct &&
-        dice.Chance(port->second.MarkingChance(now_))) {
+        rng.Chance(port->second.MarkingChance(now_))) {
       flow.traffic_class = wire::WithEcn(flow.traffic_class, wire::Ecn::kCe);
       wire::EmitDatagramHeaders(flow, datagram);
     }
-    const std::optional<Time> gone = port->second.Enqueue(now_, datagram.size());
-    if (!gone) return;
-    departure = *gone;
+    const std::optional<Time> sent_at = port->second.Enqueue(now_, datagram.size());
+    if (!sent_at) return;
+    departure = *sent_at;
   }
-  if (dice.Chance(faults.corrupt)) {
-    datagram[dice.Between(0, static_cast<uint32_t>(datagram.size() - 1))] ^=
-        static_cast<uint8_t>(1 << dice.Between(0, 7));
+  if (rng.Chance(faults.corrupt)) {
+    datagram[rng.Between(0, static_cast<uint32_t>(datagram.size() - 1))] ^=
+        static_cast<uint8_t>(1 << rng.Between(0, 7));
   }
-  for (int copies = dice.Chance(faults.repeat) ? 2 : 1; copies > 0; --copies) {
+  for (int copies = rng.Chance(faults.duplicate) ? 2 : 1; copies > 0; --copies) {
     Duration delay = latency;
-    if (dice.Chance(faults.delay)) {
-      delay += Duration(dice.Between(0, static_cast<uint32_t>(faults.longest_delay.count())));
+    if (rng.Chance(faults.delay)) {
+      delay += Duration(rng.Between(0, static_cast<uint32_t>(faults.max_delay.count())));
     }
     At(departure + delay, [&receive = host->second, datagram] { receive(datagram); });
   }

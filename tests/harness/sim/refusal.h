@@ -8,7 +8,7 @@
 
 namespace verbsd::sim {
 
-// Makes a call that may be refused with `error`. Returns the reason, which is empty if it was not.
+// Runs a call that may throw `error`. Returns the exception's reason, or "" if the call succeeded.
 std::string RefusalOf(auto call, int error = EINVAL) {
   try {
     call();

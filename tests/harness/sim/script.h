@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <string>
 #include <vector>
 
 #include <gmock/gmock.h>
@@ -15,14 +14,14 @@ using testing::IsEmpty;
 using verbs::Operation;
 using wire::Opcode;
 
-// Two hosts with one QP each, for tests that say exactly what happens. A is the requester.
+// A fixture of two hosts with one QP each, for tests of exact packet sequences. A is the requester.
 template <ibv_qp_type Type>
-class Script : public testing::Test {
+class ScriptedTest : public testing::Test {
  protected:
   static constexpr uint32_t kMtu = 1024;
   static constexpr uint32_t kPsn = Connection{}.psn;
 
-  // Its data is at `offset` on both hosts.
+  // Posts a signalled WR on A whose buffer is at `offset` on both hosts.
   void Post(Operation operation, uint32_t length, uint64_t offset = 0, MemoryKey rkey = Host::kKey,
             unsigned flags = 0) {
     verbs::SendRequest request{.wr_id = next_id_++,
@@ -35,7 +34,7 @@ class Script : public testing::Test {
 
   void Run() { network.RunFor(5s); }
 
-  // Loses a host's packets with this PSN, the first so many times that they are sent.
+  // Drops the first `times` packets with this PSN that a host sends.
   void Lose(const Host& from, uint32_t psn, int times = 1) {
     network.lose = [source = from.address, psn, times](const Network::Record& sent) mutable {
       return sent.source == source && sent.packet.psn == psn && times-- > 0;
@@ -55,12 +54,6 @@ class Script : public testing::Test {
     return opcodes;
   }
 
-  static std::vector<ibv_wc_status> Statuses(const std::vector<ibv_wc>& completions) {
-    std::vector<ibv_wc_status> statuses(completions.size());
-    std::ranges::transform(completions, statuses.begin(), &ibv_wc::status);
-    return statuses;
-  }
-
   bool Copied(uint64_t offset, size_t length) const {
     return std::ranges::equal(host_a.memory.At(Memory::kBase + offset, length),
                               host_b.memory.At(Memory::kBase + offset, length));
@@ -68,8 +61,10 @@ class Script : public testing::Test {
 
   // Sends a packet as if from `from`'s QP, with a payload of zeros.
   void Inject(Endpoint& from, const wire::Packet& packet, size_t payload_size = 0) {
-    from.host.Send(from.qp->path(), packet, payload_size,
-                   [](MutableBytes out) { return std::ranges::fill(out, 0), true; });
+    from.host.Send(from.qp->path(), packet, payload_size, [](MutableBytes out) {
+      std::ranges::fill(out, 0);
+      return true;
+    });
     network.RunFor(100us);
   }
 
@@ -78,10 +73,16 @@ class Script : public testing::Test {
   Host host_b{network, kAddressB};
   Endpoint& a = host_a.AddEndpoint(Type);
   Endpoint& b = host_b.AddEndpoint(Type);
-  const Buffer untouched_b = host_b.memory.bytes;
+  const Buffer initial_memory_b = host_b.memory.bytes;
 
  private:
   uint64_t next_id_ = 0;
+};
+
+// Extends a fixture so that each test starts with its QPs connected, with the default attributes.
+template <typename Fixture>
+class Connected : public Fixture {
+  void SetUp() override { Connect(this->a, this->b); }
 };
 
 }  // namespace verbsd::sim

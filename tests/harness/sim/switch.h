@@ -8,18 +8,18 @@
 
 namespace verbsd::sim {
 
-// One output port of a switch: a link with a rate, behind a queue that is finite and can mark.
+// An egress port of a switch: a link of limited rate, fed by a finite queue that can mark ECN.
 struct SwitchPort {
-  // Ethernet's header, FCS, preamble and gap.
-  static constexpr size_t kFraming = 38;
+  // The bytes of Ethernet's header, FCS, preamble and interframe gap.
+  static constexpr size_t kEthernetOverhead = 38;
 
   double bits_per_second = 10e9;
   size_t queue_bytes = 1 << 20;
-  // RED, as DCQCN has it: between these depths the chance of a mark rises to `most_marking`, and
-  // beyond them it is certain.
-  size_t mark_from = SIZE_MAX;
-  size_t mark_all_from = SIZE_MAX;
-  double most_marking = 0.1;
+  // Marking follows RED, as in DCQCN. Between queue depths of Kmin and Kmax bytes its probability
+  // rises to Pmax, and above Kmax every packet is marked.
+  size_t ecn_kmin = SIZE_MAX;
+  size_t ecn_kmax = SIZE_MAX;
+  double ecn_pmax = 0.1;
 
   uint64_t dropped = 0;
   Time idle_at{};
@@ -29,15 +29,15 @@ struct SwitchPort {
   }
 
   double MarkingChance(Time now) const {
-    const double over = QueuedBytes(now) - static_cast<double>(mark_from);
+    const double over = QueuedBytes(now) - static_cast<double>(ecn_kmin);
     if (over <= 0) return 0;
-    const auto range = static_cast<double>(mark_all_from - mark_from);
-    return over >= range ? 1 : most_marking * over / range;
+    const auto range = static_cast<double>(ecn_kmax - ecn_kmin);
+    return over >= range ? 1 : ecn_pmax * over / range;
   }
 
   // Returns when the datagram will have left, or nothing if the queue is full.
   std::optional<Time> Enqueue(Time now, size_t size) {
-    const auto bytes = static_cast<double>(size + kFraming);
+    const auto bytes = static_cast<double>(size + kEthernetOverhead);
     if (QueuedBytes(now) + bytes > static_cast<double>(queue_bytes)) {
       ++dropped;
       return std::nullopt;

@@ -2,7 +2,7 @@
 
 #include "tests/harness/sim/tcp/script.h"
 
-// Opening, closing, and segments that are not what they claim to be.
+// Tests of opening and closing connections, and of forged segments.
 namespace verbsd::tcp {
 namespace {
 
@@ -36,7 +36,7 @@ TEST_F(TcpOpen, ActiveOpenOffersEveryOption) {
 }
 
 TEST_F(TcpOpen, PassiveOpenOffersOnlyWhatThePeerDid) {
-  offer_ = {.mss = std::nullopt, .sack = false};
+  syn_options_ = {.mss = std::nullopt, .sack = false};
   Listen();
   EXPECT_EQ(Syn(), "S. 0 ack 1");
   EXPECT_FALSE(last_.window_scale || last_.sack_permitted || last_.timestamps);
@@ -52,15 +52,15 @@ TEST_F(TcpOpen, PassiveOpenOffersOnlyWhatThePeerDid) {
   EXPECT_EQ(counters_[kTcpPassiveOpens], 1);
 }
 
-TEST_F(TcpOpen, AnAbsurdOfferIsBroughtWithinBounds) {
-  offer_ = {.mss = 0, .window_scale = 255};
+TEST_F(TcpOpen, MssAndWindowScaleAreClamped) {
+  syn_options_ = {.mss = 0, .window_scale = 255};
   Establish();
   EXPECT_EQ(socket_->segment_size(), 88);
   EXPECT_EQ(Receive({.window = 1}), "");
   EXPECT_EQ(Write(100), ". 1:89 ack 1, P. 89:101 ack 1");
 }
 
-TEST_F(TcpOpen, BothEndsOpenAtOnce) {
+TEST_F(TcpOpen, SimultaneousOpen) {
   Connect();
   EXPECT_EQ(Syn(), "S. 0 ack 1");
   EXPECT_EQ(Receive({.flags = kSyn | kAck, .seq = 0}), ". 1 ack 1");
@@ -91,7 +91,7 @@ TEST_F(TcpOpen, TheSynBacksOffAndGivesUp) {
   EXPECT_EQ(stack().connection_count(), 0);
 }
 
-TEST_F(TcpOpen, ALostSynLeavesOneSegmentAndThreeSeconds) {
+TEST_F(TcpOpen, AfterALostSynTheWindowIsOneSegmentAndTheRtoThreeSeconds) {
   Connect();
   Wait(1s);
   Receive({.flags = kSyn | kAck, .seq = 0});
@@ -134,7 +134,7 @@ TEST_F(TcpOpen, AFullBacklogDropsSynsUntilAHandshakeGoesStale) {
   EXPECT_EQ(listener_->Accept()->connection().ends().remote_port, 5000);
 }
 
-TEST_F(TcpOpen, AListenersEndResetsWhatItHeld) {
+TEST_F(TcpOpen, ClosingAListenerResetsUnacceptedConnections) {
   Listen();
   Syn();
   Receive({});
@@ -143,7 +143,7 @@ TEST_F(TcpOpen, AListenersEndResetsWhatItHeld) {
   EXPECT_EQ(stack().connection_count(), 0);
 }
 
-TEST_F(TcpOpen, FirstNumbersFollowTheClockAndDifferByEndpoints) {
+TEST_F(TcpOpen, InitialSequenceNumbersFollowTheClockAndDifferByEndpoints) {
   Connect();
   const uint32_t first = iss_;
   socket_.reset();
@@ -168,7 +168,7 @@ TEST_F(TcpOpen, OnlyALaterSynReopensFromTimeWait) {
 
 using TcpClose = TcpScript;
 
-TEST_F(TcpClose, WeCloseFirstAndWait) {
+TEST_F(TcpClose, ActiveCloseEndsInTimeWait) {
   Establish();
   Write(10);
   socket_->Shutdown();
@@ -192,7 +192,7 @@ TEST_F(TcpClose, WeCloseFirstAndWait) {
   EXPECT_EQ(socket_->error(), 0);
 }
 
-TEST_F(TcpClose, ThePeerClosesFirst) {
+TEST_F(TcpClose, PassiveClose) {
   Establish();
   EXPECT_EQ(Receive({.flags = kFin | kAck}), ". 1 ack 2");
   EXPECT_TRUE(TakeReady());
@@ -205,7 +205,7 @@ TEST_F(TcpClose, ThePeerClosesFirst) {
   EXPECT_EQ(stack().connection_count(), 0);
 }
 
-TEST_F(TcpClose, BothCloseAtOnce) {
+TEST_F(TcpClose, SimultaneousClose) {
   Establish();
   socket_->Shutdown();
   Sent();
@@ -298,7 +298,7 @@ TEST_F(TcpClose, ThePeersKeepAlivesAreAnswered) {
 
 using TcpForgery = TcpScript;
 
-TEST_F(TcpForgery, AResetMustHaveTheVeryNextNumber) {
+TEST_F(TcpForgery, AResetMustMatchRcvNxtExactly) {
   Establish();
   EXPECT_EQ(Receive({.flags = kRst, .seq = 0}), "");
   EXPECT_EQ(Receive({.flags = kRst, .seq = 70000}), "");
@@ -308,7 +308,7 @@ TEST_F(TcpForgery, AResetMustHaveTheVeryNextNumber) {
   EXPECT_EQ(counters_[kTcpChallengeAcks], 1);
 }
 
-TEST_F(TcpForgery, SynsGetChallengesAtALimitedRate) {
+TEST_F(TcpForgery, SynsGetChallengeAcksAtALimitedRate) {
   Establish();
   for (int i = 0; i < 10; ++i) EXPECT_EQ(Receive({.flags = kSyn, .seq = i}), ". 1 ack 1");
   EXPECT_EQ(Receive({.flags = kSyn}), "");

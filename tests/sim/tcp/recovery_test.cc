@@ -4,25 +4,23 @@
 
 #include "tests/harness/sim/tcp/script.h"
 
-// Congestion control, and the repair of what we sent.
+// Tests of TCP's congestion control and loss recovery.
 namespace verbsd::tcp {
 namespace {
 
 using testing::EndsWith;
+using TcpRecovery = TcpScript;
 
-class TcpRecovery : public TcpScript {
- protected:
-  static size_t Count(const std::string& sent) { return std::ranges::count(sent, ':'); }
-};
+size_t DataSegments(const std::string& sent) { return std::ranges::count(sent, ':'); }
 
 TEST_F(TcpRecovery, SlowStartDoublesFromTenSegmentsAndRestartsAfterIdling) {
   Establish();
-  EXPECT_EQ(Count(Write(30000)), 10);
-  EXPECT_EQ(Count(Receive({.ack = 5001})), 10);
-  EXPECT_EQ(Count(Receive({.ack = 10001})), 10);
+  EXPECT_EQ(DataSegments(Write(30000)), 10);
+  EXPECT_EQ(DataSegments(Receive({.ack = 5001})), 10);
+  EXPECT_EQ(DataSegments(Receive({.ack = 10001})), 10);
   Receive({.ack = 30001});
   Wait(1s);
-  EXPECT_EQ(Count(Write(30000)), 10);
+  EXPECT_EQ(DataSegments(Write(30000)), 10);
 }
 
 TEST_F(TcpRecovery, AWindowThatIsNotUsedDoesNotGrow) {
@@ -31,7 +29,7 @@ TEST_F(TcpRecovery, AWindowThatIsNotUsedDoesNotGrow) {
     Write(2000);
     Receive({.ack = ack});
   }
-  EXPECT_EQ(Count(Write(30000)), 10);
+  EXPECT_EQ(DataSegments(Write(30000)), 10);
 }
 
 TEST_F(TcpRecovery, ThreeSackedSegmentsStartARecoveryThatHalvesTheWindow) {
@@ -42,9 +40,9 @@ TEST_F(TcpRecovery, ThreeSackedSegmentsStartARecoveryThatHalvesTheWindow) {
   EXPECT_EQ(Receive({.sack = {{1001, 4001}}}), ". 1:1001 ack 1");
   EXPECT_EQ(Receive({.sack = {{1001, 8001}}}), "");
   EXPECT_EQ(Receive({.sack = {{1001, 9001}}}), ". 12001:13001 ack 1");
-  EXPECT_EQ(Count(Receive({.ack = 13001})), 5);
-  EXPECT_EQ(Count(Receive({.ack = 18001})), 6) << "then one more each round trip";
-  EXPECT_EQ(Count(Receive({.ack = 24001})), 7);
+  EXPECT_EQ(DataSegments(Receive({.ack = 13001})), 5);
+  EXPECT_EQ(DataSegments(Receive({.ack = 18001})), 6) << "then one more each round trip";
+  EXPECT_EQ(DataSegments(Receive({.ack = 24001})), 7);
   EXPECT_EQ(counters_[kTcpFastRecoveries], 1);
   EXPECT_EQ(counters_[kTcpRetransSegs], 1);
 }
@@ -58,7 +56,7 @@ TEST_F(TcpRecovery, SeveralGapsAreFilledInOneRoundTrip) {
   EXPECT_EQ(counters_[kTcpFastRecoveries], 1);
 }
 
-TEST_F(TcpRecovery, SlightReorderingAndFalseBlocksCostNothing) {
+TEST_F(TcpRecovery, SlightReorderingAndInvalidSackBlocksCauseNoRetransmission) {
   Establish();
   Write(5000);
   EXPECT_EQ(Receive({.sack = {{1001, 3001}}}), "");
@@ -70,14 +68,14 @@ TEST_F(TcpRecovery, SlightReorderingAndFalseBlocksCostNothing) {
 TEST_F(TcpRecovery, ALostRetransmissionIsSentAgainAndHalvesTheWindowAgain) {
   Establish();
   Write(20000);
-  EXPECT_EQ(Count(Receive({.sack = {{1001, 10001}}})), 5);
+  EXPECT_EQ(DataSegments(Receive({.sack = {{1001, 10001}}})), 5);
   EXPECT_EQ(Receive({.sack = {{1001, 11001}}}), ". 1:1001 ack 1");
-  EXPECT_EQ(Count(Receive({.ack = 14001})), 2);
+  EXPECT_EQ(DataSegments(Receive({.ack = 14001})), 2);
   EXPECT_EQ(counters_[kTcpTimeouts], 0);
 }
 
 TEST_F(TcpRecovery, WithoutSackDuplicateAndPartialAcksShowTheLosses) {
-  offer_.sack = false;
+  syn_options_.sack = false;
   Establish();
   Write(10000);
   EXPECT_EQ(Receive({}) + Receive({}), "");
@@ -85,7 +83,7 @@ TEST_F(TcpRecovery, WithoutSackDuplicateAndPartialAcksShowTheLosses) {
   EXPECT_EQ(Receive({.seq = 2}), ". 1:1001 ack 2");
   EXPECT_EQ(Receive({.seq = 2, .ack = 4001}), ". 4001:5001 ack 2");
   EXPECT_EQ(Receive({.seq = 2, .ack = 10001}), "");
-  EXPECT_EQ(Count(Write(10000)), 5);
+  EXPECT_EQ(DataSegments(Write(10000)), 5);
 }
 
 TEST_F(TcpRecovery, AProbeFindsALostTail) {
@@ -111,21 +109,21 @@ TEST_F(TcpRecovery, AProbeThatRepairedALossHalvesTheWindow) {
   Receive({.ack = 2001});
   Write(1000);
   Receive({.ack = 3001});
-  EXPECT_EQ(Count(Write(20000)), 5);
+  EXPECT_EQ(DataSegments(Write(20000)), 5);
 }
 
-TEST_F(TcpRecovery, ANeedlessProbeDoesNot) {
+TEST_F(TcpRecovery, ASpuriousProbeDoesNotHalveTheWindow) {
   Establish();
   Write(2000);
   Wait(2ms);
   Receive({.ack = 2001, .sack = {{1001, 2001}}});
   Write(1000);
   Receive({.ack = 3001});
-  EXPECT_EQ(Count(Write(20000)), 10);
+  EXPECT_EQ(DataSegments(Write(20000)), 10);
 }
 
 TEST_F(TcpRecovery, TheTimerBacksOffAndGivesUp) {
-  offer_.sack = false;
+  syn_options_.sack = false;
   Establish();
   Write(3000);
   for (Duration rto = 200ms; rto < 30s; rto *= 2) {
@@ -137,7 +135,7 @@ TEST_F(TcpRecovery, TheTimerBacksOffAndGivesUp) {
   EXPECT_EQ(socket_->error(), ETIMEDOUT);
 }
 
-TEST_F(TcpRecovery, ATimeoutStartsSlowlyAndDistrustsWhatWasSacked) {
+TEST_F(TcpRecovery, ATimeoutEntersSlowStartAndClearsTheScoreboard) {
   Establish();
   Write(4000);
   Receive({.sack = {{1001, 4001}}});
@@ -145,8 +143,8 @@ TEST_F(TcpRecovery, ATimeoutStartsSlowlyAndDistrustsWhatWasSacked) {
   EXPECT_EQ(Receive({.ack = 1001}), ". 1001:2001 ack 1, . 2001:3001 ack 1");
 }
 
-TEST_F(TcpRecovery, ARetransmissionKeepsItsBounds) {
-  offer_.sack = false;
+TEST_F(TcpRecovery, ARetransmissionKeepsItsSegmentBoundaries) {
+  syn_options_.sack = false;
   Establish();
   Write(300);
   Write(200);
@@ -155,8 +153,8 @@ TEST_F(TcpRecovery, ARetransmissionKeepsItsBounds) {
   EXPECT_EQ(Wait(400ms), ". 101:301 ack 1, P. 301:501 ack 1");
 }
 
-TEST_F(TcpRecovery, OnlyATimestampTimesARetransmission) {
-  offer_.sack = false;
+TEST_F(TcpRecovery, ARetransmissionGivesAnRttSampleOnlyWithTimestamps) {
+  syn_options_.sack = false;
   for (const std::optional<uint32_t> stamp : {std::optional<uint32_t>(), std::optional(1U)}) {
     ++ends_.local_port;
     written_ = 0;

@@ -22,8 +22,7 @@ const Buffer kDataV6 = FromHex(
     "13880fa00000000100000002b0180003ee7d00000101080a00000004000000050101050a00000006000000076f646"
     "4");
 
-const Endpoints kEnds{wire::IpAddress::FromV4({192, 0, 2, 1}),
-                      wire::IpAddress::FromV4({192, 0, 2, 2}), 4000, 5000};
+const Endpoints kEnds{sim::kAddressA, sim::kAddressB, 4000, 5000};
 
 Drop Parse(Bytes datagram) {
   Endpoints ends;
@@ -31,8 +30,8 @@ Drop Parse(Bytes datagram) {
   return ParseSegment(datagram, ends, segment);
 }
 
-// The SYN, changed from that offset in its TCP header, with a good checksum.
-Buffer Changed(size_t offset, const Buffer& bytes) {
+// Returns kSynV4 with `bytes` written at `offset` in its TCP header, and a correct checksum.
+Buffer PatchedSyn(size_t offset, const Buffer& bytes) {
   Buffer datagram = kSynV4;
   const MutableBytes tcp = MutableBytes(datagram).subspan(sizeof(wire::Ipv4Header));
   std::ranges::copy(bytes, tcp.subspan(offset).begin());
@@ -96,23 +95,23 @@ TEST(TcpSegment, EachFaultHasItsCounter) {
   flipped.back() ^= 1;
   EXPECT_EQ(Parse(flipped), kDropTcpChecksum);
 
-  EXPECT_EQ(Parse(Changed(0, {0, 0})), kDropTcpHeader) << "from port 0";
-  EXPECT_EQ(Parse(Changed(12, {0x40})), kDropTcpHeader) << "data inside the header";
-  EXPECT_EQ(Parse(Changed(12, {0xf0})), kDropTruncated) << "data past the end";
-  EXPECT_EQ(Parse(Changed(13, {kSyn | kFin})), kDropTcpHeader);
-  EXPECT_EQ(Parse(Changed(20, {99, 0})), kDropTcpHeader) << "an option that never ends";
-  EXPECT_EQ(Parse(Changed(20, {99, 21})), kDropTcpHeader) << "an option past the header";
-  EXPECT_EQ(Parse(Changed(20, {2, 6})), kDropTcpHeader) << "an MSS of four bytes";
-  EXPECT_EQ(Parse(Changed(20, {5, 6})), kDropTcpHeader) << "half a SACK block";
-  EXPECT_EQ(Parse(Changed(37, {1, 1, 3})), kDropTcpHeader) << "a kind with no length";
-  EXPECT_EQ(Parse(Changed(20, {99, 4})), Drop()) << "an unknown option is skipped";
+  EXPECT_EQ(Parse(PatchedSyn(0, {0, 0})), kDropTcpHeader) << "from port 0";
+  EXPECT_EQ(Parse(PatchedSyn(12, {0x40})), kDropTcpHeader) << "data inside the header";
+  EXPECT_EQ(Parse(PatchedSyn(12, {0xf0})), kDropTruncated) << "data past the end";
+  EXPECT_EQ(Parse(PatchedSyn(13, {kSyn | kFin})), kDropTcpHeader);
+  EXPECT_EQ(Parse(PatchedSyn(20, {99, 0})), kDropTcpHeader) << "an option that never ends";
+  EXPECT_EQ(Parse(PatchedSyn(20, {99, 21})), kDropTcpHeader) << "an option past the header";
+  EXPECT_EQ(Parse(PatchedSyn(20, {2, 6})), kDropTcpHeader) << "an MSS of four bytes";
+  EXPECT_EQ(Parse(PatchedSyn(20, {5, 6})), kDropTcpHeader) << "half a SACK block";
+  EXPECT_EQ(Parse(PatchedSyn(37, {1, 1, 3})), kDropTcpHeader) << "a kind with no length";
+  EXPECT_EQ(Parse(PatchedSyn(20, {99, 4})), Drop()) << "an unknown option is skipped";
 
   Endpoints group = kEnds;
   group.remote = wire::IpAddress::FromV4({224, 0, 0, 1});
   EXPECT_EQ(Parse(DatagramTo(group, {.flags = kSyn})), kDropBadIpHeader);
 }
 
-TEST(TcpSegment, SipHashGivesItsPapersValue) {
+TEST(TcpSegment, SipHashMatchesTheTestVectorOfItsPaper) {
   Buffer message(15);
   std::iota(message.begin(), message.end(), 0);
   EXPECT_EQ(SipHash({0x0706050403020100, 0x0f0e0d0c0b0a0908}, message), 0xa129ca6149be45e5);

@@ -4,7 +4,7 @@
 
 #include "tests/harness/sim/tcp/script.h"
 
-// Segments, acknowledgments and windows, with nothing of ours lost.
+// Tests of segmentation, acknowledgments and windows, where the stack's own segments are not lost.
 namespace verbsd::tcp {
 namespace {
 
@@ -25,7 +25,7 @@ TEST_F(TcpReceive, OneAckAnswersABurstAndALoneSegmentWaits) {
   EXPECT_EQ(Read(), 3020);
 }
 
-TEST_F(TcpReceive, OldOverlappingAndFarSegments) {
+TEST_F(TcpReceive, DuplicateOverlappingAndOutOfWindowSegments) {
   Establish();
   Receive({.size = 100});
   Receive({.seq = 101, .size = 100});
@@ -81,7 +81,7 @@ TEST_F(TcpReceive, TheWindowClosesAndOpensByWholeSegments) {
 }
 
 TEST_F(TcpReceive, WindowsAreScaledButNotOnASyn) {
-  offer_.window_scale = 7;
+  syn_options_.window_scale = 7;
   Establish(1000);
   EXPECT_EQ(last_.window << 4, settings_.receive_buffer);
   EXPECT_EQ(Write(3000), ". 1:1001 ack 1");
@@ -137,7 +137,7 @@ TEST_F(TcpSend, AClosedWindowIsProbedForAsLongAsThePeerAnswers) {
   EXPECT_EQ(Receive({}), "P. 1:11 ack 1");
 }
 
-TEST_F(TcpSend, AProbeDoesNotSwallowADelayedAck) {
+TEST_F(TcpSend, AWindowProbeDoesNotReplaceADelayedAck) {
   Establish(0);
   Write(10);
   Wait(199ms);

@@ -18,6 +18,16 @@ Buffer DatagramTo(const Endpoints& ends, const Segment& segment, Bytes payload) 
   return datagram;
 }
 
+Time RunTimers(Stack& stack, Time now, Duration duration) {
+  const Time end = now + duration;
+  while (stack.deadline() <= end) {
+    now = std::max(now, stack.deadline());
+    stack.OnTimer(now);
+    stack.Transmit(now, UINT32_MAX);
+  }
+  return end;
+}
+
 Stack& TcpScript::stack() {
   if (!stack_) stack_.emplace(static_cast<IpLayer&>(*this), counters_, SipKey{1, 2}, settings_);
   return *stack_;
@@ -36,15 +46,15 @@ void TcpScript::Establish(uint16_t window, std::optional<uint32_t> timestamp) {
   ASSERT_TRUE(TakeReady());
 }
 
-void TcpScript::Deliver(const In& in) {
+void TcpScript::Deliver(const Incoming& in) {
   Segment segment{.seq = WireSeq(kPeerIss + in.seq),
                   .ack = WireSeq(iss_ + in.ack),
                   .flags = in.flags,
                   .window = in.window};
   if (segment.has(kSyn)) {
-    segment.mss = offer_.mss;
-    segment.window_scale = offer_.window_scale;
-    segment.sack_permitted = offer_.sack;
+    segment.mss = syn_options_.mss;
+    segment.window_scale = syn_options_.window_scale;
+    segment.sack_permitted = syn_options_.sack;
   }
   if (in.timestamp) {
     const uint32_t latest = last_.timestamps.value_or(Timestamps{}).value;
@@ -56,7 +66,7 @@ void TcpScript::Deliver(const In& in) {
   stack().Receive(now_, DatagramTo(ends_, segment, Pattern(in.seq - 1, in.size)));
 }
 
-std::string TcpScript::Receive(const In& in) {
+std::string TcpScript::Receive(const Incoming& in) {
   Deliver(in);
   return Sent();
 }
@@ -76,13 +86,7 @@ size_t TcpScript::Read(size_t size) {
 }
 
 std::string TcpScript::Wait(Duration duration) {
-  const Time end = now_ + duration;
-  while (stack().deadline() <= end) {
-    now_ = std::max(now_, stack().deadline());
-    stack().OnTimer(now_);
-    stack().Transmit(now_, UINT32_MAX);
-  }
-  now_ = end;
+  now_ = RunTimers(stack(), now_, duration);
   return Sent();
 }
 
@@ -93,14 +97,14 @@ std::string TcpScript::Sent() {
 
 MutableBytes TcpScript::Reserve(size_t size) {
   EXPECT_LE(size, mtu());
-  building_.assign(size, 0xee);
-  return building_;
+  tx_buffer_.assign(size, 0xee);
+  return tx_buffer_;
 }
 
 void TcpScript::Commit(const wire::IpAddress& destination) {
   Endpoints ends;
   last_ = {};
-  ASSERT_FALSE(ParseSegment(building_, ends, last_));
+  ASSERT_FALSE(ParseSegment(tx_buffer_, ends, last_));
   EXPECT_EQ(destination, ends_.remote);
   if (last_.has(kSyn)) iss_ = last_.seq;
   const Bytes payload = std::exchange(last_.payload, {});

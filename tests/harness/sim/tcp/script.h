@@ -18,21 +18,23 @@ using sim::Buffer;
 using enum PortCounter;
 using Condition = ByteStream::Condition;
 
-// The byte at each place in a stream. It shows a slip of any size.
+// Returns the test data at a stream offset. The pattern exposes a shift by any distance.
 inline uint8_t PatternAt(uint64_t offset) {
   return static_cast<uint8_t>((offset * 0x9e3779b97f4a7c15) >> 56);
 }
 Buffer Pattern(uint64_t offset, size_t size);
 
-// A segment that arrives at `ends`.
+// Builds the IP datagram of a segment from `ends.remote` to `ends.local`.
 Buffer DatagramTo(const Endpoints& ends, const Segment& segment, Bytes payload = {});
+// Fires the timers that expire within `duration`, and returns the time at its end.
+Time RunTimers(Stack& stack, Time now, Duration duration);
 
 // A stack, with the test as its peer. Each step returns what the stack sent, written as in
 // "P. 1:1001 ack 1 sack 501:601, F. 1001 ack 1": the flags, with a dot for ACK, and sequence
 // numbers that count from each side's SYN.
 class TcpScript : public testing::Test, private IpLayer, private Observer {
  protected:
-  struct In {
+  struct Incoming {
     uint8_t flags = kAck;
     Seq seq = 1;
     size_t size = 0;
@@ -40,27 +42,26 @@ class TcpScript : public testing::Test, private IpLayer, private Observer {
     uint16_t window = 60000;
     std::vector<Range> sack;
     std::optional<uint32_t> timestamp;
-    std::optional<uint32_t> echo;  // By default, the stack's latest.
+    std::optional<uint32_t> echo;  // The default is the stack's latest timestamp.
   };
 
-  // What the peer's SYN offers.
-  struct Offer {
+  struct SynOptions {
     std::optional<uint16_t> mss = 1000;
     std::optional<uint8_t> window_scale;
     bool sack = true;
   };
 
-  // So close to the end that every test's numbers wrap.
+  // The peer's initial sequence number is so high that it wraps in every test.
   static constexpr uint32_t kPeerIss = 0xffffff00;
 
-  // Made on first use, with `settings_`.
+  // The first call creates the stack from `settings_`.
   Stack& stack();
   std::string Connect();
   void Establish(uint16_t window = 60000, std::optional<uint32_t> timestamp = {});
 
-  // Without a turn at sending, as in the middle of a burst.
-  void Deliver(const In& in);
-  std::string Receive(const In& in);
+  // Delivers a segment without letting the stack transmit, as in the middle of a burst.
+  void Deliver(const Incoming& in);
+  std::string Receive(const Incoming& in);
   std::string Write(size_t size);
   // Checks the data, and returns how much there was.
   size_t Read(size_t size = 1 << 20);
@@ -72,13 +73,12 @@ class TcpScript : public testing::Test, private IpLayer, private Observer {
   Observer* observer() { return this; }
 
   Settings settings_;
-  Offer offer_;
-  Endpoints ends_{wire::IpAddress::FromV4({192, 0, 2, 1}), wire::IpAddress::FromV4({192, 0, 2, 2}),
-                  4000, 5000};
+  SynOptions syn_options_;
+  Endpoints ends_{sim::kAddressA, sim::kAddressB, 4000, 5000};
   Time now_{1000s};
   sim::ReportedCounters counters_;
   uint32_t iss_ = 0;
-  Segment last_;  // That the stack sent, without its payload.
+  Segment last_;  // The last segment that the stack sent, without its payload.
   uint64_t written_ = 0;
   std::optional<Stack> stack_;
   std::unique_ptr<Socket> socket_;
@@ -89,7 +89,7 @@ class TcpScript : public testing::Test, private IpLayer, private Observer {
   void Commit(const wire::IpAddress& destination) override;
   void OnReady() override { ready_ = true; }
 
-  Buffer building_;
+  Buffer tx_buffer_;
   std::vector<std::string> sent_;
   uint64_t read_ = 0;
   bool ready_ = false;
