@@ -59,8 +59,7 @@ class BusyWait {
 // Decides whether an idle worker spins, naps or sleeps. An application on the same core is
 // preempted by its own doorbell, so the worker must predict what it would do next. If it is
 // pipelining, the worker naps with the doorbell off, and the next burst has many work requests
-// (WRs). If it only awaits_completion for the completion, the worker may as well spin on the core
-// itself.
+// (WRs). If it only waits for the completion, the worker may as well spin on the core itself.
 class IdlePolicy {
  public:
   enum class Step : uint8_t { kSpin, kNap, kSleep };

@@ -123,7 +123,8 @@ Decoded Decode(const std::string& name) {
     for (Bytes rest = direction.bytes; !rest.empty();) {
       const Fpdu fpdu = wire::ParseFpdu(agreement.receiving, 0, rest, spare);
       const wire::Segment segment = wire::ParseSegment(fpdu.ulpdu).value();
-      EXPECT_FALSE(sequence.Check(segment));
+      EXPECT_FALSE(sequence.CheckDdp(segment));
+      EXPECT_FALSE(sequence.CheckRdmap(segment));
       sequence.Advance(segment);
       decoded.messages[segment.opcode] += segment.last;
       if (segment.opcode == RdmapOpcode::kTerminate) {

@@ -6,6 +6,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
@@ -140,10 +141,9 @@ inline DirName FindRuntimeDir() {
 inline bool IsVisible(std::string_view list, std::string_view device) {
   if (list.empty()) return true;
   for (;;) {
-    const size_t comma = list.find(',');
-    if (std::string_view(list.data(), comma == list.npos ? list.size() : comma) == device)
-      return true;
-    if (comma == list.npos) return false;
+    const size_t comma = std::min(list.find(','), list.size());
+    if (std::string_view(list.data(), comma) == device) return true;
+    if (comma == list.size()) return false;
     list.remove_prefix(comma + 1);
   }
 }
