@@ -1,5 +1,7 @@
 #include "daemon/cm/agent.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include "daemon/cm/channel.h"
 #include "daemon/cm/iwarp_connection.h"
 #include "daemon/cm/roce_connection.h"
@@ -46,6 +48,11 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
   uint32_t Random() override { return verbsd::Random(); }
   ibv_mtu active_mtu() const override { return device_.active_mtu(); }
 
+  void OnTimer() {
+    const absl::Cleanup rearm = [this] { timer_.ArmBy(manager_.deadline()); };
+    manager_.OnTimer(Now());
+  }
+
   Verdict OnRequest(roce::cm::Connection& connection) override {
     Bytes private_data = connection.peer_terms().private_data;
     const auto header = Take<wire::IpCmHeader>(private_data);
@@ -83,10 +90,7 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
   CmService& service_;
   RoceDevice& device_;
   roce::cm::Manager manager_{*this, device_.guid()};
-  EventLoop::Timeout timer_{service_.loop(), kNever, [this] {
-                              manager_.OnTimer(Now());
-                              timer_.ArmBy(manager_.deadline());
-                            }};
+  EventLoop::Timeout timer_{service_.loop(), kNever, [this] { OnTimer(); }};
 };
 
 class IwarpAgent final : public CmAgent {

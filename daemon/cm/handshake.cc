@@ -9,7 +9,8 @@ using State = iwarp::Startup::State;
 // The initiator sends an MPA Request, and the responder waits for it (RFC 5044 7.1.2, rules 1-3).
 Handshake::Handshake(EventLoop& loop, std::unique_ptr<datapath::Stream> stream,
                      const SocketAddress& local, const SocketAddress& peer,
-                     const iwarp::Options& options, const std::optional<iwarp::ConnectParams>& terms,
+                     const iwarp::Options& options,
+                     const std::optional<iwarp::ConnectParams>& terms,
                      std::function<void()> on_done)
     : stream_(std::make_unique<datapath::CapturedStream>(
           std::move(stream), datapath::StreamPosition{local.ip, peer.ip, local.port, peer.port},

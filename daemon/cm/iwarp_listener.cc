@@ -37,14 +37,16 @@ void IwarpListener::AddDevice(Device& device) {
 
 void IwarpListener::OpenPorts(const IwarpDevice& device) {
   const Binding& binding = id_.binding();
-  const auto take = [this](IncomingStream incoming) {
+  const auto on_kernel_stream = [this](IncomingStream incoming) {
     if (!incoming.local.ip.is_loopback()) OnConnection(std::move(incoming));
   };
   if (!kernel_listener_) {
     kernel_listener_.emplace(id_.service().loop(), binding.address, binding.afonly,
-                             TcpOptions{id_.traffic_class(), device.options().timeout}, take);
+                             TcpOptions{id_.traffic_class(), device.options().timeout},
+                             on_kernel_stream);
   }
   if (device.own_tcp() == nullptr) return;
+  const auto take = [this, &device](IncomingStream in) { OnConnection(std::move(in), &device); };
   std::list<OwnTcp::Listener>& listeners = own_listeners_[device.id()];
   listeners.emplace_back(*device.own_tcp(), binding.address, id_.traffic_class(), take);
   if (binding.address.ip == wire::IpAddress{} && !binding.afonly) {
@@ -62,9 +64,10 @@ void IwarpListener::RemoveDevice(const Device& device) {
 
 // At the limit, the connection that has waited longest for its MPA Request is dropped, so that idle
 // connections cannot keep real ones out.
-bool IwarpListener::OnConnection(IncomingStream incoming) {
+bool IwarpListener::OnConnection(IncomingStream incoming, const Device* owner) {
   const auto local = id_.service().FindLocal(
-      [&](const Device& device) { return ListensOnIwarp(device); }, incoming.local);
+      [&](const Device& device) { return owner ? &device == owner : ListensOnIwarp(device); },
+      incoming.local);
   if (!local) return false;
   const Client& client = id_.channel().client();
   while (awaiting_request_.size() + requested_.size() >= kMaxPending ||

@@ -20,7 +20,8 @@ class IwarpListener {
   void AddDevice(Device& device);
   void RemoveDevice(const Device& device);
   // Starts to read the MPA Request. Returns false if the id does not listen on that address.
-  bool OnConnection(IncomingStream incoming);
+  // A stream of our own TCP cannot outlive its device, which is then given as `owner`.
+  bool OnConnection(IncomingStream incoming, const Device* owner = nullptr);
   // Posts as many CONNECT_REQUESTs as the backlog has room for.
   void PostRequests();
 

@@ -74,6 +74,7 @@ void DeviceTable::Add(const NetdevInfo& netdev, config::DeviceSettings settings)
   if (netdev.loopback) settings.link = config::LinkKind::kNone;
   if (settings.link == config::LinkKind::kAuto) settings.link = config::LinkKind::kSocket;
   while (Find(next_id_) != nullptr) ++next_id_;
+  const absl::Cleanup prune = [this] { DropUnusedInterfaces(); };
   Device& device = *devices_.emplace_back(NewDevice(
       {next_id_, NewGuid(netdev, devices_), std::move(settings), InterfaceOf(netdev)}, settings_));
   ++next_id_;
@@ -91,6 +92,10 @@ void DeviceTable::Remove(Device& device) {
   sysfs_.Remove(device);
   hooks_.on_removal(device);
   std::erase_if(devices_, [&](const auto& each) { return each.get() == &device; });
+  DropUnusedInterfaces();
+}
+
+void DeviceTable::DropUnusedInterfaces() {
   std::erase_if(interfaces_, [](const auto& interface) { return interface.use_count() == 1; });
 }
 

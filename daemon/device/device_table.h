@@ -35,6 +35,7 @@ class DeviceTable {
 
  private:
   std::shared_ptr<Interface> InterfaceOf(const NetdevInfo& netdev);
+  void DropUnusedInterfaces();
   void AddAwaited(const std::vector<NetdevInfo>& netdevs);
   void AddPrivate(const std::vector<NetdevInfo>& netdevs);
   void OnNetlink();

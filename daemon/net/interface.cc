@@ -51,7 +51,6 @@ class Interface::Group {
 Interface::Interface(const Host& host, const NetdevInfo& netdev)
     : host_(host),
       name_(netdev.name),
-      ethernet_(netdev.ethernet),
       neighbour_requests_(host.loop, [this](const auto& address) { next_hops_.Track(address); }),
       on_workers_(host.workers,
                   [this](const Pause& pause) {
@@ -66,6 +65,7 @@ void Interface::ReadState(const NetdevInfo* netdev) {
   index_ = netdev != nullptr ? netdev->index : 0;
   netdev_up_ = netdev != nullptr && netdev->up && netdev->mtu >= kMinInterfaceMtu;
   if (netdev != nullptr) {
+    ethernet_ = netdev->ethernet;
     state_.mac = netdev->mac;
     state_.mtu = netdev->mtu;
     state_.active_mtu = ActiveMtuFor(netdev->mtu);
@@ -94,7 +94,7 @@ Interface::Membership Interface::Join(const wire::IpAddress& group) {
   if (groups_.size() == verbs::kMaxMulticastGroups) Refuse(ENOMEM, "too many multicast groups");
   auto joined = std::make_shared<Group>(*this, group);
   groups_[group] = joined;
-  if (link_ != nullptr) UpdateLink();
+  if (link_ != nullptr && link_error_.empty()) UpdateLink();
   Publish();
   return joined;
 }

@@ -62,7 +62,7 @@ class Interface {
 
   const Host host_;
   const std::string name_;
-  const bool ethernet_;
+  bool ethernet_ = false;
   int index_ = 0;
   bool netdev_up_ = false;
   datapath::InterfaceState state_;

@@ -86,6 +86,8 @@ void NextHops::OnNeighbourChanged(const wire::IpAddress& neighbour) {
 
 void NextHops::OnTimer() {
   const Time now = Now();
+  // This covers the remaining entries if netlink throws.
+  if (!entries_.empty()) timer_.ArmBy(now + kRefreshTime);
   absl::erase_if(entries_, [&](auto& pair) {
     auto& [destination, entry] = pair;
     if (entry.due > now) {

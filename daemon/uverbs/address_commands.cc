@@ -24,8 +24,7 @@ void VerbsSession::AttachMcast(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_attach_mcast>();
   Qp& qp = *qps_.Get(command.qp_handle);
   const auto group = wire::IpAddress::FromGid(command.gid);
-  const Pause pause(worker_);
-  auto* pair = dynamic_cast<datapath::RoceQp*>(&qp.pair.Get(pause));
+  auto* pair = dynamic_cast<datapath::RoceQp*>(&qp.pair.Get(Pause(worker_)));
   if (pair == nullptr || pair->spec().type != IBV_QPT_UD) {
     Refuse(EINVAL, "only a UD QP can join a group");
   }
@@ -33,6 +32,7 @@ void VerbsSession::AttachMcast(Exchange& exchange) {
   if (qp.groups.contains(group)) return;
 
   Attachment attachment{client_.ChargeFor(Resource::kMemberships), device_.interface().Join(group)};
+  const Pause pause(worker_);
   std::vector<datapath::RoceQp*>& members = pair->port().MembersOf(group);
   if (members.size() == verbs::kMaxQpsPerGroup) Refuse(ENOMEM, "the group has too many QPs");
   members.push_back(pair);

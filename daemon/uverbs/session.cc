@@ -115,9 +115,13 @@ VerbsSession::VerbsSession(EventLoop& loop, Device& device, datapath::Worker& wo
 
 // One pause covers it all, so that the worker never runs a context that is partly destroyed.
 VerbsSession::~VerbsSession() {
+  std::vector<Interface::Membership> memberships;  // Leaving a group is too slow for a pause.
   const Pause pause(worker_);
   qps_.ForEach([&](uint32_t /*handle*/, const auto& qp) {
-    for (const auto& [group, attachment] : qp->groups) LeaveGroup(pause, *qp, group);
+    for (const auto& [group, attachment] : qp->groups) {
+      LeaveGroup(pause, *qp, group);
+      memberships.push_back(attachment.membership);
+    }
   });
   qps_.Clear();
   srqs_.Clear();

@@ -31,10 +31,10 @@ Context::Context(const Services& services, const WorkerDevice& device, Arena& ar
       // The watch is edge-triggered, so the eventfd never has to be read.
       doorbell_watch_(services.loop, doorbell_fd_.get(), EPOLLIN | EPOLLET,
                       [this] { scheduler().OnDoorbellInterrupt(*this); }) {
-  scheduler().Add(*this);
+  scheduler().OnContextCreated();
 }
 
-Context::~Context() { scheduler().Remove(*this); }
+Context::~Context() { scheduler().OnContextDestroyed(*this); }
 
 void Context::RaiseAsyncEvent(EventSource& source, ibv_event_type event) {
   const ib_uverbs_async_event_desc record{.element = source.user_handle, .event_type = event};

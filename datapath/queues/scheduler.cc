@@ -14,7 +14,7 @@ constexpr uint32_t kMaxCatchUpPackets = 1024;
 
 }  // namespace
 
-void Scheduler::Remove(Context& context) {
+void Scheduler::OnContextDestroyed(Context& context) {
   VERBSD_ASSERT(context_count_ != 0);
   --context_count_;
   if (context.is_linked()) --polled_count_;

@@ -21,8 +21,8 @@ class Scheduler {
     uint32_t outstanding = 0;
   };
 
-  void Add(Context& /*context*/) { ++context_count_; }
-  void Remove(Context& context);
+  void OnContextCreated() { ++context_count_; }
+  void OnContextDestroyed(Context& context);
   size_t context_count() const { return context_count_; }
   void Add(Qp& qp) { qps_[qp.spec().number] = &qp; }
   void Remove(Qp& qp) { qps_.erase(qp.spec().number); }

@@ -42,8 +42,8 @@ Failure<Fault> Responder::CheckAccess(wire::MemoryKey stag, uint64_t offset, uin
     out = *location;
     return {};
   }
-  const AccessError& error =
-      kAccessErrors[static_cast<size_t>(keys.DiagnoseRemote(qp_.accessor(), stag, offset, length, access))];
+  const AccessError& error = kAccessErrors[static_cast<size_t>(
+      keys.DiagnoseRemote(qp_.accessor(), stag, offset, length, access))];
   return Fault{access == IBV_ACCESS_REMOTE_WRITE ? error.of_write : error.of_request, error.why};
 }
 
