@@ -19,8 +19,7 @@ struct CommandLine {
   std::string output;
 };
 
-// Parses verbsd's arguments, without the program name, and reads the config file that they name or
-// imply. Throws Error.
+// Parses the arguments after the program name, and reads the file that they imply. Throws Error.
 CommandLine ParseCommandLine(std::span<const std::string_view> arguments,
                              const std::string& default_file = kDefaultFile);
 

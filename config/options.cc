@@ -1,7 +1,5 @@
 #include "config/options.h"
 
-#include <algorithm>
-
 #include <absl/strings/escaping.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>

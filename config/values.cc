@@ -29,8 +29,7 @@ std::string Normalize(const std::string& text) {
   return absl::AsciiStrToLower(absl::StrReplaceAll(text, {{" ", ""}}));
 }
 
-// Returns the Levenshtein distance.
-size_t EditDistance(const std::string& from, const std::string& to) {
+size_t LevenshteinDistance(const std::string& from, const std::string& to) {
   std::vector<size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
   for (const char letter : from) {
@@ -63,7 +62,7 @@ std::string Nearest(const std::string& word, const std::vector<std::string>& can
   // A candidate that contains the word wins, whatever its edit distance.
   return *std::ranges::min_element(candidates, {}, [&](const std::string& candidate) {
     const bool abbreviates = word.size() > 2 && absl::StrContains(candidate, Normalize(word));
-    return std::pair(!abbreviates, EditDistance(word, candidate));
+    return std::pair(!abbreviates, LevenshteinDistance(word, candidate));
   });
 }
 

@@ -7,7 +7,6 @@
 
 #include "config/options.h"
 #include "daemon/cm/channel.h"
-#include "daemon/control/topics.h"
 #include "daemon/observe/watchdog.h"
 #include "daemon/uverbs/session.h"
 #include "datapath/os/log.h"
@@ -73,20 +72,11 @@ void Daemon::Run() {
   datapath::PreemptApplications(-10);
   sd_notify(0, "READY=1");
   while (!stopping_) {
-    RunOnce();
+    loop_.RunOnce();
     if (settings_.is_private) StopIfUnused();
   }
   sd_notify(0, "STOPPING=1");
   FinishDisconnecting();
-}
-
-// A full disk or a failed allocation fails only the current event, and does not stop the daemon.
-void Daemon::RunOnce() {
-  try {
-    loop_.RunOnce();
-  } catch (const std::exception& failure) {
-    Log(Severity::kError, failure.what());
-  }
 }
 
 // Closing a client's session sends its peers a DREQ or a FIN. The workers keep running briefly, to
@@ -95,7 +85,7 @@ void Daemon::FinishDisconnecting() {
   bool waiting = server_->CountObjects()["cm_ids"] != 0;
   server_.reset();
   const EventLoop::Timeout end(loop_, Now() + kDisconnectTime, [&] { waiting = false; });
-  while (waiting) RunOnce();
+  while (waiting) loop_.RunOnce();
 }
 
 void Daemon::OnSignal(int signals) {
@@ -162,14 +152,14 @@ std::unique_ptr<Session> Daemon::OpenDevice(Exchange& exchange, const Client& cl
 }
 
 std::unique_ptr<Session> Daemon::Report(Exchange& exchange, const Client& client) {
-  switch (static_cast<Topic>(exchange.request.argument)) {
-    case Topic::kOverview:
+  switch (static_cast<abi::Topic>(exchange.request.argument)) {
+    case abi::Topic::kOverview:
       exchange.owned_fds.push_back(WriteReport(MakeOverview(), client));
       return nullptr;
-    case Topic::kResources:
+    case abi::Topic::kResources:
       exchange.owned_fds.push_back(WriteReport(server_->ListFor(client)));
       return nullptr;
-    case Topic::kCapture:
+    case abi::Topic::kCapture:
       return StartCapture(workers_, client, exchange);
   }
   Refuse(EINVAL, "there is no such report");
@@ -191,10 +181,8 @@ void Daemon::AddLease(UniqueFd holder) {
   if (!settings_.is_private) return;
   was_leased_ = true;
   const int fd = holder.get();
-  auto lease = std::make_unique<Lease>();
-  lease->holder = std::move(holder);
-  lease->ended.emplace(loop_, fd, EPOLLIN, [this, fd] { leases_.erase(fd); });
-  leases_[fd] = std::move(lease);
+  const auto end = [this, fd] { leases_.erase(fd); };
+  leases_[fd] = std::unique_ptr<Lease>(new Lease{std::move(holder), {loop_, fd, EPOLLIN, end}});
 }
 
 }  // namespace verbsd::daemon

@@ -32,10 +32,9 @@ class Daemon {
   // `verbsctl run` keeps a private daemon alive until the other end of `holder` is closed.
   struct Lease {
     UniqueFd holder;
-    std::optional<EventLoop::Watch> ended;
+    EventLoop::Watch ended;
   };
 
-  void RunOnce();
   void OnSignal(int signals);
   void Reload();
   void FinishDisconnecting();

@@ -1,5 +1,4 @@
 #include <sys/resource.h>
-#include <sys/signalfd.h>
 #include <sys/stat.h>
 
 #include <csignal>
@@ -14,16 +13,6 @@
 
 namespace verbsd::daemon {
 namespace {
-
-// This must run before any thread starts, so that every thread inherits the signal mask.
-UniqueFd CatchSignals() {
-  (void)std::signal(SIGPIPE, SIG_IGN);
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int signal : {SIGHUP, SIGINT, SIGTERM}) sigaddset(&signals, signal);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  return UniqueFd(CheckCall(signalfd(-1, &signals, SFD_CLOEXEC), "catching signals"));
-}
 
 void RaiseLimit(int resource) {
   rlimit limit{};
@@ -57,7 +46,8 @@ int Serve(const config::Settings& settings, std::span<const std::string_view> ar
   RaiseLimit(RLIMIT_NOFILE);
   RaiseLimit(RLIMIT_MEMLOCK);
   umask(022);
-  const UniqueFd signals = CatchSignals();
+  (void)std::signal(SIGPIPE, SIG_IGN);
+  const UniqueFd signals = CatchSignals({SIGHUP, SIGINT, SIGTERM});
 
   const auto dir = std::filesystem::absolute(ChooseRuntimeDir(settings.is_private));
   const UniqueFd lock = LockRuntimeDir(dir, settings.is_private);

@@ -1,9 +1,18 @@
 #pragma once
 
+#include <system_error>
+
+#include <absl/strings/str_cat.h>
+
 namespace verbsd {
 
-// Why a step on the packet path failed, or empty if it did not. A caller names it, so that the
-// sense of the test shows: `if (const Drop drop = ...)`.
+// Ends a command: the application gets the errno, and the log gets the reason.
+[[noreturn]] void Refuse(int error, const auto&... why) {
+  throw std::system_error(error, std::generic_category(), absl::StrCat(why...));
+}
+
+// The packet path never throws. It returns why a step failed, which is empty if it did not. A
+// caller names the result, so that the sense of the test shows: `if (const Drop drop = ...)`.
 template <typename Why>
 class [[nodiscard]] Failure {
  public:

@@ -1,7 +1,7 @@
 #include "daemon/cm/port_space.h"
 
 #include "datapath/os/posix.h"
-#include "protocol/refusal.h"
+#include "protocol/failure.h"
 
 namespace verbsd::daemon {
 namespace {

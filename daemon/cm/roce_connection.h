@@ -13,8 +13,7 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   // Creates the active side, which sends a REQ or SIDR_REQ.
   RoceConnection(CmId& owner, roce::cm::Manager& manager, const roce::cm::Path& path,
                  const rdma_ucm_conn_param& parameters);
-  RoceConnection(const RoceConnection&) = delete;
-  RoceConnection& operator=(const RoceConnection&) = delete;
+  RoceConnection(RoceConnection&&) = delete;
   ~RoceConnection() override;
 
   void DescribeRequest(rdma_ucm_event_resp& event) const override;
@@ -26,7 +25,6 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   const roce::cm::Path* path() const override { return &connection_->path(); }
   void AddQpAttributes(ibv_qp_attr& attributes, unsigned& mask) const override;
 
-  uint32_t id_number() const override { return id().number(); }
   void OnEvent(const roce::cm::Event& event) override;
 
  private:

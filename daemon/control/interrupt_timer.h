@@ -23,8 +23,7 @@ class InterruptTimer {
     event._sigev_un._tid = gettid();
     CheckCall(timer_create(CLOCK_MONOTONIC, &event, &timer_), "creating a timer");
   }
-  InterruptTimer(const InterruptTimer&) = delete;
-  InterruptTimer& operator=(const InterruptTimer&) = delete;
+  InterruptTimer(InterruptTimer&&) = delete;
   ~InterruptTimer() { timer_delete(timer_); }
 
   // Signals the thread that created the timer at intervals, until the result is destroyed.

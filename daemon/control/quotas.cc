@@ -1,7 +1,7 @@
 #include "daemon/control/quotas.h"
 
 #include "datapath/os/log.h"
-#include "protocol/refusal.h"
+#include "protocol/failure.h"
 
 namespace verbsd::daemon {
 
@@ -26,10 +26,6 @@ void Quotas::Add(uid_t uid, Resource resource, int64_t change) {
   own[i] += change;
   used_[i] += change;
   if (own == config::Amounts{}) used_by_user_.erase(uid);
-}
-
-Charge::~Charge() {
-  if (amount_ != 0) quotas_->Add(uid_, resource_, -amount_);
 }
 
 Charge& Charge::operator=(Charge&& other) noexcept {

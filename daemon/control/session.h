@@ -9,7 +9,7 @@
 #include "daemon/control/quotas.h"
 #include "datapath/os/posix.h"
 #include "protocol/bytes.h"
-#include "protocol/refusal.h"
+#include "protocol/failure.h"
 #include "verbs_shim/abi/messages.h"
 
 namespace verbsd::daemon {
@@ -32,10 +32,7 @@ struct Exchange {
     return Take<T>(body);
   }
 
-  void Respond(const Plain auto& part) {
-    const Bytes bytes = AsBytes(part);
-    response.insert(response.end(), bytes.begin(), bytes.end());
-  }
+  void Respond(const Plain auto& part) { Append(response, AsBytes(part)); }
 
   UniqueFd TakeDescriptor() {
     if (received_fds.size() != 1) Refuse(EINVAL, "the request must carry one descriptor");

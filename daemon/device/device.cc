@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "datapath/os/log.h"
-#include "protocol/refusal.h"
+#include "protocol/failure.h"
 
 namespace verbsd::daemon {
 

@@ -47,8 +47,7 @@ class Device {
     bool has_ud() const { return ud_opcodes != 0; }
   };
 
-  Device(const Device&) = delete;
-  Device& operator=(const Device&) = delete;
+  Device(Device&&) = delete;
   virtual ~Device() = default;
 
   DeviceId id() const { return spec_.id; }

@@ -1,7 +1,7 @@
 #include "daemon/device/roce_device.h"
 
 #include "datapath/roce/roce_qp.h"
-#include "protocol/refusal.h"
+#include "protocol/failure.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -16,8 +16,7 @@ class SysfsTree {
  public:
   // `lifespan` is how often UpdateCounters will be called.
   SysfsTree(std::filesystem::path root, std::chrono::milliseconds lifespan);
-  SysfsTree(const SysfsTree&) = delete;
-  SysfsTree& operator=(const SysfsTree&) = delete;
+  SysfsTree(SysfsTree&&) = delete;
   ~SysfsTree();
 
   void Add(Device& device);

@@ -4,10 +4,10 @@
 #include <bit>
 
 #include "daemon/net/gid_table.h"
-#include "daemon/net/kernel_sockets.h"
+#include "daemon/net/socket_address.h"
 #include "datapath/link/link.h"
 #include "datapath/os/log.h"
-#include "protocol/refusal.h"
+#include "protocol/failure.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -24,6 +24,27 @@ uint32_t ActiveMtuFor(uint32_t interface_mtu) {
   return static_cast<uint32_t>(std::bit_floor(std::min(room, wire::kMaxMtu)));
 }
 
+// The kernel sees every frame that a raw link does, and would answer "port unreachable" if nobody
+// held UDP port 4791. Holding it also keeps a second RoCE stack off the interface.
+datapath::UdpSocket HoldRocePort(int interface) {
+  datapath::UdpSocket holder(interface);
+  holder.RefuseAll();
+  holder.BindToRocePort();
+  return holder;
+}
+
+// While this is open the kernel speaks IGMP or MLD for the group, and the NIC accepts its frames.
+UniqueFd JoinMulticastGroup(int interface, const wire::IpAddress& group) {
+  constexpr const char* kDoing = "joining a multicast group";
+  UniqueFd member(CheckCall(socket(FamilyOf(group), SOCK_DGRAM | SOCK_CLOEXEC, 0), kDoing));
+  group_req request{.gr_interface = static_cast<uint32_t>(interface)};
+  const sockaddr_in6 address = SocketAddress{group}.ToSockaddr();
+  std::memcpy(&request.gr_group, &address, sizeof address);
+  const int level = group.is_v4() ? IPPROTO_IP : IPPROTO_IPV6;
+  CheckCall(setsockopt(member.get(), level, MCAST_JOIN_GROUP, &request, sizeof request), kDoing);
+  return member;
+}
+
 }  // namespace
 
 class Interface::Group {
@@ -33,8 +54,7 @@ class Interface::Group {
     if (interface.link_ != nullptr) kernel_member_ = JoinMulticastGroup(interface.index_, address);
     interface.state_.groups.insert(address);
   }
-  Group(const Group&) = delete;
-  Group& operator=(const Group&) = delete;
+  Group(Group&&) = delete;
   // The link may go on receiving the group's packets until its next update.
   ~Group() {
     interface_.state_.groups.erase(address_);

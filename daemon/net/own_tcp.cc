@@ -3,7 +3,7 @@
 #include "datapath/os/log.h"
 #include "datapath/os/posix.h"
 #include "datapath/stream/iwarp_qp.h"
-#include "protocol/refusal.h"
+#include "protocol/failure.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -19,8 +19,7 @@ tcp::Settings SettingsFor(Duration timeout) {
           .keep_alive_probes = 2};
 }
 
-// Returns a bound socket, which keeps the kernel off the port. If the port of `address` is in use,
-// it is changed to a free one.
+// Returns a bound socket, to keep the kernel off the port. If that is in use, it picks another.
 UniqueFd ReservePort(SocketAddress& address) {
   UniqueFd holder(CheckCall(socket(FamilyOf(address.ip), SOCK_STREAM | SOCK_CLOEXEC, 0),
                             "opening a TCP socket"));

@@ -14,13 +14,8 @@ class CaptureSession final : public Session {
     auto filter = exchange.Read<datapath::CaptureFilter>();
     if (!client.is_operator()) filter.uid = client.uid;
 
-    // The file is sealed, or the reader could make a worker fault by truncating it.
-    const std::string doing = "creating a capture";
     const size_t size = workers.size() * sizeof(CaptureRing);
-    UniqueFd file(
-        CheckCall(memfd_create("verbsd-capture", MFD_CLOEXEC | MFD_ALLOW_SEALING), doing));
-    CheckCall(ftruncate(file.get(), static_cast<off_t>(size)), doing);
-    CheckCall(fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), doing);
+    UniqueFd file = MakeSealedFile("verbsd-capture", size, "creating a capture");
     mapping_ = Mapping(file.get(), size);
     rings_ = {reinterpret_cast<CaptureRing*>(mapping_.bytes().data()), workers.size()};
     exchange.owned_fds.push_back(std::move(file));

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "daemon/control/quotas.h"
-#include "protocol/refusal.h"
+#include "protocol/failure.h"
 
 namespace verbsd::daemon {
 

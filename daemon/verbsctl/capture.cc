@@ -62,10 +62,9 @@ class PcapngWriter {
     return {reinterpret_cast<const uint8_t*>(text.data()), text.size()};
   }
 
-  void AppendBytes(Bytes bytes) { buffer_.insert(buffer_.end(), bytes.begin(), bytes.end()); }
-  void Append(const Plain auto&... fields) { (AppendBytes(AsBytes(fields)), ...); }
+  void Append(const Plain auto&... fields) { (verbsd::Append(buffer_, AsBytes(fields)), ...); }
   void AppendPadded(Bytes bytes) {
-    AppendBytes(bytes);
+    verbsd::Append(buffer_, bytes);
     buffer_.resize((buffer_.size() + 3) / 4 * 4);
   }
   void AppendOption(uint16_t code, Bytes value) {

@@ -1,7 +1,6 @@
 #include "daemon/verbsctl/capture_reader.h"
 
 #include <poll.h>
-#include <sys/signalfd.h>
 
 #include <csignal>
 #include <iostream>
@@ -21,14 +20,6 @@ using datapath::CaptureRing;
 // The reader polls the rings, so that a capture costs the workers no system call.
 constexpr int kPollMs = 2;
 constexpr unsigned kRecordsBetweenPolls = 4096;
-
-UniqueFd CatchStopSignals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM}) sigaddset(&signals, signal);
-  sigprocmask(SIG_BLOCK, &signals, nullptr);
-  return UniqueFd(CheckCall(signalfd(-1, &signals, SFD_CLOEXEC), "catching signals"));
-}
 
 // Replaces the StreamPosition with IP and TCP headers. They are synthesised from the stream's
 // addresses and offsets, so that Wireshark can dissect MPA.
@@ -57,26 +48,26 @@ void FrameAsSegment(CaptureRecord& record, std::vector<uint8_t>& body) {
 CaptureReader::CaptureReader(const Options& options, datapath::CaptureFilter filter)
     : max_records_(options.count ? *options.count : UINT64_MAX) {
   if (options.device) {
-    const Json report = FetchReport(daemon::Topic::kOverview);
+    const Json report = FetchReport(abi::Topic::kOverview);
     filter.device = FindDevice(report["status"]["devices"], *options.device)["number"];
   }
   filter.snap_length = std::max<uint32_t>(filter.snap_length, sizeof(datapath::StreamPosition));
   filter.pid = options.pid.value_or(filter.pid);
   filter.qp = options.qp.value_or(filter.qp);
   const auto is_wanted = [&](const Json& qp) { return qp["lqpn"] == filter.qp; };
-  if (options.qp && std::ranges::none_of(FetchReport(daemon::Topic::kResources)["qp"], is_wanted)) {
+  if (options.qp && std::ranges::none_of(FetchReport(abi::Topic::kResources)["qp"], is_wanted)) {
     throw std::runtime_error(absl::StrFormat(
         "there is no QP 0x%x that you may see: `verbsctl res qp` lists them", filter.qp));
   }
   connection_ = Connect();
-  mapping_ = MapReport(connection_, daemon::Topic::kCapture, AsBytes(filter));
+  mapping_ = MapReport(connection_, abi::Topic::kCapture, AsBytes(filter));
   rings_ = {reinterpret_cast<CaptureRing*>(mapping_.bytes().data()),
             mapping_.bytes().size() / sizeof(CaptureRing)};
   if (options.duration) deadline_ = Now() + *options.duration;
 }
 
 int CaptureReader::Follow(const Visitor& visit, const std::function<void()>& flush) {
-  const UniqueFd signals = CatchStopSignals();
+  const UniqueFd signals = CatchSignals({SIGINT, SIGTERM});
   std::cerr << "verbsctl: listening\n";
   std::array<pollfd, 2> ends{{{signals.get(), POLLIN}, {connection_.get(), POLLIN}}};
   for (bool stop = false; !stop && visited_ < max_records_;) {

@@ -55,7 +55,7 @@ UniqueFd Call(const UniqueFd& connection, const abi::Request& request, Bytes bod
   return UniqueFd(received.fds[0]);
 }
 
-Mapping MapReport(const UniqueFd& connection, daemon::Topic topic, Bytes body) {
+Mapping MapReport(const UniqueFd& connection, abi::Topic topic, Bytes body) {
   const UniqueFd file = Call(
       connection, {.call = abi::Call::kReport, .argument = static_cast<uint64_t>(topic)}, body);
   struct stat status {};
@@ -63,7 +63,7 @@ Mapping MapReport(const UniqueFd& connection, daemon::Topic topic, Bytes body) {
   return {file.get(), static_cast<size_t>(status.st_size)};
 }
 
-Json FetchReport(daemon::Topic topic) {
+Json FetchReport(abi::Topic topic) {
   const Mapping file = MapReport(Connect(), topic);
   return Json::parse(file.bytes().begin(), file.bytes().end());
 }

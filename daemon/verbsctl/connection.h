@@ -5,7 +5,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "daemon/control/topics.h"
 #include "datapath/os/posix.h"
 #include "verbs_shim/abi/messages.h"
 
@@ -25,10 +24,10 @@ UniqueFd Call(const UniqueFd& connection, const abi::Request& request, Bytes bod
               std::span<const int> fds = {});
 
 // Requests a report, and maps the file in which the daemon returns it.
-Mapping MapReport(const UniqueFd& connection, daemon::Topic topic, Bytes body = {});
+Mapping MapReport(const UniqueFd& connection, abi::Topic topic, Bytes body = {});
 
 // Connects, and returns a report that is in JSON.
-Json FetchReport(daemon::Topic topic);
+Json FetchReport(abi::Topic topic);
 
 // Returns the device of that name. If there is none, it throws an error that lists the others.
 const Json& FindDevice(const Json& devices, const std::string& name);

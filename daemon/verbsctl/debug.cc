@@ -7,7 +7,6 @@
 #include "daemon/verbsctl/connection.h"
 #include "protocol/tcp/segment.h"
 #include "protocol/verbs/names.h"
-#include "protocol/verbs/qp_attributes.h"
 #include "protocol/wire/packet.h"
 #include "protocol/wire/udp_ip.h"
 
@@ -84,11 +83,11 @@ std::string DescribeCompletion(const ibv_wc& completion) {
           : absl::StrCat(verbs::OpcodeName(completion.opcode), " bytes ", completion.byte_len));
 }
 
-// Returns the names in the order of the devices' numbers.
-std::vector<std::string> DeviceNames() {
-  std::vector<std::string> names;
-  const Json report = FetchReport(daemon::Topic::kOverview);
-  for (const auto& device : report["status"]["devices"].items()) names.push_back(device.key());
+std::map<uint32_t, std::string> DeviceNamesByNumber() {
+  std::map<uint32_t, std::string> names;
+  const Json report = FetchReport(abi::Topic::kOverview);
+  for (const auto& each : report["status"]["devices"].items())
+    names[each.value()["number"]] = each.key();
   return names;
 }
 
@@ -121,14 +120,14 @@ std::string Describe(const CaptureRecord& record, Bytes body) {
 int Debug(const Options& options) {
   constexpr uint32_t kSnapLength = 96;  // The longest headers fit in this.
   CaptureReader reader(options, {.snap_length = kSnapLength, .trace = 1});
-  std::vector<std::string> devices = DeviceNames();
+  auto devices = DeviceNamesByNumber();
   const absl::TimeZone zone = absl::LocalTimeZone();
   const auto print = [&](const CaptureRecord& record, Bytes body) {
-    if (record.device >= devices.size()) devices = DeviceNames();
+    if (!devices.contains(record.device)) devices.merge(DeviceNamesByNumber());
     std::cout << absl::StrFormat(
         "%s %s pid %d QP 0x%x %s\n",
         absl::FormatTime("%H:%M:%E6S", absl::FromUnixNanos(record.unix_time_ns), zone),
-        devices.at(record.device), record.pid, record.qp, Describe(record, body));
+        devices[record.device], record.pid, record.qp, Describe(record, body));
   };
   return reader.Follow(print, [] { std::cout.flush(); });
 }

@@ -179,7 +179,7 @@ int Doctor(const Options& options) {
   CheckHost(findings);
   Json report;
   try {
-    report = FetchReport(daemon::Topic::kOverview);
+    report = FetchReport(abi::Topic::kOverview);
   } catch (const std::exception& failure) {
     findings.Fail("daemon", failure.what());
     CheckConfig(findings, config::kDefaultFile);

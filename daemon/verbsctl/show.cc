@@ -12,7 +12,7 @@
 namespace verbsd::verbsctl {
 namespace {
 
-using daemon::Topic;
+using abi::Topic;
 
 std::string FormatCell(const std::string& column, const Json& value) {
   if (value.is_null()) return "unlimited";
@@ -88,6 +88,7 @@ double SumCounters(const Json& counters, std::string_view prefix) {
 Json Rates(const Json& before, const Json& after, double seconds) {
   Json rates{{"devices", Json::array()}, {"workers", Json::array()}};
   for (const auto& device : before["counters"].items()) {
+    if (!after["counters"].contains(device.key())) continue;
     const auto rate = [&](std::string_view prefix) {
       const double total = SumCounters(after["counters"][device.key()], prefix);
       return (total - SumCounters(device.value(), prefix)) / seconds;

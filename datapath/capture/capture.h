@@ -30,7 +30,7 @@ class Capture {
     QpScope(Capture& capture, const Subject& qp) : capture_(capture) {
       if (capture_.is_on()) capture_.current_qp_ = qp;
     }
-    QpScope(const QpScope&) = delete;
+    QpScope(QpScope&&) = delete;
     ~QpScope() { capture_.current_qp_.reset(); }
 
    private:

@@ -26,7 +26,7 @@
 // only the control thread ever pauses two workers at once, so the order cannot deadlock.
 extern "C" const char* __tsan_default_suppressions() {
   return "called_from_lib:librte_eal.so\ncalled_from_lib:librte_net_memif.so\n"
-         "deadlock:Worker::Pause::Pause\n";
+         "deadlock:Worker::BeginPause\n";
 }
 #endif
 

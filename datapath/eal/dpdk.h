@@ -31,8 +31,7 @@ class Dpdk {
 
   // Throws, with the remedy in the message, if the host or the options are unsuitable.
   explicit Dpdk(const Options& options);
-  Dpdk(const Dpdk&) = delete;
-  Dpdk& operator=(const Dpdk&) = delete;
+  Dpdk(Dpdk&&) = delete;
   ~Dpdk();
 
   rte_mempool* pool() const { return pool_; }

@@ -39,8 +39,7 @@ class LinkQueue {
   };
 
   explicit LinkQueue(Kind kind) : kind_(kind) {}
-  LinkQueue(const LinkQueue&) = delete;
-  LinkQueue& operator=(const LinkQueue&) = delete;
+  LinkQueue(LinkQueue&&) = delete;
   virtual ~LinkQueue() = default;
 
   Kind kind() const { return kind_; }

@@ -6,7 +6,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "datapath/net/worker_device.h"
+#include "datapath/net/worker_interface.h"
 
 struct rte_ring;
 

@@ -20,7 +20,7 @@ class NeighbourCache {
   using Requests = MessageQueue<wire::IpAddress>;
 
   explicit NeighbourCache(Requests& requests) : requests_(requests) {}
-  NeighbourCache(const NeighbourCache&) = delete;
+  NeighbourCache(NeighbourCache&&) = delete;
   ~NeighbourCache();
 
   // Returns null if the destination is unresolved.

@@ -50,7 +50,11 @@ void EventLoop::Poll(Time until, std::span<epoll_event> room, std::unique_lock<s
 // It takes one event at a time, since a handler may close a descriptor and reuse its number.
 void EventLoop::RunOnce() {
   epoll_event event{};
-  Poll(timers_.NextExpiry(), {&event, 1});
+  try {
+    Poll(timers_.NextExpiry(), {&event, 1});
+  } catch (const std::exception& failure) {
+    Log(Severity::kError, failure.what());
+  }
   timers_.Advance(now_);
 }
 

@@ -23,7 +23,7 @@ class EventLoop {
    public:
     // With no `events`, only errors and hang-ups are reported.
     Watch(EventLoop& loop, int fd, uint32_t events, std::function<void()> handler);
-    Watch(const Watch&) = delete;
+    Watch(Watch&&) = delete;
     ~Watch();
 
     // The epoll events that the handler is being called for.
@@ -62,7 +62,7 @@ class EventLoop {
   // Waits for descriptors until `until` at the latest, and calls the handlers of as many as fit in
   // `room`. If `lock` is given, it is released during the wait.
   void Poll(Time until, std::span<epoll_event> room, std::unique_lock<std::mutex>* lock = nullptr);
-  // Waits for the next descriptor or timer, and handles it.
+  // Handles the next descriptor or timer. A handler's exception, as for a full disk, is logged.
   void RunOnce();
 
  private:

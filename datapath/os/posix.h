@@ -4,11 +4,12 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <chrono>
+#include <csignal>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -58,6 +59,22 @@ class UniqueFd {
 
 inline UniqueFd MakeEventFd() {
   return UniqueFd(CheckCall(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating an eventfd"));
+}
+
+// The size is sealed, so that a process which shares the file cannot truncate it and make us fault.
+inline UniqueFd MakeSealedFile(const char* name, size_t size, const std::string& doing) {
+  UniqueFd file(CheckCall(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING), doing));
+  CheckCall(ftruncate(file.get(), static_cast<off_t>(size)), doing);
+  CheckCall(fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), doing);
+  return file;
+}
+
+// Returns a signalfd. Call it before any thread starts, so that each inherits the signal mask.
+inline UniqueFd CatchSignals(std::initializer_list<int> wanted) {
+  sigset_t signals{};
+  for (const int signal : wanted) sigaddset(&signals, signal);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return UniqueFd(CheckCall(signalfd(-1, &signals, SFD_CLOEXEC), "catching signals"));
 }
 
 // Keeps the numbers of closed standard streams from going to our own sockets and files, which would

@@ -5,18 +5,17 @@
 
 #ifdef __SANITIZE_THREAD__
 #include <sanitizer/tsan_interface.h>
-#define VERBSD_NO_SANITIZE_THREAD [[gnu::no_sanitize_thread]]
-#else
-#define VERBSD_NO_SANITIZE_THREAD
 #endif
 
 namespace verbsd::datapath {
 
 #ifdef __SANITIZE_THREAD__
+#define VERBSD_NO_SANITIZE_THREAD [[gnu::no_sanitize_thread]]
 inline constexpr bool kThreadSanitizer = true;
 inline void AnnotateRelease(void* address) { __tsan_release(address); }
 inline void AnnotateAcquire(void* address) { __tsan_acquire(address); }
 #else
+#define VERBSD_NO_SANITIZE_THREAD
 inline constexpr bool kThreadSanitizer = false;
 inline void AnnotateRelease(void* /*address*/) {}
 inline void AnnotateAcquire(void* /*address*/) {}

@@ -15,20 +15,15 @@ unsigned OrderOf(size_t size) {
   return static_cast<unsigned>(std::bit_width(std::max<size_t>(size, getpagesize()) - 1));
 }
 
-UniqueFd MakeSealedFile() {
-  UniqueFd file(
-      CheckCall(memfd_create("verbsd-rings", MFD_CLOEXEC | MFD_ALLOW_SEALING), "creating rings"));
-  CheckCall(ftruncate(file.get(), kArenaSize), "sizing rings");
-  CheckCall(fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), "sealing");
-  // The client gets this descriptor. With the offset at the end, a stray write() to it fails.
-  CheckCall(lseek(file.get(), 0, SEEK_END), "sealing");
-  return file;
-}
-
 }  // namespace
 
 Arena::Arena(ChargeHook charge)
-    : charge_(std::move(charge)), file_(MakeSealedFile()), mapping_(file_.get(), kArenaSize) {}
+    : charge_(std::move(charge)),
+      file_(MakeSealedFile("verbsd-rings", kArenaSize, "creating rings")),
+      mapping_(fd(), kArenaSize) {
+  // The client gets this descriptor. With the offset at the end, a stray write() to it fails.
+  CheckCall(lseek(fd(), 0, SEEK_END), "creating rings");
+}
 
 uint64_t Arena::Allocate(unsigned order) {
   std::vector<uint64_t>& free = free_by_order_[order];

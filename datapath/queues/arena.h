@@ -9,15 +9,14 @@
 
 namespace verbsd::datapath {
 
-// The sparse memfd that holds one context's doorbells and rings. Its size is sealed, so the
-// application cannot make the daemon fault by truncating it.
+// The sparse memfd that holds one context's doorbells and rings.
 class Arena {
  public:
   // An allocation of zeroed pages, which are returned to the system when it is destroyed.
   class Block {
    public:
     Block(Arena& arena, size_t size);
-    Block(const Block&) = delete;
+    Block(Block&&) = delete;
     ~Block();
 
     uint64_t offset() const { return offset_; }

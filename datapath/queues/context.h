@@ -8,7 +8,7 @@
 
 #include "datapath/capture/capture.h"
 #include "datapath/memory/client_memory.h"
-#include "datapath/net/worker_device.h"
+#include "datapath/net/worker_interface.h"
 #include "datapath/queues/arena.h"
 #include "datapath/queues/event_pipe.h"
 #include "protocol/verbs/key_table.h"

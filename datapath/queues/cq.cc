@@ -4,7 +4,7 @@
 
 #include "datapath/os/log.h"
 #include "datapath/queues/scheduler.h"
-#include "protocol/refusal.h"
+#include "protocol/failure.h"
 
 namespace verbsd::datapath {
 namespace {

@@ -1,6 +1,6 @@
 #include "datapath/queues/srq.h"
 
-#include "protocol/refusal.h"
+#include "protocol/failure.h"
 
 namespace verbsd::datapath {
 

@@ -39,7 +39,7 @@ class RocePort final : public roce::Port,
 
   RocePort(RoceDemux& demux, const WorkerDevice& device, const Options& options,
            MessageQueue<ReceivedMad>& mads);
-  RocePort(const RocePort&) = delete;
+  RocePort(RocePort&&) = delete;
   ~RocePort() override;
 
   bool Owns(const wire::IpAddress& address) const { return interface_.Owns(address); }

@@ -6,8 +6,7 @@ namespace verbsd::datapath {
 
 class IwarpQp;
 
-// The byte stream of an iWARP connection. The control thread has it during MPA's startup, and then
-// hands it to a QP.
+// An iWARP connection's byte stream. The control thread hands it to a QP after MPA's startup.
 class Stream : public ByteStream {
  public:
   // During startup, this signals an edge whenever the stream may be readable or writable.

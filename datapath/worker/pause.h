@@ -15,7 +15,7 @@ namespace verbsd::datapath {
 class Pause {
  public:
   explicit Pause(Worker& worker) : worker_(worker) { worker_.BeginPause(); }
-  Pause(const Pause&) = delete;
+  Pause(Pause&&) = delete;
   ~Pause() { worker_.EndPause(); }
 
   Worker& worker() const { return worker_; }
@@ -37,8 +37,7 @@ class PauseAll {
   std::list<Pause> pauses_;
 };
 
-// Owns an object that a worker uses. It can be reached only with a pause of that worker, and is
-// destroyed under one.
+// Owns an object that a worker uses. Reaching it or destroying it takes a pause of that worker.
 template <typename T>
 class WorkerOwned {
  public:

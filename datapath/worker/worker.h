@@ -16,8 +16,7 @@
 
 namespace verbsd::datapath {
 
-// All the state of one worker. No part knows the Worker, so a test can build any of them, or all,
-// with no thread.
+// All the state of one worker. No part knows the Worker, so a test can build them with no thread.
 struct WorkerParts {
   WorkerParts(rte_mempool* pool, std::deque<Inbox>& inboxes, size_t index);
 
@@ -41,8 +40,7 @@ struct WorkerParts {
   std::unique_ptr<iwarp::Scratch> scratch = std::make_unique_for_overwrite<iwarp::Scratch>();
 };
 
-// A thread that polls its parts, and sleeps when they are idle. Another thread can reach the parts
-// only through a Pause.
+// A thread that polls its parts and sleeps when they are idle. Other threads need a Pause.
 class Worker {
  public:
   struct Options {
@@ -95,7 +93,6 @@ class Worker {
   std::thread thread_;
 };
 
-// The daemon's workers.
 class Workers {
  public:
   Workers(rte_mempool* pool, const std::vector<Worker::Options>& options);

@@ -54,8 +54,8 @@ void Responder::OnRequest(const wire::Packet& packet) {
   if (psn < expected_) return OnDuplicate(psn, packet);
   if (psn > expected_) {
     qp_.Count(PortCounter::kOutOfSequence);
-    if (!std::exchange(nak_outstanding_, true))
-      pending_syndrome_ = Aeth::Nak(NakCode::kSequenceError);
+    if (!nak_outstanding_) pending_syndrome_ = Aeth::Nak(NakCode::kSequenceError);
+    nak_outstanding_ = true;
     return;
   }
 

@@ -13,8 +13,7 @@ namespace verbsd::tcp {
 class Socket final : public ByteStream {
  public:
   explicit Socket(std::shared_ptr<Tcb> tcb) : tcb_(std::move(tcb)) {}
-  Socket(const Socket&) = delete;
-  Socket& operator=(const Socket&) = delete;
+  Socket(Socket&&) = delete;
   ~Socket() override;
 
   size_t Read(MutableBytes out) override;
@@ -46,8 +45,7 @@ class Socket final : public ByteStream {
 class Listener {
  public:
   Listener(Stack& stack, const wire::IpAddress& address, uint16_t port, size_t backlog);
-  Listener(const Listener&) = delete;
-  Listener& operator=(const Listener&) = delete;
+  Listener(Listener&&) = delete;
   ~Listener();
 
   // Returns the oldest established connection, or null if there is none.

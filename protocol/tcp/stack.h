@@ -50,8 +50,7 @@ class Stack {
  public:
   // `secret` must be random. It makes sequence numbers unguessable.
   Stack(IpLayer& ip, PortCounters& counters, const SipKey& secret, const Settings& settings = {});
-  Stack(const Stack&) = delete;
-  Stack& operator=(const Stack&) = delete;
+  Stack(Stack&&) = delete;
 
   // Returns null if the four-tuple is in use.
   std::unique_ptr<Socket> Connect(Time now, const Endpoints& ends, uint8_t traffic_class = 0);
@@ -62,8 +61,7 @@ class Stack {
   // Resets every connection.
   void AbortAll(int error);
 
-  // Takes an IP datagram for one of this host's addresses. `l4_checksum_verified` says that a NIC
-  // has checked it.
+  // Takes an IP datagram that is for this host. With `l4_checksum_verified`, a NIC has checked it.
   void Receive(Time now, Bytes datagram, bool l4_checksum_verified = false);
   // Sends up to about `budget` segments.
   void Transmit(Time now, uint32_t budget);

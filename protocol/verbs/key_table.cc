@@ -1,7 +1,6 @@
 #include "protocol/verbs/key_table.h"
 
 #include "protocol/assert.h"
-#include "protocol/refusal.h"
 
 namespace verbsd::verbs {
 namespace {

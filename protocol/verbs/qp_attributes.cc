@@ -9,7 +9,6 @@
 #include "protocol/verbs/limits.h"
 #include "protocol/verbs/names.h"
 #include "protocol/wire/bth.h"
-#include "protocol/wire/identifiers.h"
 
 namespace verbsd::verbs {
 namespace {

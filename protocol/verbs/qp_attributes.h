@@ -5,8 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "protocol/bytes.h"
-#include "protocol/refusal.h"
+#include "protocol/failure.h"
 #include "protocol/wire/identifiers.h"
 
 // The QP state machine (IBTA 10.3.1) and the attributes of each transition (IBTA 11.2.5.2).

@@ -45,7 +45,7 @@ struct QpParts {
 class QueuePair {
  public:
   explicit QueuePair(const QpParts& parts) : parts_(parts) {}
-  QueuePair(const QueuePair&) = delete;
+  QueuePair(QueuePair&&) = delete;
   virtual ~QueuePair() = default;
 
   // The owner calls these.

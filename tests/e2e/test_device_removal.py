@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.harness.daemon_tools import start_capture
 from tests.harness.lab import BUILD, run_pair, start_pair, start_server, wait_for
 
 ENDLESS_RPING = "rping -{} -a {} -p {} -v"
@@ -106,3 +107,18 @@ def test_a_wildcard_listener_outlives_a_device_with_an_unread_request(hosts, tra
     server.popen.send_signal(signal.SIGCONT)
     a.start_rdma("rping", "-c", "-a", "127.0.0.1", "-C", "3").finish()
     server.finish()
+
+
+def test_debug_and_top_name_the_devices_that_remain(hosts):
+    a, b = hosts
+    top = a.start(a.lab.verbsctl, "top", "--json", "--interval", "0.05")
+    top.until_it_says("roce_wire1")
+    leave_out(a, "roce_wire1")
+    top.until_it_says('{"devices":[{"device":"iwarp_wire1"')
+
+    trace = start_capture(a, "debug")
+    programs = start_rping(a, b, "iwarp_wire1", 7001)
+    trace.until_it_says("completion")
+    for program in (*programs, trace, top):
+        program.stop()
+    assert set(re.findall(r" (\w+) pid \d+ QP ", trace.output)) == {"iwarp_wire1"}

@@ -25,7 +25,6 @@ struct CmUser final : cm::User {
     EXPECT_TRUE(event.kind == kTimeWaitOver || !(seen & endings)) << "an event followed the end";
     seen |= bit(event.kind);
   }
-  uint32_t id_number() const override { return 0; }
 
   cm::Connection* connection = nullptr;
   unsigned seen = 0;

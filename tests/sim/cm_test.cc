@@ -25,7 +25,6 @@ struct CmApplication : cm::User {
     events.push_back(event.kind);
     last = event;
   }
-  uint32_t id_number() const override { return 5; }
 
   cm::Connection* connection = nullptr;
   std::vector<Kind> events;
@@ -131,7 +130,7 @@ TEST_F(Cm, TheTwoEndsGetQpAttributesThatAgree) {
 TEST_F(Cm, ACallInTheWrongStateIsRefused) {
   Establish();
   cm::Connection& connection = *active().connection;
-  const std::string refusal = "id 5 is in the wrong state";
+  const std::string refusal = "the connection is in the wrong state";
   ibv_qp_attr attributes;
   EXPECT_EQ(RefusalOf([&] { connection.Accept(network.now(), {}); }), refusal);
   EXPECT_EQ(RefusalOf([&] { connection.Confirm(); }), refusal);

@@ -3,10 +3,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cinttypes>
-#include <cstdio>
 #include <cstring>
 #include <string_view>
 

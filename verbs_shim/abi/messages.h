@@ -29,7 +29,7 @@ enum class Call : uint32_t {
   kOpenCm,
   // Keeps a private daemon alive until the descriptor it carries becomes readable.
   kLease,
-  // For verbsctl. `argument` is one of the topics in daemon/control/topics.h.
+  // For verbsctl. `argument` is a Topic, and the reply carries a memfd.
   kReport,
 
   // The body is what the library wrote to the kernel's device, and the reply's is the response.
@@ -48,6 +48,14 @@ enum class Call : uint32_t {
 
   // The daemon sends a context's posted WRs now, before it closes or its process exits.
   kCatchUp,
+};
+
+enum class Topic : uint8_t {
+  kOverview,   // JSON: status and counters.
+  kResources,  // JSON: the objects that the caller may see.
+  // The body is a CaptureFilter, and the file has a CaptureRing for each worker. They are written
+  // for as long as the connection is open.
+  kCapture,
 };
 
 struct Request {

@@ -49,8 +49,7 @@ class File : public NoThrowNew {
 class FileRef {
  public:
   explicit FileRef(int fd);
-  FileRef(const FileRef&) = delete;
-  FileRef& operator=(const FileRef&) = delete;
+  FileRef(FileRef&&) = delete;
   ~FileRef();
 
   explicit operator bool() const { return file_ != nullptr; }

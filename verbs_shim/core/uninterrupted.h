@@ -8,8 +8,7 @@ namespace verbsd::shim {
 class Uninterrupted {
  public:
   Uninterrupted();
-  Uninterrupted(const Uninterrupted&) = delete;
-  Uninterrupted& operator=(const Uninterrupted&) = delete;
+  Uninterrupted(Uninterrupted&&) = delete;
   ~Uninterrupted();
 
   // Unblocks signals early, so that a program whose daemon is stuck can still be stopped.

@@ -13,8 +13,7 @@ namespace verbsd::shim {
 class Redirected {
  public:
   explicit Redirected(const char* path);
-  Redirected(const Redirected&) = delete;
-  Redirected& operator=(const Redirected&) = delete;
+  Redirected(Redirected&&) = delete;
 
   operator const char*() const { return path_; }
 

@@ -16,8 +16,7 @@ namespace verbsd::shim {
 class SharedMemory {
  public:
   SharedMemory() = default;
-  SharedMemory(const SharedMemory&) = delete;
-  SharedMemory& operator=(const SharedMemory&) = delete;
+  SharedMemory(SharedMemory&&) = delete;
   ~SharedMemory() { Unmap(); }
 
   // Replaces the previous mapping, if any. Returns an errno.

@@ -173,8 +173,7 @@ class VirtualDevice {
           "locked memory for each worker and interface (ulimit -l, or CAP_IPC_LOCK)");
     }
   }
-  VirtualDevice(const VirtualDevice&) = delete;
-  VirtualDevice& operator=(const VirtualDevice&) = delete;
+  VirtualDevice(VirtualDevice&&) = delete;
   ~VirtualDevice() {
     rte_eth_dev_stop(port_);
     rte_vdev_uninit(name_.c_str());

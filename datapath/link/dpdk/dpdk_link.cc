@@ -57,9 +57,8 @@ class DpdkLink::Queue final : public LinkQueue {
   }
 
   bool Receive() override {
-    bool relayed = false;
-    if (TryFinishTransmit() && index_ == 0)
-      relayed = link_.relay_.Drain(*this, client().counters());
+    const bool relayed =
+        TryFinishTransmit() && index_ == 0 && link_.relay_.Drain(*this, client().counters());
     if (!port_.is_ready()) return relayed;
     if (std::exchange(interrupt_enabled_, false)) rte_eth_dev_rx_intr_disable(port_.id(), index_);
     if (received_count_ == 0) Fetch();

@@ -14,8 +14,7 @@ class EthPort {
  public:
   // `spec` is a PCI address or a vdev string. Throws, with the remedy, if it cannot be used.
   EthPort(const Dpdk& dpdk, const std::string& spec, unsigned workers);
-  EthPort(const EthPort&) = delete;
-  EthPort& operator=(const EthPort&) = delete;
+  EthPort(EthPort&&) = delete;
   ~EthPort();
 
   uint16_t id() const { return id_; }

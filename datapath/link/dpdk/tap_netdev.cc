@@ -6,7 +6,6 @@
 #include <sys/ioctl.h>
 
 #include <stdexcept>
-#include <tuple>
 
 namespace verbsd::datapath {
 

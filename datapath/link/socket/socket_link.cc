@@ -40,7 +40,7 @@ class SocketQueue final : public LinkQueue {
 
   void Transmit(std::span<rte_mbuf*> frames) override {
     InvalidateGsoAfterLoss();
-    std::optional<wire::Flow> flow_to_probe;
+    std::optional<wire::Flow> to_probe;
     for (rte_mbuf* frame : frames) {
       const MutableBytes bytes = BytesOf(frame).subspan(sizeof(wire::EthernetHeader));
       wire::Datagram datagram;
@@ -52,7 +52,7 @@ class SocketQueue final : public LinkQueue {
           sender_.Extend(bytes);
           continue;
         }
-        flow_to_probe = datagram.flow;
+        to_probe = datagram.flow;
       }
       sender_.Begin(datagram.flow, bytes);
     }
@@ -61,8 +61,7 @@ class SocketQueue final : public LinkQueue {
     Count(PortCounter::kGsoPkts, outcome.gso_segments);
     Count(PortCounter::kDropTxFailed, outcome.failed);
     if (outcome.gso_failed) peers_.InvalidateAll();
-    if (flow_to_probe && peers_.ShouldProbe(flow_to_probe->destination, client().now()))
-      Probe(*flow_to_probe);
+    if (to_probe && peers_.ShouldProbe(to_probe->destination, client().now())) Probe(*to_probe);
   }
 
   bool is_drained() const override { return receiver_.is_drained(); }

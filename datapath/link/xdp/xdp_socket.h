@@ -19,8 +19,7 @@ class XdpSocket {
 
   // Throws, with the remedy, if it cannot be bound.
   XdpSocket(const Link::Netdev& netdev, uint32_t queue, bool transmits);
-  XdpSocket(const XdpSocket&) = delete;
-  XdpSocket& operator=(const XdpSocket&) = delete;
+  XdpSocket(XdpSocket&&) = delete;
 
   int fd() const { return xsk_socket__fd(socket_.get()); }
 

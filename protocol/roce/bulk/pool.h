@@ -36,8 +36,7 @@ class Pool {
   using BufferPtr = std::unique_ptr<Buffer, ReturnToPool>;
 
   explicit Pool(uint32_t buffers = kBuffers) : capacity_(buffers) {}
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
+  Pool(Pool&&) = delete;
 
   std::shared_ptr<RemoteHost> HostAt(const wire::IpAddress& host);
 

@@ -31,8 +31,7 @@ Receiver::Arrival Receiver::OnData(Time now, const wire::Packet& packet) {
     received_end_ = std::max(received_end_, ++expected_);
     return Arrival::kInOrder;
   }
-  if (bsn > expected_ && (bsn >= received_end_ || Slot(bsn) == nullptr))
-    return Arrival::kOutOfOrder;
+  if (bsn > expected_ && (bsn >= received_end_ || !Slot(bsn))) return Arrival::kOutOfOrder;
   ++duplicates_;
   qp_.Count(PortCounter::kBulkDuplicatePkts);
   return Arrival::kDiscarded;
@@ -100,8 +99,8 @@ void Receiver::SendStatus(Time now, wire::Psn expected_psn) {
   qp_.port().Send(qp_.path(), status, (bits + 7) / 8, [&](MutableBytes bitmap) {
     std::ranges::fill(bitmap, 0);
     for (size_t i = 0; i < bits; ++i) {
-      if (Slot(expected_ + static_cast<int64_t>(i)))
-        bitmap[i / 8] |= static_cast<uint8_t>(1 << i % 8);
+      const bool held = Slot(expected_ + static_cast<int64_t>(i)) != nullptr;
+      bitmap[i / 8] |= static_cast<uint8_t>(held << i % 8);
     }
     return true;
   });

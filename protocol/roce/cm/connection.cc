@@ -3,7 +3,7 @@
 #include <cerrno>
 
 #include "protocol/assert.h"
-#include "protocol/refusal.h"
+#include "protocol/failure.h"
 #include "protocol/roce/cm/manager.h"
 #include "protocol/roce/cm/messages.h"
 #include "protocol/verbs/work_request.h"
@@ -25,6 +25,10 @@ constexpr unsigned kFirstTimeout = 16;
 constexpr uint8_t kServiceTimeout = 24;
 // Departure from IBTA 12.9.8.4: the period is fixed, as no SA gives RoCE a packet lifetime.
 constexpr Duration kTimeWaitPeriod = IbTimeout(18);
+
+void Require(bool allowed) {
+  if (!allowed) Refuse(EINVAL, "the connection is in the wrong state");
+}
 
 Duration RetryInterval(unsigned retries) {
   return IbTimeout(std::min<unsigned>(kFirstTimeout + retries, kResponseTimeout));
@@ -72,10 +76,6 @@ void Connection::Notify(Kind kind, int status, const Terms& terms) {
 }
 
 // Calls from the user.
-
-void Connection::Require(bool allowed) const {
-  if (!allowed) Refuse(EINVAL, "id ", user_->id_number(), " is in the wrong state");
-}
 
 void Connection::SendRequest(Time now, const Terms& terms) {
   local_ = terms;

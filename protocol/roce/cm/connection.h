@@ -53,8 +53,6 @@ class User {
   virtual ~User() = default;
   // Must not call back into the connection.
   virtual void OnEvent(const Event& event) = 0;
-  // Returns the number of the rdma_cm_id, for error messages.
-  virtual uint32_t id_number() const = 0;
 };
 
 // One end of a connection (IBTA 12.9.7), or of a service ID resolution (SIDR, IBTA 12.11) if
@@ -101,7 +99,6 @@ class Connection {
  private:
   friend class Manager;
 
-  void Require(bool allowed) const;
   void SendRequest(Time now, const Terms& terms);
   void OnRequest(const wire::Mad& mad);
   void OnDuplicateRequest();

@@ -22,7 +22,7 @@ class PathWindow {
    public:
     Share(std::shared_ptr<PathWindow> window, verbs::QpOwner& owner)
         : window_(std::move(window)), owner_(owner) {}
-    Share(const Share&) = delete;
+    Share(Share&&) = delete;
     ~Share();
 
     // Returns how many more packets the QP may send. If none, it is queued, and woken by a grant.

@@ -15,9 +15,9 @@
 
 #include <gtest/gtest.h>
 
-#include "daemon/control/topics.h"
 #include "daemon/daemon.h"
 #include "datapath/os/log.h"
+#include "verbs_shim/abi/messages.h"
 #include "verbs_shim/abi/runtime_dir.h"
 #include "verbs_shim/abi/socket.h"
 
@@ -112,7 +112,7 @@ LiveDaemon::~LiveDaemon() {
 
 void LiveDaemon::CheckNothingIsLeft() {
   const Answer answer = Client().Call(
-      {.call = abi::Call::kReport, .argument = static_cast<uint64_t>(daemon::Topic::kOverview)});
+      {.call = abi::Call::kReport, .argument = static_cast<uint64_t>(abi::Topic::kOverview)});
   ASSERT_EQ(answer.fds.size(), 1);
   std::array<char, 8192> start{};
   ASSERT_GT(pread(answer.fds[0].get(), start.data(), start.size() - 1, 0), 0);
