@@ -98,8 +98,7 @@ class CmId {
   rdma_ucm_event_resp NewEvent(uint32_t type, int status = 0) const;
   void Post(const rdma_ucm_event_resp& event);
 
-  // The application has read one of this id's events. rdma_destroy_id waits until each such event
-  // has been acknowledged.
+  // The application has read one of this id's events, which rdma_destroy_id will wait for.
   void OnEventRead(const rdma_ucm_event_resp& event);
   uint32_t events_reported() const { return events_reported_; }
 

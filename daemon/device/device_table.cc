@@ -17,8 +17,7 @@ const NetdevInfo* Named(const std::vector<NetdevInfo>& netdevs, const std::strin
 }
 
 // Returns the MAC address as an EUI-64, or the next value that is free. librdmacm lists devices in
-// the order of their GUIDs, and libfabric takes the first, so iWARP follows RoCE and loopback comes
-// last.
+// GUID order, and libfabric takes the first, so iWARP follows RoCE and loopback comes last.
 wire::Guid NewGuid(const NetdevInfo& netdev, const Devices& others) {
   constexpr wire::MacAddress kLast{0xfc, 0xff, 0xf0};
   const wire::IpAddress address = wire::LinkLocalAddress(netdev.loopback ? kLast : netdev.mac);

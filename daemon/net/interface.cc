@@ -174,7 +174,6 @@ bool Interface::FollowWithLink() {
   }
 }
 
-// A new kind of link is opened here.
 void Interface::OpenLink(LinkKind kind) {
   const Link::Netdev netdev = NetdevForLink();
   const auto workers = static_cast<unsigned>(host_.workers.size());

@@ -29,8 +29,7 @@ T ReadValue(const fs::path& path) {
   return value;
 }
 
-// Throws unless DPDK can use the NIC. Returns whether its DMA uses physical addresses, which only
-// huge pages keep fixed.
+// Throws unless DPDK can use the NIC. Returns whether it needs huge pages, for physical addresses.
 bool CheckNic(const std::string& name, const fs::path& sysfs) {
   rte_pci_addr parsed{};
   std::array<char, PCI_PRI_STR_SIZE> full{};

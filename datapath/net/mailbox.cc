@@ -12,8 +12,7 @@ Inbox::Inbox(size_t worker)
 Inbox::~Inbox() { rte_ring_free(ring_); }
 
 // DPDK's rings use plain loads and stores, which arm64 may move across an atomic one. With this
-// fence and the one in Wake, either the worker sees the ring's entry or its producer sees the
-// worker asleep.
+// fence and the one in Wake, either the worker sees the entry or its producer sees it asleep.
 bool Inbox::AnnounceSleep() {
   asleep_.store(true, std::memory_order_relaxed);
   std::atomic_thread_fence(std::memory_order_seq_cst);

@@ -17,6 +17,8 @@ namespace verbsd::datapath {
 
 class Qp;
 class Scheduler;
+struct Active;  // These two tag the lists that a Qp can be in.
+struct Runnable;
 
 // An object that asynchronous events can be about. libibverbs will not destroy one until the
 // application has acknowledged as many events as the daemon reports that it has read.
@@ -65,7 +67,7 @@ class Context : public ListHook<Context> {
 
   void SetQp(uint32_t handle, Qp* qp);
   // The QPs whose doorbells have been seen, and whose requests may not all have completed.
-  List<Qp, Context>& active_qps() { return active_qps_; }
+  List<Qp, Active>& active_qps() { return active_qps_; }
 
   int doorbell_fd() const { return doorbell_fd_.get(); }
   // Schedules the QPs whose doorbells have rung, and returns whether there were any.
@@ -87,7 +89,7 @@ class Context : public ListHook<Context> {
   UniqueFd doorbell_fd_ = MakeEventFd();
   EventLoop::Watch doorbell_watch_;
   std::vector<Qp*> qps_;  // These are indexed by handle, as the doorbell bits are.
-  List<Qp, Context> active_qps_;
+  List<Qp, Active> active_qps_;
 };
 
 }  // namespace verbsd::datapath

@@ -66,8 +66,8 @@ uint32_t Qp::Run(Time now, uint32_t budget) {
   uint32_t used = TakeShortcut(send_ring_, budget);
   used += state_machine_->Transmit(now, budget);
   send_ring_.set_suspended(false);
-  if (used < budget && requests().is_idle() && !ListHook<Qp>::is_linked()) {
-    ListHook<Context>::unlink();
+  if (used < budget && requests().is_idle() && !ListHook<Runnable>::is_linked()) {
+    ListHook<Active>::unlink();
   }
   AfterActivity();
   return used;
@@ -90,7 +90,7 @@ void Qp::AfterActivity() {
 }
 
 void Qp::Wake() {
-  if (!ListHook<Context>::is_linked()) context_.active_qps().push_back(*this);
+  if (!ListHook<Active>::is_linked()) context_.active_qps().push_back(*this);
   context_.scheduler().Schedule(*this);
 }
 

@@ -18,7 +18,7 @@ class Srq;
 
 // Joins a QP's state machine to its application's rings, and to its worker's scheduler and timers.
 // Each transport has a subclass.
-class Qp : public verbs::QpOwner, public Timer, public ListHook<Qp>, public ListHook<Context> {
+class Qp : public verbs::QpOwner, public Timer, public ListHook<Runnable>, public ListHook<Active> {
  public:
   struct Spec {
     uint32_t handle;

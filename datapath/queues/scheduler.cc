@@ -72,7 +72,7 @@ Scheduler::Round Scheduler::RunQps(Time now) {
 
 void Scheduler::CatchUp(Qp& qp) {
   qp.context().PollDoorbells();
-  if (qp.ListHook<Context>::is_linked()) RunOutOfTurn(qp);
+  if (qp.ListHook<Active>::is_linked()) RunOutOfTurn(qp);
 }
 
 void Scheduler::CatchUp(Context& context, std::optional<verbs::MemoryKey> key) {
@@ -92,12 +92,12 @@ void Scheduler::CatchUp(Context& context, std::optional<verbs::MemoryKey> key) {
 uint32_t Scheduler::RunOutOfTurn(Qp& qp) {
   uint32_t sent = 0;
   for (int turn = 0; turn < kMaxCatchUpTurns; ++turn) {
-    qp.ListHook<Qp>::unlink();
+    qp.ListHook<Runnable>::unlink();
     qp.state_machine().BypassSharedWindow(kQuantum);
     const uint32_t used = qp.Run(qp.context().loop().now(), kQuantum);
     sent += used;
     if (used >= kQuantum) Schedule(qp);
-    if (!qp.ListHook<Qp>::is_linked()) break;
+    if (!qp.ListHook<Runnable>::is_linked()) break;
   }
   return sent;
 }

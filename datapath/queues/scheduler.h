@@ -40,7 +40,7 @@ class Scheduler {
   std::optional<int> TakeInterruptingCpu() { return std::exchange(interrupting_cpu_, {}); }
 
   void Schedule(Qp& qp) {
-    if (!qp.ListHook<Qp>::is_linked()) runnable_.push_back(qp);
+    if (!qp.ListHook<Runnable>::is_linked()) runnable_.push_back(qp);
   }
   bool has_runnable_qps() const { return !runnable_.empty(); }
   // Runs QPs until they have sent about a burst of packets.
@@ -65,7 +65,7 @@ class Scheduler {
   size_t polled_count_ = 0;
   std::optional<int> interrupting_cpu_;
   absl::flat_hash_map<wire::QpNumber, Qp*> qps_;
-  List<Qp> runnable_;
+  List<Qp, Runnable> runnable_;
   List<Cq> cqs_to_notify_;
 };
 

@@ -8,7 +8,6 @@
 
 namespace verbsd::datapath {
 
-// A shared receive queue.
 class Srq final : public verbs::ReceiveQueue {
  public:
   Srq(Context& context, uint64_t user_handle, uint32_t pd, uint32_t max_wr, uint32_t max_sge);

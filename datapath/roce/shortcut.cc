@@ -92,6 +92,7 @@ uint32_t RoceQp::TakeShortcut(SendRing& ring, uint32_t budget) {
     }
     if (!TryWrite(roce_, peer->roce(), request)) break;
     ring.Pop();
+    roce_.OnFetched(request);
     roce_.CompleteSend(request);
     bytes += request.length;
     used += 1 + request.length / uint32_t{wire::kMaxMtu};

@@ -29,8 +29,7 @@ class PagePool {
   std::vector<std::unique_ptr<Page>> spare_;
 };
 
-// Part of a byte stream, addressed by sequence number. It may have gaps, and holds a page only
-// where it has data.
+// Part of a byte stream, addressed by sequence number. It may have gaps, which take no pages.
 class StreamBuffer {
  public:
   StreamBuffer(PagePool& pool, Seq begin) : pool_(&pool), base_(begin), end_(begin) {}

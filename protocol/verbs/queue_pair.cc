@@ -29,9 +29,12 @@ ibv_wc_opcode CompletionOpcode(Operation operation) {
       return kWcFlush;
     case Operation::kAtomicWrite:
       return IBV_WC_ATOMIC_WRITE;
-    default:
-      return IBV_WC_SEND;
+    case Operation::kSend:
+    case Operation::kSendWithImmediate:
+    case Operation::kSendWithInvalidate:
+      break;
   }
+  return IBV_WC_SEND;
 }
 
 }  // namespace
@@ -105,7 +108,7 @@ uint32_t QueuePair::FlushQueues(uint32_t limit) {
   VERBSD_ASSERT(state() == IBV_QPS_ERR || state() == IBV_QPS_SQE);
   uint32_t left = limit;
   for (SendRequest request; left > 0 && parts_.send_queue.Fetch(request); --left) {
-    request.sequence = sends_fetched_++;
+    OnFetched(request);
     FlushSend(request);
   }
   for (; left > 0 && state() == IBV_QPS_ERR; --left) {
@@ -118,7 +121,7 @@ uint32_t QueuePair::FlushQueues(uint32_t limit) {
 
 bool QueuePair::FetchSend(SendRequest& out) {
   if (state() != IBV_QPS_RTS || !parts_.send_queue.Fetch(out)) return false;
-  out.sequence = sends_fetched_++;
+  OnFetched(out);
   if (out.status != IBV_WC_SUCCESS) owner().OnFailure(out.status, "a work request is malformed");
   return true;
 }

@@ -79,6 +79,8 @@ class QueuePair {
 
   // Fetches the next send WR, if the state allows one to start.
   bool FetchSend(SendRequest& out);
+  // Numbers a WR that has left the send queue. An owner that takes one itself must call this.
+  void OnFetched(SendRequest& request) { request.sequence = sends_fetched_++; }
   // Binds or invalidates a window, and sets the request's status.
   void ExecuteLocal(SendRequest& request);
   // Marks a WR as failed. The QP fails once all earlier WRs have completed.

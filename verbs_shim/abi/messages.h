@@ -24,8 +24,7 @@ enum class Call : uint32_t {
   // `argument` is the device's number, and the request carries /proc/self/mem. The reply carries
   // the arena (the memfd that holds all of the context's rings) and the doorbell eventfd.
   kOpenDevice = 1,
-  // The body is VERBSD_DEVICES. The reply carries the event channel's descriptor, and its `token`
-  // identifies the channel.
+  // The body is VERBSD_DEVICES. The reply carries the event channel's descriptor and its `token`.
   kOpenCm,
   // Keeps a private daemon alive until the descriptor it carries becomes readable.
   kLease,

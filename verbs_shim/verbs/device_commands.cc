@@ -323,7 +323,7 @@ int Device::CreateQp(Command& command) {
     qp->max_inline_data = response.max_inline_data;
     qp->receives.max_sge = response.max_recv_sge;
 
-    // A context's first CQ predates the wrapping of create_cq_ex. It is empty until it has a QP.
+    // A context's first CQ is made before create_cq_ex is wrapped, so it gets our polling here.
     const auto body = command.extended_body<ib_uverbs_ex_create_qp>();
     qp->cqs = {cqs_.Get(body.send_cq_handle), cqs_.Get(body.recv_cq_handle)};
     for (const Cq* cq : qp->cqs) InstallCqExOps(*cq->object);
