@@ -41,7 +41,8 @@ void Put(MutableBytes& out, const T& value) {
   out = out.subspan(sizeof value);
 }
 
-inline void Append(std::vector<uint8_t>& to, Bytes more) {
+// Once this is inlined at -O3, GCC 12 reports overflows that cannot happen.
+[[gnu::noinline]] inline void Append(std::vector<uint8_t>& to, Bytes more) {
   to.insert(to.end(), more.begin(), more.end());
 }
 

@@ -42,7 +42,9 @@ class Charge {
       : quotas_(&quotas), uid_(uid), resource_(resource) {}
   Charge(Charge&& other) noexcept { *this = std::move(other); }
   Charge& operator=(Charge&& other) noexcept;
-  ~Charge() { Add(-amount_); }
+  ~Charge() {
+    if (amount_ != 0) quotas_->Add(uid_, resource_, -amount_);
+  }
 
   int64_t amount() const { return amount_; }
   // These refuse with ENOMEM if the increase would exceed a limit.

@@ -44,7 +44,7 @@ RoceDevice::RoceDevice(Spec spec, const config::RoceSettings& settings)
 
 // An iWARP device on the same interface needs the link only if DPDK owns the NIC.
 RoceDevice::~RoceDevice() {
-  if (link_kind() != config::LinkKind::kDpdk) interface().UseLink(config::LinkKind::kNone);
+  if (link_kind() != config::LinkKind::kDpdk) interface().ReleaseLink();
 }
 
 std::unique_ptr<datapath::Qp> RoceDevice::CreateQp(const Pause& pause, datapath::Context& context,

@@ -120,15 +120,17 @@ Interface::Membership Interface::Join(const wire::IpAddress& group) {
 }
 
 void Interface::UseLink(LinkKind kind) {
-  if (kind == link_kind_) return;
-  if (kind == LinkKind::kNone) {
-    CloseLink();
-  } else if (kind == LinkKind::kSocket || ethernet_) {
-    OpenLink(kind);
-  } else {
+  if (kind == link_kind_ || kind == LinkKind::kNone) return;
+  if (kind != LinkKind::kSocket && !ethernet_) {
     throw std::runtime_error(name_ + " is not an Ethernet interface: serve it with link socket");
   }
+  OpenLink(kind);
   link_kind_ = kind;
+}
+
+void Interface::ReleaseLink() {
+  CloseLink();
+  link_kind_ = LinkKind::kNone;
   link_error_.clear();
   state_.up = netdev_up_;
   Publish();

@@ -41,8 +41,9 @@ class Interface {
   NextHops& next_hops() { return next_hops_; }
   datapath::WorkerInterface& On(const datapath::Pause& pause) { return on_workers_.Get(pause); }
 
-  // Opens the link, which must not be open as another kind. With kNone it closes the link.
+  // Opens the link, which must not be open as another kind. With kNone it does nothing.
   void UseLink(config::LinkKind kind);
+  void ReleaseLink();
   // Counts the frames that the link's receive rings have lost since the last call.
   void CountOverruns();
   // Takes up the netdev's new state, or with null its absence. Returns whether anything changed.

@@ -12,8 +12,7 @@ namespace verbsd::verbsctl {
 
 using Json = nlohmann::ordered_json;
 
-// Connects to the daemon that a program would find, or else to the user's private daemon. If there
-// is none, it throws an error that names the remedy.
+// Connects to the daemon that a program would find, or else the user's private one, or throws.
 UniqueFd Connect();
 
 // Returns an error message if the host's daemon denies this user access, or else an empty string.

@@ -7,7 +7,6 @@ namespace verbsd::datapath {
 
 class RocePort;
 
-// An RC, UC or UD QP on a RoCE port.
 class RoceQp final : public Qp {
  public:
   RoceQp(Context& context, const Spec& spec, RocePort& port);

@@ -73,8 +73,7 @@ Progress Requester::Transmit() {
   return Progress::kWhole;
 }
 
-// Applies the fence (RFC 5040 5.5) and the ORD limit (RFC 5040 6.1), which atomics share with Reads
-// (RFC 7306 5.2).
+// Applies the fence (RFC 5040 5.5) and the ORD (RFC 5040 6.1, and RFC 7306 5.2 for atomics).
 bool Requester::MayStart(Request& request) {
   verbs::SendRequest& work = request.work;
   if ((work.flags & IBV_SEND_FENCE) && !outstanding_.empty()) return false;

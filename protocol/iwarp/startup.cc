@@ -169,8 +169,7 @@ void Startup::Reject(Bytes private_data) {
   Poll();
 }
 
-// Either end's C bit enables CRCs (RFC 5044 7.1.1). A reply repeats the request's, because Linux's
-// siw looks only at the reply.
+// Either end's C bit enables CRCs (RFC 5044 7.1.1). The reply repeats it, as siw reads only that.
 std::vector<uint8_t> Startup::Frame(uint8_t flags, std::optional<EnhancedData> enhanced,
                                     Bytes private_data) const {
   if (options_.markers) flags |= Header::kMarkers;

@@ -97,8 +97,7 @@ int dup3(int fd, int to, int flags) noexcept {
   return shim::AfterDup(fd, VERBSD_NEXT(dup3)(fd, to, flags));
 }
 
-// `suffix` is empty, or 64 for the large-file forms. Programs that were built against glibc before
-// 2.33 call __fxstat.
+// `suffix` is empty, or 64 for the large-file forms. Programs for glibc before 2.33 call __fxstat.
 #define VERBSD_WRAP_DESCRIPTORS(suffix)                                                            \
   int fcntl##suffix(int fd, int command, ...) {                                                    \
     va_list rest;                                                                                  \
