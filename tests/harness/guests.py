@@ -95,7 +95,7 @@ class VerbsdGuest(Guest):
         return self.start(self.lab.verbsd, *options).finish(1)
 
     @contextlib.contextmanager
-    def serve_with_setup(self, netdev, *options):
+    def serving(self, netdev, *options):
         self.netdev = netdev
         daemon = self.start("sh", "-c", 'echo $$ >/run/pid; exec "$@"', "-",
                             self.lab.verbsd, "--netdev", netdev, *options)
