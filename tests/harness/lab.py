@@ -423,16 +423,16 @@ def start_server(host, *command, **options):
 
 def start_pair(server, client, server_command, client_command, is_listening=None):
     """Starts the two ends of an RDMA program. The client connects only when the server listens."""
-    connects_twice = re.search(r"\bib_\w+ (.* )?-R\b", server_command)
-    prefix = preloading("hold") if connects_twice else []
+    runs_ahead = re.search(r"\bib_\w+ (.* )?-R\b|\bqperf .*-cm1", client_command)
+    prefix = preloading("hold") if runs_ahead else []
     serving = server.start_rdma(*prefix, *server_command.split())
     serving.until(is_listening or server.is_listening, "listening", TIMEOUT)
-    if not connects_twice:
+    if not runs_ahead:
         return serving, client.start_rdma(*client_command.split())
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(serving.stop)
         calling, release = start_gated(client, *client_command.split())
-        calling.until(lambda: "listening again" in serving.output, "its server listened again",
+        calling.until(lambda: "ready for the gated client" in serving.output, "its server listened",
                       TIMEOUT)
         release()
         on_failure.pop_all()

@@ -4,8 +4,10 @@
 #include <rdma/rdma_cma.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
 #include "tests/harness/interpose.h"
 
@@ -18,19 +20,23 @@ void Hold() {
   while (access(gate, F_OK) != 0) usleep(5000);
 }
 
+// qperf's server sends its port before it listens. With -R, perftest connects twice, and its server
+// does not listen in between.
+int RacingConnection() { return std::strcmp(program_invocation_short_name, "qperf") == 0 ? 1 : 2; }
+
 }  // namespace
 
-// With -R, perftest connects twice, and its server does not listen in between.
 int rdma_listen(rdma_cm_id* id, int backlog) {
   static int calls = 0;
   const int result = Next(rdma_listen, "rdma_listen")(id, backlog);
-  if (++calls == 2 && result == 0) std::fputs("listening again\n", stderr);
+  if (++calls == RacingConnection() && result == 0)
+    std::fputs("ready for the gated client\n", stderr);
   return result;
 }
 
 int rdma_connect(rdma_cm_id* id, rdma_conn_param* conn_param) {
   static int calls = 0;
-  if (++calls == 2) Hold();
+  if (++calls == RacingConnection()) Hold();
   return Next(rdma_connect, "rdma_connect")(id, conn_param);
 }
 
