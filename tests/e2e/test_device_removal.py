@@ -82,7 +82,8 @@ def test_only_the_removed_devices_clients_are_cut_off(hosts, gone, kept):
         client.until_it_says("ping data")
 
     leave_out(a, f"{gone}_wire1")
-    doomed.until_it_says("device removal")
+    # rping may exit on its QP's error before its other thread has read the CM's event.
+    doomed.until(lambda: re.search("device removal|rping server failed", doomed.output), "failing")
     doomed_peer.until_it_says("DISCONNECT EVENT")
     pings = spared_peer.output.count("ping data")
     spared_peer.until(lambda: spared_peer.output.count("ping data") > pings + 10, "more pings")
