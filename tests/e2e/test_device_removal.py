@@ -123,3 +123,13 @@ def test_debug_and_top_name_the_devices_that_remain(hosts):
     for program in (*programs, trace, top):
         program.stop()
     assert set(re.findall(r" (\w+) pid \d+ QP ", trace.output)) == {"iwarp_wire1"}
+
+
+@pytest.mark.parametrize("transport", ["roce", "iwarp"])
+def test_an_id_that_is_bound_to_a_removed_device_gets_the_event(hosts, transport):
+    a, _ = hosts
+    server = start_server(a, "env", f"VERBSD_DEVICES={transport}_wire1",
+                          "rping", "-s", "-a", a.ipv4)
+    leave_out(a, f"{transport}_wire1")
+    server.until_it_says("device removal")
+    server.stop()
