@@ -19,7 +19,7 @@ datapath = declare_dependency(
     'link/dpdk/dpdk_link.cc',
     'link/dpdk/eth_port.cc',
     'link/dpdk/tap_netdev.cc',
-    'link/link.cc',
+    'link/ethernet_queue.cc',
     'link/relay.cc',
     'link/socket/gso_peers.cc',
     'link/socket/socket_link.cc',

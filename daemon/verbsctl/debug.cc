@@ -52,7 +52,7 @@ std::string DescribePacket(const CaptureRecord& record, Bytes headers) {
   whole.resize(record.full_size);
   wire::Datagram datagram;
   wire::Packet packet;
-  if (wire::ParseDatagram(whole, datagram) || wire::ParsePacket(datagram.udp_payload, packet)) {
+  if (wire::ParseDatagram(whole, datagram) || wire::ParsePacket(datagram.payload, packet)) {
     return "a malformed packet";
   }
   if (packet.service == wire::Service::kCnp) return "CNP";

@@ -46,12 +46,12 @@ class Capture {
     if (current_qp_) RecordForQp(*current_qp_, Kind::kSent, datagram);
   }
   // A datagram has reached a device that did not send it. `kind` is kReceived or kDropped.
-  void OnArrival(uint16_t device, Kind kind, Bytes datagram) {
-    if (is_on()) RecordForDevice(device, kind, datagram);
+  void OnArrival(uint16_t device, Kind kind, Bytes headers, Bytes payload = {}) {
+    if (is_on()) RecordForDevice(device, kind, headers, payload);
   }
   // A datagram has reached a QP, or something else has happened to the QP.
-  void OnQp(const Subject& qp, Kind kind, Bytes body) {
-    if (is_on()) RecordForQp(qp, kind, body);
+  void OnQp(const Subject& qp, Kind kind, Bytes head, Bytes rest = {}) {
+    if (is_on()) RecordForQp(qp, kind, head, rest);
   }
   // Without `for_device`, only the readers that follow the QP see the bytes.
   void OnStream(const Subject& qp, bool for_device, bool sent, const StreamPosition& position,

@@ -3,6 +3,7 @@
 #include <rte_mbuf.h>
 #include <rte_ring.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -17,12 +18,13 @@ inline MutableBytes BytesOf(rte_mbuf* packet) {
 }
 
 // Returns null if no buffer is free, or the bytes do not fit one.
-inline rte_mbuf* CopyToBuffer(rte_mempool* pool, Bytes bytes) {
-  if (RTE_PKTMBUF_HEADROOM + bytes.size() > rte_pktmbuf_data_room_size(pool)) return nullptr;
+inline rte_mbuf* CopyToBuffer(rte_mempool* pool, Bytes head, Bytes rest = {}) {
+  const size_t size = head.size() + rest.size();
+  if (RTE_PKTMBUF_HEADROOM + size > rte_pktmbuf_data_room_size(pool)) return nullptr;
   rte_mbuf* packet = rte_pktmbuf_alloc(pool);
   if (packet == nullptr) return nullptr;
-  packet->pkt_len = packet->data_len = static_cast<uint16_t>(bytes.size());
-  std::memcpy(BytesOf(packet).data(), bytes.data(), bytes.size());
+  packet->pkt_len = packet->data_len = static_cast<uint16_t>(size);
+  std::ranges::copy(rest, std::ranges::copy(head, BytesOf(packet).begin()).out);
   return packet;
 }
 

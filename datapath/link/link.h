@@ -2,59 +2,77 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "datapath/eal/dpdk.h"
 #include "protocol/counters.h"
+#include "protocol/roce/base/port.h"
 #include "protocol/time.h"
 #include "protocol/wire/ethernet.h"
 
 namespace verbsd::datapath {
 
-// One worker's queue on a link, through which it sends and receives Ethernet frames.
+class EthernetQueue;
+
+// Consecutive UDP payloads for the RoCE port that have one size, and arrived under the same
+// headers.
+struct PacketRun : wire::Envelope {
+  std::span<const Bytes> payloads;
+  // A UDP socket does not report the IPv4 identification, which the ICRC covers. The headers then
+  // have 0 there, and this is the likely value for the first payload.
+  std::optional<uint16_t> guessed_identification;
+};
+
+// One worker's queue on a link. It sends and receives RoCE packets in runs, so that what they have
+// in common is worked out once.
 class LinkQueue {
  public:
   // This limits the packets in flight to one host, from all workers. It is half the smallest
   // receive ring of any link, which leaves the rest for the host's own requests and for ACKs.
   static constexpr uint32_t kPathWindow = 384;
 
-  // How the link shares its NIC with the kernel's network stack.
-  enum class Kind : uint8_t {
-    kSharedNic,  // The kernel has the rest of the interface's traffic, which we never see.
-    kOwnedNic,   // The kernel gets only the frames that we pass to it.
-    kKernelUdp,  // The kernel routes and frames our datagrams. The link computes their ICRCs, and
-                 // on receipt makes up the MAC addresses and the IPv4 identification.
-  };
-
+  // The interface that the queue serves. The bytes that it is given last until the call returns.
   class Client {
    public:
     virtual ~Client() = default;
 
-    // The bytes last until this returns. The flag says that the NIC has checked the TCP or UDP sum.
-    virtual void OnFrame(Bytes frame, bool l4_checksum_verified) = 0;
+    // Returns false if the interface has no RoCE device.
+    virtual bool OnRun(const PacketRun& run) = 0;
     virtual PortCounters& counters() = 0;
     virtual Time now() const = 0;
+
+    // Only an EthernetQueue calls the rest.
+
+    // Takes a frame that is not RoCE, for the reason `drop`. Returns false if nobody wants it.
+    virtual bool OnOtherFrame(Bytes frame, PortCounter drop, bool l4_checksum_verified) = 0;
+    // Sets the addresses in a frame's header. Returns false if the next hop's is not known yet.
+    virtual bool Address(const wire::IpAddress& destination, wire::EthernetHeader& header) = 0;
+    // Keeps such a frame until the next hop is known.
+    virtual void AwaitNextHop(const wire::IpAddress& destination, rte_mbuf* frame) = 0;
+    virtual rte_mempool* pool() const = 0;
   };
 
-  explicit LinkQueue(Kind kind) : kind_(kind) {}
+  LinkQueue() = default;
   LinkQueue(LinkQueue&&) = delete;
   virtual ~LinkQueue() = default;
 
-  Kind kind() const { return kind_; }
   // This must be called before any of the methods below.
   void Attach(Client& client) { client_ = &client; }
+  // Returns null if the kernel does the framing.
+  virtual EthernetQueue* ethernet() { return nullptr; }
 
-  // Passes a burst of frames to the client, and returns whether there was any work.
+  // Passes a burst of packets to the client, and returns whether there was any work.
   virtual bool Receive() = 0;
   // Returns true if the last Receive emptied the queue, and another would cost a system call.
   virtual bool is_drained() const { return false; }
-  // Takes ownership of at most kBurst frames, and counts those that it cannot send.
-  virtual void Transmit(std::span<rte_mbuf*> frames) = 0;
-  // Only a link of Kind::kOwnedNic does this. The others drop the frame.
-  virtual void PassToKernel(Bytes /*frame*/) {}
-  virtual bool offloads_tcp_checksum() const { return false; }
+
+  // Returns the sink for a flow's packets, which lasts until the next Open or Flush.
+  virtual roce::PacketSink& Open(const wire::Flow& flow, wire::Service service) = 0;
+  // Ends a burst, and sends its packets. If `more` follow at once, some may wait for the next call.
+  virtual void Flush(bool more) = 0;
 
   // Retries the frames that could not be sent. If it returns false, some may still be waiting, so
   // the worker must sleep only briefly.
@@ -73,13 +91,8 @@ class LinkQueue {
  protected:
   Client& client() const { return *client_; }
   void Count(PortCounter counter, uint64_t amount = 1) { client_->counters().Add(counter, amount); }
-  // Passes frames from a DPDK driver to the client, and frees them.
-  void DeliverFrames(std::span<rte_mbuf*> frames);
-  // Counts and frees frames that could not be sent.
-  void Discard(std::span<rte_mbuf*> frames);
 
  private:
-  Kind kind_;
   Client* client_ = nullptr;
 };
 

@@ -27,7 +27,7 @@ void Relay::Push(std::span<rte_mbuf*> frames) {
 
 unsigned Relay::size() const { return rte_ring_count(ring_); }
 
-bool Relay::Drain(LinkQueue& queue, PortCounters& counters) {
+bool Relay::Drain(EthernetQueue& queue, PortCounters& counters) {
   if (lost_ != 0) counters.Add(PortCounter::kDropQueueFull, lost_.exchange(0));
   std::array<rte_mbuf*, kBurst> room;
   const std::span<rte_mbuf*> frames = Dequeue(ring_, room);

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <span>
 
-#include "datapath/link/link.h"
+#include "datapath/link/ethernet_queue.h"
 #include "datapath/os/posix.h"
 
 struct rte_ring;
@@ -25,7 +25,7 @@ class Relay {
   unsigned size() const;
   int wake_fd() const { return wake_.get(); }
   // Transmits a burst on the worker's own queue, and returns whether there was any.
-  bool Drain(LinkQueue& queue, PortCounters& counters);
+  bool Drain(EthernetQueue& queue, PortCounters& counters);
 
  private:
   rte_ring* ring_;
@@ -34,9 +34,9 @@ class Relay {
 };
 
 // The queue of a worker for which the NIC has none. Other workers send and receive for it.
-class RelayQueue final : public LinkQueue {
+class RelayQueue final : public EthernetQueue {
  public:
-  RelayQueue(Kind kind, Relay& relay) : LinkQueue(kind), relay_(relay) {}
+  explicit RelayQueue(Relay& relay) : relay_(relay) {}
 
   bool Receive() override { return false; }
   void Transmit(std::span<rte_mbuf*> frames) override { relay_.Push(frames); }

@@ -24,16 +24,13 @@ void Inbox::Wake() {
   if (asleep_.exchange(false)) eventfd_write(wake_fd_.get(), 1);
 }
 
-void Mailbox::Post(size_t worker, DeviceId device, rte_mbuf* datagram, uint32_t note) {
+void Mailbox::Post(size_t worker, DeviceId device, uint32_t note, Bytes head, Bytes rest) {
+  rte_mbuf* datagram = CopyToBuffer(pool_, head, rest);
+  if (datagram == nullptr) return Count(device, PortCounter::kDropNoBuffer);
   if (outboxes_[worker].size() == kBurst) Flush(worker);
   datagram->port = device;
   datagram->hash.usr = note;
   outboxes_[worker].push_back(datagram);
-}
-
-void Mailbox::PostCopy(size_t worker, DeviceId device, Bytes datagram, uint32_t note) {
-  if (rte_mbuf* copy = CopyToBuffer(pool_, datagram)) return Post(worker, device, copy, note);
-  Count(device, PortCounter::kDropNoBuffer);
 }
 
 void Mailbox::Flush() {

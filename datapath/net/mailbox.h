@@ -55,9 +55,8 @@ class Mailbox {
   // Datagrams that are still on their way to the device will be dropped.
   void Remove(DeviceId device) { recipients_.erase(device); }
 
-  // Takes ownership of the buffer.
-  void Post(size_t worker, DeviceId device, rte_mbuf* datagram, uint32_t note);
-  void PostCopy(size_t worker, DeviceId device, Bytes datagram, uint32_t note);
+  // Copies a datagram, which may be in two parts.
+  void Post(size_t worker, DeviceId device, uint32_t note, Bytes head, Bytes rest = {});
   void Flush();
   // Hands what is in this worker's inbox to the recipients, and returns whether there was any.
   bool Receive();
@@ -75,7 +74,7 @@ class Mailbox {
 
 // A QP's number determines its worker, so any worker knows where a packet belongs.
 inline size_t WorkerOfQp(wire::QpNumber number, size_t worker_count) {
-  return ToInteger(number) % worker_count;
+  return ToInteger(number) % static_cast<uint32_t>(worker_count);
 }
 
 }  // namespace verbsd::datapath

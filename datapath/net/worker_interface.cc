@@ -33,7 +33,7 @@ void WorkerInterface::SetState(const InterfaceState& state) {
 }
 
 void WorkerInterface::SetLink(LinkQueue* link) {
-  SendBurst();
+  if (link_ != nullptr) link_->Flush(false);
   link_watches_.clear();
   link_ = link;
   if (link == nullptr) return;
@@ -45,47 +45,36 @@ void WorkerInterface::SetLink(LinkQueue* link) {
 }
 
 void WorkerInterface::Send(const wire::IpAddress& destination, rte_mbuf* datagram) {
-  if (link_ == nullptr) return Discard(datagram, PortCounter::kDropNoNeighbour);
-  rte_pktmbuf_prepend(datagram, sizeof(wire::EthernetHeader));
-  MutableBytes frame = BytesOf(datagram);
-  Put(frame,
-      wire::EthernetHeader{.source = state_.mac, .ether_type = wire::EtherTypeOf(destination)});
+  if (ethernet() == nullptr) return Discard(datagram, PortCounter::kDropNoNeighbour);
+  if (!state_.up) return Discard(datagram, PortCounter::kDropTxFailed);
+  ethernet()->SendDatagram(destination, datagram);
+}
 
-  if (link_->kind() == LinkQueue::Kind::kKernelUdp) return AddToBurst(datagram, {});
-  if (const auto* known = neighbours_.Find(destination)) return AddToBurst(datagram, *known);
-  if (const auto implied = wire::ImpliedMac(destination)) return AddToBurst(datagram, *implied);
-  // Frames for hosts that never answer may take only a third of the worker's buffers.
+bool WorkerInterface::Address(const wire::IpAddress& destination, wire::EthernetHeader& header) {
+  const wire::MacAddress* known = neighbours_.Find(destination);
+  const auto next_hop = known != nullptr ? *known : wire::ImpliedMac(destination);
+  header = {next_hop.value_or(wire::MacAddress{}), state_.mac, wire::EtherTypeOf(destination)};
+  return next_hop.has_value();
+}
+
+// Frames for hosts that never answer may take only a third of the worker's buffers.
+void WorkerInterface::AwaitNextHop(const wire::IpAddress& destination, rte_mbuf* frame) {
   const size_t limit = set_.buffers_ / 3 / set_.interfaces_.size();
-  if (!neighbours_.TryQueue(destination, datagram, limit)) {
-    Discard(datagram, PortCounter::kDropNoNeighbour);
+  if (!neighbours_.TryQueue(destination, frame, limit)) {
+    Discard(frame, PortCounter::kDropNoNeighbour);
   }
 }
 
 void WorkerInterface::SetNeighbour(const wire::IpAddress& destination,
                                    const std::optional<wire::MacAddress>& mac) {
   for (rte_mbuf* frame : neighbours_.Update(destination, mac)) {
-    if (mac) {
-      AddToBurst(frame, *mac);
+    if (mac && ethernet() != nullptr && state_.up) {
+      std::ranges::copy(*mac, BytesOf(frame).begin());
+      ethernet()->SendFrame(frame);
     } else {
-      Discard(frame, PortCounter::kDropNoNeighbour);
+      Discard(frame, mac ? PortCounter::kDropTxFailed : PortCounter::kDropNoNeighbour);
     }
   }
-}
-
-void WorkerInterface::AddToBurst(rte_mbuf* frame, const wire::MacAddress& next_hop) {
-  std::ranges::copy(next_hop, BytesOf(frame).begin());
-  if (outgoing_.size() == kBurst) SendBurst();
-  outgoing_.push_back(frame);
-}
-
-void WorkerInterface::SendBurst() {
-  if (outgoing_.empty()) return;
-  if (link_ != nullptr && state_.up) {
-    link_->Transmit({outgoing_.data(), outgoing_.size()});
-  } else {
-    for (rte_mbuf* frame : outgoing_) Discard(frame, PortCounter::kDropTxFailed);
-  }
-  outgoing_.clear();
 }
 
 void WorkerInterface::Discard(rte_mbuf* packet, PortCounter reason) {
@@ -93,12 +82,14 @@ void WorkerInterface::Discard(rte_mbuf* packet, PortCounter reason) {
   rte_pktmbuf_free(packet);
 }
 
-void WorkerInterface::OnFrame(Bytes frame, bool l4_checksum_verified) {
-  const Bytes ip = wire::IpDatagramOf(frame);
-  for (Protocol& protocol : protocols_) {
-    if (protocol.OnDatagram(ip, l4_checksum_verified)) return;
-  }
-  link_->PassToKernel(frame);
+bool WorkerInterface::OnRun(const PacketRun& run) {
+  return std::ranges::any_of(protocols_, [&](Protocol& protocol) { return protocol.OnRun(run); });
+}
+
+bool WorkerInterface::OnOtherFrame(Bytes frame, PortCounter drop, bool l4_checksum_verified) {
+  return std::ranges::any_of(protocols_, [&](Protocol& protocol) {
+    return protocol.OnOtherDatagram(wire::IpDatagramOf(frame), drop, l4_checksum_verified);
+  });
 }
 
 PortCounters& WorkerInterface::counters() {
@@ -106,6 +97,8 @@ PortCounters& WorkerInterface::counters() {
 }
 
 Time WorkerInterface::now() const { return set_.loop_.now(); }
+
+rte_mempool* WorkerInterface::pool() const { return set_.pool_; }
 
 bool InterfaceSet::Receive(bool poll_all) {
   const bool skip_drained = !poll_all && loop_.now() < skip_drained_until_;
@@ -120,10 +113,10 @@ bool InterfaceSet::Receive(bool poll_all) {
   return worked;
 }
 
-void InterfaceSet::Flush() {
+void InterfaceSet::Flush(bool more) {
   for (WorkerInterface& interface : interfaces_) {
     for (WorkerInterface::Protocol& protocol : interface.protocols_) protocol.EndBurst();
-    interface.SendBurst();
+    if (interface.link_ != nullptr) interface.link_->Flush(more);
   }
 }
 

@@ -6,7 +6,7 @@
 
 #include <absl/container/flat_hash_set.h>
 
-#include "datapath/link/link.h"
+#include "datapath/link/ethernet_queue.h"
 #include "datapath/net/neighbour_cache.h"
 #include "datapath/os/event_loop.h"
 #include "protocol/wire/udp_ip.h"
@@ -30,16 +30,18 @@ struct InterfaceState {
 
 class InterfaceSet;
 
-// One worker's side of a network interface, which devices of either transport share. It frames IP
-// datagrams for the link, and offers those that arrive to RoCE, then TCP, then the kernel.
+// One worker's side of a network interface, which devices of either transport share. It finds next
+// hops for the link, and offers what arrives to RoCE, then TCP, then the kernel.
 class WorkerInterface final : public ListHook<WorkerInterface>, private LinkQueue::Client {
  public:
   // A device's protocol on this interface. It detaches itself when it is destroyed.
   class Protocol : public ListHook<Protocol> {
    public:
     virtual ~Protocol() = default;
-    // Returns false if the datagram is for someone else. The bytes last until it returns.
-    virtual bool OnDatagram(Bytes ip, bool l4_checksum_verified) = 0;
+    // Both return false if the packets are for someone else. The bytes last until they return.
+    virtual bool OnRun(const PacketRun& /*run*/) { return false; }
+    // This takes a datagram that is not RoCE, for the reason `drop`.
+    virtual bool OnOtherDatagram(Bytes ip, PortCounter drop, bool l4_checksum_verified) = 0;
     virtual void EndBurst() {}
     virtual PortCounters& counters() = 0;
   };
@@ -53,6 +55,7 @@ class WorkerInterface final : public ListHook<WorkerInterface>, private LinkQueu
   }
   // An interface with no link reaches only this host.
   LinkQueue* link() const { return link_; }
+  EthernetQueue* ethernet() const { return link_ != nullptr ? link_->ethernet() : nullptr; }
   void SetLink(LinkQueue* link);
   List<Protocol>& protocols() { return protocols_; }
   // The link's own drops go in the counters of the first protocol.
@@ -62,16 +65,17 @@ class WorkerInterface final : public ListHook<WorkerInterface>, private LinkQueu
 
   // Takes a buffer that starts at the IP header, and queues it for the next hop.
   void Send(const wire::IpAddress& destination, rte_mbuf* datagram);
-  // Counts and frees a packet that cannot be sent.
-  void Discard(rte_mbuf* packet, PortCounter reason);
 
  private:
   friend class InterfaceSet;
 
-  void OnFrame(Bytes frame, bool l4_checksum_verified) override;
+  bool OnRun(const PacketRun& run) override;
+  bool OnOtherFrame(Bytes frame, PortCounter drop, bool l4_checksum_verified) override;
+  bool Address(const wire::IpAddress& destination, wire::EthernetHeader& header) override;
+  void AwaitNextHop(const wire::IpAddress& destination, rte_mbuf* frame) override;
   Time now() const override;
-  void AddToBurst(rte_mbuf* frame, const wire::MacAddress& next_hop);
-  void SendBurst();
+  rte_mempool* pool() const override;
+  void Discard(rte_mbuf* packet, PortCounter reason);
 
   InterfaceSet& set_;
   InterfaceState state_;
@@ -81,7 +85,6 @@ class WorkerInterface final : public ListHook<WorkerInterface>, private LinkQueu
   bool link_signalled_ = false;
   List<Protocol> protocols_;
   NeighbourCache neighbours_;
-  Burst outgoing_;
   PortCounters unreported_counters_;  // These stand in while no protocol is attached.
 };
 
@@ -104,15 +107,17 @@ struct WorkerDevice {
 // All of one worker's interfaces, as its poll loop sees them.
 class InterfaceSet {
  public:
-  InterfaceSet(EventLoop& loop, size_t packet_buffers) : loop_(loop), buffers_(packet_buffers) {}
+  // `buffers` is this worker's share of the pool.
+  InterfaceSet(EventLoop& loop, rte_mempool* pool, size_t buffers)
+      : loop_(loop), pool_(pool), buffers_(buffers) {}
 
   // Takes a burst from each link, and returns whether any had work. Polling an empty socket costs a
   // system call, so unless `poll_all` is set, a link that was just found empty is skipped.
   bool Receive(bool poll_all);
   // Tells Receive that the links are empty, except those whose descriptors have signalled.
   void AssumeDrained() { skip_drained_until_ = loop_.now() + kDrainedTime; }
-  // Hands each link the frames that were queued during the burst.
-  void Flush();
+  // Has each link send the packets of the burst. See LinkQueue::Flush.
+  void Flush(bool more);
   // Retries what the links could not send, and returns false if any frames are still waiting.
   bool TryFinishTransmit();
   // Returns when the worker must wake even if no descriptor signals.
@@ -124,6 +129,7 @@ class InterfaceSet {
   static constexpr Duration kDrainedTime = std::chrono::microseconds(20);
 
   EventLoop& loop_;
+  rte_mempool* pool_;
   size_t buffers_;
   List<WorkerInterface> interfaces_;
   Time skip_drained_until_{};

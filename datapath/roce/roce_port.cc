@@ -1,11 +1,19 @@
 #include "datapath/roce/roce_port.h"
 
-#include "datapath/eal/mbuf.h"
 #include "datapath/queues/scheduler.h"
 #include "datapath/roce/roce_qp.h"
 #include "protocol/wire/icrc.h"
 
 namespace verbsd::datapath {
+namespace {
+
+// Two MADs in one datagram are a GSO probe that was not segmented. See link/socket/gso_peers.h.
+bool IsUncutProbe(const wire::Packet& packet) {
+  return packet.destination_qp == wire::kGeneralServicesQp &&
+         packet.payload.size() > 2 * sizeof(wire::Mad);
+}
+
+}  // namespace
 
 RocePort::RocePort(RoceDemux& demux, const WorkerDevice& device, const Options& options,
                    MessageQueue<ReceivedMad>& mads)
@@ -21,10 +29,7 @@ RocePort::RocePort(RoceDemux& demux, const WorkerDevice& device, const Options& 
   interface_.protocols().push_front(*this);
 }
 
-RocePort::~RocePort() {
-  mailbox_.Remove(id_);
-  rte_pktmbuf_free(reserved_);
-}
+RocePort::~RocePort() { mailbox_.Remove(id_); }
 
 void RocePort::Add(RoceQp& qp) { qps_[qp.spec().number] = &qp; }
 
@@ -70,74 +75,93 @@ roce::bulk::Pool* RocePort::BulkPoolFor(const wire::IpAddress& host) {
 
 // Sending.
 
-MutableBytes RocePort::Reserve(const wire::Flow& flow, size_t size) {
-  if (reserved_ == nullptr) reserved_ = rte_pktmbuf_alloc(mailbox_.pool());
-  if (reserved_ == nullptr) return MutableBytes(discarded_).first(size);
-  reserved_->pkt_len = reserved_->data_len = static_cast<uint16_t>(flow.header_size() + size);
-  return BytesOf(reserved_).last(size);
+roce::PacketWriter RocePort::Open(const wire::Flow& flow, wire::Service service,
+                                  size_t max_payload) {
+  LinkQueue* link = interface_.link();
+  if (link != nullptr && interface_.state().up && max_payload <= active_mtu() &&
+      !flow.destination.is_multicast() && LocalPortOf(flow.destination) == nullptr &&
+      !demux_.capture_.is_on()) {
+    return {link->Open(flow, service), flow, counters_};
+  }
+  detour_.flow = flow;
+  detour_.service = service;
+  return {*this, flow, counters_};
 }
 
-void RocePort::Commit(const wire::Flow& flow, wire::QpNumber destination_qp) {
-  rte_mbuf* packet = std::exchange(reserved_, nullptr);
-  if (packet == nullptr) return counters_.Add(PortCounter::kDropNoBuffer);
-  wire::EmitDatagramHeaders(flow, BytesOf(packet));
-  counters_.Add(PortCounter::kSentPkts);
-  counters_.Add(PortCounter::kSentBytes, packet->data_len);
-  demux_.capture_.OnSent(id_, BytesOf(packet));
+MutableBytes RocePort::Reserve(size_t size) {
+  detour_.size = size;
+  return MutableBytes(detour_.bytes).subspan(detour_.flow.header_size(), size);
+}
+
+void RocePort::Commit() {
+  const wire::Flow& flow = detour_.flow;
+  const Bytes headers = wire::EmitDatagramHeaders(flow, detour_.size, detour_.bytes);
+  const Bytes datagram = Bytes(detour_.bytes).first(headers.size() + detour_.size);
+  const Bytes payload = datagram.last(detour_.size);
+  demux_.capture_.OnSent(id_, datagram);
 
   if (flow.destination.is_multicast()) {
-    if (interface_.state().groups.contains(flow.destination)) ForwardToAllWorkers(BytesOf(packet));
-    if (interface_.link() == nullptr) return rte_pktmbuf_free(packet);
+    if (interface_.state().groups.contains(flow.destination)) ForwardToAllWorkers(headers, payload);
+    if (interface_.link() == nullptr) return;
   } else if (const RocePort* local = LocalPortOf(flow.destination)) {
     counters_.Add(PortCounter::kLocalPkts);
-    const size_t worker = WorkerOfQp(destination_qp, mailbox_.worker_count());
-    return mailbox_.Post(worker, local->id_, packet, ToInteger(flow.source_qp));
+    Bytes bth = payload;
+    const size_t worker = WorkerOfQp(Take<wire::Bth>(bth).destination_qp, mailbox_.worker_count());
+    return mailbox_.Post(worker, local->id_, ToInteger(flow.source_qp), datagram);
   }
-  SendOnLink(flow.destination, packet);
+  CopyToLink(payload);
 }
 
-void RocePort::SendOnLink(const wire::IpAddress& destination, rte_mbuf* packet) {
-  if (const LinkQueue* link = interface_.link()) {
-    // The interface's MTU can shrink under a QP, and the kernel would drop these silently.
-    if (packet->data_len > active_mtu() + wire::kMaxOverhead) {
-      return interface_.Discard(packet, PortCounter::kDropTxFailed);
-    }
-    if (link->kind() != LinkQueue::Kind::kKernelUdp) wire::SealIcrc(BytesOf(packet));
+void RocePort::CopyToLink(Bytes udp_payload) {
+  if (interface_.link() == nullptr) return counters_.Add(PortCounter::kDropNoNeighbour);
+  // The interface's MTU can shrink under a QP, and the kernel would drop these silently.
+  const size_t size = detour_.flow.header_size() + udp_payload.size();
+  if (!interface_.state().up || size > active_mtu() + wire::kMaxOverhead) {
+    return counters_.Add(PortCounter::kDropTxFailed);
   }
-  interface_.Send(destination, packet);
-}
-
-void RocePort::ForwardToAllWorkers(Bytes datagram) {
-  for (size_t worker = 0; worker < mailbox_.worker_count(); ++worker) {
-    mailbox_.PostCopy(worker, id_, datagram, 0);
-  }
+  roce::PacketSink& sink = interface_.link()->Open(detour_.flow, detour_.service);
+  std::ranges::copy(udp_payload, sink.Reserve(udp_payload.size()).begin());
+  sink.Commit();
 }
 
 // Receiving.
 
-bool RocePort::OnDatagram(Bytes ip, bool /*l4_checksum_verified*/) {
-  wire::Datagram datagram;
-  Drop drop = wire::ParseDatagram(ip, datagram);
-  if (drop && interface_.link()->kind() == LinkQueue::Kind::kOwnedNic) return false;
-  wire::Packet packet;
-  if (!drop) drop = Check(datagram, packet);
+bool RocePort::OnRun(const PacketRun& run) {
+  const Drop bad_addresses = CheckAddresses(run.flow);
+  const wire::Icrc icrc(run.headers);
+  std::optional<uint16_t> guess = run.guessed_identification;
+  const auto has_good_icrc = [&](Bytes payload) {
+    if (!guess) return icrc.Verify(payload);
+    const std::optional<uint16_t> found = icrc.FindIdentification(payload, *guess);
+    guess = found.value_or(*guess) + 1;
+    return found.has_value();
+  };
 
-  if (drop) {
-    counters_.Add(*drop);
-    demux_.capture_.OnArrival(id_, Capture::Kind::kDropped, ip);
-  } else if (datagram.flow.destination.is_multicast()) {
-    ForwardToAllWorkers(datagram.whole);
-  } else if (const size_t worker = WorkerOfQp(packet.destination_qp, mailbox_.worker_count());
-             worker != mailbox_.worker()) {
-    mailbox_.PostCopy(worker, id_, datagram.whole, 0);
-  } else {
-    Deliver(datagram, packet);
+  wire::Packet packet;
+  for (const Bytes payload : run.payloads) {
+    Drop drop = bad_addresses ? bad_addresses : wire::ParsePacket(payload, packet);
+    if (!drop && !has_good_icrc(payload)) {
+      drop = IsUncutProbe(packet) ? PortCounter::kDropUncutProbe : PortCounter::kDropBadIcrc;
+    }
+    if (drop) {
+      counters_.Add(*drop);
+      demux_.capture_.OnArrival(id_, Capture::Kind::kDropped, run.headers, payload);
+    } else {
+      Steer(run, payload, packet);
+    }
   }
   return true;
 }
 
-Drop RocePort::Check(const wire::Datagram& datagram, wire::Packet& packet) {
-  const wire::Flow& flow = datagram.flow;
+// A link that shares its NIC lets only RoCE through, so there this is a damaged packet of ours.
+bool RocePort::OnOtherDatagram(Bytes ip, PortCounter drop, bool /*l4_checksum_verified*/) {
+  if (interface_.ethernet()->owns_nic()) return false;
+  counters_.Add(drop);
+  demux_.capture_.OnArrival(id_, Capture::Kind::kDropped, ip);
+  return true;
+}
+
+Drop RocePort::CheckAddresses(const wire::Flow& flow) {
   if (!Owns(flow.destination) && !interface_.state().groups.contains(flow.destination)) {
     return PortCounter::kDropForeignAddress;
   }
@@ -146,17 +170,23 @@ Drop RocePort::Check(const wire::Datagram& datagram, wire::Packet& packet) {
   }
   // A packet from the wire may not claim one of our own addresses.
   if (LocalPortOf(flow.source) != nullptr) return PortCounter::kDropWrongPeer;
-  if (const Drop drop = wire::ParsePacket(datagram.udp_payload, packet)) return drop;
+  return {};
+}
 
-  // A UDP socket does not show the IPv4 identification field, which the ICRC covers.
-  const bool icrc_ok = interface_.link()->kind() == LinkQueue::Kind::kKernelUdp
-                           ? wire::VerifyIcrcOfAnyIdentification(datagram.whole)
-                           : wire::VerifyIcrc(datagram.whole);
-  if (icrc_ok) return {};
-  // Two MADs in one datagram are a GSO probe that was not segmented. See link/socket/gso_peers.h.
-  const bool two_mads = packet.destination_qp == wire::kGeneralServicesQp &&
-                        packet.payload.size() > 2 * sizeof(wire::Mad);
-  return two_mads ? PortCounter::kDropUncutProbe : PortCounter::kDropBadIcrc;
+void RocePort::Steer(const wire::Envelope& envelope, Bytes udp_payload,
+                     const wire::Packet& packet) {
+  if (envelope.flow.destination.is_multicast()) {
+    return ForwardToAllWorkers(envelope.headers, udp_payload);
+  }
+  const size_t worker = WorkerOfQp(packet.destination_qp, mailbox_.worker_count());
+  if (worker == mailbox_.worker()) return Deliver(envelope, udp_payload, packet);
+  mailbox_.Post(worker, id_, 0, envelope.headers, udp_payload);
+}
+
+void RocePort::ForwardToAllWorkers(Bytes headers, Bytes udp_payload) {
+  for (size_t worker = 0; worker < mailbox_.worker_count(); ++worker) {
+    mailbox_.Post(worker, id_, 0, headers, udp_payload);
+  }
 }
 
 // The datagram was made by this daemon, or another worker has already checked it.
@@ -164,20 +194,24 @@ void RocePort::OnForwarded(Bytes ip, uint32_t source_qp) {
   wire::Datagram datagram;
   wire::Packet packet;
   Drop drop = wire::ParseDatagram(ip, datagram);
-  if (!drop) drop = wire::ParsePacket(datagram.udp_payload, packet);
+  if (!drop) drop = wire::ParsePacket(datagram.payload, packet);
   if (drop) return counters_.Add(*drop);
   if (datagram.flow.destination.is_multicast()) return DeliverMulticast(datagram, packet);
   datagram.flow.source_qp = wire::QpNumber{source_qp};
-  Deliver(datagram, packet);
+  Deliver(datagram, datagram.payload, packet);
 }
 
-void RocePort::Deliver(const wire::Datagram& datagram, const wire::Packet& packet) {
-  CountArrival(datagram);
-  if (packet.destination_qp == wire::kGeneralServicesQp) {
-    if (const Drop drop = DeliverMad(datagram, packet)) counters_.Add(*drop);
+void RocePort::Deliver(const wire::Envelope& envelope, Bytes udp_payload,
+                       const wire::Packet& packet) {
+  CountArrival(envelope, udp_payload);
+  if (RoceQp* open = demux_.receiver_;
+      open != nullptr && open->spec().number == packet.destination_qp && &open->port() == this) {
+    open->Receive(envelope, udp_payload, packet);
+  } else if (packet.destination_qp == wire::kGeneralServicesQp) {
+    if (const Drop drop = DeliverMad(envelope.flow, packet)) counters_.Add(*drop);
   } else if (RoceQp* qp = FindQp(packet.destination_qp)) {
-    demux_.DeliverTo(*qp, datagram, packet);
-  } else if (time_wait_.Answer(demux_.loop_.now(), datagram.flow, packet, *this)) {
+    demux_.BatchFor(*qp).Receive(envelope, udp_payload, packet);
+  } else if (time_wait_.Answer(demux_.loop_.now(), envelope.flow, packet, *this)) {
     counters_.Add(PortCounter::kDuplicateRequest);
   } else {
     counters_.Add(PortCounter::kDropUnknownQp);
@@ -190,30 +224,31 @@ void RocePort::DeliverMulticast(const wire::Datagram& datagram, const wire::Pack
   const bool wanted =
       packet.destination_qp == wire::kMulticastQp && interface_.state().groups.contains(group);
   if (mailbox_.worker() == 0) {
-    CountArrival(datagram);
+    CountArrival(datagram, datagram.payload);
     if (!wanted) counters_.Add(PortCounter::kDropUnknownQp);
   }
   const auto members = members_.find(group);
   if (!wanted || members == members_.end()) return;
-  for (RoceQp* qp : members->second) demux_.DeliverTo(*qp, datagram, packet);
+  for (RoceQp* qp : members->second)
+    demux_.BatchFor(*qp).Receive(datagram, datagram.payload, packet);
 }
 
-Drop RocePort::DeliverMad(const wire::Datagram& datagram, const wire::Packet& packet) {
+Drop RocePort::DeliverMad(const wire::Flow& flow, const wire::Packet& packet) {
   constexpr size_t kMaxWaitingMads = 2048;
   if (packet.service != wire::Service::kUd) return PortCounter::kDropWrongService;
   if (packet.deth.qkey != wire::kGeneralServicesQkey) return PortCounter::kDropBadQkey;
   if (packet.payload.size() != sizeof(wire::Mad)) return PortCounter::kDropBadMad;
   Bytes payload = packet.payload;
-  if (mads_.Post({datagram.flow, Take<wire::Mad>(payload)}, kMaxWaitingMads)) return {};
+  if (mads_.Post({flow, Take<wire::Mad>(payload)}, kMaxWaitingMads)) return {};
   return PortCounter::kDropQueueFull;
 }
 
-void RocePort::CountArrival(const wire::Datagram& datagram) {
+void RocePort::CountArrival(const wire::Envelope& envelope, Bytes udp_payload) {
   counters_.Add(PortCounter::kRcvdPkts);
-  counters_.Add(PortCounter::kRcvdBytes, datagram.whole.size());
+  counters_.Add(PortCounter::kRcvdBytes, envelope.headers.size() + udp_payload.size());
   Capture& capture = demux_.capture_;
-  if (!capture.is_on() || Owns(datagram.flow.source)) return;
-  capture.OnArrival(id_, Capture::Kind::kReceived, datagram.whole);
+  if (!capture.is_on() || Owns(envelope.flow.source)) return;
+  capture.OnArrival(id_, Capture::Kind::kReceived, envelope.headers, udp_payload);
 }
 
 RocePort* RoceDemux::PortOwning(const wire::IpAddress& address) {
@@ -228,14 +263,14 @@ bool RoceDemux::IsInTimeWait(wire::QpNumber qp) const {
   return std::ranges::any_of(ports_, [&](const RocePort& port) { return port.IsInTimeWait(qp); });
 }
 
-void RoceDemux::DeliverTo(RoceQp& qp, const wire::Datagram& datagram, const wire::Packet& packet) {
+RoceQp& RoceDemux::BatchFor(RoceQp& qp) {
   if (receiver_ != &qp) {
     EndReceiveBatch();
     receiver_ = &qp;
     // The application is likely to post an answer.
     qp.context().scheduler().StartPolling(qp.context());
   }
-  qp.Receive(datagram, packet);
+  return qp;
 }
 
 void RoceDemux::EndReceiveBatch() {

@@ -24,11 +24,12 @@ struct ReceivedMad {
   wire::Mad mad;
 };
 
-// One worker's side of a RoCE device's port. It adds the IP and UDP headers and the ICRC to what
-// its QPs send, and checks what arrives and delivers it to a QP. A packet for an address of this
-// daemon goes through the mailbox and not the link, and so needs no ICRC.
+// One worker's side of a RoCE device's port. It chooses the route for what its QPs send, and
+// checks what arrives and delivers it to a QP. A packet for an address of this daemon goes through
+// the mailbox and not the link, and so needs no ICRC.
 class RocePort final : public roce::Port,
                        public ListHook<RocePort>,
+                       private roce::PacketSink,
                        private WorkerInterface::Protocol,
                        private Mailbox::Recipient {
  public:
@@ -53,27 +54,32 @@ class RocePort final : public roce::Port,
   std::vector<RoceQp*>& MembersOf(const wire::IpAddress& group) { return members_[group]; }
   void Detach(RoceQp& qp, const wire::IpAddress& group);
 
+  roce::PacketWriter Open(const wire::Flow& flow, wire::Service service,
+                          size_t max_payload) override;
   std::shared_ptr<roce::PathWindow> WindowTo(const wire::IpAddress& host) override;
   roce::bulk::Pool* BulkPoolFor(const wire::IpAddress& host) override;
   bool uses_ecn() const override { return options_.ecn; }
+  bool prefers_equal_sizes() const override { return interface_.ethernet() == nullptr; }
   uint32_t active_mtu() const override { return interface_.state().active_mtu; }
 
  private:
   // Returns the port of this daemon that has the address, or null.
   RocePort* LocalPortOf(const wire::IpAddress& address);
 
-  MutableBytes Reserve(const wire::Flow& flow, size_t size) override;
-  void Commit(const wire::Flow& flow, wire::QpNumber destination_qp) override;
-  void SendOnLink(const wire::IpAddress& destination, rte_mbuf* packet);
-  void ForwardToAllWorkers(Bytes datagram);
+  MutableBytes Reserve(size_t size) override;
+  void Commit() override;
+  void CopyToLink(Bytes udp_payload);
 
-  bool OnDatagram(Bytes ip, bool l4_checksum_verified) override;
+  bool OnRun(const PacketRun& run) override;
+  bool OnOtherDatagram(Bytes ip, PortCounter drop, bool l4_checksum_verified) override;
   void OnForwarded(Bytes ip, uint32_t source_qp) override;
-  Drop Check(const wire::Datagram& datagram, wire::Packet& packet);
-  void Deliver(const wire::Datagram& datagram, const wire::Packet& packet);
+  Drop CheckAddresses(const wire::Flow& flow);
+  void Steer(const wire::Envelope& envelope, Bytes udp_payload, const wire::Packet& packet);
+  void ForwardToAllWorkers(Bytes headers, Bytes udp_payload);
+  void Deliver(const wire::Envelope& envelope, Bytes udp_payload, const wire::Packet& packet);
   void DeliverMulticast(const wire::Datagram& datagram, const wire::Packet& packet);
-  Drop DeliverMad(const wire::Datagram& datagram, const wire::Packet& packet);
-  void CountArrival(const wire::Datagram& datagram);
+  Drop DeliverMad(const wire::Flow& flow, const wire::Packet& packet);
+  void CountArrival(const wire::Envelope& envelope, Bytes udp_payload);
 
   RoceDemux& demux_;
   Mailbox& mailbox_;
@@ -89,9 +95,13 @@ class RocePort final : public roce::Port,
   roce::bulk::Pool bulk_pool_;
   absl::flat_hash_map<wire::IpAddress, std::weak_ptr<roce::PathWindow>> windows_;
 
-  rte_mbuf* reserved_ = nullptr;
-  // A packet is built here, and then dropped, when no buffer is free.
-  std::array<uint8_t, wire::kMaxMtu + wire::kMaxOverhead> discarded_{};
+  // A packet that does not go straight to the link is built here, as a whole datagram.
+  struct {
+    wire::Flow flow;
+    wire::Service service{};
+    size_t size = 0;
+    std::array<uint8_t, wire::kMaxMtu + wire::kMaxOverhead> bytes{};
+  } detour_;
 };
 
 // What one worker's RoCE ports share: the way to each other, and the one open receive batch.
@@ -108,7 +118,8 @@ class RoceDemux {
  private:
   friend class RocePort;
 
-  void DeliverTo(RoceQp& qp, const wire::Datagram& datagram, const wire::Packet& packet);
+  // Makes the QP the one whose receive batch is open.
+  RoceQp& BatchFor(RoceQp& qp);
 
   EventLoop& loop_;
   Mailbox& mailbox_;

@@ -21,10 +21,11 @@ std::string RoceQp::peer() const {
   return address.is_unspecified() ? "" : address.ToString();
 }
 
-void RoceQp::Receive(const wire::Datagram& datagram, const wire::Packet& packet) {
-  context().capture().OnQp(subject(), Capture::Kind::kReceived, datagram.whole);
+void RoceQp::Receive(const wire::Envelope& envelope, Bytes udp_payload,
+                     const wire::Packet& packet) {
+  context().capture().OnQp(subject(), Capture::Kind::kReceived, envelope.headers, udp_payload);
   const Capture::QpScope scope(context().capture(), subject());
-  roce_.Receive(context().loop().now(), datagram, packet);
+  roce_.Receive(context().loop().now(), envelope, packet);
 }
 
 void RoceQp::EndReceiveBatch() {

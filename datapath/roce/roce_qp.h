@@ -22,7 +22,7 @@ class RoceQp final : public Qp {
 
   // The payloads of consecutive packets are written to memory together, and share one ACK. So
   // EndReceiveBatch must follow Receive before any other QP of the worker runs or receives.
-  void Receive(const wire::Datagram& datagram, const wire::Packet& packet);
+  void Receive(const wire::Envelope& envelope, Bytes udp_payload, const wire::Packet& packet);
   void EndReceiveBatch();
 
  private:

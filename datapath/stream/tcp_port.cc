@@ -40,7 +40,7 @@ bool TcpPort::OnDatagram(Bytes ip, bool l4_checksum_verified) {
     stack_.Receive(loop_.now(), datagram.whole, l4_checksum_verified);
   } else if (worker) {
     const uint32_t note = l4_checksum_verified ? uint32_t{kChecksumVerified} : 0;
-    mailbox_.PostCopy(*worker, device_.id, datagram.whole, note);
+    mailbox_.Post(*worker, device_.id, note, datagram.whole);
   }
   return worker.has_value();
 }
@@ -68,11 +68,10 @@ std::optional<size_t> TcpPort::WorkerOf(const tcp::Endpoints& ends) const {
 // again on the home worker. And the kernel may have older connections on a port that we listen on.
 bool TcpPort::ForwardUnmatched(const tcp::Endpoints& ends, Bytes datagram) {
   if (mailbox_.worker() != TcpSteering::kHomeWorker) {
-    mailbox_.PostCopy(TcpSteering::kHomeWorker, device_.id, datagram,
-                      kChecksumVerified | kDeclined);
+    mailbox_.Post(TcpSteering::kHomeWorker, device_.id, kChecksumVerified | kDeclined, datagram);
     return true;
   }
-  LinkQueue* link = device_.interface.link();
+  EthernetQueue* link = device_.interface.ethernet();
   if (shared_.steering.connections.contains(ends) || link == nullptr || datagram.size() > kMaxMtu) {
     return false;
   }
@@ -101,7 +100,7 @@ size_t TcpPort::mtu() const {
 }
 
 bool TcpPort::offloads_checksum() const {
-  const LinkQueue* link = device_.interface.link();
+  const EthernetQueue* link = device_.interface.ethernet();
   return link != nullptr && link->offloads_tcp_checksum();
 }
 

@@ -46,7 +46,10 @@ class TcpPort final : private WorkerInterface::Protocol,
   // These flags go with a segment from one worker to another.
   enum Note : uint32_t { kChecksumVerified = 1, kDeclined = 2 };
 
-  bool OnDatagram(Bytes ip, bool l4_checksum_verified) override;
+  bool OnOtherDatagram(Bytes ip, PortCounter /*drop*/, bool l4_checksum_verified) override {
+    return OnDatagram(ip, l4_checksum_verified);
+  }
+  bool OnDatagram(Bytes ip, bool l4_checksum_verified);
   void OnForwarded(Bytes ip, uint32_t note) override;
   void EndBurst() override;
   PortCounters& counters() override { return device_.counters.port; }

@@ -13,7 +13,7 @@
 namespace verbsd::datapath {
 
 WorkerParts::WorkerParts(rte_mempool* pool, std::deque<Inbox>& inboxes, size_t index)
-    : mailbox(inboxes, index, pool), interfaces(loop, pool->size / inboxes.size()) {}
+    : mailbox(inboxes, index, pool), interfaces(loop, pool, pool->size / inboxes.size()) {}
 
 bool WorkerParts::ReceivePackets(bool poll_all_links) {
   bool received = mailbox.Receive();
@@ -23,8 +23,8 @@ bool WorkerParts::ReceivePackets(bool poll_all_links) {
 }
 
 // Packets leave before events do, since an event may hand the core to the application.
-void WorkerParts::FinishBurst() {
-  interfaces.Flush();
+void WorkerParts::FinishBurst(bool more) {
+  interfaces.Flush(more);
   mailbox.Flush();
   scheduler.NotifyCqs(loop.now());
 }
@@ -95,7 +95,7 @@ bool Worker::RunBurst() {
     idle_.OnRequests(round.fetched, round.outstanding);
     worked = true;
   }
-  parts_.FinishBurst();
+  parts_.FinishBurst(/*more=*/parts_.scheduler.has_runnable_qps());
   load_.OnTurn(now, worked);
   return worked;
 }

@@ -23,8 +23,9 @@ struct WorkerParts {
   Context::Services services() { return {loop, scheduler, capture, staging}; }
   // Delivers a burst from the inbox and from each link, and returns whether there was any.
   bool ReceivePackets(bool poll_all_links);
-  // Sends the packets and the completion events that the burst has queued.
-  void FinishBurst();
+  // Sends the packets and the completion events that the burst has queued. With `more`, another
+  // burst follows at once.
+  void FinishBurst(bool more = false);
   // Delivers all the packets that are waiting.
   void DrainQueues();
 

@@ -16,9 +16,9 @@ void RcQp::OnModified(unsigned mask) {
   if (mask & IBV_QP_MAX_DEST_RD_ATOMIC) responder_.ResizeResources();
 }
 
-void RcQp::OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet& packet) {
+void RcQp::OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) {
   batch_time_ = now;
-  if (wire::EcnOf(datagram.flow.traffic_class) == wire::Ecn::kCe && packet.is(wire::kHasPayload) &&
+  if (wire::EcnOf(envelope.flow.traffic_class) == wire::Ecn::kCe && packet.is(wire::kHasPayload) &&
       !packet.is(wire::kBulkControl)) {
     OnCongestionMark(now);
   }

@@ -24,7 +24,7 @@ class RcQp final : public QueuePair {
 
  private:
   void OnModified(unsigned mask) override;
-  void OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet& packet) override;
+  void OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) override;
   void OnCnp(Time now) override;
   uint32_t SendPackets(Time now, uint32_t budget) override;
   void Abandon() override;

@@ -133,7 +133,7 @@ uint32_t Requester::Issue(Wqe& wqe, uint32_t budget) {
 
 // Long WRITEs and READs use the leg, as do later requests, which could otherwise overtake them.
 bulk::Sender* Requester::LegFor(const Wqe& wqe) {
-  const bool is_bulk = wqe.end - wqe.first >= bulk::Leg::kMinPackets && !wqe.request.is_send();
+  const bool is_bulk = wqe.end - wqe.first >= leg_.min_packets() && !wqe.request.is_send();
   if (!is_bulk && unacked_ >= leg_end_) return nullptr;
   bulk::Sender* leg = leg_.sender();
   if (leg == nullptr) leg_.Offer(now_);
@@ -206,7 +206,7 @@ uint32_t Requester::SendReadOrAtomic(Wqe& wqe, wire::Psn psn, bulk::Sender* leg)
     }
   }
 
-  if (leg != nullptr) leg->Encapsulate(packet);
+  if (leg != nullptr) leg->Encapsulate(packet, payload_size);
   verbs::Gather data(qp_.domain(), request, 0, payload_size);
   if (qp_.port().Send(qp_.path(), packet, payload_size,
                       [&](auto out) { return data.CopyTo(out); })) {

@@ -302,6 +302,7 @@ uint32_t Responder::SendResponses(const Resource& resource, uint32_t index, uint
   wire::Packet packet = qp_.NewPacket(Opcode::kAtomicAcknowledge, resource.start);
   packet.aeth.msn = resource.msn;
   packet.original_value = resource.original_value.value_or(0);
+  PacketWriter writer = qp_.port().Open(qp_.path(), packet.service, std::min(mtu, span));
   for (uint32_t sent = 0; sent < count; ++sent, ++index) {
     const uint32_t size = std::min(mtu, length - index * mtu);
     const bool last = index * mtu + size == length;
@@ -309,11 +310,9 @@ uint32_t Responder::SendResponses(const Resource& resource, uint32_t index, uint
     packet.psn = wire::WirePsn(resource.start + index);
     if (leg != nullptr) {
       packet.ack_request = last && &resource == &resources_.back();
-      leg->Encapsulate(packet);
+      leg->Encapsulate(packet, size);
     }
-    if (!qp_.port().Send(qp_.path(), packet, size, [&](auto out) { return data.CopyTo(out); })) {
-      return sent;
-    }
+    if (!writer.Send(packet, size, [&](auto out) { return data.CopyTo(out); })) return sent;
   }
   return count;
 }

@@ -39,6 +39,7 @@ uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index
   packet.immediate = request.immediate_or_key;
   packet.invalidate_rkey = request.key_to_invalidate();
 
+  PacketWriter writer = qp.port().Open(qp.path(), packet.service, std::min(mtu, request.length));
   for (uint32_t sent = 0; sent < count; ++sent) {
     const uint32_t size = std::min(mtu, request.length - offset);
     const bool last = offset + size == request.length;
@@ -47,8 +48,8 @@ uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index
     packet.solicited = last && solicits;
     // A burst ends with AckReq (IBTA 9.7.5.1.6), because the window may now be full.
     packet.ack_request = qp.type() == IBV_QPT_RC && sent + 1 == count;
-    if (leg != nullptr) leg->Encapsulate(packet);
-    if (!qp.port().Send(qp.path(), packet, size, [&](auto out) { return data.CopyTo(out); })) {
+    if (leg != nullptr) leg->Encapsulate(packet, size);
+    if (!writer.Send(packet, size, [&](auto out) { return data.CopyTo(out); })) {
       qp.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
       return sent;
     }

@@ -40,7 +40,7 @@ uint32_t UcQp::SendPackets(Time /*now*/, uint32_t budget) {
 }
 
 // After a PSN gap, the responder keeps its receive and waits for a new message (IBTA 9.8.2.2.1).
-void UcQp::OnPacket(Time /*now*/, const wire::Datagram& /*datagram*/, const wire::Packet& packet) {
+void UcQp::OnPacket(Time /*now*/, const wire::Envelope& /*envelope*/, const wire::Packet& packet) {
   const wire::Psn psn = wire::RestorePsn(packet.psn, expected_);
   if (psn != std::exchange(expected_, psn + 1)) {
     Count(PortCounter::kOutOfSequence);

@@ -50,13 +50,14 @@ void UdQp::Send(verbs::SendRequest& request) {
   }
 }
 
-void UdQp::OnPacket(Time /*now*/, const wire::Datagram& datagram, const wire::Packet& packet) {
+void UdQp::OnPacket(Time /*now*/, const wire::Envelope& envelope, const wire::Packet& packet) {
   if (packet.deth.qkey != attributes().qkey) return Count(PortCounter::kDropBadQkey);
   if (!ClaimReceive()) return Count(PortCounter::kOutOfBuffer);
 
   // The IP header replaces the GRH. An IPv4 header fills its last 20 bytes (IBTA A17.4.5.2).
   std::array<uint8_t, sizeof(ibv_grh)> grh{};
-  std::ranges::copy_backward(datagram.ip_header, grh.end());
+  std::ranges::copy_backward(
+      envelope.headers.first(envelope.headers.size() - sizeof(wire::UdpHeader)), grh.end());
   ibv_wc_status status = PlaceInReceive(0, grh, 0);
   if (status == IBV_WC_SUCCESS) status = PlaceInReceive(grh.size(), packet.payload, 0);
   if (domain().memory.Flush().failed()) status = IBV_WC_LOC_PROT_ERR;
@@ -74,7 +75,7 @@ void UdQp::OnPacket(Time /*now*/, const wire::Datagram& datagram, const wire::Pa
                     .src_qp = ToInteger(packet.deth.source_qp),
                     .wc_flags = IBV_WC_GRH | (immediate ? unsigned{IBV_WC_WITH_IMM} : 0)};
   // RoCE has no service level. mlx5 reports the IP version there, and UCX drops IPv4 without it.
-  completion.sl = datagram.flow.source.is_v4() ? 2 : 1;
+  completion.sl = envelope.flow.source.is_v4() ? 2 : 1;
   if (immediate) completion.imm_data = packet.immediate;
   CompleteReceive(completion, packet.solicited);
 }

@@ -11,7 +11,7 @@ class UdQp final : public QueuePair {
 
  private:
   void OnModified(unsigned mask) override;
-  void OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet& packet) override;
+  void OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) override;
   uint32_t SendPackets(Time now, uint32_t budget) override;
   void Abandon() override {}
   bool has_sends_in_progress() const override { return false; }

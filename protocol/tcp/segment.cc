@@ -106,8 +106,8 @@ size_t Segment::options_size() const {
 }
 
 std::optional<Endpoints> PeekEndpoints(const wire::Datagram& ip) {
-  if (ip.whole.size() < ip.ip_header.size() + sizeof(Header)) return std::nullopt;
-  Bytes rest = ip.whole.subspan(ip.ip_header.size());
+  if (ip.payload.size() < sizeof(Header)) return std::nullopt;
+  Bytes rest = ip.payload;
   const auto header = Take<Header>(rest);
   return Endpoints{ip.flow.destination, ip.flow.source, header.destination_port,
                    header.source_port};
@@ -119,7 +119,7 @@ Drop ParseSegment(Bytes datagram, Endpoints& ends, Segment& out, bool l4_checksu
   const std::optional<Endpoints> peeked = PeekEndpoints(ip);
   if (!peeked) return PortCounter::kDropTruncated;
   ends = *peeked;
-  const Bytes whole = ip.whole.subspan(ip.ip_header.size());
+  const Bytes whole = ip.payload;
   Bytes rest = whole;
   const auto header = Take<Header>(rest);
   if (!l4_checksum_verified && Checksum(ends, whole) != 0) return PortCounter::kDropTcpChecksum;
@@ -150,7 +150,7 @@ void EmitSegment(const Endpoints& ends, uint8_t traffic_class, const Segment& se
                      .destination = ends.remote,
                      .traffic_class = traffic_class,
                      .hop_limit = wire::kDefaultHopLimit},
-                    kIpProtocol, datagram);
+                    kIpProtocol, datagram.size(), datagram);
   MutableBytes out = datagram;
   const size_t words = (sizeof(Header) + segment.options_size()) / 4;
   Put(out, Header{.source_port = ends.local_port,

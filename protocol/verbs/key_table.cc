@@ -20,11 +20,13 @@ bool KeyTable::IsFree(MemoryKey key) const {
 
 void KeyTable::AddRegion(MemoryKey key, const Region& region) {
   VERBSD_ASSERT(IsFree(key));
+  last_found_ = nullptr;
   regions_[Index(key)] = {.key = key, .region = region};
 }
 
 void KeyTable::RemoveRegion(MemoryKey key) {
   if (regions_.at(Index(key)).windows != 0) Refuse(EBUSY, "a memory window is bound to the region");
+  last_found_ = nullptr;
   regions_.erase(Index(key));
 }
 
@@ -105,22 +107,30 @@ void KeyTable::Unbind(Window& window) {
   window.region_key.reset();
 }
 
+const Region* KeyTable::FindRegion(MemoryKey key) const {
+  if (last_found_ == nullptr || last_found_->key != key) {
+    const auto found = regions_.find(Index(key));
+    if (found == regions_.end() || found->second.key != key) return nullptr;
+    last_found_ = &found->second;
+  }
+  return &last_found_->region;
+}
+
 std::optional<Location> KeyTable::Local(uint32_t pd, MemoryKey lkey, uint64_t iova, uint64_t length,
                                         unsigned access) const {
-  const auto found = regions_.find(Index(lkey));
-  if (found == regions_.end() || found->second.key != lkey) return std::nullopt;
-  const Region& region = found->second.region;
-  if (region.pd != pd || !Grants(region.access, access) ||
-      !Contains(region.iova, region.length, iova, length)) {
+  const Region* region = FindRegion(lkey);
+  if (region == nullptr || region->pd != pd || !Grants(region->access, access) ||
+      !Contains(region->iova, region->length, iova, length)) {
     return std::nullopt;
   }
-  return region.start + (iova - region.iova);
+  return region->start + (iova - region->iova);
 }
 
 std::optional<Location> KeyTable::Remote(Accessor who, MemoryKey rkey, uint64_t iova,
                                          uint64_t length, unsigned access) const {
+  if (FindRegion(rkey) != nullptr) return Local(who.pd, rkey, iova, length, access);
   const auto found = windows_.find(Index(rkey));
-  if (found == windows_.end()) return Local(who.pd, rkey, iova, length, access);
+  if (found == windows_.end()) return std::nullopt;
   const Window& window = found->second;
   if (window.key != rkey || !window.region_key || !Grants(window.access, access) ||
       (window.type == IBV_MW_TYPE_2 && window.qp != who.qp) ||

@@ -80,11 +80,13 @@ class KeyTable {
   };
 
   static uint32_t Index(MemoryKey key) { return ToInteger(key) >> 8; }
+  const Region* FindRegion(MemoryKey key) const;
   Failure<const char*> CheckTarget(uint32_t pd, const WindowBinding& binding) const;
   void Unbind(Window& window);
 
   absl::flat_hash_map<uint32_t, RegionEntry> regions_;
   absl::flat_hash_map<uint32_t, Window> windows_;
+  mutable const RegionEntry* last_found_ = nullptr;  // The packets of a burst mostly share a key.
 };
 
 }  // namespace verbsd::verbs

@@ -19,6 +19,8 @@ struct Bth {
   static constexpr uint8_t kVersionMask = 0x0f;
   static constexpr uint8_t kBecn = 0x40;
   static constexpr uint8_t kAckRequest = 0x80;
+  // The standard reserves these bits of `ack_flags`. On the bulk leg they count words of filler.
+  static constexpr uint8_t kFillerMask = 0x7f;
 
   uint8_t opcode = 0;
   uint8_t flags = 0;

@@ -9,7 +9,8 @@
 // The headers of the bulk leg, which is verbsd's own. docs/bulk-leg.md is its specification.
 namespace verbsd::wire {
 
-inline constexpr uint8_t kBulkVersion = 1;
+inline constexpr uint8_t kFirstBulkVersion = 1;
+inline constexpr uint8_t kBulkVersion = 2;  // This version adds filler.
 
 // The bulk extended transport header follows the BTH of every packet on the leg.
 struct Beth {
@@ -40,7 +41,7 @@ struct BulkOffer {
   static constexpr Octets<8> kSignature{'v', 'e', 'r', 'b', 's', 'd', 'B', 'L'};
 
   Octets<8> signature = kSignature;
-  uint8_t lowest_version = kBulkVersion;
+  uint8_t lowest_version = kFirstBulkVersion;
   BeQpNumber destination_qp;
   uint8_t highest_version = kBulkVersion;
   BeQpNumber source_qp;

@@ -12,7 +12,7 @@ constexpr uint8_t kOpcodeMask = 0x1f;
 constexpr uint16_t kPartitionMask = 0x7fff;
 
 // Visits the extended headers that a packet has, in wire order.
-void ForEachHeader(auto& packet, auto visit) {
+constexpr void ForEachHeader(auto& packet, auto visit) {
   const unsigned traits = TraitsOf(packet.opcode);
   if (packet.service == Service::kBulk) visit(packet.beth);
   if (traits & kHasSeth) visit(packet.seth);
@@ -26,10 +26,24 @@ void ForEachHeader(auto& packet, auto visit) {
   if (traits & kHasIeth) visit(packet.invalidate_rkey);
 }
 
+constexpr uint8_t BthOpcode(const Packet& packet) {
+  return static_cast<uint8_t>(static_cast<uint8_t>(packet.service) << kServiceShift |
+                              static_cast<uint8_t>(packet.opcode));
+}
+
+// The size of the extended headers for each BTH opcode.
+constexpr auto kHeaderSizes = [] {
+  std::array<uint8_t, 256> sizes{};
+  for (unsigned code = 0; code < sizes.size(); ++code) {
+    const Packet packet{.service = static_cast<Service>(code >> kServiceShift),
+                        .opcode = static_cast<Opcode>(code & kOpcodeMask)};
+    ForEachHeader(packet, [&](const auto& header) { sizes[code] += sizeof header; });
+  }
+  return sizes;
+}();
+
 size_t ExtendedHeaderSize(const Packet& packet) {
-  size_t size = 0;
-  ForEachHeader(packet, [&](const auto& header) { size += sizeof header; });
-  return size;
+  return kHeaderSizes[BthOpcode(packet)] + size_t{4} * packet.filler;
 }
 
 size_t PadCount(size_t payload_size) { return -payload_size & 3; }
@@ -65,9 +79,11 @@ Drop ParsePacket(Bytes in, Packet& out) {
   out.ack_request = (bth.ack_flags & Bth::kAckRequest) != 0;
   out.destination_qp = bth.destination_qp;
   out.psn = bth.psn;
+  out.filler = out.on_bulk_leg() ? bth.ack_flags & Bth::kFillerMask : 0;
 
   if (in.size() < ExtendedHeaderSize(out) + bth.pad_count()) return PortCounter::kDropTruncated;
   ForEachHeader(out, [&]<typename Header>(Header& header) { header = Take<Header>(in); });
+  in = in.subspan(size_t{4} * out.filler);
   if (in.size() % 4 != 0 || in.size() > (out.is(kHasPayload) ? kMaxMtu : 0)) {
     return PortCounter::kDropBadLength;
   }
@@ -84,18 +100,19 @@ size_t PacketSize(const Packet& packet, size_t payload_size) {
 MutableBytes EmitPacket(const Packet& packet, size_t payload_size, MutableBytes out) {
   const size_t pad = PadCount(payload_size);
   // With no alternate path, a QP is always in the migrated state.
-  Put(out,
-      Bth{.opcode = static_cast<uint8_t>(static_cast<uint8_t>(packet.service) << kServiceShift |
-                                         static_cast<uint8_t>(packet.opcode)),
-          .flags = static_cast<uint8_t>((packet.solicited ? Bth::kSolicited : 0) | Bth::kMigrated |
-                                        pad << Bth::kPadShift),
-          .pkey = kDefaultPkey,
-          .congestion = packet.service == Service::kCnp ? Bth::kBecn : uint8_t{0},
-          .destination_qp = packet.destination_qp,
-          .ack_flags = packet.ack_request ? Bth::kAckRequest : uint8_t{0},
-          .psn = packet.psn});
+  Put(out, Bth{.opcode = BthOpcode(packet),
+               .flags = static_cast<uint8_t>((packet.solicited ? Bth::kSolicited : 0) |
+                                             Bth::kMigrated | pad << Bth::kPadShift),
+               .pkey = kDefaultPkey,
+               .congestion = packet.service == Service::kCnp ? Bth::kBecn : uint8_t{0},
+               .destination_qp = packet.destination_qp,
+               .ack_flags = static_cast<uint8_t>((packet.ack_request ? Bth::kAckRequest : 0) |
+                                                 packet.filler),
+               .psn = packet.psn});
   ForEachHeader(packet, [&](const auto& header) { Put(out, header); });
-  std::ranges::fill(out.subspan(payload_size, pad), 0);
+  for (uint8_t word = 0; word < packet.filler; ++word) Put(out, uint32_t{0});
+  // The payload overwrites the part of its last word that is not padding.
+  if (pad != 0) std::memset(&out[payload_size + pad - 4], 0, 4);
   return out.first(payload_size);
 }
 

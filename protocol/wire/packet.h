@@ -24,6 +24,7 @@ struct Packet {
   bool solicited = false;
   bool ack_request = false;
   bool placed = false;  // Not a wire field: the payload came out of order and is already placed.
+  uint8_t filler = 0;   // The words of zeros before the payload. Only the bulk leg has any.
   QpNumber destination_qp{};
   uint32_t psn = 0;  // The 24 bits on the wire: see RestorePsn.
 

@@ -28,13 +28,15 @@ Drop ParseIpv4(Bytes in, uint8_t protocol, Datagram& out) {
     return PortCounter::kDropBadIpHeader;
   }
   if (ip.protocol != protocol) return PortCounter::kDropNotRoce;
-  if (ip.total_length > in.size()) return PortCounter::kDropTruncated;
+  if (ip.total_length > in.size() || ip.total_length < sizeof ip)
+    return PortCounter::kDropTruncated;
   out.flow = {.source = IpAddress::FromV4(ip.source),
               .destination = IpAddress::FromV4(ip.destination),
               .traffic_class = ip.type_of_service,
               .hop_limit = ip.time_to_live};
   out.whole = in.first(ip.total_length);
-  out.ip_header = in.first(sizeof ip);
+  out.headers = in.first(sizeof ip);
+  out.payload = out.whole.subspan(sizeof ip);
   return {};
 }
 
@@ -52,7 +54,8 @@ Drop ParseIpv6(Bytes in, uint8_t protocol, Datagram& out) {
               .traffic_class = static_cast<uint8_t>(ip.version_class_and_label >> 20),
               .hop_limit = ip.hop_limit};
   out.whole = in.first(sizeof ip + ip.payload_length);
-  out.ip_header = in.first(sizeof ip);
+  out.headers = in.first(sizeof ip);
+  out.payload = out.whole.subspan(sizeof ip);
   return {};
 }
 
@@ -65,48 +68,45 @@ Drop ParseIp(Bytes in, uint8_t protocol, Datagram& out) {
 
 Drop ParseDatagram(Bytes in, Datagram& out) {
   if (const Drop drop = ParseIp(in, kUdp, out)) return drop;
-  if (out.whole.size() < out.ip_header.size() + sizeof(UdpHeader)) {
-    return PortCounter::kDropTruncated;
-  }
+  if (out.payload.size() < sizeof(UdpHeader)) return PortCounter::kDropTruncated;
 
-  out.udp_payload = out.whole.subspan(out.ip_header.size());
-  const auto udp = Take<UdpHeader>(out.udp_payload);
+  const auto udp = Take<UdpHeader>(out.payload);
+  out.headers = in.first(out.headers.size() + sizeof udp);
   if (udp.destination_port != kRocePort) return PortCounter::kDropNotRoce;
-  if (udp.length != sizeof udp + out.udp_payload.size()) return PortCounter::kDropBadLength;
+  if (udp.length != sizeof udp + out.payload.size()) return PortCounter::kDropBadLength;
   out.flow.source_port = udp.source_port;
   return {};
 }
 
-void PutIpHeader(const Flow& flow, uint8_t protocol, MutableBytes& datagram,
-                 uint16_t identification) {
+void PutIpHeader(const Flow& flow, uint8_t protocol, size_t size, MutableBytes& out) {
   if (flow.destination.is_v4()) {
     Ipv4Header ip{.type_of_service = flow.traffic_class,
-                  .total_length = static_cast<uint16_t>(datagram.size()),
-                  .identification = identification,
+                  .total_length = static_cast<uint16_t>(size),
                   .flags_and_offset = Ipv4Header::kDontFragment,
                   .time_to_live = flow.hop_limit,
                   .protocol = protocol,
                   .source = flow.source.v4(),
                   .destination = flow.destination.v4()};
     ip.checksum = InternetChecksum(ip);
-    Put(datagram, ip);
+    Put(out, ip);
   } else {
-    Put(datagram,
-        Ipv6Header{.version_class_and_label = 6U << 28 | uint32_t{flow.traffic_class} << 20 |
-                                              (flow.flow_label & kFlowLabelMask),
-                   .payload_length = static_cast<uint16_t>(datagram.size() - sizeof(Ipv6Header)),
-                   .next_header = protocol,
-                   .hop_limit = flow.hop_limit,
-                   .source = flow.source,
-                   .destination = flow.destination});
+    Put(out, Ipv6Header{.version_class_and_label = 6U << 28 | uint32_t{flow.traffic_class} << 20 |
+                                                   (flow.flow_label & kFlowLabelMask),
+                        .payload_length = static_cast<uint16_t>(size - sizeof(Ipv6Header)),
+                        .next_header = protocol,
+                        .hop_limit = flow.hop_limit,
+                        .source = flow.source,
+                        .destination = flow.destination});
   }
 }
 
-void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram, uint16_t identification) {
-  PutIpHeader(flow, kUdp, datagram, identification);
-  Put(datagram, UdpHeader{.source_port = flow.source_port,
-                          .destination_port = kRocePort,
-                          .length = static_cast<uint16_t>(datagram.size())});
+Bytes EmitDatagramHeaders(const Flow& flow, size_t payload_size, MutableBytes out) {
+  const Bytes headers = out.first(flow.header_size());
+  PutIpHeader(flow, kUdp, headers.size() + payload_size, out);
+  Put(out, UdpHeader{.source_port = flow.source_port,
+                     .destination_port = kRocePort,
+                     .length = static_cast<uint16_t>(sizeof(UdpHeader) + payload_size)});
+  return headers;
 }
 
 uint16_t EntropyPort(uint32_t flow_label, QpNumber local_qp, QpNumber remote_qp) {

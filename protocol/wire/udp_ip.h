@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -72,29 +73,39 @@ struct Flow {
   size_t header_size() const {
     return (destination.is_v4() ? sizeof(Ipv4Header) : sizeof(Ipv6Header)) + sizeof(UdpHeader);
   }
+  bool operator==(const Flow&) const = default;
+};
+
+// The headers in front of a payload, both parsed and as they were received.
+struct Envelope {
+  Flow flow;
+  Bytes headers;
 };
 
 // Views of one received datagram, without any padding that the link added.
-struct Datagram {
-  Flow flow;
+struct Datagram : Envelope {
   Bytes whole;
-  Bytes ip_header;
-  Bytes udp_payload;
+  Bytes payload;
 };
 
-// Parses only the IP header, so TCP uses it too. It sets no port or payload in `out`, and
-// `out.whole` may be shorter than the header.
+// Parses only the IP header, so TCP uses it too. It sets no port in `out`.
 Drop ParseIp(Bytes in, uint8_t protocol, Datagram& out);
-// Writes the IP header at the front of `datagram`, which has its final length, and steps past it.
-void PutIpHeader(const Flow& flow, uint8_t protocol, MutableBytes& datagram,
-                 uint16_t identification = 0);
+// Writes the IP header of a datagram of `size` bytes at the front of `out`, and steps past it.
+void PutIpHeader(const Flow& flow, uint8_t protocol, size_t size, MutableBytes& out);
 
 // Accepts only UDP to the RoCE port, unfragmented and without options. The UDP checksum is not
 // checked: the ICRC covers more, and a raw link can see it before an offload has filled it in.
 Drop ParseDatagram(Bytes in, Datagram& out);
 
+// This holds the IP and UDP headers of any flow.
+using HeaderBuffer = std::array<uint8_t, sizeof(Ipv6Header) + sizeof(UdpHeader)>;
+
+// Writes the IP and UDP headers for a payload at the front of `out`, and returns them.
+Bytes EmitDatagramHeaders(const Flow& flow, size_t payload_size, MutableBytes out);
 // Fills in the first flow.header_size() bytes of `datagram`, which has its final length.
-void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram, uint16_t identification = 0);
+inline void EmitDatagramHeaders(const Flow& flow, MutableBytes datagram) {
+  EmitDatagramHeaders(flow, datagram.size() - flow.header_size(), datagram);
+}
 
 // Returns the UDP source port that spreads connections over ECMP paths, as Linux chooses it.
 uint16_t EntropyPort(uint32_t flow_label, QpNumber local_qp = {}, QpNumber remote_qp = {});

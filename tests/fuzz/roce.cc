@@ -241,11 +241,12 @@ class RoceRun {
     wire::Packet packet;
     const Bytes in_frame = wire::IpDatagramOf(bytes);
     if (wire::ParseDatagram(in_frame.empty() ? bytes : in_frame, datagram)) return;
-    if (wire::ParsePacket(datagram.udp_payload, packet)) return;
-    const bool good = wire::VerifyIcrc(datagram.whole);
-    EXPECT_GE(wire::VerifyIcrcOfAnyIdentification(datagram.whole), good);
+    if (wire::ParsePacket(datagram.payload, packet)) return;
+    const wire::Icrc icrc(datagram.headers);
+    EXPECT_GE(icrc.FindIdentification(datagram.payload, 7).has_value(),
+              icrc.Verify(datagram.payload));
     if (packet.opcode != Opcode::kBulkOffer) {
-      EXPECT_EQ(wire::PacketSize(packet, packet.payload.size()), datagram.udp_payload.size());
+      EXPECT_EQ(wire::PacketSize(packet, packet.payload.size()), datagram.payload.size());
     }
     to.endpoint.qp->Receive(network_.now(), datagram, packet);
     to.endpoint.qp->EndReceiveBatch();

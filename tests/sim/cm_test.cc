@@ -289,7 +289,7 @@ TEST_F(Cm, ReadsTheRequestsThatLinuxSends) {
     wire::Datagram datagram;
     wire::Packet packet;
     ASSERT_FALSE(wire::ParseDatagram(first, datagram) ||
-                 wire::ParsePacket(datagram.udp_payload, packet));
+                 wire::ParsePacket(datagram.payload, packet));
     b.host.on_mad(datagram.flow, packet.payload);
     const cm::Connection& connection = *passive().connection;
     EXPECT_EQ(connection.service_id(), (connection.datagram() ? 0x01110000 : 0x01060000) + 7174);

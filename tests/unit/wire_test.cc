@@ -16,9 +16,15 @@ using Buffer = std::vector<uint8_t>;
 
 const Flow kFlow{IpAddress::FromV4({192, 0, 2, 1}), IpAddress::FromV4({192, 0, 2, 2})};
 
+Bytes UdpPayloadOf(Bytes datagram) { return datagram.subspan(datagram[0] >> 4 == 4 ? 28 : 48); }
+bool VerifyIcrc(Bytes datagram) { return Icrc(datagram).Verify(UdpPayloadOf(datagram)); }
+bool VerifyIcrcOfAnyIdentification(Bytes datagram) {
+  return Icrc(datagram).FindIdentification(UdpPayloadOf(datagram), 0).has_value();
+}
+
 Drop Check(Bytes bytes, Datagram& datagram, Packet& packet) {
   if (const Drop drop = ParseDatagram(bytes, datagram)) return drop;
-  if (const Drop drop = ParsePacket(datagram.udp_payload, packet)) return drop;
+  if (const Drop drop = ParsePacket(datagram.payload, packet)) return drop;
   return VerifyIcrc(datagram.whole) ? Drop{} : PortCounter::kDropBadIcrc;
 }
 
@@ -42,8 +48,8 @@ TEST(Captures, EmittingWhatWasParsedGivesTheSameBytes) {
     Buffer ours(PacketSize(packet, packet.payload.size()), 0xee);
     std::ranges::copy(packet.payload, EmitPacket(packet, packet.payload.size(), ours).begin());
     ours[offsetof(Bth, flags)] &= static_cast<uint8_t>(~Bth::kMigrated);  // rxe leaves it clear.
-    ASSERT_EQ(ours.size(), datagram.udp_payload.size());
-    EXPECT_TRUE(std::equal(ours.begin(), ours.end() - kIcrcSize, datagram.udp_payload.begin()));
+    ASSERT_EQ(ours.size(), datagram.payload.size());
+    EXPECT_TRUE(std::equal(ours.begin(), ours.end() - kIcrcSize, datagram.payload.begin()));
   }
 }
 
@@ -73,10 +79,17 @@ TEST(Icrc, IgnoringTheIpv4IdStillChecksEveryOtherField) {
 TEST(Icrc, AnUnknownIpv4IdIsRecoveredAtEverySize) {
   for (size_t size = 44; size <= kMaxMtu + kMaxOverhead; size += 4) {
     Buffer datagram(size, 0x5a);
-    EmitDatagramHeaders(kFlow, datagram, static_cast<uint16_t>(size * 251));
+    EmitDatagramHeaders(kFlow, datagram);
+    const Icrc without(datagram);
+    const auto identification = static_cast<uint16_t>(size * 251);
+    MutableBytes field = MutableBytes(datagram).subspan(offsetof(Ipv4Header, identification));
+    Put(field, Be16(identification));
     SealIcrc(datagram);
-    EmitDatagramHeaders(kFlow, datagram, 1);
-    ASSERT_TRUE(VerifyIcrcOfAnyIdentification(datagram)) << size;
+    for (const uint16_t guess : {uint16_t{1}, identification}) {
+      ASSERT_EQ(without.FindIdentification(UdpPayloadOf(datagram), guess), identification) << size;
+    }
+    without.Seal(MutableBytes(datagram).subspan(kFlow.header_size()), identification);
+    ASSERT_TRUE(VerifyIcrc(datagram)) << size;
   }
 }
 

@@ -97,8 +97,8 @@ TEST_F(Parts, TheMailboxDeliversByDeviceIdAndDropsWhatIsForARemovedDevice) {
   second->mailbox.Add(3, removed);
   second->mailbox.Add(900, kept);
   const unsigned buffers = rte_mempool_avail_count(Pool());
-  first->mailbox.PostCopy(1, 3, AsBytes(uint8_t{10}), 1);
-  first->mailbox.PostCopy(1, 900, AsBytes(uint8_t{20}), 2);
+  first->mailbox.Post(1, 3, 1, AsBytes(uint8_t{10}));
+  first->mailbox.Post(1, 900, 2, AsBytes(uint8_t{20}));
   EXPECT_FALSE(second->mailbox.Receive());
 
   first->mailbox.Flush();

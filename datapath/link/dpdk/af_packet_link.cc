@@ -19,7 +19,7 @@
 
 #include <absl/strings/str_cat.h>
 
-#include "datapath/link/link.h"
+#include "datapath/link/ethernet_queue.h"
 #include "datapath/os/posix.h"
 #include "protocol/wire/ethernet.h"
 #include "protocol/wire/udp_ip.h"
@@ -111,10 +111,10 @@ std::vector<int> PacketSockets() {
   return sockets;
 }
 
-class PacketQueue final : public LinkQueue {
+class PacketQueue final : public EthernetQueue {
  public:
   PacketQueue(uint16_t port, uint16_t index, int socket)
-      : LinkQueue(Kind::kSharedNic), port_(port), index_(index), socket_(socket) {
+      : port_(port), index_(index), socket_(socket) {
     AttachFilter(socket);
     SetBufferSize(socket, SO_SNDBUF, 4 << 20);
     // Frames that arrived before the filter was attached may not be ours.
@@ -126,7 +126,7 @@ class PacketQueue final : public LinkQueue {
   bool Receive() override {
     std::array<rte_mbuf*, kBurst> frames;
     const size_t count = rte_eth_rx_burst(port_, index_, frames.data(), kBurst);
-    DeliverFrames(std::span(frames).first(count));
+    if (count != 0) Deliver(std::span(frames).first(count));
     return count != 0;
   }
 

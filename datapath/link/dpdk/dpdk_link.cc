@@ -44,10 +44,9 @@ void SetTcpChecksum(rte_mbuf* frame, bool offloaded) {
 
 }  // namespace
 
-class DpdkLink::Queue final : public LinkQueue {
+class DpdkLink::Queue final : public EthernetQueue {
  public:
-  Queue(DpdkLink& link, uint16_t index)
-      : LinkQueue(Kind::kOwnedNic), link_(link), port_(link.port_), index_(index) {
+  Queue(DpdkLink& link, uint16_t index) : link_(link), port_(link.port_), index_(index) {
     backlog_.reserve(kMaxBacklog);
     OnStart();
   }
@@ -64,7 +63,7 @@ class DpdkLink::Queue final : public LinkQueue {
     if (received_count_ == 0) Fetch();
     if (received_count_ == 0) return relayed;
     last_frame_ = client().now();
-    DeliverFrames(std::span(received_).first(std::exchange(received_count_, 0)));
+    Deliver(std::span(received_).first(std::exchange(received_count_, 0)));
     return true;
   }
 
@@ -96,6 +95,7 @@ class DpdkLink::Queue final : public LinkQueue {
     return backlog_.empty();
   }
 
+  bool owns_nic() const override { return true; }
   void PassToKernel(Bytes frame) override { link_.netdev_.Write(frame); }
   bool offloads_tcp_checksum() const override { return port_.offloads_tcp_checksum(); }
 
@@ -163,7 +163,7 @@ DpdkLink::DpdkLink(const Dpdk& dpdk, const std::string& port, const std::string&
     queues_.push_back(std::make_unique<Queue>(*this, i));
   }
   while (queues_.size() < workers) {
-    queues_.push_back(std::make_unique<RelayQueue>(LinkQueue::Kind::kOwnedNic, relay_));
+    queues_.push_back(std::make_unique<RelayQueue>(relay_));
   }
   Log(Severity::kInfo, netdev, " is DPDK's port ", port_.name(), ": ", port_.Describe(),
       dpdk.has_huge_pages() ? ", huge pages" : ", ordinary pages");

@@ -1,13 +1,11 @@
 #include <algorithm>
 #include <deque>
 
-#include "datapath/eal/mbuf.h"
 #include "datapath/link/link.h"
 #include "datapath/link/socket/gso_peers.h"
 #include "datapath/link/socket/udp_receiver.h"
 #include "datapath/link/socket/udp_sender.h"
 #include "datapath/os/log.h"
-#include "protocol/assert.h"
 #include "protocol/roce/base/port.h"
 #include "protocol/wire/icrc.h"
 #include "protocol/wire/packet.h"
@@ -18,50 +16,33 @@ namespace {
 constexpr size_t kMadPacketSize =
     sizeof(wire::Bth) + sizeof(wire::Deth) + sizeof(wire::Mad) + wire::kIcrcSize;
 
-// The top bits of the opcode name the service.
-bool IsReliable(const wire::Datagram& datagram) {
-  const auto service = static_cast<wire::Service>(datagram.udp_payload[0] >> 5);
-  return service == wire::Service::kRc || service == wire::Service::kBulk;
-}
-
 class SocketQueue final : public LinkQueue {
  public:
   SocketQueue(int interface, bool is_first, GsoPeers& peers)
-      : LinkQueue(Kind::kKernelUdp),
-        receiver_(interface, is_first),
-        sender_(interface),
-        peers_(peers) {}
+      : receiver_(interface, is_first), sender_(interface), peers_(peers) {}
 
   bool Receive() override {
     const std::span<const UdpReceiver::Arrival> arrivals = receiver_.Receive();
-    for (const UdpReceiver::Arrival& arrival : arrivals) DeliverSegments(arrival);
+    for (const UdpReceiver::Arrival& arrival : arrivals) Deliver(arrival);
     return !arrivals.empty();
   }
 
-  void Transmit(std::span<rte_mbuf*> frames) override {
-    InvalidateGsoAfterLoss();
-    std::optional<wire::Flow> to_probe;
-    for (rte_mbuf* frame : frames) {
-      const MutableBytes bytes = BytesOf(frame).subspan(sizeof(wire::EthernetHeader));
-      wire::Datagram datagram;
-      const Drop drop = wire::ParseDatagram(bytes, datagram);
-      VERBSD_ASSERT(!drop);
-      // GSO is for reliable services only, since no other would detect that it had stopped working.
-      if (IsReliable(datagram) && sender_.CanExtend(datagram.flow, bytes.size())) {
-        if (peers_.SupportsGso(datagram.flow.destination)) {
-          sender_.Extend(bytes);
-          continue;
-        }
-        to_probe = datagram.flow;
-      }
-      sender_.Begin(datagram.flow, bytes);
-    }
-    const UdpSender::Outcome outcome = sender_.Send();
-    Free(frames);
-    Count(PortCounter::kGsoPkts, outcome.gso_segments);
-    Count(PortCounter::kDropTxFailed, outcome.failed);
+  // GSO is for reliable services only, since no other would detect that it had stopped working.
+  roce::PacketSink& Open(const wire::Flow& flow, wire::Service service) override {
+    const bool reliable = service == wire::Service::kRc || service == wire::Service::kBulk;
+    sender_.Open(flow, reliable ? GsoTo(flow.destination) : UdpSender::Gso::kNever);
+    return sender_;
+  }
+
+  void Flush(bool more) override {
+    checked_peer_.reset();
+    const UdpSender::Outcome outcome = sender_.Flush(more);
+    if (outcome.gso_segments != 0) Count(PortCounter::kGsoPkts, outcome.gso_segments);
+    if (outcome.failed != 0) Count(PortCounter::kDropTxFailed, outcome.failed);
     if (outcome.gso_failed) peers_.InvalidateAll();
-    if (to_probe && peers_.ShouldProbe(to_probe->destination, client().now())) Probe(*to_probe);
+    if (outcome.unproven && peers_.ShouldProbe(outcome.unproven->destination, client().now())) {
+      Probe(*outcome.unproven);
+    }
   }
 
   bool is_drained() const override { return receiver_.is_drained(); }
@@ -74,22 +55,27 @@ class SocketQueue final : public LinkQueue {
   }
 
  private:
-  // Turns each GRO segment into a frame in place. Its headers overwrite the end of the previous
-  // segment, which has been delivered by then.
-  void DeliverSegments(const UdpReceiver::Arrival& arrival) {
-    const size_t headers = sizeof(wire::EthernetHeader) + arrival.flow.header_size();
-    MutableBytes rest = arrival.payloads;
+  // The guessed identifications are right if verbsd sent the segments.
+  void Deliver(const UdpReceiver::Arrival& arrival) {
+    Bytes rest = arrival.payloads;
     uint16_t index = 0;
     do {
-      const MutableBytes payload = rest.first(std::min(rest.size(), arrival.segment_size));
-      rest = rest.subspan(payload.size());
-      if (payload.size() == kMadPacketSize && ConsumeProbeReply(arrival.flow, payload)) continue;
-      const MutableBytes frame(payload.data() - headers, headers + payload.size());
-      MutableBytes out = frame;
-      Put(out, wire::EthernetHeader{.ether_type = wire::EtherTypeOf(arrival.flow.destination)});
-      // The guessed identification is right if verbsd sent this, and saves solving the ICRC for it.
-      wire::EmitDatagramHeaders(arrival.flow, out, index++);
-      client().OnFrame(frame, false);
+      const size_t size = std::min(rest.size(), arrival.segment_size);
+      const uint16_t first_index = index;
+      boost::container::static_vector<Bytes, kBurst> payloads;
+      do {
+        const Bytes payload = rest.first(size);
+        if (size != kMadPacketSize || !ConsumeProbeReply(arrival.flow, payload)) {
+          payloads.push_back(payload);
+        }
+        rest = rest.subspan(size);
+        ++index;
+      } while (!rest.empty() && rest.size() >= size && payloads.size() < kBurst);
+
+      wire::HeaderBuffer headers;
+      client().OnRun({{arrival.flow, wire::EmitDatagramHeaders(arrival.flow, size, headers)},
+                      {payloads.data(), payloads.size()},
+                      first_index});
     } while (!rest.empty());
   }
 
@@ -101,21 +87,26 @@ class SocketQueue final : public LinkQueue {
            peers_.ConsumeProbeReply(flow.source, Take<wire::Mad>(packet.payload));
   }
 
+  // The answer is kept for the rest of the burst.
+  UdpSender::Gso GsoTo(const wire::IpAddress& peer) {
+    if (checked_peer_ != peer) {
+      InvalidateGsoAfterLoss();
+      checked_peer_ = peer;
+      gso_ = peers_.SupportsGso(peer) ? UdpSender::Gso::kAllowed : UdpSender::Gso::kUnproven;
+    }
+    return gso_;
+  }
+
+  // A probe is the link's own business, so no counter includes it.
   void Probe(const wire::Flow& flow) {
-    constexpr size_t kRoom = sizeof(wire::Ipv6Header) + sizeof(wire::UdpHeader) + kMadPacketSize;
-    const std::array<wire::Mad, 2> mads = GsoPeers::ProbeFor(flow.destination);
-    std::array<std::array<uint8_t, kRoom>, mads.size()> buffers{};
-    const auto build = [&](size_t i) {
-      const auto datagram = MutableBytes(buffers[i]).first(flow.header_size() + kMadPacketSize);
-      wire::EmitDatagramHeaders(flow, datagram);
-      MutableBytes payload = wire::EmitPacket(roce::kMadPacket, sizeof(wire::Mad),
-                                              datagram.subspan(flow.header_size()));
-      Put(payload, mads[i]);
-      return datagram;
-    };
-    sender_.Begin(flow, build(0));
-    sender_.Extend(build(1));
-    sender_.Send();
+    sender_.Open(flow, UdpSender::Gso::kAllowed);
+    for (const wire::Mad& mad : GsoPeers::ProbeFor(flow.destination)) {
+      MutableBytes payload =
+          wire::EmitPacket(roce::kMadPacket, sizeof mad, sender_.Reserve(kMadPacketSize));
+      Put(payload, mad);
+      sender_.Commit();
+    }
+    sender_.Flush(false);
   }
 
   // Lost GSO sends show as timeouts at a requester, and as duplicate READs at a responder.
@@ -129,6 +120,8 @@ class SocketQueue final : public LinkQueue {
   UdpReceiver receiver_;
   UdpSender sender_;
   GsoPeers& peers_;
+  std::optional<wire::IpAddress> checked_peer_;
+  UdpSender::Gso gso_ = UdpSender::Gso::kUnproven;
   uint64_t losses_ = 0;
 };
 

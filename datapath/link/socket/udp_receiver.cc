@@ -80,7 +80,7 @@ UdpReceiver::UdpReceiver(int interface, bool is_first) : socket_(interface) {
 
 void UdpReceiver::Prepare(size_t index) {
   Slot& slot = (*slots_)[index];
-  slot.vector = {slot.bytes.data() + kHeadroom, slot.bytes.size() - kHeadroom};
+  slot.vector = {slot.bytes.data(), slot.bytes.size()};
   headers_[index].msg_hdr = {.msg_name = &slot.from,
                              .msg_namelen = sizeof slot.from,
                              .msg_iov = &slot.vector,
@@ -94,7 +94,7 @@ UdpReceiver::Arrival UdpReceiver::Read(size_t index) {
   msghdr& header = headers_[index].msg_hdr;
   Arrival arrival{
       .flow = {.source = SourceOf(slot.from), .source_port = ntohs(slot.from.sin6_port)},
-      .payloads = MutableBytes(slot.bytes).subspan(kHeadroom, headers_[index].msg_len),
+      .payloads = Bytes(slot.bytes).first(headers_[index].msg_len),
       .segment_size = headers_[index].msg_len};
   for (cmsghdr* control = CMSG_FIRSTHDR(&header); control != nullptr;
        control = CMSG_NXTHDR(&header, control)) {

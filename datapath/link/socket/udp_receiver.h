@@ -13,13 +13,10 @@ namespace verbsd::datapath {
 // Receives what comes to UDP port 4791 on an interface, many datagrams to a system call.
 class UdpReceiver {
  public:
-  // The caller may overwrite this many bytes in front of an arrival's payloads.
-  static constexpr size_t kHeadroom = 64;
-
   // One flow's UDP payloads, as GRO joined them. All but the last are `segment_size` long.
   struct Arrival {
     wire::Flow flow;
-    MutableBytes payloads;
+    Bytes payloads;
     size_t segment_size = 0;
   };
 
@@ -43,7 +40,7 @@ class UdpReceiver {
     sockaddr_in6 from;
     iovec vector;
     alignas(cmsghdr) std::array<uint8_t, 192> control;
-    std::array<uint8_t, kHeadroom + 65536> bytes;
+    alignas(64) std::array<uint8_t, 65536> bytes;
   };
 
   void Prepare(size_t index);

@@ -2,16 +2,8 @@
 
 #include <netinet/udp.h>
 
-#include "protocol/wire/icrc.h"
-
 namespace verbsd::datapath {
 namespace {
-
-static_assert(kBurst <= 64, "a GSO send has at most 64 segments");
-
-// The kernel treats a GSO send as one datagram. With its link header it must also fit the usual 64
-// KiB limit for passing through a device unsegmented.
-constexpr size_t kMaxGsoBytes = 65'400;
 
 constexpr int kSendBufferBytes = 4 << 20;
 
@@ -58,60 +50,81 @@ bool UdpSender::TryReopenOnSamePort() {
   }
 }
 
-bool UdpSender::CanExtend(const wire::Flow& flow, size_t size) const {
-  if (!extendable_) return false;
-  const Message& last = messages_[message_count_ - 1];
-  const size_t gso_bytes = (last.segments + 1) * (last.segment_size - flow.header_size());
-  return size <= last.segment_size && flow.destination == last.flow.destination &&
-         flow.source == last.flow.source && flow.traffic_class == last.flow.traffic_class &&
-         flow.hop_limit == last.flow.hop_limit &&
-         (flow.flow_label == last.flow.flow_label || !flow_labels_allowed_) &&
-         gso_bytes <= kMaxGsoBytes;
+// The source port is the socket's, so the QPs to one host can share a run.
+void UdpSender::Open(const wire::Flow& flow, Gso gso) {
+  wire::Flow sent = flow;
+  sent.source_port = 0;
+  sent.source_qp = {};
+  if (!flow_labels_allowed_) sent.flow_label = 0;
+  run_is_open_ &= sent == flow_ && gso == gso_;
+  flow_ = sent;
+  gso_ = gso;
 }
 
-void UdpSender::Begin(const wire::Flow& flow, MutableBytes datagram) {
-  Message& message = messages_[message_count_++];
-  message.flow = flow;
-  message.first = payload_count_;
-  message.segments = 0;
-  message.segment_size = datagram.size();
-  Extend(datagram);
+bool UdpSender::FitsLastRun(size_t size) const {
+  if (!run_is_open_) return false;
+  const Run& run = runs_.back();
+  return size <= run.segment_size && run.segments < kMaxSegments &&
+         run.payloads.iov_len + size <= kMaxRunBytes;
 }
 
-void UdpSender::Extend(MutableBytes datagram) {
-  Message& message = messages_[message_count_ - 1];
-  const auto patch = [&](size_t offset, wire::Be16 value) {
-    MutableBytes field = datagram.subspan(offset);
-    Put(field, value);
-  };
-  patch(message.flow.header_size() - sizeof(wire::UdpHeader), port_);
-  if (message.flow.destination.is_v4()) {
-    patch(offsetof(wire::Ipv4Header, identification), static_cast<uint16_t>(message.segments));
+MutableBytes UdpSender::Reserve(size_t size) {
+  const bool fits = FitsLastRun(size);
+  if (fits && gso_ == Gso::kUnproven) outcome_.unproven = flow_;
+  extends_run_ = fits && gso_ == Gso::kAllowed;
+  if (!extends_run_ && (used_ >= kEnoughBytes || runs_.size() == kMaxRuns)) {
+    Send();
+    run_is_overflow_ = true;
   }
-  ++message.segments;
-  wire::SealIcrc(datagram);
-  const MutableBytes payload = datagram.subspan(message.flow.header_size());
-  payloads_[payload_count_++] = {payload.data(), payload.size()};
-  extendable_ = datagram.size() == message.segment_size;
+  reserved_ = size;
+  return MutableBytes(buffer_).subspan(used_, size);
 }
 
-msghdr UdpSender::MakeHeader(Message& message) {
-  const wire::Flow& flow = message.flow;
-  msghdr header{.msg_name = &message.to,
-                .msg_namelen = sizeof message.to,
-                .msg_iov = &payloads_[message.first],
-                .msg_iovlen = message.segments,
-                .msg_control = message.control.data()};
+wire::Icrc UdpSender::IcrcFor(size_t size) const {
+  wire::Flow flow = flow_;
+  flow.source_port = port_;
+  wire::HeaderBuffer headers;
+  return wire::Icrc(wire::EmitDatagramHeaders(flow, size, headers));
+}
+
+void UdpSender::Commit() {
+  const MutableBytes payload = MutableBytes(buffer_).subspan(used_, reserved_);
+  if (!extends_run_) runs_.push_back({flow_, {payload.data(), 0}, payload.size()});
+  Run& run = runs_.back();
+  run_is_open_ = payload.size() == run.segment_size;
+  if (!extends_run_ || !run_is_open_) icrc_ = IcrcFor(payload.size());
+  icrc_.Seal(payload, run.segments++);
+  run.payloads.iov_len += payload.size();
+  used_ += payload.size();
+}
+
+// A burst seldom fills its runs exactly. What is left over would cost a pass through the kernel of
+// its own, so it waits for the next burst to fill it up.
+UdpSender::Outcome UdpSender::Flush(bool more) {
+  const bool waits = std::exchange(run_is_overflow_, false) && more && run_is_open_;
+  if (!waits && !runs_.empty()) Send();
+  return std::exchange(outcome_, {});
+}
+
+msghdr UdpSender::MakeHeader(Run& run, Addressing& addressing) const {
+  const wire::Flow& flow = run.flow;
+  addressing = {};
+  msghdr header{.msg_name = &addressing.to,
+                .msg_namelen = sizeof addressing.to,
+                .msg_iov = &run.payloads,
+                .msg_iovlen = 1,
+                .msg_control = addressing.control.data()};
   if (flow.destination.is_v4()) {
     const sockaddr_in to{AF_INET, htons(wire::kRocePort),
                          std::bit_cast<in_addr>(flow.destination.v4())};
-    std::memcpy(&message.to, &to, sizeof to);
+    std::memcpy(&addressing.to, &to, sizeof to);
     AddControl(header, IPPROTO_IP, IP_PKTINFO,
                in_pktinfo{.ipi_spec_dst = std::bit_cast<in_addr>(flow.source.v4())});
     AddControl(header, IPPROTO_IP, IP_TOS, int{flow.traffic_class});
     AddControl(header, IPPROTO_IP, IP_TTL, int{flow.hop_limit});
   } else {
-    message.to = {AF_INET6, htons(wire::kRocePort), 0, std::bit_cast<in6_addr>(flow.destination)};
+    addressing.to = {AF_INET6, htons(wire::kRocePort), 0,
+                     std::bit_cast<in6_addr>(flow.destination)};
     AddControl(header, IPPROTO_IPV6, IPV6_PKTINFO,
                in6_pktinfo{.ipi6_addr = std::bit_cast<in6_addr>(flow.source)});
     AddControl(header, IPPROTO_IPV6, IPV6_TCLASS, int{flow.traffic_class});
@@ -120,44 +133,48 @@ msghdr UdpSender::MakeHeader(Message& message) {
       AddControl(header, IPPROTO_IPV6, IPV6_FLOWINFO, htonl(flow.flow_label));
     }
   }
-  if (message.segments > 1) {
-    AddControl(header, IPPROTO_UDP, UDP_SEGMENT,
-               static_cast<uint16_t>(message.segment_size - flow.header_size()));
+  if (run.segments > 1) {
+    AddControl(header, IPPROTO_UDP, UDP_SEGMENT, static_cast<uint16_t>(run.segment_size));
   }
   return header;
 }
 
-UdpSender::Outcome UdpSender::Send() {
-  std::array<mmsghdr, kBurst> headers;
-  for (size_t i = 0; i < message_count_; ++i) headers[i].msg_hdr = MakeHeader(messages_[i]);
+void UdpSender::Send() {
+  std::array<mmsghdr, kMaxRuns> headers;
+  std::array<Addressing, kMaxRuns> addressing;
+  const auto make_headers = [&] {
+    for (size_t i = 0; i < runs_.size(); ++i) {
+      headers[i].msg_hdr = MakeHeader(runs_[i], addressing[i]);
+    }
+  };
+  make_headers();
 
-  Outcome outcome;
   bool reopened = false;
-  for (size_t next = 0; next < message_count_;) {
+  for (size_t next = 0; next < runs_.size();) {
     const int sent =
-        sendmmsg(socket_.fd(), &headers[next], static_cast<unsigned>(message_count_ - next), 0);
+        sendmmsg(socket_.fd(), &headers[next], static_cast<unsigned>(runs_.size() - next), 0);
     for (int i = 0; i < sent; ++i, ++next) {
-      if (messages_[next].segments > 1) outcome.gso_segments += messages_[next].segments;
+      if (runs_[next].segments > 1) outcome_.gso_segments += runs_[next].segments;
     }
     if (sent > 0) continue;
 
     // While any program leases a flow label for itself, the kernel refuses labels without a lease.
     // The ICRC does not cover them, so they can be left out.
     const int error = errno;
-    Message& refused = messages_[next];
+    const Run& refused = runs_[next];
     if (error == EINVAL && refused.flow.flow_label != 0 &&
         std::exchange(flow_labels_allowed_, false)) {
-      for (size_t i = next; i < message_count_; ++i) headers[i].msg_hdr = MakeHeader(messages_[i]);
+      make_headers();
       continue;
     }
     if (error == EAGAIN && !std::exchange(reopened, true) && TryReopenOnSamePort()) continue;
-    outcome.failed += refused.segments;
-    outcome.gso_failed |= refused.segments > 1 && error != EAGAIN;
+    outcome_.failed += refused.segments;
+    outcome_.gso_failed |= refused.segments > 1 && error != EAGAIN;
     ++next;
   }
-  message_count_ = payload_count_ = 0;
-  extendable_ = false;
-  return outcome;
+  runs_.clear();
+  used_ = 0;
+  run_is_open_ = false;
 }
 
 }  // namespace verbsd::datapath

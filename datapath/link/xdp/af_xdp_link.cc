@@ -54,14 +54,16 @@ void CheckMtu(const Link::Netdev& netdev) {
 }
 
 // Receives from its share of the sockets, and transmits on the first.
-class XdpQueue final : public LinkQueue {
+class XdpQueue final : public EthernetQueue {
  public:
   XdpQueue(std::vector<XdpSocket*> sockets, Relay* relay)
-      : LinkQueue(Kind::kSharedNic), sockets_(std::move(sockets)), relay_(relay) {}
+      : sockets_(std::move(sockets)), relay_(relay) {}
 
   bool Receive() override {
     bool worked = relay_ != nullptr && relay_->Drain(*this, client().counters());
-    for (XdpSocket* socket : sockets_) worked |= socket->Receive(client());
+    for (XdpSocket* socket : sockets_) {
+      worked |= socket->Receive([this](std::span<const Frame> frames) { Deliver(frames); });
+    }
     return worked;
   }
 
@@ -107,7 +109,7 @@ class AfXdpLink final : public Link {
       queues_.push_back(std::make_unique<XdpQueue>(share, queues_.empty() ? &relay_ : nullptr));
     }
     while (queues_.size() < workers) {
-      queues_.push_back(std::make_unique<RelayQueue>(LinkQueue::Kind::kSharedNic, relay_));
+      queues_.push_back(std::make_unique<RelayQueue>(relay_));
     }
   }
 

@@ -75,18 +75,20 @@ int XdpSocket::TryBind(const Link::Netdev& netdev, uint32_t queue, uint32_t fram
   return -result;
 }
 
-bool XdpSocket::Receive(LinkQueue::Client& client) {
+bool XdpSocket::Receive(absl::FunctionRef<void(std::span<const EthernetQueue::Frame>)> deliver) {
   uint32_t slot = 0;
   const uint32_t count = xsk_ring_cons__peek(&receive_, kBurst, &slot);
   if (count == 0) return false;
   // The fill ring has room for every receive frame, so this reservation cannot fail.
   uint32_t fill_slot = 0;
   xsk_ring_prod__reserve(&fill_, count, &fill_slot);
+  std::array<EthernetQueue::Frame, kBurst> frames;
   for (uint32_t i = 0; i < count; ++i) {
     const xdp_desc frame = *xsk_ring_cons__rx_desc(&receive_, slot++);
-    client.OnFrame({memory_.get() + frame.addr, frame.len}, false);
+    frames[i].bytes = {memory_.get() + frame.addr, frame.len};
     *xsk_ring_prod__fill_addr(&fill_, fill_slot++) = frame.addr - frame.addr % kFrameSize;
   }
+  deliver(std::span(frames).first(count));
   xsk_ring_cons__release(&receive_, count);
   xsk_ring_prod__submit(&fill_, count);
   if (xsk_ring_prod__needs_wakeup(&fill_)) recv(fd(), nullptr, 0, MSG_DONTWAIT);

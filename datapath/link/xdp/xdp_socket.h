@@ -7,7 +7,9 @@
 #include <span>
 #include <vector>
 
-#include "datapath/link/link.h"
+#include <absl/functional/function_ref.h>
+
+#include "datapath/link/ethernet_queue.h"
 
 namespace verbsd::datapath {
 
@@ -23,8 +25,8 @@ class XdpSocket {
 
   int fd() const { return xsk_socket__fd(socket_.get()); }
 
-  // Passes a burst of frames to the client without copying, and returns whether there was any.
-  bool Receive(LinkQueue::Client& client);
+  // Passes a burst of frames to `deliver` without copying, and returns whether there was any.
+  bool Receive(absl::FunctionRef<void(std::span<const EthernetQueue::Frame>)> deliver);
   // Copies the first frames to the transmit ring, and returns how many.
   size_t Transmit(std::span<rte_mbuf*> frames);
   // Has the kernel send what is in the transmit ring. Returns false if it must be called again.

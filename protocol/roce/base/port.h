@@ -25,18 +25,50 @@ inline constexpr wire::Packet kMadPacket{
     .destination_qp = wire::kGeneralServicesQp,
     .deth = {.qkey = wire::kGeneralServicesQkey, .source_qp = wire::kGeneralServicesQp}};
 
-// A QP's output. The port adds the IP and UDP headers and the ICRC, which depend on the link. It
+// Takes the UDP payloads of one flow, and sees to their IP and UDP headers and their ICRCs. It
 // never refuses a packet: one that it cannot send is lost, as on a wire.
+class PacketSink {
+ public:
+  virtual ~PacketSink() = default;
+
+  // Returns space for a payload, and discards any reservation that was not committed.
+  virtual MutableBytes Reserve(size_t size) = 0;
+  virtual void Commit() = 0;
+};
+
+// Builds consecutive packets of one flow, in the buffers from which the link sends them.
+class PacketWriter {
+ public:
+  PacketWriter(PacketSink& sink, const wire::Flow& flow, PortCounters& counters)
+      : sink_(sink), counters_(counters), header_size_(flow.header_size()) {}
+
+  // `fill` writes the payload, or returns false to cancel the packet.
+  bool Send(const wire::Packet& packet, size_t payload_size, auto fill) {
+    const size_t size = wire::PacketSize(packet, payload_size);
+    if (!fill(wire::EmitPacket(packet, payload_size, sink_.Reserve(size)))) return false;
+    sink_.Commit();
+    counters_.Add(PortCounter::kSentPkts);
+    counters_.Add(PortCounter::kSentBytes, header_size_ + size);
+    return true;
+  }
+
+ private:
+  PacketSink& sink_;
+  PortCounters& counters_;
+  size_t header_size_;
+};
+
+// A QP's output.
 class Port {
  public:
   virtual ~Port() = default;
 
-  // Builds a packet in place. `fill` writes the payload, or returns false to cancel the packet.
+  // Chooses the route for packets whose payloads have up to `max_payload` bytes. The writer lasts
+  // until the next call, or the end of the QP's turn.
+  virtual PacketWriter Open(const wire::Flow& flow, wire::Service service, size_t max_payload) = 0;
+
   bool Send(const wire::Flow& flow, const wire::Packet& packet, size_t payload_size, auto fill) {
-    const MutableBytes space = Reserve(flow, wire::PacketSize(packet, payload_size));
-    if (!fill(wire::EmitPacket(packet, payload_size, space))) return false;
-    Commit(flow, packet.destination_qp);
-    return true;
+    return Open(flow, packet.service, payload_size).Send(packet, payload_size, fill);
   }
 
   void Send(const wire::Flow& flow, const wire::Packet& packet, Bytes payload = {}) {
@@ -65,13 +97,11 @@ class Port {
   // Whether RC packets are sent ECN-capable, and CNPs lower their rate.
   virtual bool uses_ecn() const { return false; }
 
+  // Whether the link sends a run of packets faster if they all have one size.
+  virtual bool prefers_equal_sizes() const { return false; }
+
   // The largest payload, in bytes.
   virtual uint32_t active_mtu() const = 0;
-
- protected:
-  // Reserves space for a UDP payload, and discards any reservation that was not committed.
-  virtual MutableBytes Reserve(const wire::Flow& flow, size_t size) = 0;
-  virtual void Commit(const wire::Flow& flow, wire::QpNumber destination_qp) = 0;
 };
 
 }  // namespace verbsd::roce

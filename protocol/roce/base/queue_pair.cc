@@ -27,11 +27,11 @@ void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Fl
   OnModified(mask);
 }
 
-void QueuePair::Receive(Time now, const wire::Datagram& datagram, const wire::Packet& packet) {
-  if (const Drop drop = Admit(datagram.flow, packet)) return Count(*drop);
+void QueuePair::Receive(Time now, const wire::Envelope& envelope, const wire::Packet& packet) {
+  if (const Drop drop = Admit(envelope.flow, packet)) return Count(*drop);
   if (packet.service == wire::Service::kCnp) return OnCnp(now);
   if (type() != IBV_QPT_UD) NotifyCommEstablished();
-  OnPacket(now, datagram, packet);
+  OnPacket(now, envelope, packet);
 }
 
 // A packet with the wrong service, QP state or addresses is dropped silently (IBTA 9.6).

@@ -20,7 +20,7 @@ class QueuePair : public verbs::QueuePair {
 
   // Takes a packet whose ICRC is good. Its payload may not be in memory until EndReceiveBatch,
   // which must follow the batch before anything else uses this QP or its address space.
-  void Receive(Time now, const wire::Datagram& datagram, const wire::Packet& packet);
+  void Receive(Time now, const wire::Envelope& envelope, const wire::Packet& packet);
   virtual void EndReceiveBatch() {}
   // The owner must call this before it destroys the QP.
   virtual void SendHeldAck() {}
@@ -56,7 +56,7 @@ class QueuePair : public verbs::QueuePair {
 
   // Called once the attributes in `mask` have changed.
   virtual void OnModified(unsigned mask) = 0;
-  virtual void OnPacket(Time now, const wire::Datagram& datagram, const wire::Packet& packet) = 0;
+  virtual void OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) = 0;
   virtual void OnCnp(Time /*now*/) {}
 
  private:

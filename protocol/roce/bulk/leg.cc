@@ -23,6 +23,11 @@ void Leg::Close() {
   pool_ = nullptr;
 }
 
+// A short message gains little from selective retransmission, but much from filler.
+uint32_t Leg::min_packets() const {
+  return (ends_ ? ends_->sender.equalises_sizes() : qp_.port().prefers_equal_sizes()) ? 2 : 8;
+}
+
 void Leg::Offer(Time now) {
   if (pool_ == nullptr || offers_ == kMaxOffers || now < next_offer_) return;
   next_offer_ = now + kFirstOfferWait * (1 << 2 * offers_++);
@@ -34,22 +39,29 @@ void Leg::Offer(Time now) {
 }
 
 Drop Leg::Admit(const wire::Packet& packet) {
-  if (pool_ == nullptr || !IsAcceptable(packet)) return PortCounter::kDropBulkRefused;
+  const uint8_t version = SharedVersion(packet);
+  if (pool_ == nullptr || version == 0) return PortCounter::kDropBulkRefused;
   if (ends_ == nullptr) {
     ends_ = std::make_unique<Ends>(qp_, *pool_, pool_->HostAt(qp_.path().destination));
     qp_.Count(PortCounter::kBulkLegs);
+  }
+  if (version == wire::kBulkVersion) {
+    ends_->receiver.RaiseVersion(version);
+    if (qp_.port().prefers_equal_sizes()) ends_->sender.EqualiseSizes();
   }
   if (packet.opcode != wire::Opcode::kBulkStatus) ends_->sender.ResetProbeBackoff();
   return {};
 }
 
-bool Leg::IsAcceptable(const wire::Packet& packet) const {
-  if (packet.opcode == wire::Opcode::kBulkStatus) return packet.seth.version == wire::kBulkVersion;
-  if (packet.opcode != wire::Opcode::kBulkOffer) return true;
+uint8_t Leg::SharedVersion(const wire::Packet& packet) const {
+  if (packet.opcode == wire::Opcode::kBulkStatus) {
+    return packet.seth.version <= wire::kBulkVersion ? packet.seth.version : 0;
+  }
+  if (packet.opcode != wire::Opcode::kBulkOffer) return wire::kFirstBulkVersion;
   Bytes payload = packet.payload;
   const auto offer = Take<wire::BulkOffer>(payload);
-  return offer.source_qp == qp_.destination_qp() && offer.lowest_version <= wire::kBulkVersion &&
-         wire::kBulkVersion <= offer.highest_version;
+  const uint8_t version = std::min(offer.highest_version, wire::kBulkVersion);
+  return offer.source_qp == qp_.destination_qp() && offer.lowest_version <= version ? version : 0;
 }
 
 Time Leg::deadline() const {

@@ -14,14 +14,13 @@ namespace verbsd::roce::bulk {
 // class negotiates and closes it.
 class Leg {
  public:
-  // Shorter WRITEs and READs do not start to use the leg.
-  static constexpr uint32_t kMinPackets = 8;
-
   explicit Leg(QueuePair& qp) : qp_(qp) {}
 
   void OnPathChanged();
   void Close();
 
+  // WRITEs and READs of fewer packets do not start to use the leg.
+  uint32_t min_packets() const;
   // Offers the leg to the peer, if an offer is due. The caller sends standard packets meanwhile.
   void Offer(Time now);
   // Any acceptable leg packet opens the leg, since it shows that the peer supports it.
@@ -43,7 +42,8 @@ class Leg {
     Receiver receiver;
   };
 
-  bool IsAcceptable(const wire::Packet& packet) const;
+  // Returns the highest version that the packet shows both ends to support, or 0 for none.
+  uint8_t SharedVersion(const wire::Packet& packet) const;
 
   QueuePair& qp_;
   Pool* pool_ = nullptr;  // Null if this path may have no leg.

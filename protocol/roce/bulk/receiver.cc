@@ -89,7 +89,8 @@ void Receiver::SendStatus(Time now, wire::Psn expected_psn) {
   wire::Packet status = qp_.NewPacket(wire::Opcode::kBulkStatus, expected_psn);
   status.service = wire::Service::kBulk;
   status.beth = echoed_;
-  status.seth = {.expected = wire::WirePsn(expected_),
+  status.seth = {.version = version_,
+                 .expected = wire::WirePsn(expected_),
                  .echo = std::exchange(echo_, Echo::kNothing),
                  .duplicates = duplicates_,
                  .span = static_cast<uint16_t>(std::min(pool_.capacity() / senders, max_span())),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -30,6 +31,8 @@ class Receiver {
   void Hold(const wire::Packet& packet, bool placed);
   Pool::BufferPtr Release();
 
+  // Statuses name the highest version that the peer is known to share.
+  void RaiseVersion(uint8_t version) { version_ = std::max(version_, version); }
   void OnOffer() { status_due_ = true; }
   bool status_due() const { return status_due_; }
   bool has_echo() const { return echo_ != wire::Seth::Echo::kNothing; }
@@ -58,6 +61,7 @@ class Receiver {
   std::vector<Pool::BufferPtr> slots_;  // A ring for [expected_, received_end_), sized 2^n.
   Time last_arrival_{};
 
+  uint8_t version_ = wire::kFirstBulkVersion;
   bool status_due_ = false;
   wire::Seth::Echo echo_ = wire::Seth::Echo::kNothing;
   wire::Beth echoed_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "protocol/assert.h"
+#include "protocol/wire/icrc.h"
 
 namespace verbsd::roce::bulk {
 namespace {
@@ -59,9 +60,11 @@ uint32_t Sender::SendQuota() {
   return quota_;
 }
 
-void Sender::Encapsulate(wire::Packet& packet) {
+void Sender::Encapsulate(wire::Packet& packet, size_t payload_size) {
   VERBSD_ASSERT(quota_ > 0);
   packet.service = wire::Service::kBulk;
+  packet.filler = 0;
+  if (equalises_sizes_) packet.filler = FillerFor(packet, payload_size);
   if (retransmit_index_ == SIZE_MAX) {
     packet.beth = {0, wire::WirePsn(next())};
     if (sent_.full()) sent_.set_capacity(std::max<size_t>(2 * sent_.size(), 16));
@@ -79,6 +82,14 @@ void Sender::Encapsulate(wire::Packet& packet) {
   // A status is requested three times a window, and when the quota runs out.
   packet.ack_request |= --quota_ == 0 || ++since_ack_request_ >= limit_.queued() / 3;
   if (packet.ack_request) since_ack_request_ = 0;
+}
+
+// The common size is that of a full WRITE First. Filler wastes bandwidth, so it is kept short.
+uint8_t Sender::FillerFor(const wire::Packet& packet, size_t payload_size) const {
+  constexpr size_t kOverhead =
+      sizeof(wire::Bth) + sizeof(wire::Beth) + sizeof(wire::Reth) + wire::kIcrcSize;
+  const size_t words = (qp_.mtu() + kOverhead - wire::PacketSize(packet, payload_size)) / 4;
+  return words < qp_.mtu() / 32 ? static_cast<uint8_t>(words) : 0;
 }
 
 void Sender::EndTurn() {

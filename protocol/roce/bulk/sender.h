@@ -35,8 +35,12 @@ class Sender {
   // Returns how many new packets may be sent. If none, the QP's owner is woken when that changes.
   uint32_t SendQuota();
   void BypassSharedWindow(uint32_t packets) { share_.BypassSharedWindow(packets); }
-  // Makes a packet a leg packet, with a BETH. Its `ack_request` then asks for a status.
-  void Encapsulate(wire::Packet& packet);
+  // Makes a packet a leg packet, with a BETH and any filler. Its `ack_request` then asks for a
+  // status.
+  void Encapsulate(wire::Packet& packet, size_t payload_size);
+  // From now on, packets that are nearly full get filler, so that they all have one size.
+  void EqualiseSizes() { equalises_sizes_ = true; }
+  bool equalises_sizes() const { return equalises_sizes_; }
   void EndTurn();
 
   void OnStatus(Time now, const wire::Packet& status);
@@ -68,6 +72,7 @@ class Sender {
 
   Time NextTimestamp() { return last_timestamp_ = std::max(now_, last_timestamp_ + Duration(1)); }
   LostRange LostRangeAt(size_t index, uint32_t limit) const;
+  uint8_t FillerFor(const wire::Packet& packet, size_t payload_size) const;
   void SetState(Sent& sent, State state);
   void SendResync();
   void UpdateShare();
@@ -103,6 +108,7 @@ class Sender {
   uint8_t resyncs_ = 0;
   uint8_t probes_ = 0;  // The probes since the peer's last packet.
   bool stalled_ = false;
+  bool equalises_sizes_ = false;
 };
 
 }  // namespace verbsd::roce::bulk

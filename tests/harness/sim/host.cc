@@ -178,14 +178,20 @@ std::shared_ptr<roce::PathWindow> Host::WindowTo(const wire::IpAddress& host) {
   return window;
 }
 
-MutableBytes Host::Reserve(const wire::Flow& flow, size_t size) {
-  tx_buffer_.assign(flow.header_size() + size, 0xee);
+roce::PacketWriter Host::Open(const wire::Flow& flow, wire::Service /*service*/,
+                              size_t /*max_payload*/) {
+  tx_flow_ = flow;
+  return {*this, flow, counters};
+}
+
+MutableBytes Host::Reserve(size_t size) {
+  tx_buffer_.assign(tx_flow_.header_size() + size, 0xee);
   return MutableBytes(tx_buffer_).last(size);
 }
 
-void Host::Commit(const wire::Flow& flow, QpNumber /*destination_qp*/) {
+void Host::Commit() {
   EXPECT_FALSE(memory.has_unflushed_writes()) << "a packet passed a write";
-  wire::EmitDatagramHeaders(flow, tx_buffer_);
+  wire::EmitDatagramHeaders(tx_flow_, tx_buffer_);
   wire::SealIcrc(tx_buffer_);
   network.Send(std::move(tx_buffer_));
 }
@@ -202,8 +208,9 @@ void Host::ReceiveBurst() {
     wire::Datagram datagram;
     wire::Packet packet;
     Drop drop = wire::ParseDatagram(bytes, datagram);
-    if (!drop) drop = wire::ParsePacket(datagram.udp_payload, packet);
-    if (!drop && !wire::VerifyIcrc(datagram.whole)) drop = PortCounter::kDropBadIcrc;
+    if (!drop) drop = wire::ParsePacket(datagram.payload, packet);
+    if (!drop && !wire::Icrc(datagram.headers).Verify(datagram.payload))
+      drop = PortCounter::kDropBadIcrc;
     if (drop) {
       counters.Add(*drop);
     } else if (packet.destination_qp == wire::kGeneralServicesQp) {

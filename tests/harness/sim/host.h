@@ -127,7 +127,7 @@ class Endpoint final : public Application {
 };
 
 // A simulated worker. It frames packets, receives them in bursts, and runs QPs and their timers.
-class Host final : public roce::Port {
+class Host final : public roce::Port, private roce::PacketSink {
  public:
   static constexpr uint32_t kPd = 1;
   // The key of a memory region (MR) that covers all of memory with every access right.
@@ -150,11 +150,14 @@ class Host final : public roce::Port {
     return {Memory::kBase + offset, length, ToInteger(kKey)};
   }
 
+  roce::PacketWriter Open(const wire::Flow& flow, wire::Service service,
+                          size_t max_payload) override;
   std::shared_ptr<roce::PathWindow> WindowTo(const wire::IpAddress& host) override;
   roce::bulk::Pool* BulkPoolFor(const wire::IpAddress& /*host*/) override {
     return bulk_pool ? &*bulk_pool : nullptr;
   }
   bool uses_ecn() const override { return ecn; }
+  bool prefers_equal_sizes() const override { return equal_sizes; }
   uint32_t active_mtu() const override { return wire::kMaxMtu; }
 
   Network& network;
@@ -164,17 +167,19 @@ class Host final : public roce::Port {
   ReportedCounters counters;
   uint32_t window_capacity = 384;
   bool ecn = true;
+  bool equal_sizes = false;
   // A host without a pool is a standard peer, with no bulk leg.
   std::optional<roce::bulk::Pool> bulk_pool;
   // Receives the MADs that arrive for QP 1.
   std::function<void(const wire::Flow&, Bytes)> on_mad;
 
  private:
-  MutableBytes Reserve(const wire::Flow& flow, size_t size) override;
-  void Commit(const wire::Flow& flow, QpNumber destination_qp) override;
+  MutableBytes Reserve(size_t size) override;
+  void Commit() override;
   void ReceiveBurst();
 
   Time descheduled_until_{};
+  wire::Flow tx_flow_;
   Buffer tx_buffer_;
   std::vector<Buffer> rx_ring_;
   std::map<std::array<uint8_t, 16>, std::shared_ptr<roce::PathWindow>> windows_;

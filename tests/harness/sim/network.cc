@@ -31,7 +31,7 @@ void Network::Send(Buffer datagram) {
   wire::Datagram parsed;
   wire::Packet packet;
   ASSERT_FALSE(wire::ParseDatagram(datagram, parsed));
-  ASSERT_FALSE(wire::ParsePacket(parsed.udp_payload, packet));
+  ASSERT_FALSE(wire::ParsePacket(parsed.payload, packet));
   const size_t payload_size = std::exchange(packet.payload, {}).size();
   const Record record{now_, parsed.flow.source, packet, payload_size, parsed.flow.traffic_class};
   if (keeps_log) log.push_back(record);
