@@ -53,6 +53,7 @@ datapath = declare_dependency(
     'stream/iwarp_qp.cc',
     'stream/kernel_stream.cc',
     'stream/tcp_port.cc',
+    'worker/idle_policy.cc',
     'worker/worker.cc',
     implicit_include_directories: false,
     dependencies: [protocol, dpdk, link_needs, threads]))

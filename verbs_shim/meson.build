@@ -20,6 +20,7 @@ shim = shared_library('verbsd-shim',
   'verbs/cm_channel.cc',
   'verbs/device.cc',
   'verbs/device_commands.cc',
+  'verbs/doorbell.cc',
   'verbs/poll.cc',
   'verbs/post.cc',
   # The shim defines both open and open64, so the headers must not rename or inline either.

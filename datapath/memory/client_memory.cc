@@ -76,6 +76,7 @@ Bytes ClientMemory::ReadPosted(const verbs::Location& from, size_t size) {
 
 void ClientMemory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) {
   ForgetReadAhead();
+  message_written_ |= ends_message;
   for (verbs::Location at = to; !data.empty();) {
     const Extent extent = FirstExtent(at, data.size());
     const bool ends = ends_message && extent.size == data.size();

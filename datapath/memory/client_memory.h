@@ -63,6 +63,8 @@ class ClientMemory final : public verbs::AddressSpace {
   verbs::FlushResult Flush() override;
   std::optional<uint64_t> Update(const verbs::Location& word,
                                  const verbs::AtomicOperation& operation) override;
+  // Returns whether a write with `ends_message` has been made since the last call.
+  bool TakeMessageWritten() { return std::exchange(message_written_, false); }
 
  private:
   void Stage(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message);
@@ -72,6 +74,7 @@ class ClientMemory final : public verbs::AddressSpace {
   Staging& staging_;
   DeviceCounters& counters_;
   std::optional<uint32_t> failed_tag_;
+  bool message_written_ = false;
 };
 
 }  // namespace verbsd::datapath

@@ -1,9 +1,13 @@
 #include "datapath/os/scheduling.h"
 
+#include <linux/futex.h>
 #include <sched.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 
 #include <cstdint>
+
+#include <absl/time/time.h>
 
 #include "datapath/os/posix.h"
 
@@ -50,6 +54,13 @@ void PinToCpu(int cpu) {
 void PreemptApplications(int wanted_nice) {
   if (TrySetAttributes({.nice = wanted_nice, .runtime_ns = kShortSliceNs})) return;
   TrySetAttributes({.nice = nice(0), .runtime_ns = kShortSliceNs});
+}
+
+void SharpenTimeouts() { prctl(PR_SET_TIMERSLACK, 1); }
+
+void WaitWhile(std::atomic<uint32_t>& word, uint32_t value, Duration timeout) {
+  const timespec relative = absl::ToTimespec(absl::FromChrono(timeout));
+  syscall(SYS_futex, &word, FUTEX_WAIT, value, &relative);
 }
 
 }  // namespace verbsd::datapath

@@ -31,6 +31,7 @@ Context::Context(const Services& services, const WorkerDevice& device, Arena& ar
       // The watch is edge-triggered, so the eventfd never has to be read.
       doorbell_watch_(services.loop, doorbell_fd_.get(), EPOLLIN | EPOLLET,
                       [this] { scheduler().OnDoorbellInterrupt(*this); }) {
+  doorbells_.program_cpu = -1;
   scheduler().OnContextCreated();
 }
 
@@ -52,6 +53,19 @@ uint32_t Context::RetireEvents(const EventSource& source) {
 void Context::SetQp(uint32_t handle, Qp* qp) {
   if (handle >= qps_.size()) qps_.resize(handle + 1);
   qps_[handle] = qp;
+}
+
+void Context::OnPosted(uint32_t count) {
+  last_post_ = loop().now();
+  scheduler().shared_core().OnPosted(*this, count);
+}
+
+// A program that polls memory makes no call to show it. One that has just posted is taken to.
+void Context::ReportRemoteWrites() {
+  constexpr Duration kRecent = std::chrono::milliseconds(1);
+  if (memory_.TakeMessageWritten() && loop().now() < last_post_ + kRecent) {
+    scheduler().shared_core().OnWritten(*this);
+  }
 }
 
 bool Context::PollDoorbells() {

@@ -17,6 +17,7 @@ namespace verbsd::datapath {
 
 class Qp;
 class Scheduler;
+class SharedCore;
 struct Active;  // These two tag the lists that a Qp can be in.
 struct Runnable;
 
@@ -28,7 +29,7 @@ struct EventSource {
 };
 
 // An ibv_context: one process's open device, as its worker sees it.
-class Context : public ListHook<Context> {
+class Context : public ListHook<Context>, public ListHook<SharedCore> {
  public:
   // The parts of a worker that a context and its queues use.
   struct Services {
@@ -72,9 +73,16 @@ class Context : public ListHook<Context> {
   int doorbell_fd() const { return doorbell_fd_.get(); }
   // Schedules the QPs whose doorbells have rung, and returns whether there were any.
   bool PollDoorbells();
-  // Tells the shim whether the worker is polling. If it is not, the shim writes doorbell_fd().
-  void SetPolled(bool polled) { doorbells_.polled.store(polled); }
-  int ringing_cpu() const { return doorbells_.cpu.load(std::memory_order_relaxed); }
+  // abi::Doorbells explains these. What a program writes there can change only when the worker
+  // runs.
+  std::atomic<uint32_t>& worker_state() { return doorbells_.worker; }
+  int program_cpu() const { return doorbells_.program_cpu.load(std::memory_order_relaxed); }
+  void PublishNews() { doorbells_.news.store(++news_, std::memory_order_release); }
+  bool is_waiting() const { return doorbells_.waits_after.load() == news_; }
+
+  void OnPosted(uint32_t count);
+  // Tells the scheduler if a peer's WRITE or atomic has landed where the program may be polling.
+  void ReportRemoteWrites();
 
  private:
   Services services_;
@@ -86,6 +94,8 @@ class Context : public ListHook<Context> {
   EventPipe async_events_;
   Arena::Block doorbell_block_;
   abi::Doorbells& doorbells_;
+  uint32_t news_ = 0;
+  Time last_post_{};
   UniqueFd doorbell_fd_ = MakeEventFd();
   EventLoop::Watch doorbell_watch_;
   std::vector<Qp*> qps_;  // These are indexed by handle, as the doorbell bits are.

@@ -46,6 +46,7 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
                           Capture::Kind::kCompletion, AsBytes(completion));
   *ring_.At<abi::CompletionEntry>(produced_) = completion;
   ring_.header().producer.store(++produced_, std::memory_order_release);
+  context_.scheduler().shared_core().OnCompletion(context_, completion.opcode & IBV_WC_RECV);
 
   if (channel_) {
     ++new_completions_;

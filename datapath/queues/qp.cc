@@ -63,9 +63,11 @@ verbs::QpParts Qp::Parts() {
 uint32_t Qp::Run(Time now, uint32_t budget) {
   const Capture::QpScope scope(context_.capture(), subject());
   context_.memory().ForgetReadAhead();
+  const uint32_t posted_before = requests().posted();
   uint32_t used = TakeShortcut(send_ring_, budget);
   used += state_machine_->Transmit(now, budget);
   send_ring_.set_suspended(false);
+  if (requests().posted() != posted_before) context_.OnPosted(requests().posted() - posted_before);
   if (used < budget && requests().is_idle() && !ListHook<Runnable>::is_linked()) {
     ListHook<Active>::unlink();
   }
@@ -86,6 +88,7 @@ void Qp::AfterActivity() {
     state_machine_->Fail();
     OnEvent(IBV_EVENT_QP_FATAL);
   }
+  context_.ReportRemoteWrites();
   context_.loop().timers().ArmBy(*this, state_machine_->deadline());
 }
 

@@ -1,5 +1,7 @@
 #include "datapath/queues/scheduler.h"
 
+#include <sched.h>
+
 #include "protocol/assert.h"
 
 namespace verbsd::datapath {
@@ -17,7 +19,7 @@ constexpr uint32_t kMaxCatchUpPackets = 1024;
 void Scheduler::OnContextDestroyed(Context& context) {
   VERBSD_ASSERT(context_count_ != 0);
   --context_count_;
-  if (context.is_linked()) --polled_count_;
+  if (context.ListHook<Context>::is_linked()) --polled_count_;
 }
 
 Qp* Scheduler::FindQp(wire::QpNumber number) const {
@@ -26,8 +28,8 @@ Qp* Scheduler::FindQp(wire::QpNumber number) const {
 }
 
 void Scheduler::StartPolling(Context& context) {
-  if (context.is_linked()) return;
-  context.SetPolled(true);
+  if (context.ListHook<Context>::is_linked()) return;
+  context.worker_state() = abi::kPolling;
   polled_.push_back(context);
   ++polled_count_;
   VERBSD_ASSERT(polled_count_ <= context_count_);
@@ -42,32 +44,32 @@ bool Scheduler::PollDoorbells() {
 // It polls once more after it has told the shims. Either that finds a request which was posted
 // meanwhile, or the shim that posted it sees that it must write the eventfd.
 bool Scheduler::StopPolling() {
-  for (Context& context : polled_) context.SetPolled(false);
+  for (Context& context : polled_) context.worker_state() = abi::kAsleep;
   const bool rung = PollDoorbells();
   polled_.clear();
   polled_count_ = 0;
   return rung;
 }
 
-void Scheduler::OnDoorbellInterrupt(Context& context) {
-  StartPolling(context);
-  interrupting_cpu_ = context.ringing_cpu();
+void Scheduler::EndNap() {
+  for (Context& context : polled_) context.worker_state() = abi::kPolling;
 }
 
-Scheduler::Round Scheduler::RunQps(Time now) {
-  Round round;
+// The worker may have woken on another core than the one where it fell asleep.
+void Scheduler::OnDoorbellInterrupt(Context& context) {
+  shared_core_.SetCpu(sched_getcpu());
+  StartPolling(context);
+  if (context.PollDoorbells()) shared_core_.OnWokenByPost(context);
+}
+
+void Scheduler::RunQps(Time now) {
   for (size_t spent = 0; spent < kBurst && !runnable_.empty();) {
     Qp& qp = runnable_.front();
     runnable_.pop_front();
-    const uint32_t fetched_before = qp.requests().fetched();
     const uint32_t used = qp.Run(now, kQuantum);
     if (used >= kQuantum) Schedule(qp);
-    const uint32_t fetched = qp.requests().fetched() - fetched_before;
-    round.fetched += fetched;
-    round.outstanding += std::max(fetched, qp.requests().unreleased());
     spent += std::max(used, 1U);
   }
-  return round;
 }
 
 void Scheduler::CatchUp(Qp& qp) {

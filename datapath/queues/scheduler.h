@@ -8,6 +8,7 @@
 #include "datapath/queues/context.h"
 #include "datapath/queues/cq.h"
 #include "datapath/queues/qp.h"
+#include "datapath/queues/shared_core.h"
 
 namespace verbsd::datapath {
 
@@ -15,12 +16,6 @@ namespace verbsd::datapath {
 // turns at sending, round robin.
 class Scheduler {
  public:
-  // The work requests of the QPs that ran in one call of RunQps.
-  struct Round {
-    uint32_t fetched = 0;
-    uint32_t outstanding = 0;
-  };
-
   void OnContextCreated() { ++context_count_; }
   void OnContextDestroyed(Context& context);
   size_t context_count() const { return context_count_; }
@@ -34,17 +29,18 @@ class Scheduler {
   // Both schedule the QPs whose doorbells have rung, and return whether there were any.
   bool PollDoorbells();
   bool StopPolling();
+  // Tells the shims again that the worker is polling.
+  void EndNap();
   // The shim has written the context's eventfd.
   void OnDoorbellInterrupt(Context& context);
-  // Returns the CPU that the last such write came from, if there was one since the last call.
-  std::optional<int> TakeInterruptingCpu() { return std::exchange(interrupting_cpu_, {}); }
+  SharedCore& shared_core() { return shared_core_; }
 
   void Schedule(Qp& qp) {
     if (!qp.ListHook<Runnable>::is_linked()) runnable_.push_back(qp);
   }
   bool has_runnable_qps() const { return !runnable_.empty(); }
   // Runs QPs until they have sent about a burst of packets.
-  Round RunQps(Time now);
+  void RunQps(Time now);
 
   // Programs post a request and at once disconnect, deregister or destroy, counting on it having
   // left, as it would have on hardware. So these send what is posted, ahead of all other QPs: on
@@ -63,7 +59,7 @@ class Scheduler {
   size_t context_count_ = 0;
   List<Context> polled_;
   size_t polled_count_ = 0;
-  std::optional<int> interrupting_cpu_;
+  SharedCore shared_core_;
   absl::flat_hash_map<wire::QpNumber, Qp*> qps_;
   List<Qp, Runnable> runnable_;
   List<Cq> cqs_to_notify_;

@@ -25,6 +25,7 @@ class RingReader {
   const abi::RingView& ring() const { return ring_; }
   // After an impossible producer index, the ring reads as empty until Discard.
   bool corrupt() const { return corrupt_; }
+  uint32_t posted() const { return posted_; }
   uint32_t fetched() const { return fetched_; }
   uint32_t unreleased() const { return fetched_ - released_; }
   // Returns whether every entry that it has seen posted has been released.

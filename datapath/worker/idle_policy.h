@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "datapath/queues/shared_core.h"
 #include "protocol/time.h"
 
 namespace verbsd::datapath {
@@ -33,14 +34,12 @@ class BusyWait {
  public:
   explicit BusyWait(Duration length) : length_(length) {}
 
-  bool is_spinning() const { return until_ != kNever; }
-
   void OnWork() {
     if (std::exchange(until_, kNever) != kNever) backoff_.OnSuccess();
   }
 
   bool ShouldSpin(Time now) {
-    if (!is_spinning()) {
+    if (until_ == kNever) {
       if (!backoff_.ShouldAttempt()) return false;
       until_ = now + length_;
     }
@@ -56,12 +55,12 @@ class BusyWait {
   Backoff backoff_;
 };
 
-// Decides whether an idle worker spins, naps or sleeps. An application on the same core is
-// preempted by its own doorbell, so the worker must predict what it would do next. If it is
-// pipelining, the worker naps with the doorbell off, and the next burst has many work requests
-// (WRs). If it only waits for the completion, the worker may as well spin on the core itself.
+// Decides whether an idle worker spins, naps or sleeps. Waking a worker from another core costs
+// many times more than a switch within one, so it spins while no program on its core has a reason
+// to run. Otherwise it gives up the core, and the program hands it back when it starts to wait.
 class IdlePolicy {
  public:
+  // In a nap, neither posts nor packets wake the worker, so the program can post a whole batch.
   enum class Step : uint8_t { kSpin, kNap, kSleep };
 
   struct Options {
@@ -71,62 +70,36 @@ class IdlePolicy {
 
   explicit IdlePolicy(const Options& options) : options_(options) {}
 
-  void OnDoorbell(bool from_this_core) { shares_core_ = from_this_core; }
-
-  // Takes the result of Scheduler::RunQps: the WRs that it fetched, and those now in progress.
-  void OnRequests(uint32_t fetched, uint32_t outstanding) {
-    outstanding_ = outstanding;
-    just_posted_ |= fetched != 0;
-    if (outstanding > 1) SetPipelining(true);
-    if (fetched == 0 || !std::exchange(evaluating_nap_, false)) return;
-    if (outstanding > 1) return nap_backoff_.OnSuccess();
-    nap_backoff_.OnFailure();
-    pipelining_ = false;
-  }
-
-  void OnWork() {
-    if (completion_wait_.is_spinning()) ++completion_spins_;
-    completion_wait_.OnWork();
-    idle_wait_.OnWork();
-  }
-
-  Step OnIdle(Time now) {
-    if (!options_.may_sleep) return Step::kSpin;
-    if (shares_core_ && pipelining_ && just_posted_) return Step::kNap;
-    if (!options_.may_spin) return Step::kSleep;
-    const bool awaits_completion =
-        shares_core_ ? outstanding_ == 1 && completion_spins_ < spin_limit_ : outstanding_ != 0;
-    return (awaits_completion ? completion_wait_ : idle_wait_).ShouldSpin(now) ? Step::kSpin
-                                                                               : Step::kSleep;
-  }
-
-  // Only a nap or a sleep shows what the application does when it has the core.
-  void OnWaking(Step from, bool posted) {
-    evaluating_nap_ = from == Step::kNap && posted;
-    if (!std::exchange(just_posted_, false) || outstanding_ != 1 || evaluating_nap_) return;
-    if (!posted || nap_backoff_.ShouldAttempt()) SetPipelining(posted);
-  }
+  void OnBurst(Time now, bool worked, const SharedCore::News& news);
+  // `claimed` says that a program on this core has a reason to run.
+  Step OnIdle(Time now, bool claimed);
+  // Returns whether a busy worker must nap, so that the program can take what has piled up.
+  bool MustGiveWay(Time now) const;
+  // No program has a reason to run any more, or the one that had has had the core.
+  void OnServed() { unserved_ = 0; }
 
  private:
-  static constexpr uint32_t kMaxSpinLimit = 128;
+  static constexpr Duration kSpin = std::chrono::microseconds(100);
 
-  void SetPipelining(bool pipelining) {
-    pipelining_ = pipelining;
-    spin_limit_ = pipelining ? 0 : std::min(spin_limit_ + spin_limit_ / 2 + 1, kMaxSpinLimit);
-    completion_spins_ = 0;
-  }
+  void OnPreempted(Time now);
+  void OnAnswer();
 
   Options options_;
-  BusyWait idle_wait_{std::chrono::microseconds(20)};
-  BusyWait completion_wait_{std::chrono::microseconds(150)};
-  bool shares_core_ = false;
-  uint32_t outstanding_ = 0;
-  bool just_posted_ = false;
-  bool pipelining_ = false;
-  bool evaluating_nap_ = false;  // The last nap failed if it gathered only one WR.
+  BusyWait busy_wait_{kSpin};
+
+  uint32_t unserved_ = 0;  // Completions and arrivals since OnServed.
+  Time unserved_since_{};
+
+  bool pipelining_ = false;  // The program posts several WRs before it waits.
+  bool napped_ = false;
   Backoff nap_backoff_;
-  uint32_t spin_limit_ = 0;  // Completions to spin for before checking for pipelining again.
-  uint32_t completion_spins_ = 0;
+
+  // A program that has posted one WR may need nothing but the answer. The worker then stays on the
+  // core for it, and only now and then leaves, to see whether the program would have posted more.
+  bool awaits_answer_ = false;
+  Time stay_until_ = kNever;
+  uint32_t stays_left_ = 0;
+  uint32_t stays_earned_ = 0;
 };
 
 }  // namespace verbsd::datapath

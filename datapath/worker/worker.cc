@@ -59,13 +59,15 @@ void Worker::Run() {
   if (options_.cpu) PinToCpu(*options_.cpu);
   // A worker that never sleeps has no wake-up to speed up, and would starve its core's other users.
   if (options_.idle.may_sleep) PreemptApplications(-20);
+  SharpenTimeouts();
   rte_thread_register();  // This gives the thread a mempool cache of its own.
 
   for (Lock lock(running_); !stopping_;) {
-    if (RunBurst()) {
-      idle_.OnWork();
-    } else {
+    if (!RunBurst()) {
       Idle(lock);
+    } else if (idle_.MustGiveWay(parts_.loop.now())) {
+      if (Context* claimant = parts_.scheduler.shared_core().FindClaimant()) Nap(lock, *claimant);
+      idle_.OnServed();
     }
     const Time now = parts_.loop.now();
     if ((!parts_.scheduler.is_polling_all() || !parts_.sockets.empty()) &&
@@ -87,25 +89,27 @@ void Worker::Run() {
 bool Worker::RunBurst() {
   parts_.loop.UpdateClock();
   const Time now = parts_.loop.now();
+  SharedCore& core = parts_.scheduler.shared_core();
+  core.SetCpu(sched_getcpu());
   bool worked = parts_.ReceivePackets(std::exchange(poll_all_links_, false));
   parts_.scheduler.PollDoorbells();
   parts_.loop.timers().Advance(now);
-  if (parts_.scheduler.has_runnable_qps()) {
-    const Scheduler::Round round = parts_.scheduler.RunQps(now);
-    idle_.OnRequests(round.fetched, round.outstanding);
-    worked = true;
-  }
+  worked |= parts_.scheduler.has_runnable_qps();
+  parts_.scheduler.RunQps(now);
   parts_.FinishBurst(/*more=*/parts_.scheduler.has_runnable_qps());
   load_.OnTurn(now, worked);
+  idle_.OnBurst(now, worked, core.TakeNews());
   return worked;
 }
 
 void Worker::Idle(Lock& lock) {
-  switch (idle_.OnIdle(parts_.loop.now())) {
+  Context* claimant = parts_.scheduler.shared_core().FindClaimant();
+  if (claimant == nullptr) idle_.OnServed();
+  switch (idle_.OnIdle(parts_.loop.now(), claimant != nullptr)) {
     case IdlePolicy::Step::kSleep:
-      return Sleep(lock);
+      return Sleep(lock, claimant);
     case IdlePolicy::Step::kNap:
-      return Nap(lock);
+      return Nap(lock, *claimant);
     case IdlePolicy::Step::kSpin:
       poll_all_links_ = true;
       parts_.interfaces.TryFinishTransmit();
@@ -113,35 +117,47 @@ void Worker::Idle(Lock& lock) {
   }
 }
 
-void Worker::Sleep(Lock& lock) {
+// A program that blocks or computes never says that it is waiting, so a long sleep ends its claim.
+void Worker::Sleep(Lock& lock, Context* claimant) {
+  constexpr Duration kLongSleep = std::chrono::microseconds(200);
+  const Time start = parts_.loop.now();
   const bool rung = parts_.scheduler.StopPolling();
   if (!rung && inbox_.AnnounceSleep()) {
+    uint32_t asleep = abi::kAsleep;
+    if (claimant != nullptr && options_.idle.may_spin) {
+      claimant->worker_state().compare_exchange_strong(asleep, abi::kDozing);
+    }
     asleep_until_ = std::min(parts_.loop.timers().NextExpiry(), parts_.interfaces.PrepareToSleep());
     load_.OnSleep();
-    idle_.OnWaking(IdlePolicy::Step::kSleep, PollEvents(asleep_until_, &lock));
+    PollEvents(asleep_until_, &lock);
   }
   asleep_until_ = {};
   inbox_.EndSleep();
+  if (parts_.loop.now() - start > kLongSleep) parts_.scheduler.shared_core().ForgetClaimants();
 }
 
-// A nap is a short sleep that a packet ends and a doorbell does not.
-void Worker::Nap(Lock& lock) {
-  constexpr Duration kNap = std::chrono::microseconds(30);
-  if (inbox_.AnnounceSleep()) PollEvents(parts_.loop.now() + kNap, &lock);
-  inbox_.EndSleep();
-  idle_.OnWaking(IdlePolicy::Step::kNap, parts_.scheduler.PollDoorbells());
+// The context may be destroyed during the nap. The word is then unmapped or another's, and the wait
+// ends by itself all the same.
+void Worker::Nap(Lock& lock, Context& claimant) {
+  constexpr Duration kNap = std::chrono::microseconds(50);
+  parts_.FinishBurst();
+  parts_.scheduler.StartPolling(claimant);
+  std::atomic<uint32_t>& state = claimant.worker_state();
+  state = abi::kNapping;
+  lock.unlock();
+  WaitWhile(state, abi::kNapping, kNap);
+  lock.lock();
+  parts_.scheduler.EndNap();
+  poll_all_links_ = true;
+  idle_.OnServed();
 }
 
-// Returns whether a shim has rung a doorbell.
-bool Worker::PollEvents(Time until, Lock* lock) {
+void Worker::PollEvents(Time until, Lock* lock) {
   std::array<epoll_event, 64> room;
   parts_.loop.Poll(until, room, lock);
   events_polled_ = parts_.loop.now();
   // A link that had frames would have signalled during the sleep.
   if (lock != nullptr) parts_.interfaces.AssumeDrained();
-  const std::optional<int> cpu = parts_.scheduler.TakeInterruptingCpu();
-  if (cpu) idle_.OnDoorbell(*cpu == sched_getcpu());
-  return cpu.has_value();
 }
 
 void Worker::BeginPause() {

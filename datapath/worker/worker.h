@@ -70,9 +70,9 @@ class Worker {
   void Run();
   bool RunBurst();
   void Idle(Lock& lock);
-  void Sleep(Lock& lock);
-  void Nap(Lock& lock);
-  bool PollEvents(Time until, Lock* lock = nullptr);
+  void Sleep(Lock& lock, Context* claimant);
+  void Nap(Lock& lock, Context& claimant);
+  void PollEvents(Time until, Lock* lock = nullptr);
   void BeginPause();
   void EndPause();
 

@@ -373,7 +373,7 @@ class RingsRun {
       const MutableBytes slot(ring.At<uint8_t>(input_.Byte()), ring.stride());
       input_.Fill(slot.subspan(input_.Below(slot.size() - 3), 4));
     } else {
-      end.context->doorbells().polled = input_.Byte();
+      end.context->doorbells().worker = input_.Byte();
       end.context->doorbells().cpu = input_.Any<int32_t>();
       end.context->RingDoorbell(input_.Below(abi::Doorbells::kQps));
     }

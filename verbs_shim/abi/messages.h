@@ -15,7 +15,7 @@ namespace verbsd::abi {
 
 // The version of everything in abi/, on which the shim and the daemon must agree exactly. It stays
 // the first field of a Request and of a Reply, so that any two versions can detect a mismatch.
-inline constexpr uint32_t kVersion = 2;
+inline constexpr uint32_t kVersion = 3;
 
 inline constexpr size_t kMaxBody = 2048;
 inline constexpr size_t kMaxDescriptors = 3;

@@ -132,14 +132,28 @@ struct ReceiveEntry {
 
 using CompletionEntry = ibv_wc;
 
-// A two-level bitmap at the start of a context's arena. `rung` has a bit for each QP handle, and
-// `summary` a bit for each word of `rung`, so that a worker finds new WRs without reading idle QPs.
+// What a context's worker is doing, and so what must wake it. The shim sets kPolling when it does.
+enum WorkerState : uint32_t {
+  kAsleep = 0,  // A post wakes it, through the eventfd.
+  kDozing,      // So does the program's starting to wait.
+  kNapping,     // Only that wakes it, through a futex on this word. It soon wakes by itself.
+  kPolling,
+};
+
+// The start of a context's arena, where a program and its worker tell each other what they need.
 struct Doorbells {
   static constexpr uint32_t kQps = 1 << 15;
 
-  // While this is 0 the worker does not poll the bitmap. Whoever sets it must write the eventfd.
-  alignas(kCacheLine) std::atomic<uint32_t> polled;
-  std::atomic<int32_t> cpu;  // The CPU of the thread that last wrote the eventfd.
+  alignas(kCacheLine) std::atomic<uint32_t> worker;  // A WorkerState.
+  std::atomic<int32_t> program_cpu;  // Where the program last posted, armed a CQ or waited.
+
+  // A worker on the program's core adds to `news` when it gives the program a reason to run. The
+  // program copies that to `waits_after` once it does nothing but poll empty CQs.
+  std::atomic<uint32_t> news;
+  std::atomic<uint32_t> waits_after;
+
+  // `rung` has a bit for each QP handle, and `summary` a bit for each word of `rung`, so that a
+  // worker finds new WRs without reading idle QPs.
   alignas(kCacheLine) std::array<std::atomic<uint64_t>, kQps / 64 / 64> summary;
   std::array<std::atomic<uint64_t>, kQps / 64> rung;
 };

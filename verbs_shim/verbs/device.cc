@@ -75,8 +75,7 @@ int Device::Connect(unsigned number) {
     return error;
   }
   arena_.Adopt(reply.descriptors.fds[0]);
-  doorbell_fd_.Adopt(reply.descriptors.fds[1]);
-  return doorbells_.Map(arena_.get(), 0, sizeof(abi::Doorbells));
+  return doorbell_.Attach(arena_.get(), reply.descriptors.fds[1]);
 }
 
 void Device::SendPostedWrs() {
@@ -110,7 +109,7 @@ Device::~Device() {
   srqs_.DeleteAll();
   ahs_.DeleteAll();
   arena_.Close();
-  doorbell_fd_.Close();
+  doorbell_.Close();
 }
 
 bool Device::TakeFatalEvent(int fd) {
@@ -122,18 +121,6 @@ bool Device::TakeFatalEvent(int fd) {
     found |= device.async_events_inode_.compare_exchange_strong(expected, 0);
   });
   return found && inode != 0;
-}
-
-void Device::RingDoorbell(uint32_t qp_handle) {
-  auto& doorbells = *static_cast<abi::Doorbells*>(doorbells_.data());
-  const uint32_t word = qp_handle / 64;
-  doorbells.rung[word].fetch_or(uint64_t{1} << qp_handle % 64);
-  doorbells.summary[word / 64].fetch_or(uint64_t{1} << word % 64);
-  if (doorbells.polled.load() == 0 && doorbells.polled.exchange(1) == 0) {
-    doorbells.cpu.store(sched_getcpu(), std::memory_order_relaxed);
-    const uint64_t one = 1;
-    RawSyscall(SYS_write, doorbell_fd_.get(), reinterpret_cast<long>(&one), sizeof one);
-  }
 }
 
 }  // namespace verbsd::shim

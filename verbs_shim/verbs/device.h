@@ -8,6 +8,7 @@
 #include "verbs_shim/core/connection.h"
 #include "verbs_shim/core/files.h"
 #include "verbs_shim/memory/regions.h"
+#include "verbs_shim/verbs/doorbell.h"
 #include "verbs_shim/verbs/queues.h"
 
 namespace verbsd::shim {
@@ -39,13 +40,11 @@ class Device final : public File {
   int Execute(std::span<const uint8_t> written) override;
 
   Connection& connection() { return connection_; }
+  Doorbell& doorbell() { return doorbell_; }
   Qp* Find(const ibv_qp& qp) const { return qps_.Get(qp.handle); }
   Cq* Find(const ibv_cq& cq) const { return cqs_.Get(cq.handle); }
   Srq* Find(const ibv_srq& srq) const { return srqs_.Get(srq.handle); }
   const Ah* Find(const ibv_ah& ah) const { return ahs_.Get(ah.handle); }
-
-  // Tells the worker that a QP has work. It makes a system call only if the worker is not polling.
-  void RingDoorbell(uint32_t qp_handle);
 
  private:
   class Command;
@@ -81,8 +80,7 @@ class Device final : public File {
 
   Connection connection_;
   PrivateFd arena_;
-  PrivateFd doorbell_fd_;
-  SharedMemory doorbells_;
+  Doorbell doorbell_;
   std::atomic<ino_t> async_events_inode_ = 0;
 
   Mutex mutex_;  // Spans a command and its table update, since the daemon reuses handles.

@@ -7,9 +7,6 @@
 namespace verbsd::shim {
 namespace {
 
-// A program that spins here may be keeping the worker, or its own peer, off the core.
-constexpr uint32_t kEmptyPollsPerYield = 32;
-
 Cq* Find(const ibv_cq* object) {
   const Device* device = Device::Of(object->context);
   return device != nullptr ? device->Find(*object) : nullptr;
@@ -30,13 +27,12 @@ int Dequeue(Cq& cq, int wanted, ibv_wc* out) {
   return taken;
 }
 
-// Call this after an empty poll. It yields now and then, and returns false if the daemon has gone.
-bool ShouldKeepPolling(const ibv_context* context, Cq& cq) {
-  const uint32_t empty_polls = cq.empty_polls.load(std::memory_order_relaxed) + 1;
-  cq.empty_polls.store(empty_polls, std::memory_order_relaxed);
-  if (empty_polls % kEmptyPollsPerYield == 0) sched_yield();
+// Call this after an empty poll. It returns false if the daemon has gone.
+bool ShouldKeepPolling(const ibv_context* context) {
   Device* device = Device::Of(context);
-  return device != nullptr && !device->connection().CheckLost();
+  if (device == nullptr) return false;
+  device->doorbell().OnEmptyPoll();
+  return !device->connection().CheckLost();
 }
 
 int Poll(ibv_cq* object, int wanted, ibv_wc* out) {
@@ -45,14 +41,15 @@ int Poll(ibv_cq* object, int wanted, ibv_wc* out) {
   cq->lock.lock();
   const int taken = Dequeue(*cq, wanted, out);
   cq->lock.unlock();
-  if (taken == 0) return ShouldKeepPolling(object->context, *cq) ? 0 : -EIO;
-  cq->empty_polls.store(0, std::memory_order_relaxed);
+  if (taken == 0) return ShouldKeepPolling(object->context) ? 0 : -EIO;
+  Doorbell::OnProgress();
   return taken;
 }
 
 int Arm(ibv_cq* object, int solicited_only) {
   Cq* cq = Find(object);
   if (cq == nullptr || Device::Of(object->context)->connection().lost()) return EIO;
+  Device::Of(object->context)->doorbell().PublishCpu();
   const std::lock_guard lock(cq->arm_lock);
   cq->ring.header().notify.fetch_or(solicited_only ? abi::kArmedForSolicited : abi::kArmedForAny);
   return 0;
@@ -73,11 +70,11 @@ int StartPoll(ibv_cq_ex* object, ibv_poll_cq_attr* attributes) {
   if (attributes != nullptr && attributes->comp_mask != 0) return EINVAL;
   cq->lock.lock();
   if (NextPoll(object) == 0) {
-    cq->empty_polls.store(0, std::memory_order_relaxed);
+    Doorbell::OnProgress();
     return 0;
   }
   cq->lock.unlock();
-  return ShouldKeepPolling(object->context, *cq) ? ENOENT : EIO;
+  return ShouldKeepPolling(object->context) ? ENOENT : EIO;
 }
 
 void EndPoll(ibv_cq_ex* object) {

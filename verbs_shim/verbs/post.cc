@@ -90,7 +90,8 @@ class WrBuilder {
     std::atomic<uint32_t>& notify = qp_->sends.header().notify;
     const bool ring = qp_->sends.Publish() && notify.load() != 0 && notify.exchange(0) != 0;
     qp_->send_lock.unlock();
-    if (ring) device_->RingDoorbell(object_.handle);
+    Doorbell::OnProgress();
+    if (ring) device_->doorbell().Ring(object_.handle);
     return result;
   }
 
@@ -184,7 +185,7 @@ int PostReceive(ibv_qp* object, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
     const bool takes_receives = qp->receives.ring.attached() && qp->state() != IBV_QPS_RESET;
     error = takes_receives ? AddReceives(qp->receives, wr) : EINVAL;
     // The worker must flush these WRs, and no packet will arrive to prompt it.
-    if (qp->state() == IBV_QPS_ERR) device->RingDoorbell(object->handle);
+    if (qp->state() == IBV_QPS_ERR) device->doorbell().Ring(object->handle);
   }
   if (bad_wr != nullptr) *bad_wr = wr;
   return error;

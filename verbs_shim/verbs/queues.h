@@ -111,7 +111,6 @@ struct Cq : NoThrowNew {
   abi::RingView ring;
   uint32_t consumer = 0;
   uint32_t cached_producer = 0;
-  std::atomic<uint32_t> empty_polls = 0;
   std::atomic<uint32_t> pending_purges = 0;  // Counts the CQ's QPs that are being destroyed.
   ibv_wc current{};                          // Between ibv_start_poll and ibv_end_poll.
 };
