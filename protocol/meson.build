@@ -36,6 +36,7 @@ protocol_sources = files(
   'tcp/socket.cc',
   'tcp/stack.cc',
   'tcp/stream_buffer.cc',
+  'verbs/direct_transfer.cc',
   'verbs/key_table.cc',
   'verbs/moderation.cc',
   'verbs/qp_attributes.cc',

@@ -91,8 +91,10 @@ bool IsTcpPortTaken(const SocketAddress& address) {
 std::array<std::unique_ptr<datapath::Stream>, 2> MakeLocalStreams() {
   std::array<int, 2> ends{};
   CheckCall(socketpair(AF_UNIX, SOCK_STREAM | kFlags, 0, ends.data()), "making a local stream");
-  return {std::make_unique<KernelStream>(UniqueFd(ends[0])),
-          std::make_unique<KernelStream>(UniqueFd(ends[1]))};
+  static datapath::LocalEnd first_end = 0;
+  first_end += 2;
+  return {std::make_unique<KernelStream>(UniqueFd(ends[0]), first_end),
+          std::make_unique<KernelStream>(UniqueFd(ends[1]), first_end + 1)};
 }
 
 }  // namespace verbsd::daemon

@@ -141,6 +141,18 @@ void VerbsSession::RevokePages(const Pause& pause, Mr& mr, abi::PageRange pages)
   revoked.charge.Add(more);
 }
 
+void VerbsSession::UsePid(Exchange& exchange) {
+  const UniqueFd proof = TakeProcFile(exchange, "mem");
+  const std::array secret{Random(), Random(), Random(), Random()};
+  std::array<uint32_t, secret.size()> seen{};
+  const auto address = static_cast<off_t>(reinterpret_cast<uintptr_t>(secret.data()));
+  if (pread(proof.get(), seen.data(), sizeof seen, address) < 0 || seen != secret) {
+    Refuse(EPERM, "the descriptor is not the daemon's own memory");
+  }
+  const Pause pause(worker_);
+  context_.Get(pause).memory().process().UsePid(client_.pid, exchange.request.argument);
+}
+
 void VerbsSession::AllocMw(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_alloc_mw>();
   if (command.mw_type != IBV_MW_TYPE_1 && command.mw_type != IBV_MW_TYPE_2) {

@@ -135,6 +135,7 @@ void VerbsSession::Handle(Exchange& exchange) {
   if (call >= abi::Call::kUnsharePages && call <= abi::Call::kAwaitAccesses) {
     return ChangePages(exchange);
   }
+  if (call == abi::Call::kUsePid) return UsePid(exchange);
   if (call == abi::Call::kCatchUp) {
     const Pause pause(worker_);
     return pause->scheduler.CatchUp(context_.Get(pause));

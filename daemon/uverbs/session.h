@@ -115,6 +115,7 @@ class VerbsSession final : public Session, public Device::Observer {
   void AllocMw(Exchange& exchange);
   void DeallocMw(Exchange& exchange);
   SharedPages SharePages(const UniqueFd& file, size_t size) const;
+  void UsePid(Exchange& exchange);
   void ChangePages(Exchange& exchange);
   void RevokePages(const Pause& pause, Mr& mr, abi::PageRange pages);
 

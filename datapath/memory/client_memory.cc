@@ -44,15 +44,11 @@ Bytes ClientMemory::Read(const verbs::Location& from, size_t size) {
     counters_.Add(DeviceCounter::kSharedPageBytes, extent.size);
     return {extent.shared, extent.size};
   }
-  counters_.Add(DeviceCounter::kMemoryCalls);
   const size_t wanted =
       Permitted(from.filter, from.address, std::min(extent.size, Staging::kSize), false);
-  const ssize_t got =
-      pread(descriptor_.get(), staging_.incoming.data(), wanted, static_cast<off_t>(from.address));
-  // Once the process has exited or called exec, this reads nothing and reports no error.
-  if (got > 0) return {staging_.incoming.data(), static_cast<size_t>(got)};
-  counters_.Add(DeviceCounter::kMemoryFaults);
-  return {};
+  const size_t got = process_.Read(from.address, MutableBytes(staging_.incoming).first(wanted));
+  if (got == 0) counters_.Add(DeviceCounter::kMemoryFaults);
+  return Bytes(staging_.incoming).first(got);
 }
 
 Bytes ClientMemory::ReadPosted(const verbs::Location& from, size_t size) {
@@ -67,9 +63,7 @@ Bytes ClientMemory::ReadPosted(const verbs::Location& from, size_t size) {
     page = from.address - offset;
     loaded = false;
   } else if (!loaded) {
-    counters_.Add(DeviceCounter::kMemoryCalls);
-    loaded = pread(descriptor_.get(), bytes.data(), bytes.size(), static_cast<off_t>(page)) ==
-             std::ssize(bytes);
+    loaded = process_.Read(page, bytes) == bytes.size();
   }
   return loaded ? Bytes(bytes).subspan(offset, size) : Read(from, size);
 }
@@ -89,7 +83,7 @@ void ClientMemory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bo
       if (ends) {
         CopyFinalWordLast(extent.shared, data);
       } else {
-        std::memcpy(extent.shared, data.data(), extent.size);
+        std::memmove(extent.shared, data.data(), extent.size);
       }
     }
     at.address += extent.size;
@@ -98,50 +92,54 @@ void ClientMemory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bo
 }
 
 void ClientMemory::Stage(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) {
-  if (to.address != staging_.address + staging_.size() || to.filter != staging_.filter ||
-      staging_.size() + data.size() > Staging::kSize ||
+  // A copy of this much costs more than the system call that it might save.
+  constexpr size_t kTooLongToStage = 32 << 10;
+  const auto size = static_cast<uint32_t>(data.size());
+  if (size >= kTooLongToStage || staging_.size() + size > Staging::kSize ||
       staging_.writes.size() == Staging::kMaxWrites) {
     WriteStaged();
-    staging_.address = to.address;
-    staging_.filter = to.filter;
   }
   if (failed_tag_) return;
-  std::memcpy(staging_.outgoing.data() + staging_.size(), data.data(), data.size());
-  staging_.writes.push_back(
-      {staging_.size() + static_cast<uint32_t>(data.size()), tag, ends_message});
+  const Staging::Write write{to.address, to.filter, staging_.size() + size, tag, ends_message};
+  if (size >= kTooLongToStage) return WriteNow(data, {&write, 1});
+  std::memcpy(staging_.outgoing.data() + staging_.size(), data.data(), size);
+  staging_.writes.push_back(write);
 }
 
-// The kernel copies iovecs in order, so a message's final word gets its own, and lands last.
 void ClientMemory::WriteStaged() {
   if (staging_.writes.empty()) return;
-  boost::container::static_vector<iovec, 2 * Staging::kMaxWrites> parts;
-  const size_t permitted = Permitted(staging_.filter, staging_.address, staging_.size(), true);
-  size_t cut = 0;
-  const auto cut_at = [&](size_t end) {
-    end = std::min(end, permitted);
-    if (end > cut) parts.push_back({staging_.outgoing.data() + cut, end - cut});
-    cut = std::max(cut, end);
-  };
-  for (const Staging::Write& write : staging_.writes) {
-    if (!write.ends_message) continue;
-    cut_at(write.end - std::min<size_t>(write.end, kWord));
-    cut_at(write.end);
-  }
-  cut_at(staging_.size());
-
-  counters_.Add(DeviceCounter::kMemoryCalls);
-  const auto at = static_cast<off_t>(staging_.address);
-  const ssize_t placed =
-      parts.size() == 1
-          ? pwrite(descriptor_.get(), staging_.outgoing.data(), permitted, at)
-          : pwritev(descriptor_.get(), parts.data(), static_cast<int>(parts.size()), at);
-  if (placed != staging_.size()) {
-    counters_.Add(DeviceCounter::kMemoryFaults);
-    failed_tag_ = std::ranges::find_if(staging_.writes, [&](const Staging::Write& write) {
-                    return write.end > placed;
-                  })->tag;
-  }
+  WriteNow(Bytes(staging_.outgoing).first(staging_.size()),
+           {staging_.writes.data(), staging_.writes.size()});
   staging_.writes.clear();
+}
+
+// Adjacent writes are joined into one range. A message's final word is fenced, so it lands last.
+void ClientMemory::WriteNow(Bytes data, std::span<const Staging::Write> writes) {
+  boost::container::static_vector<ProcessMemory::Range, Staging::kMaxWrites> ranges;
+  boost::container::static_vector<size_t, 2 * Staging::kMaxWrites> fences;
+  size_t permitted = 0;
+  for (auto write = writes.begin(); write != writes.end();) {
+    const Staging::Write& first = *write;
+    size_t size = 0;
+    for (; write != writes.end() && write->address == first.address + size &&
+           write->filter == first.filter;
+         ++write) {
+      size = write->end - permitted;
+      if (!write->ends_message) continue;
+      const size_t final_word = write->end - std::min(size, kWord);
+      fences.push_back(fences.empty() ? final_word : std::max(final_word, fences.back()));
+      fences.push_back(write->end);
+    }
+    ranges.push_back({first.address, Permitted(first.filter, first.address, size, true)});
+    permitted += ranges.back().size;
+    if (ranges.back().size != size) break;
+  }
+
+  const size_t placed = process_.Write(data.first(permitted), {ranges.data(), ranges.size()},
+                                       {fences.data(), fences.size()});
+  if (placed == data.size()) return;
+  counters_.Add(DeviceCounter::kMemoryFaults);
+  failed_tag_ = std::ranges::upper_bound(writes, placed, {}, &Staging::Write::end)->tag;
 }
 
 verbs::FlushResult ClientMemory::Flush() {

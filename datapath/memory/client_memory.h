@@ -1,36 +1,34 @@
 #pragma once
 
-#include <sys/uio.h>
-
 #include <array>
 #include <cstdint>
 #include <optional>
 
 #include <boost/container/static_vector.hpp>
 
-#include "datapath/os/posix.h"
+#include "datapath/memory/process_memory.h"
 #include "protocol/counters.h"
 #include "protocol/verbs/address_space.h"
 
 namespace verbsd::datapath {
 
-// The bounce buffers for reading and writing /proc/PID/mem. Only one QP of a worker uses memory at
-// a time, so all the worker's clients share them.
+// The bounce buffers for reading and writing other processes. Only one QP of a worker uses memory
+// at a time, so all the worker's clients share them.
 struct Staging {
   static constexpr size_t kSize = size_t{128} << 10;
-  static constexpr size_t kMaxWrites = 128;
+  static constexpr size_t kMaxWrites = ProcessMemory::kMaxRanges;
 
   struct Write {
-    uint32_t end;
+    uint64_t address;
+    const verbs::PageFilter* filter;
+    uint32_t end;  // Its data follows that of the previous write, up to this offset.
     uint32_t tag;
     bool ends_message;
   };
 
-  uint64_t address = 0;
-  const verbs::PageFilter* filter = nullptr;
-  boost::container::static_vector<Write, kMaxWrites> writes;  // Contiguous, starting at `address`.
-  std::array<uint8_t, kSize> outgoing;
-  std::array<uint8_t, kSize> incoming;
+  boost::container::static_vector<Write, kMaxWrites> writes;
+  alignas(64) std::array<uint8_t, kSize> outgoing;
+  alignas(64) std::array<uint8_t, kSize> incoming;
 
   // Short messages often lie side by side, so the second read in a page fetches the whole page.
   struct ReadAhead {
@@ -48,17 +46,21 @@ struct Staging {
 // Programs poll the end of a message, so its last word is stored last. The ranges may overlap.
 void CopyFinalWordLast(uint8_t* to, Bytes data);
 
-// An application's memory. It is accessed through the /proc/self/mem that the application opened,
-// or directly where a memory region has pages that are shared with the daemon.
+// An application's memory. It is accessed by system calls, which consecutive writes share, or
+// directly where a memory region has pages that are shared with the daemon.
 class ClientMemory final : public verbs::AddressSpace {
  public:
   ClientMemory(UniqueFd descriptor, Staging& staging, DeviceCounters& counters)
-      : descriptor_(std::move(descriptor)), staging_(staging), counters_(counters) {}
+      : process_(std::move(descriptor), counters), staging_(staging), counters_(counters) {}
+
+  ProcessMemory& process() { return process_; }
 
   Bytes Read(const verbs::Location& from, size_t size) override;
   Bytes ReadPosted(const verbs::Location& from, size_t size) override;
   // This must be called at the start of each QP's turn, and whenever new work requests are seen.
-  void ForgetReadAhead() { staging_.ahead.owner = nullptr; }
+  void ForgetReadAhead() {
+    if (staging_.ahead.owner == this) staging_.ahead.owner = nullptr;
+  }
   void Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) override;
   verbs::FlushResult Flush() override;
   std::optional<uint64_t> Update(const verbs::Location& word,
@@ -69,8 +71,9 @@ class ClientMemory final : public verbs::AddressSpace {
  private:
   void Stage(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message);
   void WriteStaged();
+  void WriteNow(Bytes data, std::span<const Staging::Write> writes);
 
-  UniqueFd descriptor_;
+  ProcessMemory process_;
   Staging& staging_;
   DeviceCounters& counters_;
   std::optional<uint32_t> failed_tag_;

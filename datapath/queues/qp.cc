@@ -60,13 +60,22 @@ verbs::QpParts Qp::Parts() {
           .counters = context_.device().counters.port};
 }
 
-uint32_t Qp::Run(Time now, uint32_t budget) {
+uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
   const Capture::QpScope scope(context_.capture(), subject());
   context_.memory().ForgetReadAhead();
   const uint32_t posted_before = requests().posted();
-  uint32_t used = TakeShortcut(send_ring_, budget);
+  uint32_t used = 0;
+  // Whoever is capturing wants to see packets.
+  if (Qp* peer = context_.capture().is_on() ? nullptr : LocalPeer()) {
+    used = state_machine_->TransferDirectly(peer->state_machine(), budget);
+    context_.scheduler().StartPolling(peer->context_);
+    peer->AfterActivity();
+  }
+  if (urgent) {
+    if (used < budget) state_machine_->AllowPackets();
+    state_machine_->BypassSharedWindow(budget);
+  }
   used += state_machine_->Transmit(now, budget);
-  send_ring_.set_suspended(false);
   if (requests().posted() != posted_before) context_.OnPosted(requests().posted() - posted_before);
   if (used < budget && requests().is_idle() && !ListHook<Runnable>::is_linked()) {
     ListHook<Active>::unlink();

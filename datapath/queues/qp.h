@@ -52,8 +52,9 @@ class Qp : public verbs::QpOwner, public Timer, public ListHook<Runnable>, publi
   // Returns the peer's address, or an empty string if the QP has no peer.
   virtual std::string peer() const = 0;
 
-  // Gives the QP a turn at sending, and returns how much of the budget of packets it used.
-  uint32_t Run(Time now, uint32_t budget);
+  // Gives the QP a turn at sending, and returns how much of the budget of packets it used. An
+  // `urgent` turn does not wait for other QPs, or for the chance of a direct transfer.
+  uint32_t Run(Time now, uint32_t budget, bool urgent = false);
 
   void OnExpiry(Time now) override;
   void Wake() override;
@@ -72,8 +73,8 @@ class Qp : public verbs::QpOwner, public Timer, public ListHook<Runnable>, publi
     state_machine_ = std::move(made);
     return adopted;
   }
-  // Carries out requests that need no packet, and returns how much of the budget that used.
-  virtual uint32_t TakeShortcut(SendRing& /*ring*/, uint32_t /*budget*/) { return 0; }
+  // Returns the QP that this one sends to, if that is on the same worker.
+  virtual Qp* LocalPeer() const = 0;
   // This must follow each call of the state machine, which may have moved its deadline.
   void AfterActivity();
 

@@ -95,8 +95,7 @@ uint32_t Scheduler::RunOutOfTurn(Qp& qp) {
   uint32_t sent = 0;
   for (int turn = 0; turn < kMaxCatchUpTurns; ++turn) {
     qp.ListHook<Runnable>::unlink();
-    qp.state_machine().BypassSharedWindow(kQuantum);
-    const uint32_t used = qp.Run(qp.context().loop().now(), kQuantum);
+    const uint32_t used = qp.Run(qp.context().loop().now(), kQuantum, /*urgent=*/true);
     sent += used;
     if (used >= kQuantum) Schedule(qp);
     if (!qp.ListHook<Runnable>::is_linked()) break;

@@ -66,11 +66,9 @@ SendRing::SendRing(Context& context, const abi::RingView& ring, ibv_qp_type type
   ring.header().notify.store(1);
 }
 
-bool SendRing::Fetch(verbs::SendRequest& out) {
-  if (suspended_ || !Peek(out)) return false;
-  Pop();
-  if (out.status != IBV_WC_SUCCESS) reader_.context().Count(DeviceCounter::kBadWorkRequests);
-  return true;
+void SendRing::Pop() {
+  reader_.Pop();
+  if (peeked_is_bad_) reader_.context().Count(DeviceCounter::kBadWorkRequests);
 }
 
 bool SendRing::Peek(verbs::SendRequest& out) {
@@ -86,6 +84,7 @@ bool SendRing::Peek(verbs::SendRequest& out) {
   const auto entry = CopyFromRing<abi::SendEntry>(slot);
   out = {.wr_id = entry.wr_id, .flags = entry.flags, .immediate_or_key = entry.immediate_or_key};
   out.status = Decode(entry, slot, out);
+  peeked_is_bad_ = out.status != IBV_WC_SUCCESS;
   return true;
 }
 

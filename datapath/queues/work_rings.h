@@ -59,14 +59,10 @@ class SendRing final : public verbs::SendQueue {
  public:
   SendRing(Context& context, const abi::RingView& ring, ibv_qp_type type, uint32_t opcodes);
 
-  bool Fetch(verbs::SendRequest& out) override;
-  // Fetch is Peek and then Pop. If Peek finds nothing, the next post rings the doorbell.
-  bool Peek(verbs::SendRequest& out);
-  void Pop() { reader_.Pop(); }
+  bool Peek(verbs::SendRequest& out) override;
+  void Pop() override;
   // Returns whether one of the oldest uncompleted WRs uses this memory region or window.
   bool HasRequestUsing(verbs::MemoryKey key);
-  // While the ring is suspended, Fetch finds nothing.
-  void set_suspended(bool suspended) { suspended_ = suspended; }
   void Release() override { reader_.Release(); }
   void Discard() override { reader_.Discard(); }
   uint32_t depth() const override { return reader_.ring().slots(); }
@@ -81,7 +77,7 @@ class SendRing final : public verbs::SendQueue {
   RingReader reader_;
   ibv_qp_type type_;
   uint32_t opcodes_;
-  bool suspended_ = false;
+  bool peeked_is_bad_ = false;
   std::optional<wire::Flow> datagram_flow_;
 };
 

@@ -44,6 +44,8 @@ class RocePort final : public roce::Port,
   ~RocePort() override;
 
   bool Owns(const wire::IpAddress& address) const { return interface_.Owns(address); }
+  // Returns the port of this daemon that has the address, or null.
+  RocePort* LocalPortOf(const wire::IpAddress& address);
   PortCounters& counters() override { return counters_; }
 
   void Add(RoceQp& qp);
@@ -63,9 +65,6 @@ class RocePort final : public roce::Port,
   uint32_t active_mtu() const override { return interface_.state().active_mtu; }
 
  private:
-  // Returns the port of this daemon that has the address, or null.
-  RocePort* LocalPortOf(const wire::IpAddress& address);
-
   MutableBytes Reserve(size_t size) override;
   void Commit() override;
   void CopyToLink(Bytes udp_payload);

@@ -21,6 +21,12 @@ std::string RoceQp::peer() const {
   return address.is_unspecified() ? "" : address.ToString();
 }
 
+Qp* RoceQp::LocalPeer() const {
+  const RocePort* port =
+      spec().type == IBV_QPT_RC ? port_.LocalPortOf(roce_.path().destination) : nullptr;
+  return port != nullptr ? port->FindQp(roce_.destination_qp()) : nullptr;
+}
+
 void RoceQp::Receive(const wire::Envelope& envelope, Bytes udp_payload,
                      const wire::Packet& packet) {
   context().capture().OnQp(subject(), Capture::Kind::kReceived, envelope.headers, udp_payload);

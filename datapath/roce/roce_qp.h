@@ -26,7 +26,7 @@ class RoceQp final : public Qp {
   void EndReceiveBatch();
 
  private:
-  uint32_t TakeShortcut(SendRing& ring, uint32_t budget) override;
+  Qp* LocalPeer() const override;
 
   RocePort& port_;
   roce::QueuePair& roce_;

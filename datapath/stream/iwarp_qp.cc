@@ -15,6 +15,7 @@ IwarpQp::IwarpQp(Context& context, const Spec& spec, iwarp::Scratch& scratch,
 
 void IwarpQp::Connect(std::unique_ptr<Stream> stream, const iwarp::NegotiatedParams& agreement,
                       std::string peer, const Connection& connection) {
+  peer_end_.reset();
   stream->HandTo(*this);
   peer_ = std::move(peer);
   connection_ = connection;

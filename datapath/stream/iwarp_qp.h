@@ -32,14 +32,18 @@ class IwarpQp final : public Qp {
   void Connect(std::unique_ptr<Stream> stream, const iwarp::NegotiatedParams& agreement,
                std::string peer, const Connection& connection);
   void OnStreamReady();
+  // The stream says so if its other end is in this daemon too.
+  void SetPeerEnd(LocalEnd end) { peer_end_ = end; }
 
  private:
+  Qp* LocalPeer() const override { return peer_end_ ? sockets_.QpWith(*peer_end_) : nullptr; }
   void OnStateChange(ibv_qp_state state) override;
   void Disconnect();
 
   KernelSockets& sockets_;
   Connection connection_;
   std::string peer_;
+  std::optional<LocalEnd> peer_end_;
   iwarp::QueuePair& iwarp_;
 };
 

@@ -41,10 +41,16 @@ void KernelSockets::Linger(UniqueFd socket) {
   }
 }
 
+IwarpQp* KernelSockets::QpWith(LocalEnd end) const {
+  const auto found = local_ends_.find(end);
+  return found != local_ends_.end() ? found->second : nullptr;
+}
+
 KernelStream::~KernelStream() {
   if (!watch_) return;
   watch_.reset();
   --sockets_->in_use_;
+  if (local_end_) sockets_->local_ends_.erase(*local_end_);
   if (!is_tcp_ || condition_ != Condition::kOpen || IsDoneLingering(socket_.get())) return;
   Shutdown();
   sockets_->Linger(std::move(socket_));
@@ -94,6 +100,9 @@ void KernelStream::HandTo(IwarpQp& qp) {
     qp.OnStreamReady();
   });
   ++sockets_->in_use_;
+  if (!local_end_) return;
+  sockets_->local_ends_[*local_end_] = &qp;
+  qp.SetPeerEnd(*local_end_ ^ 1);
 }
 
 }  // namespace verbsd::datapath

@@ -8,6 +8,9 @@
 
 namespace verbsd::datapath {
 
+// Names one end of a stream within the daemon. The other end differs in the lowest bit.
+using LocalEnd = uint64_t;
+
 // The kernel's stream sockets that one worker watches.
 class KernelSockets {
  public:
@@ -15,6 +18,8 @@ class KernelSockets {
 
   // While there are any, a busy worker has to poll its event loop.
   bool empty() const { return in_use_ == 0 && lingering_.empty(); }
+  // Returns the QP that has this end of a local stream, if it is on this worker.
+  IwarpQp* QpWith(LocalEnd end) const;
 
  private:
   friend class KernelStream;
@@ -28,13 +33,15 @@ class KernelSockets {
 
   EventLoop& loop_;
   size_t in_use_ = 0;
+  absl::flat_hash_map<LocalEnd, IwarpQp*> local_ends_;
   std::list<Lingering> lingering_;  // These have outlived their QPs. The oldest is first.
 };
 
 // A non-blocking stream socket: TCP, or a Unix socket between two QPs of this daemon.
 class KernelStream final : public Stream {
  public:
-  explicit KernelStream(UniqueFd socket) : socket_(std::move(socket)) {}
+  explicit KernelStream(UniqueFd socket, std::optional<LocalEnd> local_end = {})
+      : socket_(std::move(socket)), local_end_(local_end) {}
   ~KernelStream() override;
 
   size_t Read(MutableBytes out) override;
@@ -50,6 +57,7 @@ class KernelStream final : public Stream {
 
  private:
   UniqueFd socket_;
+  std::optional<LocalEnd> local_end_;
   KernelSockets* sockets_ = nullptr;  // This is null until a QP has the stream.
   std::optional<EventLoop::Watch> watch_;
   Condition condition_ = Condition::kOpen;

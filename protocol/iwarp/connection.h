@@ -26,6 +26,12 @@ class Connection {
   Requester& requester() { return requester_; }
 
   bool awaits_first_fpdu() const { return first_fpdu_deadline_ != kNever; }
+  // Returns whether both ends may send, and the other has taken every FPDU that this one has
+  // framed.
+  bool IsInStepWith(const Connection& other) const {
+    return !awaits_first_fpdu() && !other.awaits_first_fpdu() &&
+           writer_.position() == other.reader_.position();
+  }
 
   void Start(Time now);
   // Receives and sends up to about `max_bytes` bytes each way. Returns the number of bytes moved.

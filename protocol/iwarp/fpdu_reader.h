@@ -23,6 +23,8 @@ class FpduReader {
   void Pop(const wire::Fpdu& fpdu);
   void EndTurn();
 
+  // Returns the size of the FPDUs that have been popped.
+  uint64_t position() const { return position_; }
   bool is_between_fpdus() const { return leftover_.empty(); }
 
  private:

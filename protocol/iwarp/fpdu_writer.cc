@@ -42,7 +42,7 @@ MutableBytes FpduWriter::BeginFpdu(const wire::Segment& header) {
 }
 
 void FpduWriter::FinishFpdu(size_t ulpdu_size) {
-  const size_t size = wire::SealFpdu(framing_, added_ - preamble_size_, ulpdu_size,
+  const size_t size = wire::SealFpdu(framing_, position(), ulpdu_size,
                                      MutableBytes(scratch_.outgoing).subspan(staged_));
   staged_ += size;
   added_ += size;

@@ -36,6 +36,8 @@ class FpduWriter {
   // These count the bytes framed, and those that the stream has accepted, with the preamble.
   uint64_t added() const { return added_; }
   uint64_t written() const { return added_ - staged_ - backlog_.size(); }
+  // Returns the size of the FPDUs alone.
+  uint64_t position() const { return added_ - preamble_size_; }
 
   // Returns the message sequence number (MSN) for a new untagged message.
   uint32_t NextMsn(wire::RdmapOpcode opcode) { return ++last_msn_[wire::QueueOf(opcode)]; }

@@ -85,6 +85,18 @@ bool QueuePair::has_sends_in_progress() const {
   return connection_ && !connection_->requester().is_idle();
 }
 
+// Only the owner can know that the two QPs have the ends of one stream.
+QueuePair::Pairing QueuePair::PairWith(const verbs::QueuePair& peer) {
+  const auto& other = static_cast<const QueuePair&>(peer);
+  if (other.state() != IBV_QPS_RTS || close_wanted_) return Pairing::kApart;
+  return connection_->IsInStepWith(*other.connection_) ? Pairing::kInStep : Pairing::kOutOfStep;
+}
+
+bool QueuePair::MayAsk(const verbs::QueuePair& peer, unsigned access) const {
+  return access == IBV_ACCESS_REMOTE_WRITE ||
+         (attributes().max_rd_atomic != 0 && peer.attributes().max_dest_rd_atomic != 0);
+}
+
 // The caller may be the connection itself, so it is not destroyed until the next Transmit.
 void QueuePair::Abandon() {
   if (!connection_) return;

@@ -33,8 +33,10 @@ class QueuePair final : public verbs::QueuePair {
   Time deadline() const override;
   void OnTimer(Time now) override;
   bool has_sends_in_progress() const override;
+  bool MayAsk(const verbs::QueuePair& peer, unsigned access) const override;
 
  private:
+  Pairing PairWith(const verbs::QueuePair& peer) override;
   uint32_t SendPackets(Time now, uint32_t budget) override;
   void Abandon() override;
 

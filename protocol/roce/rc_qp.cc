@@ -191,6 +191,29 @@ uint32_t RcQp::SendRequests(Time now, uint32_t budget) {
   return sent;
 }
 
+// A direct transfer moves no PSN. It also waits until the peer has our ACKs, because the peer's
+// program expects its send to complete before the receive of the reply does.
+RcQp::Pairing RcQp::PairWith(const verbs::QueuePair& peer) {
+  if (peer.type() != IBV_QPT_RC) return Pairing::kApart;
+  const auto& other = static_cast<const RcQp&>(peer);
+  if ((other.state() != IBV_QPS_RTR && other.state() != IBV_QPS_RTS) ||
+      other.destination_qp() != number() || other.path().destination != path().source ||
+      other.path().source != path().destination || other.mtu() != mtu()) {
+    return Pairing::kApart;
+  }
+  SendHeldAck();
+  const bool in_step = !other.awaits_first_packet() &&
+                       other.responder_.is_ready_for(requester_.next_psn()) &&
+                       (other.requester_.idle() || wire::WirePsn(other.requester_.unacked_psn()) ==
+                                                       wire::WirePsn(responder_.expected_psn()));
+  return in_step ? Pairing::kInStep : Pairing::kOutOfStep;
+}
+
+bool RcQp::MayAsk(const verbs::QueuePair& peer, unsigned access) const {
+  return (peer.attributes().qp_access_flags & access) != 0 &&
+         (access == IBV_ACCESS_REMOTE_WRITE || peer.attributes().max_dest_rd_atomic != 0);
+}
+
 void RcQp::Abandon() {
   SendHeldAck();
   leg_.Close();

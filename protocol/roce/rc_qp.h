@@ -21,8 +21,10 @@ class RcQp final : public QueuePair {
   void OnTimer(Time now) override;
   ibv_qp_attr Query() const override;
   std::optional<TimeWait::Entry> time_wait_entry() const override;
+  bool MayAsk(const verbs::QueuePair& peer, unsigned access) const override;
 
  private:
+  Pairing PairWith(const verbs::QueuePair& peer) override;
   void OnModified(unsigned mask) override;
   void OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) override;
   void OnCnp(Time now) override;

@@ -54,6 +54,7 @@ class Requester {
   bool NextConsumesReceive();
 
   bool idle() const { return wqes_.empty(); }
+  wire::Psn unacked_psn() const { return unacked_; }
   wire::Psn next_psn() const { return next_; }
 
  private:

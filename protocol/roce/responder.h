@@ -35,6 +35,10 @@ class Responder {
   bool only_ack_pending() const {
     return pending_syndrome_ == wire::Aeth::kAck && !responding_ && !reassembler_.in_message();
   }
+  // Returns whether it would execute a new message that starts at this PSN.
+  bool is_ready_for(wire::Psn psn) const {
+    return wire::WirePsn(psn) == wire::WirePsn(expected_) && !fault_ && !reassembler_.in_message();
+  }
   bool responding() const { return responding_; }
   wire::Psn expected_psn() const { return expected_; }
   // Returns the ACK for all executed requests, or nothing if no message has completed.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "protocol/assert.h"
+#include "protocol/verbs/direct_transfer.h"
 #include "protocol/verbs/qp_attributes.h"
 
 namespace verbsd::verbs {
@@ -49,12 +50,37 @@ uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
   if (state() < IBV_QPS_RTR) return 0;
 
   const uint32_t sent = SendPackets(now, budget);
+  if (std::exchange(gate_, Gate::kOpen) == Gate::kShut && !has_sends_in_progress()) owner().Wake();
   // SQD has drained once the messages in progress have completed (IBTA 10.3.1.5).
   if (attributes_.sq_draining && !has_sends_in_progress()) {
     attributes_.sq_draining = 0;
     if (attributes_.en_sqd_async_notify) owner().OnEvent(IBV_EVENT_SQ_DRAINED);
   }
   return sent;
+}
+
+uint32_t QueuePair::TransferDirectly(QueuePair& peer, uint32_t budget) {
+  // The budget is in packets, and a copy of this many bytes counts as one.
+  constexpr uint32_t kBytesPerPacket = 2048;
+  const Pairing pairing = state() == IBV_QPS_RTS ? PairWith(peer) : Pairing::kApart;
+  if (pairing == Pairing::kApart) return 0;
+  gate_ = has_sends_in_progress() ? Gate::kShut : Gate::kOneRequest;
+  if (gate_ == Gate::kShut || pairing == Pairing::kOutOfStep) return 0;
+
+  uint32_t used = 0;
+  for (SendRequest request; used < budget && parts_.send_queue.Peek(request);) {
+    if (state() != IBV_QPS_RTS || cq_overflowed_ || peer.cq_overflowed_) return used;
+    const uint32_t start = direct_offset_;
+    const DirectTransfer::Outcome outcome =
+        DirectTransfer(*this, peer, request, direct_offset_, budget * kBytesPerPacket).Execute();
+    if (outcome == DirectTransfer::Outcome::kDeclined) return used;
+    used += std::max((direct_offset_ - std::min(start, direct_offset_)) / kBytesPerPacket, 1U);
+    if (outcome == DirectTransfer::Outcome::kPart) continue;
+    TakeSend(request);
+    CompleteSend(request);
+  }
+  gate_ = Gate::kNothingLeft;
+  return std::min(used, budget);
 }
 
 void QueuePair::Apply(const ibv_qp_attr& changes, unsigned mask) {
@@ -84,6 +110,8 @@ void QueuePair::Reset() {
   Abandon();
   parts_.send_queue.Discard();
   sends_completed_ = sends_fetched_;
+  direct_offset_ = 0;
+  gate_ = Gate::kOpen;
   if (!parts_.shares_receive_queue) parts_.receive_queue.Discard();
   holds_receive_ = false;
   cq_overflowed_ = false;
@@ -107,8 +135,8 @@ void QueuePair::FlushEverything() {
 uint32_t QueuePair::FlushQueues(uint32_t limit) {
   VERBSD_ASSERT(state() == IBV_QPS_ERR || state() == IBV_QPS_SQE);
   uint32_t left = limit;
-  for (SendRequest request; left > 0 && parts_.send_queue.Fetch(request); --left) {
-    OnFetched(request);
+  for (SendRequest request; left > 0 && parts_.send_queue.Peek(request); --left) {
+    TakeSend(request);
     FlushSend(request);
   }
   for (; left > 0 && state() == IBV_QPS_ERR; --left) {
@@ -119,9 +147,16 @@ uint32_t QueuePair::FlushQueues(uint32_t limit) {
   return limit - left;
 }
 
+void QueuePair::TakeSend(SendRequest& peeked) {
+  parts_.send_queue.Pop();
+  peeked.sequence = sends_fetched_++;
+  direct_offset_ = 0;
+}
+
 bool QueuePair::FetchSend(SendRequest& out) {
-  if (state() != IBV_QPS_RTS || !parts_.send_queue.Fetch(out)) return false;
-  OnFetched(out);
+  if (state() != IBV_QPS_RTS || gate_ >= Gate::kShut || !parts_.send_queue.Peek(out)) return false;
+  TakeSend(out);
+  if (gate_ == Gate::kOneRequest) gate_ = Gate::kShut;
   if (out.status != IBV_WC_SUCCESS) owner().OnFailure(out.status, "a work request is malformed");
   return true;
 }

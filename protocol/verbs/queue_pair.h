@@ -53,6 +53,13 @@ class QueuePair {
   // Sends up to about `budget` packets, and returns how many. If fewer, the QP has no more to send
   // until it wakes its owner or the application posts.
   virtual uint32_t Transmit(Time now, uint32_t budget);
+  // An owner that also runs the QP's peer may call this before each Transmit. It carries out WRs
+  // with no packet (see DirectTransfer), and returns how much of the budget that used. Transmit
+  // then sends only the WR that it declined, if any, so that those behind it need no packets
+  // either.
+  uint32_t TransferDirectly(QueuePair& peer, uint32_t budget);
+  // Lets the next Transmit send as packets whatever TransferDirectly has left.
+  void AllowPackets() { gate_ = Gate::kOpen; }
   // Lets the next Transmit send so many packets without waiting for other QPs.
   virtual void BypassSharedWindow(uint32_t /*packets*/) {}
   // Returns when OnTimer is due. Any other call can change it.
@@ -79,8 +86,8 @@ class QueuePair {
 
   // Fetches the next send WR, if the state allows one to start.
   bool FetchSend(SendRequest& out);
-  // Numbers a WR that has left the send queue. An owner that takes one itself must call this.
-  void OnFetched(SendRequest& request) { request.sequence = sends_fetched_++; }
+  // Returns whether the attributes of both QPs allow a request that needs this remote access.
+  virtual bool MayAsk(const QueuePair& /*peer*/, unsigned /*access*/) const { return false; }
   // Binds or invalidates a window, and sets the request's status.
   void ExecuteLocal(SendRequest& request);
   // Marks a WR as failed. The QP fails once all earlier WRs have completed.
@@ -100,6 +107,12 @@ class QueuePair {
   void Fail(ibv_wc_status receive_status = IBV_WC_WR_FLUSH_ERR);
 
  protected:
+  // In step, each QP is connected to the other, and no packet that matters is between them.
+  enum class Pairing : uint8_t { kApart, kOutOfStep, kInStep };
+
+  // `peer` is of the same transport.
+  virtual Pairing PairWith(const QueuePair& /*peer*/) { return Pairing::kApart; }
+
   // Applies a change that CheckModification allowed.
   void Apply(const ibv_qp_attr& changes, unsigned mask);
 
@@ -110,6 +123,10 @@ class QueuePair {
   void FlushSend(const SendRequest& request, ibv_wc_status status = IBV_WC_WR_FLUSH_ERR);
 
  private:
+  // Which WRs the current Transmit may fetch. If it is kShut, some may be waiting behind others.
+  enum class Gate : uint8_t { kOpen, kOneRequest, kShut, kNothingLeft };
+
+  void TakeSend(SendRequest& peeked);
   void SetState(ibv_qp_state state);
   void Reset();
   void FlushEverything();
@@ -121,6 +138,8 @@ class QueuePair {
   ibv_qp_attr attributes_{};
   uint16_t sends_fetched_ = 0;
   uint16_t sends_completed_ = 0;
+  uint32_t direct_offset_ = 0;  // How much of the next WR DirectTransfer has copied.
+  Gate gate_ = Gate::kOpen;
   bool cq_overflowed_ = false;
   bool holds_receive_ = false;
   ReceiveRequest receive_;

@@ -11,8 +11,10 @@ class SendQueue {
  public:
   virtual ~SendQueue() = default;
 
-  // Takes the next request. Its slot stays in use until it is released.
-  virtual bool Fetch(SendRequest& out) = 0;
+  // Reads the next request. If there is none, the next post wakes the QP.
+  virtual bool Peek(SendRequest& out) = 0;
+  // Takes the request that Peek has read. Its slot stays in use until it is released.
+  virtual void Pop() = 0;
 
   // Frees the oldest fetched slot.
   virtual void Release() = 0;

@@ -71,6 +71,13 @@ bool Gather::TranslateNextSge() {
   return false;
 }
 
+bool AreValid(const Domain& domain, std::span<const ibv_sge> sges, unsigned access) {
+  return std::ranges::all_of(sges, [&](const ibv_sge& shared) {
+    const ibv_sge sge = Snapshot(shared);
+    return sge.length == 0 || Translate(domain, sge, 0, access).has_value();
+  });
+}
+
 ibv_wc_status Scatter(const Domain& domain, std::span<const ibv_sge> sges, uint64_t offset,
                       Bytes data, uint32_t tag) {
   for (; !data.empty(); sges = sges.subspan(1)) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "protocol/verbs/address_space.h"
 #include "protocol/verbs/key_table.h"
@@ -39,6 +40,8 @@ class Gather {
 
   // False on a bad key or a fault.
   [[nodiscard]] bool CopyTo(MutableBytes out);
+  // Returns the next bytes, which last until memory is read again. Empty on a bad key or a fault.
+  Bytes Next() { return !ready_.empty() || ReadMore() ? std::exchange(ready_, {}) : Bytes{}; }
 
  private:
   bool ReadMore();
@@ -53,6 +56,9 @@ class Gather {
   uint32_t unread_ = 0;  // The bytes left in the SGE that contains `next_`.
   Bytes ready_;
 };
+
+// Returns whether the keys of all the SGEs grant this access to them.
+bool AreValid(const Domain& domain, std::span<const ibv_sge> sges, unsigned access);
 
 // Writes `data` at `offset` in a scatter list. The caller flushes. Returns IBV_WC_SUCCESS,
 // IBV_WC_LOC_LEN_ERR if the list is too short, or IBV_WC_LOC_PROT_ERR for a bad key.

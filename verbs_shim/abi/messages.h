@@ -46,6 +46,11 @@ enum class Call : uint32_t {
 
   // The daemon sends a context's posted WRs now, before it closes or its process exits.
   kCatchUp,
+
+  // Lets the daemon reach the process by its pid. `argument` is the address of a page that no other
+  // process has. The request carries the daemon's own /proc/PID/mem, which shows that the daemon
+  // can reach nothing by that means that the client could not.
+  kUsePid,
 };
 
 enum class Topic : uint8_t {

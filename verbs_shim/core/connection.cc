@@ -66,16 +66,15 @@ int Connection::Open() {
   socket_.Adopt(fd);
   setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &kSignalDelay, sizeof kSignalDelay);
 
-  ucred daemon{};
-  socklen_t size = sizeof daemon;
-  if (getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &daemon, &size) == 0 &&
-      IsTrusted(daemon.uid, dir.data())) {
+  socklen_t size = sizeof daemon_;
+  if (getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &daemon_, &size) == 0 &&
+      IsTrusted(daemon_.uid, dir.data())) {
     return 0;
   }
   WarnOnce(
       "the daemon in %s runs as uid %u, which may not have this process's memory: set "
       "VERBSD_RUNTIME_DIR to a directory of your own",
-      dir.data(), daemon.uid);
+      dir.data(), daemon_.uid);
   return EACCES;
 }
 

@@ -38,8 +38,11 @@ class Connection {
   // Like lost(), but also polls the socket at most every 100 ms. It suits a busy-polling loop.
   bool CheckLost();
 
+  const ucred& daemon() const { return daemon_; }
+
  private:
   PrivateFd socket_;
+  ucred daemon_{};
   Mutex mutex_;
   uint64_t last_serial_ = 0;
   unsigned fork_generation_ = fork_generation;

@@ -85,6 +85,7 @@ class Device final : public File {
 
   Mutex mutex_;  // Spans a command and its table update, since the daemon reuses handles.
   bool ops_installed_ = false;
+  bool pid_offered_ = false;
   Table<Region, kMaxRegions> mrs_;
   Table<Qp, kMaxHandles> qps_;
   Table<Cq, kMaxHandles> cqs_;

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "verbs_shim/memory/mappings.h"
+#include "verbs_shim/memory/pid_access.h"
 #include "verbs_shim/memory/shared_pages.h"
 #include "verbs_shim/verbs/device.h"
 
@@ -244,6 +245,7 @@ int Device::RegMr(Command& command) {
   }
   std::optional<MemoryMap> map;
   if (on_demand && map.emplace().fd() < 0) return errno;
+  if (!std::exchange(pid_offered_, true)) OfferAccessByPid(connection_);
   SharePages(*region);
   if (const int error = Forward(command, 0, map ? map->fd() : region->file.get())) return error;
   const uint32_t handle = command.response<ib_uverbs_reg_mr_resp>().mr_handle;

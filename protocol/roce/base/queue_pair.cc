@@ -30,7 +30,11 @@ void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Fl
 void QueuePair::Receive(Time now, const wire::Envelope& envelope, const wire::Packet& packet) {
   if (const Drop drop = Admit(envelope.flow, packet)) return Count(*drop);
   if (packet.service == wire::Service::kCnp) return OnCnp(now);
-  if (type() != IBV_QPT_UD) NotifyCommEstablished();
+  // Departure from IBTA 11.6.3.1: the PSN is unchecked, as any packet shows the peer is connected.
+  if (awaits_first_packet() && type() != IBV_QPT_UD) {
+    established_ = true;
+    owner().OnEvent(IBV_EVENT_COMM_EST);
+  }
   OnPacket(now, envelope, packet);
 }
 

@@ -25,14 +25,6 @@ class QueuePair : public verbs::QueuePair {
   // The owner must call this before it destroys the QP.
   virtual void SendHeldAck() {}
 
-  // Raises IBV_EVENT_COMM_EST for the first packet in RTR.
-  // Departure from IBTA 11.6.3.1: its PSN is unchecked, as any packet shows the peer is connected.
-  void NotifyCommEstablished() {
-    if (state() == IBV_QPS_RTR && !std::exchange(established_, true)) {
-      owner().OnEvent(IBV_EVENT_COMM_EST);
-    }
-  }
-
   // Returns the state that TimeWait needs once the QP is destroyed, if any.
   virtual std::optional<TimeWait::Entry> time_wait_entry() const { return std::nullopt; }
 
@@ -53,6 +45,9 @@ class QueuePair : public verbs::QueuePair {
  protected:
   QueuePair(const verbs::QpParts& parts, Port& port, wire::Service service)
       : verbs::QueuePair(parts), port_(port), service_(service) {}
+
+  // Returns whether the QP has yet to raise IBV_EVENT_COMM_EST, as its next packet will.
+  bool awaits_first_packet() const { return state() == IBV_QPS_RTR && !established_; }
 
   // Called once the attributes in `mask` have changed.
   virtual void OnModified(unsigned mask) = 0;
