@@ -12,6 +12,8 @@ add_project_arguments(
   '-Wno-missing-field-initializers',
   '-DVERBSD_VERSION="@0@"'.format(meson.project_version()),
   language: 'cpp')
+# GCC clears a header or a WR with `rep stos`, which takes longer to start than the work itself.
+add_project_arguments(cpp.get_supported_arguments('-mstringop-strategy=libcall'), language: 'cpp')
 # ThreadSanitizer warns of fences. Ours order memory that is shared with other processes.
 if get_option('b_sanitize') == 'thread'
   add_project_arguments(cpp.get_supported_arguments('-Wno-tsan'), language: 'cpp')

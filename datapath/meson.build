@@ -31,6 +31,7 @@ datapath = declare_dependency(
     'link/xdp/xdp_socket.cc',
     'memory/client_memory.cc',
     'memory/page_filters.cc',
+    'memory/payload_queue.cc',
     'memory/process_memory.cc',
     'net/mailbox.cc',
     'net/neighbour_cache.cc',

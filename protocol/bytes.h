@@ -12,6 +12,14 @@ namespace verbsd {
 using Bytes = std::span<const uint8_t>;
 using MutableBytes = std::span<uint8_t>;
 
+// Consecutive bytes that lie in separate pieces of one size, as the payloads of several packets do.
+struct Pieces {
+  Bytes first;
+  std::span<const Bytes> rest;
+
+  size_t size() const { return first.size() * (1 + rest.size()); }
+};
+
 template <typename T>
 concept Plain = std::is_trivially_copyable_v<T>;
 

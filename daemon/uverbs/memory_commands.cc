@@ -153,6 +153,17 @@ void VerbsSession::UsePid(Exchange& exchange) {
   context_.Get(pause).memory().process().UsePid(client_.pid, exchange.request.argument);
 }
 
+void VerbsSession::OnPlacementFailed(Exchange& exchange) {
+  const Pause pause(worker_);
+  datapath::Context& context = context_.Get(pause);
+  context.Count(DeviceCounter::kMemoryFaults);
+  datapath::Qp* qp =
+      pause->scheduler.FindQp(static_cast<wire::QpNumber>(exchange.request.argument));
+  if (qp == nullptr || &qp->context() != &context) return;
+  qp->OnFailure(IBV_WC_LOC_PROT_ERR, verbs::kBadScatterList);
+  qp->state_machine().Fail();
+}
+
 void VerbsSession::AllocMw(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_alloc_mw>();
   if (command.mw_type != IBV_MW_TYPE_1 && command.mw_type != IBV_MW_TYPE_2) {

@@ -136,6 +136,7 @@ void VerbsSession::Handle(Exchange& exchange) {
     return ChangePages(exchange);
   }
   if (call == abi::Call::kUsePid) return UsePid(exchange);
+  if (call == abi::Call::kPlacementFailed) return OnPlacementFailed(exchange);
   if (call == abi::Call::kCatchUp) {
     const Pause pause(worker_);
     return pause->scheduler.CatchUp(context_.Get(pause));

@@ -116,6 +116,7 @@ class VerbsSession final : public Session, public Device::Observer {
   void DeallocMw(Exchange& exchange);
   SharedPages SharePages(const UniqueFd& file, size_t size) const;
   void UsePid(Exchange& exchange);
+  void OnPlacementFailed(Exchange& exchange);
   void ChangePages(Exchange& exchange);
   void RevokePages(const Pause& pause, Mr& mr, abi::PageRange pages);
 

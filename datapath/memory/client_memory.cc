@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <mutex>
 
+#include "protocol/assert.h"
+
 namespace verbsd::datapath {
 namespace {
 
@@ -26,6 +28,12 @@ size_t Permitted(const verbs::PageFilter* filter, uint64_t address, size_t size,
   return filter != nullptr ? filter->Permitted(address, size, write) : size;
 }
 
+// The first piece may overlap its destination, when a program writes to its own shared pages.
+void CopyPieces(uint8_t* to, const Pieces& data) {
+  std::memmove(to, data.first.data(), data.first.size());
+  for (const Bytes piece : data.rest) std::memcpy(to += piece.size(), piece.data(), piece.size());
+}
+
 }  // namespace
 
 void CopyFinalWordLast(uint8_t* to, Bytes data) {
@@ -39,6 +47,11 @@ void CopyFinalWordLast(uint8_t* to, Bytes data) {
 }
 
 Bytes ClientMemory::Read(const verbs::Location& from, size_t size) {
+  payloads_.PlaceAll();
+  return ReadNow(from, size);
+}
+
+Bytes ClientMemory::ReadNow(const verbs::Location& from, size_t size) {
   const Extent extent = FirstExtent(from, size);
   if (extent.shared != nullptr) {
     counters_.Add(DeviceCounter::kSharedPageBytes, extent.size);
@@ -51,12 +64,13 @@ Bytes ClientMemory::Read(const verbs::Location& from, size_t size) {
   return Bytes(staging_.incoming).first(got);
 }
 
+// A program cannot have posted a message that it has not polled, so none has to be placed first.
 Bytes ClientMemory::ReadPosted(const verbs::Location& from, size_t size) {
   auto& [owner, page, loaded, bytes] = staging_.ahead;
   const size_t offset = from.address % bytes.size();
   if (size > bytes.size() - offset || from.filter != nullptr ||
       FirstExtent(from, size).shared != nullptr) {
-    return Read(from, size);
+    return ReadNow(from, size);
   }
   if (owner != this || page != from.address - offset) {
     owner = this;
@@ -65,44 +79,63 @@ Bytes ClientMemory::ReadPosted(const verbs::Location& from, size_t size) {
   } else if (!loaded) {
     loaded = process_.Read(page, bytes) == bytes.size();
   }
-  return loaded ? Bytes(bytes).subspan(offset, size) : Read(from, size);
+  return loaded ? Bytes(bytes).subspan(offset, size) : ReadNow(from, size);
 }
 
-void ClientMemory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) {
+void ClientMemory::Write(const verbs::Location& to, const Pieces& data,
+                         verbs::WriteOptions options) {
+  const Extent extent = FirstExtent(to, data.size());
+  if (extent.size != data.size()) return WriteInParts(to, data, options);
+  if (options.is_whole_receive && extent.shared == nullptr && to.filter == nullptr) {
+    WriteStaged();
+    if (failed_tag_ || payloads_.TryAdd(to.address, data.first)) return;
+  }
+  payloads_.PlaceAll();
   ForgetReadAhead();
-  message_written_ |= ends_message;
-  for (verbs::Location at = to; !data.empty();) {
-    const Extent extent = FirstExtent(at, data.size());
-    const bool ends = ends_message && extent.size == data.size();
-    if (extent.shared == nullptr) {
-      Stage(at, data.first(extent.size), tag, ends);
-    } else {
-      WriteStaged();
-      if (failed_tag_) return;
-      counters_.Add(DeviceCounter::kSharedPageBytes, extent.size);
-      if (ends) {
-        CopyFinalWordLast(extent.shared, data);
-      } else {
-        std::memmove(extent.shared, data.data(), extent.size);
-      }
+  message_written_ |= options.ends_message;
+  if (extent.shared == nullptr) return Stage(to, data, options);
+  WriteStaged();
+  if (!failed_tag_) WriteShared(extent.shared, data, options.ends_message);
+}
+
+// The data crosses an edge of the shared pages.
+void ClientMemory::WriteInParts(const verbs::Location& to, const Pieces& data,
+                                verbs::WriteOptions options) {
+  size_t done = 0;
+  for (size_t index = 0; index <= data.rest.size(); ++index) {
+    for (Bytes left = index == 0 ? data.first : data.rest[index - 1]; !left.empty();) {
+      const Bytes part = left.first(FirstExtent(to + done, left.size()).size);
+      const bool ends = options.ends_message && done + part.size() == data.size();
+      Write(to + done, {part}, {options.tag, ends});
+      done += part.size();
+      left = left.subspan(part.size());
     }
-    at.address += extent.size;
-    data = data.subspan(extent.size);
   }
 }
 
-void ClientMemory::Stage(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) {
+void ClientMemory::WriteShared(uint8_t* to, const Pieces& data, bool ends_message) {
+  counters_.Add(DeviceCounter::kSharedPageBytes, data.size());
+  VERBSD_ASSERT(!ends_message || data.rest.empty());
+  if (ends_message) return CopyFinalWordLast(to, data.first);
+  CopyPieces(to, data);
+}
+
+void ClientMemory::Stage(const verbs::Location& to, const Pieces& data,
+                         verbs::WriteOptions options) {
   // A copy of this much costs more than the system call that it might save.
   constexpr size_t kTooLongToStage = 32 << 10;
   const auto size = static_cast<uint32_t>(data.size());
-  if (size >= kTooLongToStage || staging_.size() + size > Staging::kSize ||
+  if (size > Staging::kSize && !data.rest.empty()) return WriteInParts(to, data, options);
+  const bool stages = data.first.size() < kTooLongToStage;
+  if (!stages || staging_.size() + size > Staging::kSize ||
       staging_.writes.size() == Staging::kMaxWrites) {
     WriteStaged();
   }
   if (failed_tag_) return;
-  const Staging::Write write{to.address, to.filter, staging_.size() + size, tag, ends_message};
-  if (size >= kTooLongToStage) return WriteNow(data, {&write, 1});
-  std::memcpy(staging_.outgoing.data() + staging_.size(), data.data(), size);
+  const Staging::Write write{to.address, to.filter, staging_.size() + size, options.tag,
+                             options.ends_message};
+  if (!stages) return WriteNow(data.first, {&write, 1});
+  CopyPieces(staging_.outgoing.data() + staging_.size(), data);
   staging_.writes.push_back(write);
 }
 
@@ -169,7 +202,7 @@ std::optional<uint64_t> ClientMemory::Update(const verbs::Location& word,
   }
   // A failed comparison stores nothing, so it cannot undo a store by the application.
   const uint64_t after = operation.Apply(before);
-  if (after != before) Write(word, AsBytes(after), 0, true);
+  if (after != before) Write(word, {AsBytes(after)}, {.ends_message = true});
   if (Flush().failed()) return std::nullopt;
   return before;
 }

@@ -6,6 +6,7 @@
 
 #include <boost/container/static_vector.hpp>
 
+#include "datapath/memory/payload_queue.h"
 #include "datapath/memory/process_memory.h"
 #include "protocol/counters.h"
 #include "protocol/verbs/address_space.h"
@@ -50,9 +51,14 @@ void CopyFinalWordLast(uint8_t* to, Bytes data);
 // directly where a memory region has pages that are shared with the daemon.
 class ClientMemory final : public verbs::AddressSpace {
  public:
-  ClientMemory(UniqueFd descriptor, Staging& staging, DeviceCounters& counters)
-      : process_(std::move(descriptor), counters), staging_(staging), counters_(counters) {}
+  ClientMemory(UniqueFd descriptor, abi::PayloadRing& payloads, Staging& staging, EventLoop& loop,
+               DeviceCounters& counters)
+      : process_(std::move(descriptor), counters),
+        payloads_(payloads, process_, loop),
+        staging_(staging),
+        counters_(counters) {}
 
+  PayloadQueue& payloads() { return payloads_; }
   ProcessMemory& process() { return process_; }
 
   Bytes Read(const verbs::Location& from, size_t size) override;
@@ -61,7 +67,7 @@ class ClientMemory final : public verbs::AddressSpace {
   void ForgetReadAhead() {
     if (staging_.ahead.owner == this) staging_.ahead.owner = nullptr;
   }
-  void Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) override;
+  void Write(const verbs::Location& to, const Pieces& data, verbs::WriteOptions options) override;
   verbs::FlushResult Flush() override;
   std::optional<uint64_t> Update(const verbs::Location& word,
                                  const verbs::AtomicOperation& operation) override;
@@ -69,11 +75,15 @@ class ClientMemory final : public verbs::AddressSpace {
   bool TakeMessageWritten() { return std::exchange(message_written_, false); }
 
  private:
-  void Stage(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message);
+  Bytes ReadNow(const verbs::Location& from, size_t size);
+  void WriteInParts(const verbs::Location& to, const Pieces& data, verbs::WriteOptions options);
+  void WriteShared(uint8_t* to, const Pieces& data, bool ends_message);
+  void Stage(const verbs::Location& to, const Pieces& data, verbs::WriteOptions options);
   void WriteStaged();
   void WriteNow(Bytes data, std::span<const Staging::Write> writes);
 
   ProcessMemory process_;
+  PayloadQueue payloads_;
   Staging& staging_;
   DeviceCounters& counters_;
   std::optional<uint32_t> failed_tag_;

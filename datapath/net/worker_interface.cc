@@ -101,13 +101,11 @@ Time WorkerInterface::now() const { return set_.loop_.now(); }
 rte_mempool* WorkerInterface::pool() const { return set_.pool_; }
 
 bool InterfaceSet::Receive(bool poll_all) {
-  const bool skip_drained = !poll_all && loop_.now() < skip_drained_until_;
-  if (!skip_drained) AssumeDrained();
   bool worked = false;
   for (WorkerInterface& interface : interfaces_) {
     LinkQueue* link = interface.link_;
     const bool signalled = std::exchange(interface.link_signalled_, false);
-    if (link == nullptr || (skip_drained && !signalled && link->is_drained())) continue;
+    if (link == nullptr || (!poll_all && !signalled && link->is_drained())) continue;
     worked |= link->Receive();
   }
   return worked;

@@ -112,10 +112,9 @@ class InterfaceSet {
       : loop_(loop), pool_(pool), buffers_(buffers) {}
 
   // Takes a burst from each link, and returns whether any had work. Polling an empty socket costs a
-  // system call, so unless `poll_all` is set, a link that was just found empty is skipped.
+  // system call, so unless `poll_all` is set, a link that was last found empty is skipped until its
+  // descriptor signals.
   bool Receive(bool poll_all);
-  // Tells Receive that the links are empty, except those whose descriptors have signalled.
-  void AssumeDrained() { skip_drained_until_ = loop_.now() + kDrainedTime; }
   // Has each link send the packets of the burst. See LinkQueue::Flush.
   void Flush(bool more);
   // Retries what the links could not send, and returns false if any frames are still waiting.
@@ -126,13 +125,10 @@ class InterfaceSet {
  private:
   friend class WorkerInterface;
 
-  static constexpr Duration kDrainedTime = std::chrono::microseconds(20);
-
   EventLoop& loop_;
   rte_mempool* pool_;
   size_t buffers_;
   List<WorkerInterface> interfaces_;
-  Time skip_drained_until_{};
 };
 
 }  // namespace verbsd::datapath

@@ -12,6 +12,7 @@ void TimerWheel::Level<TickNs>::Insert(Timer& timer, int64_t tick) {
   VERBSD_ASSERT(!timer.is_linked() && timer.due_ != kNever);
   const auto slot = static_cast<size_t>(std::max(tick_, tick) % kSlots);
   slots_[slot].push_back(timer);
+  next_expiry_.reset();
   occupied_[slot / 64] |= uint64_t{1} << slot % 64;
 }
 
@@ -28,6 +29,7 @@ void TimerWheel::Level<TickNs>::Advance(Time now, auto serve) {
       List<Timer> timers;
       timers.swap(slots_[slot]);
       occupied_[slot / 64] &= ~(uint64_t{1} << slot % 64);
+      next_expiry_.reset();
       serve(timers);
     } else {
       const int empty = ahead == 0 ? 64 - static_cast<int>(slot % 64) : std::countr_zero(ahead);
@@ -38,6 +40,12 @@ void TimerWheel::Level<TickNs>::Advance(Time now, auto serve) {
 
 template <int64_t TickNs>
 Time TimerWheel::Level<TickNs>::NextExpiry() const {
+  if (!next_expiry_) next_expiry_ = FindNextExpiry();
+  return *next_expiry_;
+}
+
+template <int64_t TickNs>
+Time TimerWheel::Level<TickNs>::FindNextExpiry() const {
   for (int64_t tick = tick_; tick < tick_ + kSlots;) {
     const auto slot = static_cast<size_t>(tick % kSlots);
     const uint64_t ahead = occupied_[slot / 64] >> slot % 64;

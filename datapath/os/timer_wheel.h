@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "datapath/os/list.h"
 #include "protocol/time.h"
@@ -45,7 +46,10 @@ class TimerWheel {
     Time NextExpiry() const;
 
    private:
-    int64_t tick_ = 0;  // The first tick that has not been served.
+    Time FindNextExpiry() const;
+
+    int64_t tick_ = 0;                         // The first tick that has not been served.
+    mutable std::optional<Time> next_expiry_;  // A worker asks before each sleep.
     std::array<uint64_t, kSlots / 64> occupied_{};
     std::array<List<Timer>, kSlots> slots_;
   };

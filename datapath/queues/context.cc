@@ -24,10 +24,10 @@ Context::Context(const Services& services, const WorkerDevice& device, Arena& ar
       device_(device),
       arena_(arena),
       client_(std::move(client)),
-      memory_(std::move(memory), services.staging, device.counters.device),
+      area_block_(arena, sizeof(abi::ContextArea)),
+      memory_(std::move(memory), area_.payloads, services.staging, services.loop,
+              device.counters.device),
       async_events_(sizeof(ib_uverbs_async_event_desc), services.loop.timers()),
-      doorbell_block_(arena, sizeof(abi::Doorbells)),
-      doorbells_(*reinterpret_cast<abi::Doorbells*>(doorbell_block_.data())),
       // The watch is edge-triggered, so the eventfd never has to be read.
       doorbell_watch_(services.loop, doorbell_fd_.get(), EPOLLIN | EPOLLET,
                       [this] { scheduler().OnDoorbellInterrupt(*this); }) {

@@ -89,11 +89,12 @@ class Context : public ListHook<Context>, public ListHook<SharedCore> {
   WorkerDevice device_;
   Arena& arena_;
   Client client_;
+  Arena::Block area_block_;
+  abi::ContextArea& area_ = *reinterpret_cast<abi::ContextArea*>(area_block_.data());
+  abi::Doorbells& doorbells_ = area_.doorbells;
   ClientMemory memory_;
   verbs::KeyTable keys_;
   EventPipe async_events_;
-  Arena::Block doorbell_block_;
-  abi::Doorbells& doorbells_;
   uint32_t news_ = 0;
   Time last_post_{};
   UniqueFd doorbell_fd_ = MakeEventFd();

@@ -44,7 +44,10 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
   }
   context_.capture().OnQp(context_.SubjectOf(wire::QpNumber{completion.qp_num}),
                           Capture::Kind::kCompletion, AsBytes(completion));
-  *ring_.At<abi::CompletionEntry>(produced_) = completion;
+  auto* entry = ring_.At<abi::CompletionEntry>(produced_);
+  *entry = completion;
+  context_.memory().payloads().Publish(block_->offset() +
+                                       (reinterpret_cast<uint8_t*>(entry) - block_->data()));
   ring_.header().producer.store(++produced_, std::memory_order_release);
   context_.scheduler().shared_core().OnCompletion(context_, completion.opcode & IBV_WC_RECV);
 

@@ -41,6 +41,8 @@ void RocePort::Remove(RoceQp& qp) {
 }
 
 RoceQp* RocePort::FindQp(wire::QpNumber number) const {
+  RoceQp* open = demux_.receiver_;
+  if (open != nullptr && open->spec().number == number && &open->port() == this) return open;
   const auto found = qps_.find(number);
   return found != qps_.end() ? found->second : nullptr;
 }
@@ -51,7 +53,10 @@ void RocePort::Detach(RoceQp& qp, const wire::IpAddress& group) {
 }
 
 RocePort* RocePort::LocalPortOf(const wire::IpAddress& address) {
-  return Owns(address) ? this : demux_.PortOwning(address);
+  if (known_remote_ == address) return nullptr;
+  RocePort* port = Owns(address) ? this : demux_.PortOwning(address);
+  if (port == nullptr) known_remote_ = address;
+  return port;
 }
 
 std::shared_ptr<roce::PathWindow> RocePort::WindowTo(const wire::IpAddress& host) {
@@ -138,7 +143,8 @@ bool RocePort::OnRun(const PacketRun& run) {
   };
 
   wire::Packet packet;
-  for (const Bytes payload : run.payloads) {
+  for (std::span<const Bytes> left = run.payloads; !left.empty();) {
+    const Bytes payload = left.front();
     Drop drop = bad_addresses ? bad_addresses : wire::ParsePacket(payload, packet);
     if (!drop && !has_good_icrc(payload)) {
       drop = IsUncutProbe(packet) ? PortCounter::kDropUncutProbe : PortCounter::kDropBadIcrc;
@@ -146,9 +152,18 @@ bool RocePort::OnRun(const PacketRun& run) {
     if (drop) {
       counters_.Add(*drop);
       demux_.capture_.OnArrival(id_, Capture::Kind::kDropped, run.headers, payload);
+    } else if (run.flow.destination.is_multicast()) {
+      ForwardToAllWorkers(run.headers, payload);
+    } else if (RoceQp* qp = FindQp(packet.destination_qp)) {
+      if (packet.can_lead_train() && !demux_.capture_.is_on()) {
+        wire::ExtendTrain(packet, left, followers_, has_good_icrc);
+      }
+      CountArrival(run, payload, packet.count());
+      demux_.BatchFor(*qp).Receive(run, payload, packet);
     } else {
       Steer(run, payload, packet);
     }
+    left = left.subspan(drop ? 1 : packet.count());
   }
   return true;
 }
@@ -173,11 +188,9 @@ Drop RocePort::CheckAddresses(const wire::Flow& flow) {
   return {};
 }
 
+// The packet is for no QP of this worker.
 void RocePort::Steer(const wire::Envelope& envelope, Bytes udp_payload,
                      const wire::Packet& packet) {
-  if (envelope.flow.destination.is_multicast()) {
-    return ForwardToAllWorkers(envelope.headers, udp_payload);
-  }
   const size_t worker = WorkerOfQp(packet.destination_qp, mailbox_.worker_count());
   if (worker == mailbox_.worker()) return Deliver(envelope, udp_payload, packet);
   mailbox_.Post(worker, id_, 0, envelope.headers, udp_payload);
@@ -204,10 +217,7 @@ void RocePort::OnForwarded(Bytes ip, uint32_t source_qp) {
 void RocePort::Deliver(const wire::Envelope& envelope, Bytes udp_payload,
                        const wire::Packet& packet) {
   CountArrival(envelope, udp_payload);
-  if (RoceQp* open = demux_.receiver_;
-      open != nullptr && open->spec().number == packet.destination_qp && &open->port() == this) {
-    open->Receive(envelope, udp_payload, packet);
-  } else if (packet.destination_qp == wire::kGeneralServicesQp) {
+  if (packet.destination_qp == wire::kGeneralServicesQp) {
     if (const Drop drop = DeliverMad(envelope.flow, packet)) counters_.Add(*drop);
   } else if (RoceQp* qp = FindQp(packet.destination_qp)) {
     demux_.BatchFor(*qp).Receive(envelope, udp_payload, packet);
@@ -243,9 +253,9 @@ Drop RocePort::DeliverMad(const wire::Flow& flow, const wire::Packet& packet) {
   return PortCounter::kDropQueueFull;
 }
 
-void RocePort::CountArrival(const wire::Envelope& envelope, Bytes udp_payload) {
-  counters_.Add(PortCounter::kRcvdPkts);
-  counters_.Add(PortCounter::kRcvdBytes, envelope.headers.size() + udp_payload.size());
+void RocePort::CountArrival(const wire::Envelope& envelope, Bytes udp_payload, uint32_t packets) {
+  counters_.Add(PortCounter::kRcvdPkts, packets);
+  counters_.Add(PortCounter::kRcvdBytes, packets * (envelope.headers.size() + udp_payload.size()));
   Capture& capture = demux_.capture_;
   if (!capture.is_on() || Owns(envelope.flow.source)) return;
   capture.OnArrival(id_, Capture::Kind::kReceived, envelope.headers, udp_payload);

@@ -72,13 +72,14 @@ class RocePort final : public roce::Port,
   bool OnRun(const PacketRun& run) override;
   bool OnOtherDatagram(Bytes ip, PortCounter drop, bool l4_checksum_verified) override;
   void OnForwarded(Bytes ip, uint32_t source_qp) override;
+  void EndBurst() override { known_remote_.reset(); }
   Drop CheckAddresses(const wire::Flow& flow);
   void Steer(const wire::Envelope& envelope, Bytes udp_payload, const wire::Packet& packet);
   void ForwardToAllWorkers(Bytes headers, Bytes udp_payload);
   void Deliver(const wire::Envelope& envelope, Bytes udp_payload, const wire::Packet& packet);
   void DeliverMulticast(const wire::Datagram& datagram, const wire::Packet& packet);
   Drop DeliverMad(const wire::Flow& flow, const wire::Packet& packet);
-  void CountArrival(const wire::Envelope& envelope, Bytes udp_payload);
+  void CountArrival(const wire::Envelope& envelope, Bytes udp_payload, uint32_t packets = 1);
 
   RoceDemux& demux_;
   Mailbox& mailbox_;
@@ -93,6 +94,9 @@ class RocePort final : public roce::Port,
   roce::TimeWait time_wait_;
   roce::bulk::Pool bulk_pool_;
   absl::flat_hash_map<wire::IpAddress, std::weak_ptr<roce::PathWindow>> windows_;
+
+  std::optional<wire::IpAddress> known_remote_;  // Addresses change only between bursts.
+  std::array<Bytes, kBurst> followers_;          // This lists the payloads of a received train.
 
   // A packet that does not go straight to the link is built here, as a whole datagram.
   struct {

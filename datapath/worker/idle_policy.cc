@@ -5,7 +5,7 @@ namespace {
 
 // These are low enough for a program to post its receives again before it runs out.
 constexpr uint32_t kMaxUnserved = 128;
-constexpr Duration kMaxUnservedTime = std::chrono::microseconds(500);
+constexpr Duration kMaxUnservedTime = std::chrono::milliseconds(1);
 
 constexpr uint32_t kMaxStays = 255;
 

@@ -79,7 +79,7 @@ class IdlePolicy {
   void OnServed() { unserved_ = 0; }
 
  private:
-  static constexpr Duration kSpin = std::chrono::microseconds(100);
+  static constexpr Duration kSpin = std::chrono::microseconds(200);
 
   void OnPreempted(Time now);
   void OnAnswer();

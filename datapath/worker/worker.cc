@@ -91,7 +91,15 @@ bool Worker::RunBurst() {
   const Time now = parts_.loop.now();
   SharedCore& core = parts_.scheduler.shared_core();
   core.SetCpu(sched_getcpu());
-  bool worked = parts_.ReceivePackets(std::exchange(poll_all_links_, false));
+  // A worker that has more to send looks at its links now and then. One that has not goes on to
+  // sleep or to spin, and either shows what has arrived.
+  constexpr Duration kLinkInterval = std::chrono::microseconds(20);
+  const bool poll_all =
+      std::exchange(poll_all_links_, false) ||
+      (now - links_polled_ >
+       (parts_.scheduler.has_runnable_qps() ? kLinkInterval : 10 * kLinkInterval));
+  if (poll_all) links_polled_ = now;
+  bool worked = parts_.ReceivePackets(poll_all);
   parts_.scheduler.PollDoorbells();
   parts_.loop.timers().Advance(now);
   worked |= parts_.scheduler.has_runnable_qps();
@@ -156,8 +164,8 @@ void Worker::PollEvents(Time until, Lock* lock) {
   std::array<epoll_event, 64> room;
   parts_.loop.Poll(until, room, lock);
   events_polled_ = parts_.loop.now();
-  // A link that had frames would have signalled during the sleep.
-  if (lock != nullptr) parts_.interfaces.AssumeDrained();
+  // A link that had packets would have signalled.
+  links_polled_ = events_polled_;
 }
 
 void Worker::BeginPause() {

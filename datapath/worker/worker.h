@@ -83,6 +83,7 @@ class Worker {
   IdlePolicy idle_{options_.idle};
   LoadMeter load_;
   bool poll_all_links_ = false;
+  Time links_polled_{};
   Time events_polled_{};
   Time asleep_until_{};
   bool stopping_ = false;

@@ -174,7 +174,7 @@ Failure<Fault> Requester::OnResponse(const wire::Segment& segment) {
 
 Failure<Fault> Requester::Place(Request& request, uint32_t offset, Bytes data, bool last) {
   const verbs::Domain& domain = qp_.domain();
-  if (verbs::Scatter(domain, request.work.sges, offset, data, 0) != IBV_WC_SUCCESS ||
+  if (verbs::Scatter(domain, request.work.sges, offset, {data}) != IBV_WC_SUCCESS ||
       (last && domain.memory.Flush().failed())) {
     request.work.status = IBV_WC_LOC_PROT_ERR;
     return Fault{TermError::kDdpCatastrophic, verbs::kBadScatterList};

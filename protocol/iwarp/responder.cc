@@ -54,7 +54,7 @@ Failure<Fault> Responder::OnWrite(const wire::Segment& segment) {
           CheckAccess(segment.stag, segment.offset, data.size(), IBV_ACCESS_REMOTE_WRITE, to)) {
     return fault;
   }
-  if (!data.empty()) qp_.domain().memory.Write(to, data, 0, segment.last);
+  if (!data.empty()) qp_.domain().memory.Write(to, {data}, {.ends_message = segment.last});
   if (!in_write_) write_length_ = 0;
   in_write_ = !segment.last;
   write_length_ += static_cast<uint32_t>(data.size());
@@ -77,7 +77,9 @@ Failure<Fault> Responder::OnSend(const wire::Segment& segment) {
     completion.wc_flags = IBV_WC_WITH_INV;
     completion.invalidated_rkey = ToInteger(segment.stag);
   }
-  if (qp_.PlaceInReceive(segment.offset, segment.payload, 0) != IBV_WC_SUCCESS ||
+  if (qp_.PlaceInReceive(segment.offset, {segment.payload},
+                         {.is_whole_receive = segment.offset == 0 && segment.last}) !=
+          IBV_WC_SUCCESS ||
       (segment.last && domain.memory.Flush().failed())) {
     return Fault{TermError::kDdpCatastrophic, verbs::kBadScatterList, IBV_WC_LOC_PROT_ERR};
   }

@@ -14,7 +14,7 @@ namespace verbsd::roce {
 // IBTA 9.7.5.1.6 sets no time for an ACK, and the delay is far below the advertised kAckDelay.
 class AckHold {
  public:
-  static constexpr Duration kMaxReplyDelay = std::chrono::microseconds(100);
+  static constexpr Duration kMaxReplyDelay = std::chrono::microseconds(250);
   static constexpr Duration kMaxHold = std::chrono::milliseconds(1);
   static constexpr uint32_t kInitialStreak = 32;
 
@@ -30,7 +30,12 @@ class AckHold {
   void OnReply(Time now) {
     if (!awaiting_reply()) return;
     const bool prompt = now - std::exchange(received_at_, kNever) <= kMaxReplyDelay;
-    streak_ = prompt ? std::min(streak_ + 1, streak_needed_) : 0;
+    // Any program is descheduled now and then, so one late reply is forgiven.
+    streak_ = prompt ? streak_ + 1 : streak_ - std::min(streak_, kInitialStreak / 2);
+    if (streak_ <= streak_needed_ + kInitialStreak) return;
+    // While holding pays, the penalty for earlier failures wears off.
+    streak_needed_ = std::max(streak_needed_ - streak_needed_ / 16, kInitialStreak);
+    streak_ = streak_needed_ + kInitialStreak / 2;
   }
 
   // Ends the streak, because the traffic is not request and reply.

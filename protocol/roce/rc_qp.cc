@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "protocol/roce/segmenter.h"
+
 namespace verbsd::roce {
 
 void RcQp::OnModified(unsigned mask) {
@@ -16,11 +18,18 @@ void RcQp::OnModified(unsigned mask) {
   if (mask & IBV_QP_MAX_DEST_RD_ATOMIC) responder_.ResizeResources();
 }
 
+bool RcQp::Expects(const wire::Packet& train) const {
+  if (train.on_bulk_leg() && (leg_.receiver() == nullptr || !leg_.receiver()->Expects(train))) {
+    return false;
+  }
+  return train.is(wire::kResponse) ? requester_.Expects(train) : responder_.Expects(train);
+}
+
 void RcQp::OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) {
   batch_time_ = now;
   if (wire::EcnOf(envelope.flow.traffic_class) == wire::Ecn::kCe && packet.is(wire::kHasPayload) &&
       !packet.is(wire::kBulkControl)) {
-    OnCongestionMark(now);
+    OnCongestionMark(now, packet.count());
   }
   if (!packet.on_bulk_leg()) return Deliver(now, packet);
   if (const Drop drop = leg_.Admit(packet)) return Count(*drop);
@@ -34,7 +43,7 @@ void RcQp::Deliver(Time now, const wire::Packet& packet) {
   const wire::Psn expected = responder_.expected_psn();
   responder_.OnRequest(packet);
   if (responder_.expected_psn() != expected) {
-    ++batch_requests_;
+    batch_requests_ += packet.count();
   } else {
     ack_hold_.BackOff();  // The peer is probing, or has lost something.
   }
@@ -89,8 +98,8 @@ void RcQp::DeliverHeld(Time now) {
   }
 }
 
-void RcQp::OnCongestionMark(Time now) {
-  Count(PortCounter::kNpEcnMarkedRocePackets);
+void RcQp::OnCongestionMark(Time now, uint32_t packets) {
+  Count(PortCounter::kNpEcnMarkedRocePackets, packets);
   if (now < next_cnp_) return;
   next_cnp_ = now + Dcqcn::kCnpInterval;
   cnp_due_ = true;
@@ -180,9 +189,26 @@ void RcQp::EndLegTurn(Time now, bool answered_all) {
   }
 }
 
+// An ACK is shorter than the reply, so a link that prefers equal sizes would send the two apart. A
+// status acknowledges as well as an ACK does, and can be made as long as the reply.
+void RcQp::AcknowledgeBeforeReply(Time now, size_t reply_size) {
+  constexpr size_t kLongestWorthPadding = 256;
+  if (responder_.only_ack_pending() && port().prefers_equal_sizes() &&
+      reply_size <= kLongestWorthPadding) {
+    if (bulk::Receiver* receiver = leg_.receiver()) {
+      receiver->SendStatus(now, responder_.expected_psn(), reply_size);
+      return responder_.CancelAck();
+    }
+    leg_.Offer(now);
+  }
+  responder_.EndReceiveBatch();
+}
+
 uint32_t RcQp::SendRequests(Time now, uint32_t budget) {
   // The peer's program expects its send to complete before the receive of the reply does.
-  if (ack_hold_.is_holding() && requester_.NextConsumesReceive()) responder_.EndReceiveBatch();
+  const verbs::SendRequest* reply = ack_hold_.is_holding() ? requester_.NextRequest() : nullptr;
+  if (reply != nullptr && reply->consumes_receive())
+    AcknowledgeBeforeReply(now, SizeAsOnePacket(*reply));
   const uint32_t sent = requester_.Transmit(now, budget);
   if (sent == 0) return 0;
   // The ACK is shorter than the reply, so in this order a link can send both as one burst.

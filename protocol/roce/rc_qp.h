@@ -27,6 +27,7 @@ class RcQp final : public QueuePair {
   Pairing PairWith(const verbs::QueuePair& peer) override;
   void OnModified(unsigned mask) override;
   void OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) override;
+  bool Expects(const wire::Packet& train) const override;
   void OnCnp(Time now) override;
   uint32_t SendPackets(Time now, uint32_t budget) override;
   void Abandon() override;
@@ -37,9 +38,10 @@ class RcQp final : public QueuePair {
   void OnLegData(Time now, const wire::Packet& packet);
   void DeliverHeld(Time now);
   void FlushOtherHalf(const wire::Packet& packet);
-  void OnCongestionMark(Time now);
+  void OnCongestionMark(Time now, uint32_t packets);
   uint32_t RetransmitOnLeg(Time now, uint32_t budget);
   void EndLegTurn(Time now, bool answered_all);
+  void AcknowledgeBeforeReply(Time now, size_t reply_size);
   uint32_t SendRequests(Time now, uint32_t budget);
 
   bulk::Leg leg_{*this};

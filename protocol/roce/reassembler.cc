@@ -27,7 +27,7 @@ Failure<RequestFault> Reassembler::Place(const wire::Packet& packet) {
   }
   unflushed_ = true;
   if (auto fault = kind_ == wire::kSend ? PlaceSend(packet) : PlaceWrite(packet)) return fault;
-  offset_ += static_cast<uint32_t>(packet.payload.size());
+  offset_ += static_cast<uint32_t>(packet.payloads().size());
 
   if (!packet.is(wire::kLast)) return {};
   if (kind_ == wire::kWrite) qp_.Count(PortCounter::kRxWriteRequests);
@@ -50,9 +50,12 @@ Failure<RequestFault> Reassembler::CheckSequence(const wire::Packet& packet) con
 
 Failure<RequestFault> Reassembler::PlaceSend(const wire::Packet& packet) {
   const ibv_wc_status status =
-      offset_ + packet.payload.size() > verbs::kMaxMessageSize
+      offset_ + packet.payloads().size() > verbs::kMaxMessageSize
           ? IBV_WC_LOC_LEN_ERR
-          : qp_.PlaceInReceive(offset_, packet.payload, packet.psn | kInReceive);
+          : qp_.PlaceInReceive(
+                offset_, packet.payloads(),
+                {.tag = packet.psn | kInReceive,
+                 .is_whole_receive = packet.is(wire::kFirst) && packet.is(wire::kLast)});
   if (status == IBV_WC_SUCCESS) return {};
   if (status != IBV_WC_LOC_LEN_ERR) return BadReceive(packet.psn);
   return RequestFault{wire::NakCode::kInvalidRequest, packet.psn, status, verbs::kShortReceive};
@@ -64,8 +67,8 @@ Failure<RequestFault> Reassembler::PlaceWrite(const wire::Packet& packet) {
   }
   const uint32_t left = target_.dma_length - offset_;
   const bool last = packet.is(wire::kLast);
-  if (left > verbs::kMaxMessageSize ||
-      (last ? packet.payload.size() != left : packet.payload.size() >= left)) {
+  const size_t size = packet.payloads().size();
+  if (left > verbs::kMaxMessageSize || (last ? size != left : size >= left)) {
     return RequestFault::Invalid(packet.psn, "a WRITE is not as long as its first packet said");
   }
   if (left == 0) return {};  // A zero-length WRITE needs no R_Key (IBTA C9-88).
@@ -75,7 +78,7 @@ Failure<RequestFault> Reassembler::PlaceWrite(const wire::Packet& packet) {
       qp_.domain().keys.Remote(qp_.accessor(), target_.rkey, target_.virtual_address + offset_,
                                left, IBV_ACCESS_REMOTE_WRITE);
   if (!to) return RequestFault::BadKey(packet.psn);
-  if (!packet.placed) qp_.domain().memory.Write(*to, packet.payload, packet.psn, last);
+  if (!packet.placed) qp_.domain().memory.Write(*to, packet.payloads(), {packet.psn, last});
   return {};
 }
 
@@ -92,7 +95,7 @@ bool Reassembler::PlaceOutOfOrder(const wire::Packet& packet, uint32_t next_psn,
       qp_.accessor(), target_.rkey, target_.virtual_address + offset, mtu, IBV_ACCESS_REMOTE_WRITE);
   if (!to) return false;
   // The tag is the ePSN, so that the NAK for a fault does not acknowledge the gap.
-  qp_.domain().memory.Write(*to, packet.payload, next_psn, false);
+  qp_.domain().memory.Write(*to, {packet.payload}, {.tag = next_psn});
   unflushed_ = true;
   return true;
 }

@@ -65,26 +65,24 @@ uint32_t Requester::Transmit(Time now, uint32_t budget) {
   return sent;
 }
 
-bool Requester::NextConsumesReceive() {
+const verbs::SendRequest* Requester::NextRequest() {
   const Wqe* wqe = NextWqe();
-  return wqe != nullptr &&
-         (wqe->request.is_send() || wqe->request.operation == Operation::kWriteWithImmediate);
+  return wqe != nullptr ? &wqe->request : nullptr;
 }
 
 Requester::Wqe* Requester::NextWqe() {
   if (cursor_ < wqes_.size()) return &wqes_[cursor_];
-  Wqe wqe{.first = unassigned_, .end = unassigned_, .reads_before = reads_assigned_};
-  if (wqes_.size() == kMaxWqes || !qp_.FetchSend(wqe.request)) return nullptr;
+  verbs::SendRequest request;
+  if (wqes_.size() == kMaxWqes || !qp_.FetchSend(request)) return nullptr;
   // The buffer grows on demand, because most QPs have only a few WQEs in progress.
   if (wqes_.full()) wqes_.set_capacity(std::max<size_t>(2 * wqes_.size(), 4));
 
-  const verbs::SendRequest& request = wqe.request;
   const bool segmented =
       request.is_send() || request.is_write() || request.operation == Operation::kRead;
   const uint32_t packets = segmented ? qp_.PacketsFor(request.length) : !request.is_local();
+  wqes_.push_back({request, unassigned_, unassigned_ + packets, reads_assigned_});
   if (request.awaits_response()) reads_assigned_ += (packets + kReadChunk - 1) / kReadChunk;
-  unassigned_ = wqe.end = wqe.first + packets;
-  wqes_.push_back(wqe);
+  unassigned_ += packets;
   return &wqes_.back();
 }
 
@@ -218,6 +216,11 @@ uint32_t Requester::SendReadOrAtomic(Wqe& wqe, wire::Psn psn, bulk::Sender* leg)
 
 // Receiving responses (IBTA 9.7.6.1). Duplicate and ghost acknowledgements are dropped.
 
+bool Requester::Expects(const wire::Packet& train) const {
+  return !idle() && train.psn == wire::WirePsn(unacked_) &&
+         unacked_ + train.count() < std::min(wqes_.front().end, unsent_);
+}
+
 void Requester::OnResponse(Time now, const wire::Packet& packet) {
   now_ = now;
   const wire::Psn psn = wire::RestorePsn(packet.psn, unacked_);
@@ -252,7 +255,7 @@ bool Requester::PlaceOutOfOrder(const wire::Packet& packet) {
   }
   unflushed_ = true;
   return verbs::Scatter(qp_.domain(), wqe.request.sges, (psn - wqe.first) * qp_.mtu(),
-                        packet.payload, 0) == IBV_WC_SUCCESS;
+                        {packet.payload}) == IBV_WC_SUCCESS;
 }
 
 void Requester::OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth) {
@@ -314,12 +317,12 @@ void Requester::OnReadOrAtomicResponse(const wire::Packet& packet) {
   if (!packet.placed) {
     const uint64_t value = packet.original_value;
     unflushed_ = true;
-    const ibv_wc_status status = verbs::Scatter(qp_.domain(), request.sges, offset,
-                                                atomic ? AsBytes(value) : packet.payload, 0);
+    const ibv_wc_status status = verbs::Scatter(
+        qp_.domain(), request.sges, offset, atomic ? Pieces{AsBytes(value)} : packet.payloads());
     if (status != IBV_WC_SUCCESS) return FailOldest(status, verbs::kBadScatterList);
   }
   if (unacked_ + 1 == wqe.end) EndReceiveBatch();
-  if (!idle()) AdvanceUnacked(unacked_ + 1);
+  if (!idle()) AdvanceUnacked(unacked_ + packet.count());
 }
 
 // Only the oldest WQE can have unflushed data, because each is flushed before it completes.

@@ -51,7 +51,10 @@ class Requester {
   Time deadline() const;
   void OnTimer(Time now);
 
-  bool NextConsumesReceive();
+  // Returns the WR that Transmit would send next, or null.
+  const verbs::SendRequest* NextRequest();
+  // Returns whether a train is the next responses to the oldest WQE, and does not end it.
+  bool Expects(const wire::Packet& train) const;
 
   bool idle() const { return wqes_.empty(); }
   wire::Psn unacked_psn() const { return unacked_; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "protocol/assert.h"
+#include "protocol/roce/segmenter.h"
 
 namespace verbsd::roce {
 namespace {
@@ -13,6 +14,7 @@ using wire::Opcode;
 
 constexpr wire::OpcodeFamily kReadResponse{Opcode::kReadResponseFirst, Opcode::kReadResponseMiddle,
                                            Opcode::kReadResponseLast, Opcode::kReadResponseOnly};
+constexpr wire::OpcodeFamily kAtomicResponse{.only = Opcode::kAtomicAcknowledge};
 
 // Departure from IBTA 9.7.4.1: a QP accepts this many READs and atomics even if max_dest_rd_atomic
 // is lower. Programs set it too low, unnoticed on hardware, which answers each request before the
@@ -96,7 +98,7 @@ void Responder::OnSendOrWrite(const wire::Packet& packet) {
     return;
   }
   if (const auto fault = reassembler_.Place(packet)) return FailRequest(*fault);
-  ++expected_;
+  expected_ += packet.count();
   if (packet.is(wire::kLast)) ++msn_;
   ScheduleAck(packet);
 }
@@ -187,7 +189,7 @@ Failure<RequestFault> Responder::ExecuteAtomicWrite(const wire::Packet& packet) 
   }
   verbs::Location word;
   if (auto fault = CheckAccess(packet, IBV_ACCESS_REMOTE_WRITE, packet.reth, &word)) return fault;
-  qp_.domain().memory.Write(word, packet.payload, packet.psn, true);
+  qp_.domain().memory.Write(word, {packet.payload}, {packet.psn, true});
   if (qp_.domain().memory.Flush().failed()) return RequestFault::Unmapped(packet.psn);
   qp_.Count(PortCounter::kRxAtomicRequests);
   return {};
@@ -299,22 +301,16 @@ uint32_t Responder::SendResponses(const Resource& resource, uint32_t index, uint
   if (!from && span > 0) return 0;
   verbs::Gather data(qp_.domain(), from.value_or(verbs::Location{}), span);
 
-  wire::Packet packet = qp_.NewPacket(Opcode::kAtomicAcknowledge, resource.start);
+  const MessagePart part{.family = resource.original_value ? kAtomicResponse : kReadResponse,
+                         .length = length,
+                         .index = index,
+                         .count = count,
+                         .ends_with_ack_request = leg != nullptr && index * mtu + span == length &&
+                                                  &resource == &resources_.back()};
+  wire::Packet packet = qp_.NewPacket(part.family.first, resource.start + index);
   packet.aeth.msn = resource.msn;
   packet.original_value = resource.original_value.value_or(0);
-  PacketWriter writer = qp_.port().Open(qp_.path(), packet.service, std::min(mtu, span));
-  for (uint32_t sent = 0; sent < count; ++sent, ++index) {
-    const uint32_t size = std::min(mtu, length - index * mtu);
-    const bool last = index * mtu + size == length;
-    if (!resource.original_value) packet.opcode = kReadResponse.At(index == 0, last);
-    packet.psn = wire::WirePsn(resource.start + index);
-    if (leg != nullptr) {
-      packet.ack_request = last && &resource == &resources_.back();
-      leg->Encapsulate(packet, size);
-    }
-    if (!writer.Send(packet, size, [&](auto out) { return data.CopyTo(out); })) return sent;
-  }
-  return count;
+  return SendPart(qp_, part, packet, data, leg);
 }
 
 std::optional<verbs::Location> Responder::TranslateSource(const Resource& resource, uint32_t offset,

@@ -28,6 +28,8 @@ class Responder {
   void Flush();
   // Flushes, and sends one coalesced acknowledgement for the batch (IBTA 9.7.5.1.2).
   void EndReceiveBatch();
+  // The caller has acknowledged the requests so far by other means.
+  void CancelAck() { pending_syndrome_.reset(); }
   uint32_t Transmit(uint32_t budget);
   // Rebuilds responses that the bulk leg has lost, if their resource is still held.
   void Retransmit(const bulk::Sender::LostRange& lost);
@@ -38,6 +40,9 @@ class Responder {
   // Returns whether it would execute a new message that starts at this PSN.
   bool is_ready_for(wire::Psn psn) const {
     return wire::WirePsn(psn) == wire::WirePsn(expected_) && !fault_ && !reassembler_.in_message();
+  }
+  bool Expects(const wire::Packet& packet) const {
+    return packet.psn == wire::WirePsn(expected_) && !fault_;
   }
   bool responding() const { return responding_; }
   wire::Psn expected_psn() const { return expected_; }

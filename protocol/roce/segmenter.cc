@@ -24,38 +24,59 @@ wire::OpcodeFamily FamilyOf(verbs::Operation operation) {
 
 }  // namespace
 
+uint32_t SendPart(QueuePair& qp, const MessagePart& part, wire::Packet& packet, verbs::Gather& data,
+                  bulk::Sender* leg) {
+  const uint32_t mtu = qp.mtu();
+  const auto fill = [&](MutableBytes out) { return data.CopyTo(out); };
+  PacketWriter writer = qp.port().Open(qp.path(), packet.service, std::min(mtu, part.length));
+  for (uint32_t sent = 0; sent < part.count;) {
+    const uint32_t offset = (part.index + sent) * mtu;
+    const uint32_t size = std::min(mtu, part.length - offset);
+    const bool last = offset + size == part.length;
+    packet.opcode = part.family.At(offset == 0, last);
+    packet.solicited = last && part.solicited;
+    packet.ack_request = part.ends_with_ack_request && sent + 1 == part.count;
+
+    // The part's last packet may differ from the Middles before it, so it joins no train.
+    uint32_t count = offset == 0 ? 1 : std::max(part.count - sent - 1, 1U);
+    if (leg != nullptr) count = leg->Encapsulate(packet, size, count);
+    const uint32_t built =
+        count == 1 ? writer.Send(packet, size, fill) : writer.SendTrain(packet, count, size, fill);
+    sent += built;
+    if (built != count) return sent;
+    packet.psn = (packet.psn + count) & wire::kPsnMask;
+  }
+  return part.count;
+}
+
+size_t SizeAsOnePacket(const verbs::SendRequest& request) {
+  return wire::PacketSize({.opcode = FamilyOf(request.operation).only}, request.length);
+}
+
 uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index, uint32_t count,
                       wire::Psn psn, bulk::Sender* leg) {
-  const wire::OpcodeFamily family = FamilyOf(request.operation);
-  const bool solicits =
-      (request.flags & IBV_SEND_SOLICITED) && request.operation != verbs::Operation::kWrite;
-  const uint32_t mtu = qp.mtu();
-  uint32_t offset = index * mtu;
-  verbs::Gather data(qp.domain(), request, offset, std::min(count * mtu, request.length - offset));
+  const MessagePart part{
+      .family = FamilyOf(request.operation),
+      .length = request.length,
+      .index = index,
+      .count = count,
+      .solicited =
+          (request.flags & IBV_SEND_SOLICITED) && request.operation != verbs::Operation::kWrite,
+      // A burst ends with AckReq (IBTA 9.7.5.1.6), because the window may now be full.
+      .ends_with_ack_request = qp.type() == IBV_QPT_RC};
+  const uint32_t offset = index * qp.mtu();
+  verbs::Gather data(qp.domain(), request, offset,
+                     std::min(count * qp.mtu(), request.length - offset));
 
   // The opcode picks which of these headers each packet carries.
-  wire::Packet packet = qp.NewPacket(family.first, psn);
+  wire::Packet packet = qp.NewPacket(part.family.first, psn);
   packet.reth = {request.remote.address, request.remote.rkey, request.length};
   packet.immediate = request.immediate_or_key;
   packet.invalidate_rkey = request.key_to_invalidate();
 
-  PacketWriter writer = qp.port().Open(qp.path(), packet.service, std::min(mtu, request.length));
-  for (uint32_t sent = 0; sent < count; ++sent) {
-    const uint32_t size = std::min(mtu, request.length - offset);
-    const bool last = offset + size == request.length;
-    packet.opcode = family.At(offset == 0, last);
-    packet.psn = wire::WirePsn(psn + sent);
-    packet.solicited = last && solicits;
-    // A burst ends with AckReq (IBTA 9.7.5.1.6), because the window may now be full.
-    packet.ack_request = qp.type() == IBV_QPT_RC && sent + 1 == count;
-    if (leg != nullptr) leg->Encapsulate(packet, size);
-    if (!writer.Send(packet, size, [&](auto out) { return data.CopyTo(out); })) {
-      qp.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
-      return sent;
-    }
-    offset += size;
-  }
-  return count;
+  const uint32_t sent = SendPart(qp, part, packet, data, leg);
+  if (sent != count) qp.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
+  return sent;
 }
 
 }  // namespace verbsd::roce

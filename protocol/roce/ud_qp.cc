@@ -58,8 +58,9 @@ void UdQp::OnPacket(Time /*now*/, const wire::Envelope& envelope, const wire::Pa
   std::array<uint8_t, sizeof(ibv_grh)> grh{};
   std::ranges::copy_backward(
       envelope.headers.first(envelope.headers.size() - sizeof(wire::UdpHeader)), grh.end());
-  ibv_wc_status status = PlaceInReceive(0, grh, 0);
-  if (status == IBV_WC_SUCCESS) status = PlaceInReceive(grh.size(), packet.payload, 0);
+  constexpr verbs::WriteOptions kWhole{.is_whole_receive = true};
+  ibv_wc_status status = PlaceInReceive(0, {grh}, kWhole);
+  if (status == IBV_WC_SUCCESS) status = PlaceInReceive(grh.size(), {packet.payload}, kWhole);
   if (domain().memory.Flush().failed()) status = IBV_WC_LOC_PROT_ERR;
 
   if (status == IBV_WC_LOC_PROT_ERR) {

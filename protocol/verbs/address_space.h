@@ -49,6 +49,14 @@ struct AtomicOperation {
   }
 };
 
+struct WriteOptions {
+  uint32_t tag = 0;           // Flush reports this if the write fails.
+  bool ends_message = false;  // The final word is written last, because programs poll it.
+  // The write is for a message that has come in one packet, and whose receive completes next. The
+  // data need not be in memory until the application has polled that completion.
+  bool is_whole_receive = false;
+};
+
 struct [[nodiscard]] FlushResult {
   std::optional<uint32_t> failed_tag;  // The first write that failed. Later ones were dropped.
 
@@ -67,8 +75,7 @@ class AddressSpace {
   // As Read, for the data of a posted WR, which must not change and so can be read ahead.
   virtual Bytes ReadPosted(const Location& from, size_t size) { return Read(from, size); }
 
-  // With `ends_message`, the final word is written last, because programs poll it.
-  virtual void Write(const Location& to, Bytes data, uint32_t tag, bool ends_message) = 0;
+  virtual void Write(const Location& to, const Pieces& data, WriteOptions options) = 0;
 
   virtual FlushResult Flush() = 0;
 

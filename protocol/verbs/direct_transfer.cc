@@ -66,7 +66,9 @@ bool DirectTransfer::Send() {
   if (!has_receive || request_.length > responder_.receive_capacity()) return false;
   Gather data(requester_.domain(), request_, offset_, end_ - offset_);
   const bool copied = Copy(data, responder_.domain().memory, [&](Bytes piece) {
-    return responder_.PlaceInReceive(offset_, piece, 0) == IBV_WC_SUCCESS;
+    return responder_.PlaceInReceive(offset_, {piece},
+                                     {.is_whole_receive = piece.size() == request_.length}) ==
+           IBV_WC_SUCCESS;
   });
   return copied && (!is_last_part() || CompleteReceive(IBV_WC_RECV));
 }
@@ -78,7 +80,8 @@ bool DirectTransfer::Write() {
   AddressSpace& memory = responder_.domain().memory;
   Gather data(requester_.domain(), request_, offset_, end_ - offset_);
   const bool copied = Copy(data, memory, [&](Bytes piece) {
-    memory.Write(*target + offset_, piece, 0, offset_ + piece.size() == request_.length);
+    memory.Write(*target + offset_, {piece},
+                 {.ends_message = offset_ + piece.size() == request_.length});
     return true;
   });
   if (!copied || !is_last_part()) return copied;
@@ -108,7 +111,7 @@ bool DirectTransfer::Read() {
   const Domain& domain = requester_.domain();
   Gather data(responder_.domain(), *source + offset_, end_ - offset_);
   const bool copied = Copy(data, domain.memory, [&](Bytes piece) {
-    return Scatter(domain, request_.sges, offset_, piece, 0) == IBV_WC_SUCCESS;
+    return Scatter(domain, request_.sges, offset_, {piece}) == IBV_WC_SUCCESS;
   });
   if (copied && is_last_part()) responder_.Count(PortCounter::kRxReadRequests);
   return copied;
@@ -126,7 +129,7 @@ bool DirectTransfer::UpdateAtomically() {
   if (!before) return false;
   responder_.Count(PortCounter::kRxAtomicRequests);
   const Domain& domain = requester_.domain();
-  const ibv_wc_status status = Scatter(domain, request_.sges, 0, AsBytes(*before), 0);
+  const ibv_wc_status status = Scatter(domain, request_.sges, 0, {AsBytes(*before)});
   if (domain.memory.Flush().failed() || status != IBV_WC_SUCCESS) {
     requester_.Reject(request_, IBV_WC_LOC_PROT_ERR, kBadScatterList);
   }

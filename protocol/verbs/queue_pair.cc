@@ -225,10 +225,10 @@ uint64_t QueuePair::receive_capacity() const {
   return std::min<uint64_t>(capacity, kMaxMessageSize);
 }
 
-ibv_wc_status QueuePair::PlaceInReceive(uint64_t offset, Bytes data, uint32_t tag) {
+ibv_wc_status QueuePair::PlaceInReceive(uint64_t offset, const Pieces& data, WriteOptions options) {
   VERBSD_ASSERT(holds_receive_);
   return Scatter({domain().memory, domain().keys, parts_.receive_pd}, receive_.sges(), offset, data,
-                 tag);
+                 options);
 }
 
 void QueuePair::CompleteReceive(ibv_wc completion, bool solicited) {

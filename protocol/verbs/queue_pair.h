@@ -99,7 +99,8 @@ class QueuePair {
   bool ClaimReceive();
   bool holds_receive() const { return holds_receive_; }
   uint64_t receive_capacity() const;
-  [[nodiscard]] ibv_wc_status PlaceInReceive(uint64_t offset, Bytes data, uint32_t tag);
+  [[nodiscard]] ibv_wc_status PlaceInReceive(uint64_t offset, const Pieces& data,
+                                             WriteOptions options);
   // Completes the held receive. The caller fills in the fields that describe the message.
   void CompleteReceive(ibv_wc completion, bool solicited);
 

@@ -15,6 +15,16 @@ std::optional<Location> Translate(const Domain& domain, const ibv_sge& sge, uint
   return location;
 }
 
+ibv_wc_status ScatterEach(const Domain& domain, std::span<const ibv_sge> sges, uint64_t offset,
+                          const Pieces& data, WriteOptions options) {
+  ibv_wc_status status = Scatter(domain, sges, offset, {data.first}, options);
+  for (const Bytes piece : data.rest) {
+    offset += piece.size();
+    if (status == IBV_WC_SUCCESS) status = Scatter(domain, sges, offset, {piece}, options);
+  }
+  return status;
+}
+
 }  // namespace
 
 // The fence keeps the compiler from reading the application's copy a second time.
@@ -79,19 +89,22 @@ bool AreValid(const Domain& domain, std::span<const ibv_sge> sges, unsigned acce
 }
 
 ibv_wc_status Scatter(const Domain& domain, std::span<const ibv_sge> sges, uint64_t offset,
-                      Bytes data, uint32_t tag) {
-  for (; !data.empty(); sges = sges.subspan(1)) {
+                      const Pieces& data, WriteOptions options) {
+  for (Bytes left = data.first; !left.empty(); sges = sges.subspan(1)) {
     if (sges.empty()) return IBV_WC_LOC_LEN_ERR;
     const ibv_sge sge = Snapshot(sges.front());
     if (offset >= sge.length) {
       offset -= sge.length;
       continue;
     }
+    if (!data.rest.empty() && data.size() > sge.length - offset) {
+      return ScatterEach(domain, sges, offset, data, options);
+    }
     const auto location = Translate(domain, sge, offset, IBV_ACCESS_LOCAL_WRITE);
     if (!location) return IBV_WC_LOC_PROT_ERR;
-    const size_t size = std::min<size_t>(data.size(), sge.length - offset);
-    domain.memory.Write(*location, data.first(size), tag, false);
-    data = data.subspan(size);
+    const size_t size = std::min<size_t>(left.size(), sge.length - offset);
+    domain.memory.Write(*location, {left.first(size), data.rest}, options);
+    left = left.subspan(size);
     offset = 0;
   }
   return IBV_WC_SUCCESS;

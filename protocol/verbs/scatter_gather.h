@@ -63,6 +63,6 @@ bool AreValid(const Domain& domain, std::span<const ibv_sge> sges, unsigned acce
 // Writes `data` at `offset` in a scatter list. The caller flushes. Returns IBV_WC_SUCCESS,
 // IBV_WC_LOC_LEN_ERR if the list is too short, or IBV_WC_LOC_PROT_ERR for a bad key.
 [[nodiscard]] ibv_wc_status Scatter(const Domain& domain, std::span<const ibv_sge> sges,
-                                    uint64_t offset, Bytes data, uint32_t tag);
+                                    uint64_t offset, const Pieces& data, WriteOptions options = {});
 
 }  // namespace verbsd::verbs

@@ -83,6 +83,7 @@ struct SendRequest {
   bool is_write() const {
     return operation == Operation::kWrite || operation == Operation::kWriteWithImmediate;
   }
+  bool consumes_receive() const { return is_send() || operation == Operation::kWriteWithImmediate; }
   bool is_atomic() const {
     return operation == Operation::kCompareSwap || operation == Operation::kFetchAdd;
   }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <boost/endian/conversion.hpp>
+
 #include "protocol/wire/icrc.h"
 
 namespace verbsd::wire {
@@ -63,7 +65,45 @@ void UnwrapBulkOffer(Packet& packet) {
   packet.payload = packet.payload.subspan(offsetof(Mad, data), sizeof(BulkOffer));
 }
 
+// The PSN and the BSN are each the low 24 bits of a word, which starts at one of these offsets.
+constexpr size_t kPsnWord = offsetof(Bth, ack_flags);
+constexpr size_t kBsnWord = sizeof(Bth);
+
+bool HasBeth(Bytes udp_payload) {
+  return static_cast<Service>(udp_payload[0] >> kServiceShift) == Service::kBulk;
+}
+
+uint32_t AdvancedWord(Bytes udp_payload, size_t offset, uint32_t distance) {
+  const uint32_t word = boost::endian::load_big_u32(&udp_payload[offset]);
+  return (word & ~kPsnMask) | ((word + distance) & kPsnMask);
+}
+
 }  // namespace
+
+Packet Packet::Single(uint32_t index) const {
+  Packet single = *this;
+  single.followers = {};
+  single.psn = (psn + index) & kPsnMask;
+  single.beth.bsn = beth.bsn + index;
+  if (index != 0) single.payload = followers[index - 1];
+  return single;
+}
+
+bool FollowsInTrain(Bytes leader, Bytes next, uint32_t distance) {
+  const auto follows = [&](size_t word) {
+    return AdvancedWord(leader, word, distance) == AdvancedWord(next, word, 0);
+  };
+  return std::memcmp(leader.data(), next.data(), kPsnWord) == 0 && follows(kPsnWord) &&
+         (!HasBeth(leader) || follows(kBsnWord));
+}
+
+void AdvanceInTrain(MutableBytes udp_payload, uint32_t distance) {
+  const auto advance = [&](size_t word) {
+    boost::endian::store_big_u32(&udp_payload[word], AdvancedWord(udp_payload, word, distance));
+  };
+  advance(kPsnWord);
+  if (HasBeth(udp_payload)) advance(kBsnWord);
+}
 
 Drop ParsePacket(Bytes in, Packet& out) {
   if (in.size() < sizeof(Bth) + kIcrcSize) return PortCounter::kDropTruncated;
@@ -88,6 +128,7 @@ Drop ParsePacket(Bytes in, Packet& out) {
     return PortCounter::kDropBadLength;
   }
   out.payload = in.first(in.size() - bth.pad_count());
+  out.followers = {};
   if (out.destination_qp == kGeneralServicesQp) UnwrapBulkOffer(out);
   return {};
 }

@@ -18,6 +18,9 @@ inline constexpr size_t kMaxMtu = 4096;
 inline constexpr size_t kMaxOverhead = 40 + 8 + 12 + 16 + 4 + 4;
 
 // One transport packet, from the BTH to the payload. The opcode says which headers are present.
+//
+// It may stand for a train: consecutive Middle packets whose headers differ only in their sequence
+// numbers. Most packets of a long message come in trains, and are built and executed together.
 struct Packet {
   Service service = Service::kRc;
   Opcode opcode = Opcode::kAcknowledge;
@@ -40,7 +43,15 @@ struct Packet {
   BeMemoryKey invalidate_rkey;  // IETH
 
   Bytes payload;  // Set by ParsePacket. A sender writes its payload where EmitPacket says.
+  std::span<const Bytes> followers;  // The payloads of a train's other packets.
 
+  uint32_t count() const { return 1 + static_cast<uint32_t>(followers.size()); }
+  Pieces payloads() const { return {payload, followers}; }
+  // Returns one of a train's packets on its own.
+  Packet Single(uint32_t index) const;
+  bool can_lead_train() const {
+    return is(kHasPayload) && !is(kOnly | kBulkControl) && !ack_request;
+  }
   bool on_bulk_leg() const { return service == Service::kBulk; }
   bool is(unsigned traits) const { return (TraitsOf(opcode) & traits) != 0; }
 };
@@ -49,10 +60,31 @@ struct Packet {
 // bulk leg is returned as a kBulkOffer packet for the QP that it names, with a BulkOffer payload.
 Drop ParsePacket(Bytes in, Packet& out);
 
+// Returns whether a UDP payload is `distance` places behind that of `leader` in a train. The two
+// must have one size.
+bool FollowsInTrain(Bytes leader, Bytes next, uint32_t distance);
+// Adds `distance` to the sequence numbers in a UDP payload.
+void AdvanceInTrain(MutableBytes udp_payload, uint32_t distance);
+
+// Makes a packet, which was parsed from the first of `udp_payloads`, a train with as many of the
+// others as follow it and pass `verify`. Their payloads are listed in `room`.
+void ExtendTrain(Packet& packet, std::span<const Bytes> udp_payloads, std::span<Bytes> room,
+                 auto verify) {
+  const Bytes leader = udp_payloads.front();
+  const auto offset = static_cast<size_t>(packet.payload.data() - leader.data());
+  uint32_t count = 0;
+  for (const Bytes next : udp_payloads.subspan(1)) {
+    if (count == room.size() || !FollowsInTrain(leader, next, count + 1) || !verify(next)) break;
+    room[count++] = next.subspan(offset, packet.payload.size());
+  }
+  packet.followers = room.first(count);
+}
+
 // Returns the size of the UDP payload, with padding and ICRC.
 size_t PacketSize(const Packet& packet, size_t payload_size);
 
-// Writes headers and padding to `out`, of PacketSize() bytes. Returns the place for the payload.
+// Writes one packet's headers and padding to `out`, of PacketSize() bytes. Returns the place for
+// the payload.
 MutableBytes EmitPacket(const Packet& packet, size_t payload_size, MutableBytes out);
 
 }  // namespace verbsd::wire

@@ -51,6 +51,8 @@ enum class Call : uint32_t {
   // process has. The request carries the daemon's own /proc/PID/mem, which shows that the daemon
   // can reach nothing by that means that the client could not.
   kUsePid,
+  // The shim could not place a message from the PayloadRing. `argument` is the number of its QP.
+  kPlacementFailed,
 };
 
 enum class Topic : uint8_t {

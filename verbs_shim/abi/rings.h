@@ -140,7 +140,7 @@ enum WorkerState : uint32_t {
   kPolling,
 };
 
-// The start of a context's arena, where a program and its worker tell each other what they need.
+// Where a program and its worker tell each other what they need.
 struct Doorbells {
   static constexpr uint32_t kQps = 1 << 15;
 

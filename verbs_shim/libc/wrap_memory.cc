@@ -120,7 +120,8 @@ long Detach(uint64_t address, auto next) {
   const MemoryMap map;
   abi::VmaReader reader = map.Within({address, UINT64_MAX});
   for (abi::Vma vma; reader.Next(vma);) {
-    if (vma.is_named("/SYSV") && vma.offset == vma.range.begin - address) Revoke(vma.range);
+    if (!vma.is_named("/SYSV") || vma.offset != vma.range.begin - address) continue;
+    const Revocation revocation(vma.range);
   }
   return next();
 }

@@ -85,7 +85,8 @@ void RevokeBeyondEnd(const LockedRegions& regions, Heap& heap) {
   if (gone.empty()) return;
   regions.ForEach(gone, [&](Region& region) {
     // A thread's heap shrinks by MADV_DONTNEED, which leaves shared pages where they are.
-    if (region.heap == &heap && Revoke(regions, region, gone)) UnsharePages(regions, region);
+    if (region.heap == &heap && Revoke(regions, region, gone, /*gone=*/true))
+      UnsharePages(regions, region);
   });
   heap.watched_end = gone.begin;
 }

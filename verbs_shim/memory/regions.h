@@ -8,6 +8,7 @@
 #include <boost/intrusive/set.hpp>
 
 #include "verbs_shim/core/connection.h"
+#include "verbs_shim/memory/placer.h"
 
 // An index, by address, of the memory regions (MRs) of all the process's devices.
 namespace verbsd::shim {
@@ -18,7 +19,8 @@ using RegionHook =
     boost::intrusive::set_base_hook<boost::intrusive::link_mode<boost::intrusive::normal_link>>;
 
 struct Region : NoThrowNew, RegionHook {
-  Region(Connection& to_daemon, uint64_t start, uint64_t length, bool is_on_demand);
+  Region(Connection& to_daemon, Placer& its_placer, uint64_t start, uint64_t length,
+         bool is_on_demand);
   // The daemon must already have released the MR.
   ~Region();
 
@@ -28,6 +30,7 @@ struct Region : NoThrowNew, RegionHook {
   void NotifyDaemon(abi::Call call, abi::PageRange changed = {}) const;
 
   Connection& connection;
+  Placer& placer;
   const abi::PageRange pages;        // The pages that the MR overlaps.
   const abi::PageRange whole_pages;  // The pages that lie wholly within it.
   const bool on_demand;

@@ -9,10 +9,11 @@ constinit uint64_t last_serial = 0;  // LockedRegions guards it.
 
 }  // namespace
 
-bool Revoke(const LockedRegions& /*locked*/, Region& region, abi::PageRange pages) {
+bool Revoke(const LockedRegions& /*locked*/, Region& region, abi::PageRange pages, bool gone) {
   const abi::PageRange lost = region.remaining.Intersection(pages);
   if (region.on_demand || lost.empty()) return false;
   region.NotifyDaemon(abi::Call::kRevokePages, lost);
+  region.placer.PlaceAll(gone ? lost : abi::PageRange{});
   region.last_revocation = 0;
   region.remaining_before = region.remaining;
   // Only the daemon keeps track of holes in the middle.
@@ -25,11 +26,11 @@ bool Revoke(const LockedRegions& /*locked*/, Region& region, abi::PageRange page
 }
 
 // The lock is not held during the program's call, in which a library's memory hook may call verbs.
-Revocation::Revocation(abi::PageRange pages) : pages_(pages) {
+Revocation::Revocation(abi::PageRange pages, bool gone) : pages_(pages) {
   if (pages.empty() || !HasRegions() || IsCoveredByAnOuterOne()) return;
   const LockedRegions regions;
   regions.ForEach(pages, [&](Region& region) {
-    if (!Revoke(regions, region, pages)) return;
+    if (!Revoke(regions, region, pages, gone)) return;
     if (serial_ == 0) serial_ = ++last_serial;
     region.last_revocation = serial_;
   });

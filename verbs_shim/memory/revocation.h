@@ -13,7 +13,8 @@ namespace verbsd::shim {
 // reuse the addresses as soon as the call ends. Afterwards, restore those that are still mapped.
 class Revocation {
  public:
-  explicit Revocation(abi::PageRange pages);
+  // With `gone`, the pages have been unmapped already, and others may be in their place.
+  explicit Revocation(abi::PageRange pages, bool gone = false);
   ~Revocation();
 
   void Restore(abi::PageRange still_mapped) const;
@@ -28,9 +29,9 @@ class Revocation {
   std::optional<Uninterrupted> uninterrupted_;
 };
 
-// Revokes pages that are certain to be unmapped.
-inline void Revoke(abi::PageRange pages) { const Revocation final(pages); }
+// Revokes pages that have been unmapped.
+inline void Revoke(abi::PageRange pages) { const Revocation final(pages, /*gone=*/true); }
 // Revokes pages from one MR, and returns whether it still had any of them.
-bool Revoke(const LockedRegions& locked, Region& region, abi::PageRange pages);
+bool Revoke(const LockedRegions& locked, Region& region, abi::PageRange pages, bool gone);
 
 }  // namespace verbsd::shim

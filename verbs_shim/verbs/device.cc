@@ -75,7 +75,12 @@ int Device::Connect(unsigned number) {
     return error;
   }
   arena_.Adopt(reply.descriptors.fds[0]);
-  return doorbell_.Attach(arena_.get(), reply.descriptors.fds[1]);
+  doorbell_.Adopt(reply.descriptors.fds[1]);
+  if (const int error = area_.Map(arena_.get(), 0, sizeof(abi::ContextArea))) return error;
+  auto& area = *static_cast<abi::ContextArea*>(area_.data());
+  doorbell_.Attach(area.doorbells);
+  placer_.Attach(area.payloads);
+  return 0;
 }
 
 void Device::SendPostedWrs() {

@@ -80,7 +80,9 @@ class Device final : public File {
 
   Connection connection_;
   PrivateFd arena_;
+  SharedMemory area_;
   Doorbell doorbell_;
+  Placer placer_{connection_, arena_};
   std::atomic<ino_t> async_events_inode_ = 0;
 
   Mutex mutex_;  // Spans a command and its table update, since the daemon reuses handles.

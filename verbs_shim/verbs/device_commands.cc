@@ -127,6 +127,8 @@ int Device::Execute(std::span<const uint8_t> written) {
   const int error = command.code() == IB_USER_VERBS_CMD_RESIZE_CQ    ? ResizeCq(command)
                     : command.code() == IB_USER_VERBS_CMD_DESTROY_QP ? DestroyQp(command)
                                                                      : Dispatch(command);
+  // The command may have given buffers back to the program.
+  placer_.PlaceAll();
   if (error == 0) command.DeliverResponse();
   return error;
 }
@@ -236,7 +238,8 @@ int Device::ReturnDescriptor(Command& command) {
 int Device::RegMr(Command& command) {
   const auto body = command.body<ib_uverbs_reg_mr>();
   const bool on_demand = (body.access_flags & IBV_ACCESS_ON_DEMAND) != 0;
-  std::unique_ptr<Region> region(new Region(connection_, body.start, body.length, on_demand));
+  std::unique_ptr<Region> region(
+      new Region(connection_, placer_, body.start, body.length, on_demand));
   if (region == nullptr) return ENOMEM;
   // As with pinning, the protection that counts for an ordinary MR is that at registration.
   if (!on_demand && body.start + body.length > body.start &&
@@ -261,6 +264,7 @@ int Device::CreateCq(Command& command) {
   auto* cq = NewQueue<Cq>(command);
   if (cq != nullptr) {
     cq->ring = {cq->memory.data(), command.reply.header.rings[0]};
+    cq->placer = &placer_;
     cq->object = &ObjectAt<ibv_cq_ex>(body.user_handle);
   }
   return AddObject(cqs_, command.response<ib_uverbs_create_cq_resp>().cq_handle, cq,
@@ -272,6 +276,7 @@ int Device::ResizeCq(Command& command) {
   if (cq == nullptr) return EINVAL;
   const std::lock_guard lock(cq->lock);
   const std::lock_guard arm_lock(cq->arm_lock);
+  placer_.PlaceAll();
   if (const int error = Forward(command)) return error;
   cq->consumer = cq->cached_producer = 0;
   if (const int error = MapResizedRing(cq->memory, command)) return error;

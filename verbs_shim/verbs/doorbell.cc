@@ -21,11 +21,6 @@ int64_t NowNs() {
 
 }  // namespace
 
-int Doorbell::Attach(int arena, int eventfd) {
-  eventfd_.Adopt(eventfd);
-  return memory_.Map(arena, 0, sizeof(abi::Doorbells));
-}
-
 void Doorbell::PublishCpu() {
   std::atomic<int32_t>& published = shared().program_cpu;
   const int cpu = sched_getcpu();

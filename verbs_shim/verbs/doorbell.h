@@ -3,16 +3,17 @@
 #include <atomic>
 #include <cstdint>
 
+#include "verbs_shim/abi/rings.h"
 #include "verbs_shim/core/files.h"
-#include "verbs_shim/verbs/queues.h"
 
 namespace verbsd::shim {
 
 // The program's side of abi::Doorbells. It makes a system call only when the worker must wake.
 class Doorbell {
  public:
-  // Takes ownership of `eventfd`. Returns an errno.
-  int Attach(int arena, int eventfd);
+  // Takes ownership of `eventfd`.
+  void Adopt(int eventfd) { eventfd_.Adopt(eventfd); }
+  void Attach(abi::Doorbells& shared) { shared_ = &shared; }
   void Close() { eventfd_.Close(); }
 
   // Tells the worker that a QP has work.
@@ -32,13 +33,13 @@ class Doorbell {
     int64_t checked_at_ns;
   };
 
-  abi::Doorbells& shared() const { return *static_cast<abi::Doorbells*>(memory_.data()); }
+  abi::Doorbells& shared() const { return *shared_; }
   bool TryHandOverCore();
   void WriteEventfd() const;
 
   [[gnu::tls_model("initial-exec")]] static inline constinit thread_local Idleness idleness_{};
 
-  SharedMemory memory_;
+  abi::Doorbells* shared_ = nullptr;
   PrivateFd eventfd_;
   std::atomic<uint32_t> news_seen_ = 0;
 };

@@ -20,6 +20,7 @@ int Dequeue(Cq& cq, int wanted, ibv_wc* out) {
     if (cq.consumer == cq.cached_producer) {
       cq.cached_producer = cq.ring.header().producer.load();
       if (cq.consumer == cq.cached_producer) break;
+      cq.placer->PlaceAll();
     }
     out[taken] = *cq.ring.At<abi::CompletionEntry>(cq.consumer++);
   }
@@ -93,6 +94,7 @@ Result Read(ibv_cq_ex* object) {
 void PurgeCompletions(Cq& cq, uint32_t qp_number) {
   const std::lock_guard lock(cq.lock);
   uint32_t kept = cq.cached_producer = cq.ring.header().producer.load();
+  cq.placer->PlaceAll();
   for (uint32_t index = kept; index-- != cq.consumer;) {
     const auto entry = *cq.ring.At<abi::CompletionEntry>(index);
     if (entry.qp_num != qp_number) *cq.ring.At<abi::CompletionEntry>(--kept) = entry;

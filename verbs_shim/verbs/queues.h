@@ -7,6 +7,7 @@
 #include "verbs_shim/abi/messages.h"
 #include "verbs_shim/core/process.h"
 #include "verbs_shim/core/support.h"
+#include "verbs_shim/memory/placer.h"
 
 // The application's ends of the rings. The shim posts and polls in the rxe provider's place, which
 // avoids the bugs of all the provider's versions, and fits a WR in one cache line.
@@ -104,6 +105,7 @@ struct Qp : NoThrowNew {
 
 struct Cq : NoThrowNew {
   ibv_cq_ex* object = nullptr;  // The provider makes room for the extended form in every CQ.
+  Placer* placer = nullptr;
   SharedMemory memory;
   // A program may arm the CQ while its ibv_start_poll holds `lock`. Resizing takes both locks.
   SpinLock lock;

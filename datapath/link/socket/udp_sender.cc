@@ -52,12 +52,13 @@ bool UdpSender::TryReopenOnSamePort() {
 
 // The source port is the socket's, so the QPs to one host can share a run.
 void UdpSender::Open(const wire::Flow& flow, Gso gso) {
-  wire::Flow sent = flow;
-  sent.source_port = 0;
-  sent.source_qp = {};
-  if (!flow_labels_allowed_) sent.flow_label = 0;
-  run_is_open_ &= sent == flow_ && gso == gso_;
-  flow_ = sent;
+  if (gso == gso_ && flow.destination == flow_.destination && flow.source == flow_.source &&
+      flow.traffic_class == flow_.traffic_class && flow.hop_limit == flow_.hop_limit &&
+      (flow.flow_label == flow_.flow_label || flow.destination.is_v4() || !flow_labels_allowed_)) {
+    return;
+  }
+  run_is_open_ = false;
+  flow_ = flow;
   gso_ = gso;
 }
 

@@ -6,9 +6,11 @@
 #include <cstdint>
 #include <memory>
 
+#include "protocol/assert.h"
 #include "protocol/bytes.h"
 #include "protocol/roce/congestion/path_window.h"
 #include "protocol/wire/cm_mad.h"
+#include "protocol/wire/icrc.h"
 #include "protocol/wire/packet.h"
 #include "protocol/wire/udp_ip.h"
 
@@ -47,12 +49,37 @@ class PacketWriter {
     const size_t size = wire::PacketSize(packet, payload_size);
     if (!fill(wire::EmitPacket(packet, payload_size, sink_.Reserve(size)))) return false;
     sink_.Commit();
-    counters_.Add(PortCounter::kSentPkts);
-    counters_.Add(PortCounter::kSentBytes, header_size_ + size);
+    Count(1, size);
     return true;
   }
 
+  // Sends a train of `count` packets, and returns how many were not cancelled. Their headers are
+  // copies of the first's, which with any filler must fit kMaxTrainHeaders.
+  uint32_t SendTrain(const wire::Packet& leader, uint32_t count, size_t payload_size, auto fill) {
+    constexpr size_t kMaxTrainHeaders = 32;
+    const size_t size = wire::PacketSize(leader, payload_size);
+    const size_t offset = size - payload_size - wire::kIcrcSize;
+    VERBSD_ASSERT(payload_size % 4 == 0 && offset <= kMaxTrainHeaders && size >= kMaxTrainHeaders);
+    std::array<uint8_t, kMaxTrainHeaders> headers{};
+    wire::EmitPacket(leader, 0, headers);
+    uint32_t sent = 0;
+    for (; sent < count; ++sent) {
+      const MutableBytes space = sink_.Reserve(size);
+      std::memcpy(space.data(), headers.data(), headers.size());
+      wire::AdvanceInTrain(space, sent);
+      if (!fill(space.subspan(offset, payload_size))) break;
+      sink_.Commit();
+    }
+    Count(sent, size);
+    return sent;
+  }
+
  private:
+  void Count(uint32_t packets, size_t size) {
+    counters_.Add(PortCounter::kSentPkts, packets);
+    counters_.Add(PortCounter::kSentBytes, packets * (header_size_ + size));
+  }
+
   PacketSink& sink_;
   PortCounters& counters_;
   size_t header_size_;

@@ -28,7 +28,11 @@ void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Fl
 }
 
 void QueuePair::Receive(Time now, const wire::Envelope& envelope, const wire::Packet& packet) {
-  if (const Drop drop = Admit(envelope.flow, packet)) return Count(*drop);
+  if (const Drop drop = Admit(envelope.flow, packet)) return Count(*drop, packet.count());
+  if (packet.count() > 1 && !Expects(packet)) {
+    for (uint32_t i = 0; i < packet.count(); ++i) Receive(now, envelope, packet.Single(i));
+    return;
+  }
   if (packet.service == wire::Service::kCnp) return OnCnp(now);
   // Departure from IBTA 11.6.3.1: the PSN is unchecked, as any packet shows the peer is connected.
   if (awaits_first_packet() && type() != IBV_QPT_UD) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <optional>
 
 #include "protocol/roce/base/port.h"
@@ -18,8 +19,9 @@ class QueuePair : public verbs::QueuePair {
   // is the address vector with its source GID resolved.
   void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path);
 
-  // Takes a packet whose ICRC is good. Its payload may not be in memory until EndReceiveBatch,
-  // which must follow the batch before anything else uses this QP or its address space.
+  // Takes a packet or train with good ICRCs. Its payload may not be in memory until
+  // EndReceiveBatch, which must follow the batch before anything else uses this QP or its address
+  // space.
   void Receive(Time now, const wire::Envelope& envelope, const wire::Packet& packet);
   virtual void EndReceiveBatch() {}
   // The owner must call this before it destroys the QP.
@@ -34,7 +36,9 @@ class QueuePair : public verbs::QueuePair {
   wire::QpNumber destination_qp() const { return wire::QpNumber{attributes().dest_qp_num}; }
   uint32_t mtu() const { return verbs::MtuBytes(attributes().path_mtu); }
   // A zero-length message still takes one packet.
-  uint32_t PacketsFor(uint32_t length) const { return length == 0 ? 1 : (length - 1) / mtu() + 1; }
+  uint32_t PacketsFor(uint32_t length) const {
+    return length == 0 ? 1 : ((length - 1) >> std::countr_zero(mtu())) + 1;
+  }
   wire::Packet NewPacket(wire::Opcode opcode, wire::Psn psn) const {
     return {.service = service_,
             .opcode = opcode,
@@ -52,6 +56,8 @@ class QueuePair : public verbs::QueuePair {
   // Called once the attributes in `mask` have changed.
   virtual void OnModified(unsigned mask) = 0;
   virtual void OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) = 0;
+  // Returns whether OnPacket can take this train whole. If not, it gets the packets one by one.
+  virtual bool Expects(const wire::Packet& /*train*/) const { return false; }
   virtual void OnCnp(Time /*now*/) {}
 
  private:

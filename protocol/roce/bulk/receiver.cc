@@ -28,7 +28,9 @@ Receiver::Arrival Receiver::OnData(Time now, const wire::Packet& packet) {
   echo_ = Echo::kData;
   echoed_ = packet.beth;
   if (bsn == expected_) {
-    received_end_ = std::max(received_end_, ++expected_);
+    expected_ += packet.count();
+    echoed_.bsn = wire::WirePsn(expected_ - 1);
+    received_end_ = std::max(received_end_, expected_);
     return Arrival::kInOrder;
   }
   if (bsn > expected_ && (bsn >= received_end_ || !Slot(bsn))) return Arrival::kOutOfOrder;
@@ -84,7 +86,7 @@ Pool::BufferPtr Receiver::Release() {
   return nullptr;
 }
 
-void Receiver::SendStatus(Time now, wire::Psn expected_psn) {
+void Receiver::SendStatus(Time now, wire::Psn expected_psn, size_t min_size) {
   const uint32_t senders = pool_.Senders(now);
   wire::Packet status = qp_.NewPacket(wire::Opcode::kBulkStatus, expected_psn);
   status.service = wire::Service::kBulk;
@@ -97,7 +99,9 @@ void Receiver::SendStatus(Time now, wire::Psn expected_psn) {
                  .window = static_cast<uint16_t>(queue_capacity_ / senders)};
   VERBSD_ASSERT(expected_ <= received_end_ && received_end_ <= expected_ + std::ssize(slots_));
   const auto bits = static_cast<size_t>(received_end_ - expected_);
-  qp_.port().Send(qp_.path(), status, (bits + 7) / 8, [&](MutableBytes bitmap) {
+  const size_t size =
+      std::max((bits + 7) / 8, min_size - std::min(min_size, wire::PacketSize(status, 0)));
+  qp_.port().Send(qp_.path(), status, size, [&](MutableBytes bitmap) {
     std::ranges::fill(bitmap, 0);
     for (size_t i = 0; i < bits; ++i) {
       const bool held = Slot(expected_ + static_cast<int64_t>(i)) != nullptr;

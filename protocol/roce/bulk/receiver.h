@@ -25,6 +25,10 @@ class Receiver {
   // The caller delivers a kInOrder packet, and calls Hold for a kOutOfOrder one. After an in-order
   // packet or a resync, it delivers every packet that Release returns.
   Arrival OnData(Time now, const wire::Packet& packet);
+  // Returns whether the packet is the next in order, with none held. Only then may it be a train.
+  bool Expects(const wire::Packet& packet) const {
+    return packet.beth.bsn == wire::WirePsn(expected_) && received_end_ == expected_;
+  }
   void OnResync(const wire::Packet& packet);
 
   // With `placed`, the payload is in application memory already.
@@ -36,8 +40,9 @@ class Receiver {
   void OnOffer() { status_due_ = true; }
   bool status_due() const { return status_due_; }
   bool has_echo() const { return echo_ != wire::Seth::Echo::kNothing; }
-  // The status also acknowledges the RC requests before `expected_psn`.
-  void SendStatus(Time now, wire::Psn expected_psn);
+  // The status also acknowledges the RC requests before `expected_psn`. Its bitmap is lengthened
+  // if that gives the UDP payload `min_size` bytes.
+  void SendStatus(Time now, wire::Psn expected_psn, size_t min_size = 0);
 
   Time deadline() const {
     return expected_ < received_end_ ? last_arrival_ + kHoldTimeout : kNever;

@@ -60,17 +60,32 @@ uint32_t Sender::SendQuota() {
   return quota_;
 }
 
-void Sender::Encapsulate(wire::Packet& packet, size_t payload_size) {
+uint32_t Sender::Encapsulate(wire::Packet& packet, size_t payload_size, uint32_t count) {
   VERBSD_ASSERT(quota_ > 0);
   packet.service = wire::Service::kBulk;
   packet.filler = 0;
   if (equalises_sizes_) packet.filler = FillerFor(packet, payload_size);
-  if (retransmit_index_ == SIZE_MAX) {
+
+  // A status is requested three times a window, and when the quota runs out.
+  const uint32_t interval = limit_.queued() / 3;
+  const uint32_t until_request =
+      std::min(quota_, interval - std::min(interval, since_ack_request_));
+  packet.ack_request |= until_request <= 1;
+  const bool is_new = retransmit_index_ == SIZE_MAX;
+  count = is_new && !packet.ack_request ? std::min(count, until_request - 1) : 1;
+  quota_ -= count;
+  since_ack_request_ = packet.ack_request ? 0 : since_ack_request_ + count;
+
+  if (is_new) {
     packet.beth = {0, wire::WirePsn(next())};
-    if (sent_.full()) sent_.set_capacity(std::max<size_t>(2 * sent_.size(), 16));
-    sent_.push_back({NextTimestamp(), packet.psn, packet.is(wire::kResponse)});
-    ++in_flight_;
-    qp_.Count(PortCounter::kBulkSentPkts);
+    if (sent_.reserve() < count)
+      sent_.set_capacity(std::max<size_t>(2 * (sent_.size() + count), 16));
+    for (uint32_t i = 0; i < count; ++i) {
+      sent_.push_back(
+          {NextTimestamp(), (packet.psn + i) & wire::kPsnMask, packet.is(wire::kResponse)});
+    }
+    in_flight_ += count;
+    qp_.Count(PortCounter::kBulkSentPkts, count);
   } else {
     Sent& sent = sent_[retransmit_index_];
     VERBSD_ASSERT(sent.state == State::kLost);
@@ -79,9 +94,7 @@ void Sender::Encapsulate(wire::Packet& packet, size_t payload_size) {
     sent.time = NextTimestamp();
     SetState(sent, State::kInFlight);
   }
-  // A status is requested three times a window, and when the quota runs out.
-  packet.ack_request |= --quota_ == 0 || ++since_ack_request_ >= limit_.queued() / 3;
-  if (packet.ack_request) since_ack_request_ = 0;
+  return count;
 }
 
 // The common size is that of a full WRITE First. Filler wastes bandwidth, so it is kept short.

@@ -36,8 +36,8 @@ class Sender {
   uint32_t SendQuota();
   void BypassSharedWindow(uint32_t packets) { share_.BypassSharedWindow(packets); }
   // Makes a packet a leg packet, with a BETH and any filler. Its `ack_request` then asks for a
-  // status.
-  void Encapsulate(wire::Packet& packet, size_t payload_size);
+  // status. The packet may lead a train of up to `count`, whose allowed length this returns.
+  uint32_t Encapsulate(wire::Packet& packet, size_t payload_size, uint32_t count = 1);
   // From now on, packets that are nearly full get filler, so that they all have one size.
   void EqualiseSizes() { equalises_sizes_ = true; }
   bool equalises_sizes() const { return equalises_sizes_; }

@@ -1,0 +1,90 @@
+#include "datapath/memory/payload_queue.h"
+
+#include <algorithm>
+
+namespace verbsd::datapath {
+namespace {
+
+using Ring = abi::PayloadRing;
+
+// A program that leaves a message for this long may be polling its buffer and not its CQ. It then
+// gets its messages placed at once, for a while.
+constexpr Duration kPatience = std::chrono::milliseconds(4);
+constexpr Duration kSuspension = std::chrono::milliseconds(200);
+
+}  // namespace
+
+void PayloadQueue::ReadConsumer() {
+  const uint32_t consumer = ring_.consumer.load();
+  if (consumer - consumed_ > published_ - consumed_) return;
+  if (consumer - consumed_ > placed_ - consumed_) placed_ = consumer;
+  consumed_ = consumer;
+  if (consumed_ == placed_) failed_ = false;
+}
+
+// An empty ring starts again at the front, so that a quiet program touches few of its pages.
+std::optional<uint32_t> PayloadQueue::FindRoom(uint32_t size) {
+  if (consumed_ == added_) return 0;
+  if (added_ - consumed_ == Ring::kEntries) return std::nullopt;
+  const uint32_t oldest = std::min(At(consumed_).offset, Ring::kBytes);
+  const bool has_wrapped = next_offset_ <= oldest;
+  if (next_offset_ + size <= (has_wrapped ? oldest : Ring::kBytes)) return next_offset_;
+  return !has_wrapped && size <= oldest ? std::optional(0) : std::nullopt;
+}
+
+bool PayloadQueue::TryAdd(uint64_t address, Bytes payload) {
+  if (payload.empty() || payload.size() > Ring::kMaxPayload || loop_.now() < suspended_until_)
+    return false;
+  const auto size = static_cast<uint32_t>(payload.size());
+  ReadConsumer();
+  const std::optional<uint32_t> room = FindRoom(size);
+  if (!room) return false;
+  const uint32_t offset = *room;
+  std::ranges::copy(payload, &ring_.bytes[offset]);
+  At(added_++) = {.address = address, .offset = offset, .size = size};
+  next_offset_ = offset + size;
+  if (!is_linked()) {
+    added_at_last_expiry_ = added_;
+    loop_.timers().ArmBy(*this, loop_.now() + kPatience);
+  }
+  return true;
+}
+
+void PayloadQueue::PublishAdded(uint64_t completion) {
+  for (; published_ != added_; ++published_) At(published_).completion = completion;
+  ring_.producer.store(published_, std::memory_order_release);
+}
+
+// The shim reports a failure, so an entry that fails here is left for it.
+void PayloadQueue::PlaceWaiting() {
+  Publish(0);
+  ReadConsumer();
+  if (placed_ == added_) return;
+  ring_.worker_is_placing.store(1);
+  ReadConsumer();
+  for (; placed_ != added_; ++placed_) {
+    const Entry entry = At(placed_);
+    const uint32_t offset = std::min(entry.offset, Ring::kBytes);
+    const Bytes payload =
+        Bytes(ring_.bytes)
+            .subspan(offset, std::min({entry.size, Ring::kMaxPayload, Ring::kBytes - offset}));
+    const ProcessMemory::Range range{entry.address, payload.size()};
+    failed_ |= process_.Write(payload, {&range, 1}, {}) != payload.size();
+    if (!failed_) ring_.placed_by_worker.store(placed_ + 1);
+  }
+  ring_.worker_is_placing.store(0);
+}
+
+void PayloadQueue::OnExpiry(Time now) {
+  ReadConsumer();
+  if (placed_ == added_) return;
+  if (static_cast<int32_t>(placed_ - added_at_last_expiry_) < 0) {
+    PlaceAll();
+    suspended_until_ = now + kSuspension;
+    return;
+  }
+  added_at_last_expiry_ = added_;
+  loop_.timers().ArmBy(*this, now + kPatience);
+}
+
+}  // namespace verbsd::datapath

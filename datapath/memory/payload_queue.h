@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "datapath/memory/process_memory.h"
+#include "datapath/os/event_loop.h"
+#include "verbs_shim/abi/payload_ring.h"
+
+namespace verbsd::datapath {
+
+// The worker's end of an abi::PayloadRing. A program that corrupts the ring can direct its own
+// messages to any of its own addresses, and nothing else.
+class PayloadQueue final : private Timer {
+ public:
+  PayloadQueue(abi::PayloadRing& ring, ProcessMemory& process, EventLoop& loop)
+      : ring_(ring), process_(process), loop_(loop) {}
+
+  // Returns false if the caller must place the payload itself.
+  bool TryAdd(uint64_t address, Bytes payload);
+  // Hands the added payloads to the shim. Their completion will be at this offset in the arena.
+  void Publish(uint64_t completion) {
+    if (published_ != added_) PublishAdded(completion);
+  }
+  // Places what the shim has not placed yet.
+  void PlaceAll() {
+    if (placed_ != added_) PlaceWaiting();
+  }
+
+ private:
+  using Entry = abi::PayloadRing::Entry;
+
+  std::optional<uint32_t> FindRoom(uint32_t size);
+  void PublishAdded(uint64_t completion);
+  void PlaceWaiting();
+  void ReadConsumer();
+  void OnExpiry(Time now) override;
+  Entry& At(uint32_t index) { return ring_.entries[index % ring_.entries.size()]; }
+
+  abi::PayloadRing& ring_;
+  ProcessMemory& process_;
+  EventLoop& loop_;
+  // consumed_ <= placed_ <= published_ <= added_
+  uint32_t consumed_ = 0;
+  uint32_t placed_ = 0;
+  uint32_t published_ = 0;
+  uint32_t added_ = 0;
+  uint32_t next_offset_ = 0;
+  uint32_t added_at_last_expiry_ = 0;
+  bool failed_ = false;  // An entry before `placed_` could not be placed, and awaits the shim.
+  Time suspended_until_{};
+};
+
+}  // namespace verbsd::datapath

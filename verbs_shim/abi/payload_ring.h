@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "verbs_shim/abi/rings.h"
+
+namespace verbsd::abi {
+
+// Short received messages, on their way to their buffers. The worker would need a system call for
+// each. The shim places all that are waiting with one, before it returns a completion, much as mlx5
+// scatters a short message to its CQE.
+//
+// The worker places them itself before any other access to the program's memory, and if the program
+// leaves them for long. It cannot wait for the shim, so both may place a message, which is harmless
+// until the program has the completion. The shim therefore does wait for the worker: each stores
+// its own word first, and then reads the other's.
+struct PayloadRing {
+  static constexpr uint32_t kEntries = 1024;
+  static constexpr uint32_t kBytes = 96 << 10;
+  static constexpr uint32_t kMaxPayload = 1024;
+
+  struct Entry {
+    uint64_t address;
+    uint64_t completion;  // Where in the arena the message's CompletionEntry is, or 0.
+    uint32_t offset;      // Where in `bytes` the payload is.
+    uint32_t size;
+  };
+
+  // The indices are free-running.
+  alignas(kCacheLine) std::atomic<uint32_t> producer;
+  std::atomic<uint32_t> placed_by_worker;
+  std::atomic<uint32_t> worker_is_placing;
+  alignas(kCacheLine) std::atomic<uint32_t> consumer;
+  alignas(kCacheLine) std::array<Entry, kEntries> entries;
+  std::array<uint8_t, kBytes> bytes;
+};
+
+// The start of a context's arena.
+struct ContextArea {
+  Doorbells doorbells;
+  PayloadRing payloads;
+};
+
+}  // namespace verbsd::abi
