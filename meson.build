@@ -2,6 +2,8 @@ project('verbsd', 'cpp',
   version: '0.1.0',
   meson_version: '>= 1.0',
   default_options: ['cpp_std=gnu++20', 'buildtype=debugoptimized', 'warning_level=2', 'werror=true',
+    # Code for a shared library may be interposed, so the compiler could inline none of its calls.
+    'b_staticpic=false', 'b_pie=true',
     # A unity build is faster, since headers are most of the work for the compiler and clang-tidy.
     'unity=on', 'unity_size=14'])
 

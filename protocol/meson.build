@@ -54,5 +54,5 @@ protocol = declare_dependency(
   link_with: static_library('protocol', protocol_sources,
     include_directories: root,
     implicit_include_directories: false,
-    override_options: simulator_options,
+    override_options: simulator_options + ['unity_size=64'],
     dependencies: protocol_needs))

@@ -12,6 +12,8 @@
 
 namespace verbsd::datapath {
 
+using namespace std::chrono_literals;
+
 WorkerParts::WorkerParts(rte_mempool* pool, std::deque<Inbox>& inboxes, size_t index)
     : mailbox(inboxes, index, pool), interfaces(loop, pool, pool->size / inboxes.size()) {}
 
@@ -52,9 +54,6 @@ void Worker::Stop() {
 }
 
 void Worker::Run() {
-  // A busy worker checks its sockets, and the doorbells that it is not polling, at this interval.
-  constexpr Duration kEventInterval = std::chrono::microseconds(50);
-
   pthread_setname_np(pthread_self(), absl::StrCat("verbsd-w", index()).c_str());
   if (options_.cpu) PinToCpu(*options_.cpu);
   // A worker that never sleeps has no wake-up to speed up, and would starve its core's other users.
@@ -63,17 +62,7 @@ void Worker::Run() {
   rte_thread_register();  // This gives the thread a mempool cache of its own.
 
   for (Lock lock(running_); !stopping_;) {
-    if (!RunBurst()) {
-      Idle(lock);
-    } else if (idle_.MustGiveWay(parts_.loop.now())) {
-      if (Context* claimant = parts_.scheduler.shared_core().FindClaimant()) Nap(lock, *claimant);
-      idle_.OnServed();
-    }
-    const Time now = parts_.loop.now();
-    if ((!parts_.scheduler.is_polling_all() || !parts_.sockets.empty()) &&
-        now - events_polled_ > kEventInterval) {
-      PollEvents(now);
-    }
+    RunBurst() ? AfterWork(lock) : Idle(lock);
     if (pause_wanted_.load(std::memory_order_relaxed)) {
       const uint32_t ended = pauses_ended_.load();
       lock.unlock();
@@ -91,15 +80,7 @@ bool Worker::RunBurst() {
   const Time now = parts_.loop.now();
   SharedCore& core = parts_.scheduler.shared_core();
   core.SetCpu(sched_getcpu());
-  // A worker that has more to send looks at its links now and then. One that has not goes on to
-  // sleep or to spin, and either shows what has arrived.
-  constexpr Duration kLinkInterval = std::chrono::microseconds(20);
-  const bool poll_all =
-      std::exchange(poll_all_links_, false) ||
-      (now - links_polled_ >
-       (parts_.scheduler.has_runnable_qps() ? kLinkInterval : 10 * kLinkInterval));
-  if (poll_all) links_polled_ = now;
-  bool worked = parts_.ReceivePackets(poll_all);
+  bool worked = parts_.ReceivePackets(std::exchange(poll_all_links_, false));
   parts_.scheduler.PollDoorbells();
   parts_.loop.timers().Advance(now);
   worked |= parts_.scheduler.has_runnable_qps();
@@ -108,6 +89,28 @@ bool Worker::RunBurst() {
   load_.OnTurn(now, worked);
   idle_.OnBurst(now, worked, core.TakeNews());
   return worked;
+}
+
+// A worker with nothing left to send is about to sleep or spin, and either shows what has arrived.
+// It makes no system call for that first, unless new work has kept it from both for a long time.
+void Worker::AfterWork(Lock& lock) {
+  const Time now = parts_.loop.now();
+  if (idle_.MustGiveWay(now)) {
+    if (Context* claimant = parts_.scheduler.shared_core().FindClaimant()) Nap(lock, *claimant);
+    idle_.OnServed();
+  }
+  const Duration interval = parts_.scheduler.has_runnable_qps() ? 20us : 100us;
+  if (parts_.loop.now() - looked_ > interval) LookForArrivals();
+}
+
+// The event loop shows the streams, the links, and the doorbells that the worker is not polling.
+// Where only the links matter, asking them at once saves a system call when they have packets.
+void Worker::LookForArrivals() {
+  constexpr Duration kDoorbellInterval = 50us;
+  const Time now = looked_ = parts_.loop.now();
+  poll_all_links_ = parts_.sockets.empty() &&
+                    (parts_.scheduler.is_polling_all() || now - events_polled_ < kDoorbellInterval);
+  if (!poll_all_links_) PollEvents(now);
 }
 
 void Worker::Idle(Lock& lock) {
@@ -119,9 +122,8 @@ void Worker::Idle(Lock& lock) {
     case IdlePolicy::Step::kNap:
       return Nap(lock, *claimant);
     case IdlePolicy::Step::kSpin:
-      poll_all_links_ = true;
       parts_.interfaces.TryFinishTransmit();
-      if (!parts_.sockets.empty()) PollEvents(parts_.loop.now());
+      LookForArrivals();
   }
 }
 
@@ -156,16 +158,13 @@ void Worker::Nap(Lock& lock, Context& claimant) {
   WaitWhile(state, abi::kNapping, kNap);
   lock.lock();
   parts_.scheduler.EndNap();
-  poll_all_links_ = true;
   idle_.OnServed();
 }
 
 void Worker::PollEvents(Time until, Lock* lock) {
   std::array<epoll_event, 64> room;
   parts_.loop.Poll(until, room, lock);
-  events_polled_ = parts_.loop.now();
-  // A link that had packets would have signalled.
-  links_polled_ = events_polled_;
+  looked_ = events_polled_ = parts_.loop.now();
 }
 
 void Worker::BeginPause() {

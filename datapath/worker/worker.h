@@ -69,6 +69,8 @@ class Worker {
 
   void Run();
   bool RunBurst();
+  void AfterWork(Lock& lock);
+  void LookForArrivals();
   void Idle(Lock& lock);
   void Sleep(Lock& lock, Context* claimant);
   void Nap(Lock& lock, Context& claimant);
@@ -83,7 +85,7 @@ class Worker {
   IdlePolicy idle_{options_.idle};
   LoadMeter load_;
   bool poll_all_links_ = false;
-  Time links_polled_{};
+  Time looked_{};  // When the worker last looked for arrivals, by either means.
   Time events_polled_{};
   Time asleep_until_{};
   bool stopping_ = false;

@@ -45,7 +45,7 @@ void RcQp::Deliver(Time now, const wire::Packet& packet) {
   if (responder_.expected_psn() != expected) {
     batch_requests_ += packet.count();
   } else {
-    ack_hold_.BackOff();  // The peer is probing, or has lost something.
+    ack_hold_.OnNoReply();  // The peer is probing, or has lost something.
   }
 }
 
@@ -121,7 +121,9 @@ void RcQp::EndReceiveBatch() {
     receiver->SendStatus(batch_time_, responder_.expected_psn());
   }
   const uint32_t requests = std::exchange(batch_requests_, 0);
-  if (requests == 1 && requester_.idle() && responder_.only_ack_pending()) {
+  // A second message shows that the peer does not wait for a reply, so its ACK is not held either.
+  if (requests == 1 && requester_.idle() && responder_.only_ack_pending() &&
+      !ack_hold_.is_holding()) {
     ack_hold_.OnSingleMessage(batch_time_);
   } else if (requests != 0) {
     ack_hold_.Release();
@@ -151,7 +153,7 @@ void RcQp::OnTimer(Time now) {
     owner().Wake();
   }
   if (now >= ack_hold_.deadline()) {
-    ack_hold_.BackOff();
+    ack_hold_.OnNoReply();
     responder_.EndReceiveBatch();
   }
   requester_.OnTimer(now);

@@ -37,6 +37,7 @@ void Requester::OnPathChanged() {
 
 void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
   if (std::exchange(unflushed_, false)) (void)qp_.domain().memory.Flush();
+  for (const verbs::SendRequest& request : std::exchange(finished_, {})) flush(request);
   for (const Wqe& wqe : wqes_) flush(wqe.request);
   wqes_.clear();
   cursor_ = 0;
@@ -255,7 +256,7 @@ bool Requester::PlaceOutOfOrder(const wire::Packet& packet) {
   }
   unflushed_ = true;
   return verbs::Scatter(qp_.domain(), wqe.request.sges, (psn - wqe.first) * qp_.mtu(),
-                        {packet.payload}) == IBV_WC_SUCCESS;
+                        {packet.payload}, {.tag = wqe.request.sequence}) == IBV_WC_SUCCESS;
 }
 
 void Requester::OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth) {
@@ -317,19 +318,31 @@ void Requester::OnReadOrAtomicResponse(const wire::Packet& packet) {
   if (!packet.placed) {
     const uint64_t value = packet.original_value;
     unflushed_ = true;
-    const ibv_wc_status status = verbs::Scatter(
-        qp_.domain(), request.sges, offset, atomic ? Pieces{AsBytes(value)} : packet.payloads());
+    const ibv_wc_status status = verbs::Scatter(qp_.domain(), request.sges, offset,
+                                                atomic ? Pieces{AsBytes(value)} : packet.payloads(),
+                                                {.tag = request.sequence});
     if (status != IBV_WC_SUCCESS) return FailOldest(status, verbs::kBadScatterList);
   }
-  if (unacked_ + 1 == wqe.end) EndReceiveBatch();
-  if (!idle()) AdvanceUnacked(unacked_ + packet.count());
+  AdvanceUnacked(unacked_ + packet.count());
 }
 
-// Only the oldest WQE can have unflushed data, because each is flushed before it completes.
+// The responses to several READs share a flush, whose tag says which of them has failed.
 void Requester::EndReceiveBatch() {
-  if (std::exchange(unflushed_, false) && qp_.domain().memory.Flush().failed()) {
-    FailOldest(IBV_WC_LOC_PROT_ERR, verbs::kBadScatterList);
+  if (!std::exchange(unflushed_, false)) return;
+  const std::optional<uint32_t> failed = qp_.domain().memory.Flush().failed_tag;
+  auto next = finished_.begin();
+  for (; next != finished_.end() && next->sequence != failed; ++next) {
+    qp_.CompleteSend(*next);
   }
+  finished_.erase(finished_.begin(), next);
+  if (finished_.empty()) {
+    if (failed) FailOldest(IBV_WC_LOC_PROT_ERR, verbs::kBadScatterList);
+    return;
+  }
+  verbs::SendRequest request = finished_.front();
+  finished_.erase(finished_.begin());
+  qp_.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadScatterList);
+  qp_.CompleteSend(request);
 }
 
 // Applies a coalesced acknowledgement (IBTA 9.7.5.1.2). Returns false if it passes a missing READ
@@ -373,10 +386,15 @@ void Requester::CompleteFinished() {
     const Wqe& oldest = wqes_.front();
     const bool done = oldest.request.is_local() ? oldest.executed : oldest.end <= unacked_;
     if (!done && oldest.request.status == IBV_WC_SUCCESS) return;
+    // An error completion must not overtake those that wait for the flush, which may itself fail.
+    if (unflushed_ && oldest.request.status != IBV_WC_SUCCESS) {
+      EndReceiveBatch();
+      continue;
+    }
     const verbs::SendRequest request = oldest.request;
     wqes_.pop_front();
     if (cursor_ > 0) --cursor_;
-    qp_.CompleteSend(request);
+    unflushed_ ? finished_.push_back(request) : qp_.CompleteSend(request);
   }
 }
 
@@ -419,7 +437,8 @@ void Requester::RewindToUnacked() {
 }
 
 void Requester::FailOldest(ibv_wc_status status, const char* why) {
-  if (std::exchange(unflushed_, false)) (void)qp_.domain().memory.Flush();
+  EndReceiveBatch();
+  if (idle()) return;
   qp_.Reject(wqes_.front().request, status, why);
   CompleteFinished();
 }

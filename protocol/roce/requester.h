@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include <absl/functional/function_ref.h>
 #include <boost/circular_buffer.hpp>
@@ -45,7 +46,7 @@ class Requester {
   void OnPeerExecuted(Time now, uint32_t before_psn);
   // While responses arrive on the leg, a timeout would only queue duplicates behind them.
   void RestartAckTimer(Time now) { ack_timer_start_ = now; }
-  // Flushes the data of the responses so far to memory.
+  // Flushes the data of the responses so far to memory, and completes the WRs that waited for that.
   void EndReceiveBatch();
 
   Time deadline() const;
@@ -129,6 +130,7 @@ class Requester {
   wire::Psn window_released_psn_;  // Earlier packets do not count against the shared window.
   Time stall_timer_start_{};
   bool unflushed_ = false;
+  std::vector<verbs::SendRequest> finished_;  // These complete once memory has been flushed.
   std::optional<PathWindow::Share> share_;
   LossWindow loss_window_;
 

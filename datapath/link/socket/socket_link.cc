@@ -21,9 +21,15 @@ class SocketQueue final : public LinkQueue {
   SocketQueue(int interface, bool is_first, GsoPeers& peers)
       : receiver_(interface, is_first), sender_(interface), peers_(peers) {}
 
+  // A GSO send with all its segments is likely to have another behind it. If that has arrived by
+  // the time the first is delivered, one ACK serves both.
   bool Receive() override {
     const std::span<const UdpReceiver::Arrival> arrivals = receiver_.Receive();
     for (const UdpReceiver::Arrival& arrival : arrivals) Deliver(arrival);
+    if (arrivals.size() == 1 &&
+        arrivals[0].payloads.size() == UdpSender::kMaxSegments * arrivals[0].segment_size) {
+      for (const UdpReceiver::Arrival& arrival : receiver_.Receive()) Deliver(arrival);
+    }
     return !arrivals.empty();
   }
 

@@ -20,6 +20,8 @@ namespace verbsd::datapath {
 // of a GSO send from there.
 class UdpSender final : public roce::PacketSink {
  public:
+  static constexpr size_t kMaxSegments = 64;
+
   enum class Gso : uint8_t { kNever, kUnproven, kAllowed };
 
   struct Outcome {
@@ -42,7 +44,6 @@ class UdpSender final : public roce::PacketSink {
   // The kernel treats a GSO send as one datagram. With its link header it must also fit the usual
   // 64 KiB limit for passing through a device unsegmented.
   static constexpr size_t kMaxRunBytes = 65'400;
-  static constexpr size_t kMaxSegments = 64;
   static constexpr size_t kMaxRuns = 64;
   // Once this much is waiting it is sent, so that the peer can start on it.
   static constexpr size_t kEnoughBytes = 32 << 10;
