@@ -72,13 +72,12 @@ Bytes ClientMemory::ReadPosted(const verbs::Location& from, size_t size) {
       FirstExtent(from, size).shared != nullptr) {
     return ReadNow(from, size);
   }
-  if (owner != this || page != from.address - offset) {
-    owner = this;
-    page = from.address - offset;
-    loaded = false;
-  } else if (!loaded) {
-    loaded = process_.Read(page, bytes) == bytes.size();
-  }
+  const bool same_page = owner == this && page == from.address - offset;
+  const bool load = same_page ? !loaded : read_ahead_paid_;
+  read_ahead_paid_ = same_page;
+  owner = this;
+  page = from.address - offset;
+  if (load || !same_page) loaded = load && process_.Read(page, bytes) == bytes.size();
   return loaded ? Bytes(bytes).subspan(offset, size) : ReadNow(from, size);
 }
 

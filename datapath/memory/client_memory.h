@@ -31,7 +31,7 @@ struct Staging {
   alignas(64) std::array<uint8_t, kSize> outgoing;
   alignas(64) std::array<uint8_t, kSize> incoming;
 
-  // Short messages often lie side by side, so the second read in a page fetches the whole page.
+  // Short messages often lie side by side, so while they do, a read fetches its whole page.
   struct ReadAhead {
     static constexpr size_t kPage = 4096;
 
@@ -87,6 +87,7 @@ class ClientMemory final : public verbs::AddressSpace {
   Staging& staging_;
   DeviceCounters& counters_;
   std::optional<uint32_t> failed_tag_;
+  bool read_ahead_paid_ = false;  // The last short read was in the page of the one before it.
   bool message_written_ = false;
 };
 

@@ -7,6 +7,8 @@ namespace {
 
 using Ring = abi::PayloadRing;
 
+constexpr uint32_t kPage = 4096;
+
 // A program that leaves a message for this long may be polling its buffer and not its CQ. It then
 // gets its messages placed at once, for a while.
 constexpr Duration kPatience = std::chrono::milliseconds(4);
@@ -36,7 +38,9 @@ bool PayloadQueue::TryAdd(uint64_t address, Bytes payload) {
   if (payload.empty() || payload.size() > Ring::kMaxPayload || loop_.now() < suspended_until_)
     return false;
   const auto size = static_cast<uint32_t>(payload.size());
-  ReadConsumer();
+  // The consumer index is in the shim's cache, so it is read only once for each page or so.
+  if ((next_offset_ + size) / kPage != next_offset_ / kPage || added_ % 64 == 0 || !FindRoom(size))
+    ReadConsumer();
   const std::optional<uint32_t> room = FindRoom(size);
   if (!room) return false;
   const uint32_t offset = *room;

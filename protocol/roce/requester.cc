@@ -49,18 +49,28 @@ void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
 
 // Generating request packets (IBTA 9.7.3).
 
-uint32_t Requester::Transmit(Time now, uint32_t budget) {
+[[gnu::flatten]] uint32_t Requester::Transmit(Time now, uint32_t budget) {
   now_ = now;
   if (in_flight() == 0) ack_timer_start_ = now;
   if (share_used() == 0) stall_timer_start_ = now;
   uint32_t sent = 0;
-  while (sent < budget && rnr_until_ == kNever) {
-    Wqe* wqe = NextWqe();
-    const uint32_t count = wqe != nullptr ? Issue(*wqe, budget - sent) : 0;
-    CompleteFinished();
-    if (count == 0) break;
-    sent += count;
+  if (rnr_until_ == kNever && NextWqe() != nullptr) {
+    PacketWriter writer = qp_.OpenPath();
+    for (Wqe* wqe = nullptr; sent < budget && (wqe = NextWqe()) != nullptr;) {
+      // Each part of a message needs a read of memory, so one that would be cut waits a turn.
+      if (sent != 0 && !wqe->request.awaits_response() && wqe->end - next_ > budget - sent) {
+        qp_.owner().Wake();
+        break;
+      }
+      const uint32_t count = Issue(writer, *wqe, budget - sent);
+      // Only a WQE that is local or has failed can finish without a response.
+      if (count == 0 || wqe->request.is_local() || wqe->request.status != IBV_WC_SUCCESS)
+        CompleteFinished();
+      if (count == 0) break;
+      sent += count;
+    }
   }
+  if (std::exchange(wants_leg_, false)) leg_.Offer(now);
   VERBSD_ASSERT(unacked_ <= next_ && next_ <= unsent_ && unsent_ <= unassigned_);
   if (share_) share_->EndTurn();
   return sent;
@@ -89,7 +99,7 @@ Requester::Wqe* Requester::NextWqe() {
 
 // Sends as much of a WQE as the fence (IBTA C9-31), the initiator depth (IBTA 12.7.30) and the
 // windows allow. Returns the budget that it used, which is 0 if the WQE must wait.
-uint32_t Requester::Issue(Wqe& wqe, uint32_t budget) {
+uint32_t Requester::Issue(PacketWriter& writer, Wqe& wqe, uint32_t budget) {
   verbs::SendRequest& request = wqe.request;
   if (request.status != IBV_WC_SUCCESS || in_flight() >= kMaxInFlight) return 0;
   const uint64_t reads = wqe.ReadsBefore(next_) - wqes_.front().ReadsBefore(unacked_);
@@ -112,7 +122,7 @@ uint32_t Requester::Issue(Wqe& wqe, uint32_t budget) {
   if (quota == 0) return 0;
 
   const bool is_retransmission = next_ < unsent_;
-  const uint32_t psns = Send(wqe, next_, quota, leg);
+  const uint32_t psns = Send(writer, wqe, next_, quota, leg);
   const uint32_t sent = request.awaits_response() ? 1 : psns;
   if (is_retransmission) {
     qp_.Count(PortCounter::kRetransmittedPkts, sent);
@@ -132,10 +142,11 @@ uint32_t Requester::Issue(Wqe& wqe, uint32_t budget) {
 
 // Long WRITEs and READs use the leg, as do later requests, which could otherwise overtake them.
 bulk::Sender* Requester::LegFor(const Wqe& wqe) {
-  const bool is_bulk = wqe.end - wqe.first >= leg_.min_packets() && !wqe.request.is_send();
+  const int64_t packets = wqe.end - wqe.first;
+  const bool is_bulk = packets > 1 && !wqe.request.is_send() && packets >= leg_.min_packets();
   if (!is_bulk && unacked_ >= leg_end_) return nullptr;
   bulk::Sender* leg = leg_.sender();
-  if (leg == nullptr) leg_.Offer(now_);
+  wants_leg_ |= leg == nullptr;
   if (leg == nullptr || leg->stalled()) return nullptr;
   // A retry must not wait for a leg that may be stuck: with nothing in flight, no timer runs.
   return retransmitting_ && in_flight() == 0 && (stalled_ || leg->SendQuota() == 0) ? nullptr : leg;
@@ -155,9 +166,10 @@ uint32_t Requester::SendQuota(uint32_t budget) {
 }
 
 // Sends up to `count` packets from `psn`. Returns how many PSNs they or their responses consume.
-uint32_t Requester::Send(Wqe& wqe, wire::Psn psn, uint32_t count, bulk::Sender* leg) {
-  if (wqe.request.awaits_response()) return SendReadOrAtomic(wqe, psn, leg);
-  return SendSegments(qp_, wqe.request, static_cast<uint32_t>(psn - wqe.first),
+uint32_t Requester::Send(PacketWriter writer, Wqe& wqe, wire::Psn psn, uint32_t count,
+                         bulk::Sender* leg) {
+  if (wqe.request.awaits_response()) return SendReadOrAtomic(writer, wqe, psn, leg);
+  return SendSegments(qp_, writer, wqe.request, static_cast<uint32_t>(psn - wqe.first),
                       std::min(count, static_cast<uint32_t>(wqe.end - psn)), psn, leg);
 }
 
@@ -165,10 +177,12 @@ void Requester::Retransmit(const bulk::Sender::LostRange& lost) {
   const wire::Psn psn = wire::RestorePsn(lost.psn, unacked_);
   if (psn < unacked_ || psn >= unsent_) return;
   Wqe& wqe = WqeAt(psn);
-  if (wqe.request.status == IBV_WC_SUCCESS) Send(wqe, psn, lost.count, leg_.sender());
+  if (wqe.request.status == IBV_WC_SUCCESS)
+    Send(qp_.OpenPath(), wqe, psn, lost.count, leg_.sender());
 }
 
-uint32_t Requester::SendReadOrAtomic(Wqe& wqe, wire::Psn psn, bulk::Sender* leg) {
+uint32_t Requester::SendReadOrAtomic(PacketWriter& writer, Wqe& wqe, wire::Psn psn,
+                                     bulk::Sender* leg) {
   verbs::SendRequest& request = wqe.request;
   const verbs::RemoteAccess& remote = request.remote;
   wire::Packet packet = qp_.NewPacket(Opcode::kReadRequest, psn);
@@ -207,8 +221,7 @@ uint32_t Requester::SendReadOrAtomic(Wqe& wqe, wire::Psn psn, bulk::Sender* leg)
 
   if (leg != nullptr) leg->Encapsulate(packet, payload_size);
   verbs::Gather data(qp_.domain(), request, 0, payload_size);
-  if (qp_.port().Send(qp_.path(), packet, payload_size,
-                      [&](auto out) { return data.CopyTo(out); })) {
+  if (writer.Send(packet, payload_size, [&](auto out) { return data.CopyTo(out); })) {
     return responses;
   }
   qp_.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
@@ -222,7 +235,7 @@ bool Requester::Expects(const wire::Packet& train) const {
          unacked_ + train.count() < std::min(wqes_.front().end, unsent_);
 }
 
-void Requester::OnResponse(Time now, const wire::Packet& packet) {
+[[gnu::flatten]] void Requester::OnResponse(Time now, const wire::Packet& packet) {
   now_ = now;
   const wire::Psn psn = wire::RestorePsn(packet.psn, unacked_);
   if (psn < unacked_ || psn >= unsent_) return qp_.Count(PortCounter::kDropStaleResponse);
@@ -409,7 +422,8 @@ void Requester::Probe() {
   timed_since_ = kNever;
   if (probes_ < UINT8_MAX) ++probes_;
   const auto retransmit = [this](Wqe& wqe, wire::Psn psn) {
-    if (wqe.request.status != IBV_WC_SUCCESS || Send(wqe, psn, 1, nullptr) == 0) return;
+    if (wqe.request.status != IBV_WC_SUCCESS || Send(qp_.OpenPath(), wqe, psn, 1, nullptr) == 0)
+      return;
     qp_.Count(PortCounter::kRetransmittedPkts);
   };
   retransmit(WqeAt(unacked_), unacked_);

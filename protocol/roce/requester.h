@@ -74,12 +74,12 @@ class Requester {
   };
 
   Wqe* NextWqe();
-  uint32_t Issue(Wqe& wqe, uint32_t budget);
+  uint32_t Issue(PacketWriter& writer, Wqe& wqe, uint32_t budget);
   bulk::Sender* LegFor(const Wqe& wqe);
   bool FitsOnLeg(const verbs::SendRequest& request) const;
   uint32_t SendQuota(uint32_t budget);
-  uint32_t Send(Wqe& wqe, wire::Psn psn, uint32_t count, bulk::Sender* leg);
-  uint32_t SendReadOrAtomic(Wqe& wqe, wire::Psn psn, bulk::Sender* leg);
+  uint32_t Send(PacketWriter writer, Wqe& wqe, wire::Psn psn, uint32_t count, bulk::Sender* leg);
+  uint32_t SendReadOrAtomic(PacketWriter& writer, Wqe& wqe, wire::Psn psn, bulk::Sender* leg);
 
   void OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth);
   void OnRnrNak(const wire::Aeth& aeth);
@@ -117,6 +117,7 @@ class Requester {
   wire::Psn leg_end_;       // One past the last PSN sent on the bulk leg.
   wire::Psn standard_end_;  // One past the last PSN sent as a standard packet.
   wire::Psn peer_executed_psn_;
+  bool wants_leg_ = false;  // This turn has had a WQE for the leg, which is not open.
 
   Time now_{};
   Time ack_timer_start_{};

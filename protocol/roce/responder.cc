@@ -50,7 +50,7 @@ void Responder::Stop() {
 }
 
 // Compares the PSN with the ePSN: a request is new, duplicate or out of sequence (IBTA 9.7.4.1.2).
-void Responder::OnRequest(const wire::Packet& packet) {
+[[gnu::flatten]] void Responder::OnRequest(const wire::Packet& packet) {
   if (fault_) return qp_.Count(PortCounter::kDropQpState);
   const wire::Psn psn = wire::RestorePsn(packet.psn, expected_);
   if (psn < expected_) return OnDuplicate(psn, packet);
@@ -244,7 +244,13 @@ uint32_t Responder::Transmit(uint32_t budget) {
   if (!responding_) return 0;
   uint32_t sent = 0;
   bool skipped = false;
+  size_t answered = 0;
   for (Resource& resource : resources_) {
+    // While the peer places half of its responses and asks again, the other half is being sent.
+    if (resource.pending && answered++ == resources_.capacity() / 2) {
+      qp_.owner().Wake();
+      return sent;
+    }
     while (resource.pending && resource.start < expected_) {
       if (sent == budget) return sent;
       bulk::Sender* leg = resource.on_leg ? leg_.sender() : nullptr;
@@ -310,7 +316,8 @@ uint32_t Responder::SendResponses(const Resource& resource, uint32_t index, uint
   wire::Packet packet = qp_.NewPacket(part.family.first, resource.start + index);
   packet.aeth.msn = resource.msn;
   packet.original_value = resource.original_value.value_or(0);
-  return SendPart(qp_, part, packet, data, leg);
+  PacketWriter writer = qp_.OpenPath();
+  return SendPart(qp_, writer, part, packet, data, leg);
 }
 
 std::optional<verbs::Location> Responder::TranslateSource(const Resource& resource, uint32_t offset,

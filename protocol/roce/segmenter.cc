@@ -24,11 +24,10 @@ wire::OpcodeFamily FamilyOf(verbs::Operation operation) {
 
 }  // namespace
 
-uint32_t SendPart(QueuePair& qp, const MessagePart& part, wire::Packet& packet, verbs::Gather& data,
-                  bulk::Sender* leg) {
+uint32_t SendPart(QueuePair& qp, PacketWriter& writer, const MessagePart& part,
+                  wire::Packet& packet, verbs::Gather& data, bulk::Sender* leg) {
   const uint32_t mtu = qp.mtu();
   const auto fill = [&](MutableBytes out) { return data.CopyTo(out); };
-  PacketWriter writer = qp.port().Open(qp.path(), packet.service, std::min(mtu, part.length));
   for (uint32_t sent = 0; sent < part.count;) {
     const uint32_t offset = (part.index + sent) * mtu;
     const uint32_t size = std::min(mtu, part.length - offset);
@@ -53,8 +52,8 @@ size_t SizeAsOnePacket(const verbs::SendRequest& request) {
   return wire::PacketSize({.opcode = FamilyOf(request.operation).only}, request.length);
 }
 
-uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index, uint32_t count,
-                      wire::Psn psn, bulk::Sender* leg) {
+uint32_t SendSegments(QueuePair& qp, PacketWriter& writer, verbs::SendRequest& request,
+                      uint32_t index, uint32_t count, wire::Psn psn, bulk::Sender* leg) {
   const MessagePart part{
       .family = FamilyOf(request.operation),
       .length = request.length,
@@ -74,7 +73,7 @@ uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index
   packet.immediate = request.immediate_or_key;
   packet.invalidate_rkey = request.key_to_invalidate();
 
-  const uint32_t sent = SendPart(qp, part, packet, data, leg);
+  const uint32_t sent = SendPart(qp, writer, part, packet, data, leg);
   if (sent != count) qp.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
   return sent;
 }

@@ -21,15 +21,15 @@ struct MessagePart {
 
 // Sends the part, on `leg` if given. `packet` has the first PSN, and any headers that the opcodes
 // may need. Returns the packets sent, which are fewer after a bad key or a memory fault.
-uint32_t SendPart(QueuePair& qp, const MessagePart& part, wire::Packet& packet, verbs::Gather& data,
-                  bulk::Sender* leg);
+uint32_t SendPart(QueuePair& qp, PacketWriter& writer, const MessagePart& part,
+                  wire::Packet& packet, verbs::Gather& data, bulk::Sender* leg);
 
 // Returns the size of the UDP payload that would hold all of a SEND or WRITE.
 size_t SizeAsOnePacket(const verbs::SendRequest& request);
 
 // Sends `count` packets of a SEND or WRITE, on `leg` if given, starting with packet `index` as
 // `psn`. Returns the packets sent: fewer after a bad L_Key or a memory fault, which fails the WR.
-uint32_t SendSegments(QueuePair& qp, verbs::SendRequest& request, uint32_t index, uint32_t count,
-                      wire::Psn psn, bulk::Sender* leg = nullptr);
+uint32_t SendSegments(QueuePair& qp, PacketWriter& writer, verbs::SendRequest& request,
+                      uint32_t index, uint32_t count, wire::Psn psn, bulk::Sender* leg = nullptr);
 
 }  // namespace verbsd::roce

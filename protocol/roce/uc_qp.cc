@@ -26,8 +26,9 @@ uint32_t UcQp::SendPackets(Time /*now*/, uint32_t budget) {
       ++used;
     } else {
       const uint32_t left = PacketsFor(request.length) - segments_sent_;
-      const uint32_t sent =
-          SendSegments(*this, request, segments_sent_, std::min(left, budget - used), next_);
+      PacketWriter writer = OpenPath();
+      const uint32_t sent = SendSegments(*this, writer, request, segments_sent_,
+                                         std::min(left, budget - used), next_);
       next_ += sent;
       segments_sent_ += sent;
       used += sent;

@@ -60,12 +60,12 @@ class PacketWriter {
     const size_t size = wire::PacketSize(leader, payload_size);
     const size_t offset = size - payload_size - wire::kIcrcSize;
     VERBSD_ASSERT(payload_size % 4 == 0 && offset <= kMaxTrainHeaders && size >= kMaxTrainHeaders);
-    std::array<uint8_t, kMaxTrainHeaders> headers{};
+    std::array<uint8_t, 2 * wire::kMaxOverhead> headers{};
     wire::EmitPacket(leader, 0, headers);
     uint32_t sent = 0;
     for (; sent < count; ++sent) {
       const MutableBytes space = sink_.Reserve(size);
-      std::memcpy(space.data(), headers.data(), headers.size());
+      std::memcpy(space.data(), headers.data(), kMaxTrainHeaders);
       wire::AdvanceInTrain(space, sent);
       if (!fill(space.subspan(offset, payload_size))) break;
       sink_.Commit();

@@ -33,6 +33,7 @@ class QueuePair : public verbs::QueuePair {
   // The requester, the responder and the bulk leg use these.
   Port& port() const { return port_; }
   const wire::Flow& path() const { return path_; }
+  PacketWriter OpenPath() const { return port_.Open(path_, service_, mtu()); }
   wire::QpNumber destination_qp() const { return wire::QpNumber{attributes().dest_qp_num}; }
   uint32_t mtu() const { return verbs::MtuBytes(attributes().path_mtu); }
   // A zero-length message still takes one packet.

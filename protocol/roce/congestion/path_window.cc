@@ -48,6 +48,7 @@ void PathWindow::Resize(uint32_t capacity) {
 
 void PathWindow::GrantTurns() {
   VERBSD_ASSERT(capacity_ > 0 && free_ <= capacity_);
+  if (waiting_.empty()) return;
   const uint32_t turn = std::min(kGrant, capacity_);
   while (free_ >= turn && !waiting_.empty()) {
     Share& next = waiting_.front();
