@@ -29,6 +29,7 @@ test('sim', executable('sim-tests',
   'sim/bulk_test.cc',
   'sim/cm_test.cc',
   'sim/congestion_test.cc',
+  'sim/direct_test.cc',
   'sim/goodput_test.cc',
   'sim/iwarp_test.cc',
   'sim/iwarp_wire_test.cc',
@@ -53,6 +54,7 @@ fixture = static_library('api-fixture', 'harness/api/fixture.cc', kwargs: api_pr
 executable('api-tests',
   'api/cm_test.cc',
   'api/completion_test.cc',
+  'api/direct_test.cc',
   'api/event_test.cc',
   'api/interruption_test.cc',
   'api/isolation_test.cc',
@@ -60,25 +62,29 @@ executable('api-tests',
   'api/last_send_test.cc',
   'api/memory_test.cc',
   'api/queue_test.cc',
-  'api/shortcut_test.cc',
+  'api/short_message_test.cc',
   'api/staged_test.cc',
   'api/transfer_test.cc',
   'api/unmapping_test.cc',
   link_with: fixture,
   kwargs: api_program)
 
-executable('bench-rates', 'bench/growth.cc', 'bench/local.cc', 'bench/rates.cc',
+executable('bench-rates', 'bench/growth.cc', 'bench/rates.cc',
   link_with: fixture,
   kwargs: api_program)
 
 foreach name, source : {
+  'bench-bare-relay': 'bench/bare_relay.cc',
+  'bench-bare-stream': 'bench/bare_stream.cc',
+  'bench-request-reply': 'bench/request_reply.cc',
   'bench-sleeping-writer': 'bench/sleeping_writer.cc',
   'checked-traffic': 'programs/checked_traffic.cc',
   'cm-peer': 'programs/cm_peer.cc',
 }
   executable(name, source,
+    include_directories: root,
     override_options: api_program['override_options'],
-    dependencies: [dependency('libibverbs'), dependency('librdmacm')])
+    dependencies: [dependency('libibverbs'), dependency('librdmacm'), dependency('libisal')])
 endforeach
 
 executable('hotplug-daemon', 'programs/hotplug_daemon.cc', dependencies: daemon)

@@ -78,7 +78,7 @@ TEST_F(Isolation, AThirdQpOnThisHostCannotPoseAsThePeer) {
 }
 
 // Only within one context are both QPs sure to be on one worker, where a WRITE needs no packet.
-TEST_F(Isolation, AThirdQpCannotTakeTheShortcutEither) {
+TEST_F(Isolation, AThirdQpCannotWriteDirectlyEither) {
   Connect();
   const std::vector before = remote.copy(kPage, 8);
   a = NewEndpoint({});

@@ -368,7 +368,7 @@ class CommandsRun {
 
   // Sends any request, with descriptors of any kind, on a connection in any state.
   void SendArbitraryRequest() {
-    const abi::Request request{input_.Near(abi::kVersion), abi::Call(input_.Below(9)),
+    const abi::Request request{input_.Near(abi::kVersion), abi::Call(input_.Below(14)),
                                input_.Near<uint64_t>(input_.Below(4))};
     const UniqueFd pages = MakePages(4096), event = MakeEventFd();
     std::vector<int> fds(input_.Below(abi::kMaxDescriptors + 1));

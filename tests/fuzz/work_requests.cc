@@ -9,6 +9,7 @@
 #include "protocol/verbs/work_request.h"
 #include "tests/fuzz/targets.h"
 #include "tests/harness/fuzz/live_daemon.h"
+#include "verbs_shim/abi/payload_ring.h"
 
 // Fuzzes the rings of two connected QPs of a real daemon. The input acts as the shim.
 namespace verbsd::fuzz {
@@ -67,9 +68,10 @@ class RingContext {
     EXPECT_LE(answer.reply.arena_offset + answer.reply.arena_size, arena_.bytes().size());
     return {&arena_.bytes()[answer.reply.arena_offset], answer.reply.rings[which]};
   }
-  abi::Doorbells& doorbells() const {
-    return *reinterpret_cast<abi::Doorbells*>(arena_.bytes().data());
+  abi::ContextArea& area() const {
+    return *reinterpret_cast<abi::ContextArea*>(arena_.bytes().data());
   }
+  abi::Doorbells& doorbells() const { return area().doorbells; }
 
   void RingDoorbell(uint32_t handle) const {
     doorbells().rung[handle / 64] |= uint64_t{1} << handle % 64;
@@ -374,7 +376,16 @@ class RingsRun {
       input_.Fill(slot.subspan(input_.Below(slot.size() - 3), 4));
     } else {
       end.context->doorbells().worker = input_.Byte();
-      end.context->doorbells().cpu = input_.Any<int32_t>();
+      end.context->doorbells().program_cpu = static_cast<int32_t>(input_.Below(4)) - 1;
+      end.context->doorbells().waits_after = input_.Byte();
+      abi::PayloadRing& payloads = end.context->area().payloads;
+      payloads.consumer = payloads.producer + input_.Byte() - 16;
+      abi::PayloadRing::Entry& entry = payloads.entries[input_.Below(8)];
+      entry.offset = input_.Any<uint32_t>();
+      // An entry's address is the program's own to choose, so only a null one leaves the checks
+      // valid.
+      entry.address = 0;
+      entry.size = input_.Any<uint32_t>();
       end.context->RingDoorbell(input_.Below(abi::Doorbells::kQps));
     }
   }

@@ -24,7 +24,7 @@ class HeldAck : public Connected<ScriptedTest<IBV_QPT_RC>> {
   }
 
   void PingPongUntilAcksAreHeld() {
-    for (uint32_t i = 0; i < AckHold::kInitialStreak; ++i) {
+    for (int i = 0; i < AckHold::kCreditNeeded; ++i) {
       ASSERT_THAT(Ping(), ElementsAre(Opcode::kAcknowledge));
       Pong();
     }
@@ -36,7 +36,7 @@ TEST_F(HeldAck, IsSentWithTheAnswerAfterConsecutivePromptAnswers) {
   EXPECT_THAT(Ping(), IsEmpty());
   Pong();
   EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kWriteOnly, Opcode::kAcknowledge));
-  EXPECT_EQ(a.sent.size(), AckHold::kInitialStreak + 1);
+  EXPECT_EQ(a.sent.size(), AckHold::kCreditNeeded + 1);
 }
 
 TEST_F(HeldAck, GoesBeforeAnAnswerThatCompletesAReceive) {
@@ -45,6 +45,40 @@ TEST_F(HeldAck, GoesBeforeAnAnswerThatCompletesAReceive) {
   EXPECT_THAT(Ping(), IsEmpty());
   Pong(Operation::kSend);
   EXPECT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kAcknowledge, Opcode::kSendOnly));
+}
+
+TEST_F(HeldAck, BecomesAStatusAsLongAsTheAnswerOnALinkThatPrefersEqualSizes) {
+  for (Endpoint* end : {&a, &b}) {
+    end->host.equal_sizes = true;
+    end->host.bulk_pool.emplace();
+    end->MoveTo(IBV_QPS_RESET);
+  }
+  Connect(a, b);
+  PingPongUntilAcksAreHeld();
+  for (int round = 0; round < 2; ++round) {
+    a.PostReceive(0, {Host::Sge(0, 100)});
+    EXPECT_THAT(Ping(), IsEmpty());
+    b.PostRdma(Operation::kSend, 100);
+    network.RunFor(AckHold::kMaxReplyDelay);
+  }
+  ASSERT_THAT(OpcodesFrom(host_b), ElementsAre(Opcode::kBulkStatus, Opcode::kSendOnly));
+  const auto size = [](const auto& sent) {
+    return wire::PacketSize(sent.packet, sent.payload_size);
+  };
+  EXPECT_EQ(size(SentBy(host_b)[0]), size(SentBy(host_b)[1]));
+  EXPECT_EQ(a.sent.size(), AckHold::kCreditNeeded + 2);
+}
+
+TEST_F(HeldAck, IsStillHeldAfterOneLateAnswerAmongMany) {
+  PingPongUntilAcksAreHeld();
+  for (int i = 0; i < 100; ++i) {
+    Ping();
+    Pong();
+  }
+  Ping();
+  network.RunFor(2 * AckHold::kMaxHold);
+  Pong();
+  EXPECT_THAT(Ping(), IsEmpty());
 }
 
 TEST_F(HeldAck, IsSentAloneAtItsDeadlineAndIsNotHeldAgainSoon) {
@@ -61,7 +95,7 @@ TEST_F(HeldAck, IsSentWhenASecondMessageArrives) {
   PingPongUntilAcksAreHeld();
   EXPECT_THAT(Ping(), IsEmpty());
   EXPECT_THAT(Ping(), ElementsAre(Opcode::kAcknowledge));
-  EXPECT_EQ(a.sent.size(), AckHold::kInitialStreak + 2);
+  EXPECT_EQ(a.sent.size(), AckHold::kCreditNeeded + 2);
 }
 
 TEST_F(HeldAck, IsNotHeldForADuplicateRequest) {
@@ -78,7 +112,7 @@ TEST_F(HeldAck, IsSentBeforeItsQpIsReset) {
   EXPECT_THAT(Ping(), IsEmpty());
   b.MoveTo(IBV_QPS_RESET);
   Run();
-  ASSERT_EQ(a.sent.size(), AckHold::kInitialStreak + 1);
+  ASSERT_EQ(a.sent.size(), AckHold::kCreditNeeded + 1);
   EXPECT_EQ(a.sent.back().status, IBV_WC_SUCCESS);
 }
 
@@ -88,7 +122,7 @@ TEST_F(HeldAck, DoesNotOutlastAShortTimeout) {
   PingPongUntilAcksAreHeld();
   Ping();
   Run();
-  ASSERT_EQ(a.sent.size(), AckHold::kInitialStreak + 1);
+  ASSERT_EQ(a.sent.size(), AckHold::kCreditNeeded + 1);
   EXPECT_EQ(a.sent.back().status, IBV_WC_SUCCESS);
 }
 

@@ -1,3 +1,5 @@
+#include <set>
+
 #include "protocol/roce/bulk/leg.h"
 #include "tests/harness/sim/script.h"
 
@@ -33,9 +35,11 @@ TEST_F(BulkOpening, DataDoesNotWaitForTheReplyToTheOffer) {
   Post(Operation::kWrite, 1000 * kMtu);
   Run();
   const auto sent = SentBy(host_a);
-  EXPECT_EQ(sent[0].packet.opcode, Opcode::kBulkOffer);
-  EXPECT_EQ(sent[1].packet.service, wire::Service::kRc);
-  EXPECT_EQ(sent[1].time, sent[0].time);
+  const auto offer =
+      std::ranges::find(sent, Opcode::kBulkOffer, [](auto& each) { return each.packet.opcode; });
+  EXPECT_EQ(sent[0].packet.service, wire::Service::kRc);
+  ASSERT_NE(offer, sent.end());
+  EXPECT_EQ(offer->time, sent[0].time);
   EXPECT_TRUE(IsLegData(sent.back().packet));
   EXPECT_EQ(host_a.counters[kBulkLegs] + host_b.counters[kBulkLegs], 2);
   EXPECT_TRUE(Copied(0, size_t{1000} * kMtu));
@@ -67,11 +71,51 @@ TEST_F(BulkOpening, AnOfferMustShareAVersionAndNameThePeersQp) {
     Run();
     return !SentBy(host_b).empty();
   };
-  EXPECT_FALSE(answered(2, 3, a.qp->number()));
+  EXPECT_FALSE(answered(3, 4, a.qp->number()));
   EXPECT_FALSE(answered(1, 1, QpNumber{ToInteger(a.qp->number()) + 1}));
   EXPECT_EQ(host_b.counters[kDropBulkRefused], 2);
+  ASSERT_TRUE(answered(1, 1, a.qp->number()));
+  EXPECT_EQ(SentBy(host_b).back().packet.seth.version, 1);
   ASSERT_TRUE(answered(1, 3, a.qp->number()));
-  EXPECT_EQ(SentBy(host_b)[0].packet.seth.version, 1);
+  EXPECT_EQ(SentBy(host_b).back().packet.seth.version, 2);
+}
+
+// Returns the sizes of the leg's data packets with a payload, from the start of the BTH.
+std::set<size_t> LegPacketSizes(const Network& network) {
+  std::set<size_t> sizes;
+  for (const Network::Record& sent : network.log) {
+    const wire::Packet& packet = sent.packet;
+    if (packet.on_bulk_leg() && !packet.is(wire::kBulkControl) && packet.is(wire::kHasPayload)) {
+      sizes.insert(wire::PacketSize(packet, sent.payload_size));
+    }
+  }
+  return sizes;
+}
+
+TEST_F(BulkOpening, OnALinkThatPrefersItShortWritesAndReadsHavePacketsOfOneSize) {
+  host_a.equal_sizes = host_b.equal_sizes = true;
+  Connect(a, b);
+  for (const Operation operation : {Operation::kWrite, Operation::kWrite, Operation::kRead}) {
+    Post(operation, 4 * kMtu - 50, a.sent.size() * 4 * kMtu);
+    Run();
+  }
+  EXPECT_THAT(LegPacketSizes(network), ElementsAre(kMtu + 36));
+  EXPECT_TRUE(Copied(4 * kMtu, 4 * kMtu - 50) && Copied(8 * kMtu, 4 * kMtu - 50));
+}
+
+TEST_F(BulkOpening, APeerOfVersion1GetsNoFiller) {
+  host_a.equal_sizes = true;
+  Connect(a, b);
+  host_b.SendMad(b.qp->path(), wire::BulkOffer{.destination_qp = a.qp->number(),
+                                               .highest_version = 1,
+                                               .source_qp = b.qp->number()}
+                                   .ToMad());
+  Run();
+  Post(Operation::kWrite, 100 * kMtu);
+  Run();
+  EXPECT_THAT(LegPacketSizes(network), ElementsAre(kMtu + 20, kMtu + 36));
+  EXPECT_GT(host_b.trains_received, 0);
+  EXPECT_TRUE(Copied(0, 100 * kMtu));
 }
 
 // Each test calls Open(), which negotiates the leg and then clears the log.

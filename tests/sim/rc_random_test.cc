@@ -31,6 +31,7 @@ PortCounters RunRcSeed(uint64_t seed, bool bulk_leg = false) {
   // A always offers the bulk leg, even if B does not support it.
   for (CheckedHost* side : {&a, &b}) {
     if (bulk_leg || side == &a) side->host.bulk_pool.emplace(rng.Chance(0.3) ? 16 : 16384);
+    side->host.equal_sizes = rng.Chance(0.5);
     if (rng.Chance(0.7)) continue;
     network.PortTo(side->host.address) = {.queue_bytes = rng.Between(50'000, 500'000),
                                           .ecn_kmin = 10'000,

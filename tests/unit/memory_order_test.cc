@@ -21,7 +21,9 @@ class MemoryOrder : public testing::Test {
   struct Accessor {
     DeviceCounters counters;
     std::unique_ptr<Staging> staging = std::make_unique<Staging>();
-    ClientMemory memory{{}, *staging, counters};
+    std::unique_ptr<abi::PayloadRing> payloads = std::make_unique<abi::PayloadRing>();
+    std::unique_ptr<EventLoop> loop = std::make_unique<EventLoop>();
+    ClientMemory memory{{}, *payloads, *staging, *loop, counters};
   };
 
   ~MemoryOrder() override { munmap(pages.data(), pages.size()); }
@@ -57,7 +59,7 @@ TEST_F(MemoryOrder, AllOfAMessageIsInPlaceBeforeItsFinalWord) {
     std::ranges::fill(pages, 0);
     const std::vector<uint8_t> message(body + sizeof(uint64_t), 1);
     size_t in_place = 0;
-    Interleave([&] { one.memory.Write(At(page - body), message, 0, true); },
+    Interleave([&] { one.memory.Write(At(page - body), {message}, {.ends_message = true}); },
                [&] { in_place = std::ranges::count(pages, 1); });
     EXPECT_EQ(in_place, body);
     EXPECT_EQ(std::ranges::count(pages, 1), message.size());

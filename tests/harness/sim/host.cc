@@ -21,9 +21,10 @@ Bytes Memory::Read(const verbs::Location& from, size_t size) {
   return At(from.address, rng_.Chance(0.1) ? rng_.Between(1, static_cast<uint32_t>(size)) : size);
 }
 
-void Memory::Write(const verbs::Location& to, Bytes data, uint32_t tag, bool /*ends_message*/) {
+void Memory::Write(const verbs::Location& to, const Pieces& data, verbs::WriteOptions options) {
   ASSERT_TRUE(to.address >= kBase && to.address - kBase + data.size() <= bytes.size());
-  pending_.push_back({to.address, {data.begin(), data.end()}, tag});
+  pending_.push_back({to.address, {data.first.begin(), data.first.end()}, options.tag});
+  for (const Bytes piece : data.rest) Append(pending_.back().data, piece);
 }
 
 verbs::FlushResult Memory::Flush() {
@@ -99,7 +100,12 @@ void Application::Wake() {
   host.Schedule(host.network.now() + 1us, [this] {
     scheduled_ = false;
     const uint32_t budget = host.network.rng.Between(1, 32);
-    if (queue_pair().Transmit(host.network.now(), budget) >= budget) Wake();
+    uint32_t used = 0;
+    if (local_peer != nullptr && host.network.rng.Chance(direct_chance)) {
+      used = queue_pair().TransferDirectly(local_peer->queue_pair(), budget);
+      EXPECT_FALSE(local_peer->host.memory.has_unflushed_writes());
+    }
+    if (used + queue_pair().Transmit(host.network.now(), budget) >= budget) Wake();
     EXPECT_FALSE(host.memory.has_unflushed_writes()) << "a QP left writes for the next to flush";
     ArmTimer();
   });
@@ -116,9 +122,9 @@ void Application::ArmTimer() {
   });
 }
 
-bool Application::Sends::Fetch(verbs::SendRequest& out) {
+bool Application::Sends::Peek(verbs::SendRequest& out) {
   if (fetched == slots.size()) return false;
-  out = slots[fetched++].request;
+  out = slots[fetched].request;
   return true;
 }
 
@@ -196,6 +202,21 @@ void Host::Commit() {
   network.Send(std::move(tx_buffer_));
 }
 
+void Host::MaybeExtendTrain(wire::Packet& packet, const wire::Datagram& first,
+                            std::span<const Buffer> datagrams) {
+  if (!packet.can_lead_train() || network.rng.Chance(0.2)) return;
+  std::vector<Bytes> run;
+  for (const Bytes next : datagrams) {
+    if (next.size() != first.whole.size() ||
+        !std::ranges::equal(next.first(first.headers.size()), first.headers))
+      break;
+    run.push_back(next.subspan(first.headers.size()));
+  }
+  const wire::Icrc icrc(first.headers);
+  wire::ExtendTrain(packet, run, followers_, [&](Bytes payload) { return icrc.Verify(payload); });
+  trains_received += packet.count() > 1;
+}
+
 void Host::ReceiveBurst() {
   Endpoint* receiver = nullptr;
   const auto end_batch = [&] {
@@ -204,10 +225,11 @@ void Host::ReceiveBurst() {
     receiver->ArmTimer();
     EXPECT_FALSE(memory.has_unflushed_writes()) << "a QP left writes for the next to flush";
   };
-  for (const Buffer& bytes : std::exchange(rx_ring_, {})) {
+  const std::vector<Buffer> burst = std::exchange(rx_ring_, {});
+  for (std::span<const Buffer> left = burst; !left.empty();) {
     wire::Datagram datagram;
     wire::Packet packet;
-    Drop drop = wire::ParseDatagram(bytes, datagram);
+    Drop drop = wire::ParseDatagram(left.front(), datagram);
     if (!drop) drop = wire::ParsePacket(datagram.payload, packet);
     if (!drop && !wire::Icrc(datagram.headers).Verify(datagram.payload))
       drop = PortCounter::kDropBadIcrc;
@@ -219,8 +241,10 @@ void Host::ReceiveBurst() {
       Endpoint& endpoint = endpoints_.at(packet.destination_qp);
       if (receiver != &endpoint) end_batch();
       receiver = &endpoint;
+      MaybeExtendTrain(packet, datagram, left);
       endpoint.qp->Receive(network.now(), datagram, packet);
     }
+    left = left.subspan(packet.count());
   }
   end_batch();
 }

@@ -26,7 +26,7 @@ class Memory final : public verbs::AddressSpace {
   Memory(Rng& rng, size_t size);
 
   Bytes Read(const verbs::Location& from, size_t size) override;
-  void Write(const verbs::Location& to, Bytes data, uint32_t tag, bool ends_message) override;
+  void Write(const verbs::Location& to, const Pieces& data, verbs::WriteOptions options) override;
   verbs::FlushResult Flush() override;
   std::optional<uint64_t> Update(const verbs::Location& word,
                                  const verbs::AtomicOperation& operation) override;
@@ -77,7 +77,8 @@ class Application : public verbs::QpOwner {
       std::vector<ibv_sge> sges;
       Buffer inline_data;
     };
-    bool Fetch(verbs::SendRequest& out) override;
+    bool Peek(verbs::SendRequest& out) override;
+    void Pop() override { ++fetched; }
     void Release() override;
     void Discard() override { *this = {}; }
     uint32_t depth() const override { return 64; }
@@ -105,6 +106,9 @@ class Application : public verbs::QpOwner {
   Completions sent, received;
   std::vector<ibv_event_type> events;
   std::string failure;
+  // With a peer here, each turn has this chance of starting with direct transfers.
+  Application* local_peer = nullptr;
+  double direct_chance = 1;
 
  protected:
   verbs::QpParts Parts(QpNumber number, ibv_qp_type type);
@@ -168,6 +172,7 @@ class Host final : public roce::Port, private roce::PacketSink {
   uint32_t window_capacity = 384;
   bool ecn = true;
   bool equal_sizes = false;
+  uint64_t trains_received = 0;
   // A host without a pool is a standard peer, with no bulk leg.
   std::optional<roce::bulk::Pool> bulk_pool;
   // Receives the MADs that arrive for QP 1.
@@ -177,11 +182,14 @@ class Host final : public roce::Port, private roce::PacketSink {
   MutableBytes Reserve(size_t size) override;
   void Commit() override;
   void ReceiveBurst();
+  void MaybeExtendTrain(wire::Packet& packet, const wire::Datagram& first,
+                        std::span<const Buffer> datagrams);
 
   Time descheduled_until_{};
   wire::Flow tx_flow_;
   Buffer tx_buffer_;
   std::vector<Buffer> rx_ring_;
+  std::array<Bytes, 64> followers_;
   std::map<std::array<uint8_t, 16>, std::shared_ptr<roce::PathWindow>> windows_;
   std::map<QpNumber, Endpoint> endpoints_;
 };

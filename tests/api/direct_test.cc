@@ -1,11 +1,11 @@
 #include "tests/harness/api/fixture.h"
 
-// A worker copies a WRITE between its own QPs' shared pages directly, with separate access checks.
-// A buffer's first page is never shared, so these tests start at its second.
+// A worker copies a WRITE between its own QPs directly, with access checks of its own.
+// These tests start at a buffer's second page, which may be in shared pages.
 namespace verbsd::api {
 namespace {
 
-class Shortcut : public Verbs {
+class DirectWrite : public Verbs {
  protected:
   ibv_wc_status Write(const Buffer& from, const Buffer& to) const {
     const std::vector before = to.copy(kPage, 64);
@@ -23,14 +23,14 @@ class Shortcut : public Verbs {
   }
 };
 
-TEST_F(Shortcut, TheTargetMustAllowRemoteWrites) {
+TEST_F(DirectWrite, TheTargetMustAllowRemoteWrites) {
   Connect();
   EXPECT_EQ(Write(local, remote), IBV_WC_SUCCESS);
   EXPECT_EQ(Write(local, NewBuffer(local.bytes.size(), kEveryAccess & ~IBV_ACCESS_REMOTE_WRITE)),
             denied());
 }
 
-TEST_F(Shortcut, EachKeyMustBeOfItsQpsPd) {
+TEST_F(DirectWrite, EachKeyMustBeOfItsQpsPd) {
   const Buffer foreign = NewBufferOfAnotherPd();
   Connect();
   EXPECT_EQ(Write(local, foreign), denied());
@@ -39,7 +39,7 @@ TEST_F(Shortcut, EachKeyMustBeOfItsQpsPd) {
 }
 
 // An iWARP QP has no access flags.
-TEST_F(Shortcut, OnRoceThePeersQpMustAllowRemoteWrites) {
+TEST_F(DirectWrite, OnRoceThePeersQpMustAllowRemoteWrites) {
   Connect();
   if (!is_iwarp()) {
     ibv_qp_attr attributes{.qp_access_flags = IBV_ACCESS_REMOTE_READ};

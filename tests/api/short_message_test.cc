@@ -1,0 +1,127 @@
+#include <dlfcn.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "tests/harness/api/fixture.h"
+
+// Short messages reach their buffers when the program polls. No program should be able to tell.
+namespace verbsd::api {
+namespace {
+
+using testing::Each;
+
+class ShortMessage : public Verbs {
+ protected:
+  static constexpr size_t kSize = 64;
+
+  void SetUp() override {
+    Verbs::SetUp();
+    Connect({.depth = 4096});
+    // An MR without a whole page is never in shared pages.
+    inbox.bytes = Map(kPage).first(kSize);
+    inbox.mr = ibv_reg_mr(pd, inbox.bytes.data(), kSize, kEveryAccess);
+  }
+
+  // Returns once the message has arrived. Arming a CQ is the one way to know without polling.
+  void SendWithoutPolling() {
+    ibv_comp_channel* channel = ibv_create_comp_channel(context);
+    ibv_cq* cq = ibv_create_cq(context, 8, nullptr, channel, 0);
+    Connect({}, {.cq = cq});
+    ASSERT_EQ(ibv_req_notify_cq(cq, 0), 0);
+    PostPair();
+    ASSERT_TRUE(IsReadable(channel->fd, 10'000));
+  }
+
+  void PostPair() const {
+    ASSERT_EQ(PostReceive(b, {inbox.sge(0, kSize)}), 0);
+    ASSERT_EQ(Post(a, {.opcode = IBV_WR_SEND}, {local.sge(0, kSize)}), 0);
+  }
+
+  void UnmapBehindTheShimsBack() const {
+    void* function = dlsym(dlopen("libc.so.6", RTLD_NOLOAD | RTLD_LAZY), "munmap");
+    ASSERT_EQ(reinterpret_cast<decltype(&munmap)>(function)(inbox.bytes.data(), kPage), 0);
+  }
+
+  void MapAgain() const {
+    ASSERT_EQ(mmap(inbox.bytes.data(), kPage, PROT_READ | PROT_WRITE,
+                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0),
+              inbox.bytes.data());
+  }
+
+  Buffer inbox;
+};
+
+TEST_F(ShortMessage, ThousandsOfEverySizeArriveWholeHoweverLateTheyArePolled) {
+  constexpr size_t kCount = 3000, kSlot = 1100;
+  const Buffer slots = NewBuffer(kCount * kSlot);
+  const auto size = [](size_t i) { return i * 7 % kSlot; };
+  for (size_t i = 0; i < kCount; ++i) ASSERT_EQ(PostReceive(b, {slots.sge(i * kSlot, kSlot)}), 0);
+  for (size_t i = 0; i < kCount; ++i) {
+    ASSERT_EQ(Post(a, {.opcode = IBV_WR_SEND}, {local.sge(i, size(i))}), 0);
+  }
+  for (size_t i = 0; i < kCount; ++i) {
+    ASSERT_EQ(NextCompletion(b.cq).byte_len, size(i));
+    ASSERT_EQ(slots.copy(i * kSlot, size(i)), local.copy(i, size(i))) << i;
+  }
+}
+
+TEST_F(ShortMessage, ALaterReadSeesItAndALaterWriteReplacesIt) {
+  PostPair();
+  ASSERT_EQ(
+      Post(a, Rdma(IBV_WR_RDMA_READ, inbox.address(), inbox.mr->rkey), {remote.sge(0, kSize)}), 0);
+  ibv_send_wr write = Rdma(IBV_WR_RDMA_WRITE, inbox.address(), inbox.mr->rkey);
+  write.send_flags |= IBV_SEND_FENCE;
+  ASSERT_EQ(Post(a, write, {local.sge(kSize, kSize)}), 0);
+  ASSERT_TRUE(Eventually([&] { return inbox.copy(0, kSize) == local.copy(kSize, kSize); }));
+  EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+  EXPECT_EQ(remote.copy(0, kSize), local.copy(0, kSize));
+  EXPECT_EQ(inbox.copy(0, kSize), local.copy(kSize, kSize));
+}
+
+TEST_F(ShortMessage, AProgramThatOnlyWatchesItsBufferSeesIt) {
+  PostPair();
+  EXPECT_TRUE(Eventually([&] { return inbox.copy(0, kSize) == local.copy(0, kSize); }));
+}
+
+TEST_F(ShortMessage, IsInPlaceOnceItsRegionIsDeregisteredAndIsNotWrittenAgain) {
+  SendWithoutPolling();
+  ASSERT_EQ(ibv_dereg_mr(inbox.mr), 0);
+  EXPECT_EQ(inbox.copy(0, kSize), local.copy(0, kSize));
+  std::ranges::fill(inbox.bytes, 0);
+  EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+  EXPECT_THAT(inbox.bytes, Each(0));
+}
+
+TEST_F(ShortMessage, ReachesAPageThatWasProtectedAfterItWasRegistered) {
+  ASSERT_EQ(mprotect(inbox.bytes.data(), kPage, PROT_READ), 0);
+  PostPair();
+  EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+  EXPECT_EQ(inbox.copy(0, kSize), local.copy(0, kSize));
+}
+
+TEST_F(ShortMessage, ForABufferThatVanishedUnseenIsAnErrorCompletion) {
+  UnmapBehindTheShimsBack();
+  PostPair();
+  EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_LOC_PROT_ERR);
+  EXPECT_EQ(StateOf(b), IBV_QPS_ERR);
+}
+
+TEST_F(ShortMessage, NeverReachesWhatIsMappedAtItsAddressNext) {
+  SendWithoutPolling();
+  ASSERT_EQ(munmap(inbox.bytes.data(), kPage), 0);
+  MapAgain();
+  EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+  EXPECT_THAT(inbox.bytes, Each(0));
+}
+
+TEST_F(ShortMessage, NorIfTheShimLearnsOfTheUnmappingOnlyFromTheNextMapping) {
+  SendWithoutPolling();
+  UnmapBehindTheShimsBack();
+  MapAgain();
+  NextCompletion(b.cq);
+  EXPECT_THAT(inbox.bytes, Each(0));
+}
+
+}  // namespace
+}  // namespace verbsd::api
