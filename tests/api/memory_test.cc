@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <thread>
 
 #include "tests/harness/api/fixture.h"
 
@@ -183,6 +184,34 @@ TEST_F(Memory, OverlappingRegionsSeeTheSameBytesAndOutliveEachOther) {
   EXPECT_EQ(WriteTo(remote.address(5 * kPage), second->rkey, 2 * kPage), IBV_WC_SUCCESS);
   for (const size_t page : {1, 3, 5})
     EXPECT_EQ(remote.copy(page * kPage, 2 * kPage), local.copy(0, 2 * kPage));
+}
+
+// One thread stores to each page in turn, and another has the kernel do so.
+TEST_F(Memory, RegistrationLosesNoWriteOfAnotherThread) {
+  constexpr size_t kPages = 256, kWords = kPage / sizeof(uint64_t);
+  const std::span<uint8_t> bytes = Map(kPages * kPage);
+  auto* const words = reinterpret_cast<volatile uint64_t*>(bytes.data());
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe(ends.data()), 0);
+  const auto count_up = [&](const std::stop_token& stop, size_t word) {
+    for (uint64_t round = 1; !stop.stop_requested(); ++round) {
+      for (volatile uint64_t* at = words + word; at < words + kPages * kWords; at += kWords) {
+        ASSERT_EQ(*at, round - 1);
+        if (word == 0) {
+          *at = round;
+        } else {
+          ASSERT_EQ(write(ends[1], &round, sizeof round), sizeof round);
+          ASSERT_EQ(read(ends[0], const_cast<uint64_t*>(at), sizeof round), sizeof round);
+        }
+      }
+    }
+  };
+  const std::jthread storing(count_up, 0), reading(count_up, 1);
+  for (int i = 0; i < 30; ++i) {
+    ibv_mr* mr = ibv_reg_mr(pd, bytes.data(), bytes.size(), kEveryAccess);
+    EXPECT_EQ(IsSharedMapping(&bytes[kPage]), SharesPages());
+    ASSERT_EQ(ibv_dereg_mr(mr), 0);
+  }
 }
 
 TEST_F(Memory, RegionsThatSlideOverABufferLeaveNoPagesBehind) {

@@ -139,8 +139,11 @@ long MoveBreak(uint64_t to, auto next) {
 
 // A child must not share its parent's pages, and clone and _Fork run no fork handlers.
 long Clone(uint64_t flags, auto next) {
-  if (!(flags & CLONE_VM)) UnsharePages();
-  return next();
+  if (flags & CLONE_VM) return next();
+  SuspendSharing();
+  const long result = next();
+  result == 0 ? ResumeSharingInChild() : ResumeSharingInParent();
+  return result;
 }
 
 long SystemCall(long number, const std::array<long, 6>& arguments, auto next) {

@@ -5,7 +5,10 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
+#include <optional>
+
 #include "verbs_shim/memory/mappings.h"
+#include "verbs_shim/memory/write_barrier.h"
 
 namespace verbsd::shim {
 namespace {
@@ -20,22 +23,26 @@ constexpr uint64_t kSparseFileSize = uint64_t{1} << 46;
 
 constinit std::atomic<unsigned> shared_regions = 0;
 constinit std::atomic<unsigned> forks_under_way = 0;
+constinit Mutex moving;
 
 bool IsEnabled() {
   const char* value = abi::Setting("VERBSD_SHARE_PAGES");
   return value != nullptr && std::strcmp(value, "1") == 0;
 }
 
-// Whether nothing can write the pages while they are copied: no other thread, no worker through
-// another MR, and not this thread through its stack, which for a coroutine is ordinary memory.
+bool HasOtherThreads() {
+  struct stat threads {};
+  return stat("/proc/self/task", &threads) != 0 || threads.st_nlink != 3;
+}
+
+// Whether only other threads can write the pages while they are copied: no worker through another
+// MR, and not this thread through its stack, which for a coroutine is ordinary memory.
 bool IsSafeToCopy(const LockedRegions& regions, abi::PageRange pages) {
   bool registered = false;
   regions.ForEach(pages, [&](const Region&) { registered = true; });
   const auto stack = reinterpret_cast<uint64_t>(__builtin_frame_address(0));
   const uint64_t margin = 4 * static_cast<uint64_t>(getpagesize());
-  struct stat threads {};
-  return !registered && (stack + margin < pages.begin || stack >= pages.end + margin) &&
-         stat("/proc/self/task", &threads) == 0 && threads.st_nlink == 3;
+  return !registered && (stack + margin < pages.begin || stack >= pages.end + margin);
 }
 
 // Whether it is memory such as malloc gives: anonymous, or shared earlier and now private again.
@@ -113,23 +120,37 @@ void MapPrivately(const PageFile& file, const abi::Vma& vma) {
   }
 }
 
-}  // namespace
+bool Move(const PageFile& file, abi::PageRange pages) {
+  std::optional<WriteBarrier> barrier;
+  if (HasOtherThreads() && !barrier.emplace(pages).holds()) return false;
+  return file.Copy(SYS_pwrite64, pages, 0) == 0 &&
+         file.Map(pages, kReadWrite, MAP_SHARED | MAP_POPULATE, 0) == 0;
+}
 
 void SharePages(Region& region) {
   const abi::PageRange pages = region.whole_pages;
-  if (!IsEnabled() || region.on_demand || pages.empty() || forks_under_way != 0 ||
+  if (region.on_demand || pages.empty() || forks_under_way != 0 ||
       shared_regions >= kMaxSharedRegions || !IsSafeToCopy(LockedRegions(), pages) ||
       !IsMovable(pages, region.dont_fork)) {
     return;
   }
   region.file.Adopt(memfd_create("verbsd-pages", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   const PageFile file(region);
-  if (SizeAndSeal(file.fd, pages.size()) != 0 || file.Copy(SYS_pwrite64, pages, 0) != 0 ||
-      file.Map(pages, kReadWrite, MAP_SHARED | MAP_POPULATE, 0) != 0) {
-    return region.file.Close();
-  }
+  if (SizeAndSeal(file.fd, pages.size()) != 0 || !Move(file, pages)) return region.file.Close();
   region.file_inode = InodeOf(file.fd);
   ++shared_regions;
+}
+
+}  // namespace
+
+PageMove::PageMove(Region& region) : enabled_(IsEnabled()) {
+  if (!enabled_) return;
+  moving.lock();
+  SharePages(region);
+}
+
+PageMove::~PageMove() {
+  if (enabled_) moving.unlock();
 }
 
 // The program may have remapped part of the range, so only VMAs that still map the memfd change.
@@ -139,7 +160,7 @@ void ReleaseSharedPages(const LockedRegions& regions, Region& region) {
   --shared_regions;
   if (region.file.GetChecked() < 0) return;
   const PageFile file(region);
-  const bool safe_to_copy = IsSafeToCopy(regions, region.whole_pages);
+  const bool safe_to_copy = IsSafeToCopy(regions, region.whole_pages) && !HasOtherThreads();
   const MemoryMap map;
   abi::VmaReader reader = map.Within(region.whole_pages);
   for (abi::Vma vma; reader.Next(vma);) {
@@ -164,11 +185,16 @@ void UnsharePages(abi::PageRange range) {
 
 void SuspendSharing() {
   ++forks_under_way;
+  moving.lock();
+  moving.unlock();
   UnsharePages();
 }
 
 void ResumeSharingInParent() { --forks_under_way; }
 
-void ResumeSharingInChild() { forks_under_way = shared_regions = 0; }
+void ResumeSharingInChild() {
+  forks_under_way = shared_regions = 0;
+  moving = {};
+}
 
 }  // namespace verbsd::shim

@@ -6,8 +6,19 @@
 // also maps. The pages stay where they are if moving them might lose a write.
 namespace verbsd::shim {
 
-// Call this before the daemon learns of the MR. If the pages were moved, `region.file` is open.
-void SharePages(Region& region);
+// Moves an MR's pages if it may, after which `region.file` is open. Make one before the daemon
+// learns of the MR, and keep it until the MR is in the index: other registrations and forks wait
+// for it.
+class PageMove {
+ public:
+  explicit PageMove(Region& region);
+  PageMove(PageMove&&) = delete;
+  ~PageMove();
+
+ private:
+  bool enabled_;
+};
+
 // Makes an MR's pages private again. The daemon must already have stopped using its mapping.
 void ReleaseSharedPages(const LockedRegions& regions, Region& region);
 

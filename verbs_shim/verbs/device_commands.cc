@@ -249,7 +249,7 @@ int Device::RegMr(Command& command) {
   std::optional<MemoryMap> map;
   if (on_demand && map.emplace().fd() < 0) return errno;
   if (!std::exchange(pid_offered_, true)) OfferAccessByPid(connection_);
-  SharePages(*region);
+  const PageMove move(*region);
   if (const int error = Forward(command, 0, map ? map->fd() : region->file.get())) return error;
   const uint32_t handle = command.response<ib_uverbs_reg_mr_resp>().mr_handle;
   region->AddToIndex(handle);
