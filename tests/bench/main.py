@@ -1,6 +1,7 @@
 """Measures verbsd beside other software on the same link. Each host has one core to itself."""
 
 import argparse
+import itertools
 import json
 import re
 import statistics
@@ -9,12 +10,13 @@ from pathlib import Path
 
 from tests.bench.plot import plot
 from tests.bench.rows import ROWS, SETUPS
+from tests.bench.scorecard import SCORECARD
 from tests.harness.lab import BUILD, Lab
 
 
-def choose(pattern):
+def choose(among, pattern):
     """Returns the rows that match, and the rows that they are compared with."""
-    wanted = {row.name for row in ROWS if re.search(pattern, row.name)}
+    wanted = {row.name for row in among if re.search(pattern, row.name)}
     wanted |= {target.reference for row in ROWS if row.name in wanted for target in row.targets}
     return [row for row in ROWS if row.name in wanted]
 
@@ -44,9 +46,10 @@ def measure_all(rows, rounds):
     return samples
 
 
-def judge(row, target, medians):
-    """Compares a row with its target. A margin of 1 or more means that the target is met."""
-    score = medians[row.name] / medians.get(target.reference, 1)
+def judge(row, target, samples):
+    """Compares a row with its target, round by round. A margin of 1 or more means it is met."""
+    references = samples.get(target.reference, itertools.repeat(1))
+    score = statistics.median(ours / theirs for ours, theirs in zip(samples[row.name], references))
     margin = score / target.least if target.least else \
         target.most / max(score, 1e-9) if target.most else None
     return {"row": row.name, "reference": target.reference, "score": score,
@@ -64,18 +67,20 @@ def in_words(verdict):
 def main():
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--quick", action="store_true",
+                        help="only the scorecard, which takes about five minutes")
     parser.add_argument("--only", default="", metavar="REGEX", help="the rows to measure")
     parser.add_argument("--output", type=Path, default=BUILD, metavar="DIR",
                         help="for bench.json and bench.svg")
     options = parser.parse_args()
-    rows = choose(options.only)
+    rows = choose(SCORECARD if options.quick else ROWS, options.only)
     samples = measure_all(rows, options.rounds)
     medians = {name: statistics.median(values) for name, values in samples.items()}
 
     verdicts = []
     print(f"{'':40}{'median':>10} {'':12}{'range':>20}")
     for row in rows:
-        own = [judge(row, target, medians) for target in row.targets
+        own = [judge(row, target, samples) for target in row.targets
                if target.reference in (None, *medians)]
         spread = f"{min(samples[row.name]):.4g} to {max(samples[row.name]):.4g}"
         print(f"{row.name:40}{medians[row.name]:10.3f} {row.unit:12}{spread:>20}  "
@@ -88,6 +93,7 @@ def main():
         json.dumps({"rows": figures, "comparisons": verdicts}, indent=1) + "\n")
     if bounded := [verdict for verdict in verdicts if verdict["margin"] is not None]:
         plot(bounded, options.output / "bench.svg")
+        print(f"{sum(verdict['margin'] >= 1 for verdict in bounded)} of {len(bounded)} targets hold")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tests.harness import gtest
 from tests.harness.daemon_tools import status_kib
-from tests.harness.lab import Process, lose_packets, result_rows, run_pair, run_tool
+from tests.harness.iwarp import OnIwarp
+from tests.harness.lab import NOBODY, lose_packets, result_rows, run_pair, run_tool, start_server
 
 IDLE_QPS = 10000
 
@@ -21,16 +22,33 @@ def perftest(command, column, scale=1):
     return measure
 
 
-def bandwidth(operation, options="-n 8000"):
-    return perftest(f"ib_{operation}_bw -s 65536 {options} --report_gbits -N", 4, 65536 * 8e-3)
+def bandwidth(operation, options=None, size=65536):
+    options = options or f"-n {min(2**30 // size, 100000)}"
+    return perftest(f"ib_{operation}_bw -s {size} {options} --report_gbits -N", 4, size * 8e-3)
 
 
-def latency(column=4, count=10000):
-    return perftest(f"ib_write_lat -s 8 -n {count}", column)
+def latency(operation="write", options="-n 10000", column=4):
+    return perftest(f"ib_{operation}_lat -s 8 {options}", column)
 
 
-def rate(options="-n 400000 -t 512"):
-    return perftest(f"ib_write_bw -s 8 {options} -N", 4, 1e3)
+def rate(operation="write", options="-n 300000"):
+    return perftest(f"ib_{operation}_bw -s 8 {options} -N", 4)
+
+
+def on_iwarp(measure):
+    return lambda *hosts: measure(*map(OnIwarp, hosts))
+
+
+def as_another_user(measure):
+    """The programs run as a user other than the daemon's, as they do with the service."""
+    def demoted(*hosts):
+        for host in hosts:
+            host.prefix += NOBODY
+        value = measure(*hosts)
+        for host in hosts:
+            del host.prefix[-len(NOBODY):]
+        return value
+    return demoted
 
 
 def sharing_pages(measure):
@@ -73,14 +91,11 @@ def with_options(measure, *options):
 
 # Our own programs.
 
-def own_program(case, rdma=True, field="value", env=None):
+def own_program(case, field="value", env=None):
     def measure(client, _):
         report = client.lab.dir / "rates.json"
         command = *gtest.command("bench-rates", case), f"--gtest_output=json:{report}"
-        if rdma:
-            client.start_rdma(*command, env=env).finish()
-        else:
-            Process(client.lab, command).finish()
+        client.start_rdma(*command, env=env).finish()
         return float(json.loads(report.read_text())["testsuites"][0]["testsuite"][0][field])
     return measure
 
@@ -98,6 +113,44 @@ def sleeping_writer(client, server):
     program = gtest.program("bench-sleeping-writer")
     return float(run_pair(server, client, f"{program} serve {server.ipv4}",
                           f"{program} write {server.ipv4}"))
+
+
+def start_bare(host, name, *arguments):
+    program = host.start(gtest.program(f"bench-bare-{name}"), *arguments)
+    program.until_it_says("listening")
+    return program
+
+
+def bare_stream(way, size):
+    """Gives Gbit/s for full packets, and millions of packets a second for short ones."""
+    def measure(client, server):
+        receiver = start_bare(server, "stream", "receive", way, size, server.ipv4)
+        client.run(gtest.program("bench-bare-stream"), "send", way, size, server.ipv4)
+        packets = float(receiver.finish().split()[-1])
+        return packets * size * 8e-9 if size >= 1024 else packets / 1e6
+    return measure
+
+
+def bare_relay(way):
+    def measure(client, server):
+        second = start_bare(server, "relay", "second", way, server.ipv4, client.ipv4)
+        first = start_bare(client, "relay", "first", way, client.ipv4, server.ipv4)
+        second.finish()
+        return float(first.finish().split()[-1])
+    return measure
+
+
+def requests_per_cpu_second(kind):
+    """Counts the CPU time of both programs and both daemons, and gives thousands of requests."""
+    def measure(client, server):
+        program = gtest.program("bench-request-reply")
+        before = cpu_seconds(client) + cpu_seconds(server)
+        serving = start_server(server, program, "serve", kind, server.ipv4)
+        outputs = [client.start_rdma(program, "ask", kind, server.ipv4).finish(), serving.finish()]
+        seconds = cpu_seconds(client) + cpu_seconds(server) - before
+        seconds += sum(float(output.split()[1]) for output in outputs)
+        return int(outputs[0].split()[0]) / seconds / 1e3
+    return measure
 
 
 def hold_idle_qps(host):
@@ -163,14 +216,27 @@ def idle_cpu(client, _):
     return used / 2 * 100
 
 
-def cost_per_packet(end, mtu):
-    """Measures user and kernel CPU time in the sender's daemon (end 0) or the receiver's (1)."""
+def busy_cycles(host):
+    """Returns the cycles that the workers have spent on work, in the kernel too, but not idle."""
+    megahertz = re.search(r"cpu MHz\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())[1]
+    seconds = sum(worker["busy_seconds"] for worker in host.report("status")["workers"])
+    return seconds * float(megahertz) * 1e6
+
+
+def cycles(end, per):
+    """Fits cycles per "packet" and per "byte" to WRITEs at two MTUs, for the sender's daemon (end
+    0) or the receiver's (1)."""
     messages = 8000
 
-    def measure(*hosts):
-        start = cpu_seconds(hosts[end])
+    def per_packet(hosts, mtu):
+        start = busy_cycles(hosts[end])
         bandwidth("write", f"-n {messages} -m {mtu}")(*hosts)
-        return (cpu_seconds(hosts[end]) - start) * 1e9 / (messages * 65536 / mtu)
+        return (busy_cycles(hosts[end]) - start) / (messages * 65536 / mtu)
+
+    def measure(*hosts):
+        short, long = per_packet(hosts, 1024), per_packet(hosts, 4096)
+        per_byte = (long - short) / (4096 - 1024)
+        return per_byte if per == "byte" else short - 1024 * per_byte
     return measure
 
 
@@ -187,14 +253,14 @@ def plain_pair(client, server, server_command, client_command, env=None):
 def ucx(test, size, count, column, scale=1):
     def measure(client, server):
         output = plain_pair(client, server, "ucx_perftest",
-                            f"ucx_perftest {server.ipv4} -t {test} -s {size} -n {count} -w 100 -f",
-                            env={"UCX_TLS": "tcp"})
+                            f"ucx_perftest {server.ipv4} -t {test} -s {size} -n {count} -f",
+                            env={"UCX_TLS": "tcp", "UCX_NET_DEVICES": client.netdev})
         return result_rows(output)[-1][column] * scale
     return measure
 
 
 def iperf3(client, server):
-    output = plain_pair(client, server, "iperf3 -s -1", f"iperf3 -c {server.ipv4} -t 1 -J")
+    output = plain_pair(client, server, "iperf3 -s -1", f"iperf3 -c {server.ipv4} -t 2 -J")
     return json.loads(output)["end"]["sum_received"]["bits_per_second"] / 1e9
 
 

@@ -3,7 +3,6 @@
 import os
 
 from tests.harness.guests import Guest, SiwGuest, VerbsdGuest, avoid_siw_races
-from tests.harness.iwarp import OnIwarp
 from tests.harness.lab import Host, serve, wait_for
 
 CPUS = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
@@ -39,17 +38,11 @@ def bridged(*options):
     return set_up
 
 
-def on_iwarp(set_up):
-    return lambda lab: [OnIwarp(host) for host in set_up(lab)]
-
-
-def busy_worker(lab):
-    """One host, whose daemon has one core and whose programs have the other."""
-    host = Host(lab, CPUS[1], "none")
-    host.netdev = "lo"
-    host.start_daemon("--poll", "busy")
-    host.prefix[-1] = str(CPUS[0])
-    host.share_pages = True
+def one_host(lab):
+    """Both programs and a private daemon share two cores."""
+    host = Host(lab, ",".join(map(str, CPUS)))
+    host.netdev, host.ipv4 = "lo", "127.0.0.1"
+    host.start_rdma("sh", "-c", "echo started; exec sleep 3600").until_it_says("started")
     return host, host
 
 

@@ -9,7 +9,11 @@
 #include <cstring>
 #include <string_view>
 
+#include "tests/bench/program.h"
+
 namespace {
+
+using verbsd::bench::Require;
 
 constexpr size_t kSize = 65536;
 constexpr int kBatch = 32;  // WRITEs per completion. Three batches are in flight.
@@ -19,12 +23,6 @@ struct Target {
   uint64_t address;
   uint32_t rkey;
 };
-
-void Require(bool ok, const char* what) {
-  if (ok) return;
-  std::perror(what);
-  std::exit(1);
-}
 
 rdma_cm_id* NewEndpoint(const char* address, bool passive) {
   const rdma_addrinfo hints{.ai_flags = passive ? RAI_PASSIVE : 0, .ai_port_space = RDMA_PS_TCP};
