@@ -58,9 +58,9 @@ void PreemptApplications(int wanted_nice) {
 
 void SharpenTimeouts() { prctl(PR_SET_TIMERSLACK, 1); }
 
-void WaitWhile(std::atomic<uint32_t>& word, uint32_t value, Duration timeout) {
+bool WaitWhile(std::atomic<uint32_t>& word, uint32_t value, Duration timeout) {
   const timespec relative = absl::ToTimespec(absl::FromChrono(timeout));
-  syscall(SYS_futex, &word, FUTEX_WAIT, value, &relative);
+  return syscall(SYS_futex, &word, FUTEX_WAIT, value, &relative) == 0;
 }
 
 }  // namespace verbsd::datapath

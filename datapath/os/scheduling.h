@@ -22,6 +22,7 @@ void PreemptApplications(int wanted_nice);
 void SharpenTimeouts();
 
 // Sleeps until another process changes `word` and wakes its futex, or `timeout` has passed.
-void WaitWhile(std::atomic<uint32_t>& word, uint32_t value, Duration timeout);
+// It returns whether another thread ended the wait.
+bool WaitWhile(std::atomic<uint32_t>& word, uint32_t value, Duration timeout);
 
 }  // namespace verbsd::datapath

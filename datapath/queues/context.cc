@@ -55,6 +55,13 @@ void Context::SetQp(uint32_t handle, Qp* qp) {
   qps_[handle] = qp;
 }
 
+bool Context::IsBehind() {
+  while (!awaited_cqs_.empty() && !awaited_cqs_.front().HasAwaitedCompletions()) {
+    awaited_cqs_.pop_front();
+  }
+  return !awaited_cqs_.empty();
+}
+
 void Context::OnPosted(uint32_t count) {
   last_post_ = loop().now();
   scheduler().shared_core().OnPosted(*this, count);

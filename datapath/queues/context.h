@@ -15,11 +15,13 @@
 
 namespace verbsd::datapath {
 
+class Cq;
 class Qp;
 class Scheduler;
 class SharedCore;
 struct Active;  // These two tag the lists that a Qp can be in.
 struct Runnable;
+struct Awaited;
 
 // An object that asynchronous events can be about. libibverbs will not destroy one until the
 // application has acknowledged as many events as the daemon reports that it has read.
@@ -80,6 +82,10 @@ class Context : public ListHook<Context>, public ListHook<SharedCore> {
   void PublishNews() { doorbells_.news.store(++news_, std::memory_order_release); }
   bool is_waiting() const { return doorbells_.waits_after.load() == news_; }
 
+  List<Cq, Awaited>& awaited_cqs() { return awaited_cqs_; }
+  // Returns whether the program has yet to poll a completion that it awaits.
+  bool IsBehind();
+
   void OnPosted(uint32_t count);
   // Tells the scheduler if a peer's WRITE or atomic has landed where the program may be polling.
   void ReportRemoteWrites();
@@ -101,6 +107,7 @@ class Context : public ListHook<Context>, public ListHook<SharedCore> {
   EventLoop::Watch doorbell_watch_;
   std::vector<Qp*> qps_;  // These are indexed by handle, as the doorbell bits are.
   List<Qp, Active> active_qps_;
+  List<Cq, Awaited> awaited_cqs_;  // Those that may hold such a completion.
 };
 
 }  // namespace verbsd::datapath

@@ -50,6 +50,7 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
                                        (reinterpret_cast<uint8_t*>(entry) - block_->data()));
   ring_.header().producer.store(++produced_, std::memory_order_release);
   context_.scheduler().shared_core().OnCompletion(context_, completion.opcode & IBV_WC_RECV);
+  if (completion.opcode & IBV_WC_RECV) MarkAwaited();
 
   if (channel_) {
     ++new_completions_;
@@ -57,6 +58,11 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
     context_.scheduler().NotifyAfterBurst(*this);
   }
   return true;
+}
+
+void Cq::MarkAwaited() {
+  awaited_end_ = produced_;
+  if (!ListHook<Awaited>::is_linked()) context_.awaited_cqs().push_back(*this);
 }
 
 void Cq::Notify(Time now) {
@@ -83,6 +89,7 @@ void Cq::OnExpiry(Time now) {
 void Cq::SendEvent(Time now) {
   const uint32_t completions = std::exchange(deferred_, 0);
   ring_.header().notify.store(abi::kDisarmed);
+  MarkAwaited();
   if (adaptive_) adaptive_->OnEvent(now, completions);
   if (channel_->Post(AsBytes(ib_uverbs_comp_event_desc{async_events_.user_handle}))) {
     ++completion_events_;
@@ -109,7 +116,7 @@ void Cq::Resize(uint32_t entries) {
   layout_ = layout;
   block_ = std::move(block);
   ring_ = ring;
-  produced_ = unpolled;
+  produced_ = awaited_end_ = unpolled;
   consumed_ = 0;
 }
 

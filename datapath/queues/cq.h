@@ -14,7 +14,10 @@
 namespace verbsd::datapath {
 
 // A completion queue: its ring, and the events that tell a sleeping application to poll it.
-class Cq final : public verbs::CompletionQueue, public Timer, public ListHook<Cq> {
+class Cq final : public verbs::CompletionQueue,
+                 public Timer,
+                 public ListHook<Cq>,
+                 public ListHook<Awaited> {
  public:
   // `channel` may be null.
   Cq(Context& context, uint64_t user_handle, uint32_t entries, std::shared_ptr<EventPipe> channel,
@@ -34,6 +37,9 @@ class Cq final : public verbs::CompletionQueue, public Timer, public ListHook<Cq
   // Withdraws the unread completion events, and returns how many the application has read.
   uint32_t RetireCompletionEvents();
 
+  // Programs may leave a send completion unpolled, but they await a receive or an event.
+  bool HasAwaitedCompletions() { return produced_ - awaited_end_ < Unpolled(); }
+
   bool has_channel() const { return channel_ != nullptr; }
   bool is_adaptive() const { return adaptive_.has_value(); }
   const abi::RingLayout& layout() const { return layout_; }
@@ -42,6 +48,7 @@ class Cq final : public verbs::CompletionQueue, public Timer, public ListHook<Cq
 
  private:
   uint32_t Unpolled();
+  void MarkAwaited();
   void SendEvent(Time now);
 
   Context& context_;
@@ -49,7 +56,8 @@ class Cq final : public verbs::CompletionQueue, public Timer, public ListHook<Cq
   std::unique_ptr<Arena::Block> block_;
   abi::RingView ring_;
   uint32_t produced_ = 0;
-  uint32_t consumed_ = 0;  // The application's consumer index, as last read.
+  uint32_t consumed_ = 0;     // The application's consumer index, as last read.
+  uint32_t awaited_end_ = 0;  // The index that follows the last awaited completion.
   bool overrun_ = false;
   EventSource async_events_;
 

@@ -15,6 +15,7 @@ class SharedCore {
   // What happened to those programs in one burst.
   struct News {
     bool preempted = false;    // A program's post woke the worker.
+    bool behind = false;       // That program had awaited completions left to poll.
     uint32_t posted = 0;       // The send WRs that the worker saw for the first time.
     uint32_t completions = 0;  // Send completions.
     uint32_t arrivals = 0;     // Receive completions, and WRITEs that a program may be polling for.
@@ -23,7 +24,11 @@ class SharedCore {
   void SetCpu(int cpu) { cpu_ = cpu; }
   News TakeNews() { return std::exchange(news_, {}); }
 
-  void OnWokenByPost(Context& context) { news_.preempted |= Tell(context); }
+  void OnWokenByPost(Context& context) {
+    if (!Tell(context)) return;
+    news_.preempted = true;
+    news_.behind = context.IsBehind();
+  }
   void OnPosted(const Context& context, uint32_t count) {
     if (context.program_cpu() == cpu_) news_.posted += count;
   }

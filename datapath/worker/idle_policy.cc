@@ -15,19 +15,26 @@ void IdlePolicy::OnBurst(Time now, bool worked, const SharedCore::News& news) {
   if (worked) busy_wait_.OnWork();
   if (std::exchange(napped_, false)) {
     pipelining_ = news.posted > 1;
-    if (news.posted == 1) nap_backoff_.OnFailure();
-    if (news.posted > 1) nap_backoff_.OnSuccess();
+    // A nap that the program has ended delayed nothing, however little it gathered.
+    if (pipelining_ || !has_more_) {
+      nap_backoff_.OnSuccess();
+    } else if (news.posted == 1) {
+      nap_backoff_.OnFailure();
+    }
   }
-  if (news.preempted) OnPreempted(now);
+  if (news.preempted) OnPreempted(now, news.behind);
   // A send that completes as it is posted is no answer.
   if (news.arrivals != 0 || (news.completions != 0 && !news.preempted)) OnAnswer();
+  // A program that gets several messages at once is likely to answer several.
+  if (news.arrivals > 1 && !pipelining_) pipelining_ = nap_backoff_.ShouldAttempt();
+  has_more_ |= news.preempted || news.arrivals != 0 || news.completions != 0;
   if (unserved_ == 0) unserved_since_ = now;
   unserved_ += news.arrivals + news.completions;
 }
 
-void IdlePolicy::OnPreempted(Time now) {
+void IdlePolicy::OnPreempted(Time now, bool behind) {
   unserved_ = 0;
-  if (std::exchange(awaits_answer_, true)) {
+  if (std::exchange(awaits_answer_, true) || behind) {
     stays_left_ = stays_earned_ = 0;
     pipelining_ = nap_backoff_.ShouldAttempt();
   } else if (stays_left_ > 0) {
@@ -51,8 +58,8 @@ IdlePolicy::Step IdlePolicy::OnIdle(Time now, bool claimed) {
     stays_left_ = stays_earned_ = 0;
   }
   if (claimed) {
-    napped_ = pipelining_;
-    return pipelining_ ? Step::kNap : Step::kSleep;
+    napped_ = pipelining_ && has_more_;
+    return napped_ ? Step::kNap : Step::kSleep;
   }
   return options_.may_spin && busy_wait_.ShouldSpin(now) ? Step::kSpin : Step::kSleep;
 }

@@ -77,11 +77,13 @@ class IdlePolicy {
   bool MustGiveWay(Time now) const;
   // No program has a reason to run any more, or the one that had has had the core.
   void OnServed() { unserved_ = 0; }
+  // The program has ended a nap, because it has nothing more to post.
+  void OnHandedBack() { has_more_ = false; }
 
  private:
   static constexpr Duration kSpin = std::chrono::microseconds(200);
 
-  void OnPreempted(Time now);
+  void OnPreempted(Time now, bool behind);
   void OnAnswer();
 
   Options options_;
@@ -91,6 +93,7 @@ class IdlePolicy {
   Time unserved_since_{};
 
   bool pipelining_ = false;  // The program posts several WRs before it waits.
+  bool has_more_ = false;    // It has not handed the core back since it last had a reason to run.
   bool napped_ = false;
   Backoff nap_backoff_;
 

@@ -155,7 +155,7 @@ void Worker::Nap(Lock& lock, Context& claimant) {
   std::atomic<uint32_t>& state = claimant.worker_state();
   state = abi::kNapping;
   lock.unlock();
-  WaitWhile(state, abi::kNapping, kNap);
+  if (WaitWhile(state, abi::kNapping, kNap)) idle_.OnHandedBack();
   lock.lock();
   parts_.scheduler.EndNap();
   idle_.OnServed();

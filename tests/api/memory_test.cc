@@ -190,6 +190,7 @@ TEST_F(Memory, OverlappingRegionsSeeTheSameBytesAndOutliveEachOther) {
 TEST_F(Memory, RegistrationLosesNoWriteOfAnotherThread) {
   constexpr size_t kPages = 256, kWords = kPage / sizeof(uint64_t);
   const std::span<uint8_t> bytes = Map(kPages * kPage);
+  std::ranges::fill(bytes, 0);
   auto* const words = reinterpret_cast<volatile uint64_t*>(bytes.data());
   std::array<int, 2> ends{};
   ASSERT_EQ(pipe(ends.data()), 0);

@@ -17,7 +17,7 @@ class ShortMessage : public Verbs {
 
   void SetUp() override {
     Verbs::SetUp();
-    Connect({.depth = 4096});
+    Connect();
     // An MR without a whole page is never in shared pages.
     inbox.bytes = Map(kPage).first(kSize);
     inbox.mr = ibv_reg_mr(pd, inbox.bytes.data(), kSize, kEveryAccess);
@@ -54,6 +54,8 @@ class ShortMessage : public Verbs {
 
 TEST_F(ShortMessage, ThousandsOfEverySizeArriveWholeHoweverLateTheyArePolled) {
   constexpr size_t kCount = 3000, kSlot = 1100;
+  Connect({.depth = 4096},
+          {.cq = ibv_create_cq(context, 4096, nullptr, nullptr, 0), .depth = 4096});
   const Buffer slots = NewBuffer(kCount * kSlot);
   const auto size = [](size_t i) { return i * 7 % kSlot; };
   for (size_t i = 0; i < kCount; ++i) ASSERT_EQ(PostReceive(b, {slots.sge(i * kSlot, kSlot)}), 0);

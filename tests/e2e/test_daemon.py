@@ -14,7 +14,7 @@ import pytest
 
 from tests.harness import gtest
 from tests.harness.lab import NOBODY, result_rows, run_tool, start_server, wait_for
-from tests.harness.raw_client import OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient
+from tests.harness.raw_client import ABI_VERSION, OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient
 from tests.harness.stock_tools import start_endless_traffic
 
 
@@ -167,7 +167,7 @@ def test_a_shim_and_a_daemon_of_different_versions_say_so(lab):
     host, _ = lab.cabled_hosts()
     host.start_daemon()
     assert RawClient(host).call(OPEN_DEVICE, version=99) == errno.EPROTO
-    assert "ABI version 99, and this daemon has 2" in host.daemon.output
+    assert f"ABI version 99, and this daemon has {ABI_VERSION}" in host.daemon.output
 
     path = host.runtime_dir / "control.sock"
     path.unlink()

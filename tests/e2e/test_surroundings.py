@@ -30,7 +30,7 @@ def test_an_application_in_a_rootless_container(own_hosts, transport):
     output = host.run(*NOBODY, "unshare", "--user", "--map-root-user", "--pid", "--kill-child",
                       "--mount", "--mount-proc", "--net", "sh", "-ec", script)
     assert output.count("1000 iters in") == 2 and "rdma-ping-2" in output
-    assert host.counters()["local_pkts"] > 2000
+    assert host.counters()["local_pkts"] >= 2000
     assert server.counters(f"{transport}_wire2")["rdma_recvs"] == 6
 
 

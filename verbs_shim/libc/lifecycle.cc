@@ -1,3 +1,6 @@
+#include <poll.h>
+#include <sys/select.h>
+
 #include "verbs_shim/memory/heap.h"
 #include "verbs_shim/memory/shared_pages.h"
 #include "verbs_shim/verbs/device.h"
@@ -26,6 +29,8 @@ void AfterForkInChild() {
   (void)!read(-1, nullptr, 0);
   close(-1);
   dup2(-1, -1);
+  poll(nullptr, 0, 0);
+  select(-1, nullptr, nullptr, nullptr, nullptr);
   OpenMemoryDescriptor();  // A process that has changed its uid can no longer open it.
   pthread_atfork(SuspendSharing, ResumeSharingInParent, AfterForkInChild);
   errno = saved_errno;

@@ -62,6 +62,7 @@ ssize_t write(int fd, const void* data, size_t size) {
 
 // End of file on an event pipe means that the daemon has died.
 ssize_t read(int fd, void* data, size_t size) {
+  if (size == sizeof(ib_uverbs_comp_event_desc)) shim::Doorbell::OnReading(fd);
   const ssize_t result = VERBSD_NEXT(read)(fd, data, size);
   const ib_uverbs_async_event_desc fatal{.event_type = IBV_EVENT_DEVICE_FATAL};
   const bool has_event_size = size == sizeof fatal || size == sizeof(ib_uverbs_comp_event_desc);

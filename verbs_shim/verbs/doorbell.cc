@@ -1,6 +1,7 @@
 #include "verbs_shim/verbs/doorbell.h"
 
 #include <linux/futex.h>
+#include <poll.h>
 #include <sys/syscall.h>
 
 #include <ctime>
@@ -19,6 +20,12 @@ int64_t NowNs() {
   return now.tv_sec * 1'000'000'000 + now.tv_nsec;
 }
 
+void EndNap(const std::atomic<uint32_t>* worker) {
+  const int saved_errno = errno;
+  RawSyscall(SYS_futex, reinterpret_cast<long>(worker), FUTEX_WAKE, 1);
+  errno = saved_errno;
+}
+
 }  // namespace
 
 void Doorbell::PublishCpu() {
@@ -27,8 +34,30 @@ void Doorbell::PublishCpu() {
   if (published.load(std::memory_order_relaxed) != cpu) published.store(cpu);
 }
 
+void Doorbell::NoteNap() {
+  if (shared().worker.load() == abi::kNapping) idleness_.napping = &shared().worker;
+}
+
+void Doorbell::OnArmed() {
+  PublishCpu();
+  NoteNap();
+}
+
+void Doorbell::OnSleeping() {
+  if (idleness_.napping == nullptr) return;
+  idleness_.has_event_loop = true;
+  EndNap(std::exchange(idleness_.napping, nullptr));
+}
+
+void Doorbell::OnReading(int fd) {
+  if (idleness_.napping == nullptr || idleness_.has_event_loop) return;
+  pollfd readable{.fd = fd, .events = POLLIN};
+  if (poll(&readable, 1, 0) == 0) EndNap(std::exchange(idleness_.napping, nullptr));
+}
+
 void Doorbell::Ring(uint32_t qp_handle) {
   PublishCpu();
+  NoteNap();
   const uint32_t word = qp_handle / 64;
   shared().rung[word].fetch_or(uint64_t{1} << qp_handle % 64);
   shared().summary[word / 64].fetch_or(uint64_t{1} << word % 64);
@@ -60,11 +89,8 @@ bool Doorbell::TryHandOverCore() {
       !shared().worker.compare_exchange_strong(state, abi::kPolling)) {
     return false;
   }
-  if (state == abi::kDozing) {
-    WriteEventfd();
-  } else {
-    RawSyscall(SYS_futex, reinterpret_cast<long>(&shared().worker), FUTEX_WAKE, 1);
-  }
+  idleness_.napping = nullptr;
+  state == abi::kDozing ? WriteEventfd() : EndNap(&shared().worker);
   return true;
 }
 

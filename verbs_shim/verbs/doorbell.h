@@ -18,8 +18,8 @@ class Doorbell {
 
   // Tells the worker that a QP has work.
   void Ring(uint32_t qp_handle);
-  // Tells the worker where the program runs.
-  void PublishCpu();
+  // Call this when the program arms a CQ.
+  void OnArmed();
 
   // A thread that polls empty CQs in a tight loop is only waiting, so a worker on its core may have
   // that core. The shim calls the first of these for each empty poll, and the second for each post
@@ -27,13 +27,24 @@ class Doorbell {
   void OnEmptyPoll();
   static void OnProgress() { idleness_.empty_polls = 0; }
 
+  // A thread that is about to sleep has posted all that it had, so its worker need nap no longer.
+  static void OnSleeping();
+  // The same, for a thread that will sleep only if it has nothing to read from `fd`.
+  static void OnReading(int fd);
+
  private:
   struct Idleness {
     uint32_t empty_polls;
     int64_t checked_at_ns;
+    // The state of a worker that was napping when this thread last posted or armed. The device may
+    // have been closed since, so only the kernel may use the address.
+    const std::atomic<uint32_t>* napping;
+    bool has_event_loop;  // Such a thread reads only what is ready.
   };
 
   abi::Doorbells& shared() const { return *shared_; }
+  void PublishCpu();
+  void NoteNap();
   bool TryHandOverCore();
   void WriteEventfd() const;
 
