@@ -13,23 +13,20 @@ constexpr uint32_t kMaxStays = 255;
 
 void IdlePolicy::OnBurst(Time now, bool worked, const SharedCore::News& news) {
   if (worked) busy_wait_.OnWork();
-  if (std::exchange(napped_, false)) {
-    pipelining_ = news.posted > 1;
-    // A nap that the program has ended delayed nothing, however little it gathered.
-    if (pipelining_ || !has_more_) {
-      nap_backoff_.OnSuccess();
-    } else if (news.posted == 1) {
-      nap_backoff_.OnFailure();
-    }
-  }
+  if (std::exchange(napped_, false)) OnNapEnded(news.posted);
   if (news.preempted) OnPreempted(now, news.behind);
   // A send that completes as it is posted is no answer.
   if (news.arrivals != 0 || (news.completions != 0 && !news.preempted)) OnAnswer();
-  // A program that gets several messages at once is likely to answer several.
-  if (news.arrivals > 1 && !pipelining_) pipelining_ = nap_backoff_.ShouldAttempt();
   has_more_ |= news.preempted || news.arrivals != 0 || news.completions != 0;
   if (unserved_ == 0) unserved_since_ = now;
   unserved_ += news.arrivals + news.completions;
+}
+
+void IdlePolicy::OnNapEnded(uint32_t posted) {
+  pipelining_ = posted > 1;
+  if (posted == 0) return;
+  // A nap that the program has ended delayed nothing, however little it gathered.
+  pipelining_ || !has_more_ ? nap_backoff_.OnSuccess() : nap_backoff_.OnFailure();
 }
 
 void IdlePolicy::OnPreempted(Time now, bool behind) {

@@ -83,6 +83,7 @@ class IdlePolicy {
  private:
   static constexpr Duration kSpin = std::chrono::microseconds(200);
 
+  void OnNapEnded(uint32_t posted);
   void OnPreempted(Time now, bool behind);
   void OnAnswer();
 
