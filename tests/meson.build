@@ -89,10 +89,11 @@ endforeach
 
 executable('hotplug-daemon', 'programs/hotplug_daemon.cc', dependencies: daemon)
 
-# These are preloaded into stock tools.
+# These are preloaded into stock tools, or the daemon.
 foreach name, source : {
   'hold': 'programs/hold.cc',
   'late-event-thread': 'programs/late_event_thread.cc',
+  'slow-interrupt-thread': 'programs/slow_interrupt_thread.cc',
 }
   shared_module(name, source,
     include_directories: root,

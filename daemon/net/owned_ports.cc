@@ -50,9 +50,15 @@ OwnedPorts::OwnedPorts(EventLoop& loop, const datapath::Dpdk& dpdk, datapath::Wo
                        " must share both a DPDK port and an interface, or neither"));
     }
   }
-  const auto is_memif = [](const Entry& entry) { return datapath::IsMemif(entry.port); };
-  if (std::ranges::any_of(entries_, is_memif)) gate_.emplace();
+  if (std::ranges::any_of(entries_, &Entry::is_memif)) gate_.emplace();
   if (!entries_.empty()) OnTick();
+}
+
+// Stopping a memif frees its rings, as the interrupt thread does if the peer stops at that moment.
+// Other drivers may need that thread to stop.
+OwnedPorts::~OwnedPorts() {
+  if (gate_) gate_->Close();
+  entries_.remove_if(std::mem_fn(&Entry::is_memif));
 }
 
 datapath::Link& OwnedPorts::LinkOf(const std::string& netdev) const {
@@ -92,7 +98,7 @@ bool OwnedPorts::PollMemifs() {
   std::vector<Entry*> disconnected;
   bool any_connected = false;
   for (Entry& entry : entries_) {
-    if (!datapath::IsMemif(entry.port)) continue;
+    if (!entry.is_memif()) continue;
     const bool connected = entry.link->port().HasCarrier();
     entry.link->port().SetSuspended(!connected);
     any_connected |= connected;
@@ -102,11 +108,11 @@ bool OwnedPorts::PollMemifs() {
       disconnected.push_back(&entry);
     }
   }
-  if (!any_connected) gate_->Open();
   for (Entry* entry : disconnected) {
     if (datapath::IsMemifServer(entry->port) || Now() < entry->restart_at) continue;
     entry->restart_at = Now() + (entry->link->port().TryRestart() ? kHandshakeTime : kTick);
   }
+  if (!any_connected) gate_->Open();
   return any_connected && !disconnected.empty();
 }
 

@@ -21,6 +21,7 @@ class OwnedPorts {
  public:
   OwnedPorts(EventLoop& loop, const datapath::Dpdk& dpdk, datapath::Workers& workers,
              const config::Settings& settings);
+  ~OwnedPorts();
 
   // Returns the port whose TAP has that name.
   datapath::Link& LinkOf(const std::string& netdev) const;
@@ -33,6 +34,8 @@ class OwnedPorts {
     std::optional<EventLoop::Watch> tap_watch;
     Time restart_at{};
     bool tap_lost = false;
+
+    bool is_memif() const { return datapath::IsMemif(port); }
   };
 
   void ReadTap(Entry& entry);

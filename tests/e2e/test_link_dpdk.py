@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.lab import Host, result_rows, run_tool, serve, start_pair, wait_for
+from tests.harness.lab import Host, preloading, result_rows, run_tool, serve, start_pair, wait_for
 
 
 def test_the_daemon_makes_the_tap_and_makes_it_again(lab):
@@ -60,6 +60,16 @@ def test_a_peer_that_is_killed_in_traffic_can_come_back(lab, role):
         host.until_port_is("up")
     assert "iters in" in run_tool(victim, survivor, "ibv_rc_pingpong -g 1 -c -n 20")
     survivor.stop_daemon()
+
+
+def test_a_daemon_can_stop_while_its_peer_disconnects(lab):
+    client, server = lab.memif_hosts()
+    server.start_daemon()
+    client.start_daemon(prefix=preloading("slow-interrupt-thread"))
+    client.until_port_is("up")
+    server.daemon.kill()
+    client.daemon.popen.terminate()
+    client.daemon.finish()
 
 
 @pytest.mark.parametrize("netdev, port, prefix, message", [
