@@ -8,6 +8,7 @@ namespace {
 using Ring = abi::PayloadRing;
 
 constexpr uint32_t kPage = 4096;
+constexpr uint32_t kNoRoom = UINT32_MAX;
 
 // A program that leaves a message for this long may be polling its buffer and not its CQ. It then
 // gets its messages placed at once, for a while.
@@ -25,13 +26,13 @@ void PayloadQueue::ReadConsumer() {
 }
 
 // An empty ring starts again at the front, so that a quiet program touches few of its pages.
-std::optional<uint32_t> PayloadQueue::FindRoom(uint32_t size) {
+uint32_t PayloadQueue::FindRoom(uint32_t size) {
   if (consumed_ == added_) return 0;
-  if (added_ - consumed_ == Ring::kEntries) return std::nullopt;
+  if (added_ - consumed_ == Ring::kEntries) return kNoRoom;
   const uint32_t oldest = std::min(At(consumed_).offset, Ring::kBytes);
   const bool has_wrapped = next_offset_ <= oldest;
   if (next_offset_ + size <= (has_wrapped ? oldest : Ring::kBytes)) return next_offset_;
-  return !has_wrapped && size <= oldest ? std::optional(0) : std::nullopt;
+  return !has_wrapped && size <= oldest ? 0 : kNoRoom;
 }
 
 bool PayloadQueue::TryAdd(uint64_t address, Bytes payload) {
@@ -39,11 +40,12 @@ bool PayloadQueue::TryAdd(uint64_t address, Bytes payload) {
     return false;
   const auto size = static_cast<uint32_t>(payload.size());
   // The consumer index is in the shim's cache, so it is read only once for each page or so.
-  if ((next_offset_ + size) / kPage != next_offset_ / kPage || added_ % 64 == 0 || !FindRoom(size))
+  uint32_t offset = FindRoom(size);
+  if (offset == kNoRoom || (offset + size) / kPage != offset / kPage || added_ % 64 == 0) {
     ReadConsumer();
-  const std::optional<uint32_t> room = FindRoom(size);
-  if (!room) return false;
-  const uint32_t offset = *room;
+    offset = FindRoom(size);
+    if (offset == kNoRoom) return false;
+  }
   std::ranges::copy(payload, &ring_.bytes[offset]);
   At(added_++) = {.address = address, .offset = offset, .size = size};
   next_offset_ = offset + size;

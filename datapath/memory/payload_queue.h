@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "datapath/memory/process_memory.h"
 #include "datapath/os/event_loop.h"
@@ -30,7 +29,7 @@ class PayloadQueue final : private Timer {
  private:
   using Entry = abi::PayloadRing::Entry;
 
-  std::optional<uint32_t> FindRoom(uint32_t size);
+  uint32_t FindRoom(uint32_t size);
   void PublishAdded(uint64_t completion);
   void PlaceWaiting();
   void ReadConsumer();

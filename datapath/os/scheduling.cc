@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 
 #include <cstdint>
+#include <fstream>
 
 #include <absl/time/time.h>
 
@@ -54,6 +55,10 @@ void PinToCpu(int cpu) {
 void PreemptApplications(int wanted_nice) {
   if (TrySetAttributes({.nice = wanted_nice, .runtime_ns = kShortSliceNs})) return;
   TrySetAttributes({.nice = nice(0), .runtime_ns = kShortSliceNs});
+}
+
+void PreemptOtherSessions(int wanted_nice) {
+  if (getsid(0) == getpid()) std::ofstream("/proc/self/autogroup") << wanted_nice;
 }
 
 void SharpenTimeouts() { prctl(PR_SET_TIMERSLACK, 1); }

@@ -18,11 +18,15 @@ void PinToCpu(int cpu);
 // and for the given niceness if the process may have it.
 void PreemptApplications(int wanted_nice);
 
+// Most distributions schedule each session as a group, and a thread's niceness then counts only
+// within its own (sched(7), "The autogroup feature"). If this process leads a session, this asks
+// for the given niceness for the whole of it.
+void PreemptOtherSessions(int wanted_nice);
+
 // Has the calling thread's timeouts expire on time, and not up to 50 microseconds late.
 void SharpenTimeouts();
 
-// Sleeps until another process changes `word` and wakes its futex, or `timeout` has passed.
-// It returns whether another thread ended the wait.
+// Sleeps until another process wakes the futex of `word`, and returns true, or until `timeout`.
 bool WaitWhile(std::atomic<uint32_t>& word, uint32_t value, Duration timeout);
 
 }  // namespace verbsd::datapath

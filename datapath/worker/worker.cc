@@ -57,7 +57,10 @@ void Worker::Run() {
   pthread_setname_np(pthread_self(), absl::StrCat("verbsd-w", index()).c_str());
   if (options_.cpu) PinToCpu(*options_.cpu);
   // A worker that never sleeps has no wake-up to speed up, and would starve its core's other users.
-  if (options_.idle.may_sleep) PreemptApplications(-20);
+  if (options_.idle.may_sleep) {
+    PreemptApplications(-20);
+    PreemptOtherSessions(-20);
+  }
   SharpenTimeouts();
   rte_thread_register();  // This gives the thread a mempool cache of its own.
 

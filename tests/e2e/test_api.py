@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import gtest
 from tests.harness.checked_traffic import TRANSPORTS, Connection
-from tests.harness.daemon_tools import loopback_host
+from tests.harness.daemon_tools import loopback_host, start_capture
 from tests.harness.lab import Host, run_tool, wait_for
 from tests.harness.rdma_core_suite import run_suite
 
@@ -17,6 +17,19 @@ def test_case(hosts, case):
     host = hosts[0]
     gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
     wait_for(lambda: not host.resources(), "the daemon to release what the program left")
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_the_cases_of_data_and_memory_as_packets(lab, transport):
+    """A case's QPs share a worker, and so use direct transfers, except while a capture runs."""
+    host = loopback_host(lab)
+    device, packets = f"{transport}_lo", lab.dir / "packets"
+    start_capture(host, "capture", device, "--snaplen", "64", "-w", packets)
+    for case in gtest.cases_for(transport):
+        if re.match(r"(Transfer|Queues|LastSend|Memory|Unmapping|ShortMessage)\.", case):
+            command = gtest.command("api-tests", case)
+            gtest.check(host.start_rdma(*command, env={"VERBSD_DEVICES": device}).finish())
+    assert packets.stat().st_size > 100_000
 
 
 @pytest.mark.parametrize("case", [case for case in gtest.cases("api-tests") if "LateEv" in case])

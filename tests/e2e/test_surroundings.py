@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -79,6 +80,16 @@ def test_programs_without_rdma_never_call_the_daemon(lab):
         assert host.run("env", f"LD_PRELOAD={lab.shim}", "bash", "-c", script) == "7\nb\nc\n"
         with pytest.raises(BlockingIOError):
             daemon.accept()
+
+
+@pytest.mark.parametrize("prefix, nice", [(["setsid"], -20), (["setsid", "timeout", 60], 0)])
+def test_the_daemon_raises_the_priority_only_of_a_session_that_it_leads(lab, prefix, nice):
+    host = Host(lab)
+    host.netdev = "lo"
+    host.start_daemon(prefix=prefix)
+    host.start_rdma("ibv_devinfo").finish()
+    group = Path(f"/proc/{host.report('status')['pid']}/autogroup")
+    assert group.read_text().endswith(f" nice {nice}\n")
 
 
 def test_more_spinning_programs_than_cores_all_finish(lab):

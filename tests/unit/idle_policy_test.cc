@@ -63,6 +63,29 @@ TEST(IdlePolicy, StaysForTheAnswerToALoneRequestAndNowAndThenChecksThatItIsAlone
   EXPECT_EQ(StepsAfterPosts(1)[Step::kSpin], 0);
 }
 
+// Each answer comes before the next post, as for a lone request, but others are waiting.
+TEST(IdlePolicy, NeverStaysOnTheCoreOfAProgramThatIsBehind) {
+  IdlePolicy policy({});
+  for (Time now{}; now < Time(100ms); now += 1ms) {
+    policy.OnBurst(now, true, {.preempted = true, .behind = true, .posted = 1});
+    ASSERT_EQ(policy.OnIdle(now, true), Step::kNap);
+    policy.OnHandedBack();
+    policy.OnBurst(now, true, {.posted = 1, .arrivals = 1});
+  }
+}
+
+TEST(IdlePolicy, AProgramThatHandsTheCoreBackGetsNoNapUntilItHasNews) {
+  IdlePolicy policy({});
+  const Time now{};
+  policy.OnBurst(now, true, {.preempted = true, .behind = true, .posted = 1});
+  ASSERT_EQ(policy.OnIdle(now, true), Step::kNap);
+  policy.OnHandedBack();
+  policy.OnBurst(now, true, {.posted = 15});
+  EXPECT_EQ(policy.OnIdle(now, true), Step::kSleep);
+  policy.OnBurst(now, true, {.arrivals = 16});
+  EXPECT_EQ(policy.OnIdle(now, true), Step::kNap);
+}
+
 TEST(IdlePolicy, ABusyWorkerGivesWayToCompletionsThatAreManyOrOld) {
   IdlePolicy policy({});
   policy.OnBurst(Time(0ms), true, {.arrivals = 1});
