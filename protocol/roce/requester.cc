@@ -53,6 +53,8 @@ void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
   now_ = now;
   if (in_flight() == 0) ack_timer_start_ = now;
   if (share_used() == 0) stall_timer_start_ = now;
+  // A probe or a retransmission on the leg may have failed.
+  if (!idle() && wqes_.front().request.status != IBV_WC_SUCCESS) CompleteFinished();
   uint32_t sent = 0;
   if (rnr_until_ == kNever && NextWqe() != nullptr) {
     PacketWriter writer = qp_.OpenPath();
@@ -64,8 +66,9 @@ void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
       }
       const uint32_t count = Issue(writer, *wqe, budget - sent);
       // Only a WQE that is local or has failed can finish without a response.
-      if (count == 0 || wqe->request.is_local() || wqe->request.status != IBV_WC_SUCCESS)
+      if (count == 0 || wqe->request.is_local() || wqe->request.status != IBV_WC_SUCCESS) {
         CompleteFinished();
+      }
       if (count == 0) break;
       sent += count;
     }
@@ -177,8 +180,9 @@ void Requester::Retransmit(const bulk::Sender::LostRange& lost) {
   const wire::Psn psn = wire::RestorePsn(lost.psn, unacked_);
   if (psn < unacked_ || psn >= unsent_) return;
   Wqe& wqe = WqeAt(psn);
-  if (wqe.request.status == IBV_WC_SUCCESS)
+  if (wqe.request.status == IBV_WC_SUCCESS) {
     Send(qp_.OpenPath(), wqe, psn, lost.count, leg_.sender());
+  }
 }
 
 uint32_t Requester::SendReadOrAtomic(PacketWriter& writer, Wqe& wqe, wire::Psn psn,
@@ -340,7 +344,7 @@ void Requester::OnReadOrAtomicResponse(const wire::Packet& packet) {
 }
 
 // The responses to several READs share a flush, whose tag says which of them has failed.
-void Requester::EndReceiveBatch() {
+[[gnu::noinline]] void Requester::EndReceiveBatch() {
   if (!std::exchange(unflushed_, false)) return;
   const std::optional<uint32_t> failed = qp_.domain().memory.Flush().failed_tag;
   auto next = finished_.begin();
@@ -422,8 +426,9 @@ void Requester::Probe() {
   timed_since_ = kNever;
   if (probes_ < UINT8_MAX) ++probes_;
   const auto retransmit = [this](Wqe& wqe, wire::Psn psn) {
-    if (wqe.request.status != IBV_WC_SUCCESS || Send(qp_.OpenPath(), wqe, psn, 1, nullptr) == 0)
+    if (wqe.request.status != IBV_WC_SUCCESS || Send(qp_.OpenPath(), wqe, psn, 1, nullptr) == 0) {
       return;
+    }
     qp_.Count(PortCounter::kRetransmittedPkts);
   };
   retransmit(WqeAt(unacked_), unacked_);
@@ -432,7 +437,7 @@ void Requester::Probe() {
 }
 
 // Timeouts, PSN sequence error NAKs and implied NAKs share one retry counter (IBTA 9.9.2.1.1).
-void Requester::Retry() {
+[[gnu::noinline]] void Requester::Retry() {
   loss_window_.OnLoss();
   round_trip_.OnLoss();
   if (retries_++ < qp_.attributes().retry_cnt) return RewindToUnacked();
@@ -450,7 +455,7 @@ void Requester::RewindToUnacked() {
   UpdateShare();
 }
 
-void Requester::FailOldest(ibv_wc_status status, const char* why) {
+[[gnu::noinline]] void Requester::FailOldest(ibv_wc_status status, const char* why) {
   EndReceiveBatch();
   if (idle()) return;
   qp_.Reject(wqes_.front().request, status, why);

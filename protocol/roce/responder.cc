@@ -221,7 +221,7 @@ Failure<RequestFault> Responder::CheckAccess(const wire::Packet& packet, unsigne
 }
 
 // A NAK acknowledges all earlier PSNs (IBTA 9.7.4.1), so it names the first packet not in memory.
-void Responder::FailRequest(RequestFault fault) {
+[[gnu::noinline]] void Responder::FailRequest(RequestFault fault) {
   const auto earlier_fault = reassembler_.Flush();
   fault_ = earlier_fault ? *earlier_fault : fault;
   fault_->CountIn(qp_);
@@ -246,11 +246,7 @@ uint32_t Responder::Transmit(uint32_t budget) {
   bool skipped = false;
   size_t answered = 0;
   for (Resource& resource : resources_) {
-    // While the peer places half of its responses and asks again, the other half is being sent.
-    if (resource.pending && answered++ == resources_.capacity() / 2) {
-      qp_.owner().Wake();
-      return sent;
-    }
+    const uint32_t sent_before = sent;
     while (resource.pending && resource.start < expected_) {
       if (sent == budget) return sent;
       bulk::Sender* leg = resource.on_leg ? leg_.sender() : nullptr;
@@ -261,8 +257,14 @@ uint32_t Responder::Transmit(uint32_t budget) {
       const uint32_t quota =
           leg != nullptr ? std::min(budget - sent, leg->SendQuota()) : budget - sent;
       if (quota == 0) return sent;
+      // While the peer places half of its responses and asks again, the other half is being sent.
+      if (answered == resources_.capacity() / 2) {
+        qp_.owner().Wake();
+        return sent;
+      }
       sent += Respond(resource, quota, leg);
     }
+    answered += sent != sent_before;
   }
   responding_ = skipped;
   SendAcknowledgement();

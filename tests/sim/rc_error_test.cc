@@ -115,6 +115,27 @@ TEST_F(ConnectedRcError, ARetransmissionChecksItsKeyAgain) {
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_LOC_PROT_ERR));
 }
 
+TEST_F(ConnectedRcError, AProbeThatFailsCompletesItsRequestWithoutATimeout) {
+  Lose(host_a, kPsn);
+  Post(Operation::kWrite, 8);
+  network.RunFor(5us);
+  host_a.keys.RemoveRegion(Host::kKey);
+  Run();
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_LOC_PROT_ERR));
+  EXPECT_EQ(host_a.counters[PortCounter::kLocalAckTimeoutErr], 0);
+}
+
+TEST_F(RcError, AReadThatFailsIsReportedHoweverManyWaitBehindIt) {
+  host_b.memory.unmapped_from = Memory::kBase;
+  Connect(a, b, {.rd_atomic = 16});
+  host_b.Deschedule(100us);
+  for (int i = 0; i < 16; ++i) Post(Operation::kRead, 8);
+  network.RunFor(1ms);
+  ASSERT_EQ(a.sent.size(), 16);
+  EXPECT_EQ(a.sent[0].status, IBV_WC_REM_ACCESS_ERR);
+  ExpectResponderFailed(IBV_EVENT_QP_ACCESS_ERR);
+}
+
 TEST_F(ConnectedRcError, AStaleDuplicateReadDoesNotFailTheResponder) {
   Post(Operation::kRead, 8);
   Run();
