@@ -117,7 +117,10 @@ void Connection::FailConnection(const char* why, bool timed_out) {
 // Graceful teardown sends all outstanding data and then half-closes (RFC 5041 6.2.1).
 void Connection::CloseWhenDrained(Time now) {
   close_deadline_ = std::min(close_deadline_, now + options_.timeout);
-  if (requester_.is_idle() && !responder_.owes_responses() && writer_.is_flushed()) Shutdown();
+  if (requester_.is_idle() && !qp_.has_partial_transfer() && !responder_.owes_responses() &&
+      writer_.is_flushed()) {
+    Shutdown();
+  }
 }
 
 void Connection::Shutdown() {

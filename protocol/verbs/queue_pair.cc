@@ -52,7 +52,7 @@ uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
   const uint32_t sent = SendPackets(now, budget);
   if (std::exchange(gate_, Gate::kOpen) == Gate::kShut && !has_sends_in_progress()) owner().Wake();
   // SQD has drained once the messages in progress have completed (IBTA 10.3.1.5).
-  if (attributes_.sq_draining && !has_sends_in_progress()) {
+  if (attributes_.sq_draining && !has_sends_in_progress() && !has_partial_transfer()) {
     attributes_.sq_draining = 0;
     if (attributes_.en_sqd_async_notify) owner().OnEvent(IBV_EVENT_SQ_DRAINED);
   }
@@ -117,7 +117,7 @@ void QueuePair::Reset() {
   cq_overflowed_ = false;
 }
 
-void QueuePair::Fail(ibv_wc_status receive_status) {
+[[gnu::noinline]] void QueuePair::Fail(ibv_wc_status receive_status) {
   if (state() == IBV_QPS_ERR) return;
   SetState(IBV_QPS_ERR);
   if (holds_receive_) CompleteReceive({.status = receive_status, .opcode = IBV_WC_RECV}, false);
@@ -132,7 +132,7 @@ void QueuePair::FlushEverything() {
 
 // Completes WRs with a flush error (IBTA C10-42), and returns how many. The limit keeps an
 // application that goes on posting from monopolising the worker.
-uint32_t QueuePair::FlushQueues(uint32_t limit) {
+[[gnu::noinline]] uint32_t QueuePair::FlushQueues(uint32_t limit) {
   VERBSD_ASSERT(state() == IBV_QPS_ERR || state() == IBV_QPS_SQE);
   uint32_t left = limit;
   for (SendRequest request; left > 0 && parts_.send_queue.Peek(request); --left) {
@@ -154,14 +154,16 @@ void QueuePair::TakeSend(SendRequest& peeked) {
 }
 
 bool QueuePair::FetchSend(SendRequest& out) {
-  if (state() != IBV_QPS_RTS || gate_ >= Gate::kShut || !parts_.send_queue.Peek(out)) return false;
+  const bool may_start =
+      state() == IBV_QPS_RTS || (state() == IBV_QPS_SQD && has_partial_transfer());
+  if (!may_start || gate_ >= Gate::kShut || !parts_.send_queue.Peek(out)) return false;
   TakeSend(out);
   if (gate_ == Gate::kOneRequest) gate_ = Gate::kShut;
   if (out.status != IBV_WC_SUCCESS) owner().OnFailure(out.status, "a work request is malformed");
   return true;
 }
 
-void QueuePair::ExecuteLocal(SendRequest& request) {
+[[gnu::noinline]] void QueuePair::ExecuteLocal(SendRequest& request) {
   KeyTable& keys = domain().keys;
   const auto failure = request.operation == Operation::kBindWindow
                            ? keys.Bind(accessor(), request.bind)

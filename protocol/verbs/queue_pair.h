@@ -67,6 +67,8 @@ class QueuePair {
   virtual void OnTimer(Time /*now*/) {}
 
   virtual bool has_sends_in_progress() const = 0;
+  // Such a WR has begun, so a QP that drains must finish it, which it does as packets.
+  bool has_partial_transfer() const { return direct_offset_ != 0; }
 
   // Implements ibv_query_qp. RC reports its current PSNs.
   virtual ibv_qp_attr Query() const { return attributes_; }

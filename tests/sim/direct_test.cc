@@ -84,6 +84,33 @@ TEST_F(Direct, OnlyTheSendThatFindsNoReceiveBecomesPackets) {
   EXPECT_THAT(OpcodesFrom(host_a), testing::Each(Opcode::kSendOnly));
 }
 
+TEST_F(Direct, SqdFinishesAMessageThatIsHalfCopied) {
+  Post(Operation::kWrite, 300'000);
+  Post(Operation::kWrite, 8, 300'000);
+  network.RunFor(2us);
+  a.Modify({.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1},
+           IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY);
+  ASSERT_TRUE(network.RunUntil([&] { return !a.events.empty(); }));
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS));
+  EXPECT_TRUE(Copied(0, 300'000));
+}
+
+TEST(DirectOnIwarp, ACloseFinishesAMessageThatIsHalfCopied) {
+  Network network(1);
+  Host a(network, kAddressA), b(network, kAddressB);
+  IwarpPair pair(a, b);
+  pair.Connect();
+  network.RunFor(1s);
+  Pair(pair.a, pair.b);
+  pair.a.PostRdma(Operation::kWrite, 300'000, IBV_SEND_SIGNALED);
+  network.RunFor(2us);
+  pair.a.qp.Close();
+  network.RunFor(5s);
+  EXPECT_THAT(Statuses(pair.a.sent), ElementsAre(IBV_WC_SUCCESS));
+  EXPECT_TRUE(
+      std::ranges::equal(a.memory.At(Memory::kBase, 300'000), b.memory.At(Memory::kBase, 300'000)));
+}
+
 TEST_F(Direct, ABadKeyIsReportedAsOnTheWire) {
   Post(Operation::kWrite, 8, 0, Host::kBadKey);
   Run();
