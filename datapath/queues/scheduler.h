@@ -25,6 +25,7 @@ class Scheduler {
 
   // Polls the context's doorbells until the next sleep, which spares its shim the eventfd write.
   void StartPolling(Context& context);
+  bool is_polling_any() const { return polled_count_ != 0; }
   bool is_polling_all() const { return polled_count_ == context_count_; }
   // Both schedule the QPs whose doorbells have rung, and return whether there were any.
   bool PollDoorbells();

@@ -180,8 +180,9 @@ void Worker::BeginPause() {
 void Worker::EndPause() {
   if (--pause_depth_ > 0) return;
   parts_.FinishBurst();
-  const bool left_work = parts_.scheduler.has_runnable_qps() || stopping_ ||
-                         !parts_.interfaces.TryFinishTransmit() ||
+  // A shim that has been told that the worker is polling will not wake it.
+  const bool left_work = parts_.scheduler.has_runnable_qps() || parts_.scheduler.is_polling_any() ||
+                         stopping_ || !parts_.interfaces.TryFinishTransmit() ||
                          parts_.loop.timers().NextExpiry() < asleep_until_;
   pause_wanted_.store(false);
   pauses_ended_.fetch_add(1);

@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "tests/harness/api/fixture.h"
 
 // A worker copies a WRITE between its own QPs directly, with access checks of its own.
@@ -36,6 +38,20 @@ TEST_F(DirectWrite, EachKeyMustBeOfItsQpsPd) {
   EXPECT_EQ(Write(local, foreign), denied());
   Connect();
   EXPECT_EQ(Write(foreign, remote), IBV_WC_LOC_PROT_ERR);
+}
+
+// Destroying a QP gives it a last turn, on the control thread, while its worker may be asleep.
+TEST_F(DirectWrite, IsSentAfterAnotherQpHasHadItsLastTurn) {
+  Connect({.timeout = 0});
+  const Endpoint unanswered = a;
+  if (!is_iwarp()) {
+    ASSERT_EQ(MoveTo(b, IBV_QPS_RESET), 0);
+  }
+  ASSERT_EQ(Post(unanswered, {.opcode = IBV_WR_SEND}, {}), 0);
+  Connect();
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  ASSERT_EQ(ibv_destroy_qp(unanswered.qp), 0);
+  EXPECT_EQ(Write(local, remote), IBV_WC_SUCCESS);
 }
 
 // An iWARP QP has no access flags.

@@ -107,7 +107,7 @@ void Verbs::MoveToRts(const Endpoint& end, uint32_t remote_qp, const Options& op
                          .max_dest_rd_atomic = 4,
                          .min_rnr_timer = 12,
                          .port_num = 1,
-                         .timeout = 14,
+                         .timeout = options.timeout,
                          .retry_cnt = 7,
                          .rnr_retry = options.rnr_retry};
   EXPECT_EQ(ibv_modify_qp(end.qp, &attributes,

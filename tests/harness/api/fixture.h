@@ -56,6 +56,7 @@ struct Options {
   ibv_srq* srq = nullptr;
   uint32_t depth = 64;
   uint64_t send_ops_flags = 0;  // ibv_qp_create_send_ops_flags
+  uint8_t timeout = 14;
   uint8_t rnr_retry = 7;
   ibv_mtu mtu = IBV_MTU_1024;
 };
