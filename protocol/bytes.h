@@ -18,6 +18,11 @@ struct Pieces {
   std::span<const Bytes> rest;
 
   size_t size() const { return first.size() * (1 + rest.size()); }
+  // Returns the bytes from an offset to the end of its piece.
+  Bytes From(size_t offset) const {
+    const size_t piece = offset / first.size();
+    return (piece == 0 ? first : rest[piece - 1]).subspan(offset % first.size());
+  }
 };
 
 template <typename T>

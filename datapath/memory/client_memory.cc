@@ -89,7 +89,8 @@ void ClientMemory::Write(const verbs::Location& to, const Pieces& data,
     WriteStaged();
     if (failed_tag_ || payloads_.TryAdd(to.address, data.first)) return;
   }
-  payloads_.PlaceAll();
+  if (!payloads_.PlaceAll() && !failed_tag_) failed_tag_ = options.tag;
+  payloads_.Amend(to.address, data);
   ForgetReadAhead();
   message_written_ |= options.ends_message;
   if (extent.shared == nullptr) return Stage(to, data, options);

@@ -22,7 +22,10 @@ void PayloadQueue::ReadConsumer() {
   if (consumer - consumed_ > published_ - consumed_) return;
   if (consumer - consumed_ > placed_ - consumed_) placed_ = consumer;
   consumed_ = consumer;
-  if (consumed_ == placed_) failed_ = false;
+  if (consumed_ != placed_) return;
+  failed_ = false;
+  contested_ = {};
+  ring_.placed_by_worker.store(placed_, std::memory_order_release);  // A stale index would wrap.
 }
 
 // An empty ring starts again at the front, so that a quiet program touches few of its pages.
@@ -36,8 +39,9 @@ uint32_t PayloadQueue::FindRoom(uint32_t size) {
 }
 
 bool PayloadQueue::TryAdd(uint64_t address, Bytes payload) {
-  if (payload.empty() || payload.size() > Ring::kMaxPayload || loop_.now() < suspended_until_)
+  if (payload.empty() || payload.size() > Ring::kMaxPayload || loop_.now() < suspended_until_) {
     return false;
+  }
   const auto size = static_cast<uint32_t>(payload.size());
   // The consumer index is in the shim's cache, so it is read only once for each page or so.
   uint32_t offset = FindRoom(size);
@@ -61,24 +65,54 @@ void PayloadQueue::PublishAdded(uint64_t completion) {
   ring_.producer.store(published_, std::memory_order_release);
 }
 
-// The shim reports a failure, so an entry that fails here is left for it.
-void PayloadQueue::PlaceWaiting() {
-  Publish(0);
+void PayloadQueue::ForgetCompletions() {
+  for (uint32_t i = consumed_; i != published_; ++i) At(i).completion = Ring::kNoCompletion;
+}
+
+MutableBytes PayloadQueue::PayloadOf(const Entry& entry) {
+  const uint32_t offset = std::min(entry.offset, Ring::kBytes);
+  return MutableBytes(ring_.bytes)
+      .subspan(offset, std::min({entry.size, Ring::kMaxPayload, Ring::kBytes - offset}));
+}
+
+// The shim reports the failure of an entry that has a completion, so that entry is left for it.
+bool PayloadQueue::PlaceWaiting() {
+  const uint32_t unpublished = added_ - published_;
+  Publish(Ring::kNoCompletion);
   ReadConsumer();
-  if (placed_ == added_) return;
+  if (placed_ == added_) return true;
   ring_.worker_is_placing.store(1);
   ReadConsumer();
+  bool unreported = false;
   for (; placed_ != added_; ++placed_) {
     const Entry entry = At(placed_);
-    const uint32_t offset = std::min(entry.offset, Ring::kBytes);
-    const Bytes payload =
-        Bytes(ring_.bytes)
-            .subspan(offset, std::min({entry.size, Ring::kMaxPayload, Ring::kBytes - offset}));
+    const Bytes payload = PayloadOf(entry);
     const ProcessMemory::Range range{entry.address, payload.size()};
-    failed_ |= process_.Write(payload, {&range, 1}, {}) != payload.size();
+    const bool failed = process_.Write(payload, {&range, 1}, {}) != payload.size();
+    failed_ |= failed;
+    unreported |= failed && added_ - placed_ <= unpublished;
     if (!failed_) ring_.placed_by_worker.store(placed_ + 1);
+    contested_ = {std::min(contested_.begin, range.address),
+                  std::max(contested_.end, range.address + range.size)};
   }
   ring_.worker_is_placing.store(0);
+  return !unreported;
+}
+
+void PayloadQueue::AmendPayloads(uint64_t address, const Pieces& data) {
+  ReadConsumer();
+  for (uint32_t i = consumed_; i != placed_; ++i) {
+    const Entry entry = At(i);
+    const MutableBytes payload = PayloadOf(entry);
+    const uint64_t begin = std::max(address, entry.address);
+    const uint64_t end = std::min(address + data.size(), entry.address + payload.size());
+    for (uint64_t at = begin, size = 0; at < end; at += size) {
+      const Bytes part = data.From(at - address);
+      size = std::min<uint64_t>(part.size(), end - at);
+      std::memmove(&payload[at - entry.address], part.data(), size);
+    }
+    if (begin < end) ring_.amendments.fetch_add(1);
+  }
 }
 
 void PayloadQueue::OnExpiry(Time now) {

@@ -21,9 +21,15 @@ class PayloadQueue final : private Timer {
   void Publish(uint64_t completion) {
     if (published_ != added_) PublishAdded(completion);
   }
-  // Places what the shim has not placed yet.
-  void PlaceAll() {
-    if (placed_ != added_) PlaceWaiting();
+  // Call this when completions move. A message that then fails to be placed goes unreported.
+  void ForgetCompletions();
+  // Places what the shim has not placed yet. Returns false if an unpublished payload has failed.
+  bool PlaceAll() { return placed_ == added_ || PlaceWaiting(); }
+  // Call this after PlaceAll, and before writing the data to the program's memory.
+  void Amend(uint64_t address, const Pieces& data) {
+    if (address < contested_.end && contested_.begin < address + data.size()) {
+      AmendPayloads(address, data);
+    }
   }
 
  private:
@@ -31,7 +37,9 @@ class PayloadQueue final : private Timer {
 
   uint32_t FindRoom(uint32_t size);
   void PublishAdded(uint64_t completion);
-  void PlaceWaiting();
+  bool PlaceWaiting();
+  void AmendPayloads(uint64_t address, const Pieces& data);
+  MutableBytes PayloadOf(const Entry& entry);
   void ReadConsumer();
   void OnExpiry(Time now) override;
   Entry& At(uint32_t index) { return ring_.entries[index % ring_.entries.size()]; }
@@ -47,6 +55,11 @@ class PayloadQueue final : private Timer {
   uint32_t next_offset_ = 0;
   uint32_t added_at_last_expiry_ = 0;
   bool failed_ = false;  // An entry before `placed_` could not be placed, and awaits the shim.
+  // This spans the buffers that the worker has filled, and that the shim may yet fill again.
+  struct Span {
+    uint64_t begin = UINT64_MAX;
+    uint64_t end = 0;
+  } contested_;
   Time suspended_until_{};
 };
 

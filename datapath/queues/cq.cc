@@ -113,6 +113,7 @@ void Cq::Resize(uint32_t entries) {
   ring.header().producer.store(unpolled);
   ring.header().notify.store(ring_.header().notify.load());
 
+  context_.memory().payloads().ForgetCompletions();
   layout_ = layout;
   block_ = std::move(block);
   ring_ = ring;

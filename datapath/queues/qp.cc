@@ -97,6 +97,8 @@ void Qp::AfterActivity() {
     state_machine_->Fail();
     OnEvent(IBV_EVENT_QP_FATAL);
   }
+  // A message whose completion was lost must still be placed before the program frees its buffer.
+  context_.memory().payloads().Publish(abi::PayloadRing::kNoCompletion);
   context_.ReportRemoteWrites();
   context_.loop().timers().ArmBy(*this, state_machine_->deadline());
 }

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "tests/harness/api/fixture.h"
 
@@ -92,6 +93,16 @@ TEST_F(ShortMessage, IsInPlaceOnceItsRegionIsDeregisteredAndIsNotWrittenAgain) {
   EXPECT_EQ(inbox.copy(0, kSize), local.copy(0, kSize));
   std::ranges::fill(inbox.bytes, 0);
   EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+  EXPECT_THAT(inbox.bytes, Each(0));
+}
+
+TEST_F(ShortMessage, WhoseCompletionOverranItsCqIsNotWrittenAfterDeregistration) {
+  Connect({}, {.cq = ibv_create_cq(context, 1, nullptr, nullptr, 0)});
+  for (int i = 0; i <= b.cq->cqe; ++i) PostPair();
+  ASSERT_EQ(NextEvent(), IBV_EVENT_CQ_ERR);
+  ASSERT_EQ(ibv_dereg_mr(inbox.mr), 0);
+  std::ranges::fill(inbox.bytes, 0);
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
   EXPECT_THAT(inbox.bytes, Each(0));
 }
 

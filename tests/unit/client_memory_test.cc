@@ -174,6 +174,29 @@ TEST_F(ShortMessages, NeedNoCallUntilAnotherAccessFollows) {
   EXPECT_EQ(payloads->placed_by_worker, 2);
 }
 
+TEST_F(ShortMessages, ThatTheShimMayStillCopyTakeInALaterWrite) {
+  Receive(0, 8);
+  memory.Write(At(6), {Bytes(data).subspan(100, 4)}, {});
+  EXPECT_FALSE(memory.Flush().failed());
+  EXPECT_EQ(pages[6], data[100]);
+  EXPECT_TRUE(std::ranges::equal(Bytes(payloads->bytes).first(8), Bytes(pages, 8)));
+  EXPECT_EQ(payloads->amendments, 1);
+}
+
+TEST_F(ShortMessages, FailIfTheirFirstPartDoes) {
+  memory.Write(At(3 * kPage), {data}, {.tag = 7, .is_whole_receive = true});
+  memory.Write(At(0), {Bytes(pages + kPage, 2048)}, {.tag = 7, .is_whole_receive = true});
+  EXPECT_EQ(memory.Flush().failed_tag, 7);
+}
+
+TEST_F(ShortMessages, KeepTheWorkersIndexCurrentThoughTheShimPlacesThemAll) {
+  for (uint32_t i = 1; i <= 1000; ++i) {
+    Receive(0, 8);
+    payloads->consumer = i;
+  }
+  EXPECT_GT(payloads->placed_by_worker, 900);
+}
+
 TEST_F(ShortMessages, NeverOverwriteOnesThatTheShimHasNotPlaced) {
   for (uint32_t i = 0; i < 5000; ++i) {
     data[0] = static_cast<uint8_t>(i);

@@ -16,14 +16,18 @@ namespace verbsd::abi {
 // leaves them for long. It cannot wait for the shim, so both may place a message, which is harmless
 // until the program has the completion. The shim therefore does wait for the worker: each stores
 // its own word first, and then reads the other's.
+//
+// A late copy by the shim must not undo a later write to the same buffer. The worker therefore
+// makes that write to the payload too, and adds to `amendments`, which has the shim copy again.
 struct PayloadRing {
   static constexpr uint32_t kEntries = 1024;
   static constexpr uint32_t kBytes = 96 << 10;
   static constexpr uint32_t kMaxPayload = 1024;
+  static constexpr uint64_t kNoCompletion = 0;
 
   struct Entry {
     uint64_t address;
-    uint64_t completion;  // Where in the arena the message's CompletionEntry is, or 0.
+    uint64_t completion;  // Where in the arena the message's CompletionEntry is.
     uint32_t offset;      // Where in `bytes` the payload is.
     uint32_t size;
   };
@@ -32,6 +36,7 @@ struct PayloadRing {
   alignas(kCacheLine) std::atomic<uint32_t> producer;
   std::atomic<uint32_t> placed_by_worker;
   std::atomic<uint32_t> worker_is_placing;
+  std::atomic<uint32_t> amendments;
   alignas(kCacheLine) std::atomic<uint32_t> consumer;
   alignas(kCacheLine) std::array<Entry, kEntries> entries;
   std::array<uint8_t, kBytes> bytes;

@@ -16,17 +16,20 @@ bool IsIn(const abi::PayloadRing::Entry& entry, abi::PageRange pages) {
 }  // namespace
 
 void Placer::PlaceWaiting(abi::PageRange lost) {
-  // A signal handler that unmaps memory or cleans up must not wait for the call that it
-  // interrupted.
+  // A signal handler that cleans up must not wait for the call that it interrupted.
   [[gnu::tls_model("initial-exec")]] static constinit thread_local bool placing = false;
   if (std::exchange(placing, true)) return;
   const int saved_errno = errno;
   lock_.lock();
+  uint32_t amendments = ring_->amendments.load();
+  const uint32_t helped = ring_->placed_by_worker.load();
   const uint32_t end = ring_->producer.load();
-  uint32_t next = placed_.load(std::memory_order_relaxed);
-  if (const uint32_t helped = ring_->placed_by_worker.load(); helped - next <= end - next)
-    next = helped;
-  while (next != end) next += PlaceAdjacent(next, end, lost);
+  uint32_t first = placed_.load(std::memory_order_relaxed);
+  if (helped - first <= end - first) first = helped;
+  // The exchange stores nothing new. It orders the copies before the check, and reloads the count.
+  do {
+    for (uint32_t next = first; next != end;) next += PlaceAdjacent(next, end, lost);
+  } while (!ring_->amendments.compare_exchange_strong(amendments, amendments));
 
   ring_->consumer.store(end);
   while (ring_->worker_is_placing.load() != 0 && !connection_.CheckLost()) sched_yield();
@@ -36,8 +39,7 @@ void Placer::PlaceWaiting(abi::PageRange lost) {
   placing = false;
 }
 
-// Places entries whose payloads lie side by side in the ring, and returns how many it has dealt
-// with.
+// Places entries whose payloads lie side by side in the ring. Returns how many it has dealt with.
 uint32_t Placer::PlaceAdjacent(uint32_t first, uint32_t end, abi::PageRange lost) {
   std::array<iovec, 128> buffers;
   uint32_t count = 0;
@@ -72,7 +74,10 @@ void Placer::Fail(const Entry& entry) {
     return RawSyscall(call, arena_.get(), reinterpret_cast<long>(&completion), sizeof completion,
                       entry.completion) > 0;
   };
-  if (entry.completion == 0 || !access(SYS_pread64) || completion.opcode != IBV_WC_RECV) return;
+  if (entry.completion == abi::PayloadRing::kNoCompletion || !access(SYS_pread64) ||
+      completion.opcode != IBV_WC_RECV) {
+    return;
+  }
   completion.status = IBV_WC_LOC_PROT_ERR;
   access(SYS_pwrite64);
   ReplyMessage reply;
