@@ -239,8 +239,9 @@ void RocePort::DeliverMulticast(const wire::Datagram& datagram, const wire::Pack
   }
   const auto members = members_.find(group);
   if (!wanted || members == members_.end()) return;
-  for (RoceQp* qp : members->second)
+  for (RoceQp* qp : members->second) {
     demux_.BatchFor(*qp).Receive(datagram, datagram.payload, packet);
+  }
 }
 
 Drop RocePort::DeliverMad(const wire::Flow& flow, const wire::Packet& packet) {

@@ -209,8 +209,9 @@ void RcQp::AcknowledgeBeforeReply(Time now, size_t reply_size) {
 uint32_t RcQp::SendRequests(Time now, uint32_t budget) {
   // The peer's program expects its send to complete before the receive of the reply does.
   const verbs::SendRequest* reply = ack_hold_.is_holding() ? requester_.NextRequest() : nullptr;
-  if (reply != nullptr && reply->consumes_receive())
+  if (reply != nullptr && reply->consumes_receive()) {
     AcknowledgeBeforeReply(now, SizeAsOnePacket(*reply));
+  }
   const uint32_t sent = requester_.Transmit(now, budget);
   if (sent == 0) return 0;
   // The ACK is shorter than the reply, so in this order a link can send both as one burst.

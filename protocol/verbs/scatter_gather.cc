@@ -15,8 +15,9 @@ std::optional<Location> Translate(const Domain& domain, const ibv_sge& sge, uint
   return location;
 }
 
-ibv_wc_status ScatterEach(const Domain& domain, std::span<const ibv_sge> sges, uint64_t offset,
-                          const Pieces& data, WriteOptions options) {
+[[gnu::noinline]] ibv_wc_status ScatterEach(const Domain& domain, std::span<const ibv_sge> sges,
+                                            uint64_t offset, const Pieces& data,
+                                            WriteOptions options) {
   ibv_wc_status status = Scatter(domain, sges, offset, {data.first}, options);
   for (const Bytes piece : data.rest) {
     offset += piece.size();

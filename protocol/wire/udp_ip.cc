@@ -28,8 +28,9 @@ Drop ParseIpv4(Bytes in, uint8_t protocol, Datagram& out) {
     return PortCounter::kDropBadIpHeader;
   }
   if (ip.protocol != protocol) return PortCounter::kDropNotRoce;
-  if (ip.total_length > in.size() || ip.total_length < sizeof ip)
+  if (ip.total_length > in.size() || ip.total_length < sizeof ip) {
     return PortCounter::kDropTruncated;
+  }
   out.flow = {.source = IpAddress::FromV4(ip.source),
               .destination = IpAddress::FromV4(ip.destination),
               .traffic_class = ip.type_of_service,

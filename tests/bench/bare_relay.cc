@@ -4,9 +4,9 @@
 // Usage: bench-bare-relay first|second WAY OWN_ADDRESS PEER_ADDRESS
 //
 // Each WAY adds to the one before it:
-//   sleep   The program rings the daemon and spins on memory. The daemon sleeps whenever it is
-//   idle. stay    After sending, the daemon spins on its socket for the answer. copy    The daemon
-//   reaches the program's buffers through /proc/PID/mem, and sends an ACK behind
+//   sleep   The program rings the daemon and spins on memory. The daemon sleeps when idle.
+//   stay    After sending, the daemon spins on its socket for the answer.
+//   copy    The daemon reaches the program's buffers through /proc/PID/mem, and sends an ACK behind
 //           each message, as RC must without shared pages.
 //   events  The program sleeps on a pipe for the send completion, and on another for the receive.
 // The first prints the median of half a round trip, in microseconds.

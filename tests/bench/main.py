@@ -93,7 +93,8 @@ def main():
         json.dumps({"rows": figures, "comparisons": verdicts}, indent=1) + "\n")
     if bounded := [verdict for verdict in verdicts if verdict["margin"] is not None]:
         plot(bounded, options.output / "bench.svg")
-        print(f"{sum(verdict['margin'] >= 1 for verdict in bounded)} of {len(bounded)} targets hold")
+        held = sum(verdict["margin"] >= 1 for verdict in bounded)
+        print(f"{held} of {len(bounded)} targets hold")
 
 
 if __name__ == "__main__":

@@ -180,7 +180,7 @@ def test_a_shim_and_a_daemon_of_different_versions_say_so(lab):
             with contextlib.suppress(TimeoutError), newer.accept()[0] as connection:
                 if connection.recv(4096):
                     connection.send(struct.pack("I", 99))
-    assert "the daemon has ABI version 99 and the shim has 2" in program.finish(None)
+    assert f"the daemon has ABI version 99 and the shim has {ABI_VERSION}" in program.finish(None)
 
 
 def test_bad_requests_get_an_errno_and_a_counter(own_hosts):

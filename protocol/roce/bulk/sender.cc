@@ -78,8 +78,9 @@ uint32_t Sender::Encapsulate(wire::Packet& packet, size_t payload_size, uint32_t
 
   if (is_new) {
     packet.beth = {0, wire::WirePsn(next())};
-    if (sent_.reserve() < count)
+    if (sent_.reserve() < count) {
       sent_.set_capacity(std::max<size_t>(2 * (sent_.size() + count), 16));
+    }
     for (uint32_t i = 0; i < count; ++i) {
       sent_.push_back(
           {NextTimestamp(), (packet.psn + i) & wire::kPsnMask, packet.is(wire::kResponse)});

@@ -231,8 +231,9 @@ void Host::ReceiveBurst() {
     wire::Packet packet;
     Drop drop = wire::ParseDatagram(left.front(), datagram);
     if (!drop) drop = wire::ParsePacket(datagram.payload, packet);
-    if (!drop && !wire::Icrc(datagram.headers).Verify(datagram.payload))
+    if (!drop && !wire::Icrc(datagram.headers).Verify(datagram.payload)) {
       drop = PortCounter::kDropBadIcrc;
+    }
     if (drop) {
       counters.Add(*drop);
     } else if (packet.destination_qp == wire::kGeneralServicesQp) {
