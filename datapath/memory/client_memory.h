@@ -63,7 +63,7 @@ class ClientMemory final : public verbs::AddressSpace {
 
   Bytes Read(const verbs::Location& from, size_t size) override;
   Bytes ReadPosted(const verbs::Location& from, size_t size) override;
-  // This must be called at the start of each QP's turn, and whenever new work requests are seen.
+  // This must be called whenever new work requests are seen, and when a QP stops sending.
   void ForgetReadAhead() {
     if (staging_.ahead.owner == this) staging_.ahead.owner = nullptr;
   }

@@ -62,7 +62,6 @@ verbs::QpParts Qp::Parts() {
 
 uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
   const Capture::QpScope scope(context_.capture(), subject());
-  context_.memory().ForgetReadAhead();
   const uint32_t posted_before = requests().posted();
   uint32_t used = 0;
   // Whoever is capturing wants to see packets.
@@ -77,6 +76,7 @@ uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
   }
   used += state_machine_->Transmit(now, budget);
   if (requests().posted() != posted_before) context_.OnPosted(requests().posted() - posted_before);
+  if (used < budget) context_.memory().ForgetReadAhead();
   if (used < budget && requests().is_idle() && !ListHook<Runnable>::is_linked()) {
     ListHook<Active>::unlink();
   }
@@ -86,8 +86,8 @@ uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
 
 void Qp::OnExpiry(Time now) {
   const Capture::QpScope scope(context_.capture(), subject());
-  context_.memory().ForgetReadAhead();
   state_machine_->OnTimer(now);
+  context_.memory().ForgetReadAhead();
   AfterActivity();
 }
 

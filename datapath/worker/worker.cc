@@ -102,7 +102,9 @@ void Worker::AfterWork(Lock& lock) {
     if (Context* claimant = parts_.scheduler.shared_core().FindClaimant()) Nap(lock, *claimant);
     idle_.OnServed();
   }
-  const Duration interval = parts_.scheduler.has_runnable_qps() ? 20us : 100us;
+  // Nothing that has been sent since a nap can have been answered by the end of its first burst.
+  const bool is_first = std::exchange(napped_, false);
+  const Duration interval = parts_.scheduler.has_runnable_qps() && !is_first ? 20us : 100us;
   if (parts_.loop.now() - looked_ > interval) LookForArrivals();
 }
 
@@ -123,6 +125,7 @@ void Worker::Idle(Lock& lock) {
     case IdlePolicy::Step::kSleep:
       return Sleep(lock, claimant);
     case IdlePolicy::Step::kNap:
+      napped_ = true;
       return Nap(lock, *claimant);
     case IdlePolicy::Step::kSpin:
       parts_.interfaces.TryFinishTransmit();
