@@ -1,11 +1,11 @@
 """Measures verbsd beside other software on the same link. Each host has one core to itself."""
 
 import argparse
-import itertools
 import json
 import re
 import statistics
 import sys
+import traceback
 from pathlib import Path
 
 from tests.bench.plot import plot
@@ -22,16 +22,24 @@ def choose(among, pattern):
 
 
 def measure_all(rows, rounds):
-    """Rounds are interleaved, so that a noisy minute does not fall on one row alone."""
-    samples = {row.name: [] for row in rows}
+    """Returns each row's figures by round, and the measurements that failed. Rounds are
+    interleaved, so that a noisy minute does not fall on one row alone."""
+    samples, failures = {}, []
     setups = list(dict.fromkeys(row.setup for row in rows))
     guests = [setup for setup in setups if setup.startswith("guests")]
 
     def measure(setup, hosts, number):
         print(f"round {number + 1} of {rounds}: {setup}", file=sys.stderr)
         for row in (row for row in rows if row.setup == setup):
-            samples[row.name].append(row.measure(*hosts))
-            print(f"  {row.name}: {samples[row.name][-1]:.4g} {row.unit}", file=sys.stderr)
+            try:
+                figure = row.measure(*hosts)
+            except AssertionError:
+                # The hosts are now in an unknown state, but the figures so far are still good.
+                traceback.print_exc()
+                failures.append(f"{setup}, from '{row.name}' on, in round {number + 1}")
+                return
+            samples.setdefault(row.name, {})[number] = figure
+            print(f"  {row.name}: {figure:.4g} {row.unit}", file=sys.stderr)
 
     for number in range(rounds):
         for setup in (setup for setup in setups if setup not in guests):
@@ -43,13 +51,14 @@ def measure_all(rows, rounds):
         for number in range(rounds):
             for setup, hosts in running.items():
                 measure(setup, hosts, number)
-    return samples
+    return samples, failures
 
 
 def judge(row, target, samples):
     """Compares a row with its target, round by round. A margin of 1 or more means it is met."""
-    references = samples.get(target.reference, itertools.repeat(1))
-    score = statistics.median(ours / theirs for ours, theirs in zip(samples[row.name], references))
+    ours = samples[row.name]
+    theirs = samples[target.reference] if target.reference else dict.fromkeys(ours, 1)
+    score = statistics.median(ours[number] / theirs[number] for number in ours.keys() & theirs)
     margin = score / target.least if target.least else \
         target.most / max(score, 1e-9) if target.most else None
     return {"row": row.name, "reference": target.reference, "score": score,
@@ -74,27 +83,31 @@ def main():
                         help="for bench.json and bench.svg")
     options = parser.parse_args()
     rows = choose(SCORECARD if options.quick else ROWS, options.only)
-    samples = measure_all(rows, options.rounds)
-    medians = {name: statistics.median(values) for name, values in samples.items()}
+    samples, failures = measure_all(rows, options.rounds)
+    rows = [row for row in rows if row.name in samples]
+    values = {name: list(by_round.values()) for name, by_round in samples.items()}
+    medians = {name: statistics.median(values[name]) for name in values}
 
     verdicts = []
     print(f"{'':40}{'median':>10} {'':12}{'range':>20}")
     for row in rows:
         own = [judge(row, target, samples) for target in row.targets
-               if target.reference in (None, *medians)]
-        spread = f"{min(samples[row.name]):.4g} to {max(samples[row.name]):.4g}"
+               if samples[row.name].keys() & samples.get(target.reference or row.name, {})]
+        spread = f"{min(values[row.name]):.4g} to {max(values[row.name]):.4g}"
         print(f"{row.name:40}{medians[row.name]:10.3f} {row.unit:12}{spread:>20}  "
               + "; ".join(map(in_words, own)))
         verdicts += own
 
     figures = [{"name": row.name, "unit": row.unit, "median": medians[row.name],
-                "samples": samples[row.name]} for row in rows]
+                "samples": values[row.name]} for row in rows]
     (options.output / "bench.json").write_text(
         json.dumps({"rows": figures, "comparisons": verdicts}, indent=1) + "\n")
     if bounded := [verdict for verdict in verdicts if verdict["margin"] is not None]:
         plot(bounded, options.output / "bench.svg")
         held = sum(verdict["margin"] >= 1 for verdict in bounded)
         print(f"{held} of {len(bounded)} targets hold")
+    if failures:
+        sys.exit("Not measured: " + "; ".join(failures))
 
 
 if __name__ == "__main__":
