@@ -18,7 +18,11 @@ IDLE_QPS = 10000
 def perftest(command, column, scale=1):
     def measure(client, server):
         flags = "-R" if getattr(client, "is_iwarp", False) else "-x 1"
-        return result_rows(run_tool(server, client, f"{command} {flags} -F"))[0][column] * scale
+        output = run_tool(server, client, f"{command} {flags} -F")
+        figure = result_rows(output)[0][column] * scale
+        # perftest may report 0 and exit normally. Its output then says why.
+        assert figure > 0, output
+        return figure
     return measure
 
 
