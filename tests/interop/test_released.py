@@ -36,7 +36,6 @@ def ends(installed, released, request):
         assert (dropped() > 0) == (request.param == "lossy")
         for host in hosts:
             counters = host.counters()
-            assert counters["bulk_sent_pkts"] > 0
             assert [name for name in counters
                     if name.startswith(("drop_bad", "drop_bulk")) and counters[name]] == []
 
@@ -51,6 +50,12 @@ def test_rping_finds_every_byte_right_on_both_transports(roles):
     for size in (100, 4096, 65000):
         rping(*roles, count=30, size=size)
         rping(*map(OnIwarp, roles), count=30, size=size)
+
+
+def test_the_bulk_leg_opens(roles):
+    before = roles[1].counters()["bulk_sent_pkts"]
+    run_tool(*roles, "ib_write_bw -x 1 -F -u 17 -n 200")
+    assert roles[1].counters()["bulk_sent_pkts"] > before
 
 
 def test_pingpong(roles):
