@@ -86,7 +86,7 @@ class Worker {
   LoadMeter load_;
   bool poll_all_links_ = false;
   bool napped_ = false;  // The worker has done no work since it napped while idle.
-  Time looked_{};  // When the worker last looked for arrivals, by either means.
+  Time looked_{};        // When the worker last looked for arrivals, by either means.
   Time events_polled_{};
   Time asleep_until_{};
   bool stopping_ = false;
