@@ -11,6 +11,7 @@ using wire::NakCode;
 using wire::Opcode;
 
 constexpr uint8_t kRetryForever = 7;  // An RNR retry count of 7 is infinite (IBTA C9-132).
+constexpr Duration kMaxRnrBackoff = std::chrono::milliseconds(128);
 
 // PSNs compare only within half their range (IBTA C9-61), and the leg's grants do not bound them.
 constexpr uint32_t kMaxInFlight = 1 << 22;
@@ -42,7 +43,7 @@ void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
   wqes_.clear();
   cursor_ = 0;
   unacked_ = unsent_ = unassigned_ = next_;
-  rnr_until_ = timed_since_ = kNever;
+  rnr_until_ = rnr_since_ = timed_since_ = kNever;
   retransmitting_ = stalled_ = false;
   share_.reset();
 }
@@ -303,7 +304,9 @@ void Requester::OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth) {
   FailOldest(IBV_WC_BAD_RESP_ERR, "the peer sent a NAK with a reserved code");
 }
 
-// Waits for the time that the RNR NAK gives, and then retransmits (IBTA 9.7.5.2.8).
+// Waits for the time that the RNR NAK gives, and then retransmits (IBTA 9.7.5.2.8). That time is
+// a minimum. So that a long wait costs other QPs nothing, a QP that retries for ever backs off to
+// an eighth of the time that it has waited so far, and then asks with a single packet.
 void Requester::OnRnrNak(const wire::Aeth& aeth) {
   qp_.Count(PortCounter::kRnrNakRetryErr);
   if (rnr_until_ != kNever) return;
@@ -313,7 +316,11 @@ void Requester::OnRnrNak(const wire::Aeth& aeth) {
     return FailOldest(IBV_WC_RNR_RETRY_EXC_ERR, "the peer has no receive posted");
   }
   retries_ = 0;
-  rnr_until_ = now_ + aeth.rnr_wait();
+  rnr_since_ = std::min(rnr_since_, now_);
+  const Duration backoff =
+      limit == kRetryForever ? std::min((now_ - rnr_since_) / 8, kMaxRnrBackoff) : Duration{};
+  stalled_ |= backoff != Duration{};
+  rnr_until_ = now_ + std::max(aeth.rnr_wait(), backoff);
   RewindToUnacked();
 }
 
@@ -389,7 +396,7 @@ void Requester::AdvanceUnacked(wire::Psn psn) {
   unacked_ = psn;
   next_ = std::max(next_, psn);
   ack_timer_start_ = stall_timer_start_ = probe_timer_start_ = now_;
-  rnr_until_ = kNever;
+  rnr_until_ = rnr_since_ = kNever;
   retries_ = rnr_retries_ = 0;
   retransmitting_ = stalled_ = false;
   UpdateShare();

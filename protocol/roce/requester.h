@@ -122,11 +122,12 @@ class Requester {
   Time now_{};
   Time ack_timer_start_{};
   Time rnr_until_ = kNever;
+  Time rnr_since_ = kNever;  // When the first RNR NAK for `unacked_` came.
   uint8_t retries_ = 0;
   uint8_t rnr_retries_ = 0;
   bool retransmitting_ = false;  // NAKs for `unacked_` are ignored until it is acknowledged.
-  // The peer has been silent for StallTime. Until it responds, the QP sends one packet at a time,
-  // and leaves the shared window to other QPs.
+  // The peer has been silent for StallTime, or keeps sending RNR NAKs. Until it acknowledges more,
+  // the QP sends one packet at a time, and leaves the shared window to other QPs.
   bool stalled_ = false;
   wire::Psn window_released_psn_;  // Earlier packets do not count against the shared window.
   Time stall_timer_start_{};

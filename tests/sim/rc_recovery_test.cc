@@ -127,6 +127,25 @@ TEST_F(ConnectedRc, WaitsAsLongAsAnRnrNakAsks) {
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS));
 }
 
+TEST_F(ConnectedRc, ALongWaitForAReceiveCostsFewPacketsAndEndsSoonAfterOneIsPosted) {
+  Post(Operation::kSend, 16 * kMtu);
+  network.RunFor(2s);
+  const size_t before = SentBy(host_a).size();
+  network.RunFor(1s);
+  EXPECT_LE(SentBy(host_a).size() - before, 8);
+  b.PostReceive(0, {Host::Sge(0, 16 * kMtu)});
+  network.RunFor(130ms);
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS));
+  EXPECT_TRUE(Copied(0, 16 * kMtu));
+
+  // The next wait starts afresh.
+  Post(Operation::kSend, 8);
+  network.RunFor(1ms);
+  b.PostReceive(1, {Host::Sge(0, 8)});
+  network.RunFor(1ms);
+  EXPECT_EQ(a.sent.size(), 2);
+}
+
 TEST_F(Rc, KeepsToMaxRdAtomic) {
   Connect(a, b, {.rd_atomic = 2});
   network.faults.drop = 1;
