@@ -65,10 +65,6 @@ void PayloadQueue::PublishAdded(uint64_t completion) {
   ring_.producer.store(published_, std::memory_order_release);
 }
 
-void PayloadQueue::ForgetCompletions() {
-  for (uint32_t i = consumed_; i != published_; ++i) At(i).completion = Ring::kNoCompletion;
-}
-
 MutableBytes PayloadQueue::PayloadOf(const Entry& entry) {
   const uint32_t offset = std::min(entry.offset, Ring::kBytes);
   return MutableBytes(ring_.bytes)

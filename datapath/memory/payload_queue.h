@@ -21,8 +21,10 @@ class PayloadQueue final : private Timer {
   void Publish(uint64_t completion) {
     if (published_ != added_) PublishAdded(completion);
   }
-  // Call this when completions move. A message that then fails to be placed goes unreported.
-  void ForgetCompletions();
+  // Call this when completions move. `moved` maps an offset in the arena to the new one.
+  void MoveCompletions(auto moved) {
+    for (uint32_t i = consumed_; i != published_; ++i) At(i).completion = moved(At(i).completion);
+  }
   // Places what the shim has not placed yet. Returns false if an unpublished payload has failed.
   bool PlaceAll() { return placed_ == added_ || PlaceWaiting(); }
   // Call this after PlaceAll, and before writing the data to the program's memory.

@@ -14,6 +14,10 @@ abi::RingLayout LayOut(uint32_t entries) {
   return LayOutRing(entries + 1, sizeof(abi::CompletionEntry));
 }
 
+uint64_t OffsetInArena(const Arena::Block& block, const abi::RingView& ring, uint32_t index) {
+  return block.offset() + (ring.At<uint8_t>(index) - block.data());
+}
+
 }  // namespace
 
 Cq::Cq(Context& context, uint64_t user_handle, uint32_t entries, std::shared_ptr<EventPipe> channel,
@@ -44,10 +48,8 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
   }
   context_.capture().OnQp(context_.SubjectOf(wire::QpNumber{completion.qp_num}),
                           Capture::Kind::kCompletion, AsBytes(completion));
-  auto* entry = ring_.At<abi::CompletionEntry>(produced_);
-  *entry = completion;
-  context_.memory().payloads().Publish(block_->offset() +
-                                       (reinterpret_cast<uint8_t*>(entry) - block_->data()));
+  *ring_.At<abi::CompletionEntry>(produced_) = completion;
+  context_.memory().payloads().Publish(OffsetInArena(*block_, ring_, produced_));
   ring_.header().producer.store(++produced_, std::memory_order_release);
   context_.scheduler().shared_core().OnCompletion(context_, completion.opcode & IBV_WC_RECV);
   if (completion.opcode & IBV_WC_RECV) MarkAwaited();
@@ -113,7 +115,12 @@ void Cq::Resize(uint32_t entries) {
   ring.header().producer.store(unpolled);
   ring.header().notify.store(ring_.header().notify.load());
 
-  context_.memory().payloads().ForgetCompletions();
+  context_.memory().payloads().MoveCompletions([&](uint64_t offset) {
+    const uint64_t slot = (offset - OffsetInArena(*block_, ring_, 0)) / ring_.stride();
+    if (slot >= ring_.slots()) return offset;  // It is another CQ's.
+    const auto index = static_cast<uint32_t>((slot - consumed_) % ring_.slots());
+    return index < unpolled ? OffsetInArena(*block, ring, index) : abi::PayloadRing::kNoCompletion;
+  });
   layout_ = layout;
   block_ = std::move(block);
   ring_ = ring;

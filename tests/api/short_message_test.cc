@@ -1,8 +1,10 @@
 #include <dlfcn.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "tests/harness/api/fixture.h"
 
@@ -12,6 +14,15 @@ namespace {
 
 using testing::Each;
 
+thread_local std::function<void()> before_next_command;
+
+// The shim sends each command to the daemon with this.
+extern "C" ssize_t sendmsg(int socket, const msghdr* message, int flags) {
+  if (before_next_command) std::exchange(before_next_command, nullptr)();
+  static const auto next = reinterpret_cast<decltype(&::sendmsg)>(dlsym(RTLD_NEXT, "sendmsg"));
+  return next(socket, message, flags);
+}
+
 class ShortMessage : public Verbs {
  protected:
   static constexpr size_t kSize = 64;
@@ -19,17 +30,26 @@ class ShortMessage : public Verbs {
   void SetUp() override {
     Verbs::SetUp();
     Connect();
-    // An MR without a whole page is never in shared pages.
-    inbox.bytes = Map(kPage).first(kSize);
+    NewInbox();
+  }
+
+  // An MR without a whole page is never in shared pages. The hole that this one can leave lies
+  // between two other pages, so no larger mapping fills it.
+  void NewInbox() {
+    inbox.bytes = Map(3 * kPage).subspan(kPage, kSize);
     inbox.mr = ibv_reg_mr(pd, inbox.bytes.data(), kSize, kEveryAccess);
+  }
+
+  ibv_comp_channel* ConnectWithChannel() {
+    ibv_comp_channel* channel = ibv_create_comp_channel(context);
+    Connect({}, {.cq = ibv_create_cq(context, 8, nullptr, channel, 0)});
+    return channel;
   }
 
   // Returns once the message has arrived. Arming a CQ is the one way to know without polling.
   void SendWithoutPolling() {
-    ibv_comp_channel* channel = ibv_create_comp_channel(context);
-    ibv_cq* cq = ibv_create_cq(context, 8, nullptr, channel, 0);
-    Connect({}, {.cq = cq});
-    ASSERT_EQ(ibv_req_notify_cq(cq, 0), 0);
+    ibv_comp_channel* channel = ConnectWithChannel();
+    ASSERT_EQ(ibv_req_notify_cq(b.cq, 0), 0);
     PostPair();
     ASSERT_TRUE(IsReadable(channel->fd, 10'000));
   }
@@ -118,6 +138,29 @@ TEST_F(ShortMessage, ForABufferThatVanishedUnseenIsAnErrorCompletion) {
   PostPair();
   EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_LOC_PROT_ERR);
   EXPECT_EQ(StateOf(b), IBV_QPS_ERR);
+}
+
+// The shim places what is waiting before each resize, so the message has to arrive during the call.
+TEST_F(ShortMessage, ForABufferThatVanishedUnseenIsAnErrorThoughACqIsResizedMeanwhile) {
+  for (const bool its_own : {true, false}) {
+    ibv_comp_channel* channel = ConnectWithChannel();
+    // One completion that is polled and one that is not make the next move to another slot.
+    for (int i = 0; i < 2; ++i) {
+      ASSERT_EQ(PostReceive(b, {remote.sge(0, kSize)}), 0);
+      ASSERT_EQ(Do({.opcode = IBV_WR_SEND}, {local.sge(0, kSize)}), IBV_WC_SUCCESS);
+    }
+    ASSERT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+    ASSERT_EQ(ibv_req_notify_cq(b.cq, 0), 0);
+    UnmapBehindTheShimsBack();
+    before_next_command = [&] {
+      PostPair();
+      EXPECT_TRUE(IsReadable(channel->fd, 10'000));
+    };
+    ASSERT_EQ(ibv_resize_cq(its_own ? b.cq : a.cq, 2048), 0);
+    EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+    EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_LOC_PROT_ERR);
+    NewInbox();
+  }
 }
 
 TEST_F(ShortMessage, NeverReachesWhatIsMappedAtItsAddressNext) {
