@@ -31,7 +31,7 @@ struct EventSource {
 };
 
 // An ibv_context: one process's open device, as its worker sees it.
-class Context : public ListHook<Context>, public ListHook<SharedCore> {
+class Context : public ListHook<Context>, public ListHook<Runnable>, public ListHook<SharedCore> {
  public:
   // The parts of a worker that a context and its queues use.
   struct Services {
@@ -71,6 +71,8 @@ class Context : public ListHook<Context>, public ListHook<SharedCore> {
   void SetQp(uint32_t handle, Qp* qp);
   // The QPs whose doorbells have been seen, and whose requests may not all have completed.
   List<Qp, Active>& active_qps() { return active_qps_; }
+  // The QPs that wait for a turn.
+  List<Qp, Runnable>& runnable_qps() { return runnable_qps_; }
 
   int doorbell_fd() const { return doorbell_fd_.get(); }
   // Schedules the QPs whose doorbells have rung, and returns whether there were any.
@@ -107,6 +109,7 @@ class Context : public ListHook<Context>, public ListHook<SharedCore> {
   EventLoop::Watch doorbell_watch_;
   std::vector<Qp*> qps_;  // These are indexed by handle, as the doorbell bits are.
   List<Qp, Active> active_qps_;
+  List<Qp, Runnable> runnable_qps_;
   List<Cq, Awaited> awaited_cqs_;  // Those that may hold such a completion.
 };
 

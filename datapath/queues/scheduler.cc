@@ -9,6 +9,9 @@ namespace {
 
 // A QP may send this many packets before the next has its turn.
 constexpr uint32_t kQuantum = kBurst;
+// A context's turn is as many packets, or this long. A QP that has little to send still costs
+// system calls, so a count of packets alone would give a context with many of them a longer turn.
+constexpr Duration kTimeSlice = std::chrono::microseconds(50);
 // Catching up keeps all other clients waiting, so it sends no more than an idle worker could have
 // in the time of a command or two.
 constexpr int kMaxCatchUpTurns = 8;
@@ -63,13 +66,31 @@ void Scheduler::OnDoorbellInterrupt(Context& context) {
 }
 
 void Scheduler::RunQps(Time now) {
+  runnable_.splice(runnable_.end(), served_);
   for (size_t spent = 0; spent < kBurst && !runnable_.empty();) {
-    Qp& qp = runnable_.front();
+    Context& context = runnable_.front();
+    spent += RunTurn(context, now);
     runnable_.pop_front();
+    if (!context.runnable_qps().empty()) served_.push_back(context);
+  }
+}
+
+// Returns how much of the burst the turn used. The clock is read only if there is another context
+// to share with, and another QP to run.
+uint32_t Scheduler::RunTurn(Context& context, Time now) {
+  List<Qp, Runnable>& qps = context.runnable_qps();
+  const bool is_timed = context_count_ > 1 && !qps.empty() && &qps.front() != &qps.back();
+  const Time end = is_timed ? Now() + kTimeSlice : kNever;
+  uint32_t spent = 0;
+  while (spent < kQuantum && !qps.empty()) {
+    Qp& qp = qps.front();
+    qps.pop_front();
     const uint32_t used = qp.Run(now, kQuantum);
     if (used >= kQuantum) Schedule(qp);
     spent += std::max(used, 1U);
+    if (is_timed && !qps.empty() && Now() >= end) return std::max(spent, kQuantum);
   }
+  return spent;
 }
 
 void Scheduler::CatchUp(Qp& qp) {

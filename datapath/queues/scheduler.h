@@ -12,8 +12,9 @@
 
 namespace verbsd::datapath {
 
-// One worker's run queue. It polls the contexts' doorbells, and gives the QPs that have work their
-// turns at sending, round robin.
+// One worker's run queue. It polls the contexts' doorbells, and shares the worker round robin on
+// two levels: among the contexts that have work, and within each among its QPs. So a program gets
+// no more of the worker by having more QPs.
 class Scheduler {
  public:
   void OnContextCreated() { ++context_count_; }
@@ -37,10 +38,13 @@ class Scheduler {
   SharedCore& shared_core() { return shared_core_; }
 
   void Schedule(Qp& qp) {
-    if (!qp.ListHook<Runnable>::is_linked()) runnable_.push_back(qp);
+    if (qp.ListHook<Runnable>::is_linked()) return;
+    Context& context = qp.context();
+    context.runnable_qps().push_back(qp);
+    if (!context.ListHook<Runnable>::is_linked()) runnable_.push_back(context);
   }
-  bool has_runnable_qps() const { return !runnable_.empty(); }
-  // Runs QPs until they have sent about a burst of packets.
+  bool has_runnable_qps() const { return !runnable_.empty() || !served_.empty(); }
+  // Gives contexts their turns, until they have sent about a burst of packets.
   void RunQps(Time now);
 
   // Programs post a request and at once disconnect, deregister or destroy, counting on it having
@@ -55,6 +59,7 @@ class Scheduler {
   void NotifyCqs(Time now);
 
  private:
+  uint32_t RunTurn(Context& context, Time now);
   uint32_t RunOutOfTurn(Qp& qp);
 
   size_t context_count_ = 0;
@@ -62,7 +67,10 @@ class Scheduler {
   size_t polled_count_ = 0;
   SharedCore shared_core_;
   absl::flat_hash_map<wire::QpNumber, Qp*> qps_;
-  List<Qp, Runnable> runnable_;
+  List<Context, Runnable> runnable_;
+  // These had a turn in the last burst and have work left. They rejoin `runnable_` only when the
+  // next burst starts, so a context whose work arrived during their turn goes before them.
+  List<Context, Runnable> served_;
   List<Cq> cqs_to_notify_;
 };
 

@@ -92,6 +92,71 @@ TEST_F(Parts, TheSchedulerSeesOnlyTheDoorbellsThatItPolls) {
   EXPECT_EQ(failed->completions(), 1);
 }
 
+// A QP that always has more to send. At each turn it adds its name to `turns`.
+class BusyQp : public Qp {
+ public:
+  BusyQp(Context& context, const Spec& spec, char name, std::string& turns) : Qp(context, spec) {
+    Adopt(std::make_unique<Sender>(Parts(), name, turns));
+    Qp::Wake();
+  }
+
+ private:
+  struct Sender : verbs::QueuePair {
+    Sender(const verbs::QpParts& parts, char name, std::string& turns)
+        : QueuePair(parts), name_(name), turns_(turns) {}
+    uint32_t Transmit(Time now, uint32_t budget) override { return SendPackets(now, budget); }
+    uint32_t SendPackets(Time /*now*/, uint32_t budget) override {
+      turns_ += name_;
+      return budget;
+    }
+    bool has_sends_in_progress() const override { return true; }
+    void Abandon() override {}
+
+   private:
+    char name_;
+    std::string& turns_;
+  };
+
+  void Modify(const ibv_qp_attr&, unsigned, const wire::Flow&) override {}
+  std::string peer() const override { return ""; }
+  Qp* LocalPeer() const override { return nullptr; }
+};
+
+// An open device with a busy QP for each letter of `names`.
+struct BusyProgram {
+  BusyProgram(const FailedQp& beside, std::string_view names, std::string& turns)
+      : context(beside.parts.services(), beside.device, arena, {}, {}) {
+    for (const char name : names) {
+      const Qp::Spec spec{.handle = static_cast<uint32_t>(qps.size()),
+                          .number = wire::QpNumber{static_cast<uint32_t>(name)},
+                          .capacity = {4, 4},
+                          .send_cq = &cq,
+                          .receive_cq = &cq};
+      qps.emplace_back(context, spec, name, turns);
+    }
+  }
+
+  Arena arena;
+  Context context;
+  Cq cq{context, 0, 4, nullptr, false};
+  std::deque<BusyQp> qps;
+};
+
+TEST_F(Parts, OpenDevicesTakeTurnsAndSoDoTheQpsOfEach) {
+  const auto device = std::make_unique<FailedQp>(*first);
+  std::string turns;
+  const auto run = [&](size_t count) {
+    for (turns.clear(); turns.size() < count;) first->scheduler.RunQps(Now());
+    return turns;
+  };
+  const auto many = std::make_unique<BusyProgram>(*device, "abcd", turns);
+  EXPECT_EQ(run(2), "ab");
+  auto one = std::make_unique<BusyProgram>(*device, "X", turns);
+  EXPECT_EQ(run(8), "XcXdXaXb") << "a newcomer goes before the device that has just had a turn";
+  one.reset();
+  EXPECT_EQ(run(4), "cdab");
+}
+
 TEST_F(Parts, TheMailboxDeliversByDeviceIdAndDropsWhatIsForARemovedDevice) {
   Recorder kept, removed;
   second->mailbox.Add(3, removed);
