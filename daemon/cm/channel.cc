@@ -152,26 +152,21 @@ void CmChannel::CreateId(Exchange& exchange) {
   exchange.Respond(rdma_ucm_create_id_resp{id.number()});
 }
 
-CmChannel::Events CmChannel::TakeEvents(auto matches) {
-  Events taken;
-  for (auto next = events_.begin(); next != events_.end();) {
-    const auto queued = next++;
-    if (matches(*queued)) taken.splice(taken.end(), events_, queued);
-  }
+CmChannel::Events CmChannel::TakeEvents(const CmEventQueue::Key& key) {
+  Events taken = events_.Take(key);
   UpdateNotification();
   // If a thread has already read the notification, one event is reserved for it. Otherwise its
   // rdma_get_cm_event would block, although poll had reported the channel readable.
   const bool awaited = events_.empty() && notified_ && !reserved_event_;
   if (awaited && !taken.empty()) {
-    reserved_event_ = ReportFirst(taken);
-    taken.splice(taken.end(), TakeEvents(matches));  // A listener may just have posted another.
+    reserved_event_ = Report(taken.front());
+    taken.pop_front();
+    taken.splice(taken.end(), TakeEvents(key));  // A listener may just have posted another.
   }
   return taken;
 }
 
-rdma_ucm_event_resp CmChannel::ReportFirst(Events& events) {
-  const Queued queued = events.front();
-  events.pop_front();
+rdma_ucm_event_resp CmChannel::Report(const Queued& queued) {
   queued.owner->OnEventRead(queued.event);
   if (queued.event.event == kConnectRequest) service_.FindId(queued.event.id)->MarkReported();
   return queued.event;
@@ -179,7 +174,7 @@ rdma_ucm_event_resp CmChannel::ReportFirst(Events& events) {
 
 // Destroying a listener also destroys the ids of its unread CONNECT_REQUESTs.
 uint32_t CmChannel::DestroyId(CmId& id) {
-  for (const Queued& queued : TakeEvents([&](const Queued& q) { return q.owner == &id; })) {
+  for (const Queued& queued : TakeEvents(CmEventQueue::OwnedBy(id.number()))) {
     if (queued.event.event == kConnectRequest) DestroyId(*service_.FindId(queued.event.id));
   }
   const uint32_t reported = id.events_reported();
@@ -189,10 +184,9 @@ uint32_t CmChannel::DestroyId(CmId& id) {
 }
 
 void CmChannel::WithdrawRequest(CmId& id) {
-  const auto is_its_request = [&](const Queued& queued) {
-    return queued.event.event == kConnectRequest && queued.event.id == id.number();
-  };
-  for (const Queued& queued : TakeEvents(is_its_request)) queued.owner->OnRequestDequeued();
+  for (const Queued& queued : TakeEvents(CmEventQueue::Announcing(id.number()))) {
+    queued.owner->OnRequestDequeued();
+  }
   if (!id.is_reported()) DestroyId(id);
 }
 
@@ -218,12 +212,11 @@ void CmChannel::Join(Exchange& exchange) {
 
 void CmChannel::Leave(Exchange& exchange) {
   const uint32_t number = exchange.Read<rdma_ucm_destroy_id>().id;
-  const auto member =
-      std::ranges::find_if(ids_, [&](const CmId* id) { return id->HasJoined(number); });
-  if (member == ids_.end()) Refuse(ENOENT, "no id of the channel has that membership");
-  TakeEvents(
-      [&](const Queued& q) { return q.event.event == kMulticastJoin && q.event.id == number; });
-  exchange.Respond(rdma_ucm_destroy_id_resp{(*member)->LeaveMulticast(number)});
+  const auto found = service_.members().find(number);
+  CmId* member = found != service_.members().end() ? found->second : nullptr;
+  if (!ids_.contains(member)) Refuse(ENOENT, "no id of the channel has that membership");
+  TakeEvents(CmEventQueue::Announcing(number));
+  exchange.Respond(rdma_ucm_destroy_id_resp{member->LeaveMulticast(number)});
 }
 
 // Serves rdma_migrate_id. The id brings its unread events, and the ids of any requests among them.
@@ -239,18 +232,17 @@ void CmChannel::Migrate(Exchange& exchange) {
     ids_.insert(moved);
     moved->MoveTo(*this);
   };
-  Events events = from.TakeEvents([&](const Queued& q) { return q.owner == id; });
-  for (const Queued& queued : events) {
+  for (const Queued& queued : from.TakeEvents(CmEventQueue::OwnedBy(id->number()))) {
     if (queued.event.event == kConnectRequest) move_here(service_.FindId(queued.event.id));
+    events_.Push(queued);
   }
   move_here(id);
-  events_.splice(events_.end(), events);
   UpdateNotification();
   exchange.Respond(rdma_ucm_migrate_resp{id->events_reported()});
 }
 
 void CmChannel::Post(CmId& owner, const rdma_ucm_event_resp& event) {
-  events_.push_back({&owner, event});
+  events_.Push({&owner, event});
   UpdateNotification();
 }
 
@@ -258,7 +250,7 @@ void CmChannel::Post(CmId& owner, const rdma_ucm_event_resp& event) {
 void CmChannel::GetEvent(Exchange& exchange) {
   notified_ = false;
   if (!reserved_event_ && events_.empty()) Refuse(EAGAIN, "the event was withdrawn");
-  exchange.Respond(reserved_event_ ? *reserved_event_ : ReportFirst(events_));
+  exchange.Respond(reserved_event_ ? *reserved_event_ : Report(events_.Pop()));
   reserved_event_.reset();
   UpdateNotification();
 }

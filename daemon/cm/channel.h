@@ -3,12 +3,12 @@
 #include <rdma/rdma_user_cm.h>
 
 #include <cstdint>
-#include <list>
 #include <optional>
 #include <string>
 
 #include <absl/container/flat_hash_set.h>
 
+#include "daemon/cm/event_queue.h"
 #include "daemon/cm/id.h"
 #include "daemon/control/session.h"
 
@@ -41,11 +41,8 @@ class CmChannel final : public Session {
   static constexpr size_t kMaxIds = 1 << 16;
   static constexpr size_t kMaxEvents = 4 * kMaxIds;
 
-  struct Queued {
-    CmId* owner;
-    rdma_ucm_event_resp event;
-  };
-  using Events = std::list<Queued>;
+  using Queued = CmEventQueue::Entry;
+  using Events = CmEventQueue::Entries;
 
   void Dispatch(uint32_t command, Exchange& exchange);
   CmId& Id(uint32_t number) const;
@@ -59,9 +56,9 @@ class CmChannel final : public Session {
   void Leave(Exchange& exchange);
   void Migrate(Exchange& exchange);
 
-  Events TakeEvents(auto matches);
-  // Removes the first event, and counts it as read by the application.
-  rdma_ucm_event_resp ReportFirst(Events& events);
+  Events TakeEvents(const CmEventQueue::Key& key);
+  // Counts an event that has left the queue as read by the application.
+  rdma_ucm_event_resp Report(const Queued& queued);
   // Keeps the channel's descriptor readable for as long as there is an event.
   void UpdateNotification();
 
@@ -75,7 +72,7 @@ class CmChannel final : public Session {
   bool notified_ = false;  // From sending the byte until GetEvent, or until we take it back.
   std::optional<rdma_ucm_event_resp> reserved_event_;  // For a GetEvent that is in flight.
   absl::flat_hash_set<CmId*> ids_;
-  Events events_;
+  CmEventQueue events_;
 };
 
 }  // namespace verbsd::daemon

@@ -48,6 +48,7 @@ CmId::CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t spa
       path_{.flow = {.hop_limit = wire::kDefaultHopLimit}, .ack_timeout = kDefaultAckTimeout} {}
 
 CmId::~CmId() {
+  for (const auto& [number, join] : joins_) service_.members().erase(number);
   service_.ports().Unbind(binding_);
   connection_.reset();
 }
@@ -268,6 +269,7 @@ void CmId::JoinMulticast(uint32_t number, uint64_t user_handle, const SocketAddr
   }
   joins_.emplace(number, Multicast{channel_->client().ChargeFor(Resource::kMemberships),
                                    local_.device->interface().Join(group.ip)});
+  service_.members()[number] = this;
 
   wire::Flow flow = path_.flow;
   flow.source = local_.gid;
@@ -280,6 +282,7 @@ void CmId::JoinMulticast(uint32_t number, uint64_t user_handle, const SocketAddr
 }
 
 uint32_t CmId::LeaveMulticast(uint32_t number) {
+  service_.members().erase(number);
   return joins_.extract(number).mapped().events_reported;
 }
 

@@ -58,7 +58,6 @@ class CmId {
   ib_uverbs_qp_attr QpAttributes(uint32_t state) const;  // rdma_init_qp_attr
 
   void JoinMulticast(uint32_t number, uint64_t user_handle, const SocketAddress& group);
-  bool HasJoined(uint32_t number) const { return joins_.contains(number); }
   // Returns how many of the membership's events the application has read.
   uint32_t LeaveMulticast(uint32_t number);
 

@@ -67,7 +67,7 @@ bool CmService::IsLocal(const SocketAddress& address) const {
 uint32_t CmService::NewNumber() {
   do {
     last_number_ = last_number_ % INT32_MAX + 1;
-  } while (ids_.contains(last_number_));
+  } while (ids_.contains(last_number_) || members_.contains(last_number_));
   return last_number_;
 }
 

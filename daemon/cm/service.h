@@ -22,6 +22,8 @@ class CmService {
   EventLoop& loop() const { return loop_; }
   const Devices& devices() const { return devices_; }
   PortSpace& ports() { return ports_; }
+  // The id that holds each multicast membership, by the membership's number.
+  absl::flat_hash_map<uint32_t, CmId*>& members() { return members_; }
   CmAgent& AgentOf(const Device& device) const { return *agents_.at(device.id()); }
   // Workers post an id's number here when its QP has left its connection.
   MessageQueue<uint32_t>& disconnected_ids() { return disconnected_ids_; }
@@ -50,6 +52,7 @@ class CmService {
   const Devices& devices_;
   Netlink& netlink_;
   PortSpace ports_;
+  absl::flat_hash_map<uint32_t, CmId*> members_;
   absl::flat_hash_map<DeviceId, std::unique_ptr<CmAgent>> agents_;
   MessageQueue<uint32_t> disconnected_ids_;
   absl::flat_hash_map<uint32_t, std::unique_ptr<CmId>> ids_;

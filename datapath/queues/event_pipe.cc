@@ -4,13 +4,22 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <climits>
+#include <vector>
 
 #include <absl/strings/str_cat.h>
 
 #include "datapath/os/log.h"
 
 namespace verbsd::datapath {
+namespace {
+
+EventBacklog::Record ToRecord(Bytes bytes) {
+  EventBacklog::Record record{};
+  std::ranges::copy(bytes, AsMutableBytes(record).begin());
+  return record;
+}
+
+}  // namespace
 
 EventPipe::EventPipe(size_t record_size, TimerWheel& timers)
     : record_size_(record_size), timers_(timers) {
@@ -43,49 +52,55 @@ Failure<int> EventPipe::Write(Bytes records) {
 bool EventPipe::Post(Bytes record) {
   const Failure<int> error = backlog_.empty() ? Write(record) : EAGAIN;
   if (error == EPIPE) return false;
-  if (error) AddToBacklog(record);
+  if (error) {
+    backlog_.PushBack(ToRecord(record));
+    timers_.ArmBy(*this, Now() + kRetryWhileUnread);
+  }
   return true;
 }
 
-void EventPipe::AddToBacklog(Bytes records) {
-  for (; !records.empty(); records = records.subspan(record_size_)) {
-    Record record{};
-    std::ranges::copy(records.first(record_size_), AsMutableBytes(record).begin());
-    if (backlog_counts_[record]++ == 0) backlog_.push_back(record);
-  }
-  timers_.ArmBy(*this, Now() + kBacklogRetry);
+void EventPipe::OnExpiry(Time now) {
+  const bool is_read = Refill();
+  if (backlog_.empty()) return;
+  timers_.ArmBy(*this, now + (is_read ? kRetryWhileRead : kRetryWhileUnread));
 }
 
-void EventPipe::OnExpiry(Time now) {
-  for (int written = 0; !backlog_.empty(); ++written) {
-    if (written == kBacklogBatch) return timers_.ArmBy(*this, now + TimerWheel::kTick);
-    const Record record = backlog_.front();
-    const Failure<int> error = Write(AsBytes(record).first(record_size_));
-    if (error == EPIPE) return;
-    if (error) return timers_.ArmBy(*this, now + kBacklogRetry);
-    backlog_.pop_front();
-    if (--backlog_counts_[record] != 0) {
-      backlog_.push_back(record);
-    } else {
-      backlog_counts_.erase(record);
-    }
+size_t EventPipe::UnreadBytes() const {
+  int unread = 0;
+  return ioctl(write_end(), FIONREAD, &unread) == 0 ? static_cast<size_t>(unread) : 0;
+}
+
+bool EventPipe::Refill() {
+  if (backlog_.empty()) return false;
+  std::vector<uint8_t> records;
+  const size_t unread = UnreadBytes();
+  while (!backlog_.empty() && unread + records.size() + record_size_ <= kWindow) {
+    const EventBacklog::Record record = backlog_.PopFront();
+    const Bytes bytes = AsBytes(record).first(record_size_);
+    records.insert(records.end(), bytes.begin(), bytes.end());
+  }
+  PutBack(records);
+  return !records.empty();
+}
+
+void EventPipe::PutBack(Bytes records) {
+  const Bytes oldest = records.first(std::min(records.size(), kWindow));
+  if (!oldest.empty() && Write(oldest) != EAGAIN) records = records.subspan(oldest.size());
+  for (; !records.empty(); records = records.first(records.size() - record_size_)) {
+    backlog_.PushFront(ToRecord(records.last(record_size_)));
   }
 }
 
 uint32_t EventPipe::Withdraw(uint64_t object) {
-  uint32_t withdrawn = WithdrawFromPipe(object);
-  std::erase_if(backlog_, [&](const Record& record) {
-    if (record.front() == object) withdrawn += backlog_counts_.extract(record).mapped();
-    return record.front() == object;
-  });
+  const uint32_t withdrawn = WithdrawFromPipe(object) + backlog_.Withdraw(object);
+  OnExpiry(Now());
   return withdrawn;
 }
 
 // Takes all records out, and puts the other objects' back.
 uint32_t EventPipe::WithdrawFromPipe(uint64_t object) {
-  int unread = 0;
-  if (ioctl(write_end(), FIONREAD, &unread) != 0 || unread == 0) return 0;
-  std::vector<uint8_t> buffer(unread);
+  std::vector<uint8_t> buffer(UnreadBytes());
+  if (buffer.empty()) return 0;
   // The pipe is opened again, since the application decides whether its own read end blocks.
   const UniqueFd reader(
       open(absl::StrCat("/proc/self/fd/", write_end()).c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
@@ -97,21 +112,15 @@ uint32_t EventPipe::WithdrawFromPipe(uint64_t object) {
 
   uint32_t withdrawn = 0;
   std::vector<uint8_t> kept;
-  const auto put_back = [&] {
-    if (kept.empty()) return;
-    if (const Failure<int> error = Write(kept)) AddToBacklog(kept);
-    kept.clear();
-  };
   Bytes records(buffer.data(), size > 0 ? static_cast<size_t>(size) : 0);
   for (; records.size() >= record_size_; records = records.subspan(record_size_)) {
     if (Bytes front = records; Take<uint64_t>(front) == object) {
       ++withdrawn;
-      continue;
+    } else {
+      kept.insert(kept.end(), records.begin(), records.first(record_size_).end());
     }
-    if (kept.size() + record_size_ > PIPE_BUF) put_back();
-    kept.insert(kept.end(), records.begin(), records.first(record_size_).end());
   }
-  put_back();
+  PutBack(kept);
   return withdrawn;
 }
 

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <array>
+#include <climits>
 #include <cstdint>
-#include <deque>
-
-#include <absl/container/flat_hash_map.h>
 
 #include "datapath/os/posix.h"
 #include "datapath/os/timer_wheel.h"
+#include "datapath/queues/event_backlog.h"
 #include "protocol/bytes.h"
 #include "protocol/failure.h"
 
@@ -34,26 +32,28 @@ class EventPipe final : public Timer {
   void OnExpiry(Time now) override;
 
  private:
-  // The backlog retries a full pipe this soon, and writes at most this many records at a time.
-  static constexpr Duration kBacklogRetry = std::chrono::milliseconds(2);
-  static constexpr int kBacklogBatch = 256;
-
-  using Record = std::array<uint64_t, 2>;
+  // A record can be withdrawn from a pipe only by reading all of it. So a withdrawal moves all but
+  // this many bytes to the backlog, and the backlog never fills the pipe further. Then the cost of
+  // destroying an object does not grow with the number of unread events.
+  static constexpr size_t kWindow = PIPE_BUF;
+  // The backlog looks at the pipe again after one of these, as the program is reading or not.
+  static constexpr Duration kRetryWhileRead = std::chrono::microseconds(100);
+  static constexpr Duration kRetryWhileUnread = std::chrono::milliseconds(2);
 
   // Writes at most PIPE_BUF bytes atomically, and grows the pipe if needed. A failure is an errno.
   Failure<int> Write(Bytes records);
-  void AddToBacklog(Bytes records);
+  size_t UnreadBytes() const;
+  // Tops the pipe up to the window from the backlog. Returns false if it had no room.
+  bool Refill();
+  // Writes records that are older than the backlog's. Those beyond the window go to its front.
+  void PutBack(Bytes records);
   uint32_t WithdrawFromPipe(uint64_t object);
 
   size_t record_size_;
   TimerWheel& timers_;
   UniqueFd read_end_;
   UniqueFd write_end_;
-  // Equal records share one entry and a count, so a program that never reads costs memory for each
-  // of its objects and not for each event. Entries are written round robin, which keeps the order
-  // of events that alternate, such as a port going down and up.
-  std::deque<Record> backlog_;
-  absl::flat_hash_map<Record, uint32_t> backlog_counts_;
+  EventBacklog backlog_;
 };
 
 }  // namespace verbsd::datapath

@@ -275,6 +275,19 @@ TEST_F(Cm, EveryEventComesThoughThousandsWait) {
     ASSERT_EQ(waiting.erase(Expect(client, RDMA_CM_EVENT_ADDR_RESOLVED).id), 1);
 }
 
+TEST_F(Cm, DestroyingIdsWithdrawsOnlyTheirEventsAndKeepsTheOrder) {
+  std::vector<rdma_cm_id*> ids(1000);
+  for (rdma_cm_id*& id : ids) {
+    id = NewId(client);
+    ASSERT_EQ(rdma_resolve_addr(id, nullptr, Address("127.0.0.1", 1).get(), 2000), 0);
+  }
+  for (size_t i = 0; i < ids.size(); i += 2) ASSERT_EQ(rdma_destroy_id(ids[i]), 0);
+  for (size_t i = 1; i < ids.size(); i += 2) {
+    ASSERT_EQ(Expect(client, RDMA_CM_EVENT_ADDR_RESOLVED).id, ids[i]);
+  }
+  EXPECT_FALSE(IsReadable(client->fd, 0));
+}
+
 // test_api.py also runs this case beside other programs' traffic.
 TEST_F(Cm, ALastSendArrivesThoughItsProcessDisconnectsOrExitsAtOnce) {
   Listen();

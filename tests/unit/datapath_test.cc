@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <sys/ioctl.h>
 
 #include <csignal>
 #include <numeric>
@@ -98,6 +99,24 @@ TEST_F(EventPipeTest, WithdrawsOnlyOneObjectsRecordsAndKeepsTheOrder) {
   EXPECT_EQ(ReadAll(), posted);
 }
 
+// A withdrawal has to read whatever is in the pipe.
+TEST_F(EventPipeTest, AWithdrawalLeavesTheNextOneLittleToRead) {
+  std::vector<uint64_t> kept;
+  for (uint64_t qp = 0; qp < 30000; ++qp) Post(qp);
+  for (uint64_t qp = 0; qp < 30000; ++qp) {
+    if (qp % 10 != 0) {
+      kept.push_back(qp);
+      continue;
+    }
+    ASSERT_EQ(pipe.Withdraw(qp), 1);
+    timers->Advance(timers->NextExpiry() == kNever ? Now() : timers->NextExpiry());
+    int unread = 0;
+    ASSERT_EQ(ioctl(reader.get(), FIONREAD, &unread), 0);
+    ASSERT_EQ(unread, PIPE_BUF);
+  }
+  EXPECT_TRUE(ReadAll() == kept);
+}
+
 TEST_F(EventPipeTest, StartsSmallAndGrowsToHoldAnEventForEveryQp) {
   EXPECT_EQ(fcntl(reader.get(), F_GETPIPE_SZ), 2 * getpagesize());
   for (uint64_t qp = 0; qp < verbs::kMaxQps; ++qp) Post(qp);
@@ -105,13 +124,16 @@ TEST_F(EventPipeTest, StartsSmallAndGrowsToHoldAnEventForEveryQp) {
 }
 
 TEST_F(EventPipeTest, RecordsThatFindItFullComeLaterUnlessTheyAreWithdrawn) {
-  std::vector<uint64_t> expected(Fill());
+  const size_t filling = Fill();
+  std::vector<uint64_t> expected;
   for (int i = 0; i < 1000; ++i) {
     for (const uint64_t object : {1, 2, 3}) Post(object);
     expected.insert(expected.end(), {1, 3});
   }
   EXPECT_EQ(pipe.Withdraw(2), 1000);
-  EXPECT_TRUE(ReadAll() == expected);
+  std::vector<uint64_t> objects = ReadAll();
+  EXPECT_EQ(std::erase(objects, 0), filling);
+  EXPECT_TRUE(objects == expected);
   reader = {};
   (void)std::signal(SIGPIPE, SIG_IGN);
   EXPECT_FALSE(pipe.Post(AsBytes(uint64_t{1})));
