@@ -134,10 +134,25 @@ void DeviceTable::AddPrivate(const std::vector<NetdevInfo>& netdevs) {
   }
 }
 
+// A private daemon chose its devices by itself, and drops each with its interface, as Linux does.
+// A device that the settings name stays, and waits for its interface to come back.
+void DeviceTable::RemovePrivate(const std::vector<NetdevInfo>& netdevs) {
+  if (!settings_.is_private) return;
+  std::vector<Device*> orphans;
+  for (const auto& device : devices_) {
+    if (Named(netdevs, device->interface().name()) == nullptr) orphans.push_back(device.get());
+  }
+  for (Device* device : orphans) {
+    Log(Severity::kInfo, "removing ", device->name(), ", whose interface has gone");
+    Remove(*device);
+  }
+}
+
 void DeviceTable::OnNetlink() {
   const Netlink::Changes changes = host_.netlink.TakeChanges();
   if (changes.interfaces) {
     const std::vector<NetdevInfo> netdevs = host_.netlink.Netdevs();
+    RemovePrivate(netdevs);
     for (const auto& interface : interfaces_) Follow(*interface, Named(netdevs, interface->name()));
     AddAwaited(netdevs);
     AddPrivate(netdevs);

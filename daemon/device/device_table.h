@@ -38,6 +38,7 @@ class DeviceTable {
   void DropUnusedInterfaces();
   void AddAwaited(const std::vector<NetdevInfo>& netdevs);
   void AddPrivate(const std::vector<NetdevInfo>& netdevs);
+  void RemovePrivate(const std::vector<NetdevInfo>& netdevs);
   void OnNetlink();
   void Follow(Interface& interface, const NetdevInfo* netdev);
 

@@ -51,7 +51,7 @@ class Interface::Group {
  public:
   Group(Interface& interface, const wire::IpAddress& address)
       : interface_(interface), address_(address) {
-    if (interface.link_ != nullptr) kernel_member_ = JoinMulticastGroup(interface.index_, address);
+    JoinInKernel();
     interface.state_.groups.insert(address);
   }
   Group(Group&&) = delete;
@@ -60,6 +60,13 @@ class Interface::Group {
     interface_.state_.groups.erase(address_);
     interface_.groups_.erase(address_);
     interface_.Publish();
+  }
+
+  // The old socket is closed first, or it would take the new one's membership with it.
+  void JoinInKernel() {
+    kernel_member_ = {};
+    if (interface_.link_ == nullptr || interface_.index_ == 0) return;
+    kernel_member_ = JoinMulticastGroup(interface_.index_, address_);
   }
 
  private:
@@ -97,9 +104,11 @@ void Interface::ReadState(const NetdevInfo* netdev) {
 
 bool Interface::Follow(const NetdevInfo* netdev) {
   const auto before = std::tuple(state_, index_, netdev_up_);
+  const int index_while_up = state_.up ? index_ : 0;
   ReadState(netdev);
   const bool link_works = link_kind_ == LinkKind::kNone || FollowWithLink();
   state_.up = netdev_up_ && link_works;
+  if (state_.up && index_ != index_while_up) RejoinGroups();
   if (before == std::tie(state_, index_, netdev_up_)) return false;
   Publish();
   return true;
@@ -117,6 +126,17 @@ Interface::Membership Interface::Join(const wire::IpAddress& group) {
   if (link_ != nullptr && link_error_.empty()) UpdateLink();
   Publish();
   return joined;
+}
+
+// The kernel forgets the memberships of a netdev that is deleted, or that leaves the namespace.
+void Interface::RejoinGroups() {
+  for (const auto& [address, group] : groups_) {
+    try {
+      group.lock()->JoinInKernel();
+    } catch (const std::system_error& failure) {
+      Log(Severity::kError, name_, ": ", address.ToString(), ": ", failure.what());
+    }
+  }
 }
 
 void Interface::UseLink(LinkKind kind) {

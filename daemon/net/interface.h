@@ -55,6 +55,7 @@ class Interface {
 
   void ReadState(const NetdevInfo* netdev);
   void Publish();
+  void RejoinGroups();
   datapath::Link::Netdev NetdevForLink() const;
   bool FollowWithLink();
   void OpenLink(config::LinkKind kind);

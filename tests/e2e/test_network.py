@@ -14,7 +14,7 @@ from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
 from tests.harness.daemon_tools import send_datagrams
-from tests.harness.lab import SHARED_LINKS, Host, serve, start_pair, wait_for
+from tests.harness.lab import FAMILIES, SHARED_LINKS, Host, serve, start_pair, wait_for
 from tests.harness.stock_tools import pingpong, rping
 
 ETH_P_ALL = 3
@@ -61,17 +61,35 @@ def test_a_connection_outlives_a_flap_at_either_end(lab, links):
     assert client.counters()["req_cqe_error"] == 0
 
 
+def make_the_cable_again(a, b):
+    a.ip(f"link del {a.netdev}")
+    b.until_port_is("down")
+    a.add_veth(a.netdev, b, b.netdev)
+    for number, host in enumerate((a, b), 1):
+        host.configure(host.netdev, number)
+    for host in (a, b):
+        host.until_port_is("up")
+
+
 @pytest.mark.parametrize("links", [("af_packet", "af_xdp"), ("socket", "socket")], ids="-".join)
 def test_an_interface_that_is_made_again_is_served_again(lab, links):
-    client, server = hosts = serve(lab.cabled_hosts(links=links))
-    client.ip(f"link del {client.netdev}")
-    server.until_port_is("down")
-    client.add_veth(client.netdev, server, server.netdev)
-    for number, host in enumerate(hosts, 1):
-        host.configure(host.netdev, number)
-    for host in hosts:
-        host.until_port_is("up")
+    client, server = serve(lab.cabled_hosts(links=links))
+    make_the_cable_again(client, server)
     pingpong(server, client)
+
+
+@pytest.mark.parametrize("link, family, group", [("socket", "ipv4", "239.1.2.3"),
+                                                 ("af_packet", "ipv6", "ff0e::123")])
+def test_a_multicast_group_outlives_its_interface(lab, link, family, group):
+    sender, member = serve(lab.cabled_hosts(links=(link, link)))
+    receiving = member.start_rdma("stdbuf", "-oL", "mckey", "-m", group,
+                                  "-b", getattr(member, family))
+    receiving.until_it_says("joined")
+    make_the_cable_again(sender, member)
+    assert group in member.ip("maddr")
+    gid = f"::ffff:{group}" if family == "ipv4" else group
+    send_datagrams(sender, 1 + FAMILIES.index(family), gid, qp=0xffffff, count=10)
+    wait_for(lambda: member.counters()["rcvd_pkts"] >= 10, "the datagrams")
 
 
 @pytest.mark.parametrize("link", SHARED_LINKS)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.harness.daemon_tools import loopback_host, verbsctl
-from tests.harness.lab import Host
+from tests.harness.lab import Host, wait_for
 
 
 def hold_daemon(host, *options):
@@ -67,3 +67,33 @@ def test_each_network_namespace_gets_a_daemon_with_its_own_interfaces(user, at_o
         assert set(job.finish().split()) & {"roce_spare0", "roce_other0"} == {f"roce_{host.netdev}"}
     hold_daemon(other)
     assert "roce_other0" in verbsctl(other, "status")
+
+
+def test_devices_come_and_go_with_their_interfaces(user):
+    def until_it_serves(*netdevs):
+        names = {f"{transport}_{netdev}" for transport in ("roce", "iwarp") for netdev in netdevs}
+        wait_for(lambda: set(user.report("status")["devices"]) == names, f"{netdevs} alone")
+
+    hold_daemon(user)
+    for netdev in ("passing0", "passing1", "passing0"):
+        user.ip(f"link add {netdev} type veth peer name other0")
+        user.ip(f"addr add 198.51.100.1/24 dev {netdev}")
+        until_it_serves("lo", "spare0", netdev)
+        user.ip(f"link del {netdev}")
+        until_it_serves("lo", "spare0")
+    assert not list(user.runtime_dir.rglob("*passing*"))
+
+
+def test_a_program_learns_that_its_device_has_gone_with_the_interface(user):
+    hold_daemon(user)
+    watchers = [user.start_rdma("stdbuf", "-oL", "ibv_asyncwatch", "-d", device)
+                for device in ("roce_spare0", "roce_lo")]
+    for watcher in watchers:
+        watcher.until_it_says("async event FD")
+    server = user.start_rdma("rping", "-s", "-a", user.ipv4)
+    server.until(lambda: user.resources().get("cm_listeners"), "listening")
+
+    user.ip("link del spare0")
+    watchers[0].until_it_says("IBV_EVENT_DEVICE_FATAL")
+    server.until_it_says("device removal")
+    assert watchers[1].running and "IBV_EVENT" not in watchers[1].output
