@@ -2,6 +2,7 @@
 dpdk = [dependency('libdpdk', include_type: 'system'), cpp.find_library('rte_bus_vdev')]
 
 link_needs = [
+  dependency('boost', modules: ['context'], static: true, include_type: 'system'),
   dependency('libbpf', include_type: 'system'),
   dependency('libxdp', include_type: 'system'),
   # memif.cc uses DPDK's interrupt handles, which are an experimental API.
@@ -30,15 +31,20 @@ datapath = declare_dependency(
     'link/xdp/xdp_program.cc',
     'link/xdp/xdp_socket.cc',
     'memory/client_memory.cc',
+    'memory/memory_gate.cc',
     'memory/page_filters.cc',
     'memory/payload_queue.cc',
     'memory/process_memory.cc',
+    'memory/word_reservation.cc',
     'net/mailbox.cc',
     'net/neighbour_cache.cc',
     'net/worker_interface.cc',
+    'os/carriers.cc',
     'os/event_loop.cc',
+    'os/fiber.cc',
     'os/log.cc',
     'os/scheduling.cc',
+    'os/thread_pool.cc',
     'os/timer_wheel.cc',
     'queues/arena.cc',
     'queues/context.cc',

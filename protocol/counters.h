@@ -79,6 +79,7 @@
   X(kDropBadQkey, "drop_bad_qkey", "Packets with a wrong Q_Key") \
   X(kDropUnknownQp, "drop_unknown_qp", "Packets for a QP that this port lacks") \
   X(kDropQpState, "drop_qp_state", "Packets for a QP that is not ready to receive") \
+  X(kDropClientStalled, "drop_client_stalled", "Packets for a stalled client that found no room") \
   X(kDropWrongService, "drop_wrong_service", "Packets whose opcode is for another QP type") \
   X(kDropWrongPeer, "drop_wrong_peer", "Packets not from the QP's peer") \
   X(kDropUcBrokenMessage, "drop_uc_broken_message", "The remaining packets of a UC message that lost a packet, found no receive or was refused") \
@@ -127,6 +128,7 @@
   X(kCompletionEvents, "completion_events", "Completion events delivered") \
   X(kLostEvents, "lost_events", "Events for a channel that the program had closed") \
   X(kMemoryCalls, "memory_calls", "System calls made to access application memory") \
+  X(kMemoryStalls, "memory_stalls", "Accesses to application memory that held a client back") \
   X(kMemoryFaults, "memory_faults", "Accesses to application memory that failed") \
   X(kSharedPageBytes, "shared_page_bytes", "Bytes transferred through shared pages")
 // clang-format on

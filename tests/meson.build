@@ -49,7 +49,8 @@ api_program = {
   'override_options': ['b_sanitize=none'],
   'dependencies': [dependency('libibverbs'), dependency('librdmacm'), threads, gtest],
 }
-fixture = static_library('api-fixture', 'harness/api/fixture.cc', kwargs: api_program)
+fixture = static_library('api-fixture', 'harness/api/fixture.cc', 'harness/api/slow_file.cc',
+  kwargs: api_program)
 
 executable('api-tests',
   'api/cm_test.cc',
@@ -64,6 +65,7 @@ executable('api-tests',
   'api/queue_test.cc',
   'api/short_message_test.cc',
   'api/staged_test.cc',
+  'api/stall_test.cc',
   'api/transfer_test.cc',
   'api/unmapping_test.cc',
   link_with: fixture,

@@ -191,7 +191,10 @@ void IwarpConnection::Reject(uint8_t /*reason*/, Bytes private_data) {
 void IwarpConnection::Disconnect() {
   if (!connected_) return id().Require(ended_);
   const Pause pause(worker());
-  if (datapath::IwarpQp* qp = SendPostedWrs(pause)) qp->iwarp().Close();
+  if (datapath::IwarpQp* qp = SendPostedWrs(pause)) {
+    qp->context().RefuseIfStalled();
+    qp->iwarp().Close();
+  }
 }
 
 }  // namespace verbsd::daemon

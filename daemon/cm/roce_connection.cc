@@ -65,10 +65,14 @@ RoceConnection::~RoceConnection() {
 }
 
 // The peer stops its QP when it gets the DREQ, so the WRs already posted must be sent first.
-void RoceConnection::CatchUp() const {
-  if (connection_->state() != roce::cm::Connection::State::kEstablished) return;
+// Returns false if they cannot be, because their program's memory has stalled.
+bool RoceConnection::CatchUp() const {
+  if (connection_->state() != roce::cm::Connection::State::kEstablished) return true;
   const Pause pause(id().local().device->workers().OfQp(qp_number_));
-  if (datapath::Qp* qp = pause->scheduler.FindQp(qp_number_)) pause->scheduler.CatchUp(*qp);
+  datapath::Qp* qp = pause->scheduler.FindQp(qp_number_);
+  if (qp == nullptr || qp->context().is_closed()) return true;
+  pause->scheduler.CatchUp(*qp);
+  return !qp->context().is_stalled();
 }
 
 void RoceConnection::AddQpAttributes(ibv_qp_attr& attributes, unsigned& mask) const {
@@ -103,7 +107,7 @@ void RoceConnection::Reject(uint8_t reason, Bytes private_data) {
 }
 
 void RoceConnection::Disconnect() {
-  CatchUp();
+  if (!CatchUp()) Refuse(abi::kAskAgain, "the program's memory is stalled");
   connection_->Disconnect(Now());
 }
 

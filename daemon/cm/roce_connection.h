@@ -28,7 +28,7 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   void OnEvent(const roce::cm::Event& event) override;
 
  private:
-  void CatchUp() const;
+  bool CatchUp() const;
   void Describe(const roce::cm::Terms& terms, Bytes private_data, rdma_ucm_event_resp& event) const;
 
   wire::QpNumber qp_number_{};

@@ -113,9 +113,20 @@ void Server::Accept() {
   connection->client = std::move(client);
   connection->watch.emplace(loop_, fd, EPOLLIN, [this, fd] {
     const auto while_serving = interrupt_timer_.InterruptBlockingCalls();
-    if (!Serve(*connections_.at(fd))) connections_.erase(fd);
+    if (!Serve(*connections_.at(fd))) Close(fd);
   });
   connections_[fd] = std::move(connection);
+}
+
+void Server::Close(int fd) {
+  Connection& connection = *connections_.at(fd);
+  connection.watch.reset();
+  const auto wait = connection.session ? connection.session->Dismantle() : std::nullopt;
+  if (!wait) return void(connections_.erase(fd));
+  connection.closing.emplace(loop_, Now() + *wait, [this, fd] {
+    const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
+    Close(fd);
+  });
 }
 
 bool Server::Serve(Connection& connection) {

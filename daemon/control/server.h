@@ -40,9 +40,11 @@ class Server {
     Charge charge;
     std::unique_ptr<Session> session;
     std::optional<EventLoop::Watch> watch;
+    std::optional<EventLoop::Timeout> closing;
   };
 
   void Accept();
+  void Close(int fd);
   // Serves one request. Returns false if the connection must be closed.
   bool Serve(Connection& connection);
   void Dispatch(Connection& connection, Exchange& exchange);

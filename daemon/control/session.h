@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -89,6 +90,9 @@ class Session {
 
   // Refuses a request by throwing std::system_error.
   virtual void Handle(Exchange& exchange) = 0;
+  // The client has gone. This destroys no more than other clients can wait for, and returns how
+  // soon to call it again, unless the destructor can do the rest.
+  virtual std::optional<Duration> Dismantle() { return std::nullopt; }
   virtual void CountObjects(ObjectCounts& counts) const = 0;
   virtual void List(Listing& /*listing*/) const {}
   // Returns whether it must be closed before the device with that id is removed.

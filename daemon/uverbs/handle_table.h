@@ -60,10 +60,15 @@ class HandleTable {
     }
   }
 
-  void Clear() {
-    charge_.Add(-static_cast<int64_t>(size()));
-    objects_.clear();
-    free_.clear();
+  // Removes the object with the highest handle, and returns null if there is none. It is for
+  // emptying the table: nothing can be added afterwards.
+  std::shared_ptr<T> TakeLast() {
+    for (; !objects_.empty() && !objects_.back(); objects_.pop_back()) free_.pop_back();
+    if (objects_.empty()) return nullptr;
+    charge_.Add(-1);
+    std::shared_ptr<T> last = std::move(objects_.back());
+    objects_.pop_back();
+    return last;
   }
 
  private:

@@ -79,8 +79,10 @@ void VerbsSession::RegMr(Exchange& exchange) {
                        .start = {.address = command.start}};
   if (command.access_flags & IBV_ACCESS_ON_DEMAND) {
     UniqueFd memory_map = TakeProcFile(exchange, "maps");
-    if (!page_protection_) page_protection_.emplace(std::move(memory_map));
-    region.start.filter = &*page_protection_;
+    const Pause pause(worker_);
+    datapath::Context& context = context_.Get(pause);
+    context.RefuseIfStalled();
+    region.start.filter = &context.memory().gate().process().UseProtection(std::move(memory_map));
   } else if (!exchange.received_fds.empty()) {
     const abi::PageRange pages = abi::WholePages(command.start, command.length);
     mr->shared_pages = SharePages(exchange.TakeDescriptor(), pages.size());
@@ -95,24 +97,27 @@ void VerbsSession::RegMr(Exchange& exchange) {
       .mr_handle = handle, .lkey = ToInteger(mr->key), .rkey = ToInteger(mr->key)});
 }
 
-// A worker flushes its writes before it pauses, so the daemon never touches the memory after this.
+// A worker flushes its writes before it pauses, and none has stalled, so the daemon never touches
+// the memory after this.
 void VerbsSession::DeregMr(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_dereg_mr>().mr_handle;
   const verbs::MemoryKey key = mrs_.Get(handle)->key;
   {
     const Pause pause(worker_);
-    pause->scheduler.CatchUp(context_.Get(pause), key);
+    CatchUp(pause, key);
     context_.Get(pause).keys().RemoveRegion(key);
   }
   mrs_.Remove(handle);
 }
 
-// No access is under way during a pause, which is all that kAwaitAccesses asks for.
+// Only a stalled access is under way during a pause. To have none is all that kAwaitAccesses
+// asks for.
 void VerbsSession::ChangePages(Exchange& exchange) {
   Mr& mr = *mrs_.Get(static_cast<uint32_t>(exchange.request.argument));
   const auto pages = exchange.Read<abi::PageRange>();
   SharedPages unmap_after_pause;
   const Pause pause(worker_);
+  context_.Get(pause).RefuseIfStalled();
   if (exchange.request.call == abi::Call::kUnsharePages) {
     unmap_after_pause = std::move(mr.shared_pages);
     context_.Get(pause).keys().UnshareRegion(mr.key);
@@ -126,7 +131,7 @@ void VerbsSession::ChangePages(Exchange& exchange) {
 // Each revoked range after the first is charged as an MR. Past the limit, all pages are revoked.
 void VerbsSession::RevokePages(const Pause& pause, Mr& mr, abi::PageRange pages) {
   if (mr.access & IBV_ACCESS_ON_DEMAND) Refuse(EINVAL, "an on-demand region follows its addresses");
-  pause->scheduler.CatchUp(context_.Get(pause), mr.key);
+  CatchUp(pause, mr.key);
   if (!mr.revoked) {
     mr.revoked =
         std::make_unique<Revocations>(Revocations{.charge = client_.ChargeFor(Resource::kMrs, 0)});
@@ -141,21 +146,29 @@ void VerbsSession::RevokePages(const Pause& pause, Mr& mr, abi::PageRange pages)
   revoked.charge.Add(more);
 }
 
+// The client chooses both the descriptor and the guard's address, so either step can stall.
 void VerbsSession::UsePid(Exchange& exchange) {
-  const UniqueFd proof = TakeProcFile(exchange, "mem");
-  const std::array secret{Random(), Random(), Random(), Random()};
-  std::array<uint32_t, secret.size()> seen{};
-  const auto address = static_cast<off_t>(reinterpret_cast<uintptr_t>(secret.data()));
-  if (pread(proof.get(), seen.data(), sizeof seen, address) < 0 || seen != secret) {
-    Refuse(EPERM, "the descriptor is not the daemon's own memory");
-  }
+  const auto proof = std::make_shared<UniqueFd>(TakeProcFile(exchange, "mem"));
+  const auto proven = std::make_shared<bool>(false);
   const Pause pause(worker_);
-  context_.Get(pause).memory().process().UsePid(client_.pid, exchange.request.argument);
+  datapath::Context& context = context_.Get(pause);
+  context.RefuseIfStalled();
+  const std::array secret{Random(), Random(), Random(), Random()};
+  context.memory().gate().Run(
+      [=, pid = client_.pid, guard = exchange.request.argument](datapath::ProcessMemory& process) {
+        std::array<uint32_t, 4> seen{};
+        const auto address = static_cast<off_t>(reinterpret_cast<uintptr_t>(secret.data()));
+        *proven = pread(proof->get(), seen.data(), sizeof seen, address) > 0 && seen == secret;
+        if (*proven) process.UsePid(pid, guard);
+      });
+  context.RefuseIfStalled();
+  if (!*proven) Refuse(EPERM, "the descriptor is not the daemon's own memory");
 }
 
 void VerbsSession::OnPlacementFailed(Exchange& exchange) {
   const Pause pause(worker_);
   datapath::Context& context = context_.Get(pause);
+  context.RefuseIfStalled();
   context.Count(DeviceCounter::kMemoryFaults);
   datapath::Qp* qp =
       pause->scheduler.FindQp(static_cast<wire::QpNumber>(exchange.request.argument));
@@ -180,10 +193,10 @@ void VerbsSession::AllocMw(Exchange& exchange) {
 }
 
 void VerbsSession::DeallocMw(Exchange& exchange) {
-  const auto mw = mws_.Remove(exchange.Read<ib_uverbs_dealloc_mw>().mw_handle);
+  const uint32_t handle = exchange.Read<ib_uverbs_dealloc_mw>().mw_handle;
   const Pause pause(worker_);
-  pause->scheduler.CatchUp(context_.Get(pause), mw->key);
-  context_.Get(pause).keys().RemoveWindow(mw->key);
+  CatchUp(pause, mws_.Get(handle)->key);
+  context_.Get(pause).keys().RemoveWindow(mws_.Remove(handle)->key);
 }
 
 }  // namespace verbsd::daemon

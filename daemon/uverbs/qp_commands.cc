@@ -115,7 +115,7 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
   }
   const Pause pause(worker_);
   datapath::Qp& pair = qp.pair.Get(pause);
-  pause->scheduler.CatchUp(pair);
+  CatchUp(pause, pair);
   pair.Modify(changes, command.attr_mask, path);
 }
 
@@ -134,8 +134,8 @@ void VerbsSession::DestroyQp(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_destroy_qp>().qp_handle;
   if (!qps_.Get(handle)->groups.empty()) Refuse(EBUSY, "the QP is attached to a multicast group");
   const Pause pause(worker_);
+  CatchUp(pause, qps_.Get(handle)->pair.Get(pause));
   const auto qp = qps_.Remove(handle);
-  pause->scheduler.CatchUp(qp->pair.Get(pause));
   const uint32_t events = context_.Get(pause).RetireEvents(qp->pair.Get(pause).events());
   exchange.Respond(ib_uverbs_destroy_qp_resp{.events_reported = events});
 }

@@ -113,21 +113,51 @@ VerbsSession::VerbsSession(EventLoop& loop, Device& device, datapath::Worker& wo
   exchange.borrowed_fds = {arena_.fd(), context_.Get(pause).doorbell_fd()};
 }
 
-// One pause covers it all, so that the worker never runs a context that is partly destroyed.
 VerbsSession::~VerbsSession() {
   std::vector<Interface::Membership> memberships;  // Leaving a group is too slow for a pause.
   const Pause pause(worker_);
-  qps_.ForEach([&](uint32_t /*handle*/, const auto& qp) {
-    for (const auto& [group, attachment] : qp->groups) {
-      LeaveGroup(pause, *qp, group);
-      memberships.push_back(attachment.membership);
-    }
-  });
-  qps_.Clear();
-  srqs_.Clear();
-  cqs_.Clear();
-  channels_.clear();
+  DestroyQueues(pause, kNever, memberships);
   context_ = {};
+}
+
+// The connection stays open until a stalled write has ended, because the program may reuse its
+// memory then. That also keeps the stalled thread charged to the user.
+std::optional<Duration> VerbsSession::Dismantle() {
+  constexpr Duration kSlice = std::chrono::microseconds(250);
+  constexpr Duration kStallCheck = std::chrono::milliseconds(10);
+  std::vector<Interface::Membership> memberships;
+  const Pause pause(worker_);
+  if (!DestroyQueues(pause, Now() + kSlice, memberships)) return kSlice;
+  const auto& stalled = context_.Get(pause).memory().gate().stalled_call();
+  return stalled && stalled->is_running() ? std::optional(kStallCheck) : std::nullopt;
+}
+
+// The context is closed first, so that the worker never runs one that is partly destroyed.
+bool VerbsSession::DestroyQueues(const Pause& pause, Time until,
+                                 std::vector<Interface::Membership>& left) {
+  context_.Get(pause).Close();
+  while (Now() < until) {
+    if (const auto qp = qps_.TakeLast()) {
+      for (const auto& [group, attachment] : qp->groups) {
+        LeaveGroup(pause, *qp, group);
+        left.push_back(attachment.membership);
+      }
+    } else if (!srqs_.TakeLast() && !cqs_.TakeLast()) {
+      if (channels_.empty()) return true;
+      channels_.erase(channels_.begin());
+    }
+  }
+  return false;
+}
+
+void VerbsSession::CatchUp(const Pause& pause, datapath::Qp& qp) {
+  pause->scheduler.CatchUp(qp);
+  context_.Get(pause).RefuseIfStalled();
+}
+
+void VerbsSession::CatchUp(const Pause& pause, std::optional<verbs::MemoryKey> key) {
+  pause->scheduler.CatchUp(context_.Get(pause), key);
+  context_.Get(pause).RefuseIfStalled();
 }
 
 void VerbsSession::Handle(Exchange& exchange) {
@@ -137,10 +167,7 @@ void VerbsSession::Handle(Exchange& exchange) {
   }
   if (call == abi::Call::kUsePid) return UsePid(exchange);
   if (call == abi::Call::kPlacementFailed) return OnPlacementFailed(exchange);
-  if (call == abi::Call::kCatchUp) {
-    const Pause pause(worker_);
-    return pause->scheduler.CatchUp(context_.Get(pause));
-  }
+  if (call == abi::Call::kCatchUp) return CatchUp(Pause(worker_), std::nullopt);
   const Command* command = nullptr;
   try {
     if (call != abi::Call::kUverbs) Refuse(EINVAL, "it is not for a device");
@@ -157,6 +184,7 @@ void VerbsSession::Handle(Exchange& exchange) {
     if (claimed != exchange.body.size()) Refuse(EINVAL, "it is not as long as its header says");
     (this->*command->handler)(exchange);
   } catch (const std::system_error& refusal) {
+    if (refusal.code().value() == abi::kAskAgain) throw;
     device_.Count(DeviceCounter::kRefusedCommands);
     Log(command != nullptr ? command->on_refusal : Severity::kDebug, name_, ": ",
         command != nullptr ? command->name : "an unknown command", ": ", refusal.what());

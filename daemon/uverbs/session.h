@@ -29,6 +29,7 @@ class VerbsSession final : public Session, public Device::Observer {
   ~VerbsSession() override;
 
   void Handle(Exchange& exchange) override;
+  std::optional<Duration> Dismantle() override;
   void CountObjects(ObjectCounts& counts) const override;
   void List(Listing& listing) const override;
   bool DependsOn(DeviceId device) const override { return device == device_.id(); }
@@ -94,6 +95,12 @@ class VerbsSession final : public Session, public Device::Observer {
     exchange.Respond(response);
     exchange.response.resize(core_response_size_);
   }
+  // Sends what is posted on a QP, or what uses a key, or everything. That may stall, so a command
+  // does it before it changes anything.
+  void CatchUp(const Pause& pause, datapath::Qp& qp);
+  void CatchUp(const Pause& pause, std::optional<verbs::MemoryKey> key);
+  // Returns whether it has destroyed all the objects that the worker uses.
+  bool DestroyQueues(const Pause& pause, Time until, std::vector<Interface::Membership>& left);
   // Tells the shim where an object's rings are.
   static void DescribeRings(Exchange& exchange, const datapath::Arena::Block& block,
                             const std::array<abi::RingLayout, 2>& rings);
@@ -161,7 +168,6 @@ class VerbsSession final : public Session, public Device::Observer {
   Charge context_charge_ = client_.ChargeFor(Resource::kContexts);
   Charge ring_memory_ = client_.ChargeFor(Resource::kRingMemory, 0);
   datapath::Arena arena_{[this](int64_t bytes) { ring_memory_.Add(bytes); }};
-  std::optional<datapath::PageProtection> page_protection_;  // Created for the first on-demand MR.
   WorkerOwned<datapath::Context> context_;
   absl::node_hash_map<uint64_t, Channel> channels_;  // By inode.
   HandleTable<Pd> pds_{"PD", verbs::kMaxPds, client_.ChargeFor(Resource::kPds, 0)};

@@ -1,65 +1,40 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <vector>
 
-#include <boost/container/static_vector.hpp>
-
+#include "datapath/memory/memory_gate.h"
 #include "datapath/memory/payload_queue.h"
-#include "datapath/memory/process_memory.h"
+#include "datapath/memory/staging.h"
 #include "protocol/counters.h"
 #include "protocol/verbs/address_space.h"
 
 namespace verbsd::datapath {
-
-// The bounce buffers for reading and writing other processes. Only one QP of a worker uses memory
-// at a time, so all the worker's clients share them.
-struct Staging {
-  static constexpr size_t kSize = size_t{128} << 10;
-  static constexpr size_t kMaxWrites = ProcessMemory::kMaxRanges;
-
-  struct Write {
-    uint64_t address;
-    const verbs::PageFilter* filter;
-    uint32_t end;  // Its data follows that of the previous write, up to this offset.
-    uint32_t tag;
-    bool ends_message;
-  };
-
-  boost::container::static_vector<Write, kMaxWrites> writes;
-  alignas(64) std::array<uint8_t, kSize> outgoing;
-  alignas(64) std::array<uint8_t, kSize> incoming;
-
-  // Short messages often lie side by side, so while they do, a read fetches its whole page.
-  struct ReadAhead {
-    static constexpr size_t kPage = 4096;
-
-    const verbs::AddressSpace* owner = nullptr;
-    uint64_t page = 0;
-    bool loaded = false;
-    std::array<uint8_t, kPage> bytes;
-  } ahead;
-
-  uint32_t size() const { return writes.empty() ? 0 : writes.back().end; }
-};
 
 // Programs poll the end of a message, so its last word is stored last. The ranges may overlap.
 void CopyFinalWordLast(uint8_t* to, Bytes data);
 
 // An application's memory. It is accessed by system calls, which consecutive writes share, or
 // directly where a memory region has pages that are shared with the daemon.
-class ClientMemory final : public verbs::AddressSpace {
+class ClientMemory final : public verbs::AddressSpace, private MemoryGate::Owner {
  public:
-  ClientMemory(UniqueFd descriptor, abi::PayloadRing& payloads, Staging& staging, EventLoop& loop,
-               DeviceCounters& counters)
-      : process_(std::move(descriptor), counters),
-        payloads_(payloads, process_, loop),
+  // It is called when a stall has ended, and the writes that were made meanwhile are in memory.
+  // With `lost_writes`, one has failed after Flush had reported success.
+  using StallEndHandler = std::function<void(bool lost_writes)>;
+
+  ClientMemory(UniqueFd descriptor, uid_t user, abi::PayloadRing& payloads, Staging& staging,
+               EventLoop& loop, DeviceCounters& counters, StallEndHandler on_stall_end)
+      : gate_(std::move(descriptor), *this, staging, loop, counters),
+        payloads_(payloads, gate_, loop),
+        user_(user),
         staging_(staging),
-        counters_(counters) {}
+        counters_(counters),
+        on_stall_end_(std::move(on_stall_end)) {}
 
   PayloadQueue& payloads() { return payloads_; }
-  ProcessMemory& process() { return process_; }
+  MemoryGate& gate() { return gate_; }
 
   Bytes Read(const verbs::Location& from, size_t size) override;
   Bytes ReadPosted(const verbs::Location& from, size_t size) override;
@@ -68,6 +43,10 @@ class ClientMemory final : public verbs::AddressSpace {
     if (staging_.ahead.owner == this) staging_.ahead.owner = nullptr;
   }
   void Write(const verbs::Location& to, const Pieces& data, verbs::WriteOptions options) override;
+  // Does the work of Flush, and leaves the result for it. The caller can thus see a stall first.
+  void WriteStaged() {
+    if (!staging_.writes.empty()) WriteAllStaged();
+  }
   verbs::FlushResult Flush() override;
   std::optional<uint64_t> Update(const verbs::Location& word,
                                  const verbs::AtomicOperation& operation) override;
@@ -75,20 +54,39 @@ class ClientMemory final : public verbs::AddressSpace {
   bool TakeMessageWritten() { return std::exchange(message_written_, false); }
 
  private:
-  Bytes ReadNow(const verbs::Location& from, size_t size);
+  struct DeferredWrite {
+    verbs::Location to;
+    std::vector<uint8_t> data;
+    verbs::WriteOptions options;
+  };
+
+  ProcessMemory::Range RangeOf(uint64_t address, size_t size, const verbs::PageFilter* filter,
+                               bool write);
+  Bytes ReadNow(const verbs::Location& from, size_t size, bool to_update = false);
+  std::optional<uint64_t> LoadWord(const verbs::Location& word);
+  void Defer(const verbs::Location& to, const Pieces& data, verbs::WriteOptions options);
   void WriteInParts(const verbs::Location& to, const Pieces& data, verbs::WriteOptions options);
   void WriteShared(uint8_t* to, const Pieces& data, bool ends_message);
   void Stage(const verbs::Location& to, const Pieces& data, verbs::WriteOptions options);
-  void WriteStaged();
+  void WriteAllStaged();
   void WriteNow(Bytes data, std::span<const Staging::Write> writes);
+  void CheckWritten(std::span<const Staging::Write> writes, size_t written);
+  void OnStall() override { SetStalled(true); }
+  void OnStallEnd(size_t moved) override;
 
-  ProcessMemory process_;
+  MemoryGate gate_;
   PayloadQueue payloads_;
+  uid_t user_;
   Staging& staging_;
   DeviceCounters& counters_;
   std::optional<uint32_t> failed_tag_;
   bool read_ahead_paid_ = false;  // The last short read was in the page of the one before it.
   bool message_written_ = false;
+
+  StallEndHandler on_stall_end_;
+  std::vector<Staging::Write> stalled_writes_;  // Those of the access that has stalled.
+  std::vector<DeferredWrite> deferred_;         // Those that the rest of its burst has made.
+  bool flushed_early_ = false;                  // Flush has reported success for some of either.
 };
 
 }  // namespace verbsd::datapath

@@ -84,7 +84,9 @@ bool PayloadQueue::PlaceWaiting() {
     const Entry entry = At(placed_);
     const Bytes payload = PayloadOf(entry);
     const ProcessMemory::Range range{entry.address, payload.size()};
-    const bool failed = process_.Write(payload, {&range, 1}, {}) != payload.size();
+    const std::optional<size_t> written = gate_.Write(payload, {&range, 1}, {});
+    if (!written) return !unreported;  // The worker is still placing, and will start from here.
+    const bool failed = *written != payload.size();
     failed_ |= failed;
     unreported |= failed && added_ - placed_ <= unpublished;
     if (!failed_) ring_.placed_by_worker.store(placed_ + 1);

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "datapath/memory/process_memory.h"
+#include "datapath/memory/memory_gate.h"
 #include "datapath/os/event_loop.h"
 #include "verbs_shim/abi/payload_ring.h"
 
@@ -12,8 +12,8 @@ namespace verbsd::datapath {
 // messages to any of its own addresses, and nothing else.
 class PayloadQueue final : private Timer {
  public:
-  PayloadQueue(abi::PayloadRing& ring, ProcessMemory& process, EventLoop& loop)
-      : ring_(ring), process_(process), loop_(loop) {}
+  PayloadQueue(abi::PayloadRing& ring, MemoryGate& gate, EventLoop& loop)
+      : ring_(ring), gate_(gate), loop_(loop) {}
 
   // Returns false if the caller must place the payload itself.
   bool TryAdd(uint64_t address, Bytes payload);
@@ -26,7 +26,10 @@ class PayloadQueue final : private Timer {
     for (uint32_t i = consumed_; i != published_; ++i) At(i).completion = moved(At(i).completion);
   }
   // Places what the shim has not placed yet. Returns false if an unpublished payload has failed.
-  bool PlaceAll() { return placed_ == added_ || PlaceWaiting(); }
+  // It places nothing more once the client has stalled.
+  bool PlaceAll() { return placed_ == added_ || gate_.is_shut() || PlaceWaiting(); }
+  // Lets the shim go on, if it has been waiting for a PlaceAll that stalled.
+  void OnStallEnd() { ring_.worker_is_placing.store(0); }
   // Call this after PlaceAll, and before writing the data to the program's memory.
   void Amend(uint64_t address, const Pieces& data) {
     if (address < contested_.end && contested_.begin < address + data.size()) {
@@ -47,7 +50,7 @@ class PayloadQueue final : private Timer {
   Entry& At(uint32_t index) { return ring_.entries[index % ring_.entries.size()]; }
 
   abi::PayloadRing& ring_;
-  ProcessMemory& process_;
+  MemoryGate& gate_;
   EventLoop& loop_;
   // consumed_ <= placed_ <= published_ <= added_
   uint32_t consumed_ = 0;

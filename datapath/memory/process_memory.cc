@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include <boost/container/static_vector.hpp>
-
 namespace verbsd::datapath {
 namespace {
 
@@ -28,6 +26,21 @@ void AppendParts(Vectors& out, Bytes data, size_t begin, size_t end,
 
 }  // namespace
 
+void ProcessMemory::Access::Run() {
+  size_t permitted = 0;
+  size_t count = 0;
+  for (bool whole = true; whole && count < ranges.size(); ++count) {
+    auto& [address, size, on_demand] = ranges[count];
+    const size_t wanted = size;
+    if (on_demand) size = process->protection_->Permitted(address, size, kind != Kind::kRead);
+    permitted += size;
+    whole = size == wanted;
+  }
+  moved = kind == Kind::kWrite ? process->Write(data.first(permitted), {ranges.data(), count},
+                                                {fences.data(), fences.size()})
+                               : process->Read(ranges.front().address, data.first(permitted));
+}
+
 void ProcessMemory::UsePid(pid_t pid, uint64_t guard) {
   const std::array<uint32_t, 2> mark{Random(), Random()};
   std::array<uint32_t, 2> seen{};
@@ -41,7 +54,7 @@ void ProcessMemory::UsePid(pid_t pid, uint64_t guard) {
 
 // If even the guard is out of reach, the process has gone, called exec or changed its credentials.
 size_t ProcessMemory::WithoutGuard(ssize_t moved) {
-  counters_.Add(DeviceCounter::kMemoryCalls);
+  ++calls_;
   if (moved > 0) return static_cast<size_t>(moved) - 1;
   pid_ = 0;
   return 0;
@@ -55,7 +68,7 @@ size_t ProcessMemory::Read(uint64_t address, MutableBytes out) {
     const size_t read = WithoutGuard(process_vm_readv(pid_, local.data(), 2, remote.data(), 2, 0));
     if (read != 0) return read;
   }
-  counters_.Add(DeviceCounter::kMemoryCalls);
+  ++calls_;
   // Once the process has exited or called exec, this reads nothing and reports no error.
   return std::max<ssize_t>(
       pread(descriptor_.get(), out.data(), out.size(), static_cast<off_t>(address)), 0);
@@ -81,7 +94,7 @@ size_t ProcessMemory::Write(Bytes data, std::span<const Range> ranges,
     if (end <= done) continue;
     Vectors parts;
     AppendParts(parts, data, done, end, fences);
-    counters_.Add(DeviceCounter::kMemoryCalls);
+    ++calls_;
     const auto at = static_cast<off_t>(range.address + range.size - (end - done));
     const ssize_t placed =
         parts.size() == 1

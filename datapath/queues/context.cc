@@ -25,8 +25,8 @@ Context::Context(const Services& services, const WorkerDevice& device, Arena& ar
       arena_(arena),
       client_(std::move(client)),
       area_block_(arena, sizeof(abi::ContextArea)),
-      memory_(std::move(memory), area_.payloads, services.staging, services.loop,
-              device.counters.device),
+      memory_(std::move(memory), client_.uid, area_.payloads, services.staging, services.loop,
+              device.counters.device, [this](bool lost_writes) { OnStallEnd(lost_writes); }),
       async_events_(sizeof(ib_uverbs_async_event_desc), services.loop.timers()),
       // The watch is edge-triggered, so the eventfd never has to be read.
       doorbell_watch_(services.loop, doorbell_fd_.get(), EPOLLIN | EPOLLET,
@@ -35,7 +35,10 @@ Context::Context(const Services& services, const WorkerDevice& device, Arena& ar
   scheduler().OnContextCreated();
 }
 
-Context::~Context() { scheduler().OnContextDestroyed(*this); }
+Context::~Context() {
+  Close();
+  scheduler().OnContextDestroyed(*this);
+}
 
 void Context::RaiseAsyncEvent(EventSource& source, ibv_event_type event) {
   const ib_uverbs_async_event_desc record{.element = source.user_handle, .event_type = event};
@@ -60,6 +63,29 @@ bool Context::IsBehind() {
     awaited_cqs_.pop_front();
   }
   return !awaited_cqs_.empty();
+}
+
+// A QP that resumes may stall the context again.
+void Context::OnStallEnd(bool lost_writes) {
+  if (lost_writes) {
+    for (Qp& qp : held_qps_) qp.OnWritesLost();
+    (void)memory_.Flush();
+  }
+  held_cqs_.clear_and_dispose([&](Cq* cq) { cq->ShowHeld(lost_writes); });
+  while (!held_qps_.empty() && !is_stalled()) {
+    Qp& qp = held_qps_.front();
+    held_qps_.pop_front();
+    qp.Resume();
+  }
+}
+
+// The QPs of other contexts go on with packets, and so find that their peers are gone.
+void Context::Close() {
+  if (std::exchange(closed_, true)) return;
+  memory_.gate().Close();
+  held_qps_.clear_and_dispose([&](Qp* qp) {
+    if (&qp->context() != this) qp->Resume();
+  });
 }
 
 void Context::OnPosted(uint32_t count) {

@@ -12,6 +12,7 @@
 #include "datapath/queues/arena.h"
 #include "datapath/queues/event_pipe.h"
 #include "protocol/verbs/key_table.h"
+#include "verbs_shim/abi/messages.h"
 
 namespace verbsd::datapath {
 
@@ -22,6 +23,7 @@ class SharedCore;
 struct Active;  // These two tag the lists that a Qp can be in.
 struct Runnable;
 struct Awaited;
+struct Held;
 
 // An object that asynchronous events can be about. libibverbs will not destroy one until the
 // application has acknowledged as many events as the daemon reports that it has read.
@@ -88,11 +90,28 @@ class Context : public ListHook<Context>, public ListHook<Runnable>, public List
   // Returns whether the program has yet to poll a completion that it awaits.
   bool IsBehind();
 
+  // While its memory is stalled, a context shows no completion, and its QPs do nothing. Nor does
+  // any QP that copies to or from it directly. All these wait here.
+  bool is_stalled() const { return memory_.is_stalled(); }
+  // Has the shim repeat its command later, if the context is stalled.
+  void RefuseIfStalled() const {
+    if (is_stalled()) Refuse(abi::kAskAgain, "the program's memory is stalled");
+  }
+  List<Qp, Held>& held_qps() { return held_qps_; }
+  List<Cq, Held>& held_cqs() { return held_cqs_; }
+  // The bytes of the packets that wait for its QPs.
+  size_t& held_bytes() { return held_bytes_; }
+  // Stalls the context for good, so that it can be destroyed a part at a time.
+  void Close();
+  bool is_closed() const { return closed_; }
+
   void OnPosted(uint32_t count);
   // Tells the scheduler if a peer's WRITE or atomic has landed where the program may be polling.
   void ReportRemoteWrites();
 
  private:
+  void OnStallEnd(bool lost_writes);
+
   Services services_;
   WorkerDevice device_;
   Arena& arena_;
@@ -111,6 +130,10 @@ class Context : public ListHook<Context>, public ListHook<Runnable>, public List
   List<Qp, Active> active_qps_;
   List<Qp, Runnable> runnable_qps_;
   List<Cq, Awaited> awaited_cqs_;  // Those that may hold such a completion.
+  List<Qp, Held> held_qps_;
+  List<Cq, Held> held_cqs_;
+  size_t held_bytes_ = 0;
+  bool closed_ = false;
 };
 
 }  // namespace verbsd::datapath

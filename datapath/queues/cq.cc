@@ -50,16 +50,35 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
                           Capture::Kind::kCompletion, AsBytes(completion));
   *ring_.At<abi::CompletionEntry>(produced_) = completion;
   context_.memory().payloads().Publish(OffsetInArena(*block_, ring_, produced_));
-  ring_.header().producer.store(++produced_, std::memory_order_release);
-  context_.scheduler().shared_core().OnCompletion(context_, completion.opcode & IBV_WC_RECV);
-  if (completion.opcode & IBV_WC_RECV) MarkAwaited();
+  ++produced_;
+  if (context_.is_stalled() || held_ != 0) {
+    if (held_++ == 0) context_.held_cqs().push_back(*this);
+    held_solicited_ |= solicited;
+  } else {
+    Show(1, completion.opcode & IBV_WC_RECV, solicited);
+  }
+  return true;
+}
+
+void Cq::ShowHeld(bool lost_writes) {
+  for (uint32_t index = produced_ - held_; lost_writes && index != produced_; ++index) {
+    abi::CompletionEntry& entry = *ring_.At<abi::CompletionEntry>(index);
+    if (entry.status == IBV_WC_SUCCESS) entry.status = IBV_WC_LOC_PROT_ERR;
+  }
+  const bool solicited = std::exchange(held_solicited_, false) || lost_writes;
+  Show(std::exchange(held_, 0), /*awaited=*/true, solicited);
+}
+
+void Cq::Show(uint32_t completions, bool awaited, bool solicited) {
+  ring_.header().producer.store(produced_, std::memory_order_release);
+  context_.scheduler().shared_core().OnCompletion(context_, awaited);
+  if (awaited) MarkAwaited();
 
   if (channel_) {
-    ++new_completions_;
+    new_completions_ += completions;
     new_solicited_ |= solicited;
     context_.scheduler().NotifyAfterBurst(*this);
   }
-  return true;
 }
 
 void Cq::MarkAwaited() {

@@ -17,13 +17,17 @@ namespace verbsd::datapath {
 class Cq final : public verbs::CompletionQueue,
                  public Timer,
                  public ListHook<Cq>,
-                 public ListHook<Awaited> {
+                 public ListHook<Awaited>,
+                 public ListHook<Held> {
  public:
   // `channel` may be null.
   Cq(Context& context, uint64_t user_handle, uint32_t entries, std::shared_ptr<EventPipe> channel,
      bool adaptive_moderation);
 
   bool Push(const ibv_wc& completion, bool solicited) override;
+
+  // Shows the completions that were pushed during a stall, as errors if their data may be missing.
+  void ShowHeld(bool lost_writes);
 
   // Sends a completion event if the CQ is armed and moderation allows. It follows a burst's pushes.
   void Notify(Time now);
@@ -48,6 +52,7 @@ class Cq final : public verbs::CompletionQueue,
 
  private:
   uint32_t Unpolled();
+  void Show(uint32_t completions, bool awaited, bool solicited);
   void MarkAwaited();
   void SendEvent(Time now);
 
@@ -58,6 +63,8 @@ class Cq final : public verbs::CompletionQueue,
   uint32_t produced_ = 0;
   uint32_t consumed_ = 0;     // The application's consumer index, as last read.
   uint32_t awaited_end_ = 0;  // The index that follows the last awaited completion.
+  uint32_t held_ = 0;         // The application has not been shown the last so many.
+  bool held_solicited_ = false;
   bool overrun_ = false;
   EventSource async_events_;
 

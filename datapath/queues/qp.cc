@@ -60,15 +60,35 @@ verbs::QpParts Qp::Parts() {
           .counters = context_.device().counters.port};
 }
 
+// Whoever is capturing wants to see packets.
+Qp* Qp::DirectPeer() const {
+  Qp* peer = context_.capture().is_on() ? nullptr : LocalPeer();
+  return peer != nullptr && !peer->context_.is_closed() ? peer : nullptr;
+}
+
 uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
+  if (context_.is_stalled()) {
+    HoldFor(context_, /*interrupted=*/false);
+    return 0;
+  }
   const Capture::QpScope scope(context_.capture(), subject());
   const uint32_t posted_before = requests().posted();
   uint32_t used = 0;
-  // Whoever is capturing wants to see packets.
-  if (Qp* peer = context_.capture().is_on() ? nullptr : LocalPeer()) {
-    used = state_machine_->TransferDirectly(peer->state_machine(), budget);
-    context_.scheduler().StartPolling(peer->context_);
-    peer->AfterActivity();
+  if (Qp* peer = DirectPeer()) {
+    const bool was_stalled = peer->context_.is_stalled();
+    if (!was_stalled) {
+      used = state_machine_->TransferDirectly(peer->state_machine(), budget);
+      context_.scheduler().StartPolling(peer->context_);
+      peer->AfterActivity();
+    }
+    // An urgent turn sends packets instead, which wait at the peer.
+    if (context_.is_stalled() || (peer->context_.is_stalled() && !urgent)) {
+      state_machine_->AllowPackets();
+      context_.memory().ForgetReadAhead();
+      AfterActivity();
+      if (!context_.is_stalled()) HoldFor(peer->context_, !was_stalled);
+      return used;
+    }
   }
   if (urgent) {
     if (used < budget) state_machine_->AllowPackets();
@@ -84,7 +104,31 @@ uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
   return used;
 }
 
+// The interrupted QP resumes first, because the result of the stalled writes is for it.
+void Qp::HoldFor(Context& stalled, bool interrupted) {
+  state_machine_->OnSuspended();
+  interrupted_ |= interrupted;
+  ListHook<Held>::unlink();
+  interrupted_ ? stalled.held_qps().push_front(*this) : stalled.held_qps().push_back(*this);
+}
+
+// The writes' requests have been taken for done, so there is no WR left to blame.
+void Qp::OnWritesLost() {
+  if (!interrupted_ || state_machine_->state() == IBV_QPS_ERR) return;
+  OnFailure(IBV_WC_LOC_PROT_ERR, "a write to memory stalled, and then failed");
+  state_machine_->Fail(IBV_WC_LOC_PROT_ERR);
+  OnEvent(IBV_EVENT_QP_FATAL);
+}
+
+// The QP's turn sets its timer again.
+void Qp::Resume() {
+  interrupted_ = false;
+  DeliverHeld();
+  Wake();
+}
+
 void Qp::OnExpiry(Time now) {
+  if (context_.is_stalled()) return HoldFor(context_, /*interrupted=*/false);
   const Capture::QpScope scope(context_.capture(), subject());
   state_machine_->OnTimer(now);
   context_.memory().ForgetReadAhead();
@@ -99,6 +143,7 @@ void Qp::AfterActivity() {
   }
   // A message whose completion was lost must still be placed before the program frees its buffer.
   context_.memory().payloads().Publish(abi::PayloadRing::kNoCompletion);
+  if (context_.is_stalled()) return HoldFor(context_, /*interrupted=*/true);
   context_.ReportRemoteWrites();
   context_.loop().timers().ArmBy(*this, state_machine_->deadline());
 }

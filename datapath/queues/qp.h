@@ -18,7 +18,11 @@ class Srq;
 
 // Joins a QP's state machine to its application's rings, and to its worker's scheduler and timers.
 // Each transport has a subclass.
-class Qp : public verbs::QpOwner, public Timer, public ListHook<Runnable>, public ListHook<Active> {
+class Qp : public verbs::QpOwner,
+           public Timer,
+           public ListHook<Runnable>,
+           public ListHook<Active>,
+           public ListHook<Held> {
  public:
   struct Spec {
     uint32_t handle;
@@ -56,6 +60,10 @@ class Qp : public verbs::QpOwner, public Timer, public ListHook<Runnable>, publi
   // `urgent` turn does not wait for other QPs, or for the chance of a direct transfer.
   uint32_t Run(Time now, uint32_t budget, bool urgent = false);
 
+  // The context that held the QP calls these when its stall ends.
+  void OnWritesLost();
+  void Resume();
+
   void OnExpiry(Time now) override;
   void Wake() override;
   void OnStateChange(ibv_qp_state state) override;
@@ -77,8 +85,15 @@ class Qp : public verbs::QpOwner, public Timer, public ListHook<Runnable>, publi
   virtual Qp* LocalPeer() const = 0;
   // This must follow each call of the state machine, which may have moved its deadline.
   void AfterActivity();
+  // Puts off all that the QP would do until that context's stall ends. It is `interrupted` if the
+  // stall began in its own turn or batch.
+  void HoldFor(Context& stalled, bool interrupted);
+  // Handles what has arrived while the QP was held.
+  virtual void DeliverHeld() {}
 
  private:
+  Qp* DirectPeer() const;
+
   Context& context_;
   Spec spec_;
   EventSource events_;
@@ -87,6 +102,7 @@ class Qp : public verbs::QpOwner, public Timer, public ListHook<Runnable>, publi
   SendRing send_ring_;
   std::optional<ReceiveRing> receive_ring_;
   std::unique_ptr<verbs::QueuePair> state_machine_;
+  bool interrupted_ = false;
 };
 
 }  // namespace verbsd::datapath

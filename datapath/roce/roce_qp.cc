@@ -30,14 +30,52 @@ Qp* RoceQp::LocalPeer() const {
 void RoceQp::Receive(const wire::Envelope& envelope, Bytes udp_payload,
                      const wire::Packet& packet) {
   context().capture().OnQp(subject(), Capture::Kind::kReceived, envelope.headers, udp_payload);
-  const Capture::QpScope scope(context().capture(), subject());
-  roce_.Receive(context().loop().now(), envelope, packet);
+  Deliver(envelope, packet);
 }
 
-void RoceQp::EndReceiveBatch() {
+void RoceQp::Deliver(const wire::Envelope& envelope, const wire::Packet& packet) {
+  if (context().is_stalled()) return Hold(envelope, packet);
   const Capture::QpScope scope(context().capture(), subject());
-  roce_.EndReceiveBatch();
+  in_batch_ = true;
+  roce_.Receive(context().loop().now(), envelope, packet);
+  // An atomic that stalls may not have been executed. If it has, its copy is only a duplicate.
+  if (context().is_stalled() && packet.is_atomic_request()) Hold(envelope, packet);
+}
+
+// The batch stays open if its writes stall, so that nothing is acknowledged before it is in memory.
+void RoceQp::EndReceiveBatch() {
+  if (!in_batch_) return;
+  const Capture::QpScope scope(context().capture(), subject());
+  context().memory().WriteStaged();
+  in_batch_ = context().is_stalled();
+  if (!in_batch_) roce_.EndReceiveBatch();
   AfterActivity();
+}
+
+// To drop these would cost RC a timeout, and lose UC and UD messages.
+[[gnu::noinline]] void RoceQp::Hold(const wire::Envelope& envelope, const wire::Packet& train) {
+  constexpr size_t kMaxHeldBytes = size_t{2} << 20;
+  HoldFor(context(), /*interrupted=*/false);
+  for (uint32_t i = 0; i < train.count(); ++i) {
+    if (context().held_bytes() >= kMaxHeldBytes) {
+      return roce_.Count(PortCounter::kDropClientStalled, train.count() - i);
+    }
+    HeldPacket& held = held_.emplace_back(HeldPacket{envelope.flow, train.Single(i)});
+    Append(held.bytes, envelope.headers);
+    Append(held.bytes, held.packet.payload);
+    context().held_bytes() += sizeof held + held.bytes.size();
+  }
+}
+
+void RoceQp::DeliverHeld() {
+  EndReceiveBatch();
+  for (HeldPacket& held : std::exchange(held_, {})) {
+    context().held_bytes() -= sizeof held + held.bytes.size();
+    const Bytes bytes = held.bytes;
+    held.packet.payload = bytes.last(held.packet.payload.size());
+    Deliver({held.flow, bytes.first(bytes.size() - held.packet.payload.size())}, held.packet);
+  }
+  EndReceiveBatch();
 }
 
 }  // namespace verbsd::datapath

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "datapath/queues/qp.h"
 #include "protocol/roce/base/queue_pair.h"
 
@@ -26,10 +28,22 @@ class RoceQp final : public Qp {
   void EndReceiveBatch();
 
  private:
+  // A packet that came while the client was stalled.
+  struct HeldPacket {
+    wire::Flow flow;
+    wire::Packet packet;
+    std::vector<uint8_t> bytes;  // Its IP and UDP headers, and then its payload.
+  };
+
   Qp* LocalPeer() const override;
+  void Deliver(const wire::Envelope& envelope, const wire::Packet& packet);
+  void Hold(const wire::Envelope& envelope, const wire::Packet& train);
+  void DeliverHeld() override;
 
   RocePort& port_;
   roce::QueuePair& roce_;
+  bool in_batch_ = false;
+  std::vector<HeldPacket> held_;
 };
 
 }  // namespace verbsd::datapath

@@ -14,8 +14,22 @@ namespace verbsd::datapath {
 
 using namespace std::chrono_literals;
 
-WorkerParts::WorkerParts(rte_mempool* pool, std::deque<Inbox>& inboxes, size_t index)
-    : mailbox(inboxes, index, pool), interfaces(loop, pool, pool->size / inboxes.size()) {}
+namespace {
+
+void ScheduleAsWorker(const Worker::Options& options) {
+  if (options.cpu) PinToCpu(*options.cpu);
+  // A worker that never sleeps has no wake-up to speed up, and would starve its core's other users.
+  if (options.idle.may_sleep) PreemptApplications(-20);
+  SharpenTimeouts();
+}
+
+}  // namespace
+
+WorkerParts::WorkerParts(rte_mempool* pool, std::deque<Inbox>& inboxes, size_t index,
+                         std::function<void()> prepare_thread)
+    : carriers(std::move(prepare_thread)),
+      mailbox(inboxes, index, pool),
+      interfaces(loop, pool, pool->size / inboxes.size()) {}
 
 bool WorkerParts::ReceivePackets(bool poll_all_links) {
   bool received = mailbox.Receive();
@@ -42,28 +56,35 @@ void WorkerParts::DrainQueues() {
 }
 
 Worker::Worker(rte_mempool* pool, std::deque<Inbox>& inboxes, size_t index, const Options& options)
-    : options_(options), parts_(pool, inboxes, index), inbox_(inboxes[index]) {}
+    : options_(options),
+      parts_(pool, inboxes, index, [options] { ScheduleAsWorker(options); }),
+      inbox_(inboxes[index]) {}
+
+void Worker::Start() {
+  parts_.carriers.Start([this] { Run(); }, [this] { OnNewThread(); });
+}
 
 void Worker::Stop() {
-  if (!thread_.joinable()) return;
+  if (!parts_.carriers.is_started()) return;
   {
     const Pause pause(*this);
     stopping_ = true;
   }
-  thread_.join();
+  parts_.carriers.Join();
+}
+
+// An lcore gives the worker a mempool cache of its own, and goes with it from thread to thread.
+void Worker::OnNewThread() {
+  pthread_setname_np(pthread_self(), absl::StrCat("verbsd-w", index()).c_str());
+  if (!lcore_) {
+    rte_thread_register();
+    lcore_ = rte_lcore_id();
+  }
+  RTE_PER_LCORE(_lcore_id) = *lcore_;
 }
 
 void Worker::Run() {
-  pthread_setname_np(pthread_self(), absl::StrCat("verbsd-w", index()).c_str());
-  if (options_.cpu) PinToCpu(*options_.cpu);
-  // A worker that never sleeps has no wake-up to speed up, and would starve its core's other users.
-  if (options_.idle.may_sleep) {
-    PreemptApplications(-20);
-    PreemptOtherSessions(-20);
-  }
-  SharpenTimeouts();
-  rte_thread_register();  // This gives the thread a mempool cache of its own.
-
+  if (options_.idle.may_sleep) PreemptOtherSessions(-20);
   for (Lock lock(running_); !stopping_;) {
     RunBurst() ? AfterWork(lock) : Idle(lock);
     if (pause_wanted_.load(std::memory_order_relaxed)) {

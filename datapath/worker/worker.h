@@ -2,10 +2,10 @@
 
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <thread>
 
 #include "datapath/queues/scheduler.h"
 #include "datapath/roce/roce_port.h"
@@ -18,7 +18,9 @@ namespace verbsd::datapath {
 
 // All the state of one worker. No part knows the Worker, so a test can build them with no thread.
 struct WorkerParts {
-  WorkerParts(rte_mempool* pool, std::deque<Inbox>& inboxes, size_t index);
+  WorkerParts(
+      rte_mempool* pool, std::deque<Inbox>& inboxes, size_t index,
+      std::function<void()> prepare_thread = [] {});
 
   Context::Services services() { return {loop, scheduler, capture, staging}; }
   // Delivers a burst from the inbox and from each link, and returns whether there was any.
@@ -31,17 +33,19 @@ struct WorkerParts {
 
   EventLoop loop;
   Capture capture;
-  Staging staging;
+  Carriers carriers;
+  // This is left uninitialised, so that it takes no memory until there is iWARP traffic.
+  std::unique_ptr<iwarp::Scratch> scratch = std::make_unique_for_overwrite<iwarp::Scratch>();
+  Staging staging{carriers, &scratch->incoming};
   Scheduler scheduler;
   Mailbox mailbox;
   InterfaceSet interfaces;
   RoceDemux roce{loop, mailbox, capture};
   KernelSockets sockets{loop};
-  // This is left uninitialised, so that it takes no memory until there is iWARP traffic.
-  std::unique_ptr<iwarp::Scratch> scratch = std::make_unique_for_overwrite<iwarp::Scratch>();
 };
 
-// A thread that polls its parts and sleeps when they are idle. Other threads need a Pause.
+// A loop that polls its parts and sleeps when they are idle. It stays on one thread until a client
+// stalls that thread: see Carriers. Other threads need a Pause.
 class Worker {
  public:
   struct Options {
@@ -52,7 +56,7 @@ class Worker {
   Worker(rte_mempool* pool, std::deque<Inbox>& inboxes, size_t index, const Options& options);
   ~Worker() { Stop(); }
 
-  void Start() { thread_ = std::thread(&Worker::Run, this); }
+  void Start();
   void Stop();
 
   // Any thread may call these three.
@@ -67,6 +71,7 @@ class Worker {
 
   using Lock = std::unique_lock<std::mutex>;
 
+  void OnNewThread();
   void Run();
   bool RunBurst();
   void AfterWork(Lock& lock);
@@ -91,11 +96,13 @@ class Worker {
   Time asleep_until_{};
   bool stopping_ = false;
 
-  std::mutex running_;  // The worker holds this, except while it sleeps or is paused.
+  // The worker holds this, except while it sleeps or is paused. It may change threads meanwhile,
+  // which the C library's plain mutex allows.
+  std::mutex running_;
   std::atomic<bool> pause_wanted_ = false;
   std::atomic<uint32_t> pauses_ended_ = 0;
   unsigned pause_depth_ = 0;
-  std::thread thread_;
+  std::optional<unsigned> lcore_;
 };
 
 class Workers {

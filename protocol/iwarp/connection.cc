@@ -49,6 +49,7 @@ void Connection::Start(Time now) {
 
 size_t Connection::Run(Time now, size_t max_bytes) {
   size_t moved = Receive(now, max_bytes);
+  if (qp_.is_stalled()) return moved;
   if (phase_ == Phase::kOpen) moved += Send(max_bytes);
   if (phase_ == Phase::kOpen && qp_.state() == IBV_QPS_SQD) CloseWhenDrained(now);
   return moved;
@@ -72,7 +73,7 @@ void Connection::OnDeadline(Time now) {
 }
 
 size_t Connection::Receive(Time now, size_t max_bytes) {
-  const bool resuming = no_receive_since_.has_value();
+  const bool resuming = no_receive_since_ || stalled_in_receive_;
   const size_t count = reader_.BeginTurn(max_bytes);
   for (wire::Fpdu fpdu = reader_.Peek(); TakeFpdu(now, fpdu); fpdu = reader_.Peek()) {
     reader_.Pop(fpdu);
@@ -81,11 +82,12 @@ size_t Connection::Receive(Time now, size_t max_bytes) {
   }
   reader_.EndTurn();
   const bool unmapped = qp_.domain().memory.Flush().failed();
+  stalled_in_receive_ = qp_.is_stalled();
   if (phase_ != Phase::kOpen) return count;
 
   if (unmapped) {
     Terminate(kUnmapped);
-  } else if (no_receive_since_) {
+  } else if (no_receive_since_ || stalled_in_receive_) {
     return count;
   } else if (stream_->condition() != ByteStream::Condition::kOpen) {
     OnStreamEnd();
@@ -102,6 +104,7 @@ bool Connection::TakeFpdu(Time now, const wire::Fpdu& fpdu) {
     Terminate(fault, fpdu.ulpdu);
     return false;
   };
+  if (qp_.is_stalled()) return false;
   switch (fpdu.status) {
     case wire::Fpdu::Status::kIncomplete:
       return false;
@@ -131,7 +134,11 @@ bool Connection::TakeFpdu(Time now, const wire::Fpdu& fpdu) {
       return false;
     }
     no_receive_since_.reset();
-    if (const auto fault = Deliver(*segment)) return terminate(*fault);
+    if (const auto fault = Deliver(*segment)) {
+      // An atomic that has stalled was not executed, so it stays in the stream.
+      const bool retry = qp_.is_stalled() && segment->opcode == RdmapOpcode::kAtomicRequest;
+      return !retry && terminate(*fault);
+    }
   }
   fpdu_received_ = true;
   sequence_.Advance(*segment);
@@ -185,7 +192,7 @@ size_t Connection::Send(size_t max_bytes) {
   const uint64_t start = writer_.added();
   writer_.BeginTurn(max_bytes);
   const bool may_send = first_fpdu_deadline_ == kNever && !shut_down_;
-  for (int idle = 0; may_send && idle < 2 && writer_.has_room();) {
+  for (int idle = 0; may_send && idle < 2 && writer_.has_room() && !qp_.is_stalled();) {
     const Progress progress = responding_ ? responder_.Transmit() : requester_.Transmit();
     if (progress == Progress::kFault) {
       Terminate(responder_.fault(), responder_.CurrentReadRequest());

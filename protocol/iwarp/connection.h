@@ -84,6 +84,7 @@ class Connection {
   bool fpdu_received_ = false;
   bool responding_ = false;  // True if the responder sends next, and false for the requester.
   bool shut_down_ = false;
+  bool stalled_in_receive_ = false;
   Time first_fpdu_deadline_ = kNever;
   std::optional<Time> no_receive_since_;  // A message has waited for a receive WR since then.
   Time receive_retry_at_ = kNever;

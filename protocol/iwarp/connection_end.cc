@@ -143,7 +143,7 @@ bool Connection::DrainAfterTerminate(Time now) {
   close_deadline_ = std::min(close_deadline_, now + options_.timeout);
   writer_.Flush();
   if (!writer_.has_backlog()) Shutdown();
-  if (stream_->Read(scratch_.incoming) != 0) qp_.owner().Wake();
+  if (stream_->Read(scratch_.incoming.bytes()) != 0) qp_.owner().Wake();
   const ByteStream::Condition condition = stream_->condition();
   return condition == ByteStream::Condition::kOpen ||
          (condition == ByteStream::Condition::kEnded && !shut_down_);

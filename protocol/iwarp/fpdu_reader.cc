@@ -7,7 +7,7 @@ namespace verbsd::iwarp {
 size_t FpduReader::BeginTurn(size_t max_bytes) {
   unparsed_ = leftover_;
   if (!needs_more_) return 0;
-  const MutableBytes buffer = scratch_.incoming;
+  const MutableBytes buffer = scratch_.incoming.bytes();
   const size_t count = stream_.Read(buffer.subspan(leftover_.size(), max_bytes));
   if (count == 0) return 0;
   std::ranges::copy(leftover_, buffer.begin());

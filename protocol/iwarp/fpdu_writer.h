@@ -57,7 +57,9 @@ class FpduWriter {
       const auto size = static_cast<uint32_t>(std::min<size_t>(length - sent, max_payload));
       segment.offset = first.offset + sent;
       segment.last = sent + size == length;
-      if (!gather.CopyTo(BeginFpdu(segment).first(size))) return Progress::kFault;
+      if (!gather.CopyTo(BeginFpdu(segment).first(size))) {
+        return gather.is_stalled() ? Progress::kPart : Progress::kFault;
+      }
       FinishFpdu(segment.header_size() + size);
       sent += size;
     } while (!segment.last && has_room());

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "protocol/renewable_buffer.h"
 #include "protocol/wire/fpdu.h"
 
 namespace verbsd::iwarp {
@@ -13,7 +14,7 @@ namespace verbsd::iwarp {
 struct Scratch {
   static constexpr size_t kBytesPerTurn = size_t{256} << 10;
 
-  std::array<uint8_t, kBytesPerTurn + wire::kMaxFpduSize> incoming;
+  RenewableBuffer incoming{kBytesPerTurn + wire::kMaxFpduSize};
   std::array<uint8_t, kBytesPerTurn + 2 * wire::kMaxFpduSize> outgoing;
   std::array<uint8_t, wire::kMaxFpduSize> unmarked;
 };

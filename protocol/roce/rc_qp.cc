@@ -142,6 +142,11 @@ void RcQp::BypassSharedWindow(uint32_t packets) {
   if (bulk::Sender* sender = leg_.sender()) sender->BypassSharedWindow(packets);
 }
 
+void RcQp::OnSuspended() {
+  requester_.ReleaseSharedWindow();
+  if (bulk::Sender* sender = leg_.sender()) sender->ReleaseSharedWindow();
+}
+
 Time RcQp::deadline() const {
   return std::min(
       {requester_.deadline(), ack_hold_.deadline(), pacer_.deadline(), leg_.deadline()});

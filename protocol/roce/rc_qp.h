@@ -17,6 +17,7 @@ class RcQp final : public QueuePair {
   void EndReceiveBatch() override;
   void SendHeldAck() override;
   void BypassSharedWindow(uint32_t packets) override;
+  void OnSuspended() override;
   Time deadline() const override;
   void OnTimer(Time now) override;
   ibv_qp_attr Query() const override;

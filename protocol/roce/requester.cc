@@ -127,6 +127,7 @@ uint32_t Requester::Issue(PacketWriter& writer, Wqe& wqe, uint32_t budget) {
 
   const bool is_retransmission = next_ < unsent_;
   const uint32_t psns = Send(writer, wqe, next_, quota, leg);
+  if (psns == 0) return 0;
   const uint32_t sent = request.awaits_response() ? 1 : psns;
   if (is_retransmission) {
     qp_.Count(PortCounter::kRetransmittedPkts, sent);
@@ -229,7 +230,7 @@ uint32_t Requester::SendReadOrAtomic(PacketWriter& writer, Wqe& wqe, wire::Psn p
   if (writer.Send(packet, payload_size, [&](auto out) { return data.CopyTo(out); })) {
     return responses;
   }
-  qp_.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
+  if (!qp_.is_stalled()) qp_.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
   return 0;
 }
 
@@ -452,6 +453,13 @@ void Requester::Probe() {
   FailOldest(IBV_WC_RETRY_EXC_ERR,
              "the peer does not answer: it is gone or unreachable, its QP is not ready, "
              "or the two ends disagree on GID, QP number or PSN");
+}
+
+void Requester::ReleaseSharedWindow() {
+  if (!share_) return;
+  window_released_psn_ = next_;
+  UpdateShare();
+  share_->EndTurn();
 }
 
 void Requester::RewindToUnacked() {

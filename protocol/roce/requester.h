@@ -51,6 +51,7 @@ class Requester {
 
   Time deadline() const;
   void OnTimer(Time now);
+  void ReleaseSharedWindow();
 
   // Returns the WR that Transmit would send next, or null.
   const verbs::SendRequest* NextRequest();

@@ -135,6 +135,8 @@ Failure<RequestFault> Responder::OnReadOrAtomic(const wire::Packet& packet) {
                     .msn = msn_ + 1,
                     .start = expected_};
   if (auto fault = Execute(packet, resource)) return fault;
+  // An atomic that has stalled was not executed, so it is still the next request.
+  if (packet.is_atomic_request() && !resource.original_value) return {};
 
   resource.on_leg = packet.on_bulk_leg();
   VERBSD_ASSERT(resources_.empty() || resources_.back().end <= resource.first);
@@ -177,7 +179,9 @@ Failure<RequestFault> Responder::ExecuteAtomic(const wire::Packet& packet, Resou
   verbs::AtomicOperation operation{.operand = request.swap_or_add};
   if (packet.opcode == Opcode::kCompareSwap) operation.compare = request.compare;
   resource.original_value = qp_.domain().memory.Update(word, operation);
-  if (!resource.original_value) return RequestFault::Unmapped(packet.psn);
+  if (!resource.original_value) {
+    return qp_.is_stalled() ? Failure<RequestFault>() : RequestFault::Unmapped(packet.psn);
+  }
   qp_.Count(PortCounter::kRxAtomicRequests);
   return {};
 }
@@ -248,7 +252,7 @@ uint32_t Responder::Transmit(uint32_t budget) {
   for (Resource& resource : resources_) {
     const uint32_t sent_before = sent;
     while (resource.pending && resource.start < expected_) {
-      if (sent == budget) return sent;
+      if (sent == budget || qp_.is_stalled()) return sent;
       bulk::Sender* leg = resource.on_leg ? leg_.sender() : nullptr;
       if (leg != nullptr && leg->stalled()) {
         skipped = true;
@@ -277,6 +281,7 @@ uint32_t Responder::Respond(Resource& resource, uint32_t budget, bulk::Sender* l
   const uint32_t sent = SendResponses(resource, resource.sent, count, leg);
   resource.sent += sent;
   resource.fully_sent |= resource.sent == total;
+  if (sent < count && qp_.is_stalled()) return sent;
   resource.pending = sent == count && resource.sent < total;
   // A duplicate can arrive after its MR is gone, so its failure gets no NAK (IBTA C9-115). A
   // requester that still needs the data runs out of retries.

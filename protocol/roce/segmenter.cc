@@ -74,7 +74,8 @@ uint32_t SendSegments(QueuePair& qp, PacketWriter& writer, verbs::SendRequest& r
   packet.invalidate_rkey = request.key_to_invalidate();
 
   const uint32_t sent = SendPart(qp, writer, part, packet, data, leg);
-  if (sent != count) qp.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
+  if (sent != count && !qp.is_stalled())
+    qp.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
   return sent;
 }
 

@@ -17,11 +17,27 @@ void UdQp::OnModified(unsigned mask) {
 
 uint32_t UdQp::SendPackets(Time /*now*/, uint32_t budget) {
   uint32_t used = 0;
-  for (verbs::SendRequest request; used < budget && FetchSend(request); ++used) {
+  for (verbs::SendRequest request; used < budget && NextRequest(request); ++used) {
     if (request.status == IBV_WC_SUCCESS) Send(request);
+    if (is_stalled()) {
+      stalled_request_ = request;
+      break;
+    }
     CompleteSend(request);
   }
   return used;
+}
+
+bool UdQp::NextRequest(verbs::SendRequest& out) {
+  if (!stalled_request_) return FetchSend(out);
+  out = *stalled_request_;
+  stalled_request_.reset();
+  return true;
+}
+
+void UdQp::Abandon() {
+  if (stalled_request_) FlushSend(*stalled_request_);
+  stalled_request_.reset();
 }
 
 void UdQp::Send(verbs::SendRequest& request) {
@@ -45,7 +61,8 @@ void UdQp::Send(verbs::SendRequest& request) {
                  .source_qp = number()};
   packet.immediate = request.immediate_or_key;
   verbs::Gather data(domain(), request, 0, request.length);
-  if (!port().Send(flow, packet, request.length, [&](auto out) { return data.CopyTo(out); })) {
+  if (!port().Send(flow, packet, request.length, [&](auto out) { return data.CopyTo(out); }) &&
+      !is_stalled()) {
     Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
   }
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "protocol/roce/base/queue_pair.h"
 
 namespace verbsd::roce {
@@ -13,12 +15,14 @@ class UdQp final : public QueuePair {
   void OnModified(unsigned mask) override;
   void OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) override;
   uint32_t SendPackets(Time now, uint32_t budget) override;
-  void Abandon() override {}
-  bool has_sends_in_progress() const override { return false; }
+  void Abandon() override;
+  bool has_sends_in_progress() const override { return stalled_request_.has_value(); }
 
+  bool NextRequest(verbs::SendRequest& out);
   void Send(verbs::SendRequest& request);
 
   wire::Psn next_;
+  std::optional<verbs::SendRequest> stalled_request_;
 };
 
 }  // namespace verbsd::roce

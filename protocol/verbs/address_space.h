@@ -65,11 +65,17 @@ struct [[nodiscard]] FlushResult {
 
 // One application's memory. Writes are coalesced, as an access can cost a system call. A writer
 // must Flush before it acknowledges, completes or reads anything, and before another QP runs.
+//
+// Any access may stall, as for a page that must be read in. Writes then wait in a queue, and count
+// as made. A read or an atomic does nothing, which is no fault: the QP must try it again when its
+// owner next runs it. The owner holds back its completions and its next turn until the stall ends.
 class AddressSpace {
  public:
   virtual ~AddressSpace() = default;
 
-  // Returns a prefix of the range, valid until the next call. It is empty only on a fault.
+  bool is_stalled() const { return stalled_; }
+
+  // Returns a prefix of the range, valid until the next call. It is empty on a fault or a stall.
   virtual Bytes Read(const Location& from, size_t size) = 0;
 
   // As Read, for the data of a posted WR, which must not change and so can be read ahead.
@@ -79,9 +85,15 @@ class AddressSpace {
 
   virtual FlushResult Flush() = 0;
 
-  // Executes an atomic. Returns the original value, or nothing on a fault.
+  // Executes an atomic. Returns the original value, or nothing on a fault or a stall.
   virtual std::optional<uint64_t> Update(const Location& word,
                                          const AtomicOperation& operation) = 0;
+
+ protected:
+  void SetStalled(bool stalled) { stalled_ = stalled; }
+
+ private:
+  bool stalled_ = false;
 };
 
 }  // namespace verbsd::verbs

@@ -48,6 +48,7 @@ uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
   }
   if (state() == IBV_QPS_ERR || state() == IBV_QPS_SQE) return FlushQueues(budget);
   if (state() < IBV_QPS_RTR) return 0;
+  if (transferred_) CompleteTransferred();
 
   const uint32_t sent = SendPackets(now, budget);
   if (std::exchange(gate_, Gate::kOpen) == Gate::kShut && !has_sends_in_progress()) owner().Wake();
@@ -62,6 +63,7 @@ uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
 uint32_t QueuePair::TransferDirectly(QueuePair& peer, uint32_t budget) {
   // The budget is in packets, and a copy of this many bytes counts as one.
   constexpr uint32_t kBytesPerPacket = 2048;
+  if (transferred_) CompleteTransferred();
   const Pairing pairing = state() == IBV_QPS_RTS ? PairWith(peer) : Pairing::kApart;
   if (pairing == Pairing::kApart) return 0;
   gate_ = has_sends_in_progress() ? Gate::kShut : Gate::kOneRequest;
@@ -70,17 +72,28 @@ uint32_t QueuePair::TransferDirectly(QueuePair& peer, uint32_t budget) {
   uint32_t used = 0;
   for (SendRequest request; used < budget && parts_.send_queue.Peek(request);) {
     if (state() != IBV_QPS_RTS || cq_overflowed_ || peer.cq_overflowed_) return used;
+    if (is_stalled() || peer.is_stalled()) return used;
     const uint32_t start = direct_offset_;
     const DirectTransfer::Outcome outcome =
         DirectTransfer(*this, peer, request, direct_offset_, budget * kBytesPerPacket).Execute();
     if (outcome == DirectTransfer::Outcome::kDeclined) return used;
     used += std::max((direct_offset_ - std::min(start, direct_offset_)) / kBytesPerPacket, 1U);
     if (outcome == DirectTransfer::Outcome::kPart) continue;
+    // A completion says that the data is in the peer's memory, so it waits for the next turn.
+    transferred_ = peer.is_stalled() && request.status == IBV_WC_SUCCESS;
+    if (transferred_) return std::min(used, budget);
     TakeSend(request);
     CompleteSend(request);
   }
   gate_ = Gate::kNothingLeft;
   return std::min(used, budget);
+}
+
+[[gnu::noinline]] void QueuePair::CompleteTransferred() {
+  SendRequest request;
+  if (state() == IBV_QPS_ERR || !parts_.send_queue.Peek(request)) return;
+  TakeSend(request);
+  CompleteSend(request);
 }
 
 void QueuePair::Apply(const ibv_qp_attr& changes, unsigned mask) {
@@ -111,6 +124,7 @@ void QueuePair::Reset() {
   parts_.send_queue.Discard();
   sends_completed_ = sends_fetched_;
   direct_offset_ = 0;
+  transferred_ = false;
   gate_ = Gate::kOpen;
   if (!parts_.shares_receive_queue) parts_.receive_queue.Discard();
   holds_receive_ = false;
@@ -151,6 +165,7 @@ void QueuePair::TakeSend(SendRequest& peeked) {
   parts_.send_queue.Pop();
   peeked.sequence = sends_fetched_++;
   direct_offset_ = 0;
+  transferred_ = false;
 }
 
 bool QueuePair::FetchSend(SendRequest& out) {

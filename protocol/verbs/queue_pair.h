@@ -62,6 +62,8 @@ class QueuePair {
   void AllowPackets() { gate_ = Gate::kOpen; }
   // Lets the next Transmit send so many packets without waiting for other QPs.
   virtual void BypassSharedWindow(uint32_t /*packets*/) {}
+  // The QP gets no turn, packet or timer for a while, so it gives back what other QPs could use.
+  virtual void OnSuspended() {}
   // Returns when OnTimer is due. Any other call can change it.
   virtual Time deadline() const { return kNever; }
   virtual void OnTimer(Time /*now*/) {}
@@ -80,6 +82,7 @@ class QueuePair {
   ibv_qp_state state() const { return attributes_.qp_state; }
   const ibv_qp_attr& attributes() const { return attributes_; }
   const Domain& domain() const { return parts_.domain; }
+  bool is_stalled() const { return parts_.domain.memory.is_stalled(); }
   Accessor accessor() const { return {parts_.domain.pd, parts_.number}; }
   QpOwner& owner() const { return parts_.owner; }
   uint32_t send_queue_depth() const { return parts_.send_queue.depth(); }
@@ -130,6 +133,7 @@ class QueuePair {
   enum class Gate : uint8_t { kOpen, kOneRequest, kShut, kNothingLeft };
 
   void TakeSend(SendRequest& peeked);
+  void CompleteTransferred();
   void SetState(ibv_qp_state state);
   void Reset();
   void FlushEverything();
@@ -142,6 +146,7 @@ class QueuePair {
   uint16_t sends_fetched_ = 0;
   uint16_t sends_completed_ = 0;
   uint32_t direct_offset_ = 0;  // How much of the next WR DirectTransfer has copied.
+  bool transferred_ = false;    // It has copied all of it, but the peer had stalled.
   Gate gate_ = Gate::kOpen;
   bool cq_overflowed_ = false;
   bool holds_receive_ = false;

@@ -38,9 +38,10 @@ class Gather {
   // Gathers `length` bytes from a location whose key has been checked.
   Gather(const Domain& domain, const Location& from, uint32_t length);
 
-  // False on a bad key or a fault.
+  bool is_stalled() const { return domain_.memory.is_stalled(); }
+  // False on a bad key, a fault or a stall.
   [[nodiscard]] bool CopyTo(MutableBytes out);
-  // Returns the next bytes, which last until memory is read again. Empty on a bad key or a fault.
+  // Returns the next bytes, which last until memory is read again. Empty where CopyTo fails.
   Bytes Next() { return !ready_.empty() || ReadMore() ? std::exchange(ready_, {}) : Bytes{}; }
 
  private:

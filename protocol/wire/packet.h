@@ -52,6 +52,9 @@ struct Packet {
   bool can_lead_train() const {
     return is(kHasPayload) && !is(kOnly | kBulkControl) && !ack_request;
   }
+  bool is_atomic_request() const {
+    return opcode == Opcode::kCompareSwap || opcode == Opcode::kFetchAdd;
+  }
   bool on_bulk_leg() const { return service == Service::kBulk; }
   bool is(unsigned traits) const { return (TraitsOf(opcode) & traits) != 0; }
 };

@@ -5,11 +5,11 @@ import os
 import socket
 import struct
 
-OPEN_DEVICE, OPEN_CM, UVERBS, UCMA = 1, 2, 5, 6
+OPEN_DEVICE, OPEN_CM, REPORT, UVERBS, UCMA = 1, 2, 4, 5, 6
 CREATE_ID, DESTROY_ID, BIND_IP, RESOLVE_IP, RESOLVE_ROUTE = range(5)
 CONNECT, LISTEN, GET_EVENT, MIGRATE_ID = 6, 7, 12, 18
 PS_TCP = 0x106
-ABI_VERSION, REPLY_SIZE = 3, 64
+ABI_VERSION, REPLY_SIZE = 4, 64
 
 
 def request(call, body=b"", argument=0, version=ABI_VERSION):

@@ -29,15 +29,21 @@ class Memory : public testing::Test {
   }
 
   uint64_t calls() const { return counters[DeviceCounter::kMemoryCalls]; }
-  void UseOwnPid() { memory.process().UsePid(getpid(), reinterpret_cast<uint64_t>(&guard)); }
+  void UseOwnPid() { memory.gate().process().UsePid(getpid(), reinterpret_cast<uint64_t>(&guard)); }
 
   uint64_t guard = 0;
   DeviceCounters counters;
-  std::unique_ptr<Staging> staging = std::make_unique<Staging>();
+  Carriers carriers;
+  Staging staging{carriers};
   std::unique_ptr<abi::PayloadRing> payloads = std::make_unique<abi::PayloadRing>();
   std::unique_ptr<EventLoop> loop = std::make_unique<EventLoop>();
-  ClientMemory memory{UniqueFd(open("/proc/self/mem", O_RDWR)), *payloads, *staging, *loop,
-                      counters};
+  ClientMemory memory{UniqueFd(open("/proc/self/mem", O_RDWR)),
+                      0,
+                      *payloads,
+                      staging,
+                      *loop,
+                      counters,
+                      [](bool) {}};
   std::array<uint8_t, 1024> data{};
   verbs::SharedPages shared;
   uint8_t* pages = static_cast<uint8_t*>(
@@ -81,7 +87,8 @@ TEST_F(Memory, ReadsAPageOfShortRequestsAtOnceUntilItCouldBeStale) {
 TEST_F(Memory, APageReadAheadIsNotGivenToAnotherClient) {
   std::ranges::copy(data, pages);
   for (size_t i = 0; i < 2; ++i) EXPECT_EQ(memory.ReadPosted(At(i), 1).front(), data[i]);
-  ClientMemory gone(UniqueFd(open("/dev/null", O_RDWR)), *payloads, *staging, *loop, counters);
+  ClientMemory gone(UniqueFd(open("/dev/null", O_RDWR)), 0, *payloads, staging, *loop, counters,
+                    {});
   EXPECT_TRUE(gone.ReadPosted(At(2), 1).empty());
 }
 
@@ -136,7 +143,7 @@ TEST_F(Memory, ByPidPagesThatWereProtectedLaterAreStillReached) {
 TEST_F(Memory, APidThatMeansAnotherProcessIsNotUsed) {
   const pid_t other = fork();
   if (other == 0) _exit(pause());
-  memory.process().UsePid(other, reinterpret_cast<uint64_t>(&guard));
+  memory.gate().process().UsePid(other, reinterpret_cast<uint64_t>(&guard));
   for (uint32_t i = 0; i < 12; ++i) memory.Write(At(i * data.size()), {data}, {i});
   EXPECT_FALSE(memory.Flush().failed());
   EXPECT_EQ(pages[0], data[0]);
@@ -145,7 +152,7 @@ TEST_F(Memory, APidThatMeansAnotherProcessIsNotUsed) {
 }
 
 TEST_F(Memory, OnceTheGuardPageIsGoneNothingIsMovedByPid) {
-  memory.process().UsePid(getpid(), At(2 * kPage).address);
+  memory.gate().process().UsePid(getpid(), At(2 * kPage).address);
   munmap(pages + 2 * kPage, kPage);
   for (const uint64_t expected_calls : {3, 5}) {
     for (const size_t offset : {0, 2048}) memory.Write(At(offset), {data}, {});

@@ -20,10 +20,11 @@ class MemoryOrder : public testing::Test {
  protected:
   struct Accessor {
     DeviceCounters counters;
-    std::unique_ptr<Staging> staging = std::make_unique<Staging>();
+    Carriers carriers;
+    Staging staging{carriers};
     std::unique_ptr<abi::PayloadRing> payloads = std::make_unique<abi::PayloadRing>();
     std::unique_ptr<EventLoop> loop = std::make_unique<EventLoop>();
-    ClientMemory memory{{}, *payloads, *staging, *loop, counters};
+    ClientMemory memory{{}, 0, *payloads, staging, *loop, counters, [](bool) {}};
   };
 
   ~MemoryOrder() override { munmap(pages.data(), pages.size()); }
@@ -66,17 +67,16 @@ TEST_F(MemoryOrder, AllOfAMessageIsInPlaceBeforeItsFinalWord) {
   }
 }
 
-TEST_F(MemoryOrder, AnAtomicOfAnotherWorkerCannotComeBetweenALoadAndItsStore) {
-  std::optional<uint64_t> first;
-  std::future<std::optional<uint64_t>> second;
+TEST_F(MemoryOrder, AnAtomicOfAnotherWorkerNeitherComesBetweenALoadAndItsStoreNorWaits) {
+  std::optional<uint64_t> first, second;
   const auto add = [&](Accessor& who) { return who.memory.Update(At(page), {.operand = 1}); };
   Interleave([&] { first = add(one); },
-             [&] {
-               second = std::async(std::launch::async, add, std::ref(another));
-               second.wait_for(100ms);  // This gives it time to overtake the first.
-             });
+             [&] { second = std::async(std::launch::async, add, std::ref(another)).get(); });
   EXPECT_EQ(first, 0);
-  EXPECT_EQ(second.get(), 1);
+  EXPECT_EQ(second, std::nullopt);
+  ASSERT_TRUE(another.memory.is_stalled());
+  another.loop->timers().Advance(Now() + 1s);
+  EXPECT_EQ(add(another), 1);
   Bytes word = pages.subspan(page);
   EXPECT_EQ(Take<uint64_t>(word), 2);
 }

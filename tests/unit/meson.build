@@ -1,4 +1,5 @@
 test('unit', executable('unit-tests',
+  'carriers_test.cc',
   'client_memory_test.cc',
   'config_test.cc',
   'daemon_test.cc',

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 
@@ -15,7 +16,7 @@ namespace verbsd::abi {
 
 // The version of everything in abi/, on which the shim and the daemon must agree exactly. It stays
 // the first field of a Request and of a Reply, so that any two versions can detect a mismatch.
-inline constexpr uint32_t kVersion = 3;
+inline constexpr uint32_t kVersion = 4;
 
 inline constexpr size_t kMaxBody = 2048;
 inline constexpr size_t kMaxDescriptors = 3;
@@ -69,6 +70,10 @@ struct Request {
   uint64_t argument = 0;
   uint64_t serial = 0;  // The reply repeats it, so that the client can match the two.
 };
+
+// The error of a request that has had no effect, because the client's memory is stalled. The client
+// must repeat the request.
+inline constexpr int32_t kAskAgain = ERESTART;
 
 struct Reply {
   uint32_t version = kVersion;

@@ -12,6 +12,7 @@ namespace {
 
 // Signals are unblocked if the daemon takes longer than this to reply.
 constexpr timeval kSignalDelay{.tv_sec = 1};
+constexpr timespec kRetryInterval{.tv_nsec = 2'000'000};
 
 void CloseAll(abi::Descriptors& descriptors) {
   for (size_t i = 0; i < descriptors.count; ++i) close(descriptors.fds[i]);
@@ -98,10 +99,16 @@ int Connection::Call(abi::Request request, std::span<const uint8_t> body, ReplyM
   const Uninterrupted uninterrupted;
   const std::lock_guard lock(mutex_);
   const int socket = socket_.GetChecked();
-  request.serial = ++last_serial_;
   ssize_t size = -1;
-  if (abi::SendMessage(socket, request, body, std::span(&fd, fd >= 0 ? 1 : 0))) {
-    size = AwaitReply(socket, request.serial, reply);
+  for (int tries = 1;; ++tries) {
+    request.serial = ++last_serial_;
+    const bool sent = abi::SendMessage(socket, request, body, std::span(&fd, fd >= 0 ? 1 : 0));
+    size = sent ? AwaitReply(socket, request.serial, reply) : -1;
+    if (size < 0 || reply.header.error != abi::kAskAgain) break;
+    if (tries == kSignalDelay.tv_sec * 1'000'000'000 / kRetryInterval.tv_nsec) {
+      Uninterrupted::UnblockSignals();
+    }
+    nanosleep(&kRetryInterval, nullptr);
   }
   if (reply.header.version != abi::kVersion) {
     WarnOnce(

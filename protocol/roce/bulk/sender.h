@@ -42,6 +42,10 @@ class Sender {
   void EqualiseSizes() { equalises_sizes_ = true; }
   bool equalises_sizes() const { return equalises_sizes_; }
   void EndTurn();
+  void ReleaseSharedWindow() {
+    share_.Hold(0);
+    share_.EndTurn();
+  }
 
   void OnStatus(Time now, const wire::Packet& status);
   void ResetProbeBackoff() { probes_ = 0; }
