@@ -55,6 +55,34 @@ TEST_F(Growth, Regions) {
                    [](ibv_mr* mr) { ASSERT_EQ(ibv_dereg_mr(mr), 0); });
 }
 
+// A QP with an SRQ raises an event when it fails. Nobody reads these, or those of the next case.
+TEST_F(Growth, FailedQps) {
+  ibv_srq_init_attr shape{.attr = {.max_wr = 1, .max_sge = 1}};
+  const Options options{.cq = ibv_create_cq(context, 16, nullptr, nullptr, 0),
+                        .srq = ibv_create_srq(pd, &shape),
+                        .depth = 1};
+  Measure<ibv_qp*>(
+      [&] {
+        const Endpoint end = NewEndpoint(options);
+        EXPECT_EQ(MoveTo(end, IBV_QPS_ERR), 0);
+        return end.qp;
+      },
+      [](ibv_qp* qp) { ASSERT_EQ(ibv_destroy_qp(qp), 0); });
+}
+
+TEST_F(Growth, ResolvedIds) {
+  rdma_event_channel* channel = rdma_create_event_channel();
+  sockaddr_in loopback{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  Measure<rdma_cm_id*>(
+      [&] {
+        rdma_cm_id* id = nullptr;
+        rdma_create_id(channel, &id, nullptr, RDMA_PS_TCP);
+        EXPECT_EQ(rdma_resolve_addr(id, nullptr, reinterpret_cast<sockaddr*>(&loopback), 1000), 0);
+        return id;
+      },
+      [](rdma_cm_id* id) { ASSERT_EQ(rdma_destroy_id(id), 0); });
+}
+
 // Both ends are on this host.
 TEST_F(Growth, Connections) {
   rdma_event_channel* channel = rdma_create_event_channel();

@@ -10,7 +10,8 @@ from pathlib import Path
 from tests.harness import gtest
 from tests.harness.daemon_tools import status_kib
 from tests.harness.iwarp import OnIwarp
-from tests.harness.lab import NOBODY, lose_packets, result_rows, run_pair, run_tool, start_server
+from tests.harness.lab import (NOBODY, lose_packets, result_rows, run_pair, run_tool, start_pair,
+                               start_server, until_released, wait_for)
 
 IDLE_QPS = 10000
 
@@ -37,6 +38,30 @@ def latency(operation="write", options="-n 10000", column=4):
 
 def rate(operation="write", options="-n 300000"):
     return perftest(f"ib_{operation}_bw -s 8 {options} -N", 4)
+
+
+def latency_beside_writes(qps):
+    """Times SENDs while other programs WRITE on so many QPs. The timed programs have the workers'
+    priority, so that it is the daemon and not the kernel that makes them wait."""
+    def start(client, server, command, port):
+        def listening():
+            return f":{port}" in json.dumps(server.report("res")["cm_id"])
+
+        command += f" -R -F -p {port}"
+        return start_pair(server, client, command, f"{command} {server.ipv4}", listening)
+
+    def measure(client, server):
+        before = server.counters()["rx_write_requests"]
+        writers = start(client, server,
+                        f"ib_write_bw -s 262144 -q {qps} -t {512 // qps} -Q 1 -D 100", 18515)
+        wait_for(lambda: server.counters()["rx_write_requests"] > before + 1024, "WRITEs")
+        serving, calling = start(client, server, "nice -n -20 ib_send_lat -e -s 8 -n 1000", 18516)
+        figure = result_rows(calling.finish())[0][4]
+        for program in (serving, *writers):
+            program.stop()
+        until_released(client, server)
+        return figure
+    return measure
 
 
 def on_iwarp(measure):

@@ -50,6 +50,11 @@ def many_qps():
         yield Row(f"{qps} QPs: 8 B WRITE rate", "M/s",
                   m.rate("write", f"-q {qps} -t 16 -n {max(400000 // qps, 64)}"), "socket",
                   [Target(small, 0.8)])
+    for transport, on in (("RoCE", lambda measure: measure), ("iWARP", m.on_iwarp)):
+        name = f"{transport}: SEND latency beside {{}}".format
+        yield Row(name("a busy QP"), "us", on(m.latency_beside_writes(1)), "socket")
+        yield Row(name("64 busy QPs"), "us", on(m.latency_beside_writes(64)), "socket",
+                  [Target(name("a busy QP"), most=5)])
     yield Row("beside idle QPs: 8 B WRITE rate", "M/s", m.beside_idle_qps(m.rate()), "socket",
               [Target("RoCE: 8 B WRITE rate", 0.8)])
     yield Row("beside idle QPs: idle CPU", "% of a core", m.beside_idle_qps(m.idle_cpu), "socket",
@@ -111,7 +116,8 @@ def control_path():
 
 def growth():
     sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    for case, transport in (("Connections", "roce"), ("Connections", "iwarp"), ("Regions", "roce")):
+    for case, transport in (("Connections", "roce"), ("Connections", "iwarp"), ("Regions", "roce"),
+                            ("FailedQps", "roce"), ("ResolvedIds", "roce")):
         for unit, what in (("us", "time"), ("KiB", "memory")):
             name = f"{{}} {transport} {case.lower()}: {what}".format
             most = min(10000, sockets // 2 - 100) if transport == "iwarp" else 10000
