@@ -93,6 +93,7 @@ executable('hotplug-daemon', 'programs/hotplug_daemon.cc', dependencies: daemon)
 
 # These are preloaded into stock tools, or the daemon.
 foreach name, source : {
+  'count-heap': 'programs/count_heap.cc',
   'hold': 'programs/hold.cc',
   'late-event-thread': 'programs/late_event_thread.cc',
   'slow-interrupt-thread': 'programs/slow_interrupt_thread.cc',

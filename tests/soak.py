@@ -7,12 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.harness.checked_traffic import CONNECTION_LOST, TRANSPORTS, Connection, bystanders
-from tests.harness.daemon_tools import status_kib
-from tests.harness.lab import Lab, lose_packets, serve, until_released, wait_for
+from tests.harness.heap import check_flat, counting_heap, memory_kib
+from tests.harness.lab import Lab, lose_packets, until_released, wait_for
 
 CONCURRENCY = 4
-# Pools and tables fill during the first quarter. After it, memory may grow by this much.
-SLACK_KIB = 2048
+ROUNDS = 20
 
 
 def one_connection(hosts, rng):
@@ -54,30 +53,31 @@ def soak(lab, minutes, seed):
     hosts[0].share_pages = True
     for host in hosts:
         host.run("ethtool", "-K", host.netdev, "tso", "off")
-    serve(hosts, "--workers", "2")
+        host.start_daemon("--workers", "2", prefix=counting_heap(host))
+        host.until_port_is("up")
     dropped = lose_packets(switch, 1, "meta l4proto { tcp, udp }")
     rng = [random.Random(f"{seed}-{slot}") for slot in range(CONCURRENCY)]
     outcomes, memory = collections.Counter(), []
     with bystanders(*hosts), ThreadPoolExecutor(CONCURRENCY) as pool:
         at_first = usage(hosts)
-        for minute in range(1, minutes + 1):
-            until = time.monotonic() + 60
+        for number in range(1, ROUNDS + 1):
+            until = time.monotonic() + 60 * minutes / ROUNDS
             outcomes = sum(pool.map(lambda own: churn(hosts, own, until), rng), outcomes)
             wait_for(lambda: usage(hosts) == at_first, "descriptors and objects to go", 60)
-            memory.append([status_kib(host, "RssAnon") for host in hosts])
-            print(f"minute {minute}: KiB {memory[-1]}, descriptors "
+            memory.append([memory_kib(host) for host in hosts])
+            print(f"round {number}: heap and resident KiB {memory[-1]}, descriptors "
                   f"{[count for count, _ in at_first]}, {dict(sorted(outcomes.items()))}",
                   flush=True)
     until_released(*hosts)
-    for host, warm, last in zip(hosts, memory[minutes // 4], memory[-1]):
-        assert last <= warm + SLACK_KIB, f"memory grew from {warm} to {last} KiB"
+    for host, samples in zip(hosts, zip(*memory)):
+        check_flat(samples)
         host.stop_daemon()
     print(f"soak: clean, with {dropped()} packets dropped")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="./dev soak", description=__doc__)
-    parser.add_argument("--minutes", type=int, default=20)
+    parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     with Lab() as lab:
