@@ -51,6 +51,7 @@ datapath = declare_dependency(
     'queues/cq.cc',
     'queues/event_backlog.cc',
   'queues/event_pipe.cc',
+    'queues/pipe_end.cc',
     'queues/qp.cc',
     'queues/scheduler.cc',
     'queues/srq.cc',

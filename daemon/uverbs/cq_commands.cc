@@ -15,10 +15,12 @@ void CheckSize(uint32_t entries) {
 
 void VerbsSession::CreateCompChannel(Exchange& exchange) {
   if (channels_.size() == kMaxChannels) Refuse(ENOMEM, "too many completion channels");
+  const Pause pause(worker_);
   // A CQ keeps the pipe after the application has closed it, so the charge goes with the pipe.
   const auto charged = std::make_shared<std::pair<Charge, datapath::EventPipe>>(
       std::piecewise_construct, std::forward_as_tuple(client_.ChargeFor(Resource::kChannels)),
-      std::forward_as_tuple(sizeof(ib_uverbs_comp_event_desc), Pause(worker_)->loop.timers()));
+      std::forward_as_tuple(sizeof(ib_uverbs_comp_event_desc), pause->loop.timers(),
+                            pause->carriers));
   std::shared_ptr<datapath::EventPipe> pipe(charged, &charged->second);
   const uint64_t inode = pipe->inode();
   exchange.owned_fds.push_back(pipe->TakeReadEnd());
@@ -27,7 +29,7 @@ void VerbsSession::CreateCompChannel(Exchange& exchange) {
   // There is no command to destroy one: the application closes its end.
   Channel& channel = channels_[inode];
   channel.closed.emplace(loop_, pipe->write_end(), 0, [this, inode] {
-    const Pause pause(worker_);
+    const Pause while_erasing(worker_);
     channels_.erase(inode);
   });
   channel.pipe = std::move(pipe);
@@ -92,11 +94,11 @@ void VerbsSession::ModifyCq(Exchange& exchange) {
 void VerbsSession::DestroyCq(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_destroy_cq>().cq_handle;
   const Pause pause(worker_);
-  const auto owned = cqs_.Remove(handle);
-  datapath::Cq& cq = owned->Get(pause);
+  datapath::Cq& cq = cqs_.GetUnused(handle).Get(pause);
   exchange.Respond(ib_uverbs_destroy_cq_resp{
       .comp_events_reported = cq.RetireCompletionEvents(),
       .async_events_reported = context_.Get(pause).RetireEvents(cq.async_events())});
+  cqs_.Remove(handle);
 }
 
 }  // namespace verbsd::daemon

@@ -47,8 +47,14 @@ class HandleTable {
     return objects_[handle];
   }
 
-  std::shared_ptr<T> Remove(uint32_t handle) {
+  // Refuses as Remove would.
+  T& GetUnused(uint32_t handle) const {
     if (Get(handle).use_count() > 1) Refuse(EBUSY, "the ", kind_, " is in use");
+    return *objects_[handle];
+  }
+
+  std::shared_ptr<T> Remove(uint32_t handle) {
+    GetUnused(handle);
     free_.push_back(handle);
     charge_.Add(-1);
     return std::move(objects_[handle]);

@@ -134,9 +134,10 @@ void VerbsSession::DestroyQp(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_destroy_qp>().qp_handle;
   if (!qps_.Get(handle)->groups.empty()) Refuse(EBUSY, "the QP is attached to a multicast group");
   const Pause pause(worker_);
-  CatchUp(pause, qps_.Get(handle)->pair.Get(pause));
-  const auto qp = qps_.Remove(handle);
-  const uint32_t events = context_.Get(pause).RetireEvents(qp->pair.Get(pause).events());
+  datapath::Qp& pair = qps_.GetUnused(handle).pair.Get(pause);
+  CatchUp(pause, pair);
+  const uint32_t events = context_.Get(pause).RetireEvents(pair.events());
+  qps_.Remove(handle);
   exchange.Respond(ib_uverbs_destroy_qp_resp{.events_reported = events});
 }
 

@@ -27,7 +27,8 @@ Context::Context(const Services& services, const WorkerDevice& device, Arena& ar
       area_block_(arena, sizeof(abi::ContextArea)),
       memory_(std::move(memory), client_.uid, area_.payloads, services.staging, services.loop,
               device.counters.device, [this](bool lost_writes) { OnStallEnd(lost_writes); }),
-      async_events_(sizeof(ib_uverbs_async_event_desc), services.loop.timers()),
+      async_events_(sizeof(ib_uverbs_async_event_desc), services.loop.timers(),
+                    services.staging.carriers),
       // The watch is edge-triggered, so the eventfd never has to be read.
       doorbell_watch_(services.loop, doorbell_fd_.get(), EPOLLIN | EPOLLET,
                       [this] { scheduler().OnDoorbellInterrupt(*this); }) {

@@ -153,8 +153,8 @@ void Cq::Moderate(const verbs::Moderation& moderation) {
 }
 
 uint32_t Cq::RetireCompletionEvents() {
-  if (completion_events_ == 0) return 0;
-  return completion_events_ - channel_->Withdraw(async_events_.user_handle);
+  if (completion_events_ != 0) completion_events_ -= channel_->Withdraw(async_events_.user_handle);
+  return completion_events_;
 }
 
 }  // namespace verbsd::datapath

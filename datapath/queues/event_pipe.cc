@@ -1,14 +1,11 @@
 #include "datapath/queues/event_pipe.h"
 
-#include <sys/ioctl.h>
 #include <sys/stat.h>
 
 #include <algorithm>
 #include <vector>
 
-#include <absl/strings/str_cat.h>
-
-#include "datapath/os/log.h"
+#include "verbs_shim/abi/messages.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -19,18 +16,22 @@ EventBacklog::Record ToRecord(Bytes bytes) {
   return record;
 }
 
-}  // namespace
-
-EventPipe::EventPipe(size_t record_size, TimerWheel& timers)
-    : record_size_(record_size), timers_(timers) {
+// Returns the write end.
+UniqueFd OpenPipe(UniqueFd& read_end) {
   std::array<int, 2> ends{};
   CheckCall(pipe2(ends.data(), O_CLOEXEC), "creating an event channel");
-  read_end_ = UniqueFd(ends[0]);
-  write_end_ = UniqueFd(ends[1]);
-  CheckCall(fcntl(write_end(), F_SETFL, O_NONBLOCK), "creating an event channel");
+  read_end = UniqueFd(ends[0]);
+  UniqueFd write_end(ends[1]);
+  CheckCall(fcntl(write_end.get(), F_SETFL, O_NONBLOCK), "creating an event channel");
   // All of the daemon's pipes count against fs.pipe-user-pages-soft, so each grows on demand.
-  fcntl(write_end(), F_SETPIPE_SZ, 2 * getpagesize());
+  fcntl(write_end.get(), F_SETPIPE_SZ, 2 * getpagesize());
+  return write_end;
 }
+
+}  // namespace
+
+EventPipe::EventPipe(size_t record_size, TimerWheel& timers, Carriers& carriers)
+    : record_size_(record_size), timers_(timers), write_end_(OpenPipe(read_end_), carriers) {}
 
 uint64_t EventPipe::inode() const {
   struct stat status {};
@@ -38,19 +39,8 @@ uint64_t EventPipe::inode() const {
   return status.st_ino;
 }
 
-Failure<int> EventPipe::Write(Bytes records) {
-  // This is enough for two events from each of a context's QPs.
-  constexpr int kLargest = 1 << 20;
-  while (write(write_end(), records.data(), records.size()) < 0) {
-    if (errno != EAGAIN) return errno;
-    const int size = fcntl(write_end(), F_GETPIPE_SZ);
-    if (size >= kLargest || fcntl(write_end(), F_SETPIPE_SZ, 2 * size) < 0) return EAGAIN;
-  }
-  return {};
-}
-
 bool EventPipe::Post(Bytes record) {
-  const Failure<int> error = backlog_.empty() ? Write(record) : EAGAIN;
+  const Failure<int> error = backlog_.empty() ? write_end_.Write(record) : EAGAIN;
   if (error == EPIPE) return false;
   if (error) {
     backlog_.PushBack(ToRecord(record));
@@ -60,20 +50,17 @@ bool EventPipe::Post(Bytes record) {
 }
 
 void EventPipe::OnExpiry(Time now) {
+  const std::vector<uint8_t> late = write_end_.TakeLateRead();
+  PutBack(Bytes(late).first(late.size() - late.size() % record_size_));
   const bool is_read = Refill();
-  if (backlog_.empty()) return;
+  if (backlog_.empty() && !write_end_.has_late_read()) return;
   timers_.ArmBy(*this, now + (is_read ? kRetryWhileRead : kRetryWhileUnread));
-}
-
-size_t EventPipe::UnreadBytes() const {
-  int unread = 0;
-  return ioctl(write_end(), FIONREAD, &unread) == 0 ? static_cast<size_t>(unread) : 0;
 }
 
 bool EventPipe::Refill() {
   if (backlog_.empty()) return false;
   std::vector<uint8_t> records;
-  const size_t unread = UnreadBytes();
+  const size_t unread = write_end_.UnreadBytes().value_or(kWindow);
   while (!backlog_.empty() && unread + records.size() + record_size_ <= kWindow) {
     const EventBacklog::Record record = backlog_.PopFront();
     const Bytes bytes = AsBytes(record).first(record_size_);
@@ -85,34 +72,23 @@ bool EventPipe::Refill() {
 
 void EventPipe::PutBack(Bytes records) {
   const Bytes oldest = records.first(std::min(records.size(), kWindow));
-  if (!oldest.empty() && Write(oldest) != EAGAIN) records = records.subspan(oldest.size());
+  if (!oldest.empty() && write_end_.Write(oldest) != EAGAIN)
+    records = records.subspan(oldest.size());
   for (; !records.empty(); records = records.first(records.size() - record_size_)) {
     backlog_.PushFront(ToRecord(records.last(record_size_)));
   }
 }
 
+// Takes all records out of the pipe, and puts the other objects' back.
 uint32_t EventPipe::Withdraw(uint64_t object) {
-  const uint32_t withdrawn = WithdrawFromPipe(object) + backlog_.Withdraw(object);
-  OnExpiry(Now());
-  return withdrawn;
-}
-
-// Takes all records out, and puts the other objects' back.
-uint32_t EventPipe::WithdrawFromPipe(uint64_t object) {
-  std::vector<uint8_t> buffer(UnreadBytes());
-  if (buffer.empty()) return 0;
-  // The pipe is opened again, since the application decides whether its own read end blocks.
-  const UniqueFd reader(
-      open(absl::StrCat("/proc/self/fd/", write_end()).c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
-  if (!reader) {
-    Log(Severity::kWarning, "out of file descriptors: a destroyed object's events stay unread");
-    return 0;
+  const std::optional<std::vector<uint8_t>> unread = write_end_.ReadBack();
+  if (!unread) {
+    timers_.ArmBy(*this, Now() + kRetryWhileUnread);
+    Refuse(abi::kAskAgain, "the program holds the lock of its event channel");
   }
-  const ssize_t size = read(reader.get(), buffer.data(), buffer.size());
-
-  uint32_t withdrawn = 0;
+  uint32_t withdrawn = backlog_.Withdraw(object);
   std::vector<uint8_t> kept;
-  Bytes records(buffer.data(), size > 0 ? static_cast<size_t>(size) : 0);
+  Bytes records = *unread;
   for (; records.size() >= record_size_; records = records.subspan(record_size_)) {
     if (Bytes front = records; Take<uint64_t>(front) == object) {
       ++withdrawn;
@@ -121,6 +97,7 @@ uint32_t EventPipe::WithdrawFromPipe(uint64_t object) {
     }
   }
   PutBack(kept);
+  OnExpiry(Now());
   return withdrawn;
 }
 

@@ -1,9 +1,13 @@
-#include <sys/mman.h>
+#include <fcntl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <fstream>
+#include <thread>
 #include <utility>
 
 #include "tests/harness/api/fixture.h"
@@ -237,6 +241,69 @@ TEST_F(Stall, ThatEndsInAFaultGivesNoGoodCompletion) {
   file.Answer(0, EIO);
   EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_LOC_PROT_ERR);
   EXPECT_EQ(StateOf(b), IBV_QPS_ERR);
+}
+
+// A splice to a full socket holds the lock of the pipe that it reads, until the socket is drained.
+class Splice {
+ public:
+  explicit Splice(int pipe) {
+    socketpair(AF_UNIX, SOCK_STREAM, 0, sockets_.data());
+    for (const uint64_t filler = 0; send(sockets_[0], &filler, 8, MSG_DONTWAIT) > 0;) {
+    }
+    thread_ = std::jthread([this, pipe] {
+      tid_ = gettid();
+      EXPECT_EQ(splice(pipe, nullptr, sockets_[0], nullptr, 8, 0), 8);
+    });
+    EXPECT_TRUE(Eventually([&] {
+      long call = 0;
+      std::ifstream("/proc/self/task/" + std::to_string(tid_) + "/syscall") >> call;
+      return call == SYS_splice;
+    }));
+  }
+
+  void End() const {
+    for (uint64_t next = 0; recv(sockets_[1], &next, 8, 0) > 0 && next == 0;) {
+    }
+  }
+
+ private:
+  std::array<int, 2> sockets_{};
+  std::atomic<pid_t> tid_ = 0;
+  std::jthread thread_;
+};
+
+TEST_F(Stall, OfASplicedEventChannelLosesNoEvent) {
+  ibv_comp_channel* channel = ibv_create_comp_channel(context);
+  const auto raise_event = [&] {
+    const Endpoint end = NewEndpoint({.cq = ibv_create_cq(context, 4, nullptr, channel, 0)});
+    EXPECT_EQ(MoveTo(end, IBV_QPS_ERR), 0);
+    ibv_req_notify_cq(end.cq, 0);
+    PostReceive(end, {});
+    NextCompletion(end.cq);
+    EXPECT_EQ(ibv_destroy_qp(end.qp), 0);
+    return end.cq;
+  };
+  const auto next_event = [&] {
+    ibv_cq* cq = nullptr;
+    void* unused = nullptr;
+    if (IsReadable(channel->fd, 10'000)) ibv_get_cq_event(channel, &cq, &unused);
+    return cq;
+  };
+
+  // The worker meets the lock first, and then the control thread does.
+  for (const bool worker_first : {true, false}) {
+    raise_event();  // The splice takes this one.
+    ibv_cq* doomed = raise_event();
+    std::vector<ibv_cq*> expected{raise_event()};
+    const Splice splice(channel->fd);
+    for (int i = 0; worker_first && i < 2; ++i) expected.push_back(raise_event());
+    std::jthread destroyer([&] { EXPECT_EQ(ibv_destroy_cq(doomed), 0); });
+    EXPECT_TRUE(bystander.IsServed());
+    splice.End();
+    destroyer.join();
+    for (ibv_cq* cq : expected) EXPECT_EQ(next_event(), cq);
+    EXPECT_FALSE(IsReadable(channel->fd, 0));
+  }
 }
 
 using RoceStall = Stall;

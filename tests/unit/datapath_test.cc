@@ -86,7 +86,8 @@ class EventPipeTest : public testing::Test {
   }
 
   std::unique_ptr<TimerWheel> timers = std::make_unique<TimerWheel>();
-  EventPipe pipe{sizeof(uint64_t), *timers};
+  Carriers carriers;
+  EventPipe pipe{sizeof(uint64_t), *timers, carriers};
   UniqueFd reader = pipe.TakeReadEnd();
 };
 
