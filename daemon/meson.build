@@ -13,6 +13,7 @@ daemon = declare_dependency(
     'cm/port_space.cc',
     'cm/roce_connection.cc',
     'cm/service.cc',
+    'control/descriptor_screen.cc',
     'control/quotas.cc',
     'control/server.cc',
     'daemon.cc',

@@ -58,6 +58,7 @@ Server::Server(EventLoop& loop, const std::filesystem::path& runtime_dir,
       path_(runtime_dir / abi::kSocketName),
       quotas_(quotas),
       opener_(std::move(opener)),
+      is_private_(settings.is_private),
       listener_(Listen(runtime_dir, settings)),
       watch_(loop, listener_.get(), EPOLLIN, [this] { Accept(); }) {}
 
@@ -136,6 +137,11 @@ bool Server::Serve(Connection& connection) {
   const ssize_t size = abi::ReceiveMessage(connection.socket.get(), exchange.request, body, fds);
   const int error = errno;
   for (size_t i = 0; i < fds.count; ++i) exchange.received_fds.emplace_back(fds.fds[i]);
+  // A private daemon has one user, and also takes the descriptors of leases.
+  if (!is_private_ &&
+      !screen_.Screen(exchange.received_fds, connection.client, connection.charge)) {
+    return false;
+  }
   if (size < 0 && error != EBADMSG) return error == EAGAIN;
 
   const uint64_t serial = exchange.request.serial;

@@ -8,6 +8,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "config/settings.h"
+#include "daemon/control/descriptor_screen.h"
 #include "daemon/control/interrupt_timer.h"
 #include "daemon/control/session.h"
 #include "datapath/os/event_loop.h"
@@ -53,6 +54,8 @@ class Server {
   std::filesystem::path path_;
   Quotas& quotas_;
   Opener opener_;
+  const bool is_private_;
+  DescriptorScreen screen_{loop_};
   InterruptTimer interrupt_timer_;
   UniqueFd listener_;
   UniqueFd spare_ = MakeEventFd();  // Closed on EMFILE, to accept and drop a client.

@@ -12,6 +12,8 @@
 
 #include "tests/harness/api/fixture.h"
 #include "tests/harness/api/slow_file.h"
+#include "verbs_shim/abi/runtime_dir.h"
+#include "verbs_shim/abi/socket.h"
 
 // The kernel keeps the daemon waiting for one program. That program must only be delayed, and
 // another on the same worker must not notice. tests/e2e/test_stalls.py runs these.
@@ -241,6 +243,19 @@ TEST_F(Stall, ThatEndsInAFaultGivesNoGoodCompletion) {
   file.Answer(0, EIO);
   EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_LOC_PROT_ERR);
   EXPECT_EQ(StateOf(b), IBV_QPS_ERR);
+}
+
+TEST_F(Stall, OfADescriptorThatIsSentToTheDaemonGetsItRefused) {
+  const int control = abi::Connect(std::getenv("VERBSD_RUNTIME_DIR"));
+  file.Hang();
+  ASSERT_TRUE(abi::SendMessage(control, abi::Request{.call = abi::Call::kOpenDevice}, {},
+                               std::array{file.fd()}));
+  ASSERT_TRUE(IsReadable(control, 10'000));
+  abi::Reply reply;
+  ASSERT_EQ(recv(control, &reply, sizeof reply, 0), sizeof reply);
+  EXPECT_EQ(reply.error, EINVAL);
+  EXPECT_TRUE(bystander.IsServed());
+  EXPECT_TRUE(file.has_waiting_request());
 }
 
 // A splice to a full socket holds the lock of the pipe that it reads, until the socket is drained.
