@@ -1,10 +1,13 @@
+#include <fcntl.h>
+#include <poll.h>
 #include <toml++/toml.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
-#include <fstream>
 #include <optional>
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
@@ -16,7 +19,13 @@
 namespace verbsd::config {
 namespace {
 
+// A reload runs on the control thread, so these bound the time and the stack that a file can take.
 constexpr size_t kMaxFileSize = 1 << 20;
+constexpr size_t kMaxTables = 8192;
+constexpr size_t kMaxDeviceSections = 1024;
+constexpr size_t kMaxTextSize = 1024;  // Of a key or a value.
+constexpr std::chrono::seconds kMaxReadTime{2};
+
 constexpr std::array kDeviceKeys{"netdev", "port", "link", "transport", "name"};
 constexpr std::array kTransportChoices{"roce", "iwarp", "both"};
 
@@ -34,6 +43,43 @@ std::string SyntaxHint(const std::string& line, const std::string& message) {
   if (!has({"="})) return "a setting is written key = value";
   if (!has({"\"", "'"})) return "all but whole numbers, true and false go in quotes";
   return "";
+}
+
+// toml++ recurses once for each part of a dotted key, with no limit, and searches its tables one by
+// one. Each such table takes a dot or a bracket. A '#' after a line's last quote hides no TOML.
+void CheckTableCount(const std::string& path, const std::string& text) {
+  size_t number = 0, tables = 0;
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    ++number;
+    const absl::string_view code = line.substr(0, line.find('#', line.find_last_of("\"'") + 1));
+    tables += std::ranges::count_if(code, [](char c) { return c == '.' || c == '['; });
+    if (tables <= kMaxTables) continue;
+    throw Error(absl::StrCat(path, ":", number, ": too many sections or dotted keys: a file may ",
+                             "have ", kMaxTables, " dots and opening brackets"));
+  }
+}
+
+// The file may be a pipe, whose writer may never come or never finish.
+std::string ReadText(const std::string& path) {
+  using namespace std::chrono;
+  const auto fail = [&](const auto&... why) { throw Error(absl::StrCat(path, ": ", why...)); };
+  pollfd file{.fd = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC), .events = POLLIN};
+  if (file.fd < 0) fail(std::strerror(errno));
+  const absl::Cleanup close_file = [&] { close(file.fd); };
+
+  const auto deadline = steady_clock::now() + kMaxReadTime;
+  std::string text;
+  for (std::array<char, 1 << 16> block; text.size() < kMaxFileSize;) {
+    const int64_t left = ceil<milliseconds>(deadline - steady_clock::now()).count();
+    if (poll(&file, 1, static_cast<int>(std::max<int64_t>(left, 0))) == 0) {
+      fail("it is a pipe or a device, and did not end within ", kMaxReadTime.count(), " s");
+    }
+    const ssize_t size = read(file.fd, block.data(), block.size());
+    if (size == 0) return text;
+    if (size < 0 && errno != EAGAIN) fail(std::strerror(errno));
+    if (size > 0) text.append(block.data(), size);
+  }
+  throw Error(path + ": that is too large for a config file, which must be under 1 MiB");
 }
 
 class Loader {
@@ -59,8 +105,13 @@ class Loader {
     throw Error(absl::StrCat(settings_.file, ":", where.source().begin.line, ": ", why...));
   }
 
+  void CheckSize(const toml::node& node, const std::string& what, const std::string& text) const {
+    if (text.size() > kMaxTextSize) Fail(node, what, " is longer than ", kMaxTextSize, " bytes");
+  }
+
   // Integers and booleans are accepted with or without quotes.
   void Set(const std::string& key, const toml::node& node, auto set) const {
+    if (node.is_string()) CheckSize(node, "the value of " + key, node.as_string()->get());
     try {
       if (node.is_string()) return set(node.as_string()->get());
       if (node.is_integer()) return set(absl::StrCat(node.as_integer()->get()));
@@ -72,6 +123,7 @@ class Loader {
   }
 
   void Read(const std::string& key, const toml::node& node) {
+    CheckSize(node, "the key", key);
     if (key == "device") return ReadDevices(node);
     const auto option = std::ranges::find(options_, key, &Option::key);
     if (option != options_.end()) return Set(key, node, option->value.set);
@@ -93,7 +145,11 @@ class Loader {
   void ReadDevices(const toml::node& node) {
     if (node.is_table()) return ReadDevice(*node.as_table());
     if (!node.is_array_of_tables()) Fail(node, "a device is a section: [[device]], then its keys");
-    for (const toml::node& table : *node.as_array()) ReadDevice(*table.as_table());
+    const toml::array& tables = *node.as_array();
+    if (tables.size() > kMaxDeviceSections) {
+      Fail(tables[kMaxDeviceSections], "a file may have ", kMaxDeviceSections, " of [[device]]");
+    }
+    for (const toml::node& table : tables) ReadDevice(*table.as_table());
   }
 
   void ReadDevice(const toml::table& table) {
@@ -102,6 +158,7 @@ class Loader {
     std::vector<Transport> transports{Transport::kRoce, Transport::kIwarp};
     for (const auto& [toml_key, node] : table) {
       const std::string key(toml_key);
+      CheckSize(node, "the key", key);
       if (std::ranges::count(kDeviceKeys, key) == 0) FailDeviceKey(key, node);
       Set(key, node, [&](const std::string& text) {
         if (key == "netdev") netdev = ParseInterfaceName(text);
@@ -157,16 +214,10 @@ Settings ParseFile(const std::string& path, std::string text) {
     throw Error(path + ": the file is UTF-16, or not text at all: save it as UTF-8");
   }
   absl::StrReplaceAll({{"\r\n", "\n"}, {"\r", "\n"}}, &text);
+  CheckTableCount(path, text);
   return Loader(path).Load(text);
 }
 
-Settings LoadFile(const std::string& path) {
-  std::string text(kMaxFileSize, '\0');
-  std::ifstream file(path, std::ios::binary);
-  text.resize(file.read(text.data(), std::ssize(text)).gcount());
-  if (text.size() == kMaxFileSize) throw Error(path + ": that is too large for a config file");
-  if (!file.eof()) throw Error(path + ": " + std::strerror(errno));
-  return ParseFile(path, std::move(text));
-}
+Settings LoadFile(const std::string& path) { return ParseFile(path, ReadText(path)); }
 
 }  // namespace verbsd::config

@@ -1,6 +1,7 @@
 #include <fstream>
 
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 #include <gmock/gmock.h>
 
@@ -179,6 +180,28 @@ TEST(ConfigFile, AMistakeIsNamedWithItsLineAndWhatWasMeant) {
                 AllOf(StartsWith(absl::StrCat("f.toml:", line, ": ")), HasSubstr(advice)));
   }
   EXPECT_THAT(ErrorFrom(File, std::string("\xff\xfe#\0", 4)), HasSubstr("UTF-16"));
+}
+
+TEST(ConfigFile, AnAbsurdOneIsRefusedBeforeItCostsTimeOrStack) {
+  const auto repeat = [](const char* text, size_t count) {
+    return absl::StrJoin(std::vector<std::string>(count, text), "");
+  };
+  const std::string parts = repeat(".a", 100000), word = repeat("w", 500000);
+  const auto cases = std::to_array<std::array<std::string, 2>>({
+      {"a" + parts + " = 1", ":1: too many sections or dotted keys"},
+      {"[a" + parts + "]", "too many sections"},
+      {"'#'" + parts + " = 1", "too many sections"},
+      {"a = {b = '''\n#''', c" + parts + " = 1}", ":2: too many sections"},
+      {repeat(("a" + repeat(".a", 1000) + " = [\n{").c_str(), 100), "too many sections"},
+      {"a" + repeat(".a", 8000) + " = 1", "unknown section 'a'"},
+      {"a = " + repeat("[", 1000), "nested"},
+      {word + " = 1", "the key is longer than 1024 bytes"},
+      {kDevice + word + " = 1", ":3: the key is longer"},
+      {"logging.level = '" + word + "'", "the value of logging.level is longer"},
+      {repeat(kDevice, 1025), ":2049: a file may have 1024 of [[device]]"},
+  });
+  for (const auto& [text, message] : cases) EXPECT_THAT(ErrorFrom(File, text), HasSubstr(message));
+  EXPECT_EQ(ErrorFrom(File, "#" + parts + "\nlogging.level = 'info' #" + parts), "");
 }
 
 TEST(ConfigValues, TakeUnitsAndShortForms) {
