@@ -43,6 +43,7 @@ datapath = declare_dependency(
     'os/event_loop.cc',
     'os/fiber.cc',
     'os/log.cc',
+    'os/log_output.cc',
     'os/scheduling.cc',
     'os/thread_pool.cc',
     'os/timer_wheel.cc',

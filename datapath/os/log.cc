@@ -3,13 +3,13 @@
 #include <sys/stat.h>
 
 #include <atomic>
-#include <cstdio>
+#include <climits>
 #include <mutex>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_format.h>
 
-#include "datapath/os/posix.h"
+#include "datapath/os/log_output.h"
 
 namespace verbsd {
 namespace {
@@ -61,6 +61,51 @@ std::string EscapeControlCharacters(const std::string& line) {
   return plain;
 }
 
+// A pipe takes a line of up to PIPE_BUF bytes whole, so no other writer's text can split it.
+std::string FormatLine(Severity severity, const std::string& text) {
+  return (LinePrefix(severity) + EscapeControlCharacters(text)).substr(0, PIPE_BUF - 1) + '\n';
+}
+
+// Writes lines in order, and marks each gap with a line that says how many are missing.
+class LineWriter {
+ public:
+  void Write(const std::string& line) {
+    const std::lock_guard lock(mutex_);
+    if (ReportGap() && output_.Write(line)) return;
+    if (gap_++ == 0) cause_ = errno;
+    ++lost_;
+  }
+
+  void Flush() {
+    const std::lock_guard lock(mutex_);
+    if (output_.Flush()) ReportGap();
+  }
+
+  uint64_t lost() const { return lost_; }
+
+ private:
+  bool ReportGap() {
+    if (gap_ == 0) return true;
+    const std::string why =
+        cause_ == EAGAIN ? "its reader had fallen behind" : std::generic_category().message(cause_);
+    const std::string report = absl::StrCat(gap_, " lines of this log were lost: ", why);
+    if (output_.Write(FormatLine(Severity::kError, report))) gap_ = 0;
+    return gap_ == 0;
+  }
+
+  std::mutex mutex_;
+  LogOutput output_{STDERR_FILENO};
+  uint64_t gap_ = 0;
+  int cause_ = 0;  // The errno for the first line of the gap.
+  std::atomic<uint64_t> lost_ = 0;
+};
+
+// It is never destroyed, since other threads may log while the process exits.
+LineWriter& StandardError() {
+  static LineWriter& writer = *new LineWriter;
+  return writer;
+}
+
 }  // namespace
 
 void SetLogThreshold(int priority) { threshold = priority; }
@@ -77,13 +122,15 @@ bool ShouldLog(Severity severity) {
 }
 
 void FlushLog() {
+  StandardError().Flush();
   const std::lock_guard lock(warnings.mutex);
   StartIntervalIfDue();
 }
 
 void WriteLogLine(Severity severity, const std::string& line) {
-  (void)std::fprintf(stderr, "%s%s\n", LinePrefix(severity).c_str(),
-                     EscapeControlCharacters(line).c_str());
+  StandardError().Write(FormatLine(severity, line));
 }
+
+uint64_t LostLogLines() { return StandardError().lost(); }
 
 }  // namespace verbsd

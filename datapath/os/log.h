@@ -19,12 +19,15 @@ enum class Severity : uint8_t {
 // Drops the lines that are less severe than this syslog priority.
 void SetLogThreshold(int priority);
 bool ShouldLog(Severity severity);
-// Logs how many warnings the rate limit has suppressed, once its one-second interval is over.
+// Reports the lines that were suppressed or lost, without waiting for another line to be logged.
 void FlushLog();
 void WriteLogLine(Severity severity, const std::string& line);
+// Counts the lines that standard error did not take, as when it is a full pipe.
+uint64_t LostLogLines();
 
-// Writes one line to standard error, from any thread. Clients and peers can cause warnings at will,
-// so those are rate-limited, and a later line says how many were suppressed.
+// Writes one line to standard error, from any thread, and never waits for its reader. Clients and
+// peers can cause warnings at will, so those are rate-limited. A later line says how many lines
+// were suppressed or lost.
 void Log(Severity severity, const auto&... parts) {
   if (ShouldLog(severity)) WriteLogLine(severity, absl::StrCat(parts...));
 }
