@@ -115,7 +115,7 @@ void Daemon::Reload() {
 void Daemon::Refresh() {
   refresh_.ArmBy(Now() + settings_.metrics.lifespan);
   FlushLog();
-  devices_.UpdateSysfsCounters();
+  devices_.RefreshSysfs();
 }
 
 // A daemon with renamed devices stops at once, since the next run may expect the usual names.

@@ -116,6 +116,7 @@
 
 #define VERBSD_DEVICE_COUNTERS(X) \
   X(kRefusedCommands, "refused_commands", "Commands answered with an error") \
+  X(kSysfsErrors, "sysfs_errors", "Updates of the sysfs tree that failed, as in a full runtime directory") \
   X(kCmConnects, "cm_connects", "Connection requests sent") \
   X(kCmRequests, "cm_requests", "Connection requests given to a listener") \
   X(kCmEstablished, "cm_established", "Connections established, in either role") \

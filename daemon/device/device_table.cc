@@ -170,17 +170,13 @@ void DeviceTable::Follow(Interface& interface, const NetdevInfo* netdev) {
   if (!interface.Follow(netdev)) return;
   for (const auto& device : devices_) {
     if (&device->interface() != &interface) continue;
-    try {
-      sysfs_.Update(*device);
-    } catch (const std::exception& failure) {
-      Log(Severity::kError, device->name(), ": ", failure.what());
-    }
+    sysfs_.Update(*device);
     device->AnnounceChanges();
   }
 }
 
-void DeviceTable::UpdateSysfsCounters() {
-  for (const auto& device : devices_) sysfs_.UpdateCounters(*device);
+void DeviceTable::RefreshSysfs() {
+  for (const auto& device : devices_) sysfs_.Refresh(*device);
 }
 
 }  // namespace verbsd::daemon

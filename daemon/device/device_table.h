@@ -31,7 +31,7 @@ class DeviceTable {
   void Add(const NetdevInfo& netdev, config::DeviceSettings settings);
   // The other devices keep their ids, and the next device does not take this one's.
   void Remove(Device& device);
-  void UpdateSysfsCounters();
+  void RefreshSysfs();
 
  private:
   std::shared_ptr<Interface> InterfaceOf(const NetdevInfo& netdev);

@@ -1,11 +1,10 @@
 #include "daemon/device/sysfs_tree.h"
 
-#include <fstream>
-
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
+#include "datapath/os/log.h"
 #include "verbs_shim/abi/messages.h"
 
 namespace verbsd::daemon {
@@ -74,10 +73,12 @@ void SysfsTree::WriteFile(const fs::path& path, const std::string& line) {
   if (known != written_.end() && known->second == line) return;
   if (known == written_.end()) fs::create_directories(path.parent_path());
   const fs::path temporary = adding_ ? path : root_ / "devices/verbsd/.draft";
-  std::ofstream file(temporary);
-  file << line << '\n';
-  file.close();
-  CheckCall(file ? 0 : -1, "writing " + path.string());
+  const std::string doing = "writing " + path.string(), text = line + '\n';
+  const UniqueFd file(
+      CheckCall(open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), doing));
+  for (std::string_view rest = text; !rest.empty();) {
+    rest.remove_prefix(CheckCall(write(file.get(), rest.data(), rest.size()), doing));
+  }
   if (!adding_) fs::rename(temporary, path);
   written_[path.native()] = line;
 }
@@ -87,6 +88,36 @@ fs::path SysfsTree::DirectoryOf(const Device& device) const {
 }
 
 void SysfsTree::Add(Device& device) {
+  if (starting_) return WriteAll(device);
+  Write(device, Files::kAll);
+}
+
+void SysfsTree::Update(Device& device) { Write(device, Files::kPort); }
+
+void SysfsTree::Refresh(Device& device) {
+  starting_ = false;
+  Write(device, Files::kCounters);
+}
+
+// Only the first failure of a series is logged, since the next attempt is never far off.
+void SysfsTree::Write(Device& device, Files files) {
+  const auto behind = out_of_date_.extract(device.id());
+  if (behind) files = std::max(files, behind.mapped());
+  try {
+    if (files == Files::kAll) WriteAll(device);
+    if (files == Files::kPort) WritePort(device);
+    WriteCounters(device);
+    if (behind) Log(Severity::kInfo, device.name(), ": its sysfs files are up to date again");
+  } catch (const std::system_error& failure) {
+    out_of_date_[device.id()] = files;
+    device.Count(DeviceCounter::kSysfsErrors);
+    if (behind) return;
+    Log(Severity::kError, device.name(),
+        ": its sysfs files are out of date until this is mended: ", failure.what());
+  }
+}
+
+void SysfsTree::WriteAll(Device& device) {
   adding_ = true;
   const absl::Cleanup added = [this] { adding_ = false; };
   const fs::path bus = root_ / "devices/verbsd" / BusName(device);
@@ -109,8 +140,8 @@ void SysfsTree::Add(Device& device) {
   for (const char* directory : {"hw_counters", "ports/1/hw_counters"}) {
     WriteFile(bus / node / directory / "lifespan", absl::StrCat(lifespan_.count()));
   }
-  Update(device);
-  UpdateCounters(device);
+  WritePort(device);
+  WriteCounters(device);
 
   const fs::path uverbs = fs::path("infiniband_verbs") / absl::StrCat("uverbs", device.id());
   WriteFile(bus / uverbs / "ibdev", device.name());
@@ -118,10 +149,12 @@ void SysfsTree::Add(Device& device) {
   WriteFile(bus / uverbs / "dev",
             absl::StrCat(abi::kUverbsMajor, ":", abi::kUverbsFirstMinor + device.id()));
 
+  const auto link = [](const fs::path& target, const fs::path& name) {
+    if (!fs::is_symlink(name)) fs::create_directory_symlink(target, name);
+  };
   for (const fs::path& entry : {node, uverbs}) {
-    fs::create_directory_symlink("../..", bus / entry / "device");
-    fs::create_directory_symlink(fs::path(abi::kDeviceLinkPrefix) / BusName(device) / entry,
-                                 root_ / "class" / entry);
+    link("../..", bus / entry / "device");
+    link(fs::path(abi::kDeviceLinkPrefix) / BusName(device) / entry, root_ / "class" / entry);
   }
 }
 
@@ -132,10 +165,11 @@ void SysfsTree::Remove(const Device& device) {
   fs::remove(root_ / "class/infiniband_verbs" / absl::StrCat("uverbs", device.id()), ignored);
   fs::remove(root_ / "class/infiniband" / device.name(), ignored);
   fs::remove_all(bus, ignored);
+  out_of_date_.erase(device.id());
   absl::erase_if(written_, [&](const auto& file) { return file.first.starts_with(bus.native()); });
 }
 
-void SysfsTree::Update(const Device& device) {
+void SysfsTree::WritePort(const Device& device) {
   const fs::path port = DirectoryOf(device) / "ports/1";
   WriteFile(port / "state", device.is_up() ? "4: ACTIVE" : "1: DOWN");
   WriteFile(port / "phys_state", device.is_up() ? "5: LinkUp" : "3: Disabled");
@@ -151,7 +185,7 @@ void SysfsTree::Update(const Device& device) {
   }
 }
 
-void SysfsTree::UpdateCounters(Device& device) {
+void SysfsTree::WriteCounters(Device& device) {
   const fs::path node = DirectoryOf(device);
   const auto write = [&](const char* directory, std::string_view name, uint64_t value) {
     WriteFile(node / directory / name, absl::StrCat(value));
