@@ -25,11 +25,18 @@ enum class Resource : uint8_t {
   kSharedRegions,
   kSharedMemory,
   kRingMemory,
+  kObjectMemory,
+  kDescriptors,
 };
+
+inline constexpr uint64_t kUnlimited = UINT64_MAX;
+// The daemon derives such a limit from the memory and the descriptors that it has.
+inline constexpr uint64_t kAutoLimit = kUnlimited - 1;
 
 struct ResourceInfo {
   const char* name;
-  uint64_t per_user;  // The default limit. The default overall limit is four times this.
+  uint64_t
+      per_user;  // The default limit. Unless it is kAutoLimit, the overall one is four times this.
   bool in_bytes = false;
 };
 
@@ -49,18 +56,20 @@ inline constexpr auto kResources = std::to_array<ResourceInfo>({
     {"taps", 4},
     {"memberships", 1 << 9},
     {"shared_regions", 1 << 13},  // Each is a mapping, and Linux gives a process 65,530.
-    {"shared_memory", uint64_t{256} << 30, true},
-    {"ring_memory", uint64_t{32} << 30, true},
+    {"shared_memory", kAutoLimit, true},
+    {"ring_memory", kAutoLimit, true},
+    {"object_memory", kAutoLimit, true},
+    {"descriptors", kAutoLimit},
 });
-
-inline constexpr uint64_t kUnlimited = UINT64_MAX;
 
 // A quantity of each resource, in the order of kResources.
 using Amounts = std::array<uint64_t, kResources.size()>;
 
 constexpr Amounts DefaultLimits(uint64_t users) {
   Amounts limits{};
-  for (size_t i = 0; i < limits.size(); ++i) limits[i] = users * kResources[i].per_user;
+  for (size_t i = 0; i < limits.size(); ++i) {
+    limits[i] = kResources[i].per_user == kAutoLimit ? kAutoLimit : users * kResources[i].per_user;
+  }
   return limits;
 }
 

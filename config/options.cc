@@ -50,23 +50,26 @@ Value Endpoint(std::string& field) {
           [&field] { return Quoted(field.empty() ? "off" : field); }};
 }
 
-Value Limit(uint64_t& field, bool is_size) {
-  const auto set = [=, &field](Text text) {
+Value Limit(uint64_t& field, const ResourceInfo& resource) {
+  const auto set = [&](Text text) {
     if (absl::EqualsIgnoreCase(text, "unlimited")) {
       field = kUnlimited;
+    } else if (absl::EqualsIgnoreCase(text, "auto") && resource.per_user == kAutoLimit) {
+      field = kAutoLimit;
     } else {
-      field = is_size ? ParseSize(text) : ParseNumber(text, 0, kUnlimited);
+      field = resource.in_bytes ? ParseSize(text) : ParseNumber(text, 0, kUnlimited);
+      if (field == kAutoLimit) field = kUnlimited;
     }
   };
-  return {"N", set, [=, &field] {
-            if (field == kUnlimited) return Quoted("unlimited");
-            return is_size ? Quoted(FormatSize(field)) : absl::StrCat(field);
+  return {"N", set, [&] {
+            if (field >= kAutoLimit) return Quoted(field == kAutoLimit ? "auto" : "unlimited");
+            return resource.in_bytes ? Quoted(FormatSize(field)) : absl::StrCat(field);
           }};
 }
 
 void AddLimits(std::vector<Option>& options, Text prefix, Amounts& max) {
   for (size_t i = 0; i < max.size(); ++i) {
-    options.push_back({prefix + kResources[i].name, "", "", Limit(max[i], kResources[i].in_bytes)});
+    options.push_back({prefix + kResources[i].name, "", "", Limit(max[i], kResources[i])});
   }
 }
 

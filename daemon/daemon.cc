@@ -100,6 +100,7 @@ void Daemon::Reload() {
   try {
     const std::vector<std::string> unapplied = config::Reload(settings_, read_again_());
     SetLogThreshold(settings_.log_level);
+    quotas_.set_limits(ResolveLimits(settings_, MeasureCapacity()));
     last_reload_succeeded_ = true;
     Log(Severity::kInfo, "reloaded the log level and the limits");
     if (!unapplied.empty()) {
@@ -116,6 +117,8 @@ void Daemon::Refresh() {
   refresh_.ArmBy(Now() + settings_.metrics.lifespan);
   FlushLog();
   devices_.RefreshSysfs();
+  // An operator may change the daemon's cgroup or resource limits while it runs.
+  quotas_.set_limits(ResolveLimits(settings_, MeasureCapacity()));
 }
 
 // A daemon with renamed devices stops at once, since the next run may expect the usual names.
@@ -154,11 +157,9 @@ std::unique_ptr<Session> Daemon::OpenDevice(Exchange& exchange, const Client& cl
 std::unique_ptr<Session> Daemon::Report(Exchange& exchange, const Client& client) {
   switch (static_cast<abi::Topic>(exchange.request.argument)) {
     case abi::Topic::kOverview:
-      exchange.owned_fds.push_back(WriteReport(MakeOverview(), client));
-      return nullptr;
+      return SendReport(WriteReport(MakeOverview(), client), client, exchange);
     case abi::Topic::kResources:
-      exchange.owned_fds.push_back(WriteReport(server_->ListFor(client)));
-      return nullptr;
+      return SendReport(WriteReport(server_->ListFor(client)), client, exchange);
     case abi::Topic::kCapture:
       return StartCapture(workers_, client, exchange);
   }
@@ -173,6 +174,7 @@ Overview Daemon::MakeOverview() {
           .quotas = quotas_,
           .counts = server_ ? server_->CountObjects() : ObjectCounts{},
           .bad_requests = server_ ? server_->bad_requests() : 0,
+          .shortages = server_ ? server_->shortages() : 0,
           .started = started_,
           .last_reload_succeeded = last_reload_succeeded_};
 }

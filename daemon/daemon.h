@@ -9,6 +9,7 @@
 
 #include "config/settings.h"
 #include "daemon/cm/service.h"
+#include "daemon/control/capacity.h"
 #include "daemon/control/server.h"
 #include "daemon/device/device_table.h"
 #include "daemon/observe/metrics.h"
@@ -52,7 +53,7 @@ class Daemon {
   const std::time_t started_ = std::time(nullptr);
   bool stopping_ = false;
   bool was_leased_ = false;
-  Quotas quotas_{settings_.limits};
+  Quotas quotas_{ResolveLimits(settings_, MeasureCapacity())};
 
   EventLoop loop_;
   Netlink netlink_;

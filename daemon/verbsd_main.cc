@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "config/load.h"
+#include "daemon/control/capacity.h"
 #include "daemon/control/runtime_dir.h"
 #include "daemon/daemon.h"
 #include "datapath/os/log.h"
@@ -19,6 +20,15 @@ void RaiseLimit(int resource) {
   if (getrlimit(resource, &limit) != 0) return;
   limit.rlim_cur = limit.rlim_max;
   setrlimit(resource, &limit);
+}
+
+// With fewer, a library would fail for a reason that it does not give.
+void RequireDescriptors() {
+  constexpr uint64_t kLeast = 64;
+  const uint64_t limit = ResourceLimit(RLIMIT_NOFILE);
+  if (limit >= kLeast) return;
+  throw std::runtime_error(absl::StrCat("the limit on file descriptors (ulimit -n) is ", limit,
+                                        ": raise it to at least ", kLeast));
 }
 
 // Returns VERBSD_RUNTIME_DIR, or the system's directory if it is writable, or else the user's own.
@@ -44,6 +54,7 @@ void WriteScope(const std::filesystem::path& dir, bool is_private) {
 int Serve(const config::Settings& settings, std::span<const std::string_view> arguments) {
   SetLogThreshold(settings.log_level);
   RaiseLimit(RLIMIT_NOFILE);
+  RequireDescriptors();
   RaiseLimit(RLIMIT_MEMLOCK);
   umask(022);
   (void)std::signal(SIGPIPE, SIG_IGN);
@@ -69,6 +80,8 @@ int main(int argc, char** argv) {
   using namespace verbsd;
   try {
     ReserveStandardStreams();
+    // A file that reaches the limit on size must fail its write, and not end the daemon.
+    (void)std::signal(SIGXFSZ, SIG_IGN);
     const std::vector<std::string_view> arguments(argv + 1, argv + argc);
     const config::CommandLine line = config::ParseCommandLine(arguments);
     if (line.output.empty()) return daemon::Serve(line.settings, arguments);
@@ -81,7 +94,7 @@ int main(int argc, char** argv) {
     Log(Severity::kError, error.what());
     return 2;
   } catch (const std::exception& failure) {
-    Log(Severity::kError, failure.what());
+    Log(Severity::kError, daemon::ExplainFailure(failure));
     return 1;
   }
 }

@@ -64,6 +64,7 @@ class CmChannel final : public Session {
 
   CmService& service_;
   Client client_;
+  Charge descriptors_ = client_.ChargeFor(Resource::kDescriptors, 3);  // With the connection.
   std::string visible_devices_;
   uint64_t secret_;  // What rdma_migrate_id must present to move an id out of this channel.
   // The channel's descriptor is a socket, so that the shim can wait for the notification (one byte)

@@ -38,7 +38,10 @@ uint32_t EventFor(int error) {
 
 IwarpConnection::IwarpConnection(CmId& owner, const IwarpDevice& device,
                                  const rdma_ucm_conn_param& parameters)
-    : qp_number_{parameters.qp_num}, terms_(TermsFrom(parameters)), options_(device.options()) {
+    : descriptor_(owner.channel().client().ChargeFor(Resource::kDescriptors)),
+      qp_number_{parameters.qp_num},
+      terms_(TermsFrom(parameters)),
+      options_(device.options()) {
   SetId(owner);
   IdleQp(Pause(worker()));
   StartHandshake();

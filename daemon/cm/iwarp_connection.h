@@ -15,7 +15,8 @@ namespace verbsd::daemon {
 class IwarpConnection final : public CmConnection {
  public:
   // Creates the passive side, for an MPA Request that has arrived.
-  explicit IwarpConnection(std::unique_ptr<Handshake> request) : handshake_(std::move(request)) {}
+  IwarpConnection(std::unique_ptr<Handshake> request, Charge descriptor)
+      : descriptor_(std::move(descriptor)), handshake_(std::move(request)) {}
   // Creates the active side, which connects and sends an MPA Request.
   IwarpConnection(CmId& owner, const IwarpDevice& device, const rdma_ucm_conn_param& parameters);
   ~IwarpConnection() override;
@@ -40,6 +41,7 @@ class IwarpConnection final : public CmConnection {
   void PassStreamToQp(auto agree);
   void Fail(int error, const std::string& why);
 
+  Charge descriptor_;  // For the stream.
   wire::QpNumber qp_number_{};
   iwarp::ConnectParams terms_;
   iwarp::Options options_;

@@ -41,6 +41,7 @@ void IwarpListener::OpenPorts(const IwarpDevice& device) {
     if (!incoming.local.ip.is_loopback()) OnConnection(std::move(incoming));
   };
   if (!kernel_listener_) {
+    descriptor_ = id_.channel().client().ChargeFor(Resource::kDescriptors);
     kernel_listener_.emplace(id_.service().loop(), binding.address, binding.afonly,
                              TcpOptions{id_.traffic_class(), device.options().timeout},
                              on_kernel_stream);
@@ -71,7 +72,7 @@ bool IwarpListener::OnConnection(IncomingStream incoming, const Device* owner) {
   if (!local) return false;
   const Client& client = id_.channel().client();
   while (awaiting_request_.size() + requested_.size() >= kMaxPending ||
-         !client.WithinQuota(Resource::kHalfOpen)) {
+         !client.WithinQuota(Resource::kHalfOpen) || !client.WithinQuota(Resource::kDescriptors)) {
     local->device->Count(PortCounter::kMpaStartupErrors);
     if (awaiting_request_.empty()) return true;
     awaiting_request_.pop_front();
@@ -80,6 +81,7 @@ bool IwarpListener::OnConnection(IncomingStream incoming, const Device* owner) {
   PendingList fresh(1);
   const auto pending = fresh.begin();
   *pending = {*local, incoming.peer, client.ChargeFor(Resource::kHalfOpen),
+              client.ChargeFor(Resource::kDescriptors),
               std::make_unique<Handshake>(id_.service().loop(), std::move(incoming.stream),
                                           incoming.local, incoming.peer, options, std::nullopt,
                                           [this, pending] { OnHandshakeDone(pending); })};
@@ -108,7 +110,8 @@ void IwarpListener::PostRequests() {
     requested_.pop_front();
     if (!id_.channel().client().WithinQuota(Resource::kCmIds)) continue;
     id_.PostConnectRequest(pending.local, pending.peer,
-                           std::make_unique<IwarpConnection>(std::move(pending.handshake)),
+                           std::make_unique<IwarpConnection>(std::move(pending.handshake),
+                                                             std::move(pending.descriptor)),
                            std::move(pending.half_open));
   }
 }

@@ -29,7 +29,7 @@ class IwarpListener {
   struct Pending {
     LocalAddress local;
     SocketAddress peer;
-    Charge half_open;
+    Charge half_open, descriptor;
     std::unique_ptr<Handshake> handshake;
   };
   using PendingList = std::list<Pending>;
@@ -39,6 +39,7 @@ class IwarpListener {
   void OnHandshakeDone(PendingList::iterator pending);
 
   CmId& id_;
+  Charge descriptor_;
   // This holds the port for all devices, and accepts all that our own TCP does not.
   std::optional<KernelTcpListener> kernel_listener_;
   std::map<DeviceId, std::list<OwnTcp::Listener>> own_listeners_;

@@ -1,30 +1,103 @@
 #include "daemon/control/quotas.h"
 
 #include "datapath/os/log.h"
-#include "protocol/failure.h"
 
 namespace verbsd::daemon {
+namespace {
+
+// What one unit of a resource takes from the daemon, apart from its rings.
+struct Cost {
+  uint64_t bytes = 0;
+  uint64_t descriptors = 0;
+};
+
+// The sizes are upper estimates. They include kernel objects, and a row in `verbsctl res`.
+Cost CostOf(Resource resource) {
+  using enum Resource;
+  switch (resource) {
+    case kClients:
+      return {8 << 10, 1};
+    case kContexts:  // The connection, rings, doorbell and event channel, and two files in /proc.
+      return {64 << 10, 7};
+    case kChannels:
+      return {16 << 10, 1};
+    case kQps:
+    case kCmIds:
+      return {8 << 10};
+    case kMemberships:
+      return {4 << 10, 1};
+    case kCaptures:
+      return {0, 2};
+    case kMrs:
+    case kCqs:
+    case kSrqs:
+    case kSharedRegions:
+      return {1 << 10};
+    case kPds:
+    case kAhs:
+    case kMws:
+      return {256};
+    default:
+      return {};
+  }
+}
+
+// Returns the index of each limit that one unit of the resource counts against, and by how much.
+std::array<std::pair<size_t, uint64_t>, 3> WeightsOf(Resource resource) {
+  const Cost cost = CostOf(resource);
+  return {{{static_cast<size_t>(resource), 1},
+           {static_cast<size_t>(Resource::kObjectMemory), cost.bytes},
+           {static_cast<size_t>(Resource::kDescriptors), cost.descriptors}}};
+}
+
+}  // namespace
+
+uint64_t Quotas::Most(Resource resource) const {
+  uint64_t most = config::kUnlimited;
+  for (const auto& [i, weight] : WeightsOf(resource)) {
+    if (weight == 0) continue;
+    most = std::min({most, limits_.per_user[i] / weight, limits_.overall[i] / weight});
+  }
+  return most;
+}
+
+std::optional<LimitReached> Quotas::Check(uid_t uid, Resource resource, uint64_t amount) {
+  const auto user = used_by_user_.find(uid);
+  for (const auto& [i, weight] : WeightsOf(resource)) {
+    const auto fits = [more = amount * weight](uint64_t used, uint64_t most) {
+      return more == 0 || (used <= most && more <= most - used);
+    };
+    const bool own_full =
+        !fits(user != used_by_user_.end() ? user->second[i] : 0, limits_.per_user[i]);
+    if (!own_full && fits(used_[i], limits_.overall[i])) continue;
+
+    ++refusals_[i];
+    const char* name = config::kResources[i].name;
+    const std::string limit =
+        absl::StrCat("limits.", own_full ? "per_user." : "overall.", name, " is ",
+                     (own_full ? limits_.per_user : limits_.overall)[i]);
+    Log(Severity::kWarning, "uid ", uid, " was refused: ", limit);
+    return LimitReached(Resource(i) == Resource::kDescriptors ? EMFILE : ENOMEM,
+                        std::generic_category(),
+                        absl::StrCat("the limit on ", name, " is reached (", limit, ")"));
+  }
+  return std::nullopt;
+}
 
 bool Quotas::Admit(uid_t uid, Resource resource, uint64_t amount) {
-  const auto i = static_cast<size_t>(resource);
-  const auto user = used_by_user_.find(uid);
-  const uint64_t own = user != used_by_user_.end() ? user->second[i] : 0;
-  const auto fits = [amount](uint64_t used, uint64_t most) {
-    return used <= most && amount <= most - used;
-  };
-  const bool own_full = !fits(own, limits_.per_user[i]);
-  if (!own_full && fits(used_[i], limits_.overall[i])) return true;
-  ++refusals_[i];
-  Log(Severity::kWarning, "uid ", uid, " was refused: limits.", own_full ? "per_user." : "overall.",
-      config::kResources[i].name, " is ", (own_full ? limits_.per_user : limits_.overall)[i]);
-  return false;
+  return !Check(uid, resource, amount);
+}
+
+void Quotas::Require(uid_t uid, Resource resource, uint64_t amount) {
+  if (const auto refusal = Check(uid, resource, amount)) throw LimitReached(*refusal);
 }
 
 void Quotas::Add(uid_t uid, Resource resource, int64_t change) {
-  const auto i = static_cast<size_t>(resource);
   config::Amounts& own = used_by_user_[uid];
-  own[i] += change;
-  used_[i] += change;
+  for (const auto& [i, weight] : WeightsOf(resource)) {
+    own[i] += change * weight;
+    used_[i] += change * weight;
+  }
   if (own == config::Amounts{}) used_by_user_.erase(uid);
 }
 
@@ -34,13 +107,6 @@ Charge& Charge::operator=(Charge&& other) noexcept {
   std::swap(resource_, other.resource_);
   std::swap(amount_, other.amount_);
   return *this;
-}
-
-void Charge::RequireRoom(uint64_t amount) const {
-  if (!quotas_->Admit(uid_, resource_, amount)) {
-    Refuse(ENOMEM, "the limit on ", config::kResources[static_cast<size_t>(resource_)].name,
-           " is reached");
-  }
 }
 
 void Charge::Add(int64_t change) {

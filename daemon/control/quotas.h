@@ -4,6 +4,8 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
+#include <system_error>
 #include <utility>
 
 #include "config/limits.h"
@@ -12,23 +14,36 @@ namespace verbsd::daemon {
 
 using config::Resource;
 
+// The refusal of a request that would exceed a configured limit. It has been counted and logged.
+class LimitReached : public std::system_error {
+  using std::system_error::system_error;
+};
+
 // Each user's usage of each resource, and the limits on it. Lowering a limit takes nothing away
-// from a user who is over it, and only refuses further requests.
+// from a user who is over it, and only refuses further requests. An object counts against the limit
+// on its own kind, and against those on the daemon's memory and descriptors.
 class Quotas {
  public:
   explicit Quotas(const config::Limits& limits) : limits_(limits) {}
 
   const config::Limits& limits() const { return limits_; }
+  void set_limits(const config::Limits& limits) { limits_ = limits; }
   const config::Amounts& used() const { return used_; }
   const std::map<uid_t, config::Amounts>& used_by_user() const { return used_by_user_; }
   const config::Amounts& refusals() const { return refusals_; }
 
+  // Returns how much of a resource the limits allow a user who holds nothing else.
+  uint64_t Most(Resource resource) const;
   // Returns whether `amount` more is within the limits. If not, it counts and logs the refusal.
   bool Admit(uid_t uid, Resource resource, uint64_t amount = 1);
+  // Like Admit, but throws LimitReached.
+  void Require(uid_t uid, Resource resource, uint64_t amount);
   void Add(uid_t uid, Resource resource, int64_t change);
 
  private:
-  const config::Limits& limits_;
+  std::optional<LimitReached> Check(uid_t uid, Resource resource, uint64_t amount);
+
+  config::Limits limits_;
   config::Amounts used_{};
   std::map<uid_t, config::Amounts> used_by_user_;
   config::Amounts refusals_{};
@@ -47,8 +62,8 @@ class Charge {
   }
 
   int64_t amount() const { return amount_; }
-  // These refuse with ENOMEM if the increase would exceed a limit.
-  void RequireRoom(uint64_t amount) const;
+  // These throw LimitReached if the increase would exceed a limit.
+  void RequireRoom(uint64_t amount) const { quotas_->Require(uid_, resource_, amount); }
   void Add(int64_t change);
 
  private:

@@ -6,12 +6,15 @@
 
 #include <absl/strings/escaping.h>
 
+#include "daemon/control/capacity.h"
 #include "datapath/os/log.h"
 #include "verbs_shim/abi/runtime_dir.h"
 #include "verbs_shim/abi/socket.h"
 
 namespace verbsd::daemon {
 namespace {
+
+constexpr Duration kAcceptPause = std::chrono::milliseconds(100);
 
 void SetSocketPermissions(const config::Settings& settings, const char* socket) {
   const std::string& name = settings.socket_group;
@@ -50,6 +53,11 @@ Client Identify(const UniqueFd& socket, Quotas& quotas) {
   return {credentials.pid, credentials.uid, absl::CHexEscape(command), &quotas};
 }
 
+int ErrnoOf(const std::exception& failure) {
+  const auto* refusal = dynamic_cast<const std::system_error*>(&failure);
+  return refusal != nullptr ? refusal->code().value() : ENOMEM;
+}
+
 }  // namespace
 
 Server::Server(EventLoop& loop, const std::filesystem::path& runtime_dir,
@@ -59,12 +67,16 @@ Server::Server(EventLoop& loop, const std::filesystem::path& runtime_dir,
       quotas_(quotas),
       opener_(std::move(opener)),
       is_private_(settings.is_private),
-      listener_(Listen(runtime_dir, settings)),
-      watch_(loop, listener_.get(), EPOLLIN, [this] { Accept(); }) {}
+      listener_(Listen(runtime_dir, settings)) {
+  WatchListener();
+}
 
 Server::~Server() {
   unlink(path_.c_str());
   const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
+  for (const auto& [fd, connection] : connections_) {
+    if (connection->session) connection->session->OnDaemonStopping();
+  }
   connections_.clear();
 }
 
@@ -92,31 +104,57 @@ void Server::CloseSessionsOf(uint16_t device) {
   });
 }
 
+void Server::WatchListener() {
+  watch_.emplace(loop_, listener_.get(), EPOLLIN, [this] { Accept(); });
+}
+
 void Server::Accept() {
   const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
-  const int fd = accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
-  if (fd < 0) {
-    if (errno != EMFILE && errno != ENFILE) return;
-    Log(Severity::kWarning, "out of file descriptors: a client was turned away");
-    spare_ = {};
-    close(accept(listener_.get(), nullptr, nullptr));
-    spare_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
-    return;
+  const auto accept = [this] {
+    return UniqueFd(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  };
+  UniqueFd socket = accept();
+  if (!socket && !IsShortage(errno)) return;
+  try {
+    CheckCall(socket.get(), "accepting a connection");
+    Admit(socket);
+  } catch (const std::exception& failure) {
+    if (!socket) {
+      spare_ = {};
+      socket = accept();
+    }
+    TurnAway(socket, failure);
+    socket = {};
   }
-  UniqueFd socket(fd);
-  Client client = Identify(socket, quotas_);
-  // An operator is not charged, and so can always connect to see who has used up a limit.
-  if (!client.is_operator() && !client.WithinQuota(Resource::kClients)) return;
+  if (!spare_) spare_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
+  // With no spare descriptor, a client that cannot be accepted would keep this thread spinning.
+  if (spare_) return;
+  watch_.reset();
+  accept_again_.emplace(loop_, Now() + kAcceptPause, [this] { WatchListener(); });
+}
 
+// It takes the socket only if it succeeds.
+void Server::Admit(UniqueFd& socket) {
+  const int fd = socket.get();
   auto connection = std::make_unique<Connection>();
-  connection->socket = std::move(socket);
+  const Client& client = connection->client = Identify(socket, quotas_);
+  // An operator is not charged, and so can always connect to see who has used up a limit.
   connection->charge = client.ChargeFor(Resource::kClients, client.is_operator() ? 0 : 1);
-  connection->client = std::move(client);
   connection->watch.emplace(loop_, fd, EPOLLIN, [this, fd] {
     const auto while_serving = interrupt_timer_.InterruptBlockingCalls();
     if (!Serve(*connections_.at(fd))) Close(fd);
   });
+  connection->socket = std::move(socket);
   connections_[fd] = std::move(connection);
+}
+
+void Server::TurnAway(const UniqueFd& socket, const std::exception& failure) {
+  Exchange refusal = ExplainShortage("a new client", failure);
+  refusal.reply.serial = abi::kFirstSerial;
+  abi::SendMessage(socket.get(), refusal.reply, refusal.response, {});
+  // Closing with its request unread would give the client ECONNRESET ahead of the reply.
+  shutdown(socket.get(), SHUT_RD);
+  recv(socket.get(), nullptr, 0, 0);
 }
 
 void Server::Close(int fd) {
@@ -142,10 +180,14 @@ bool Server::Serve(Connection& connection) {
       !screen_.Screen(exchange.received_fds, connection.client, connection.charge)) {
     return false;
   }
-  if (size < 0 && error != EBADMSG) return error == EAGAIN;
+  if (size < 0 && error != EBADMSG && error != EMFILE) return error == EAGAIN;
 
   const uint64_t serial = exchange.request.serial;
-  if (exchange.request.version != abi::kVersion || size < 0) {
+  if (size < 0 && error == EMFILE) {
+    exchange = ExplainShortage(
+        absl::StrCat("pid ", connection.client.pid),
+        std::system_error(error, std::generic_category(), "receiving a descriptor"));
+  } else if (exchange.request.version != abi::kVersion || size < 0) {
     ++bad_requests_;
     exchange.reply.error = size < 0 ? EBADMSG : EPROTO;
     Log(Severity::kWarning, "pid ", connection.client.pid, " sent ",
@@ -169,18 +211,32 @@ void Server::Dispatch(Connection& connection, Exchange& exchange) {
     if (connection.session) return connection.session->Handle(exchange);
     connection.session = opener_(exchange, connection.client);
   } catch (const std::exception& failure) {
-    const auto* refusal = dynamic_cast<const std::system_error*>(&failure);
-    const int error = refusal != nullptr ? refusal->code().value() : ENOMEM;
+    const int error = ErrnoOf(failure);
+    if (IsShortage(error)) {
+      exchange = ExplainShortage(absl::StrCat("pid ", connection.client.pid), failure);
+      return;
+    }
     const bool for_device = exchange.request.call == abi::Call::kUverbs;
     exchange = {.reply = {.error = error}};
-    // Sessions and quotas log their own refusals, and devices and quotas count theirs.
-    if (refusal != nullptr && (connection.session || error == ENOMEM)) {
+    // Sessions log their own refusals, and devices count theirs.
+    if (connection.session) {
       if (!for_device && (error == EINVAL || error == ENOENT)) ++bad_requests_;
       return;
     }
     ++bad_requests_;
     Log(Severity::kWarning, "pid ", connection.client.pid, ": ", failure.what());
   }
+}
+
+Exchange Server::ExplainShortage(const std::string& who, const std::exception& failure) {
+  std::string reason = failure.what();
+  if (dynamic_cast<const LimitReached*>(&failure) == nullptr) {
+    reason = ExplainFailure(failure);
+    ++shortages_;
+    Log(Severity::kWarning, who, " was refused: ", reason);
+  }
+  reason.resize(std::min(reason.size(), abi::kMaxBody));
+  return {.reply = {.error = ErrnoOf(failure)}, .response = {reason.begin(), reason.end()}};
 }
 
 }  // namespace verbsd::daemon

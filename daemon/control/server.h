@@ -29,6 +29,9 @@ class Server {
   bool has_clients() const { return !connections_.empty(); }
   // Counts invalid requests, except for uverbs commands, which each device counts.
   uint64_t bad_requests() const { return bad_requests_; }
+  // Counts the requests that failed for want of descriptors or memory, within the configured
+  // limits.
+  uint64_t shortages() const { return shortages_; }
   ObjectCounts CountObjects() const;
   Listing ListFor(const Client& reader) const;
   // Those clients get IBV_EVENT_DEVICE_FATAL, as if the daemon had stopped.
@@ -44,11 +47,16 @@ class Server {
     std::optional<EventLoop::Timeout> closing;
   };
 
+  void WatchListener();
   void Accept();
+  void Admit(UniqueFd& socket);
+  void TurnAway(const UniqueFd& socket, const std::exception& failure);
   void Close(int fd);
   // Serves one request. Returns false if the connection must be closed.
   bool Serve(Connection& connection);
   void Dispatch(Connection& connection, Exchange& exchange);
+  // Returns a refusal that says which limit was reached, or what the daemon is short of.
+  Exchange ExplainShortage(const std::string& who, const std::exception& failure);
 
   EventLoop& loop_;
   std::filesystem::path path_;
@@ -58,10 +66,12 @@ class Server {
   DescriptorScreen screen_{loop_};
   InterruptTimer interrupt_timer_;
   UniqueFd listener_;
-  UniqueFd spare_ = MakeEventFd();  // Closed on EMFILE, to accept and drop a client.
-  EventLoop::Watch watch_;
+  UniqueFd spare_ = MakeEventFd();  // Closed on EMFILE, to tell a client why it is turned away.
+  std::optional<EventLoop::Watch> watch_;
+  std::optional<EventLoop::Timeout> accept_again_;
   absl::flat_hash_map<int, std::unique_ptr<Connection>> connections_;
   uint64_t bad_requests_ = 0;
+  uint64_t shortages_ = 0;
 };
 
 }  // namespace verbsd::daemon

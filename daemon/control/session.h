@@ -63,7 +63,7 @@ struct Client {
   bool WithinQuota(Resource resource, uint64_t amount = 1) const {
     return quotas->Admit(uid, resource, amount);
   }
-  // Refuses with ENOMEM if a limit would be exceeded.
+  // Throws LimitReached if a limit would be exceeded.
   Charge ChargeFor(Resource resource, int64_t amount = 1) const {
     Charge charge(*quotas, uid, resource);
     charge.Add(amount);
@@ -82,8 +82,8 @@ struct Client {
 // The number of objects of each kind, by the name that `verbsctl status` shows.
 using ObjectCounts = std::map<std::string, uint64_t>;
 
-// The state of a control connection: an open device, an RDMA CM event channel or a capture.
-// Destroying it releases all of its objects.
+// The state of a control connection: an open device, an RDMA CM event channel, a report or a
+// capture. Destroying it releases all of its objects.
 class Session {
  public:
   virtual ~Session() = default;
@@ -97,6 +97,8 @@ class Session {
   virtual void List(Listing& /*listing*/) const {}
   // Returns whether it must be closed before the device with that id is removed.
   virtual bool DependsOn(uint16_t /*device*/) const { return false; }
+  // The daemon is about to close the session, though the client may still be reading its file.
+  virtual void OnDaemonStopping() {}
 };
 
 }  // namespace verbsd::daemon

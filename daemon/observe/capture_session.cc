@@ -1,4 +1,5 @@
 #include "daemon/observe/report.h"
+#include "datapath/os/shared_file.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -10,15 +11,17 @@ using datapath::Worker;
 class CaptureSession final : public Session {
  public:
   CaptureSession(datapath::Workers& workers, const Client& client, Exchange& exchange)
-      : workers_(workers), charge_(client.ChargeFor(Resource::kCaptures)) {
+      : workers_(workers),
+        charge_(client.ChargeFor(Resource::kCaptures)),
+        memory_(
+            client.ChargeFor(Resource::kObjectMemory, std::ssize(workers) * sizeof(CaptureRing))),
+        file_("verbsd-capture", memory_.amount(), "creating a capture"),
+        mapping_(MapForClient(file_.fd(), file_.size())) {
     auto filter = exchange.Read<datapath::CaptureFilter>();
     if (!client.is_operator()) filter.uid = client.uid;
 
-    const size_t size = workers.size() * sizeof(CaptureRing);
-    UniqueFd file = MakeSealedFile("verbsd-capture", size, "creating a capture");
-    mapping_ = Mapping(file.get(), size);
     rings_ = {reinterpret_cast<CaptureRing*>(mapping_.bytes().data()), workers.size()};
-    exchange.owned_fds.push_back(std::move(file));
+    exchange.borrowed_fds.push_back(file_.fd());
 
     for (Worker& worker : workers_) {
       const datapath::Pause pause(worker);
@@ -35,10 +38,12 @@ class CaptureSession final : public Session {
 
   void Handle(Exchange&) override { Refuse(EINVAL, "a capture takes no requests"); }
   void CountObjects(ObjectCounts& counts) const override { counts["taps"] += 1; }
+  void OnDaemonStopping() override { file_.LeaveToClient(); }
 
  private:
   datapath::Workers& workers_;
-  Charge charge_;
+  Charge charge_, memory_;
+  SharedFile file_;
   Mapping mapping_;
   std::span<CaptureRing> rings_;
 };

@@ -7,6 +7,8 @@
 
 #include <absl/strings/escaping.h>
 
+#include "datapath/os/log.h"
+
 namespace verbsd::daemon {
 namespace {
 
@@ -117,6 +119,9 @@ Families Expose(const Overview& overview) {
           overview.last_reload_succeeded);
   out.Add("devices_awaited", "Configured devices that are not yet served", overview.awaited.size());
   out.Add("bad_requests_total", "Control messages that made no sense", overview.bad_requests);
+  out.Add("shortages_total", "Requests that failed for want of descriptors or memory",
+          overview.shortages);
+  out.Add("log_lines_lost_total", "Lines that the log did not take", LostLogLines());
   for (const auto& device : overview.devices) AddDevice(out, *device);
   for (const auto& worker : overview.workers) AddWorker(out, worker);
   AddQuotas(out, overview.quotas);

@@ -1,6 +1,9 @@
 #include "daemon/observe/report.h"
 
+#include <absl/strings/str_join.h>
 #include <nlohmann/json.hpp>
+
+#include "datapath/os/log.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -59,16 +62,22 @@ Json Limits(const Quotas& quotas, uid_t reader) {
   return limits;
 }
 
-UniqueFd AsFile(const Json& report) {
-  const std::string text = report.dump(-1, ' ', false, Json::error_handler_t::replace);
-  UniqueFd file(CheckCall(memfd_create("verbsd-report", MFD_CLOEXEC), "writing a report"));
-  CheckCall(pwrite(file.get(), text.data(), text.size(), 0), "writing a report");
-  return file;
+std::string AsText(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+// A listing can have millions of rows, and a Json takes ten times the memory of its text.
+void AppendRow(std::string* text, const Row& row) {
+  Json fields;
+  for (const auto& field : row) {
+    std::visit([&](const auto& value) { fields[field.first] = value; }, field.second);
+  }
+  *text += AsText(fields);
 }
 
 }  // namespace
 
-UniqueFd WriteReport(const Overview& overview, const Client& reader) {
+std::string WriteReport(const Overview& overview, const Client& reader) {
   Json status{{"version", VERBSD_VERSION},
               {"pid", getpid()},
               {"private", overview.settings.is_private},
@@ -78,6 +87,8 @@ UniqueFd WriteReport(const Overview& overview, const Client& reader) {
               {"log_level", config::LogLevelName(overview.settings.log_level)},
               {"metrics", overview.settings.metrics.listen},
               {"bad_requests", overview.bad_requests},
+              {"shortages", overview.shortages},
+              {"log_lines_lost", LostLogLines()},
               {"resources", overview.counts},
               {"devices", Json::object()},
               {"awaited", Json::object()},
@@ -91,24 +102,16 @@ UniqueFd WriteReport(const Overview& overview, const Client& reader) {
     counters[device->name()] = {{"device", Values(*device, totals.device)},
                                 {"ports", {{"1", Values(*device, totals.port)}}}};
   }
-  return AsFile({{"status", status}, {"counters", counters}});
+  return AsText({{"status", status}, {"counters", counters}});
 }
 
-UniqueFd WriteReport(const Listing& listing) {
-  Json report;
-  for (const auto& [name, rows] : {std::pair{"qp", &listing.qps},
-                                   {"cq", &listing.cqs},
-                                   {"mr", &listing.mrs},
-                                   {"cm_id", &listing.cm_ids}}) {
-    Json& table = report[name] = Json::array();
-    for (const Row& row : *rows) {
-      Json& fields = table.emplace_back();
-      for (const auto& field : row) {
-        std::visit([&](const auto& value) { fields[field.first] = value; }, field.second);
-      }
-    }
-  }
-  return AsFile(report);
+std::string WriteReport(const Listing& listing) {
+  const auto table = [](const std::vector<Row>& rows) {
+    return absl::StrJoin(rows, ",", AppendRow);
+  };
+  return absl::StrCat(R"({"qp":[)", table(listing.qps), R"(],"cq":[)", table(listing.cqs),
+                      R"(],"mr":[)", table(listing.mrs), R"(],"cm_id":[)", table(listing.cm_ids),
+                      "]}");
 }
 
 }  // namespace verbsd::daemon

@@ -16,13 +16,19 @@ struct Overview {
   const Quotas& quotas;
   ObjectCounts counts;
   uint64_t bad_requests;
+  uint64_t shortages;
   std::time_t started;
   bool last_reload_succeeded;
 };
 
-// These return JSON for verbsctl in a memfd, since it is too large for one message.
-UniqueFd WriteReport(const Overview& overview, const Client& reader);
-UniqueFd WriteReport(const Listing& listing);
+// These return JSON for verbsctl.
+std::string WriteReport(const Overview& overview, const Client& reader);
+std::string WriteReport(const Listing& listing);
+
+// Replies with a report in a memfd, since it is too large for one message. The file is emptied when
+// the session ends.
+std::unique_ptr<Session> SendReport(const std::string& report, const Client& reader,
+                                    Exchange& exchange);
 
 // Serves Topic::kCapture. It only sets the rings up, and verbsctl reads them itself.
 std::unique_ptr<Session> StartCapture(datapath::Workers& workers, const Client& client,

@@ -23,12 +23,11 @@ uint64_t PackedVersion() {
   return packed;
 }
 
-ib_uverbs_query_device_resp Attributes(const Device& device, const config::Limits& limits) {
+ib_uverbs_query_device_resp Attributes(const Device& device, const Quotas& quotas) {
   using namespace verbs;
   // Each limit is the device's own, or one user's quota if that is lower.
   const auto most = [&](Resource resource, uint64_t of_device) {
-    const auto i = static_cast<size_t>(resource);
-    return static_cast<uint32_t>(std::min({of_device, limits.per_user[i], limits.overall[i]}));
+    return static_cast<uint32_t>(std::min(of_device, quotas.Most(resource)));
   };
   const auto with_ud = [&](uint32_t limit) { return device.capabilities().has_ud() ? limit : 0; };
   return {.fw_ver = PackedVersion(),
@@ -74,7 +73,7 @@ void VerbsSession::GetContext(Exchange& exchange) {
 }
 
 void VerbsSession::QueryDevice(Exchange& exchange) {
-  exchange.Respond(Attributes(device_, client_.quotas->limits()));
+  exchange.Respond(Attributes(device_, *client_.quotas));
 }
 
 void VerbsSession::QueryDeviceEx(Exchange& exchange) {
@@ -89,7 +88,7 @@ void VerbsSession::QueryDeviceEx(Exchange& exchange) {
       kUc | IBV_ODP_SUPPORT_READ | (caps.has_atomics() ? IBV_ODP_SUPPORT_ATOMIC : 0);
   RespondExtended(exchange,
                   ib_uverbs_ex_query_device_resp{
-                      .base = Attributes(device_, client_.quotas->limits()),
+                      .base = Attributes(device_, *client_.quotas),
                       .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
                                    {rc, caps.uc_opcodes ? kUc : 0, caps.ud_opcodes ? kUd : 0}},
                       .device_cap_flags_ex = CapabilityFlags(device_),

@@ -2,8 +2,11 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include "daemon/control/capacity.h"
 #include "daemon/uverbs/session.h"
+#include "datapath/os/log.h"
 #include "datapath/os/posix.h"
+#include "datapath/os/shared_file.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -37,7 +40,7 @@ Mapping MapSharedPages(const UniqueFd& file, size_t size) {
       static_cast<size_t>(status.st_size) < size) {
     Refuse(EINVAL, "shared pages must be a sealed memfd that covers the region's whole pages");
   }
-  return {file.get(), size};
+  return MapForClient(file.get(), size);
 }
 
 verbs::MemoryKey NewKey(const verbs::KeyTable& keys) {
@@ -56,15 +59,22 @@ void VerbsSession::DeallocPd(Exchange& exchange) {
   pds_.Remove(exchange.Read<ib_uverbs_dealloc_pd>().pd_handle);
 }
 
-// Beyond a limit this maps nothing, and the daemon reaches the same pages through /proc/PID/mem.
+// Beyond a limit, or with no room for the mapping, this maps nothing, and the daemon reaches the
+// same pages through /proc/PID/mem.
 VerbsSession::SharedPages VerbsSession::SharePages(const UniqueFd& file, size_t size) const {
   if (!client_.WithinQuota(Resource::kSharedRegions) ||
       !client_.WithinQuota(Resource::kSharedMemory, size)) {
     return {};
   }
-  return {client_.ChargeFor(Resource::kSharedRegions),
-          client_.ChargeFor(Resource::kSharedMemory, static_cast<int64_t>(size)),
-          MapSharedPages(file, size)};
+  try {
+    return {client_.ChargeFor(Resource::kSharedRegions),
+            client_.ChargeFor(Resource::kSharedMemory, static_cast<int64_t>(size)),
+            MapSharedPages(file, size)};
+  } catch (const std::system_error& failure) {
+    if (failure.code().value() != ENOMEM) throw;
+    Log(Severity::kWarning, name_, ": an MR does without shared pages: ", ExplainFailure(failure));
+    return {};
+  }
 }
 
 void VerbsSession::RegMr(Exchange& exchange) {

@@ -40,19 +40,23 @@ UniqueFd Call(const UniqueFd& connection, const abi::Request& request, Bytes bod
               std::span<const int> fds) {
   abi::Reply reply;
   abi::Descriptors received;
-  const bool answered = abi::SendMessage(connection.get(), request, body, fds) &&
-                        abi::ReceiveMessage(connection.get(), reply, {}, received) >= 0;
+  std::array<uint8_t, abi::kMaxBody> reason;
+  ssize_t size = -1;
+  // A daemon that has hung up may have left its reason.
+  if (abi::SendMessage(connection.get(), request, body, fds) || errno == EPIPE) {
+    size = abi::ReceiveMessage(connection.get(), reply, reason, received);
+  }
   if (reply.version != abi::kVersion) {
     throw std::runtime_error(
         "the daemon is of another version: restart it, or use its own verbsctl");
   }
-  if (!answered) {
-    CheckCall(-1, errno == EAGAIN ? "the daemon is stopped or stuck"
-                                  : "the daemon hung up, as it does past the limit on clients");
-  }
-  errno = reply.error;
-  CheckCall(-reply.error, "the daemon refused, and its log says why");
-  return UniqueFd(received.fds[0]);
+  CheckCall(size,
+            errno == EAGAIN ? "the daemon is stopped or stuck" : "receiving the daemon's reply");
+  if (reply.error == 0) return UniqueFd(received.fds[0]);
+  throw std::runtime_error(size != 0 ? "the daemon refused: " +
+                                           std::string(reason.begin(), reason.begin() + size)
+                                     : "the daemon refused, and its log says why: " +
+                                           std::generic_category().message(reply.error));
 }
 
 Mapping MapReport(const UniqueFd& connection, abi::Topic topic, Bytes body) {
@@ -64,7 +68,8 @@ Mapping MapReport(const UniqueFd& connection, abi::Topic topic, Bytes body) {
 }
 
 Json FetchReport(abi::Topic topic) {
-  const Mapping file = MapReport(Connect(), topic);
+  const UniqueFd connection = Connect();
+  const Mapping file = MapReport(connection, topic);
   return Json::parse(file.bytes().begin(), file.bytes().end());
 }
 

@@ -19,10 +19,12 @@ UniqueFd Connect();
 std::string ExplainAccessDenied();
 
 // Sends a request and waits for the reply. Returns the descriptor that the reply carried, if any.
+// Throws std::system_error if there is no reply, and std::runtime_error if it is a refusal.
 UniqueFd Call(const UniqueFd& connection, const abi::Request& request, Bytes body = {},
               std::span<const int> fds = {});
 
-// Requests a report, and maps the file in which the daemon returns it.
+// Requests a report, and maps the file in which the daemon returns it. The file has its contents
+// only while the connection is open.
 Mapping MapReport(const UniqueFd& connection, abi::Topic topic, Bytes body = {});
 
 // Connects, and returns a report that is in JSON.

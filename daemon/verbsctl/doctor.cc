@@ -30,6 +30,8 @@ constexpr auto kSymptoms = std::to_array<Symptom>({
      "check that both ends use their iWARP device, and that nothing else uses the port"},
     {"connections_lost", "a TCP connection was reset or timed out",
      "see the daemon's log for the peer, and check that it runs"},
+    {"sysfs_errors", "its sysfs files could not be written",
+     "see the daemon's log, and make room in the runtime directory"},
     {"cq_overruns", "a CQ overflowed", "poll it sooner, or make it larger"},
     {"memory_faults", "registered memory had been unmapped, or its protection forbade an access",
      "keep a buffer until the requests that use it have completed"},
@@ -134,6 +136,15 @@ void CheckDaemon(Findings& findings, const Json& status) {
   for (const auto& [name, netdev] : status["awaited"].items()) {
     findings.Fail(name, "it is not served: " + netdev.get<std::string>() + " is missing or unfit",
                   "compare the name with `ip link`, and see the daemon's log");
+  }
+  if (status["shortages"] != 0) {
+    findings.Warn("daemon",
+                  status["shortages"].dump() + " requests failed for want of descriptors or memory",
+                  "see the daemon's log, and raise the limit that it names");
+  }
+  if (status["log_lines_lost"] != 0) {
+    findings.Warn("log", status["log_lines_lost"].dump() + " lines were lost",
+                  "check that the daemon's standard error is being read, or has room");
   }
   for (const auto& [name, limit] : status["limits"].items()) {
     if (limit["refused"] == 0) continue;

@@ -68,7 +68,7 @@ UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>&
 }
 
 // A lease keeps a private daemon running until this process exits, since the program may be slow to
-// open a device. Returns false if no daemon answers.
+// open a device. Returns false if no daemon answers, and throws if one refuses.
 bool TakeLease(const fs::path& dir) {
   const UniqueFd connection(abi::Connect(dir.c_str()));
   if (!connection) return false;
@@ -108,8 +108,11 @@ fs::path LeasePrivateDaemon(const std::vector<std::string>& names) {
     --tries_left;
     starting = SpawnPrivateDaemon(dir, names);
   }
+  // A daemon cannot log that it has no room for its log.
+  const fs::space_info space = fs::space(dir);
+  const bool is_full = space.capacity != 0 && space.available == 0;
   throw std::runtime_error("no daemon would start in " + dir.string() + ": " +
-                           LastLine(dir / "verbsd.log"));
+                           (is_full ? "its file system is full" : LastLine(dir / "verbsd.log")));
 }
 
 // A private daemon never stands in for the host's. Its devices would have the same names, and no

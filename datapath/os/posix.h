@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -28,6 +29,13 @@ Result CheckCall(Result result, const std::string& doing) {
 }
 
 inline Time Now() { return std::chrono::steady_clock::now(); }
+
+// Returns this process's soft limit on a resource such as RLIMIT_NOFILE, or UINT64_MAX for none.
+inline uint64_t ResourceLimit(int resource) {
+  rlimit limit{};
+  const bool limited = getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  return limited ? limit.rlim_cur : UINT64_MAX;
+}
 
 // The value comes from the kernel, since keys, QP numbers and initial PSNs must not be guessable.
 template <typename T = uint32_t>
@@ -61,14 +69,6 @@ inline UniqueFd MakeEventFd() {
   return UniqueFd(CheckCall(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating an eventfd"));
 }
 
-// The size is sealed, so that a process which shares the file cannot truncate it and make us fault.
-inline UniqueFd MakeSealedFile(const char* name, size_t size, const std::string& doing) {
-  UniqueFd file(CheckCall(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING), doing));
-  CheckCall(ftruncate(file.get(), static_cast<off_t>(size)), doing);
-  CheckCall(fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), doing);
-  return file;
-}
-
 // Returns a signalfd. Call it before any thread starts, so that each inherits the signal mask.
 inline UniqueFd CatchSignals(std::initializer_list<int> wanted) {
   sigset_t signals{};
@@ -94,12 +94,13 @@ inline void SetBufferSize(int socket, int option, int bytes) {
   }
 }
 
-// A shared, writable mapping of the first `size` bytes of a file.
+// A shared, writable mapping of part of a file.
 class Mapping {
  public:
   Mapping() = default;
-  Mapping(int fd, size_t size) {
-    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
+  Mapping(int fd, size_t size, off_t offset = 0) {
+    void* start =
+        mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, offset);
     CheckCall(start == MAP_FAILED ? -1 : 0, "mapping shared memory");
     madvise(start, size, MADV_DONTDUMP);
     bytes_ = {static_cast<uint8_t*>(start), size};

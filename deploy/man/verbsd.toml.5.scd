@@ -95,8 +95,13 @@ One for each interface, or for each of its transports.
 # [limits.per_user] and [limits.overall]
 
 The most that one user, and that all users together, may hold: a number, or
-"unlimited". A verb that would pass a limit fails with ENOMEM. *verbsctl status*
-shows each limit and its use.
+"unlimited". A verb that would pass a limit fails with ENOMEM, or with EMFILE
+for *descriptors*. *verbsctl status* shows each limit and its use.
+
+The three limits on memory, and *descriptors*, are "auto" by default. One user
+may then have an eighth of the machine's or the cgroup's memory for each of the
+three, and half of the daemon's file descriptors. All users may have a quarter,
+and three quarters.
 
 *clients*
 	Connections to the daemon. Those of root and the daemon's own user are not
@@ -120,6 +125,13 @@ shows each limit and its use.
 
 *ring_memory*
 	The size of all queues.
+
+*object_memory*
+	The memory that the daemon itself needs for objects, reports and captures.
+
+*descriptors*
+	The file descriptors that the daemon needs for connections, open devices,
+	channels, multicast groups and iWARP connections.
 
 # SEE ALSO
 

@@ -135,7 +135,8 @@ def growth(case, transport, count, unit):
         env = {"COUNT": str(count), "DAEMON": str(client.daemon.pid),
                "VERBSD_DEVICES": f"{transport}_{client.netdev}"}
         return own_program(f"Growth.{case}", field=unit, env=env)(client, server)
-    return with_options(measure)
+    # Both ends of 9,900 iWARP connections can take more than one user's share of descriptors.
+    return with_options(measure, "--set=limits.per_user.descriptors=unlimited")
 
 
 def sleeping_writer(client, server):

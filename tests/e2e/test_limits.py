@@ -5,17 +5,20 @@ import errno
 import json
 import os
 import re
+import resource
 import socket
 import struct
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.harness.checked_traffic import Connection
 from tests.harness.daemon_tools import (STRANGER, loopback_host, start_as, start_capture,
                                         start_script, verbsctl)
-from tests.harness.lab import NOBODY, run_tool, serve, start_server, wait_for
-from tests.harness.raw_client import MIGRATE_ID, OPEN_CM, UVERBS, RawClient, request
+from tests.harness.lab import MIB, NOBODY, Host, run_tool, serve, start_server, wait_for
+from tests.harness.raw_client import (MIGRATE_ID, OPEN_CM, OPEN_DEVICE, REPORT, UVERBS, RawClient,
+                                      request)
 
 COUNTED = "contexts pds ahs mrs mws channels cqs srqs qps cm_ids".split()
 
@@ -27,7 +30,7 @@ def limited(scope, **limits):
 def exhaust(host, user, *kinds):
     program = start_script(host, "exhaust_resources.py", *kinds, user=user)
     program.until_it_says("}")
-    return program, json.loads(program.output)
+    return program, json.loads(program.output.splitlines()[-1])
 
 
 def limit_column(host, name):
@@ -37,9 +40,9 @@ def limit_column(host, name):
 def test_each_resource_stops_at_its_limit_and_is_released_on_exit(lab):
     host = loopback_host(lab, *limited("per_user", **dict.fromkeys(COUNTED, 5), ring_memory="9MiB"))
     program, results = exhaust(host, NOBODY, *COUNTED, "ring_memory")
-    # Each ring_memory CQ takes 4 MiB. libibverbs reports ENOENT when a device fails to open.
-    assert results == dict.fromkeys(COUNTED, [5, errno.ENOMEM]) \
-        | {"ring_memory": [2, errno.ENOMEM], "contexts": [5, errno.ENOENT]}
+    # Each ring_memory CQ takes 4 MiB.
+    assert results == dict.fromkeys(COUNTED, [5, errno.ENOMEM]) | {"ring_memory": [2, errno.ENOMEM]}
+    assert "(limits.per_user.contexts is 5)" in program.output
     assert limit_column(host, "refused") == dict.fromkeys(results, 1)
     assert "uid 65534 was refused: limits.per_user.qps is 5" in host.daemon.output
     assert "1 requests for qps were refused" in verbsctl(host, "doctor")
@@ -80,6 +83,74 @@ def test_one_user_leaves_the_rest_to_another(lab):
     assert exhaust(host, NOBODY, "qps")[1]["qps"][0] == 0
     assert exhaust(host, STRANGER, "qps")[1]["qps"][0] == 3
     assert "uid 65533 was refused: limits.overall.qps is 7" in host.daemon.output
+
+
+@pytest.mark.parametrize("kind", ["contexts", "channels", "cm_channels"])
+def test_by_default_one_user_leaves_descriptors_to_another(lab, kind):
+    host = Host(lab)
+    host.netdev = "lo"
+    host.start_daemon(prefix=["prlimit", "--nofile=256"])
+    idle = host.descriptors()
+    program, results = exhaust(host, NOBODY, "--most=300", kind)
+    assert results[kind][1] == errno.EMFILE
+    assert "(limits.per_user.descriptors is 128)" in program.output
+    assert 64 < host.descriptors() - idle <= limit_column(host, "used")["descriptors"]
+    assert "PORT_ACTIVE" in start_as(host, STRANGER, "ibv_devinfo").finish()
+    assert host.report("status")["shortages"] == 0
+
+    resource.prlimit(host.daemon.pid, resource.RLIMIT_NOFILE, (200, 256))
+    wait_for(lambda: limit_column(host, "per_user")["descriptors"] == 100, "the limit to follow")
+
+
+def test_iwarp_connections_count_as_descriptors(lab):
+    client, server = lab.cabled_hosts()
+    server.start_daemon(*limited("per_user", descriptors=10))
+    with RawClient(server, 65534) as raw, contextlib.ExitStack() as sockets:
+        raw.listen(7174)
+        idle, room = server.descriptors(), 10 - limit_column(server, "used")["descriptors"]
+        with client.entered():
+            for _ in range(room + 3):
+                sockets.enter_context(socket.create_connection((server.ipv4, 7174)))
+        wait_for(lambda: limit_column(server, "refused") == {"descriptors": 3}, "three evictions")
+        wait_for(lambda: server.descriptors() <= idle + room, "their sockets to close")
+
+
+def test_by_default_one_user_leaves_the_cgroups_memory_to_another(lab):
+    host = Host(lab)
+    host.netdev = "lo"
+    # `ip netns exec` gives the daemon a mount namespace and a /sys of its own.
+    cgroup = f"mount -t tmpfs none /sys/fs/cgroup; echo {64 * MIB} >/sys/fs/cgroup/memory.max"
+    host.start_daemon(prefix=["sh", "-ec", cgroup + '; exec "$@"', "sh"])
+    shown = host.start_rdma("ibv_devinfo", "-v", "-d", "roce_lo").finish()
+    assert re.search(r"max_qp:\s+1024\n", shown)
+    _, results = exhaust(host, NOBODY, "--most=9000", "ring_memory", "mrs")
+    assert results["ring_memory"] == [1, errno.ENOMEM]
+    assert results["mrs"][0] < 8192 and results["mrs"][1] == errno.ENOMEM
+    assert limit_column(host, "refused").keys() == {"ring_memory", "object_memory"}
+    assert "PORT_ACTIVE" in start_as(host, STRANGER, "ibv_devinfo").finish()
+
+
+def test_a_private_daemon_may_use_all_that_the_machine_has(user):
+    user.start_rdma("true").finish()
+    limits = user.report("status")["limits"]
+    for name in "descriptors", "object_memory", "ring_memory", "shared_memory":
+        assert limits[name]["per_user"] is limits[name]["overall"] is None
+
+
+@pytest.mark.parametrize("kind", ["rings", "report", "capture"])
+def test_a_file_is_charged_to_its_client_and_is_empty_once_that_disconnects(lab, kind):
+    host = loopback_host(lab)
+    everything = struct.pack("5iI", *[-1] * 5, 0)
+    message = {"rings": request(OPEN_DEVICE), "report": request(REPORT),
+               "capture": request(REPORT, everything, argument=2)}[kind]
+    with RawClient(host, 65534) as raw, Path("/proc/self/mem").open("r+b") as memory:
+        socket.send_fds(raw.socket, [message], [memory.fileno()])
+        kept = open(socket.recv_fds(raw.socket, 4096, 1)[1][0], "r+b")
+        size = os.fstat(kept.fileno()).st_size
+        os.pwrite(kept.fileno(), b"x", size - 1)
+        assert kind == "rings" or limit_column(host, "used")["object_memory"] > size
+    with kept:
+        wait_for(lambda: os.fstat(kept.fileno()).st_blocks == 0, "its pages to be freed")
 
 
 def test_a_user_with_too_many_connections_cannot_keep_the_operator_out(lab):

@@ -1,6 +1,7 @@
-"""Creates up to 20 of each kind of resource named, and prints how many it held and the errno that
+"""Creates many of each kind of resource named, and prints how many it held and the errno that
 stopped it. It holds the last kind until its standard input ends."""
 
+import argparse
 import gc
 import json
 import sys
@@ -15,6 +16,11 @@ from pyverbs.pyverbs_error import PyverbsRDMAError
 from pyverbs.qp import QP, QPInitAttr
 from pyverbs.srq import SRQ, SrqAttr, SrqInitAttr
 
+parser = argparse.ArgumentParser()
+parser.add_argument("--most", type=int, default=20)
+parser.add_argument("kinds", nargs="+")
+arguments = parser.parse_args()
+
 context = Context(name="roce_lo")
 pd, cq, events = PD(context), CQ(context, 1), CMEventChannel()
 route = GlobalRoute(dgid=context.query_gid(1, 1), sgid_index=1)
@@ -28,18 +34,19 @@ MAKERS = {
     "cqs": lambda: CQ(context, 1),
     "srqs": lambda: SRQ(pd, SrqInitAttr(SrqAttr())),
     "qps": lambda: QP(pd, QPInitAttr(scq=cq, rcq=cq)),
+    "cm_channels": CMEventChannel,
     "cm_ids": lambda: CMID(creator=events),
     "ring_memory": lambda: CQ(context, 1 << 14),
 }
 
 results, held = {}, []
-for kind in sys.argv[1:]:
+for kind in arguments.kinds:
     for one in held:
         one.close()
     held, error = [], 0
     gc.collect()
     try:
-        while len(held) < 20:
+        while len(held) < arguments.most:
             held.append(MAKERS[kind]())
     except PyverbsRDMAError as failure:
         error = failure.error_code

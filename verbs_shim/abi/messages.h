@@ -11,7 +11,8 @@
 #include "verbs_shim/abi/rings.h"
 
 // The control socket (SOCK_SEQPACKET). A client sends a Request and its body, and waits for a Reply
-// and its body. The first request decides what kind of session the connection is.
+// and its body. The first request decides what kind of session the connection is. If a request is
+// refused for a limit or a shortage, the reply's body is the reason, for the client to show.
 namespace verbsd::abi {
 
 // The version of everything in abi/, on which the shim and the daemon must agree exactly. It stays
@@ -20,6 +21,8 @@ inline constexpr uint32_t kVersion = 4;
 
 inline constexpr size_t kMaxBody = 2048;
 inline constexpr size_t kMaxDescriptors = 3;
+// The daemon turns a client away by refusing this request, even before it is sent, and hanging up.
+inline constexpr uint64_t kFirstSerial = 1;
 
 enum class Call : uint32_t {
   // `argument` is the device's number, and the request carries /proc/self/mem. The reply carries
@@ -29,7 +32,8 @@ enum class Call : uint32_t {
   kOpenCm,
   // Keeps a private daemon alive until the descriptor it carries becomes readable.
   kLease,
-  // For verbsctl. `argument` is a Topic, and the reply carries a memfd.
+  // For verbsctl. `argument` is a Topic, and the reply carries a memfd. The daemon empties it when
+  // the client closes the connection.
   kReport,
 
   // The body is what the library wrote to the kernel's device, and the reply's is the response.

@@ -53,7 +53,8 @@ bool SendMessage(int socket, const Header& header, std::span<const uint8_t> body
 }
 
 // Returns the size of the body, or -1 and errno: ECONNRESET at end of file, EBADMSG if the message
-// is too short or too long. The caller owns the descriptors either way.
+// is too short or too long, EMFILE if this process has no room for its descriptors. The caller owns
+// the descriptors that did arrive either way.
 template <typename Header>
 ssize_t ReceiveMessage(int socket, Header& header, std::span<uint8_t> body, Descriptors& received) {
   std::array<iovec, 2> parts{{{&header, sizeof header}, {body.data(), body.size()}}};
@@ -71,7 +72,8 @@ ssize_t ReceiveMessage(int socket, Header& header, std::span<uint8_t> body, Desc
     std::memcpy(received.fds.data(), CMSG_DATA(rights), received.count * sizeof(int));
   }
   if (size < ssize_t{sizeof header} || (message.msg_flags & (MSG_TRUNC | MSG_CTRUNC))) {
-    errno = size == 0 ? ECONNRESET : EBADMSG;
+    const bool no_room = (message.msg_flags & MSG_CTRUNC) && received.count < kMaxDescriptors;
+    errno = size == 0 ? ECONNRESET : no_room ? EMFILE : EBADMSG;
     return -1;
   }
   return size - ssize_t{sizeof header};

@@ -101,9 +101,10 @@ int Connection::Call(abi::Request request, std::span<const uint8_t> body, ReplyM
   const int socket = socket_.GetChecked();
   ssize_t size = -1;
   for (int tries = 1;; ++tries) {
-    request.serial = ++last_serial_;
+    request.serial = next_serial_++;
     const bool sent = abi::SendMessage(socket, request, body, std::span(&fd, fd >= 0 ? 1 : 0));
-    size = sent ? AwaitReply(socket, request.serial, reply) : -1;
+    // A daemon that has hung up may have left its reason.
+    size = sent || errno == EPIPE ? AwaitReply(socket, request.serial, reply) : -1;
     if (size < 0 || reply.header.error != abi::kAskAgain) break;
     if (tries == kSignalDelay.tv_sec * 1'000'000'000 / kRetryInterval.tv_nsec) {
       Uninterrupted::UnblockSignals();
@@ -119,13 +120,17 @@ int Connection::Call(abi::Request request, std::span<const uint8_t> body, ReplyM
   }
   if (size >= 0) {
     reply.size = static_cast<size_t>(size);
+    if (reply.header.error != 0 && size != 0) {
+      WarnOnce("the daemon refused a request: %.*s", static_cast<int>(size),
+               reinterpret_cast<const char*>(reply.body.data()));
+    }
     return reply.header.error;
   }
 
   const int error = errno;
   CloseAll(reply.descriptors);
   // The reply came, but this process had no room for its descriptors.
-  if (error == EBADMSG) return EMFILE;
+  if (error == EMFILE) return error;
   lost_ = true;
   return error == EPROTO ? EPROTO : EIO;
 }

@@ -28,7 +28,7 @@ class Connection {
   // Returns once the daemon has released the session's resources, /proc/self/mem included.
   void Close();
 
-  // Returns an errno: the daemon's, or EIO if it is gone.
+  // Returns an errno: the daemon's, or EIO if it is gone. It prints a reason that the daemon gives.
   int Call(abi::Request request, std::span<const uint8_t> body, ReplyMessage& reply, int fd = -1);
 
   // Whether the connection belongs to a parent process.
@@ -44,7 +44,7 @@ class Connection {
   PrivateFd socket_;
   ucred daemon_{};
   Mutex mutex_;
-  uint64_t last_serial_ = 0;
+  uint64_t next_serial_ = abi::kFirstSerial;
   unsigned fork_generation_ = fork_generation;
   std::atomic<bool> lost_ = false;
   std::atomic<int64_t> last_check_tenths_ = 0;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
 
@@ -14,6 +15,12 @@ namespace {
 // with ENOTTY, which makes libibverbs use `write`. The provider maps its one blank page for every
 // ring. A write that bypasses the shim fails.
 int CreatePlaceholderFd() {
+  // Growing a file beyond this limit would kill the program with SIGXFSZ.
+  if (rlimit limit{};
+      getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < abi::ProviderRing{}.size) {
+    WarnOnce("opening a device needs a limit on file size (ulimit -f) of at least 4 KiB");
+    return FailWith(EFBIG);
+  }
   const int fd = memfd_create("verbsd-uverbs", MFD_CLOEXEC | MFD_ALLOW_SEALING);
   if (fd < 0) return -1;
   const uint32_t log2_slot_size = 8;  // A ring's first field, which the provider checks.
@@ -52,6 +59,12 @@ int Device::Open(unsigned number) {
   auto* device = new Device(number);
   if (device == nullptr) return FailWith(ENOMEM);
   int error = device->Connect(number);
+  // If `open` fails, libibverbs waits 5 s for a node in /dev/char, and then reports ENOENT. It
+  // passes the errno of the first command on at once.
+  if (error == EMFILE || error == ENFILE || error == ENOMEM) {
+    device->open_error_ = std::exchange(error, 0);
+    device->connection_.Close();
+  }
   if (error == 0) {
     if (const int fd = CreatePlaceholderFd(); fd >= 0) return InstallFile(fd, device);
     error = errno;

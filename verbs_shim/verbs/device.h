@@ -78,6 +78,7 @@ class Device final : public File {
   template <typename T, size_t Capacity>
   int Destroy(Table<T, Capacity>& table, uint32_t handle, Command& command);
 
+  int open_error_ = 0;  // If it is set, every command fails with it.
   Connection connection_;
   PrivateFd arena_;
   SharedMemory area_;

@@ -119,7 +119,7 @@ class Device::Command {
 };
 
 int Device::Execute(std::span<const uint8_t> written) {
-  if (connection_.lost()) return EIO;
+  if (connection_.lost()) return open_error_ != 0 ? open_error_ : EIO;
   const Uninterrupted uninterrupted;
   Command command(written);
   if (!command.is_well_formed()) return EINVAL;

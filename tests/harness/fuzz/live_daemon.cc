@@ -111,7 +111,8 @@ LiveDaemon::~LiveDaemon() {
 }
 
 void LiveDaemon::CheckNothingIsLeft() {
-  const Answer answer = Client().Call(
+  Client reader;
+  const Answer answer = reader.Call(
       {.call = abi::Call::kReport, .argument = static_cast<uint64_t>(abi::Topic::kOverview)});
   ASSERT_EQ(answer.fds.size(), 1);
   std::array<char, 8192> start{};
@@ -149,7 +150,9 @@ Answer Client::Call(const abi::Request& request, Bytes body, std::span<const int
   EXPECT_GE(size, 0) << "a request got no answer";
   answer.body.resize(size);
   for (size_t i = 0; i < received.count; ++i) answer.fds.emplace_back(received.fds[i]);
-  EXPECT_TRUE(answer.ok() || (size == 0 && received.count == 0)) << "a refusal gave something";
+  const bool may_have_body = answer.ok() || daemon::IsShortage(answer.reply.error);
+  EXPECT_TRUE((may_have_body || size == 0) && (answer.ok() || received.count == 0))
+      << "a refusal gave something";
   return answer;
 }
 
