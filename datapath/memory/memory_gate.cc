@@ -16,6 +16,23 @@ MemoryGate::MemoryGate(UniqueFd descriptor, Owner& owner, Staging& staging, Even
       loop_(loop),
       counters_(counters) {}
 
+// The kernel will yet use the buffer of an access that has stalled. If the worker did too, one
+// client's data could reach another. The caller may still read it, until this burst ends.
+[[gnu::always_inline]] inline std::optional<size_t> MemoryGate::Move(MutableBytes data,
+                                                                     RenewableBuffer& buffer) {
+  VERBSD_ASSERT(!shut_);
+  Access& access = *staging_.access;
+  access.process = process_.get();
+  access.data = data;
+  if (staging_.carriers.Call(staging_.access)) {
+    counters_.Add(DeviceCounter::kMemoryCalls, process_->TakeCallCount());
+    return access.moved;
+  }
+  access.kept = {process_, buffer.Renew()};
+  ShutDuring(std::exchange(staging_.access, std::make_shared<Access>()));
+  return std::nullopt;
+}
+
 std::optional<size_t> MemoryGate::Read(const ProcessMemory::Range& range, MutableBytes out,
                                        bool to_update) {
   Access& access = *staging_.access;
@@ -37,22 +54,6 @@ std::optional<size_t> MemoryGate::Write(Bytes data, std::span<const ProcessMemor
   const MutableBytes copy = staging_.spill.bytes().first(data.size());
   std::ranges::copy(data, copy.begin());
   return Move(copy, staging_.spill);
-}
-
-// The kernel will yet use the buffer of an access that has stalled. If the worker did too, one
-// client's data could reach another. The caller may still read it, until this burst ends.
-std::optional<size_t> MemoryGate::Move(MutableBytes data, RenewableBuffer& buffer) {
-  VERBSD_ASSERT(!shut_);
-  Access& access = *staging_.access;
-  access.process = process_.get();
-  access.data = data;
-  if (staging_.carriers.Call(staging_.access)) {
-    counters_.Add(DeviceCounter::kMemoryCalls, process_->TakeCallCount());
-    return access.moved;
-  }
-  access.kept = {process_, buffer.Renew()};
-  ShutDuring(std::exchange(staging_.access, std::make_shared<Access>()));
-  return std::nullopt;
 }
 
 void MemoryGate::Run(std::function<void(ProcessMemory&)> function) {

@@ -1,5 +1,7 @@
 #include "datapath/memory/process_memory.h"
 
+#include <sys/syscall.h>
+
 #include <algorithm>
 #include <array>
 
@@ -14,6 +16,11 @@ using Vectors = boost::container::static_vector<iovec, 2 * ProcessMemory::kMaxRa
 
 iovec Remote(uint64_t address, size_t size) { return {reinterpret_cast<void*>(address), size}; }
 
+// The C library's pread and pwrite are cancellation points, which costs two locked instructions.
+ssize_t Transfer(long call, const UniqueFd& memory, Bytes data, uint64_t address) {
+  return syscall(call, memory.get(), data.data(), data.size(), address);
+}
+
 // Appends the bytes of `data` from `begin` to `end`. The kernel copies iovecs in order.
 void AppendParts(Vectors& out, Bytes data, size_t begin, size_t end,
                  std::span<const size_t> fences) {
@@ -26,7 +33,7 @@ void AppendParts(Vectors& out, Bytes data, size_t begin, size_t end,
 
 }  // namespace
 
-void ProcessMemory::Access::Run() {
+[[gnu::flatten]] void ProcessMemory::Access::Run() {
   size_t permitted = 0;
   size_t count = 0;
   for (bool whole = true; whole && count < ranges.size(); ++count) {
@@ -70,8 +77,7 @@ size_t ProcessMemory::Read(uint64_t address, MutableBytes out) {
   }
   ++calls_;
   // Once the process has exited or called exec, this reads nothing and reports no error.
-  return std::max<ssize_t>(
-      pread(descriptor_.get(), out.data(), out.size(), static_cast<off_t>(address)), 0);
+  return std::max<ssize_t>(Transfer(SYS_pread64, descriptor_, out, address), 0);
 }
 
 size_t ProcessMemory::WriteByPid(Bytes data, std::span<const Range> ranges,
@@ -98,7 +104,7 @@ size_t ProcessMemory::Write(Bytes data, std::span<const Range> ranges,
     const auto at = static_cast<off_t>(range.address + range.size - (end - done));
     const ssize_t placed =
         parts.size() == 1
-            ? pwrite(descriptor_.get(), &data[done], end - done, at)
+            ? Transfer(SYS_pwrite64, descriptor_, data.subspan(done, end - done), at)
             : pwritev(descriptor_.get(), parts.data(), static_cast<int>(parts.size()), at);
     done += std::max<ssize_t>(placed, 0);
     if (done != end) break;

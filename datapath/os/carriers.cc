@@ -21,10 +21,11 @@ class Carriers::Loop : public std::enable_shared_from_this<Loop> {
   [[nodiscard]] bool PostStandby() { return Post(&Loop::StandBy); }
   static Loop* OfThisThread() { return carried; }
 
-  void Call(std::shared_ptr<BlockingCall> call) {
+  bool Call(std::shared_ptr<BlockingCall> call) {
     call->running_.store(true, std::memory_order_relaxed);
     call_ = std::move(call);
     fiber_.Suspend();
+    return !std::exchange(taken_over_, false);
   }
 
   void End() {
@@ -52,6 +53,7 @@ class Carriers::Loop : public std::enable_shared_from_this<Loop> {
   Fiber fiber_;
   std::function<void()> on_carry_;
   std::shared_ptr<BlockingCall> call_;
+  bool taken_over_ = false;
   // This is odd during a call. The thread that makes it even again has the fiber.
   std::atomic<uint64_t> sequence_ = 0;
   std::atomic<bool> standby_asleep_ = true;
@@ -101,6 +103,7 @@ void Carriers::Loop::StandBy() {
       // Whoever wins, this thread's successor stands by from now on.
       if (!sequence_.compare_exchange_strong(sequence, sequence + 1)) return;
       pthread_setname_np(carrier_, "verbsd-spare");
+      taken_over_ = true;
       lock.unlock();
       return Carry();
     }
@@ -128,11 +131,10 @@ void Carriers::Start(std::function<void()> loop, std::function<void()> on_carry)
 
 void Carriers::Join() { std::exchange(loop_, nullptr)->AwaitEnd(); }
 
-bool Carriers::Call(const std::shared_ptr<BlockingCall>& call) {
+// The processor mispredicts each return that follows a system call, so the path is kept shallow.
+[[gnu::flatten]] bool Carriers::Call(std::shared_ptr<BlockingCall> call) {
   Loop* loop = Loop::OfThisThread();
-  if (loop == nullptr) return pool_->Call(call);
-  loop->Call(call);
-  return !call->is_running();
+  return loop != nullptr ? loop->Call(std::move(call)) : pool_->Call(call);
 }
 
 }  // namespace verbsd::datapath

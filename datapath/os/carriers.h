@@ -24,9 +24,9 @@ class Carriers {
   // Waits for the loop to return, but not for calls that have stalled.
   void Join();
 
-  // Makes the call, and returns false if it has stalled and is still running. The loop may be on
-  // another thread afterwards. Any other caller waits while a spare thread makes the call.
-  bool Call(const std::shared_ptr<BlockingCall>& call);
+  // Makes the call, and returns false if it has stalled. The loop is then on another thread. Any
+  // other caller waits while a spare thread makes the call.
+  bool Call(std::shared_ptr<BlockingCall> call);
 
  private:
   class Loop;

@@ -92,7 +92,7 @@ bool ThreadPool::Post(std::function<void()> task) {
   }
 }
 
-bool ThreadPool::Call(const std::shared_ptr<BlockingCall>& call) {
+[[gnu::noinline]] bool ThreadPool::Call(const std::shared_ptr<BlockingCall>& call) {
   struct Progress {
     std::mutex mutex;
     std::condition_variable ended;
