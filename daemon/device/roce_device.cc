@@ -30,14 +30,16 @@ Device::Capabilities RoceCapabilities() {
 
 RoceDevice::RoceDevice(Spec spec, const config::RoceSettings& settings)
     : Device(std::move(spec), RoceCapabilities()),
+      peers_(workers().size()),
       mads_(interface().host().loop,
             [this](const datapath::ReceivedMad& received) {
+              if (peers_.ConsumeProbeReply(received.flow.source, received.mad)) return;
               OrderAfterData(received.mad);
               if (mad_handler_) mad_handler_(received);
             }),
       ports_(workers(), [&](const Pause& pause) {
         const datapath::RocePort::Options options{settings.ecn, settings.bulk_leg};
-        return std::make_unique<datapath::RocePort>(pause->roce, On(pause), options, mads_);
+        return std::make_unique<datapath::RocePort>(pause->roce, On(pause), options, peers_, mads_);
       }) {
   interface().UseLink(link_kind());
 }

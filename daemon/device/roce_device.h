@@ -29,6 +29,7 @@ class RoceDevice final : public Device {
   void OrderAfterData(const wire::Mad& mad);
 
   MadHandler mad_handler_;
+  roce::PeerTable peers_;
   MessageQueue<datapath::ReceivedMad> mads_;
   datapath::PerWorker<datapath::RocePort> ports_;
 };

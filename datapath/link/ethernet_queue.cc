@@ -8,7 +8,7 @@ EthernetQueue::~EthernetQueue() { rte_pktmbuf_free(reserved_); }
 
 // Sending.
 
-roce::PacketSink& EthernetQueue::Open(const wire::Flow& flow, wire::Service /*service*/) {
+roce::PacketSink& EthernetQueue::Open(const wire::Flow& flow, roce::Peer* /*peer*/) {
   if (flow_ == flow) return *this;
   flow_ = flow;
   has_next_hop_ = client().Address(flow.destination, headers_.ethernet);

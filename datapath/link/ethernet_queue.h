@@ -23,7 +23,7 @@ class EthernetQueue : public LinkQueue, private roce::PacketSink {
   ~EthernetQueue() override;
 
   EthernetQueue* ethernet() final { return this; }
-  roce::PacketSink& Open(const wire::Flow& flow, wire::Service service) final;
+  roce::PacketSink& Open(const wire::Flow& flow, roce::Peer* peer) final;
   void Flush(bool more) final;
 
   // Takes a buffer that starts at the IP header, and queues it for the next hop.

@@ -69,8 +69,9 @@ class LinkQueue {
   // Returns true if the last Receive emptied the queue, and another would cost a system call.
   virtual bool is_drained() const { return false; }
 
-  // Returns the sink for a flow's packets, which lasts until the next Open or Flush.
-  virtual roce::PacketSink& Open(const wire::Flow& flow, wire::Service service) = 0;
+  // Returns the sink for a flow's packets, which lasts until the next Open or Flush. They may be
+  // sent with GSO if they have a `peer`.
+  virtual roce::PacketSink& Open(const wire::Flow& flow, roce::Peer* peer) = 0;
   // Ends a burst, and sends its packets. If `more` follow at once, some may wait for the next call.
   virtual void Flush(bool more) = 0;
 

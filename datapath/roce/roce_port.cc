@@ -7,22 +7,29 @@
 namespace verbsd::datapath {
 namespace {
 
-// Two MADs in one datagram are a GSO probe that was not segmented. See link/socket/gso_peers.h.
+// Two MADs in one datagram are a GSO probe that was not segmented. See roce::GsoProof.
 bool IsUncutProbe(const wire::Packet& packet) {
   return packet.destination_qp == wire::kGeneralServicesQp &&
          packet.payload.size() > 2 * sizeof(wire::Mad);
 }
 
+bool IsProbeReply(const wire::Flow& flow, const wire::Packet& packet) {
+  Bytes payload = packet.payload;
+  return packet.destination_qp == wire::kGeneralServicesQp && payload.size() == sizeof(wire::Mad) &&
+         roce::GsoProof::IsReply(flow.source, Take<wire::Mad>(payload));
+}
+
 }  // namespace
 
 RocePort::RocePort(RoceDemux& demux, const WorkerDevice& device, const Options& options,
-                   MessageQueue<ReceivedMad>& mads)
+                   roce::PeerTable& peers, MessageQueue<ReceivedMad>& mads)
     : demux_(demux),
       mailbox_(demux.mailbox_),
       id_(device.id),
       interface_(device.interface),
       counters_(device.counters.port),
       options_(options),
+      peers_(peers),
       mads_(mads) {
   mailbox_.Add(id_, *this);
   demux_.ports_.push_back(*this);
@@ -59,18 +66,16 @@ RocePort* RocePort::LocalPortOf(const wire::IpAddress& address) {
   return port;
 }
 
-std::shared_ptr<roce::PathWindow> RocePort::WindowTo(const wire::IpAddress& host) {
-  if (auto window = windows_[host].lock()) return window;
-  // Unused entries are swept when the table is about to grow, which amortises the cost.
-  if (windows_.size() * 4 > windows_.capacity() * 3) {
-    absl::erase_if(windows_, [](const auto& entry) { return entry.second.expired(); });
-  }
-  const LinkQueue* link = Owns(host) ? nullptr : interface_.link();
-  const uint32_t whole = link != nullptr ? link->PathWindow(active_mtu()) : LinkQueue::kPathWindow;
-  const auto share = static_cast<uint32_t>(whole / mailbox_.worker_count());
-  auto window = std::make_shared<roce::PathWindow>(std::max(share, 2 * roce::PathWindow::kGrant));
-  windows_[host] = window;
-  return window;
+// Until a host makes a grant, it is assumed to have the same kind of link.
+std::shared_ptr<roce::Peer> RocePort::PeerAt(const wire::IpAddress& host) {
+  return peers_.At(host, Owns(host) ? LinkQueue::kPathWindow : queue_capacity());
+}
+
+uint32_t RocePort::queue_capacity() const {
+  const LinkQueue* link = interface_.link();
+  const uint32_t packets =
+      link != nullptr ? link->PathWindow(active_mtu()) : LinkQueue::kPathWindow;
+  return std::max(packets, 2 * roce::SharedWindow::kTurn);
 }
 
 // Packets that stay in the daemon cross no network that could lose them.
@@ -80,16 +85,15 @@ roce::bulk::Pool* RocePort::BulkPoolFor(const wire::IpAddress& host) {
 
 // Sending.
 
-roce::PacketWriter RocePort::Open(const wire::Flow& flow, wire::Service service,
-                                  size_t max_payload) {
+roce::PacketWriter RocePort::Open(const wire::Flow& flow, roce::Peer* peer, size_t max_payload) {
   LinkQueue* link = interface_.link();
   if (link != nullptr && interface_.state().up && max_payload <= active_mtu() &&
       !flow.destination.is_multicast() && LocalPortOf(flow.destination) == nullptr &&
       !demux_.capture_.is_on()) {
-    return {link->Open(flow, service), flow, counters_};
+    return {link->Open(flow, peer), flow, counters_};
   }
   detour_.flow = flow;
-  detour_.service = service;
+  detour_.peer = peer;
   return {*this, flow, counters_};
 }
 
@@ -124,7 +128,7 @@ void RocePort::CopyToLink(Bytes udp_payload) {
   if (!interface_.state().up || size > active_mtu() + wire::kMaxOverhead) {
     return counters_.Add(PortCounter::kDropTxFailed);
   }
-  roce::PacketSink& sink = interface_.link()->Open(detour_.flow, detour_.service);
+  roce::PacketSink& sink = interface_.link()->Open(detour_.flow, detour_.peer);
   std::ranges::copy(udp_payload, sink.Reserve(udp_payload.size()).begin());
   sink.Commit();
 }
@@ -216,7 +220,8 @@ void RocePort::OnForwarded(Bytes ip, uint32_t source_qp) {
 
 void RocePort::Deliver(const wire::Envelope& envelope, Bytes udp_payload,
                        const wire::Packet& packet) {
-  CountArrival(envelope, udp_payload);
+  // No counter includes a GSO probe or its reply, which are the link's own business.
+  if (!IsProbeReply(envelope.flow, packet)) CountArrival(envelope, udp_payload);
   if (packet.destination_qp == wire::kGeneralServicesQp) {
     if (const Drop drop = DeliverMad(envelope.flow, packet)) counters_.Add(*drop);
   } else if (RoceQp* qp = FindQp(packet.destination_qp)) {

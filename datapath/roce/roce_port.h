@@ -39,7 +39,7 @@ class RocePort final : public roce::Port,
   };
 
   RocePort(RoceDemux& demux, const WorkerDevice& device, const Options& options,
-           MessageQueue<ReceivedMad>& mads);
+           roce::PeerTable& peers, MessageQueue<ReceivedMad>& mads);
   RocePort(RocePort&&) = delete;
   ~RocePort() override;
 
@@ -56,9 +56,10 @@ class RocePort final : public roce::Port,
   std::vector<RoceQp*>& MembersOf(const wire::IpAddress& group) { return members_[group]; }
   void Detach(RoceQp& qp, const wire::IpAddress& group);
 
-  roce::PacketWriter Open(const wire::Flow& flow, wire::Service service,
-                          size_t max_payload) override;
-  std::shared_ptr<roce::PathWindow> WindowTo(const wire::IpAddress& host) override;
+  roce::PacketWriter Open(const wire::Flow& flow, roce::Peer* peer, size_t max_payload) override;
+  std::shared_ptr<roce::Peer> PeerAt(const wire::IpAddress& host) override;
+  size_t worker() const override { return mailbox_.worker(); }
+  uint32_t queue_capacity() const override;
   roce::bulk::Pool* BulkPoolFor(const wire::IpAddress& host) override;
   bool uses_ecn() const override { return options_.ecn; }
   bool prefers_equal_sizes() const override { return interface_.ethernet() == nullptr; }
@@ -87,13 +88,14 @@ class RocePort final : public roce::Port,
   WorkerInterface& interface_;
   PortCounters& counters_;
   const Options options_;
+  roce::PeerTable&
+      peers_;  // The ports of all workers share it, and only the control thread uses it.
   MessageQueue<ReceivedMad>& mads_;
 
   absl::flat_hash_map<wire::QpNumber, RoceQp*> qps_;
   absl::flat_hash_map<wire::IpAddress, std::vector<RoceQp*>> members_;
   roce::TimeWait time_wait_;
   roce::bulk::Pool bulk_pool_;
-  absl::flat_hash_map<wire::IpAddress, std::weak_ptr<roce::PathWindow>> windows_;
 
   std::optional<wire::IpAddress> known_remote_;  // Addresses change only between bursts.
   std::array<Bytes, kBurst> followers_;          // This lists the payloads of a received train.
@@ -101,7 +103,7 @@ class RocePort final : public roce::Port,
   // A packet that does not go straight to the link is built here, as a whole datagram.
   struct {
     wire::Flow flow;
-    wire::Service service{};
+    roce::Peer* peer = nullptr;
     size_t size = 0;
     std::array<uint8_t, wire::kMaxMtu + wire::kMaxOverhead> bytes{};
   } detour_;

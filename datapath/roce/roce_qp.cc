@@ -17,13 +17,13 @@ RoceQp::~RoceQp() {
 }
 
 std::string RoceQp::peer() const {
-  const wire::IpAddress& address = roce_.path().destination;
+  const wire::IpAddress& address = roce_.flow().destination;
   return address.is_unspecified() ? "" : address.ToString();
 }
 
 Qp* RoceQp::LocalPeer() const {
   const RocePort* port =
-      spec().type == IBV_QPT_RC ? port_.LocalPortOf(roce_.path().destination) : nullptr;
+      spec().type == IBV_QPT_RC ? port_.LocalPortOf(roce_.flow().destination) : nullptr;
   return port != nullptr ? port->FindQp(roce_.destination_qp()) : nullptr;
 }
 

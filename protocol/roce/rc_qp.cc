@@ -8,10 +8,8 @@ namespace verbsd::roce {
 
 void RcQp::OnModified(unsigned mask) {
   if (mask & IBV_QP_AV) {
-    requester_.OnPathChanged();
-    leg_.OnPathChanged();
-    pacer_ = {};
-    owner().Wake();  // Responses may have been waiting for the old leg or pacer.
+    path_.Connect();
+    owner().Wake();  // Responses may have been waiting for the old path.
   }
   if (mask & IBV_QP_SQ_PSN) requester_.Start(wire::Psn(attributes().sq_psn));
   if (mask & IBV_QP_RQ_PSN) responder_.Start(wire::Psn(attributes().rq_psn));
@@ -19,7 +17,7 @@ void RcQp::OnModified(unsigned mask) {
 }
 
 bool RcQp::Expects(const wire::Packet& train) const {
-  if (train.on_bulk_leg() && (leg_.receiver() == nullptr || !leg_.receiver()->Expects(train))) {
+  if (train.on_bulk_leg() && (leg_receiver() == nullptr || !leg_receiver()->Expects(train))) {
     return false;
   }
   return train.is(wire::kResponse) ? requester_.Expects(train) : responder_.Expects(train);
@@ -32,7 +30,7 @@ void RcQp::OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet
     OnCongestionMark(now, packet.count());
   }
   if (!packet.on_bulk_leg()) return Deliver(now, packet);
-  if (const Drop drop = leg_.Admit(packet)) return Count(*drop);
+  if (const Drop drop = path_.OnLegPacket(now, packet)) return Count(*drop);
   OnLegPacket(now, packet);
 }
 
@@ -61,13 +59,12 @@ void RcQp::FlushOtherHalf(const wire::Packet& packet) {
 void RcQp::OnLegPacket(Time now, const wire::Packet& packet) {
   switch (packet.opcode) {
     case wire::Opcode::kBulkOffer:
-      return leg_.receiver()->OnOffer();
+      return leg_receiver()->OnOffer();
     case wire::Opcode::kBulkStatus:
-      leg_.sender()->OnStatus(now, packet);
       responder_.Flush();
       return requester_.OnPeerExecuted(now, packet.psn);
     case wire::Opcode::kBulkResync:
-      leg_.receiver()->OnResync(packet);
+      leg_receiver()->OnResync(packet);
       return DeliverHeld(now);
     default:
       return OnLegData(now, packet);
@@ -76,7 +73,7 @@ void RcQp::OnLegPacket(Time now, const wire::Packet& packet) {
 
 void RcQp::OnLegData(Time now, const wire::Packet& packet) {
   using enum bulk::Receiver::Arrival;
-  const bulk::Receiver::Arrival arrival = leg_.receiver()->OnData(now, packet);
+  const bulk::Receiver::Arrival arrival = leg_receiver()->OnData(now, packet);
   const bool response = packet.is(wire::kResponse);
   if (response && arrival != kDiscarded) requester_.RestartAckTimer(now);
   if (arrival == kInOrder) {
@@ -85,13 +82,13 @@ void RcQp::OnLegData(Time now, const wire::Packet& packet) {
   } else if (arrival == kOutOfOrder) {
     FlushOtherHalf(packet);
     if (state() == IBV_QPS_ERR) return;
-    leg_.receiver()->Hold(
+    leg_receiver()->Hold(
         packet, response ? requester_.PlaceOutOfOrder(packet) : responder_.PlaceOutOfOrder(packet));
   }
 }
 
 void RcQp::DeliverHeld(Time now) {
-  while (bulk::Receiver* receiver = leg_.receiver()) {
+  while (bulk::Receiver* receiver = leg_receiver()) {
     const bulk::Pool::BufferPtr held = receiver->Release();
     if (held == nullptr) return;
     Deliver(now, held->packet);
@@ -107,17 +104,17 @@ void RcQp::OnCongestionMark(Time now, uint32_t packets) {
 
 void RcQp::OnCnp(Time now) {
   Count(PortCounter::kRpCnpHandled);
-  pacer_.OnCnp(now);
+  path_.OnCnp(now);
 }
 
 void RcQp::EndReceiveBatch() {
   requester_.EndReceiveBatch();
   responder_.Flush();
   if (std::exchange(cnp_due_, false)) {
-    port().SendCnp(path(), destination_qp());
+    port().SendCnp(flow(), destination_qp());
     Count(PortCounter::kNpCnpSent);
   }
-  if (bulk::Receiver* receiver = leg_.receiver(); receiver != nullptr && receiver->status_due()) {
+  if (bulk::Receiver* receiver = leg_receiver(); receiver != nullptr && receiver->status_due()) {
     receiver->SendStatus(batch_time_, responder_.expected_psn());
   }
   const uint32_t requests = std::exchange(batch_requests_, 0);
@@ -137,63 +134,49 @@ void RcQp::SendHeldAck() {
 }
 
 void RcQp::BypassSharedWindow(uint32_t packets) {
-  if (state() != IBV_QPS_RTS) return;
-  requester_.BypassSharedWindow(packets);
-  if (bulk::Sender* sender = leg_.sender()) sender->BypassSharedWindow(packets);
+  if (state() == IBV_QPS_RTS) path_.BypassSharedWindow(packets);
 }
 
-void RcQp::OnSuspended() {
-  requester_.ReleaseSharedWindow();
-  if (bulk::Sender* sender = leg_.sender()) sender->ReleaseSharedWindow();
-}
+void RcQp::OnSuspended() { path_.ReleaseSharedWindow(); }
 
 Time RcQp::deadline() const {
-  return std::min(
-      {requester_.deadline(), ack_hold_.deadline(), pacer_.deadline(), leg_.deadline()});
+  return std::min({requester_.deadline(), ack_hold_.deadline(), path_.deadline()});
 }
 
 void RcQp::OnTimer(Time now) {
-  if (now >= pacer_.deadline()) {
-    pacer_.OnDeadline();
-    owner().Wake();
-  }
   if (now >= ack_hold_.deadline()) {
     ack_hold_.OnNoReply();
     responder_.EndReceiveBatch();
   }
   requester_.OnTimer(now);
-  leg_.OnTimer(now);
+  if (path_.OnTimer(now)) requester_.Probe();
 }
 
 // Responses and requests alternate in going first, so that neither starves under a small budget.
 uint32_t RcQp::SendPackets(Time now, uint32_t budget) {
-  budget = pacer_.Allow(now, budget);
+  budget = path_.BeginTurn(now, budget);
   const bool was_responding = responder_.responding();
   responses_first_ = was_responding && !responses_first_;
-  uint32_t sent = RetransmitOnLeg(now, budget);
+  uint32_t sent = Repair(budget);
   if (responses_first_) sent += responder_.Transmit(budget - sent);
   if (sent < budget) sent += SendRequests(now, budget - sent);
   if (sent < budget) sent += responder_.Transmit(budget - sent);
-  pacer_.OnSent(now, sent);
-  EndLegTurn(now, was_responding && !responder_.responding());
+  path_.EndTurn(sent);
+
+  // READ requests seldom ask for a status, so one is sent when the last has been answered.
+  bulk::Receiver* receiver = leg_receiver();
+  if (was_responding && !responder_.responding() && receiver != nullptr && receiver->has_echo()) {
+    receiver->SendStatus(now, responder_.expected_psn());
+  }
   return sent;
 }
 
-uint32_t RcQp::RetransmitOnLeg(Time now, uint32_t budget) {
-  if (leg_.sender() == nullptr) return 0;
-  return leg_.sender()->RetransmitLost(now, budget, [this](const bulk::Sender::LostRange& lost) {
-    if (lost.responses) return responder_.Retransmit(lost);
-    requester_.Retransmit(lost);
+uint32_t RcQp::Repair(uint32_t budget) {
+  return path_.Repair(budget, [this](const bulk::Sender::LostRange& lost) {
+    const Allowance allowance{lost.count, path_.leg().sender()};
+    lost.responses ? responder_.Retransmit(lost, allowance)
+                   : requester_.Retransmit(lost, allowance);
   });
-}
-
-// READ requests seldom ask for a status, so one is sent when the last has been answered.
-void RcQp::EndLegTurn(Time now, bool answered_all) {
-  if (leg_.sender() == nullptr) return;
-  leg_.sender()->EndTurn();
-  if (answered_all && leg_.receiver()->has_echo()) {
-    leg_.receiver()->SendStatus(now, responder_.expected_psn());
-  }
 }
 
 // An ACK is shorter than the reply, so a link that prefers equal sizes would send the two apart. A
@@ -202,11 +185,11 @@ void RcQp::AcknowledgeBeforeReply(Time now, size_t reply_size) {
   constexpr size_t kLongestWorthPadding = 256;
   if (responder_.only_ack_pending() && port().prefers_equal_sizes() &&
       reply_size <= kLongestWorthPadding) {
-    if (bulk::Receiver* receiver = leg_.receiver()) {
+    if (bulk::Receiver* receiver = leg_receiver()) {
       receiver->SendStatus(now, responder_.expected_psn(), reply_size);
       return responder_.CancelAck();
     }
-    leg_.Offer(now);
+    path_.leg().Offer(now);
   }
   responder_.EndReceiveBatch();
 }
@@ -231,8 +214,8 @@ RcQp::Pairing RcQp::PairWith(const verbs::QueuePair& peer) {
   if (peer.type() != IBV_QPT_RC) return Pairing::kApart;
   const auto& other = static_cast<const RcQp&>(peer);
   if ((other.state() != IBV_QPS_RTR && other.state() != IBV_QPS_RTS) ||
-      other.destination_qp() != number() || other.path().destination != path().source ||
-      other.path().source != path().destination || other.mtu() != mtu()) {
+      other.destination_qp() != number() || other.flow().destination != flow().source ||
+      other.flow().source != flow().destination || other.mtu() != mtu()) {
     return Pairing::kApart;
   }
   SendHeldAck();
@@ -250,7 +233,7 @@ bool RcQp::MayAsk(const verbs::QueuePair& peer, unsigned access) const {
 
 void RcQp::Abandon() {
   SendHeldAck();
-  leg_.Close();
+  path_.Close();
   responder_.Stop();
   requester_.Stop([this](const verbs::SendRequest& request) { FlushSend(request); });
 }
@@ -265,7 +248,7 @@ ibv_qp_attr RcQp::Query() const {
 std::optional<TimeWait::Entry> RcQp::time_wait_entry() const {
   const auto ack = responder_.LastAck();
   if (state() < IBV_QPS_RTR || !ack) return std::nullopt;
-  return TimeWait::Entry{path(), *ack};
+  return TimeWait::Entry{flow(), *ack};
 }
 
 }  // namespace verbsd::roce

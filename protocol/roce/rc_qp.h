@@ -2,8 +2,7 @@
 
 #include "protocol/roce/ack_hold.h"
 #include "protocol/roce/base/queue_pair.h"
-#include "protocol/roce/bulk/leg.h"
-#include "protocol/roce/congestion/pacer.h"
+#include "protocol/roce/path.h"
 #include "protocol/roce/requester.h"
 #include "protocol/roce/responder.h"
 
@@ -40,15 +39,14 @@ class RcQp final : public QueuePair {
   void DeliverHeld(Time now);
   void FlushOtherHalf(const wire::Packet& packet);
   void OnCongestionMark(Time now, uint32_t packets);
-  uint32_t RetransmitOnLeg(Time now, uint32_t budget);
-  void EndLegTurn(Time now, bool answered_all);
+  uint32_t Repair(uint32_t budget);
   void AcknowledgeBeforeReply(Time now, size_t reply_size);
   uint32_t SendRequests(Time now, uint32_t budget);
+  bulk::Receiver* leg_receiver() const { return path_.leg().receiver(); }
 
-  bulk::Leg leg_{*this};
-  Requester requester_{*this, leg_};
-  Responder responder_{*this, leg_};
-  Pacer pacer_;
+  Path path_{*this};
+  Requester requester_{*this, path_};
+  Responder responder_{*this, path_};
   Time next_cnp_{};
   bool cnp_due_ = false;
   bool responses_first_ = false;

@@ -1,5 +1,7 @@
 #include "protocol/roce/requester.h"
 
+#include <algorithm>
+
 #include "protocol/assert.h"
 #include "protocol/roce/segmenter.h"
 
@@ -16,24 +18,19 @@ constexpr Duration kMaxRnrBackoff = std::chrono::milliseconds(128);
 // PSNs compare only within half their range (IBTA C9-61), and the leg's grants do not bound them.
 constexpr uint32_t kMaxInFlight = 1 << 22;
 
+// The buffer grows on demand, because most QPs have only a few requests in progress.
+template <typename T>
+void PushBack(boost::circular_buffer<T>& buffer, const T& value) {
+  if (buffer.full()) buffer.set_capacity(std::max<size_t>(2 * buffer.size(), 4));
+  buffer.push_back(value);
+}
+
 }  // namespace
 
-uint64_t Requester::Wqe::ReadsBefore(wire::Psn psn) const {
-  if (!request.awaits_response()) return reads_before;
-  return reads_before + static_cast<uint64_t>(psn - first) / kReadChunk;
-}
-
 void Requester::Start(wire::Psn first_psn) {
-  unacked_ = window_released_psn_ = next_ = unsent_ = unassigned_ = first_psn;
-  leg_end_ = standard_end_ = peer_executed_psn_ = first_psn;
+  unacked_ = next_ = unsent_ = unassigned_ = peer_executed_psn_ = first_psn;
   retries_ = rnr_retries_ = 0;
-}
-
-void Requester::OnPathChanged() {
-  share_.emplace(qp_.port().WindowTo(qp_.path().destination), qp_.owner());
-  loss_window_ = {};
-  round_trip_ = {};
-  probes_ = 0;
+  path_.StartRequests(first_psn);
 }
 
 void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
@@ -43,22 +40,21 @@ void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
   wqes_.clear();
   cursor_ = 0;
   unacked_ = unsent_ = unassigned_ = next_;
-  rnr_until_ = rnr_since_ = timed_since_ = kNever;
-  retransmitting_ = stalled_ = false;
-  share_.reset();
+  read_ends_.clear();
+  rnr_until_ = rnr_since_ = kNever;
+  retransmitting_ = false;
 }
 
 // Generating request packets (IBTA 9.7.3).
 
 [[gnu::flatten]] uint32_t Requester::Transmit(Time now, uint32_t budget) {
   now_ = now;
-  if (in_flight() == 0) ack_timer_start_ = now;
-  if (share_used() == 0) stall_timer_start_ = now;
+  if (!awaits_ack()) ack_timer_start_ = now;
   // A probe or a retransmission on the leg may have failed.
   if (!idle() && wqes_.front().request.status != IBV_WC_SUCCESS) CompleteFinished();
   uint32_t sent = 0;
   if (rnr_until_ == kNever && NextWqe() != nullptr) {
-    PacketWriter writer = qp_.OpenPath();
+    PacketWriter writer = qp_.OpenFlow();
     for (Wqe* wqe = nullptr; sent < budget && (wqe = NextWqe()) != nullptr;) {
       // Each part of a message needs a read of memory, so one that would be cut waits a turn.
       if (sent != 0 && !wqe->request.awaits_response() && wqe->end - next_ > budget - sent) {
@@ -74,9 +70,7 @@ void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
       sent += count;
     }
   }
-  if (std::exchange(wants_leg_, false)) leg_.Offer(now);
   VERBSD_ASSERT(unacked_ <= next_ && next_ <= unsent_ && unsent_ <= unassigned_);
-  if (share_) share_->EndTurn();
   return sent;
 }
 
@@ -86,27 +80,30 @@ const verbs::SendRequest* Requester::NextRequest() {
 }
 
 Requester::Wqe* Requester::NextWqe() {
-  if (cursor_ < wqes_.size()) return &wqes_[cursor_];
-  verbs::SendRequest request;
-  if (wqes_.size() == kMaxWqes || !qp_.FetchSend(request)) return nullptr;
-  // The buffer grows on demand, because most QPs have only a few WQEs in progress.
-  if (wqes_.full()) wqes_.set_capacity(std::max<size_t>(2 * wqes_.size(), 4));
+  if (cursor_ == wqes_.size()) {
+    if (!FetchWqe()) return nullptr;
+    if (cursor_ == 0) FetchWqe();  // This shows whether the first is alone.
+  }
+  return &wqes_[cursor_];
+}
 
+bool Requester::FetchWqe() {
+  verbs::SendRequest request;
+  if (wqes_.size() == kMaxWqes || !qp_.FetchSend(request)) return false;
   const bool segmented =
       request.is_send() || request.is_write() || request.operation == Operation::kRead;
   const uint32_t packets = segmented ? qp_.PacketsFor(request.length) : !request.is_local();
-  wqes_.push_back({request, unassigned_, unassigned_ + packets, reads_assigned_});
-  if (request.awaits_response()) reads_assigned_ += (packets + kReadChunk - 1) / kReadChunk;
+  PushBack(wqes_, {request, unassigned_, unassigned_ + packets});
   unassigned_ += packets;
-  return &wqes_.back();
+  return true;
 }
 
 // Sends as much of a WQE as the fence (IBTA C9-31), the initiator depth (IBTA 12.7.30) and the
-// windows allow. Returns the budget that it used, which is 0 if the WQE must wait.
+// path allow. Returns the budget that it used, which is 0 if the WQE must wait.
 uint32_t Requester::Issue(PacketWriter& writer, Wqe& wqe, uint32_t budget) {
   verbs::SendRequest& request = wqe.request;
   if (request.status != IBV_WC_SUCCESS || in_flight() >= kMaxInFlight) return 0;
-  const uint64_t reads = wqe.ReadsBefore(next_) - wqes_.front().ReadsBefore(unacked_);
+  const size_t reads = ReadsBefore(next_);
   if ((request.flags & IBV_SEND_FENCE) && next_ == wqe.first && reads > 0) return 0;
 
   if (request.is_local()) {
@@ -117,82 +114,55 @@ uint32_t Requester::Issue(PacketWriter& writer, Wqe& wqe, uint32_t budget) {
   VERBSD_ASSERT(wqe.first <= next_ && next_ < wqe.end);
   const unsigned read_limit = std::max<unsigned>(qp_.attributes().max_rd_atomic, 1);
   if (request.awaits_response() && reads >= read_limit) return 0;
-  bulk::Sender* leg = LegFor(wqe);
-  if (leg != nullptr && !FitsOnLeg(request)) {
-    if (in_flight() > 0) return 0;
-    leg = nullptr;
-  }
-  const uint32_t quota = leg != nullptr ? std::min(budget, leg->SendQuota()) : SendQuota(budget);
-  if (quota == 0) return 0;
+  const Allowance allowance = path_.AllowRequests(DemandOf(wqe), budget);
+  if (allowance.packets == 0) return 0;
 
-  const bool is_retransmission = next_ < unsent_;
-  const uint32_t psns = Send(writer, wqe, next_, quota, leg);
-  if (psns == 0) return 0;
-  const uint32_t sent = request.awaits_response() ? 1 : psns;
-  if (is_retransmission) {
-    qp_.Count(PortCounter::kRetransmittedPkts, sent);
-  } else if (timed_since_ == kNever && leg == nullptr) {
-    timed_psn_ = next_ + sent - 1;
-    timed_since_ = now_;
+  // A request keeps the end that it was first given.
+  if (request.awaits_response() && reads == read_ends_.size()) {
+    PushBack(read_ends_, std::min(wqe.end, next_ + path_.ReadSize(allowance)));
   }
-  next_ += psns;
+  const wire::Psn end = next_ + Send(writer, wqe, next_, allowance);
+  if (end == next_) return 0;
+  const uint32_t sent = request.awaits_response() ? 1 : static_cast<uint32_t>(end - next_);
+  if (next_ < unsent_) qp_.Count(PortCounter::kRetransmittedPkts, sent);
+  path_.OnRequestsSent(allowance, next_, end, sent);
+  next_ = end;
   unsent_ = std::max(unsent_, next_);
-  (leg != nullptr ? leg_end_ : standard_end_) = next_;
-  if (leg != nullptr) window_released_psn_ = next_;  // The leg has a window of its own.
-  probe_timer_start_ = now_;
   if (next_ == wqe.end) ++cursor_;
-  UpdateShare();
   return sent;
 }
 
-// Long WRITEs and READs use the leg, as do later requests, which could otherwise overtake them.
-bulk::Sender* Requester::LegFor(const Wqe& wqe) {
-  const int64_t packets = wqe.end - wqe.first;
-  const bool is_bulk = packets > 1 && !wqe.request.is_send() && packets >= leg_.min_packets();
-  if (!is_bulk && unacked_ >= leg_end_) return nullptr;
-  bulk::Sender* leg = leg_.sender();
-  wants_leg_ |= leg == nullptr;
-  if (leg == nullptr || leg->stalled()) return nullptr;
-  // A retry must not wait for a leg that may be stuck: with nothing in flight, no timer runs.
-  return retransmitting_ && in_flight() == 0 && (stalled_ || leg->SendQuota() == 0) ? nullptr : leg;
+// Over IPv6, a full WRITE Only with Immediate leaves no room for the leg's header.
+Path::Demand Requester::DemandOf(const Wqe& wqe) const {
+  const verbs::SendRequest& request = wqe.request;
+  return {.packets = request.awaits_response() ? 1 : static_cast<uint32_t>(wqe.end - next_),
+          .is_alone = wqes_.size() == 1 && wqe.end - wqe.first == 1,
+          .fits_leg = request.operation != Operation::kWriteWithImmediate ||
+                      qp_.flow().destination.is_v4() || request.length > qp_.mtu() ||
+                      request.length + sizeof(wire::Beth) <= qp_.mtu()};
 }
 
-// Over IPv6, a full WRITE Only with Immediate leaves no room for a BETH.
-bool Requester::FitsOnLeg(const verbs::SendRequest& request) const {
-  return request.operation != Operation::kWriteWithImmediate || qp_.path().destination.is_v4() ||
-         request.length > qp_.mtu() || request.length + sizeof(wire::Beth) <= qp_.mtu();
-}
-
-// Departure from IBTA 9.7.7.2: end-to-end credits are ignored, and RNR NAKs cover a lack of
-// receives. Ethernet drops packets, so the loss window and the shared window limit the QP instead.
-uint32_t Requester::SendQuota(uint32_t budget) {
-  if (in_flight() >= loss_window_.packets() || (stalled_ && share_used() > 0)) return 0;
-  return std::min({stalled_ ? 1 : budget, loss_window_.packets() - in_flight(), share_->Request()});
-}
-
-// Sends up to `count` packets from `psn`. Returns how many PSNs they or their responses consume.
-uint32_t Requester::Send(PacketWriter writer, Wqe& wqe, wire::Psn psn, uint32_t count,
-                         bulk::Sender* leg) {
-  if (wqe.request.awaits_response()) return SendReadOrAtomic(writer, wqe, psn, leg);
+// Sends packets from `psn` on. Returns how many PSNs they or their responses consume.
+uint32_t Requester::Send(PacketWriter writer, Wqe& wqe, wire::Psn psn, const Allowance& allowance) {
+  if (wqe.request.awaits_response()) return SendReadOrAtomic(writer, wqe, psn, allowance);
   return SendSegments(qp_, writer, wqe.request, static_cast<uint32_t>(psn - wqe.first),
-                      std::min(count, static_cast<uint32_t>(wqe.end - psn)), psn, leg);
+                      std::min(allowance.packets, static_cast<uint32_t>(wqe.end - psn)), psn,
+                      allowance);
 }
 
-void Requester::Retransmit(const bulk::Sender::LostRange& lost) {
+void Requester::Retransmit(const bulk::Sender::LostRange& lost, const Allowance& allowance) {
   const wire::Psn psn = wire::RestorePsn(lost.psn, unacked_);
   if (psn < unacked_ || psn >= unsent_) return;
   Wqe& wqe = WqeAt(psn);
-  if (wqe.request.status == IBV_WC_SUCCESS) {
-    Send(qp_.OpenPath(), wqe, psn, lost.count, leg_.sender());
-  }
+  if (wqe.request.status == IBV_WC_SUCCESS) Send(qp_.OpenFlow(), wqe, psn, allowance);
 }
 
 uint32_t Requester::SendReadOrAtomic(PacketWriter& writer, Wqe& wqe, wire::Psn psn,
-                                     bulk::Sender* leg) {
+                                     const Allowance& allowance) {
   verbs::SendRequest& request = wqe.request;
   const verbs::RemoteAccess& remote = request.remote;
   wire::Packet packet = qp_.NewPacket(Opcode::kReadRequest, psn);
-  packet.ack_request = leg == nullptr;
+  packet.ack_request = allowance.leg == nullptr;
   packet.reth = {remote.address, remote.rkey, request.length};
   uint32_t responses = 1;
   uint32_t payload_size = 0;
@@ -216,16 +186,15 @@ uint32_t Requester::SendReadOrAtomic(PacketWriter& writer, Wqe& wqe, wire::Psn p
       payload_size = request.length;
       break;
     default: {
-      // Chunk boundaries are fixed: a duplicate READ must lie within the original (IBTA 9.7.5.1.4).
-      const auto index = static_cast<uint32_t>(psn - wqe.first);
-      const uint32_t offset = index * qp_.mtu();
-      responses = std::min(kReadChunk - index % kReadChunk, static_cast<uint32_t>(wqe.end - psn));
+      // A duplicate READ must lie within the original (IBTA 9.7.5.1.4), so both have one end.
+      const uint32_t offset = static_cast<uint32_t>(psn - wqe.first) * qp_.mtu();
+      responses = static_cast<uint32_t>(read_ends_[ReadsBefore(psn)] - psn);
       packet.reth.virtual_address = remote.address + offset;
       packet.reth.dma_length = std::min(responses * qp_.mtu(), request.length - offset);
     }
   }
 
-  if (leg != nullptr) leg->Encapsulate(packet, payload_size);
+  allowance.Label(packet, payload_size);
   verbs::Gather data(qp_.domain(), request, 0, payload_size);
   if (writer.Send(packet, payload_size, [&](auto out) { return data.CopyTo(out); })) {
     return responses;
@@ -288,7 +257,7 @@ void Requester::OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth) {
   switch (aeth.nak_code()) {
     case NakCode::kSequenceError:
       qp_.Count(PortCounter::kPacketSeqErr);
-      if (!retransmitting_) Retry();
+      if (!retransmitting_) Retry(Path::Rewind::kNak);
       return;
     case NakCode::kInvalidRequest:
       qp_.Count(PortCounter::kReqRemoteInvalidRequest);
@@ -320,9 +289,8 @@ void Requester::OnRnrNak(const wire::Aeth& aeth) {
   rnr_since_ = std::min(rnr_since_, now_);
   const Duration backoff =
       limit == kRetryForever ? std::min((now_ - rnr_since_) / 8, kMaxRnrBackoff) : Duration{};
-  stalled_ |= backoff != Duration{};
   rnr_until_ = now_ + std::max(aeth.rnr_wait(), backoff);
-  RewindToUnacked();
+  RewindToUnacked(backoff == Duration{} ? Path::Rewind::kRnrNak : Path::Rewind::kRnrBackoff);
 }
 
 // Handles the response whose PSN is `unacked_`. The order of First, Middle and Last is not checked,
@@ -378,7 +346,7 @@ bool Requester::AcknowledgeBefore(wire::Psn psn) {
     if (oldest.request.awaits_response()) {
       if (!retransmitting_) {
         qp_.Count(PortCounter::kImpliedNakSeqErr);
-        Retry();
+        Retry(Path::Rewind::kNak);
       }
       return false;
     }
@@ -389,18 +357,14 @@ bool Requester::AcknowledgeBefore(wire::Psn psn) {
 
 void Requester::AdvanceUnacked(wire::Psn psn) {
   VERBSD_ASSERT(unacked_ <= psn && psn <= unsent_);
-  if (psn > timed_psn_ && timed_since_ != kNever) {
-    round_trip_.Add(now_ - std::exchange(timed_since_, kNever));
-    probes_ = 0;
-  }
-  loss_window_.OnAcknowledged(static_cast<uint32_t>(psn - unacked_));
+  path_.OnAcknowledged(now_, psn);
+  while (!read_ends_.empty() && read_ends_.front() <= psn) read_ends_.pop_front();
   unacked_ = psn;
   next_ = std::max(next_, psn);
-  ack_timer_start_ = stall_timer_start_ = probe_timer_start_ = now_;
+  ack_timer_start_ = now_;
   rnr_until_ = rnr_since_ = kNever;
   retries_ = rnr_retries_ = 0;
-  retransmitting_ = stalled_ = false;
-  UpdateShare();
+  retransmitting_ = false;
   CompleteFinished();
 }
 
@@ -430,13 +394,9 @@ void Requester::CompleteFinished() {
 // oldest packet elicits a response whatever was lost, and the newest a NAK if more is missing.
 void Requester::Probe() {
   qp_.Count(PortCounter::kRoceAdpRetrans);
-  probe_timer_start_ = now_;
-  timed_since_ = kNever;
-  if (probes_ < UINT8_MAX) ++probes_;
+  qp_.owner().Wake();  // A WQE that fails here is completed by the next turn.
   const auto retransmit = [this](Wqe& wqe, wire::Psn psn) {
-    if (wqe.request.status != IBV_WC_SUCCESS || Send(qp_.OpenPath(), wqe, psn, 1, nullptr) == 0) {
-      return;
-    }
+    if (wqe.request.status != IBV_WC_SUCCESS || Send(qp_.OpenFlow(), wqe, psn, {1}) == 0) return;
     qp_.Count(PortCounter::kRetransmittedPkts);
   };
   retransmit(WqeAt(unacked_), unacked_);
@@ -445,29 +405,20 @@ void Requester::Probe() {
 }
 
 // Timeouts, PSN sequence error NAKs and implied NAKs share one retry counter (IBTA 9.9.2.1.1).
-[[gnu::noinline]] void Requester::Retry() {
-  loss_window_.OnLoss();
-  round_trip_.OnLoss();
-  if (retries_++ < qp_.attributes().retry_cnt) return RewindToUnacked();
+[[gnu::noinline]] void Requester::Retry(Path::Rewind cause) {
+  if (retries_++ < qp_.attributes().retry_cnt) return RewindToUnacked(cause);
   qp_.Count(PortCounter::kReqTransportRetriesExceeded);
   FailOldest(IBV_WC_RETRY_EXC_ERR,
              "the peer does not answer: it is gone or unreachable, its QP is not ready, "
              "or the two ends disagree on GID, QP number or PSN");
 }
 
-void Requester::ReleaseSharedWindow() {
-  if (!share_) return;
-  window_released_psn_ = next_;
-  UpdateShare();
-  share_->EndTurn();
-}
-
-void Requester::RewindToUnacked() {
-  next_ = window_released_psn_ = unacked_;
+void Requester::RewindToUnacked(Path::Rewind cause) {
+  path_.OnRewind(cause);
+  next_ = unacked_;
   cursor_ = 0;
   retransmitting_ = true;
-  timed_since_ = kNever;
-  UpdateShare();
+  ack_timer_start_ = now_;
 }
 
 [[gnu::noinline]] void Requester::FailOldest(ibv_wc_status status, const char* why) {
@@ -482,43 +433,30 @@ Requester::Wqe& Requester::WqeAt(wire::Psn psn) {
   return *std::ranges::upper_bound(wqes_, psn, {}, &Wqe::end);
 }
 
-Time Requester::ack_deadline() const {
-  const uint8_t timeout = qp_.attributes().timeout;
-  return timeout == 0 ? kNever : ack_timer_start_ + IbTimeout(std::max(timeout, kMinTimeout));
+// Returns how many unanswered READ and atomic requests end at or before the PSN.
+size_t Requester::ReadsBefore(wire::Psn psn) const {
+  if (read_ends_.empty() || read_ends_.back() <= psn) return read_ends_.size();
+  return std::ranges::upper_bound(read_ends_, psn) - read_ends_.begin();
 }
 
-Time Requester::stall_deadline() const {
-  return share_used() == 0 ? kNever : stall_timer_start_ + round_trip_.StallTime();
-}
-
-// A QP whose attributes rule out retransmission sends no probe either.
-Time Requester::probe_deadline() const {
-  if (qp_.attributes().timeout == 0 || qp_.attributes().retry_cnt == 0) return kNever;
-  // The bulk leg's sender, here or at the peer, probes for packets that are on the leg.
-  const bulk::Sender* leg = unacked_ < leg_end_ ? leg_.sender() : nullptr;
-  const bool response_on_leg = wqes_.front().request.awaits_response() && unacked_ >= standard_end_;
-  if (leg != nullptr && (!leg->idle() || response_on_leg)) return kNever;
-  return probe_timer_start_ + round_trip_.ProbeTimeout(probes_);
+// The timer also runs while a retry waits behind unanswered packets, which may stay so for ever.
+bool Requester::awaits_ack() const {
+  return in_flight() > 0 || (retransmitting_ && path_.has_unanswered_packets());
 }
 
 Time Requester::deadline() const {
-  if (in_flight() == 0) return rnr_until_;
-  return std::min({ack_deadline(), stall_deadline(), probe_deadline()});
+  const uint8_t timeout = qp_.attributes().timeout;
+  if (rnr_until_ != kNever || !awaits_ack() || timeout == 0) return rnr_until_;
+  return ack_timer_start_ + IbTimeout(std::max(timeout, kMinTimeout));
 }
 
 void Requester::OnTimer(Time now) {
   if (now < deadline()) return;
-  now_ = now;
+  now_ = ack_timer_start_ = now;
   qp_.owner().Wake();
   if (std::exchange(rnr_until_, kNever) != kNever) return;
-  if (now < std::min(ack_deadline(), stall_deadline())) return Probe();
-  stalled_ = true;
-  window_released_psn_ = next_;
-  UpdateShare();
-  if (now < ack_deadline()) return;
   qp_.Count(PortCounter::kLocalAckTimeoutErr);
-  if (bulk::Sender* leg = leg_.sender()) leg->ResetProbeBackoff();
-  Retry();
+  Retry(Path::Rewind::kTimeout);
 }
 
 }  // namespace verbsd::roce

@@ -1,44 +1,36 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include <absl/functional/function_ref.h>
 #include <boost/circular_buffer.hpp>
 
 #include "protocol/roce/base/queue_pair.h"
-#include "protocol/roce/bulk/leg.h"
-#include "protocol/roce/congestion/loss_window.h"
-#include "protocol/roce/congestion/path_window.h"
-#include "protocol/roce/congestion/round_trip.h"
+#include "protocol/roce/path.h"
 #include "protocol/wire/identifiers.h"
 
 namespace verbsd::roce {
 
 // The requester of an RC QP: it generates requests (IBTA 9.7.3), validates responses (IBTA 9.7.6),
-// and retransmits from the oldest unacknowledged PSN after a loss (go-back-N).
+// and retransmits from the oldest unacknowledged PSN after a loss (go-back-N). Its Path decides how
+// much it may send.
 class Requester {
  public:
-  static constexpr uint32_t kMaxWqes = LossWindow::kMax;
-  // Departure from IBTA 9.4.4: a long READ becomes several READ requests of this many response
-  // packets, because nothing else paces the responses. Each counts against max_rd_atomic.
-  static constexpr uint32_t kReadChunk = 64;
+  static constexpr uint32_t kMaxWqes = CongestionWindow::kMaxStandard;
   // The minimum Local ACK Timeout (IBTA C9-140) is 17 ms, as a software peer can be descheduled.
   static constexpr uint8_t kMinTimeout = 12;
 
-  Requester(QueuePair& qp, bulk::Leg& leg) : qp_(qp), leg_(leg) {}
+  Requester(QueuePair& qp, Path& path) : qp_(qp), path_(path) {}
 
   void Start(wire::Psn first_psn);
-  void OnPathChanged();
   void Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush);
 
   uint32_t Transmit(Time now, uint32_t budget);
-  void BypassSharedWindow(uint32_t packets) { share_->BypassSharedWindow(packets); }
   void OnResponse(Time now, const wire::Packet& packet);
   // Rebuilds packets that the bulk leg has lost, unless their WQE has completed or failed.
-  void Retransmit(const bulk::Sender::LostRange& lost);
+  void Retransmit(const bulk::Sender::LostRange& lost, const Allowance& allowance);
+  void Probe();
   // Returns true if it placed the payload of a READ response that the leg received out of order.
   bool PlaceOutOfOrder(const wire::Packet& packet);
   // A bulk leg status reports that the peer has executed the requests before this PSN. Unlike an
@@ -51,7 +43,6 @@ class Requester {
 
   Time deadline() const;
   void OnTimer(Time now);
-  void ReleaseSharedWindow();
 
   // Returns the WR that Transmit would send next, or null.
   const verbs::SendRequest* NextRequest();
@@ -68,19 +59,16 @@ class Requester {
     verbs::SendRequest request;
     wire::Psn first;
     wire::Psn end;
-    uint64_t reads_before = 0;  // The READ chunks and atomics of all earlier WQEs.
-    bool executed = false;      // A bind or invalidate is not repeated by a retry.
-
-    uint64_t ReadsBefore(wire::Psn psn) const;
+    bool executed = false;  // A bind or invalidate is not repeated by a retry.
   };
 
   Wqe* NextWqe();
+  bool FetchWqe();
   uint32_t Issue(PacketWriter& writer, Wqe& wqe, uint32_t budget);
-  bulk::Sender* LegFor(const Wqe& wqe);
-  bool FitsOnLeg(const verbs::SendRequest& request) const;
-  uint32_t SendQuota(uint32_t budget);
-  uint32_t Send(PacketWriter writer, Wqe& wqe, wire::Psn psn, uint32_t count, bulk::Sender* leg);
-  uint32_t SendReadOrAtomic(PacketWriter& writer, Wqe& wqe, wire::Psn psn, bulk::Sender* leg);
+  Path::Demand DemandOf(const Wqe& wqe) const;
+  uint32_t Send(PacketWriter writer, Wqe& wqe, wire::Psn psn, const Allowance& allowance);
+  uint32_t SendReadOrAtomic(PacketWriter& writer, Wqe& wqe, wire::Psn psn,
+                            const Allowance& allowance);
 
   void OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth);
   void OnRnrNak(const wire::Aeth& aeth);
@@ -89,23 +77,17 @@ class Requester {
   void AcknowledgeExecuted();
   void AdvanceUnacked(wire::Psn psn);
   void CompleteFinished();
-  void Probe();
-  void Retry();
-  void RewindToUnacked();
+  void Retry(Path::Rewind cause);
+  void RewindToUnacked(Path::Rewind cause);
   void FailOldest(ibv_wc_status status, const char* why);
-  void UpdateShare() { share_->Hold(share_used()); }
 
   uint32_t in_flight() const { return static_cast<uint32_t>(next_ - unacked_); }
-  uint32_t share_used() const {
-    return static_cast<uint32_t>(next_ - std::max(unacked_, window_released_psn_));
-  }
+  bool awaits_ack() const;
+  size_t ReadsBefore(wire::Psn psn) const;
   Wqe& WqeAt(wire::Psn psn);
-  Time ack_deadline() const;
-  Time stall_deadline() const;
-  Time probe_deadline() const;
 
   QueuePair& qp_;
-  bulk::Leg& leg_;
+  Path& path_;
   boost::circular_buffer<Wqe> wqes_;
   size_t cursor_ = 0;  // The index of the WQE that contains `next_`.
 
@@ -114,11 +96,9 @@ class Requester {
   wire::Psn next_;        // The next PSN to send or retransmit.
   wire::Psn unsent_;      // One past the maximum forward progress.
   wire::Psn unassigned_;  // The first PSN of the next WQE to be fetched.
-  uint64_t reads_assigned_ = 0;
-  wire::Psn leg_end_;       // One past the last PSN sent on the bulk leg.
-  wire::Psn standard_end_;  // One past the last PSN sent as a standard packet.
   wire::Psn peer_executed_psn_;
-  bool wants_leg_ = false;  // This turn has had a WQE for the leg, which is not open.
+  // The end of the PSNs of each READ or atomic request that has been sent and is not yet answered.
+  boost::circular_buffer<wire::Psn> read_ends_;
 
   Time now_{};
   Time ack_timer_start_{};
@@ -127,22 +107,8 @@ class Requester {
   uint8_t retries_ = 0;
   uint8_t rnr_retries_ = 0;
   bool retransmitting_ = false;  // NAKs for `unacked_` are ignored until it is acknowledged.
-  // The peer has been silent for StallTime, or keeps sending RNR NAKs. Until it acknowledges more,
-  // the QP sends one packet at a time, and leaves the shared window to other QPs.
-  bool stalled_ = false;
-  wire::Psn window_released_psn_;  // Earlier packets do not count against the shared window.
-  Time stall_timer_start_{};
   bool unflushed_ = false;
   std::vector<verbs::SendRequest> finished_;  // These complete once memory has been flushed.
-  std::optional<PathWindow::Share> share_;
-  LossWindow loss_window_;
-
-  // One packet at a time is timed, and none that was sent twice (Karn's rule).
-  RoundTrip round_trip_;
-  wire::Psn timed_psn_;
-  Time timed_since_ = kNever;
-  Time probe_timer_start_{};
-  uint8_t probes_ = 0;  // The probes since the last RTT sample.
 };
 
 }  // namespace verbsd::roce

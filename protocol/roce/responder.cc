@@ -83,10 +83,12 @@ void Responder::OnDuplicate(wire::Psn psn, const wire::Packet& packet) {
         !(qp_.attributes().qp_access_flags & IBV_ACCESS_REMOTE_READ)) {
       return;
     }
+    path_.OnResponsesLost();
     resource->start = psn;
     resource->source = packet.reth;
   }
   resource->sent = 0;
+  resource->digests.Clear();
   resource->on_leg = packet.on_bulk_leg();
   resource->pending = responding_ = true;
 }
@@ -140,10 +142,10 @@ Failure<RequestFault> Responder::OnReadOrAtomic(const wire::Packet& packet) {
 
   resource.on_leg = packet.on_bulk_leg();
   VERBSD_ASSERT(resources_.empty() || resources_.back().end <= resource.first);
-  resources_.push_back(resource);
   responding_ = true;
   expected_ = resource.end;
   msn_ = resource.msn;
+  resources_.push_back(std::move(resource));
   pending_syndrome_.reset();  // The response acknowledges everything before it.
   return {};
 }
@@ -243,7 +245,7 @@ void Responder::EndReceiveBatch() {
   SendAcknowledgement();
 }
 
-// A stalled leg delays only its own responses, since the requester may have retried off the leg.
+// A suspended leg delays only its own responses, since the requester may have retried off the leg.
 uint32_t Responder::Transmit(uint32_t budget) {
   if (!responding_) return 0;
   uint32_t sent = 0;
@@ -253,20 +255,20 @@ uint32_t Responder::Transmit(uint32_t budget) {
     const uint32_t sent_before = sent;
     while (resource.pending && resource.start < expected_) {
       if (sent == budget || qp_.is_stalled()) return sent;
-      bulk::Sender* leg = resource.on_leg ? leg_.sender() : nullptr;
-      if (leg != nullptr && leg->stalled()) {
+      const Allowance allowance = path_.AllowResponses(
+          resource.on_leg, qp_.PacketsFor(resource.source.dma_length) - resource.sent,
+          budget - sent);
+      if (allowance.packets == 0) {
+        if (!path_.leg_is_suspended()) return sent;
         skipped = true;
         break;
       }
-      const uint32_t quota =
-          leg != nullptr ? std::min(budget - sent, leg->SendQuota()) : budget - sent;
-      if (quota == 0) return sent;
       // While the peer places half of its responses and asks again, the other half is being sent.
       if (answered == resources_.capacity() / 2) {
         qp_.owner().Wake();
         return sent;
       }
-      sent += Respond(resource, quota, leg);
+      sent += Respond(resource, allowance);
     }
     answered += sent != sent_before;
   }
@@ -275,10 +277,16 @@ uint32_t Responder::Transmit(uint32_t budget) {
   return sent;
 }
 
-uint32_t Responder::Respond(Resource& resource, uint32_t budget, bulk::Sender* leg) {
+uint32_t Responder::Respond(Resource& resource, const Allowance& allowance) {
   const uint32_t total = qp_.PacketsFor(resource.source.dma_length);
-  const uint32_t count = std::min(budget, total - resource.sent);
-  const uint32_t sent = SendResponses(resource, resource.sent, count, leg);
+  const uint32_t count = std::min(allowance.packets, total - resource.sent);
+  // Retransmit needs digests, but those of a long response are worth their cost only under loss.
+  const bool digested = allowance.leg != nullptr && resource.digests.size() == resource.sent &&
+                        (total == 1 || path_.has_lately_lost_packets());
+  std::optional<verbs::Gather> data = SourceOf(resource, resource.sent, count);
+  const uint32_t sent = data ? SendResponses(resource, resource.sent, count, *data, allowance,
+                                             digested ? &resource.digests : nullptr)
+                             : 0;
   resource.sent += sent;
   resource.fully_sent |= resource.sent == total;
   if (sent < count && qp_.is_stalled()) return sent;
@@ -293,38 +301,63 @@ uint32_t Responder::Respond(Resource& resource, uint32_t budget, bulk::Sender* l
   return sent;
 }
 
-void Responder::Retransmit(const bulk::Sender::LostRange& lost) {
+// READs are executed in order (IBTA 10.8.3.3), so none may return newer data than a later one has.
+// Once a later READ has been answered, a response is repeated only if its data is known to be
+// unchanged. If not, the leg abandons it, and go-back-N executes both READs again.
+void Responder::Retransmit(const bulk::Sender::LostRange& lost, const Allowance& allowance) {
   const wire::Psn psn = wire::RestorePsn(lost.psn, expected_);
   const auto resource = std::ranges::upper_bound(resources_, psn, {}, &Resource::end);
   if (resource == resources_.end() || psn < resource->start) return;
   const auto index = static_cast<uint32_t>(psn - resource->start);
   const uint32_t total = qp_.PacketsFor(resource->source.dma_length);
   if (index >= total) return;
-  SendResponses(*resource, index, std::min(lost.count, total - index), leg_.sender());
+  const bool overtaken = resource->opcode == Opcode::kReadRequest &&
+                         std::any_of(resource + 1, resources_.end(), [](const Resource& later) {
+                           return later.sent > 0 || later.fully_sent;
+                         });
+  const uint32_t count = overtaken ? 1 : std::min(lost.count, total - index);
+  std::optional<verbs::Gather> data = SourceOf(*resource, index, count);
+  if (!data) return;
+  if (!overtaken) return void(SendResponses(*resource, index, count, *data, allowance));
+
+  std::array<uint8_t, wire::kMaxMtu> buffer;
+  const MutableBytes payload = MutableBytes(buffer).first(
+      std::min(qp_.mtu(), resource->source.dma_length - index * qp_.mtu()));
+  if (index < resource->digests.size() && data->CopyTo(payload) &&
+      resource->digests.Match(index, payload)) {
+    verbs::Gather unchanged(qp_.domain(), payload);
+    SendResponses(*resource, index, 1, unchanged, allowance);
+  }
 }
 
-// Returns the packets sent, which are fewer than `count` after a bad R_Key or a memory fault.
-uint32_t Responder::SendResponses(const Resource& resource, uint32_t index, uint32_t count,
-                                  bulk::Sender* leg) {
-  VERBSD_ASSERT(count > 0 && resource.start + index + count <= resource.end);
-  const uint32_t mtu = qp_.mtu();
-  const uint32_t length = resource.source.dma_length;
-  const uint32_t span = std::min(count * mtu, length - index * mtu);
-  const auto from = TranslateSource(resource, index * mtu, span);
-  if (!from && span > 0) return 0;
-  verbs::Gather data(qp_.domain(), from.value_or(verbs::Location{}), span);
+// Returns the data of some of a resource's response packets, or nothing for a bad R_Key.
+std::optional<verbs::Gather> Responder::SourceOf(const Resource& resource, uint32_t index,
+                                                 uint32_t count) const {
+  const uint32_t offset = index * qp_.mtu();
+  const uint32_t length = std::min(count * qp_.mtu(), resource.source.dma_length - offset);
+  const auto from = TranslateSource(resource, offset, length);
+  if (!from && length > 0) return std::nullopt;
+  return verbs::Gather(qp_.domain(), from.value_or(verbs::Location{}), length);
+}
 
+// Returns the packets sent, which are fewer than `count` after a memory fault.
+uint32_t Responder::SendResponses(const Resource& resource, uint32_t index, uint32_t count,
+                                  verbs::Gather& data, const Allowance& allowance,
+                                  bulk::Digests* digests) {
+  VERBSD_ASSERT(count > 0 && resource.start + index + count <= resource.end);
+  const uint32_t length = resource.source.dma_length;
+  const bool is_last = index + count == qp_.PacketsFor(length) && &resource == &resources_.back();
   const MessagePart part{.family = resource.original_value ? kAtomicResponse : kReadResponse,
                          .length = length,
                          .index = index,
                          .count = count,
-                         .ends_with_ack_request = leg != nullptr && index * mtu + span == length &&
-                                                  &resource == &resources_.back()};
+                         .ends_with_ack_request = is_last && allowance.leg != nullptr,
+                         .digests = digests};
   wire::Packet packet = qp_.NewPacket(part.family.first, resource.start + index);
   packet.aeth.msn = resource.msn;
   packet.original_value = resource.original_value.value_or(0);
-  PacketWriter writer = qp_.OpenPath();
-  return SendPart(qp_, writer, part, packet, data, leg);
+  PacketWriter writer = qp_.OpenFlow();
+  return SendPart(qp_, writer, part, packet, data, allowance);
 }
 
 std::optional<verbs::Location> Responder::TranslateSource(const Resource& resource, uint32_t offset,
@@ -351,7 +384,7 @@ std::optional<wire::Packet> Responder::LastAck() const {
 void Responder::SendAcknowledgement() {
   if (!pending_syndrome_) return;
   VERBSD_ASSERT(!fault_ || pending_syndrome_ == Aeth::Nak(fault_->code));
-  qp_.port().Send(qp_.path(), Acknowledgement(*pending_syndrome_));
+  qp_.OpenFlow().Send(Acknowledgement(*pending_syndrome_));
   pending_syndrome_.reset();
   if (!fault_) return;
 

@@ -6,7 +6,8 @@
 #include <boost/circular_buffer.hpp>
 
 #include "protocol/roce/base/queue_pair.h"
-#include "protocol/roce/bulk/leg.h"
+#include "protocol/roce/bulk/digests.h"
+#include "protocol/roce/path.h"
 #include "protocol/roce/reassembler.h"
 #include "protocol/wire/identifiers.h"
 
@@ -15,7 +16,7 @@ namespace verbsd::roce {
 // The responder of an RC QP: it executes requests (IBTA 9.7.4) and answers them (IBTA 9.7.5).
 class Responder {
  public:
-  Responder(QueuePair& qp, bulk::Leg& leg) : qp_(qp), leg_(leg), reassembler_(qp) {}
+  Responder(QueuePair& qp, Path& path) : qp_(qp), path_(path), reassembler_(qp) {}
 
   void Start(wire::Psn first_psn);
   void ResizeResources();
@@ -32,7 +33,7 @@ class Responder {
   void CancelAck() { pending_syndrome_.reset(); }
   uint32_t Transmit(uint32_t budget);
   // Rebuilds responses that the bulk leg has lost, if their resource is still held.
-  void Retransmit(const bulk::Sender::LostRange& lost);
+  void Retransmit(const bulk::Sender::LostRange& lost, const Allowance& allowance);
 
   bool only_ack_pending() const {
     return pending_syndrome_ == wire::Aeth::kAck && !responding_ && !reassembler_.in_message();
@@ -66,6 +67,7 @@ class Responder {
     wire::Psn start;
     wire::Reth source;
     uint32_t sent = 0;
+    bulk::Digests digests;
   };
 
   void OnDuplicate(wire::Psn psn, const wire::Packet& packet);
@@ -80,9 +82,12 @@ class Responder {
                                     const wire::Reth& range, verbs::Location* out = nullptr) const;
   void FailRequest(RequestFault fault);
 
-  uint32_t Respond(Resource& resource, uint32_t budget, bulk::Sender* leg);
+  uint32_t Respond(Resource& resource, const Allowance& allowance);
+  std::optional<verbs::Gather> SourceOf(const Resource& resource, uint32_t index,
+                                        uint32_t count) const;
   uint32_t SendResponses(const Resource& resource, uint32_t index, uint32_t count,
-                         bulk::Sender* leg);
+                         verbs::Gather& data, const Allowance& allowance,
+                         bulk::Digests* digests = nullptr);
   std::optional<verbs::Location> TranslateSource(const Resource& resource, uint32_t offset,
                                                  uint32_t length) const;
   void ScheduleAck(const wire::Packet& packet);
@@ -90,7 +95,7 @@ class Responder {
   void SendAcknowledgement();
 
   QueuePair& qp_;
-  bulk::Leg& leg_;
+  Path& path_;
   Reassembler reassembler_;
   wire::Psn expected_;  // The ePSN.
   uint32_t msn_ = 0;

@@ -25,9 +25,13 @@ wire::OpcodeFamily FamilyOf(verbs::Operation operation) {
 }  // namespace
 
 uint32_t SendPart(QueuePair& qp, PacketWriter& writer, const MessagePart& part,
-                  wire::Packet& packet, verbs::Gather& data, bulk::Sender* leg) {
+                  wire::Packet& packet, verbs::Gather& data, const Allowance& allowance) {
   const uint32_t mtu = qp.mtu();
-  const auto fill = [&](MutableBytes out) { return data.CopyTo(out); };
+  const auto fill = [&](MutableBytes out) {
+    if (!data.CopyTo(out)) return false;
+    if (part.digests != nullptr) part.digests->Append(out);
+    return true;
+  };
   for (uint32_t sent = 0; sent < part.count;) {
     const uint32_t offset = (part.index + sent) * mtu;
     const uint32_t size = std::min(mtu, part.length - offset);
@@ -37,8 +41,8 @@ uint32_t SendPart(QueuePair& qp, PacketWriter& writer, const MessagePart& part,
     packet.ack_request = part.ends_with_ack_request && sent + 1 == part.count;
 
     // The part's last packet may differ from the Middles before it, so it joins no train.
-    uint32_t count = offset == 0 ? 1 : std::max(part.count - sent - 1, 1U);
-    if (leg != nullptr) count = leg->Encapsulate(packet, size, count);
+    const uint32_t count =
+        allowance.Label(packet, size, offset == 0 ? 1 : std::max(part.count - sent - 1, 1U));
     const uint32_t built =
         count == 1 ? writer.Send(packet, size, fill) : writer.SendTrain(packet, count, size, fill);
     sent += built;
@@ -53,7 +57,7 @@ size_t SizeAsOnePacket(const verbs::SendRequest& request) {
 }
 
 uint32_t SendSegments(QueuePair& qp, PacketWriter& writer, verbs::SendRequest& request,
-                      uint32_t index, uint32_t count, wire::Psn psn, bulk::Sender* leg) {
+                      uint32_t index, uint32_t count, wire::Psn psn, const Allowance& allowance) {
   const MessagePart part{
       .family = FamilyOf(request.operation),
       .length = request.length,
@@ -73,9 +77,10 @@ uint32_t SendSegments(QueuePair& qp, PacketWriter& writer, verbs::SendRequest& r
   packet.immediate = request.immediate_or_key;
   packet.invalidate_rkey = request.key_to_invalidate();
 
-  const uint32_t sent = SendPart(qp, writer, part, packet, data, leg);
-  if (sent != count && !qp.is_stalled())
+  const uint32_t sent = SendPart(qp, writer, part, packet, data, allowance);
+  if (sent != count && !qp.is_stalled()) {
     qp.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
+  }
   return sent;
 }
 

@@ -3,7 +3,8 @@
 #include <cstdint>
 
 #include "protocol/roce/base/queue_pair.h"
-#include "protocol/roce/bulk/sender.h"
+#include "protocol/roce/bulk/digests.h"
+#include "protocol/roce/path.h"
 #include "protocol/verbs/work_request.h"
 #include "protocol/wire/identifiers.h"
 
@@ -17,19 +18,21 @@ struct MessagePart {
   uint32_t count;
   bool solicited = false;
   bool ends_with_ack_request = false;
+  bulk::Digests* digests = nullptr;  // If set, it records each payload.
 };
 
-// Sends the part, on `leg` if given. `packet` has the first PSN, and any headers that the opcodes
+// Sends the part. `packet` has the first PSN, and any headers that the opcodes
 // may need. Returns the packets sent, which are fewer after a bad key or a memory fault.
 uint32_t SendPart(QueuePair& qp, PacketWriter& writer, const MessagePart& part,
-                  wire::Packet& packet, verbs::Gather& data, bulk::Sender* leg);
+                  wire::Packet& packet, verbs::Gather& data, const Allowance& allowance);
 
 // Returns the size of the UDP payload that would hold all of a SEND or WRITE.
 size_t SizeAsOnePacket(const verbs::SendRequest& request);
 
-// Sends `count` packets of a SEND or WRITE, on `leg` if given, starting with packet `index` as
+// Sends `count` packets of a SEND or WRITE, starting with packet `index` as
 // `psn`. Returns the packets sent: fewer after a bad L_Key or a memory fault, which fails the WR.
 uint32_t SendSegments(QueuePair& qp, PacketWriter& writer, verbs::SendRequest& request,
-                      uint32_t index, uint32_t count, wire::Psn psn, bulk::Sender* leg = nullptr);
+                      uint32_t index, uint32_t count, wire::Psn psn,
+                      const Allowance& allowance = {});
 
 }  // namespace verbsd::roce

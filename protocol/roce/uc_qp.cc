@@ -26,7 +26,7 @@ uint32_t UcQp::SendPackets(Time /*now*/, uint32_t budget) {
       ++used;
     } else {
       const uint32_t left = PacketsFor(request.length) - segments_sent_;
-      PacketWriter writer = OpenPath();
+      PacketWriter writer = OpenFlow();
       const uint32_t sent = SendSegments(*this, writer, request, segments_sent_,
                                          std::min(left, budget - used), next_);
       next_ += sent;

@@ -37,6 +37,8 @@ class Gather {
   Gather(const Domain& domain, const SendRequest& request, uint32_t offset, uint32_t length);
   // Gathers `length` bytes from a location whose key has been checked.
   Gather(const Domain& domain, const Location& from, uint32_t length);
+  // Gathers bytes that have been read already.
+  Gather(const Domain& domain, Bytes bytes) : domain_(domain), ready_(bytes) {}
 
   bool is_stalled() const { return domain_.memory.is_stalled(); }
   // False on a bad key, a fault or a stall.

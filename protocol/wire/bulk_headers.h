@@ -9,8 +9,7 @@
 // The headers of the bulk leg, which is verbsd's own. docs/bulk-leg.md is its specification.
 namespace verbsd::wire {
 
-inline constexpr uint8_t kFirstBulkVersion = 1;
-inline constexpr uint8_t kBulkVersion = 2;  // This version adds filler.
+inline constexpr uint8_t kBulkVersion = 3;
 
 // The bulk extended transport header follows the BTH of every packet on the leg.
 struct Beth {
@@ -41,7 +40,7 @@ struct BulkOffer {
   static constexpr Octets<8> kSignature{'v', 'e', 'r', 'b', 's', 'd', 'B', 'L'};
 
   Octets<8> signature = kSignature;
-  uint8_t lowest_version = kFirstBulkVersion;
+  uint8_t lowest_version = kBulkVersion;
   BeQpNumber destination_qp;
   uint8_t highest_version = kBulkVersion;
   BeQpNumber source_qp;

@@ -12,6 +12,7 @@ from tests.harness.daemon_tools import status_kib
 from tests.harness.iwarp import OnIwarp
 from tests.harness.lab import (NOBODY, lose_packets, result_rows, run_pair, run_tool, start_pair,
                                start_server, until_released, wait_for)
+from tests.harness.stock_tools import start_endless_traffic
 
 IDLE_QPS = 10000
 
@@ -272,9 +273,9 @@ def cycles(end, per):
 
 # Other software.
 
-def plain_pair(client, server, server_command, client_command, env=None):
+def plain_pair(client, server, server_command, client_command, is_listening=None, env=None):
     serving = server.start(*server_command.split(), env=env)
-    serving.until(server.is_listening, "listening")
+    serving.until(is_listening or server.is_listening, "listening")
     output = client.run(*client_command.split(), env=env)
     serving.finish()
     return output
@@ -292,6 +293,23 @@ def ucx(test, size, count, column, scale=1):
 def iperf3(client, server):
     output = plain_pair(client, server, "iperf3 -s -1", f"iperf3 -c {server.ipv4} -t 2 -J")
     return json.loads(output)["end"]["sum_received"]["bits_per_second"] / 1e9
+
+
+def tcp_beside_a_qp(congestion_control, megabits=400):
+    """TCP's share of a slow switch port that queues 64 kB and marks nothing."""
+    def measure(client, server):
+        port = ["dev", "port2", "root"]
+        client.switch.run("tc", "qdisc", "add", *port, "tbf", "rate", f"{megabits}mbit",
+                          "burst", "4000", "limit", "64000")
+        writers = start_endless_traffic(client, server, "ib_write_bw -x 1 -F -D 100 -t 16")
+        output = plain_pair(client, server, "iperf3 -s -1",
+                            f"iperf3 -c {server.ipv4} -t 4 -J -C {congestion_control}",
+                            lambda: ":5201 " in server.run("ss", "-Hltn"))
+        for writer in writers:
+            writer.stop()
+        client.switch.run("tc", "qdisc", "del", *port)
+        return json.loads(output)["end"]["sum_received"]["bits_per_second"] / 1e6 / megabits
+    return measure
 
 
 def testpmd(vdev, payload=1024):

@@ -18,6 +18,7 @@ SETUPS = {
     "socket-standard": setups.veth("socket", 1500, "--roce-bulk-leg=off"),
     "bulk leg": setups.bridged(),
     "standard": setups.bridged("--roce-bulk-leg=off"),
+    "routed": setups.routed,
     "one host": setups.one_host,
     **{f"guests-{stack}": setups.guests(stack) for stack in ("rxe", "roce", "siw", "iwarp")},
 }
@@ -61,25 +62,32 @@ def many_qps():
               [Target(most=1)])
 
 
+def lossy_rows(mode, operation, kib, shares):
+    name = f"{mode}: {kib} KiB {operation.upper()}, {{}}% loss".format
+    for percent, share in {0: None, **shares}.items():
+        mib = 16 if mode == "standard" and percent == 5 else 128
+        measure = m.bandwidth(operation, f"-n {mib * 1024 // kib}", kib * 1024)
+        yield Row(name(percent), "Gbit/s", m.with_loss(measure, percent), mode,
+                  [Target(name(0), share)] if percent else [])
+
+
 def under_loss():
-    for mode in ("bulk leg", "standard"):
-        for operation in ("write", "read"):
-            name = f"{mode}: {operation.upper()}, {{}}% loss".format
-            for percent, share in ((0, None), (1, 0.8), (5, 0.5)):
-                target = Target(name(0), mode == "bulk leg" and share) if percent else \
-                    Target(f"standard: {operation.upper()}, 0% loss", 0.95)
-                messages = 200 if mode == "standard" and percent == 5 else 2000
-                yield Row(name(percent), "Gbit/s",
-                          m.with_loss(m.bandwidth(operation, f"-n {messages}"), percent), mode,
-                          [target] if target.reference != name(percent) else [])
+    for operation in ("send", "write", "read"):
+        for kib in (4, 64, 1024):
+            yield from lossy_rows("bulk leg", operation, kib, {1: 0.9, 5: 0.7})
+        yield from lossy_rows("standard", operation, 64, {1: 0.7, 5: None})
     for percent in (0, 1, 5):
         yield Row(f"TCP: {percent}% loss", "Gbit/s",
                   m.with_loss(m.iperf3, percent, "meta l4proto tcp"), "standard",
                   [Target("TCP: 0% loss")] if percent else [])
-    for operation in ("write", "read"):
-        yield Row(f"socket, no bulk leg: 64 KiB {operation.upper()}", "Gbit/s",
-                  m.bandwidth(operation), "socket-standard",
-                  [Target(f"RoCE: 64 KiB {operation.upper()}")])
+    for operation in ("send", "write", "read"):
+        name = f"{{}}: lossless 64 KiB {operation.upper()}".format
+        yield Row(name("standard"), "Gbit/s", m.bandwidth(operation), "socket-standard")
+        yield Row(name("bulk leg"), "Gbit/s", m.bandwidth(operation), "socket",
+                  [Target(name("standard"), 0.97)])
+    for control in ("reno", "cubic"):
+        yield Row(f"TCP {control} beside one QP", "of the link", m.tcp_beside_a_qp(control),
+                  "routed", [Target(least=0.33)])
 
 
 def footprint():

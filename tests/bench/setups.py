@@ -38,6 +38,21 @@ def bridged(*options):
     return set_up
 
 
+def routed(lab):
+    """Behind a bridge, TCP Small Queues would count the switch's queue as the sender's own."""
+    router = Host(lab)
+    router.run("sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")
+    hosts = [Host(lab, cpu, "socket") for cpu in CPUS]
+    for number, (host, subnet) in enumerate(zip(hosts, ("192.0.2", "198.51.100")), 1):
+        host.switch = router
+        host.plug("wire", router, f"port{number}")
+        router.configure(f"port{number}", 254, subnet=subnet)
+        host.configure("wire", number, subnet=subnet)
+        host.ip(f"route add default via {subnet}.254")
+        host.run("ethtool", "-K", "wire", "tso", "off", "tx-udp-segmentation", "off")
+    return serve(hosts)
+
+
 def one_host(lab):
     """Both programs and a private daemon share two cores."""
     host = Host(lab, ",".join(map(str, CPUS)))

@@ -9,7 +9,8 @@ from scapy.utils import rdpcap
 
 from tests.harness.capture import capturing, values_of
 from tests.harness.daemon_tools import worker_thread
-from tests.harness.lab import lose_packets, result_rows, run_tool, serve
+from tests.harness.lab import (MIB, lose_packets, result_rows, run_tool, serve, start_pair,
+                               wait_for)
 from tests.harness.stock_tools import rping
 
 
@@ -21,8 +22,8 @@ def transfer(server, client, operation, count=200, options="-x 1"):
 @pytest.mark.parametrize("link", [None, "af_packet"])
 def test_many_qps_share_a_window_that_the_peers_ring_can_hold(lab, link):
     """Both workers run under SCHED_FIFO on one core, so the receiver runs only when the sender's
-    window is full, and no stall makes a QP release its share of it. The bulk leg is off because it
-    ignores that window: each leg may add its own estimate of what the path holds."""
+    window is full, and no stall makes a QP release its share of it. The bulk leg is off because
+    each leg may add its own estimate of what a long path holds."""
     client, server = serve(lab.cabled_hosts(links=(link, link)),
                            "--workers=1", "--poll=interrupt", "--roce-bulk-leg=off")
     for priority, host in enumerate((server, client), 1):
@@ -64,12 +65,37 @@ def test_the_bulk_leg_repairs_loss_with_and_without_the_cm(lab, link):
     dropped = lose_packets(switch, 5)
     transfer(server, client, "write")
     transfer(server, client, "read")
+    transfer(server, client, "send")
     rping(server, client, count=50, size=65000)
     assert dropped() > 0
     for host in (client, server):
         counters = host.counters()
-        assert counters["bulk_legs"] == 3
+        assert counters["bulk_legs"] == 4
         assert 0 < counters["bulk_retransmitted_pkts"] < counters["bulk_sent_pkts"] / 4
+
+
+def test_one_qp_has_its_whole_window_however_many_workers_there_are(lab):
+    """With no ACK timeout nothing is sent twice, and only the end of a burst has AckReq. Once
+    its window is full, a QP whose peer is silent sends bursts of one packet."""
+    switch, client, server = lab.bridged_hosts("af_packet")
+    serve([client, server], "--workers=8", "--roce-bulk-leg=off")
+    dropped = lose_packets(switch, 100, "udp dport 4791 @th,128,1 0")
+    switch.run("nft", "add rule bridge loss forward udp dport 4791 drop")
+    command = f"ib_write_bw -x 1 -F -u 0 -s {MIB} -t 1"
+    start_pair(server, client, command, f"{command} {server.ipv4}")
+    wait_for(lambda: dropped() >= 240, "a full window")
+    assert dropped() <= 256
+
+
+def test_with_a_standard_peer_naks_and_probes_repair_loss(lab):
+    switch, client, server = lab.bridged_hosts("af_packet")
+    serve([client, server], "--roce-bulk-leg=off")
+    lose_packets(switch, 10)
+    for operation in ("send", "write", "read"):
+        transfer(server, client, operation, 30, "-x 1 -t 1")
+    counters = client.counters()
+    assert counters["packet_seq_err"] > 0 and counters["roce_adp_retrans"] > 0
+    assert counters["local_ack_timeout_err"] == 0
 
 
 @pytest.mark.parametrize("refuser", [0, 1], ids=["client", "server"])

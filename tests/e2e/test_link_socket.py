@@ -8,8 +8,8 @@ from scapy.layers.inet import IP, UDP
 from scapy.utils import rdpcap
 
 from tests.harness.capture import capturing, inject
-from tests.harness.lab import (NOBODY, result_rows, run_tool, serve, start_pair, until_released,
-                               wait_for)
+from tests.harness.lab import (NOBODY, lose_packets, result_rows, run_tool, serve, start_pair,
+                               until_released, wait_for)
 from tests.harness.roce_packets import frame
 from tests.harness.stock_tools import rping
 
@@ -104,6 +104,21 @@ def test_bursts_stop_when_the_peer_can_no_longer_take_them(lab):
     bursts = client.counters()["gso_pkts"]
     rping(server, client)
     assert client.counters()["gso_pkts"] == bursts
+
+
+def test_a_peer_that_loses_packets_does_not_stop_the_bursts_to_another(lab):
+    switch, client, healthy = lab.bridged_hosts("socket")
+    lossy = lab.host_on(switch, 3, link="socket")
+    serve([client, healthy, lossy], "--roce-bulk-leg=off")
+    until_both_use_gso(healthy, client)
+    lose_packets(switch, 10, f"ip daddr {lossy.ipv4} udp dport 4791")
+    run_tool(client, lossy, "ib_read_bw -x 1 -F -u 17 -s 4096 -n 200")
+    assert client.counters()["duplicate_request"] > 0
+    # The healthy peer can answer no new probe, so only the old proof can allow bursts.
+    lose_packets(switch, 100, f"ip saddr {healthy.ipv4} udp dport 4791 @th,64,8 0x64")
+    bursts = client.counters()["gso_pkts"]
+    run_tool(healthy, client, "ib_write_bw -x 1 -F -u 0 -n 10")
+    assert client.counters()["gso_pkts"] > bursts + 500
 
 
 def test_a_second_daemon_is_refused_the_port(network):

@@ -37,7 +37,7 @@ def ends(installed, released, request):
         for host in hosts:
             counters = host.counters()
             assert [name for name in counters
-                    if name.startswith(("drop_bad", "drop_bulk")) and counters[name]] == []
+                    if name.startswith("drop_bad") and counters[name]] == []
 
 
 @pytest.fixture(params=["today-serves", "release-serves"])
@@ -52,10 +52,11 @@ def test_rping_finds_every_byte_right_on_both_transports(roles):
         rping(*map(OnIwarp, roles), count=30, size=size)
 
 
-def test_the_bulk_leg_opens(roles):
-    before = roles[1].counters()["bulk_sent_pkts"]
+def test_the_ends_share_no_version_of_the_bulk_leg_and_use_standard_packets(roles):
     run_tool(*roles, "ib_write_bw -x 1 -F -u 17 -n 200")
-    assert roles[1].counters()["bulk_sent_pkts"] > before
+    server, client = (host.counters() for host in roles)
+    assert client["bulk_offers"] > 0 and server["drop_bulk_refused"] > 0
+    assert client["bulk_legs"] == server["bulk_legs"] == 0
 
 
 def test_pingpong(roles):

@@ -23,11 +23,11 @@ class BulkOpening : public ScriptedTest<IBV_QPT_RC> {
   }
 };
 
-TEST_F(BulkOpening, SmallMessagesMakeNoOffer) {
+TEST_F(BulkOpening, APacketThatIsAloneMakesNoOffer) {
   Connect(a, b);
-  Post(Operation::kWrite, 2 * kMtu);
+  Post(Operation::kWrite, kMtu);
   Run();
-  EXPECT_THAT(OpcodesFrom(host_a), ElementsAre(Opcode::kWriteFirst, Opcode::kWriteLast));
+  EXPECT_THAT(OpcodesFrom(host_a), ElementsAre(Opcode::kWriteOnly));
 }
 
 TEST_F(BulkOpening, DataDoesNotWaitForTheReplyToTheOffer) {
@@ -63,7 +63,7 @@ TEST_F(BulkOpening, APeerThatDoesNotAnswerGetsAFewOffersAndStandardPackets) {
 TEST_F(BulkOpening, AnOfferMustShareAVersionAndNameThePeersQp) {
   Connect(a, b);
   const auto answered = [&](uint8_t lowest, uint8_t highest, QpNumber source) {
-    host_a.SendMad(a.qp->path(), wire::BulkOffer{.lowest_version = lowest,
+    host_a.SendMad(a.qp->flow(), wire::BulkOffer{.lowest_version = lowest,
                                                  .destination_qp = b.qp->number(),
                                                  .highest_version = highest,
                                                  .source_qp = source}
@@ -71,13 +71,12 @@ TEST_F(BulkOpening, AnOfferMustShareAVersionAndNameThePeersQp) {
     Run();
     return !SentBy(host_b).empty();
   };
-  EXPECT_FALSE(answered(3, 4, a.qp->number()));
-  EXPECT_FALSE(answered(1, 1, QpNumber{ToInteger(a.qp->number()) + 1}));
-  EXPECT_EQ(host_b.counters[kDropBulkRefused], 2);
-  ASSERT_TRUE(answered(1, 1, a.qp->number()));
-  EXPECT_EQ(SentBy(host_b).back().packet.seth.version, 1);
-  ASSERT_TRUE(answered(1, 3, a.qp->number()));
-  EXPECT_EQ(SentBy(host_b).back().packet.seth.version, 2);
+  EXPECT_FALSE(answered(1, 2, a.qp->number()));
+  EXPECT_FALSE(answered(4, 5, a.qp->number()));
+  EXPECT_FALSE(answered(3, 3, QpNumber{ToInteger(a.qp->number()) + 1}));
+  EXPECT_EQ(host_b.counters[kDropBulkRefused], 3);
+  ASSERT_TRUE(answered(2, 4, a.qp->number()));
+  EXPECT_EQ(SentBy(host_b).back().packet.seth.version, 3);
 }
 
 // Returns the sizes of the leg's data packets with a payload, from the start of the BTH.
@@ -103,21 +102,6 @@ TEST_F(BulkOpening, OnALinkThatPrefersItShortWritesAndReadsHavePacketsOfOneSize)
   EXPECT_TRUE(Copied(4 * kMtu, 4 * kMtu - 50) && Copied(8 * kMtu, 4 * kMtu - 50));
 }
 
-TEST_F(BulkOpening, APeerOfVersion1GetsNoFiller) {
-  host_a.equal_sizes = true;
-  Connect(a, b);
-  host_b.SendMad(b.qp->path(), wire::BulkOffer{.destination_qp = a.qp->number(),
-                                               .highest_version = 1,
-                                               .source_qp = b.qp->number()}
-                                   .ToMad());
-  Run();
-  Post(Operation::kWrite, 100 * kMtu);
-  Run();
-  EXPECT_THAT(LegPacketSizes(network), ElementsAre(kMtu + 20, kMtu + 36));
-  EXPECT_GT(host_b.trains_received, 0);
-  EXPECT_TRUE(Copied(0, 100 * kMtu));
-}
-
 // Each test calls Open(), which negotiates the leg and then clears the log.
 class Bulk : public BulkOpening {
  protected:
@@ -129,6 +113,19 @@ class Bulk : public BulkOpening {
     Run();
     a.sent.clear();
     network.log.clear();
+  }
+
+  // The leg opens on a WRITE of half the length, and then repairs the last response to a READ.
+  void OpenLossy() {
+    Connect(a, b);
+    Post(Operation::kWrite, kLong / 2, 1 << 19);
+    Run();
+    network.lose = [](const Network::Record& sent) {
+      return sent.packet.opcode == Opcode::kReadResponseLast && sent.packet.beth.attempt == 0;
+    };
+    Post(Operation::kRead, kLong / 2, 1 << 19);
+    Run();
+    a.sent.clear();
   }
 
   // Loses the packet with this PSN for as long as `losing` is set.
@@ -166,7 +163,7 @@ TEST_P(BulkOperation, RetransmitsOnlyWhatWasLost) {
 }
 
 TEST_P(BulkOperation, PlacesPastAGapButNotTheLastPacketOrALaterMessage) {
-  Open();
+  OpenLossy();
   KeepLosing(kNext + 2);
   Post(GetParam(), kLong);
   Post(GetParam(), kLong, kLong);
@@ -183,7 +180,7 @@ TEST_P(BulkOperation, PlacesPastAGapButNotTheLastPacketOrALaterMessage) {
 }
 
 TEST_P(BulkOperation, NothingIsPlacedAfterDeregistration) {
-  Open();
+  OpenLossy();
   KeepLosing(kNext + 2);
   Post(GetParam(), kLong);
   Post(GetParam(), kLong, kLong);
@@ -265,10 +262,120 @@ TEST_P(BulkOperation, RecoversFromTailLossAfterTheRttHasGrown) {
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS));
 }
 
+struct Message {
+  Operation operation;
+  uint32_t length;
+};
+
+class BulkPipeline : public Bulk, public testing::WithParamInterface<Message> {};
+INSTANTIATE_TEST_SUITE_P(
+    Each, BulkPipeline,
+    testing::Values(Message{Operation::kSend, 8}, Message{Operation::kSend, 4096},
+                    Message{Operation::kSendWithImmediate, 20000}, Message{Operation::kWrite, 8},
+                    Message{Operation::kWriteWithImmediate, 2000}, Message{Operation::kRead, 8},
+                    Message{Operation::kFetchAdd, 8}));
+
+TEST_P(BulkPipeline, EachLossCostsOnePacketWhateverTheOperationAndSize) {
+  constexpr uint32_t kMessages = 16, kStride = 32 * kMtu;
+  Open({.rd_atomic = kMessages});
+  network.lose = [](const Network::Record& sent) {
+    return IsLegData(sent.packet) && sent.packet.psn == kNext + 3 && sent.packet.beth.attempt == 0;
+  };
+  for (uint64_t i = 0; i < kMessages; ++i) {
+    b.PostReceive(i, {Host::Sge(i * kStride, kStride)});
+    Post(GetParam().operation, GetParam().length, i * kStride);
+  }
+  network.RunFor(1ms);
+  EXPECT_THAT(Statuses(a.sent),
+              testing::AllOf(testing::SizeIs(kMessages), testing::Each(IBV_WC_SUCCESS)));
+  const bool has_response =
+      GetParam().operation == Operation::kRead || GetParam().operation == Operation::kFetchAdd;
+  EXPECT_EQ(host_a.counters[kBulkRetransmittedPkts], 1);
+  EXPECT_EQ(host_b.counters[kBulkRetransmittedPkts], has_response ? 1 : 0);
+  EXPECT_EQ(host_a.counters[kRetransmittedPkts], 0);
+}
+
+TEST_F(Bulk, AReadNeverReturnsNewerDataThanALaterOne) {
+  Open();
+  uint8_t version = 0;
+  const auto update = [&] { std::ranges::fill(host_b.memory.bytes, ++version); };
+  // The first long READ has no digests, and the second has.
+  for (const uint32_t length : {kLong, kLong, 8U}) {
+    update();
+    losing = true;
+    network.lose = [this, psn = a.qp->Query().sq_psn](const Network::Record& sent) {
+      const bool lost = sent.payload_size > 0 && sent.packet.is(wire::kResponse) &&
+                        sent.packet.psn == psn && losing;
+      losing &= !lost;
+      return lost;
+    };
+    Post(Operation::kRead, length);
+    Post(Operation::kRead, 8, kLong);
+    ASSERT_TRUE(network.RunUntil([&] { return !losing; }));
+    network.RunFor(10us);
+    update();
+    network.RunFor(1ms);
+    EXPECT_EQ(host_a.memory.bytes[0], version);
+    EXPECT_EQ(host_a.memory.bytes[kLong], version);
+  }
+  EXPECT_EQ(a.sent.size(), 6);
+}
+
+TEST_F(Bulk, ALostRnrNakIsNoticedWhileLaterRequestsKeepTheLegBusy) {
+  Open({.timeout = 20});
+  network.lose = [left = 1](const Network::Record& sent) mutable {
+    return sent.packet.opcode == Opcode::kAcknowledge && left-- > 0;
+  };
+  network.PortTo(kAddressB);
+  network.keeps_log = false;
+  Post(Operation::kSend, kLong);
+  for (int i = 0; i < 100; ++i) Post(Operation::kWrite, 1000 * kMtu);
+  network.RunFor(1ms);
+  b.PostReceive(0, {Host::Sge(0, kLong)});
+  EXPECT_TRUE(network.RunUntil([&] { return !a.sent.empty(); }, 10ms));
+}
+
+TEST_F(Bulk, TheLegResumesUnderTrafficAfterAnOutage) {
+  Open({.timeout = 13});
+  network.faults.drop = 1;
+  a.sent.on_push = [this](const ibv_wc&) { Post(Operation::kWrite, kLong); };
+  Post(Operation::kWrite, kLong);
+  network.RunFor(100ms);
+  network.faults.drop = 0;
+  network.keeps_log = false;
+  const uint64_t before = host_a.counters[kBulkSentPkts];
+  EXPECT_TRUE(network.RunUntil([&] { return host_a.counters[kBulkSentPkts] > before; }, 70ms));
+}
+
+TEST_F(Bulk, OneLossyHostLeavesThePoolToOthers) {
+  host_b.bulk_pool.emplace(64);
+  Host lossy(network, AddressOf(3));
+  lossy.bulk_pool.emplace();
+  std::vector<Endpoint*> senders(8);
+  for (Endpoint*& sender : senders) {
+    sender = &lossy.AddEndpoint();
+    Connect(*sender, host_b.AddEndpoint());
+    sender->PostRdma(Operation::kWrite, kLong);
+  }
+  Open();
+  network.lose = [&](const Network::Record& sent) {
+    return sent.payload_size == kMtu && sent.packet.psn == kNext &&
+           (sent.source == lossy.address || sent.packet.beth.attempt == 0);
+  };
+  for (Endpoint* sender : senders) sender->PostRdma(Operation::kWrite, kLong);
+  network.RunFor(1ms);
+  EXPECT_EQ(host_b.bulk_pool->in_use(), 32);
+  Post(Operation::kWrite, kLong);
+  network.RunFor(1ms);
+  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS));
+  EXPECT_EQ(host_a.counters[kBulkRetransmittedPkts], 1);
+}
+
 TEST_F(Bulk, ALostStandardResponseBeforeBulkDataNeedsNoTimeout) {
   Open({.timeout = 20});
   Lose(host_b, kNext);
   Post(Operation::kFetchAdd, 8);
+  network.RunFor(5us);
   Post(Operation::kWrite, kLong, kLong);
   network.RunFor(50ms);
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_SUCCESS));
@@ -339,7 +446,7 @@ TEST_F(Bulk, ALaterWriteToTheSamePlaceWins) {
   EXPECT_TRUE(Copied(0, kLong));
 }
 
-TEST_F(Bulk, SmallMessagesUseStandardPacketsOnceBulkDataIsAcknowledged) {
+TEST_F(Bulk, APacketThatIsAloneIsStandard) {
   Open();
   Post(Operation::kWrite, kLong);
   Run();
@@ -375,7 +482,7 @@ TEST_F(Bulk, TimeWaitAnswersAProbe) {
                 b.qp->time_wait_entry().value_or(roce::TimeWait::Entry{}));
   wire::Packet probe = a.qp->NewPacket(Opcode::kBulkResync, Psn(0));
   probe.service = wire::Service::kBulk;
-  ASSERT_TRUE(time_wait.Answer(network.now(), a.qp->path(), probe, host_b));
+  ASSERT_TRUE(time_wait.Answer(network.now(), a.qp->flow(), probe, host_b));
   EXPECT_EQ(network.log.back().packet.psn, kNext - 1);
 }
 
@@ -394,7 +501,7 @@ TEST(BulkOverIpv6, NoPacketExceedsTheMtu) {
   network.RunFor(5ms);
   EXPECT_EQ(b.received.size(), 6);
   for (const Network::Record& sent : network.log) {
-    EXPECT_LE(a.qp->path().header_size() + wire::PacketSize(sent.packet, sent.payload_size),
+    EXPECT_LE(a.qp->flow().header_size() + wire::PacketSize(sent.packet, sent.payload_size),
               1024 + wire::kMaxOverhead);
   }
 }

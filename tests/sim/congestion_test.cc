@@ -50,7 +50,7 @@ TEST_F(Congestion, CnpsSlowAQpUntilItHasRecovered) {
     return network.now() - start;
   };
   const Duration unpaced = time_a_write();
-  for (int i = 0; i < 5; ++i) host_b.SendCnp(b.qp->path(), a.qp->number());
+  for (int i = 0; i < 5; ++i) host_b.SendCnp(b.qp->flow(), a.qp->number());
   network.RunFor(20us);
   EXPECT_GT(time_a_write(), 20 * unpaced);
   network.RunFor(500ms);
@@ -60,7 +60,7 @@ TEST_F(Congestion, CnpsSlowAQpUntilItHasRecovered) {
 TEST_F(Congestion, WithEcnOffPacketsAreNotEctAndCnpsAreIgnored) {
   host_a.ecn = false;
   Connect(a, b);
-  host_b.SendCnp(b.qp->path(), a.qp->number());
+  host_b.SendCnp(b.qp->flow(), a.qp->number());
   Post(Operation::kWrite, 8);
   Run();
   EXPECT_EQ(SentBy(host_a)[0].traffic_class, 0);
@@ -85,7 +85,7 @@ TEST_F(Congestion, ALossHalvesTheWindow) {
   network.faults.drop = 1;
   Post(Operation::kWrite, 1000 * kMtu);
   network.RunFor(200us);
-  EXPECT_EQ(SentBy(host_a).size(), roce::LossWindow::kMax / 2);
+  EXPECT_EQ(SentBy(host_a).size(), roce::CongestionWindow::kMaxStandard / 2);
 }
 
 TEST_F(Congestion, ALostTailDoesNotWaitForTheTimeout) {

@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include "tests/harness/sim/flows.h"
+#include "tests/harness/sim/tcp/flow.h"
 
 // Goodput and fairness through a switch. Each test prints what it measured.
 namespace verbsd::sim {
@@ -58,10 +59,17 @@ class BulkGoodput : public testing::TestWithParam<Operation> {
  protected:
   Network network{1};
 };
-INSTANTIATE_TEST_SUITE_P(Each, BulkGoodput, testing::Values(Operation::kWrite, Operation::kRead),
-                         [](const auto& test) {
-                           return test.param == Operation::kRead ? "Read" : "Write";
-                         });
+using StandardGoodput = BulkGoodput;
+
+const auto kOperations = testing::Values(Operation::kSend, Operation::kWrite, Operation::kRead);
+
+std::string NameOf(const testing::TestParamInfo<Operation>& test) {
+  if (test.param == Operation::kSend) return "Send";
+  return test.param == Operation::kRead ? "Read" : "Write";
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, BulkGoodput, kOperations, NameOf);
+INSTANTIATE_TEST_SUITE_P(Each, StandardGoodput, kOperations, NameOf);
 
 TEST_P(BulkGoodput, FillsALongPathThatLosesPackets) {
   network.latency = 10ms;
@@ -73,12 +81,21 @@ TEST_P(BulkGoodput, FillsALongPathThatLosesPackets) {
   EXPECT_GE(Report(flows.Measure(0s, 1500ms)).share, 0.7);
 }
 
-TEST_P(BulkGoodput, RetransmitsLittleMoreThanWhatIsLost) {
-  network.faults.drop = 0.05;
-  Flows flows(network, {.operation = GetParam()});
-  EXPECT_GE(Report(flows.Measure(20ms, 50ms)).share, 0.85);
-  EXPECT_LT(flows[PortCounter::kBulkRetransmittedPkts],
-            flows[PortCounter::kBulkSentPkts] * 6 / 100);
+TEST_P(BulkGoodput, RetransmitsLittleMoreThanWhatIsLostAtAnySize) {
+  for (const uint32_t size : {4 << 10, 64 << 10, 1 << 20}) {
+    for (const int percent : {1, 5}) {
+      Network lossy(1);
+      lossy.faults.drop = percent / 100.0;
+      Flows flows(lossy, {.operation = GetParam(),
+                          .message_size = size,
+                          .depth = 128,
+                          .connection = {.rd_atomic = 128}});
+      std::cout << size << " bytes, " << percent << "% loss: ";
+      EXPECT_GE(Report(flows.Measure(5ms, size > 65536 ? 30ms : 10ms)).share, 0.9);
+      EXPECT_LT(flows[PortCounter::kBulkRetransmittedPkts],
+                flows[PortCounter::kBulkSentPkts] * (percent + 1) / 100);
+    }
+  }
 }
 
 TEST_P(BulkGoodput, RarelyMistakesReorderingForLoss) {
@@ -109,12 +126,40 @@ TEST_P(BulkGoodput, RecoversFromDescheduledWorkers) {
   });
 }
 
-TEST_P(BulkGoodput, BacksOffFromAQueueThatIsSmallerThanItsGrant) {
+TEST_P(BulkGoodput, FourSendersShareAQueueThatIsSmallerThanTheirGrants) {
   Flows flows(network, {.senders = 4, .operation = GetParam()});
   flows.port.queue_bytes = 64'000;
-  const auto [share, fairness, dropped] = Report(flows.Measure(0ms, 70ms));
+  const auto [share, fairness, dropped] = Report(flows.Measure(0ms, 50ms));
   EXPECT_GE(share, 0.9);
-  EXPECT_LT(dropped, flows[PortCounter::kBulkSentPkts] / 6);
+  EXPECT_GE(fairness, 0.9);
+  EXPECT_LT(dropped, flows[PortCounter::kBulkSentPkts] / 10);
+}
+
+TEST_P(BulkGoodput, LeavesTcpAThirdOfASmallQueue) {
+  Flows flows(network, {.operation = GetParam()});
+  flows.port.queue_bytes = 64'000;
+  network.RunFor(5ms);
+  const TcpFlow tcp(network, flows.port);
+  const double ours = Report(flows.Measure(0ms, 100ms)).share;
+  const double theirs = 8 * tcp.bytes_on_wire / 0.1 / flows.port.bits_per_second;
+  std::cout << "TCP's share " << theirs << "\n";
+  EXPECT_GE(theirs, 1.0 / 3);
+  EXPECT_GE(ours, 1.0 / 3);
+}
+
+// Each loss wastes the 26 packets that the path holds, so go-back-N cannot exceed 0.79 here.
+TEST_P(StandardGoodput, KeepsThePathFullAtOnePercentLoss) {
+  network.faults.drop = 0.01;
+  Flows flows(network, {.operation = GetParam(), .bulk_leg = false});
+  EXPECT_GE(Report(flows.Measure(10ms, 100ms)).share, 0.6);
+}
+
+TEST_P(StandardGoodput, NeedsNoAckTimeoutAtTenPercentLoss) {
+  network.faults.drop = 0.1;
+  Flows flows(network,
+              {.operation = GetParam(), .message_size = 256 << 10, .depth = 1, .bulk_leg = false});
+  EXPECT_GT(Report(flows.Measure(0ms, 500ms)).share, 0.03);
+  EXPECT_EQ(flows[PortCounter::kLocalAckTimeoutErr], 0);
 }
 
 }  // namespace

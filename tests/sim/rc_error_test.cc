@@ -265,7 +265,7 @@ void SendOnBulkLeg(Endpoint& from, wire::Packet packet, uint32_t size, uint32_t 
                  .span = static_cast<uint16_t>(rng.Bits() >> rng.Between(48, 63)),
                  .window = static_cast<uint16_t>(rng.Bits() >> rng.Between(48, 63))};
   if (!wire::Carries(packet.service, packet.opcode)) return;
-  from.host.Send(from.qp->path(), packet, size, [&](MutableBytes out) {
+  from.host.Send(from.qp->flow(), packet, size, [&](MutableBytes out) {
     std::ranges::generate(out, [&] { return byte(255); });
     return true;
   });
@@ -323,7 +323,7 @@ TEST(HostilePeer, CannotReachBeyondItsRegion) {
       if (rng.Chance(leg_chance)) {
         SendOnBulkLeg(from, packet, size, bsn);
       } else if (wire::Carries(packet.service, packet.opcode)) {
-        attacker.Send(from.qp->path(), packet, size, [](MutableBytes) { return true; });
+        attacker.Send(from.qp->flow(), packet, size, [](MutableBytes) { return true; });
       }
       if (rng.Chance(0.5)) network.RunFor(50us);
     }

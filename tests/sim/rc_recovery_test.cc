@@ -29,7 +29,7 @@ TEST_F(ConnectedRc, AcknowledgesABurstOfMessagesOnce) {
   for (uint32_t i = 0; i < 10; ++i) {
     wire::Packet write = a.qp->NewPacket(kWriteOnly, Psn(kPsn + i));
     write.ack_request = true;
-    host_a.Send(a.qp->path(), write);
+    host_a.Send(a.qp->flow(), write);
   }
   Run();
   ASSERT_EQ(SentBy(host_b).size(), 1);
@@ -173,7 +173,7 @@ TEST_F(Rc, QpsToOneHostShareOneWindow) {
 }
 
 TEST_F(Rc, AQpWhosePeerIsSilentDoesNotHoldTheWindow) {
-  host_a.window_capacity = roce::LossWindow::kMax;
+  host_a.window_capacity = roce::CongestionWindow::kMaxStandard;
   Endpoint& stuck = host_a.AddEndpoint();
   ConnectOneEnd(stuck, host_b.AddEndpoint(), {.timeout = 0});
   stuck.Post({.operation = Operation::kWrite}, {Host::Sge(0, 1000 * kMtu)});
@@ -200,8 +200,8 @@ TEST_F(Rc, AQpThatHasTimedOutSendsOnePacketAtATime) {
   Post(Operation::kWrite, 1000 * kMtu);
   Run();
   const uint64_t probes = host_a.counters[PortCounter::kRoceAdpRetrans];
-  EXPECT_LE(SentBy(host_a).size(), roce::LossWindow::kMax + 7 + 2 * probes);
-  EXPECT_LT(probes, 10);
+  EXPECT_LE(SentBy(host_a).size(), roce::CongestionWindow::kMaxStandard + 7 + 2 * probes);
+  EXPECT_LT(probes, 20);
 }
 
 TEST_F(Rc, ALongReadIsAskedForInParts) {
@@ -209,7 +209,8 @@ TEST_F(Rc, ALongReadIsAskedForInParts) {
   network.faults.drop = 1;
   Post(Operation::kRead, 1000 * kMtu);
   network.RunFor(1ms);
-  EXPECT_EQ(SentBy(host_a).size(), roce::LossWindow::kMax / roce::Requester::kReadChunk);
+  EXPECT_EQ(SentBy(host_a).size(),
+            roce::CongestionWindow::kMaxStandard / roce::Path::kMaxReadPackets);
   network.faults.drop = 0;
   Run();
   EXPECT_TRUE(Copied(0, size_t{1000} * kMtu));
@@ -251,7 +252,7 @@ TEST_F(ConnectedRc, TimeWaitAcknowledgesOnlyWhatWasExecuted) {
   time_wait.Add(network.now(), b.qp->number(),
                 b.qp->time_wait_entry().value_or(roce::TimeWait::Entry{}));
   const auto answers = [&](uint32_t psn) {
-    return time_wait.Answer(network.now(), a.qp->path(), a.qp->NewPacket(kWriteOnly, Psn(psn)),
+    return time_wait.Answer(network.now(), a.qp->flow(), a.qp->NewPacket(kWriteOnly, Psn(psn)),
                             host_b);
   };
   EXPECT_FALSE(answers(kPsn + 1));

@@ -3,45 +3,12 @@
 #include <gmock/gmock.h>
 
 #include "datapath/eal/host_checks.h"
-#include "datapath/link/socket/gso_peers.h"
 
 namespace verbsd::datapath {
 namespace {
 
 namespace fs = std::filesystem;
-using namespace std::chrono_literals;
 using testing::AllOf, testing::HasSubstr, testing::ThrowsMessage;
-
-constexpr auto kPeer = wire::IpAddress::FromV4({192, 0, 2, 1});
-constexpr auto kOther = wire::IpAddress::FromV4({192, 0, 2, 2});
-
-wire::Mad AnswerTo(const wire::Mad& dreq) { return wire::Mad::Of(dreq.transaction, wire::Drep{}); }
-
-TEST(GsoPeers, OnlyThePeersOwnAnswerToTheSecondSegmentIsProof) {
-  GsoPeers peers;
-  const auto [first, second] = GsoPeers::ProbeFor(kPeer);
-  EXPECT_TRUE(peers.ConsumeProbeReply(kPeer, AnswerTo(first)));
-  EXPECT_FALSE(peers.ConsumeProbeReply(kOther, AnswerTo(second)));
-  EXPECT_FALSE(peers.ConsumeProbeReply(kPeer, second));
-  EXPECT_FALSE(peers.SupportsGso(kPeer));
-
-  EXPECT_TRUE(peers.ConsumeProbeReply(kPeer, AnswerTo(second)));
-  EXPECT_TRUE(peers.SupportsGso(kPeer));
-  EXPECT_FALSE(peers.SupportsGso(kOther));
-  peers.InvalidateAll();
-  EXPECT_FALSE(peers.SupportsGso(kPeer));
-}
-
-TEST(GsoPeers, APeerThatNeverAnswersIsSoonProbedOnlyOnceAMinute) {
-  GsoPeers peers;
-  const auto probes_between = [&](Time from, Time to) {
-    int count = 0;
-    for (Time now = from; now < to; now += 1ms) count += peers.ShouldProbe(kPeer, now);
-    return count;
-  };
-  EXPECT_EQ(probes_between(Time(0s), Time(60s)), 8);
-  EXPECT_EQ(probes_between(Time(60s), Time(660s)), 9);
-}
 
 class HostChecks : public testing::Test {
  protected:

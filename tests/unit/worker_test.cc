@@ -39,7 +39,8 @@ struct FailedQp {
   WorkerInterface netdev{parts.interfaces, neighbour_requests};
   Counters counters;
   WorkerDevice device{7, netdev, counters};
-  RocePort port{parts.roce, device, {}, mads};
+  roce::PeerTable peers{1};
+  RocePort port{parts.roce, device, {}, peers, mads};
   Arena arena;
   Context context{parts.services(), device, arena, {}, {}};
   Mapping first_block{arena.fd(), sizeof(abi::Doorbells)};

@@ -2,7 +2,6 @@
 #include <deque>
 
 #include "datapath/link/link.h"
-#include "datapath/link/socket/gso_peers.h"
 #include "datapath/link/socket/udp_receiver.h"
 #include "datapath/link/socket/udp_sender.h"
 #include "datapath/os/log.h"
@@ -18,8 +17,7 @@ constexpr size_t kMadPacketSize =
 
 class SocketQueue final : public LinkQueue {
  public:
-  SocketQueue(int interface, bool is_first, GsoPeers& peers)
-      : receiver_(interface, is_first), sender_(interface), peers_(peers) {}
+  SocketQueue(int interface, bool is_first) : receiver_(interface, is_first), sender_(interface) {}
 
   // A GSO send with all its segments is likely to have another behind it. If that has arrived by
   // the time the first is delivered, one ACK serves both.
@@ -33,21 +31,17 @@ class SocketQueue final : public LinkQueue {
     return !arrivals.empty();
   }
 
-  // GSO is for reliable services only, since no other would detect that it had stopped working.
-  roce::PacketSink& Open(const wire::Flow& flow, wire::Service service) override {
-    const bool reliable = service == wire::Service::kRc || service == wire::Service::kBulk;
-    sender_.Open(flow, reliable ? GsoTo(flow.destination) : UdpSender::Gso::kNever);
+  roce::PacketSink& Open(const wire::Flow& flow, roce::Peer* peer) override {
+    sender_.Open(flow, peer, peer != nullptr && peer->gso.holds());
     return sender_;
   }
 
   void Flush(bool more) override {
-    checked_peer_.reset();
     const UdpSender::Outcome outcome = sender_.Flush(more);
     if (outcome.gso_segments != 0) Count(PortCounter::kGsoPkts, outcome.gso_segments);
     if (outcome.failed != 0) Count(PortCounter::kDropTxFailed, outcome.failed);
-    if (outcome.gso_failed) peers_.InvalidateAll();
-    if (outcome.unproven && peers_.ShouldProbe(outcome.unproven->destination, client().now())) {
-      Probe(*outcome.unproven);
+    if (outcome.unproven_peer && outcome.unproven_peer->gso.ShouldProbe(client().now())) {
+      Probe(outcome.unproven_flow);
     }
   }
 
@@ -70,10 +64,7 @@ class SocketQueue final : public LinkQueue {
       const uint16_t first_index = index;
       boost::container::static_vector<Bytes, kBurst> payloads;
       do {
-        const Bytes payload = rest.first(size);
-        if (size != kMadPacketSize || !ConsumeProbeReply(arrival.flow, payload)) {
-          payloads.push_back(payload);
-        }
+        payloads.push_back(rest.first(size));
         rest = rest.subspan(size);
         ++index;
       } while (!rest.empty() && rest.size() >= size && payloads.size() < kBurst);
@@ -85,28 +76,10 @@ class SocketQueue final : public LinkQueue {
     } while (!rest.empty());
   }
 
-  bool ConsumeProbeReply(const wire::Flow& flow, Bytes udp_payload) {
-    wire::Packet packet;
-    return !wire::ParsePacket(udp_payload, packet) &&
-           packet.destination_qp == wire::kGeneralServicesQp &&
-           packet.payload.size() == sizeof(wire::Mad) &&
-           peers_.ConsumeProbeReply(flow.source, Take<wire::Mad>(packet.payload));
-  }
-
-  // The answer is kept for the rest of the burst.
-  UdpSender::Gso GsoTo(const wire::IpAddress& peer) {
-    if (checked_peer_ != peer) {
-      InvalidateGsoAfterLoss();
-      checked_peer_ = peer;
-      gso_ = peers_.SupportsGso(peer) ? UdpSender::Gso::kAllowed : UdpSender::Gso::kUnproven;
-    }
-    return gso_;
-  }
-
   // A probe is the link's own business, so no counter includes it.
   void Probe(const wire::Flow& flow) {
-    sender_.Open(flow, UdpSender::Gso::kAllowed);
-    for (const wire::Mad& mad : GsoPeers::ProbeFor(flow.destination)) {
+    sender_.Open(flow, nullptr, /*gso=*/true);
+    for (const wire::Mad& mad : roce::GsoProof::ProbeFor(flow.destination)) {
       MutableBytes payload =
           wire::EmitPacket(roce::kMadPacket, sizeof mad, sender_.Reserve(kMadPacketSize));
       Put(payload, mad);
@@ -115,26 +88,14 @@ class SocketQueue final : public LinkQueue {
     sender_.Flush(false);
   }
 
-  // Lost GSO sends show as timeouts at a requester, and as duplicate READs at a responder.
-  void InvalidateGsoAfterLoss() {
-    const PortCounters& counters = client().counters();
-    const uint64_t losses =
-        counters[PortCounter::kLocalAckTimeoutErr] + counters[PortCounter::kDuplicateRequest];
-    if (std::exchange(losses_, losses) != losses) peers_.InvalidateAll();
-  }
-
   UdpReceiver receiver_;
   UdpSender sender_;
-  GsoPeers& peers_;
-  std::optional<wire::IpAddress> checked_peer_;
-  UdpSender::Gso gso_ = UdpSender::Gso::kUnproven;
-  uint64_t losses_ = 0;
 };
 
 class SocketLink final : public Link {
  public:
   SocketLink(const Netdev& netdev, unsigned workers) {
-    for (unsigned i = 0; i < workers; ++i) queues_.emplace_back(netdev.index, i == 0, peers_);
+    for (unsigned i = 0; i < workers; ++i) queues_.emplace_back(netdev.index, i == 0);
     if (queues_.front().PathWindow(wire::kMaxMtu) < LinkQueue::kPathWindow) {
       Log(Severity::kInfo, netdev.name,
           ": small socket buffers limit the packets in flight. For full speed, "
@@ -145,7 +106,6 @@ class SocketLink final : public Link {
   LinkQueue& queue(size_t worker) override { return queues_[worker]; }
 
  private:
-  GsoPeers peers_;
   std::deque<SocketQueue> queues_;
 };
 

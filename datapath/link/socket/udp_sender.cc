@@ -51,7 +51,8 @@ bool UdpSender::TryReopenOnSamePort() {
 }
 
 // The source port is the socket's, so the QPs to one host can share a run.
-void UdpSender::Open(const wire::Flow& flow, Gso gso) {
+void UdpSender::Open(const wire::Flow& flow, roce::Peer* peer, bool gso) {
+  peer_ = peer;
   if (gso == gso_ && flow.destination == flow_.destination && flow.source == flow_.source &&
       flow.traffic_class == flow_.traffic_class && flow.hop_limit == flow_.hop_limit &&
       (flow.flow_label == flow_.flow_label || flow.destination.is_v4() || !flow_labels_allowed_)) {
@@ -71,8 +72,11 @@ bool UdpSender::FitsLastRun(size_t size) const {
 
 MutableBytes UdpSender::Reserve(size_t size) {
   const bool fits = FitsLastRun(size);
-  if (fits && gso_ == Gso::kUnproven) outcome_.unproven = flow_;
-  extends_run_ = fits && gso_ == Gso::kAllowed;
+  if (fits && !gso_ && peer_ != nullptr && peer_ != outcome_.unproven_peer.get()) {
+    outcome_.unproven_flow = flow_;
+    outcome_.unproven_peer = peer_->shared_from_this();
+  }
+  extends_run_ = fits && gso_;
   if (!extends_run_ && (used_ >= kEnoughBytes || runs_.size() == kMaxRuns)) {
     Send();
     run_is_overflow_ = true;
@@ -170,7 +174,6 @@ void UdpSender::Send() {
     }
     if (error == EAGAIN && !std::exchange(reopened, true) && TryReopenOnSamePort()) continue;
     outcome_.failed += refused.segments;
-    outcome_.gso_failed |= refused.segments > 1 && error != EAGAIN;
     ++next;
   }
   runs_.clear();

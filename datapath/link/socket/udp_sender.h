@@ -2,7 +2,7 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
+#include <memory>
 
 #include <boost/container/static_vector.hpp>
 
@@ -22,18 +22,17 @@ class UdpSender final : public roce::PacketSink {
  public:
   static constexpr size_t kMaxSegments = 64;
 
-  enum class Gso : uint8_t { kNever, kUnproven, kAllowed };
-
   struct Outcome {
     size_t failed = 0;        // Packets that the kernel refused.
     size_t gso_segments = 0;  // Packets that it accepted as GSO segments.
-    bool gso_failed = false;
-    std::optional<wire::Flow> unproven;  // A flow with Gso::kUnproven that would have gained.
+    // A flow that would have gained from GSO, had its peer been known to take it.
+    wire::Flow unproven_flow;
+    std::shared_ptr<roce::Peer> unproven_peer;
   };
 
   explicit UdpSender(int interface);
 
-  void Open(const wire::Flow& flow, Gso gso);
+  void Open(const wire::Flow& flow, roce::Peer* peer, bool gso);
   MutableBytes Reserve(size_t size) override;
   void Commit() override;
 
@@ -74,7 +73,8 @@ class UdpSender final : public roce::PacketSink {
   Outcome outcome_;
 
   wire::Flow flow_;
-  Gso gso_ = Gso::kNever;
+  roce::Peer* peer_ = nullptr;
+  bool gso_ = false;
   size_t reserved_ = 0;
   bool extends_run_ = false;      // The reserved packet will join the last run.
   bool run_is_open_ = false;      // The last run is of `flow_`, and has no short segment.

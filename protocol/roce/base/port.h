@@ -8,7 +8,7 @@
 
 #include "protocol/assert.h"
 #include "protocol/bytes.h"
-#include "protocol/roce/congestion/path_window.h"
+#include "protocol/roce/peer/peer.h"
 #include "protocol/wire/cm_mad.h"
 #include "protocol/wire/icrc.h"
 #include "protocol/wire/packet.h"
@@ -53,6 +53,13 @@ class PacketWriter {
     return true;
   }
 
+  void Send(const wire::Packet& packet, Bytes payload = {}) {
+    Send(packet, payload.size(), [&](MutableBytes out) {
+      std::ranges::copy(payload, out.begin());
+      return true;
+    });
+  }
+
   // Sends a train of `count` packets, and returns how many were not cancelled. Their headers are
   // copies of the first's, which with any filler must fit kMaxTrainHeaders.
   uint32_t SendTrain(const wire::Packet& leader, uint32_t count, size_t payload_size, auto fill) {
@@ -91,18 +98,16 @@ class Port {
   virtual ~Port() = default;
 
   // Chooses the route for packets whose payloads have up to `max_payload` bytes. The writer lasts
-  // until the next call, or the end of the QP's turn.
-  virtual PacketWriter Open(const wire::Flow& flow, wire::Service service, size_t max_payload) = 0;
+  // until the next call, or the end of the QP's turn. Only RC gives its `peer`, which allows GSO,
+  // since no other service would detect that GSO had stopped working.
+  virtual PacketWriter Open(const wire::Flow& flow, Peer* peer, size_t max_payload) = 0;
 
   bool Send(const wire::Flow& flow, const wire::Packet& packet, size_t payload_size, auto fill) {
-    return Open(flow, packet.service, payload_size).Send(packet, payload_size, fill);
+    return Open(flow, nullptr, payload_size).Send(packet, payload_size, fill);
   }
 
   void Send(const wire::Flow& flow, const wire::Packet& packet, Bytes payload = {}) {
-    Send(flow, packet, payload.size(), [&](MutableBytes out) {
-      std::ranges::copy(payload, out.begin());
-      return true;
-    });
+    Open(flow, nullptr, payload.size()).Send(packet, payload);
   }
 
   void SendMad(const wire::Flow& flow, const wire::Mad& mad) {
@@ -115,8 +120,12 @@ class Port {
          std::array<uint8_t, wire::kCnpReservedBytes>{});
   }
 
-  // The window that all of this port's QPs to that host share.
-  virtual std::shared_ptr<PathWindow> WindowTo(const wire::IpAddress& host) = 0;
+  // Only a QP that is being modified calls this, so no two workers' ports do at once.
+  virtual std::shared_ptr<Peer> PeerAt(const wire::IpAddress& host) = 0;
+  // Which worker's side of the port this is.
+  virtual size_t worker() const { return 0; }
+  // The packets that the port can queue, from all hosts together.
+  virtual uint32_t queue_capacity() const = 0;
 
   // Returns null if QPs to that host may not use the bulk leg.
   virtual bulk::Pool* BulkPoolFor(const wire::IpAddress& /*host*/) { return nullptr; }

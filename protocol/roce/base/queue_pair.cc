@@ -18,10 +18,11 @@ void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Fl
   SendHeldAck();
   Apply(changes, mask);
   if (mask & IBV_QP_AV) {
-    path_ = path;
-    path_.source_qp = number();
-    path_.source_port = wire::EntropyPort(path.flow_label, number(), destination_qp());
-    if (heeds_cnps()) path_.traffic_class = wire::WithEcn(path.traffic_class, wire::Ecn::kEct0);
+    flow_ = path;
+    flow_.source_qp = number();
+    flow_.source_port = wire::EntropyPort(path.flow_label, number(), destination_qp());
+    if (heeds_cnps()) flow_.traffic_class = wire::WithEcn(path.traffic_class, wire::Ecn::kEct0);
+    if (type() == IBV_QPT_RC) peer_ = port_.PeerAt(flow_.destination);
     established_ = false;
   }
   OnModified(mask);
@@ -51,7 +52,7 @@ Drop QueuePair::Admit(const wire::Flow& from, const wire::Packet& packet) const 
   }
   if (state() < IBV_QPS_RTR || state() == IBV_QPS_ERR) return PortCounter::kDropQpState;
   if (type() != IBV_QPT_UD &&
-      (from.source != path_.destination || from.destination != path_.source ||
+      (from.source != flow_.destination || from.destination != flow_.source ||
        (from.source_qp != wire::QpNumber{} && from.source_qp != destination_qp()))) {
     return PortCounter::kDropWrongPeer;
   }

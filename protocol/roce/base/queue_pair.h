@@ -32,8 +32,9 @@ class QueuePair : public verbs::QueuePair {
 
   // The requester, the responder and the bulk leg use these.
   Port& port() const { return port_; }
-  const wire::Flow& path() const { return path_; }
-  PacketWriter OpenPath() const { return port_.Open(path_, service_, mtu()); }
+  const wire::Flow& flow() const { return flow_; }
+  const std::shared_ptr<Peer>& peer() const { return peer_; }  // Null unless the QP is RC.
+  PacketWriter OpenFlow() const { return port_.Open(flow_, peer_.get(), mtu()); }
   wire::QpNumber destination_qp() const { return wire::QpNumber{attributes().dest_qp_num}; }
   uint32_t mtu() const { return verbs::MtuBytes(attributes().path_mtu); }
   // A zero-length message still takes one packet.
@@ -67,7 +68,8 @@ class QueuePair : public verbs::QueuePair {
 
   Port& port_;
   wire::Service service_;
-  wire::Flow path_;
+  wire::Flow flow_;
+  std::shared_ptr<Peer> peer_;
   bool established_ = false;
 };
 

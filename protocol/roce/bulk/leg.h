@@ -16,11 +16,10 @@ class Leg {
  public:
   explicit Leg(QueuePair& qp) : qp_(qp) {}
 
-  void OnPathChanged();
+  // Lets the leg open to the QP's current peer, if the port allows one there.
+  void Connect();
   void Close();
 
-  // WRITEs and READs of fewer packets do not start to use the leg.
-  uint32_t min_packets() const;
   // Offers the leg to the peer, if an offer is due. The caller sends standard packets meanwhile.
   void Offer(Time now);
   // Any acceptable leg packet opens the leg, since it shows that the peer supports it.
@@ -30,20 +29,18 @@ class Leg {
   Sender* sender() const { return ends_ ? &ends_->sender : nullptr; }
   Receiver* receiver() const { return ends_ ? &ends_->receiver : nullptr; }
 
-  Time deadline() const;
+  Time deadline() const { return ends_ ? ends_->receiver.deadline() : kNever; }
   void OnTimer(Time now);
 
  private:
   struct Ends {
-    Ends(QueuePair& qp, Pool& pool, const std::shared_ptr<RemoteHost>& peer)
-        : sender(qp, peer), receiver(qp, pool, peer) {}
+    Ends(QueuePair& qp, Pool& pool) : sender(qp), receiver(qp, pool) {}
 
     Sender sender;
     Receiver receiver;
   };
 
-  // Returns the highest version that the packet shows both ends to support, or 0 for none.
-  uint8_t SharedVersion(const wire::Packet& packet) const;
+  bool IsAcceptable(const wire::Packet& packet) const;
 
   QueuePair& qp_;
   Pool* pool_ = nullptr;  // Null if this path may have no leg.

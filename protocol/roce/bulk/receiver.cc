@@ -9,14 +9,11 @@ namespace verbsd::roce::bulk {
 
 using Echo = wire::Seth::Echo;
 
-Receiver::Receiver(QueuePair& qp, Pool& pool, std::shared_ptr<RemoteHost> peer)
-    : qp_(qp),
-      pool_(pool),
-      peer_(std::move(peer)),
-      queue_capacity_(qp.port().WindowTo(qp.path().destination)->capacity()) {}
+Receiver::Receiver(QueuePair& qp, Pool& pool)
+    : qp_(qp), pool_(pool), peer_(qp.peer()), queue_capacity_(qp.port().queue_capacity()) {}
 
 Receiver::Arrival Receiver::OnData(Time now, const wire::Packet& packet) {
-  pool_.OnDataFrom(now, *peer_);
+  peer_->census.OnDataFrom(now, peer_->census_mark);
   last_arrival_ = now;
   const wire::Psn bsn = wire::RestorePsn(packet.beth.bsn, expected_);
   // A status is sent at once when a gap opens or closes.
@@ -40,7 +37,7 @@ Receiver::Arrival Receiver::OnData(Time now, const wire::Packet& packet) {
 }
 
 void Receiver::Hold(const wire::Packet& packet, bool placed) {
-  Pool::BufferPtr held = pool_.Take();
+  Pool::BufferPtr held = pool_.Take(peer_->buffers_held[qp_.port().worker()]);
   if (held == nullptr) return qp_.Count(PortCounter::kDropBulkNoRoom);
   qp_.Count(placed ? PortCounter::kBulkPlacedPkts : PortCounter::kBulkHeldPkts);
   const size_t size = packet.payload.size();
@@ -87,21 +84,21 @@ Pool::BufferPtr Receiver::Release() {
 }
 
 void Receiver::SendStatus(Time now, wire::Psn expected_psn, size_t min_size) {
-  const uint32_t senders = pool_.Senders(now);
+  const uint32_t senders = peer_->census.Senders(now);
   wire::Packet status = qp_.NewPacket(wire::Opcode::kBulkStatus, expected_psn);
   status.service = wire::Service::kBulk;
   status.beth = echoed_;
-  status.seth = {.version = version_,
-                 .expected = wire::WirePsn(expected_),
-                 .echo = std::exchange(echo_, Echo::kNothing),
-                 .duplicates = duplicates_,
-                 .span = static_cast<uint16_t>(std::min(pool_.capacity() / senders, max_span())),
-                 .window = static_cast<uint16_t>(queue_capacity_ / senders)};
+  status.seth = {
+      .expected = wire::WirePsn(expected_),
+      .echo = std::exchange(echo_, Echo::kNothing),
+      .duplicates = duplicates_,
+      .span = static_cast<uint16_t>(std::min(pool_.most_for_one_host() / senders, max_span())),
+      .window = static_cast<uint16_t>(queue_capacity_ / senders)};
   VERBSD_ASSERT(expected_ <= received_end_ && received_end_ <= expected_ + std::ssize(slots_));
   const auto bits = static_cast<size_t>(received_end_ - expected_);
   const size_t size =
       std::max((bits + 7) / 8, min_size - std::min(min_size, wire::PacketSize(status, 0)));
-  qp_.port().Send(qp_.path(), status, size, [&](MutableBytes bitmap) {
+  qp_.OpenFlow().Send(status, size, [&](MutableBytes bitmap) {
     std::ranges::fill(bitmap, 0);
     for (size_t i = 0; i < bits; ++i) {
       const bool held = Slot(expected_ + static_cast<int64_t>(i)) != nullptr;

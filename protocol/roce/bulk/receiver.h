@@ -20,7 +20,7 @@ class Receiver {
 
   enum class Arrival : uint8_t { kInOrder, kOutOfOrder, kDiscarded };
 
-  Receiver(QueuePair& qp, Pool& pool, std::shared_ptr<RemoteHost> peer);
+  Receiver(QueuePair& qp, Pool& pool);
 
   // The caller delivers a kInOrder packet, and calls Hold for a kOutOfOrder one. After an in-order
   // packet or a resync, it delivers every packet that Release returns.
@@ -35,8 +35,6 @@ class Receiver {
   void Hold(const wire::Packet& packet, bool placed);
   Pool::BufferPtr Release();
 
-  // Statuses name the highest version that the peer is known to share.
-  void RaiseVersion(uint8_t version) { version_ = std::max(version_, version); }
   void OnOffer() { status_due_ = true; }
   bool status_due() const { return status_due_; }
   bool has_echo() const { return echo_ != wire::Seth::Echo::kNothing; }
@@ -57,7 +55,7 @@ class Receiver {
 
   QueuePair& qp_;
   Pool& pool_;
-  std::shared_ptr<RemoteHost> peer_;
+  std::shared_ptr<Peer> peer_;
   uint32_t queue_capacity_;  // The packets that may be queued for this port, from all hosts.
 
   wire::Psn expected_;                  // The next bulk sequence number (BSN) to deliver.
@@ -66,7 +64,6 @@ class Receiver {
   std::vector<Pool::BufferPtr> slots_;  // A ring for [expected_, received_end_), sized 2^n.
   Time last_arrival_{};
 
-  uint8_t version_ = wire::kFirstBulkVersion;
   bool status_due_ = false;
   wire::Seth::Echo echo_ = wire::Seth::Echo::kNothing;
   wire::Beth echoed_;

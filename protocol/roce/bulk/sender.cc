@@ -8,34 +8,26 @@
 namespace verbsd::roce::bulk {
 namespace {
 
-// After this many probes, the leg leaves recovery to RC's timeout.
-constexpr uint8_t kMaxProbes = 12;
-
-// A smaller grant is raised to this, so that the leg always makes progress.
-constexpr uint32_t kMinGrant = 2;
+// A smaller span is raised to this, so that the leg always makes progress.
+constexpr uint32_t kMinSpan = 2;
 
 }  // namespace
 
-Sender::Sender(QueuePair& qp, const std::shared_ptr<RemoteHost>& peer)
-    : qp_(qp), granted_(peer->window), share_({peer, &peer->window}, qp.owner()) {}
-
 // Sending.
 
-uint32_t Sender::RetransmitLost(Time now, uint32_t budget,
-                                absl::FunctionRef<void(const LostRange&)> retransmit) {
+uint32_t Sender::RetransmitLost(Time now, uint32_t quota, Retransmit retransmit) {
   now_ = now;
-  if (idle()) silent_since_ = now;
   uint32_t resent = 0;
-  for (size_t index = 0; lost_ > 0 && resent < budget && in_flight_ < limit_.total(); ++index) {
+  for (size_t index = 0; lost_ > 0 && resent < quota; ++index) {
     if (sent_[index].state != State::kLost) continue;
     retransmit_index_ = index;
-    quota_ = std::min({lost_, budget - resent, limit_.total() - in_flight_});
+    quota_ = std::min(lost_, quota - resent);
     retransmit(LostRangeAt(index, quota_));
     if (retransmit_index_ == index) SetState(sent_[index], State::kAbandoned);
     resent += static_cast<uint32_t>(std::exchange(retransmit_index_, SIZE_MAX) - index);
   }
   if (resent > 0) qp_.Count(PortCounter::kBulkRetransmittedPkts, resent);
-  if (!idle() && sent_.front().state == State::kAbandoned && unechoed_.count == 0) SendResync();
+  if (!idle() && sent_.front().state == State::kAbandoned && unechoed_.count == 0) SendResync(now);
   return resent;
 }
 
@@ -51,13 +43,10 @@ Sender::LostRange Sender::LostRangeAt(size_t index, uint32_t limit) const {
   return range;
 }
 
-uint32_t Sender::SendQuota() {
-  if (stalled_ || in_flight_ >= limit_.total() || next() >= grant_end_) return 0;
-  UpdateShare();
-  const uint32_t path = limit_.on_path();
-  quota_ = std::min({limit_.total() - in_flight_, static_cast<uint32_t>(grant_end_ - next()),
-                     in_flight_ < path ? path - in_flight_ : share_.Request()});
-  return quota_;
+// A status is requested three times a window, and when the quota runs out.
+void Sender::Permit(uint32_t quota, uint32_t window) {
+  quota_ = quota;
+  ack_interval_ = window / 3;
 }
 
 uint32_t Sender::Encapsulate(wire::Packet& packet, size_t payload_size, uint32_t count) {
@@ -66,10 +55,8 @@ uint32_t Sender::Encapsulate(wire::Packet& packet, size_t payload_size, uint32_t
   packet.filler = 0;
   if (equalises_sizes_) packet.filler = FillerFor(packet, payload_size);
 
-  // A status is requested three times a window, and when the quota runs out.
-  const uint32_t interval = limit_.queued() / 3;
   const uint32_t until_request =
-      std::min(quota_, interval - std::min(interval, since_ack_request_));
+      std::min(quota_, ack_interval_ - std::min(ack_interval_, since_ack_request_));
   packet.ack_request |= until_request <= 1;
   const bool is_new = retransmit_index_ == SIZE_MAX;
   count = is_new && !packet.ack_request ? std::min(count, until_request - 1) : 1;
@@ -106,15 +93,6 @@ uint8_t Sender::FillerFor(const wire::Packet& packet, size_t payload_size) const
   return words < qp_.mtu() / 32 ? static_cast<uint8_t>(words) : 0;
 }
 
-void Sender::EndTurn() {
-  UpdateShare();
-  share_.EndTurn();
-}
-
-void Sender::UpdateShare() {
-  share_.Hold(stalled_ ? 0 : in_flight_ - std::min(in_flight_, limit_.on_path()));
-}
-
 void Sender::SetState(Sent& sent, State state) {
   in_flight_ += (state == State::kInFlight) - (sent.state == State::kInFlight);
   lost_ += (state == State::kLost) - (sent.state == State::kLost);
@@ -123,37 +101,34 @@ void Sender::SetState(Sent& sent, State state) {
 
 // Receiving statuses.
 
-void Sender::OnStatus(Time now, const wire::Packet& status) {
+std::optional<Sender::Report> Sender::OnStatus(Time now, const wire::Packet& status,
+                                               RoundTrip& round_trip) {
   const wire::Seth& seth = status.seth;
   const wire::Psn expected = wire::RestorePsn(seth.expected, oldest_);
   // Either the status is stale, or the peer is behind, which the next resync corrects.
-  if (expected < oldest_) return;
-  now_ = silent_since_ = now;
-  probes_ = 0;
-  stalled_ = false;
+  if (expected < oldest_) return std::nullopt;
+  now_ = now;
+  Report report;
   if (expected > next()) {
     // The peer's BSN is ahead of ours, so it has discarded all our packets as duplicates.
     qp_.Count(PortCounter::kBulkResyncs);
-    sent_.clear();
-    in_flight_ = lost_ = 0;
+    Acknowledge(sent_.size(), {}, {}, report);
     oldest_ = expected;
   }
-  grant_end_ = expected + std::max<uint32_t>(seth.span, kMinGrant);
-  granted_.Resize(std::max<uint32_t>(seth.window, kMinGrant));
-  reorder_.OnDuplicates(now, seth.duplicates, round_trip_.smoothed());
+  span_end_ = expected + std::max<uint32_t>(seth.span, kMinSpan);
+  reorder_.OnDuplicates(now, seth.duplicates, round_trip.smoothed());
 
-  const Time echoed = TakeEcho(status);
-  Acknowledge(static_cast<size_t>(expected - oldest_), status.payload, echoed);
-  FindLosses();
-  UpdateShare();
-  qp_.owner().Wake();
+  const Time echoed = TakeEcho(status, round_trip);
+  Acknowledge(static_cast<size_t>(expected - oldest_), status.payload, echoed, report);
+  FindLosses(report);
+  return report;
 }
 
 // Samples the RTT. Returns a lower bound on when the echoed packet was sent, or zero if unknown.
-Time Sender::TakeEcho(const wire::Packet& status) {
+Time Sender::TakeEcho(const wire::Packet& status, RoundTrip& round_trip) {
   const wire::Beth& beth = status.beth;
-  const auto timed = [this](Time sent) {
-    round_trip_.Add(std::max(now_ - sent, Duration::zero()));
+  const auto timed = [&](Time sent) {
+    round_trip.Add(std::max(now_ - sent, Duration::zero()));
     return sent;
   };
   if (status.seth.echo == wire::Seth::Echo::kResync) {
@@ -170,62 +145,46 @@ Time Sender::TakeEcho(const wire::Packet& status) {
 }
 
 // Marks the first `count` packets as arrived, and those after them that are set in `bitmap`.
-void Sender::Acknowledge(size_t count, Bytes bitmap, Time echoed) {
+void Sender::Acknowledge(size_t count, Bytes bitmap, Time echoed, Report& report) {
   const Time newest_before = newest_arrived_;
   newest_arrived_ = std::max(newest_arrived_, echoed);
-  uint32_t arrived = 0;
   const auto acknowledge = [&](Sent& sent) {
     if (sent.state == State::kArrived || sent.state == State::kAbandoned) return;
     SetState(sent, State::kArrived);
-    ++arrived;
+    ++report.arrived;
     if (sent.attempt != 0) return;  // Only an echo tells which transmission arrived.
     if (sent.time < newest_before) reorder_.OnReordered(newest_before - sent.time);
     newest_arrived_ = std::max(newest_arrived_, sent.time);
   };
-  std::for_each_n(sent_.begin(), count, acknowledge);
+  std::for_each_n(sent_.begin(), count, [&](Sent& sent) {
+    acknowledge(sent);
+    if (!sent.response) report.delivered_psn = sent.psn;
+  });
   sent_.erase_begin(count);
   oldest_ += static_cast<int64_t>(count);
   for (size_t i = 0; i < std::min(8 * bitmap.size(), sent_.size()); ++i) {
     if ((bitmap[i / 8] >> i % 8) & 1) acknowledge(sent_[i]);
   }
   if (newest_arrived_ >= unechoed_.first_sent) unechoed_ = {};
-  limit_.OnArrived(now_, arrived, granted_.capacity(), round_trip_);
 }
 
-void Sender::FindLosses() {
+void Sender::FindLosses(Report& report) {
   VERBSD_ASSERT(in_flight_ == std::ranges::count(sent_, State::kInFlight, &Sent::state));
   const Time overdue = newest_arrived_ - reorder_.width();
   for (Sent& sent : sent_) {
     if (sent.time > overdue && sent.attempt == 0) return;  // The rest were sent later.
     if (sent.time > overdue || sent.state != State::kInFlight) continue;
     SetState(sent, State::kLost);
-    limit_.OnLost();
     reorder_.OnLost();
-    round_trip_.OnLoss();
+    ++report.lost;
+    report.newest_lost = std::max(report.newest_lost, sent.time);
+    report.most_attempts = std::max(report.most_attempts, sent.attempt);
   }
 }
 
-// Probing.
-
-Time Sender::deadline() const {
-  if (idle() || probes_ == kMaxProbes) return kNever;
-  return last_timestamp_ + round_trip_.ShortProbeTimeout(probes_) + reorder_.width();
-}
-
-// The probe is a resync, which is cheap if the peer was only slow. Its echo reveals every loss.
-void Sender::OnDeadline(Time now) {
-  now_ = now;
-  ++probes_;
-  qp_.Count(PortCounter::kBulkProbes);
-  SendResync();
-  if (now - silent_since_ < round_trip_.StallTime()) return;
-  stalled_ = true;
-  UpdateShare();
-  qp_.owner().Wake();
-}
-
 // A resync carries the first BSN that has neither arrived nor been abandoned.
-void Sender::SendResync() {
+void Sender::SendResync(Time now) {
+  now_ = now;
   const auto first = std::ranges::find_if(sent_, [](const Sent& sent) {
     return sent.state == State::kInFlight || sent.state == State::kLost;
   });
@@ -234,7 +193,7 @@ void Sender::SendResync() {
   resync.beth = {++resyncs_, wire::WirePsn(oldest_ + (first - sent_.begin()))};
   unechoed_.last_sent = NextTimestamp();
   if (unechoed_.count++ == 0) unechoed_.first_sent = unechoed_.last_sent;
-  qp_.port().Send(qp_.path(), resync);
+  qp_.OpenFlow().Send(resync);
 }
 
 }  // namespace verbsd::roce::bulk

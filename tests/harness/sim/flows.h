@@ -11,7 +11,7 @@
 namespace verbsd::sim {
 
 // Senders that stream data to one receiver through one switch port, for tests of goodput and
-// fairness. Either each sender WRITEs, or the receiver READs from each.
+// fairness. Either each sender SENDs or WRITEs, or the receiver READs from each.
 class Flows {
  public:
   struct Plan {
@@ -50,7 +50,11 @@ class Flows {
         ++completed_[i];
         Post(requester);
       };
-      for (uint32_t posted = 0; posted < plan.depth; ++posted) Post(requester);
+      to.received.on_push = [this, &to](const ibv_wc&) { PostReceive(to); };
+      for (uint32_t posted = 0; posted < plan.depth; ++posted) {
+        Post(requester);
+        PostReceive(to);
+      }
     }
   }
 
@@ -85,6 +89,8 @@ class Flows {
   void Post(Endpoint& requester) const {
     requester.PostRdma(plan_.operation, plan_.message_size, IBV_SEND_SIGNALED);
   }
+
+  void PostReceive(Endpoint& to) const { to.PostReceive(0, {Host::Sge(0, plan_.message_size)}); }
 
   Network& network_;
   Plan plan_;

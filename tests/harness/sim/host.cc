@@ -178,13 +178,7 @@ void Host::AddRegion(MemoryKey key, unsigned access, uint64_t offset, uint64_t l
   keys.AddRegion(key, {kPd, access, Memory::kBase + offset, length, {Memory::kBase + offset}});
 }
 
-std::shared_ptr<roce::PathWindow> Host::WindowTo(const wire::IpAddress& host) {
-  std::shared_ptr<roce::PathWindow>& window = windows_[host.bytes];
-  if (!window) window = std::make_shared<roce::PathWindow>(window_capacity);
-  return window;
-}
-
-roce::PacketWriter Host::Open(const wire::Flow& flow, wire::Service /*service*/,
+roce::PacketWriter Host::Open(const wire::Flow& flow, roce::Peer* /*peer*/,
                               size_t /*max_payload*/) {
   tx_flow_ = flow;
   return {*this, flow, counters};

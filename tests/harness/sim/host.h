@@ -154,9 +154,11 @@ class Host final : public roce::Port, private roce::PacketSink {
     return {Memory::kBase + offset, length, ToInteger(kKey)};
   }
 
-  roce::PacketWriter Open(const wire::Flow& flow, wire::Service service,
-                          size_t max_payload) override;
-  std::shared_ptr<roce::PathWindow> WindowTo(const wire::IpAddress& host) override;
+  roce::PacketWriter Open(const wire::Flow& flow, roce::Peer* peer, size_t max_payload) override;
+  std::shared_ptr<roce::Peer> PeerAt(const wire::IpAddress& host) override {
+    return peers_.At(host, window_capacity);
+  }
+  uint32_t queue_capacity() const override { return window_capacity; }
   roce::bulk::Pool* BulkPoolFor(const wire::IpAddress& /*host*/) override {
     return bulk_pool ? &*bulk_pool : nullptr;
   }
@@ -190,7 +192,7 @@ class Host final : public roce::Port, private roce::PacketSink {
   Buffer tx_buffer_;
   std::vector<Buffer> rx_ring_;
   std::array<Bytes, 64> followers_;
-  std::map<std::array<uint8_t, 16>, std::shared_ptr<roce::PathWindow>> windows_;
+  roce::PeerTable peers_{1};
   std::map<QpNumber, Endpoint> endpoints_;
 };
 

@@ -61,7 +61,7 @@ class ScriptedTest : public testing::Test {
 
   // Sends a packet as if from `from`'s QP, with a payload of zeros.
   void Inject(Endpoint& from, const wire::Packet& packet, size_t payload_size = 0) {
-    from.host.Send(from.qp->path(), packet, payload_size, [](MutableBytes out) {
+    from.host.Send(from.qp->flow(), packet, payload_size, [](MutableBytes out) {
       std::ranges::fill(out, 0);
       return true;
     });
