@@ -77,6 +77,7 @@ TEST_F(Congestion, ACnpFromAnotherHostIsDropped) {
 }
 
 TEST_F(Congestion, ALossHalvesTheWindow) {
+  network.latency = 1ms;
   Connect(a, b);
   Lose(host_a, kPsn);
   Post(Operation::kWrite, 2 * kMtu);
@@ -85,7 +86,8 @@ TEST_F(Congestion, ALossHalvesTheWindow) {
   network.faults.drop = 1;
   Post(Operation::kWrite, 1000 * kMtu);
   network.RunFor(200us);
-  EXPECT_EQ(SentBy(host_a).size(), roce::CongestionWindow::kMaxStandard / 2);
+  EXPECT_EQ(std::ranges::count(SentBy(host_a), kMtu, &Network::Record::payload_size),
+            roce::CongestionWindow::kMaxStandard / 2);
 }
 
 TEST_F(Congestion, ALostTailDoesNotWaitForTheTimeout) {

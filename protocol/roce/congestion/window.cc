@@ -10,6 +10,8 @@ constexpr uint32_t kStandardGrowth = 2;  // Packets for each RTT.
 // After a loss the window covers this many minimum RTTs, but it always shrinks a little.
 constexpr double kPathMargin = 1.25;
 constexpr double kMostKept = 0.95;
+// A longer minimum RTT may be a queue that others keep full, and then a loss halves the window.
+constexpr Duration kShortPath = std::chrono::microseconds(200);
 constexpr uint32_t kMinSelective = 4;
 
 // Loss is heavy once it has exceeded one packet in six by 16 packets.
@@ -35,7 +37,7 @@ void CongestionWindow::OnAcknowledged(uint32_t packets) {
 // part of the RTT that is queueing delay, as in H-TCP (Leith and Shorten, 2004).
 void CongestionWindow::OnGoBackN(const RoundTrip& round_trip) {
   const std::chrono::duration<double> base = round_trip.min();
-  const double kept = base == Duration::zero()
+  const double kept = base == Duration::zero() || base > kShortPath
                           ? 0.5
                           : std::clamp(kPathMargin * base / round_trip.latest(), 0.5, kMostKept);
   packets_ = std::max(static_cast<uint32_t>(kept * standard()), kMinStandard);
