@@ -17,7 +17,9 @@ Pool::BufferPtr Pool::Take(uint32_t& account) {
 void Pool::ReturnToPool::operator()(Buffer* buffer) const {
   --*buffer->account;
   --buffer->pool->in_use_;
-  buffer->pool->free_.emplace_back(buffer);
+  auto& spare = buffer->pool->free_;
+  spare.emplace_back(buffer);
+  if (spare.size() > kSpareBuffers) spare.pop_back();
 }
 
 }  // namespace verbsd::roce::bulk

@@ -34,6 +34,9 @@ class Pool {
   uint32_t in_use() const { return in_use_; }
 
  private:
+  // No more are kept unused, or the daemon would hold on to what the worst loss ever needed.
+  static constexpr size_t kSpareBuffers = 64;
+
   uint32_t capacity_;
   uint32_t in_use_ = 0;
   std::vector<std::unique_ptr<Buffer>> free_;
