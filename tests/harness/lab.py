@@ -395,10 +395,10 @@ def until_released(*hosts):
 
 def lose_packets(switch, percent, which="udp dport 4791"):
     """Makes the switch drop packets at random. Returns a function that counts the drops."""
+    chance = f"numgen random mod 100 < {percent}" if percent < 100 else ""
     switch.run("nft", "add table bridge loss; flush table bridge loss; "
                "add chain bridge loss forward { type filter hook forward priority 0; }; "
-               f"add rule bridge loss forward {which} "
-               f"numgen random mod 100 < {percent} counter drop")
+               f"add rule bridge loss forward {which} {chance} counter drop")
     return lambda: int(re.search(r"packets (\d+)", switch.run("nft", "list", "ruleset"))[1])
 
 
