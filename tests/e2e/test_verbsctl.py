@@ -72,7 +72,8 @@ def test_a_user_captures_and_traces_only_their_own_qps(host, transport):
 
 def test_a_capture_has_the_bytes_that_were_on_the_wire(lab):
     """Only a raw link makes the IP and UDP headers itself."""
-    client, server = serve(lab.cabled_hosts(links=("af_packet", "af_packet")))
+    client, server = serve(lab.cabled_hosts(links=("af_packet", "af_packet")),
+                           "--roce-bulk-leg=off")
     ours, theirs = (server.lab.dir / name for name in ("ours.pcapng", "theirs.pcap"))
     # Each end's tcpdump sees only what arrives there.
     tcpdump = server.start("tcpdump", "-Z", "root", "-i", server.netdev, "-Q", "in", "-U",
