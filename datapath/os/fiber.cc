@@ -24,6 +24,8 @@ Fiber::Fiber(std::function<void()> body) {
   body_.stack = static_cast<char*>(stack.sp) - stack.size;
   body_.stack_size = stack.size;
   body_.thread_state = AnnotateNewFiber();
+  // Making a fiber enters its stack and comes back, which the sanitizers must be told too.
+  BeginSwitch(caller_, body_);
   body_.continuation = {std::allocator_arg,
                         boost::context::preallocated(stack.sp, stack.size, stack), allocator,
                         [this, body = std::move(body)](boost::context::fiber&& caller) {
@@ -33,6 +35,9 @@ Fiber::Fiber(std::function<void()> body) {
                           BeginSwitch(body_, caller_);
                           return std::move(caller_.continuation);
                         }};
+  EndSwitch(caller_, body_);
+  BeginSwitch(body_, caller_);
+  EndSwitch(body_, caller_);
 }
 
 bool Fiber::Resume() {
