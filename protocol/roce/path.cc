@@ -10,9 +10,6 @@ namespace {
 // After this long without a status, the leg leaves recovery to RC's timeout.
 constexpr Duration kLegPatience = std::chrono::seconds(10);
 
-// Each standard burst ends with AckReq, so the others keep the path busy while its ACK returns.
-constexpr uint32_t kBurstsPerWindow = 4;
-
 constexpr Duration kLossMemory = std::chrono::seconds(10);
 
 // A smaller grant is raised to this, so that the leg always makes progress.
@@ -82,7 +79,7 @@ Allowance Path::AllowRequests(const Demand& demand, uint32_t budget) {
     }
   }
   const uint32_t window = window_.standard();
-  const uint32_t burst = std::min(budget, window / kBurstsPerWindow);
+  const uint32_t burst = std::min(budget, window_.burst());
   const auto in_flight = static_cast<uint32_t>(sent_end_ - unacked_);
   if (in_flight >= window) return {};
   return {Quota(std::min(burst, window - in_flight), standard_in_flight())};
@@ -124,9 +121,8 @@ uint32_t Path::Quota(uint32_t wanted, uint32_t in_flight) {
 
 uint32_t Path::ReadSize(const Allowance& allowance) const {
   if (allowance.leg != nullptr) return kMaxReadPackets;
-  const uint32_t requests =
-      std::clamp<uint32_t>(qp_.attributes().max_rd_atomic, 1, kBurstsPerWindow);
-  return std::min(window_.standard() / requests, kMaxReadPackets);
+  return std::min(qp_.attributes().max_rd_atomic > 1 ? window_.burst() : window_.standard(),
+                  kMaxReadPackets);
 }
 
 void Path::OnRequestsSent(const Allowance& allowance, wire::Psn first, wire::Psn end,
@@ -215,6 +211,11 @@ void Path::OnRewind(Rewind cause) {
   standard_end_ = std::min(standard_end_, unacked_);
   timed_since_ = kNever;
   UpdateShare();
+}
+
+// If the same responses are lost twice running, it may be GSO that loses them.
+void Path::OnResponsesLost(wire::Psn psn) {
+  if (std::exchange(lost_response_, psn) == psn) peer().gso.Withdraw();
 }
 
 Drop Path::OnLegPacket(Time now, const wire::Packet& packet) {

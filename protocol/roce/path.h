@@ -73,8 +73,8 @@ class Path {
   enum class Rewind : uint8_t { kRnrNak, kRnrBackoff, kNak, kTimeout };
   // The requester is about to send again from its oldest unacknowledged PSN.
   void OnRewind(Rewind cause);
-  // The peer has asked again for a READ's responses.
-  void OnResponsesLost() { peer().gso.Withdraw(); }
+  // The peer has asked again for the responses to a READ, from this PSN on.
+  void OnResponsesLost(wire::Psn psn);
   Drop OnLegPacket(Time now, const wire::Packet& packet);
   void OnCnp(Time now) { pacer_.OnCnp(now); }
 
@@ -118,8 +118,9 @@ class Path {
   wire::Psn unacked_;
   wire::Psn counted_from_;  // The requests from here on count against the shared window.
   wire::Psn sent_end_;
-  wire::Psn standard_end_;  // One past the last that was sent as a standard packet.
-  wire::Psn resent_end_;    // One past the last that has been sent twice, or will be.
+  wire::Psn standard_end_;   // One past the last that was sent as a standard packet.
+  wire::Psn resent_end_;     // One past the last that has been sent twice, or will be.
+  wire::Psn lost_response_;  // Where the last duplicate READ request began.
   // The peer's RC layer has discarded a request that the leg delivered, so it has sent a NAK.
   bool nak_is_due_ = false;
 

@@ -83,7 +83,7 @@ void Responder::OnDuplicate(wire::Psn psn, const wire::Packet& packet) {
         !(qp_.attributes().qp_access_flags & IBV_ACCESS_REMOTE_READ)) {
       return;
     }
-    path_.OnResponsesLost();
+    path_.OnResponsesLost(psn);
     resource->start = psn;
     resource->source = packet.reth;
   }

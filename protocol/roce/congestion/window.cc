@@ -12,6 +12,9 @@ constexpr double kPathMargin = 1.25;
 constexpr double kMostKept = 0.95;
 // A longer minimum RTT may be a queue that others keep full, and then a loss halves the window.
 constexpr Duration kShortPath = std::chrono::microseconds(200);
+// The RTT of a short path is mostly the hosts' own work, which a smaller window would leave idle.
+constexpr uint32_t kMinOnShortPath = 16;
+
 constexpr uint32_t kMinSelective = 4;
 
 // Loss is heavy once it has exceeded one packet in six by 16 packets.
@@ -37,10 +40,12 @@ void CongestionWindow::OnAcknowledged(uint32_t packets) {
 // part of the RTT that is queueing delay, as in H-TCP (Leith and Shorten, 2004).
 void CongestionWindow::OnGoBackN(const RoundTrip& round_trip) {
   const std::chrono::duration<double> base = round_trip.min();
-  const double kept = base == Duration::zero() || base > kShortPath
-                          ? 0.5
-                          : std::clamp(kPathMargin * base / round_trip.latest(), 0.5, kMostKept);
-  packets_ = std::max(static_cast<uint32_t>(kept * standard()), kMinStandard);
+  if (base == Duration::zero() || base > kShortPath) {
+    packets_ = std::max(standard() / 2, kMinStandard);
+  } else {
+    const double kept = std::clamp(kPathMargin * base / round_trip.latest(), 0.5, kMostKept);
+    packets_ = std::max(static_cast<uint32_t>(kept * standard()), kMinOnShortPath);
+  }
   credit_ = 0;
 }
 

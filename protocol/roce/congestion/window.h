@@ -21,6 +21,9 @@ class CongestionWindow {
   static constexpr uint32_t kMaxStandard = 256;
 
   uint32_t standard() const { return std::min(packets_, kMaxStandard); }
+  // Each standard burst gets an ACK, and the others keep the path busy while that returns. A burst
+  // costs system calls at both ends, so a small window has only two.
+  uint32_t burst() const { return std::max(standard() / 4, std::min(standard() / 2, 10U)); }
   // Until there is congestion, only the receiver's grant limits selective repair.
   uint32_t selective() const { return packets_; }
   // The packets that are in transit on a long path, and so take no room in any queue.
