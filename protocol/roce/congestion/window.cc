@@ -21,9 +21,11 @@ constexpr uint32_t kMinSelective = 4;
 constexpr uint32_t kArrivalsPerLoss = 5;
 constexpr uint32_t kHeavyLoss = 16 * kArrivalsPerLoss;
 
-constexpr double kNearlyFull = 0.5;
+constexpr double kNearlyFull = 0.85;
+constexpr double kHalfFull = 0.5;
 constexpr double kNearlyEmpty = 0.125;
-// The bottleneck may change, so the ceiling is found anew after this time or this many RTTs.
+// The bottleneck may change, so a ceiling lapses unless a loss near it confirms it within this time
+// or this many RTTs.
 constexpr Duration kCeilingLife = std::chrono::seconds(1);
 constexpr int kCeilingRounds = 256;
 
@@ -85,10 +87,12 @@ void CongestionWindow::OnLost(Time now, uint32_t packets, Time newest_sent,
   excess_loss_ += packets * kArrivalsPerLoss;
   if (excess_loss_ >= kHeavyLoss) {
     ceiling_ = std::max(round_peak_, last_round_peak_);
-    ceiling_expiry_ = now + std::max(kCeilingLife, kCeilingRounds * round_trip.smoothed());
     excess_loss_ = 0;
-  } else if (Fullness(round_trip) < kNearlyFull) {
+  } else if (Fullness(round_trip) < kHalfFull) {
     return;
+  }
+  if (Fullness(round_trip) >= kNearlyFull) {
+    ceiling_expiry_ = now + std::max(kCeilingLife, kCeilingRounds * round_trip.smoothed());
   }
   packets_ = std::max(std::min(packets_, limit_) / 2, kMinSelective);
   credit_ = 0;
