@@ -35,7 +35,7 @@ constexpr Duration kLongPath = std::chrono::milliseconds(1);
 }  // namespace
 
 void CongestionWindow::OnAcknowledged(uint32_t packets) {
-  if (packets_ < kMaxStandard) Grow(packets * kStandardGrowth, kMaxStandard);
+  if (packets_ < kMaxStandard) Grow(2 * packets * kStandardGrowth, kMaxStandard);
 }
 
 // What is queued behind a loss is wasted, and an idle path is too. So the window shrinks by the
@@ -53,8 +53,8 @@ void CongestionWindow::OnGoBackN(const RoundTrip& round_trip) {
 
 void CongestionWindow::Grow(uint32_t credit, uint32_t limit) {
   credit_ += credit;
-  const uint32_t more = credit_ / packets_;
-  credit_ %= packets_;
+  const uint32_t more = credit_ / (2 * packets_);
+  credit_ %= 2 * packets_;
   packets_ = packets_ + more < limit ? packets_ + more : kUnlimited;
 }
 
@@ -66,9 +66,10 @@ void CongestionWindow::OnArrived(Time now, uint32_t packets, uint32_t grant,
   if (now - round_start_ >= round_trip.smoothed()) EndRound(now, round_trip);
   limit_ = in_transit_ + grant;
   if (packets_ == kUnlimited) return;
-  // Near the ceiling the window grows as TCP Reno's does, and otherwise by an eighth for each RTT.
-  const uint32_t growth = Fullness(round_trip) > kNearlyEmpty ? 1 : std::max(packets_ / 8, 1U);
-  Grow(packets * growth, std::max(limit_, kMaxStandard));
+  // While there is a queue, the window grows by half a packet for each RTT, as does that of a TCP
+  // whose ACKs are delayed. Otherwise it grows by an eighth.
+  const uint32_t halves = Fullness(round_trip) > kNearlyEmpty ? 1 : std::max(packets_ / 4, 2U);
+  Grow(packets * halves, std::max(limit_, kMaxStandard));
 }
 
 void CongestionWindow::EndRound(Time now, const RoundTrip& round_trip) {
