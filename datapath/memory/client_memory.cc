@@ -210,7 +210,11 @@ void ClientMemory::OnStallEnd(size_t moved) {
   payloads_.PlaceAll();
   for (const auto& [to, data, options] : std::exchange(deferred_, {})) Write(to, {data}, options);
   WriteStaged();
-  if (!is_stalled()) on_stall_end_(std::exchange(flushed_early_, false) && failed_tag_);
+  if (is_stalled()) return;
+  const bool put_off = std::exchange(atomic_put_off_, false);
+  if (std::exchange(flushed_early_, false) && failed_tag_)
+    return on_stall_end_(StallEnd::kLostWrites);
+  on_stall_end_(put_off ? StallEnd::kAtomicPutOff : StallEnd::kDone);
 }
 
 // An atomic operation needs write permission even if it turns out to store nothing.
@@ -233,17 +237,18 @@ std::optional<uint64_t> ClientMemory::LoadWord(const verbs::Location& word) {
 
 std::optional<uint64_t> ClientMemory::Update(const verbs::Location& word,
                                              const verbs::AtomicOperation& operation) {
-  const auto try_later = [&](Duration wait) {
-    gate_.ShutFor(wait);
+  const auto try_later = [&] {
+    atomic_put_off_ = true;
+    gate_.ShutFor(TimerWheel::kTick);
     return std::nullopt;
   };
   payloads_.PlaceAll();
   if (is_stalled()) return std::nullopt;
   WordReservation reservation(word.address);
-  if (!reservation) return try_later(TimerWheel::kTick);
+  if (!reservation) return try_later();
   const std::optional<uint64_t> before = LoadWord(word);
   if (!before) return std::nullopt;
-  if (reservation.MayAwaitLateStore(user_, *before)) return try_later(StallDetector::kPatience);
+  if (reservation.MayAwaitLateStore(user_, *before)) return try_later();
 
   // A failed comparison stores nothing, so it cannot undo a store by the application.
   const uint64_t after = operation.Apply(*before);

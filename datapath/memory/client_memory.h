@@ -16,13 +16,18 @@ namespace verbsd::datapath {
 // Programs poll the end of a message, so its last word is stored last. The ranges may overlap.
 void CopyFinalWordLast(uint8_t* to, Bytes data);
 
+enum class StallEnd : uint8_t {
+  kDone,
+  kLostWrites,    // A write has failed after Flush had reported success.
+  kAtomicPutOff,  // Nothing was under way. An atomic found its word in use, and it may still be.
+};
+
 // An application's memory. It is accessed by system calls, which consecutive writes share, or
 // directly where a memory region has pages that are shared with the daemon.
 class ClientMemory final : public verbs::AddressSpace, private MemoryGate::Owner {
  public:
   // It is called when a stall has ended, and the writes that were made meanwhile are in memory.
-  // With `lost_writes`, one has failed after Flush had reported success.
-  using StallEndHandler = std::function<void(bool lost_writes)>;
+  using StallEndHandler = std::function<void(StallEnd)>;
 
   ClientMemory(UniqueFd descriptor, uid_t user, abi::PayloadRing& payloads, Staging& staging,
                EventLoop& loop, DeviceCounters& counters, StallEndHandler on_stall_end)
@@ -87,6 +92,7 @@ class ClientMemory final : public verbs::AddressSpace, private MemoryGate::Owner
   std::vector<Staging::Write> stalled_writes_;  // Those of the access that has stalled.
   std::vector<DeferredWrite> deferred_;         // Those that the rest of its burst has made.
   bool flushed_early_ = false;                  // Flush has reported success for some of either.
+  bool atomic_put_off_ = false;
 };
 
 }  // namespace verbsd::datapath

@@ -26,7 +26,7 @@ Context::Context(const Services& services, const WorkerDevice& device, Arena& ar
       client_(std::move(client)),
       area_block_(arena, sizeof(abi::ContextArea)),
       memory_(std::move(memory), client_.uid, area_.payloads, services.staging, services.loop,
-              device.counters.device, [this](bool lost_writes) { OnStallEnd(lost_writes); }),
+              device.counters.device, std::bind_front(&Context::OnStallEnd, this)),
       async_events_(sizeof(ib_uverbs_async_event_desc), services.loop.timers(),
                     services.staging.carriers),
       // The watch is edge-triggered, so the eventfd never has to be read.
@@ -67,7 +67,9 @@ bool Context::IsBehind() {
 }
 
 // A QP that resumes may stall the context again.
-void Context::OnStallEnd(bool lost_writes) {
+void Context::OnStallEnd(StallEnd end) {
+  const bool lost_writes = end == StallEnd::kLostWrites;
+  waiting_peers_.clear_and_dispose([&](Qp* qp) { qp->OnPeerResumed(end); });
   if (lost_writes) {
     for (Qp& qp : held_qps_) qp.OnWritesLost();
     (void)memory_.Flush();
@@ -76,17 +78,14 @@ void Context::OnStallEnd(bool lost_writes) {
   while (!held_qps_.empty() && !is_stalled()) {
     Qp& qp = held_qps_.front();
     held_qps_.pop_front();
-    qp.Resume();
+    qp.Resume(end);
   }
 }
 
-// The QPs of other contexts go on with packets, and so find that their peers are gone.
 void Context::Close() {
   if (std::exchange(closed_, true)) return;
   memory_.gate().Close();
-  held_qps_.clear_and_dispose([&](Qp* qp) {
-    if (&qp->context() != this) qp->Resume();
-  });
+  waiting_peers_.clear_and_dispose([](Qp* qp) { qp->OnPeerClosed(); });
 }
 
 void Context::OnPosted(uint32_t count) {

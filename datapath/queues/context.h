@@ -20,10 +20,11 @@ class Cq;
 class Qp;
 class Scheduler;
 class SharedCore;
-struct Active;  // These two tag the lists that a Qp can be in.
+struct Active;  // These tag the lists that a Qp or a Cq can be in.
 struct Runnable;
 struct Awaited;
 struct Held;
+struct HeldByPeer;
 
 // An object that asynchronous events can be about. libibverbs will not destroy one until the
 // application has acknowledged as many events as the daemon reports that it has read.
@@ -98,6 +99,7 @@ class Context : public ListHook<Context>, public ListHook<Runnable>, public List
     if (is_stalled()) Refuse(abi::kAskAgain, "the program's memory is stalled");
   }
   List<Qp, Held>& held_qps() { return held_qps_; }
+  List<Qp, HeldByPeer>& waiting_peers() { return waiting_peers_; }
   List<Cq, Held>& held_cqs() { return held_cqs_; }
   // The bytes of the packets that wait for its QPs.
   size_t& held_bytes() { return held_bytes_; }
@@ -110,7 +112,7 @@ class Context : public ListHook<Context>, public ListHook<Runnable>, public List
   void ReportRemoteWrites();
 
  private:
-  void OnStallEnd(bool lost_writes);
+  void OnStallEnd(StallEnd end);
 
   Services services_;
   WorkerDevice device_;
@@ -131,6 +133,7 @@ class Context : public ListHook<Context>, public ListHook<Runnable>, public List
   List<Qp, Runnable> runnable_qps_;
   List<Cq, Awaited> awaited_cqs_;  // Those that may hold such a completion.
   List<Qp, Held> held_qps_;
+  List<Qp, HeldByPeer> waiting_peers_;
   List<Cq, Held> held_cqs_;
   size_t held_bytes_ = 0;
   bool closed_ = false;

@@ -42,18 +42,16 @@ uint64_t EventPipe::inode() const {
 bool EventPipe::Post(Bytes record) {
   const Failure<int> error = backlog_.empty() ? write_end_.Write(record) : EAGAIN;
   if (error == EPIPE) return false;
-  if (error) {
-    backlog_.PushBack(ToRecord(record));
-    timers_.ArmBy(*this, Now() + kRetryWhileUnread);
-  }
+  if (error) backlog_.PushBack(ToRecord(record));
+  if (error || write_end_.has_late_bytes()) timers_.ArmBy(*this, Now() + kRetryWhileUnread);
   return true;
 }
 
 void EventPipe::OnExpiry(Time now) {
-  const std::vector<uint8_t> late = write_end_.TakeLateRead();
+  const std::vector<uint8_t> late = write_end_.TakeLateBytes();
   PutBack(Bytes(late).first(late.size() - late.size() % record_size_));
   const bool is_read = Refill();
-  if (backlog_.empty() && !write_end_.has_late_read()) return;
+  if (backlog_.empty() && !write_end_.has_late_bytes()) return;
   timers_.ArmBy(*this, now + (is_read ? kRetryWhileRead : kRetryWhileUnread));
 }
 

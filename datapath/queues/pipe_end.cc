@@ -16,6 +16,7 @@ struct PipeEnd::Call final : BlockingCall {
   void Run() override {
     if (operation == Operation::kReadBack) return ReadBack();
     result = operation == Operation::kWrite ? Write() : Count();
+    if (result != EAGAIN) bytes.clear();
   }
 
   int Write() const {
@@ -63,8 +64,8 @@ PipeEnd::~PipeEnd() {
 
 int PipeEnd::fd() const { return call_->fd.get(); }
 
-// A late read is older than whatever could be written, so the stall lasts until it is taken.
-bool PipeEnd::is_stalled() const { return has_late_read_ || call_->is_running(); }
+// Late bytes are older than whatever could be written, so the stall lasts until they are taken.
+bool PipeEnd::is_stalled() const { return has_late_bytes_ || call_->is_running(); }
 
 bool PipeEnd::Make(Operation operation) {
   call_->operation = operation;
@@ -74,7 +75,8 @@ bool PipeEnd::Make(Operation operation) {
 Failure<int> PipeEnd::Write(Bytes bytes) {
   if (is_stalled()) return EAGAIN;
   call_->bytes.assign(bytes.begin(), bytes.end());
-  if (Make(Operation::kWrite) && call_->result != 0) return call_->result;
+  has_late_bytes_ = !Make(Operation::kWrite);
+  if (!has_late_bytes_ && call_->result != 0) return call_->result;
   return {};
 }
 
@@ -85,14 +87,14 @@ std::optional<size_t> PipeEnd::UnreadBytes() {
 
 std::optional<std::vector<uint8_t>> PipeEnd::ReadBack() {
   if (is_stalled()) return std::nullopt;
-  has_late_read_ = !Make(Operation::kReadBack);
-  if (has_late_read_) return std::nullopt;
+  has_late_bytes_ = !Make(Operation::kReadBack);
+  if (has_late_bytes_) return std::nullopt;
   return std::exchange(call_->bytes, {});
 }
 
-std::vector<uint8_t> PipeEnd::TakeLateRead() {
-  if (!has_late_read_ || call_->is_running()) return {};
-  has_late_read_ = false;
+std::vector<uint8_t> PipeEnd::TakeLateBytes() {
+  if (!has_late_bytes_ || call_->is_running()) return {};
+  has_late_bytes_ = false;
   return std::exchange(call_->bytes, {});
 }
 

@@ -24,15 +24,15 @@ class PipeEnd {
   int fd() const;
 
   // Writes at most PIPE_BUF bytes atomically, and grows the pipe if needed. A failure is an errno.
-  // A write that stalls counts as made.
+  // A write that stalls counts as made, and TakeLateBytes returns its bytes if they find no room.
   Failure<int> Write(Bytes bytes);
   // These two return nothing during a stall.
   std::optional<size_t> UnreadBytes();
-  // Empties the pipe. If that stalls, TakeLateRead will return the bytes.
+  // Empties the pipe. If that stalls, TakeLateBytes will return the bytes.
   std::optional<std::vector<uint8_t>> ReadBack();
-  // The result is empty unless a stalled ReadBack has ended.
-  std::vector<uint8_t> TakeLateRead();
-  bool has_late_read() const { return has_late_read_; }
+  // The result is empty unless a stalled Write or ReadBack has ended.
+  std::vector<uint8_t> TakeLateBytes();
+  bool has_late_bytes() const { return has_late_bytes_; }
 
  private:
   struct Call;
@@ -43,7 +43,7 @@ class PipeEnd {
 
   Carriers& carriers_;
   std::shared_ptr<Call> call_;
-  bool has_late_read_ = false;
+  bool has_late_bytes_ = false;
 };
 
 }  // namespace verbsd::datapath

@@ -68,9 +68,11 @@ Qp* Qp::DirectPeer() const {
 
 uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
   if (context_.is_stalled()) {
-    HoldFor(context_, /*interrupted=*/false);
+    Suspend(/*interrupted=*/false);
     return 0;
   }
+  // Even an urgent turn must not complete a WR whose data is not yet in the peer's memory.
+  if (stalled_peer_) return 0;
   const Capture::QpScope scope(context_.capture(), subject());
   const uint32_t posted_before = requests().posted();
   uint32_t used = 0;
@@ -82,11 +84,17 @@ uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
       peer->AfterActivity();
     }
     // An urgent turn sends packets instead, which wait at the peer.
-    if (context_.is_stalled() || (peer->context_.is_stalled() && !urgent)) {
+    const bool awaits_peer = peer->context_.is_stalled() && (!urgent || !was_stalled);
+    if (awaits_peer && &peer->context_ != &context_) {
+      state_machine_->OnSuspended();
+      stalled_peer_ = !was_stalled;
+      ListHook<HeldByPeer>::unlink();
+      peer->context_.waiting_peers().push_back(*this);
+    }
+    if (awaits_peer || context_.is_stalled()) {
       state_machine_->AllowPackets();
       context_.memory().ForgetReadAhead();
       AfterActivity();
-      if (!context_.is_stalled()) HoldFor(peer->context_, !was_stalled);
       return used;
     }
   }
@@ -105,30 +113,58 @@ uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
 }
 
 // The interrupted QP resumes first, because the result of the stalled writes is for it.
-void Qp::HoldFor(Context& stalled, bool interrupted) {
+void Qp::Suspend(bool interrupted) {
   state_machine_->OnSuspended();
   interrupted_ |= interrupted;
   ListHook<Held>::unlink();
-  interrupted_ ? stalled.held_qps().push_front(*this) : stalled.held_qps().push_back(*this);
+  interrupted_ ? context_.held_qps().push_front(*this) : context_.held_qps().push_back(*this);
+}
+
+void Qp::OnWritesLost() {
+  if (!interrupted_) return;
+  state_machine_->WithholdAcks();
+  FailForLostWrites();
 }
 
 // The writes' requests have been taken for done, so there is no WR left to blame.
-void Qp::OnWritesLost() {
-  if (!interrupted_ || state_machine_->state() == IBV_QPS_ERR) return;
+void Qp::FailForLostWrites() {
+  if (state_machine_->state() == IBV_QPS_ERR) return;
   OnFailure(IBV_WC_LOC_PROT_ERR, "a write to memory stalled, and then failed");
   state_machine_->Fail(IBV_WC_LOC_PROT_ERR);
   OnEvent(IBV_EVENT_QP_FATAL);
 }
 
 // The QP's turn sets its timer again.
-void Qp::Resume() {
-  interrupted_ = false;
+void Qp::Resume(StallEnd end) {
+  if (std::exchange(interrupted_, false) && end == StallEnd::kAtomicPutOff) return ResumeLater();
+  resumes_at_ = kNever;
   DeliverHeld();
   Wake();
 }
 
+// To try the atomic again at once would keep the context stalled, and its other QPs waiting.
+void Qp::ResumeLater() {
+  resumes_at_ = Now() + StallDetector::kPatience;
+  context_.loop().timers().ArmBy(*this, resumes_at_);
+}
+
+void Qp::OnPeerResumed(StallEnd end) {
+  if (std::exchange(stalled_peer_, false)) {
+    if (end == StallEnd::kAtomicPutOff) return ResumeLater();
+    if (end == StallEnd::kLostWrites) FailForLostWrites();
+  }
+  Wake();
+}
+
+// The QP goes on with packets, and so finds that its peer is gone.
+void Qp::OnPeerClosed() {
+  if (std::exchange(stalled_peer_, false)) state_machine_->RestartTransfer();
+  Wake();
+}
+
 void Qp::OnExpiry(Time now) {
-  if (context_.is_stalled()) return HoldFor(context_, /*interrupted=*/false);
+  if (context_.is_stalled()) return Suspend(/*interrupted=*/false);
+  if (now >= resumes_at_) return Resume(StallEnd::kDone);
   const Capture::QpScope scope(context_.capture(), subject());
   state_machine_->OnTimer(now);
   context_.memory().ForgetReadAhead();
@@ -143,9 +179,9 @@ void Qp::AfterActivity() {
   }
   // A message whose completion was lost must still be placed before the program frees its buffer.
   context_.memory().payloads().Publish(abi::PayloadRing::kNoCompletion);
-  if (context_.is_stalled()) return HoldFor(context_, /*interrupted=*/true);
+  if (context_.is_stalled()) return Suspend(/*interrupted=*/true);
   context_.ReportRemoteWrites();
-  context_.loop().timers().ArmBy(*this, state_machine_->deadline());
+  context_.loop().timers().ArmBy(*this, std::min(state_machine_->deadline(), resumes_at_));
 }
 
 void Qp::Wake() {
@@ -156,6 +192,8 @@ void Qp::Wake() {
 void Qp::OnStateChange(ibv_qp_state state) {
   context_.capture().OnQp(subject(), Capture::Kind::kState, AsBytes(state));
   send_ring_.PublishState(state);
+  // The WR that waited for a stalled peer is gone.
+  if (state == IBV_QPS_ERR || state == IBV_QPS_RESET) stalled_peer_ = false;
 }
 
 void Qp::OnEvent(ibv_event_type event) {

@@ -22,7 +22,8 @@ class Qp : public verbs::QpOwner,
            public Timer,
            public ListHook<Runnable>,
            public ListHook<Active>,
-           public ListHook<Held> {
+           public ListHook<Held>,
+           public ListHook<HeldByPeer> {
  public:
   struct Spec {
     uint32_t handle;
@@ -60,9 +61,12 @@ class Qp : public verbs::QpOwner,
   // `urgent` turn does not wait for other QPs, or for the chance of a direct transfer.
   uint32_t Run(Time now, uint32_t budget, bool urgent = false);
 
-  // The context that held the QP calls these when its stall ends.
+  // The QP's context calls these, in this order, when its stall ends.
   void OnWritesLost();
-  void Resume();
+  void Resume(StallEnd end);
+  // The context of its direct transfers' peer calls one of these instead.
+  void OnPeerResumed(StallEnd end);
+  void OnPeerClosed();
 
   void OnExpiry(Time now) override;
   void Wake() override;
@@ -85,14 +89,17 @@ class Qp : public verbs::QpOwner,
   virtual Qp* LocalPeer() const = 0;
   // This must follow each call of the state machine, which may have moved its deadline.
   void AfterActivity();
-  // Puts off all that the QP would do until that context's stall ends. It is `interrupted` if the
+  // Puts off all that the QP would do until its context's stall ends. It is `interrupted` if the
   // stall began in its own turn or batch.
-  void HoldFor(Context& stalled, bool interrupted);
+  void Suspend(bool interrupted);
+  bool takes_packets() const { return !context_.is_stalled() && resumes_at_ == kNever; }
   // Handles what has arrived while the QP was held.
   virtual void DeliverHeld() {}
 
  private:
   Qp* DirectPeer() const;
+  void FailForLostWrites();
+  void ResumeLater();
 
   Context& context_;
   Spec spec_;
@@ -103,6 +110,8 @@ class Qp : public verbs::QpOwner,
   std::optional<ReceiveRing> receive_ring_;
   std::unique_ptr<verbs::QueuePair> state_machine_;
   bool interrupted_ = false;
+  bool stalled_peer_ = false;  // The peer's stall began in this QP's direct transfer.
+  Time resumes_at_ = kNever;
 };
 
 }  // namespace verbsd::datapath

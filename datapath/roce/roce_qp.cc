@@ -12,7 +12,9 @@ RoceQp::RoceQp(Context& context, const Spec& spec, RocePort& port)
 
 RoceQp::~RoceQp() {
   const Capture::QpScope scope(context().capture(), subject());
+  if (in_batch_) roce_.WithholdAcks();  // The batch's writes have stalled, and are dropped.
   roce_.SendHeldAck();
+  TakeHeld();
   port_.Remove(*this);
 }
 
@@ -34,12 +36,10 @@ void RoceQp::Receive(const wire::Envelope& envelope, Bytes udp_payload,
 }
 
 void RoceQp::Deliver(const wire::Envelope& envelope, const wire::Packet& packet) {
-  if (context().is_stalled()) return Hold(envelope, packet);
+  if (!takes_packets()) return Hold(envelope, packet);
   const Capture::QpScope scope(context().capture(), subject());
   in_batch_ = true;
   roce_.Receive(context().loop().now(), envelope, packet);
-  // An atomic that stalls may not have been executed. If it has, its copy is only a duplicate.
-  if (context().is_stalled() && packet.is_atomic_request()) Hold(envelope, packet);
 }
 
 // The batch stays open if its writes stall, so that nothing is acknowledged before it is in memory.
@@ -55,7 +55,7 @@ void RoceQp::EndReceiveBatch() {
 // To drop these would cost RC a timeout, and lose UC and UD messages.
 [[gnu::noinline]] void RoceQp::Hold(const wire::Envelope& envelope, const wire::Packet& train) {
   constexpr size_t kMaxHeldBytes = size_t{2} << 20;
-  HoldFor(context(), /*interrupted=*/false);
+  if (context().is_stalled()) Suspend(/*interrupted=*/false);
   for (uint32_t i = 0; i < train.count(); ++i) {
     if (context().held_bytes() >= kMaxHeldBytes) {
       return roce_.Count(PortCounter::kDropClientStalled, train.count() - i);
@@ -67,10 +67,18 @@ void RoceQp::EndReceiveBatch() {
   }
 }
 
+std::vector<RoceQp::HeldPacket> RoceQp::TakeHeld() {
+  for (const HeldPacket& held : held_) context().held_bytes() -= sizeof held + held.bytes.size();
+  return std::exchange(held_, {});
+}
+
 void RoceQp::DeliverHeld() {
   EndReceiveBatch();
-  for (HeldPacket& held : std::exchange(held_, {})) {
-    context().held_bytes() -= sizeof held + held.bytes.size();
+  if (context().is_stalled()) return Suspend(/*interrupted=*/false);
+  const Capture::QpScope scope(context().capture(), subject());
+  in_batch_ = true;
+  roce_.OnResumed(context().loop().now());
+  for (HeldPacket& held : TakeHeld()) {
     const Bytes bytes = held.bytes;
     held.packet.payload = bytes.last(held.packet.payload.size());
     Deliver({held.flow, bytes.first(bytes.size() - held.packet.payload.size())}, held.packet);

@@ -38,6 +38,7 @@ class RoceQp final : public Qp {
   Qp* LocalPeer() const override;
   void Deliver(const wire::Envelope& envelope, const wire::Packet& packet);
   void Hold(const wire::Envelope& envelope, const wire::Packet& train);
+  std::vector<HeldPacket> TakeHeld();
   void DeliverHeld() override;
 
   RocePort& port_;

@@ -69,8 +69,8 @@ One for each interface, or for each of its transports.
 	Send RC packets as ECN-capable, and slow down on a CNP. Default true.
 
 *bulk_leg*
-	With a peer that is verbsd too, send large WRITEs and READs under its
-	grants, and retransmit only what is lost. Default true.
+	With a peer that is verbsd too, send RC packets under its grants, and
+	retransmit only what is lost. Default true.
 
 # [iwarp]
 

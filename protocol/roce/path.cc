@@ -82,6 +82,7 @@ Allowance Path::AllowRequests(const Demand& demand, uint32_t budget) {
   const uint32_t burst = std::min(budget, window_.burst());
   const auto in_flight = static_cast<uint32_t>(sent_end_ - unacked_);
   if (in_flight >= window) return {};
+  peer().window.ExpireGrant(now_);
   return {Quota(std::min(burst, window - in_flight), standard_in_flight())};
 }
 
@@ -97,8 +98,9 @@ Allowance Path::AllowOnLeg(uint32_t packets, uint32_t budget) {
   if (in_flight >= window_.selective() || leg.span_left() == 0) return {};
   uint32_t quota = std::min(window_.selective() - in_flight, leg.span_left());
   // Asking for more than the budget shows whether the window will be full after this turn.
-  quota = in_flight < window_.in_transit() ? std::min(quota, window_.in_transit() - in_flight)
-                                           : Quota(std::min(quota, budget + 1), in_flight);
+  quota = in_flight < window_.in_transit() && !sends_singly()
+              ? std::min(quota, window_.in_transit() - in_flight)
+              : Quota(std::min(quota, budget + 1), in_flight);
   if (quota == 0) return {};
   // Each part of a message needs a read of memory, so a small quota is left to grow.
   if (quota < std::min(packets, budget) && 4 * quota < in_flight && leg.awaits_status()) {
@@ -108,10 +110,14 @@ Allowance Path::AllowOnLeg(uint32_t packets, uint32_t budget) {
   return {std::min(quota, budget), &leg};
 }
 
+bool Path::sends_singly() const {
+  return met_silence_ || retrying_ || peer().is_silent.load(std::memory_order_relaxed);
+}
+
 // Departure from IBTA 9.7.7.2: end-to-end credits are ignored, and RNR NAKs cover a lack of
 // receives. The congestion window and the shared window limit the QP instead.
 uint32_t Path::Quota(uint32_t wanted, uint32_t in_flight) {
-  if (met_silence_ || retrying_ || peer().is_silent.load(std::memory_order_relaxed)) {
+  if (sends_singly()) {
     if (in_flight > 0) return 0;
     wanted = 1;
   }
@@ -213,9 +219,10 @@ void Path::OnRewind(Rewind cause) {
   UpdateShare();
 }
 
-// If the same responses are lost twice running, it may be GSO that loses them.
+// If two retries running go back to the same response, it may be GSO that loses it.
 void Path::OnResponsesLost(wire::Psn psn) {
-  if (std::exchange(lost_response_, psn) == psn) peer().gso.Withdraw();
+  const bool goes_back = psn <= std::exchange(last_duplicate_, psn);
+  if (goes_back && std::exchange(retried_from_, psn) == psn) peer().gso.Withdraw();
 }
 
 Drop Path::OnLegPacket(Time now, const wire::Packet& packet) {
@@ -241,7 +248,7 @@ void Path::OnStatus(const wire::Packet& status) {
     nak_is_due_ = wire::RestorePsn(*report->delivered_psn, expected) >= expected;
   }
   const uint32_t grant = std::max<uint32_t>(status.seth.window, kMinGrant);
-  if (grant != peer().window.capacity()) peer().window.Resize(grant);
+  peer().window.OnGrant(now_, grant);
   window_.OnArrived(now_, report->arrived, grant, round_trip_);
   if (report->lost > 0) {
     window_.OnLost(now_, report->lost, report->newest_lost, round_trip_);

@@ -23,6 +23,10 @@ struct Allowance {
   uint32_t Label(wire::Packet& packet, size_t payload_size, uint32_t count = 1) const {
     return leg != nullptr ? leg->Encapsulate(packet, payload_size, count) : count;
   }
+  // The last `count` packets that were labelled could not be built, as after a stall.
+  void TakeBack(uint32_t count) const {
+    if (leg != nullptr) leg->TakeBack(count);
+  }
 };
 
 // An RC QP's way to its peer. IBTA assumes a fabric that never drops a packet for lack of room, so
@@ -90,6 +94,7 @@ class Path {
 
  private:
   Peer& peer() const { return *peer_; }
+  bool sends_singly() const;
   uint32_t Quota(uint32_t wanted, uint32_t in_flight);
   Allowance AllowOnLeg(uint32_t packets, uint32_t budget);
   void OnStatus(const wire::Packet& status);
@@ -118,11 +123,14 @@ class Path {
   wire::Psn unacked_;
   wire::Psn counted_from_;  // The requests from here on count against the shared window.
   wire::Psn sent_end_;
-  wire::Psn standard_end_;   // One past the last that was sent as a standard packet.
-  wire::Psn resent_end_;     // One past the last that has been sent twice, or will be.
-  wire::Psn lost_response_;  // Where the last duplicate READ request began.
+  wire::Psn standard_end_;  // One past the last that was sent as a standard packet.
+  wire::Psn resent_end_;    // One past the last that has been sent twice, or will be.
   // The peer's RC layer has discarded a request that the leg delivered, so it has sent a NAK.
   bool nak_is_due_ = false;
+
+  // The peer's last duplicate READ request, and the one that began its last retry.
+  wire::Psn last_duplicate_{INT64_MAX};
+  wire::Psn retried_from_{-1};
 
   // One standard request at a time is timed, and none that a probe or timeout repeats (Karn's
   // rule).
@@ -133,10 +141,8 @@ class Path {
   Time lossy_until_{};
   uint8_t probes_ = 0;  // The probes since the RTT was last confirmed.
 
-  // After either, the QP sends one packet at a time.
   bool met_silence_ = false;  // This lasts until the peer answers.
-  bool retrying_ =
-      false;  // A timeout or an RNR backoff sets this, until a request is acknowledged.
+  bool retrying_ = false;     // From a timeout or an RNR backoff, until a request is acknowledged.
   bool leg_is_suspended_ = false;
   bool wants_leg_ = false;  // This turn has had packets for the leg, which is not open.
 };

@@ -29,9 +29,19 @@ void RcQp::OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet
       !packet.is(wire::kBulkControl)) {
     OnCongestionMark(now, packet.count());
   }
-  if (!packet.on_bulk_leg()) return Deliver(now, packet);
+  if (!packet.on_bulk_leg()) return OnStandardPacket(now, packet);
   if (const Drop drop = path_.OnLegPacket(now, packet)) return Count(*drop);
   OnLegPacket(now, packet);
+}
+
+// READs are executed in order (IBTA 10.8.3.3). A standard response may be that of a retry, and so
+// newer than the responses to later READs that the leg holds.
+void RcQp::OnStandardPacket(Time now, const wire::Packet& packet) {
+  if (packet.is(wire::kResponse) && packet.opcode != wire::Opcode::kAcknowledge &&
+      packet.psn == wire::WirePsn(requester_.unacked_psn()) && leg_receiver() != nullptr) {
+    leg_receiver()->DiscardHeld();
+  }
+  Deliver(now, packet);
 }
 
 void RcQp::Deliver(Time now, const wire::Packet& packet) {
@@ -42,6 +52,8 @@ void RcQp::Deliver(Time now, const wire::Packet& packet) {
   responder_.OnRequest(packet);
   if (responder_.expected_psn() != expected) {
     batch_requests_ += packet.count();
+  } else if (packet.is_atomic_request() && is_stalled()) {
+    stalled_atomic_ = std::make_unique<wire::Packet>(packet);
   } else {
     ack_hold_.OnNoReply();  // The peer is probing, or has lost something.
   }
@@ -88,11 +100,17 @@ void RcQp::OnLegData(Time now, const wire::Packet& packet) {
 }
 
 void RcQp::DeliverHeld(Time now) {
-  while (bulk::Receiver* receiver = leg_receiver()) {
-    const bulk::Pool::BufferPtr held = receiver->Release();
+  while (leg_receiver() != nullptr && stalled_atomic_ == nullptr) {
+    const bulk::Pool::BufferPtr held = leg_receiver()->Release();
     if (held == nullptr) return;
     Deliver(now, held->packet);
   }
+}
+
+void RcQp::OnResumed(Time now) {
+  if (stalled_atomic_ == nullptr) return;
+  Deliver(now, *std::exchange(stalled_atomic_, nullptr));
+  DeliverHeld(now);
 }
 
 void RcQp::OnCongestionMark(Time now, uint32_t packets) {
@@ -132,6 +150,8 @@ void RcQp::SendHeldAck() {
   if (ack_hold_.is_holding()) responder_.EndReceiveBatch();
   ack_hold_.Release();
 }
+
+void RcQp::WithholdAcks() { responder_.WithholdAcks(); }
 
 void RcQp::BypassSharedWindow(uint32_t packets) {
   if (state() == IBV_QPS_RTS) path_.BypassSharedWindow(packets);
@@ -233,6 +253,7 @@ bool RcQp::MayAsk(const verbs::QueuePair& peer, unsigned access) const {
 
 void RcQp::Abandon() {
   SendHeldAck();
+  stalled_atomic_.reset();
   path_.Close();
   responder_.Stop();
   requester_.Stop([this](const verbs::SendRequest& request) { FlushSend(request); });

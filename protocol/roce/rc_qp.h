@@ -14,7 +14,9 @@ class RcQp final : public QueuePair {
   RcQp(const verbs::QpParts& parts, Port& port) : QueuePair(parts, port, wire::Service::kRc) {}
 
   void EndReceiveBatch() override;
+  void OnResumed(Time now) override;
   void SendHeldAck() override;
+  void WithholdAcks() override;
   void BypassSharedWindow(uint32_t packets) override;
   void OnSuspended() override;
   Time deadline() const override;
@@ -33,6 +35,7 @@ class RcQp final : public QueuePair {
   void Abandon() override;
   bool has_sends_in_progress() const override { return !requester_.idle(); }
 
+  void OnStandardPacket(Time now, const wire::Packet& packet);
   void Deliver(Time now, const wire::Packet& packet);
   void OnLegPacket(Time now, const wire::Packet& packet);
   void OnLegData(Time now, const wire::Packet& packet);
@@ -47,6 +50,7 @@ class RcQp final : public QueuePair {
   Path path_{*this};
   Requester requester_{*this, path_};
   Responder responder_{*this, path_};
+  std::unique_ptr<wire::Packet> stalled_atomic_;  // It has yet to be executed.
   Time next_cnp_{};
   bool cnp_due_ = false;
   bool responses_first_ = false;

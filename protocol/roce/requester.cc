@@ -199,6 +199,7 @@ uint32_t Requester::SendReadOrAtomic(PacketWriter& writer, Wqe& wqe, wire::Psn p
   if (writer.Send(packet, payload_size, [&](auto out) { return data.CopyTo(out); })) {
     return responses;
   }
+  allowance.TakeBack(1);
   if (!qp_.is_stalled()) qp_.Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
   return 0;
 }

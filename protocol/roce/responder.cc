@@ -89,6 +89,7 @@ void Responder::OnDuplicate(wire::Psn psn, const wire::Packet& packet) {
   }
   resource->sent = 0;
   resource->digests.Clear();
+  if (const bulk::Sender* leg = path_.leg().sender()) resource->first_bsn = leg->next();
   resource->on_leg = packet.on_bulk_leg();
   resource->pending = responding_ = true;
 }
@@ -307,7 +308,8 @@ uint32_t Responder::Respond(Resource& resource, const Allowance& allowance) {
 void Responder::Retransmit(const bulk::Sender::LostRange& lost, const Allowance& allowance) {
   const wire::Psn psn = wire::RestorePsn(lost.psn, expected_);
   const auto resource = std::ranges::upper_bound(resources_, psn, {}, &Resource::end);
-  if (resource == resources_.end() || psn < resource->start) return;
+  if (resource == resources_.end() || psn < resource->start || lost.bsn < resource->first_bsn)
+    return;
   const auto index = static_cast<uint32_t>(psn - resource->start);
   const uint32_t total = qp_.PacketsFor(resource->source.dma_length);
   if (index >= total) return;

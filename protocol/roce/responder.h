@@ -31,6 +31,11 @@ class Responder {
   void EndReceiveBatch();
   // The caller has acknowledged the requests so far by other means.
   void CancelAck() { pending_syndrome_.reset(); }
+  // The requests so far may not all be in memory, so not even LastAck may acknowledge them.
+  void WithholdAcks() {
+    CancelAck();
+    msn_ = 0;
+  }
   uint32_t Transmit(uint32_t budget);
   // Rebuilds responses that the bulk leg has lost, if their resource is still held.
   void Retransmit(const bulk::Sender::LostRange& lost, const Allowance& allowance);
@@ -68,6 +73,7 @@ class Responder {
     wire::Reth source;
     uint32_t sent = 0;
     bulk::Digests digests;
+    wire::Psn first_bsn;  // The leg's earlier packets belong to an earlier response.
   };
 
   void OnDuplicate(wire::Psn psn, const wire::Packet& packet);

@@ -46,7 +46,10 @@ uint32_t SendPart(QueuePair& qp, PacketWriter& writer, const MessagePart& part,
     const uint32_t built =
         count == 1 ? writer.Send(packet, size, fill) : writer.SendTrain(packet, count, size, fill);
     sent += built;
-    if (built != count) return sent;
+    if (built != count) {
+      allowance.TakeBack(count - built);
+      return sent;
+    }
     packet.psn = (packet.psn + count) & wire::kPsnMask;
   }
   return part.count;

@@ -23,7 +23,8 @@ class PageFilter {
   virtual size_t Permitted(uint64_t address, size_t size, bool write) const = 0;
 };
 
-// An address in application memory that has passed a key check. It is valid for one burst.
+// An address in application memory that has passed a key check. It is valid for one burst,
+// and through a stall, since no MR changes during one.
 struct Location {
   uint64_t address = 0;
   SharedPages pages;

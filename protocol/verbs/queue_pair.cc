@@ -123,8 +123,7 @@ void QueuePair::Reset() {
   Abandon();
   parts_.send_queue.Discard();
   sends_completed_ = sends_fetched_;
-  direct_offset_ = 0;
-  transferred_ = false;
+  RestartTransfer();
   gate_ = Gate::kOpen;
   if (!parts_.shares_receive_queue) parts_.receive_queue.Discard();
   holds_receive_ = false;
@@ -164,8 +163,7 @@ void QueuePair::FlushEverything() {
 void QueuePair::TakeSend(SendRequest& peeked) {
   parts_.send_queue.Pop();
   peeked.sequence = sends_fetched_++;
-  direct_offset_ = 0;
-  transferred_ = false;
+  RestartTransfer();
 }
 
 bool QueuePair::FetchSend(SendRequest& out) {

@@ -64,12 +64,19 @@ class QueuePair {
   virtual void BypassSharedWindow(uint32_t /*packets*/) {}
   // The QP gets no turn, packet or timer for a while, so it gives back what other QPs could use.
   virtual void OnSuspended() {}
+  // Writes that counted as made are lost, so the QP must not acknowledge what it has received.
+  virtual void WithholdAcks() {}
+  // The peer's memory may lack what TransferDirectly has copied of the next WR.
+  void RestartTransfer() {
+    direct_offset_ = 0;
+    transferred_ = false;
+  }
   // Returns when OnTimer is due. Any other call can change it.
   virtual Time deadline() const { return kNever; }
   virtual void OnTimer(Time /*now*/) {}
 
   virtual bool has_sends_in_progress() const = 0;
-  // Such a WR has begun, so a QP that drains must finish it, which it does as packets.
+  // TransferDirectly has copied part of a WR. A QP that drains must finish it, as packets.
   bool has_partial_transfer() const { return direct_offset_ != 0; }
 
   // Implements ibv_query_qp. RC reports its current PSNs.

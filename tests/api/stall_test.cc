@@ -1,17 +1,15 @@
 #include <fcntl.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <array>
-#include <atomic>
-#include <fstream>
 #include <thread>
 #include <utility>
 
 #include "tests/harness/api/fixture.h"
 #include "tests/harness/api/slow_file.h"
+#include "tests/harness/splice.h"
 #include "verbs_shim/abi/runtime_dir.h"
 #include "verbs_shim/abi/socket.h"
 
@@ -95,9 +93,9 @@ class Stall : public Verbs {
     return {bytes, ibv_reg_mr(in, bytes.data(), bytes.size(), access)};
   }
 
-  void ConnectApart(Options options) {
+  void ConnectApart(Options options, uint8_t timeout = 0) {
     if (is_iwarp()) return Connect();
-    options.timeout = 0;
+    options.timeout = timeout;
     a = NewEndpoint(options);
     ibv_pd* pd_of_a = std::exchange(pd, pd_of_b);
     context = pd->context;
@@ -258,35 +256,6 @@ TEST_F(Stall, OfADescriptorThatIsSentToTheDaemonGetsItRefused) {
   EXPECT_TRUE(file.has_waiting_request());
 }
 
-// A splice to a full socket holds the lock of the pipe that it reads, until the socket is drained.
-class Splice {
- public:
-  explicit Splice(int pipe) {
-    socketpair(AF_UNIX, SOCK_STREAM, 0, sockets_.data());
-    for (const uint64_t filler = 0; send(sockets_[0], &filler, 8, MSG_DONTWAIT) > 0;) {
-    }
-    thread_ = std::jthread([this, pipe] {
-      tid_ = gettid();
-      EXPECT_EQ(splice(pipe, nullptr, sockets_[0], nullptr, 8, 0), 8);
-    });
-    EXPECT_TRUE(Eventually([&] {
-      long call = 0;
-      std::ifstream("/proc/self/task/" + std::to_string(tid_) + "/syscall") >> call;
-      return call == SYS_splice;
-    }));
-  }
-
-  void End() const {
-    for (uint64_t next = 0; recv(sockets_[1], &next, 8, 0) > 0 && next == 0;) {
-    }
-  }
-
- private:
-  std::array<int, 2> sockets_{};
-  std::atomic<pid_t> tid_ = 0;
-  std::jthread thread_;
-};
-
 TEST_F(Stall, OfASplicedEventChannelLosesNoEvent) {
   ibv_comp_channel* channel = ibv_create_comp_channel(context);
   const auto raise_event = [&] {
@@ -322,6 +291,25 @@ TEST_F(Stall, OfASplicedEventChannelLosesNoEvent) {
 }
 
 using RoceStall = Stall;
+
+TEST_F(RoceStall, AtTheTargetOfAWriteIsNotCutShortByTheWritersCommands) {
+  Begin(Rdma(IBV_WR_RDMA_WRITE, slow_of_b.address(), slow_of_b.mr->rkey), local.sge(0, 64));
+  ibv_qp_attr change{.min_rnr_timer = 5};
+  EXPECT_EQ(ibv_modify_qp(a.qp, &change, IBV_QP_MIN_RNR_TIMER), 0);
+  EXPECT_TRUE(HasNoCompletion(a));
+  Finish();
+  EXPECT_EQ(slow_of_b.copy(0, 64), local.copy(0, 64));
+}
+
+TEST_F(RoceStall, ThatEndsInAFaultIsNotAcknowledgedOnceTheQpIsDestroyed) {
+  ConnectApart({}, /*timeout=*/15);
+  ASSERT_EQ(PostReceive(b, {slow_of_b.sge(0, 2000)}), 0);
+  Begin({.opcode = IBV_WR_SEND}, local.sge(0, 2000));
+  file.Answer(0, EIO);
+  EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_LOC_PROT_ERR);
+  EXPECT_EQ(ibv_destroy_qp(b.qp), 0);
+  EXPECT_NE(NextCompletion(a.cq).status, IBV_WC_SUCCESS);
+}
 
 TEST_F(RoceStall, OfAnUnreliableSenderLosesNothing) {
   for (const ibv_qp_type type : {IBV_QPT_UC, IBV_QPT_UD}) {

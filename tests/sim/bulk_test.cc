@@ -128,6 +128,10 @@ class Bulk : public BulkOpening {
     a.sent.clear();
   }
 
+  static bool IsResponse(const Network::Record& sent) {
+    return IsLegData(sent.packet) && sent.packet.is(wire::kResponse);
+  }
+
   // Loses the packet with this PSN for as long as `losing` is set.
   void KeepLosing(uint32_t psn) {
     network.lose = [this, psn](const Network::Record& sent) {
@@ -319,6 +323,89 @@ TEST_F(Bulk, AReadNeverReturnsNewerDataThanALaterOne) {
     EXPECT_EQ(host_a.memory.bytes[kLong], version);
   }
   EXPECT_EQ(a.sent.size(), 6);
+}
+
+TEST_F(Bulk, AReadThatIsRetriedOffTheLegIsNotFollowedByTheOldDataOfALaterOne) {
+  Open();
+  std::ranges::fill(host_b.memory.bytes, 1);
+  network.keeps_log = false;
+  network.lose = [this](const Network::Record& sent) {
+    if (sent.packet.on_bulk_leg()) return losing && sent.packet.psn == kNext && IsResponse(sent);
+    if (std::exchange(losing, false)) std::ranges::fill(host_b.memory.bytes, 2);
+    return false;
+  };
+  Post(Operation::kRead, 8);
+  Post(Operation::kRead, kLong, kLong);
+  Run();
+  EXPECT_EQ(host_a.counters[kLocalAckTimeoutErr], 1);
+  EXPECT_TRUE(Copied(0, 8) && Copied(kLong, kLong));
+}
+
+TEST_F(Bulk, AReadThatIsExecutedAgainDoesNotFillTheGapBeforeTheOldDataOfALaterOne) {
+  Open();
+  std::ranges::fill(host_b.memory.bytes, 1);
+  network.lose = [this, left = 1](const Network::Record& sent) mutable {
+    if (IsResponse(sent)) return left-- > 0;
+    return losing && sent.packet.opcode == Opcode::kBulkStatus && sent.source == kAddressA;
+  };
+  Post(Operation::kRead, 8);
+  Post(Operation::kRead, 8, kLong);
+  network.RunFor(100us);
+  std::ranges::fill(host_b.memory.bytes, 2);
+  wire::Packet nak = b.qp->NewPacket(Opcode::kAcknowledge, wire::Psn(kNext));
+  nak.aeth.syndrome = wire::Aeth::Nak(wire::NakCode::kSequenceError);
+  Inject(b, nak);
+  losing = false;
+  Run();
+  EXPECT_TRUE(Copied(0, 8) && Copied(kLong, 8));
+}
+
+TEST_F(Bulk, AnAtomicThatStallsIsExecutedOnceTheStallEnds) {
+  Open({.timeout = 0});
+  host_b.memory.StallNextLoad();
+  Post(Operation::kWrite, 8, kLong);
+  Post(Operation::kFetchAdd, 8);
+  Run();
+  ASSERT_EQ(a.sent.size(), 1);
+  host_b.memory.EndStall();
+  b.qp->OnResumed(network.now());
+  b.qp->EndReceiveBatch();
+  Run();
+  EXPECT_EQ(a.sent.size(), 2);
+  EXPECT_EQ(host_b.counters[kRxAtomicRequests], 1);
+}
+
+TEST_F(Bulk, PacketsThatAStallKeepsFromBeingBuiltAreNotLost) {
+  Open();
+  host_a.memory.StallNextLoad();
+  Post(Operation::kWrite, kLong);
+  network.RunFor(100us);
+  host_a.memory.EndStall();
+  a.Wake();
+  Run();
+  EXPECT_TRUE(Copied(0, kLong));
+  EXPECT_EQ(host_a.counters[kBulkRetransmittedPkts] + host_a.counters[kBulkProbes], 0);
+}
+
+TEST_F(Bulk, AGrantLapsesWhenNoStatusRenewsIt) {
+  host_b.window_capacity = 6;
+  Open();
+  EXPECT_EQ(a.qp->peer()->window.capacity(), 6);
+  Post(Operation::kRead, 8);
+  Run();
+  EXPECT_EQ(a.qp->peer()->window.capacity(), host_a.window_capacity);
+}
+
+TEST_F(Bulk, ASilentHostAtTheEndOfALongPathIsSentOnePacket) {
+  network.latency = 10ms;
+  Open({.timeout = 16});
+  for (int i = 0; i < 4; ++i) Post(Operation::kWrite, 1000 * kMtu);
+  Run();
+  network.log.clear();
+  a.qp->peer()->is_silent = true;
+  Post(Operation::kWrite, 1000 * kMtu);
+  network.RunFor(1ms);
+  EXPECT_EQ(SentBy(host_a).size(), 1);
 }
 
 TEST_F(Bulk, ALostRnrNakIsNoticedWhileLaterRequestsKeepTheLegBusy) {

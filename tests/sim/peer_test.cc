@@ -88,6 +88,25 @@ TEST(GsoProof, OnlyThePeersOwnAnswerToTheSecondSegmentIsProof) {
   EXPECT_FALSE(other.holds());
 }
 
+using GsoUse = Connected<ScriptedTest<IBV_QPT_RC>>;
+
+TEST_F(GsoUse, EndsWhenAllThePeersReadsGoUnansweredTwice) {
+  GsoProof& proof = b.qp->peer()->gso;
+  proof.OnReply(kAddressA, AnswerTo(GsoProof::ProbeFor(kAddressA)[1]));
+  const auto ask = [&] {
+    for (uint32_t psn = kPsn; psn < kPsn + 3; ++psn) {
+      wire::Packet read = a.qp->NewPacket(Opcode::kReadRequest, wire::Psn(psn));
+      read.reth = {Memory::kBase, Host::kKey, 8};
+      Inject(a, read);
+    }
+  };
+  ask();
+  ask();
+  EXPECT_TRUE(proof.holds());
+  ask();
+  EXPECT_FALSE(proof.holds());
+}
+
 TEST(GsoProof, APeerThatNeverAnswersIsSoonProbedOnlyOnceAMinute) {
   GsoProof proof;
   const auto probes_between = [&](Time from, Time to) {

@@ -43,7 +43,7 @@ class Memory : public testing::Test {
                       staging,
                       *loop,
                       counters,
-                      [](bool) {}};
+                      [](StallEnd) {}};
   std::array<uint8_t, 1024> data{};
   verbs::SharedPages shared;
   uint8_t* pages = static_cast<uint8_t*>(

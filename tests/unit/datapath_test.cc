@@ -11,6 +11,7 @@
 #include "datapath/os/timer_wheel.h"
 #include "datapath/queues/event_pipe.h"
 #include "protocol/verbs/limits.h"
+#include "tests/harness/splice.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -122,6 +123,17 @@ TEST_F(EventPipeTest, StartsSmallAndGrowsToHoldAnEventForEveryQp) {
   EXPECT_EQ(fcntl(reader.get(), F_GETPIPE_SZ), 2 * getpagesize());
   for (uint64_t qp = 0; qp < verbs::kMaxQps; ++qp) Post(qp);
   EXPECT_EQ(timers->NextExpiry(), kNever) << "nothing is in the backlog";
+}
+
+TEST_F(EventPipeTest, ARecordWhoseWriteStallsAndThenFindsItFullComesLater) {
+  Fill();
+  const Splice splice(reader.get());
+  Post(1);
+  splice.End();
+  usleep(10'000);  // This gives the write time to fail.
+  std::vector<uint64_t> objects = ReadAll();
+  std::erase(objects, 0);
+  EXPECT_EQ(objects, std::vector<uint64_t>{1});
 }
 
 TEST_F(EventPipeTest, RecordsThatFindItFullComeLaterUnlessTheyAreWithdrawn) {

@@ -24,7 +24,7 @@ class MemoryOrder : public testing::Test {
     Staging staging{carriers};
     std::unique_ptr<abi::PayloadRing> payloads = std::make_unique<abi::PayloadRing>();
     std::unique_ptr<EventLoop> loop = std::make_unique<EventLoop>();
-    ClientMemory memory{{}, 0, *payloads, staging, *loop, counters, [](bool) {}};
+    ClientMemory memory{{}, 0, *payloads, staging, *loop, counters, [](StallEnd) {}};
   };
 
   ~MemoryOrder() override { munmap(pages.data(), pages.size()); }

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include "datapath/eal/mbuf.h"
+#include "datapath/memory/word_reservation.h"
 #include "datapath/roce/roce_qp.h"
 #include "datapath/worker/pause.h"
 
@@ -93,7 +94,9 @@ TEST_F(Parts, TheSchedulerSeesOnlyTheDoorbellsThatItPolls) {
   EXPECT_EQ(failed->completions(), 1);
 }
 
-// A QP that always has more to send. At each turn it adds its name to `turns`.
+// A QP that always has more to send. At each turn it adds its name to `turns`. One named
+// `+` also tries an atomic on `word`.
+uint64_t word = 0;
 class BusyQp : public Qp {
  public:
   BusyQp(Context& context, const Spec& spec, char name, std::string& turns) : Qp(context, spec) {
@@ -108,6 +111,8 @@ class BusyQp : public Qp {
     uint32_t Transmit(Time now, uint32_t budget) override { return SendPackets(now, budget); }
     uint32_t SendPackets(Time /*now*/, uint32_t budget) override {
       turns_ += name_;
+      if (name_ == '+')
+        domain().memory.Update({.pages = {0, AsMutableBytes(word)}}, {.operand = 1});
       return budget;
     }
     bool has_sends_in_progress() const override { return true; }
@@ -156,6 +161,25 @@ TEST_F(Parts, OpenDevicesTakeTurnsAndSoDoTheQpsOfEach) {
   EXPECT_EQ(run(8), "XcXdXaXb") << "a newcomer goes before the device that has just had a turn";
   one.reset();
   EXPECT_EQ(run(4), "cdab");
+}
+
+TEST_F(Parts, AnAtomicWhoseWordIsInUseHoldsUpOnlyItsOwnQp) {
+  const auto device = std::make_unique<FailedQp>(*first);
+  std::string turns;
+  const auto program = std::make_unique<BusyProgram>(*device, "+b", turns);
+  const auto run_until = [&](auto condition) {
+    while (!condition()) {
+      first->loop.timers().Advance(Now());
+      first->scheduler.RunQps(Now());
+    }
+  };
+  {
+    const WordReservation of_another_worker(0);
+    run_until([&] { return std::ranges::count(turns, '+') == 3; });
+    EXPECT_EQ(word, 0);
+    EXPECT_TRUE(turns.starts_with("+b")) << turns;
+  }
+  run_until([] { return word != 0; });
 }
 
 TEST_F(Parts, TheMailboxDeliversByDeviceIdAndDropsWhatIsForARemovedDevice) {

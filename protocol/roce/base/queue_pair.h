@@ -24,6 +24,9 @@ class QueuePair : public verbs::QueuePair {
   // space.
   void Receive(Time now, const wire::Envelope& envelope, const wire::Packet& packet);
   virtual void EndReceiveBatch() {}
+  // Begins a batch with the request that a stall has kept from being executed, if any. After a
+  // stall, the owner must call this before Receive.
+  virtual void OnResumed(Time /*now*/) {}
   // The owner must call this before it destroys the QP.
   virtual void SendHeldAck() {}
 

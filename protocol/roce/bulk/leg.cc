@@ -49,7 +49,7 @@ bool Leg::IsAcceptable(const wire::Packet& packet) const {
 }
 
 void Leg::OnTimer(Time now) {
-  if (now >= deadline()) ends_->receiver.OnDeadline();
+  if (now >= deadline()) ends_->receiver.DiscardHeld();
 }
 
 }  // namespace verbsd::roce::bulk

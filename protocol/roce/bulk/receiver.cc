@@ -109,8 +109,8 @@ void Receiver::SendStatus(Time now, wire::Psn expected_psn, size_t min_size) {
   status_due_ = false;
 }
 
-// If the sender resumes, it abandons the discarded packets, and RC retransmits them.
-void Receiver::OnDeadline() {
+// The sender abandons those that a status has reported.
+void Receiver::DiscardHeld() {
   slots_ = std::vector<Pool::BufferPtr>();
   received_end_ = expected_;
 }

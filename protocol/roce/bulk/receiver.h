@@ -45,7 +45,8 @@ class Receiver {
   Time deadline() const {
     return expected_ < received_end_ ? last_arrival_ + kHoldTimeout : kNever;
   }
-  void OnDeadline();
+  // This is due at the deadline. RC recovers the packets by go-back-N.
+  void DiscardHeld();
 
  private:
   Pool::BufferPtr& Slot(wire::Psn bsn) { return slots_[wire::WirePsn(bsn) & (slots_.size() - 1)]; }

@@ -32,7 +32,8 @@ uint32_t Sender::RetransmitLost(Time now, uint32_t quota, Retransmit retransmit)
 }
 
 Sender::LostRange Sender::LostRangeAt(size_t index, uint32_t limit) const {
-  LostRange range{sent_[index].response, sent_[index].psn, 1};
+  LostRange range{sent_[index].response, sent_[index].psn, 1,
+                  oldest_ + static_cast<int64_t>(index)};
   for (; range.count < limit && index + range.count < sent_.size(); ++range.count) {
     const Sent& sent = sent_[index + range.count];
     if (sent.state != State::kLost || sent.response != range.responses ||
@@ -83,6 +84,15 @@ uint32_t Sender::Encapsulate(wire::Packet& packet, size_t payload_size, uint32_t
     SetState(sent, State::kInFlight);
   }
   return count;
+}
+
+// One of them may have asked for a status, so the next packet does. A retransmission keeps its BSN,
+// and is found lost again.
+void Sender::TakeBack(uint32_t count) {
+  if (retransmit_index_ != SIZE_MAX) return;
+  sent_.erase_end(count);
+  in_flight_ -= count;
+  since_ack_request_ = std::max(in_flight_, ack_interval_);
 }
 
 // The common size is that of a full WRITE First. Filler wastes bandwidth, so it is kept short.

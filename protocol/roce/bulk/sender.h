@@ -22,6 +22,7 @@ class Sender {
     bool responses;
     uint32_t psn;
     uint32_t count;
+    wire::Psn bsn;
   };
   // Sends as much of a range as it can, from the front, through Encapsulate.
   using Retransmit = absl::FunctionRef<void(const LostRange&)>;
@@ -45,12 +46,15 @@ class Sender {
   // Makes a packet a leg packet, with a BETH and any filler. Its `ack_request` then asks for a
   // status. The packet may lead a train of up to `count`, whose allowed length this returns.
   uint32_t Encapsulate(wire::Packet& packet, size_t payload_size, uint32_t count);
+  // The last `count` packets that Encapsulate took could not be built.
+  void TakeBack(uint32_t count);
   void SendResync(Time now);
 
   // Samples the RTT, and returns nothing for a status that is out of date.
   std::optional<Report> OnStatus(Time now, const wire::Packet& status, RoundTrip& round_trip);
 
   bool idle() const { return sent_.empty(); }
+  wire::Psn next() const { return oldest_ + std::ssize(sent_); }  // The BSN of the next new packet.
   uint32_t in_flight() const { return in_flight_; }
   // The new packets that the peer has granted room for, should they arrive out of order.
   uint32_t span_left() const { return static_cast<uint32_t>(std::max(span_end_, next()) - next()); }
@@ -87,8 +91,6 @@ class Sender {
   Time TakeEcho(const wire::Packet& status, RoundTrip& round_trip);
   void Acknowledge(size_t count, Bytes bitmap, Time echoed, Report& report);
   void FindLosses(Report& report);
-
-  wire::Psn next() const { return oldest_ + std::ssize(sent_); }
 
   QueuePair& qp_;
   bool equalises_sizes_;  // Packets that are nearly full get filler, so that all have one size.

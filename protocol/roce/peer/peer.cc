@@ -14,7 +14,6 @@ std::shared_ptr<Peer> PeerTable::At(const wire::IpAddress& host, uint32_t window
   if (peer == nullptr) {
     peer = std::make_shared<Peer>(census_, window, workers_);
   } else if (peer.use_count() == 1) {
-    peer->window.Resize(window);
     peer->is_silent = false;
   }
   return peer;

@@ -20,7 +20,7 @@ struct Peer : std::enable_shared_from_this<Peer> {
       : window(packets, workers), census(of_port), buffers_held(workers) {}
 
   // Sending to the host.
-  SharedWindow window;  // Its capacity is the host's latest grant, if it has made one.
+  SharedWindow window;  // Its capacity is the host's grant, if it has lately made one.
   GsoProof gso;
   // A QP has waited in vain for SilenceTime, and none has been answered since. The host may be
   // gone.

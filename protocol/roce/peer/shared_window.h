@@ -59,14 +59,26 @@ class SharedWindow {
     uint32_t granted_ = 0;
   };
 
-  SharedWindow(uint32_t capacity, size_t workers) : capacity_(capacity), lanes_(workers) {}
+  SharedWindow(uint32_t capacity, size_t workers)
+      : assumed_(capacity), capacity_(capacity), lanes_(workers) {}
   ~SharedWindow();
 
   uint32_t capacity() const { return capacity_.load(std::memory_order_relaxed); }
-  // A larger capacity takes effect when a packet is next acknowledged. It must not be zero.
-  void Resize(uint32_t capacity) { capacity_.store(capacity, std::memory_order_relaxed); }
+  // The host's grant, which must not be zero, is the capacity until it expires. A larger capacity
+  // takes effect when a packet is next acknowledged.
+  void OnGrant(Time now, uint32_t packets) {
+    capacity_.store(packets, std::memory_order_relaxed);
+    grant_expiry_.store(now + kGrantLife, std::memory_order_relaxed);
+  }
+  void ExpireGrant(Time now) {
+    if (capacity() == assumed_ || now < grant_expiry_.load(std::memory_order_relaxed)) return;
+    capacity_.store(assumed_, std::memory_order_relaxed);
+  }
 
  private:
+  // Standard packets elicit no grant, so one made for a crowd must not bind them for ever.
+  static constexpr Duration kGrantLife = std::chrono::seconds(1);
+
   // The QPs of one open device.
   struct Device : Hook {
     Queue<Share> waiting;
@@ -85,7 +97,9 @@ class SharedWindow {
   void Charge(Lane& lane, int32_t packets);
   void GrantTurns(Lane& lane);
 
+  const uint32_t assumed_;
   std::atomic<uint32_t> capacity_;
+  std::atomic<Time> grant_expiry_{};
   std::atomic<int32_t> taken_ = 0;        // A READ or an overdraft can take it past the capacity.
   std::atomic<uint32_t> contenders_ = 0;  // The workers that have a QP waiting.
   std::vector<Lane> lanes_;

@@ -16,7 +16,8 @@ Memory::Memory(Rng& rng, size_t size) : bytes(size), rng_(rng) {
 
 Bytes Memory::Read(const verbs::Location& from, size_t size) {
   EXPECT_FALSE(has_unflushed_writes()) << "a read passed a write";
-  if (from.address >= unmapped_from) return {};
+  SetStalled(will_stall_);
+  if (is_stalled() || from.address >= unmapped_from) return {};
   size = std::min<uint64_t>(size, unmapped_from - from.address);
   return At(from.address, rng_.Chance(0.1) ? rng_.Between(1, static_cast<uint32_t>(size)) : size);
 }
@@ -38,7 +39,8 @@ verbs::FlushResult Memory::Flush() {
 std::optional<uint64_t> Memory::Update(const verbs::Location& word,
                                        const verbs::AtomicOperation& operation) {
   EXPECT_FALSE(has_unflushed_writes()) << "an atomic passed a write";
-  if (word.address >= unmapped_from) return std::nullopt;
+  SetStalled(will_stall_);
+  if (is_stalled() || word.address >= unmapped_from) return std::nullopt;
   Bytes in = At(word.address, sizeof(uint64_t));
   const auto before = Take<uint64_t>(in);
   MutableBytes out = MutableBytes(bytes).subspan(word.address - kBase);

@@ -36,6 +36,10 @@ class Memory final : public verbs::AddressSpace {
     return Bytes(bytes).subspan(address - kBase, size);
   }
 
+  // The next read or atomic stalls until EndStall. The host does not hold packets back meanwhile.
+  void StallNextLoad() { will_stall_ = true; }
+  void EndStall() { SetStalled(will_stall_ = false); }
+
   Buffer bytes;
   uint64_t unmapped_from = UINT64_MAX;
 
@@ -48,6 +52,7 @@ class Memory final : public verbs::AddressSpace {
 
   Rng& rng_;
   std::vector<PendingWrite> pending_;
+  bool will_stall_ = false;
 };
 
 class Host;
