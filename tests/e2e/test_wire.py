@@ -13,7 +13,7 @@ from tests.harness.roce_packets import frame, gsi
 @pytest.fixture(scope="module")
 def network(shared_lab):
     switch, *hosts = shared_lab.bridged_hosts("af_packet")
-    return switch, *serve(hosts)
+    return switch, *serve(hosts, "--roce-bulk-leg=off")
 
 
 @pytest.fixture(scope="module")
