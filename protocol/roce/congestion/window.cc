@@ -5,6 +5,8 @@
 namespace verbsd::roce {
 namespace {
 
+constexpr uint32_t kSteps = 4;  // Growth is counted in this many steps to a packet.
+
 constexpr uint32_t kMinStandard = 8;
 constexpr uint32_t kStandardGrowth = 2;  // Packets for each RTT.
 // After a loss the window covers this many minimum RTTs, but it always shrinks a little.
@@ -35,7 +37,7 @@ constexpr Duration kLongPath = std::chrono::milliseconds(1);
 }  // namespace
 
 void CongestionWindow::OnAcknowledged(uint32_t packets) {
-  if (packets_ < kMaxStandard) Grow(2 * packets * kStandardGrowth, kMaxStandard);
+  if (packets_ < kMaxStandard) Grow(kSteps * packets * kStandardGrowth, kMaxStandard);
 }
 
 // What is queued behind a loss is wasted, and an idle path is too. So the window shrinks by the
@@ -53,8 +55,8 @@ void CongestionWindow::OnGoBackN(const RoundTrip& round_trip) {
 
 void CongestionWindow::Grow(uint32_t credit, uint32_t limit) {
   credit_ += credit;
-  const uint32_t more = credit_ / (2 * packets_);
-  credit_ %= 2 * packets_;
+  const uint32_t more = credit_ / (kSteps * packets_);
+  credit_ %= kSteps * packets_;
   packets_ = packets_ + more < limit ? packets_ + more : kUnlimited;
 }
 
@@ -66,10 +68,11 @@ void CongestionWindow::OnArrived(Time now, uint32_t packets, uint32_t grant,
   if (now - round_start_ >= round_trip.smoothed()) EndRound(now, round_trip);
   limit_ = in_transit_ + grant;
   if (packets_ == kUnlimited) return;
-  // While there is a queue, the window grows by half a packet for each RTT, as does that of a TCP
-  // whose ACKs are delayed. Otherwise it grows by an eighth.
-  const uint32_t halves = Fullness(round_trip) > kNearlyEmpty ? 1 : std::max(packets_ / 4, 2U);
-  Grow(packets * halves, std::max(limit_, kMaxStandard));
+  // A QP loses fewer packets than a burstier TCP in the same queue, so it makes up for that by
+  // growing only a step for each RTT. With no queue it grows by an eighth.
+  const uint32_t steps =
+      Fullness(round_trip) > kNearlyEmpty ? 1 : kSteps * std::max(packets_ / 8, 1U);
+  Grow(packets * steps, std::max(limit_, kMaxStandard));
 }
 
 void CongestionWindow::EndRound(Time now, const RoundTrip& round_trip) {

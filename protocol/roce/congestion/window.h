@@ -46,7 +46,7 @@ class CongestionWindow {
   double Fullness(const RoundTrip& round_trip) const;
 
   uint32_t packets_ = kUnlimited;
-  uint32_t credit_ = 0;            // The window grows by half a packet for each window of credit.
+  uint32_t credit_ = 0;            // The window grows by a step for each window of credit.
   uint32_t limit_ = kMaxStandard;  // The most that the grant and the path have room for.
   Time reduced_at_{};
 
