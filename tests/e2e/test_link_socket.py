@@ -111,8 +111,10 @@ def test_a_peer_that_loses_packets_does_not_stop_the_bursts_to_another(lab):
     lossy = lab.host_on(switch, 3, link="socket")
     serve([client, healthy, lossy], "--roce-bulk-leg=off")
     until_both_use_gso(healthy, client)
-    lose_packets(switch, 10, f"ip daddr {lossy.ipv4} udp dport 4791")
-    run_tool(client, lossy, "ib_read_bw -x 1 -F -u 17 -s 4096 -n 200")
+    lose_packets(switch, 100, f"ip daddr {lossy.ipv4} udp dport 4791")
+    command = "ib_read_bw -x 1 -F -u 8 -s 4096 -n 200"
+    for end in start_pair(client, lossy, command, f"{command} {client.ipv4}"):
+        end.finish(None)
     assert client.counters()["duplicate_request"] > 0
     # The healthy peer can answer no new probe, so only the old proof can allow bursts.
     lose_packets(switch, 100, f"ip saddr {healthy.ipv4} udp dport 4791 @th,64,8 0x64")

@@ -60,7 +60,7 @@ TEST_F(WindowSharing, ADeviceWaitsForOneTurnOfAnotherHoweverManyQpsThatHas) {
 }
 
 TEST_F(WindowSharing, ASilentHostIsNotSentAWindowForEachQp) {
-  constexpr uint32_t kQps = 16;
+  constexpr uint32_t kQps = 64;
   network.faults.drop = 1;
   for (uint32_t i = 0; i < kQps; ++i) {
     Endpoint& sender = host_a.AddEndpoint();
