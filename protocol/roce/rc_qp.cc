@@ -39,7 +39,7 @@ void RcQp::OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet
 void RcQp::OnStandardPacket(Time now, const wire::Packet& packet) {
   if (packet.is(wire::kResponse) && packet.opcode != wire::Opcode::kAcknowledge &&
       packet.psn == wire::WirePsn(requester_.unacked_psn()) && leg_receiver() != nullptr) {
-    leg_receiver()->DiscardHeld();
+    leg_receiver()->DiscardHeldResponses();
   }
   Deliver(now, packet);
 }

@@ -360,6 +360,27 @@ TEST_F(Bulk, AReadThatIsExecutedAgainDoesNotFillTheGapBeforeTheOldDataOfALaterOn
   EXPECT_TRUE(Copied(0, 8) && Copied(kLong, 8));
 }
 
+// Repairs keep the sender from probing, so it must see for itself that a resync is needed.
+TEST_F(Bulk, AReportedPacketThatIsExpectedAgainIsAbandonedWithoutAProbe) {
+  Open();
+  network.faults.drop = 1;
+  Post(Operation::kWrite, kLong);
+  network.RunFor(20us);
+  const uint32_t first = SentBy(host_a).front().packet.beth.bsn;
+  network.faults.drop = 0;
+  host_b.Deschedule(1ms);
+  wire::Packet status = b.qp->NewPacket(Opcode::kBulkStatus, wire::Psn(kNext));
+  status.service = wire::Service::kBulk;
+  status.seth = {.expected = first, .span = 256, .window = 256};
+  host_b.Send(b.qp->flow(), status, 1, [](MutableBytes bitmap) {
+    bitmap[0] = 1;
+    return true;
+  });
+  network.RunFor(30us);
+  EXPECT_EQ(host_a.counters[kBulkProbes], 0);
+  EXPECT_THAT(OpcodesFrom(host_a), testing::Contains(Opcode::kBulkResync));
+}
+
 TEST_F(Bulk, AnAtomicThatStallsIsExecutedOnceTheStallEnds) {
   Open({.timeout = 0});
   host_b.memory.StallNextLoad();

@@ -49,7 +49,7 @@ bool Leg::IsAcceptable(const wire::Packet& packet) const {
 }
 
 void Leg::OnTimer(Time now) {
-  if (now >= deadline()) ends_->receiver.DiscardHeld();
+  if (now >= deadline()) ends_->receiver.OnDeadline();
 }
 
 }  // namespace verbsd::roce::bulk

@@ -109,8 +109,14 @@ void Receiver::SendStatus(Time now, wire::Psn expected_psn, size_t min_size) {
   status_due_ = false;
 }
 
-// The sender abandons those that a status has reported.
-void Receiver::DiscardHeld() {
+// The sender abandons discarded packets that a status has reported, and RC retransmits them.
+void Receiver::DiscardHeldResponses() {
+  for (wire::Psn bsn = expected_; bsn < received_end_; ++bsn) {
+    if (Slot(bsn) != nullptr && Slot(bsn)->packet.is(wire::kResponse)) Slot(bsn).reset();
+  }
+}
+
+void Receiver::OnDeadline() {
   slots_ = std::vector<Pool::BufferPtr>();
   received_end_ = expected_;
 }

@@ -34,6 +34,7 @@ class Receiver {
   // With `placed`, the payload is in application memory already.
   void Hold(const wire::Packet& packet, bool placed);
   Pool::BufferPtr Release();
+  void DiscardHeldResponses();
 
   void OnOffer() { status_due_ = true; }
   bool status_due() const { return status_due_; }
@@ -45,8 +46,7 @@ class Receiver {
   Time deadline() const {
     return expected_ < received_end_ ? last_arrival_ + kHoldTimeout : kNever;
   }
-  // This is due at the deadline. RC recovers the packets by go-back-N.
-  void DiscardHeld();
+  void OnDeadline();
 
  private:
   Pool::BufferPtr& Slot(wire::Psn bsn) { return slots_[wire::WirePsn(bsn) & (slots_.size() - 1)]; }

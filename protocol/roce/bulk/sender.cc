@@ -27,7 +27,8 @@ uint32_t Sender::RetransmitLost(Time now, uint32_t quota, Retransmit retransmit)
     resent += static_cast<uint32_t>(std::exchange(retransmit_index_, SIZE_MAX) - index);
   }
   if (resent > 0) qp_.Count(PortCounter::kBulkRetransmittedPkts, resent);
-  if (!idle() && sent_.front().state == State::kAbandoned && unechoed_.count == 0) SendResync(now);
+  // A peer that expects a packet which it has reported has since discarded it.
+  if (!idle() && !sent_.front().may_yet_arrive() && unechoed_.count == 0) SendResync(now);
   return resent;
 }
 
@@ -159,7 +160,7 @@ void Sender::Acknowledge(size_t count, Bytes bitmap, Time echoed, Report& report
   const Time newest_before = newest_arrived_;
   newest_arrived_ = std::max(newest_arrived_, echoed);
   const auto acknowledge = [&](Sent& sent) {
-    if (sent.state == State::kArrived || sent.state == State::kAbandoned) return;
+    if (!sent.may_yet_arrive()) return;
     SetState(sent, State::kArrived);
     ++report.arrived;
     if (sent.attempt != 0) return;  // Only an echo tells which transmission arrived.
@@ -195,9 +196,7 @@ void Sender::FindLosses(Report& report) {
 // A resync carries the first BSN that has neither arrived nor been abandoned.
 void Sender::SendResync(Time now) {
   now_ = now;
-  const auto first = std::ranges::find_if(sent_, [](const Sent& sent) {
-    return sent.state == State::kInFlight || sent.state == State::kLost;
-  });
+  const auto first = std::ranges::find_if(sent_, &Sent::may_yet_arrive);
   wire::Packet resync = qp_.NewPacket(wire::Opcode::kBulkResync, {});
   resync.service = wire::Service::kBulk;
   resync.beth = {++resyncs_, wire::WirePsn(oldest_ + (first - sent_.begin()))};

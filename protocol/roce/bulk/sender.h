@@ -70,6 +70,8 @@ class Sender {
   enum class State : uint8_t { kInFlight, kArrived, kLost, kAbandoned };
 
   struct Sent {
+    bool may_yet_arrive() const { return state == State::kInFlight || state == State::kLost; }
+
     Time time;  // Timestamps are unique, so they also give the order of sending.
     uint32_t psn;
     bool response;
