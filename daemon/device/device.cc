@@ -36,7 +36,9 @@ ibv_mtu Device::active_mtu() const {
 }
 
 bool Device::IsLocal(const wire::IpAddress& address) const {
-  return GidIndex(address) || Pause(workers()[0])->roce.PortOwning(address) != nullptr;
+  if (GidIndex(address)) return true;
+  const Pause pause(workers()[0]);
+  return pause->roce.PortOwning(address, interface().On(pause)) != nullptr;
 }
 
 void Device::Reach(const wire::IpAddress& destination) {

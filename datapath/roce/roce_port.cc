@@ -61,7 +61,7 @@ void RocePort::Detach(RoceQp& qp, const wire::IpAddress& group) {
 
 RocePort* RocePort::LocalPortOf(const wire::IpAddress& address) {
   if (known_remote_ == address) return nullptr;
-  RocePort* port = Owns(address) ? this : demux_.PortOwning(address);
+  RocePort* port = Owns(address) ? this : demux_.PortOwning(address, interface_);
   if (port == nullptr) known_remote_ = address;
   return port;
 }
@@ -267,8 +267,12 @@ void RocePort::CountArrival(const wire::Envelope& envelope, Bytes udp_payload, u
   capture.OnArrival(id_, Capture::Kind::kReceived, envelope.headers, udp_payload);
 }
 
-RocePort* RoceDemux::PortOwning(const wire::IpAddress& address) {
-  if (address.is_link_local()) return nullptr;
+// A link-local address such as fe80::1 may be ours on one link and a neighbour's on another. One
+// that is made from a MAC address, as GID 0 is, means the same everywhere.
+RocePort* RoceDemux::PortOwning(const wire::IpAddress& address, const WorkerInterface& from) {
+  if (address.is_link_local() && from.link() != nullptr && !wire::ImpliedMac(address)) {
+    return nullptr;
+  }
   for (RocePort& port : ports_) {
     if (port.Owns(address)) return &port;
   }

@@ -115,8 +115,8 @@ class RoceDemux {
   RoceDemux(EventLoop& loop, Mailbox& mailbox, Capture& capture)
       : loop_(loop), mailbox_(mailbox), capture_(capture) {}
 
-  // Returns null for a link-local address, which does not tell ports apart.
-  RocePort* PortOwning(const wire::IpAddress& address);
+  // Returns the port that has the address, as `from` understands it, or null.
+  RocePort* PortOwning(const wire::IpAddress& address, const WorkerInterface& from);
   bool IsInTimeWait(wire::QpNumber qp) const;
   void EndReceiveBatch();
 
