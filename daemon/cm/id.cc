@@ -218,8 +218,7 @@ void CmId::ResolveRoute() {
 }
 
 rdma_ucm_query_route_resp CmId::QueryRoute() const {
-  // Without RDMA netlink, librdmacm identifies a device only by its GUID.
-  rdma_ucm_query_route_resp response{.ibdev_index = UINT32_MAX};
+  rdma_ucm_query_route_resp response{};
   if (state_ != State::kIdle) response.src_addr = source().ToSockaddr();
   if (peer_) response.dst_addr = destination().ToSockaddr();
   // As in Linux, binding to a loopback address selects no device. libfabric binds to learn whether
@@ -229,6 +228,7 @@ rdma_ucm_query_route_resp CmId::QueryRoute() const {
   const roce::cm::Path* negotiated = connection_ != nullptr ? connection_->path() : nullptr;
   const roce::cm::Path& path = negotiated != nullptr ? *negotiated : path_;
   response.node_guid = std::bit_cast<uint64_t>(local_.device->guid());
+  response.ibdev_index = local_.device->id();
   response.port_num = verbs::kPortNumber;
   response.num_paths =
       state_ >= State::kRouteResolved && service_.AgentOf(*local_.device).has_path_records();
