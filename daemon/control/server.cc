@@ -30,14 +30,12 @@ void SetSocketPermissions(const config::Settings& settings, const char* socket) 
 
 UniqueFd Listen(const std::filesystem::path& dir, const config::Settings& settings) {
   const std::string doing = "listening in " + dir.string();
-  sockaddr_un address{};
-  CheckCall(abi::SocketAddress(dir.c_str(), address) ? 0 : -1, doing);
+  const std::filesystem::path path = dir / abi::kSocketName;
   UniqueFd listener(
       CheckCall(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), doing));
-  unlink(address.sun_path);
-  CheckCall(bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
-            doing);
-  SetSocketPermissions(settings, address.sun_path);
+  unlink(path.c_str());
+  CheckCall(abi::CallAtSocket(bind, listener.get(), dir.c_str()), doing);
+  SetSocketPermissions(settings, path.c_str());
   CheckCall(listen(listener.get(), SOMAXCONN), doing);
   return listener;
 }

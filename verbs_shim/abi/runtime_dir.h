@@ -9,8 +9,11 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <memory>
 #include <string_view>
 
 #include "verbs_shim/abi/socket.h"
@@ -25,7 +28,31 @@ inline constexpr const char* kSocketName = "control.sock";
 inline constexpr const char* kScopeName = "scope";
 inline constexpr std::string_view kHostScope = "host";
 
-using DirName = std::array<char, 512>;
+// A path of any length. It is on the heap, since the shim runs on its program's stacks, which may
+// be small. Without memory it is empty, which no system call accepts.
+class DirName {
+ public:
+  DirName() = default;
+
+  [[gnu::format(printf, 1, 2)]] static DirName Format(const char* format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    DirName name;
+    if (char* text = nullptr; vasprintf(&text, format, arguments) >= 0) name.text_.reset(text);
+    va_end(arguments);
+    return name;
+  }
+
+  const char* data() const { return text_ ? text_.get() : ""; }
+  bool operator==(const DirName& other) const { return std::strcmp(data(), other.data()) == 0; }
+
+ private:
+  struct Free {
+    void operator()(char* text) const { std::free(text); }
+  };
+
+  std::unique_ptr<char, Free> text_;
+};
 
 // Returns an environment variable's value, or null if it is unset or empty.
 inline const char* Setting(const char* variable) {
@@ -33,11 +60,8 @@ inline const char* Setting(const char* variable) {
   return value != nullptr && *value != '\0' ? value : nullptr;
 }
 
-// Returns an empty path, which no system call accepts, if the result is too long.
 inline DirName MakeDirName(const char* path, const char* suffix = "") {
-  DirName name{};
-  const int size = std::snprintf(name.data(), name.size(), "%s%s", path, suffix);
-  return static_cast<size_t>(size) < name.size() ? name : DirName{};
+  return DirName::Format("%s%s", path, suffix);
 }
 
 // Returns VERBSD_RUNTIME_DIR, or else a directory for this user alone.
@@ -48,26 +72,31 @@ inline DirName OwnRuntimeDir() {
   if (session != nullptr && eaccess(session, W_OK) == 0 && geteuid() != 0) {
     return MakeDirName(session, "/verbsd");
   }
-  DirName name{};
-  (void)std::snprintf(name.data(), name.size(), "/tmp/verbsd-%u", geteuid());
-  return name;
+  return DirName::Format("/tmp/verbsd-%u", geteuid());
 }
 
-// Returns false, with errno set, if the path is too long for a socket address.
-inline bool SocketAddress(const char* dir, sockaddr_un& out) {
-  out = {.sun_family = AF_UNIX};
-  const int size = std::snprintf(out.sun_path, sizeof out.sun_path, "%s/%s", dir, kSocketName);
-  errno = ENAMETOOLONG;
-  return size < int{sizeof out.sun_path};
+// Calls `call`, which is connect or bind, with the address of the control socket in `dir`, and
+// returns its result. An address holds only 107 bytes, so a longer path goes through a descriptor
+// of `dir`.
+inline int CallAtSocket(auto call, int socket, const char* dir) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  constexpr int kRoom = sizeof address.sun_path;
+  int held = -1;
+  if (std::snprintf(address.sun_path, kRoom, "%s/%s", dir, kSocketName) >= kRoom) {
+    held = open(dir, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (held < 0) return -1;
+    (void)std::snprintf(address.sun_path, kRoom, "/proc/thread-self/fd/%d/%s", held, kSocketName);
+  }
+  const int result = call(socket, reinterpret_cast<const sockaddr*>(&address), sizeof address);
+  if (held >= 0) close(held);
+  return result;
 }
 
 // Returns a connection to the daemon in `dir`, or -1 and errno.
 inline int Connect(const char* dir) {
-  sockaddr_un address{};
-  if (!SocketAddress(dir, address)) return -1;
   const int fd = Renumber(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
   if (fd < 0) return -1;
-  while (connect(fd, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
+  while (CallAtSocket(connect, fd, dir) != 0) {
     if (errno == EINTR) continue;
     const int error = errno;
     close(fd);
@@ -84,26 +113,24 @@ inline bool Answers(const DirName& dir) {
 }
 
 inline DirName Within(const DirName& dir, const char* name) {
-  return MakeDirName(MakeDirName(dir.data(), "/").data(), name);
+  return DirName::Format("%s/%s", dir.data(), name);
 }
 
 // Returns the scope of a private daemon in the calling thread's network namespace.
 inline DirName NetworkScope() {
   struct stat status {};
   (void)stat("/proc/thread-self/ns/net", &status);
-  DirName name{};
-  (void)std::snprintf(name.data(), name.size(), "net-%lu", status.st_ino);
-  return name;
+  return DirName::Format("net-%lu", status.st_ino);
 }
 
 // Returns the contents of the scope file, which are empty if no daemon has used the directory.
 inline DirName ScopeOf(const DirName& dir) {
-  DirName scope{};
   const int file = open(Within(dir, kScopeName).data(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (file < 0) return scope;
+  if (file < 0) return {};
+  std::array<char, 32> scope{};
   if (read(file, scope.data(), scope.size() - 1) < 0) scope = {};
   close(file);
-  return scope;
+  return MakeDirName(scope.data());
 }
 
 // Whether the directory belongs to a daemon that reaches other hosts, running or not. systemd
@@ -116,24 +143,26 @@ inline bool IsHostsDir(const DirName& dir) {
 // A private daemon serves one network namespace. It uses the user's directory or, if another daemon
 // has that, a subdirectory named after the namespace.
 inline DirName PrivateRuntimeDir() {
-  const DirName own = OwnRuntimeDir();
+  DirName own = OwnRuntimeDir();
   const DirName scope = NetworkScope();
-  const DirName inner = Within(own, scope.data());
+  DirName inner = Within(own, scope.data());
   if (IsHostsDir(own) || Answers(inner)) return inner;
   // A daemon writes its scope before it listens.
-  return Answers(own) && ScopeOf(own) != scope ? inner : own;
+  if (Answers(own) && ScopeOf(own) != scope) return inner;
+  return own;
 }
 
 // A client uses the host's daemon, even while that is down, and otherwise a private one.
 inline DirName FindRuntimeDir() {
-  const DirName own = OwnRuntimeDir();
-  const DirName system = MakeDirName(kSystemRuntimeDir);
+  DirName own = OwnRuntimeDir();
+  DirName system = MakeDirName(kSystemRuntimeDir);
   if (Setting("VERBSD_RUNTIME_DIR") == nullptr) {
     if (Answers(system)) return system;
     const bool is_excluded = errno == EACCES;
     if (!is_excluded && IsHostsDir(system) && !(IsHostsDir(own) && Answers(own))) return system;
   }
-  return IsHostsDir(own) ? own : PrivateRuntimeDir();
+  if (IsHostsDir(own)) return own;
+  return PrivateRuntimeDir();
 }
 
 // Whether a comma-separated VERBSD_DEVICES lets a process see a device. An empty list shows all.

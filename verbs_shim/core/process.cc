@@ -16,7 +16,7 @@ namespace {
 
 constinit PrivateFd memory;
 constinit Mutex mutex;
-constinit abi::DirName runtime_dir{};
+constinit std::atomic<const char*> runtime_dir = nullptr;
 
 }  // namespace
 
@@ -47,13 +47,12 @@ int ReadOwnMemory(uint64_t address, void* out, size_t size) {
 // The result is cached only once the directory has a daemon's sysfs tree in it.
 abi::DirName RuntimeDir() {
   const Uninterrupted uninterrupted;
-  {
+  if (const char* known = runtime_dir) return abi::MakeDirName(known);
+  abi::DirName found = abi::FindRuntimeDir();
+  if (eaccess(abi::Within(found, "sys").data(), X_OK) == 0) {
     const std::lock_guard lock(mutex);
-    if (runtime_dir[0] != '\0') return runtime_dir;
+    if (runtime_dir == nullptr) runtime_dir = strdup(found.data());
   }
-  const abi::DirName found = abi::FindRuntimeDir();
-  const std::lock_guard lock(mutex);
-  if (eaccess(abi::MakeDirName(found.data(), "/sys").data(), X_OK) == 0) runtime_dir = found;
   return found;
 }
 

@@ -55,8 +55,8 @@ bool IsEntryVisible(int dir, const char* name) {
 
 Redirected::Redirected(const char* path) : path_(path) {
   if (!StartsWith(path, "/sys/class/infiniband") && !StartsWith(path, kCmSysfsDir)) return;
-  const int size = std::snprintf(buffer_.data(), buffer_.size(), "%s%s", RuntimeDir().data(), path);
-  path_ = static_cast<size_t>(size) < buffer_.size() ? buffer_.data() : "";
+  in_tree_ = abi::MakeDirName(RuntimeDir().data(), path);
+  path_ = in_tree_.data();
 }
 
 std::optional<DeviceNode> DeviceNode::At(const char* path) {

@@ -3,8 +3,9 @@
 #include <dirent.h>
 #include <sys/types.h>
 
-#include <array>
 #include <optional>
+
+#include "verbs_shim/abi/runtime_dir.h"
 
 // The paths in /sys and /dev that the shim emulates.
 namespace verbsd::shim {
@@ -19,7 +20,7 @@ class Redirected {
 
  private:
   const char* path_;
-  std::array<char, 1024> buffer_;
+  abi::DirName in_tree_;
 };
 
 // A file in /dev/infiniband.
