@@ -6,6 +6,7 @@
 #include <iostream>
 #include <thread>
 
+#include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
@@ -14,6 +15,7 @@
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/connection.h"
 #include "verbs_shim/abi/runtime_dir.h"
+#include "verbs_shim/abi/sanitizers.h"
 
 namespace verbsd::verbsctl {
 namespace {
@@ -34,6 +36,21 @@ fs::path FindInstalledFile(std::initializer_list<const char*> places) {
   throw std::runtime_error("cannot find " + (here / *places.begin()).lexically_normal().string());
 }
 
+// LD_LIBRARY_PATH is meant for the program, and may lead to another DPDK, as it does for SPDK. The
+// daemon keeps it only if its own libraries cannot be found otherwise.
+bool NeedsLibraryPath(const fs::path& program) {
+  if (abi::Setting("LD_LIBRARY_PATH") == nullptr) return false;
+  const pid_t child = CheckCall(fork(), "starting a daemon");
+  if (child == 0) {
+    closefrom(STDIN_FILENO);
+    execle(program.c_str(), "verbsd", "--version", nullptr, std::array<char*, 1>{}.data());
+    _exit(1);
+  }
+  int status = 0;
+  waitpid(child, &status, 0);
+  return status != 0;
+}
+
 // Forks twice, because the program that this process executes may wait for all of its children.
 // Returns a pipe that hangs up when the daemon exits.
 UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>& names) {
@@ -41,6 +58,7 @@ UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>&
   std::vector<const char*> words{"verbsd", "--private"};
   for (const std::string& name : names) words.insert(words.end(), {"--name", name.c_str()});
   words.push_back(nullptr);
+  const bool needs_library_path = NeedsLibraryPath(program);
   const std::string doing = "starting a daemon";
   const UniqueFd log(CheckCall(open((dir / "verbsd.log").c_str(),
                                     O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0600),
@@ -58,6 +76,7 @@ UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>&
     closefrom(STDERR_FILENO + 1);
     // If the program is a systemd service, the last two variables are meant for it alone.
     for (const char* name : {"LD_PRELOAD", "NOTIFY_SOCKET", "WATCHDOG_USEC"}) unsetenv(name);
+    if (!needs_library_path) unsetenv("LD_LIBRARY_PATH");
     setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
     if (chdir("/") == 0) execv(program.c_str(), const_cast<char**>(words.data()));
     std::perror(program.c_str());
@@ -157,6 +176,12 @@ void Preload(const fs::path& shim) {
   const char* others = abi::Setting("LD_PRELOAD");
   const std::string list = others != nullptr ? others + (":" + shim.string()) : shim.string();
   setenv("LD_PRELOAD", list.c_str(), 1);
+
+  // The shim gives ASan this default too, but a program that has defaults of its own hides the
+  // shim's. Of two values for an option the last counts, so the user's stay in force.
+  std::string options = abi::kAsanOptions;
+  if (const char* users = abi::Setting("ASAN_OPTIONS")) absl::StrAppend(&options, ":", users);
+  setenv("ASAN_OPTIONS", options.c_str(), 1);
 }
 
 }  // namespace

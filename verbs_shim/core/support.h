@@ -18,6 +18,10 @@
 
 #include "verbs_shim/core/uninterrupted.h"
 
+// These are null unless the program has ThreadSanitizer.
+extern "C" [[gnu::weak]] void __tsan_acquire(void* address);
+extern "C" [[gnu::weak]] void __tsan_release(void* address);
+
 // Small utilities. The shim is loaded into any program, so it must not need the C++ runtime.
 namespace verbsd::shim {
 
@@ -80,14 +84,21 @@ class Mutex {
 };
 
 // Guards a work queue or a CQ. A waiter yields, since the holder may be waiting for the same core.
+// ThreadSanitizer sees the shim's calls to memcpy but not its atomics, so it is told of the lock.
 class SpinLock {
  public:
   void lock() {
     for (unsigned spins = 1; held_.exchange(true, std::memory_order_acquire); ++spins) {
       if (spins % 128 == 0) sched_yield();
     }
+    if (__tsan_acquire != nullptr) [[unlikely]]
+      __tsan_acquire(this);
   }
-  void unlock() { held_.store(false, std::memory_order_release); }
+  void unlock() {
+    if (__tsan_release != nullptr) [[unlikely]]
+      __tsan_release(this);
+    held_.store(false, std::memory_order_release);
+  }
 
  private:
   std::atomic<bool> held_ = false;
