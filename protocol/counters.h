@@ -82,6 +82,7 @@
   X(kDropClientStalled, "drop_client_stalled", "Packets for a stalled client that found no room") \
   X(kDropWrongService, "drop_wrong_service", "Packets whose opcode is for another QP type") \
   X(kDropWrongPeer, "drop_wrong_peer", "Packets not from the QP's peer") \
+  X(kDropShortReceive, "drop_short_receive", "Datagrams longer than the receive posted for them") \
   X(kDropUcBrokenMessage, "drop_uc_broken_message", "The remaining packets of a UC message that lost a packet, found no receive or was refused") \
   X(kDropStaleResponse, "drop_stale_response", "Responses and CM messages that match nothing outstanding") \
   X(kDropBadMad, "drop_bad_mad", "MADs that are not a known CM message")

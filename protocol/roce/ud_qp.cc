@@ -70,6 +70,12 @@ void UdQp::Send(verbs::SendRequest& request) {
 void UdQp::OnPacket(Time /*now*/, const wire::Envelope& envelope, const wire::Packet& packet) {
   if (packet.deth.qkey != attributes().qkey) return Count(PortCounter::kDropBadQkey);
   if (!ClaimReceive()) return Count(PortCounter::kOutOfBuffer);
+  // Any host can send a datagram that is too long, so the receive waits for the next, as on rxe.
+  // That of an SRQ fails instead, because the SRQ's other QPs could no longer use it.
+  if (sizeof(ibv_grh) + packet.payload.size() > receive_capacity() && !shares_receive_queue()) {
+    owner().OnFailure(IBV_WC_LOC_LEN_ERR, "a datagram is longer than its receive, and is dropped");
+    return Count(PortCounter::kDropShortReceive);
+  }
 
   // The IP header replaces the GRH. An IPv4 header fills its last 20 bytes (IBTA A17.4.5.2).
   std::array<uint8_t, sizeof(ibv_grh)> grh{};
@@ -84,7 +90,6 @@ void UdQp::OnPacket(Time /*now*/, const wire::Envelope& envelope, const wire::Pa
     owner().OnFailure(status, verbs::kBadScatterList);
     return Fail(status);
   }
-  // Any host can send an oversized datagram, so it fails one receive and not the QP.
   if (status == IBV_WC_LOC_LEN_ERR) owner().OnFailure(status, verbs::kShortReceive);
   const bool immediate = packet.is(wire::kHasImmediate);
   ibv_wc completion{.status = status,

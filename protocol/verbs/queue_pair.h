@@ -86,6 +86,7 @@ class QueuePair {
 
   wire::QpNumber number() const { return parts_.number; }
   ibv_qp_type type() const { return parts_.type; }
+  bool shares_receive_queue() const { return parts_.shares_receive_queue; }
   ibv_qp_state state() const { return attributes_.qp_state; }
   const ibv_qp_attr& attributes() const { return attributes_; }
   const Domain& domain() const { return parts_.domain; }

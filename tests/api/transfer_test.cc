@@ -378,6 +378,30 @@ TEST_F(Datagram, AWrongQpOrQkeyIsDroppedAndOneTooLongFails) {
   EXPECT_EQ(StateOf(a), IBV_QPS_SQE);
 }
 
+TEST_F(Datagram, OneTooLongForItsReceiveIsDroppedAndTheReceiveTakesTheNext) {
+  Connect({.type = IBV_QPT_UD});
+  PostReceive(b, {remote.sge(0, 140)}, 1);
+  PostReceive(b, {remote.sge(0, 140)}, 2);
+  for (const uint32_t length : {101, 100, 500})
+    SendTo(AddressOfSelf(), b.qp->qp_num, kQkey, length);
+  const ibv_wc first = NextCompletion(b.cq);
+  EXPECT_EQ(std::tuple(first.wr_id, first.status, first.byte_len),
+            std::tuple(1, IBV_WC_SUCCESS, 140));
+  ASSERT_EQ(MoveTo(b, IBV_QPS_ERR), 0);
+  const ibv_wc second = NextCompletion(b.cq);
+  EXPECT_EQ(std::tuple(second.wr_id, second.status), std::tuple(2, IBV_WC_WR_FLUSH_ERR));
+}
+
+TEST_F(Datagram, OneTooLongForASharedReceiveFailsThatAndNotTheQp) {
+  ibv_srq_init_attr shape{.attr = {.max_wr = 4, .max_sge = 1}};
+  Connect({.type = IBV_QPT_UD}, {.type = IBV_QPT_UD, .srq = ibv_create_srq(pd, &shape)});
+  for (const auto& [length, status] : {std::pair(101, IBV_WC_LOC_LEN_ERR), {100, IBV_WC_SUCCESS}}) {
+    PostReceive(b, {remote.sge(0, 140)});
+    SendTo(AddressOfSelf(), b.qp->qp_num, kQkey, length);
+    EXPECT_EQ(NextCompletion(b.cq).status, status);
+  }
+}
+
 TEST_F(Datagram, HostsThatNeverAnswerDoNotStarveTheOthers) {
   Connect({.type = IBV_QPT_UD});
   ibv_ah_attr nobody = AddressOfSelf();
