@@ -85,7 +85,8 @@
   X(kDropShortReceive, "drop_short_receive", "Datagrams longer than the receive posted for them") \
   X(kDropUcBrokenMessage, "drop_uc_broken_message", "The remaining packets of a UC message that lost a packet, found no receive or was refused") \
   X(kDropStaleResponse, "drop_stale_response", "Responses and CM messages that match nothing outstanding") \
-  X(kDropBadMad, "drop_bad_mad", "MADs that are not a known CM message")
+  X(kDropBadMad, "drop_bad_mad", "MADs that are not a known CM message") \
+  X(kCmMtuRejects, "cm_mtu_rejects", "Connection requests rejected because their path MTU exceeded the port's")
 
 #define VERBSD_IWARP_COUNTERS(X) \
   X(kMpaStartupErrors, "mpa_startup_errors", "Connections whose MPA request or reply was invalid or never arrived") \
