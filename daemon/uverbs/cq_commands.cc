@@ -1,4 +1,5 @@
 #include "daemon/uverbs/session.h"
+#include "verbs_shim/abi/own_commands.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -47,7 +48,7 @@ void VerbsSession::CreateCq(Exchange& exchange) {
 void VerbsSession::CreateCqEx(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_ex_create_cq>();
   if (command.comp_mask != 0) Refuse(EINVAL, "unknown comp_mask");
-  if (command.flags != 0) Refuse(EOPNOTSUPP, "a CQ can neither take timestamps nor ignore overrun");
+  if (command.flags != 0) Refuse(EOPNOTSUPP, "a CQ cannot ignore overrun");
   RespondExtended(exchange, ib_uverbs_ex_create_cq_resp{.base = AddCq(exchange, command)});
   exchange.Respond(abi::ProviderRing{});
 }
@@ -89,6 +90,12 @@ void VerbsSession::ModifyCq(Exchange& exchange) {
   const Pause pause(worker_);
   datapath::Cq& cq = cqs_.Get(command.cq_handle)->Get(pause);
   cq.Moderate({command.attr.cq_count, std::chrono::microseconds(command.attr.cq_period)});
+}
+
+void VerbsSession::EnableTimestamps(Exchange& exchange) {
+  const uint32_t handle = exchange.Read<abi::EnableTimestamps>().cq_handle;
+  const Pause pause(worker_);
+  cqs_.Get(handle)->Get(pause).EnableTimestamps();
 }
 
 void VerbsSession::DestroyCq(Exchange& exchange) {

@@ -84,13 +84,18 @@ void VerbsSession::QueryDeviceEx(Exchange& exchange) {
   constexpr uint32_t kUd = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
   constexpr uint32_t kUc = kUd | IBV_ODP_SUPPORT_WRITE;
   const Device::Capabilities& caps = device_.capabilities();
-  const uint32_t rc =
-      kUc | IBV_ODP_SUPPORT_READ | (caps.has_atomics() ? IBV_ODP_SUPPORT_ATOMIC : 0);
+  constexpr uint32_t kFlush = 1 << 6, kAtomicWrite = 1 << 7;  // Debian 12's headers lack these.
+  const uint32_t rc = kUc | IBV_ODP_SUPPORT_READ |
+                      (caps.has_atomics() ? IBV_ODP_SUPPORT_ATOMIC : 0) |
+                      (abi::HasOpcode(caps.rc_opcodes, abi::kOpcodeFlush) ? kFlush : 0) |
+                      (abi::HasOpcode(caps.rc_opcodes, IBV_WR_ATOMIC_WRITE) ? kAtomicWrite : 0);
   RespondExtended(exchange,
                   ib_uverbs_ex_query_device_resp{
                       .base = Attributes(device_, *client_.quotas),
                       .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
                                    {rc, caps.uc_opcodes ? kUc : 0, caps.ud_opcodes ? kUd : 0}},
+                      .timestamp_mask = UINT64_MAX,
+                      .hca_core_clock = abi::kDeviceClockKhz,
                       .device_cap_flags_ex = CapabilityFlags(device_),
                       .cq_moderation_caps = {UINT16_MAX, UINT16_MAX}});
 }

@@ -42,7 +42,7 @@ class HandleTable {
 
   const std::shared_ptr<T>& Get(uint32_t handle) const {
     if (handle >= objects_.size() || !objects_[handle]) {
-      Refuse(EINVAL, "no ", kind_, " has handle ", handle);
+      Refuse(ENOENT, "no ", kind_, " has handle ", handle);
     }
     return objects_[handle];
   }

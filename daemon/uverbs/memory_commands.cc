@@ -7,6 +7,7 @@
 #include "datapath/os/log.h"
 #include "datapath/os/posix.h"
 #include "datapath/os/shared_file.h"
+#include "verbs_shim/abi/own_commands.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -16,17 +17,12 @@ constexpr uint32_t kOptionalAccess = (IBV_ACCESS_OPTIONAL_FIRST << 10) - IBV_ACC
 constexpr uint32_t kKnownAccess =
     (IBV_ACCESS_HUGETLB * 2 - 1) | verbs::kAccessFlushGlobal | kOptionalAccess;
 
-void CheckRegion(const ib_uverbs_reg_mr& command) {
-  const uint32_t access = command.access_flags;
+void CheckAccess(uint32_t access) {
   if (access & verbs::kAccessFlushPersistent) Refuse(EOPNOTSUPP, "no memory is persistent");
   if (access & ~kKnownAccess) Refuse(EINVAL, "unknown access flags");
   if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&
       !(access & IBV_ACCESS_LOCAL_WRITE)) {
     Refuse(EINVAL, "remote write and atomic access need IBV_ACCESS_LOCAL_WRITE");
-  }
-  if (command.length == 0 ||
-      command.length > UINT64_MAX - std::max(command.start, command.hca_va)) {
-    Refuse(EINVAL, "the range is empty, or wraps");
   }
 }
 
@@ -52,7 +48,14 @@ verbs::MemoryKey NewKey(const verbs::KeyTable& keys) {
 }  // namespace
 
 void VerbsSession::AllocPd(Exchange& exchange) {
-  exchange.Respond(ib_uverbs_alloc_pd_resp{.pd_handle = pds_.Add(std::make_shared<Pd>())});
+  const auto pd = std::make_shared<Pd>(Pd{.domain = pds_.NextHandle()});
+  exchange.Respond(ib_uverbs_alloc_pd_resp{.pd_handle = pds_.Add(pd)});
+}
+
+void VerbsSession::AllocParentDomain(Exchange& exchange) {
+  const auto& base = pds_.Get(exchange.Read<abi::AllocParentDomain>().pd_handle);
+  const auto pd = std::make_shared<Pd>(Pd{base->domain, base->base ? base->base : base});
+  exchange.Respond(ib_uverbs_alloc_pd_resp{.pd_handle = pds_.Add(pd)});
 }
 
 void VerbsSession::DeallocPd(Exchange& exchange) {
@@ -77,27 +80,39 @@ VerbsSession::SharedPages VerbsSession::SharePages(const UniqueFd& file, size_t 
   }
 }
 
-void VerbsSession::RegMr(Exchange& exchange) {
-  const auto command = exchange.Read<ib_uverbs_reg_mr>();
-  CheckRegion(command);
-  const auto mr = std::make_shared<Mr>(Mr{
-      .pd = pds_.Get(command.pd_handle), .access = command.access_flags, .length = command.length});
-  verbs::Region region{.pd = command.pd_handle,
-                       .access = command.access_flags,
-                       .iova = (command.access_flags & IBV_ACCESS_ZERO_BASED) ? 0 : command.hca_va,
-                       .length = command.length,
-                       .start = {.address = command.start}};
-  if (command.access_flags & IBV_ACCESS_ON_DEMAND) {
+// Checks an MR, and prepares the way to its pages from the descriptor that the command carries.
+verbs::Region VerbsSession::MakeRegion(Exchange& exchange, Mr& mr) {
+  CheckAccess(mr.access);
+  if (mr.length == 0 || mr.length > UINT64_MAX - std::max(mr.start, mr.iova)) {
+    Refuse(EINVAL, "the range is empty, or wraps");
+  }
+  verbs::Region region{.pd = mr.pd->domain,
+                       .access = mr.access,
+                       .iova = (mr.access & IBV_ACCESS_ZERO_BASED) ? 0 : mr.iova,
+                       .length = mr.length,
+                       .start = {.address = mr.start}};
+  if (mr.access & IBV_ACCESS_ON_DEMAND) {
     UniqueFd memory_map = TakeProcFile(exchange, "maps");
     const Pause pause(worker_);
     datapath::Context& context = context_.Get(pause);
     context.RefuseIfStalled();
     region.start.filter = &context.memory().gate().process().UseProtection(std::move(memory_map));
   } else if (!exchange.received_fds.empty()) {
-    const abi::PageRange pages = abi::WholePages(command.start, command.length);
-    mr->shared_pages = SharePages(exchange.TakeDescriptor(), pages.size());
-    region.start.pages = {pages.begin, mr->shared_pages.mapping.bytes()};
+    const abi::PageRange pages = abi::WholePages(mr.start, mr.length);
+    mr.shared_pages = SharePages(exchange.TakeDescriptor(), pages.size());
+    region.start.pages = {pages.begin, mr.shared_pages.mapping.bytes()};
   }
+  return region;
+}
+
+void VerbsSession::RegMr(Exchange& exchange) {
+  const auto command = exchange.Read<ib_uverbs_reg_mr>();
+  const auto mr = std::make_shared<Mr>(Mr{.pd = pds_.Get(command.pd_handle),
+                                          .access = command.access_flags,
+                                          .start = command.start,
+                                          .iova = command.hca_va,
+                                          .length = command.length});
+  const verbs::Region region = MakeRegion(exchange, *mr);
   const uint32_t handle = mrs_.Add(mr);
 
   const Pause pause(worker_);
@@ -105,6 +120,50 @@ void VerbsSession::RegMr(Exchange& exchange) {
   context_.Get(pause).keys().AddRegion(mr->key, region);
   exchange.Respond(ib_uverbs_reg_mr_resp{
       .mr_handle = handle, .lkey = ToInteger(mr->key), .rkey = ToInteger(mr->key)});
+}
+
+// This deregisters and registers in one pause, and keeps the key, as rxe does. A refusal leaves the
+// MR as it was.
+void VerbsSession::ReregMr(Exchange& exchange) {
+  const auto command = exchange.Read<ib_uverbs_rereg_mr>();
+  if (command.flags == 0) Refuse(EINVAL, "there is nothing to change");
+  if (command.flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) Refuse(EOPNOTSUPP, "unknown flags");
+  Mr& mr = *mrs_.Get(command.mr_handle);
+  const bool moves = (command.flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0;
+  Mr changed{
+      .pd = (command.flags & IBV_REREG_MR_CHANGE_PD) ? pds_.Get(command.pd_handle) : mr.pd,
+      .key = mr.key,
+      .access = (command.flags & IBV_REREG_MR_CHANGE_ACCESS) ? command.access_flags : mr.access,
+      .start = moves ? command.start : mr.start,
+      .iova = moves ? command.hca_va : mr.iova,
+      .length = moves ? command.length : mr.length};
+  const verbs::Region region = MakeRegion(exchange, changed);
+  {
+    const Pause pause(worker_);
+    CatchUp(pause, mr.key);
+    context_.Get(pause).keys().RemoveRegion(mr.key);
+    context_.Get(pause).keys().AddRegion(mr.key, region);
+  }
+  mr = std::move(changed);
+  exchange.Respond(ib_uverbs_rereg_mr_resp{.lkey = ToInteger(mr.key), .rkey = ToInteger(mr.key)});
+}
+
+// The errors are those that mlx5 gives for ibv_advise_mr.
+void VerbsSession::LocateRange(Exchange& exchange) {
+  const auto command = exchange.Read<abi::LocateRange>();
+  const uint32_t pd = pds_.Get(command.pd_handle)->domain;
+  const verbs::MemoryKey key{command.range.lkey};
+  const Pause pause(worker_);
+  const verbs::KeyTable& keys = context_.Get(pause).keys();
+  const verbs::Region* region = keys.FindRegion(key);
+  if (region == nullptr || !(region->access & IBV_ACCESS_ON_DEMAND)) {
+    Refuse(ENOENT, "the key names no on-demand region");
+  }
+  if (region->pd != pd) Refuse(EPERM, "the region is in another PD");
+  if (command.access & ~region->access) Refuse(EPERM, "the region does not allow that access");
+  const auto found = keys.Local(pd, key, command.range.addr, command.range.length, command.access);
+  if (!found) Refuse(EFAULT, "the range does not lie within the region");
+  exchange.Respond(found->address);
 }
 
 // A worker flushes its writes before it pauses, and none has stalled, so the daemon never touches
@@ -197,7 +256,7 @@ void VerbsSession::AllocMw(Exchange& exchange) {
 
   const Pause pause(worker_);
   mw->key = NewKey(context_.Get(pause).keys());
-  context_.Get(pause).keys().AddWindow(mw->key, command.pd_handle,
+  context_.Get(pause).keys().AddWindow(mw->key, mw->pd->domain,
                                        static_cast<ibv_mw_type>(command.mw_type));
   exchange.Respond(ib_uverbs_alloc_mw_resp{.mw_handle = handle, .rkey = ToInteger(mw->key)});
 }

@@ -8,6 +8,7 @@
 #include "datapath/os/log.h"
 #include "protocol/verbs/names.h"
 #include "protocol/verbs/qp_attributes.h"
+#include "verbs_shim/abi/own_commands.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -67,14 +68,18 @@ const VerbsSession::Command* VerbsSession::FindCommand(uint32_t code) {
       {IB_USER_VERBS_EX_CMD_QUERY_DEVICE | kExtended, "ibv_query_device_ex", &S::QueryDeviceEx},
       {IB_USER_VERBS_CMD_QUERY_PORT, "ibv_query_port", &S::QueryPort},
       {IB_USER_VERBS_CMD_ALLOC_PD, "ibv_alloc_pd", &S::AllocPd},
+      {abi::AllocParentDomain::kCode, "ibv_alloc_parent_domain", &S::AllocParentDomain},
       {IB_USER_VERBS_CMD_DEALLOC_PD, "ibv_dealloc_pd", &S::DeallocPd},
       {IB_USER_VERBS_CMD_REG_MR, "ibv_reg_mr", &S::RegMr},
+      {IB_USER_VERBS_CMD_REREG_MR, "ibv_rereg_mr", &S::ReregMr},
+      {abi::LocateRange::kCode, "ibv_advise_mr", &S::LocateRange},
       {IB_USER_VERBS_CMD_DEREG_MR, "ibv_dereg_mr", &S::DeregMr},
       {IB_USER_VERBS_CMD_ALLOC_MW, "ibv_alloc_mw", &S::AllocMw},
       {IB_USER_VERBS_CMD_DEALLOC_MW, "ibv_dealloc_mw", &S::DeallocMw},
       {IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL, "ibv_create_comp_channel", &S::CreateCompChannel},
       {IB_USER_VERBS_CMD_CREATE_CQ, "ibv_create_cq", &S::CreateCq},
       {IB_USER_VERBS_EX_CMD_CREATE_CQ | kExtended, "ibv_create_cq_ex", &S::CreateCqEx},
+      {abi::EnableTimestamps::kCode, "ibv_create_cq_ex", &S::EnableTimestamps},
       {IB_USER_VERBS_CMD_RESIZE_CQ, "ibv_resize_cq", &S::ResizeCq},
       {IB_USER_VERBS_EX_CMD_MODIFY_CQ | kExtended, "ibv_modify_cq", &S::ModifyCq},
       {IB_USER_VERBS_CMD_DESTROY_CQ, "ibv_destroy_cq", &S::DestroyCq},

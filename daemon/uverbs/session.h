@@ -40,7 +40,10 @@ class VerbsSession final : public Session, public Device::Observer {
   using WorkerOwned = datapath::WorkerOwned<T>;
   using Cq = WorkerOwned<datapath::Cq>;
 
-  struct Pd {};
+  struct Pd {
+    uint32_t domain = 0;       // What key checks compare: the handle of the plain PD.
+    std::shared_ptr<Pd> base;  // Set for a parent domain.
+  };
   struct Ah {
     std::shared_ptr<Pd> pd;
   };
@@ -57,6 +60,8 @@ class VerbsSession final : public Session, public Device::Observer {
     std::shared_ptr<Pd> pd;
     verbs::MemoryKey key{};
     uint32_t access = 0;
+    uint64_t start = 0;
+    uint64_t iova = 0;
     uint64_t length = 0;
     SharedPages shared_pages;
     std::unique_ptr<Revocations> revoked;  // Null until a page is revoked.
@@ -116,11 +121,15 @@ class VerbsSession final : public Session, public Device::Observer {
 
   // memory_commands.cc
   void AllocPd(Exchange& exchange);
+  void AllocParentDomain(Exchange& exchange);
   void DeallocPd(Exchange& exchange);
   void RegMr(Exchange& exchange);
+  void ReregMr(Exchange& exchange);
+  void LocateRange(Exchange& exchange);
   void DeregMr(Exchange& exchange);
   void AllocMw(Exchange& exchange);
   void DeallocMw(Exchange& exchange);
+  verbs::Region MakeRegion(Exchange& exchange, Mr& mr);
   SharedPages SharePages(const UniqueFd& file, size_t size) const;
   void UsePid(Exchange& exchange);
   void OnPlacementFailed(Exchange& exchange);
@@ -133,6 +142,7 @@ class VerbsSession final : public Session, public Device::Observer {
   void CreateCqEx(Exchange& exchange);
   void ResizeCq(Exchange& exchange);
   void ModifyCq(Exchange& exchange);
+  void EnableTimestamps(Exchange& exchange);
   void DestroyCq(Exchange& exchange);
   ib_uverbs_create_cq_resp AddCq(Exchange& exchange, const ib_uverbs_ex_create_cq& command);
 

@@ -19,7 +19,7 @@ void VerbsSession::CreateSrq(Exchange& exchange) {
   srq->pd = pds_.Get(command.pd_handle);
   const Pause pause(worker_);
   srq->queue = {pause, std::make_unique<datapath::Srq>(context_.Get(pause), command.user_handle,
-                                                       command.pd_handle, command.max_wr,
+                                                       srq->pd->domain, command.max_wr,
                                                        std::max(command.max_sge, 1U))};
   const datapath::Srq& queue = srq->queue.Get(pause);
   DescribeRings(exchange, queue.block(), {queue.layout()});

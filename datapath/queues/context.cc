@@ -56,6 +56,7 @@ uint32_t Context::RetireEvents(const EventSource& source) {
 
 void Context::SetQp(uint32_t handle, Qp* qp) {
   if (handle >= qps_.size()) qps_.resize(handle + 1);
+  if (qps_[handle] != nullptr) keys_.ForgetQp(qps_[handle]->spec().number);
   qps_[handle] = qp;
 }
 

@@ -48,7 +48,12 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
   }
   context_.capture().OnQp(context_.SubjectOf(wire::QpNumber{completion.qp_num}),
                           Capture::Kind::kCompletion, AsBytes(completion));
-  *ring_.At<abi::CompletionEntry>(produced_) = completion;
+  abi::CompletionEntry& entry = *ring_.At<abi::CompletionEntry>(produced_);
+  static_cast<ibv_wc&>(entry) = completion;
+  if (has_timestamps_) [[unlikely]] {
+    entry.device_time = abi::NanosecondsOn(abi::kDeviceClock);
+    entry.wall_time = abi::NanosecondsOn(CLOCK_REALTIME);
+  }
   context_.memory().payloads().Publish(OffsetInArena(*block_, ring_, produced_));
   ++produced_;
   if (context_.is_stalled() || held_ != 0) {

@@ -37,6 +37,7 @@ class Cq final : public verbs::CompletionQueue,
   void Resize(uint32_t entries);
   // Sets fixed moderation, which replaces adaptive moderation if that was on.
   void Moderate(const verbs::Moderation& moderation);
+  void EnableTimestamps() { has_timestamps_ = true; }
 
   // Withdraws the unread completion events, and returns how many the application has read.
   uint32_t RetireCompletionEvents();
@@ -66,6 +67,7 @@ class Cq final : public verbs::CompletionQueue,
   uint32_t held_ = 0;         // The application has not been shown the last so many.
   bool held_solicited_ = false;
   bool overrun_ = false;
+  bool has_timestamps_ = false;
   EventSource async_events_;
 
   std::shared_ptr<EventPipe> channel_;

@@ -69,6 +69,9 @@ Failure<const char*> KeyTable::Bind(Accessor who, const WindowBinding& binding) 
   ++regions_.at(Index(binding.region_key)).windows;
   window.region_key = binding.region_key;
   window.qp = who.qp;
+  std::shared_ptr<Binder>& binder = binders_[who.qp];
+  if (!binder) binder = std::make_shared<Binder>();
+  window.binder = binder;
   window.access = binding.access;
   window.iova = zero_based ? 0 : binding.address;
   window.region_iova = binding.address;
@@ -96,10 +99,14 @@ Failure<const char*> KeyTable::Invalidate(Accessor who, MemoryKey key) {
   }
   Window& window = found->second;
   if (window.type != IBV_MW_TYPE_2) return "only a type 2 window can be invalidated";
-  if (window.region_key && window.qp != who.qp) return "the window is bound to another QP";
+  if (window.region_key && window.qp != who.qp && !window.binder.expired()) {
+    return "the window is bound to another QP";
+  }
   Unbind(window);
   return {};
 }
+
+void KeyTable::ForgetQp(wire::QpNumber qp) { binders_.erase(qp); }
 
 void KeyTable::Unbind(Window& window) {
   VERBSD_ASSERT(!window.region_key || regions_.at(Index(*window.region_key)).windows > 0);
@@ -133,8 +140,7 @@ std::optional<Location> KeyTable::Remote(Accessor who, MemoryKey rkey, uint64_t 
   if (found == windows_.end()) return std::nullopt;
   const Window& window = found->second;
   if (window.key != rkey || !window.region_key || !Grants(window.access, access) ||
-      (window.type == IBV_MW_TYPE_2 && window.qp != who.qp) ||
-      !Contains(window.iova, window.length, iova, length)) {
+      !window.Serves(who.qp) || !Contains(window.iova, window.length, iova, length)) {
     return std::nullopt;
   }
   return Local(who.pd, *window.region_key, window.region_iova + (iova - window.iova), length, 0);
@@ -150,8 +156,7 @@ KeyFault KeyTable::DiagnoseRemote(Accessor who, MemoryKey rkey, uint64_t iova, u
   if (const auto found = windows_.find(Index(rkey)); found != windows_.end()) {
     const Window& window = found->second;
     if (window.key != rkey || !window.region_key) return KeyFault::kUnknown;
-    return classify(window.pd == who.pd && (window.type == IBV_MW_TYPE_1 || window.qp == who.qp),
-                    window.access);
+    return classify(window.pd == who.pd && window.Serves(who.qp), window.access);
   }
   const auto found = regions_.find(Index(rkey));
   if (found == regions_.end() || found->second.key != rkey) return KeyFault::kUnknown;

@@ -3,6 +3,7 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include <absl/container/flat_hash_map.h>
@@ -38,6 +39,8 @@ class KeyTable {
   static bool IsSameKey(MemoryKey one, MemoryKey other) { return Index(one) == Index(other); }
 
   bool IsFree(MemoryKey key) const;
+  // The result is null if there is none, and is valid until a region is added or removed.
+  const Region* FindRegion(MemoryKey key) const;
 
   void AddRegion(MemoryKey key, const Region& region);
   // Refuses with EBUSY if a window is bound to it.
@@ -50,6 +53,9 @@ class KeyTable {
 
   Failure<const char*> Bind(Accessor who, const WindowBinding& binding);
   Failure<const char*> Invalidate(Accessor who, MemoryKey key);
+  // A type 2B window outlives the QP that bound it. It then serves no QP, not even a later one with
+  // the same number, and any QP of its PD may invalidate it.
+  void ForgetQp(wire::QpNumber qp);
 
   // `access` is the rights needed. Reading through an L_Key needs none.
   std::optional<Location> Local(uint32_t pd, MemoryKey lkey, uint64_t iova, uint64_t length,
@@ -67,25 +73,32 @@ class KeyTable {
     uint32_t windows = 0;
   };
 
+  struct Binder {};
+
   struct Window {
     MemoryKey key{};
     uint32_t pd = 0;
     ibv_mw_type type = IBV_MW_TYPE_1;
     std::optional<MemoryKey> region_key;  // Set while it is bound.
     wire::QpNumber qp{};
+    std::weak_ptr<Binder> binder;  // It expires when that QP is destroyed.
     uint32_t access = 0;
     uint64_t iova = 0;
     uint64_t region_iova = 0;
     uint64_t length = 0;
+
+    bool Serves(wire::QpNumber user) const {
+      return type == IBV_MW_TYPE_1 || (user == qp && !binder.expired());
+    }
   };
 
   static uint32_t Index(MemoryKey key) { return ToInteger(key) >> 8; }
-  const Region* FindRegion(MemoryKey key) const;
   Failure<const char*> CheckTarget(uint32_t pd, const WindowBinding& binding) const;
   void Unbind(Window& window);
 
   absl::flat_hash_map<uint32_t, RegionEntry> regions_;
   absl::flat_hash_map<uint32_t, Window> windows_;
+  absl::flat_hash_map<wire::QpNumber, std::shared_ptr<Binder>> binders_;
   mutable const RegionEntry* last_found_ = nullptr;  // The packets of a burst mostly share a key.
 };
 

@@ -26,7 +26,8 @@ def test_the_cases_of_data_and_memory_as_packets(lab, transport):
     device, packets = f"{transport}_lo", lab.dir / "packets"
     start_capture(host, "capture", device, "--snaplen", "64", "-w", packets)
     for case in gtest.cases_for(transport):
-        if re.match(r"(Transfer|Queues|LastSend|Memory|Unmapping|ShortMessage)\.", case):
+        if re.match(r"(Transfer|Queues|LastSend|Memory|Reregistration|Unmapping|ShortMessage)\.",
+                    case):
             command = gtest.command("api-tests", case)
             gtest.check(host.start_rdma(*command, env={"VERBSD_DEVICES": device}).finish())
     assert packets.stat().st_size > 100_000
@@ -38,6 +39,12 @@ def test_late_events(lab, case):
     host = loopback_host(lab)
     gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
     assert host.counters()["lost_events"] == 0
+
+
+def test_a_program_can_have_max_qp_queue_pairs(lab):
+    """tests/interop tries the other limits, which take longer."""
+    program = loopback_host(lab).start_rdma(*gtest.command("api-tests", "Advertised.Qps"))
+    gtest.check(program.finish())
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -68,8 +75,9 @@ def test_rdma_core_suite(hosts):
     results = run_suite(hosts[0], f"roce_{hosts[0].netdev}")
     required = set((Path(__file__).parent / "rxe-passes.txt").read_text().split())
     cm = {name for name in results if ".test_rdmacm." in name}
-    # Prefetching needs the ioctl ABI, and the device has no XRC.
-    odp = {name for name in results
-           if ".test_odp." in name and not re.search("prefetch|xrc|huge", name)}
-    assert (len(required), len(cm), len(odp)) == (87, 10, 8)
-    assert [name for name in required | cm | odp if results.get(name) != "ok"] == []
+    # The device has no XRC.
+    odp = {name for name in results if ".test_odp." in name and not re.search("xrc|huge", name)}
+    added = {name for name in results
+             if re.search("rereg|test_parent_domain", name) and "huge" not in name}
+    assert (len(required), len(cm), len(odp), len(added)) == (87, 10, 14, 9)
+    assert [name for name in required | cm | odp | added if results.get(name) != "ok"] == []

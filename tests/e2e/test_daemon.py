@@ -200,7 +200,7 @@ def test_bad_requests_get_an_errno_and_a_counter(own_hosts):
     assert raw.uverbs(200) == errno.EOPNOTSUPP
     assert raw.uverbs(9, bytes(8)) == errno.EINVAL, "a truncated REG_MR"
     assert raw.uverbs(3, bytes(8), words=9) == errno.EINVAL, "a length that is wrong"
-    assert raw.uverbs(4, struct.pack("I", 5)) == errno.EINVAL, "a PD that does not exist"
+    assert raw.uverbs(4, struct.pack("I", 5)) == errno.ENOENT, "a PD that does not exist"
     assert server.counters()["refused_commands"] == 4
 
     channel = RawClient(server)

@@ -32,7 +32,7 @@ def test_another_clients_handles_are_invalid(pair, uid):
             with RawClient(pair[1], uid) as raw:
                 assert raw.open_device(device) == 0
                 assert {raw.uverbs(code, body_with(handle, offset)) for handle in range(4)
-                        for code, offset in BY_HANDLE.values()} == {errno.EINVAL}
+                        for code, offset in BY_HANDLE.values()} == {errno.ENOENT}
 
 
 @pytest.mark.parametrize("uid", [0, STRANGER])

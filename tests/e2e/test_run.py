@@ -103,7 +103,9 @@ def test_the_shim_needs_only_libc_and_exports_only_its_wrappers(lab):
     libc = next(word for word in words("ldd", lab.shim) if word.endswith("/libc.so.6"))
     exports = [{name.split("@")[0] for name in words("nm", "-Dj", "--defined-only", library)}
                for library in (lab.shim, libc)]
-    assert "write" in exports[0] and exports[0] - exports[1] == {"__asan_default_options"}
+    assert "write" in exports[0] and exports[0] - exports[1] == {
+        "__asan_default_options", "IBVERBS_1.1", "ibv_open_device", "IBVERBS_1.16",
+        "ibv_query_port_speed"}
 
 
 def test_a_run_can_name_the_private_daemons_devices(user):

@@ -8,6 +8,7 @@
 #include "datapath/capture/capture_ring.h"
 #include "tests/fuzz/targets.h"
 #include "tests/harness/fuzz/live_daemon.h"
+#include "verbs_shim/abi/own_commands.h"
 
 // Fuzzes the control socket. Each request starts well formed, naming objects that exist, and may
 // then be mutated. Two device contexts and two event channels can name each other's objects.
@@ -99,9 +100,21 @@ class CommandsRun {
     const uint64_t start = input_.Near(LiveDaemon::MemoryAddress());
     const ib_uverbs_reg_mr command{
         0, start, input_.Near(uint64_t{8192}), input_.Near(start), Handle(), input_.Near(0x1fU)};
-    if (!input_.Flag()) return void(Verbs(IB_USER_VERBS_CMD_REG_MR, command));
+    VerbsWithPages(IB_USER_VERBS_CMD_REG_MR, command);
+  }
+
+  void ReregisterRegion(uint32_t handle) {
+    const uint64_t start = input_.Near(LiveDaemon::MemoryAddress());
+    VerbsWithPages(
+        IB_USER_VERBS_CMD_REREG_MR,
+        ib_uverbs_rereg_mr{0, handle, input_.Below(9), start, input_.Near(uint64_t{8192}),
+                           input_.Near(start), Handle(), input_.Near(0x1fU)});
+  }
+
+  void VerbsWithPages(uint32_t code, const auto& command) {
+    if (!input_.Flag()) return void(Verbs(code, command));
     const UniqueFd pages = MakePages(input_.OneOf({8192, 4096, 0}), !input_.Rarely());
-    Verbs(IB_USER_VERBS_CMD_REG_MR, command, std::array{pages.get()});
+    Verbs(code, command, std::array{pages.get()});
   }
 
   void CreateObject() {
@@ -185,7 +198,7 @@ class CommandsRun {
   }
 
   void UseObject() {
-    const uint32_t choice = input_.Below(11);
+    const uint32_t choice = input_.Below(15);
     const uint32_t handle = Handle();
     if (choice == 0) Verbs(IB_USER_VERBS_CMD_QUERY_DEVICE, uint64_t{});
     if (choice == 1) Verbs(IB_USER_VERBS_EX_CMD_QUERY_DEVICE | kEx, ib_uverbs_ex_query_device{});
@@ -206,6 +219,10 @@ class CommandsRun {
       Verbs(choice == 8 ? IB_USER_VERBS_CMD_ATTACH_MCAST : IB_USER_VERBS_CMD_DETACH_MCAST, command);
     }
     if (choice == 10 && side_->context) ChangePages(handle);
+    if (choice == 11) ReregisterRegion(handle);
+    if (choice == 12) Verbs(abi::AllocParentDomain::kCode, abi::AllocParentDomain{0, 0, handle});
+    if (choice == 13) Verbs(abi::LocateRange::kCode, abi::LocateRange{.pd_handle = handle});
+    if (choice == 14) Verbs(abi::EnableTimestamps::kCode, abi::EnableTimestamps{handle});
   }
 
   void ChangePages(uint32_t handle) {

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <ctime>
 
 // The memory that an application shares with its worker. The application can write all of it, so
 // the daemon keeps private copies of each ring's layout and its own index, and checks all it reads.
@@ -130,7 +131,22 @@ struct ReceiveEntry {
   uint32_t count;
 };
 
-using CompletionEntry = ibv_wc;
+// The clock of completion timestamps, which the daemon and the shim each read for themselves.
+inline constexpr clockid_t kDeviceClock = CLOCK_MONOTONIC;
+inline constexpr uint64_t kDeviceClockKhz = 1'000'000;
+
+inline uint64_t NanosecondsOn(clockid_t clock) {
+  timespec now{};
+  clock_gettime(clock, &now);
+  return static_cast<uint64_t>(now.tv_sec * 1'000'000'000 + now.tv_nsec);
+}
+
+// The times are set only if the CQ has timestamps.
+struct CompletionEntry : ibv_wc {
+  uint64_t device_time;
+  uint64_t wall_time;
+};
+static_assert(sizeof(CompletionEntry) == kCacheLine);
 
 // What a context's worker is doing, and so what must wake it. The shim sets kPolling when it does.
 enum WorkerState : uint32_t {

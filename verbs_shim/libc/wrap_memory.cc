@@ -12,6 +12,7 @@
 #include "verbs_shim/memory/mappings.h"
 #include "verbs_shim/memory/revocation.h"
 #include "verbs_shim/memory/shared_pages.h"
+#include "verbs_shim/verbs/device.h"
 
 // Wrappers for libc's functions that can unmap or replace an MR's pages. In each helper, `next`
 // makes the program's call and returns what the system call would.
@@ -217,6 +218,7 @@ extern "C" {
 #define VERBSD_WRAP_MMAP(name)                                                        \
   void* name(void* address, size_t size, int protection, int flags, int fd,           \
              off_t offset) noexcept {                                                 \
+    if (void* ring = shim::Device::BlankRing(fd, size, flags)) return ring;           \
     return Pointer(shim::Map(Address(address), size, shim::Replaces(flags), [&] {     \
       return Result(VERBSD_NEXT(name)(address, size, protection, flags, fd, offset)); \
     }));                                                                              \

@@ -19,12 +19,12 @@ constinit std::atomic<pid_t> owner = 0;
 }  // namespace
 
 Region::Region(Connection& to_daemon, Placer& its_placer, uint64_t start, uint64_t length,
-               bool is_on_demand)
+               uint32_t its_access)
     : connection(to_daemon),
       placer(its_placer),
       pages(abi::PagesTouchedBy(start, length)),
       whole_pages(abi::WholePages(start, length)),
-      on_demand(is_on_demand) {}
+      access(its_access) {}
 
 Region::~Region() {
   if (connection.inherited()) return;

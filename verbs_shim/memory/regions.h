@@ -20,7 +20,7 @@ using RegionHook =
 
 struct Region : NoThrowNew, RegionHook {
   Region(Connection& to_daemon, Placer& its_placer, uint64_t start, uint64_t length,
-         bool is_on_demand);
+         uint32_t its_access);
   // The daemon must already have released the MR.
   ~Region();
 
@@ -33,7 +33,8 @@ struct Region : NoThrowNew, RegionHook {
   Placer& placer;
   const abi::PageRange pages;        // The pages that the MR overlaps.
   const abi::PageRange whole_pages;  // The pages that lie wholly within it.
-  const bool on_demand;
+  const uint32_t access;             // ibv_access_flags
+  const bool on_demand = (access & IBV_ACCESS_ON_DEMAND) != 0;
   bool indexed = false;
   uint32_t handle = 0;
 

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <sys/sysmacros.h>
 
 #include <mutex>
@@ -11,9 +10,11 @@
 namespace verbsd::shim {
 namespace {
 
+constexpr uint32_t kLog2SlotSize = 8;  // A ring's first field, which the provider checks.
+
 // Returns the descriptor that libibverbs gets for the device, or -1 and errno. An ioctl on it fails
-// with ENOTTY, which makes libibverbs use `write`. The provider maps its one blank page for every
-// ring. A write that bypasses the shim fails.
+// with ENOTTY, which makes libibverbs use `write`. The provider maps its one blank page for a
+// ring if a memory hook bypasses BlankRing. A write that bypasses the shim fails.
 int CreatePlaceholderFd() {
   // Growing a file beyond this limit would kill the program with SIGXFSZ.
   if (rlimit limit{};
@@ -23,8 +24,7 @@ int CreatePlaceholderFd() {
   }
   const int fd = memfd_create("verbsd-uverbs", MFD_CLOEXEC | MFD_ALLOW_SEALING);
   if (fd < 0) return -1;
-  const uint32_t log2_slot_size = 8;  // A ring's first field, which the provider checks.
-  if (pwrite(fd, &log2_slot_size, sizeof log2_slot_size, 0) < 0 ||
+  if (pwrite(fd, &kLog2SlotSize, sizeof kLog2SlotSize, 0) < 0 ||
       ftruncate(fd, abi::ProviderRing{}.size) != 0 || lseek(fd, 0, SEEK_END) < 0 ||
       fcntl(fd, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK) != 0) {
     close(fd);
@@ -35,21 +35,17 @@ int CreatePlaceholderFd() {
 
 }  // namespace
 
-int SharedMemory::Map(int arena, uint64_t offset, size_t size) {
-  const long start =
-      RawSyscall(SYS_mmap, 0, size, PROT_READ | PROT_WRITE, MAP_SHARED, arena, offset);
-  if (start == -1) return errno;
-  RawSyscall(SYS_madvise, start, size, MADV_DONTFORK);
-  Unmap();
-  data_ = reinterpret_cast<void*>(start);
-  size_ = size;
-  return 0;
-}
-
-void SharedMemory::Unmap() {
-  if (data_ != nullptr && fork_generation_ == fork_generation) {
-    RawSyscall(SYS_munmap, reinterpret_cast<long>(data_), size_);
-  }
+// Each mapping that the provider made would be one of the 65,530 that a process may have. This
+// address is not at the start of a page, so the provider's munmap fails, however that is hooked.
+void* Device::BlankRing(int fd, size_t size, int flags) {
+  if (size != abi::ProviderRing{}.size || flags != MAP_SHARED) return nullptr;
+  if (const FileRef file(fd); !file || file->kind() != Kind::kDevice) return nullptr;
+  struct Blank {
+    alignas(2 * abi::kCacheLine) std::array<uint8_t, abi::kCacheLine> skipped;
+    std::array<uint32_t, abi::ProviderRing{}.size / sizeof(uint32_t)> ring;
+  };
+  static constinit Blank blank{.ring = {kLog2SlotSize}};
+  return blank.ring.data();
 }
 
 Device::Device(unsigned number)
@@ -89,10 +85,10 @@ int Device::Connect(unsigned number) {
   }
   arena_.Adopt(reply.descriptors.fds[0]);
   doorbell_.Adopt(reply.descriptors.fds[1]);
-  if (const int error = area_.Map(arena_.get(), 0, sizeof(abi::ContextArea))) return error;
-  auto& area = *static_cast<abi::ContextArea*>(area_.data());
-  doorbell_.Attach(area.doorbells);
-  placer_.Attach(area.payloads);
+  auto* area = static_cast<abi::ContextArea*>(arena_view_.Map(0, sizeof(abi::ContextArea)));
+  if (area == nullptr) return errno;
+  doorbell_.Attach(area->doorbells);
+  placer_.Attach(area->payloads);
   return 0;
 }
 
@@ -121,6 +117,7 @@ Device::~Device() {
   const Uninterrupted uninterrupted;
   SendPostedWrs();
   connection_.Close();
+  parent_domains_.DeleteAll();
   mrs_.DeleteAll();
   qps_.DeleteAll();
   cqs_.DeleteAll();

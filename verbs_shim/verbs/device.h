@@ -3,11 +3,14 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "verbs_shim/core/connection.h"
 #include "verbs_shim/core/files.h"
 #include "verbs_shim/memory/regions.h"
+#include "verbs_shim/verbs/arena_view.h"
+#include "verbs_shim/verbs/domains.h"
 #include "verbs_shim/verbs/doorbell.h"
 #include "verbs_shim/verbs/queues.h"
 
@@ -35,9 +38,15 @@ class Device final : public File {
   // Has the daemon send all posted WRs, whose data it cannot read once the process has exited.
   static void OnExit();
 
+  // Returns what the provider gets for an mmap, or null if the call is not its mapping of a ring.
+  static void* BlankRing(int fd, size_t size, int flags);
+
   ~Device() override;
 
   int Execute(std::span<const uint8_t> written) override;
+
+  // Gives the context the shim's verbs, unless it has them.
+  void InstallContextOps(ibv_context& context);
 
   Connection& connection() { return connection_; }
   Doorbell& doorbell() { return doorbell_; }
@@ -45,6 +54,10 @@ class Device final : public File {
   Cq* Find(const ibv_cq& cq) const { return cqs_.Get(cq.handle); }
   Srq* Find(const ibv_srq& srq) const { return srqs_.Get(srq.handle); }
   const Ah* Find(const ibv_ah& ah) const { return ahs_.Get(ah.handle); }
+  // A parent domain is interchangeable with the PD that it was made from.
+  bool AreOneDomain(const ibv_pd* a, const ibv_pd* b) const {
+    return a == b || (a->context == b->context && PlainPd(a->handle) == PlainPd(b->handle));
+  }
 
  private:
   class Command;
@@ -56,22 +69,27 @@ class Device final : public File {
   static void ForEach(auto visit);
   int Connect(unsigned number);
   void SendPostedWrs();
+  int DispatchUnlocked(Command& command);
+  int DispatchAndPurge(Command& command, uint32_t qp_handle);
   int Dispatch(Command& command);
   int Forward(Command& command, uint64_t argument = 0, int fd = -1);
   template <typename Queue>
   Queue* NewQueue(const Command& command);
-  int MapResizedRing(SharedMemory& memory, const Command& command);
-  void InstallContextOps(ibv_context& context);
+  int MapResizedRing(void*& memory, const Command& command);
+  uint32_t PlainPd(uint32_t handle) const;
+  int Register(Command& command, std::optional<uint32_t> handle, uint64_t start, uint64_t length,
+               uint32_t access);
 
   int ReturnDescriptor(Command& command);
+  int AllocParentDomain(Command& command);
   int RegMr(Command& command);
+  int ReregMr(Command& command);
   int CreateCq(Command& command);
   int ResizeCq(Command& command);
   int DestroyCq(Command& command);
   int CreateSrq(Command& command);
   int ModifySrq(Command& command);
   int CreateQp(Command& command);
-  int DestroyQp(Command& command);
   int CreateAh(Command& command);
   template <typename T, size_t Capacity>
   int AddObject(Table<T, Capacity>& table, uint32_t handle, T* object, uint32_t destroy_code);
@@ -81,7 +99,7 @@ class Device final : public File {
   int open_error_ = 0;  // If it is set, every command fails with it.
   Connection connection_;
   PrivateFd arena_;
-  SharedMemory area_;
+  ArenaView arena_view_{arena_};
   Doorbell doorbell_;
   Placer placer_{connection_, arena_};
   std::atomic<ino_t> async_events_inode_ = 0;
@@ -89,11 +107,14 @@ class Device final : public File {
   Mutex mutex_;  // Spans a command and its table update, since the daemon reuses handles.
   bool ops_installed_ = false;
   bool pid_offered_ = false;
+  Table<ParentDomain, kMaxHandles> parent_domains_;
   Table<Region, kMaxRegions> mrs_;
   Table<Qp, kMaxHandles> qps_;
   Table<Cq, kMaxHandles> cqs_;
   Table<Srq, kMaxHandles> srqs_;
   Table<Ah, kMaxHandles> ahs_;
 };
+
+void InstallMrOps(verbs_context& context);
 
 }  // namespace verbsd::shim

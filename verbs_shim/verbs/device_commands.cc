@@ -1,22 +1,12 @@
-#include <rdma/ib_user_verbs.h>
-#include <sys/syscall.h>
-
-#include <algorithm>
-#include <cstring>
 #include <memory>
 #include <mutex>
-#include <optional>
 
-#include "verbs_shim/memory/mappings.h"
-#include "verbs_shim/memory/pid_access.h"
-#include "verbs_shim/memory/shared_pages.h"
-#include "verbs_shim/verbs/device.h"
+#include "verbs_shim/abi/own_commands.h"
+#include "verbs_shim/verbs/command.h"
 
 // The uverbs commands that need work in the shim. The rest are forwarded to the daemon unchanged.
 namespace verbsd::shim {
 namespace {
-
-constexpr uint32_t kExtended = IB_USER_VERBS_CMD_FLAG_EXTENDED;
 
 // libibverbs passes each object's address as its user_handle, which the kernel returns in events.
 template <typename Object>
@@ -35,9 +25,23 @@ ibv_qp* CreateQpEx(ibv_context* context, ibv_qp_init_attr_ex* attributes) {
   return qp;
 }
 
+// The provider refuses timestamps, so they take a second command. That can fail only if the daemon
+// has gone, which the first poll reports.
 ibv_cq_ex* CreateCqEx(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
-  ibv_cq_ex* cq = provider_create_cq_ex(context, attributes);
-  if (cq != nullptr) InstallCqExOps(*cq);
+  constexpr uint64_t kTimestamps =
+      IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+  // An older program's structure ends before the fields that its mask leaves out.
+  ibv_cq_init_attr_ex rest{};
+  std::memcpy(&rest, attributes, offsetof(ibv_cq_init_attr_ex, flags));
+  if (rest.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) rest.flags = attributes->flags;
+  if (rest.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD) rest.parent_domain = attributes->parent_domain;
+  rest.wc_flags &= ~kTimestamps;
+  ibv_cq_ex* cq = provider_create_cq_ex(context, &rest);
+  if (cq == nullptr) return nullptr;
+  InstallCqExOps(*cq);
+  if (attributes->wc_flags & kTimestamps) {
+    Issue(context, abi::EnableTimestamps::kCode, abi::EnableTimestamps{cq->handle});
+  }
   return cq;
 }
 
@@ -56,81 +60,36 @@ int ModifyCq(ibv_cq* cq, ibv_modify_cq_attr* attributes) {
   return device->Execute(BytesOf(command));
 }
 
-// Faults the pages in, as pinning would, so that a worker does not have to. Returns an errno:
-// EFAULT unless the process may read all of them, and also write them if `write` is set.
-int FaultIn(abi::PageRange pages, bool write) {
-  const int advice = write ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
-  if (RawSyscall(SYS_madvise, pages.begin, pages.size(), advice) == 0) return 0;
-  // Linux has this advice since 5.14. A kernel that has it accepts it for an empty range.
-  if (RawSyscall(SYS_madvise, pages.begin, 0, advice) == 0) return EFAULT;
-  const int needed = PROT_READ | (write ? PROT_WRITE : 0);
-  return MemoryMap().Within(pages).SizeAllowing(needed) == pages.size() ? 0 : EFAULT;
-}
-
 }  // namespace
-
-// A command as libibverbs wrote it, and the daemon's reply.
-class Device::Command {
- public:
-  explicit Command(std::span<const uint8_t> written) : bytes(written) {}
-
-  uint32_t code() const { return header.command; }
-  bool extended() const { return (code() & kExtended) != 0; }
-
-  // Checks the length against the header, which rejects a stray write that was meant for a file.
-  bool is_well_formed() const {
-    const size_t claimed = extended()
-                               ? sizeof header + sizeof extension +
-                                     (header.in_words + extension.provider_in_words) * size_t{8}
-                               : header.in_words * size_t{4};
-    return bytes.size() >= sizeof header && bytes.size() == claimed;
-  }
-
-  template <typename T>
-  T body(size_t offset = 0) const {
-    return Load<T>(bytes, sizeof header + (extended() ? sizeof extension : 0) + offset);
-  }
-
-  // Reads either form. A legacy body is the response's address, then the start of an extended one.
-  template <typename T>
-  T extended_body() const {
-    return body<T>(extended() ? 0 : sizeof(uint64_t));
-  }
-
-  template <typename T>
-  T response() const {
-    return Load<T>(std::span(reply.body).first(reply.size));
-  }
-
-  // In both forms of command, the response's address comes straight after the first header.
-  void DeliverResponse() const {
-    const size_t room = extended() ? (header.out_words + extension.provider_out_words) * size_t{8}
-                                   : header.out_words * size_t{4};
-    if (room == 0) return;
-    auto* out = reinterpret_cast<uint8_t*>(extension.response);
-    std::memset(out, 0, room);
-    std::memcpy(out, reply.body.data(), std::min(room, reply.size));
-  }
-
-  std::span<const uint8_t> bytes;
-  ib_uverbs_cmd_hdr header = Load<ib_uverbs_cmd_hdr>(bytes);
-  ib_uverbs_ex_cmd_hdr extension = Load<ib_uverbs_ex_cmd_hdr>(bytes, sizeof header);
-  ReplyMessage reply;
-};
 
 int Device::Execute(std::span<const uint8_t> written) {
   if (connection_.lost()) return open_error_ != 0 ? open_error_ : EIO;
   const Uninterrupted uninterrupted;
   Command command(written);
   if (!command.is_well_formed()) return EINVAL;
-  // These two wait for ibv_end_poll, so they must not hold mutex_: the poller may call other verbs.
-  const int error = command.code() == IB_USER_VERBS_CMD_RESIZE_CQ    ? ResizeCq(command)
-                    : command.code() == IB_USER_VERBS_CMD_DESTROY_QP ? DestroyQp(command)
-                                                                     : Dispatch(command);
+  const int error = DispatchUnlocked(command);
   // The command may have given buffers back to the program.
   placer_.PlaceAll();
   if (error == 0) command.DeliverResponse();
   return error;
+}
+
+// These commands wait for ibv_end_poll, so they must not hold mutex_: the poller may call other
+// verbs.
+int Device::DispatchUnlocked(Command& command) {
+  switch (command.code()) {
+    case IB_USER_VERBS_CMD_RESIZE_CQ:
+      return ResizeCq(command);
+    case IB_USER_VERBS_CMD_MODIFY_QP: {
+      const auto body = command.body<ib_uverbs_modify_qp>();
+      const bool resets = (body.attr_mask & IBV_QP_STATE) && body.qp_state == IBV_QPS_RESET;
+      return resets ? DispatchAndPurge(command, body.qp_handle) : Dispatch(command);
+    }
+    case IB_USER_VERBS_CMD_DESTROY_QP:
+      return DispatchAndPurge(command, command.body<ib_uverbs_destroy_qp>().qp_handle);
+    default:
+      return Dispatch(command);
+  }
 }
 
 int Device::Dispatch(Command& command) {
@@ -139,8 +98,14 @@ int Device::Dispatch(Command& command) {
     case IB_USER_VERBS_CMD_GET_CONTEXT:
     case IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL:
       return ReturnDescriptor(command);
+    case abi::AllocParentDomain::kCode:
+      return AllocParentDomain(command);
+    case IB_USER_VERBS_CMD_DEALLOC_PD:
+      return Destroy(parent_domains_, command.body<ib_uverbs_dealloc_pd>().pd_handle, command);
     case IB_USER_VERBS_CMD_REG_MR:
       return RegMr(command);
+    case IB_USER_VERBS_CMD_REREG_MR:
+      return ReregMr(command);
     case IB_USER_VERBS_CMD_DEREG_MR:
       return Destroy(mrs_, command.body<ib_uverbs_dereg_mr>().mr_handle, command);
     case IB_USER_VERBS_CMD_CREATE_CQ:
@@ -179,32 +144,17 @@ Queue* Device::NewQueue(const Command& command) {
   const abi::Reply& header = command.reply.header;
   std::unique_ptr<Queue> queue(new Queue);
   if (queue == nullptr) return nullptr;
-  const int error = queue->memory.Map(arena_.GetChecked(), header.arena_offset, header.arena_size);
-  return error == 0 ? queue.release() : nullptr;
+  queue->memory = arena_view_.Map(header.arena_offset, header.arena_size);
+  return queue->memory != nullptr ? queue.release() : nullptr;
 }
 
 // The daemon cannot return to the old ring, so a failure ends the session.
-int Device::MapResizedRing(SharedMemory& memory, const Command& command) {
+int Device::MapResizedRing(void*& memory, const Command& command) {
   const abi::Reply& header = command.reply.header;
-  if (memory.Map(arena_.GetChecked(), header.arena_offset, header.arena_size) == 0) return 0;
+  memory = arena_view_.Map(header.arena_offset, header.arena_size);
+  if (memory != nullptr) return 0;
   connection_.Close();
   return EIO;
-}
-
-// Stores a new object. If it is null or there is no room, the daemon's object is destroyed too.
-template <typename T, size_t Capacity>
-int Device::AddObject(Table<T, Capacity>& table, uint32_t handle, T* object,
-                      uint32_t destroy_code) {
-  if (object != nullptr && table.Set(handle, object) == 0) return 0;
-  // The handle comes first for an AH or an MR, and after the response's address for the others.
-  const struct {
-    ib_uverbs_cmd_hdr header;
-    std::array<uint32_t, 4> body;
-  } bytes{{destroy_code, sizeof bytes / 4}, {handle, 0, handle, 0}};
-  Command destroy(BytesOf(bytes));
-  Forward(destroy);
-  delete object;
-  return ENOMEM;
 }
 
 template <typename T, size_t Capacity>
@@ -215,7 +165,8 @@ int Device::Destroy(Table<T, Capacity>& table, uint32_t handle, Command& command
   return 0;
 }
 
-// A context needs a CQ or an SRQ before it can post or poll, and the first reveals its address.
+// A program that finds ibv_open_device with dlsym bypasses its wrapper. But a context needs a CQ or
+// an SRQ before it can post or poll, and the first reveals its address.
 void Device::InstallContextOps(ibv_context& context) {
   if (std::exchange(ops_installed_, true)) return;
   InstallPostOps(context);
@@ -224,6 +175,8 @@ void Device::InstallContextOps(ibv_context& context) {
   provider_create_qp_ex = std::exchange(extended.create_qp_ex, CreateQpEx);
   provider_create_cq_ex = std::exchange(extended.create_cq_ex, CreateCqEx);
   extended.modify_cq = ModifyCq;
+  InstallDomainOps(extended);
+  InstallMrOps(extended);
 }
 
 // Both responses start with the descriptor's number.
@@ -235,27 +188,6 @@ int Device::ReturnDescriptor(Command& command) {
   return 0;
 }
 
-int Device::RegMr(Command& command) {
-  const auto body = command.body<ib_uverbs_reg_mr>();
-  const bool on_demand = (body.access_flags & IBV_ACCESS_ON_DEMAND) != 0;
-  std::unique_ptr<Region> region(
-      new Region(connection_, placer_, body.start, body.length, on_demand));
-  if (region == nullptr) return ENOMEM;
-  // As with pinning, the protection that counts for an ordinary MR is that at registration.
-  if (!on_demand && body.start + body.length > body.start &&
-      FaultIn(region->pages, (body.access_flags & IBV_ACCESS_LOCAL_WRITE) != 0) != 0) {
-    return EFAULT;
-  }
-  std::optional<MemoryMap> map;
-  if (on_demand && map.emplace().fd() < 0) return errno;
-  if (!std::exchange(pid_offered_, true)) OfferAccessByPid(connection_);
-  const PageMove move(*region);
-  if (const int error = Forward(command, 0, map ? map->fd() : region->file.get())) return error;
-  const uint32_t handle = command.response<ib_uverbs_reg_mr_resp>().mr_handle;
-  region->AddToIndex(handle);
-  return AddObject(mrs_, handle, region.release(), IB_USER_VERBS_CMD_DEREG_MR);
-}
-
 int Device::CreateCq(Command& command) {
   const auto body = command.extended_body<ib_uverbs_ex_create_cq>();
   if (const int error = Forward(command, InodeOf(body.comp_channel))) return error;
@@ -263,7 +195,7 @@ int Device::CreateCq(Command& command) {
 
   auto* cq = NewQueue<Cq>(command);
   if (cq != nullptr) {
-    cq->ring = {cq->memory.data(), command.reply.header.rings[0]};
+    cq->ring = {cq->memory, command.reply.header.rings[0]};
     cq->placer = &placer_;
     cq->object = &ObjectAt<ibv_cq_ex>(body.user_handle);
   }
@@ -273,14 +205,14 @@ int Device::CreateCq(Command& command) {
 
 int Device::ResizeCq(Command& command) {
   Cq* cq = cqs_.Get(command.body<ib_uverbs_resize_cq>().cq_handle);
-  if (cq == nullptr) return EINVAL;
+  if (cq == nullptr) return Forward(command);
   const std::lock_guard lock(cq->lock);
   const std::lock_guard arm_lock(cq->arm_lock);
   placer_.PlaceAll();
   if (const int error = Forward(command)) return error;
   cq->consumer = cq->cached_producer = 0;
   if (const int error = MapResizedRing(cq->memory, command)) return error;
-  cq->ring = {cq->memory.data(), command.reply.header.rings[0]};
+  cq->ring = {cq->memory, command.reply.header.rings[0]};
   return 0;
 }
 
@@ -297,7 +229,7 @@ int Device::CreateSrq(Command& command) {
   const auto response = command.response<ib_uverbs_create_srq_resp>();
   auto* srq = NewQueue<Srq>(command);
   if (srq != nullptr) {
-    srq->queue.ring.Attach({srq->memory.data(), command.reply.header.rings[0]});
+    srq->queue.ring.Attach({srq->memory, command.reply.header.rings[0]});
     srq->queue.max_sge = response.max_sge;
   }
   return AddObject(srqs_, response.srq_handle, srq, IB_USER_VERBS_CMD_DESTROY_SRQ);
@@ -311,7 +243,7 @@ int Device::ModifySrq(Command& command) {
   const std::lock_guard lock(srq->queue.lock);
   if (const int error = Forward(command)) return error;
   if (const int error = MapResizedRing(srq->memory, command)) return error;
-  srq->queue.ring.Attach({srq->memory.data(), command.reply.header.rings[0]});
+  srq->queue.ring.Attach({srq->memory, command.reply.header.rings[0]});
   // The provider's part of the command has the address at which it expects the new mminfo.
   ObjectAt<abi::ProviderRing>(command.body<uint64_t>(sizeof body)) = {};
   return 0;
@@ -322,15 +254,15 @@ int Device::CreateQp(Command& command) {
   const auto response = command.response<ib_uverbs_create_qp_resp>();
   auto* qp = NewQueue<Qp>(command);
   if (qp != nullptr) {
-    qp->sends.Attach({qp->memory.data(), command.reply.header.rings[0]});
-    qp->receives.ring.Attach({qp->memory.data(), command.reply.header.rings[1]});
+    qp->sends.Attach({qp->memory, command.reply.header.rings[0]});
+    qp->receives.ring.Attach({qp->memory, command.reply.header.rings[1]});
     qp->number = response.qpn;
     qp->opcodes = static_cast<uint32_t>(command.reply.header.token);
     qp->max_send_sge = response.max_send_sge;
     qp->max_inline_data = response.max_inline_data;
     qp->receives.max_sge = response.max_recv_sge;
 
-    // A context's first CQ is made before create_cq_ex is wrapped, so it gets our polling here.
+    // A context's first CQ may predate InstallContextOps, and then gets our polling here.
     const auto body = command.extended_body<ib_uverbs_ex_create_qp>();
     qp->cqs = {cqs_.Get(body.send_cq_handle), cqs_.Get(body.recv_cq_handle)};
     for (const Cq* cq : qp->cqs) InstallCqExOps(*cq->object);
@@ -338,8 +270,8 @@ int Device::CreateQp(Command& command) {
   return AddObject(qps_, response.qp_handle, qp, IB_USER_VERBS_CMD_DESTROY_QP);
 }
 
-int Device::DestroyQp(Command& command) {
-  const Qp* qp = qps_.Get(command.body<ib_uverbs_destroy_qp>().qp_handle);
+int Device::DispatchAndPurge(Command& command, uint32_t qp_handle) {
+  const Qp* qp = qps_.Get(qp_handle);
   if (qp == nullptr) return Dispatch(command);
   const uint32_t number = qp->number;
   const std::array<Cq*, 2> cqs = qp->cqs;

@@ -3,7 +3,7 @@
 #include "verbs_shim/verbs/device.h"
 #include "verbs_shim/verbs/queues.h"
 
-// ibv_poll_cq, ibv_req_notify_cq and the polling of an ibv_cq_ex.
+// ibv_poll_cq, ibv_req_notify_cq, the polling of an ibv_cq_ex, and the clock of its timestamps.
 namespace verbsd::shim {
 namespace {
 
@@ -14,7 +14,8 @@ Cq* Find(const ibv_cq* object) {
 
 Cq* Find(ibv_cq_ex* object) { return Find(ibv_cq_ex_to_cq(object)); }
 
-int Dequeue(Cq& cq, int wanted, ibv_wc* out) {
+template <typename Entry>
+int Dequeue(Cq& cq, int wanted, Entry* out) {
   int taken = 0;
   for (; taken < wanted; ++taken) {
     if (cq.consumer == cq.cached_producer) {
@@ -22,7 +23,7 @@ int Dequeue(Cq& cq, int wanted, ibv_wc* out) {
       if (cq.consumer == cq.cached_producer) break;
       cq.placer->PlaceAll();
     }
-    out[taken] = *cq.ring.At<abi::CompletionEntry>(cq.consumer++);
+    out[taken] = *cq.ring.At<Entry>(cq.consumer++);
   }
   if (taken != 0) cq.ring.header().consumer.store(cq.consumer, std::memory_order_release);
   return taken;
@@ -88,6 +89,15 @@ Result Read(ibv_cq_ex* object) {
   return cq != nullptr ? cq->current.*Field : Result{};
 }
 
+// As on mlx5, the whole count is in tv_nsec, which is where programs look for it.
+int ReadDeviceClock(ibv_context* /*context*/, ibv_values_ex* values) {
+  if (values->comp_mask & ~IBV_VALUES_MASK_RAW_CLOCK) return EINVAL;
+  if (values->comp_mask != 0) {
+    values->raw_clock = {.tv_nsec = static_cast<long>(abi::NanosecondsOn(abi::kDeviceClock))};
+  }
+  return 0;
+}
+
 }  // namespace
 
 // The remaining entries move towards the producer, since the shim owns only the consumer index.
@@ -106,6 +116,7 @@ void PurgeCompletions(Cq& cq, uint32_t qp_number) {
 void InstallPollOps(ibv_context& context) {
   context.ops.poll_cq = Poll;
   context.ops.req_notify_cq = Arm;
+  verbs_get_ctx(&context)->query_rt_values = ReadDeviceClock;
 }
 
 void InstallCqExOps(ibv_cq_ex& cq) {
@@ -120,6 +131,8 @@ void InstallCqExOps(ibv_cq_ex& cq) {
   cq.read_slid = Read<uint32_t, &ibv_wc::slid>;
   cq.read_sl = Read<uint8_t, &ibv_wc::sl>;
   cq.read_dlid_path_bits = Read<uint8_t, &ibv_wc::dlid_path_bits>;
+  cq.read_completion_ts = Read<uint64_t, &abi::CompletionEntry::device_time>;
+  cq.read_completion_wallclock_ns = Read<uint64_t, &abi::CompletionEntry::wall_time>;
   cq.next_poll = NextPoll;
   cq.end_poll = EndPoll;
   cq.start_poll = StartPoll;

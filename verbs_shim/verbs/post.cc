@@ -62,7 +62,8 @@ class WrBuilder {
 
   void SetDestination(const ibv_ah* object, uint32_t qp, uint32_t qkey) {
     if (!IsBuilding()) return;
-    const Ah* ah = object != nullptr && object->pd == object_.pd ? device_->Find(*object) : nullptr;
+    const bool usable = object != nullptr && device_->AreOneDomain(object->pd, object_.pd);
+    const Ah* ah = usable ? device_->Find(*object) : nullptr;
     if (Require(ah != nullptr)) qp_->building->datagram = {ah->address, qp, qkey};
   }
 

@@ -5,32 +5,12 @@
 #include <cstdint>
 
 #include "verbs_shim/abi/messages.h"
-#include "verbs_shim/core/process.h"
 #include "verbs_shim/core/support.h"
 #include "verbs_shim/memory/placer.h"
 
 // The application's ends of the rings. The shim posts and polls in the rxe provider's place, which
 // avoids the bugs of all the provider's versions, and fits a WR in one cache line.
 namespace verbsd::shim {
-
-// A mapping of part of the arena. A forked child does not inherit it.
-class SharedMemory {
- public:
-  SharedMemory() = default;
-  SharedMemory(SharedMemory&&) = delete;
-  ~SharedMemory() { Unmap(); }
-
-  // Replaces the previous mapping, if any. Returns an errno.
-  int Map(int arena, uint64_t offset, size_t size);
-  void* data() const { return data_; }
-
- private:
-  void Unmap();
-
-  void* data_ = nullptr;
-  size_t size_ = 0;
-  unsigned fork_generation_ = fork_generation;
-};
 
 // The producer's side of a ring. Entries are added, and then published or withdrawn together.
 class RingWriter {
@@ -79,7 +59,7 @@ struct ReceiveQueue {
 };
 
 struct Srq : NoThrowNew {
-  SharedMemory memory;
+  void* memory = nullptr;
   ReceiveQueue queue;
 };
 
@@ -88,7 +68,7 @@ struct Cq;
 struct Qp : NoThrowNew {
   uint32_t number = 0;
   std::array<Cq*, 2> cqs{};
-  SharedMemory memory;
+  void* memory = nullptr;
   ReceiveQueue receives;
 
   SpinLock send_lock;
@@ -106,7 +86,7 @@ struct Qp : NoThrowNew {
 struct Cq : NoThrowNew {
   ibv_cq_ex* object = nullptr;  // The provider makes room for the extended form in every CQ.
   Placer* placer = nullptr;
-  SharedMemory memory;
+  void* memory = nullptr;
   // A program may arm the CQ while its ibv_start_poll holds `lock`. Resizing takes both locks.
   SpinLock lock;
   SpinLock arm_lock;
@@ -114,15 +94,15 @@ struct Cq : NoThrowNew {
   uint32_t consumer = 0;
   uint32_t cached_producer = 0;
   std::atomic<uint32_t> pending_purges = 0;  // Counts the CQ's QPs that are being destroyed.
-  ibv_wc current{};                          // Between ibv_start_poll and ibv_end_poll.
+  abi::CompletionEntry current{};            // Between ibv_start_poll and ibv_end_poll.
 };
 
 struct Ah : NoThrowNew {
   abi::AddressVector address{};
 };
 
-// Removes a destroyed QP's completions from a CQ, as hardware providers do. libfabric relies on
-// that, and would otherwise follow them to memory that it has freed.
+// Removes the completions of a QP that is destroyed or reset, as hardware providers do. libfabric
+// relies on that, and would otherwise follow them to memory that it has freed.
 void PurgeCompletions(Cq& cq, uint32_t qp_number);
 
 // These replace the provider's function pointers with the shim's.
