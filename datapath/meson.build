@@ -61,6 +61,7 @@ datapath = declare_dependency(
     'stream/captured_stream.cc',
     'stream/iwarp_qp.cc',
     'stream/kernel_stream.cc',
+    'stream/orphaned_streams.cc',
     'stream/tcp_port.cc',
     'worker/idle_policy.cc',
     'worker/worker.cc',

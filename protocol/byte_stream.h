@@ -37,6 +37,8 @@ class ByteStream {
   virtual size_t segment_size() const = 0;
   // True if a Write that fits in one TCP segment is not split between two.
   virtual bool preserves_write_boundaries() const { return false; }
+  // From now on, no TCP segment is to hold the end of one Write and the start of the next.
+  virtual void EndSegmentsWithWrites() {}
 };
 
 }  // namespace verbsd

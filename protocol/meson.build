@@ -1,5 +1,6 @@
 protocol_needs = [abseil, verbs_headers, dependency('boost'), dependency('libisal')]
 protocol_sources = files(
+  'iwarp/closer.cc',
   'iwarp/connection.cc',
   'iwarp/connection_end.cc',
   'iwarp/fpdu_reader.cc',
@@ -8,6 +9,7 @@ protocol_sources = files(
   'iwarp/requester.cc',
   'iwarp/responder.cc',
   'iwarp/sequence_check.cc',
+  'iwarp/siw_guard.cc',
   'iwarp/startup.cc',
   'roce/base/queue_pair.cc',
   'roce/base/time_wait.cc',

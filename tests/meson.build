@@ -85,6 +85,7 @@ foreach name, source : {
   'bench-sleeping-writer': 'bench/sleeping_writer.cc',
   'checked-traffic': 'programs/checked_traffic.cc',
   'cm-peer': 'programs/cm_peer.cc',
+  'many-connections': 'programs/many_connections.cc',
 }
   executable(name, source,
     include_directories: root,

@@ -23,6 +23,9 @@ class Handshake {
   ~Handshake();
 
   iwarp::Startup& startup() { return startup_; }
+  bool awaits_reply() const { return on_done_ && startup_.has_sent_frame(); }
+  // Replaces `on_done`, which must not have been called yet.
+  void Redirect(std::function<void()> on_done) { on_done_ = std::move(on_done); }
   // These return the errno and the log message of a handshake that has failed.
   int error() const;
   std::string failure() const;

@@ -26,7 +26,10 @@ IwarpDevice::IwarpDevice(Spec spec, const config::IwarpSettings& settings)
                .peer_to_peer = settings.peer_to_peer,
                .extensions = settings.extensions,
                .receive_wait = settings.receive_wait,
-               .timeout = settings.timeout} {
+               .timeout = settings.timeout},
+      orphans_(workers(), [](const Pause& pause) {
+        return std::make_unique<datapath::OrphanedStreams>(pause->loop);
+      }) {
   if (link_kind() != config::LinkKind::kDpdk) return;
   own_tcp_ = std::make_unique<OwnTcp>(interface(), settings.timeout,
                                       [this](const Pause& pause) { return On(pause); });
@@ -35,7 +38,8 @@ IwarpDevice::IwarpDevice(Spec spec, const config::IwarpSettings& settings)
 
 std::unique_ptr<datapath::Qp> IwarpDevice::CreateQp(const Pause& pause, datapath::Context& context,
                                                     const datapath::Qp::Spec& spec) {
-  return std::make_unique<datapath::IwarpQp>(context, spec, *pause->scratch, pause->sockets);
+  return std::make_unique<datapath::IwarpQp>(context, spec, *pause->scratch, pause->sockets,
+                                             orphans_.Get(pause));
 }
 
 }  // namespace verbsd::daemon

@@ -2,6 +2,7 @@
 
 #include "daemon/device/device.h"
 #include "daemon/net/own_tcp.h"
+#include "datapath/stream/orphaned_streams.h"
 #include "protocol/iwarp/startup.h"
 
 namespace verbsd::daemon {
@@ -27,6 +28,7 @@ class IwarpDevice final : public Device {
  private:
   iwarp::Options options_;
   std::unique_ptr<OwnTcp> own_tcp_;
+  datapath::PerWorker<datapath::OrphanedStreams> orphans_;  // Their streams may be of `own_tcp_`.
 };
 
 }  // namespace verbsd::daemon

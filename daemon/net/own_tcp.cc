@@ -79,14 +79,16 @@ class OwnTcp::TcpStream final : public datapath::Stream, private tcp::Observer {
     const PauseAll all(tcp_.workers());
     const datapath::Pause pause(tcp_.workers().OfQp(qp.spec().number));
     qp_ = &qp;
+    is_on_worker_ = true;
     ready_ = {};
     if (tcp_.stack(pause).Adopt(*socket_)) SteerTo(pause.worker());
   }
+  void LeaveQp() override { qp_ = nullptr; }
 
  private:
   template <typename Call>
   std::invoke_result_t<Call> Use(Call call) const {
-    if (qp_ != nullptr) return call();
+    if (is_on_worker_) return call();
     const datapath::Pause pause(tcp_.home());
     return call();
   }
@@ -97,13 +99,14 @@ class OwnTcp::TcpStream final : public datapath::Stream, private tcp::Observer {
 
   void OnReady() override {
     if (qp_ != nullptr) return qp_->OnStreamReady();
-    eventfd_write(ready_.get(), 1);
+    if (!is_on_worker_) eventfd_write(ready_.get(), 1);
   }
 
   OwnTcp& tcp_;
   UniqueFd reservation_;
   UniqueFd ready_ = MakeEventFd();
   datapath::IwarpQp* qp_ = nullptr;
+  bool is_on_worker_ = false;
   std::unique_ptr<tcp::Socket> socket_;
 };
 

@@ -27,8 +27,9 @@ void CapturedStream::HandTo(IwarpQp& qp) {
 void CapturedStream::Record(bool sent, Bytes bytes) {
   constexpr size_t kLargestPiece = 60000;  // Each piece must fit an IP datagram.
   if (capture_ == nullptr) {
+    // A stream that never gets a QP may go on past its frames.
     std::vector<uint8_t>& frame = sent == initiator_ ? request_ : reply_;
-    frame.insert(frame.end(), bytes.begin(), bytes.end());
+    if (frame.size() + bytes.size() <= kLargestPiece) Append(frame, bytes);
     return;
   }
   // A connection within one device is recorded once, at the initiator.

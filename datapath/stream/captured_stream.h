@@ -20,12 +20,14 @@ class CapturedStream final : public Stream {
   size_t Write(Bytes bytes) override;
   void HandTo(IwarpQp& qp) override;
 
+  void LeaveQp() override { stream_->LeaveQp(); }
   void Shutdown() override { stream_->Shutdown(); }
   void Abort() override { stream_->Abort(); }
   Condition condition() const override { return stream_->condition(); }
   int error() const override { return stream_->error(); }
   size_t segment_size() const override { return stream_->segment_size(); }
   bool preserves_write_boundaries() const override { return stream_->preserves_write_boundaries(); }
+  void EndSegmentsWithWrites() override { stream_->EndSegmentsWithWrites(); }
   int startup_fd() const override { return stream_->startup_fd(); }
 
  private:

@@ -5,16 +5,23 @@
 namespace verbsd::datapath {
 
 IwarpQp::IwarpQp(Context& context, const Spec& spec, iwarp::Scratch& scratch,
-                 KernelSockets& sockets)
+                 KernelSockets& sockets, OrphanedStreams& orphans)
     : Qp(context, spec),
       sockets_(sockets),
+      orphans_(orphans),
       iwarp_(Adopt(std::make_unique<iwarp::QueuePair>(Parts(), scratch))) {
   // An iWARP QP starts in Idle, which Linux calls INIT.
   iwarp_.Modify({.qp_state = IBV_QPS_INIT}, IBV_QP_STATE);
 }
 
+IwarpQp::~IwarpQp() {
+  ReleaseStream();
+  Disconnect();
+}
+
 void IwarpQp::Connect(std::unique_ptr<Stream> stream, const iwarp::NegotiatedParams& agreement,
                       std::string peer, const Connection& connection) {
+  ReleaseStream();
   peer_end_.reset();
   stream->HandTo(*this);
   peer_ = std::move(peer);
@@ -36,6 +43,13 @@ void IwarpQp::OnStateChange(ibv_qp_state state) {
 void IwarpQp::Disconnect() {
   const Connection left = std::exchange(connection_, {});
   if (left.ended != nullptr) left.ended->Post(left.cm_id);
+}
+
+void IwarpQp::ReleaseStream() {
+  std::unique_ptr<iwarp::Closer> closer = iwarp_.ReleaseStream(context().loop().now());
+  if (closer == nullptr) return;
+  static_cast<Stream&>(closer->stream()).LeaveQp();
+  orphans_.Adopt(std::move(closer));
 }
 
 }  // namespace verbsd::datapath

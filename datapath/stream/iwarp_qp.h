@@ -3,6 +3,7 @@
 #include "datapath/os/message_queue.h"
 #include "datapath/queues/qp.h"
 #include "datapath/stream/kernel_stream.h"
+#include "datapath/stream/orphaned_streams.h"
 #include "protocol/iwarp/queue_pair.h"
 
 namespace verbsd::datapath {
@@ -15,8 +16,9 @@ class IwarpQp final : public Qp {
     MessageQueue<uint32_t>* ended = nullptr;  // This is sent `cm_id` when the QP disconnects.
   };
 
-  IwarpQp(Context& context, const Spec& spec, iwarp::Scratch& scratch, KernelSockets& sockets);
-  ~IwarpQp() override { Disconnect(); }
+  IwarpQp(Context& context, const Spec& spec, iwarp::Scratch& scratch, KernelSockets& sockets,
+          OrphanedStreams& orphans);
+  ~IwarpQp() override;
 
   iwarp::QueuePair& iwarp() const { return iwarp_; }
   KernelSockets& sockets() const { return sockets_; }
@@ -39,8 +41,10 @@ class IwarpQp final : public Qp {
   Qp* LocalPeer() const override { return peer_end_ ? sockets_.QpWith(*peer_end_) : nullptr; }
   void OnStateChange(ibv_qp_state state) override;
   void Disconnect();
+  void ReleaseStream();
 
   KernelSockets& sockets_;
+  OrphanedStreams& orphans_;
   Connection connection_;
   std::string peer_;
   std::optional<LocalEnd> peer_end_;

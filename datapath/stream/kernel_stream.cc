@@ -22,6 +22,13 @@ bool IsDoneLingering(int tcp) {
          ioctl(tcp, SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
 }
 
+std::optional<size_t> SegmentSizeOf(int socket) {
+  int mss = 0;
+  socklen_t size = sizeof mss;
+  if (getsockopt(socket, IPPROTO_TCP, TCP_MAXSEG, &mss, &size) != 0) return std::nullopt;
+  return mss;
+}
+
 }  // namespace
 
 // A closed socket answers any data with a reset, and forgets what it had yet to send. Those
@@ -70,7 +77,8 @@ size_t KernelStream::Read(MutableBytes out) {
 
 // A failure is left for Read to report, after what has arrived: that may be a Terminate.
 size_t KernelStream::Write(Bytes bytes) {
-  const ssize_t count = send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  const int flags = MSG_NOSIGNAL | (ends_segments_ ? MSG_EOR : 0);
+  const ssize_t count = send(socket_.get(), bytes.data(), bytes.size(), flags);
   if (count >= 0) return static_cast<size_t>(count);
   if (errno != EAGAIN && error_ == 0) error_ = errno;
   if (error_ != 0 && condition_ == Condition::kEnded) condition_ = Condition::kBroken;
@@ -87,22 +95,32 @@ void KernelStream::Abort() {
   error_ = ECONNABORTED;
 }
 
+// The size changes with the path's MTU and the peer's window, which matters only to alignment.
+size_t KernelStream::segment_size() const {
+  return ends_segments_ ? SegmentSizeOf(socket_.get()).value_or(segment_size_) : segment_size_;
+}
+
 void KernelStream::HandTo(IwarpQp& qp) {
-  int mss = 0;
-  socklen_t size = sizeof mss;
-  is_tcp_ = getsockopt(socket_.get(), IPPROTO_TCP, TCP_MAXSEG, &mss, &size) == 0;
-  if (is_tcp_) segment_size_ = mss;
+  const std::optional<size_t> mss = SegmentSizeOf(socket_.get());
+  is_tcp_ = mss.has_value();
+  segment_size_ = mss.value_or(segment_size_);
+  qp_ = &qp;
   sockets_ = &qp.sockets();
-  watch_.emplace(sockets_->loop_, socket_.get(), kStreamEvents, [this, &qp] {
+  watch_.emplace(sockets_->loop_, socket_.get(), kStreamEvents, [this] {
     const uint32_t events = watch_->ready_events();
     may_read_short_ |= (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR | EPOLLPRI)) != 0;
     if (may_read_short_ || (events & EPOLLIN)) drained_ = false;
-    qp.OnStreamReady();
+    if (qp_ != nullptr) qp_->OnStreamReady();
   });
   ++sockets_->in_use_;
   if (!local_end_) return;
   sockets_->local_ends_[*local_end_] = &qp;
   qp.SetPeerEnd(*local_end_ ^ 1);
+}
+
+void KernelStream::LeaveQp() {
+  qp_ = nullptr;
+  if (local_end_) sockets_->local_ends_.erase(*local_end_);
 }
 
 }  // namespace verbsd::datapath

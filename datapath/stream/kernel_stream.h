@@ -50,15 +50,18 @@ class KernelStream final : public Stream {
   void Abort() override;
   Condition condition() const override { return condition_; }
   int error() const override { return error_; }
-  size_t segment_size() const override { return segment_size_; }
+  size_t segment_size() const override;
+  void EndSegmentsWithWrites() override { ends_segments_ = is_tcp_; }
 
   int startup_fd() const override { return socket_.get(); }
   void HandTo(IwarpQp& qp) override;
+  void LeaveQp() override;
 
  private:
   UniqueFd socket_;
   std::optional<LocalEnd> local_end_;
   KernelSockets* sockets_ = nullptr;  // This is null until a QP has the stream.
+  IwarpQp* qp_ = nullptr;
   std::optional<EventLoop::Watch> watch_;
   Condition condition_ = Condition::kOpen;
   int error_ = 0;
@@ -67,6 +70,7 @@ class KernelStream final : public Stream {
   // After a hang-up or urgent data, a short read may leave something for which no edge will come.
   bool may_read_short_ = false;
   bool is_tcp_ = false;
+  bool ends_segments_ = false;
 };
 
 }  // namespace verbsd::datapath

@@ -13,6 +13,8 @@ class Stream : public ByteStream {
   virtual int startup_fd() const = 0;
   // The QP's worker must be paused. From then on the stream calls IwarpQp::OnStreamReady.
   virtual void HandTo(IwarpQp& qp) = 0;
+  // The stream stays on that worker, but calls the QP no more.
+  virtual void LeaveQp() = 0;
 };
 
 }  // namespace verbsd::datapath

@@ -24,7 +24,6 @@ Connection::Connection(verbs::QueuePair& qp, std::unique_ptr<ByteStream> stream,
                        const NegotiatedParams& negotiated)
     : qp_(qp),
       stream_(std::move(stream)),
-      scratch_(scratch),
       options_(negotiated.options),
       initiator_(negotiated.initiator),
       rtr_(negotiated.rtr),
@@ -33,16 +32,18 @@ Connection::Connection(verbs::QueuePair& qp, std::unique_ptr<ByteStream> stream,
       writer_(*stream_, scratch, qp.counters(), negotiated.sending, negotiated.reply),
       sequence_(options_.extensions),
       requester_(qp, writer_, negotiated.ord),
-      responder_(qp, writer_, negotiated.ird) {}
+      responder_(qp, writer_, negotiated.ird),
+      guard_(negotiated) {
+  if (negotiated.aligns_fpdus) writer_.AlignWithSegments();
+}
 
 void Connection::Start(Time now) {
-  if (negotiation_error_) {
-    return Terminate({*negotiation_error_, "the peer's MPA reply asks for what we lack"});
-  }
-  if (!initiator_) {
+  if (negotiation_error_) return Terminate(*negotiation_error_);
+  if (initiator_) {
+    if (rtr_) requester_.SendRtr(*rtr_);
+    guard_.Open(now, writer_);
+  } else {
     first_fpdu_deadline_ = now + (rtr_ ? options_.timeout : kFirstFpduTimeout);
-  } else if (rtr_) {
-    requester_.SendRtr(*rtr_);
   }
   writer_.Flush();
 }
@@ -51,23 +52,20 @@ size_t Connection::Run(Time now, size_t max_bytes) {
   size_t moved = Receive(now, max_bytes);
   if (qp_.is_stalled()) return moved;
   if (phase_ == Phase::kOpen) moved += Send(max_bytes);
-  if (phase_ == Phase::kOpen && qp_.state() == IBV_QPS_SQD) CloseWhenDrained(now);
   return moved;
 }
 
 void Connection::OnDeadline(Time now) {
-  if (now >= receive_retry_at_) receive_retry_at_ = kNever;
+  if (now >= run_again_at_) run_again_at_ = kNever;
+  guard_.OnDeadline(now, writer_, !responder_.in_message());
   if (now >= first_fpdu_deadline_) {
     first_fpdu_deadline_ = kNever;
     // Departure from RFC 6581, 9.3: no Terminate precedes this reset, as no FPDU has arrived.
     if (rtr_) FailConnection("the peer never said that it was ready to receive", true);
-  }
-  if (now >= close_deadline_) {
-    if (phase_ == Phase::kOpen) {
-      FailConnection("the peer did not close the connection in time", true);
-    }
-    stream_->Abort();
-    close_deadline_ = kNever;
+  } else if (guard_.is_opening() && guard_.has_waited(now, options_.timeout)) {
+    FailConnection("the peer never answered a first READ of no bytes", true);
+  } else if (now >= close_deadline_) {
+    FailConnection("the peer did not close the connection in time", true);
   }
   qp_.owner().Wake();
 }
@@ -128,7 +126,7 @@ bool Connection::TakeFpdu(Time now, const wire::Fpdu& fpdu) {
   if (const auto fault = sequence_.CheckRdmap(*segment)) return terminate(*fault);
 
   first_fpdu_deadline_ = kNever;
-  if (!IsRtrSend(*segment)) {
+  if (!guard_.Take(*segment) && !IsRtrSend(*segment)) {
     if (!segment->tagged && segment->queue == wire::kSendQueue && !qp_.ClaimReceive()) {
       AwaitReceive(now, fpdu.ulpdu);
       return false;
@@ -148,7 +146,7 @@ bool Connection::TakeFpdu(Time now, const wire::Fpdu& fpdu) {
 // A Send that is the RTR message (RFC 6581 9.2) must not consume a receive WR. A zero-length Write
 // or Read needs no special case, because the application never sees it.
 bool Connection::IsRtrSend(const wire::Segment& segment) const {
-  return !fpdu_received_ && !initiator_ && rtr_ == RdmapOpcode::kSend && segment.opcode == rtr_ &&
+  return !fpdu_received_ && !initiator_ && rtr_ && segment.opcode == RdmapOpcode::kSend &&
          segment.last && segment.payload.empty();
 }
 
@@ -165,7 +163,7 @@ void Connection::AwaitReceive(Time now, Bytes ulpdu) {
     return Terminate({TermError::kUntaggedNoBuffer, "a message came and no receive was posted"},
                      ulpdu);
   }
-  receive_retry_at_ = now + std::clamp(waited / 2, kFirstRetry, kLongestRetry);
+  run_again_at_ = now + std::clamp(waited / 2, kFirstRetry, kLongestRetry);
 }
 
 Failure<Fault> Connection::Deliver(const wire::Segment& segment) {
@@ -193,7 +191,9 @@ size_t Connection::Send(size_t max_bytes) {
   writer_.BeginTurn(max_bytes);
   const bool may_send = first_fpdu_deadline_ == kNever && !shut_down_;
   for (int idle = 0; may_send && idle < 2 && writer_.has_room() && !qp_.is_stalled();) {
-    const Progress progress = responding_ ? responder_.Transmit() : requester_.Transmit();
+    const Progress progress = responding_           ? responder_.Transmit()
+                              : guard_.is_opening() ? Progress::kNone
+                                                    : requester_.Transmit();
     if (progress == Progress::kFault) {
       Terminate(responder_.fault(), responder_.CurrentReadRequest());
       return 0;

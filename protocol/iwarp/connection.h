@@ -6,11 +6,13 @@
 #include <optional>
 
 #include "protocol/byte_stream.h"
+#include "protocol/iwarp/closer.h"
 #include "protocol/iwarp/fpdu_reader.h"
 #include "protocol/iwarp/fpdu_writer.h"
 #include "protocol/iwarp/requester.h"
 #include "protocol/iwarp/responder.h"
 #include "protocol/iwarp/sequence_check.h"
+#include "protocol/iwarp/siw_guard.h"
 #include "protocol/iwarp/startup.h"
 
 namespace verbsd::iwarp {
@@ -21,23 +23,24 @@ class Connection {
  public:
   Connection(verbs::QueuePair& qp, std::unique_ptr<ByteStream> stream, Scratch& scratch,
              const NegotiatedParams& negotiated);
-  ~Connection();
 
   Requester& requester() { return requester_; }
 
-  bool awaits_first_fpdu() const { return first_fpdu_deadline_ != kNever; }
+  // Returns whether the send queue must still wait for a word from the peer.
+  bool is_opening() const { return first_fpdu_deadline_ != kNever || guard_.is_opening(); }
   // Returns whether both ends may send, and the other has taken every FPDU that this one has
   // framed.
   bool IsInStepWith(const Connection& other) const {
-    return !awaits_first_fpdu() && !other.awaits_first_fpdu() &&
-           writer_.position() == other.reader_.position();
+    return !is_opening() && !other.is_opening() && writer_.position() == other.reader_.position();
   }
 
   void Start(Time now);
   // Receives and sends up to about `max_bytes` bytes each way. Returns the number of bytes moved.
   size_t Run(Time now, size_t max_bytes);
+  // Follows each Run once the application has asked to disconnect.
+  void Close(Time now);
   Time deadline() const {
-    return std::min({first_fpdu_deadline_, receive_retry_at_, close_deadline_});
+    return std::min({first_fpdu_deadline_, run_again_at_, close_deadline_, guard_.deadline()});
   }
   void OnDeadline(Time now);
 
@@ -45,12 +48,13 @@ class Connection {
   void Terminate(const Fault& fault, Bytes ulpdu = {});
   // The QP calls this when it enters a state other than RTS or Closing.
   void Stop();
-  bool has_stopped() const { return phase_ >= Phase::kTerminate; }
-  // Follows Stop. Returns true while the stream must stay open to deliver a Terminate.
-  bool DrainAfterTerminate(Time now);
+  bool has_stopped() const { return phase_ != Phase::kOpen; }
+  // Follows Stop, and is the last call. Returns null if nothing is left to do on the stream.
+  std::unique_ptr<Closer> Leave(Time now);
 
  private:
-  enum class Phase : uint8_t { kOpen, kTerminate, kStopped };
+  // In kEnding the stream is to close gracefully, and in kEnded it is of no more use.
+  enum class Phase : uint8_t { kOpen, kEnding, kEnded };
 
   size_t Receive(Time now, size_t max_bytes);
   // Returns false if the FPDU is incomplete, must wait for a receive WR, or ended the stream.
@@ -64,21 +68,20 @@ class Connection {
   void OnTerminate(const wire::Terminate& terminate);
   void OnStreamEnd();
   void FailConnection(const char* why, bool timed_out);
-  void CloseWhenDrained(Time now);
-  void Shutdown();
+  bool is_drained() const;
 
   verbs::QueuePair& qp_;
   std::unique_ptr<ByteStream> stream_;
-  Scratch& scratch_;
   const Options options_;
   const bool initiator_;
   const std::optional<wire::RdmapOpcode> rtr_;
-  const std::optional<wire::TermError> negotiation_error_;
+  const std::optional<Fault> negotiation_error_;
   FpduReader reader_;
   FpduWriter writer_;
   SequenceCheck sequence_;
   Requester requester_;
   Responder responder_;
+  SiwGuard guard_;
 
   Phase phase_ = Phase::kOpen;
   bool fpdu_received_ = false;
@@ -87,8 +90,12 @@ class Connection {
   bool stalled_in_receive_ = false;
   Time first_fpdu_deadline_ = kNever;
   std::optional<Time> no_receive_since_;  // A message has waited for a receive WR since then.
-  Time receive_retry_at_ = kNever;
+  Time run_again_at_ = kNever;
   Time close_deadline_ = kNever;  // The peer must close its half by this time.
+  // While closing: the bytes that have moved either way, and when the last of them did.
+  std::optional<uint64_t> moved_;
+  Time moved_at_{};
+  std::vector<uint8_t> terminate_;  // The Terminate that the Closer is to send, or empty.
 };
 
 }  // namespace verbsd::iwarp

@@ -10,6 +10,11 @@ namespace {
 
 using wire::TermType;
 
+// rdma_disconnect is to flush the QP, whatever the peer does. So a closing QP waits only this long
+// for the stream to move: for the messages in progress to leave, and then for the peer's close.
+constexpr Duration kSilenceWhileDraining = std::chrono::seconds(1);
+constexpr Duration kSilenceOnceDrained = std::chrono::milliseconds(100);
+
 // How a Terminate error appears in verbs, and how each end counts it.
 struct VerbsError {
   ibv_wc_status status;
@@ -42,8 +47,6 @@ std::string Describe(wire::TermError error) {
 
 }  // namespace
 
-Connection::~Connection() { Stop(); }
-
 void Connection::Terminate(const Fault& fault, Bytes ulpdu) {
   const VerbsError verbs_error = ToVerbsError(fault.error);
   const bool has_receive = fault.receive_status != IBV_WC_WR_FLUSH_ERR;
@@ -61,11 +64,9 @@ void Connection::Terminate(const Fault& fault, Bytes ulpdu) {
 // last message on the stream (RFC 5040 5.4).
 void Connection::SendTerminate(wire::TermError error, Bytes ulpdu) {
   const bool placed = !qp_.domain().memory.Flush().failed();
-  phase_ = Phase::kTerminate;
+  phase_ = Phase::kEnding;
   if (!shut_down_) {
-    constexpr auto kOpcode = wire::RdmapOpcode::kTerminate;
-    writer_.Add({.opcode = kOpcode, .msn = writer_.NextMsn(kOpcode)},
-                wire::EmitTerminate(error, ulpdu));
+    terminate_ = wire::EmitTerminate(error, ulpdu);
     writer_.Flush();
     qp_.Count(wire::InfoOf(error).sent.value());
   }
@@ -82,7 +83,7 @@ void Connection::OnTerminate(const wire::Terminate& terminate) {
   if (!qp_.domain().memory.Flush().failed()) requester_.Complete();
   const bool wr_failed =
       terminate.segment && requester_.FailMatchingRequest(*terminate.segment, verbs_error.status);
-  phase_ = Phase::kStopped;
+  phase_ = Phase::kEnded;
   qp_.Fail();
   if (!wr_failed) qp_.owner().OnEvent(verbs_error.event);
 }
@@ -94,7 +95,8 @@ void Connection::OnStreamEnd() {
   const bool ended = stream_->condition() == ByteStream::Condition::kEnded;
   const bool in_message =
       !reader_.is_between_fpdus() || sequence_.in_message() || responder_.in_write();
-  if (shut_down_ || (ended && !in_message)) return qp_.Fail();
+  // A peer that has closed at the same time answers a probe with a reset.
+  if (shut_down_ || guard_.has_probed_to_close() || (ended && !in_message)) return qp_.Fail();
   if (ended) {
     return FailConnection("the peer closed the connection in the middle of a message", false);
   }
@@ -110,43 +112,50 @@ void Connection::FailConnection(const char* why, bool timed_out) {
   qp_.owner().OnFailure(status, why);
   const bool wr_failed = timed_out && requester_.FailOldestRequest(status);
   stream_->Abort();
+  phase_ = Phase::kEnded;
   qp_.Fail();
   if (!wr_failed) qp_.owner().OnEvent(IBV_EVENT_QP_FATAL);
 }
 
-// Graceful teardown sends all outstanding data and then half-closes (RFC 5041 6.2.1).
-void Connection::CloseWhenDrained(Time now) {
-  close_deadline_ = std::min(close_deadline_, now + options_.timeout);
-  if (requester_.is_idle() && !qp_.has_partial_transfer() && !responder_.owes_responses() &&
-      writer_.is_flushed()) {
-    Shutdown();
-  }
+bool Connection::is_drained() const {
+  return qp_.state() == IBV_QPS_SQD && requester_.is_idle() && !qp_.has_partial_transfer() &&
+         !responder_.owes_responses() && writer_.is_flushed();
 }
 
-void Connection::Shutdown() {
-  if (!std::exchange(shut_down_, true)) stream_->Shutdown();
+// Graceful teardown sends all outstanding data and then half-closes (RFC 5041 6.2.1). If the peer
+// falls silent, the QP leaves the rest to the Closer.
+void Connection::Close(Time now) {
+  if (phase_ != Phase::kOpen || qp_.is_stalled()) return;
+  close_deadline_ = std::min(close_deadline_, now + options_.timeout);
+  if (is_drained()) guard_.Close(now, writer_);
+  if (is_drained() && !guard_.is_waiting() && !std::exchange(shut_down_, true)) stream_->Shutdown();
+
+  const uint64_t moved = reader_.position() + writer_.written();
+  if (std::exchange(moved_, moved) != moved) moved_at_ = now;
+  const Time limit = moved_at_ + (is_drained() ? kSilenceOnceDrained : kSilenceWhileDraining);
+  run_again_at_ = std::min(run_again_at_, limit);
+  if (now < limit) return;
+  phase_ = Phase::kEnding;
+  qp_.Fail();
 }
 
 // A reset would discard buffered data whose WRs have already completed. The connection is therefore
 // reset only if a message would be truncated anyway.
 void Connection::Stop() {
-  first_fpdu_deadline_ = receive_retry_at_ = kNever;
+  if (requester_.awaits_responses()) guard_.ForgoProbe();
   if (phase_ != Phase::kOpen) return;
-  phase_ = Phase::kStopped;
-  if (requester_.in_message() || responder_.in_message() || !writer_.is_flushed()) stream_->Abort();
+  const bool truncates =
+      requester_.in_message() || responder_.in_message() || !writer_.is_flushed();
+  phase_ = truncates ? Phase::kEnded : Phase::kEnding;
+  if (truncates) stream_->Abort();
 }
 
-// Closes gracefully so that the Terminate arrives (RFC 5040 6.2.1). Closing with unread data would
-// send a reset, so this reads and discards to the end of the stream.
-bool Connection::DrainAfterTerminate(Time now) {
-  if (phase_ == Phase::kStopped) return false;
-  close_deadline_ = std::min(close_deadline_, now + options_.timeout);
-  writer_.Flush();
-  if (!writer_.has_backlog()) Shutdown();
-  if (stream_->Read(scratch_.incoming.bytes()) != 0) qp_.owner().Wake();
-  const ByteStream::Condition condition = stream_->condition();
-  return condition == ByteStream::Condition::kOpen ||
-         (condition == ByteStream::Condition::kEnded && !shut_down_);
+std::unique_ptr<Closer> Connection::Leave(Time now) {
+  if (phase_ == Phase::kEnded) return nullptr;
+  return std::make_unique<Closer>(
+      Closer::Remains{std::move(stream_), std::move(reader_), std::move(writer_), guard_,
+                      std::move(terminate_), shut_down_},
+      std::min(close_deadline_, now + options_.timeout));
 }
 
 }  // namespace verbsd::iwarp

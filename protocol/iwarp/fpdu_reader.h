@@ -22,6 +22,8 @@ class FpduReader {
   wire::Fpdu Peek();
   void Pop(const wire::Fpdu& fpdu);
   void EndTurn();
+  // Reads and forgets some bytes, and returns how many. No FPDU can be found after that.
+  size_t Discard() { return stream_.Read(scratch_.incoming.bytes()); }
 
   // Returns the size of the FPDUs that have been popped.
   uint64_t position() const { return position_; }

@@ -16,12 +16,18 @@ FpduWriter::FpduWriter(ByteStream& stream, Scratch& scratch, PortCounters& count
       added_(preamble.size()),
       backlog_(preamble.begin(), preamble.end()) {}
 
+void FpduWriter::AlignWithSegments() {
+  aligns_ = true;
+  stream_.EndSegmentsWithWrites();
+}
+
 void FpduWriter::BeginTurn(size_t max_bytes) {
   // The last turn left no backlog, so the stream is keeping up.
   if (backlog_.empty()) backlog_.shrink_to_fit();
   Flush();
   turn_end_ = added_ + max_bytes;
-  max_ulpdu_ = wire::MaxUlpduSize(framing_, stream_.segment_size());
+  segment_size_ = stream_.segment_size();
+  max_ulpdu_ = wire::MaxUlpduSize(framing_, segment_size_);
 }
 
 void FpduWriter::Flush() {
@@ -49,9 +55,9 @@ void FpduWriter::FinishFpdu(size_t ulpdu_size) {
   VERBSD_ASSERT(staged_ <= scratch_.outgoing.size());
   counters_.Add(PortCounter::kSentPkts);
   counters_.Add(PortCounter::kSentBytes, size);
-  // Departure from RFC 5044, 5.1: FPDUs are aligned with TCP segments only on a stream that
-  // preserves write boundaries. Any other gets one write for a turn, to save system calls.
-  if (stream_.preserves_write_boundaries()) Flush();
+  // Departure from RFC 5044, 5.1: to save system calls, a turn is one write unless the stream or
+  // the peer calls for alignment. FPDUs that fill their segments stay aligned within a write.
+  if (stream_.preserves_write_boundaries() || (aligns_ && size != segment_size_)) Flush();
 }
 
 }  // namespace verbsd::iwarp

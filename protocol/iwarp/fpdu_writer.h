@@ -18,6 +18,9 @@ namespace verbsd::iwarp {
 // How much of a message one call has sent.
 enum class Progress : uint8_t { kNone, kPart, kWhole, kFault };
 
+// The STag of a message with no bytes. Some RNICs check it even so, and treat 0 as privileged.
+inline constexpr wire::MemoryKey kAnyStag{1};
+
 // Splits messages into DDP segments (RFC 5041 5.2) of at most the MULPDU (RFC 5044 4.5), and frames
 // them. What the stream does not accept waits in a backlog, so one FPDU never interrupts another.
 class FpduWriter {
@@ -26,6 +29,8 @@ class FpduWriter {
   FpduWriter(ByteStream& stream, Scratch& scratch, PortCounters& counters, wire::Framing framing,
              Bytes preamble);
 
+  // Starts each FPDU in a new TCP segment, at the cost of a write for each message.
+  void AlignWithSegments();
   void BeginTurn(size_t max_bytes);
   bool has_room() const { return backlog_.empty() && added_ < turn_end_; }
   bool has_backlog() const { return !backlog_.empty(); }
@@ -44,6 +49,7 @@ class FpduWriter {
 
   // Adds a message of one short segment, even if has_room() is false.
   void Add(const wire::Segment& header, Bytes payload);
+  void AddEmptyWrite() { Add({.opcode = wire::RdmapOpcode::kWrite, .stag = kAnyStag}, {}); }
 
   // Adds as much as fits of a `length`-byte message whose first header is `first`, and advances
   // `sent`. `make_gather` takes an offset and a size, and returns a verbs::Gather for those bytes.
@@ -76,6 +82,8 @@ class FpduWriter {
   PortCounters& counters_;
   const wire::Framing framing_;
   const size_t preamble_size_;
+  bool aligns_ = false;
+  size_t segment_size_ = 0;
   size_t max_ulpdu_ = 0;
   uint64_t added_;
   uint64_t turn_end_ = 0;

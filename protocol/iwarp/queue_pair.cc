@@ -48,22 +48,34 @@ void QueuePair::Connect(Time now, std::unique_ptr<ByteStream> stream,
          .max_dest_rd_atomic = static_cast<uint8_t>(negotiated.ird)},
         IBV_QP_STATE | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_MAX_DEST_RD_ATOMIC);
   connection_ = std::make_unique<Connection>(*this, std::move(stream), scratch_, negotiated);
+  closer_.reset();
   close_wanted_ = false;
   connection_->Start(now);
 }
 
-// An MPA responder that may not send yet (RFC 5044 7.1.2) defers the close, so its WRs still leave.
+// A QP that may not send yet (RFC 5044 7.1.2) defers the close, so that its WRs still leave.
 void QueuePair::Close() {
   if (state() != IBV_QPS_RTS) return;
-  close_wanted_ = connection_->awaits_first_fpdu();
-  if (!close_wanted_) Apply({.qp_state = IBV_QPS_SQD}, IBV_QP_STATE);
+  if (!std::exchange(close_wanted_, true)) owner().Wake();
+  if (!connection_->is_opening()) Apply({.qp_state = IBV_QPS_SQD}, IBV_QP_STATE);
+}
+
+std::unique_ptr<Closer> QueuePair::ReleaseStream(Time now) {
+  if (connection_) connection_->Stop();
+  RunCloser(now);
+  return std::move(closer_);
+}
+
+void QueuePair::RunCloser(Time now) {
+  if (connection_ && connection_->has_stopped()) {
+    closer_ = std::exchange(connection_, nullptr)->Leave(now);
+  }
+  if (closer_ && !closer_->Run(now)) closer_.reset();
 }
 
 uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
   const uint32_t used = verbs::QueuePair::Transmit(now, budget);
-  if (connection_ && connection_->has_stopped() && !connection_->DrainAfterTerminate(now)) {
-    connection_.reset();
-  }
+  RunCloser(now);
   return used;
 }
 
@@ -71,14 +83,22 @@ uint32_t QueuePair::SendPackets(Time now, uint32_t budget) {
   if (is_idle()) return 0;
   const size_t moved =
       connection_->Run(now, std::min(budget * kBytesPerPacket, Scratch::kBytesPerTurn));
-  if (close_wanted_) Close();
+  if (close_wanted_) {
+    Close();
+    connection_->Close(now);
+  }
   return static_cast<uint32_t>(moved / kBytesPerPacket);
 }
 
-Time QueuePair::deadline() const { return connection_ ? connection_->deadline() : kNever; }
+// A connection that has stopped has woken the owner, and becomes a Closer in the next Transmit.
+Time QueuePair::deadline() const {
+  if (closer_) return closer_->deadline();
+  return connection_ && !connection_->has_stopped() ? connection_->deadline() : kNever;
+}
 
 void QueuePair::OnTimer(Time now) {
-  if (now >= deadline()) connection_->OnDeadline(now);
+  if (now < deadline()) return;
+  closer_ ? RunCloser(now) : connection_->OnDeadline(now);
 }
 
 bool QueuePair::has_sends_in_progress() const {

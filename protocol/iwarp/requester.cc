@@ -29,15 +29,13 @@ Requester::Requester(verbs::QueuePair& qp, FpduWriter& writer, uint16_t ord)
       requests_(qp.send_queue_depth()),
       outstanding_(ord + 1) {}
 
-// Sends the zero-length ready-to-receive (RTR) message (RFC 6581 9.2). Its STag is not 0, because
-// some RNICs check it even so, and treat 0 as privileged.
+// Sends the zero-length ready-to-receive (RTR) message (RFC 6581 9.2).
 void Requester::SendRtr(RdmapOpcode rtr) {
-  constexpr wire::MemoryKey kAnyStag{1};
   if (rtr == RdmapOpcode::kReadRequest) {
     rtr_.work = {.operation = Operation::kRead, .remote = {.rkey = kAnyStag}};
     SendReadRequest(rtr_);
   } else if (rtr == RdmapOpcode::kWrite) {
-    writer_.Add({.opcode = rtr, .stag = kAnyStag}, {});
+    writer_.AddEmptyWrite();
   } else {
     writer_.Add({.opcode = rtr, .msn = writer_.NextMsn(rtr)}, {});
   }

@@ -38,6 +38,7 @@ class Requester {
   }
 
   bool in_message() const { return in_message_; }
+  bool awaits_responses() const { return !outstanding_.empty(); }
   bool is_full() const { return requests_.full(); }
   bool is_idle() const { return requests_.empty() && outstanding_.empty(); }
 

@@ -24,23 +24,27 @@ constexpr std::array<RtrOption, 3> kRtrOptions{{{EnhancedData::kRtrWrite, RdmapO
                                                 {EnhancedData::kRtrRead, RdmapOpcode::kReadRequest},
                                                 {EnhancedData::kRtrSend, RdmapOpcode::kSend}}};
 
-std::optional<RtrOption> BestRtrOption(EnhancedData offer) {
+std::optional<RdmapOpcode> BestRtr(uint32_t flags) {
   for (const RtrOption& rtr : kRtrOptions) {
-    if (offer.has(rtr.flag)) return rtr;
+    if (flags & rtr.flag) return rtr.opcode;
   }
   return std::nullopt;
 }
 
+// Returns whether an IRD or ORD on the wire promises or asks for at least one Read.
+bool IsStated(uint16_t depth) { return depth != 0 && depth != EnhancedData::kNotNegotiated; }
+
 }  // namespace
 
+// The request asks for room for one Read even if the application wants none, because the RTR may
+// be a Read, and so is the probe of SiwGuard.
 Startup::Startup(ByteStream& stream, const Options& options, const ConnectParams& params)
     : stream_(stream), options_(options), initiator_params_(params) {
-  constexpr uint32_t kAllRtrOptions = EnhancedData::kPeerToPeer | EnhancedData::kRtrWrite |
-                                      EnhancedData::kRtrRead | EnhancedData::kRtrSend;
+  constexpr uint32_t kAllRtrOptions = EnhancedData::kPeerToPeer | EnhancedData::kAnyRtr;
   std::optional<EnhancedData> enhanced;
   if (options.mpa_revision >= 2) {
-    enhanced =
-        EnhancedData::From(params.ird, params.ord, options.peer_to_peer ? kAllRtrOptions : 0);
+    enhanced = EnhancedData::From(params.ird, std::max<uint16_t>(params.ord, 1),
+                                  options.peer_to_peer ? kAllRtrOptions : 0);
   }
   unsent_ = Frame(0, enhanced, params.private_data);
 }
@@ -110,63 +114,90 @@ void Startup::OnFrame() {
   }
 }
 
+// siw never uses markers or the Send. It answers an offer of every RTR option with the Write alone,
+// and itself offers either none, or the Write and the Read (siw_cm.c).
+bool Startup::PeerMayBeSiw() const {
+  constexpr uint32_t kWrite = EnhancedData::kPeerToPeer | EnhancedData::kRtrWrite;
+  if (!peer_enhanced_ || options_.markers || (peer_header_.flags & Header::kMarkers)) return false;
+  const uint32_t flags = peer_enhanced_->flags();
+  if (initiator_params_) return flags == (options_.peer_to_peer ? kWrite : 0);
+  return flags == 0 || flags == (kWrite | EnhancedData::kRtrRead);
+}
+
+// Intel's RNICs name the Read alone. They leave an FPDU that straddles TCP segments to their driver
+// (irdma's cm.c and puda.c).
 NegotiatedParams Startup::NegotiateCommon(const ConnectParams& params) const {
+  constexpr uint32_t kReadAlone = EnhancedData::kPeerToPeer | EnhancedData::kRtrRead;
   const bool crc = uses_crc();
   return {.options = options_,
           .initiator = initiator_params_.has_value(),
           .sending = {crc, (peer_header_.flags & Header::kMarkers) != 0},
           .receiving = {crc, options_.markers},
           .ird = params.ird,
-          .ord = std::min(params.ord, peer_params_.ird)};
+          .ord = std::min(params.ord, peer_params_.ird),
+          .may_be_siw = PeerMayBeSiw(),
+          .aligns_fpdus = peer_enhanced_ && peer_enhanced_->flags() == kReadAlone};
 }
 
 // Applies the responder's IRD and ORD (RFC 6581 9.1), and its RTR options (9.2).
 NegotiatedParams Startup::Negotiated() const {
   NegotiatedParams negotiated = NegotiateCommon(initiator_params_.value());
   if (!peer_enhanced_) return negotiated;
+  negotiated.may_probe = negotiated.may_be_siw && IsStated(peer_enhanced_->ird());
   if (peer_enhanced_->ord() != EnhancedData::kNotNegotiated) {
     negotiated.ird = std::max(negotiated.ird, peer_params_.ord);
-    if (peer_enhanced_->ord() > kMaxIrd) negotiated.error = wire::TermError::kMpaIrd;
-  }
-  if (peer_enhanced_->has(EnhancedData::kPeerToPeer)) {
-    if (const auto rtr = BestRtrOption(*peer_enhanced_)) {
-      negotiated.rtr = rtr->opcode;
-    } else {
-      negotiated.error = wire::TermError::kMpaRtr;
+    if (peer_enhanced_->ord() > kMaxIrd) {
+      negotiated.error = {wire::TermError::kMpaIrd,
+                          "the peer wants more READs outstanding than the device allows"};
     }
+  }
+  negotiated.rtr = BestRtr(peer_enhanced_->flags());
+  if (!negotiated.rtr && (options_.peer_to_peer || peer_enhanced_->flags() != 0)) {
+    negotiated.error = {wire::TermError::kMpaRtr,
+                        "the peer takes no ready-to-receive message: set iwarp.peer_to_peer off"};
   }
   return negotiated;
 }
 
-// The reply names only one RTR option, as RFC 6581 9.2 allows, so that the RTR message can be told
-// from the application's first. The IRD and ORD follow 9.1.
+// The IRD is at least the initiator's ORD, within the device's limit, and leaves room for a Read
+// as the RTR (RFC 6581 9.1).
 NegotiatedParams Startup::Accept(const ConnectParams& params) {
   NegotiatedParams negotiated = NegotiateCommon(params);
-  std::optional<EnhancedData> enhanced;
-  if (peer_enhanced_) {
-    uint32_t flags = 0;
-    if (peer_enhanced_->has(EnhancedData::kPeerToPeer)) {
-      const RtrOption rtr = BestRtrOption(*peer_enhanced_).value_or(kRtrOptions.front());
-      flags = EnhancedData::kPeerToPeer | rtr.flag;
-      negotiated.rtr = rtr.opcode;
-      if (rtr.opcode == RdmapOpcode::kReadRequest && negotiated.ird == 0) negotiated.ird = 1;
-    }
-    const auto answer = [](uint16_t theirs, uint16_t ours) {
-      return theirs == EnhancedData::kNotNegotiated ? theirs : ours;
-    };
-    enhanced = EnhancedData::From(answer(peer_enhanced_->ord(), negotiated.ird),
-                                  answer(peer_enhanced_->ird(), negotiated.ord), flags);
+  if (peer_enhanced_ && IsStated(peer_enhanced_->ord())) {
+    negotiated.ird = std::max(negotiated.ird, peer_params_.ord);
+  }
+  if (peer_enhanced_ && (peer_enhanced_->flags() & EnhancedData::kRtrRead)) {
+    negotiated.ird = std::max<uint16_t>(negotiated.ird, 1);
+  }
+  const std::optional<EnhancedData> enhanced = Answer(negotiated.ird, negotiated.ord);
+  if (enhanced) {
+    negotiated.rtr = BestRtr(enhanced->flags());
+    // siw lowers its IRD to the ORD in our reply.
+    negotiated.may_probe = negotiated.may_be_siw && IsStated(enhanced->ord());
   }
   negotiated.reply = Frame(0, enhanced, params.private_data);
   state_ = State::kAccepted;
   return negotiated;
 }
 
+// The application has given no IRD or ORD, so these are what the device could have granted.
 void Startup::Reject(Bytes private_data) {
-  unsent_ = Frame(Header::kReject, peer_enhanced_ ? std::optional(EnhancedData{}) : std::nullopt,
-                  private_data);
+  unsent_ = Frame(Header::kReject, Answer(peer_params_.ord, peer_params_.ird), private_data);
   state_ = State::kRejected;
   Poll();
+}
+
+// A reply keeps the request's model, and lists every RTR option that the request offers, or one of
+// its own if that offers none (RFC 6581 9.2).
+std::optional<EnhancedData> Startup::Answer(uint16_t ird, uint16_t ord) const {
+  if (!peer_enhanced_) return std::nullopt;
+  uint32_t flags = peer_enhanced_->flags();
+  if (flags == EnhancedData::kPeerToPeer) flags |= EnhancedData::kRtrWrite;
+  const auto answer = [](uint16_t theirs, uint16_t ours) {
+    return theirs == EnhancedData::kNotNegotiated ? theirs : ours;
+  };
+  return EnhancedData::From(answer(peer_enhanced_->ord(), ird), answer(peer_enhanced_->ird(), ord),
+                            flags);
 }
 
 // Either end's C bit enables CRCs (RFC 5044 7.1.1). The reply repeats it, as siw reads only that.

@@ -7,10 +7,10 @@
 
 #include "protocol/byte_stream.h"
 #include "protocol/failure.h"
+#include "protocol/iwarp/fault.h"
 #include "protocol/time.h"
 #include "protocol/wire/fpdu.h"
 #include "protocol/wire/mpa_frame.h"
-#include "protocol/wire/terminate.h"
 
 namespace verbsd::iwarp {
 
@@ -40,12 +40,17 @@ struct NegotiatedParams {
   wire::Framing receiving;
   uint16_t ird = 0;
   uint16_t ord = 0;
-  // The opcode of the ready-to-receive (RTR) message, in the peer-to-peer model.
+  // The opcode of the ready-to-receive (RTR) message, in the peer-to-peer model. The initiator may
+  // choose another that the reply lists.
   std::optional<wire::RdmapOpcode> rtr;
+  // MPA does not name the peer's make, but its choice of RTR options rules most makes out.
+  bool may_be_siw = false;
+  bool may_probe = false;  // It may be siw, and has said that it has room for a Read Request.
+  bool aligns_fpdus = false;
   // The MPA Reply Frame. The QP sends it, so that the QP is running before the peer can send.
   std::vector<uint8_t> reply;
   // This is set if the initiator cannot comply with the reply, and must send a Terminate.
-  std::optional<wire::TermError> error;
+  std::optional<Fault> error;
 };
 
 // MPA's Startup Phase (RFC 5044 7.1, RFC 6581). It reads no further than the peer's frame, so a QP
@@ -69,6 +74,7 @@ class Startup {
   // The caller must call this whenever the stream is ready.
   State Poll();
   State state() const { return state_; }
+  bool has_sent_frame() const { return unsent_.empty(); }
   const char* failure() const { return failure_; }
 
   // This is valid once the peer's frame has arrived. An unstated IRD or ORD reads as our maximum.
@@ -86,6 +92,8 @@ class Startup {
   bool uses_crc() const;
   void OnFrame();
   NegotiatedParams NegotiateCommon(const ConnectParams& params) const;
+  bool PeerMayBeSiw() const;
+  std::optional<wire::EnhancedData> Answer(uint16_t ird, uint16_t ord) const;
   std::vector<uint8_t> Frame(uint8_t flags, std::optional<wire::EnhancedData> enhanced,
                              Bytes private_data) const;
   void Fail(const char* why);

@@ -30,6 +30,7 @@ static_assert(sizeof(MpaFrameHeader) == 20);
 struct EnhancedData {
   static constexpr uint32_t kPeerToPeer = 1U << 31;
   static constexpr uint32_t kRtrSend = 1U << 30, kRtrWrite = 1U << 15, kRtrRead = 1U << 14;
+  static constexpr uint32_t kAnyRtr = kRtrSend | kRtrWrite | kRtrRead;
   // As an IRD or ORD, this leaves the negotiation to the applications (RFC 6581 9.1).
   static constexpr uint16_t kNotNegotiated = 0x3fff;
 
@@ -39,6 +40,8 @@ struct EnhancedData {
   uint16_t ird() const { return word >> 16 & kNotNegotiated; }
   uint16_t ord() const { return word & kNotNegotiated; }
   bool has(uint32_t flag) const { return (word & flag) != 0; }
+  // Without kPeerToPeer, the other flags mean nothing (RFC 6581 9.2).
+  uint32_t flags() const { return has(kPeerToPeer) ? word & (kPeerToPeer | kAnyRtr) : 0; }
 
   Be32 word;
 };

@@ -2,7 +2,7 @@
 
 import os
 
-from tests.harness.guests import Guest, SiwGuest, VerbsdGuest, avoid_siw_races
+from tests.harness.guests import Guest, SiwGuest, VerbsdGuest
 from tests.harness.lab import Host, serve, wait_for
 
 CPUS = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
@@ -61,13 +61,29 @@ def one_host(lab):
     return host, host
 
 
+def let_siw_talk_to_itself(switch):
+    """Two of siw's races also strike between two siw guests, where no verbsd can avoid them. So the
+    switch drops the caller's segments for 300 ms after each MPA reply, and each first FIN."""
+    is_reply = f"@th,256,80 0x{b'MPA ID Rep'.hex()}"  # After a header with timestamps.
+    switch.run("nft", "add table bridge accepting; add set bridge accepting ports "
+               "{ type inet_service; flags dynamic, timeout; timeout 300ms; }; "
+               "add chain bridge accepting forward { type filter hook forward priority 1; }; "
+               f'add rule bridge accepting forward iifname "kp-*" meta l4proto tcp {is_reply} '
+               "update @ports { tcp dport }; "
+               "add rule bridge accepting forward tcp sport @ports drop")
+    switch.run("nft", "add set bridge accepting had_fin "
+               "{ type inet_service . inet_service; flags dynamic, timeout; timeout 10s; }; "
+               'add rule bridge accepting forward oifname "kp-*" tcp flags & fin == fin '
+               "tcp sport . tcp dport != @had_fin add @had_fin { tcp sport . tcp dport } drop")
+
+
 def guests(stack):
     def set_up(lab):
         switch = lab.switch()
         if stack == "rxe":
             return [Guest(lab, switch, number=number) for number in (2, 3)]
         if stack == "siw":
-            avoid_siw_races(switch)
+            let_siw_talk_to_itself(switch)
             pair = [SiwGuest(lab, switch, number) for number in (2, 3)]
             for guest in pair:
                 guest.configure({"mpa_crc_required": 1})

@@ -1,65 +1,21 @@
 """iWARP against a scripted peer, with tshark reading what the daemon sent."""
 
 import collections
-import contextlib
 import re
 import socket
 import struct
 
 import pytest
 
-from tests.harness import gtest
 from tests.harness import scripted_rnic as rnic
-from tests.harness.capture import capturing, dissect, rows_of
-from tests.harness.iwarp import OnIwarp
+from tests.harness.capture import dissect, rows_of
+from tests.harness.iwarp import OnIwarp, Rig
 from tests.harness.lab import ROOT, run_pair, wait_for
 from tests.harness.scripted_rnic import atomic, fpdu, frame, read, tagged, untagged
 
-PORT = 7471
-Keys = collections.namedtuple("Keys", "address good no_access other_pd")
 FATAL, REQUEST_ERROR, ACCESS_ERROR = "event=1", "event=2", "event=3"
 FLUSHED = "receive=5"
-
-
-class Rig:
-    """A daemon with cm-peer serving on it, and a host with nothing but TCP."""
-
-    def __init__(self, lab, *options):
-        self.outside, inside = lab.cabled_hosts()
-        inside.start_daemon("--iwarp-receive-wait-ms", "10", *options)
-        self.host = OnIwarp(inside)
-        self.server = self.host.start_rdma(gtest.program("cm-peer"), "serve", inside.ipv4)
-        self.server.until(inside.is_listening, "listening")
-        self.reported = 0
-
-    def dial(self):
-        with self.outside.entered():
-            return rnic.Stream(socket.create_connection((self.host.ipv4, PORT)))
-
-    def connect(self, private_data=b"", **request):
-        stream = self.dial()
-        stream.send(frame(rnic.REQUEST, private_data, **request))
-        flags, _, data = stream.read_frame()
-        return stream, Keys(*struct.unpack_from("QIII", data, 4 if flags & rnic.ENHANCED else 0))
-
-    def report(self):
-        """Returns cm-peer's line of completions and events for the next connection that ends."""
-        self.reported += 1
-        self.server.until(lambda: self.server.output.count("\n") >= self.reported, "a report")
-        return self.server.output.splitlines()[self.reported - 1].removeprefix("ended:").strip()
-
-    @contextlib.contextmanager
-    def connecting(self, operation="send"):
-        """Yields a cm-peer that connects to the scripted peer, and a function that accepts."""
-        with self.outside.entered():
-            listener = socket.create_server((self.outside.ipv4, PORT))
-        listener.settimeout(30)
-        with listener:
-            yield (self.host.start_rdma(gtest.program("cm-peer"), operation, self.outside.ipv4),
-                   lambda: rnic.Stream(listener.accept()[0]))
-
-    def capturing(self, path):
-        return capturing(self.outside, path, self.outside.netdev, "tcp", 9000)
+PLAIN_REPLY = frame(rnic.REPLY, flags=rnic.CRC, revision=1)
 
 
 @pytest.fixture(scope="module")
@@ -179,15 +135,16 @@ def test_each_terminate_that_we_can_send(lab):
             provoke_by_segment(rig, *provocation)
         provoke_by_local_failure(rig)
         provoke_by_framing(rig, (2, 0, 2), lambda ulpdu: fpdu(ulpdu)[:-4] + bytes(4))
-        provoke_by_reply(rig, (2, 0, 6), word=1 << 16 | 500)
+        provoke_by_reply(rig, (2, 0, 6), word=rnic.PEER_TO_PEER | rnic.RTR_WRITE | 500)
         provoke_by_reply(rig, (2, 0, 7), word=rnic.PEER_TO_PEER)
+        provoke_by_reply(rig, (2, 0, 7), word=rnic.RTR_WRITE | 1 << 16)
     assert errors_in(path, rig.host.ipv4) == \
-        [row[1] for row in PROVOCATIONS] + [(0, 0, 0), (2, 0, 2), (2, 0, 6), (2, 0, 7)]
+        [row[1] for row in PROVOCATIONS] + [(0, 0, 0), (2, 0, 2), (2, 0, 6)] + [(2, 0, 7)] * 2
 
     sent = {name.removeprefix("terminate_sent_"): value
             for name, value in rig.host.counters().items() if name.startswith("terminate_sent_")}
     assert sent == dict(collections.Counter(row[0] for row in PROVOCATIONS)) | {
-        "rdmap_catastrophic": 1, "mpa_crc": 1, "mpa_ird": 1, "mpa_rtr": 1, "mpa_marker": 0}
+        "rdmap_catastrophic": 1, "mpa_crc": 1, "mpa_ird": 1, "mpa_rtr": 2, "mpa_marker": 0}
     assert "sent TERMINATE 0/1/0x00 (RDMAP: invalid STag): the peer used an rkey that is wrong" \
         in rig.host.daemon.output
 
@@ -227,7 +184,7 @@ def test_our_first_fpdu_is_the_rtr_that_the_responder_picks(rig, form, first):
         stream = accept()
         flags, revision, data = stream.read_frame()
         assert (flags, revision, data[4:]) == (rnic.CRC | rnic.ENHANCED, 2, b"send")
-        stream.send(frame(rnic.REPLY, word=rnic.PEER_TO_PEER | form | 1 << 16))
+        stream.send(frame(rnic.REPLY, word=rnic.PEER_TO_PEER | form | rnic.RTR_SEND | 1 << 16))
         assert stream.read_ulpdu() == first
         msn = 2 if form == rnic.RTR_SEND else 1
         assert stream.read_ulpdu() == untagged(rnic.SEND, bytes(64), msn=msn)
@@ -272,7 +229,7 @@ def test_a_send_that_has_completed_outlives_its_program(rig):
         stream.read_frame()
         drop_sends(rig.outside)
         before = rig.host.counters()["rdma_sends"]
-        stream.send(frame(rnic.REPLY))
+        stream.send(PLAIN_REPLY)
         rig.host.until_counted("rdma_sends", before + 1)
         caller.stop()
         wait_for(lambda: not rig.host.resources().get("qps"), "the QP to go")
@@ -290,7 +247,7 @@ def test_only_so_many_sockets_outlive_their_programs(lab):
         with rig.connecting() as (caller, accept):
             streams.append(accept())
             streams[-1].read_frame()
-            streams[-1].send(frame(rnic.REPLY))
+            streams[-1].send(PLAIN_REPLY)
             rig.host.until_counted("rdma_sends", number)
             caller.stop()
     wait_for(lambda: not rig.host.resources().get("qps"), "the QPs to go")

@@ -45,24 +45,6 @@ class Guest:
         return "LISTEN" in self.start("sh", "-c", "ss -ltn; rdma res show cm_id").finish()
 
 
-def avoid_siw_races(switch):
-    """Works around two races in siw, which an emulated CPU makes likely. siw sends its MPA reply
-    before it watches the socket, so an FPDU that arrives in between stays unread until the next:
-    the switch drops the peer's segments for 300 ms after each reply. siw also fails a Send if the
-    peer closes before the send call returns: the switch drops the first copy of each FIN."""
-    is_reply = f"@th,256,80 0x{b'MPA ID Rep'.hex()}"  # After a header with timestamps.
-    switch.run("nft", "add table bridge accepting; add set bridge accepting ports "
-               "{ type inet_service; flags dynamic, timeout; timeout 300ms; }; "
-               "add chain bridge accepting forward { type filter hook forward priority 1; }; "
-               f'add rule bridge accepting forward iifname "kp-*" meta l4proto tcp {is_reply} '
-               "update @ports { tcp dport }; "
-               "add rule bridge accepting forward tcp sport @ports drop")
-    switch.run("nft", "add set bridge accepting had_fin "
-               "{ type inet_service . inet_service; flags dynamic, timeout; timeout 10s; }; "
-               'add rule bridge accepting forward oifname "kp-*" tcp flags & fin == fin '
-               "tcp sport . tcp dport != @had_fin add @had_fin { tcp sport . tcp dport } drop")
-
-
 class SiwGuest(Guest):
     is_iwarp = True
 

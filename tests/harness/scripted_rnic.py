@@ -1,6 +1,8 @@
 """An iWARP peer that sends exactly what a test says. It shares no code with the product."""
 
+import fcntl
 import struct
+import termios
 
 WRITE, READ, READ_RESPONSE, SEND, SEND_INVALIDATE, TERMINATE = 0, 1, 2, 3, 4, 7
 IMMEDIATE, ATOMIC, ATOMIC_RESPONSE = 8, 10, 11
@@ -71,8 +73,22 @@ class Stream:
         assert self.file.read(4) == crc32c(head + body)
         return body[:size]
 
+    def bytes_waiting(self):
+        """Waits for a byte, and returns at least as many as have come and not been read."""
+        buffered = len(self.file.peek(1))
+        queued = fcntl.ioctl(self.tcp, termios.FIONREAD, bytes(4))
+        return buffered + struct.unpack("i", queued)[0]
+
     def has_ended(self):
         try:
             return self.file.read(1) == b""
         except ConnectionResetError:
             return True
+
+
+def establish(stream):
+    """Accepts an MPA request, as a peer that is neither siw nor Intel's, and reads the RTR."""
+    stream.read_frame()
+    stream.send(frame(REPLY, word=PEER_TO_PEER | RTR_SEND | RTR_WRITE | 1 << 16 | 1))
+    assert stream.read_ulpdu() == tagged(WRITE, 1, 0, b"")
+    return stream

@@ -3,6 +3,7 @@
 import json
 from itertools import product
 
+from tests.harness import gtest
 from tests.harness.lab import result_rows, run_pair, run_tool, start_pair, start_server, wait_for
 
 
@@ -10,6 +11,12 @@ def rping(server, client, address=None, count=5, size=60000):
     common = f"-a {address or server.ipv4} -C {count} -V -S {size}"
     output = run_pair(server, client, f"rping -s {common}", f"rping -c -v {common}")
     assert f"rdma-ping-{count - 1}" in output
+
+
+def many_connections(server, client, count, most_messages):
+    program, rest = gtest.program("many-connections"), f"{server.ipv4} {count} {most_messages}"
+    output = run_pair(server, client, f"{program} serve {rest}", f"{program} call {rest}")
+    assert output == f"{count} connections\n"
 
 
 def pingpong(server, client, options=""):

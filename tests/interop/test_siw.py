@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from tests.harness import gtest
-from tests.harness.guests import SiwGuest, avoid_siw_races, needs_siw
+from tests.harness.guests import SiwGuest, needs_siw
 from tests.harness.iwarp import OnIwarp
 from tests.harness.lab import FAMILIES, result_rows, run_pair, run_tool, wait_for
 from tests.harness.rdma_core_suite import patch_write_race, unpack_suite
-from tests.harness.stock_tools import rping
+from tests.harness.stock_tools import many_connections, rping
 
 pytestmark = needs_siw
 
@@ -24,7 +24,6 @@ SETTINGS = {
 @pytest.fixture(scope="module")
 def network(shared_lab):
     switch = shared_lab.switch()
-    avoid_siw_races(switch)
     return OnIwarp(shared_lab.host_on(switch, 1)), SiwGuest(shared_lab, switch)
 
 
@@ -49,6 +48,14 @@ def roles(ends, request):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_rping(roles, family):
     rping(*roles, getattr(roles[0], family), size=9000)
+
+
+def test_200_connections_in_a_row_all_carry_their_data(roles):
+    many_connections(*roles, 200, most_messages=3)
+
+
+def test_connections_that_end_at_once_leave_the_guest_running(roles):
+    many_connections(*roles, 50, most_messages=0)
 
 
 def test_a_program_whose_server_speaks_first(roles):

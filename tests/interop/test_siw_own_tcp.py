@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.harness.guests import SiwGuest, avoid_siw_races, needs_siw
+from tests.harness.guests import SiwGuest, needs_siw
 from tests.harness.iwarp import OnIwarp
 from tests.harness.lab import FAMILIES, lose_packets, result_rows, run_tool
-from tests.harness.stock_tools import rping
+from tests.harness.stock_tools import many_connections, rping
 
 pytestmark = needs_siw
 
@@ -13,7 +13,6 @@ pytestmark = needs_siw
 @pytest.fixture(scope="module")
 def network(shared_lab):
     switch = shared_lab.switch()
-    avoid_siw_races(switch)
     ours = OnIwarp(shared_lab.host_on(switch, 1, link="dpdk"))
     ours.start_daemon("--workers", "2")
     yield switch, ours, SiwGuest(shared_lab, switch)
@@ -39,6 +38,10 @@ def roles(network, loss, request):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_rping(roles, family):
     rping(*roles, getattr(roles[0], family), count=20)
+
+
+def test_connections_in_a_row_all_carry_their_data(roles):
+    many_connections(*roles, 50, most_messages=3)
 
 
 @pytest.mark.parametrize("command", [

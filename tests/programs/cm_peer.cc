@@ -1,8 +1,9 @@
 // One end of a connection, for what the stock tools cannot do. It runs on any device, Linux's too.
 //
 //   cm-peer serve ADDRESS    accepts each connection with its keys. Private data can ask for
-//                            "no-receive", or for "bad-lkey": a SEND that fails locally.
+//                            "reject", "no-receive", or "bad-lkey": a SEND that fails locally.
 //   cm-peer OPERATION ADDRESS   posts one of: write-bad-rkey, read-bad-rkey, send, no-receive
+//   cm-peer disconnect ADDRESS  posts a receive, and disconnects
 //
 // With serve-once it exits after one connection. When a connection has ended, it prints one line of
 // what happened on it.
@@ -102,6 +103,10 @@ void Serve(rdma_cm_id* listener, bool once) {
     const rdma_conn_param& request = id->event->param.conn;
     const std::string option(static_cast<const char*>(request.private_data),
                              request.private_data_len);
+    if (option == "reject") {
+      Check(rdma_reject(id, option.data(), request.private_data_len) == 0, "rdma_reject");
+      continue;
+    }
     const Endpoint end(id);
     if (option != "no-receive") end.PostReceive();
     rdma_conn_param parameters{&end.keys, sizeof end.keys, 1, 1};
@@ -124,12 +129,11 @@ void Call(rdma_cm_id* id, const std::string& operation) {
   const rdma_conn_param& reply = id->event->param.conn;
   std::memcpy(&peer_keys, reply.private_data,
               std::min<size_t>(sizeof peer_keys, reply.private_data_len));
-  // Linux's iw_cm has a BUG() for a connection that ends before siw has reported it established.
-  if (operation != "send") {
-    end.Post(IBV_WR_RDMA_READ, end.keys.every_access, peer_keys.address, peer_keys.every_access);
-    ibv_wc read{};
-    Check(rdma_get_send_comp(id, &read) == 1 && read.status == IBV_WC_SUCCESS, "a first READ");
-    usleep(300'000);
+  if (operation == "disconnect") {
+    end.PostReceive();
+    // This waits for the event too.
+    Check(rdma_disconnect(id) == 0, "rdma_disconnect");
+    return end.Report();
   }
   end.Post(operation == "write-bad-rkey"  ? IBV_WR_RDMA_WRITE
            : operation == "read-bad-rkey" ? IBV_WR_RDMA_READ

@@ -26,10 +26,12 @@ void ChooseOptions(Rng& rng, IwarpPair& pair) {
 }
 
 // Clears ready-to-receive (RTR) options in an MPA request, as if the initiator lacked them.
-auto OfferOnlyRtr(bool write, bool read) {
+auto OfferOnlyRtr(bool write, bool read, bool send) {
   return [=](std::deque<uint8_t>& request) {
-    constexpr size_t kRevision = 17, kOrd = 22;
-    if (request[kRevision] == 2) request[kOrd] &= (write ? 0x80 : 0) | (read ? 0x40 : 0) | 0x3f;
+    constexpr size_t kRevision = 17, kIrd = 20, kOrd = 22;
+    if (request[kRevision] != 2) return;
+    request[kIrd] &= send ? 0xff : 0xbf;
+    request[kOrd] &= (write ? 0x80 : 0) | (read ? 0x40 : 0) | 0x3f;
   };
 }
 
@@ -50,8 +52,8 @@ TEST(IwarpSimulation, EveryRequestCompletesOnceInOrderWithExactData) {
     std::deque<Workload> workloads;
     for (IwarpPair* pair : {&first, &second}) {
       ChooseOptions(rng, *pair);
-      const bool write = rng.Chance(0.4);
-      pair->Connect(OfferOnlyRtr(write, rng.Chance(0.5)));
+      const bool write = rng.Chance(0.4), read = rng.Chance(0.5);
+      pair->Connect(OfferOnlyRtr(write, read, rng.Chance(0.5)));
       workloads.emplace_back(a, pair->a, b, pair->b, 1400, true);
       workloads.emplace_back(b, pair->b, a, pair->a, 1400, true);
     }
@@ -205,7 +207,7 @@ TEST_F(Iwarp, AnRtrThatNeverComesEndsTheConnection) {
 }
 
 TEST_F(Iwarp, WithoutAnRtrAResponderWaitsAWhileForTheFirstFpdu) {
-  pair.a.options.peer_to_peer = false;
+  pair.a.options.mpa_revision = 1;
   pair.Connect();
   Post(pair.b, Operation::kWrite, 8);
   network.RunFor(400ms);
@@ -235,6 +237,73 @@ TEST_F(Iwarp, AResponderThatPostsAndAtOnceClosesStillSends) {
   EXPECT_EQ(pair.a.qp.state(), IBV_QPS_ERR);
 }
 
+TEST_F(Iwarp, ClosingFlushesSoonThoughThePeerIsSilent) {
+  pair.Connect();
+  network.RunFor(100ms);
+  pair.pipe.stalled = true;
+  for (IwarpEnd* end : {&pair.a, &pair.b}) end->PostReceive(0, {});
+  Post(pair.b, Operation::kRead, 8);
+  network.RunFor(1ms);
+  for (IwarpEnd* end : {&pair.a, &pair.b}) end->qp.Close();
+  network.RunFor(150ms);
+  EXPECT_THAT(Statuses(pair.a.received), ElementsAre(IBV_WC_WR_FLUSH_ERR));
+  EXPECT_THAT(pair.b.sent, IsEmpty()) << "a request in progress gets longer";
+  network.RunFor(1s);
+  EXPECT_THAT(Statuses(pair.b.sent), ElementsAre(IBV_WC_WR_FLUSH_ERR));
+  network.RunFor(60s);
+  for (IwarpEnd* end : {&pair.a, &pair.b}) EXPECT_THAT(end->events, IsEmpty());
+}
+
+// With no RTR on offer, each end takes the other for siw.
+class IwarpWithSiw : public Iwarp {
+ protected:
+  IwarpWithSiw() { pair.a.options.peer_to_peer = false; }
+
+  void CloseAfterAWriteFrom(IwarpEnd& sender, IwarpEnd& closer) {
+    pair.Connect();
+    Post(sender, Operation::kWrite, 100);
+    network.RunFor(100ms);
+    pair.pipe.stalled = true;
+    closer.qp.Close();
+  }
+};
+
+TEST_F(IwarpWithSiw, TheCloseWaitsForTheResponseToAProbe) {
+  CloseAfterAWriteFrom(pair.b, pair.a);
+  network.RunFor(5s);
+  EXPECT_EQ(pair.a.qp.state(), IBV_QPS_ERR);
+  EXPECT_FALSE(pair.pipe.directions[0].closed);
+  pair.pipe.Resume();
+  network.RunFor(100ms);
+  EXPECT_EQ(pair.b.qp.state(), IBV_QPS_ERR);
+  EXPECT_THAT(pair.b.events, IsEmpty());
+}
+
+TEST_F(IwarpWithSiw, WithNoRoomForAProbeTheCloseWaitsAWhile) {
+  pair.a.terms.ird = 0;
+  CloseAfterAWriteFrom(pair.a, pair.b);
+  network.RunFor(90ms);
+  EXPECT_FALSE(pair.pipe.directions[1].closed);
+  network.RunFor(20ms);
+  EXPECT_TRUE(pair.pipe.directions[1].closed);
+}
+
+TEST_F(IwarpWithSiw, ATerminateWaitsForTheResponseToTheFirstProbe) {
+  pair.Connect();
+  pair.a.qp.Modify({.qp_state = IBV_QPS_SQE}, IBV_QP_STATE);
+  ASSERT_TRUE(network.RunUntil([&] { return pair.b.qp.state() == IBV_QPS_ERR; }));
+  EXPECT_EQ(b.host.counters[PortCounter::kSentPkts], 1);
+  EXPECT_EQ(b.host.counters[PortCounter::kRcvdRdmapCatastrophic], 1);
+}
+
+TEST_F(IwarpWithSiw, AFirstProbeThatIsNeverAnsweredEndsTheConnection) {
+  pair.Connect();
+  pair.pipe.stalled = true;
+  network.RunFor(31s);
+  EXPECT_THAT(pair.a.events, ElementsAre(IBV_EVENT_QP_FATAL));
+  EXPECT_THAT(pair.a.failure, HasSubstr("never answered"));
+}
+
 TEST_F(Iwarp, AFullSendQueueDrainsWithNoInputFromThePeer) {
   pair.pipe.capacity = 1 << 20;
   pair.Connect();
@@ -246,7 +315,7 @@ TEST_F(Iwarp, AFullSendQueueDrainsWithNoInputFromThePeer) {
 }
 
 TEST_F(Iwarp, AReadWithNoOrdFails) {
-  pair.b.terms.ird = 0;
+  pair.a.terms.ord = 0;
   pair.Connect();
   Post(pair.a, Operation::kRead, 8);
   network.RunFor(1s);
