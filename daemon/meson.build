@@ -12,6 +12,7 @@ daemon = declare_dependency(
     'cm/iwarp_listener.cc',
     'cm/port_space.cc',
     'cm/roce_connection.cc',
+    'cm/route.cc',
     'cm/service.cc',
     'control/capacity.cc',
     'control/descriptor_screen.cc',

@@ -7,8 +7,10 @@
 #include "daemon/cm/roce_connection.h"
 #include "daemon/cm/service.h"
 #include "daemon/device/roce_device.h"
+#include "datapath/os/log.h"
 #include "datapath/os/posix.h"
 #include "protocol/roce/cm/manager.h"
+#include "protocol/verbs/qp_attributes.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -48,6 +50,14 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
   uint32_t Random() override { return verbsd::Random(); }
   ibv_mtu active_mtu() const override { return device_.active_mtu(); }
 
+  void OnMtuTooLarge(const roce::cm::Path& path) override {
+    device_.Count(PortCounter::kCmMtuRejects);
+    Log(Severity::kWarning, device_.name(), ": rejected a connection from ",
+        path.flow.destination.ToString(), " with a path MTU of ", verbs::MtuBytes(path.mtu),
+        ", since the port's is ", verbs::MtuBytes(active_mtu()),
+        ": verbsd tries again with that, but Linux does not, so give both interfaces one MTU");
+  }
+
   void OnTimer() {
     const absl::Cleanup rearm = [this] { timer_.ArmBy(manager_.deadline()); };
     manager_.OnTimer(Now());
@@ -71,7 +81,7 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
     }
 
     CmId* listener = service_.ports().FindListener(connection.service_id(), local.ip);
-    if (listener == nullptr || listener->datagram() != connection.datagram() ||
+    if (listener == nullptr || listener->qp_type() != connection.qp_type() ||
         !listener->ListensOn(device_)) {
       return {};
     }

@@ -1,9 +1,12 @@
 #include "daemon/cm/channel.h"
 
 #include "daemon/cm/event_types.h"
+#include "daemon/cm/iwarp_listener.h"
 #include "daemon/cm/service.h"
+#include "daemon/cm/ucma_abi.h"
 #include "datapath/os/log.h"
 #include "datapath/os/posix.h"
+#include "verbs_shim/abi/tcp_port.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -21,6 +24,29 @@ SocketAddress CheckedAddress(const sockaddr_in6& any) {
   const std::optional<SocketAddress> address = SocketAddress::From(any);
   if (!address) Refuse(EINVAL, "an address must be IPv4 or IPv6");
   return *address;
+}
+
+// Linux finds no RoCE or iWARP device for an address of AF_IB either.
+SocketAddress CheckedAddress(const __kernel_sockaddr_storage& storage, uint16_t size) {
+  if (storage.ss_family == AF_IB) Refuse(ENODEV, "no device is InfiniBand");
+  if (size != (storage.ss_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6))) {
+    Refuse(EINVAL, "an address has the wrong size");
+  }
+  Bytes bytes = AsBytes(storage);
+  return CheckedAddress(Take<sockaddr_in6>(bytes));
+}
+
+Binding BindingOf(const abi::TcpPort& port) {
+  return {.address = CheckedAddress(port.address), .afonly = port.v6_only != 0};
+}
+
+ibv_qp_type QpTypeOf(const rdma_ucm_create_id& create) {
+  if (create.ps == RDMA_PS_TCP) return IBV_QPT_RC;
+  if (create.ps == RDMA_PS_UDP || create.ps == RDMA_PS_IPOIB) return IBV_QPT_UD;
+  for (const auto type : {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND, IBV_QPT_XRC_RECV}) {
+    if (create.ps == RDMA_PS_IB && create.qp_type == type) return type;
+  }
+  Refuse(EINVAL, "unknown port space or QP type");
 }
 
 }  // namespace
@@ -69,30 +95,37 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
     case RDMA_USER_CM_CMD_CREATE_ID:
       return CreateId(exchange);
     case RDMA_USER_CM_CMD_DESTROY_ID: {
-      CmId& id = Id(exchange.Read<rdma_ucm_destroy_id>().id);
+      CmId& id = FindId(exchange.Read<rdma_ucm_destroy_id>().id);
       return exchange.Respond(rdma_ucm_destroy_id_resp{DestroyId(id)});
     }
     case RDMA_USER_CM_CMD_BIND_IP: {
       const auto bind = exchange.Read<rdma_ucm_bind_ip>();
       return Id(bind.id).Bind(CheckedAddress(bind.addr));
     }
+    case RDMA_USER_CM_CMD_BIND:
+      return Bind(exchange);
     case RDMA_USER_CM_CMD_RESOLVE_IP: {
       const auto resolve = exchange.Read<rdma_ucm_resolve_ip>();
-      if (!has_room()) Refuse(ENOMEM, "the channel has too many unread events");
+      RequireRoomForEvent();
       return Id(resolve.id)
           .ResolveAddr(SocketAddress::From(resolve.src_addr), CheckedAddress(resolve.dst_addr),
                        std::chrono::milliseconds(resolve.timeout_ms));
     }
+    case RDMA_USER_CM_CMD_RESOLVE_ADDR:
+      return ResolveAddr(exchange);
     case RDMA_USER_CM_CMD_RESOLVE_ROUTE:
       return Id(exchange.Read<rdma_ucm_resolve_route>().id).ResolveRoute();
     case RDMA_USER_CM_CMD_QUERY_ROUTE:
-      return exchange.Respond(Id(exchange.Read<rdma_ucm_query>().id).QueryRoute());
+      return exchange.Respond(Id(exchange.Read<rdma_ucm_query>().id).Route().Whole());
+    case RDMA_USER_CM_CMD_QUERY:
+      return Query(exchange);
     case RDMA_USER_CM_CMD_LISTEN: {
       const auto listen = exchange.Read<rdma_ucm_listen>();
       return Id(listen.id).Listen(listen.backlog);
     }
     case RDMA_USER_CM_CMD_CONNECT: {
       const auto connect = ReadCommand<rdma_ucm_connect>(exchange, offsetof(rdma_ucm_connect, ece));
+      Id(connect.id).SetEce(connect.ece);
       return Id(connect.id).Connect(connect.conn_param);
     }
     case RDMA_USER_CM_CMD_ACCEPT:
@@ -115,21 +148,39 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
       const auto notify = exchange.Read<rdma_ucm_notify>();
       return Id(notify.id).Notify(notify.event);
     }
-    case RDMA_USER_CM_CMD_JOIN_IP_MCAST:
-      return Join(exchange);
+    case RDMA_USER_CM_CMD_JOIN_IP_MCAST: {
+      const auto join = exchange.Read<rdma_ucm_join_ip_mcast>();
+      return Join(exchange, Id(join.id), join.uid, CheckedAddress(join.addr),
+                  RDMA_MC_JOIN_FLAG_FULLMEMBER);
+    }
+    case RDMA_USER_CM_CMD_JOIN_MCAST: {
+      const auto join = exchange.Read<rdma_ucm_join_mcast>();
+      return Join(exchange, Id(join.id), join.uid, CheckedAddress(join.addr, join.addr_size),
+                  join.join_flags);
+    }
     case RDMA_USER_CM_CMD_LEAVE_MCAST:
       return Leave(exchange);
     case RDMA_USER_CM_CMD_MIGRATE_ID:
       return Migrate(exchange);
-    case RDMA_USER_CM_CMD_BIND:
-      // librdmacm probes for AF_IB with this, and on failure uses only the commands above.
-      Refuse(EAFNOSUPPORT, "there is no AF_IB");
+    case ucma::kResolveIbService:
+      return Id(exchange.Read<uint32_t>()).ResolveIbService();
+    case ucma::kWriteCmEvent: {
+      const auto write = exchange.Read<ucma::WriteCmEvent>();
+      RequireRoomForEvent();
+      return Id(write.id).WriteEvent(write.event, write.status, write.argument);
+    }
+    case abi::kYieldTcpPort:
+      return YieldTcpPort(BindingOf(exchange.Read<abi::TcpPort>()));
+    case abi::kRetakeTcpPort:
+      return RetakeTcpPort(BindingOf(exchange.Read<abi::TcpPort>()));
+    case RDMA_USER_CM_CMD_GET_OPTION:
+      Refuse(ENOSYS, "Linux lacks it too");
     default:
-      Refuse(EINVAL, "it is unknown, or only for AF_IB");
+      Refuse(EINVAL, "it is unknown");
   }
 }
 
-CmId& CmChannel::Id(uint32_t number) const {
+CmId& CmChannel::FindId(uint32_t number) const {
   CmId* id = service_.FindId(number);
   if (id == nullptr || &id->channel() != this || !id->is_reported()) {
     Refuse(ENOENT, "the channel has no id ", number);
@@ -137,19 +188,59 @@ CmId& CmChannel::Id(uint32_t number) const {
   return *id;
 }
 
+CmId& CmChannel::Id(uint32_t number) const {
+  CmId& id = FindId(number);
+  if (id.is_removed()) Refuse(ENXIO, "the device of id ", number, " has been removed");
+  return id;
+}
+
+void CmChannel::RequireRoomForEvent() const {
+  if (events_.size() >= kMaxEvents) Refuse(ENOMEM, "the channel has too many unread events");
+}
+
 void CmChannel::CreateId(Exchange& exchange) {
   const auto create = exchange.Read<rdma_ucm_create_id>();
-  const bool any_type = create.ps == RDMA_PS_IB;
-  if (any_type
-          ? create.qp_type != IBV_QPT_RC && create.qp_type != IBV_QPT_UD
-          : create.ps != RDMA_PS_TCP && create.ps != RDMA_PS_UDP && create.ps != RDMA_PS_IPOIB) {
-    Refuse(EINVAL, "unknown port space or QP type");
-  }
+  const ibv_qp_type qp_type = QpTypeOf(create);
   if (!has_room()) Refuse(ENOMEM, "the channel has too many ids or unread events");
-  CmId& id = service_.CreateId(*this, create.ps,
-                               any_type ? create.qp_type == IBV_QPT_UD : create.ps != RDMA_PS_TCP);
+  CmId& id = service_.CreateId(*this, create.ps, qp_type);
   id.SetUserHandle(create.uid);
   exchange.Respond(rdma_ucm_create_id_resp{id.number()});
+}
+
+void CmChannel::Bind(Exchange& exchange) {
+  const auto bind = exchange.Read<rdma_ucm_bind>();
+  Bytes address = AsBytes(bind.addr);
+  const auto native = Take<ucma::IbAddress>(address);
+  CmId& id = Id(bind.id);
+  if (native.family == AF_IB && native.gid.is_unspecified()) return id.BindToInfiniBand();
+  id.Bind(CheckedAddress(bind.addr, bind.addr_size));
+}
+
+void CmChannel::ResolveAddr(Exchange& exchange) {
+  const auto resolve = exchange.Read<rdma_ucm_resolve_addr>();
+  RequireRoomForEvent();
+  std::optional<SocketAddress> source;
+  if (resolve.src_size != 0) source = CheckedAddress(resolve.src_addr, resolve.src_size);
+  Id(resolve.id)
+      .ResolveAddr(source, CheckedAddress(resolve.dst_addr, resolve.dst_size),
+                   std::chrono::milliseconds(resolve.timeout_ms));
+}
+
+void CmChannel::Query(Exchange& exchange) {
+  const auto query = exchange.Read<rdma_ucm_query>();
+  const CmRoute route = Id(query.id).Route();
+  switch (query.option) {
+    case RDMA_USER_CM_QUERY_ADDR:
+      return exchange.Respond(route.Addresses());
+    case RDMA_USER_CM_QUERY_GID:
+      return exchange.Respond(route.Gids());
+    case RDMA_USER_CM_QUERY_PATH:
+      return Append(exchange.response, route.PathRecords());
+    case ucma::kQueryIbService:
+      Refuse(ENODATA, "no service has been resolved");
+    default:
+      Refuse(ENOSYS, "unknown query");
+  }
 }
 
 CmChannel::Events CmChannel::TakeEvents(const CmEventQueue::Key& key) {
@@ -192,21 +283,27 @@ void CmChannel::WithdrawRequest(CmId& id) {
 
 void CmChannel::SetOption(Exchange& exchange) {
   const auto option = exchange.Read<rdma_ucm_set_option>();
-  if (option.level != RDMA_OPTION_ID) Refuse(ENOSYS, "only an id has options");
-  Id(option.id).SetOption(option.optname, exchange.body);
+  CmId& id = Id(option.id);
+  if (option.level == RDMA_OPTION_ID) return id.SetOption(option.optname, exchange.body);
+  if (option.level != RDMA_OPTION_IB || option.optname != RDMA_OPTION_IB_PATH) {
+    Refuse(ENOSYS, "unknown option");
+  }
+  id.SetPath(exchange.body);
 }
 
 void CmChannel::Accept(Exchange& exchange) {
   const auto accept = ReadCommand<rdma_ucm_accept>(exchange, offsetof(rdma_ucm_accept, ece));
   CmId& id = Id(accept.id);
   if (accept.conn_param.valid) id.SetUserHandle(accept.uid);
+  id.SetEce(accept.ece);
   id.Accept(accept.conn_param);
 }
 
-void CmChannel::Join(Exchange& exchange) {
-  const auto join = exchange.Read<rdma_ucm_join_ip_mcast>();
+void CmChannel::Join(Exchange& exchange, CmId& id, uint64_t user_handle, const SocketAddress& group,
+                     uint16_t flags) {
+  if (flags >= RDMA_MC_JOIN_FLAG_RESERVED) Refuse(EINVAL, "unknown join flags");
   const uint32_t number = service_.NewNumber();
-  Id(join.id).JoinMulticast(number, join.uid, CheckedAddress(join.addr));
+  id.JoinMulticast(number, user_handle, group, flags == RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER);
   exchange.Respond(rdma_ucm_create_id_resp{number});
 }
 
@@ -239,6 +336,21 @@ void CmChannel::Migrate(Exchange& exchange) {
   move_here(id);
   UpdateNotification();
   exchange.Respond(rdma_ucm_migrate_resp{id->events_reported()});
+}
+
+// Only this channel's listeners are asked, so no program can take a port from another.
+void CmChannel::YieldTcpPort(const Binding& socket) {
+  bool yielded = false;
+  for (const CmId* id : ids_) {
+    if (IwarpListener* listener = id->iwarp_listener()) yielded |= listener->YieldPort(socket);
+  }
+  if (!yielded) Refuse(EADDRINUSE, "no listener of the channel can give up that TCP port");
+}
+
+void CmChannel::RetakeTcpPort(const Binding& socket) {
+  for (const CmId* id : ids_) {
+    if (IwarpListener* listener = id->iwarp_listener()) listener->RetakePort(socket);
+  }
 }
 
 void CmChannel::Post(CmId& owner, const rdma_ucm_event_resp& event) {

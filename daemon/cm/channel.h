@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include <absl/container/flat_hash_set.h>
 
@@ -25,6 +26,8 @@ class CmChannel final : public Session {
   const Client& client() const { return client_; }
   const std::string& visible_devices() const { return visible_devices_; }
   bool has_room() const { return ids_.size() < kMaxIds && events_.size() < kMaxEvents; }
+  // Returns true only once, so that a program with many listeners gets one line of advice.
+  bool IsFirstHint() { return !std::exchange(hinted_, true); }
 
   void AddId(CmId& id) { ids_.insert(&id); }
   // `owner` is the id that the event counts against, which for a CONNECT_REQUEST is the listener.
@@ -45,16 +48,25 @@ class CmChannel final : public Session {
   using Events = CmEventQueue::Entries;
 
   void Dispatch(uint32_t command, Exchange& exchange);
+  CmId& FindId(uint32_t number) const;
+  // Unlike FindId, this refuses an id whose device has been removed.
   CmId& Id(uint32_t number) const;
+  void RequireRoomForEvent() const;
   void CreateId(Exchange& exchange);
+  void Bind(Exchange& exchange);
+  void ResolveAddr(Exchange& exchange);
+  void Query(Exchange& exchange);
   // Returns how many of its events the application has to acknowledge.
   uint32_t DestroyId(CmId& id);
   void GetEvent(Exchange& exchange);
   void SetOption(Exchange& exchange);
   void Accept(Exchange& exchange);
-  void Join(Exchange& exchange);
+  void Join(Exchange& exchange, CmId& id, uint64_t user_handle, const SocketAddress& group,
+            uint16_t flags);
   void Leave(Exchange& exchange);
   void Migrate(Exchange& exchange);
+  void YieldTcpPort(const Binding& socket);
+  void RetakeTcpPort(const Binding& socket);
 
   Events TakeEvents(const CmEventQueue::Key& key);
   // Counts an event that has left the queue as read by the application.
@@ -71,6 +83,7 @@ class CmChannel final : public Session {
   // without reading it, and read it without waiting.
   UniqueFd daemon_end_, client_end_;
   bool notified_ = false;  // From sending the byte until GetEvent, or until we take it back.
+  bool hinted_ = false;
   std::optional<rdma_ucm_event_resp> reserved_event_;  // For a GetEvent that is in flight.
   absl::flat_hash_set<CmId*> ids_;
   CmEventQueue events_;

@@ -18,6 +18,8 @@ inline constexpr uint32_t kDisconnected = 10;
 inline constexpr uint32_t kDeviceRemoval = 11;
 inline constexpr uint32_t kMulticastJoin = 12;
 inline constexpr uint32_t kTimeWaitExit = 15;
+inline constexpr uint32_t kUserEvent = 18;
+inline constexpr uint32_t kInternalEvent = 19;
 
 // The Q_Key of the RDMA CM's UD QPs, which librdmacm calls RDMA_UDP_QKEY.
 inline constexpr uint32_t kUdpQkey = 0x01234567;

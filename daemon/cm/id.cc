@@ -30,6 +30,10 @@ std::string HostAndPort(const SocketAddress& address) {
   return absl::StrCat(address.ip.is_v4() ? ip : "[" + ip + "]", ":", address.port);
 }
 
+SocketAddress WildcardOfFamily(const wire::IpAddress& ip) {
+  return {ip.is_v4() ? wire::IpAddress::FromV4({}) : wire::IpAddress{}};
+}
+
 const char* PortSpaceName(uint16_t space) {
   if (space == RDMA_PS_TCP) return "TCP";
   if (space == RDMA_PS_UDP) return "UDP";
@@ -38,11 +42,12 @@ const char* PortSpaceName(uint16_t space) {
 
 }  // namespace
 
-CmId::CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t space, bool datagram)
+CmId::CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t space,
+           ibv_qp_type qp_type)
     : service_(service),
       channel_(&channel),
       number_(number),
-      datagram_(datagram),
+      qp_type_(qp_type),
       charge_(channel.client().ChargeFor(Resource::kCmIds)),
       binding_{.owner = this, .space = space},
       path_{.flow = {.hop_limit = wire::kDefaultHopLimit}, .ack_timeout = kDefaultAckTimeout} {}
@@ -88,10 +93,13 @@ void CmId::SetOption(uint32_t name, Bytes value) {
   } else if (name == RDMA_OPTION_ID_AFONLY) {
     Require(state_ <= State::kBound);
     binding_.afonly = Take<int>(value) != 0;
+    afonly_chosen_ = true;
   } else if (name == RDMA_OPTION_ID_TOS) {
     path_.flow.traffic_class = value[0];
   } else {
-    if (datagram_ || value[0] > 31) Refuse(EINVAL, "an ACK timeout is for RC, and at most 31");
+    if ((qp_type_ != IBV_QPT_RC && qp_type_ != IBV_QPT_XRC_SEND) || value[0] > 31) {
+      Refuse(EINVAL, "an ACK timeout is for a reliable requester, and at most 31");
+    }
     ack_timeout_ = value[0];
   }
 }
@@ -101,17 +109,16 @@ void CmId::Bind(const SocketAddress& address) {
   LocalAddress local;
   if (!address.ip.is_unspecified()) {
     const auto found = service_.FindLocal(std::bind_front(&CmId::MayUse, this), address);
-    if (!found) {
-      Refuse(ENODEV, "no device that the process can see has address ", address.ip.ToString());
-    }
+    if (!found) service_.RefuseAddress(channel_->client(), address.ip);
     local = *found;
   }
   if (address.port != 0 && address.port < kFirstUnprivilegedPort && channel_->client().uid != 0) {
     Refuse(EACCES, "ports below ", kFirstUnprivilegedPort, " are for root");
   }
   binding_.address = address;
+  if (address.ip == wire::IpAddress{} && !afonly_chosen_) binding_.afonly = IsV6OnlyByDefault();
   const bool may_use_tcp =
-      !datagram_ && std::ranges::any_of(service_.devices(), [&](const auto& device) {
+      !datagram() && std::ranges::any_of(service_.devices(), [&](const auto& device) {
         return MayUse(*device) && service_.AgentOf(*device).needs_tcp_port();
       });
   service_.ports().Bind(
@@ -120,25 +127,45 @@ void CmId::Bind(const SocketAddress& address) {
   state_ = State::kBound;
 }
 
+// librdmacm uses its newer commands only if this succeeds. It does in Linux with any devices.
+void CmId::BindToInfiniBand() {
+  Require(state_ == State::kIdle);
+  state_ = State::kBoundToInfiniBand;
+}
+
 void CmId::Listen(uint32_t backlog) {
+  if (state_ == State::kBoundToInfiniBand) Refuse(ENODEV, "no device is InfiniBand");
   if (state_ == State::kIdle) Bind({wire::IpAddress::FromV4({})});
   Require(state_ <= State::kListening);
   if (state_ != State::kListening) {
     auto listener = std::make_unique<IwarpListener>(*this);
     service_.ports().Listen(binding_);
     iwarp_listener_ = std::move(listener);
+    ExplainUnheardTransport();
   }
   backlog_ = backlog == 0 ? kMaxBacklog : std::min(backlog, kMaxBacklog);
   state_ = State::kListening;
 }
 
+// A bound id must not hear a second device, since programs use its PD for every request, as
+// rdma_get_request does. The kernel refuses that device's clients, so we never learn of them.
+void CmId::ExplainUnheardTransport() const {
+  for (const auto& device : service_.devices()) {
+    if (!MayUse(*device) || ListensOn(*device) || !device->Has(source()) ||
+        !device->reaches_other_hosts() || !channel_->IsFirstHint()) {
+      continue;
+    }
+    Log(Severity::kInfo, "pid ", channel_->client().pid, ": rdma_listen on ",
+        HostAndPort(binding_.address), " serves ", local_.device->name(), " alone: for clients of ",
+        device->name(), ", bind a wildcard address, or use `verbsctl run --device ", device->name(),
+        "`");
+  }
+}
+
 void CmId::ResolveAddr(const std::optional<SocketAddress>& source, SocketAddress destination,
                        Duration timeout) {
   if (destination.ip.is_unspecified()) destination.ip = destination.ip.LoopbackOfFamily();
-  if (state_ == State::kIdle) {
-    Bind(source.value_or(
-        SocketAddress{destination.ip.is_v4() ? wire::IpAddress::FromV4({}) : wire::IpAddress{}}));
-  }
+  if (state_ == State::kIdle) Bind(source.value_or(WildcardOfFamily(destination.ip)));
   // An unread ADDR_ERROR blocks a retry, or one id could queue events without limit.
   Require(state_ == State::kBound && !address_error_unread_);
   if (binding_.address.ip.is_v4() != destination.ip.is_v4()) {
@@ -217,37 +244,34 @@ void CmId::ResolveRoute() {
   channel_->Post(*this, NewEvent(kRouteResolved));
 }
 
-rdma_ucm_query_route_resp CmId::QueryRoute() const {
-  rdma_ucm_query_route_resp response{};
-  if (state_ != State::kIdle) response.src_addr = source().ToSockaddr();
-  if (peer_) response.dst_addr = destination().ToSockaddr();
+// The program's own path takes the place of rdma_resolve_route.
+void CmId::SetPath(Bytes records) {
+  Require(state_ == State::kAddressResolved);
+  path_ = ApplyPathRecords(path_, records);
+  ResolveRoute();
+}
+
+void CmId::ResolveIbService() const {
+  Require(state_ == State::kBound && local_.device != nullptr);
+  Refuse(EOPNOTSUPP, "Ethernet has no subnet administrator to ask for a service");
+}
+
+CmRoute CmId::Route() const {
+  CmRoute route{.space = binding_.space};
+  if (state_ == State::kIdle || state_ == State::kBoundToInfiniBand) return route;
+  route.source = source();
+  route.destination = peer_ ? destination() : WildcardOfFamily(binding_.address.ip);
   // As in Linux, binding to a loopback address selects no device. libfabric binds to learn whether
   // the address implies a device, and would then offer no other.
-  if (local_.device == nullptr || (!peer_ && local_.ip.is_loopback())) return response;
+  if (local_.device == nullptr || (!peer_ && local_.ip.is_loopback())) return route;
 
   const roce::cm::Path* negotiated = connection_ != nullptr ? connection_->path() : nullptr;
-  const roce::cm::Path& path = negotiated != nullptr ? *negotiated : path_;
-  response.node_guid = std::bit_cast<uint64_t>(local_.device->guid());
-  response.ibdev_index = local_.device->id();
-  response.port_num = verbs::kPortNumber;
-  response.num_paths =
+  route.device = local_.device;
+  route.path = negotiated != nullptr ? *negotiated : path_;
+  route.path.flow.source = local_.gid;
+  route.has_path_record =
       state_ >= State::kRouteResolved && service_.AgentOf(*local_.device).has_path_records();
-  constexpr uint8_t kExactly = 2;
-  response.ib_route[0] = {.flow_label = htonl(path.flow.flow_label),
-                          .reversible = 1,
-                          .mtu = path.mtu,
-                          .pkey = wire::kDefaultPkey,
-                          .hop_limit = path.flow.hop_limit,
-                          .traffic_class = path.flow.traffic_class,
-                          .numb_path = 1,
-                          .mtu_selector = kExactly,
-                          .rate_selector = kExactly,
-                          .rate = IBV_RATE_10_GBPS,
-                          .packet_life_time_selector = kExactly,
-                          .packet_life_time = kDefaultAckTimeout - 1};
-  std::ranges::copy(local_.gid.bytes, response.ib_route[0].sgid);
-  std::ranges::copy(path.flow.destination.bytes, response.ib_route[0].dgid);
-  return response;
+  return route;
 }
 
 ibv_ah_attr CmId::AddressVectorOf(const wire::Flow& flow) const {
@@ -262,13 +286,15 @@ ibv_ah_attr CmId::AddressVectorOf(const wire::Flow& flow) const {
   return address;
 }
 
-void CmId::JoinMulticast(uint32_t number, uint64_t user_handle, const SocketAddress& group) {
-  Require(datagram_ && local_.device != nullptr && state_ != State::kResolving);
+void CmId::JoinMulticast(uint32_t number, uint64_t user_handle, const SocketAddress& group,
+                         bool send_only) {
+  Require(datagram() && local_.device != nullptr && state_ != State::kResolving);
   if (!group.ip.is_multicast() || group.ip.is_v4() != local_.gid.is_v4()) {
     Refuse(EINVAL, group.ip.ToString(), " is not a group of the id's address family");
   }
-  joins_.emplace(number, Multicast{channel_->client().ChargeFor(Resource::kMemberships),
-                                   local_.device->interface().Join(group.ip)});
+  joins_.emplace(number,
+                 Multicast{channel_->client().ChargeFor(Resource::kMemberships),
+                           send_only ? nullptr : local_.device->interface().Join(group.ip)});
   service_.members()[number] = this;
 
   wire::Flow flow = path_.flow;
@@ -296,6 +322,15 @@ void CmId::Post(const rdma_ucm_event_resp& event) {
   if (user_handle_ != 0) channel_->Post(*this, event);
 }
 
+// librdmacm also reports the result of rdma_resolve_addrinfo to itself in this way.
+void CmId::WriteEvent(uint32_t type, uint32_t status, uint64_t argument) {
+  if (type != kUserEvent && type != kInternalEvent) Refuse(EINVAL, "only the CM sends that event");
+  Require(user_handle_ != 0);
+  rdma_ucm_event_resp event = NewEvent(type, static_cast<int>(status));
+  std::memcpy(&event.param, &argument, sizeof argument);
+  channel_->Post(*this, event);
+}
+
 void CmId::OnEventRead(const rdma_ucm_event_resp& event) {
   ++events_reported_;
   if (event.event == kAddressError) address_error_unread_ = false;
@@ -316,6 +351,7 @@ CmConnection& CmId::connection() const {
 void CmId::Connect(const rdma_ucm_conn_param& parameters) {
   Require(state_ == State::kRouteResolved && parameters.valid);
   CheckDepths(parameters);
+  if (qp_type_ == IBV_QPT_XRC_RECV) Refuse(EINVAL, "with XRC, it is the sender that connects");
   if (destination().ip.is_multicast()) Refuse(EINVAL, "a group is joined, not connected to");
   path_.ack_timeout = ack_timeout_.value_or(path_.ack_timeout);
   connection_ = service_.AgentOf(*local_.device).Connect(*this, path_, parameters);
@@ -325,7 +361,7 @@ void CmId::Connect(const rdma_ucm_conn_param& parameters) {
 
 void CmId::PostConnectRequest(const LocalAddress& local, const SocketAddress& peer,
                               std::unique_ptr<CmConnection> connection, Charge half_open) {
-  CmId& child = service_.CreateId(*channel_, binding_.space, datagram_);
+  CmId& child = service_.CreateId(*channel_, binding_.space, qp_type_);
   local.device->Count(DeviceCounter::kCmRequests);
   child.half_open_ = std::move(half_open);
   child.reported_ = false;
@@ -349,11 +385,14 @@ void CmId::Accept(const rdma_ucm_conn_param& parameters) {
   if (!parameters.valid) return connection().Confirm();
   CheckDepths(parameters);
   connection().Accept(parameters);
-  if (datagram_) RecordConnectionState(kEstablished);
+  if (datagram()) RecordConnectionState(kEstablished);
 }
 
 void CmId::Reject(uint8_t reason, Bytes private_data) {
-  connection().Reject(reason, private_data);
+  using enum wire::RejectReason;
+  const auto why = reason == 0 ? kConsumer : static_cast<wire::RejectReason>(reason);
+  if (why != kConsumer && why != kVendorOption) Refuse(EINVAL, "only the CM gives that reason");
+  connection().Reject(static_cast<uint8_t>(why), private_data);
   connection_state_ = "REJECTED";
   half_open_ = {};
 }
@@ -404,9 +443,9 @@ void CmId::RecordConnectionState(uint32_t event) {
 }
 
 Row CmId::Describe() const {
-  static constexpr std::array kStates{"IDLE",       "BOUND",         "LISTEN",
-                                      "RESOLVING",  "ADDR_RESOLVED", "ROUTE_RESOLVED",
-                                      "CONNECTING", "DEVICE_REMOVAL"};
+  static constexpr std::array kStates{"IDLE",       "BOUND",          "LISTEN",
+                                      "RESOLVING",  "ADDR_RESOLVED",  "ROUTE_RESOLVED",
+                                      "CONNECTING", "DEVICE_REMOVAL", "BOUND"};
   return channel_->client().DescribeObject(
       local_.device != nullptr ? local_.device->name() : "",
       {{"cm_idn", number_},

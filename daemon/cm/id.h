@@ -10,6 +10,7 @@
 
 #include "daemon/cm/connection.h"
 #include "daemon/cm/port_space.h"
+#include "daemon/cm/route.h"
 #include "daemon/control/session.h"
 #include "daemon/device/device.h"
 
@@ -30,21 +31,28 @@ struct LocalAddress {
 // An rdma_cm_id, the RDMA CM's equivalent of a socket. A command in the wrong state gets EINVAL.
 class CmId {
  public:
-  CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t space, bool datagram);
+  CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t space,
+       ibv_qp_type qp_type);
   ~CmId();
 
   uint32_t number() const { return number_; }
-  bool datagram() const { return datagram_; }
+  ibv_qp_type qp_type() const { return qp_type_; }
+  bool datagram() const { return qp_type_ == IBV_QPT_UD; }
+  bool is_removed() const { return state_ == State::kDeviceRemoved; }
   CmChannel& channel() const { return *channel_; }
   void MoveTo(CmChannel& channel) { channel_ = &channel; }
   // Sets librdmacm's `uid`, which events carry. A request's id gets no events until it has one.
   void SetUserHandle(uint64_t handle) { user_handle_ = handle; }
+  // Sets what the next REQ or REP carries.
+  void SetEce(const rdma_ucm_ece& ece) { ece_ = {ece.vendor_id, ece.attr_mod}; }
 
   Row Describe() const;
 
   // Each of these serves the rdma_* call of the same name, or the one that is noted.
   void SetOption(uint32_t name, Bytes value);
+  void SetPath(Bytes records);              // RDMA_OPTION_IB_PATH
   void Bind(const SocketAddress& address);  // rdma_bind_addr
+  void BindToInfiniBand();                  // The same, with the wildcard of AF_IB.
   void Listen(uint32_t backlog);
   void ResolveAddr(const std::optional<SocketAddress>& source, SocketAddress destination,
                    Duration timeout);
@@ -54,10 +62,13 @@ class CmId {
   void Reject(uint8_t reason, Bytes private_data);
   void Disconnect();
   void Notify(uint32_t event);
-  rdma_ucm_query_route_resp QueryRoute() const;          // What fills in rdma_cm_id::route.
+  void WriteEvent(uint32_t type, uint32_t status, uint64_t argument);  // rdma_write_cm_event
+  [[noreturn]] void ResolveIbService() const;  // rdma_resolve_addrinfo, with RAI_SA
+  CmRoute Route() const;
   ib_uverbs_qp_attr QpAttributes(uint32_t state) const;  // rdma_init_qp_attr
 
-  void JoinMulticast(uint32_t number, uint64_t user_handle, const SocketAddress& group);
+  void JoinMulticast(uint32_t number, uint64_t user_handle, const SocketAddress& group,
+                     bool send_only);
   // Returns how many of the membership's events the application has read.
   uint32_t LeaveMulticast(uint32_t number);
 
@@ -92,6 +103,7 @@ class CmId {
     return Binding{.space = binding_.space, .address = destination()}.service_id();
   }
   uint8_t traffic_class() const { return path_.flow.traffic_class; }
+  const roce::cm::Ece& ece() const { return ece_; }
   std::optional<uint8_t> ack_timeout() const { return ack_timeout_; }
   ibv_ah_attr AddressVectorOf(const wire::Flow& flow) const;
   rdma_ucm_event_resp NewEvent(uint32_t type, int status = 0) const;
@@ -110,18 +122,20 @@ class CmId {
     kAddressResolved,
     kRouteResolved,
     kHasConnection,
-    kDeviceRemoved
+    kDeviceRemoved,
+    kBoundToInfiniBand
   };
 
   struct Multicast {
     Charge charge;
-    Interface::Membership membership;
+    Interface::Membership membership;  // A member that only sends has none.
     uint32_t events_reported = 0;
   };
 
   CmConnection& connection() const;
   bool MayUse(const Device& device) const;
   SocketAddress WithScope(SocketAddress address) const;
+  void ExplainUnheardTransport() const;
   void ChoosePath();
   void CheckResolution();
   void FailResolution(int error);
@@ -130,7 +144,7 @@ class CmId {
   CmService& service_;
   CmChannel* channel_;
   const uint32_t number_;
-  const bool datagram_;
+  const ibv_qp_type qp_type_;
   uint64_t user_handle_ = 0;
   bool reported_ = true;
   bool address_error_unread_ = false;
@@ -145,6 +159,8 @@ class CmId {
   std::optional<SocketAddress> peer_;
   roce::cm::Path path_;
   std::optional<uint8_t> ack_timeout_;  // RDMA_OPTION_ID_ACK_TIMEOUT
+  bool afonly_chosen_ = false;          // By RDMA_OPTION_ID_AFONLY.
+  roce::cm::Ece ece_;
   Time resolve_deadline_{};
   std::optional<NextHops::Waiter> resolving_;
   uint32_t backlog_ = 0;

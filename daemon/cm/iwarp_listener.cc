@@ -20,16 +20,19 @@ bool IwarpListener::ListensOnIwarp(const Device& device) const {
   return device.transport() == config::Transport::kIwarp && id_.ListensOn(device);
 }
 
+bool IwarpListener::ListensOnRoce() const {
+  return std::ranges::any_of(id_.service().devices(), [&](const auto& device) {
+    return id_.ListensOn(*device) && !ListensOnIwarp(*device);
+  });
+}
+
 // A program that means to use RoCE may have that TCP port itself, and must not fail because of it.
 void IwarpListener::AddDevice(Device& device) {
   if (!ListensOnIwarp(device) || !device.reaches_other_hosts()) return;
   try {
     OpenPorts(dynamic_cast<IwarpDevice&>(device));
   } catch (const std::system_error& failure) {
-    const bool has_roce = std::ranges::any_of(id_.service().devices(), [&](const auto& other) {
-      return id_.ListensOn(*other) && !ListensOnIwarp(*other);
-    });
-    if (!has_roce) throw;
+    if (!ListensOnRoce()) throw;
     Log(Severity::kInfo, "pid ", id_.channel().client().pid,
         ": rdma_listen serves RoCE alone: ", failure.what());
   }
@@ -54,6 +57,35 @@ void IwarpListener::OpenPorts(const IwarpDevice& device) {
     const SocketAddress any_v4{wire::IpAddress::FromV4({}), binding.address.port};
     listeners.emplace_back(*device.own_tcp(), any_v4, id_.traffic_class(), take);
   }
+}
+
+bool IwarpListener::CompetesWith(const Binding& socket) const {
+  return id_.binding().address.port == socket.address.port && id_.binding().Overlaps(socket);
+}
+
+// A listener with no RoCE would hear nobody afterwards, so there the socket fails, as on siw.
+bool IwarpListener::YieldPort(const Binding& socket) {
+  if (!kernel_listener_ || !CompetesWith(socket)) return false;
+  const pid_t pid = id_.channel().client().pid;
+  if (!ListensOnRoce()) {
+    Log(Severity::kWarning, "pid ", pid, ": its socket cannot have TCP port ", socket.address.port,
+        ", which its iWARP listener needs: give one of the two another port");
+    return false;
+  }
+  own_listeners_.clear();
+  kernel_listener_.reset();
+  descriptor_ = {};
+  Log(Severity::kInfo, "pid ", pid,
+      ": rdma_listen serves RoCE alone: its own socket wants TCP port ", socket.address.port);
+  return true;
+}
+
+void IwarpListener::RetakePort(const Binding& socket) {
+  if (kernel_listener_ || !CompetesWith(socket)) return;
+  for (const auto& device : id_.service().devices()) AddDevice(*device);
+  if (!kernel_listener_) return;
+  Log(Severity::kInfo, "pid ", id_.channel().client().pid,
+      ": rdma_listen serves iWARP again: its socket did not get TCP port ", socket.address.port);
 }
 
 void IwarpListener::RemoveDevice(const Device& device) {

@@ -19,6 +19,10 @@ class IwarpListener {
   // An id on a wildcard address also listens on devices that are added later, as in Linux.
   void AddDevice(Device& device);
   void RemoveDevice(const Device& device);
+  // Gives up its TCP port if the program's own `socket` wants that, and returns whether it did.
+  bool YieldPort(const Binding& socket);
+  // Undoes YieldPort, since the socket has not got the port after all.
+  void RetakePort(const Binding& socket);
   // Starts to read the MPA Request. Returns false if the id does not listen on that address.
   // A stream of our own TCP cannot outlive its device, which is then given as `owner`.
   bool OnConnection(IncomingStream incoming, const Device* owner = nullptr);
@@ -35,6 +39,8 @@ class IwarpListener {
   using PendingList = std::list<Pending>;
 
   bool ListensOnIwarp(const Device& device) const;
+  bool ListensOnRoce() const;
+  bool CompetesWith(const Binding& socket) const;
   void OpenPorts(const IwarpDevice& device);
   void OnHandshakeDone(PendingList::iterator pending);
 

@@ -24,9 +24,10 @@ void PortSpace::RequireFree(const Binding& binding, bool may_share) const {
   if (found == by_service_.end()) return;
   for (const Binding* other : found->second) {
     if (other == &binding || (may_share && other->reuse_address && !other->listening)) continue;
-    if (other->Covers(binding.address.ip) || binding.Covers(other->address.ip)) {
-      Refuse(EADDRINUSE, "port ", binding.address.port, " is in use");
-    }
+    if (!binding.Overlaps(*other)) continue;
+    // Linux's RDMA CM, unlike its sockets, has another errno for a conflict with a wildcard.
+    const bool wildcard = binding.address.ip.is_unspecified() || other->address.ip.is_unspecified();
+    Refuse(wildcard ? EADDRNOTAVAIL : EADDRINUSE, "port ", binding.address.port, " is in use");
   }
 }
 

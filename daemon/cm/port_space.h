@@ -22,6 +22,10 @@ struct Binding {
   bool listening = false;
 
   bool Covers(const wire::IpAddress& ip) const;
+  // Returns whether the two have an address in common, whatever their ports.
+  bool Overlaps(const Binding& other) const {
+    return Covers(other.address.ip) || other.Covers(address.ip);
+  }
   uint64_t service_id() const { return uint64_t{space} << 16 | address.port; }
 };
 

@@ -16,7 +16,7 @@ wire::QpNumber QpNumberOf(const rdma_ucm_conn_param& parameters) {
   return wire::QpNumber{parameters.qp_num & wire::kQpNumberMask};
 }
 
-Terms TermsFrom(const rdma_ucm_conn_param& parameters, Bytes prefix, size_t room) {
+Terms TermsFrom(const CmId& id, const rdma_ucm_conn_param& parameters, Bytes prefix, size_t room) {
   if (prefix.size() + parameters.private_data_len > room) {
     Refuse(EINVAL, "there is room for ", room - prefix.size(), " bytes of private data");
   }
@@ -28,6 +28,7 @@ Terms TermsFrom(const rdma_ucm_conn_param& parameters, Bytes prefix, size_t room
               .rnr_retry_count = parameters.rnr_retry_count,
               .flow_control = parameters.flow_control != 0,
               .srq = parameters.srq != 0,
+              .ece = id.ece(),
               .private_data = {prefix.begin(), prefix.end()}};
   std::copy_n(parameters.private_data, parameters.private_data_len,
               std::back_inserter(terms.private_data));
@@ -54,9 +55,9 @@ RoceConnection::RoceConnection(CmId& owner, roce::cm::Manager& manager, const ro
   CheckQpOwner(owner, parameters);
   const auto header =
       wire::IpCmHeader::For(owner.local().ip, owner.source().port, owner.destination().ip);
-  const Terms terms = TermsFrom(parameters, AsBytes(header),
+  const Terms terms = TermsFrom(owner, parameters, AsBytes(header),
                                 owner.datagram() ? kDataSize<wire::SidrReq> : kDataSize<wire::Req>);
-  connection_ = &manager.Connect(Now(), *this, owner.service_id(), path, terms, owner.datagram());
+  connection_ = &manager.Connect(Now(), *this, owner.service_id(), path, terms, owner.qp_type());
 }
 
 RoceConnection::~RoceConnection() {
@@ -93,7 +94,7 @@ void RoceConnection::Accept(const rdma_ucm_conn_param& parameters) {
   CheckQpOwner(id(), parameters);
   qp_number_ = QpNumberOf(parameters);
   const size_t room = connection_->datagram() ? kDataSize<wire::SidrRep> : kDataSize<wire::Rep>;
-  connection_->Accept(Now(), TermsFrom(parameters, {}, room));
+  connection_->Accept(Now(), TermsFrom(id(), parameters, {}, room));
 }
 
 void RoceConnection::Reject(uint8_t reason, Bytes private_data) {
@@ -101,9 +102,7 @@ void RoceConnection::Reject(uint8_t reason, Bytes private_data) {
       (connection_->datagram() ? kDataSize<wire::SidrRep> : kDataSize<wire::Rej>)) {
     Refuse(EINVAL, "there is too much private data");
   }
-  const auto why =
-      reason == 0 ? wire::RejectReason::kConsumer : static_cast<wire::RejectReason>(reason);
-  connection_->Reject(Now(), why, private_data);
+  connection_->Reject(Now(), static_cast<wire::RejectReason>(reason), private_data);
 }
 
 void RoceConnection::Disconnect() {
@@ -137,6 +136,7 @@ void RoceConnection::Describe(const Terms& terms, Bytes private_data,
                       .flow_control = terms.flow_control,
                       .retry_count = terms.retry_count,
                       .rnr_retry_count = terms.rnr_retry_count};
+  event.ece = {terms.ece.vendor_id, terms.ece.options};
   attach_data(event.param.conn);
 }
 

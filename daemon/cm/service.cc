@@ -1,10 +1,22 @@
 #include "daemon/cm/service.h"
 
+#include <filesystem>
+
 #include "daemon/cm/channel.h"
 #include "daemon/cm/iwarp_listener.h"
 #include "datapath/os/log.h"
 
 namespace verbsd::daemon {
+namespace {
+
+// Each network namespace has its own such file, which unlike /proc/PID/ns/net anyone may look at.
+bool IsInOurNetwork(pid_t pid) {
+  std::error_code hidden;
+  return std::filesystem::equivalent(absl::StrCat("/proc/", pid, "/net/dev"), "/proc/self/net/dev",
+                                     hidden);
+}
+
+}  // namespace
 
 CmService::CmService(EventLoop& loop, const Devices& devices, Netlink& netlink)
     : loop_(loop),
@@ -41,6 +53,29 @@ std::optional<LocalAddress> CmService::FindLocal(DeviceFilter usable,
   return LocalAddress{any, ip, any->gids().front()};
 }
 
+// UCX and others fall back to TCP on ENODEV, which says that the address may be good for a socket.
+void CmService::RefuseAddress(const Client& client, const wire::IpAddress& ip) const {
+  const std::vector<NetdevInfo> netdevs = netlink_.Netdevs();
+  const auto holder = std::ranges::find_if(netdevs, [&](const NetdevInfo& netdev) {
+    return ip.is_loopback() ? netdev.loopback : std::ranges::count(netdev.addresses, ip) != 0;
+  });
+  int error = ENODEV;
+  std::string why;
+  if (holder != netdevs.end()) {
+    why = absl::StrCat("no device that the process can see is on ", holder->name,
+                       ": serve that interface with --netdev, or check VERBSD_DEVICES");
+  } else if (IsInOurNetwork(client.pid)) {
+    error = EADDRNOTAVAIL;
+    why = "no interface has that address";
+  } else {
+    why =
+        "the daemon's network namespace lacks that address: if it is a container's own, run verbsd "
+        "in the container, or bind a wildcard address and have peers connect to the host";
+  }
+  Log(Severity::kWarning, "pid ", client.pid, ": rdma_bind_addr to ", ip.ToString(), ": ", why);
+  Refuse(error, why);
+}
+
 LocalAddress CmService::ChooseSource(DeviceFilter usable, const SocketAddress& destination) const {
   if (const auto local = FindLocal(usable, destination)) return *local;
   const auto route = netlink_.FindRoute(destination.ip, static_cast<int>(destination.scope));
@@ -71,9 +106,9 @@ uint32_t CmService::NewNumber() {
   return last_number_;
 }
 
-CmId& CmService::CreateId(CmChannel& channel, uint16_t space, bool datagram) {
+CmId& CmService::CreateId(CmChannel& channel, uint16_t space, ibv_qp_type qp_type) {
   const uint32_t number = NewNumber();
-  CmId& id = *(ids_[number] = std::make_unique<CmId>(*this, channel, number, space, datagram));
+  CmId& id = *(ids_[number] = std::make_unique<CmId>(*this, channel, number, space, qp_type));
   channel.AddId(id);
   return id;
 }

@@ -29,6 +29,8 @@ class CmService {
   MessageQueue<uint32_t>& disconnected_ids() { return disconnected_ids_; }
 
   std::optional<LocalAddress> FindLocal(DeviceFilter usable, const SocketAddress& address) const;
+  // Refuses an address that FindLocal did not find, with Linux's errno, and logs the remedy.
+  [[noreturn]] void RefuseAddress(const Client& client, const wire::IpAddress& ip) const;
   // Returns the source address of the kernel's route, and refuses if no usable device has it.
   LocalAddress ChooseSource(DeviceFilter usable, const SocketAddress& destination) const;
   bool HasDeviceAt(const SocketAddress& address) const;
@@ -37,7 +39,7 @@ class CmService {
 
   // Returns a number for an id or a multicast join.
   uint32_t NewNumber();
-  CmId& CreateId(CmChannel& channel, uint16_t space, bool datagram);
+  CmId& CreateId(CmChannel& channel, uint16_t space, ibv_qp_type qp_type);
   // Returns null if there is none. An id keeps its number when it moves to another channel.
   CmId* FindId(uint32_t number) const;
   void DestroyId(CmId& id) { ids_.erase(id.number()); }

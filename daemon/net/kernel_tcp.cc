@@ -88,6 +88,13 @@ bool IsTcpPortTaken(const SocketAddress& address) {
   return probe && CallWith(bind, probe, address) != 0 && errno == EADDRINUSE;
 }
 
+bool IsV6OnlyByDefault() {
+  const UniqueFd probe(socket(AF_INET6, SOCK_STREAM | kFlags, 0));
+  int v6_only = 0;
+  socklen_t size = sizeof v6_only;
+  return getsockopt(probe.get(), IPPROTO_IPV6, IPV6_V6ONLY, &v6_only, &size) == 0 && v6_only != 0;
+}
+
 std::array<std::unique_ptr<datapath::Stream>, 2> MakeLocalStreams() {
   std::array<int, 2> ends{};
   CheckCall(socketpair(AF_UNIX, SOCK_STREAM | kFlags, 0, ends.data()), "making a local stream");

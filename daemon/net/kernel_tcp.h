@@ -54,6 +54,9 @@ std::unique_ptr<datapath::Stream> ConnectKernelTcp(const SocketAddress& from,
 // Returns whether a socket of this host has the port, so that a listener could not.
 bool IsTcpPortTaken(const SocketAddress& address);
 
+// Returns net.ipv6.bindv6only, with which an IPv6 wildcard address does not cover IPv4.
+bool IsV6OnlyByDefault();
+
 // Returns the two ends of a stream that never leaves the daemon, and so takes no port.
 std::array<std::unique_ptr<datapath::Stream>, 2> MakeLocalStreams();
 

@@ -38,13 +38,15 @@ struct Mad {
   Be32 status;
   Be64 transaction;
   Be16 attribute_id;
-  Octets<6> modifier{};
+  Be16 reserved;
+  Be32 modifier;  // In a REQ or a REP, the ECE options.
   Octets<232> data{};
 
   template <typename Message>
-  static Mad Of(uint64_t transaction, const Message& message) {
+  static Mad Of(uint64_t transaction, const Message& message, uint32_t modifier = 0) {
     return {.transaction = transaction,
             .attribute_id = static_cast<uint16_t>(Message::kAttribute),
+            .modifier = modifier,
             .data = std::bit_cast<Octets<232>>(message)};
   }
 
@@ -82,7 +84,8 @@ struct CmPath {
 struct Req {
   static constexpr auto kAttribute = CmAttribute::kReq;
   Be32 local_id;
-  Be32 reserved;
+  uint8_t reserved = 0;
+  Be24 vendor_id;
   Be64 service_id;
   Guid guid{};
   Be32 reserved2;
@@ -122,6 +125,7 @@ enum class RejectReason : uint16_t {
   kStaleConnection = 10,
   kInvalidPathMtu = 26,
   kConsumer = 28,
+  kVendorOption = 35,
 };
 
 struct Rej {
@@ -139,9 +143,11 @@ struct Rep {
   CommunicationIds ids;
   Be32 qkey;
   BeQpNumber qp;
-  Octets<5> reserved{};
+  uint8_t vendor_id_high = 0;
+  BeQpNumber eecn;  // XRC has its target QP here.
+  uint8_t vendor_id_middle = 0;
   Be24 starting_psn;
-  uint8_t reserved2 = 0;
+  uint8_t vendor_id_low = 0;
   uint8_t responder_resources = 0;
   uint8_t initiator_depth = 0;
   uint8_t delay_and_flow_control = 0;  // Target ACK delay 5, failover 2, flow control 1.

@@ -1,10 +1,13 @@
 #include <arpa/inet.h>
 #include <fcntl.h>
+#include <infiniband/ib.h>
 #include <sys/wait.h>
 
 #include <csignal>
 #include <cstring>
+#include <fstream>
 #include <set>
+#include <sstream>
 
 #include "tests/harness/api/fixture.h"
 
@@ -95,6 +98,17 @@ class Cm : public testing::Test {
     return id;
   }
 
+  // Sends a command that only a newer librdmacm has. Returns an errno.
+  template <typename Body>
+  int Write(uint32_t code, const Body& body, size_t response_size = 0) {
+    const struct {
+      uint32_t code;
+      uint16_t in, out;
+      Body body;
+    } command{code, sizeof body, static_cast<uint16_t>(response_size), body};
+    return write(client->fd, &command, sizeof command) < 0 ? errno : 0;
+  }
+
   rdma_cm_id* AcceptNext() { return Accept(Expect(server, RDMA_CM_EVENT_CONNECT_REQUEST).id); }
 
   static rdma_cm_id* Accept(rdma_cm_id* id) {
@@ -168,12 +182,12 @@ TEST_F(Cm, RequestsBeyondTheBacklogWaitTheirTurn) {
   for (int i = 0; i < 3; ++i) Expect(client, RDMA_CM_EVENT_ESTABLISHED);
 }
 
-TEST_F(Cm, PortsConflictAsSocketsDo) {
+TEST_F(Cm, PortsConflictAsInLinux) {
   Listen("127.0.0.1");
   EXPECT_EQ(Bind(NewId(client), "127.0.0.1", port), EADDRINUSE);
-  EXPECT_EQ(Bind(NewId(client), "::", port), EADDRINUSE);
+  EXPECT_EQ(Bind(NewId(client), "::", port), EADDRNOTAVAIL);
   EXPECT_EQ(Bind(NewId(client, RDMA_PS_UDP), "127.0.0.1", port), 0);
-  EXPECT_EQ(Bind(NewId(client), "198.51.100.1", 0), ENODEV);
+  EXPECT_EQ(Bind(NewId(client), "198.51.100.1", 0), EADDRNOTAVAIL);
 
   int on = 1;
   rdma_cm_id* only_ipv6 = NewId(client);
@@ -203,6 +217,171 @@ TEST_F(Cm, OptionsReachTheQp) {
     ASSERT_EQ(ibv_query_qp(end->qp, &attributes, IBV_QP_AV | IBV_QP_TIMEOUT, &initial), 0);
     EXPECT_EQ(attributes.ah_attr.grh.traffic_class, tos);
     EXPECT_EQ(attributes.timeout, timeout);
+  }
+}
+
+TEST_F(Cm, BothEndsLearnTheRoute) {
+  Listen();
+  const rdma_cm_id* active = Request();
+  const rdma_cm_id* passive = Expect(server, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+  EXPECT_EQ(listener->route.addr.dst_addr.sa_family, AF_INET);
+  const auto& gids = passive->route.addr.addr.ibaddr;
+  ibv_gid own{};
+  ASSERT_EQ(ibv_query_gid(passive->verbs, 1, 0, &own), 0);
+  EXPECT_THAT(gids.sgid.raw, testing::ElementsAreArray(own.raw));
+  EXPECT_EQ(gids.pkey, 0xffff);
+  for (const rdma_cm_id* end : {active, passive}) {
+    ASSERT_EQ(end->route.num_paths, IsIwarp(end) ? 0 : 1);
+    if (IsIwarp(end)) continue;
+    const ibv_sa_path_rec& path = *end->route.path_rec;
+    EXPECT_THAT(path.dgid.raw, testing::ElementsAreArray(own.raw));
+    EXPECT_EQ(path.flow_label, active->route.path_rec->flow_label);
+    EXPECT_EQ(std::tuple(path.mtu, path.rate, path.hop_limit, path.packet_life_time),
+              std::tuple(IBV_MTU_1024, IBV_RATE_MAX, 64, 16));
+  }
+}
+
+TEST_F(Cm, OnlyTheWildcardOfAfIbCanBeBound) {
+  sockaddr_ib address{.sib_family = AF_IB};
+  rdma_cm_id* id = NewId(client, RDMA_PS_IB);
+  ASSERT_EQ(rdma_bind_addr(id, reinterpret_cast<sockaddr*>(&address)), 0);
+  EXPECT_EQ(rdma_listen(id, 1), -1);
+  EXPECT_EQ(errno, ENODEV);
+  address.sib_addr.sib_raw[0] = 0xfe;
+  EXPECT_EQ(rdma_bind_addr(NewId(client), reinterpret_cast<sockaddr*>(&address)), -1);
+  EXPECT_EQ(errno, ENODEV);
+}
+
+TEST_F(Cm, AProgramCanWriteEventsOfItsOwn) {
+  constexpr uint32_t kCreateId = 0, kGetEvent = 12, kWriteEvent = 24, kUser = 18, kInternal = 19;
+  constexpr uint64_t kHandle = 0x1234, kArgument = 0x1122334455667788;
+  uint32_t id = 0;
+  ASSERT_EQ(Write(kCreateId,
+                  std::array<uint64_t, 3>{kHandle, reinterpret_cast<uint64_t>(&id), RDMA_PS_TCP},
+                  sizeof id),
+            0);
+  struct Written {
+    uint32_t id, reserved, event, status;
+    std::array<uint64_t, 38> argument;
+  };
+  for (const uint32_t type : {kUser, kInternal}) {
+    ASSERT_EQ(Write(kWriteEvent, Written{id, 0, type, 7, {kArgument}}), 0);
+    ASSERT_TRUE(IsReadable(client->fd, 0));
+    std::array<uint32_t, 84> event{};
+    ASSERT_EQ(Write(kGetEvent, event.data(), sizeof event), 0);
+    EXPECT_THAT(std::span(event).first(7),
+                testing::ElementsAre(kHandle, 0, id, type, 7, 0x55667788, 0x11223344));
+  }
+  EXPECT_EQ(Write(kWriteEvent, Written{id, 0, RDMA_CM_EVENT_CONNECT_REQUEST}), EINVAL);
+  EXPECT_EQ(Write(kWriteEvent, Written{id + 1000, 0, kUser}), ENOENT);
+}
+
+TEST_F(Cm, OptionsReachTheQpFromAPathOfTheProgramsOwn) {
+  Listen();
+  rdma_cm_id* id = NewId(client);
+  ASSERT_EQ(rdma_resolve_addr(id, nullptr, Address("127.0.0.1", port).get(), 2000), 0);
+  Expect(client, RDMA_CM_EVENT_ADDR_RESOLVED);
+  ibv_path_data record{.path = {.flowlabel_hoplimit = htonl(0x12345 << 8 | 9),
+                                .tclass = 0x48,
+                                .mtu = IBV_MTU_256,
+                                .packetlifetime = 19}};
+  const auto set_path = [&] {
+    return rdma_set_option(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &record, sizeof record);
+  };
+  EXPECT_EQ(set_path(), -1) << "it is not a primary path";
+  record.flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL;
+  record.path.mtu = IBV_MTU_4096;
+  EXPECT_EQ(set_path(), -1) << "the port's MTU is 1024";
+  record.path.mtu = IBV_MTU_256;
+  ASSERT_EQ(set_path(), 0);
+  Expect(client, RDMA_CM_EVENT_ROUTE_RESOLVED);
+  AddQp(id);
+  ASSERT_EQ(rdma_connect(id, nullptr), 0);
+  const rdma_cm_id* passive = AcceptNext();
+  Expect(client, RDMA_CM_EVENT_ESTABLISHED);
+  for (const rdma_cm_id* end : {static_cast<const rdma_cm_id*>(id), passive}) {
+    ibv_qp_attr got{};
+    ibv_qp_init_attr initial{};
+    ASSERT_EQ(ibv_query_qp(end->qp, &got, IBV_QP_AV | IBV_QP_TIMEOUT, &initial), 0);
+    EXPECT_EQ(std::tuple(got.path_mtu, got.timeout, got.ah_attr.grh.traffic_class,
+                         got.ah_attr.grh.flow_label),
+              std::tuple(IBV_MTU_256, 20, 0x48, 0x12345));
+  }
+}
+
+TEST_F(Cm, EceIsExchangedOrRejected) {
+  Listen();
+  for (const bool accepts : {true, false}) {
+    rdma_cm_id* active = Resolve();
+    ibv_ece offer{.vendor_id = 0x02c9, .options = 0xf0f0}, heard{};
+    ASSERT_EQ(rdma_set_local_ece(active, &offer), 0);
+    rdma_conn_param without_qp = With("");
+    ASSERT_EQ(rdma_connect(active, &without_qp), 0);
+    rdma_cm_id* passive = Expect(server, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+    ASSERT_EQ(rdma_get_remote_ece(passive, &heard), 0);
+    EXPECT_EQ(std::pair(heard.vendor_id, heard.options), std::pair(0x02c9U, 0xf0f0U));
+    if (!accepts) {
+      ASSERT_EQ(rdma_reject_ece(passive, nullptr, 0), 0);
+      EXPECT_EQ(Expect(client, RDMA_CM_EVENT_REJECTED).status, 35);
+      continue;
+    }
+    heard.options = 0x00f0;
+    ASSERT_EQ(rdma_set_local_ece(passive, &heard), 0);
+    ASSERT_EQ(rdma_accept(passive, &without_qp), 0);
+    Expect(client, RDMA_CM_EVENT_CONNECT_RESPONSE);
+    ASSERT_EQ(rdma_get_remote_ece(active, &offer), 0);
+    EXPECT_EQ(std::pair(offer.vendor_id, offer.options), std::pair(0x02c9U, 0x00f0U));
+  }
+}
+
+TEST_F(Cm, UcConnectsToAListenerOfItsTypeAlone) {
+  const auto endpoint = [&](int flags, ibv_qp_type type, rdma_event_channel* channel) {
+    const rdma_addrinfo hints{.ai_flags = flags, .ai_qp_type = type, .ai_port_space = RDMA_PS_IB};
+    rdma_addrinfo* found = nullptr;
+    rdma_cm_id* id = nullptr;
+    if (rdma_getaddrinfo("127.0.0.1", "7002", &hints, &found) != 0 ||
+        rdma_create_ep(&id, found, nullptr, nullptr) != 0 || rdma_migrate_id(id, channel) != 0) {
+      throw std::system_error(errno, std::generic_category());
+    }
+    if (flags & RAI_PASSIVE) {
+      EXPECT_EQ(rdma_listen(id, 1), 0);
+    } else {
+      AddQp(id);
+      EXPECT_EQ(rdma_connect(id, nullptr), 0);
+    }
+    return id;
+  };
+  endpoint(RAI_PASSIVE, IBV_QPT_UC, server);
+  endpoint(0, IBV_QPT_RC, client);
+  Expect(client, RDMA_CM_EVENT_REJECTED);
+  const rdma_cm_id* active = endpoint(0, IBV_QPT_UC, client);
+  const rdma_cm_id* passive = AcceptNext();
+  Expect(client, RDMA_CM_EVENT_ESTABLISHED);
+  ibv_recv_wr receive{}, *bad_receive = nullptr;
+  ASSERT_EQ(ibv_post_recv(passive->qp, &receive, &bad_receive), 0);
+  ibv_send_wr send{.opcode = IBV_WR_SEND_WITH_IMM, .imm_data = 42}, *bad_send = nullptr;
+  ASSERT_EQ(ibv_post_send(active->qp, &send, &bad_send), 0);
+  EXPECT_EQ(NextCompletion(passive->recv_cq).imm_data, 42);
+}
+
+TEST_F(Cm, ASendOnlyMemberDoesNotJoinOnTheNetwork) {
+  const auto groups = [] {
+    std::stringstream text;
+    text << std::ifstream("/proc/net/igmp").rdbuf();
+    return text.str();
+  };
+  rdma_cm_id* id = NewId(client, RDMA_PS_UDP);
+  ASSERT_EQ(Bind(id, "192.0.2.1", 0), 0);
+  Address group("239.1.1.7", 0);
+  for (const uint32_t flags :
+       {RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, RDMA_MC_JOIN_FLAG_FULLMEMBER}) {
+    rdma_cm_join_mc_attr_ex join{RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS,
+                                 flags, group.get()};
+    ASSERT_EQ(rdma_join_multicast_ex(id, &join, nullptr), 0);
+    Expect(client, RDMA_CM_EVENT_MULTICAST_JOIN);
+    EXPECT_EQ(groups().find("070101EF") != std::string::npos,
+              flags == RDMA_MC_JOIN_FLAG_FULLMEMBER);
+    ASSERT_EQ(rdma_leave_multicast(id, group.get()), 0);
   }
 }
 

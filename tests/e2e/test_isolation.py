@@ -54,7 +54,7 @@ def test_a_bound_port_is_exclusive_and_privileged_ports_need_root(pair):
     with RawClient(host) as root, RawClient(host, STRANGER) as other:
         root.listen(7000)
         assert other.call(OPEN_CM) == 0
-        assert other.bind(other.new_id(), 7000) == errno.EADDRINUSE
+        assert other.bind(other.new_id(), 7000) == errno.EADDRNOTAVAIL
         assert other.bind(other.new_id(), 1023) == errno.EACCES
         assert other.bind(other.new_id(), 1024) == 0
         assert root.bind(root.new_id(), 1023) == 0

@@ -41,6 +41,7 @@ struct CmNode final : cm::Manager::Host {
   uint32_t Random() override { return rng_state += 2; }
   void WakeBy(Time deadline) override { EXPECT_LE(manager.deadline(), deadline); }
   ibv_mtu active_mtu() const override { return mtu; }
+  void OnMtuTooLarge(const cm::Path& path) override { EXPECT_GT(path.mtu, mtu); }
   Verdict OnRequest(cm::Connection& connection) override {
     if (!listening || busy) return {.busy = busy};
     CmUser& user = *users.emplace_back(std::make_unique<CmUser>());
@@ -114,9 +115,10 @@ class MadRun {
 
   void Connect(CmNode& node) {
     CmUser& user = *node.users.emplace_back(std::make_unique<CmUser>());
-    const bool datagram = input_.Byte() >= 0xc0;
+    constexpr std::array kTypes{IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_XRC_SEND, IBV_QPT_UD};
+    const ibv_qp_type type = kTypes[input_.Byte() >> 6];
     user.connection =
-        &node.manager.Connect(now_, user, 1, {node.flow, node.mtu, 14}, ChooseTerms(), datagram);
+        &node.manager.Connect(now_, user, 1, {node.flow, node.mtu, 14}, ChooseTerms(), type);
   }
 
   void Act(CmNode& node) {

@@ -9,7 +9,7 @@ from tests.harness.lab import BUILD
 ONLY_ON = {
     "iwarp": r"Iwarp\.",
     "roce": r"Datagram\.|Isolation\.AThirdQp|BrokenRings\.|Queues\.Overrun"
-            r"|Cm\.(ServiceResolution|OptionsReach|PortsConflict|CallsOutOfTurn)"
+            r"|Cm\.(ServiceResolution|OptionsReach|PortsConflict|CallsOutOfTurn|Ece|Uc|ASendOnly)"
             r"|Transfer\.(AShortReceive|WithNoReceive|APeerThatIsGone|AQpWorksAgain|Sqd"
             r"|ARequestThatTheQpCannotTake|ABatchThatFails)",
 }

@@ -62,9 +62,9 @@ class RawClient:
         assert self.ucma(CREATE_ID, struct.pack("QQH6x", 1, 0, PS_TCP)) == 0
         return struct.unpack("I", self.response)[0]
 
-    def bind(self, cm_id, port):
-        any_address = struct.pack("H", socket.AF_INET) + struct.pack(">H24x", port)
-        return self.ucma(BIND_IP, bytes(8) + any_address + struct.pack("I", cm_id))
+    def bind(self, cm_id, port, ipv4="0.0.0.0"):
+        at = struct.pack("H", socket.AF_INET) + struct.pack(">H4s20x", port, socket.inet_aton(ipv4))
+        return self.ucma(BIND_IP, bytes(8) + at + struct.pack("I", cm_id))
 
     def resolve(self, cm_id, ipv4):
         to = struct.pack("H", socket.AF_INET) + struct.pack(">H4s20x", 7000, socket.inet_aton(ipv4))

@@ -1,4 +1,5 @@
 #include <deque>
+#include <functional>
 
 #include <gmock/gmock.h>
 
@@ -46,21 +47,24 @@ class Node final : public cm::Manager::Host {
     manager = std::make_unique<cm::Manager>(*this, wire::Guid{host.address.bytes.back()});
   }
 
-  CmApplication& Connect(const Node& to, uint32_t qp = 77, bool datagram = false) {
+  CmApplication& Connect(const Node& to, uint32_t qp = 77, ibv_qp_type type = IBV_QPT_RC) {
     CmApplication& application = applications.emplace_back();
     application.connection = &manager->Connect(
         host.network.now(), application, kService, {host.FlowTo(to.host), mtu, 14},
-        {.qp = QpNumber{qp}, .initiator_depth = 2, .private_data = {1, 2, 3}}, datagram);
+        {.qp = QpNumber{qp}, .initiator_depth = 2, .ece = ece, .private_data = {1, 2, 3}}, type);
     return application;
   }
 
   void Send(const wire::Flow& flow, const wire::Mad& mad) override {
     sent.push_back(mad.attribute());
-    if (drops_left[mad.attribute()]-- <= 0) host.SendMad(flow, mad);
+    latest = mad;
+    if (rewrite) rewrite(latest);
+    if (drops_left[mad.attribute()]-- <= 0) host.SendMad(flow, latest);
   }
   uint32_t Random() override { return static_cast<uint32_t>(host.network.rng.Bits()); }
   void WakeBy(Time deadline) override { wake_times.push_back(deadline); }
   ibv_mtu active_mtu() const override { return mtu; }
+  void OnMtuTooLarge(const cm::Path& path) override { refused_mtus.push_back(path.mtu); }
   Verdict OnRequest(cm::Connection& connection) override {
     if (!listening) return {};
     applications.emplace_back().connection = &connection;
@@ -73,6 +77,10 @@ class Node final : public cm::Manager::Host {
   ibv_mtu mtu = IBV_MTU_1024;
   std::deque<CmApplication> applications;
   std::vector<wire::CmAttribute> sent;
+  wire::Mad latest;
+  std::function<void(wire::Mad&)> rewrite;  // Makes the host send what another CM would.
+  cm::Ece ece;
+  std::vector<ibv_mtu> refused_mtus;
   std::vector<Time> wake_times;
   std::map<wire::CmAttribute, int> drops_left;  // By message type.
 
@@ -91,7 +99,8 @@ class Cm : public testing::Test {
 
   void Accept() {
     ASSERT_TRUE(network.RunUntil([&] { return !b.applications.empty(); }));
-    passive().connection->Accept(network.now(), {.qp = QpNumber{88}, .responder_resources = 2});
+    passive().connection->Accept(network.now(),
+                                 {.qp = QpNumber{88}, .responder_resources = 2, .ece = b.ece});
     ASSERT_TRUE(network.RunUntil([&] { return !active().events.empty(); }));
     active().connection->Confirm();
     Run();
@@ -138,7 +147,7 @@ TEST_F(Cm, ACallInTheWrongStateIsRefused) {
   EXPECT_EQ(RefusalOf([&] { connection.Reject(network.now(), {}); }), refusal);
   EXPECT_EQ(RefusalOf([&] { connection.QpAttributes(IBV_QPS_SQD, attributes); }), refusal);
   EXPECT_THAT(a.sent, IsEmpty());
-  cm::Connection& datagram = *a.Connect(b, 0, true).connection;
+  cm::Connection& datagram = *a.Connect(b, 0, IBV_QPT_UD).connection;
   EXPECT_EQ(RefusalOf([&] { datagram.Disconnect(network.now()); }), refusal);
 }
 
@@ -178,6 +187,15 @@ TEST_F(Cm, AnMraKeepsTheRequesterWaitingForASlowAccept) {
   EXPECT_THAT(active().events, IsEmpty());
   Accept();
   EXPECT_EQ(passive().connection->state(), State::kEstablished);
+}
+
+TEST_F(Cm, MrasCannotHoldAnAttemptForEver) {
+  b.rewrite = [](wire::Mad& mra) { mra.data[offsetof(wire::Mra, service_timeout)] = 31 << 3; };
+  a.Connect(b);
+  Run(18min);
+  EXPECT_THAT(active().events, IsEmpty());
+  Run(1min);
+  EXPECT_THAT(active().events, ElementsAre(Kind::kUnreachable));
 }
 
 TEST_F(Cm, AnUnansweredReqEndsInUnreachable) {
@@ -220,6 +238,78 @@ TEST_F(Cm, ThePathMtuComesDownToWhatBothEndsHave) {
   Accept();
   EXPECT_EQ(active().connection->path().mtu, IBV_MTU_1024);
   EXPECT_EQ(passive().connection->path().mtu, IBV_MTU_1024);
+  EXPECT_THAT(a.sent, ElementsAre(kReq, kReq, kRtu)) << "the REJ says which MTU will do";
+  EXPECT_THAT(b.refused_mtus, testing::AllOf(testing::Not(IsEmpty()), testing::Each(IBV_MTU_4096)));
+}
+
+TEST_F(Cm, ThePathMtuComesDownInStepsIfTheRejNamesNone) {
+  a.mtu = IBV_MTU_4096;
+  b.rewrite = [](wire::Mad& mad) {
+    if (mad.attribute() == kRej) mad.data[offsetof(wire::Rej, information_length)] = 0;
+  };
+  a.Connect(b);
+  Accept();
+  EXPECT_THAT(b.refused_mtus, ElementsAre(IBV_MTU_4096, IBV_MTU_2048));
+}
+
+TEST_F(Cm, AReqLimitsNoRate) {
+  a.Connect(b);
+  EXPECT_EQ(a.latest.As<wire::Req>().primary.label_and_rate & 0x3f, 0);
+}
+
+TEST_F(Cm, TheAckTimeoutCoversThePeersAckDelay) {
+  // The path's own timeout is 14.
+  uint32_t qp = 0;
+  for (const auto& [delay, timeout] :
+       {std::pair{0, 14}, {12, 14}, {13, 15}, {15, 16}, {20, 20}, {31, 31}}) {
+    b.applications.clear();
+    b.Restart();
+    b.rewrite = [delay = delay](wire::Mad& rep) {
+      rep.data[offsetof(wire::Rep, delay_and_flow_control)] = static_cast<uint8_t>(delay << 3);
+    };
+    a.Connect(b, ++qp);
+    Accept();
+    ibv_qp_attr attributes{};
+    active().connection->QpAttributes(IBV_QPS_RTS, attributes);
+    EXPECT_EQ(attributes.timeout, timeout) << "for a delay of " << delay;
+  }
+}
+
+// The offsets in this test and the next are those of Linux's ibta_vol1_c12.h.
+TEST_F(Cm, EceReachesThePeerInBothDirections) {
+  a.ece = {0x0002c9, 0x11223344};
+  b.ece = {0x123456, 0x55667788};
+  a.Connect(b);
+  EXPECT_THAT(Bytes(a.latest.data).subspan(5, 3), ElementsAre(0x00, 0x02, 0xc9));
+  EXPECT_THAT(AsBytes(a.latest).subspan(20, 4), ElementsAre(0x11, 0x22, 0x33, 0x44));
+  Accept();
+  EXPECT_THAT((std::array{b.latest.data[15], b.latest.data[19], b.latest.data[23]}),
+              ElementsAre(0x12, 0x34, 0x56));
+  EXPECT_EQ(passive().connection->peer_terms().ece, a.ece);
+  EXPECT_EQ(active().last.terms.ece, b.ece);
+}
+
+TEST_F(Cm, XrcJoinsASenderToAReceiver) {
+  a.Connect(b, 77, IBV_QPT_XRC_SEND);
+  EXPECT_EQ(a.latest.data[43] & 6, 6);
+  EXPECT_EQ(a.latest.data[51] & 7, 1);
+  Accept();
+  EXPECT_THAT(Bytes(b.latest.data).subspan(12, 7), ElementsAre(0, 0, 0, 0, 0, 0, 88));
+  EXPECT_EQ(passive().connection->qp_type(), IBV_QPT_XRC_RECV);
+  ibv_qp_attr attributes{};
+  EXPECT_EQ(passive().connection->QpAttributes(IBV_QPS_RTS, attributes),
+            IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT);
+  EXPECT_FALSE(active().connection->QpAttributes(IBV_QPS_RTR, attributes) & IBV_QP_MIN_RNR_TIMER);
+  EXPECT_EQ(attributes.dest_qp_num, 88);
+}
+
+TEST_F(Cm, AReqForReliableDatagramsIsRejected) {
+  a.rewrite = [](wire::Mad& req) {
+    req.data[offsetof(wire::Req, timeout_and_transport)] |= 2 << 1;
+  };
+  a.Connect(b);
+  Run();
+  EXPECT_EQ(active().last.status, 9);
 }
 
 TEST_F(Cm, CrossedDisconnectsEndBothSidesOnce) {
@@ -273,7 +363,7 @@ TEST_F(Cm, APeerThatRestartedMakesItsOldConnectionStale) {
 
 TEST_F(Cm, SidrSurvivesALostReply) {
   b.drops_left = {{kSidrRep, 1}};
-  a.Connect(b, 0, true);
+  a.Connect(b, 0, IBV_QPT_UD);
   Run();
   passive().connection->Accept(network.now(), {.qp = QpNumber{88}, .qkey = 99});
   Run(5s);

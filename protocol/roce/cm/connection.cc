@@ -34,27 +34,50 @@ Duration RetryInterval(unsigned retries) {
   return IbTimeout(std::min<unsigned>(kFirstTimeout + retries, kResponseTimeout));
 }
 
+// The ACK timeout covers the round trip and the responder's delay (IBTA 12.7.34). All three are
+// powers of two, so the sum is the larger one, or twice that if the other is at least half of it.
+uint8_t AddAckDelay(uint8_t round_trip, uint8_t delay) {
+  const auto [smaller, larger] = std::minmax(round_trip, delay);
+  return Byte(std::min(larger + unsigned{larger - smaller <= 1}, kMaxTimeout));
+}
+
+// Returns the attributes that a QP of this type takes on entering RTR or RTS (IBTA 11.2.4.2).
+unsigned MaskFor(ibv_qp_type type, ibv_qp_state state) {
+  const bool responds = type == IBV_QPT_RC || type == IBV_QPT_XRC_RECV;
+  const bool requests = type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND;
+  if (state == IBV_QPS_RTR) {
+    const unsigned mask =
+        IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+    return responds ? mask | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : mask;
+  }
+  unsigned mask = IBV_QP_STATE | IBV_QP_SQ_PSN;
+  if (requests || responds) mask |= IBV_QP_TIMEOUT;
+  if (requests) mask |= IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+  return mask;
+}
+
 }  // namespace
 
 Connection::Connection(Manager& manager, uint32_t local_id, uint64_t service_id, const Path& path,
-                       bool datagram)
+                       ibv_qp_type qp_type)
     : manager_(manager),
       local_id_(local_id),
       service_id_(service_id),
-      datagram_(datagram),
+      qp_type_(qp_type),
       path_(path),
       transaction_(uint64_t{manager.host_.Random()} << 32 | local_id),
       receive_psn_(manager.host_.Random() & wire::kPsnMask) {}
 
-void Connection::Send(const auto& message) {
-  last_sent_ = wire::Mad::Of(transaction_, message);
+void Connection::Send(const auto& message, uint32_t modifier) {
+  last_sent_ = wire::Mad::Of(transaction_, message, modifier);
   manager_.host_.Send(path_.flow, last_sent_);
 }
 
-void Connection::SendUntilAnswered(Time now, State state, const auto& message) {
+void Connection::SendUntilAnswered(Time now, State state, const auto& message, uint32_t modifier) {
   retries_ = 0;
+  extended_until_.reset();
   Enter(state, now + RetryInterval(0));
-  Send(message);
+  Send(message, modifier);
 }
 
 void Connection::SendMra(CmSubject subject) {
@@ -63,7 +86,7 @@ void Connection::SendMra(CmSubject subject) {
 }
 
 void Connection::Enter(State state, Time deadline) {
-  VERBSD_ASSERT(!datagram_ || state <= kReqReceived || state >= kTimeWait);
+  VERBSD_ASSERT(!datagram() || state <= kReqReceived || state >= kTimeWait);
   state_ = state;
   was_established_ |= state == kEstablished;
   manager_.Reschedule(*this, deadline);
@@ -79,24 +102,24 @@ void Connection::Notify(Kind kind, int status, const Terms& terms) {
 
 void Connection::SendRequest(Time now, const Terms& terms) {
   local_ = terms;
-  if (datagram_) {
+  if (datagram()) {
     wire::SidrReq req{
         .request_id = local_id_, .pkey = wire::kDefaultPkey, .service_id = service_id_};
     SetPrivateData(req, terms.private_data);
     return SendUntilAnswered(now, kReqSent, req);
   }
-  wire::Req req = MakeReq(terms, path_);
+  wire::Req req = MakeReq(terms, path_, qp_type_);
   req.local_id = local_id_;
   req.service_id = service_id_;
   req.guid = manager_.guid_;
   req.starting_psn = receive_psn_;
-  SendUntilAnswered(now, kReqSent, req);
+  SendUntilAnswered(now, kReqSent, req, terms.ece.options);
 }
 
 void Connection::Accept(Time now, const Terms& terms) {
   Require(state_ == kReqReceived);
   local_ = terms;
-  if (datagram_) {
+  if (datagram()) {
     wire::SidrRep rep{
         .request_id = remote_id_, .qp = terms.qp, .service_id = service_id_, .qkey = terms.qkey};
     SetPrivateData(rep, terms.private_data);
@@ -105,11 +128,11 @@ void Connection::Accept(Time now, const Terms& terms) {
   }
   peer_.responder_resources = terms.responder_resources;
   peer_.initiator_depth = terms.initiator_depth;
-  wire::Rep rep = MakeRep(terms);
+  wire::Rep rep = MakeRep(terms, qp_type_);
   rep.ids = ids();
   rep.guid = manager_.guid_;
   rep.starting_psn = receive_psn_;
-  SendUntilAnswered(now, kRepSent, rep);
+  SendUntilAnswered(now, kRepSent, rep, terms.ece.options);
 }
 
 void Connection::Confirm() {
@@ -124,7 +147,7 @@ void Connection::Reject(Time now, RejectReason reason, Bytes private_data) {
   if (state_ == kRepSent && reason != RejectReason::kTimeout) return Disconnect(now);
   const State before = state_;
   EnterTimeWait(now);
-  if (datagram_) {
+  if (datagram()) {
     wire::SidrRep rep{.request_id = remote_id_,
                       .status = reason == RejectReason::kInvalidServiceId
                                     ? wire::SidrStatus::kUnsupported
@@ -141,6 +164,8 @@ void Connection::Reject(Time now, RejectReason reason, Bytes private_data) {
     // The peer's ID may be unknown, so the peer finds the connection by our GUID and local ID.
     rej.information_length = sizeof(wire::Guid) << 1;
     std::ranges::copy(manager_.guid_, rej.information.begin());
+  } else if (reason == RejectReason::kInvalidPathMtu) {
+    SetAcceptableMtu(rej, manager_.host_.active_mtu());
   }
   SetPrivateData(rej, private_data);
   Send(rej);
@@ -153,7 +178,7 @@ void Connection::Establish() {
 }
 
 void Connection::Disconnect(Time now) {
-  Require(!datagram_);
+  Require(!datagram());
   if (state_ == kEstablished || state_ == kRepSent) {
     ++transaction_;
     SendUntilAnswered(now, kDreqSent, wire::Dreq{ids(), peer_.qp});
@@ -168,7 +193,7 @@ void Connection::Release(Time now) {
   if (state_ == kClosed) return Enter(kClosed, now);
   if (state_ == kReqSent) return Reject(now, RejectReason::kTimeout);
   if (state_ <= kRepReceived) return Reject(now, RejectReason::kConsumer);
-  if (!datagram_) Disconnect(now);
+  if (!datagram()) Disconnect(now);
 }
 
 unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
@@ -195,14 +220,8 @@ unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
   if (state == IBV_QPS_INIT) {
     return IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
   }
-  Require(state_ != kReqSent);
-  if (state == IBV_QPS_RTR) {
-    return IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-           IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-  }
-  Require(state == IBV_QPS_RTS);
-  return IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-         IBV_QP_MAX_QP_RD_ATOMIC;
+  Require(state_ != kReqSent && (state == IBV_QPS_RTR || state == IBV_QPS_RTS));
+  return MaskFor(qp_type_, state);
 }
 
 // Messages from the peer (IBTA 12.9.7).
@@ -211,10 +230,10 @@ void Connection::OnRequest(const wire::Mad& mad) {
   passive_ = true;
   transaction_ = mad.transaction;
   remote_id_ = mad.As<wire::Req>().local_id;
-  if (datagram_) {
+  if (datagram()) {
     peer_.private_data = PrivateDataOf(mad.As<wire::SidrReq>());
   } else {
-    peer_ = TermsOf(mad.As<wire::Req>());
+    peer_ = TermsOf(mad.As<wire::Req>(), mad.modifier);
     send_psn_ = mad.As<wire::Req>().starting_psn;
   }
   Enter(kReqReceived);
@@ -225,7 +244,7 @@ void Connection::OnDuplicateRequest() {
   const CmAttribute answer = last_sent_.attribute();
   if (state_ == kRepSent || answer == CmAttribute::kRej || answer == CmAttribute::kSidrRep) {
     manager_.host_.Send(path_.flow, last_sent_);
-  } else if (state_ == kReqReceived && !datagram_) {
+  } else if (state_ == kReqReceived && !datagram()) {
     SendMra(CmSubject::kReq);
   }
 }
@@ -233,15 +252,12 @@ void Connection::OnDuplicateRequest() {
 void Connection::OnMad(Time now, const wire::Mad& mad) {
   switch (mad.attribute()) {
     case CmAttribute::kRep:
-      return OnRep(mad.As<wire::Rep>());
+      return OnRep(mad);
     case CmAttribute::kRtu:
       if (state_ == kRepSent) Establish();
       return;
     case CmAttribute::kMra:
-      // Departure from IBTA 12.9.8.5: the service timeout is ignored. The answer could be lost, so
-      // retries continue at the longest interval, and each MRA resets their count.
-      if (state_ == kReqSent || state_ == kRepSent) retries_ = kResponseTimeout - kFirstTimeout;
-      return;
+      return OnMra(now, mad.As<wire::Mra>());
     case CmAttribute::kRej:
       return OnRej(now, mad.As<wire::Rej>());
     case CmAttribute::kDreq:
@@ -255,7 +271,18 @@ void Connection::OnMad(Time now, const wire::Mad& mad) {
   }
 }
 
-void Connection::OnRep(const wire::Rep& rep) {
+// As in Linux, only the first MRA counts, and it allows its service timeout for each retry.
+// Departure from IBTA 12.9.8.5: the answer could be lost, so retries go on meanwhile, and a service
+// timeout longer than our own is cut to that.
+void Connection::OnMra(Time now, const wire::Mra& mra) {
+  if ((state_ != kReqSent && state_ != kRepSent) || extended_until_) return;
+  const Duration service = IbTimeout(std::min<unsigned>(mra.service_timeout >> 3, kServiceTimeout));
+  extended_until_ = now + (kMaxRetries + 1) * service;
+  retries_ = std::max(retries_, kResponseTimeout - kFirstTimeout);
+}
+
+void Connection::OnRep(const wire::Mad& mad) {
+  const auto rep = mad.As<wire::Rep>();
   if (state_ == kRepReceived) return SendMra(CmSubject::kRep);
   if (state_ != kReqSent) {
     // Our RTU or REJ was lost, or we timed out before we knew the peer's communication ID.
@@ -266,7 +293,8 @@ void Connection::OnRep(const wire::Rep& rep) {
     return;
   }
   remote_id_ = rep.ids.local;
-  peer_ = TermsOf(rep);
+  peer_ = TermsOf(rep, mad.modifier, qp_type_);
+  path_.ack_timeout = AddAckDelay(path_.ack_timeout, Byte(rep.delay_and_flow_control >> 3));
   send_psn_ = rep.starting_psn;
   Enter(kRepReceived);
   Notify(Kind::kReplied, 0, peer_);
@@ -276,8 +304,9 @@ void Connection::OnRej(Time now, const wire::Rej& rej) {
   if (state_ >= kDreqReceived) return;
   if (state_ == kReqSent && rej.reason == static_cast<uint16_t>(RejectReason::kInvalidPathMtu) &&
       path_.mtu > IBV_MTU_256) {
+    const auto next_smaller = static_cast<ibv_mtu>(path_.mtu - 1);
+    path_.mtu = std::min(AcceptableMtuOf(rej).value_or(next_smaller), next_smaller);
     // A new transaction ID keeps a duplicate of this REJ from lowering the MTU again.
-    path_.mtu = static_cast<ibv_mtu>(path_.mtu - 1);
     ++transaction_;
     return SendRequest(now, local_);
   }
@@ -321,7 +350,7 @@ void Connection::OnTimer(Time now) {
   if (state_ == kTimeWait) {
     Enter(kClosed);
     if (was_established_) Notify(Kind::kTimeWaitOver);
-  } else if (retries_ < kMaxRetries) {
+  } else if (retries_ < kMaxRetries || now < extended_until_) {
     VERBSD_ASSERT(state_ == kReqSent || state_ == kRepSent || state_ == kDreqSent);
     Enter(state_, now + RetryInterval(++retries_));
     manager_.host_.Send(path_.flow, last_sent_);

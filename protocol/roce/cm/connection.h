@@ -3,6 +3,7 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "protocol/time.h"
@@ -12,6 +13,14 @@
 namespace verbsd::roce::cm {
 
 class Manager;
+
+// Enhanced connection establishment (ECE): options that only the two ends' providers understand.
+struct Ece {
+  uint32_t vendor_id = 0;
+  uint32_t options = 0;
+
+  bool operator==(const Ece&) const = default;
+};
 
 // The parameters in a REQ or REP, as in rdma_conn_param. Responder resources and initiator depth
 // are always from the local end's point of view.
@@ -24,6 +33,7 @@ struct Terms {
   uint8_t rnr_retry_count = 0;  // The receiver of the message uses this (IBTA 12.7.39).
   bool flow_control = false;
   bool srq = false;
+  Ece ece;
   std::vector<uint8_t> private_data;
 };
 
@@ -55,11 +65,11 @@ class User {
   virtual void OnEvent(const Event& event) = 0;
 };
 
-// One end of a connection (IBTA 12.9.7), or of a service ID resolution (SIDR, IBTA 12.11) if
-// `datagram`. The application modifies its own QP, from QpAttributes. A user's call in the wrong
+// One end of a connection (IBTA 12.9.7), or of a service ID resolution (SIDR, IBTA 12.11) if its
+// QP is UD. The application modifies its own QP, from QpAttributes. A user's call in the wrong
 // state is refused with EINVAL.
-// Departure from IBTA 12: only client/server RC connections are made, as RDMA CM programs expect.
-// There is no UC, peer-to-peer mode (12.10.4), redirection (12.10.7) or alternate path (12.6.3).
+// Departure from IBTA 12: only client/server connections are made, as RDMA CM programs expect.
+// There is no peer-to-peer mode (12.10.4), redirection (12.10.7) or alternate path (12.6.3).
 class Connection {
  public:
   enum class State : uint8_t {
@@ -75,10 +85,12 @@ class Connection {
   };
 
   Connection(Manager& manager, uint32_t local_id, uint64_t service_id, const Path& path,
-             bool datagram);
+             ibv_qp_type qp_type);
 
   State state() const { return state_; }
-  bool datagram() const { return datagram_; }
+  // The type of this end's QP. With XRC, the active end sends and the passive end receives.
+  ibv_qp_type qp_type() const { return qp_type_; }
+  bool datagram() const { return qp_type_ == IBV_QPT_UD; }
   uint64_t service_id() const { return service_id_; }
   const Path& path() const { return path_; }
   const Terms& peer_terms() const { return peer_; }
@@ -103,15 +115,16 @@ class Connection {
   void OnRequest(const wire::Mad& mad);
   void OnDuplicateRequest();
   void OnMad(Time now, const wire::Mad& mad);
-  void OnRep(const wire::Rep& rep);
+  void OnMra(Time now, const wire::Mra& mra);
+  void OnRep(const wire::Mad& mad);
   void OnRej(Time now, const wire::Rej& rej);
   void OnDreq(Time now, const wire::Mad& mad);
   void OnSidrRep(Time now, const wire::SidrRep& rep);
   void OnTimer(Time now);
 
   wire::CommunicationIds ids() const { return {local_id_, remote_id_}; }
-  void Send(const auto& message);
-  void SendUntilAnswered(Time now, State state, const auto& message);
+  void Send(const auto& message, uint32_t modifier = 0);
+  void SendUntilAnswered(Time now, State state, const auto& message, uint32_t modifier = 0);
   void SendMra(wire::CmSubject subject);
   void Enter(State state, Time deadline = kNever);
   void EnterTimeWait(Time now);
@@ -121,7 +134,7 @@ class Connection {
   User* user_ = nullptr;
   const uint32_t local_id_;
   const uint64_t service_id_;
-  const bool datagram_;
+  const ibv_qp_type qp_type_;
   Path path_;
   State state_ = State::kClosed;
   bool passive_ = false;
@@ -136,6 +149,7 @@ class Connection {
 
   wire::Mad last_sent_;
   unsigned retries_ = 0;
+  std::optional<Time> extended_until_;  // An MRA has asked us to wait this long for the answer.
   Time deadline_ = kNever;
 };
 

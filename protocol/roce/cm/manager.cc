@@ -17,10 +17,10 @@ using wire::CmAttribute;
 using wire::RejectReason;
 using State = Connection::State;
 
-Connection& Manager::Create(uint64_t service_id, const Path& path, bool datagram) {
+Connection& Manager::Create(uint64_t service_id, const Path& path, ibv_qp_type qp_type) {
   uint32_t id = 0;
   while (id == 0 || connections_.contains(id)) id = host_.Random();
-  return connections_.try_emplace(id, *this, id, service_id, path, datagram).first->second;
+  return connections_.try_emplace(id, *this, id, service_id, path, qp_type).first->second;
 }
 
 void Manager::Delete(Connection& connection) {
@@ -51,8 +51,8 @@ void Manager::OnTimer(Time now) {
 }
 
 Connection& Manager::Connect(Time now, User& user, uint64_t service_id, const Path& path,
-                             const Terms& terms, bool datagram) {
-  Connection& connection = Create(service_id, path, datagram);
+                             const Terms& terms, ibv_qp_type qp_type) {
+  Connection& connection = Create(service_id, path, qp_type);
   connection.user_ = &user;
   connection.SendRequest(now, terms);
   return connection;
@@ -90,8 +90,9 @@ void Manager::OnRequest(Time now, const wire::Flow& reply_flow, const wire::Mad&
   }
 
   const bool datagram = mad.attribute() == CmAttribute::kSidrReq;
-  Connection& connection =
-      Create(req.service_id, datagram ? Path{reply_flow} : PathOf(req, reply_flow), datagram);
+  Connection& connection = datagram ? Create(req.service_id, Path{reply_flow}, IBV_QPT_UD)
+                                    : Create(req.service_id, PathOf(req, reply_flow),
+                                             QpTypeFor(req).value_or(IBV_QPT_RC));
   connection.OnRequest(mad);
   Failure<RejectReason> reason = Validate(now, mad, connection);
   if (!reason) {
@@ -115,8 +116,13 @@ Failure<RejectReason> Manager::Validate(Time now, const wire::Mad& mad,
                                         const Connection& connection) {
   if (connection.datagram()) return {};
   const Path& path = connection.path();
-  if (!IsForRc(mad.As<wire::Req>())) return RejectReason::kInvalidTransport;
-  if (path.mtu < IBV_MTU_256 || path.mtu > host_.active_mtu()) return RejectReason::kInvalidPathMtu;
+  if (!QpTypeFor(mad.As<wire::Req>())) return RejectReason::kInvalidTransport;
+  if (path.mtu < IBV_MTU_256 || path.mtu > IBV_MTU_4096) return RejectReason::kInvalidPathMtu;
+  // A REP cannot lower the MTU. Linux accepts regardless, and then loses every full packet.
+  if (path.mtu > host_.active_mtu()) {
+    host_.OnMtuTooLarge(path);
+    return RejectReason::kInvalidPathMtu;
+  }
 
   // A REQ from a QP that is already connected shows that the old connection is stale.
   // Departure from IBTA 12.9.8.3.1: REPs are not checked, as only passive connections are indexed.
@@ -138,7 +144,8 @@ Connection* Manager::Find(const wire::IpAddress& peer, const wire::Mad& mad) {
   const auto found = connections_.find(datagram ? ids.local : ids.remote);
   if (found == connections_.end()) return nullptr;
   Connection& connection = found->second;
-  if (connection.datagram_ != datagram || connection.path_.flow.destination != peer) return nullptr;
+  if (connection.datagram() != datagram || connection.path_.flow.destination != peer)
+    return nullptr;
   if (connection.remote_id_ != 0) return connection.remote_id_ == ids.local ? &connection : nullptr;
   const bool answers_an_older_request = mad.attribute() == CmAttribute::kRej &&
                                         mad.As<wire::Rej>().subject == wire::CmSubject::kReq &&

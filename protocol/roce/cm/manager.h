@@ -28,6 +28,8 @@ class Manager {
     // Asks for OnTimer at `deadline` or sooner. After OnTimer, the next is due at deadline().
     virtual void WakeBy(Time deadline) = 0;
     virtual ibv_mtu active_mtu() const = 0;
+    // A request has been rejected, because its path's MTU is above the active one.
+    virtual void OnMtuTooLarge(const Path& path) = 0;
     // Finds a listener. The connection stays until its user releases it.
     virtual Verdict OnRequest(Connection& connection) = 0;
   };
@@ -35,7 +37,7 @@ class Manager {
   Manager(Host& host, const wire::Guid& guid) : host_(host), guid_(guid) {}
 
   Connection& Connect(Time now, User& user, uint64_t service_id, const Path& path,
-                      const Terms& terms, bool datagram);
+                      const Terms& terms, ibv_qp_type qp_type);
 
   Drop Receive(Time now, const wire::Flow& from, const wire::Mad& mad);
   Time deadline() const { return timers_.empty() ? kNever : timers_.begin()->first; }
@@ -51,7 +53,7 @@ class Manager {
 
   void Reschedule(Connection& connection, Time deadline);
 
-  Connection& Create(uint64_t service_id, const Path& path, bool datagram);
+  Connection& Create(uint64_t service_id, const Path& path, ibv_qp_type qp_type);
   void Delete(Connection& connection);
   void OnRequest(Time now, const wire::Flow& reply_flow, const wire::Mad& mad);
   Failure<wire::RejectReason> Validate(Time now, const wire::Mad& mad,
