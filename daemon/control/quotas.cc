@@ -1,6 +1,11 @@
 #include "daemon/control/quotas.h"
 
+#include <unistd.h>
+
+#include <bit>
+
 #include "datapath/os/log.h"
+#include "verbs_shim/abi/payload_ring.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -53,10 +58,24 @@ std::array<std::pair<size_t, uint64_t>, 3> WeightsOf(Resource resource) {
 }  // namespace
 
 uint64_t Quotas::Most(Resource resource) const {
+  using enum Resource;
   uint64_t most = config::kUnlimited;
-  for (const auto& [i, weight] : WeightsOf(resource)) {
-    if (weight == 0) continue;
-    most = std::min({most, limits_.per_user[i] / weight, limits_.overall[i] / weight});
+  const auto fit = [&](Resource limited, uint64_t taken, uint64_t each) {
+    const auto i = static_cast<size_t>(limited);
+    const uint64_t limit = std::min(limits_.per_user[i], limits_.overall[i]);
+    if (each != 0) most = std::min(most, (limit - std::min(limit, taken)) / each);
+  };
+  Cost taken;
+  for (const Resource needed : {kClients, kContexts, kPds, kCqs}) {
+    taken.bytes += CostOf(needed).bytes;
+    taken.descriptors += CostOf(needed).descriptors;
+  }
+  fit(resource, 0, 1);
+  fit(kObjectMemory, taken.bytes, CostOf(resource).bytes);
+  fit(kDescriptors, taken.descriptors, CostOf(resource).descriptors);
+  if (resource == kQps || resource == kCqs || resource == kSrqs) {
+    const auto page = static_cast<uint64_t>(getpagesize());
+    fit(kRingMemory, std::bit_ceil(sizeof(abi::ContextArea)) + page, page);
   }
   return most;
 }

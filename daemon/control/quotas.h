@@ -32,7 +32,8 @@ class Quotas {
   const std::map<uid_t, config::Amounts>& used_by_user() const { return used_by_user_; }
   const config::Amounts& refusals() const { return refusals_; }
 
-  // Returns how much of a resource the limits allow a user who holds nothing else.
+  // Returns how many of an object, in its smallest size, the limits allow a user who holds nothing
+  // else but the context, PD and CQ that it needs.
   uint64_t Most(Resource resource) const;
   // Returns whether `amount` more is within the limits. If not, it counts and logs the refusal.
   bool Admit(uid_t uid, Resource resource, uint64_t amount = 1);

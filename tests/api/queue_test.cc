@@ -251,25 +251,36 @@ TEST_F(Queues, AQpThatFailsLeavesItsSrqAlone) {
 // A program that writes to its rings itself.
 class BrokenRings : public Queues {
  protected:
-  // Returns the send ring of the newest QP, which has the highest offset in the arena.
-  static abi::RingHeader& SendRing() {
+  // Returns the send ring whose first WR has this ID. Each such ring starts a page of the arena.
+  static abi::RingHeader* FindSendRing(uint64_t wr_id) {
     std::ifstream maps("/proc/self/maps");
-    uint64_t best_offset = 0, best_start = 0;
     for (std::string line; std::getline(maps, line);) {
       if (line.find("verbsd-rings") == std::string::npos) continue;
-      const uint64_t offset = std::stoull(line.substr(line.find("rw-s") + 5), nullptr, 16);
-      if (offset > best_offset) best_start = std::stoull(line, nullptr, 16);
-      best_offset = std::max(best_offset, offset);
+      auto* start = reinterpret_cast<uint8_t*>(std::stoull(line, nullptr, 16));
+      const auto* end =
+          reinterpret_cast<uint8_t*>(std::stoull(line.substr(line.find('-') + 1), nullptr, 16));
+      std::vector<uint8_t> in_use(static_cast<size_t>(end - start) / kPage);
+      mincore(start, in_use.size() * kPage, in_use.data());
+      for (size_t page = 0; page < in_use.size(); ++page) {
+        auto* ring = reinterpret_cast<abi::RingHeader*>(start + page * kPage);
+        if (in_use[page] != 0 && FirstEntry(ring).wr_id == wr_id) return ring;
+      }
     }
-    return *reinterpret_cast<abi::RingHeader*>(best_start);
+    return nullptr;
+  }
+  static abi::SendEntry& FirstEntry(abi::RingHeader* ring) {
+    return *reinterpret_cast<abi::SendEntry*>(ring + 1);
   }
 
   // Leaves `b` in SQD with one WR posted, for the test to corrupt before the worker reads it.
   abi::SendEntry& HeldRequest() {
     Connect();
     MoveTo(b, IBV_QPS_SQD);
-    Post(b, Rdma(IBV_WR_RDMA_WRITE, remote.address(), remote.mr->rkey), {local.sge(0, 8)});
-    return *reinterpret_cast<abi::SendEntry*>(&SendRing() + 1);
+    ibv_send_wr wr = Rdma(IBV_WR_RDMA_WRITE, remote.address(), remote.mr->rkey);
+    wr.wr_id = ~uint64_t{b.qp->qp_num};
+    Post(b, wr, {local.sge(0, 8)});
+    send_ring = FindSendRing(wr.wr_id);
+    return FirstEntry(send_ring);
   }
 
   void TearDown() override {
@@ -277,11 +288,13 @@ class BrokenRings : public Queues {
     EXPECT_EQ(Do({.opcode = IBV_WR_RDMA_WRITE}, {}), IBV_WC_SUCCESS) << "other QPs must go on";
     Queues::TearDown();
   }
+
+  abi::RingHeader* send_ring = nullptr;
 };
 
 TEST_F(BrokenRings, AnImpossibleIndexFailsOnlyItsQp) {
   HeldRequest();
-  SendRing().producer = 1000;
+  send_ring->producer = 1000;
   MoveTo(b, IBV_QPS_RTS);
   EXPECT_EQ(NextEvent(), IBV_EVENT_QP_FATAL);
   EXPECT_EQ(StateOf(b), IBV_QPS_ERR);

@@ -34,15 +34,16 @@ def others_unaffected(hosts):
 
 
 def rings_of(program):
-    """Maps each range that the program has mapped of the ring file that it shares with verbsd."""
-    ranges = [line.split()[:3:2] for line in Path(f"/proc/{program.pid}/maps").open()
-              if "verbsd-rings" in line]
+    """Maps each page in use of the ring file that the program shares with verbsd."""
     path = next(fd for fd in Path(f"/proc/{program.pid}/fd").iterdir()
                 if "verbsd-rings" in os.readlink(fd))
     with path.open("r+b") as file:
-        for addresses, offset in ranges:
-            start, end = (int(address, 16) for address in addresses.split("-"))
-            yield mmap.mmap(file.fileno(), end - start, offset=int(offset, 16))
+        offset = 0
+        with contextlib.suppress(OSError):  # After the last data, seeking fails.
+            while True:
+                offset = os.lseek(file.fileno(), offset, os.SEEK_DATA)
+                yield mmap.mmap(file.fileno(), mmap.PAGESIZE, offset=offset)
+                offset += mmap.PAGESIZE
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness import gtest
 from tests.harness.checked_traffic import Connection
 from tests.harness.daemon_tools import (STRANGER, loopback_host, start_as, start_capture,
                                         start_script, verbsctl)
@@ -122,7 +123,7 @@ def test_by_default_one_user_leaves_the_cgroups_memory_to_another(lab):
     cgroup = f"mount -t tmpfs none /sys/fs/cgroup; echo {64 * MIB} >/sys/fs/cgroup/memory.max"
     host.start_daemon(prefix=["sh", "-ec", cgroup + '; exec "$@"', "sh"])
     shown = host.start_rdma("ibv_devinfo", "-v", "-d", "roce_lo").finish()
-    assert re.search(r"max_qp:\s+1024\n", shown)
+    assert re.search(r"max_qp:\s+1014\n", shown)
     _, results = exhaust(host, NOBODY, "--most=9000", "ring_memory", "mrs")
     assert results["ring_memory"] == [1, errno.ENOMEM]
     assert results["mrs"][0] < 8192 and results["mrs"][1] == errno.ENOMEM
@@ -200,6 +201,12 @@ def test_a_device_advertises_no_more_than_a_user_may_have(lab):
     assert (shown["max_qp"], shown["max_cq"]) == ("7", "9")
     groups = host.report("status")["limits"]["memberships"]["per_user"]
     assert shown["max_mcast_grp"] == shown["max_total_mcast_qp_attach"] == str(groups)
+
+
+@pytest.mark.parametrize("limit, case", [("object_memory", "Qps"), ("ring_memory", "Cqs")])
+def test_what_is_advertised_fits_in_a_users_memory(lab, limit, case):
+    host = loopback_host(lab, *limited("per_user", **{limit: MIB}))
+    gtest.check(host.start_rdma(*gtest.command("api-tests", f"Advertised.{case}")).finish())
 
 
 def test_memberships_count_attachments_and_joins(lab):

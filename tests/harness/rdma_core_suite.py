@@ -9,8 +9,8 @@ from pathlib import Path
 SUITE = Path("/usr/share/doc/rdma-core/tests")
 
 
-def unpack_suite(directory):
-    shutil.copytree(SUITE, directory / "tests", dirs_exist_ok=True)
+def unpack_suite(directory, suite=SUITE):
+    shutil.copytree(suite, directory / "tests", dirs_exist_ok=True)
     for packed in (directory / "tests").glob("*.gz"):
         packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
     return directory / "tests" / "run_tests.py"
@@ -32,7 +32,10 @@ def run_suite(host, device, *names):
     runner = unpack_suite(host.lab.dir)
     if getattr(host, "is_iwarp", False):
         patch_write_race(host.lab.dir)
-    output = host.start_rdma(sys.executable, runner, "-v", "--dev", device, "--gid", "1",
-                             *selection).finish(seconds=600)
+    return outcomes(host.start_rdma(sys.executable, runner, "-v", "--dev", device, "--gid", "1",
+                                    *selection).finish(seconds=600))
+
+
+def outcomes(output):
     outcome = r"^test\w+ \((tests[\w.]+)\).*?(?:\.\.\. |\n)(ok$|skipped|FAIL|ERROR)"
     return dict(re.findall(outcome, output, re.M | re.S))
