@@ -26,7 +26,8 @@ class CmChannel final : public Session {
   const Client& client() const { return client_; }
   const std::string& visible_devices() const { return visible_devices_; }
   bool has_room() const { return ids_.size() < kMaxIds && events_.size() < kMaxEvents; }
-  // Returns true only once, so that a program with many listeners gets one line of advice.
+  // Returns true only once, so that a program that retries, or has many ids, gets one line of
+  // advice.
   bool IsFirstHint() { return !std::exchange(hinted_, true); }
 
   void AddId(CmId& id) { ids_.insert(&id); }

@@ -143,10 +143,14 @@ void IwarpConnection::OnReply() {
 }
 
 void IwarpConnection::Fail(int error, const std::string& why) {
-  // Programs retry until their server listens, so a refused connection is no cause for a warning.
-  Log(error == ECONNREFUSED ? Severity::kDebug : Severity::kWarning, id().local().device->name(),
-      ": pid ", id().channel().client().pid, ": rdma_connect to ", id().destination().ip.ToString(),
-      ": ", why);
+  // Programs retry until their server listens, so only a channel's first refusal is a warning.
+  const bool refused = error == ECONNREFUSED;
+  Log(refused && !id().channel().IsFirstHint() ? Severity::kDebug : Severity::kWarning,
+      id().local().device->name(), ": pid ", id().channel().client().pid, ": rdma_connect to ",
+      id().destination().ip.ToString(), ": ", why,
+      refused ? ": nothing listens there on iWARP, which a verbsd server that binds an address "
+                "does only under `verbsctl run --device iwarp_IF`"
+              : "");
   handshake_.reset();
   ended_ = true;
   id().Post(id().NewEvent(EventFor(error), -error));

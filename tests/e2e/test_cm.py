@@ -132,6 +132,7 @@ def test_both_logs_explain_an_iwarp_client_of_a_server_that_binds_an_address(pai
     assert take_steps(server, f"rdma={server.ipv4}") == [0]
     assert not is_heard(OnIwarp(client), server)
     assert "`verbsctl run --device iwarp_wire2`" in server.daemon.output
+    assert "a verbsd server that binds an address" in client.daemon.output
 
 
 def test_an_address_that_no_device_has_gets_linuxs_errno_and_a_remedy(shared_lab, pair, take_steps):

@@ -1,12 +1,15 @@
 """Devices can be removed and added again, and the others keep their ids and their traffic."""
 
+import errno
 import re
 import signal
+import struct
 
 import pytest
 
 from tests.harness.daemon_tools import start_capture
 from tests.harness.lab import BUILD, run_pair, start_pair, start_server, wait_for
+from tests.harness.raw_client import LISTEN, OPEN_CM, RawClient
 
 ENDLESS_RPING = "rping -{} -a {} -p {} -v"
 
@@ -130,6 +133,12 @@ def test_an_id_that_is_bound_to_a_removed_device_gets_the_event(hosts, transport
     a, _ = hosts
     server = start_server(a, "env", f"VERBSD_DEVICES={transport}_wire1",
                           "rping", "-s", "-a", a.ipv4)
-    leave_out(a, f"{transport}_wire1")
+    with RawClient(a) as raw:
+        assert raw.call(OPEN_CM, f"{transport}_wire1".encode()) == 0
+        bound = raw.new_id()
+        assert raw.bind(bound, 7000, a.ipv4) == 0
+        leave_out(a, f"{transport}_wire1")
+        assert raw.ucma(LISTEN, struct.pack("II", bound, 1)) == errno.ENXIO
+        assert raw.destroy_id(bound) == 0
     server.until_it_says("device removal")
     server.stop()

@@ -1,3 +1,4 @@
+#include <infiniband/sa.h>
 #include <sys/stat.h>
 
 #include <optional>
@@ -5,10 +6,12 @@
 #include <gtest/gtest.h>
 
 #include "daemon/cm/event_types.h"
+#include "daemon/cm/ucma_abi.h"
 #include "datapath/capture/capture_ring.h"
 #include "tests/fuzz/targets.h"
 #include "tests/harness/fuzz/live_daemon.h"
 #include "verbs_shim/abi/own_commands.h"
+#include "verbs_shim/abi/tcp_port.h"
 
 // Fuzzes the control socket. Each request starts well formed, naming objects that exist, and may
 // then be mutated. Two device contexts and two event channels can name each other's objects.
@@ -255,11 +258,18 @@ class CommandsRun {
     return {AF_INET, htons(port), std::bit_cast<uint32_t>(ip.v4())};
   }
 
+  // Returns the address's size.
+  uint16_t ChooseAddress(__kernel_sockaddr_storage& out) {
+    const sockaddr_in6 address = input_.Rarely() ? sockaddr_in6{AF_IB} : ChooseAddress();
+    std::memcpy(&out, &address, sizeof address);
+    return address.sin6_family == AF_INET ? sizeof(sockaddr_in) : sizeof address;
+  }
+
   uint32_t CreateId() {
     const rdma_ucm_create_id command{
         .uid = 1,
         .ps = input_.OneOf<uint16_t>({port_space_, RDMA_PS_UDP, RDMA_PS_IB, RDMA_PS_IPOIB}),
-        .qp_type = input_.OneOf<uint8_t>({IBV_QPT_RC, IBV_QPT_UD})};
+        .qp_type = input_.OneOf<uint8_t>({IBV_QPT_RC, IBV_QPT_UD, IBV_QPT_UC, IBV_QPT_XRC_SEND})};
     return side_->ids.emplace_back(Cm(RDMA_USER_CM_CMD_CREATE_ID, command).As<uint32_t>());
   }
 
@@ -334,7 +344,7 @@ class CommandsRun {
   }
 
   void PrepareId() {
-    const uint32_t choice = input_.Below(7);
+    const uint32_t choice = input_.Below(10);
     const uint32_t id = Id();
     if (choice == 0) CreateId();
     if (choice == 1) Cm(RDMA_USER_CM_CMD_BIND_IP, rdma_ucm_bind_ip{0, ChooseAddress(), id});
@@ -353,10 +363,33 @@ class CommandsRun {
       Cm(RDMA_USER_CM_CMD_SET_OPTION,
          Input(with_int).Any<std::array<uint8_t, sizeof option + 1>>());
     }
+    if (choice == 7) {
+      rdma_ucm_bind bind{.id = id};
+      bind.addr_size = ChooseAddress(bind.addr);
+      Cm(RDMA_USER_CM_CMD_BIND, bind);
+    }
+    if (choice == 8) {
+      rdma_ucm_resolve_addr resolve{.id = id, .timeout_ms = 1};
+      if (input_.Flag()) resolve.src_size = ChooseAddress(resolve.src_addr);
+      resolve.dst_size = ChooseAddress(resolve.dst_addr);
+      Cm(RDMA_USER_CM_CMD_RESOLVE_ADDR, resolve);
+    }
+    if (choice == 9) SetPath(id);
+  }
+
+  void SetPath(uint32_t id) {
+    struct {
+      rdma_ucm_set_option option;
+      ibv_path_data record;
+    } command{{.id = id, .level = RDMA_OPTION_IB, .optname = RDMA_OPTION_IB_PATH},
+              input_.Any<ibv_path_data>()};
+    command.record.flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL;
+    command.record.path.mtu = input_.Near<uint8_t>(IBV_MTU_256);
+    Cm(RDMA_USER_CM_CMD_SET_OPTION, command);
   }
 
   void UseId() {
-    const uint32_t choice = input_.Below(6);
+    const uint32_t choice = input_.Below(10);
     const uint32_t id = Id();
     if (choice == 0) Cm(RDMA_USER_CM_CMD_QUERY_ROUTE, rdma_ucm_query{0, id});
     if (choice == 1) {
@@ -372,6 +405,21 @@ class CommandsRun {
       const rdma_ucm_join_ip_mcast join{0, 1, ChooseAddress(), id};
       const Answer answer = Cm(RDMA_USER_CM_CMD_JOIN_IP_MCAST, join);
       if (answer.ok()) side_->ids.push_back(answer.As<uint32_t>());
+    }
+    if (choice == 6) {
+      rdma_ucm_join_mcast join{.uid = 1, .id = id, .join_flags = input_.OneOf<uint16_t>({0, 1, 2})};
+      join.addr_size = ChooseAddress(join.addr);
+      const Answer answer = Cm(RDMA_USER_CM_CMD_JOIN_MCAST, join);
+      if (answer.ok()) side_->ids.push_back(answer.As<uint32_t>());
+    }
+    if (choice == 7) Cm(RDMA_USER_CM_CMD_QUERY, rdma_ucm_query{0, id, input_.Below(5)});
+    if (choice == 8) {
+      Cm(daemon::ucma::kWriteCmEvent,
+         daemon::ucma::WriteCmEvent{id, 0, input_.Near(daemon::kUserEvent)});
+    }
+    if (choice == 9) {
+      const uint32_t code = input_.OneOf({abi::kYieldTcpPort, abi::kRetakeTcpPort});
+      Cm(code, abi::TcpPort{ChooseAddress(), input_.Flag()});
     }
   }
 

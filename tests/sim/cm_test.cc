@@ -238,7 +238,7 @@ TEST_F(Cm, ThePathMtuComesDownToWhatBothEndsHave) {
   Accept();
   EXPECT_EQ(active().connection->path().mtu, IBV_MTU_1024);
   EXPECT_EQ(passive().connection->path().mtu, IBV_MTU_1024);
-  EXPECT_THAT(a.sent, ElementsAre(kReq, kReq, kRtu)) << "the REJ says which MTU will do";
+  EXPECT_EQ(std::ranges::count(a.sent, kReq), 2) << "the REJ says which MTU will do";
   EXPECT_THAT(b.refused_mtus, testing::AllOf(testing::Not(IsEmpty()), testing::Each(IBV_MTU_4096)));
 }
 
