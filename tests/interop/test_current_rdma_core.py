@@ -34,15 +34,16 @@ def download(root, scratch):
     (scratch / "sources.list").write_text(
         f"deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} unstable main\n")
     (scratch / "status").touch()
-    (scratch / "partial").mkdir()
-    settings = {"Etc::SourceList": "sources.list", "Etc::SourceParts": "none", "Cache": "",
-                "Cache::Archives": "", "State::Lists": "", "State::status": "status"}
+    for folder in ("empty", "lists/partial", "archives/partial"):
+        (scratch / folder).mkdir(parents=True)
+    settings = {"Etc::SourceList": "sources.list", "Etc::SourceParts": "empty", "Cache": "",
+                "State::Lists": "lists", "State::status": "status"}
     apt = ["apt-get", "-qq", "-oAPT::Sandbox::User=root",
            *(f"-oDir::{name}={scratch / path}" for name, path in settings.items())]
     for step in (["update"], ["install", "--download-only", "--no-install-recommends", *PACKAGES],
                  ["download", "rdma-core"]):
         subprocess.run(apt + step, cwd=scratch, check=True)
-    for package in scratch.glob("*.deb"):
+    for package in list(scratch.rglob("*.deb")):
         subprocess.run(["dpkg", "-x", package, scratch / "root"], check=True)
     unpack_suite(scratch / "root", scratch / "root" / SUITE.relative_to("/"))
     (scratch / "root").rename(root)
