@@ -91,6 +91,9 @@
 #define VERBSD_IWARP_COUNTERS(X) \
   X(kMpaStartupErrors, "mpa_startup_errors", "Connections whose MPA request or reply was invalid or never arrived") \
   X(kMpaFallbacks, "mpa_fallbacks", "Connections retried with MPA revision 1") \
+  X(kPortMapperRequests, "port_mapper_requests", "Requests that the port mapper answered") \
+  X(kPortMapperRedirects, "port_mapper_redirects", "Connections that a peer's port mapper sent to another TCP port") \
+  X(kDropBadPortMapping, "drop_bad_port_mapping", "Malformed datagrams for the port mapper, counted on the first iWARP device") \
   X(kConnectionsLost, "connections_lost", "Connections that were reset, cut short or timed out") \
   X(kTcpActiveOpens, "tcp_active_opens", "Connections that verbsd initiated (verbsd's own TCP)") \
   X(kTcpPassiveOpens, "tcp_passive_opens", "Connections that a peer initiated (verbsd's own TCP)") \

@@ -51,6 +51,7 @@ protocol_sources = files(
   'wire/fpdu.cc',
   'wire/icrc.cc',
   'wire/packet.cc',
+  'wire/port_mapping.cc',
   'wire/terminate.cc',
   'wire/udp_ip.cc')
 

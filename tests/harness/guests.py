@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.lab import Process, wait_for
+from tests.harness.lab import BUILD, Process, wait_for
 
 KERNEL_PEER = Path(__file__).parent / "kernel-peer"
 NIC = "0000:00:09.0"
@@ -48,8 +48,9 @@ class Guest:
 class SiwGuest(Guest):
     is_iwarp = True
 
-    def __init__(self, lab, switch, number=2, options=()):
-        super().__init__(lab, switch, "--siw", SIW_MODULE, *options, number=number)
+    def __init__(self, lab, switch, number=2, share=BUILD / "tests"):
+        """The guest has a /tmp of its own, where it would not otherwise find `share`."""
+        super().__init__(lab, switch, "--siw", SIW_MODULE, "--share", share, number=number)
 
     def configure(self, wanted):
         for name in ("mpa_crc_required", "peer_to_peer"):

@@ -40,9 +40,9 @@ def ends(network, request):
 @pytest.fixture(params=["verbsd-serves", "siw-serves"])
 def roles(ends, request):
     """The server, then the client."""
-    before = ends[0].counters()["rcvd_pkts"] + ends[0].counters()["sent_pkts"]
+    before = ends[0].counters()["cm_established"]
     yield ends if request.param == "verbsd-serves" else ends[::-1]
-    assert ends[0].counters()["rcvd_pkts"] + ends[0].counters()["sent_pkts"] > before
+    assert ends[0].counters()["cm_established"] > before
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -94,7 +94,7 @@ def test_rdma_cores_suite_reads_a_writes_target_too_soon_on_siw_too(lab):
     base = runner.with_name("base.py")
     base.write_text(base.read_text().replace("/sys/class/infiniband/{}/device/net/",
                                              "/sys/class/net/"))
-    guest = SiwGuest(lab, lab.switch(), options=["--share", lab.dir])
+    guest = SiwGuest(lab, lab.switch(), share=lab.dir)
     guest.shell("tc qdisc add dev lo root netem delay 1s")
     command = (sys.executable, "-B", runner, "--dev", "siw0", "--gid", "0",
                "test_rdmacm.CMTestCase.test_rdmacm_async_write")
