@@ -20,10 +20,9 @@ std::string HexGroups(Bytes bytes) {
   return text;
 }
 
-// NCCL reads this as a PCI address, and would merge devices that differed only in its last part.
-std::string BusName(const Device& device) {
-  return absl::StrFormat("%04x:%02x:00.0", device.id() >> 8, device.id() & 0xff);
-}
+// NCCL takes the last four characters for a PCI device and function, and merges devices that differ
+// only there. The whole must be no PCI address, or libfabric reports it and MPICH crashes on it.
+std::string BusName(const Device& device) { return absl::StrFormat("%06u-00.0", device.id()); }
 
 // The counters that IBTA 16.1.3.5 gives every port, so far as they mean anything on Ethernet.
 void VisitStandardCounters(const PortCounters& port, auto visit) {
