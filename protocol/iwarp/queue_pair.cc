@@ -29,7 +29,9 @@ void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask) {
   }
   if (is_idle() && (next == IBV_QPS_RTS || next == IBV_QPS_SQE)) {
     verbs::RefuseModification(
-        number(), "an iWARP QP gets to RTS by being connected: use the RDMA CM (perftest: -R)");
+        number(),
+        "an iWARP QP gets to RTS by being connected: use the RDMA CM (perftest: -R), or "
+        "hide iWARP from the program with `verbsctl run --device roce_IF`");
   }
   Apply(changes, mask & (IBV_QP_ACCESS_FLAGS | IBV_QP_PORT));
   if (next == IBV_QPS_SQD) {
