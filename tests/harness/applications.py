@@ -2,6 +2,11 @@
 
 import contextlib
 import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
 
 from tests.harness.iwarp import OnIwarp
 from tests.harness.lab import result_rows, run_pair, run_tool
@@ -10,6 +15,17 @@ UCX_TESTS = [("tag_lat", 8), ("tag_bw", 65536), ("ucp_put_bw", 65536), ("ucp_get
              ("ucp_fadd", 8), ("ucp_cswap", 8)]
 FABRIC_ENDPOINTS = [("roce", "msg"), ("roce", "rdm"), ("roce", "dgram"), ("iwarp", "msg"),
                     ("iwarp", "rdm")]
+
+
+def conda_forge(*packages):
+    """Returns an environment of conda-forge's rdma-core, UCX, libfabric and these packages."""
+    prefix = Path.home() / ".cache/verbsd" / "-".join(["conda-forge", *packages])
+    if not prefix.exists():
+        if not shutil.which("micromamba"):
+            pytest.skip("conda-forge's builds need micromamba")
+        subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "--override-channels", "-c",
+                        "conda-forge", "rdma-core", "ucx", "libfabric", *packages], check=True)
+    return prefix
 
 
 def ends_on(transport, hosts):

@@ -18,9 +18,10 @@ STRANGER = ["setpriv", "--reuid=65533", "--regid=65533", "--clear-groups"]
 
 
 def tool(name):
-    """Finds a monitoring program. `./dev` only unpacks them, since installing starts servers."""
-    path = shutil.which(name, path=f"{BUILD}/tools/usr/bin:{os.environ['PATH']}")
-    assert path, f"{name} is missing: `./dev test` fetches it"
+    """Finds a server's program. `./dev` only unpacks those, since installing starts them."""
+    unpacked = f"{BUILD}/tools/usr/bin:{BUILD}/tools/usr/sbin"
+    path = shutil.which(name, path=f"{unpacked}:{os.environ['PATH']}")
+    assert path, f"{name} is missing: `./dev` fetches it for the suite that needs it"
     return path
 
 

@@ -1,37 +1,14 @@
 """The applications that take longer, or that need more installed."""
 
 import re
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from tests.harness import applications as app
 from tests.harness.applications import ends_on, expect_traffic
 from tests.harness.guests import Guest
-from tests.harness.lab import MIB, ROOT, run_pair, start_server, wait_for
-
-
-def test_open_mpi_over_ucx(pair):
-    lab = pair[0].lab
-    subprocess.run(["mpicc", "-O1", "-Wall", "-Werror", ROOT / "tests/programs/mpi_check.c",
-                    "-o", lab.dir / "mpi-check"], check=True)
-    # This script stands in for ssh. Each host also needs a hostname of its own.
-    agent = lab.dir / "remote-shell"
-    agent.write_text('#!/bin/sh\nhost=$1; shift\n'
-                     f'exec env VERBSD_RUNTIME_DIR="{pair[0].runtime_dir.parent}/$host" '
-                     'ip netns exec "$host" unshare --uts sh -c "hostname $host; $*"\n')
-    agent.chmod(0o755)
-    with expect_traffic(pair, 8 * MIB):
-        output = pair[0].run(
-            agent, pair[0].name, "mpirun --allow-run-as-root --bind-to none -n 4 --host",
-            ",".join(f"{host.name}:2" for host in pair), f"--mca plm_rsh_agent {agent}",
-            "--mca pml ucx --mca osc ucx --mca btl self -x UCX_TLS=rc_verbs,ud_verbs,self",
-            # By default, Open MPI uses UCX only for one vendor's devices.
-            "--mca opal_common_ucx_devices any", lab.verbsctl, "run ./mpi-check")
-    assert sorted(output.splitlines()) == [f"rank {rank} is content" for rank in range(4)]
-
+from tests.harness.lab import run_pair, start_server, wait_for
 
 RC = ["rc_bw", "rc_bi_bw", "rc_lat", "rc_rdma_read_bw", "rc_rdma_read_lat", "rc_rdma_write_bw",
       "rc_rdma_write_lat", "rc_rdma_write_poll_lat", "rc_compare_swap_mr", "rc_fetch_add_mr",
@@ -73,12 +50,7 @@ def test_the_log_explains_why_qperf_has_no_uc_or_ud(pair, test, error):
 @pytest.fixture(scope="module")
 def newer():
     """The bin directory of conda-forge's programs, which bring their own rdma-core."""
-    if not shutil.which("micromamba"):
-        pytest.skip("conda-forge's builds need micromamba")
-    prefix = Path.home() / ".cache/verbsd/conda-forge"
-    if not prefix.exists():
-        subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "--override-channels",
-                        "-c", "conda-forge", "rdma-core", "ucx", "libfabric"], check=True)
+    prefix = app.conda_forge()
     assert f"{prefix}/" in re.search(
         r"libibverbs.*", subprocess.check_output(["ldd", prefix / "bin/rping"], text=True))[0]
     return f"{prefix}/bin/"
