@@ -54,8 +54,8 @@ def run_on_both(pair, transport, prefix, launcher):
 
 # By default, Open MPI uses UCX only for one vendor's devices.
 UCX = "--mca pml ucx --mca osc ucx --mca btl self --mca opal_common_ucx_devices any"
-# One-sided operations go over TCP here, since MPI_Accumulate hangs on libfabric's ofi_rxd. It does
-# so with FI_PROVIDER=udp too.
+# Open MPI's ofi BTL takes libfabric's ofi_rxd, where MPI_Accumulate from several ranks hangs. It
+# does so with FI_PROVIDER=udp too. Without that BTL, one-sided operations go over TCP.
 LIBFABRIC = "--mca pml cm --mca osc rdma --mca btl ^ofi -x FI_PROVIDER=verbs"
 
 
@@ -71,7 +71,8 @@ LIBFABRIC = "--mca pml cm --mca osc rdma --mca btl ^ofi -x FI_PROVIDER=verbs"
 def test_open_mpi(pair, release, transport, options):
     prefix = release()
     run_on_both(pair, transport, prefix, lambda hosts, shell: " ".join([
-        f"{prefix}/bin/mpirun", *OPEN_MPI, f"--host {hosts} --mca plm_rsh_agent {shell}", options]))
+        f"{prefix}/bin/mpirun", *OPEN_MPI, f"--host {hosts} --mca plm_rsh_agent {shell}",
+        "--mca mpi_yield_when_idle 1", options]))
 
 
 @pytest.mark.parametrize("transport, options", [
@@ -87,7 +88,7 @@ def test_mpich(pair, transport, options):
 
 
 def test_open_mpi_with_no_options_on_a_private_daemon(lab):
-    """The ranks take different devices, and reach each other by GID 0."""
+    """The ranks take different devices, and their one-sided operations use GID 0."""
     host, elsewhere, prefix = Host(lab), Host(lab), open_mpi_5()
     for netdev, subnet in (("docker0", "198.51.100"), ("eth0", "192.0.2")):
         host.add_veth(netdev, elsewhere, netdev)
@@ -95,7 +96,7 @@ def test_open_mpi_with_no_options_on_a_private_daemon(lab):
         elsewhere.ip(f"link set {netdev} up")
     # The lease keeps the daemon, and so its counters, beyond the run.
     host.start_rdma("sh", "-c", "echo up; exec sleep 600").until_it_says("up")
-    assert_all_are_content(
-        host.start_rdma(prefix / "bin/mpirun", *OPEN_MPI, build(lab, prefix)).finish())
+    assert_all_are_content(host.start_rdma(prefix / "bin/mpirun", *OPEN_MPI, build(lab, prefix),
+                                           "--no-accumulate").finish())
     received = [host.counters(device)["rcvd_bytes"] for device in ("roce_docker0", "roce_eth0")]
     assert min(received) >= 4 * MIB

@@ -1,11 +1,13 @@
 // Ping-pong, allreduce, alltoall and one-sided operations, with every result checked.
+//
+//   mpi-check [--no-accumulate]
 #include <mpi.h>
 #include <stdio.h>
-#include <stdlib.h>
+#include <string.h>
 
 enum { kRanks = 4, kMaxCount = 1 << 18 };
 
-static int rank, out[kRanks * kMaxCount], in[kRanks * kMaxCount];
+static int rank, out[kRanks * kMaxCount], in[kRanks * kMaxCount], shared[kMaxCount + 1];
 
 static void Expect(int ok, const char* what) {
   if (ok) return;
@@ -37,16 +39,16 @@ static void Collectives(int count) {
   }
 }
 
-static void OneSided(int count) {
+// The window is the program's own memory, or the ranks of one host would share it without RDMA.
+static void OneSided(int count, int accumulates) {
   const int next = (rank + 1) % kRanks, previous = (rank + kRanks - 1) % kRanks, one = 1;
-  int* shared = NULL;
   MPI_Win window;
-  MPI_Win_allocate((count + 1) * sizeof(int), sizeof(int), MPI_INFO_NULL, MPI_COMM_WORLD, &shared,
-                   &window);
+  MPI_Win_create(shared, (count + 1) * sizeof(int), sizeof(int), MPI_INFO_NULL, MPI_COMM_WORLD,
+                 &window);
   shared[count] = 0;
   MPI_Win_fence(0, window);
   MPI_Put(out, count, MPI_INT, next, 0, count, MPI_INT, window);
-  MPI_Accumulate(&one, 1, MPI_INT, 0, count, 1, MPI_INT, MPI_SUM, window);
+  if (accumulates) MPI_Accumulate(&one, 1, MPI_INT, 0, count, 1, MPI_INT, MPI_SUM, window);
   MPI_Win_fence(0, window);
   MPI_Get(in, count, MPI_INT, next, 0, count, MPI_INT, window);
   MPI_Win_fence(0, window);
@@ -54,18 +56,19 @@ static void OneSided(int count) {
     Expect(shared[i] == Value(previous, i), "put");
     Expect(in[i] == Value(rank, i), "get");
   }
-  Expect(shared[count] == (rank == 0 ? kRanks : 0), "accumulate");
+  Expect(shared[count] == (accumulates && rank == 0 ? kRanks : 0), "accumulate");
   MPI_Win_free(&window);
 }
 
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
+  const int accumulates = argc < 2 || strcmp(argv[1], "--no-accumulate") != 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   for (int i = 0; i < kRanks * kMaxCount; ++i) out[i] = Value(rank, i);
   for (int count = 1; count <= kMaxCount; count *= 8) {
     PingPong(count);
     Collectives(count);
-    OneSided(count);
+    OneSided(count, accumulates);
   }
   printf("rank %d is content\n", rank);
   return MPI_Finalize();
