@@ -1,3 +1,5 @@
+#include <sys/mman.h>
+
 #include <fstream>
 #include <random>
 #include <thread>

@@ -35,7 +35,7 @@ def test_each_host_sees_only_its_own_device(hosts):
 
 @pytest.mark.parametrize("command", [
     "rc -g 1", "rc -g 1 -e", "rc -g 1 -N", "rc -g 0", "rc -g 2", "rc -g 1 -m 256 -s 3001",
-    "rc -g 1 -o", f"rc -g 1 -s {8 * MIB} -n 2",
+    "rc -g 1 -o", "rc -g 1 -o -P", "rc -g 1 -t", f"rc -g 1 -s {8 * MIB} -n 2",
     "uc -g 1", "uc -g 2", "ud -g 1", "ud -g 2", "srq -g 1", "srq -g 2 -e"])
 def test_pingpong(hosts, command):
     client, server = hosts

@@ -78,6 +78,16 @@ TEST_F(Keys, AType2WindowBelongsToOneQpUntilItIsInvalidated) {
   EXPECT_FALSE(keys.Bind(kOtherQp, binding));
 }
 
+TEST_F(Keys, AType2WindowDoesNotServeALaterQpWithItsOwnersNumber) {
+  keys.AddWindow(kWindow, 1, IBV_MW_TYPE_2);
+  ASSERT_FALSE(keys.Bind(kQp, kBinding));
+  EXPECT_TRUE(keys.Remote(kQp, kBound, 1010, 1, IBV_ACCESS_REMOTE_READ));
+  keys.ForgetQp(kQp.qp);
+  EXPECT_FALSE(keys.Remote(kQp, kBound, 1010, 1, IBV_ACCESS_REMOTE_READ));
+  EXPECT_TRUE(keys.Invalidate({2, kOtherQp.qp}, kBound)) << "that QP is of another PD";
+  EXPECT_FALSE(keys.Invalidate(kOtherQp, kBound));
+}
+
 TEST_F(Keys, AWindowCannotGiveMoreThanItsRegionAllows) {
   keys.AddWindow(kWindow, 1, IBV_MW_TYPE_1);
   keys.AddRegion(kOtherRegion, {1, IBV_ACCESS_LOCAL_WRITE, 1000, 100, {5000}});

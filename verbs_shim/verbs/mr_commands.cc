@@ -1,4 +1,3 @@
-#include <malloc.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
@@ -104,20 +103,17 @@ int Device::ReregMr(Command& command) {
                   (body.flags & IBV_REREG_MR_CHANGE_ACCESS) ? body.access_flags : old->access);
 }
 
-// ibv_rereg_mr calls through a private table, whose layout varies. But the table is in alphabetical
-// order, and the context has public copies of this entry and the next, by which they are found. If
-// a later libibverbs has no such pair, the verb stays unsupported.
+// ibv_rereg_mr calls through a private table, whose layout varies. But the context has a public
+// copy of this entry, by which it is found, and of the next, which confirms it. If a later
+// libibverbs differs in that, the verb stays unsupported.
 void InstallMrOps(verbs_context& context) {
   context.advise_mr = Advise;
   const ibv_context_ops& copies = context.context.ops;
-  const std::array pair{copies._compat_rereg_mr, copies._compat_resize_cq};
-  using Entry = decltype(pair)::value_type;
-  const std::span table(reinterpret_cast<Entry*>(context.priv),
-                        malloc_usable_size(context.priv) / sizeof(Entry));
-  const auto found = std::ranges::search(table, pair);
-  if (pair[0] == nullptr || found.empty()) return;
+  if (copies._compat_rereg_mr == nullptr) return;
+  auto* entry = reinterpret_cast<decltype(ibv_context_ops::_compat_rereg_mr)*>(context.priv);
+  while (entry[0] != copies._compat_rereg_mr) ++entry;
   auto* const function = &Reregister;
-  std::memcpy(found.data(), &function, sizeof function);
+  if (entry[1] == copies._compat_resize_cq) std::memcpy(entry, &function, sizeof function);
 }
 
 }  // namespace verbsd::shim
