@@ -1,16 +1,21 @@
 #include "datapath/eal/dpdk.h"
 
+#include <fcntl.h>
 #include <rte_eal.h>
 #include <rte_errno.h>
 #include <rte_log.h>
 #include <rte_mbuf.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <mutex>
+#include <span>
 #include <stdexcept>
 #include <utility>
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
@@ -42,6 +47,10 @@ constexpr size_t kMaxLoggedErrors = 4;
 
 std::mutex logged_errors_mutex;
 std::vector<std::string> logged_errors;
+
+// DPDK uses a CPU only if access() finds its core_id in sysfs, and has no option to say otherwise.
+// gVisor has no such files, and neither has a sandbox without /sys. See access, below.
+thread_local std::span<const std::string> vouched_paths;
 
 // Drivers also log harmless events as errors, as a memif client does while it waits. So DPDK's log
 // is kept, and shown only in the message of a later failure.
@@ -106,6 +115,12 @@ void InitEal(const Dpdk::Options& options, PageSize pages, uint64_t bytes) {
   std::vector<char*> argv;
   argv.reserve(arguments.size());
   for (std::string& argument : arguments) argv.push_back(argument.data());
+  std::vector<std::string> core_ids;
+  for (const int cpu : AllowedCpus()) {
+    core_ids.push_back(absl::StrCat("/sys/devices/system/cpu/cpu", cpu, "/topology/core_id"));
+  }
+  vouched_paths = core_ids;
+  const absl::Cleanup forget = [] { vouched_paths = {}; };
   RedirectLog();
   if (rte_eal_init(static_cast<int>(argv.size()), argv.data()) < 0) {
     throw std::runtime_error(
@@ -146,3 +161,9 @@ std::string Dpdk::TakeLoggedErrors() {
 }
 
 }  // namespace verbsd::datapath
+
+// This hides the C library's function, and differs from it only while the EAL starts.
+extern "C" int access(const char* name, int type) noexcept {
+  if (std::ranges::count(verbsd::datapath::vouched_paths, std::string_view(name)) != 0) return 0;
+  return static_cast<int>(syscall(SYS_faccessat, AT_FDCWD, name, type));
+}

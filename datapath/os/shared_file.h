@@ -27,10 +27,11 @@ class SharedFile {
 
   // Keeps the destructor from freeing the pages.
   void LeaveToClient() { left_to_client_ = true; }
-  // The range then reads as zeros.
-  void FreePages(uint64_t offset, uint64_t size) const {
-    fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
-              static_cast<off_t>(size));
+  // The range then reads as zeros. Returns false if the kernel cannot punch holes, as gVisor
+  // cannot.
+  bool FreePages(uint64_t offset, uint64_t size) const {
+    return fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                     static_cast<off_t>(size)) == 0;
   }
 
  private:

@@ -60,12 +60,14 @@ Arena::Place Arena::Allocate(unsigned order) {
 }
 
 Arena::Block::Block(Arena& arena, size_t size)
-    : arena_(arena), size_(size), place_(arena.Allocate(OrderOf(size))) {}
+    : arena_(arena), size_(size), place_(arena.Allocate(OrderOf(size))) {
+  if (!place_.is_zero) std::fill_n(data(), size, 0);
+}
 
 Arena::Block::~Block() {
   VERBSD_ASSERT(offset() + size_ <= arena_.high_water_mark_ &&
                 arena_.high_water_mark_ <= arena_.file_.size());
-  arena_.file_.FreePages(offset(), uint64_t{1} << OrderOf(size_));
+  place_.is_zero = arena_.file_.FreePages(offset(), uint64_t{1} << OrderOf(size_));
   arena_.free_by_order_[OrderOf(size_)].push_back(place_);
   arena_.charge_(-(int64_t{1} << OrderOf(size_)));
 }

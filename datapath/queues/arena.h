@@ -15,6 +15,7 @@ class Arena {
   struct Place {
     uint64_t offset;
     uint8_t* data;
+    bool is_zero = true;
   };
 
  public:
