@@ -9,7 +9,8 @@ configure_file(
   },
   install_dir: get_option('unitdir'))
 install_data('systemd/sysusers.conf', rename: 'verbsd.conf', install_dir: 'lib/sysusers.d')
-install_data('systemd/link-af_xdp.conf', 'systemd/link-dpdk.conf', 'systemd/link-socket.conf',
+install_data('systemd/link-af_xdp.conf', 'systemd/link-dpdk.conf',
+  'systemd/link-dpdk-no-iommu.conf', 'systemd/link-socket.conf',
   install_dir: datadir / 'verbsd/systemd')
 
 install_data('prometheus/alerts.yml', 'grafana/dashboard.json', install_dir: datadir / 'verbsd')

@@ -21,6 +21,7 @@ constexpr uint64_t kHugePage = 2 << 20;
 // With a bifurcated driver, the NIC stays bound to the kernel, and DPDK works through that.
 constexpr std::array<std::string_view, 3> kBifurcated{"mlx4_core", "mlx5_core", "mana"};
 constexpr std::array<std::string_view, 2> kUio{"uio_pci_generic", "igb_uio"};
+constexpr std::string_view kMellanox = "0x15b3";
 
 template <typename T>
 T ReadValue(const fs::path& path) {
@@ -42,15 +43,25 @@ bool CheckNic(const std::string& name, const fs::path& sysfs) {
 
   std::error_code unbound;
   const std::string driver = fs::read_symlink(device / "driver", unbound).filename();
+  if (std::ranges::count(kBifurcated, driver) != 0) return false;
+  const std::string problem =
+      absl::StrCat("the NIC ", name, " is bound to ", unbound ? "no driver" : driver);
+  if (ReadValue<std::string>(device / "vendor") == kMellanox) {
+    throw std::runtime_error(absl::StrCat(problem,
+                                          ": DPDK reaches a ConnectX through the kernel's driver, "
+                                          "so run `dpdk-devbind.py --bind=mlx5_core ",
+                                          name, "` (mlx4_core for a ConnectX-3)"));
+  }
   if (driver == "vfio-pci") {
     return ReadValue<std::string>(device / "iommu_group/name") == "vfio-noiommu";
   }
   if (std::ranges::count(kUio, driver) != 0) return true;
-  if (std::ranges::count(kBifurcated, driver) != 0) return false;
-  throw std::runtime_error(
-      absl::StrCat("the NIC ", name, " is bound to ", unbound ? "no driver" : driver,
-                   ": give it to DPDK with `modprobe vfio-pci; dpdk-devbind.py --bind=vfio-pci ",
-                   name, "`, or share it with the kernel through another link"));
+  const bool has_iommu = fs::exists(device / "iommu_group");
+  throw std::runtime_error(absl::StrCat(
+      problem, ": give it to DPDK with `modprobe vfio-pci; ",
+      has_iommu ? "" : "echo 1 >/sys/module/vfio/parameters/enable_unsafe_noiommu_mode; ",
+      "dpdk-devbind.py --bind=vfio-pci ", name, has_iommu ? "`" : "` (it has no IOMMU)",
+      ", or share it with the kernel through another link"));
 }
 
 uint64_t FreeHugeBytes(const fs::path& sysfs) {

@@ -52,6 +52,16 @@ TEST_F(HostChecks, ANicMustBeBoundUnlessItsDriverSharesIt) {
   EXPECT_EQ(Check(), PageSize::kOrdinary);
 }
 
+TEST_F(HostChecks, TheRemedySuitsTheNicAndTheHost) {
+  Bind("ena");
+  ExpectRefusal("it has no IOMMU", "enable_unsafe_noiommu_mode");
+  Write(nic() / "iommu_group/name", "");
+  ExpectRefusal("bound to ena", "`modprobe vfio-pci; dpdk-devbind.py");
+  Write(nic() / "vendor", "0x15b3");
+  Bind("vfio-pci");
+  ExpectRefusal("bound to vfio-pci", "--bind=mlx5_core 3b:00.1");
+}
+
 TEST_F(HostChecks, HugePagesAreUsedIfThereAreEnoughAndAnyPortIsOwned) {
   Bind("vfio-pci");
   SetFreePages(31);

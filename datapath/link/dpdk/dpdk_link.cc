@@ -32,6 +32,7 @@ constexpr unsigned kKernelShareOfRelay = Relay::kCapacity / 2;
 void SetTcpChecksum(rte_mbuf* frame, bool offloaded) {
   uint8_t* ip = BytesOf(frame).data() + frame->l2_len;
   auto* tcp = reinterpret_cast<rte_tcp_hdr*>(ip + frame->l3_len);
+  tcp->cksum = 0;
   if (frame->ol_flags & RTE_MBUF_F_TX_IPV4) {
     const auto* v4 = reinterpret_cast<const rte_ipv4_hdr*>(ip);
     tcp->cksum = offloaded ? rte_ipv4_phdr_cksum(v4, 0) : rte_ipv4_udptcp_cksum(v4, tcp);
@@ -70,7 +71,7 @@ class DpdkLink::Queue final : public EthernetQueue {
   void Transmit(std::span<rte_mbuf*> frames) override {
     if (!port_.is_ready()) return Discard(frames);
     for (rte_mbuf* frame : frames) {
-      if (frame->ol_flags & RTE_MBUF_F_TX_TCP_CKSUM) SetTcpChecksum(frame, offloads_tcp_checksum());
+      if (frame->ol_flags & RTE_MBUF_F_TX_TCP_CKSUM) PrepareChecksum(frame);
     }
     last_frame_ = client().now();
     if (TryFinishTransmit()) {
@@ -136,6 +137,14 @@ class DpdkLink::Queue final : public EthernetQueue {
   }
 
  private:
+  // A driver may advertise the offload and yet refuse it for some frames, as ena can for IPv6.
+  void PrepareChecksum(rte_mbuf* frame) {
+    if (offloads_tcp_checksum()) {
+      SetTcpChecksum(frame, /*offloaded=*/true);
+      if (rte_eth_tx_prepare(port_.id(), index_, &frame, 1) == 1) return;
+    }
+    SetTcpChecksum(frame, /*offloaded=*/false);
+  }
   size_t Send(std::span<rte_mbuf*> frames) {
     return rte_eth_tx_burst(port_.id(), index_, frames.data(),
                             static_cast<uint16_t>(frames.size()));

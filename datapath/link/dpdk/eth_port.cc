@@ -35,7 +35,9 @@ uint16_t Probe(const Dpdk& dpdk, const std::string& spec, const std::string& nam
   throw std::runtime_error(absl::StrCat(
       "DPDK cannot open the port ", name, Dpdk::TakeLoggedErrors(),
       ": install its driver (Debian: librte-net-*), and check ",
-      pci ? "that this user may open /dev/vfio and lock memory (CAP_IPC_LOCK)"
+      pci ? "that this user may lock memory (CAP_IPC_LOCK) and open the NIC in /dev/vfio, "
+            "/dev/uio* or, for mlx4, mlx5 and mana, /dev/infiniband. "
+            "With no IOMMU it also needs CAP_SYS_ADMIN"
           : "the string, which is a PCI address or a vdev such as net_memif0,role=server"));
 }
 
@@ -47,6 +49,12 @@ rte_eth_dev_info InfoOf(uint16_t id) {
 
 uint64_t RssOf(const rte_eth_dev_info& info) {
   return info.flow_type_rss_offloads & (RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP | RTE_ETH_RSS_TCP);
+}
+
+// mlx5 disables the interrupt by reading its event, and says EAGAIN if there is none.
+bool TryDisableInterrupt(uint16_t id) {
+  const int result = rte_eth_dev_rx_intr_disable(id, 0);
+  return result == 0 || result == -EAGAIN;
 }
 
 }  // namespace
@@ -68,8 +76,7 @@ EthPort::EthPort(const Dpdk& dpdk, const std::string& spec, unsigned workers)
   // The only way to learn whether a driver has receive interrupts is to try them.
   has_interrupts_ = !IsMemif(name_);
   bool ready = has_interrupts_ && TryConfigure() && TryStart() &&
-               rte_eth_dev_rx_intr_ctl_q_get_fd(id_, 0) >= 0 &&
-               rte_eth_dev_rx_intr_disable(id_, 0) == 0;
+               rte_eth_dev_rx_intr_ctl_q_get_fd(id_, 0) >= 0 && TryDisableInterrupt(id_);
   if (!ready) {
     Stop();
     Dpdk::TakeLoggedErrors();
