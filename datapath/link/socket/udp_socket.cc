@@ -20,7 +20,13 @@ UdpSocket::UdpSocket(int interface)
             "binding a socket to its interface (before Linux 5.7 that needs CAP_NET_RAW)");
 }
 
+// RoCEv2's source ports start at 0xC000, and the kernel's own choice starts lower.
 uint16_t UdpSocket::BindToAnyPort() const {
+  constexpr int kTries = 64;
+  for (int tried = 0; tried < kTries; ++tried) {
+    const uint16_t port = wire::EntropyPort(Random() & 0xfffff);
+    if (TryBind(port)) return port;
+  }
   CheckCall(TryBind(0) ? 0 : -1, "taking a UDP port");
   sockaddr_in6 address{};  // The port is in the same place in both families.
   socklen_t size = sizeof address;

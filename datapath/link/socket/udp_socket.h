@@ -28,7 +28,7 @@ class UdpSocket {
 
   // Has the kernel drop whatever arrives.
   void RefuseAll() const;
-  // These bind to the wildcard address. BindToAnyPort returns the port that the kernel chose.
+  // These bind to the wildcard address. BindToAnyPort returns the port, for use as a source.
   bool TryBind(uint16_t port) const;
   uint16_t BindToAnyPort() const;
   void BindToRocePort() const;
