@@ -24,6 +24,7 @@ daemon = declare_dependency(
     'device/iwarp_device.cc',
     'device/roce_device.cc',
     'device/sysfs_tree.cc',
+    'net/hazards.cc',
     'net/interface.cc',
     'net/kernel_tcp.cc',
     'net/netlink.cc',

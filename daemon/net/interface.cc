@@ -78,7 +78,7 @@ class Interface::Group {
 Interface::Interface(const Host& host, const NetdevInfo& netdev)
     : host_(host),
       name_(netdev.name),
-      neighbour_requests_(host.loop, [this](const auto& address) { next_hops_.Track(address); }),
+      neighbour_requests_(host.loop, [this](const auto& ends) { next_hops_.Track(ends); }),
       on_workers_(host.workers,
                   [this](const Pause& pause) {
                     return std::make_unique<datapath::WorkerInterface>(pause->interfaces,
@@ -99,6 +99,9 @@ void Interface::ReadState(const NetdevInfo* netdev) {
   }
   UpdateGidTable(state_.gids, state_.mac,
                  netdev != nullptr ? netdev->addresses : std::vector<wire::IpAddress>{});
+  siblings_ = netdev != nullptr ? netdev->siblings : std::vector<Sibling>{};
+  state_.siblings.clear();
+  for (const Sibling& sibling : siblings_) state_.siblings.push_back(sibling.address);
   next_hops_.SetInterface(index_);
 }
 
@@ -110,6 +113,7 @@ bool Interface::Follow(const NetdevInfo* netdev) {
   state_.up = netdev_up_ && link_works;
   if (state_.up && index_ != index_while_up) RejoinGroups();
   if (before == std::tie(state_, index_, netdev_up_)) return false;
+  hazard_check_.ArmBy(Now());
   Publish();
   return true;
 }
@@ -139,6 +143,28 @@ void Interface::RejoinGroups() {
   }
 }
 
+std::vector<Hazard> Interface::FindHazards() {
+  std::vector<Hazard> hazards;
+  if (link_ == nullptr) return hazards;
+  const auto add = [&](const std::optional<Hazard>& hazard) {
+    if (hazard && std::ranges::count(hazards, *hazard) == 0) hazards.push_back(*hazard);
+  };
+  add(CheckForRoceNic(name_));
+  for (const auto& [netdev, address] : siblings_) {
+    const bool served = Pause(host_.workers[0])->roce.LinkedPortOwning(address) != nullptr;
+    if (!served) add(CheckForArpFlux(name_, netdev));
+  }
+  return hazards;
+}
+
+void Interface::LogNewHazards() {
+  const std::vector<Hazard> before = std::exchange(logged_hazards_, FindHazards());
+  for (const Hazard& hazard : logged_hazards_) {
+    if (std::ranges::count(before, hazard) != 0) continue;
+    Log(Severity::kWarning, hazard.finding, ": ", hazard.remedy);
+  }
+}
+
 void Interface::UseLink(LinkKind kind) {
   if (kind == link_kind_ || kind == LinkKind::kNone) return;
   if (kind != LinkKind::kSocket && !ethernet_) {
@@ -146,6 +172,7 @@ void Interface::UseLink(LinkKind kind) {
   }
   OpenLink(kind);
   link_kind_ = kind;
+  hazard_check_.ArmBy(Now());
 }
 
 void Interface::ReleaseLink() {
@@ -170,6 +197,7 @@ Link::Netdev Interface::NetdevForLink() const {
   Link::Netdev netdev{name_, index_, state_.mtu, state_.mac, state_.gids};
   std::erase(netdev.addresses, wire::IpAddress{});
   netdev.addresses.insert(netdev.addresses.end(), state_.groups.begin(), state_.groups.end());
+  netdev.addresses.insert(netdev.addresses.end(), state_.siblings.begin(), state_.siblings.end());
   return netdev;
 }
 

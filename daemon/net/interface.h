@@ -5,6 +5,7 @@
 #include <string>
 
 #include "config/settings.h"
+#include "daemon/net/hazards.h"
 #include "daemon/net/netlink.h"
 #include "daemon/net/next_hops.h"
 #include "daemon/net/owned_ports.h"
@@ -49,6 +50,8 @@ class Interface {
   // Takes up the netdev's new state, or with null its absence. Returns whether anything changed.
   bool Follow(const NetdevInfo* netdev);
   Membership Join(const wire::IpAddress& group);
+  // Looks at the host afresh.
+  std::vector<Hazard> FindHazards();
 
  private:
   class Group;
@@ -56,6 +59,7 @@ class Interface {
   void ReadState(const NetdevInfo* netdev);
   void Publish();
   void RejoinGroups();
+  void LogNewHazards();
   datapath::Link::Netdev NetdevForLink() const;
   bool FollowWithLink();
   void OpenLink(config::LinkKind kind);
@@ -68,6 +72,7 @@ class Interface {
   int index_ = 0;
   bool netdev_up_ = false;
   datapath::InterfaceState state_;
+  std::vector<Sibling> siblings_;
   absl::flat_hash_map<wire::IpAddress, std::weak_ptr<Group>> groups_;
 
   config::LinkKind link_kind_ = config::LinkKind::kNone;
@@ -80,6 +85,10 @@ class Interface {
   datapath::NeighbourCache::Requests neighbour_requests_;
   datapath::PerWorker<datapath::WorkerInterface> on_workers_;
   NextHops next_hops_;
+
+  std::vector<Hazard> logged_hazards_;
+  // The check waits for the end of the event, in which a sibling may be about to get its device.
+  EventLoop::Timeout hazard_check_{host_.loop, kNever, [this] { LogNewHazards(); }};
 };
 
 }  // namespace verbsd::daemon

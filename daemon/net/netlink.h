@@ -14,21 +14,36 @@ struct nl_sock;
 
 namespace verbsd::daemon {
 
+// An IPv4 address of another interface in the same subnet. By default Linux answers ARP for an
+// address on every interface, so packets for either interface can arrive on the other.
+struct Sibling {
+  std::string netdev;
+  wire::IpAddress address;
+};
+
 struct NetdevInfo {
   int index = 0;
   std::string name;
   bool up = false;
   bool loopback = false;
   bool ethernet = false;
+  int master = 0;  // The index of its VRF, bridge or bond.
   uint32_t mtu = 0;
   wire::MacAddress mac{};
   std::vector<wire::IpAddress> addresses;
+  std::vector<Sibling> siblings;
 };
 
 struct Route {
   int interface = 0;
   wire::IpAddress next_hop;
   wire::IpAddress source;
+};
+
+struct Neighbour {
+  std::optional<wire::MacAddress> mac;
+  bool awaits_use =
+      true;  // The kernel will not resolve or confirm it until it has a packet for it.
 };
 
 // Queries the kernel's links, addresses, routes and neighbours, and receives their changes.
@@ -47,11 +62,12 @@ class Netlink {
   Changes TakeChanges();
 
   std::vector<NetdevInfo> Netdevs();
-  // If `interface` is zero, the route may use any interface.
-  std::optional<Route> FindRoute(const wire::IpAddress& destination, int interface);
-  std::optional<wire::MacAddress> FindNeighbour(int interface, const wire::IpAddress& address);
+  // If `interface` is zero, the route may use any interface. With no `source`, the kernel chooses.
+  std::optional<Route> FindRoute(const wire::IpAddress& destination, int interface,
+                                 const wire::IpAddress& source = {});
+  Neighbour FindNeighbour(int interface, const wire::IpAddress& address);
   // Makes the kernel resolve a neighbour, or confirm a stale one, by ARP or neighbour discovery.
-  void Solicit(int interface, const wire::IpAddress& address);
+  static void Solicit(int interface, const wire::IpAddress& address);
 
  private:
   std::unique_ptr<nl_sock, void (*)(nl_sock*)> queries_;

@@ -1,3 +1,4 @@
+#include <cstring>
 #include <iostream>
 
 #include <absl/strings/str_cat.h>
@@ -36,6 +37,9 @@ constexpr auto kSymptoms = std::to_array<Symptom>({
     {"memory_faults", "registered memory had been unmapped, or its protection forbade an access",
      "keep a buffer until the requests that use it have completed"},
     {"drop_bad_icrc", "packets were changed on the way", "take NAT off the path"},
+    {"drop_foreign_address", "packets came for an address that the interface does not have",
+     "if another interface has it, run `sudo sysctl net.ipv4.conf.all.arp_ignore=1 "
+     "net.ipv4.conf.all.arp_announce=2`"},
     {"drop_no_neighbour", "a next hop did not answer", "ping the peer, and see `ip neigh`"},
     {"drop_tx_failed", "the interface would not take packets",
      "check that it is up, and that its MTU has not shrunk"},
@@ -78,10 +82,19 @@ class Findings {
 };
 
 // The daemon accesses a program's memory in the same way, through /proc/self/mem.
-bool CanWriteOwnMemory() {
+void CheckMemory(Findings& findings) {
   const UniqueFd memory(open("/proc/self/mem", O_RDWR | O_CLOEXEC));
   char target = 0;
-  return pwrite(memory.get(), "x", 1, reinterpret_cast<off_t>(&target)) == 1;
+  if (!memory) {
+    findings.Fail("memory", absl::StrCat("/proc/self/mem cannot be opened (", strerror(errno), ")"),
+                  "mount /proc read-write, and have any security policy allow that file");
+  } else if (pwrite(memory.get(), "x", 1, reinterpret_cast<off_t>(&target)) != 1) {
+    findings.Fail("memory",
+                  absl::StrCat("/proc/self/mem cannot be written (", strerror(errno), ")"),
+                  "the kernel or a sandbox forbids it, so use another, as in a virtual machine");
+  } else {
+    findings.Ok("memory", "/proc/self/mem can be written");
+  }
 }
 
 void CheckHost(Findings& findings) {
@@ -99,11 +112,7 @@ void CheckHost(Findings& findings) {
                   "install the package ibverbs-providers");
   }
 
-  if (CanWriteOwnMemory()) {
-    findings.Ok("memory", "/proc/self/mem can be written");
-  } else {
-    findings.Fail("memory", "/proc/self/mem cannot be written", "mount /proc read-write");
-  }
+  CheckMemory(findings);
 
   std::error_code absent;
   if (!fs::is_empty("/sys/class/infiniband", absent) && !absent) {
@@ -172,6 +181,9 @@ void CheckDevice(Findings& findings, const std::string& name, const Json& device
     findings.Ok(name, absl::StrCat("up, MTU ", device["mtu"].dump(), ", GID ", routable.key(),
                                    " is ", routable.value().get<std::string>(),
                                    device["link"] == "none" ? ", for this host only" : ""));
+  }
+  for (const Json& hazard : device.value("hazards", Json::array())) {
+    findings.Warn(name, hazard["finding"], hazard["remedy"]);
   }
 
   Json all = counters["device"];

@@ -11,7 +11,7 @@ EthernetQueue::~EthernetQueue() { rte_pktmbuf_free(reserved_); }
 roce::PacketSink& EthernetQueue::Open(const wire::Flow& flow, roce::Peer* /*peer*/) {
   if (flow_ == flow) return *this;
   flow_ = flow;
-  has_next_hop_ = client().Address(flow.destination, headers_.ethernet);
+  has_next_hop_ = client().Address(AddressPair::Of(flow), headers_.ethernet);
   header_size_ = sizeof headers_.ethernet + flow.header_size();
   payload_size_ = 0;
   return *this;
@@ -34,15 +34,20 @@ void EthernetQueue::Commit() {
   if (frame == nullptr) return Count(PortCounter::kDropNoBuffer);
   icrc_.Seal(BytesOf(frame).last(payload_size_));
   if (has_next_hop_) return SendFrame(frame);
-  client().AwaitNextHop(flow_->destination, frame);
+  client().AwaitNextHop(AddressPair::Of(*flow_), frame);
 }
 
 void EthernetQueue::SendDatagram(const wire::IpAddress& destination, rte_mbuf* datagram) {
+  Bytes ip = BytesOf(datagram);
+  const AddressPair ends{destination.is_v4()
+                             ? wire::IpAddress::FromV4(Take<wire::Ipv4Header>(ip).source)
+                             : Take<wire::Ipv6Header>(ip).source,
+                         destination};
   wire::EthernetHeader header;
-  const bool has_next_hop = client().Address(destination, header);
+  const bool has_next_hop = client().Address(ends, header);
   std::memcpy(rte_pktmbuf_prepend(datagram, sizeof header), &header, sizeof header);
   if (has_next_hop) return SendFrame(datagram);
-  client().AwaitNextHop(destination, datagram);
+  client().AwaitNextHop(ends, datagram);
 }
 
 void EthernetQueue::SendFrame(rte_mbuf* frame) {

@@ -17,6 +17,20 @@ namespace verbsd::datapath {
 
 class EthernetQueue;
 
+// What decides a packet's next hop. Routing rules may choose a table by the source address.
+struct AddressPair {
+  wire::IpAddress source;
+  wire::IpAddress destination;
+
+  static AddressPair Of(const wire::Flow& flow) { return {flow.source, flow.destination}; }
+  bool operator==(const AddressPair&) const = default;
+
+  template <typename H>
+  friend H AbslHashValue(H state, const AddressPair& pair) {
+    return H::combine(std::move(state), pair.source, pair.destination);
+  }
+};
+
 // Consecutive UDP payloads for the RoCE port that have one size, and arrived under the same
 // headers.
 struct PacketRun : wire::Envelope {
@@ -49,9 +63,9 @@ class LinkQueue {
     // Takes a frame that is not RoCE, for the reason `drop`. Returns false if nobody wants it.
     virtual bool OnOtherFrame(Bytes frame, PortCounter drop, bool l4_checksum_verified) = 0;
     // Sets the addresses in a frame's header. Returns false if the next hop's is not known yet.
-    virtual bool Address(const wire::IpAddress& destination, wire::EthernetHeader& header) = 0;
+    virtual bool Address(const AddressPair& ends, wire::EthernetHeader& header) = 0;
     // Keeps such a frame until the next hop is known.
-    virtual void AwaitNextHop(const wire::IpAddress& destination, rte_mbuf* frame) = 0;
+    virtual void AwaitNextHop(const AddressPair& ends, rte_mbuf* frame) = 0;
     virtual rte_mempool* pool() const = 0;
   };
 
@@ -106,7 +120,7 @@ class Link {
     int index = 0;
     uint32_t mtu = 0;
     wire::MacAddress mac{};
-    std::vector<wire::IpAddress> addresses;  // The GIDs, and the multicast groups joined.
+    std::vector<wire::IpAddress> addresses;  // The GIDs, the groups joined and the siblings.
 
     bool operator==(const Netdev&) const = default;
   };

@@ -5,43 +5,43 @@
 namespace verbsd::datapath {
 
 NeighbourCache::~NeighbourCache() {
-  for (auto& [destination, frames] : queued_) Free(frames);
+  for (auto& [ends, frames] : queued_) Free(frames);
 }
 
-const wire::MacAddress* NeighbourCache::Find(const wire::IpAddress& destination) {
-  const auto found = resolved_.find(destination);
+const wire::MacAddress* NeighbourCache::Find(const AddressPair& ends) {
+  const auto found = resolved_.find(ends);
   if (found == resolved_.end()) return nullptr;
   found->second.used = true;
   return &found->second.mac;
 }
 
-bool NeighbourCache::TryQueue(const wire::IpAddress& destination, rte_mbuf* frame, size_t limit) {
-  if (!queued_.contains(destination)) {
+bool NeighbourCache::TryQueue(const AddressPair& ends, rte_mbuf* frame, size_t limit) {
+  if (!queued_.contains(ends)) {
     if (queued_.size() == kMaxUnresolved) return false;
-    requests_.Post(destination);
+    requests_.Post(ends);
   }
-  std::vector<rte_mbuf*>& frames = queued_[destination];
+  std::vector<rte_mbuf*>& frames = queued_[ends];
   if (queued_count_ >= limit || frames.size() == kMaxQueuedPerDestination) return false;
   ++queued_count_;
   frames.push_back(frame);
   return true;
 }
 
-std::vector<rte_mbuf*> NeighbourCache::Update(const wire::IpAddress& destination,
+std::vector<rte_mbuf*> NeighbourCache::Update(const AddressPair& ends,
                                               const std::optional<wire::MacAddress>& mac) {
   if (mac) {
-    resolved_[destination].mac = *mac;
+    resolved_[ends].mac = *mac;
   } else {
-    resolved_.erase(destination);
+    resolved_.erase(ends);
   }
-  auto waiting = queued_.extract(destination);
+  auto waiting = queued_.extract(ends);
   if (waiting.empty()) return {};
   queued_count_ -= waiting.mapped().size();
   return std::move(waiting.mapped());
 }
 
-bool NeighbourCache::TakeUsed(const wire::IpAddress& destination) {
-  const auto found = resolved_.find(destination);
+bool NeighbourCache::TakeUsed(const AddressPair& ends) {
+  const auto found = resolved_.find(ends);
   return found != resolved_.end() && std::exchange(found->second.used, false);
 }
 

@@ -50,24 +50,24 @@ void WorkerInterface::Send(const wire::IpAddress& destination, rte_mbuf* datagra
   ethernet()->SendDatagram(destination, datagram);
 }
 
-bool WorkerInterface::Address(const wire::IpAddress& destination, wire::EthernetHeader& header) {
-  const wire::MacAddress* known = neighbours_.Find(destination);
-  const auto next_hop = known != nullptr ? *known : wire::ImpliedMac(destination);
-  header = {next_hop.value_or(wire::MacAddress{}), state_.mac, wire::EtherTypeOf(destination)};
+bool WorkerInterface::Address(const AddressPair& ends, wire::EthernetHeader& header) {
+  const wire::MacAddress* known = neighbours_.Find(ends);
+  const auto next_hop = known != nullptr ? *known : wire::ImpliedMac(ends.destination);
+  header = {next_hop.value_or(wire::MacAddress{}), state_.mac, wire::EtherTypeOf(ends.destination)};
   return next_hop.has_value();
 }
 
 // Frames for hosts that never answer may take only a third of the worker's buffers.
-void WorkerInterface::AwaitNextHop(const wire::IpAddress& destination, rte_mbuf* frame) {
+void WorkerInterface::AwaitNextHop(const AddressPair& ends, rte_mbuf* frame) {
   const size_t limit = set_.buffers_ / 3 / set_.interfaces_.size();
-  if (!neighbours_.TryQueue(destination, frame, limit)) {
+  if (!neighbours_.TryQueue(ends, frame, limit)) {
     Discard(frame, PortCounter::kDropNoNeighbour);
   }
 }
 
-void WorkerInterface::SetNeighbour(const wire::IpAddress& destination,
+void WorkerInterface::SetNeighbour(const AddressPair& ends,
                                    const std::optional<wire::MacAddress>& mac) {
-  for (rte_mbuf* frame : neighbours_.Update(destination, mac)) {
+  for (rte_mbuf* frame : neighbours_.Update(ends, mac)) {
     if (mac && ethernet() != nullptr && state_.up) {
       std::ranges::copy(*mac, BytesOf(frame).begin());
       ethernet()->SendFrame(frame);

@@ -22,6 +22,8 @@ struct InterfaceState {
   wire::MacAddress mac{};
   std::vector<wire::IpAddress> gids;            // A free entry is the unspecified address.
   absl::flat_hash_set<wire::IpAddress> groups;  // The multicast groups that any client has joined.
+  // The addresses of other interfaces in the same IPv4 subnet. See daemon::Sibling.
+  std::vector<wire::IpAddress> siblings;
 
   // Returns nothing if the source GID is free, or is not of the destination's IP version.
   std::optional<wire::Flow> FlowTo(const abi::AddressVector& to) const;
@@ -61,7 +63,7 @@ class WorkerInterface final : public ListHook<WorkerInterface>, private LinkQueu
   // The link's own drops go in the counters of the first protocol.
   PortCounters& counters() override;
   NeighbourCache& neighbours() { return neighbours_; }
-  void SetNeighbour(const wire::IpAddress& destination, const std::optional<wire::MacAddress>& mac);
+  void SetNeighbour(const AddressPair& ends, const std::optional<wire::MacAddress>& mac);
 
   // Takes a buffer that starts at the IP header, and queues it for the next hop.
   void Send(const wire::IpAddress& destination, rte_mbuf* datagram);
@@ -71,8 +73,8 @@ class WorkerInterface final : public ListHook<WorkerInterface>, private LinkQueu
 
   bool OnRun(const PacketRun& run) override;
   bool OnOtherFrame(Bytes frame, PortCounter drop, bool l4_checksum_verified) override;
-  bool Address(const wire::IpAddress& destination, wire::EthernetHeader& header) override;
-  void AwaitNextHop(const wire::IpAddress& destination, rte_mbuf* frame) override;
+  bool Address(const AddressPair& ends, wire::EthernetHeader& header) override;
+  void AwaitNextHop(const AddressPair& ends, rte_mbuf* frame) override;
   Time now() const override;
   rte_mempool* pool() const override;
   void Discard(rte_mbuf* packet, PortCounter reason);

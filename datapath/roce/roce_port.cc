@@ -137,6 +137,9 @@ void RocePort::CopyToLink(Bytes udp_payload) {
 
 bool RocePort::OnRun(const PacketRun& run) {
   const Drop bad_addresses = CheckAddresses(run.flow);
+  if (bad_addresses) {
+    if (RocePort* sibling = SiblingAt(run.flow.destination)) return sibling->OnRun(run);
+  }
   const wire::Icrc icrc(run.headers);
   std::optional<uint16_t> guess = run.guessed_identification;
   const auto has_good_icrc = [&](Bytes payload) {
@@ -190,6 +193,13 @@ Drop RocePort::CheckAddresses(const wire::Flow& flow) {
   // A packet from the wire may not claim one of our own addresses.
   if (LocalPortOf(flow.source) != nullptr) return PortCounter::kDropWrongPeer;
   return {};
+}
+
+// Returns the port whose packets come here when this interface has answered ARP in its place.
+[[gnu::noinline]] RocePort* RocePort::SiblingAt(const wire::IpAddress& address) {
+  if (Owns(address) || std::ranges::count(interface_.state().siblings, address) == 0)
+    return nullptr;
+  return demux_.LinkedPortOwning(address);
 }
 
 // The packet is for no QP of this worker.
@@ -275,6 +285,13 @@ RocePort* RoceDemux::PortOwning(const wire::IpAddress& address, const WorkerInte
   }
   for (RocePort& port : ports_) {
     if (port.Owns(address)) return &port;
+  }
+  return nullptr;
+}
+
+RocePort* RoceDemux::LinkedPortOwning(const wire::IpAddress& address) {
+  for (RocePort& port : ports_) {
+    if (port.has_link() && port.Owns(address)) return &port;
   }
   return nullptr;
 }

@@ -46,6 +46,7 @@ class RocePort final : public roce::Port,
   bool Owns(const wire::IpAddress& address) const { return interface_.Owns(address); }
   // Returns the port of this daemon that has the address, or null.
   RocePort* LocalPortOf(const wire::IpAddress& address);
+  bool has_link() const { return interface_.link() != nullptr; }
   PortCounters& counters() override { return counters_; }
 
   void Add(RoceQp& qp);
@@ -75,6 +76,7 @@ class RocePort final : public roce::Port,
   void OnForwarded(Bytes ip, uint32_t source_qp) override;
   void EndBurst() override { known_remote_.reset(); }
   Drop CheckAddresses(const wire::Flow& flow);
+  RocePort* SiblingAt(const wire::IpAddress& address);
   void Steer(const wire::Envelope& envelope, Bytes udp_payload, const wire::Packet& packet);
   void ForwardToAllWorkers(Bytes headers, Bytes udp_payload);
   void Deliver(const wire::Envelope& envelope, Bytes udp_payload, const wire::Packet& packet);
@@ -117,6 +119,8 @@ class RoceDemux {
 
   // Returns the port that has the address, as `from` understands it, or null.
   RocePort* PortOwning(const wire::IpAddress& address, const WorkerInterface& from);
+  // Returns only a port that other hosts may reach.
+  RocePort* LinkedPortOwning(const wire::IpAddress& address);
   bool IsInTimeWait(wire::QpNumber qp) const;
   void EndReceiveBatch();
 

@@ -2,7 +2,11 @@
 
 import pytest
 
-from tests.harness.lab import Host, run_pair, serve
+from tests.harness.capture import inject
+from tests.harness.daemon_tools import verbsctl
+from tests.harness.lab import SHARED_LINKS, Host, run_pair, serve, wait_for
+from tests.harness.roce_packets import frame
+from tests.harness.stock_tools import rping
 
 
 @pytest.mark.parametrize("daemon", ["private", "shared"])
@@ -32,3 +36,35 @@ def test_a_neighbour_may_have_a_link_local_address_that_we_have_on_another_link(
     assert server.device()["gids"]["2"] == "fe80::1"
     assert "iters in" in run_pair(server, client, "ibv_rc_pingpong -g 2 -n 20 -e",
                                   f"ibv_rc_pingpong -g 2 -n 20 -e -d roce_wire1 {server.ipv4}")
+
+
+def two_rails(lab, link=None):
+    """Returns a client, and a server whose wire2 and rail are in the client's subnet. The client
+    has heard wire2 answer ARP for the address of rail."""
+    switch, client, server = lab.bridged_hosts(link)
+    server.add_veth("rail", switch, "port3")
+    switch.ip("link set port3 master bridge0 up")
+    client.ip(f"neigh add 192.0.2.3 dev {client.netdev} lladdr {server.mac}")
+    server.configure("rail", 3)
+    return client, server
+
+
+@pytest.mark.parametrize("link", SHARED_LINKS)
+def test_packets_may_arrive_on_another_interface_in_the_same_subnet(lab, link):
+    client, server = two_rails(lab, link)
+    serve([client])
+    serve([server], "--netdev", "wire2")
+    rping(server, client)
+    assert server.counters("roce_wire2")["drop_foreign_address"] == 0
+    assert "answers ARP" not in server.daemon.output + verbsctl(server, "doctor")
+
+
+def test_packets_may_not_arrive_on_an_interface_in_another_subnet(lab):
+    client, server = lab.cabled_hosts(links=(None, "af_packet"))
+    server.ip("link add private0 up type veth peer name private1")
+    server.ip("link set private1 up")
+    server.ip("addr add 198.51.100.2/24 dev private0")
+    serve([server], "--netdev", "private0")
+    inject(client, client.netdev, frame(client, server, ip={"dst": "198.51.100.2"}))
+    wait_for(lambda: server.counters()["drop_foreign_address"] == 1, "the drop")
+    assert "arp_ignore=1" in verbsctl(server, "doctor")

@@ -153,10 +153,12 @@ TEST_F(EventPipeTest, RecordsThatFindItFullComeLaterUnlessTheyAreWithdrawn) {
 }
 
 TEST(NeighbourCache, QueuesNoMoreThanItsLimitUntilANeighbourIsResolved) {
-  const auto host = [](uint8_t number) { return wire::IpAddress::FromV4({192, 0, 2, number}); };
+  const auto host = [](uint8_t number) {
+    return AddressPair{.destination = wire::IpAddress::FromV4({192, 0, 2, number})};
+  };
   rte_mbuf* frame = nullptr;  // The cache never dereferences a frame.
   EventLoop loop;
-  std::vector<wire::IpAddress> requested;
+  std::vector<AddressPair> requested;
   NeighbourCache::Requests requests(loop, [&](const auto& each) { requested.push_back(each); });
   NeighbourCache cache(requests);
   EXPECT_TRUE(cache.TryQueue(host(1), frame, 2));

@@ -144,9 +144,9 @@ UniqueFd CheckBpfFd(int fd) {
 XdpProgram::XdpProgram(uint32_t queues)
     : sockets_(CheckBpfFd(bpf_map_create(BPF_MAP_TYPE_XSKMAP, "verbsd_sockets", sizeof(uint32_t),
                                          sizeof(int), queues, nullptr))),
-      addresses_(
-          CheckBpfFd(bpf_map_create(BPF_MAP_TYPE_HASH, "verbsd_gids", sizeof(wire::IpAddress), 1,
-                                    verbs::kGidTableSize + verbs::kMaxMulticastGroups, nullptr))) {
+      addresses_(CheckBpfFd(
+          bpf_map_create(BPF_MAP_TYPE_HASH, "verbsd_gids", sizeof(wire::IpAddress), 1,
+                         2 * verbs::kGidTableSize + verbs::kMaxMulticastGroups, nullptr))) {
   const std::vector<bpf_insn> code = Assemble(addresses_.get(), sockets_.get());
   program_ =
       CheckBpfFd(bpf_prog_load(BPF_PROG_TYPE_XDP, "verbsd", "", code.data(), code.size(), nullptr));
