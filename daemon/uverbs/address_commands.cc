@@ -1,9 +1,18 @@
 
 #include "daemon/uverbs/attributes.h"
 #include "daemon/uverbs/session.h"
+#include "datapath/os/log.h"
 #include "datapath/roce/roce_qp.h"
 
 namespace verbsd::daemon {
+namespace {
+
+// perftest's default group, which was chosen for InfiniBand, has this scope (RFC 4291 2.7).
+bool HasInterfaceScope(const wire::IpAddress& group) {
+  return !group.is_v4() && (group.bytes[1] & 0xf) == 1;
+}
+
+}  // namespace
 
 // The shim keeps the address vector itself, and copies it into each WR.
 void VerbsSession::CreateAh(Exchange& exchange) {
@@ -30,6 +39,11 @@ void VerbsSession::AttachMcast(Exchange& exchange) {
   }
   if (!group.is_multicast()) Refuse(EINVAL, group.ToString(), " is not a multicast address");
   if (qp.groups.contains(group)) return;
+  if (HasInterfaceScope(group)) {
+    Log(Severity::kWarning, name_, ": ", group.ToString(),
+        " is an interface-local group, which needs an IPv6 GID and which the socket link keeps on "
+        "this host: give perftest's -g another, with `-M 0:0:0:0:0:0:0:0:0:0:255:255:239:1:1:1`");
+  }
 
   Attachment attachment{client_.ChargeFor(Resource::kMemberships), device_.interface().Join(group)};
   const Pause pause(worker_);
