@@ -24,6 +24,7 @@ daemon = declare_dependency(
     'device/iwarp_device.cc',
     'device/roce_device.cc',
     'device/sysfs_tree.cc',
+    'device/xrc_domains.cc',
     'net/hazards.cc',
     'net/interface.cc',
     'net/kernel_tcp.cc',
@@ -44,6 +45,7 @@ daemon = declare_dependency(
     'uverbs/qp_commands.cc',
     'uverbs/session.cc',
     'uverbs/srq_commands.cc',
+    'uverbs/xrc_commands.cc',
     implicit_include_directories: false,
     dependencies: [datapath, config, json, dependency('libnl-route-3.0', include_type: 'system'),
                    dependency('libsystemd'), dependency('prometheus-cpp-pull')]))

@@ -58,6 +58,7 @@ datapath = declare_dependency(
     'queues/work_rings.cc',
     'roce/roce_port.cc',
     'roce/roce_qp.cc',
+    'roce/xrc.cc',
     'stream/captured_stream.cc',
     'stream/iwarp_qp.cc',
     'stream/kernel_stream.cc',

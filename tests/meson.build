@@ -39,6 +39,7 @@ test('sim', executable('sim-tests',
   'sim/rc_recovery_test.cc',
   'sim/uc_test.cc',
   'sim/ud_test.cc',
+  'sim/xrc_test.cc',
   cpp_args: test_args,
   override_options: simulator_options,
   dependencies: [simulated_protocol, gtest]), timeout: 300)
@@ -71,6 +72,7 @@ executable('api-tests',
   'api/stall_test.cc',
   'api/transfer_test.cc',
   'api/unmapping_test.cc',
+  'api/xrc_test.cc',
   link_with: fixture,
   kwargs: api_program)
 

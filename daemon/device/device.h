@@ -15,6 +15,8 @@ namespace verbsd::daemon {
 using datapath::DeviceId;
 using datapath::Pause;
 
+class XrcDomains;
+
 // An RDMA device with one port, on a network interface. Each transport has a subclass.
 class Device {
  public:
@@ -41,6 +43,7 @@ class Device {
     uint32_t rc_opcodes;
     uint32_t uc_opcodes;
     uint32_t ud_opcodes;
+    uint32_t xrc_opcodes = 0;
 
     bool has_atomics() const { return (rc_opcodes & 1 << IBV_WR_ATOMIC_FETCH_AND_ADD) != 0; }
     // Address handles and multicast come with UD.
@@ -70,6 +73,8 @@ class Device {
 
   virtual std::unique_ptr<datapath::Qp> CreateQp(const Pause& pause, datapath::Context& context,
                                                  const datapath::Qp::Spec& spec) = 0;
+  // Returns null if the transport has no XRC.
+  virtual XrcDomains* xrc_domains() { return nullptr; }
   // Checks an address vector, and prepares to send along it.
   virtual wire::Flow ResolvePath(const ibv_ah_attr& address) = 0;
   // Starts to resolve the next hop to a destination, and refuses if there is no route.

@@ -13,17 +13,18 @@ Device::Capabilities RoceCapabilities() {
   constexpr uint32_t kUd = 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM;
   constexpr uint32_t kUc = kUd | 1 << IBV_WR_RDMA_WRITE | 1 << IBV_WR_RDMA_WRITE_WITH_IMM |
                            1 << IBV_WR_LOCAL_INV | 1 << IBV_WR_BIND_MW;
+  constexpr uint32_t kXrc = kUc | 1 << IBV_WR_RDMA_READ | 1 << IBV_WR_SEND_WITH_INV |
+                            1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD;
   return {.node_type = "1: CA",
           .gid_type = "RoCE v2",
           .device_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_RC_RNR_NAK_GEN |
-                          IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR | kFlushGlobal |
-                          kAtomicWrite,
+                          IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR | IBV_DEVICE_XRC |
+                          kFlushGlobal | kAtomicWrite,
           .port_flags = kGrhRequired,
-          .rc_opcodes = kUc | 1 << IBV_WR_RDMA_READ | 1 << IBV_WR_SEND_WITH_INV |
-                        1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD |
-                        1 << IBV_WR_ATOMIC_WRITE | 1 << abi::kOpcodeFlush,
+          .rc_opcodes = kXrc | 1 << IBV_WR_ATOMIC_WRITE | 1 << abi::kOpcodeFlush,
           .uc_opcodes = kUc,
-          .ud_opcodes = kUd};
+          .ud_opcodes = kUd,
+          .xrc_opcodes = kXrc};
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "daemon/device/device.h"
+#include "daemon/device/xrc_domains.h"
 #include "datapath/roce/roce_port.h"
 
 namespace verbsd::daemon {
@@ -16,6 +17,7 @@ class RoceDevice final : public Device {
   bool is_up() const override { return interface().state().up; }
   std::unique_ptr<datapath::Qp> CreateQp(const Pause& pause, datapath::Context& context,
                                          const datapath::Qp::Spec& spec) override;
+  XrcDomains* xrc_domains() override { return &xrc_domains_; }
   wire::Flow ResolvePath(const ibv_ah_attr& address) override;
   bool Reports(const CounterInfo& counter) const override { return counter.on_roce; }
 
@@ -32,6 +34,7 @@ class RoceDevice final : public Device {
   roce::PeerTable peers_;
   MessageQueue<datapath::ReceivedMad> mads_;
   datapath::PerWorker<datapath::RocePort> ports_;
+  XrcDomains xrc_domains_{workers(), ports_};
 };
 
 }  // namespace verbsd::daemon

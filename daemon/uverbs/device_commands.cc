@@ -97,7 +97,8 @@ void VerbsSession::QueryDeviceEx(Exchange& exchange) {
                       .timestamp_mask = UINT64_MAX,
                       .hca_core_clock = abi::kDeviceClockKhz,
                       .device_cap_flags_ex = CapabilityFlags(device_),
-                      .cq_moderation_caps = {UINT16_MAX, UINT16_MAX}});
+                      .cq_moderation_caps = {UINT16_MAX, UINT16_MAX},
+                      .xrc_odp_caps = caps.xrc_opcodes ? rc & ~(kFlush | kAtomicWrite) : 0});
 }
 
 void VerbsSession::QueryPort(Exchange& exchange) {

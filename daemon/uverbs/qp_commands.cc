@@ -6,10 +6,11 @@ namespace verbsd::daemon {
 namespace {
 
 ibv_qp_cap CheckedCapacity(const ib_uverbs_ex_create_qp& command) {
+  const bool receives = !command.is_srq && command.qp_type != IBV_QPT_XRC_SEND;
   const ibv_qp_cap capacity{.max_send_wr = command.max_send_wr,
-                            .max_recv_wr = command.is_srq ? 0 : command.max_recv_wr,
+                            .max_recv_wr = receives ? command.max_recv_wr : 0,
                             .max_send_sge = std::max(command.max_send_sge, 1U),
-                            .max_recv_sge = command.is_srq ? 0 : std::max(command.max_recv_sge, 1U),
+                            .max_recv_sge = receives ? std::max(command.max_recv_sge, 1U) : 0,
                             .max_inline_data = command.max_inline_data};
   if (std::max(capacity.max_send_wr, capacity.max_recv_wr) > verbs::kMaxQueueDepth ||
       std::max(capacity.max_send_sge, capacity.max_recv_sge) > verbs::kMaxSge ||
@@ -21,15 +22,22 @@ ibv_qp_cap CheckedCapacity(const ib_uverbs_ex_create_qp& command) {
 }
 
 uint32_t OpcodesOf(const Device::Capabilities& device, uint8_t type) {
-  if (type < IBV_QPT_RC || type > IBV_QPT_UD) Refuse(EOPNOTSUPP, "a QP is of type RC, UC or UD");
+  if (type == IBV_QPT_XRC_RECV) Refuse(EINVAL, "an XRC target QP needs an XRC domain");
+  if (type != IBV_QPT_XRC_SEND && (type < IBV_QPT_RC || type > IBV_QPT_UD)) {
+    Refuse(EOPNOTSUPP, "a QP is of type RC, UC, UD or XRC");
+  }
   const uint32_t opcodes =
-      std::array{device.rc_opcodes, device.uc_opcodes, device.ud_opcodes}[type - IBV_QPT_RC];
+      type == IBV_QPT_XRC_SEND
+          ? device.xrc_opcodes
+          : std::array{device.rc_opcodes, device.uc_opcodes, device.ud_opcodes}[type - IBV_QPT_RC];
   if (opcodes == 0) Refuse(EOPNOTSUPP, "iWARP has only RC QPs");
   return opcodes;
 }
 
+}  // namespace
+
 // The number is random, so that an attacker cannot guess it, and must map to the paused worker.
-wire::QpNumber NewQpNumber(const Pause& pause) {
+wire::QpNumber VerbsSession::NewQpNumber(const Pause& pause) {
   constexpr int kTries = 1 << 16;
   for (int tried = 0; tried < kTries; ++tried) {
     const wire::QpNumber number{Random() & wire::kQpNumberMask};
@@ -41,8 +49,6 @@ wire::QpNumber NewQpNumber(const Pause& pause) {
   }
   Refuse(ENOMEM, "no QP number is free");
 }
-
-}  // namespace
 
 // Apart from its `response` field, the older command is a prefix of the extended one.
 void VerbsSession::CreateQp(Exchange& exchange) {
@@ -70,21 +76,25 @@ ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
   const auto qp = std::make_shared<Qp>();
   qp->pd = pds_.Get(command.pd_handle);
   qp->send_cq = cqs_.Get(command.send_cq_handle);
-  qp->receive_cq = cqs_.Get(command.recv_cq_handle);
-  if (command.is_srq) qp->srq = srqs_.Get(command.srq_handle);
+  if (command.qp_type != IBV_QPT_XRC_SEND) {
+    qp->receive_cq = cqs_.Get(command.recv_cq_handle);
+    if (command.is_srq) qp->srq = srqs_.Get(command.srq_handle);
+  }
+  if (qp->srq && qp->srq->xrcd) Refuse(EINVAL, "an XRC SRQ serves only XRC target QPs");
 
   const Pause pause(worker_);
-  const datapath::Qp::Spec spec{.handle = handle,
-                                .number = NewQpNumber(pause),
-                                .user_handle = command.user_handle,
-                                .type = static_cast<ibv_qp_type>(command.qp_type),
-                                .pd = qp->pd->domain,
-                                .signal_all = command.sq_sig_all != 0,
-                                .capacity = wanted,
-                                .send_cq = &qp->send_cq->Get(pause),
-                                .receive_cq = &qp->receive_cq->Get(pause),
-                                .srq = qp->srq ? &qp->srq->queue.Get(pause) : nullptr,
-                                .opcodes = opcodes};
+  const datapath::Qp::Spec spec{
+      .handle = handle,
+      .number = NewQpNumber(pause),
+      .user_handle = command.user_handle,
+      .type = static_cast<ibv_qp_type>(command.qp_type),
+      .pd = qp->pd->domain,
+      .signal_all = command.sq_sig_all != 0,
+      .capacity = wanted,
+      .send_cq = &qp->send_cq->Get(pause),
+      .receive_cq = qp->receive_cq ? &qp->receive_cq->Get(pause) : nullptr,
+      .srq = qp->srq ? &qp->srq->queue.Get(pause) : nullptr,
+      .opcodes = opcodes};
   qp->pair = {pause, device_.CreateQp(pause, context_.Get(pause), spec)};
   const datapath::Qp& pair = qp->pair.Get(pause);
   exchange.reply.token = pair.spec().opcodes;
@@ -99,9 +109,13 @@ ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
           .max_inline_data = capacity.max_inline_data};
 }
 
+datapath::Qp& VerbsSession::PairOf(const Pause& pause, uint32_t handle) const {
+  if (handle < kFirstXrcTarget) return qps_.Get(handle)->pair.Get(pause);
+  return xrc_targets_.Get(handle - kFirstXrcTarget)->handle.Get(pause).qp();
+}
+
 void VerbsSession::ModifyQp(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_modify_qp>();
-  const Qp& qp = *qps_.Get(command.qp_handle);
   const ibv_qp_attr changes = FromAbi(command);
   // With a controlled Q_Key a program could pose as the connection manager (IBTA 3.5.3).
   constexpr uint32_t kControlledQkey = 1U << 31;
@@ -114,15 +128,14 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
     if (path.destination.is_multicast()) Refuse(EINVAL, "only a UD QP can send to a group");
   }
   const Pause pause(worker_);
-  datapath::Qp& pair = qp.pair.Get(pause);
+  datapath::Qp& pair = PairOf(pause, command.qp_handle);
   CatchUp(pause, pair);
   pair.Modify(changes, command.attr_mask, path);
 }
 
 void VerbsSession::QueryQp(Exchange& exchange) {
-  const Qp& qp = *qps_.Get(exchange.Read<ib_uverbs_query_qp>().qp_handle);
   const Pause pause(worker_);
-  const datapath::Qp& pair = qp.pair.Get(pause);
+  const datapath::Qp& pair = PairOf(pause, exchange.Read<ib_uverbs_query_qp>().qp_handle);
   ibv_qp_attr attributes = pair.state_machine().Query();
   attributes.cap = pair.spec().capacity;
   ib_uverbs_query_qp_resp response = ToAbi(attributes);
@@ -132,6 +145,7 @@ void VerbsSession::QueryQp(Exchange& exchange) {
 
 void VerbsSession::DestroyQp(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_destroy_qp>().qp_handle;
+  if (handle >= kFirstXrcTarget) return DestroyXrcTarget(exchange, handle - kFirstXrcTarget);
   if (!qps_.Get(handle)->groups.empty()) Refuse(EBUSY, "the QP is attached to a multicast group");
   const Pause pause(worker_);
   datapath::Qp& pair = qps_.GetUnused(handle).pair.Get(pause);

@@ -92,6 +92,11 @@ const VerbsSession::Command* VerbsSession::FindCommand(uint32_t code) {
       {IB_USER_VERBS_CMD_MODIFY_QP, "ibv_modify_qp", &S::ModifyQp, Severity::kWarning},
       {IB_USER_VERBS_CMD_QUERY_QP, "ibv_query_qp", &S::QueryQp},
       {IB_USER_VERBS_CMD_DESTROY_QP, "ibv_destroy_qp", &S::DestroyQp},
+      {abi::OpenXrcd::kCode, "ibv_open_xrcd", &S::OpenXrcd},
+      {IB_USER_VERBS_CMD_CLOSE_XRCD, "ibv_close_xrcd", &S::CloseXrcd},
+      {abi::MakeXrcSrq::kCode, "ibv_create_srq_ex", &S::MakeXrcSrq},
+      {abi::kCreateXrcTarget, "ibv_create_qp_ex", &S::CreateXrcTarget},
+      {IB_USER_VERBS_CMD_OPEN_QP, "ibv_open_qp", &S::OpenQp, Severity::kWarning},
       {IB_USER_VERBS_CMD_CREATE_AH, "ibv_create_ah", &S::CreateAh, Severity::kWarning},
       {IB_USER_VERBS_CMD_DESTROY_AH, "ibv_destroy_ah", &S::DestroyAh},
       {IB_USER_VERBS_CMD_ATTACH_MCAST, "ibv_attach_mcast", &S::AttachMcast, Severity::kWarning},
@@ -147,7 +152,7 @@ bool VerbsSession::DestroyQueues(const Pause& pause, Time until,
         LeaveGroup(pause, *qp, group);
         left.push_back(attachment.membership);
       }
-    } else if (!srqs_.TakeLast() && !cqs_.TakeLast()) {
+    } else if (!xrc_targets_.TakeLast() && !srqs_.TakeLast() && !cqs_.TakeLast()) {
       if (channels_.empty()) return true;
       channels_.erase(channels_.begin());
     }
@@ -157,7 +162,7 @@ bool VerbsSession::DestroyQueues(const Pause& pause, Time until,
 
 void VerbsSession::CatchUp(const Pause& pause, datapath::Qp& qp) {
   pause->scheduler.CatchUp(qp);
-  context_.Get(pause).RefuseIfStalled();
+  qp.context().RefuseIfStalled();
 }
 
 void VerbsSession::CatchUp(const Pause& pause, std::optional<verbs::MemoryKey> key) {
@@ -213,7 +218,8 @@ void VerbsSession::CountObjects(ObjectCounts& counts) const {
   counts["channels"] += channels_.size();
   counts["cqs"] += cqs_.size();
   counts["srqs"] += srqs_.size();
-  counts["qps"] += qps_.size();
+  counts["qps"] += qps_.size() + xrc_targets_.size();
+  counts["xrcds"] += xrcds_.size();
 }
 
 // The listing omits lkeys and rkeys, since users paste it into bug reports.
@@ -221,6 +227,11 @@ void VerbsSession::List(Listing& listing) const {
   qps_.ForEach([&](uint32_t /*handle*/, const auto& qp) {
     const Pause pause(worker_);
     listing.qps.push_back(client_.DescribeObject(device_.name(), Describe(qp->pair.Get(pause))));
+  });
+  xrc_targets_.ForEach([&](uint32_t /*handle*/, const auto& target) {
+    const Pause pause(worker_);
+    listing.qps.push_back(
+        client_.DescribeObject(device_.name(), Describe(target->handle.Get(pause).qp())));
   });
   cqs_.ForEach([&](uint32_t handle, const auto& owned) {
     const Pause pause(worker_);

@@ -11,6 +11,7 @@
 
 #include "daemon/control/session.h"
 #include "daemon/device/device.h"
+#include "daemon/device/xrc_domains.h"
 #include "daemon/uverbs/handle_table.h"
 #include "datapath/memory/page_filters.h"
 #include "datapath/os/event_loop.h"
@@ -74,10 +75,24 @@ class VerbsSession final : public Session, public Device::Observer {
     std::shared_ptr<datapath::EventPipe> pipe;
     std::optional<EventLoop::Watch> closed;
   };
+  struct Xrcd {
+    std::shared_ptr<XrcDomain> domain;
+  };
   struct Srq {
     std::shared_ptr<Pd> pd;
     WorkerOwned<datapath::Srq> queue;
+    // Only an XRC SRQ has these.
+    std::shared_ptr<Xrcd> xrcd;
+    std::shared_ptr<Cq> cq;
+    WorkerOwned<datapath::XrcSrq> membership;
   };
+  // The context shares such a QP with others, and has no rings for it. Its handle follows those of
+  // all other QPs.
+  struct XrcTarget {
+    std::shared_ptr<Xrcd> xrcd;
+    WorkerOwned<datapath::XrcTarget::Handle> handle;
+  };
+  static constexpr uint32_t kFirstXrcTarget = verbs::kMaxQps;
   struct Attachment {
     Charge charge;
     Interface::Membership membership;
@@ -159,6 +174,18 @@ class VerbsSession final : public Session, public Device::Observer {
   void QueryQp(Exchange& exchange);
   void DestroyQp(Exchange& exchange);
   ib_uverbs_create_qp_resp AddQp(Exchange& exchange, const ib_uverbs_ex_create_qp& command);
+  datapath::Qp& PairOf(const Pause& pause, uint32_t handle) const;
+  static wire::QpNumber NewQpNumber(const Pause& pause);
+
+  // xrc_commands.cc
+  void OpenXrcd(Exchange& exchange);
+  void CloseXrcd(Exchange& exchange);
+  void MakeXrcSrq(Exchange& exchange);
+  void CreateXrcTarget(Exchange& exchange);
+  void OpenQp(Exchange& exchange);
+  void AddXrcTarget(Exchange& exchange, const Pause& pause, const ib_uverbs_open_qp& command,
+                    datapath::XrcTarget& qp);
+  void DestroyXrcTarget(Exchange& exchange, uint32_t index);
 
   // address_commands.cc
   void CreateAh(Exchange& exchange);
@@ -187,6 +214,9 @@ class VerbsSession final : public Session, public Device::Observer {
   HandleTable<Cq> cqs_{"CQ", verbs::kMaxCqs, client_.ChargeFor(Resource::kCqs, 0)};
   HandleTable<Srq> srqs_{"SRQ", verbs::kMaxSrqs, client_.ChargeFor(Resource::kSrqs, 0)};
   HandleTable<Qp> qps_{"QP", verbs::kMaxQps, client_.ChargeFor(Resource::kQps, 0)};
+  HandleTable<Xrcd> xrcds_{"XRC domain", verbs::kMaxPds, client_.ChargeFor(Resource::kPds, 0)};
+  HandleTable<XrcTarget> xrc_targets_{"XRC target QP", verbs::kMaxQps,
+                                      client_.ChargeFor(Resource::kQps, 0)};
 };
 
 }  // namespace verbsd::daemon

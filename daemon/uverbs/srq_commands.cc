@@ -60,7 +60,9 @@ void VerbsSession::QuerySrq(Exchange& exchange) {
 void VerbsSession::DestroySrq(Exchange& exchange) {
   const uint32_t handle = exchange.Read<ib_uverbs_destroy_srq>().srq_handle;
   const Pause pause(worker_);
-  const datapath::Srq& queue = srqs_.GetUnused(handle).queue.Get(pause);
+  const Srq& srq = srqs_.GetUnused(handle);
+  if (srq.xrcd) context_.Get(pause).RefuseIfStalled();  // A target QP may be writing for it.
+  const datapath::Srq& queue = srq.queue.Get(pause);
   const uint32_t events = context_.Get(pause).RetireEvents(queue.events());
   srqs_.Remove(handle);
   exchange.Respond(ib_uverbs_destroy_srq_resp{.events_reported = events});

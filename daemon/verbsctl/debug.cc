@@ -59,6 +59,8 @@ std::string DescribePacket(const CaptureRecord& record, Bytes headers) {
   std::string text = absl::StrCat(OpcodeName(packet.opcode), " psn ", packet.psn);
   if (packet.on_bulk_leg()) text = DescribeBulk(packet, text);
   if (packet.is(wire::kBulkControl)) return text;
+  if (packet.has_xrceth())
+    absl::StrAppend(&text, " srq 0x", absl::Hex(uint32_t{packet.xrceth.srq}));
   if (packet.is(wire::kHasPayload)) absl::StrAppend(&text, " bytes ", packet.payload.size());
   if (packet.is(wire::kHasReth)) {
     absl::StrAppendFormat(&text, " address 0x%x rkey 0x%x length %u",

@@ -66,7 +66,7 @@ class EthernetQueue : public LinkQueue, private roce::PacketSink {
   rte_mbuf* reserved_ = nullptr;
   Burst queued_;
   // A packet is built here, and then dropped, when no buffer is free.
-  std::array<uint8_t, wire::kMaxMtu + wire::kMaxOverhead> discarded_{};
+  std::array<uint8_t, wire::kMaxMtu + wire::kMaxXrcOverhead> discarded_{};
 };
 
 }  // namespace verbsd::datapath

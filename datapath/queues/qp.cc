@@ -8,92 +8,110 @@
 namespace verbsd::datapath {
 namespace {
 
+constinit verbs::NoQueue no_queue;
+
 std::array<abi::RingLayout, 2> LayOut(const Qp::Spec& spec) {
+  if (spec.type == IBV_QPT_XRC_RECV) return {};
   const ibv_qp_cap& wanted = spec.capacity;
   const size_t tail =
       std::max<size_t>(wanted.max_send_sge * sizeof(ibv_sge), wanted.max_inline_data);
   const abi::RingLayout send = LayOutRing(wanted.max_send_wr, sizeof(abi::SendEntry) + tail);
-  if (spec.srq != nullptr) return {send, {.offset = static_cast<uint32_t>(send.size())}};
+  if (spec.srq != nullptr || spec.type == IBV_QPT_XRC_SEND) {
+    return {send, {.offset = static_cast<uint32_t>(send.size())}};
+  }
   return {send, LayOutReceiveRing(wanted.max_recv_wr, wanted.max_recv_sge, send.size())};
 }
 
 }  // namespace
 
 Qp::Qp(Context& context, const Spec& spec)
-    : context_(context),
+    : context_(&context),
       spec_(spec),
       events_{spec.user_handle},
       layouts_(LayOut(spec)),
-      block_(context.arena(), layouts_[1].offset + layouts_[1].size()),
-      send_ring_(context, {block_.data(), layouts_[0]}, spec.type, spec.opcodes) {
+      block_(layouts_[0].slots == 0
+                 ? nullptr
+                 : std::make_unique<Arena::Block>(context.arena(),
+                                                  layouts_[1].offset + layouts_[1].size())),
+      empty_ring_(block_ ? nullptr : std::make_unique<abi::RingHeader>()),
+      send_ring_(context,
+                 {block_ ? static_cast<void*>(block_->data()) : empty_ring_.get(), layouts_[0]},
+                 spec.type, spec.opcodes) {
+  context.scheduler().Add(*this);
+  if (!block_) return;
+
   ibv_qp_cap& capacity = spec_.capacity;
   capacity.max_send_wr = layouts_[0].slots;
   capacity.max_recv_wr = layouts_[1].slots;
   capacity.max_inline_data = std::min<uint32_t>(
       layouts_[0].stride - uint32_t{sizeof(abi::SendEntry)}, verbs::kMaxInlineData);
-
-  if (spec.srq == nullptr) {
-    receive_ring_.emplace(context, abi::RingView(block_.data(), layouts_[1]));
+  if (layouts_[1].slots != 0) {
+    receive_ring_.emplace(context, abi::RingView(block_->data(), layouts_[1]));
   }
-  context_.SetQp(spec.handle, this);
-  context_.scheduler().Add(*this);
+  context.SetQp(spec.handle, this);
 }
 
 Qp::~Qp() {
-  context_.scheduler().Remove(*this);
-  context_.SetQp(spec_.handle, nullptr);
+  context_->scheduler().Remove(*this);
+  if (block_) context_->SetQp(spec_.handle, nullptr);
 }
 
 verbs::QpParts Qp::Parts() {
   const bool has_srq = spec_.srq != nullptr;
+  verbs::ReceiveQueue* receives = spec_.srq;
+  if (receive_ring_) receives = &*receive_ring_;
+  const auto cq = [](Cq* or_null) -> verbs::CompletionQueue& {
+    if (or_null == nullptr) return no_queue;
+    return *or_null;
+  };
   return {.number = spec_.number,
           .type = spec_.type,
           .signal_all = spec_.signal_all,
-          .shares_receive_queue = has_srq,
-          .domain = {context_.memory(), context_.keys(), spec_.pd},
+          .shares_receive_queue = has_srq || spec_.type == IBV_QPT_XRC_RECV,
+          .domain = {context_->memory(), context_->keys(), spec_.pd},
           .receive_pd = has_srq ? spec_.srq->pd() : spec_.pd,
           .send_queue = send_ring_,
-          .receive_queue = has_srq ? static_cast<verbs::ReceiveQueue&>(*spec_.srq) : *receive_ring_,
-          .send_cq = *spec_.send_cq,
-          .receive_cq = *spec_.receive_cq,
+          .receive_queue = receives != nullptr ? *receives : no_queue,
+          .send_cq = cq(spec_.send_cq),
+          .receive_cq = cq(spec_.receive_cq),
           .owner = *this,
-          .counters = context_.device().counters.port};
+          .counters = context_->device().counters.port};
 }
 
 // Whoever is capturing wants to see packets.
 Qp* Qp::DirectPeer() const {
-  Qp* peer = context_.capture().is_on() ? nullptr : LocalPeer();
-  return peer != nullptr && !peer->context_.is_closed() ? peer : nullptr;
+  Qp* peer = context_->capture().is_on() ? nullptr : LocalPeer();
+  return peer != nullptr && !peer->context_->is_closed() ? peer : nullptr;
 }
 
 uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
-  if (context_.is_stalled()) {
+  if (context_->is_stalled()) {
     Suspend(/*interrupted=*/false);
     return 0;
   }
   // Even an urgent turn must not complete a WR whose data is not yet in the peer's memory.
   if (stalled_peer_) return 0;
-  const Capture::QpScope scope(context_.capture(), subject());
+  const Capture::QpScope scope(context_->capture(), subject());
   const uint32_t posted_before = requests().posted();
   uint32_t used = 0;
   if (Qp* peer = DirectPeer()) {
-    const bool was_stalled = peer->context_.is_stalled();
+    const bool was_stalled = peer->context_->is_stalled();
     if (!was_stalled) {
       used = state_machine_->TransferDirectly(peer->state_machine(), budget);
-      context_.scheduler().StartPolling(peer->context_);
+      context_->scheduler().StartPolling(*peer->context_);
       peer->AfterActivity();
     }
     // An urgent turn sends packets instead, which wait at the peer.
-    const bool awaits_peer = peer->context_.is_stalled() && (!urgent || !was_stalled);
-    if (awaits_peer && &peer->context_ != &context_) {
+    const bool awaits_peer = peer->context_->is_stalled() && (!urgent || !was_stalled);
+    if (awaits_peer && peer->context_ != context_) {
       state_machine_->OnSuspended();
       stalled_peer_ = !was_stalled;
       ListHook<HeldByPeer>::unlink();
-      peer->context_.waiting_peers().push_back(*this);
+      peer->context_->waiting_peers().push_back(*this);
     }
-    if (awaits_peer || context_.is_stalled()) {
+    if (awaits_peer || context_->is_stalled()) {
       state_machine_->AllowPackets();
-      context_.memory().ForgetReadAhead();
+      context_->memory().ForgetReadAhead();
       AfterActivity();
       return used;
     }
@@ -103,8 +121,8 @@ uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
     state_machine_->BypassSharedWindow(budget);
   }
   used += state_machine_->Transmit(now, budget);
-  if (requests().posted() != posted_before) context_.OnPosted(requests().posted() - posted_before);
-  if (used < budget) context_.memory().ForgetReadAhead();
+  if (requests().posted() != posted_before) context_->OnPosted(requests().posted() - posted_before);
+  if (used < budget) context_->memory().ForgetReadAhead();
   if (used < budget && requests().is_idle() && !ListHook<Runnable>::is_linked()) {
     ListHook<Active>::unlink();
   }
@@ -115,9 +133,22 @@ uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
 // The interrupted QP resumes first, because the result of the stalled writes is for it.
 void Qp::Suspend(bool interrupted) {
   state_machine_->OnSuspended();
-  interrupted_ |= interrupted;
+  interrupted_ |= interrupted && !moved_into_stall_;
   ListHook<Held>::unlink();
-  interrupted_ ? context_.held_qps().push_front(*this) : context_.held_qps().push_back(*this);
+  interrupted_ ? context_->held_qps().push_front(*this) : context_->held_qps().push_back(*this);
+}
+
+// The end of the old context's stall will not resume the QP, so its timer must.
+void Qp::MoveTo(Context& context) {
+  const bool was_runnable = ListHook<Runnable>::is_linked();
+  if (ListHook<Held>::is_linked()) ResumeLater();
+  ListHook<Runnable>::unlink();
+  ListHook<Active>::unlink();
+  ListHook<Held>::unlink();
+  context_ = &context;
+  interrupted_ = false;
+  moved_into_stall_ = context.is_stalled();
+  if (was_runnable) Wake();
 }
 
 void Qp::OnWritesLost() {
@@ -138,6 +169,7 @@ void Qp::FailForLostWrites() {
 void Qp::Resume(StallEnd end) {
   if (std::exchange(interrupted_, false) && end == StallEnd::kAtomicPutOff) return ResumeLater();
   resumes_at_ = kNever;
+  moved_into_stall_ = false;
   DeliverHeld();
   Wake();
 }
@@ -145,7 +177,7 @@ void Qp::Resume(StallEnd end) {
 // To try the atomic again at once would keep the context stalled, and its other QPs waiting.
 void Qp::ResumeLater() {
   resumes_at_ = Now() + StallDetector::kPatience;
-  context_.loop().timers().ArmBy(*this, resumes_at_);
+  context_->loop().timers().ArmBy(*this, resumes_at_);
 }
 
 void Qp::OnPeerResumed(StallEnd end) {
@@ -163,11 +195,11 @@ void Qp::OnPeerClosed() {
 }
 
 void Qp::OnExpiry(Time now) {
-  if (context_.is_stalled()) return Suspend(/*interrupted=*/false);
+  if (context_->is_stalled()) return Suspend(/*interrupted=*/false);
   if (now >= resumes_at_) return Resume(StallEnd::kDone);
-  const Capture::QpScope scope(context_.capture(), subject());
+  const Capture::QpScope scope(context_->capture(), subject());
   state_machine_->OnTimer(now);
-  context_.memory().ForgetReadAhead();
+  context_->memory().ForgetReadAhead();
   AfterActivity();
 }
 
@@ -178,36 +210,36 @@ void Qp::AfterActivity() {
     OnEvent(IBV_EVENT_QP_FATAL);
   }
   // A message whose completion was lost must still be placed before the program frees its buffer.
-  context_.memory().payloads().Publish(abi::PayloadRing::kNoCompletion);
-  if (context_.is_stalled()) return Suspend(/*interrupted=*/true);
-  context_.ReportRemoteWrites();
-  context_.loop().timers().ArmBy(*this, std::min(state_machine_->deadline(), resumes_at_));
+  context_->memory().payloads().Publish(abi::PayloadRing::kNoCompletion);
+  if (context_->is_stalled()) return Suspend(/*interrupted=*/true);
+  context_->ReportRemoteWrites();
+  context_->loop().timers().ArmBy(*this, std::min(state_machine_->deadline(), resumes_at_));
 }
 
 void Qp::Wake() {
-  if (!ListHook<Active>::is_linked()) context_.active_qps().push_back(*this);
-  context_.scheduler().Schedule(*this);
+  if (!ListHook<Active>::is_linked()) context_->active_qps().push_back(*this);
+  context_->scheduler().Schedule(*this);
 }
 
 void Qp::OnStateChange(ibv_qp_state state) {
-  context_.capture().OnQp(subject(), Capture::Kind::kState, AsBytes(state));
+  context_->capture().OnQp(subject(), Capture::Kind::kState, AsBytes(state));
   send_ring_.PublishState(state);
   // The WR that waited for a stalled peer is gone.
   if (state == IBV_QPS_ERR || state == IBV_QPS_RESET) stalled_peer_ = false;
 }
 
 void Qp::OnEvent(ibv_event_type event) {
-  context_.capture().OnQp(subject(), Capture::Kind::kEvent, AsBytes(event));
-  context_.RaiseAsyncEvent(events_, event);
+  context_->capture().OnQp(subject(), Capture::Kind::kEvent, AsBytes(event));
+  context_->RaiseAsyncEvent(events_, event);
 }
 
 void Qp::OnFailure(ibv_wc_status status, const char* why) {
-  context_.capture().OnQp(subject(), Capture::Kind::kFailure,
-                          {reinterpret_cast<const uint8_t*>(why), strlen(why)});
+  context_->capture().OnQp(subject(), Capture::Kind::kFailure,
+                           {reinterpret_cast<const uint8_t*>(why), strlen(why)});
   std::string to = peer();
   const uint32_t peer_qp = state_machine_->attributes().dest_qp_num;
   if (!to.empty() && peer_qp != 0) absl::StrAppend(&to, " QP 0x", absl::Hex(peer_qp));
-  Log(Severity::kWarning, context_.client().name, ": QP 0x", absl::Hex(ToInteger(spec_.number)),
+  Log(Severity::kWarning, context_->client().name, ": QP 0x", absl::Hex(ToInteger(spec_.number)),
       to.empty() ? "" : " to ", to, ": ", verbs::StatusName(status), ": ", why);
 }
 

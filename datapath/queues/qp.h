@@ -33,7 +33,7 @@ class Qp : public verbs::QpOwner,
     uint32_t pd;
     bool signal_all;
     ibv_qp_cap capacity;
-    Cq* send_cq;
+    Cq* send_cq;  // An XRC target has no CQ, no handle and no rings.
     Cq* receive_cq;
     Srq* srq;          // Null if the QP has its own receive queue.
     uint32_t opcodes;  // A bit is set for each ibv_wr_opcode that the QP accepts.
@@ -41,16 +41,16 @@ class Qp : public verbs::QpOwner,
 
   ~Qp() override;
 
-  Context& context() const { return context_; }
+  Context& context() const { return *context_; }
   verbs::QueuePair& state_machine() const { return *state_machine_; }
   // Its capacity is what the rings really hold, which may be more than was asked for.
   const Spec& spec() const { return spec_; }
   const std::array<abi::RingLayout, 2>& layouts() const { return layouts_; }
-  const Arena::Block& block() const { return block_; }
+  const Arena::Block& block() const { return *block_; }
   const EventSource& events() const { return events_; }
   const RingReader& requests() const { return send_ring_.reader(); }
   bool HasRequestUsing(verbs::MemoryKey key) { return send_ring_.HasRequestUsing(key); }
-  Capture::Subject subject() const { return context_.SubjectOf(spec_.number); }
+  Capture::Subject subject() const { return context_->SubjectOf(spec_.number); }
 
   // Serves ibv_modify_qp. `path` is the resolved address vector, if the mask has one.
   virtual void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) = 0;
@@ -92,25 +92,29 @@ class Qp : public verbs::QpOwner,
   // Puts off all that the QP would do until its context's stall ends. It is `interrupted` if the
   // stall began in its own turn or batch.
   void Suspend(bool interrupted);
-  bool takes_packets() const { return !context_.is_stalled() && resumes_at_ == kNever; }
+  bool takes_packets() const { return !context_->is_stalled() && resumes_at_ == kNever; }
   // Handles what has arrived while the QP was held.
   virtual void DeliverHeld() {}
+  // Makes an XRC target take its turns, and its stalls, with another context of the same worker.
+  void MoveTo(Context& context);
 
  private:
   Qp* DirectPeer() const;
   void FailForLostWrites();
   void ResumeLater();
 
-  Context& context_;
+  Context* context_;
   Spec spec_;
   EventSource events_;
   std::array<abi::RingLayout, 2> layouts_;
-  Arena::Block block_;
+  std::unique_ptr<Arena::Block> block_;
+  std::unique_ptr<abi::RingHeader> empty_ring_;  // It is the send ring if there is no block.
   SendRing send_ring_;
   std::optional<ReceiveRing> receive_ring_;
   std::unique_ptr<verbs::QueuePair> state_machine_;
   bool interrupted_ = false;
-  bool stalled_peer_ = false;  // The peer's stall began in this QP's direct transfer.
+  bool moved_into_stall_ = false;  // So it was not this QP that the stall interrupted.
+  bool stalled_peer_ = false;      // The peer's stall began in this QP's direct transfer.
   Time resumes_at_ = kNever;
 };
 

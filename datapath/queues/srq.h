@@ -20,6 +20,7 @@ class Srq final : public verbs::ReceiveQueue {
   // Arms an event for when fewer than `limit` receives are left. Zero disarms it.
   void SetLimit(uint32_t limit) { limit_ = limit; }
 
+  Context& context() const { return context_; }
   uint32_t pd() const { return pd_; }
   uint32_t limit() const { return limit_; }
   uint32_t max_sge() const { return max_sge_; }

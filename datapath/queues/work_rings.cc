@@ -154,8 +154,8 @@ void SendRing::DecodeTarget(const abi::SendEntry& entry, verbs::SendRequest& out
                 bind.length};
   } else {
     const auto& remote = entry.remote;
-    out.remote = {remote.address,     MemoryKey{remote.rkey}, remote.flush_type,
-                  remote.flush_level, remote.compare_or_add,  remote.swap};
+    out.remote = {remote.address, MemoryKey{remote.rkey}, remote.flush_type, remote.flush_level,
+                  remote.srq,     remote.compare_or_add,  remote.swap};
   }
 }
 

@@ -125,7 +125,7 @@ void RocePort::CopyToLink(Bytes udp_payload) {
   if (interface_.link() == nullptr) return counters_.Add(PortCounter::kDropNoNeighbour);
   // The interface's MTU can shrink under a QP, and the kernel would drop these silently.
   const size_t size = detour_.flow.header_size() + udp_payload.size();
-  if (!interface_.state().up || size > active_mtu() + wire::kMaxOverhead) {
+  if (!interface_.state().up || size > active_mtu() + wire::kMaxXrcOverhead) {
     return counters_.Add(PortCounter::kDropTxFailed);
   }
   roce::PacketSink& sink = interface_.link()->Open(detour_.flow, detour_.peer);

@@ -107,7 +107,7 @@ class RocePort final : public roce::Port,
     wire::Flow flow;
     roce::Peer* peer = nullptr;
     size_t size = 0;
-    std::array<uint8_t, wire::kMaxMtu + wire::kMaxOverhead> bytes{};
+    std::array<uint8_t, wire::kMaxMtu + wire::kMaxXrcOverhead> bytes{};
   } detour_;
 };
 

@@ -36,6 +36,7 @@ void RoceQp::Receive(const wire::Envelope& envelope, Bytes udp_payload,
 }
 
 void RoceQp::Deliver(const wire::Envelope& envelope, const wire::Packet& packet) {
+  if (packet.has_xrceth()) PrepareFor(packet.xrceth.srq);
   if (!takes_packets()) return Hold(envelope, packet);
   const Capture::QpScope scope(context().capture(), subject());
   in_batch_ = true;
@@ -67,8 +68,25 @@ void RoceQp::EndReceiveBatch() {
   }
 }
 
+size_t RoceQp::HeldBytes() const {
+  size_t bytes = 0;
+  for (const HeldPacket& held : held_) bytes += sizeof held + held.bytes.size();
+  return bytes;
+}
+
+void RoceQp::MoveTo(Context& to) {
+  context().held_bytes() -= HeldBytes();
+  to.held_bytes() += HeldBytes();
+  Qp::MoveTo(to);
+}
+
+void RoceQp::AbandonBatch() {
+  const Capture::QpScope scope(context().capture(), subject());
+  if (std::exchange(in_batch_, false)) roce_.EndReceiveBatch();
+}
+
 std::vector<RoceQp::HeldPacket> RoceQp::TakeHeld() {
-  for (const HeldPacket& held : held_) context().held_bytes() -= sizeof held + held.bytes.size();
+  context().held_bytes() -= HeldBytes();
   return std::exchange(held_, {});
 }
 

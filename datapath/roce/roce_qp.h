@@ -9,7 +9,7 @@ namespace verbsd::datapath {
 
 class RocePort;
 
-class RoceQp final : public Qp {
+class RoceQp : public Qp {
  public:
   RoceQp(Context& context, const Spec& spec, RocePort& port);
   ~RoceQp() override;
@@ -27,6 +27,12 @@ class RoceQp final : public Qp {
   void Receive(const wire::Envelope& envelope, Bytes udp_payload, const wire::Packet& packet);
   void EndReceiveBatch();
 
+ protected:
+  // The packets that it holds go with it. Its batch must have ended.
+  void MoveTo(Context& to);
+  // Ends the batch although its writes have stalled, since the context is going away.
+  void AbandonBatch();
+
  private:
   // A packet that came while the client was stalled.
   struct HeldPacket {
@@ -36,8 +42,11 @@ class RoceQp final : public Qp {
   };
 
   Qp* LocalPeer() const override;
+  // An XRC request for this SRQ is about to be delivered.
+  virtual void PrepareFor(uint32_t /*srq*/) {}
   void Deliver(const wire::Envelope& envelope, const wire::Packet& packet);
   void Hold(const wire::Envelope& envelope, const wire::Packet& train);
+  size_t HeldBytes() const;
   std::vector<HeldPacket> TakeHeld();
   void DeliverHeld() override;
 

@@ -8,10 +8,13 @@
 
 namespace verbsd::roce {
 
-// A Reliable Connection QP (IBTA 9.7): a requester and a responder that share a path.
+// A Reliable Connection QP (IBTA 9.7): a requester and a responder that share a path. An XRC QP
+// (annex A14) is one that uses only its requester, or only its responder.
 class RcQp final : public QueuePair {
  public:
-  RcQp(const verbs::QpParts& parts, Port& port) : QueuePair(parts, port, wire::Service::kRc) {}
+  RcQp(const verbs::QpParts& parts, Port& port)
+      : QueuePair(parts, port,
+                  parts.type == IBV_QPT_RC ? wire::Service::kRc : wire::Service::kXrc) {}
 
   void EndReceiveBatch() override;
   void OnResumed(Time now) override;

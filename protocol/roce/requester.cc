@@ -163,6 +163,7 @@ uint32_t Requester::SendReadOrAtomic(PacketWriter& writer, Wqe& wqe, wire::Psn p
   const verbs::RemoteAccess& remote = request.remote;
   wire::Packet packet = qp_.NewPacket(Opcode::kReadRequest, psn);
   packet.ack_request = allowance.leg == nullptr;
+  packet.xrceth.srq = remote.srq;
   packet.reth = {remote.address, remote.rkey, request.length};
   uint32_t responses = 1;
   uint32_t payload_size = 0;
@@ -179,7 +180,7 @@ uint32_t Requester::SendReadOrAtomic(PacketWriter& writer, Wqe& wqe, wire::Psn p
     case Operation::kFlush:
       packet.opcode = Opcode::kFlush;
       packet.feth.level_and_type =
-          static_cast<uint8_t>((remote.flush_level & 3) << 4 | (remote.flush_type & 0xf));
+          static_cast<uint8_t>((remote.flush_level & 3) << 4 | remote.flush_type);
       break;
     case Operation::kAtomicWrite:
       packet.opcode = Opcode::kAtomicWrite;
@@ -262,6 +263,11 @@ void Requester::OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth) {
       return;
     case NakCode::kInvalidRequest:
       qp_.Count(PortCounter::kReqRemoteInvalidRequest);
+      if (qp_.type() == IBV_QPT_XRC_SEND) {
+        return FailOldest(IBV_WC_REM_INV_REQ_ERR,
+                          "the peer's XRC domain lacks the SRQ, its receive is too short, its QP's "
+                          "attributes forbid the request, or its path MTU differs");
+      }
       return FailOldest(IBV_WC_REM_INV_REQ_ERR,
                         "the peer's receive is too short, its QP's access flags or "
                         "max_dest_rd_atomic forbid the request, or its path MTU differs");

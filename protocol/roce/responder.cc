@@ -63,8 +63,25 @@ void Responder::Stop() {
 
   // An unsent NAK is now obsolete, but the requests that it would acknowledge still need an ACK.
   if (std::exchange(nak_outstanding_, false) && pending_syndrome_) pending_syndrome_ = Aeth::kAck;
+  if (packet.service == wire::Service::kXrc) {
+    if (const auto fault = EnterSrq(packet)) return FailRequest(*fault);
+  }
   if (packet.is(wire::kSend | wire::kWrite)) return OnSendOrWrite(packet);
   if (const auto fault = OnReadOrAtomic(packet)) FailRequest(*fault);
+}
+
+[[gnu::noinline]] Failure<RequestFault> Responder::EnterSrq(const wire::Packet& packet) {
+  if (reassembler_.in_message() && packet.xrceth.srq != srq_) {
+    return RequestFault::Invalid(packet.psn, "the packets of one message name different SRQs");
+  }
+  srq_ = packet.xrceth.srq;
+  const verbs::XrcSrq* srq = qp_.EnterSrq(srq_);
+  if (srq == nullptr) {
+    return RequestFault::Invalid(
+        packet.psn, "the peer names an SRQ that is not in the XRC domain, or is on another worker");
+  }
+  qp_.ReceiveFrom(*srq);
+  return {};
 }
 
 // Only a duplicate READ is executed again. An atomic gets its saved result, a SEND or WRITE gets an
@@ -136,6 +153,7 @@ Failure<RequestFault> Responder::OnReadOrAtomic(const wire::Packet& packet) {
                     .first = expected_,
                     .end = expected_ + 1,
                     .msn = msn_ + 1,
+                    .srq = srq_,
                     .start = expected_};
   if (auto fault = Execute(packet, resource)) return fault;
   // An atomic that has stalled was not executed, so it is still the next request.
@@ -364,6 +382,8 @@ uint32_t Responder::SendResponses(const Resource& resource, uint32_t index, uint
 
 std::optional<verbs::Location> Responder::TranslateSource(const Resource& resource, uint32_t offset,
                                                           uint32_t length) const {
+  // Later requests may have been for other SRQs.
+  if (qp_.type() == IBV_QPT_XRC_RECV && qp_.EnterSrq(resource.srq) == nullptr) return std::nullopt;
   return qp_.domain().keys.Remote(qp_.accessor(), resource.source.rkey,
                                   resource.source.virtual_address + offset, length,
                                   IBV_ACCESS_REMOTE_READ);

@@ -63,6 +63,7 @@ class Responder {
     wire::Psn first;
     wire::Psn end;
     uint32_t msn = 0;
+    uint32_t srq = 0;
     std::optional<uint64_t> original_value;  // An atomic's result.
     bool fully_sent = false;                 // The whole response has been sent once.
 
@@ -77,6 +78,7 @@ class Responder {
   };
 
   void OnDuplicate(wire::Psn psn, const wire::Packet& packet);
+  Failure<RequestFault> EnterSrq(const wire::Packet& packet);
   void OnSendOrWrite(const wire::Packet& packet);
   Failure<RequestFault> OnReadOrAtomic(const wire::Packet& packet);
   Failure<RequestFault> Execute(const wire::Packet& packet, Resource& resource);
@@ -105,6 +107,7 @@ class Responder {
   Reassembler reassembler_;
   wire::Psn expected_;  // The ePSN.
   uint32_t msn_ = 0;
+  uint32_t srq_ = 0;  // On XRC, the SRQ of the last new request.
   boost::circular_buffer<Resource> resources_;
   bool responding_ = false;                  // Some resource may be pending.
   std::optional<uint8_t> pending_syndrome_;  // This ACK or NAK follows the responses (IBTA C9-27).

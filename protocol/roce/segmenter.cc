@@ -69,13 +69,14 @@ uint32_t SendSegments(QueuePair& qp, PacketWriter& writer, verbs::SendRequest& r
       .solicited =
           (request.flags & IBV_SEND_SOLICITED) && request.operation != verbs::Operation::kWrite,
       // A burst ends with AckReq (IBTA 9.7.5.1.6), because the window may now be full.
-      .ends_with_ack_request = qp.type() == IBV_QPT_RC};
+      .ends_with_ack_request = qp.is_reliable()};
   const uint32_t offset = index * qp.mtu();
   verbs::Gather data(qp.domain(), request, offset,
                      std::min(count * qp.mtu(), request.length - offset));
 
   // The opcode picks which of these headers each packet carries.
   wire::Packet packet = qp.NewPacket(part.family.first, psn);
+  packet.xrceth.srq = request.remote.srq;
   packet.reth = {request.remote.address, request.remote.rkey, request.length};
   packet.immediate = request.immediate_or_key;
   packet.invalidate_rkey = request.key_to_invalidate();

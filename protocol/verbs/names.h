@@ -16,6 +16,8 @@ inline std::string NameIn(std::span<const char* const> names, size_t value) {
 }
 
 inline std::string TypeName(ibv_qp_type type) {
+  if (type == IBV_QPT_XRC_SEND) return "XRC_INI";
+  if (type == IBV_QPT_XRC_RECV) return "XRC_TGT";
   return NameIn(std::array{"RC", "UC", "UD"}, type - IBV_QPT_RC);
 }
 

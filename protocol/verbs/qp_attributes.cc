@@ -53,6 +53,13 @@ unsigned AttributesOf(ibv_qp_type type) {
   return kConnected | kAtRtr | kAtRts;
 }
 
+// An XRC QP is half of an RC QP. As on Linux, it accepts the other half's attributes too.
+unsigned NeedlessFor(ibv_qp_type type) {
+  if (type == IBV_QPT_XRC_SEND) return IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+  if (type != IBV_QPT_XRC_RECV) return 0;
+  return IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+}
+
 // Departure from IBTA 10.3.1: RESET to ERR is accepted too. It is harmless, with nothing to flush.
 std::optional<Transition> FindTransition(ibv_qp_state from, ibv_qp_state to) {
   if (to == IBV_QPS_RESET || to == IBV_QPS_ERR) return Transition{from, to, 0, 0};
@@ -107,9 +114,11 @@ void CheckModification(wire::QpNumber qp, ibv_qp_type type, ibv_qp_state state,
   if (!transition) refuse(" is not a transition of a QP");
   const unsigned required = transition->required & AttributesOf(type);
   const unsigned allowed = required | (transition->optional & AttributesOf(type)) | IBV_QP_STATE;
-  if (const unsigned missing = required & ~mask) refuse(" needs ", FirstAttributeName(missing));
+  if (const unsigned missing = required & ~NeedlessFor(type) & ~mask) {
+    refuse(" needs ", FirstAttributeName(missing));
+  }
   if (const unsigned extra = mask & ~allowed) refuse(" does not take ", FirstAttributeName(extra));
-  CheckRanges(qp, changes, mask, name + ": ");
+  CheckRanges(qp, changes, mask & ~NeedlessFor(type), name + ": ");
   if (mask & IBV_QP_ALT_PATH) refuse(": the device has no path migration");
   if ((mask & IBV_QP_CUR_STATE) && changes.cur_qp_state != state) {
     refuse(": IBV_QP_CUR_STATE is not the QP's state");

@@ -1,6 +1,7 @@
 #include "protocol/verbs/queue_pair.h"
 
 #include <algorithm>
+#include <memory>
 
 #include "protocol/assert.h"
 #include "protocol/verbs/direct_transfer.h"
@@ -125,7 +126,7 @@ void QueuePair::Reset() {
   sends_completed_ = sends_fetched_;
   RestartTransfer();
   gate_ = Gate::kOpen;
-  if (!parts_.shares_receive_queue) parts_.receive_queue.Discard();
+  if (!parts_.shares_receive_queue) parts_.receive_queue.get().Discard();
   holds_receive_ = false;
   cq_overflowed_ = false;
 }
@@ -195,12 +196,11 @@ void QueuePair::CompleteSend(const SendRequest& request) {
     if (request.is_send()) Count(PortCounter::kRdmaSends);
     return PushSend(request, IBV_WC_SUCCESS);
   }
-  // An error moves RC to ERR, and other types to SQE (IBTA 10.3.1). The state changes first,
+  // An error moves RC and XRC to ERR, and others to SQE (IBTA 10.3.1). The state changes first,
   // because an application that sees the completion may query it at once.
-  const bool reliable = type() == IBV_QPT_RC;
-  SetState(reliable ? IBV_QPS_ERR : IBV_QPS_SQE);
+  SetState(is_reliable() ? IBV_QPS_ERR : IBV_QPS_SQE);
   PushSend(request, request.status);
-  if (reliable) return FlushEverything();
+  if (is_reliable()) return FlushEverything();
   FlushQueues();
 }
 
@@ -229,8 +229,28 @@ void QueuePair::PushSend(const SendRequest& request, ibv_wc_status status) {
        false);
 }
 
+// A Domain has references, so it cannot be assigned.
+void QueuePair::UseDomain(const Domain& domain) { std::construct_at(&parts_.domain, domain); }
+
+[[gnu::noinline]] const XrcSrq* QueuePair::EnterSrq(uint32_t number) {
+  const XrcSrq* srq = owner().SelectSrq(number);
+  if (srq != nullptr) UseDomain(srq->domain);
+  return srq;
+}
+
+void QueuePair::ReceiveFrom(const XrcSrq& srq) {
+  VERBSD_ASSERT(!holds_receive_ || &parts_.receive_queue.get() == &srq.queue);
+  parts_.receive_pd = srq.domain.pd;
+  parts_.receive_queue = srq.queue;
+  parts_.receive_cq = srq.cq;
+}
+
+void QueuePair::ForgetSrq(const XrcSrq& srq) {
+  if (&parts_.receive_queue.get() == &srq.queue) holds_receive_ = false;
+}
+
 bool QueuePair::ClaimReceive() {
-  if (!holds_receive_) holds_receive_ = parts_.receive_queue.Fetch(receive_);
+  if (!holds_receive_) holds_receive_ = parts_.receive_queue.get().Fetch(receive_);
   return holds_receive_;
 }
 

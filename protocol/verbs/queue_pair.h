@@ -3,6 +3,7 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+#include <functional>
 
 #include "protocol/counters.h"
 #include "protocol/time.h"
@@ -11,6 +12,14 @@
 #include "protocol/verbs/work_request.h"
 
 namespace verbsd::verbs {
+
+// An XRC target QP has no memory or queues of its own. It executes each request with those of the
+// SRQ that the request names (IBTA annex A14).
+struct XrcSrq {
+  Domain domain;
+  ReceiveQueue& queue;
+  CompletionQueue& cq;
+};
 
 // The worker or simulator that runs a QP. These methods must not call back into the QP.
 class QpOwner {
@@ -23,6 +32,8 @@ class QpOwner {
   virtual void OnEvent(ibv_event_type event) = 0;
   // Explains an error completion or event, for the log.
   virtual void OnFailure(ibv_wc_status status, const char* why) = 0;
+  // An XRC target is about to use this SRQ's memory. Returns null if its XRC domain lacks the SRQ.
+  virtual const XrcSrq* SelectSrq(uint32_t /*number*/) { return nullptr; }
 };
 
 struct QpParts {
@@ -33,9 +44,9 @@ struct QpParts {
   Domain domain;
   uint32_t receive_pd;  // An SRQ has a PD of its own.
   SendQueue& send_queue;
-  ReceiveQueue& receive_queue;
+  std::reference_wrapper<ReceiveQueue> receive_queue;
   CompletionQueue& send_cq;
-  CompletionQueue& receive_cq;
+  std::reference_wrapper<CompletionQueue> receive_cq;
   QpOwner& owner;
   PortCounters& counters;
 };
@@ -82,10 +93,20 @@ class QueuePair {
   // Implements ibv_query_qp. RC reports its current PSNs.
   virtual ibv_qp_attr Query() const { return attributes_; }
 
+  // These are for an XRC target, which must have no unflushed writes in the memory that it leaves.
+  void UseDomain(const Domain& domain);
+  // Makes the SRQ's memory the QP's domain. Returns null if there is no such SRQ.
+  const XrcSrq* EnterSrq(uint32_t number);
+  // Takes its next receive from the SRQ. Any that it holds must be from there.
+  void ReceiveFrom(const XrcSrq& srq);
+  // The SRQ is being destroyed, and with it any receive that the QP holds from there.
+  void ForgetSrq(const XrcSrq& srq);
+
   // The transport's requester and responder call these.
 
   wire::QpNumber number() const { return parts_.number; }
   ibv_qp_type type() const { return parts_.type; }
+  bool is_reliable() const { return type() != IBV_QPT_UC && type() != IBV_QPT_UD; }
   bool shares_receive_queue() const { return parts_.shares_receive_queue; }
   ibv_qp_state state() const { return attributes_.qp_state; }
   const ibv_qp_attr& attributes() const { return attributes_; }

@@ -42,4 +42,16 @@ class CompletionQueue {
   [[nodiscard]] virtual bool Push(const ibv_wc& completion, bool solicited) = 0;
 };
 
+// Stands in for the queues that an XRC QP lacks.
+class NoQueue final : public SendQueue, public ReceiveQueue, public CompletionQueue {
+ public:
+  bool Peek(SendRequest& /*out*/) override { return false; }
+  void Pop() override {}
+  void Release() override {}
+  void Discard() override {}
+  uint32_t depth() const override { return 0; }
+  bool Fetch(ReceiveRequest& /*out*/) override { return false; }
+  bool Push(const ibv_wc& /*completion*/, bool /*solicited*/) override { return false; }
+};
+
 }  // namespace verbsd::verbs

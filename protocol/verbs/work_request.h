@@ -45,8 +45,9 @@ struct WindowBinding {
 struct RemoteAccess {
   uint64_t address;
   MemoryKey rkey;
-  uint8_t flush_type;
-  uint8_t flush_level;
+  uint32_t flush_type : 4;
+  uint32_t flush_level : 4;
+  uint32_t srq : 24;  // XRC names one of the peer's SRQs in every request.
   uint64_t compare_or_add;
   uint64_t swap;
 };

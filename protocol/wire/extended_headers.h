@@ -16,6 +16,13 @@ struct Deth {
 };
 static_assert(sizeof(Deth) == 8);
 
+// The XRC extended transport header, which every packet of an XRC request has (annex A14).
+struct Xrceth {
+  uint8_t reserved = 0;
+  Be24 srq;
+};
+static_assert(sizeof(Xrceth) == 4);
+
 // The flush extended transport header (annex A19).
 struct Feth {
   static constexpr uint8_t kGlobalVisibility = 1;

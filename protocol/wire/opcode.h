@@ -6,7 +6,7 @@
 namespace verbsd::wire {
 
 // kBulk is among the opcodes that are left to manufacturers.
-enum class Service : uint8_t { kRc = 0, kUc = 1, kUd = 3, kCnp = 4, kBulk = 6 };
+enum class Service : uint8_t { kRc = 0, kUc = 1, kUd = 3, kCnp = 4, kXrc = 5, kBulk = 6 };
 
 enum class Opcode : uint8_t {
   kSendFirst = 0x00,
@@ -104,6 +104,8 @@ constexpr bool Carries(Service service, Opcode opcode) {
   switch (service) {
     case Service::kRc:
       return TraitsOf(opcode) != 0 && !(TraitsOf(opcode) & kBulkControl);
+    case Service::kXrc:
+      return TraitsOf(opcode) != 0 && opcode <= Opcode::kSendOnlyWithInvalidate;
     case Service::kBulk:
       return TraitsOf(opcode) != 0 && opcode != Opcode::kAcknowledge &&
              opcode != Opcode::kBulkOffer;

@@ -19,6 +19,7 @@ constexpr void ForEachHeader(auto& packet, auto visit) {
   if (packet.service == Service::kBulk) visit(packet.beth);
   if (traits & kHasSeth) visit(packet.seth);
   if (packet.service == Service::kUd) visit(packet.deth);
+  if (packet.has_xrceth()) visit(packet.xrceth);
   if (traits & kHasFeth) visit(packet.feth);
   if (traits & kHasReth) visit(packet.reth);
   if (traits & kHasAtomicEth) visit(packet.atomic);
@@ -73,6 +74,11 @@ bool HasBeth(Bytes udp_payload) {
   return static_cast<Service>(udp_payload[0] >> kServiceShift) == Service::kBulk;
 }
 
+bool HasXrceth(Bytes udp_payload) {
+  return static_cast<Service>(udp_payload[0] >> kServiceShift) == Service::kXrc &&
+         !(TraitsOf(static_cast<Opcode>(udp_payload[0] & kOpcodeMask)) & kResponse);
+}
+
 uint32_t AdvancedWord(Bytes udp_payload, size_t offset, uint32_t distance) {
   const uint32_t word = boost::endian::load_big_u32(&udp_payload[offset]);
   return (word & ~kPsnMask) | ((word + distance) & kPsnMask);
@@ -93,8 +99,10 @@ bool FollowsInTrain(Bytes leader, Bytes next, uint32_t distance) {
   const auto follows = [&](size_t word) {
     return AdvancedWord(leader, word, distance) == AdvancedWord(next, word, 0);
   };
-  return std::memcmp(leader.data(), next.data(), kPsnWord) == 0 && follows(kPsnWord) &&
-         (!HasBeth(leader) || follows(kBsnWord));
+  if (std::memcmp(leader.data(), next.data(), kPsnWord) != 0 || !follows(kPsnWord)) return false;
+  if (HasBeth(leader)) return follows(kBsnWord);
+  return !HasXrceth(leader) ||
+         std::memcmp(&leader[sizeof(Bth)], &next[sizeof(Bth)], sizeof(Xrceth)) == 0;
 }
 
 void AdvanceInTrain(MutableBytes udp_payload, uint32_t distance) {

@@ -16,6 +16,8 @@ inline constexpr size_t kMaxMtu = 4096;
 
 // The most that a packet adds to its payload: IPv6, UDP, BTH, RETH, immediate data and ICRC.
 inline constexpr size_t kMaxOverhead = 40 + 8 + 12 + 16 + 4 + 4;
+// Only an XRC WRITE Only with Immediate, over IPv6, can add more.
+inline constexpr size_t kMaxXrcOverhead = kMaxOverhead + sizeof(Xrceth);
 
 // One transport packet, from the BTH to the payload. The opcode says which headers are present.
 //
@@ -34,6 +36,7 @@ struct Packet {
   Beth beth;
   Seth seth;
   Deth deth;
+  Xrceth xrceth;
   Feth feth;
   Reth reth;
   AtomicEth atomic;
@@ -56,7 +59,8 @@ struct Packet {
     return opcode == Opcode::kCompareSwap || opcode == Opcode::kFetchAdd;
   }
   bool on_bulk_leg() const { return service == Service::kBulk; }
-  bool is(unsigned traits) const { return (TraitsOf(opcode) & traits) != 0; }
+  constexpr bool has_xrceth() const { return service == Service::kXrc && !is(kResponse); }
+  constexpr bool is(unsigned traits) const { return (TraitsOf(opcode) & traits) != 0; }
 };
 
 // Parses a UDP payload, which ends with the ICRC, but does not verify the ICRC. A MAD that offers a

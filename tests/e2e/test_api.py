@@ -75,9 +75,9 @@ def test_rdma_core_suite(hosts):
     results = run_suite(hosts[0], f"roce_{hosts[0].netdev}")
     required = set((Path(__file__).parent / "rxe-passes.txt").read_text().split())
     cm = {name for name in results if ".test_rdmacm." in name}
-    # The device has no XRC.
-    odp = {name for name in results if ".test_odp." in name and not re.search("xrc|huge", name)}
+    xrc = {name for name in results if "xrc" in name and "mlx5" not in name}
+    odp = {name for name in results if ".test_odp." in name and "huge" not in name}
     added = {name for name in results
              if re.search("rereg|test_parent_domain", name) and "huge" not in name}
-    assert (len(required), len(cm), len(odp), len(added)) == (87, 10, 14, 9)
-    assert [name for name in required | cm | odp | added if results.get(name) != "ok"] == []
+    assert (len(required), len(cm), len(odp), len(added), len(xrc)) == (87, 10, 15, 9, 7)
+    assert [name for name in required | cm | odp | added | xrc if results.get(name) != "ok"] == []

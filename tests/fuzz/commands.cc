@@ -31,7 +31,7 @@ class CommandsRun {
     // clang-format off
     switch (choice % 16) {
       case 0:         return CreateObject();
-      case 1:         return CreateQueue();
+      case 1:         return choice & 0x40 ? UseXrc() : CreateQueue();
       case 2:         return UseObject();
       case 3:         return DestroyObject();
       case 4:         return CreatePdCqAndQp();
@@ -140,7 +140,8 @@ class CommandsRun {
   }
 
   void CreateQp(bool extended) {
-    const auto type = input_.OneOf({IBV_QPT_RC, IBV_QPT_UD, IBV_QPT_UC});
+    const auto type = input_.OneOf(
+        {IBV_QPT_RC, IBV_QPT_UD, IBV_QPT_UC, IBV_QPT_RC, IBV_QPT_XRC_SEND, IBV_QPT_UC});
     const ib_uverbs_create_qp command{.pd_handle = Handle(),
                                       .send_cq_handle = Handle(),
                                       .max_send_wr = Count(),
@@ -171,6 +172,25 @@ class CommandsRun {
             ib_uverbs_create_srq{0, 3, Handle(), Count(), input_.Near(1U)});
     }
     if (choice >= 3) CreateQp(choice == 4);
+  }
+
+  void UseXrc() {
+    const uint32_t choice = input_.Below(6);
+    const KnownQp known = Recent(input_.Among(sides_).qps);
+    if (choice == 0) {
+      Verbs(abi::OpenXrcd::kCode, abi::OpenXrcd{0, 0, input_.Below(2), input_.OneOf({0, -1}),
+                                                input_.OneOf({O_CREAT, 0, O_CREAT | O_EXCL})});
+    }
+    if (choice == 1) Verbs(IB_USER_VERBS_CMD_CLOSE_XRCD, ib_uverbs_close_xrcd{Handle()});
+    if (choice == 2)
+      Verbs(abi::MakeXrcSrq::kCode, abi::MakeXrcSrq{0, Handle(), Handle(), Handle()});
+    if (choice == 3) Verbs(IB_USER_VERBS_CMD_DESTROY_QP, ib_uverbs_destroy_qp{0, known.handle});
+    if (choice < 4) return;
+    const Answer answer =
+        Verbs(choice == 4 ? abi::kCreateXrcTarget : uint32_t{IB_USER_VERBS_CMD_OPEN_QP},
+              ib_uverbs_open_qp{0, 4, Handle(), input_.Near(known.number), IBV_QPT_XRC_RECV});
+    const auto made = answer.As<ib_uverbs_create_qp_resp>();
+    if (answer.ok()) side_->qps.push_back({made.qp_handle, made.qpn, IBV_QPT_XRC_RECV});
   }
 
   void CreatePdCqAndQp() {

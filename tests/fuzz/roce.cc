@@ -118,6 +118,13 @@ class RoceRun {
                             input_.Near(kQkey)};
       });
     }
+    if (type_ == IBV_QPT_XRC_SEND) {
+      if (&end == &b_) return;
+      return end.program.PostSend(
+          {kWrite, kRead, kSend, kWriteWithImmediate, kSendWithImmediate, kCompareSwap, kFetchAdd,
+           kSendWithInvalidate},
+          [&](verbs::SendRequest& request) { request.remote.srq = input_.Near(0U) & 3; });
+    }
     if (type_ == IBV_QPT_UC) {
       return end.program.PostSend(
           {kWrite, kSend, kWriteWithImmediate, kSendWithImmediate, kBindWindow, kLocalInvalidate});
@@ -157,6 +164,7 @@ class RoceRun {
     packet.psn = input_.Near(!answers ? now.rq_psn : bits & 8 ? now.sq_psn - 1 : to.request_psn);
     packet.deth.qkey = kQkey;
     if (packet.service == Service::kUd) packet.deth.qkey = input_.Near(kQkey);
+    if (packet.has_xrceth()) packet.xrceth.srq = input_.Near(0U);
     if (packet.on_bulk_leg()) packet.beth.bsn = input_.Near(to.expected_bsn++);
     if (packet.is(wire::kHasSeth)) {
       packet.beth = {input_.Near(to.beth.attempt), input_.Near<uint32_t>(to.beth.bsn)};
@@ -254,7 +262,8 @@ class RoceRun {
   }
 
   Input& input_;
-  const ibv_qp_type type_ = input_.OneOf({IBV_QPT_RC, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD});
+  const ibv_qp_type type_ = input_.OneOf({IBV_QPT_RC, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD,
+                                          IBV_QPT_RC, IBV_QPT_XRC_SEND, IBV_QPT_UC, IBV_QPT_UD});
   const bool ipv6_ = input_.Rarely();
   const sim::Connection connection_{.mtu = input_.OneOf({IBV_MTU_256, IBV_MTU_1024, IBV_MTU_4096}),
                                     .psn = input_.OneOf({100U, wire::kPsnMask - 3}),
@@ -264,7 +273,8 @@ class RoceRun {
                                     .rd_atomic = input_.OneOf<uint8_t>({4, 1, 0, 128})};
   sim::Network network_{1};
   RoceEnd a_{input_, network_, sim::AddressOf(1, ipv6_), type_};
-  RoceEnd b_{input_, network_, sim::AddressOf(2, ipv6_), type_};
+  RoceEnd b_{input_, network_, sim::AddressOf(2, ipv6_),
+             type_ == IBV_QPT_XRC_SEND ? IBV_QPT_XRC_RECV : type_};
   uint32_t loss_pattern_ = 0;  // It rotates by one bit per packet, and a set bit is a drop.
   bool forging_ = false;
 };

@@ -8,7 +8,7 @@ from tests.harness.lab import BUILD
 # These api-tests cases run on one transport: the other lacks the feature, or has its own case.
 ONLY_ON = {
     "iwarp": r"Iwarp\.",
-    "roce": r"Datagram\.|Isolation\.AThirdQp|BrokenRings\.|Queues\.Overrun"
+    "roce": r"Datagram\.|Isolation\.AThirdQp|BrokenRings\.|Queues\.Overrun|Xrc"
             r"|Cm\.(ServiceResolution|OptionsReach|PortsConflict|CallsOutOfTurn|Ece|Uc|ASendOnly)"
             r"|Transfer\.(AShortReceive|WithNoReceive|APeerThatIsGone|AQpWorksAgain|Sqd"
             r"|ARequestThatTheQpCannotTake|ABatchThatFails)",

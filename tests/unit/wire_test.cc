@@ -139,6 +139,10 @@ TEST(Opcodes, EveryRowHasTheHeadersOfTheSpecification) {
     if (code < 0x2c) expected = kRc[code % 32];
     if (code == 0x64 || code == 0x65) expected = 8 + kRc[code % 32];
     if (code == 0x81) expected = 0;
+    // XRC's requests have an XRCETH (annex A14).
+    if (code >= 0xa0 && code <= 0xb7 && kRc[code % 32] != kNo) {
+      expected = kRc[code % 32] + (code >= 0xad && code <= 0xb2 ? 0 : 4);
+    }
     // The bulk leg's opcodes come from docs/bulk-leg.md.
     if (code >> 5 == 6 && code != 0xd1 && kRc[code % 32] != kNo) expected = 4 + kRc[code % 32];
     if (code == 0xd8) expected = 16;

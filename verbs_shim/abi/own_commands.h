@@ -35,4 +35,30 @@ struct EnableTimestamps {
   uint32_t cq_handle;
 };
 
+// Linux's command has only the descriptor, which is -1 for a domain that is not shared. The
+// response is the domain's handle.
+struct OpenXrcd {
+  static constexpr uint32_t kCode = 0x110;
+
+  uint64_t response;
+  uint64_t filesystem;
+  uint64_t inode;
+  int32_t fd;
+  int32_t oflags;
+};
+
+// Puts a new SRQ in an XRC domain. The response is its number, as a uint32_t.
+struct MakeXrcSrq {
+  static constexpr uint32_t kCode = 0x111;
+
+  uint64_t response;
+  uint32_t srq_handle;
+  uint32_t xrcd_handle;
+  uint32_t cq_handle;
+  uint32_t reserved;
+};
+
+// Its body and response are those of IB_USER_VERBS_CMD_OPEN_QP, but the daemon picks the number.
+inline constexpr uint32_t kCreateXrcTarget = 0x112;
+
 }  // namespace verbsd::abi

@@ -90,8 +90,9 @@ struct SendEntry {
     struct {
       uint64_t address;
       uint32_t rkey;
-      uint8_t flush_type;
-      uint8_t flush_level;
+      uint32_t flush_type : 4;
+      uint32_t flush_level : 4;
+      uint32_t srq : 24;
       uint64_t compare_or_add;  // For a FLUSH, its length.
       uint64_t swap;
     } remote;

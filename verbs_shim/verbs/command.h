@@ -12,6 +12,11 @@ namespace verbsd::shim {
 
 inline constexpr uint32_t kExtended = IB_USER_VERBS_CMD_FLAG_EXTENDED;
 
+inline std::nullptr_t NullWith(int error) {
+  errno = error;
+  return nullptr;
+}
+
 // A command as libibverbs wrote it, and the daemon's reply.
 class Device::Command {
  public:

@@ -123,6 +123,7 @@ Device::~Device() {
   cqs_.DeleteAll();
   srqs_.DeleteAll();
   ahs_.DeleteAll();
+  xrcds_.DeleteAll();
   arena_.Close();
   doorbell_.Close();
 }

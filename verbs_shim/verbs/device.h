@@ -13,6 +13,7 @@
 #include "verbs_shim/verbs/domains.h"
 #include "verbs_shim/verbs/doorbell.h"
 #include "verbs_shim/verbs/queues.h"
+#include "verbs_shim/verbs/xrc.h"
 
 namespace verbsd::shim {
 
@@ -54,6 +55,7 @@ class Device final : public File {
   Cq* Find(const ibv_cq& cq) const { return cqs_.Get(cq.handle); }
   Srq* Find(const ibv_srq& srq) const { return srqs_.Get(srq.handle); }
   const Ah* Find(const ibv_ah& ah) const { return ahs_.Get(ah.handle); }
+  Xrcd* FindXrcd(uint32_t handle) const { return xrcds_.Get(handle); }
   // A parent domain is interchangeable with the PD that it was made from.
   bool AreOneDomain(const ibv_pd* a, const ibv_pd* b) const {
     return a == b || (a->context == b->context && PlainPd(a->handle) == PlainPd(b->handle));
@@ -90,6 +92,7 @@ class Device final : public File {
   int CreateSrq(Command& command);
   int ModifySrq(Command& command);
   int CreateQp(Command& command);
+  int OpenXrcd(Command& command);
   int CreateAh(Command& command);
   template <typename T, size_t Capacity>
   int AddObject(Table<T, Capacity>& table, uint32_t handle, T* object, uint32_t destroy_code);
@@ -113,6 +116,7 @@ class Device final : public File {
   Table<Cq, kMaxHandles> cqs_;
   Table<Srq, kMaxHandles> srqs_;
   Table<Ah, kMaxHandles> ahs_;
+  Table<Xrcd, kMaxHandles> xrcds_;
 };
 
 void InstallMrOps(verbs_context& context);

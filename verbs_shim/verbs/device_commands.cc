@@ -18,6 +18,9 @@ constinit decltype(verbs_context::create_qp_ex) provider_create_qp_ex = nullptr;
 constinit decltype(verbs_context::create_cq_ex) provider_create_cq_ex = nullptr;
 
 ibv_qp* CreateQpEx(ibv_context* context, ibv_qp_init_attr_ex* attributes) {
+  if (attributes->qp_type == IBV_QPT_XRC_SEND || attributes->qp_type == IBV_QPT_XRC_RECV) {
+    return CreateXrcQp(context, attributes, provider_create_qp_ex);
+  }
   ibv_qp* qp = provider_create_qp_ex(context, attributes);
   if (qp != nullptr && (attributes->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) {
     InstallQpExOps(*reinterpret_cast<ibv_qp_ex*>(qp), attributes->send_ops_flags);
@@ -124,6 +127,10 @@ int Device::Dispatch(Command& command) {
       return CreateQp(command);
     case IB_USER_VERBS_CMD_DESTROY_QP:
       return Destroy(qps_, command.body<ib_uverbs_destroy_qp>().qp_handle, command);
+    case abi::OpenXrcd::kCode:
+      return OpenXrcd(command);
+    case IB_USER_VERBS_CMD_CLOSE_XRCD:
+      return Destroy(xrcds_, command.body<ib_uverbs_close_xrcd>().xrcd_handle, command);
     case IB_USER_VERBS_CMD_CREATE_AH:
       return CreateAh(command);
     case IB_USER_VERBS_CMD_DESTROY_AH:
@@ -177,6 +184,7 @@ void Device::InstallContextOps(ibv_context& context) {
   extended.modify_cq = ModifyCq;
   InstallDomainOps(extended);
   InstallMrOps(extended);
+  InstallXrcOps(extended);
 }
 
 // Both responses start with the descriptor's number.
@@ -264,7 +272,9 @@ int Device::CreateQp(Command& command) {
 
     // A context's first CQ may predate InstallContextOps, and then gets our polling here.
     const auto body = command.extended_body<ib_uverbs_ex_create_qp>();
-    qp->cqs = {cqs_.Get(body.send_cq_handle), cqs_.Get(body.recv_cq_handle)};
+    const bool only_sends = body.qp_type == IBV_QPT_XRC_SEND;
+    qp->cqs = {cqs_.Get(body.send_cq_handle),
+               cqs_.Get(only_sends ? body.send_cq_handle : body.recv_cq_handle)};
     for (const Cq* cq : qp->cqs) InstallCqExOps(*cq->object);
   }
   return AddObject(qps_, response.qp_handle, qp, IB_USER_VERBS_CMD_DESTROY_QP);

@@ -17,7 +17,10 @@ class WrBuilder {
         qp_(device_ != nullptr ? device_->Find(*object) : nullptr) {}
   explicit WrBuilder(ibv_qp_ex* object) : WrBuilder(&object->qp_base) {}
 
-  int error() const { return qp_ != nullptr ? qp_->error : EIO; }
+  int error() const {
+    if (qp_ != nullptr) return qp_->error;
+    return object_.qp_type == IBV_QPT_XRC_RECV ? EINVAL : EIO;
+  }
 
   void Start() {
     if (qp_ == nullptr) return;
@@ -67,6 +70,12 @@ class WrBuilder {
     if (Require(ah != nullptr)) qp_->building->datagram = {ah->address, qp, qkey};
   }
 
+  void SetSrq(uint32_t number) {
+    if (IsBuilding() && qp_->building->opcode != IBV_WR_BIND_MW) {
+      qp_->building->remote.srq = number & 0xffffff;
+    }
+  }
+
   void SetBinding(const ibv_mw* window, uint32_t new_key, const ibv_mw_bind_info& to) {
     constexpr unsigned kWindowAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
                                        IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC |
@@ -81,7 +90,7 @@ class WrBuilder {
 
   // Hands the WRs to the worker, and returns the first error.
   int Finish(Keep keep) {
-    if (qp_ == nullptr) return EIO;
+    if (qp_ == nullptr) return error();
     const int result = qp_->error;
     if (keep == Keep::kNothing || (result != 0 && keep == Keep::kAllOrNothing)) {
       qp_->sends.WithdrawAll();
@@ -109,7 +118,7 @@ class WrBuilder {
   abi::SendEntry scratch_;
 };
 
-void AddRequest(WrBuilder& builder, const ibv_send_wr& wr, bool datagram) {
+void AddRequest(WrBuilder& builder, const ibv_send_wr& wr, ibv_qp_type type) {
   abi::SendEntry& entry = builder.Add(wr.wr_id, wr.opcode, wr.send_flags);
   entry.immediate_or_key = wr.imm_data;
   switch (wr.opcode) {
@@ -127,7 +136,11 @@ void AddRequest(WrBuilder& builder, const ibv_send_wr& wr, bool datagram) {
     default:
       entry.remote = {.address = wr.wr.rdma.remote_addr, .rkey = wr.wr.rdma.rkey};
   }
-  if (datagram) builder.SetDestination(wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey);
+  if (type == IBV_QPT_UD) {
+    builder.SetDestination(wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey);
+  } else if (type == IBV_QPT_XRC_SEND) {
+    builder.SetSrq(wr.qp_type.xrc.remote_srqn);
+  }
 
   if (!(wr.send_flags & IBV_SEND_INLINE) || !abi::SendsData(wr.opcode)) {
     return builder.SetList(wr.sg_list, static_cast<size_t>(wr.num_sge));
@@ -141,7 +154,7 @@ int PostSend(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   WrBuilder builder(qp);
   builder.Start();
   for (; wr != nullptr; wr = wr->next) {
-    AddRequest(builder, *wr, qp->qp_type == IBV_QPT_UD);
+    AddRequest(builder, *wr, qp->qp_type);
     if (builder.error() != 0) break;
   }
   if (bad_wr != nullptr) *bad_wr = wr;
@@ -181,7 +194,7 @@ int AddReceives(ReceiveQueue& queue, ibv_recv_wr*& wr) {
 int PostReceive(ibv_qp* object, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   Device* device = Device::Of(object->context);
   Qp* qp = device != nullptr ? device->Find(*object) : nullptr;
-  int error = EIO;
+  int error = object->qp_type == IBV_QPT_XRC_RECV ? EINVAL : EIO;
   if (qp != nullptr && !device->connection().lost()) {
     const bool takes_receives = qp->receives.ring.attached() && qp->state() != IBV_QPS_RESET;
     error = takes_receives ? AddReceives(qp->receives, wr) : EINVAL;
@@ -211,7 +224,7 @@ void BeginWr(ibv_qp_ex* qp, unsigned opcode, uint32_t immediate_or_key = 0,
 
 void Flush(ibv_qp_ex* qp, uint32_t rkey, uint64_t address, size_t length, uint8_t type,
            uint8_t level) {
-  BeginWr(qp, abi::kOpcodeFlush, 0, {address, rkey, type, level, length});
+  BeginWr(qp, abi::kOpcodeFlush, 0, {address, rkey, type & 0xfU, level & 0xfU, 0, length});
 }
 
 void InstallWrBuilders(ibv_qp_ex& ex) {
@@ -247,6 +260,7 @@ void InstallWrSetters(ibv_qp_ex& ex) {
   ex.wr_set_ud_addr = [](ibv_qp_ex* qp, ibv_ah* ah, uint32_t number, uint32_t qkey) {
     WrBuilder(qp).SetDestination(ah, number, qkey);
   };
+  ex.wr_set_xrc_srqn = [](ibv_qp_ex* qp, uint32_t number) { WrBuilder(qp).SetSrq(number); };
   ex.wr_set_sge = [](ibv_qp_ex* qp, uint32_t lkey, uint64_t address, uint32_t length) {
     const ibv_sge sge{address, length, lkey};
     WrBuilder(qp).SetList(&sge, 1);

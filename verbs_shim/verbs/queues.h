@@ -61,6 +61,7 @@ struct ReceiveQueue {
 struct Srq : NoThrowNew {
   void* memory = nullptr;
   ReceiveQueue queue;
+  uint32_t number = 0;  // Only an XRC SRQ has one.
 };
 
 struct Cq;

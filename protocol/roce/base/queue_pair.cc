@@ -22,7 +22,7 @@ void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Fl
     flow_.source_qp = number();
     flow_.source_port = wire::EntropyPort(path.flow_label, number(), destination_qp());
     if (heeds_cnps()) flow_.traffic_class = wire::WithEcn(path.traffic_class, wire::Ecn::kEct0);
-    if (type() == IBV_QPT_RC) peer_ = port_.PeerAt(flow_.destination);
+    if (is_reliable()) peer_ = port_.PeerAt(flow_.destination);
     established_ = false;
   }
   OnModified(mask);
@@ -43,11 +43,17 @@ void QueuePair::Receive(Time now, const wire::Envelope& envelope, const wire::Pa
   OnPacket(now, envelope, packet);
 }
 
+// An XRC initiator takes only responses, and a target only requests.
+bool QueuePair::Serves(const wire::Packet& packet) const {
+  if (packet.service != service_) return packet.on_bulk_leg() && service_ == wire::Service::kRc;
+  return service_ != wire::Service::kXrc || packet.has_xrceth() == (type() == IBV_QPT_XRC_RECV);
+}
+
 // A packet with the wrong service, QP state or addresses is dropped silently (IBTA 9.6).
 Drop QueuePair::Admit(const wire::Flow& from, const wire::Packet& packet) const {
   if (packet.service == wire::Service::kCnp) {
     if (!heeds_cnps()) return PortCounter::kRpCnpIgnored;
-  } else if ((packet.on_bulk_leg() ? wire::Service::kRc : packet.service) != service_) {
+  } else if (!Serves(packet)) {
     return PortCounter::kDropWrongService;
   }
   if (state() < IBV_QPS_RTR || state() == IBV_QPS_ERR) return PortCounter::kDropQpState;

@@ -36,7 +36,7 @@ class QueuePair : public verbs::QueuePair {
   // The requester, the responder and the bulk leg use these.
   Port& port() const { return port_; }
   const wire::Flow& flow() const { return flow_; }
-  const std::shared_ptr<Peer>& peer() const { return peer_; }  // Null unless the QP is RC.
+  const std::shared_ptr<Peer>& peer() const { return peer_; }  // Null for UC and UD.
   PacketWriter OpenFlow() const { return port_.Open(flow_, peer_.get(), mtu()); }
   wire::QpNumber destination_qp() const { return wire::QpNumber{attributes().dest_qp_num}; }
   uint32_t mtu() const { return verbs::MtuBytes(attributes().path_mtu); }
@@ -66,7 +66,8 @@ class QueuePair : public verbs::QueuePair {
   virtual void OnCnp(Time /*now*/) {}
 
  private:
-  bool heeds_cnps() const { return type() == IBV_QPT_RC && port_.uses_ecn(); }
+  bool heeds_cnps() const { return is_reliable() && port_.uses_ecn(); }
+  bool Serves(const wire::Packet& packet) const;
   Drop Admit(const wire::Flow& from, const wire::Packet& packet) const;
 
   Port& port_;

@@ -20,7 +20,7 @@ bool TimeWait::Answer(Time now, const wire::Flow& from, const wire::Packet& pack
     return true;
   }
   const wire::Psn last_psn(last_ack.psn);
-  if ((packet.service != wire::Service::kRc && !packet.on_bulk_leg()) ||
+  if ((packet.service != last_ack.service && !packet.on_bulk_leg()) ||
       !packet.is(wire::kSend | wire::kWrite) || wire::RestorePsn(packet.psn, last_psn) > last_psn) {
     return false;
   }

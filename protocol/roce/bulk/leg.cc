@@ -9,8 +9,9 @@ constexpr uint8_t kMaxOffers = 6;
 
 }  // namespace
 
+// The leg's opcodes have no form with an XRCETH.
 void Leg::Connect() {
-  pool_ = qp_.port().BulkPoolFor(qp_.flow().destination);
+  pool_ = qp_.type() == IBV_QPT_RC ? qp_.port().BulkPoolFor(qp_.flow().destination) : nullptr;
   next_offer_ = {};
   offers_ = 0;
 }

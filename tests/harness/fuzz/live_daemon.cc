@@ -188,7 +188,7 @@ ib_uverbs_modify_qp TransitionTo(ibv_qp_state state, uint32_t handle, ibv_qp_typ
                                  uint32_t peer) {
   const auto by_type = [&](unsigned all, unsigned ud, unsigned connected, unsigned rc) {
     return IBV_QP_STATE | all | (type == IBV_QPT_UD ? ud : connected) |
-           (type == IBV_QPT_RC ? rc : 0);
+           (type != IBV_QPT_UC && type != IBV_QPT_UD ? rc : 0);
   };
   unsigned mask = IBV_QP_STATE;
   if (state == IBV_QPS_INIT) {

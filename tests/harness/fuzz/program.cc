@@ -108,8 +108,12 @@ void Program::PostSend(std::initializer_list<verbs::Operation> operations,
                     target.address,
                     length};
   } else {
-    request.remote = {target.address, MemoryKey{target.key}, input_.Near<uint8_t>(1),
-                      input_.Near<uint8_t>(0), 1};
+    request.remote = {target.address,
+                      MemoryKey{target.key},
+                      input_.Near<uint8_t>(1) & 0xfU,
+                      input_.Near<uint8_t>(0) & 0xfU,
+                      0,
+                      1};
   }
   finish(request);
   if (request.flags & IBV_SEND_SIGNALED) must_complete_.insert(request.wr_id);

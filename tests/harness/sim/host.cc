@@ -48,6 +48,9 @@ std::optional<uint64_t> Memory::Update(const verbs::Location& word,
   return before;
 }
 
+Application::Application(Host& on)
+    : host(on), srq_{{host.memory, host.keys, Host::kPd}, receives, received} {}
+
 verbs::QpParts Application::Parts(QpNumber number, ibv_qp_type type) {
   return {.number = number,
           .type = type,
@@ -247,7 +250,7 @@ void Host::ReceiveBurst() {
 }
 
 void ConnectOneEnd(Endpoint& local, const Endpoint& remote, const Connection& connection) {
-  const bool reliable = local.qp->type() == IBV_QPT_RC;
+  const bool reliable = local.qp->is_reliable();
   ibv_qp_attr attributes{.qp_state = IBV_QPS_INIT,
                          .path_mtu = connection.mtu,
                          .rq_psn = connection.psn,

@@ -60,7 +60,7 @@ class Host;
 // The application side of a QP of either transport: its queues, completions and events.
 class Application : public verbs::QpOwner {
  public:
-  explicit Application(Host& on) : host(on) {}
+  explicit Application(Host& on);
 
   virtual verbs::QueuePair& queue_pair() = 0;
 
@@ -74,6 +74,8 @@ class Application : public verbs::QpOwner {
   void OnStateChange(ibv_qp_state /*state*/) override {}
   void OnEvent(ibv_event_type event) override { events.push_back(event); }
   void OnFailure(ibv_wc_status /*status*/, const char* why) override { failure = why; }
+  // An XRC domain has the SRQs 0 and 1, both of which are `receives`.
+  const verbs::XrcSrq* SelectSrq(uint32_t number) override { return number < 2 ? &srq_ : nullptr; }
   void ArmTimer();
 
   struct Sends final : verbs::SendQueue {
@@ -119,6 +121,7 @@ class Application : public verbs::QpOwner {
   verbs::QpParts Parts(QpNumber number, ibv_qp_type type);
 
  private:
+  verbs::XrcSrq srq_;
   bool scheduled_ = false;
   Time timer_ = kNever;
 };
