@@ -7,10 +7,12 @@
 
 #include "config/options.h"
 #include "daemon/cm/channel.h"
+#include "daemon/nldev/session.h"
 #include "daemon/observe/watchdog.h"
 #include "daemon/uverbs/session.h"
 #include "datapath/os/log.h"
 #include "datapath/os/scheduling.h"
+#include "verbs_shim/abi/runtime_dir.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -36,6 +38,11 @@ std::vector<datapath::Worker::Options> WorkerOptions(const config::Settings& set
   return options;
 }
 
+UniqueFd OpenLeaseFile(const std::filesystem::path& path) {
+  return UniqueFd(CheckCall(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600),
+                            "opening " + path.string()));
+}
+
 }  // namespace
 
 Daemon::Daemon(config::Settings settings, SettingsReader read_again,
@@ -44,14 +51,16 @@ Daemon::Daemon(config::Settings settings, SettingsReader read_again,
       read_again_(std::move(read_again)),
       dpdk_(DpdkOptions(settings_)),
       workers_(dpdk_.pool(), WorkerOptions(settings_)),
-      devices_({loop_, dpdk_, workers_, netlink_, owned_ports_}, settings_, runtime_dir / "sys",
+      devices_({loop_, dpdk_, workers_, netlink_, owned_ports_}, settings_, runtime_dir,
                {.on_added = [this](Device& device) { cm_.OnDeviceAdded(device); },
                 .on_removal =
                     [this](Device& device) {
                       cm_.OnDeviceRemoval(device);
                       if (server_) server_->CloseSessionsOf(device.id());
-                    }}),
+                    },
+                .is_open = [this](const Device& device) { return server_->IsOpen(device.id()); }}),
       signal_watch_(loop_, signals, EPOLLIN, [this, signals] { OnSignal(signals); }) {
+  if (settings_.is_private) lease_file_ = OpenLeaseFile(runtime_dir / abi::kLeaseName);
   devices_.AddConfigured();
   if (!settings_.metrics.listen.empty()) {
     metrics_.emplace(loop_, settings_.metrics.listen, [this] { return MakeOverview(); });
@@ -121,13 +130,20 @@ void Daemon::Refresh() {
   quotas_.set_limits(ResolveLimits(settings_, MeasureCapacity()));
 }
 
-// A daemon with renamed devices stops at once, since the next run may expect the usual names.
+// As in Linux, a link lasts until it is deleted, since the next command of a script expects it.
+bool Daemon::IsUsed() const {
+  if (server_->has_clients() || !leases_.empty() || devices_.has_links()) return true;
+  struct flock lock {.l_type = F_WRLCK};
+  return fcntl(lease_file_.get(), F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+}
+
+// A daemon that lacks some of the usual devices stops at once, since the next run may expect them.
 void Daemon::StopIfUnused() {
-  if (server_->has_clients() || !leases_.empty()) return idle_timer_.reset();
+  if (IsUsed()) return idle_timer_.reset();
   // The timer does not stop the daemon itself, since the same iteration may accept a client.
   if (!idle_timer_) idle_timer_.emplace(loop_, Now() + kIdleTimeout, [] {});
-  const bool renamed = was_leased_ && !settings_.private_names.empty();
-  if (renamed || !idle_timer_->is_linked()) stopping_ = true;
+  const bool unusual = was_leased_ && (!settings_.private_names.empty() || devices_.has_deletions());
+  if (unusual || !idle_timer_->is_linked()) stopping_ = true;
 }
 
 std::unique_ptr<Session> Daemon::Open(Exchange& exchange, const Client& client) {
@@ -136,6 +152,9 @@ std::unique_ptr<Session> Daemon::Open(Exchange& exchange, const Client& client) 
       return OpenDevice(exchange, client);
     case abi::Call::kOpenCm:
       return std::make_unique<CmChannel>(cm_, client, exchange);
+    case abi::Call::kOpenNetlink:
+      return std::make_unique<nldev::NetlinkSession>(
+          loop_, devices_, [this, client] { return server_->ListFor(client); }, client, exchange);
     case abi::Call::kLease:
       AddLease(exchange.TakeDescriptor());
       return nullptr;

@@ -27,7 +27,6 @@ class Daemon {
   ~Daemon();
 
   void Run();
-  DeviceTable& devices() { return devices_; }
 
  private:
   // `verbsctl run` keeps a private daemon alive until the other end of `holder` is closed.
@@ -45,6 +44,7 @@ class Daemon {
   std::unique_ptr<Session> Report(Exchange& exchange, const Client& client);
   Overview MakeOverview();
   void AddLease(UniqueFd holder);
+  bool IsUsed() const;
   void StopIfUnused();
 
   config::Settings settings_;
@@ -61,8 +61,9 @@ class Daemon {
   datapath::Workers workers_;
   OwnedPorts owned_ports_{loop_, dpdk_, workers_, settings_};
   DeviceTable devices_;
-  CmService cm_{loop_, devices_.all(), netlink_};
+  CmService cm_{loop_, devices_.all(), netlink_, devices_.next_index()};
   absl::flat_hash_map<int, std::unique_ptr<Lease>> leases_;
+  UniqueFd lease_file_;  // Only a private daemon has this: see abi::kLeaseName.
   std::optional<Server> server_;
   std::optional<MetricsEndpoint> metrics_;
 

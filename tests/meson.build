@@ -65,6 +65,7 @@ executable('api-tests',
   'api/last_send_test.cc',
   'api/memory_test.cc',
   'api/object_test.cc',
+  'api/process_test.cc',
   'api/queue_test.cc',
   'api/reregistration_test.cc',
   'api/short_message_test.cc',
@@ -88,6 +89,7 @@ foreach name, source : {
   'checked-traffic': 'programs/checked_traffic.cc',
   'cm-peer': 'programs/cm_peer.cc',
   'many-connections': 'programs/many_connections.cc',
+  'survivor': 'programs/survivor.cc',
 }
   executable(name, source,
     include_directories: root,
@@ -95,13 +97,12 @@ foreach name, source : {
     dependencies: [dependency('libibverbs'), dependency('librdmacm'), dependency('libisal')])
 endforeach
 
-executable('hotplug-daemon', 'programs/hotplug_daemon.cc', dependencies: daemon)
-
 # These are preloaded into stock tools, or the daemon.
 foreach name, source : {
   'count-heap': 'programs/count_heap.cc',
   'hold': 'programs/hold.cc',
   'late-event-thread': 'programs/late_event_thread.cc',
+  'no-rdma-netlink': 'programs/no_rdma_netlink.cc',
   'slow-interrupt-thread': 'programs/slow_interrupt_thread.cc',
 }
   shared_module(name, source,

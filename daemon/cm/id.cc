@@ -25,11 +25,6 @@ void CheckDepths(const rdma_ucm_conn_param& parameters) {
   }
 }
 
-std::string HostAndPort(const SocketAddress& address) {
-  const std::string ip = address.ip.ToString();
-  return absl::StrCat(address.ip.is_v4() ? ip : "[" + ip + "]", ":", address.port);
-}
-
 SocketAddress WildcardOfFamily(const wire::IpAddress& ip) {
   return {ip.is_v4() ? wire::IpAddress::FromV4({}) : wire::IpAddress{}};
 }
@@ -156,7 +151,7 @@ void CmId::ExplainUnheardTransport() const {
       continue;
     }
     Log(Severity::kInfo, "pid ", channel_->client().pid, ": rdma_listen on ",
-        HostAndPort(binding_.address), " serves ", local_.device->name(), " alone: for clients of ",
+        binding_.address.ToString(), " serves ", local_.device->name(), " alone: for clients of ",
         device->name(), ", bind a wildcard address, or use `verbsctl run --device ", device->name(),
         "`");
   }
@@ -443,17 +438,18 @@ void CmId::RecordConnectionState(uint32_t event) {
 }
 
 Row CmId::Describe() const {
-  static constexpr std::array kStates{"IDLE",       "BOUND",          "LISTEN",
-                                      "RESOLVING",  "ADDR_RESOLVED",  "ROUTE_RESOLVED",
-                                      "CONNECTING", "DEVICE_REMOVAL", "BOUND"};
+  // The values are those of Linux's rdma_cm_state.
+  constexpr uint32_t kConnect = 5;
+  static const auto kStates = std::to_array<Constant>({{"IDLE", 0}, {"BOUND", 7}, {"LISTEN", 8},
+      {"RESOLVING", 1}, {"ADDR_RESOLVED", 2}, {"ROUTE_RESOLVED", 4}, {"CONNECTING", kConnect},
+      {"DEVICE_REMOVAL", 9}, {"BOUND", 7}});
   return channel_->client().DescribeObject(
       local_.device != nullptr ? local_.device->name() : "",
       {{"cm_idn", number_},
-       {"state",
-        connection_state_ != nullptr ? connection_state_ : kStates[static_cast<size_t>(state_)]},
-       {"ps", PortSpaceName(binding_.space)},
-       {"src_addr", state_ != State::kIdle ? HostAndPort(binding_.address) : ""},
-       {"dst_addr", peer_ ? HostAndPort(*peer_) : ""}});
+       {"state", connection_state_ != nullptr ? Constant{connection_state_, kConnect} : kStates[static_cast<size_t>(state_)]},
+       {"ps", Constant{PortSpaceName(binding_.space), binding_.space}},
+       {"src_addr", state_ != State::kIdle ? FieldValue(binding_.address) : ""},
+       {"dst_addr", peer_ ? FieldValue(*peer_) : ""}});
 }
 
 }  // namespace verbsd::daemon

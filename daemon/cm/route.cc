@@ -36,7 +36,7 @@ uint16_t StoreAddress(const std::optional<SocketAddress>& address, __kernel_sock
 
 void NameDevice(const Device& device, auto& response) {
   response.node_guid = std::bit_cast<uint64_t>(device.guid());
-  response.ibdev_index = device.id();
+  response.ibdev_index = device.index();
   response.port_num = verbs::kPortNumber;
 }
 

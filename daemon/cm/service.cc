@@ -18,13 +18,15 @@ bool IsInOurNetwork(pid_t pid) {
 
 }  // namespace
 
-CmService::CmService(EventLoop& loop, const Devices& devices, Netlink& netlink)
+// Programs keep the numbers of an earlier daemon's ids, so this one starts far from those.
+CmService::CmService(EventLoop& loop, const Devices& devices, Netlink& netlink, uint32_t epoch)
     : loop_(loop),
       devices_(devices),
       netlink_(netlink),
       disconnected_ids_(loop, [this](uint32_t number) {
         if (CmId* id = FindId(number)) id->OnQpDisconnected();
-      }) {}
+      }),
+      last_number_(epoch % 2048 << 20) {}
 
 // Returns the first device that passes both filters, RoCE before iWARP.
 Device* CmService::FindDevice(DeviceFilter usable, DeviceFilter suits) const {
@@ -106,8 +108,9 @@ uint32_t CmService::NewNumber() {
   return last_number_;
 }
 
-CmId& CmService::CreateId(CmChannel& channel, uint16_t space, ibv_qp_type qp_type) {
-  const uint32_t number = NewNumber();
+CmId& CmService::CreateId(CmChannel& channel, uint16_t space, ibv_qp_type qp_type, uint32_t number) {
+  if (number == 0) number = NewNumber();
+  if (ids_.contains(number) || members_.contains(number)) Refuse(EEXIST, "the number is in use");
   CmId& id = *(ids_[number] = std::make_unique<CmId>(*this, channel, number, space, qp_type));
   channel.AddId(id);
   return id;

@@ -17,7 +17,8 @@ class CmService {
  public:
   using DeviceFilter = absl::FunctionRef<bool(const Device&)>;
 
-  CmService(EventLoop& loop, const Devices& devices, Netlink& netlink);
+  // `epoch` must differ from that of the previous daemon in the runtime directory.
+  CmService(EventLoop& loop, const Devices& devices, Netlink& netlink, uint32_t epoch);
 
   EventLoop& loop() const { return loop_; }
   const Devices& devices() const { return devices_; }
@@ -39,7 +40,8 @@ class CmService {
 
   // Returns a number for an id or a multicast join.
   uint32_t NewNumber();
-  CmId& CreateId(CmChannel& channel, uint16_t space, ibv_qp_type qp_type);
+  // The shim asks for a `number` when it restores an id that an earlier daemon had.
+  CmId& CreateId(CmChannel& channel, uint16_t space, ibv_qp_type qp_type, uint32_t number = 0);
   // Returns null if there is none. An id keeps its number when it moves to another channel.
   CmId* FindId(uint32_t number) const;
   void DestroyId(CmId& id) { ids_.erase(id.number()); }
@@ -58,7 +60,7 @@ class CmService {
   absl::flat_hash_map<DeviceId, std::unique_ptr<CmAgent>> agents_;
   MessageQueue<uint32_t> disconnected_ids_;
   absl::flat_hash_map<uint32_t, std::unique_ptr<CmId>> ids_;
-  uint32_t last_number_ = 0;
+  uint32_t last_number_;
 };
 
 }  // namespace verbsd::daemon

@@ -1,6 +1,7 @@
 #include "daemon/control/server.h"
 
 #include <grp.h>
+#include <poll.h>
 
 #include <fstream>
 
@@ -93,6 +94,14 @@ Listing Server::ListFor(const Client& reader) const {
     if (session != nullptr && reader.MaySee(connection->client)) session->List(listing);
   }
   return listing;
+}
+
+bool Server::IsOpen(uint16_t device) const {
+  return std::ranges::any_of(connections_, [&](const auto& entry) {
+    pollfd hang_up{.fd = entry.first, .events = POLLRDHUP};
+    const Session* session = entry.second->session.get();
+    return session != nullptr && session->DependsOn(device) && poll(&hang_up, 1, 0) != 1;
+  });
 }
 
 void Server::CloseSessionsOf(uint16_t device) {

@@ -34,6 +34,8 @@ class Server {
   uint64_t shortages() const { return shortages_; }
   ObjectCounts CountObjects() const;
   Listing ListFor(const Client& reader) const;
+  // Whether a client that is still connected has the device open.
+  bool IsOpen(uint16_t device) const;
   // Those clients get IBV_EVENT_DEVICE_FATAL, as if the daemon had stopped.
   void CloseSessionsOf(uint16_t device);
 

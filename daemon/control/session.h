@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "daemon/control/quotas.h"
+#include "daemon/net/socket_address.h"
 #include "datapath/os/posix.h"
 #include "protocol/bytes.h"
 #include "protocol/failure.h"
@@ -41,11 +42,18 @@ struct Exchange {
   }
 };
 
-// One object, as `verbsctl res` shows it.
-using Row = std::vector<std::pair<const char*, std::variant<uint64_t, bool, std::string>>>;
+// verbsctl shows a constant by its name, and RDMA netlink by the value that Linux gives it.
+struct Constant {
+  std::string name;
+  uint32_t in_linux;
+};
+
+using FieldValue = std::variant<uint64_t, bool, std::string, Constant, SocketAddress>;
+// One object, as `verbsctl res` and `rdma resource` show it.
+using Row = std::vector<std::pair<const char*, FieldValue>>;
 
 struct Listing {
-  std::vector<Row> qps, cqs, mrs, cm_ids;
+  std::vector<Row> qps, cqs, mrs, cm_ids, pds, srqs, contexts;
 };
 
 // The process at the other end of a control connection.
@@ -82,8 +90,8 @@ struct Client {
 // The number of objects of each kind, by the name that `verbsctl status` shows.
 using ObjectCounts = std::map<std::string, uint64_t>;
 
-// The state of a control connection: an open device, an RDMA CM event channel, a report or a
-// capture. Destroying it releases all of its objects.
+// The state of a control connection: an open device, an RDMA CM event channel, a netlink socket, a
+// report or a capture. Destroying it releases all of its objects.
 class Session {
  public:
   virtual ~Session() = default;

@@ -19,6 +19,12 @@ datapath::WorkerDevice Device::On(const Pause& pause) {
   return {id(), interface().On(pause), worker_counters_[pause.worker().index()]};
 }
 
+uint64_t Device::capability_flags() const {
+  return IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_SRQ_RESIZE |
+         IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS |
+         capabilities_.device_flags;
+}
+
 std::optional<uint8_t> Device::GidIndex(const wire::IpAddress& address) const {
   const auto found = std::ranges::find(gids(), address);
   if (found == gids().end() || address.is_unspecified()) return std::nullopt;

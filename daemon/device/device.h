@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "config/settings.h"
+#include "daemon/device/link_rate.h"
 #include "daemon/net/interface.h"
 #include "daemon/net/socket_address.h"
 
@@ -28,6 +29,7 @@ class Device {
 
   struct Spec {
     DeviceId id;
+    uint32_t index;  // RDMA netlink's number for it, which no later device or daemon uses again.
     wire::Guid guid;
     config::DeviceSettings settings;  // Its link is not kAuto.
     std::shared_ptr<Interface> interface;
@@ -35,8 +37,9 @@ class Device {
 
   // What a transport's devices advertise.
   struct Capabilities {
-    const char* node_type;  // These two are as sysfs has them.
-    const char* gid_type;
+    ibv_node_type node_type;
+    const char* protocol;  // As RDMA netlink has it.
+    const char* gid_type;  // As sysfs has it.
     uint64_t device_flags;  // ibv_device_cap_flags, beyond those that every device has.
     uint8_t port_flags;
     // A bit is set for each ibv_wr_opcode that a type of QP accepts, so zero means no such QPs.
@@ -50,21 +53,32 @@ class Device {
     bool has_ud() const { return ud_opcodes != 0; }
   };
 
+  static constexpr uint32_t kPortCapabilityFlags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
+
   Device(Device&&) = delete;
   virtual ~Device() = default;
 
   DeviceId id() const { return spec_.id; }
+  uint32_t index() const { return spec_.index; }
+  const config::DeviceSettings& settings() const { return spec_.settings; }
   const std::string& name() const { return spec_.settings.name; }
   const wire::Guid& guid() const { return spec_.guid; }
   config::Transport transport() const { return spec_.settings.transport; }
   config::LinkKind link_kind() const { return spec_.settings.link; }
   bool reaches_other_hosts() const { return link_kind() != config::LinkKind::kNone; }
   const Capabilities& capabilities() const { return capabilities_; }
+  uint64_t capability_flags() const;
   Interface& interface() const { return *spec_.interface; }
   datapath::Workers& workers() const { return interface().host().workers; }
   datapath::WorkerDevice On(const Pause& pause);
 
   virtual bool is_up() const = 0;
+  uint8_t port_state() const { return is_up() ? IBV_PORT_ACTIVE : IBV_PORT_DOWN; }
+  // PortPhysicalState (IBTA 14.2.5.6): LinkUp or Disabled.
+  uint8_t physical_state() const { return is_up() ? 5 : 3; }
+  const LinkRate& rate() const { return rate_; }
+  // Call this when the interface has changed.
+  void ReadRate() { rate_ = LinkRate::Of(interface().name()); }
   const std::vector<wire::IpAddress>& gids() const { return interface().state().gids; }
   std::optional<uint8_t> GidIndex(const wire::IpAddress& address) const;
   // A link-local address that has a scope belongs to that interface alone.
@@ -100,6 +114,7 @@ class Device {
  private:
   const Spec spec_;
   const Capabilities capabilities_;
+  LinkRate rate_ = LinkRate::Of(interface().name());
   List<Observer> observers_;
   bool announced_up_;
   std::vector<wire::IpAddress> announced_gids_;

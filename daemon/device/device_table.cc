@@ -1,6 +1,7 @@
 #include "daemon/device/device_table.h"
 
 #include <algorithm>
+#include <fstream>
 
 #include <absl/cleanup/cleanup.h>
 
@@ -16,8 +17,8 @@ const NetdevInfo* Named(const std::vector<NetdevInfo>& netdevs, const std::strin
   return found == netdevs.end() ? nullptr : &*found;
 }
 
-// Returns the MAC address as an EUI-64, or the next value that is free. librdmacm lists devices in
-// GUID order, and libfabric takes the first, so iWARP follows RoCE and loopback comes last.
+// Returns the MAC address as an EUI-64, or the next value that is free. Without netlink, librdmacm
+// lists devices in GUID order, so iWARP follows RoCE and loopback comes last.
 wire::Guid NewGuid(const NetdevInfo& netdev, const Devices& others) {
   constexpr wire::MacAddress kLast{0xfc, 0xff, 0xf0};
   const wire::IpAddress address = wire::LinkLocalAddress(netdev.loopback ? kLast : netdev.mac);
@@ -26,6 +27,10 @@ wire::Guid NewGuid(const NetdevInfo& netdev, const Devices& others) {
     const auto guid = std::bit_cast<wire::Guid>(wire::Be64(number));
     if (std::ranges::count(others, guid, &Device::guid) == 0) return guid;
   }
+}
+
+bool HasDefaultName(const config::DeviceSettings& device) {
+  return device.name == config::DeviceSettings{device.netdev, device.link, device.transport}.name;
 }
 
 std::unique_ptr<Device> NewDevice(Device::Spec spec, const config::Settings& settings) {
@@ -38,16 +43,34 @@ std::unique_ptr<Device> NewDevice(Device::Spec spec, const config::Settings& set
 }  // namespace
 
 DeviceTable::DeviceTable(const Interface::Host& host, const config::Settings& settings,
-                         const std::filesystem::path& sysfs_root, Hooks hooks)
+                         const std::filesystem::path& runtime_dir, Hooks hooks)
     : host_(host),
       settings_(settings),
       hooks_(std::move(hooks)),
-      sysfs_(sysfs_root, settings.metrics.lifespan),
-      netlink_watch_(host.loop, host.netlink.changes_fd(), EPOLLIN, [this] { OnNetlink(); }) {}
+      sysfs_(runtime_dir / "sys", settings.metrics.lifespan),
+      index_file_(runtime_dir / "next-index"),
+      netlink_watch_(host.loop, host.netlink.changes_fd(), EPOLLIN, [this] { OnNetlink(); }) {
+  std::ifstream(index_file_) >> next_index_;
+}
 
 Device* DeviceTable::Find(uint64_t id) const {
   const auto found = std::ranges::find(devices_, id, &Device::id);
   return found == devices_.end() ? nullptr : found->get();
+}
+
+std::vector<Device*> DeviceTable::DevicesOn(const std::string& netdev) const {
+  std::vector<Device*> found;
+  for (const auto& device : devices_) {
+    if (device->interface().name() == netdev) found.push_back(device.get());
+  }
+  return found;
+}
+
+// libibverbs keeps an index in an int.
+uint32_t DeviceTable::NewIndex() {
+  const uint32_t index = next_index_++ % INT32_MAX;
+  std::ofstream(index_file_) << next_index_ << '\n';
+  return index;
 }
 
 void DeviceTable::AddConfigured() {
@@ -66,7 +89,7 @@ void DeviceTable::AddConfigured() {
   }
 }
 
-void DeviceTable::Add(const NetdevInfo& netdev, config::DeviceSettings settings) {
+Device& DeviceTable::Add(const NetdevInfo& netdev, config::DeviceSettings settings) {
   if (std::ranges::count(devices_, settings.name, &Device::name) != 0) {
     throw std::runtime_error("two devices are named " + settings.name);
   }
@@ -75,7 +98,7 @@ void DeviceTable::Add(const NetdevInfo& netdev, config::DeviceSettings settings)
   while (Find(next_id_) != nullptr) ++next_id_;
   const absl::Cleanup prune = [this] { DropUnusedInterfaces(); };
   Device& device = *devices_.emplace_back(NewDevice(
-      {next_id_, NewGuid(netdev, devices_), std::move(settings), InterfaceOf(netdev)}, settings_));
+      {next_id_, NewIndex(), NewGuid(netdev, devices_), std::move(settings), InterfaceOf(netdev)}, settings_));
   ++next_id_;
 
   absl::Cleanup undo = [&] { Remove(device); };
@@ -85,13 +108,73 @@ void DeviceTable::Add(const NetdevInfo& netdev, config::DeviceSettings settings)
   Log(Severity::kInfo, "serving ", device.name(), ", MTU ", device.interface().state().active_mtu,
       device.reaches_other_hosts() ? absl::StrCat(", link ", config::NameOf(device.link_kind()))
                                    : ", for this host only");
+  return device;
 }
 
 void DeviceTable::Remove(Device& device) {
   sysfs_.Remove(device);
   hooks_.on_removal(device);
+  links_.erase(device.id());
   std::erase_if(devices_, [&](const auto& each) { return each.get() == &device; });
   DropUnusedInterfaces();
+}
+
+void DeviceTable::AddLink(const std::string& name, config::Transport transport,
+                          const std::string& netdev) {
+  const std::vector<NetdevInfo> netdevs = host_.netlink.Netdevs();
+  if (Named(netdevs, netdev) == nullptr) Refuse(ENODEV, "there is no interface ", netdev);
+  config::DeviceSettings settings = SettingsOfLink(transport, netdev);
+  settings.name = name;
+  const bool is_link = !HasDefaultName(settings);
+  std::vector<Device*> giving_way;
+  for (const auto& device : devices_) {
+    const bool is_neighbour = device->interface().name() == netdev;
+    if (is_link && is_neighbour && HasDefaultName(device->settings())) {
+      if (hooks_.is_open(*device)) {
+        Refuse(EBUSY, "the link would replace ", device->name(), ", which a program has open");
+      }
+      giving_way.push_back(device.get());
+    } else if (device->name() == name || (is_neighbour && device->transport() == transport)) {
+      Refuse(EEXIST, device->interface().name(), " already has ", device->name());
+    }
+  }
+
+  const absl::Cleanup on_failure = [&] { RestoreDisplaced(netdevs); };
+  for (Device* device : giving_way) {
+    Log(Severity::kInfo, "removing ", device->name(), ", which gives way to ", name);
+    displaced_.push_back(device->settings());
+    Remove(*device);
+  }
+  const Device& added = Add(*Named(netdevs, netdev), std::move(settings));
+  if (is_link) links_.insert(added.id());
+}
+
+// A new device reaches the network in the way that the interface's others do.
+config::DeviceSettings DeviceTable::SettingsOfLink(config::Transport transport,
+                                                   const std::string& netdev) const {
+  config::DeviceSettings settings{netdev};
+  const auto configured =
+      std::ranges::find(settings_.devices, netdev, &config::DeviceSettings::netdev);
+  if (configured != settings_.devices.end()) settings = *configured;
+  if (settings_.is_private) settings.link = config::LinkKind::kNone;
+  settings.transport = transport;
+  return settings;
+}
+
+void DeviceTable::DeleteLink(Device& device) {
+  if (!links_.contains(device.id())) with_deletions_.insert(device.interface().name());
+  Remove(device);
+  RestoreDisplaced(host_.netlink.Netdevs());
+}
+
+void DeviceTable::RestoreDisplaced(const std::vector<NetdevInfo>& netdevs) {
+  const auto is_link = [&](const Device* device) { return links_.contains(device->id()); };
+  std::erase_if(displaced_, [&](const config::DeviceSettings& device) {
+    if (std::ranges::any_of(DevicesOn(device.netdev), is_link)) return false;
+    if (!settings_.is_private || Named(netdevs, device.netdev)) awaited_.push_back(device);
+    return true;
+  });
+  AddAwaited(netdevs);
 }
 
 void DeviceTable::DropUnusedInterfaces() {
@@ -123,8 +206,8 @@ void DeviceTable::AddAwaited(const std::vector<NetdevInfo>& netdevs) {
 void DeviceTable::AddPrivate(const std::vector<NetdevInfo>& netdevs) {
   if (!settings_.is_private) return;
   for (const NetdevInfo& netdev : netdevs) {
-    const bool served = std::ranges::count(interfaces_, netdev.name, &Interface::name) != 0;
-    if (served || (!netdev.loopback && netdev.addresses.empty())) continue;
+    const bool settled = !DevicesOn(netdev.name).empty() || with_deletions_.contains(netdev.name);
+    if (settled || (!netdev.loopback && netdev.addresses.empty())) continue;
     for (const auto transport : {config::Transport::kRoce, config::Transport::kIwarp}) {
       config::DeviceSettings device{netdev.name, config::LinkKind::kNone, transport};
       const auto other_name = settings_.private_names.find(device.name);
@@ -134,12 +217,12 @@ void DeviceTable::AddPrivate(const std::vector<NetdevInfo>& netdevs) {
   }
 }
 
-// A private daemon chose its devices by itself, and drops each with its interface, as Linux does.
-// A device that the settings name stays, and waits for its interface to come back.
-void DeviceTable::RemovePrivate(const std::vector<NetdevInfo>& netdevs) {
-  if (!settings_.is_private) return;
+// A link, and any device of a private daemon, goes with its interface, as in Linux. A device that
+// the settings name stays, and waits for its interface to come back.
+void DeviceTable::RemoveOrphans(const std::vector<NetdevInfo>& netdevs) {
   std::vector<Device*> orphans;
   for (const auto& device : devices_) {
+    if (!settings_.is_private && !links_.contains(device->id())) continue;
     if (Named(netdevs, device->interface().name()) == nullptr) orphans.push_back(device.get());
   }
   for (Device* device : orphans) {
@@ -152,9 +235,9 @@ void DeviceTable::OnNetlink() {
   const Netlink::Changes changes = host_.netlink.TakeChanges();
   if (changes.interfaces) {
     const std::vector<NetdevInfo> netdevs = host_.netlink.Netdevs();
-    RemovePrivate(netdevs);
+    RemoveOrphans(netdevs);
     for (const auto& interface : interfaces_) Follow(*interface, Named(netdevs, interface->name()));
-    AddAwaited(netdevs);
+    RestoreDisplaced(netdevs);
     AddPrivate(netdevs);
   }
   for (const auto& interface : interfaces_) {
@@ -168,8 +251,8 @@ void DeviceTable::OnNetlink() {
 // The files change before the events go, since programs read them when they get an event.
 void DeviceTable::Follow(Interface& interface, const NetdevInfo* netdev) {
   if (!interface.Follow(netdev)) return;
-  for (const auto& device : devices_) {
-    if (&device->interface() != &interface) continue;
+  for (Device* device : DevicesOn(interface.name())) {
+    device->ReadRate();
     sysfs_.Update(*device);
     device->AnnounceChanges();
   }

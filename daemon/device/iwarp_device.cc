@@ -11,7 +11,8 @@ Device::Capabilities IwarpCapabilities(bool extensions) {
                               1 << IBV_WR_LOCAL_INV | 1 << IBV_WR_BIND_MW;
   constexpr uint32_t kRfc7306 = 1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD |
                                 1 << IBV_WR_RDMA_WRITE_WITH_IMM;
-  return {.node_type = "4: RNIC",
+  return {.node_type = IBV_NODE_RNIC,
+.protocol = "iw",
           .gid_type = "IB/RoCE v1",
           .rc_opcodes = extensions ? kRdmap | kRfc7306 : kRdmap};
 }

@@ -15,7 +15,8 @@ Device::Capabilities RoceCapabilities() {
                            1 << IBV_WR_LOCAL_INV | 1 << IBV_WR_BIND_MW;
   constexpr uint32_t kXrc = kUc | 1 << IBV_WR_RDMA_READ | 1 << IBV_WR_SEND_WITH_INV |
                             1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD;
-  return {.node_type = "1: CA",
+  return {.node_type = IBV_NODE_CA,
+.protocol = "roce",
           .gid_type = "RoCE v2",
           .device_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_RC_RNR_NAK_GEN |
                           IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR | IBV_DEVICE_XRC |

@@ -20,9 +20,23 @@ std::string HexGroups(Bytes bytes) {
   return text;
 }
 
-// NCCL takes the last four characters for a PCI device and function, and merges devices that differ
-// only there. The whole must be no PCI address, or libfabric reports it and MPICH crashes on it.
-std::string BusName(const Device& device) { return absl::StrFormat("%06u-00.0", device.id()); }
+// Holds what a real device's PCI function would. NCCL merges devices whose parents' names differ
+// only in the last four characters. libfabric would report a PCI address, and MPICH crash on it.
+fs::path ParentOf(const Device& device) {
+  return fs::path("verbsd") / absl::StrCat(device.id(), "-parent");
+}
+
+// These two are relative to `devices/virtual`, and also to `class`.
+fs::path NodeOf(const Device& device) { return fs::path("infiniband") / device.name(); }
+
+fs::path UverbsOf(const Device& device) {
+  return fs::path("infiniband_verbs") / absl::StrCat("uverbs", device.id());
+}
+
+void MakeLink(const fs::path& target, const fs::path& name) {
+  fs::create_directories(name.parent_path());
+  if (!fs::is_symlink(name)) fs::create_directory_symlink(target, name);
+}
 
 // The counters that IBTA 16.1.3.5 gives every port, so far as they mean anything on Ethernet.
 void VisitStandardCounters(const PortCounters& port, auto visit) {
@@ -46,7 +60,8 @@ SysfsTree::SysfsTree(fs::path root, std::chrono::milliseconds lifespan)
     : root_(std::move(root)), lifespan_(lifespan) {
   Clear();
   fs::create_directories(root_ / "class/infiniband");
-  fs::create_directories(root_ / "devices/verbsd");
+  fs::create_directories(virtual_ / "verbsd");
+  WriteFile(root_ / "dev/infiniband/rdma_cm", "");
   WriteFile(root_ / "class/infiniband_verbs/abi_version", "6");
   WriteFile(root_ / "class/misc/rdma_cm/abi_version", "4");
 }
@@ -57,10 +72,11 @@ SysfsTree::~SysfsTree() { Clear(); }
 void SysfsTree::Clear() {
   std::error_code ignored;
   for (const char* ours :
-       {"class/infiniband", "class/infiniband_verbs", "class/misc/rdma_cm", "devices/verbsd"}) {
+       {"class/infiniband", "class/infiniband_verbs", "class/misc/rdma_cm", "dev/infiniband",
+        "devices/virtual/infiniband", "devices/virtual/infiniband_verbs", "devices/virtual/verbsd"}) {
     fs::remove_all(root_ / ours, ignored);
   }
-  for (const char* if_empty : {"class/misc", "class", "devices", ""}) {
+  for (const char* if_empty : {"class/misc", "class", "dev", "devices/virtual", "devices", ""}) {
     fs::remove(root_ / if_empty, ignored);
   }
 }
@@ -71,7 +87,7 @@ void SysfsTree::WriteFile(const fs::path& path, const std::string& line) {
   const auto known = written_.find(path.native());
   if (known != written_.end() && known->second == line) return;
   if (known == written_.end()) fs::create_directories(path.parent_path());
-  const fs::path temporary = adding_ ? path : root_ / "devices/verbsd/.draft";
+  const fs::path temporary = adding_ ? path : virtual_ / "verbsd/.draft";
   const std::string doing = "writing " + path.string(), text = line + '\n';
   const UniqueFd file(
       CheckCall(open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), doing));
@@ -80,10 +96,6 @@ void SysfsTree::WriteFile(const fs::path& path, const std::string& line) {
   }
   if (!adding_) fs::rename(temporary, path);
   written_[path.native()] = line;
-}
-
-fs::path SysfsTree::DirectoryOf(const Device& device) const {
-  return root_ / "devices/verbsd" / BusName(device) / "infiniband" / device.name();
 }
 
 void SysfsTree::Add(Device& device) {
@@ -119,59 +131,67 @@ void SysfsTree::Write(Device& device, Files files) {
 void SysfsTree::WriteAll(Device& device) {
   adding_ = true;
   const absl::Cleanup added = [this] { adding_ = false; };
-  const fs::path bus = root_ / "devices/verbsd" / BusName(device);
-  // This is what binds the stock rxe provider to the device, whatever its name.
-  WriteFile(bus / "modalias", "rdma_device:Nrxe");
-  WriteFile(bus / "numa_node", "-1");
-  fs::create_directories(bus / "net" / device.interface().name());
+  const fs::path parent = virtual_ / ParentOf(device);
+  // Without netlink, this is what binds the stock rxe provider to the device, whatever its name.
+  WriteFile(parent / "modalias", "rdma_device:Nrxe");
+  WriteFile(parent / "numa_node", "-1");
+  fs::create_directories(parent / "net" / device.interface().name());
 
-  const fs::path node = fs::path("infiniband") / device.name();
-  WriteFile(bus / node / "node_type", device.capabilities().node_type);
-  WriteFile(bus / node / "node_desc", "verbsd");
-  WriteFile(bus / node / "node_guid", HexGroups(device.guid()));
-  WriteFile(bus / node / "sys_image_guid", HexGroups(device.guid()));
-  WriteFile(bus / node / "board_id", "verbsd");
-  WriteFile(bus / node / "hca_type", "verbsd");
-  WriteFile(bus / node / "fw_ver", VERBSD_VERSION);
-  WriteFile(bus / node / "ports/1/link_layer", "Ethernet");
-  WriteFile(bus / node / "ports/1/rate", "10 Gb/sec (1X QDR)");
-  WriteFile(bus / node / "ports/1/pkeys/0", "0xffff");
+  const fs::path node = virtual_ / NodeOf(device);
+  const bool is_rnic = device.capabilities().node_type == IBV_NODE_RNIC;
+  WriteFile(node / "node_type", is_rnic ? "4: RNIC" : "1: CA");
+  WriteFile(node / "node_desc", "verbsd");
+  WriteFile(node / "node_guid", HexGroups(device.guid()));
+  WriteFile(node / "sys_image_guid", HexGroups(device.guid()));
+  WriteFile(node / "board_id", "verbsd");
+  WriteFile(node / "hca_type", "verbsd");
+  WriteFile(node / "fw_ver", VERBSD_VERSION);
+  WriteFile(node / "parent", device.interface().name());
+  WriteFile(node / "ports/1/link_layer", "Ethernet");
+  WriteFile(node / "ports/1/cap_mask", absl::StrFormat("0x%08x", Device::kPortCapabilityFlags));
+  // Ethernet has no subnet manager, but libibumad reads these.
+  for (const char* name : {"lid", "sm_lid"}) WriteFile(node / "ports/1" / name, "0x0");
+  for (const char* name : {"lid_mask_count", "sm_sl"}) WriteFile(node / "ports/1" / name, "0");
+  WriteFile(node / "ports/1/pkeys/0", "0xffff");
   for (const char* directory : {"hw_counters", "ports/1/hw_counters"}) {
-    WriteFile(bus / node / directory / "lifespan", absl::StrCat(lifespan_.count()));
+    WriteFile(node / directory / "lifespan", absl::StrCat(lifespan_.count()));
   }
   WritePort(device);
   WriteCounters(device);
 
-  const fs::path uverbs = fs::path("infiniband_verbs") / absl::StrCat("uverbs", device.id());
-  WriteFile(bus / uverbs / "ibdev", device.name());
-  WriteFile(bus / uverbs / "abi_version", "2");
-  WriteFile(bus / uverbs / "dev",
+  const fs::path uverbs = virtual_ / UverbsOf(device);
+  WriteFile(uverbs / "ibdev", device.name());
+  WriteFile(uverbs / "abi_version", absl::StrCat(abi::kProviderAbiVersion));
+  WriteFile(uverbs / "dev",
             absl::StrCat(abi::kUverbsMajor, ":", abi::kUverbsFirstMinor + device.id()));
 
-  const auto link = [](const fs::path& target, const fs::path& name) {
-    if (!fs::is_symlink(name)) fs::create_directory_symlink(target, name);
-  };
-  for (const fs::path& entry : {node, uverbs}) {
-    link("../..", bus / entry / "device");
-    link(fs::path(abi::kDeviceLinkPrefix) / BusName(device) / entry, root_ / "class" / entry);
+  MakeLink(abi::kDeviceLinkPrefix / UverbsOf(device), root_ / "dev/infiniband" / uverbs.filename());
+  for (const fs::path& entry : {NodeOf(device), UverbsOf(device)}) {
+    MakeLink("../.." / ParentOf(device), virtual_ / entry / "device");
+    MakeLink("../../.." / entry, parent / entry);
+    MakeLink(abi::kDeviceLinkPrefix / entry, root_ / "class" / entry);
   }
 }
 
-// The class links go first, so that no listing shows a device that is partly gone.
+// The links go first, so that no listing shows a device that is partly gone.
 void SysfsTree::Remove(const Device& device) {
-  const fs::path bus = root_ / "devices/verbsd" / BusName(device);
   std::error_code ignored;
-  fs::remove(root_ / "class/infiniband_verbs" / absl::StrCat("uverbs", device.id()), ignored);
-  fs::remove(root_ / "class/infiniband" / device.name(), ignored);
-  fs::remove_all(bus, ignored);
+  fs::remove(root_ / "class" / UverbsOf(device), ignored);
+  fs::remove(root_ / "class" / NodeOf(device), ignored);
+  fs::remove(root_ / "dev/infiniband" / UverbsOf(device).filename(), ignored);
+  for (const fs::path& entry : {NodeOf(device), UverbsOf(device), ParentOf(device)}) {
+    fs::remove_all(virtual_ / entry, ignored);
+    const std::string within = virtual_ / entry / "";
+    absl::erase_if(written_, [&](const auto& file) { return file.first.starts_with(within); });
+  }
   out_of_date_.erase(device.id());
-  absl::erase_if(written_, [&](const auto& file) { return file.first.starts_with(bus.native()); });
 }
 
 void SysfsTree::WritePort(const Device& device) {
-  const fs::path port = DirectoryOf(device) / "ports/1";
+  const fs::path port = virtual_ / NodeOf(device) / "ports/1";
   WriteFile(port / "state", device.is_up() ? "4: ACTIVE" : "1: DOWN");
   WriteFile(port / "phys_state", device.is_up() ? "5: LinkUp" : "3: Disabled");
+  WriteFile(port / "rate", device.rate().text);
   for (size_t i = 0; i < device.gids().size(); ++i) {
     const std::string index = std::to_string(i);
     const fs::path ndev = port / "gid_attrs/ndevs" / index;
@@ -185,7 +205,7 @@ void SysfsTree::WritePort(const Device& device) {
 }
 
 void SysfsTree::WriteCounters(Device& device) {
-  const fs::path node = DirectoryOf(device);
+  const fs::path node = virtual_ / NodeOf(device);
   const auto write = [&](const char* directory, std::string_view name, uint64_t value) {
     WriteFile(node / directory / name, absl::StrCat(value));
   };

@@ -10,8 +10,8 @@
 
 namespace verbsd::daemon {
 
-// The files that the shim shows in place of /sys/class/infiniband and related directories. A file
-// is rewritten only if its contents change. If a device's files cannot be written, the failure is
+// The files that the shim shows in place of /sys/class/infiniband, related directories, and the
+// listing of /dev/infiniband. A file is rewritten only if its contents change. If a device's files cannot be written, the failure is
 // logged and counted, and each Refresh tries again.
 class SysfsTree {
  public:
@@ -38,9 +38,10 @@ class SysfsTree {
   void WritePort(const Device& device);
   void WriteCounters(Device& device);
   void WriteFile(const std::filesystem::path& path, const std::string& line);
-  std::filesystem::path DirectoryOf(const Device& device) const;
 
   std::filesystem::path root_;
+  // As with rxe, the devices are virtual, so that topology code looks for them on no PCI bus.
+  std::filesystem::path virtual_ = root_ / "devices/virtual";
   std::chrono::milliseconds lifespan_;
   absl::flat_hash_map<std::string, std::string> written_;  // Each file's line, by its path.
   absl::flat_hash_map<DeviceId, Files> out_of_date_;

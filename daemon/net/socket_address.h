@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <optional>
+#include <string>
 
 #include "protocol/wire/ip_address.h"
 
@@ -27,6 +28,10 @@ struct SocketAddress {
     std::memcpy(&v4, &any, sizeof v4);
     return SocketAddress{wire::IpAddress::FromV4(std::bit_cast<wire::Ipv4Bytes>(v4.sin_addr)),
                          ntohs(v4.sin_port)};
+  }
+
+  std::string ToString() const {
+    return (ip.is_v4() ? ip.ToString() : "[" + ip.ToString() + "]") + ":" + std::to_string(port);
   }
 
   sockaddr_in6 ToSockaddr() const {

@@ -66,11 +66,15 @@ std::string AsText(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
+Json Shown(const auto& value) { return value; }
+Json Shown(const Constant& constant) { return constant.name; }
+Json Shown(const SocketAddress& address) { return address.ToString(); }
+
 // A listing can have millions of rows, and a Json takes ten times the memory of its text.
 void AppendRow(std::string* text, const Row& row) {
   Json fields;
   for (const auto& field : row) {
-    std::visit([&](const auto& value) { fields[field.first] = value; }, field.second);
+    std::visit([&](const auto& value) { fields[field.first] = Shown(value); }, field.second);
   }
   *text += AsText(fields);
 }

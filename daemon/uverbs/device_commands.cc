@@ -7,12 +7,6 @@
 namespace verbsd::daemon {
 namespace {
 
-uint64_t CapabilityFlags(const Device& device) {
-  return IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_SRQ_RESIZE |
-         IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS |
-         device.capabilities().device_flags;
-}
-
 // Returns verbsd's version, in the form that the provider prints as the firmware version.
 uint64_t PackedVersion() {
   uint64_t packed = 0;
@@ -38,7 +32,7 @@ ib_uverbs_query_device_resp Attributes(const Device& device, const Quotas& quota
           .vendor_id = 0xffffff,  // No vendor's, so that programs apply no vendor's quirks.
           .max_qp = most(Resource::kQps, kMaxQps),
           .max_qp_wr = kMaxQueueDepth,
-          .device_cap_flags = static_cast<uint32_t>(CapabilityFlags(device)),
+          .device_cap_flags = static_cast<uint32_t>(device.capability_flags()),
           .max_sge = kMaxSge,
           .max_sge_rd = kMaxSge,
           .max_cq = most(Resource::kCqs, kMaxCqs),
@@ -96,7 +90,7 @@ void VerbsSession::QueryDeviceEx(Exchange& exchange) {
                                    {rc, caps.uc_opcodes ? kUc : 0, caps.ud_opcodes ? kUd : 0}},
                       .timestamp_mask = UINT64_MAX,
                       .hca_core_clock = abi::kDeviceClockKhz,
-                      .device_cap_flags_ex = CapabilityFlags(device_),
+                      .device_cap_flags_ex = device_.capability_flags(),
                       .cq_moderation_caps = {UINT16_MAX, UINT16_MAX},
                       .xrc_odp_caps = caps.xrc_opcodes ? rc & ~(kFlush | kAtomicWrite) : 0});
 }
@@ -105,23 +99,21 @@ void VerbsSession::QueryPort(Exchange& exchange) {
   if (exchange.Read<ib_uverbs_query_port>().port_num != verbs::kPortNumber) {
     Refuse(EINVAL, "the device has only port 1");
   }
-  constexpr uint8_t kDisabled = 3, kLinkUp = 5, kWidth1x = 1, kSpeed10Gbps = 4;
-  const bool up = device_.is_up();
   const PortCounters counters = device_.ReadCounters().port;
   exchange.Respond(ib_uverbs_query_port_resp{
-      .port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
+      .port_cap_flags = Device::kPortCapabilityFlags,
       .max_msg_sz = verbs::kMaxMessageSize,
       .bad_pkey_cntr = static_cast<uint32_t>(counters[PortCounter::kDropBadPkey]),
       .qkey_viol_cntr = static_cast<uint32_t>(counters[PortCounter::kDropBadQkey]),
       .gid_tbl_len = verbs::kGidTableSize,
       .pkey_tbl_len = 1,
-      .state = static_cast<uint8_t>(up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN),
+      .state = device_.port_state(),
       .max_mtu = IBV_MTU_4096,
       .active_mtu = static_cast<uint8_t>(device_.active_mtu()),
       .max_vl_num = 1,
-      .active_width = kWidth1x,
-      .active_speed = kSpeed10Gbps,
-      .phys_state = up ? kLinkUp : kDisabled,
+      .active_width = device_.rate().width,
+      .active_speed = device_.rate().speed,
+      .phys_state = device_.physical_state(),
       .link_layer = IBV_LINK_LAYER_ETHERNET,
       .flags = device_.capabilities().port_flags});
 }

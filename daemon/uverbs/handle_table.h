@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <utility>
@@ -19,11 +20,18 @@ class HandleTable {
   HandleTable(const char* kind, uint32_t limit, Charge charge)
       : kind_(kind), limit_(limit), charge_(std::move(charge)) {}
 
-  size_t size() const { return objects_.size() - free_.size(); }
+  size_t size() const { return objects_.size() - free_.size() - skipped_; }
+  // Returns one more than the highest handle that has been assigned or skipped.
+  uint32_t extent() const { return static_cast<uint32_t>(objects_.size()); }
+  // Makes an empty table assign no handle below `count`.
+  void Skip(uint32_t count) {
+    skipped_ = std::min(count, limit_);
+    objects_.resize(skipped_);
+  }
 
   // Returns the handle that Add will assign, and refuses if a limit has been reached.
   uint32_t NextHandle() const {
-    if (size() == limit_) Refuse(ENOMEM, "a context may have only ", limit_, " of ", kind_);
+    if (size() + skipped_ == limit_) Refuse(ENOMEM, "a context may have only ", limit_, " of ", kind_);
     charge_.RequireRoom(1);
     return free_.empty() ? static_cast<uint32_t>(objects_.size()) : free_.back();
   }
@@ -69,8 +77,8 @@ class HandleTable {
   // Removes the object with the highest handle, and returns null if there is none. It is for
   // emptying the table: nothing can be added afterwards.
   std::shared_ptr<T> TakeLast() {
-    for (; !objects_.empty() && !objects_.back(); objects_.pop_back()) free_.pop_back();
-    if (objects_.empty()) return nullptr;
+    if (size() == 0) return nullptr;
+    for (; !objects_.back(); objects_.pop_back()) free_.pop_back();
     charge_.Add(-1);
     std::shared_ptr<T> last = std::move(objects_.back());
     objects_.pop_back();
@@ -80,6 +88,7 @@ class HandleTable {
  private:
   const char* kind_;
   uint32_t limit_;
+  uint32_t skipped_ = 0;
   Charge charge_;
   std::vector<std::shared_ptr<T>> objects_;
   std::vector<uint32_t> free_;

@@ -28,8 +28,8 @@ std::string AccessNames(uint32_t access) {
 Row Describe(const datapath::Qp& qp) {
   const ibv_qp_attr attributes = qp.state_machine().Query();
   return {{"lqpn", ToInteger(qp.spec().number)},
-          {"type", verbs::TypeName(qp.spec().type)},
-          {"state", verbs::StateName(attributes.qp_state)},
+          {"type", Constant{verbs::TypeName(qp.spec().type), qp.spec().type}},
+          {"state", Constant{verbs::StateName(attributes.qp_state), attributes.qp_state}},
           {"peer", qp.peer()},
           {"rqpn", attributes.dest_qp_num},
           {"sq_psn", attributes.sq_psn},
@@ -106,6 +106,25 @@ const VerbsSession::Command* VerbsSession::FindCommand(uint32_t code) {
   return found == kCommands.end() ? nullptr : found;
 }
 
+void VerbsSession::ForEachTableButPds(auto visit) {
+  size_t position = 0;
+  std::apply([&](auto&... tables) { (visit(tables, ++position), ...); },
+             std::tie(ahs_, mrs_, mws_, cqs_, srqs_, qps_, xrcds_, xrc_targets_));
+}
+
+// A forked child has its parent's objects in memory. A PD has no state, so the child gets one of its
+// own under each handle. The other handles must go on naming nothing.
+void VerbsSession::InheritHandles(const abi::HandleCounts& counts) {
+  while (pds_.size() < counts[0]) pds_.Add(std::make_shared<Pd>(Pd{pds_.NextHandle()}));
+  ForEachTableButPds([&](auto& table, size_t position) { table.Skip(counts[position]); });
+}
+
+abi::HandleCounts VerbsSession::CountHandles() {
+  abi::HandleCounts counts{pds_.extent()};
+  ForEachTableButPds([&](auto& table, size_t position) { counts[position] = table.extent(); });
+  return counts;
+}
+
 VerbsSession::VerbsSession(EventLoop& loop, Device& device, datapath::Worker& worker,
                            const config::Settings& settings, Client client, Exchange& exchange)
     : loop_(loop),
@@ -115,6 +134,7 @@ VerbsSession::VerbsSession(EventLoop& loop, Device& device, datapath::Worker& wo
       client_(std::move(client)),
       name_(absl::StrCat(device_.name(), ": pid ", client_.pid, " (", client_.command, ")")) {
   UniqueFd memory = TakeProcFile(exchange, "mem");
+  if (!exchange.body.empty()) InheritHandles(exchange.Read<abi::HandleCounts>());
   const Pause pause(worker_);
   context_ = {pause, std::make_unique<datapath::Context>(
                          pause->services(), device_.On(pause), arena_, std::move(memory),
@@ -193,6 +213,7 @@ void VerbsSession::Handle(Exchange& exchange) {
     }
     if (claimed != exchange.body.size()) Refuse(EINVAL, "it is not as long as its header says");
     (this->*command->handler)(exchange);
+    exchange.reply.handles = CountHandles();
   } catch (const std::system_error& refusal) {
     if (refusal.code().value() == abi::kAskAgain) throw;
     device_.Count(DeviceCounter::kRefusedCommands);
@@ -224,6 +245,16 @@ void VerbsSession::CountObjects(ObjectCounts& counts) const {
 
 // The listing omits lkeys and rkeys, since users paste it into bug reports.
 void VerbsSession::List(Listing& listing) const {
+  listing.contexts.push_back(client_.DescribeObject(device_.name(), {}));
+  pds_.ForEach([&](uint32_t handle, const auto& pd) {
+    listing.pds.push_back(client_.DescribeObject(
+        device_.name(), {{"pdn", handle}, {"users", static_cast<uint64_t>(pd.use_count() - 1)}}));
+  });
+  srqs_.ForEach([&](uint32_t handle, const auto& srq) {
+    const Constant type = srq->xrcd ? Constant{"XRC", IBV_SRQT_XRC} : Constant{"BASIC", IBV_SRQT_BASIC};
+    listing.srqs.push_back(client_.DescribeObject(
+        device_.name(), {{"srqn", handle}, {"type", type}, {"pdn", srq->pd->domain}}));
+  });
   qps_.ForEach([&](uint32_t /*handle*/, const auto& qp) {
     const Pause pause(worker_);
     listing.qps.push_back(client_.DescribeObject(device_.name(), Describe(qp->pair.Get(pause))));

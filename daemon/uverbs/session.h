@@ -121,6 +121,10 @@ class VerbsSession final : public Session, public Device::Observer {
   void CatchUp(const Pause& pause, std::optional<verbs::MemoryKey> key);
   // Returns whether it has destroyed all the objects that the worker uses.
   bool DestroyQueues(const Pause& pause, Time until, std::vector<Interface::Membership>& left);
+  // Visits each table but that of the PDs, with its position in abi::HandleCounts.
+  void ForEachTableButPds(auto visit);
+  void InheritHandles(const abi::HandleCounts& counts);
+  abi::HandleCounts CountHandles();
   // Tells the shim where an object's rings are.
   static void DescribeRings(Exchange& exchange, const datapath::Arena::Block& block,
                             const std::array<abi::RingLayout, 2>& rings);

@@ -1,4 +1,4 @@
-#include <sys/ioctl.h>
+#include <rdma/ib_user_verbs.h>
 
 #include <map>
 
@@ -14,13 +14,9 @@ class LateEvents : public Verbs {
   static constexpr int kMore = 3000;
 
   // Raises one event after another until the pipe is full, and kMore more. Returns the count.
-  static int Overfill(int fd, const std::function<void()>& raise) {
-    int count = 0;
-    for (int more = kMore, unread = 0; more > 0 && !HasFailure(); ++count) {
-      raise();
-      EXPECT_EQ(ioctl(fd, FIONREAD, &unread), 0);
-      more -= unread >= kLargestPipe - int{kPage};
-    }
+  static int Overfill(int event_size, const std::function<void()>& raise) {
+    const int count = kLargestPipe / event_size + kMore;
+    for (int i = 0; i < count && !HasFailure(); ++i) raise();
     return count;
   }
 
@@ -44,7 +40,7 @@ class LateEvents : public Verbs {
 TEST_F(LateEvents, EveryCompletionEventComes) {
   ibv_comp_channel* channel = ibv_create_comp_channel(context);
   const Endpoint loud = NewEndpointInError(channel), quiet = NewEndpointInError(channel);
-  const int count = Overfill(channel->fd, [&] { RaiseCompletionEvent(loud); });
+  const int count = Overfill(sizeof(ib_uverbs_comp_event_desc), [&] { RaiseCompletionEvent(loud); });
   RaiseCompletionEvent(quiet);
 
   std::map<ibv_cq*, int> events;
@@ -63,7 +59,7 @@ TEST_F(LateEvents, EveryCompletionEventComes) {
 TEST_F(LateEvents, EveryAsynchronousEventComes) {
   ibv_srq_init_attr shape{.attr = {.max_wr = 1, .max_sge = 1}};
   const Endpoint end = NewEndpoint({.srq = ibv_create_srq(pd, &shape)});
-  const int count = Overfill(context->async_fd, [&] {
+  const int count = Overfill(sizeof(ib_uverbs_async_event_desc), [&] {
     MoveTo(end, IBV_QPS_ERR);
     MoveTo(end, IBV_QPS_RESET);
   });

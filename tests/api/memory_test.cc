@@ -303,7 +303,6 @@ TEST_F(Memory, AChildHasNoWayIntoItsParentButCanOpenTheDeviceItself) {
                 if (target.find("verbsd-rings") != std::string::npos) return 1;
               }
               if (Post(a, {.opcode = IBV_WR_SEND}, {}) != EIO) return 2;
-              if (ibv_alloc_pd(context) != nullptr) return 2;
               ibv_close_device(context);
               SetUp();
               Connect();

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 
 #include <atomic>
+#include <bit>
 #include <fstream>
 #include <iostream>
 #include <thread>
@@ -60,10 +61,12 @@ TEST_F(Staged, EveryCallReturnsWhenTheDaemonDiesAndTheDeviceOpensAgain) {
   ibv_cq_ex* extended = ibv_create_cq_ex(context, &attributes);
   rdma_event_channel* events = rdma_create_event_channel();
   rdma_cm_id *idle = nullptr, *listener = nullptr;
-  sockaddr_in any{.sin_family = AF_INET};
+  sockaddr_in6 own{.sin6_family = AF_INET6,
+ .sin6_addr = std::bit_cast<in6_addr>(AddressOfSelf(2).grh.dgid)};
   ASSERT_EQ(rdma_create_id(events, &idle, nullptr, RDMA_PS_TCP), 0);
+  ASSERT_EQ(rdma_bind_addr(idle, reinterpret_cast<sockaddr*>(&own)), 0);
   ASSERT_EQ(rdma_create_id(nullptr, &listener, nullptr, RDMA_PS_TCP), 0);
-  ASSERT_EQ(rdma_bind_addr(listener, reinterpret_cast<sockaddr*>(&any)), 0);
+  ASSERT_EQ(rdma_bind_addr(listener, reinterpret_cast<sockaddr*>(&own)), 0);
   ASSERT_EQ(rdma_listen(listener, 1), 0);
 
   const std::vector<std::function<bool()>> waits{
@@ -97,7 +100,8 @@ TEST_F(Staged, EveryCallReturnsWhenTheDaemonDiesAndTheDeviceOpensAgain) {
       },
       [&] {
         rdma_cm_event* event = nullptr;
-        return rdma_get_cm_event(events, &event) != 0;
+        return rdma_get_cm_event(events, &event) == 0 &&
+               event->event == RDMA_CM_EVENT_DEVICE_REMOVAL && rdma_ack_cm_event(event) == 0;
       },
       [&] {
         rdma_cm_id* request = nullptr;

@@ -55,7 +55,8 @@ def test_a_daemon_removes_its_own_files_and_no_others(lab):
     notes.touch()
     host.start_daemon()
     host.stop_daemon()
-    assert {path.name for path in host.runtime_dir.rglob("*")} == {"lock", "scope", "sys", "notes"}
+    assert {path.name for path in host.runtime_dir.rglob("*")} == {
+        "lock", "next-index", "scope", "sys", "notes"}
 
 
 def test_a_program_of_another_user_is_served_with_only_ld_preload(own_hosts):
@@ -122,7 +123,7 @@ def test_when_the_daemon_dies_no_program_hangs(own_hosts, how):
     polling.until(lambda: server.counters()["rx_write_requests"], "traffic")
     watching = client.start_rdma("stdbuf", "-oL", "ibv_asyncwatch")
     watching.until_it_says("async event FD")
-    listening = start_server(client, "ucmatose")
+    listening = start_server(client, "rping", "-s", "-a", client.ipv4)
 
     client.daemon.popen.send_signal(how)
     for program in (polling, blocked, watching, listening):

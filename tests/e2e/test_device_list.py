@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.harness.daemon_tools import loopback_host
+from tests.harness.lab import BUILD
 
 # With the daemon's own uverbs1. The names differ in length, and are created out of order.
 ADDED = [65535, 7, 300, 2, 10, 4096, 9, 41]
@@ -54,7 +55,7 @@ def host(shared_lab):
     entries = host.runtime_dir / "sys/class/infiniband_verbs"
     (entries / "uverbs0").unlink()
     for number in ADDED:
-        target = f"../../devices/verbsd/extra{number}"
+        target = f"../../devices/virtual/extra{number}"
         (entries / target).mkdir()
         (entries / target / "ibdev").write_text(f"extra{number}\n")
         (entries / f"uverbs{number}").symlink_to(target)
@@ -79,7 +80,9 @@ def test_verbsd_devices_selects_from_the_listing(host, program):
 def test_libibverbs_finds_the_device_after_a_gap(lab):
     host = loopback_host(lab)
     (host.runtime_dir / "sys/class/infiniband_verbs/uverbs0").unlink()
-    assert re.findall(r"\w+_lo", host.start_rdma("ibv_devices").finish()) == ["iwarp_lo"]
+    listing = host.start_rdma("ibv_devices",
+                              env={"LD_PRELOAD": str(BUILD / "tests/libno-rdma-netlink.so")})
+    assert re.findall(r"\w+_lo", listing.finish()) == ["iwarp_lo"]
 
 
 def test_the_tree_keeps_its_own_order_under_its_real_path(host):

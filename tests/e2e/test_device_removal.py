@@ -8,7 +8,7 @@ import struct
 import pytest
 
 from tests.harness.daemon_tools import start_capture
-from tests.harness.lab import BUILD, run_pair, start_pair, start_server, wait_for
+from tests.harness.lab import run_pair, start_pair, start_server, wait_for
 from tests.harness.raw_client import LISTEN, OPEN_CM, RawClient
 
 ENDLESS_RPING = "rping -{} -a {} -p {} -v"
@@ -16,28 +16,24 @@ ENDLESS_RPING = "rping -{} -a {} -p {} -v"
 
 @pytest.fixture(params=["socket", "dpdk"])
 def hosts(request, lab):
-    """The first host's daemon is programs/hotplug_daemon.cc. It also serves lo."""
+    """The first host's daemon also serves lo."""
     a, b = lab.cabled_hosts(links=(request.param, "socket"))
-    port = ["--dpdk-port", a.dpdk_port] if a.dpdk_port else []
-    a.daemon = a.start(BUILD / "tests/hotplug-daemon", "--netdev", a.netdev, *port,
-                       "--netdev", "lo", "--workers", "2")
-    a.daemon.is_daemon = True
-    a.daemon.until_it_says("ready")
+    a.link = None  # It would apply to lo too. A port implies the dpdk link.
+    a.start_daemon("--netdev", "lo", "--workers", "2")
     a.until_port_is("up")
     b.start_daemon()
     return a, b
 
 
 def leave_out(host, *names):
-    removed = host.runtime_dir / "removed"
-    removed.mkdir(exist_ok=True)
-    for path in removed.iterdir():
-        path.unlink()
-    for name in names:
-        (removed / name).touch()
-    reloads = host.daemon.output.count("reloaded")
-    host.daemon.popen.send_signal(signal.SIGHUP)
-    host.daemon.until(lambda: host.daemon.output.count("reloaded") > reloads, "the change")
+    present = ids(host)
+    for netdev in (host.netdev, "lo"):
+        for transport, driver in (("roce", "rxe"), ("iwarp", "siw")):
+            name = f"{transport}_{netdev}"
+            if (name in names) == (name in present):
+                words = (f"delete {name}" if name in names
+                         else f"add {name} type {driver} netdev {netdev}")
+                host.start_rdma("rdma", "link", *words.split()).finish()
 
 
 def ids(host):
@@ -65,7 +61,7 @@ def test_ids_are_stable_and_are_not_reused(hosts):
     leave_out(a, "roce_wire1", "iwarp_wire1", "roce_lo")
     assert ids(a) == {"iwarp_lo": 3}
     assert listed(a) == ["iwarp_lo"]
-    assert len(list((a.runtime_dir / "sys/devices/verbsd").glob("0*"))) == 1
+    assert len(list((a.runtime_dir / "sys/devices/virtual").glob("*/[!.]*"))) == 3
 
     leave_out(a)
     assert ids(a) == {"iwarp_lo": 3, "roce_wire1": 4, "iwarp_wire1": 5, "roce_lo": 6}

@@ -1,11 +1,12 @@
 """When `verbsctl run` may use a private daemon, and whose."""
 
 import subprocess
+import sys
 import time
 
 import pytest
 
-from tests.harness.daemon_tools import loopback_host, verbsctl
+from tests.harness.daemon_tools import has_daemon, loopback_host, verbsctl
 from tests.harness.lab import Host, wait_for
 
 
@@ -67,6 +68,28 @@ def test_each_network_namespace_gets_a_daemon_with_its_own_interfaces(user, at_o
         assert set(job.finish().split()) & {"roce_spare0", "roce_other0"} == {f"roce_{host.netdev}"}
     hold_daemon(other)
     assert "roce_other0" in verbsctl(other, "status")
+
+
+DAEMONIZE = """
+import os, sys
+if os.fork():
+    os._exit(0)
+os.setsid()
+os.closerange(3, 1024)
+sys.stdin.read()
+os.system("ibv_devices")
+"""
+
+
+def test_a_private_daemon_lives_as_long_as_a_descendant_of_the_run(user):
+    """With --name, a daemon that is unused exits at once."""
+    job = user.start(user.lab.verbsctl, "run", "--name", "mine0", "--", sys.executable, "-c",
+                     DAEMONIZE, stdin=subprocess.PIPE)
+    job.finish()
+    assert "mine0" in verbsctl(user, "status")
+    job.popen.stdin.close()
+    wait_for(lambda: not has_daemon(user), "the daemon to exit")
+    assert "mine0" in job.output
 
 
 def test_devices_come_and_go_with_their_interfaces(user):

@@ -23,6 +23,7 @@ constexpr auto kTargets = std::to_array<Target>({
     {"--target=mad", FuzzMad},
     {"--target=memory_map", FuzzMemoryMap},
     {"--target=mpa", FuzzMpa},
+    {"--target=netlink", FuzzNetlink, true},
     {"--target=roce", FuzzRoce},
     {"--target=tcp", FuzzTcp},
     {"--target=work_requests", FuzzWorkRequests, true},

@@ -9,6 +9,7 @@ void FuzzCommands(Input& input);
 void FuzzMad(Input& input);
 void FuzzMemoryMap(Input& input);
 void FuzzMpa(Input& input);
+void FuzzNetlink(Input& input);
 void FuzzRoce(Input& input);
 void FuzzTcp(Input& input);
 void FuzzWorkRequests(Input& input);

@@ -17,7 +17,7 @@ namespace verbsd::abi {
 
 // The version of everything in abi/, on which the shim and the daemon must agree exactly. It stays
 // the first field of a Request and of a Reply, so that any two versions can detect a mismatch.
-inline constexpr uint32_t kVersion = 4;
+inline constexpr uint32_t kVersion = 5;
 
 inline constexpr size_t kMaxBody = 2048;
 inline constexpr size_t kMaxDescriptors = 3;
@@ -25,7 +25,8 @@ inline constexpr size_t kMaxDescriptors = 3;
 inline constexpr uint64_t kFirstSerial = 1;
 
 enum class Call : uint32_t {
-  // `argument` is the device's number, and the request carries /proc/self/mem. The reply carries
+  // `argument` is the device's number, and the request carries /proc/self/mem. A forked child's
+  // body is the HandleCounts of the context that it has inherited. The reply carries
   // the arena (the memfd that holds all of the context's rings) and the doorbell eventfd.
   kOpenDevice = 1,
   // The body is VERBSD_DEVICES. The reply carries the event channel's descriptor and its `token`.
@@ -39,7 +40,7 @@ enum class Call : uint32_t {
   // The body is what the library wrote to the kernel's device, and the reply's is the response.
   // For CREATE_CQ, `argument` is the inode of the completion channel. REG_MR may carry a memfd for
   // the MR's whole pages, and for an on-demand MR carries /proc/self/maps. For MIGRATE_ID,
-  // `argument` is the old channel's token. For CREATE_QP, the reply's `token` is an opcode mask.
+  // `argument` is the old channel's token, and for CREATE_ID it may ask for a number. For CREATE_QP, the reply's `token` is an opcode mask.
   kUverbs,
   kUcma,
 
@@ -58,6 +59,11 @@ enum class Call : uint32_t {
   kUsePid,
   // The shim could not place a message from the PayloadRing. `argument` is the number of its QP.
   kPlacementFailed,
+
+  // The body is VERBSD_DEVICES. The reply carries the socket from which the program reads answers.
+  kOpenNetlink,
+  // The body is a datagram that the program has sent to RDMA netlink.
+  kNetlink,
 };
 
 enum class Topic : uint8_t {
@@ -79,6 +85,9 @@ struct Request {
 // must repeat the request.
 inline constexpr int32_t kAskAgain = ERESTART;
 
+// For each kind of object, one more than the highest handle that a context has used.
+using HandleCounts = std::array<uint32_t, 10>;
+
 struct Reply {
   uint32_t version = kVersion;
   int32_t error = 0;
@@ -88,6 +97,7 @@ struct Reply {
   uint64_t arena_offset = 0;
   uint64_t arena_size = 0;
   std::array<RingLayout, 2> rings;
+  HandleCounts handles{};  // In each reply to kUverbs.
 };
 
 struct PageRange {
@@ -119,6 +129,8 @@ inline PageRange WholePages(uint64_t start, uint64_t length) {
 // The device numbers of uverbsN, on which the sysfs tree and fstat must agree.
 inline constexpr unsigned kUverbsMajor = 231;
 inline constexpr unsigned kUverbsFirstMinor = 192;
+// The version of the rxe provider's commands.
+inline constexpr unsigned kProviderAbiVersion = 2;
 
 // The rxe provider's struct mminfo. The shim does the posting and polling, so for every ring the
 // provider is told to map the same blank page of the device.
@@ -129,6 +141,6 @@ struct ProviderRing {
 };
 
 // In the sysfs tree, the target of each device's symbolic link starts with this.
-inline constexpr const char* kDeviceLinkPrefix = "../../devices/verbsd/";
+inline constexpr const char* kDeviceLinkPrefix = "../../devices/virtual/";
 
 }  // namespace verbsd::abi

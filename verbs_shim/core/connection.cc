@@ -65,11 +65,13 @@ int Connection::Open() {
     return ENODEV;
   }
   socket_.Adopt(fd);
+  next_serial_ = abi::kFirstSerial;
   setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &kSignalDelay, sizeof kSignalDelay);
 
   socklen_t size = sizeof daemon_;
   if (getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &daemon_, &size) == 0 &&
       IsTrusted(daemon_.uid, dir.data())) {
+    lost_ = false;
     return 0;
   }
   WarnOnce(

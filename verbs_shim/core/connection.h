@@ -22,7 +22,8 @@ class Connection {
  public:
   ~Connection() { Close(); }
 
-  // Returns an errno. If the user can mend the failure, it also prints how.
+  // Returns an errno. If the user can mend the failure, it also prints how. A connection that
+  // has been lost may be opened again.
   int Open();
 
   // Returns once the daemon has released the session's resources, /proc/self/mem included.

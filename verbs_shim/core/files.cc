@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "verbs_shim/abi/socket.h"
+#include "verbs_shim/core/readiness.h"
 
 namespace verbsd::shim {
 
@@ -20,6 +21,7 @@ constexpr int kFirstPrivateFd = 384;
 
 constinit Table<PrivateFd, kMaxFds> private_fds;
 constinit Mutex mutex;
+constinit uint64_t last_serial = 0;
 
 // A vfork child shares these tables but not the descriptors, so only this process may update them.
 constinit std::atomic<pid_t> owner = 0;
@@ -29,6 +31,10 @@ constinit std::atomic<pid_t> owner = 0;
 ino_t InodeOf(int fd) {
   struct stat status {};
   return syscall(SYS_fstat, fd, &status) == 0 ? status.st_ino : 0;
+}
+
+File::~File() {
+  if (replaced_ != nullptr && --replaced_->references_ == 0) delete replaced_;
 }
 
 FileRef::FileRef(int fd) {
@@ -53,8 +59,13 @@ FileRef::~FileRef() {
 void PrivateFd::Adopt(int fd) {
   if (fd < 0) return;
   const Uninterrupted uninterrupted;
-  fd = abi::Renumber(abi::Renumber(fd, kFirstPrivateFd));
-  OnClosing(fd);
+  if (const int old = GetChecked(); old >= 0) {
+    syscall(SYS_dup3, fd, old, O_CLOEXEC);
+    syscall(SYS_close, std::exchange(fd, old));
+  } else {
+    fd = abi::Renumber(abi::Renumber(fd, kFirstPrivateFd));
+    OnClosing(fd);
+  }
   const std::lock_guard lock(mutex);
   owner = getpid();
   fd_ = fd;
@@ -82,6 +93,23 @@ bool IsPrivateFd(int fd) {
   return private_fd != nullptr && private_fd->inode_ == InodeOf(fd);
 }
 
+// A vfork child is about to exec, which closes them all.
+bool IsSpared(int fd) { return IsPrivateFd(fd) && owner == getpid(); }
+
+void Vacate(int fd) {
+  if (!IsSpared(fd)) return;
+  const Uninterrupted uninterrupted;
+  const std::lock_guard lock(mutex);
+  PrivateFd* private_fd = private_fds.Get(fd);
+  if (private_fd == nullptr) return;
+  auto moved = static_cast<int>(syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, kFirstPrivateFd));
+  if (moved < 0) moved = static_cast<int>(syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+  private_fds.Set(fd, nullptr);
+  if (moved >= 0) private_fds.Set(moved, private_fd);
+  private_fd->fd_ = moved;
+  syscall(SYS_close, fd);
+}
+
 int InstallFile(int fd, File* file) {
   fd = abi::Renumber(fd);
   OnClosing(fd);
@@ -89,12 +117,37 @@ int InstallFile(int fd, File* file) {
     const std::lock_guard lock(mutex);
     owner = getpid();
     file->inode_ = InodeOf(fd);
+    file->serial_ = ++last_serial;
     file->references_ = 1;
     if (files.Set(fd, file) == 0) return fd;
   }
   delete file;
   syscall(SYS_close, fd);
   return FailWith(EMFILE);
+}
+
+int InstallEventFile(int source, File* file) {
+  const int fd = NewEventDescriptor();
+  const int error = fd < 0 ? errno : AddEventSource(fd, source);
+  if (error == 0) return InstallFile(fd, file);
+  close(fd);
+  delete file;
+  return FailWith(error);
+}
+
+bool ReplaceFile(int fd, File& old, File* file) {
+  {
+    const std::lock_guard lock(mutex);
+    if (files.Get(fd) == &old) {
+      file->inode_ = old.inode_;
+      file->serial_ = ++last_serial;
+      file->replaced_ = &old;
+      file->references_ = 1;
+      return files.Set(fd, file) == 0;
+    }
+  }
+  delete file;
+  return false;
 }
 
 int AfterDup(int from, int to) {
@@ -141,11 +194,20 @@ void OnClosing(int fd) {
 }
 
 void OnClosingRange(unsigned first, unsigned last) {
-  const auto visit = [&](size_t fd, const void*) {
+  files.ForEach([&](size_t fd, const File*) {
     if (first <= fd && fd <= last) OnClosing(static_cast<int>(fd));
-  };
-  files.ForEach(visit);
-  private_fds.ForEach(visit);
+  });
+}
+
+unsigned CloseAroundPrivateFds(unsigned first, unsigned last) {
+  const int saved_errno = errno;
+  private_fds.ForEach([&](size_t fd, const PrivateFd*) {
+    if (fd < first || fd > last || !IsSpared(static_cast<int>(fd))) return;
+    while (first < fd) syscall(SYS_close, first++);
+    ++first;
+  });
+  errno = saved_errno;
+  return first;
 }
 
 // A child that drops privilege must not keep access to its parent's memory or sessions.

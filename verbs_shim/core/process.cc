@@ -1,6 +1,8 @@
 #include "verbs_shim/core/process.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 
 #include <cstdarg>
@@ -25,9 +27,21 @@ void ResetProcessInChild() {
   mutex = {};
 }
 
+// A process that has changed its uid is not dumpable, and its files in /proc belong to root. While
+// it is dumpable, another process of its new user could attach to it, so that takes consent.
 void OpenMemoryDescriptor() {
-  memory.Adopt(
-      static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/mem", O_RDWR | O_CLOEXEC)));
+  const auto open_memory = [] {
+    return static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/mem", O_RDWR | O_CLOEXEC));
+  };
+  int fd = open_memory();
+  if (fd < 0 && errno == EACCES && prctl(PR_GET_DUMPABLE) != 1) {
+    const char* allowed = abi::Setting("VERBSD_ALLOW_DUMPABLE");
+    if (allowed == nullptr || std::strcmp(allowed, "1") != 0) return;
+    prctl(PR_SET_DUMPABLE, 1);
+    fd = open_memory();
+    prctl(PR_SET_DUMPABLE, 0);
+  }
+  memory.Adopt(fd);
 }
 
 int MemoryDescriptor() {
@@ -54,6 +68,24 @@ abi::DirName RuntimeDir() {
     if (runtime_dir == nullptr) runtime_dir = strdup(found.data());
   }
   return found;
+}
+
+std::span<const uint8_t> VisibleDevices() {
+  const char* list = abi::Setting("VERBSD_DEVICES");
+  return {reinterpret_cast<const uint8_t*>(list), list != nullptr ? std::strlen(list) : 0};
+}
+
+// The lock belongs to the open file, which the mapping keeps open. So the process may close all of
+// its descriptors, as a daemon does.
+void HoldLease() {
+  const char* dir = abi::Setting("VERBSD_RUNTIME_DIR");
+  if (dir == nullptr) return;
+  const int fd = open(abi::Within(abi::MakeDirName(dir), abi::kLeaseName).data(),
+                      O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (fd < 0) return;
+  struct flock lock {.l_type = F_RDLCK};
+  if (fcntl(fd, F_OFD_SETLK, &lock) == 0) RawSyscall(SYS_mmap, 0, 1, PROT_NONE, MAP_PRIVATE, fd, 0);
+  close(fd);
 }
 
 void WarnOnce(const char* format, ...) {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdint>
+#include <span>
+
 #include "verbs_shim/abi/runtime_dir.h"
 
 // The shim's process-wide state.
@@ -16,6 +19,10 @@ extern constinit unsigned fork_generation;
 void ResetProcessInChild();
 
 abi::DirName RuntimeDir();
+// Returns VERBSD_DEVICES, as the body of a request.
+std::span<const uint8_t> VisibleDevices();
+// Keeps a private daemon alive for as long as this process, or a child that it forks, lives.
+void HoldLease();
 
 // Prints a line on standard error. Only the process's first call does, since libraries retry.
 [[gnu::format(printf, 1, 2)]] void WarnOnce(const char* format, ...);

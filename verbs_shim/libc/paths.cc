@@ -12,9 +12,11 @@
 namespace verbsd::shim {
 namespace {
 
-constexpr std::string_view kDeviceDir = "/dev/infiniband/";
+constexpr std::string_view kDeviceDir = "/dev/infiniband";
 constexpr std::string_view kUverbs = "uverbs";
-constexpr std::string_view kCmSysfsDir = "/sys/class/misc/rdma_cm";
+constexpr std::array<std::string_view, 4> kSysfsPrefixes{
+    "/sys/class/infiniband", "/sys/class/misc/rdma_cm", "/sys/devices/virtual/infiniband",
+    "/sys/devices/virtual/verbsd"};
 constexpr const char* kUverbsClass = "/sys/class/infiniband_verbs";
 
 // libc declares paths nonnull, but programs do pass null. `volatile` keeps the test for it.
@@ -53,15 +55,25 @@ bool IsEntryVisible(int dir, const char* name) {
 
 }  // namespace
 
+bool IsEmulated(const char* path) {
+  return StartsWith(path, kDeviceDir) ||
+         (StartsWith(path, "/sys/") &&
+          std::ranges::any_of(kSysfsPrefixes, [&](auto prefix) { return StartsWith(path, prefix); }));
+}
+
+// The tree also has the listing of /dev/infiniband, in `dev`.
 Redirected::Redirected(const char* path) : path_(path) {
-  if (!StartsWith(path, "/sys/class/infiniband") && !StartsWith(path, kCmSysfsDir)) return;
-  in_tree_ = abi::MakeDirName(RuntimeDir().data(), path);
+  if (!IsEmulated(path)) return;
+  in_tree_ = abi::DirName::Format("%s%s%s", RuntimeDir().data(),
+                                  StartsWith(path, kDeviceDir) ? "/sys" : "", path);
   path_ = in_tree_.data();
 }
 
 std::optional<DeviceNode> DeviceNode::At(const char* path) {
-  if (!StartsWith(path, kDeviceDir)) return std::nullopt;
+  if (!StartsWith(path, kDeviceDir) || path[kDeviceDir.size()] != '/') return std::nullopt;
   const char* name = path + kDeviceDir.size();
+  name += std::strspn(name, "/");
+  if (*name == '\0' || *name == '.') return std::nullopt;
   return DeviceNode{name, UverbsNumber(name)};
 }
 

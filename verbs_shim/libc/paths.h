@@ -10,7 +10,9 @@
 // The paths in /sys and /dev that the shim emulates.
 namespace verbsd::shim {
 
-// Maps an RDMA path in sysfs into the daemon's sysfs tree, and leaves any other path unchanged.
+bool IsEmulated(const char* path);
+
+// Maps an emulated path into the daemon's sysfs tree, and leaves any other path unchanged.
 class Redirected {
  public:
   explicit Redirected(const char* path);

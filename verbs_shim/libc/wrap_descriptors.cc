@@ -1,8 +1,5 @@
 #include <fcntl.h>
-#include <infiniband/verbs.h>
-#include <linux/netlink.h>
 #include <rdma/ib_user_verbs.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -10,8 +7,9 @@
 #include <optional>
 
 #include "verbs_shim/core/files.h"
+#include "verbs_shim/verbs/async_events.h"
 #include "verbs_shim/verbs/cm_channel.h"
-#include "verbs_shim/verbs/device.h"
+#include "verbs_shim/verbs/doorbell.h"
 
 // Wrappers for libc's functions that take a descriptor. They run in signal handlers, in vfork
 // children and before constructors, so for an untracked descriptor they only look it up.
@@ -20,22 +18,22 @@ namespace {
 
 // Returns an errno, or nothing if the descriptor turns out to have no File.
 std::optional<int> WriteCommand(int fd, std::span<const uint8_t> written) {
-  ino_t inode = 0;
+  uint64_t serial = 0;
   {
     const Uninterrupted uninterrupted;
     const FileRef file(fd);
     if (!file) return std::nullopt;
     const bool is_cm = file->kind() == File::Kind::kCmChannel;
-    if (!is_cm || !static_cast<CmChannel&>(*file).MustWait(written)) return file->Execute(written);
-    inode = file->inode();
+    if (!is_cm || !static_cast<CmChannel&>(*file).MustWait(written)) return file->Write(fd, written);
+    serial = file->serial();
   }
-  return CmChannel::GetEvent(fd, inode, written);
+  return CmChannel::GetEvent(fd, serial, written);
 }
 
 template <typename Status>
 int AfterFstat(int result, int fd, Status* status) {
   if (result != 0) return result;
-  if (const FileRef file{fd}) {
+  if (const FileRef file(fd); file && file->device_number() != 0) {
     status->st_mode = S_IFCHR | 0666;
     status->st_rdev = file->device_number();
   }
@@ -60,21 +58,25 @@ ssize_t write(int fd, const void* data, size_t size) {
   return VERBSD_NEXT(write)(fd, data, size);
 }
 
-// End of file on an event pipe means that the daemon has died.
 ssize_t read(int fd, void* data, size_t size) {
-  if (size == sizeof(ib_uverbs_comp_event_desc)) shim::Doorbell::OnReading(fd);
+  if (ib_uverbs_async_event_desc event; size == sizeof event && shim::files.Get(fd) != nullptr) {
+    if (const auto error = shim::AsyncEvents::Read(fd, event)) {
+      if (*error != 0) return shim::FailWith(*error);
+      std::memcpy(data, &event, sizeof event);
+      return sizeof event;
+    }
+  }
+  if (size != sizeof(ib_uverbs_comp_event_desc)) return VERBSD_NEXT(read)(fd, data, size);
+  shim::Doorbell::OnReading(fd);
   const ssize_t result = VERBSD_NEXT(read)(fd, data, size);
-  const ib_uverbs_async_event_desc fatal{.event_type = IBV_EVENT_DEVICE_FATAL};
-  const bool has_event_size = size == sizeof fatal || size == sizeof(ib_uverbs_comp_event_desc);
-  if (result != 0 || !has_event_size) return result;
-  // libibverbs will report failure, and its caller must not retry because of a stale errno.
-  if (errno == EAGAIN || errno == EINTR) errno = EIO;
-  if (size != sizeof fatal || !shim::Device::TakeFatalEvent(fd)) return 0;
-  std::memcpy(data, &fatal, sizeof fatal);
-  return sizeof fatal;
+  // End of file on a completion channel means that the daemon has died. libibverbs will report
+  // failure, and its caller must not retry because of a stale errno.
+  if (result == 0 && (errno == EAGAIN || errno == EINTR)) errno = EIO;
+  return result;
 }
 
 int close(int fd) {
+  if (shim::IsSpared(fd)) return shim::FailWith(EBADF);
   shim::ReleaseIfLast(fd);
   shim::OnClosing(fd);
   return VERBSD_NEXT(close)(fd);
@@ -82,19 +84,28 @@ int close(int fd) {
 
 int close_range(unsigned first, unsigned last, int flags) noexcept {
   if (!(flags & CLOSE_RANGE_CLOEXEC)) shim::OnClosingRange(first, last);
+  if (flags == 0 && first <= last) {
+    first = shim::CloseAroundPrivateFds(first, last);
+    if (first > last) return 0;
+  }
   return VERBSD_NEXT(close_range)(first, last, flags);
 }
 
-void closefrom(int first) noexcept {
-  shim::OnClosingRange(static_cast<unsigned>(std::max(first, 0)), ~0U);
-  VERBSD_NEXT(closefrom)(first);
+void closefrom(int lowest) noexcept {
+  const auto first = static_cast<unsigned>(std::max(lowest, 0));
+  shim::OnClosingRange(first, ~0U);
+  VERBSD_NEXT(closefrom)(static_cast<int>(shim::CloseAroundPrivateFds(first, ~0U)));
 }
 
 int dup(int fd) noexcept { return shim::AfterDup(fd, VERBSD_NEXT(dup)(fd)); }
 
-int dup2(int fd, int to) noexcept { return shim::AfterDup(fd, VERBSD_NEXT(dup2)(fd, to)); }
+int dup2(int fd, int to) noexcept {
+  shim::Vacate(to);
+  return shim::AfterDup(fd, VERBSD_NEXT(dup2)(fd, to));
+}
 
 int dup3(int fd, int to, int flags) noexcept {
+  shim::Vacate(to);
   return shim::AfterDup(fd, VERBSD_NEXT(dup3)(fd, to, flags));
 }
 
@@ -114,12 +125,6 @@ int dup3(int fd, int to, int flags) noexcept {
   int __fxstat##suffix(int, int fd, struct stat##suffix* out) { return fstat##suffix(fd, out); }
 VERBSD_WRAP_DESCRIPTORS()
 VERBSD_WRAP_DESCRIPTORS(64)
-
-// libibverbs looks in sysfs only if it cannot open an RDMA netlink socket.
-int socket(int domain, int type, int protocol) noexcept {
-  if (domain == AF_NETLINK && protocol == NETLINK_RDMA) return shim::FailWith(EPROTONOSUPPORT);
-  return VERBSD_NEXT(socket)(domain, type, protocol);
-}
 
 }  // extern "C"
 #pragma GCC visibility pop

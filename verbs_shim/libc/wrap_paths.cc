@@ -1,6 +1,10 @@
 #include <dirent.h>
 #include <fcntl.h>
+#include <ftw.h>
+#include <glob.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <cstdarg>
@@ -24,7 +28,7 @@ int Open(const char* path, auto next) {
 }
 
 // /dev/null stands in for a device: it too is a character device that anyone may use.
-int QueryPath(const char* path, auto next) {
+auto QueryPath(const char* path, auto next) -> decltype(next(path)) {
   const auto node = DeviceNode::At(path);
   if (!node) return next(Redirected(path));
   return node->Exists() ? next("/dev/null") : FailWith(ENOENT);
@@ -45,6 +49,36 @@ auto* NextVisible(DIR* dir, auto next) {
   }
 }
 
+// libc's glob does not call the wrappers unless it is told to.
+template <typename Found>
+int Glob(const char* pattern, int flags, Found* found, auto read_entry, auto stat, auto lstat,
+         auto next) {
+  if (!IsEmulated(pattern) || (flags & GLOB_ALTDIRFUNC)) return next(flags);
+  found->gl_opendir = [](const char* path) -> void* { return opendir(path); };
+  found->gl_closedir = [](void* dir) { closedir(static_cast<DIR*>(dir)); };
+  found->gl_readdir = read_entry;
+  found->gl_stat = stat;
+  found->gl_lstat = lstat;
+  return next(flags | GLOB_ALTDIRFUNC);
+}
+
+// Removes the hidden entries from what scandir has found. Returns how many are left.
+template <typename Entry>
+int DropHidden(const char* path, Entry** entries, int count) {
+  DIR* dir = IsEmulated(path) ? opendir(path) : nullptr;
+  if (dir == nullptr) return count;
+  int kept = 0;
+  for (Entry* entry : std::span(entries, count)) {
+    if (IsHidden(dir, entry->d_type, entry->d_name)) {
+      std::free(entry);
+    } else {
+      entries[kept++] = entry;
+    }
+  }
+  closedir(dir);
+  return kept;
+}
+
 }  // namespace
 }  // namespace verbsd::shim
 
@@ -54,6 +88,7 @@ using namespace verbsd;
 extern "C" {
 
 char* __realpath_chk(const char* path, char* resolved, size_t size) noexcept;
+ssize_t __readlink_chk(const char* path, char* out, size_t size, size_t room) noexcept;
 
 // `suffix` is empty, or 64 for the large-file forms.
 #define VERBSD_WRAP_PATHS(suffix)                                                                  \
@@ -104,14 +139,29 @@ char* __realpath_chk(const char* path, char* resolved, size_t size) noexcept;
   }                                                                                                \
   int scandir##suffix(const char* path, dirent##suffix*** out, int (*keep)(const dirent##suffix*), \
                       int (*order)(const dirent##suffix**, const dirent##suffix**)) {              \
-    return VERBSD_NEXT(scandir##suffix)(shim::Redirected(path), out, keep, order);                 \
+    const int count = VERBSD_NEXT(scandir##suffix)(shim::Redirected(path), out, keep, order); \
+    return count > 0 ? shim::DropHidden(path, *out, count) : count; \
+  } \
+  int glob##suffix(const char* pattern, int flags, int (*on_error)(const char*, int), \
+                   glob##suffix##_t* found) noexcept { \
+    return shim::Glob(pattern, flags, found, \
+        [](void* dir) { return readdir##suffix(static_cast<DIR*>(dir)); }, stat##suffix, lstat##suffix, \
+        [&](int all) { return VERBSD_NEXT(glob##suffix)(pattern, all, on_error, found); }); \
+  } \
+  int nftw##suffix(const char* path, __nftw##suffix##_func_t visit, int descriptors, int flags) { \
+    return VERBSD_NEXT(nftw##suffix)(shim::Redirected(path), visit, descriptors, flags); \
   }
 VERBSD_WRAP_PATHS()
 VERBSD_WRAP_PATHS(64)
 
 int statx(int dir, const char* path, int flags, unsigned mask, struct statx* out) noexcept {
-  return shim::QueryPath(
+  const int result = shim::QueryPath(
       path, [&](const char* to) { return VERBSD_NEXT(statx)(dir, to, flags, mask, out); });
+  if (const auto node = shim::DeviceNode::At(path); node && result == 0) {
+    out->stx_rdev_major = major(node->number());
+    out->stx_rdev_minor = minor(node->number());
+  }
+  return result;
 }
 
 int access(const char* path, int mode) noexcept {
@@ -123,15 +173,46 @@ int faccessat(int dir, const char* path, int mode, int flags) noexcept {
       path, [&](const char* to) { return VERBSD_NEXT(faccessat)(dir, to, mode, flags); });
 }
 
+int euidaccess(const char* path, int mode) noexcept {
+  return shim::QueryPath(path, [&](const char* to) { return VERBSD_NEXT(euidaccess)(to, mode); });
+}
+
+int eaccess(const char* path, int mode) noexcept { return euidaccess(path, mode); }
+
+// `ls -l` asks for these. `prefix` is empty, or l for the forms that do not follow a link.
+#define VERBSD_WRAP_ATTRIBUTES(prefix) \
+  ssize_t prefix##getxattr(const char* path, const char* name, void* out, size_t size) noexcept { \
+    return shim::QueryPath(path, [&](const char* to) { return VERBSD_NEXT(prefix##getxattr)(to, name, out, size); }); \
+  } \
+  ssize_t prefix##listxattr(const char* path, char* out, size_t size) noexcept { \
+    return shim::QueryPath(path, [&](const char* to) { return VERBSD_NEXT(prefix##listxattr)(to, out, size); }); \
+  }
+VERBSD_WRAP_ATTRIBUTES()
+VERBSD_WRAP_ATTRIBUTES(l)
+
+int chdir(const char* path) noexcept { return VERBSD_NEXT(chdir)(shim::Redirected(path)); }
+
 DIR* opendir(const char* path) { return shim::OpenDirectory(path); }
 
 ssize_t readlink(const char* path, char* out, size_t size) noexcept {
-  return VERBSD_NEXT(readlink)(shim::Redirected(path), out, size);
+  return shim::QueryPath(path, [&](const char* to) { return VERBSD_NEXT(readlink)(to, out, size); });
+}
+
+ssize_t readlinkat(int dir, const char* path, char* out, size_t size) noexcept {
+  return shim::QueryPath(path, [&](const char* to) { return VERBSD_NEXT(readlinkat)(dir, to, out, size); });
+}
+
+ssize_t __readlink_chk(const char* path, char* out, size_t size, size_t room) noexcept {
+  return shim::QueryPath(path, [&](const char* to) { return VERBSD_NEXT(__readlink_chk)(to, out, size, room); });
+}
+
+char* canonicalize_file_name(const char* path) noexcept {
+  return VERBSD_NEXT(canonicalize_file_name)(shim::Redirected(path));
 }
 
 char* realpath(const char* path, char* resolved) noexcept {
   // Before glibc 2.36, the next realpath is an old version that cannot allocate.
-  if (resolved == nullptr) return canonicalize_file_name(shim::Redirected(path));
+  if (resolved == nullptr) return canonicalize_file_name(path);
   return VERBSD_NEXT(realpath)(shim::Redirected(path), resolved);
 }
 

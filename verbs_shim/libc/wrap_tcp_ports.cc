@@ -4,6 +4,7 @@
 
 #include "verbs_shim/abi/tcp_port.h"
 #include "verbs_shim/core/files.h"
+#include "verbs_shim/verbs/netlink_socket.h"
 
 // On a RoCE host, the RDMA CM's ports have nothing to do with TCP's, and programs such as UCX
 // listen on one number with both. Here a wildcard listener also holds the TCP port, for iWARP. So
@@ -26,7 +27,8 @@ bool TellChannels(uint32_t code, const abi::TcpPort& port) {
   bool any = false;
   files.ForEach([&](size_t fd, const File*) {
     const FileRef file(static_cast<int>(fd));
-    if (file && file->kind() == File::Kind::kCmChannel) any |= file->Execute(BytesOf(command)) == 0;
+    if (!file || file->kind() != File::Kind::kCmChannel) return;
+    any |= file->Write(static_cast<int>(fd), BytesOf(command)) == 0;
   });
   return any;
 }
@@ -54,6 +56,7 @@ using namespace verbsd;
 extern "C" {
 
 int bind(int fd, const sockaddr* address, socklen_t size) noexcept {
+  if (shim::NetlinkSocket::Is(fd)) return shim::NetlinkSocket::Bind(address, size);
   const auto attempt = [&] { return VERBSD_NEXT(bind)(fd, address, size); };
   const int result = attempt();
   if (result == 0 || errno != EADDRINUSE) return result;

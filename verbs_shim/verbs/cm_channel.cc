@@ -1,97 +1,195 @@
 #include "verbs_shim/verbs/cm_channel.h"
 
-#include <fcntl.h>
-#include <rdma/rdma_user_cm.h>
+#include <sys/timerfd.h>
 
-#include <algorithm>
-#include <cstring>
+#include <mutex>
+
+#include "verbs_shim/core/readiness.h"
 
 namespace verbsd::shim {
 namespace {
 
-// Checks the length against the header, which rejects a stray write that was meant for a file.
-bool IsWellFormed(std::span<const uint8_t> written) {
-  return written.size() >= sizeof(rdma_ucm_cmd_hdr) + Load<rdma_ucm_cmd_hdr>(written).in;
-}
+constexpr timespec kReconnectInterval{.tv_nsec = 200'000'000};
 
 }  // namespace
 
 int CmChannel::Open() {
   auto* channel = new CmChannel;
   if (channel == nullptr) return FailWith(ENOMEM);
-  const char* devices = abi::Setting("VERBSD_DEVICES");
-  const std::span visible(reinterpret_cast<const uint8_t*>(devices),
-                          devices != nullptr ? std::strlen(devices) : 0);
-  ReplyMessage reply;
-  int error = channel->connection_.Open();
-  if (error == 0) error = channel->connection_.Call({.call = abi::Call::kOpenCm}, visible, reply);
-  if (error != 0) {
+  if (const int error = channel->Connect()) {
     delete channel;
     return FailWith(error);
   }
-  channel->token_ = reply.header.token;
-  return InstallFile(reply.descriptors.fds[0], channel);
+  return InstallEventFile(channel->notifications_.get(), channel);
+}
+
+CmChannel::~CmChannel() {
+  notifications_.Close();
+  timer_.Close();
+}
+
+void CmChannel::Release() {
+  if (connection_.inherited()) return;
+  const std::lock_guard lock(mutex_);
+  connection_.Close();
+}
+
+int CmChannel::Connect() {
+  ReplyMessage reply;
+  int error = connection_.Open();
+  if (error == 0) error = connection_.Call({.call = abi::Call::kOpenCm}, VisibleDevices(), reply);
+  if (error != 0) {
+    connection_.Close();
+    return error;
+  }
+  token_ = reply.header.token;
+  notifications_.Adopt(reply.descriptors.fds[0]);
+  return 0;
+}
+
+void CmChannel::Recover(int fd) {
+  if (closing()) return;
+  if (!std::exchange(awaits_daemon_, true)) {
+    RemoveEventSource(fd, notifications_.get());
+    ledger_.OnDaemonLost();
+  }
+  if (Connect() == 0) {
+    awaits_daemon_ = false;
+    AddEventSource(fd, notifications_.get());
+    ledger_.Restore(connection_);
+  }
+  if (timer_.get() < 0) timer_.Adopt(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC));
+  UpdateTimer(fd);
+}
+
+// The timer never stops, since a thread in GetEvent may be waiting for it.
+void CmChannel::UpdateTimer(int fd) {
+  const bool has_events = ledger_.has_removal_events();
+  const itimerspec setting{.it_interval = kReconnectInterval,
+                           .it_value = has_events ? timespec{.tv_nsec = 1} : kReconnectInterval};
+  timerfd_settime(timer_.get(), 0, &setting, nullptr);
+  if (has_events || (awaits_daemon_ && ledger_.has_listeners())) {
+    AddEventSource(fd, timer_.get());
+  } else {
+    RemoveEventSource(fd, timer_.get());
+  }
 }
 
 bool CmChannel::MustWait(std::span<const uint8_t> written) const {
-  return !connection_.inherited() && IsWellFormed(written) &&
-         Load<rdma_ucm_cmd_hdr>(written).cmd == RDMA_USER_CM_CMD_GET_EVENT;
+  const CmCommand command{written};
+  return !connection_.inherited() && command.is_well_formed() &&
+         command.code() == RDMA_USER_CM_CMD_GET_EVENT;
 }
 
-int CmChannel::GetEvent(int fd, ino_t inode, std::span<const uint8_t> written) {
-  const int flags = fcntl(fd, F_GETFL);
+int CmChannel::GetEvent(int fd, uint64_t serial, std::span<const uint8_t> written) {
+  const bool may_wait = !IsNonBlocking(fd);
   for (;;) {
-    // The thread may be cancelled here, or leave by a signal handler, so it only peeks.
-    char byte = 0;
-    const int wait_error = recv(fd, &byte, 1, MSG_PEEK) < 0 ? errno : 0;
-
-    const Uninterrupted uninterrupted;
-    const FileRef channel(fd);
-    if (!channel || channel->inode() != inode || channel->closing()) break;
-    if (wait_error == EAGAIN || wait_error == EINTR) return wait_error;
-    // Another thread may have taken the byte first, or the daemon withdrawn the event.
-    const ssize_t size = recv(fd, &byte, 1, MSG_DONTWAIT);
-    if (size < 0 && errno == EAGAIN) continue;
-    const int error = size == 1 ? channel->Execute(written) : ENODEV;
-    if (error != EAGAIN) return error;
+    int source = -1;
+    bool is_timer = false;
+    {
+      const Uninterrupted uninterrupted;
+      const FileRef file(fd);
+      if (!file || file->serial() != serial || file->closing()) break;
+      auto& channel = static_cast<CmChannel&>(*file);
+      const std::lock_guard lock(channel.mutex_);
+      const int error = channel.TryGetEvent(fd, {written});
+      if (error != EAGAIN || !may_wait) return error;
+      if (channel.closing()) break;
+      is_timer = channel.awaits_daemon_;
+      source = (is_timer ? channel.timer_ : channel.notifications_).get();
+      if (source < 0) return ENODEV;
+    }
+    // The thread may be cancelled here, or leave by a signal handler, so it only peeks at the byte.
+    uint64_t unused = 0;
+    const ssize_t size =
+        is_timer ? read(source, &unused, sizeof unused) : recv(source, &unused, 1, MSG_PEEK);
+    if (size < 0 && errno == EINTR) return EINTR;
   }
   // Another thread has closed the channel. The kernel leaves a blocking call asleep, and programs
   // rely on that: rping would exit with an error.
-  if (flags >= 0 && (flags & O_NONBLOCK)) return EBADF;
+  if (!may_wait) return EBADF;
   for (;;) pause();
 }
 
-int CmChannel::Execute(std::span<const uint8_t> written) {
-  if (closing()) return EBADF;
-  if (!IsWellFormed(written)) return EINVAL;
-  const auto header = Load<rdma_ucm_cmd_hdr>(written);
-  abi::Request request{.call = abi::Call::kUcma};
-  std::array<uint8_t, abi::kMaxBody> with_value;
-
-  if (header.cmd == RDMA_USER_CM_CMD_MIGRATE_ID) {
-    const FileRef from(static_cast<int>(Load<rdma_ucm_migrate_id>(written, sizeof header).fd));
-    if (!from || from->kind() != Kind::kCmChannel) return EINVAL;
-    request.argument = static_cast<CmChannel&>(*from).token_;
-  } else if (header.cmd == RDMA_USER_CM_CMD_SET_OPTION) {
-    // The daemon cannot follow the pointer to the value, so the value follows the command.
-    const auto option = Load<rdma_ucm_set_option>(written, sizeof header);
-    if (written.size() + option.optlen > with_value.size()) return EINVAL;
-    std::ranges::copy(written, with_value.begin());
-    std::memcpy(with_value.data() + written.size(), reinterpret_cast<const void*>(option.optval),
-                option.optlen);
-    written = std::span(with_value).first(written.size() + option.optlen);
+int CmChannel::TryGetEvent(int fd, const CmCommand& command) {
+  if (!connection_.lost() && !ledger_.has_removal_events()) {
+    // Another thread may have taken the byte first, or the daemon withdrawn the event.
+    char byte = 0;
+    const ssize_t size = recv(notifications_.GetChecked(), &byte, 1, MSG_DONTWAIT);
+    if (size < 0 && errno == EAGAIN) return EAGAIN;
+    if (size != 1) connection_.Close();
+    if (const int error = Forward(command); !connection_.lost()) return error;
   }
+  if (connection_.lost()) Recover(fd);
+  if (!ledger_.has_removal_events()) return EAGAIN;
+  command.Respond(BytesOf(ledger_.TakeRemovalEvent()));
+  UpdateTimer(fd);
+  return 0;
+}
+
+int CmChannel::Write(int fd, std::span<const uint8_t> written) {
+  const CmCommand command{written};
+  if (closing()) return EBADF;
+  if (!command.is_well_formed()) return EINVAL;
+  if (connection_.inherited()) return ENODEV;
+  if (command.code() == RDMA_USER_CM_CMD_MIGRATE_ID) return Migrate(command);
+  const std::lock_guard lock(mutex_);
+  if (command.code() == RDMA_USER_CM_CMD_DESTROY_ID) return DestroyId(fd, command);
+  if (const int error = Forward(command); !connection_.lost()) return error;
+  Recover(fd);
+  return Forward(command);
+}
+
+int CmChannel::Forward(const CmCommand& command) {
+  CmCommand sent = command;
+  std::array<uint8_t, abi::kMaxBody> with_value;
+  if (command.code() == RDMA_USER_CM_CMD_SET_OPTION) {
+    // The daemon cannot follow the pointer to the value, so the value follows the command.
+    const auto option = command.body<rdma_ucm_set_option>();
+    if (command.bytes.size() + option.optlen > with_value.size()) return EINVAL;
+    std::ranges::copy(command.bytes, with_value.begin());
+    std::memcpy(with_value.data() + command.bytes.size(),
+                reinterpret_cast<const void*>(option.optval), option.optlen);
+    sent.bytes = std::span(with_value).first(command.bytes.size() + option.optlen);
+  }
+  ReplyMessage reply;
+  const int error = connection_.Call({.call = abi::Call::kUcma}, sent.bytes, reply);
+  if (error != 0) return error == EIO ? ENODEV : error;
+  const std::span response = std::span(reply.body).first(reply.size);
+  ledger_.Record(sent, response);
+  command.Respond(response);
+  return 0;
+}
+
+// This succeeds even if the id has gone with its daemon, since librdmacm would not free it otherwise.
+int CmChannel::DestroyId(int fd, const CmCommand& command) {
+  const int error = Forward(command);
+  if (connection_.lost()) Recover(fd);
+  const std::optional<uint32_t> reported = ledger_.Destroy(command.body<rdma_ucm_destroy_id>().id);
+  if (!reported) return error;
+  if (error == ENODEV) Forward(command);  // Recover may have made it again.
+  command.Respond(BytesOf(rdma_ucm_destroy_id_resp{*reported}));
+  UpdateTimer(fd);
+  return 0;
+}
+
+int CmChannel::Migrate(const CmCommand& command) {
+  const auto migrate = command.body<rdma_ucm_migrate_id>();
+  const FileRef file(static_cast<int>(migrate.fd));
+  if (!file || file->kind() != Kind::kCmChannel) return EINVAL;
+  auto& from = static_cast<CmChannel&>(*file);
+  if (from.connection_.inherited()) return ENODEV;
+  // The locks are taken in the order of their addresses.
+  const std::lock_guard first(std::min(this, &from)->mutex_);
+  std::optional<std::lock_guard<Mutex>> second;
+  if (&from != this) second.emplace(std::max(this, &from)->mutex_);
 
   ReplyMessage reply;
-  const int error = connection_.Call(request, written, reply);
+  const int error =
+      connection_.Call({.call = abi::Call::kUcma, .argument = from.token_}, command.bytes, reply);
   if (error != 0) return error == EIO ? ENODEV : error;
-  if (reply.size != 0) {
-    // The response's address comes first in every command but CREATE_ID.
-    const size_t at =
-        header.cmd == RDMA_USER_CM_CMD_CREATE_ID ? offsetof(rdma_ucm_create_id, response) : 0;
-    std::memcpy(reinterpret_cast<void*>(Load<uint64_t>(written, sizeof header + at)),
-                reply.body.data(), std::min<size_t>(reply.size, header.out));
-  }
+  from.ledger_.MoveTo(ledger_, migrate.id);
+  command.Respond(std::span(reply.body).first(reply.size));
   return 0;
 }
 

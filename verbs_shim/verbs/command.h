@@ -82,16 +82,21 @@ int Device::AddObject(Table<T, Capacity>& table, uint32_t handle, T* object,
   return ENOMEM;
 }
 
-// Executes a legacy command, as the provider would if it had the verb. Returns an errno.
+// Executes a command, as the provider would if it had the verb. Returns an errno.
+inline int Issue(const ibv_context* context, std::span<const uint8_t> command) {
+  const Uninterrupted uninterrupted;
+  const FileRef file(context->cmd_fd);
+  return file ? file->Write(context->cmd_fd, command) : EIO;
+}
+
+// The same, for the body of a legacy command.
 template <typename Body>
 int Issue(const ibv_context* context, uint32_t code, const Body& body, uint16_t out_words = 0) {
-  Device* device = Device::Of(context);
-  if (device == nullptr) return EIO;
   std::array<uint8_t, sizeof(ib_uverbs_cmd_hdr) + sizeof body> bytes;
   const ib_uverbs_cmd_hdr header{code, sizeof bytes / 4, out_words};
   std::memcpy(bytes.data(), &header, sizeof header);
   std::memcpy(bytes.data() + sizeof header, &body, sizeof body);
-  return device->Execute(bytes);
+  return Issue(context, bytes);
 }
 
 template <typename Body, typename Response>

@@ -1,11 +1,15 @@
 #include "verbs_shim/verbs/device.h"
 
 #include <fcntl.h>
+#include <rdma/ib_user_verbs.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/sysmacros.h>
 
+#include <memory>
 #include <mutex>
+
+#include "verbs_shim/abi/memory_descriptor.h"
 
 namespace verbsd::shim {
 namespace {
@@ -49,12 +53,12 @@ void* Device::BlankRing(int fd, size_t size, int flags) {
 }
 
 Device::Device(unsigned number)
-    : File(Kind::kDevice, makedev(abi::kUverbsMajor, abi::kUverbsFirstMinor + number)) {}
+    : File(Kind::kDevice, makedev(abi::kUverbsMajor, abi::kUverbsFirstMinor + number)), number_(number) {}
 
 int Device::Open(unsigned number) {
   auto* device = new Device(number);
   if (device == nullptr) return FailWith(ENOMEM);
-  int error = device->Connect(number);
+  int error = device->Connect();
   // If `open` fails, libibverbs waits 5 s for a node in /dev/char, and then reports ENOENT. It
   // passes the errno of the first command on at once.
   if (error == EMFILE || error == ENFILE || error == ENOMEM) {
@@ -69,18 +73,26 @@ int Device::Open(unsigned number) {
   return FailWith(error);
 }
 
-int Device::Connect(unsigned number) {
+int Device::Connect(std::span<const uint8_t> inherited_handles) {
   if (const int error = connection_.Open()) return error;
   const int memory = MemoryDescriptor();
   if (memory < 0) {
+    const int error = errno;
+    WarnOnce("cannot open /proc/self/mem (%m): %s",
+             error == EACCES ? "a process that changes its user and then forks or closes the shim's "
+                               "descriptors needs VERBSD_ALLOW_DUMPABLE=1"
+                             : "mount /proc");
+    return error;
+  }
+  if (const int error = abi::TestWritingMemory(memory)) {
+    errno = error;
     WarnOnce(
-        "cannot open /proc/self/mem (%m): mount /proc, and keep the descriptor that the "
-        "shim opens at start if the program changes its uid");
-    return errno;
+        "/proc/self/mem cannot be written (%m): the kernel or a sandbox forbids it, so the daemon "
+        "cannot place received data");
   }
   ReplyMessage reply;
-  if (const int error = connection_.Call({.call = abi::Call::kOpenDevice, .argument = number}, {},
-                                         reply, memory)) {
+  if (const int error = connection_.Call({.call = abi::Call::kOpenDevice, .argument = number_},
+                                         inherited_handles, reply, memory)) {
     return error;
   }
   arena_.Adopt(reply.descriptors.fds[0]);
@@ -90,6 +102,42 @@ int Device::Connect(unsigned number) {
   doorbell_.Attach(area->doorbells);
   placer_.Attach(area->payloads);
   return 0;
+}
+
+// In Linux a forked child shares its parent's contexts, and librdmacm goes on using those. Here it
+// gets a new one behind the same descriptors, since a context belongs to one address space.
+int Device::Reopen(int fd) {
+  std::unique_ptr<Device> own(new Device(number_));
+  if (own == nullptr) return ENOMEM;
+  if (const int error = own->Connect(BytesOf(handles_))) return error;
+  if (own->connection_.daemon().pid != connection_.daemon().pid) return EIO;
+  own->ops_installed_ = ops_installed_;
+  own->handles_ = handles_;
+  Device& installed = *own;
+  return ReplaceFile(fd, *this, own.release()) ? installed.TakeOverAsyncEvents(*this) : 0;
+}
+
+int Device::TakeOverAsyncEvents(const Device& parents) {
+  if (const FileRef old(parents.async_fd_); !old || old->serial() != parents.async_serial_) return 0;
+  ib_uverbs_get_context_resp response{};
+  const struct {
+    ib_uverbs_cmd_hdr header;
+    ib_uverbs_get_context body;
+  } command{{IB_USER_VERBS_CMD_GET_CONTEXT, sizeof command / 4, sizeof response / 4},
+            {reinterpret_cast<uint64_t>(&response)}};
+  if (const int error = Execute(BytesOf(command))) return error;
+  const int opened = std::exchange(async_fd_, parents.async_fd_);
+  fcntl(opened, F_SETFL, fcntl(async_fd_, F_GETFL));
+  dup3(opened, async_fd_, O_CLOEXEC);
+  close(opened);
+  return 0;
+}
+
+int Device::Write(int fd, std::span<const uint8_t> written) {
+  if (!connection_.inherited() || open_error_ != 0) return Execute(written);
+  if (const int error = Reopen(fd)) return error;
+  const FileRef own(fd);
+  return own ? own->Write(fd, written) : EBADF;
 }
 
 void Device::SendPostedWrs() {
@@ -126,17 +174,6 @@ Device::~Device() {
   xrcds_.DeleteAll();
   arena_.Close();
   doorbell_.Close();
-}
-
-bool Device::TakeFatalEvent(int fd) {
-  ino_t inode = 0;
-  bool found = false;
-  ForEach([&](Device& device) {
-    if (inode == 0) inode = InodeOf(fd);
-    ino_t expected = inode;
-    found |= device.async_events_inode_.compare_exchange_strong(expected, 0);
-  });
-  return found && inode != 0;
 }
 
 }  // namespace verbsd::shim

@@ -32,10 +32,6 @@ class Device final : public File {
     return device->connection_.inherited() ? nullptr : device;
   }
 
-  // Call this at end of file on `fd`. Returns true, once, if it is a device's asynchronous event
-  // pipe: the daemon has then gone, and the caller reports IBV_EVENT_DEVICE_FATAL.
-  static bool TakeFatalEvent(int fd);
-
   // Has the daemon send all posted WRs, whose data it cannot read once the process has exited.
   static void OnExit();
 
@@ -44,7 +40,7 @@ class Device final : public File {
 
   ~Device() override;
 
-  int Execute(std::span<const uint8_t> written) override;
+  int Write(int fd, std::span<const uint8_t> written) override;
 
   // Gives the context the shim's verbs, unless it has them.
   void InstallContextOps(ibv_context& context);
@@ -69,7 +65,10 @@ class Device final : public File {
 
   explicit Device(unsigned number);
   static void ForEach(auto visit);
-  int Connect(unsigned number);
+  int Connect(std::span<const uint8_t> inherited_handles = {});
+  int Reopen(int fd);
+  int TakeOverAsyncEvents(const Device& parents);
+  int Execute(std::span<const uint8_t> written);
   void SendPostedWrs();
   int DispatchUnlocked(Command& command);
   int DispatchAndPurge(Command& command, uint32_t qp_handle);
@@ -99,13 +98,18 @@ class Device final : public File {
   template <typename T, size_t Capacity>
   int Destroy(Table<T, Capacity>& table, uint32_t handle, Command& command);
 
+  const unsigned number_;
   int open_error_ = 0;  // If it is set, every command fails with it.
   Connection connection_;
   PrivateFd arena_;
   ArenaView arena_view_{arena_};
   Doorbell doorbell_;
   Placer placer_{connection_, arena_};
-  std::atomic<ino_t> async_events_inode_ = 0;
+
+  // A forked child needs these to reopen the device.
+  int async_fd_ = -1;
+  uint64_t async_serial_ = 0;
+  abi::HandleCounts handles_{};
 
   Mutex mutex_;  // Spans a command and its table update, since the daemon reuses handles.
   bool ops_installed_ = false;

@@ -2,6 +2,7 @@
 #include <mutex>
 
 #include "verbs_shim/abi/own_commands.h"
+#include "verbs_shim/verbs/async_events.h"
 #include "verbs_shim/verbs/command.h"
 
 // The uverbs commands that need work in the shim. The rest are forwarded to the daemon unchanged.
@@ -50,8 +51,6 @@ ibv_cq_ex* CreateCqEx(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
 
 // The rxe provider lacks this verb.
 int ModifyCq(ibv_cq* cq, ibv_modify_cq_attr* attributes) {
-  Device* device = Device::Of(cq->context);
-  if (device == nullptr) return EIO;
   const struct {
     ib_uverbs_cmd_hdr header;
     ib_uverbs_ex_cmd_hdr extension;
@@ -60,7 +59,7 @@ int ModifyCq(ibv_cq* cq, ibv_modify_cq_attr* attributes) {
             .body = {cq->handle,
                      attributes->attr_mask,
                      {attributes->moderate.cq_count, attributes->moderate.cq_period}}};
-  return device->Execute(BytesOf(command));
+  return Issue(cq->context, BytesOf(command));
 }
 
 }  // namespace
@@ -141,8 +140,10 @@ int Device::Dispatch(Command& command) {
 }
 
 int Device::Forward(Command& command, uint64_t argument, int fd) {
-  return connection_.Call({.call = abi::Call::kUverbs, .argument = argument}, command.bytes,
+  const int error = connection_.Call({.call = abi::Call::kUverbs, .argument = argument}, command.bytes,
                           command.reply, fd);
+  if (error == 0 && command.reply.header.handles > handles_) handles_ = command.reply.header.handles;
+  return error;
 }
 
 // Returns a new Qp, Cq or Srq with the reply's part of the arena mapped, or null.
@@ -190,9 +191,15 @@ void Device::InstallContextOps(ibv_context& context) {
 // Both responses start with the descriptor's number.
 int Device::ReturnDescriptor(Command& command) {
   if (const int error = Forward(command)) return error;
-  const int fd = abi::Renumber(command.reply.descriptors.fds[0]);
+  const int pipe = command.reply.descriptors.fds[0];
+  const bool is_async = command.code() == IB_USER_VERBS_CMD_GET_CONTEXT;
+  const int fd = is_async ? AsyncEvents::Open(pipe) : abi::Renumber(pipe);
+  if (fd < 0) return errno;
+  if (const FileRef events(fd); is_async && events) {
+    async_fd_ = fd;
+    async_serial_ = events->serial();
+  }
   std::memcpy(command.reply.body.data(), &fd, sizeof fd);
-  if (command.code() == IB_USER_VERBS_CMD_GET_CONTEXT) async_events_inode_ = InodeOf(fd);
   return 0;
 }
 
