@@ -115,6 +115,8 @@ std::vector<Option> OptionsOf(Settings& settings) {
        Switch(iwarp.peer_to_peer)},
       {"iwarp.extensions", "--iwarp-extensions", "Atomics and immediate data (RFC 7306)",
        Switch(iwarp.extensions)},
+      {"iwarp.port_mapper", "--iwarp-port-mapper", "Ask and answer port mappers (UDP 3935)",
+       Switch(iwarp.port_mapper)},
       {"iwarp.receive_wait", "--iwarp-receive-wait-ms", "How long a SEND waits for a receive WR",
        Time(iwarp.receive_wait, 0ms)},
       {"iwarp.timeout", "--iwarp-timeout-ms", "How long a peer has to connect or close",

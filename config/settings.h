@@ -64,6 +64,7 @@ struct IwarpSettings {
   bool markers = false;       // Request that the peer send MPA markers.
   bool peer_to_peer = true;   // Offer a ready-to-receive message, so either end may send first.
   bool extensions = true;     // Allow the atomics and immediate data of RFC 7306.
+  bool port_mapper = true;    // Ask other hosts' port mappers, and answer them.
   // How long a SEND waits for a receive WR to be posted.
   std::chrono::milliseconds receive_wait{1000};
   // How long a peer has for each step of connecting or closing.

@@ -64,7 +64,6 @@ Daemon::Daemon(config::Settings settings, SettingsReader read_again,
   devices_.AddConfigured();
   if (!settings_.metrics.listen.empty()) {
     metrics_.emplace(loop_, settings_.metrics.listen, [this] { return MakeOverview(); });
-    Log(Severity::kInfo, "metrics at http://", settings_.metrics.listen, "/metrics");
   }
   server_.emplace(loop_, runtime_dir, settings_, quotas_, std::bind_front(&Daemon::Open, this));
   Log(Severity::kInfo, "ready in ", runtime_dir.string());
@@ -133,7 +132,9 @@ void Daemon::Refresh() {
 // As in Linux, a link lasts until it is deleted, since the next command of a script expects it.
 bool Daemon::IsUsed() const {
   if (server_->has_clients() || !leases_.empty() || devices_.has_links()) return true;
-  struct flock lock {.l_type = F_WRLCK};
+  struct flock lock {
+    .l_type = F_WRLCK
+  };
   return fcntl(lease_file_.get(), F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 
@@ -142,7 +143,8 @@ void Daemon::StopIfUnused() {
   if (IsUsed()) return idle_timer_.reset();
   // The timer does not stop the daemon itself, since the same iteration may accept a client.
   if (!idle_timer_) idle_timer_.emplace(loop_, Now() + kIdleTimeout, [] {});
-  const bool unusual = was_leased_ && (!settings_.private_names.empty() || devices_.has_deletions());
+  const bool unusual =
+      was_leased_ && (!settings_.private_names.empty() || devices_.has_deletions());
   if (unusual || !idle_timer_->is_linked()) stopping_ = true;
 }
 

@@ -110,3 +110,8 @@ foreach name, source : {
     override_options: api_program['override_options'],
     dependencies: dependency('librdmacm').partial_dependency(compile_args: true))
 endforeach
+
+shared_module('picky-driver', 'programs/picky_driver.cc',
+  include_directories: root,
+  override_options: api_program['override_options'],
+  dependencies: dpdk[0].partial_dependency(compile_args: true, includes: true))

@@ -30,10 +30,7 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
  private:
   bool has_path_records() const override { return true; }
   bool needs_tcp_port() const override { return false; }
-  void Resolve(const SocketAddress&, const wire::IpAddress& gid) override { device_.Reach(gid); }
-  NextHops::Status ResolutionOf(const wire::IpAddress& gid) const override {
-    return device_.NeighbourStatus(gid);
-  }
+  void Resolve(const SocketAddress&, const AddressPair& gids) override { device_.Reach(gids); }
 
   unsigned QpAttributes(const CmId& id, ibv_qp_attr& /*attributes*/) const override {
     return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
@@ -111,11 +108,8 @@ class IwarpAgent final : public CmAgent {
   bool has_path_records() const override { return false; }
   bool needs_tcp_port() const override { return device_.reaches_other_hosts(); }
   // TCP finds its own routes and neighbours, so only a device that has no TCP can fail here.
-  void Resolve(const SocketAddress& peer, const wire::IpAddress& gid) override {
-    if (!device_.reaches_other_hosts() && !service_.IsLocal(peer)) device_.Reach(gid);
-  }
-  NextHops::Status ResolutionOf(const wire::IpAddress& /*gid*/) const override {
-    return NextHops::Status::kResolved;
+  void Resolve(const SocketAddress& peer, const AddressPair& gids) override {
+    if (!device_.reaches_other_hosts() && !service_.IsLocal(peer)) device_.Reach(gids);
   }
 
   // It is connecting, and not ibv_modify_qp, that takes an iWARP QP to RTS.
@@ -127,11 +121,12 @@ class IwarpAgent final : public CmAgent {
 
   std::unique_ptr<CmConnection> Connect(CmId& id, const roce::cm::Path& /*path*/,
                                         const rdma_ucm_conn_param& parameters) override {
-    return std::make_unique<IwarpConnection>(id, device_, parameters);
+    return std::make_unique<IwarpConnection>(id, device_, dialers_, parameters);
   }
 
   CmService& service_;
   IwarpDevice& device_;
+  Dialer::Shared dialers_{service_.loop()};
 };
 
 }  // namespace

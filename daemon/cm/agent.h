@@ -20,9 +20,8 @@ class CmAgent {
   virtual bool has_path_records() const = 0;
   // Returns whether a listener needs its port in the kernel's TCP as well.
   virtual bool needs_tcp_port() const = 0;
-  // Starts to resolve the next hop to a peer with that GID, and refuses if there is no route.
-  virtual void Resolve(const SocketAddress& peer, const wire::IpAddress& gid) = 0;
-  virtual NextHops::Status ResolutionOf(const wire::IpAddress& gid) const = 0;
+  // Starts to resolve the next hop to a peer, and refuses if there is no route.
+  virtual void Resolve(const SocketAddress& peer, const AddressPair& gids) = 0;
   // Serves rdma_init_qp_attr, and returns the attribute mask.
   virtual unsigned QpAttributes(const CmId& id, ibv_qp_attr& attributes) const = 0;
   virtual std::unique_ptr<CmConnection> Connect(CmId& id, const roce::cm::Path& path,

@@ -202,7 +202,8 @@ void CmChannel::CreateId(Exchange& exchange) {
   const auto create = exchange.Read<rdma_ucm_create_id>();
   const ibv_qp_type qp_type = QpTypeOf(create);
   if (!has_room()) Refuse(ENOMEM, "the channel has too many ids or unread events");
-  CmId& id = service_.CreateId(*this, create.ps, qp_type, static_cast<uint32_t>(exchange.request.argument));
+  CmId& id = service_.CreateId(*this, create.ps, qp_type,
+                               static_cast<uint32_t>(exchange.request.argument));
   id.SetUserHandle(create.uid);
   exchange.Respond(rdma_ucm_create_id_resp{id.number()});
 }

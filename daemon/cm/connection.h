@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "daemon/cm/disconnect_notice.h"
 #include "protocol/bytes.h"
 #include "protocol/roce/cm/connection.h"
 
@@ -39,9 +40,11 @@ class CmConnection {
 
  protected:
   CmId& id() const { return *id_; }
+  DisconnectNotice& disconnect_notice() { return disconnect_notice_; }
 
  private:
   CmId* id_ = nullptr;
+  DisconnectNotice disconnect_notice_;
 };
 
 }  // namespace verbsd::daemon

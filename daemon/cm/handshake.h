@@ -30,6 +30,7 @@ class Handshake {
   int error() const;
   std::string failure() const;
 
+  bool has_stream() const { return stream_ != nullptr; }
   std::unique_ptr<datapath::Stream> TakeStream() { return std::move(stream_); }
 
  private:

@@ -191,7 +191,7 @@ void CmId::ChoosePath() {
   if (local.gid.is_v4() != destination.is_v4()) {
     Refuse(ENETUNREACH, "a loopback address reaches no other");
   }
-  service_.AgentOf(*local.device).Resolve(peer, destination);
+  service_.AgentOf(*local.device).Resolve(peer, {local.gid, destination});
 
   local_ = local;
   binding_.address.ip = local.ip;
@@ -204,7 +204,7 @@ void CmId::ChoosePath() {
 
 void CmId::CheckResolution() {
   using enum NextHops::Status;
-  const auto status = service_.AgentOf(*local_.device).ResolutionOf(path_.flow.destination);
+  const auto status = local_.device->NextHopStatus(AddressPair::Of(path_.flow));
   if (status == kPending && Now() < resolve_deadline_) return resolving_->ArmBy(resolve_deadline_);
   resolving_.reset();
   if (status != kResolved) return FailResolution(ETIMEDOUT);
@@ -440,13 +440,20 @@ void CmId::RecordConnectionState(uint32_t event) {
 Row CmId::Describe() const {
   // The values are those of Linux's rdma_cm_state.
   constexpr uint32_t kConnect = 5;
-  static const auto kStates = std::to_array<Constant>({{"IDLE", 0}, {"BOUND", 7}, {"LISTEN", 8},
-      {"RESOLVING", 1}, {"ADDR_RESOLVED", 2}, {"ROUTE_RESOLVED", 4}, {"CONNECTING", kConnect},
-      {"DEVICE_REMOVAL", 9}, {"BOUND", 7}});
+  static const auto kStates = std::to_array<Constant>({{"IDLE", 0},
+                                                       {"BOUND", 7},
+                                                       {"LISTEN", 8},
+                                                       {"RESOLVING", 1},
+                                                       {"ADDR_RESOLVED", 2},
+                                                       {"ROUTE_RESOLVED", 4},
+                                                       {"CONNECTING", kConnect},
+                                                       {"DEVICE_REMOVAL", 9},
+                                                       {"BOUND", 7}});
   return channel_->client().DescribeObject(
       local_.device != nullptr ? local_.device->name() : "",
       {{"cm_idn", number_},
-       {"state", connection_state_ != nullptr ? Constant{connection_state_, kConnect} : kStates[static_cast<size_t>(state_)]},
+       {"state", connection_state_ != nullptr ? Constant{connection_state_, kConnect}
+                                              : kStates[static_cast<size_t>(state_)]},
        {"ps", Constant{PortSpaceName(binding_.space), binding_.space}},
        {"src_addr", state_ != State::kIdle ? FieldValue(binding_.address) : ""},
        {"dst_addr", peer_ ? FieldValue(*peer_) : ""}});

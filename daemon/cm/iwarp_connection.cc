@@ -2,7 +2,6 @@
 
 #include "daemon/cm/channel.h"
 #include "daemon/cm/event_types.h"
-#include "daemon/cm/iwarp_listener.h"
 #include "daemon/cm/service.h"
 #include "datapath/os/log.h"
 
@@ -36,15 +35,13 @@ uint32_t EventFor(int error) {
 
 }  // namespace
 
-IwarpConnection::IwarpConnection(CmId& owner, const IwarpDevice& device,
+IwarpConnection::IwarpConnection(CmId& owner, IwarpDevice& device, Dialer::Shared& dialers,
                                  const rdma_ucm_conn_param& parameters)
     : descriptor_(owner.channel().client().ChargeFor(Resource::kDescriptors)),
-      qp_number_{parameters.qp_num},
-      terms_(TermsFrom(parameters)),
-      options_(device.options()) {
+      qp_number_{parameters.qp_num} {
   SetId(owner);
   IdleQp(Pause(worker()));
-  StartHandshake();
+  dialer_.emplace(owner, device, dialers, TermsFrom(parameters), [this] { OnDialled(); });
 }
 
 IwarpConnection::~IwarpConnection() {
@@ -82,48 +79,9 @@ datapath::IwarpQp* IwarpConnection::SendPostedWrs(const Pause& pause) const {
   return ConnectedQp(pause);
 }
 
-// A failure here is reported as an event, and not as the result of rdma_connect.
-void IwarpConnection::StartHandshake() {
-  try {
-    handshake_ =
-        std::make_unique<Handshake>(id().service().loop(), OpenStream(), id().source(),
-                                    id().destination(), options_, terms_, [this] { OnReply(); });
-  } catch (const std::system_error& failure) {
-    Fail(failure.code().value(), failure.what());
-  }
-}
-
-std::unique_ptr<datapath::Stream> IwarpConnection::OpenStream() const {
-  CmService& service = id().service();
-  const auto& device = dynamic_cast<IwarpDevice&>(*id().local().device);
-  const SocketAddress from = id().source(), to = id().destination();
-  const CmId* here = service.ports().FindListener(id().service_id(), to.ip);
-  if (here != nullptr && here->iwarp_listener() != nullptr && service.IsLocal(to)) {
-    auto [ours, theirs] = MakeLocalStreams();
-    if (here->iwarp_listener()->OnConnection({std::move(theirs), to, from})) return std::move(ours);
-  }
-  if (!device.reaches_other_hosts()) Refuse(ECONNREFUSED, "no iWARP listener has port ", to.port);
-  if (device.own_tcp() != nullptr && !to.ip.is_loopback() && !service.HasDeviceAt(to)) {
-    return device.own_tcp()->Connect(from, to, id().traffic_class());
-  }
-  return ConnectKernelTcp(from, to, {id().traffic_class(), options_.timeout});
-}
-
-void IwarpConnection::OnReply() {
-  iwarp::Startup& startup = handshake_->startup();
-  Device& device = *id().local().device;
-  // A responder without enhanced MPA closes the connection, and we may then retry (RFC 6581 10).
-  if (startup.state() == State::kClosed && handshake_->error() == ECONNRESET &&
-      options_.mpa_revision > 1) {
-    device.Count(PortCounter::kMpaFallbacks);
-    options_.mpa_revision = 1;
-    return StartHandshake();
-  }
-  if (startup.state() != State::kAccepted && startup.state() != State::kRejected) {
-    if (handshake_->error() != ECONNREFUSED) device.Count(PortCounter::kMpaStartupErrors);
-    return Fail(handshake_->error(), handshake_->failure());
-  }
-
+void IwarpConnection::OnDialled() {
+  if (const auto error = dialer_->error()) return Fail(error->number, error->why);
+  iwarp::Startup& startup = dialer_->handshake().startup();
   const bool accepted = startup.state() == State::kAccepted;
   rdma_ucm_event_resp event =
       accepted ? id().NewEvent(kEstablished) : id().NewEvent(kRejected, -ECONNREFUSED);
@@ -132,12 +90,12 @@ void IwarpConnection::OnReply() {
     // The QP gets the stream even if we cannot meet the reply, to send Terminate (RFC 6581 9.3).
     if (startup.Negotiated().error) event = id().NewEvent(kConnectError, -EPROTO);
     try {
-      PassStreamToQp([&] { return startup.Negotiated(); });
+      PassStreamToQp(dialer_->handshake(), [&] { return startup.Negotiated(); });
     } catch (const std::system_error& failure) {
       return Fail(failure.code().value(), failure.what());
     }
   }
-  handshake_.reset();
+  dialer_.reset();
   ended_ = event.event != kEstablished;
   id().Post(event);
 }
@@ -151,17 +109,17 @@ void IwarpConnection::Fail(int error, const std::string& why) {
       refused ? ": nothing listens there on iWARP, which a verbsd server that binds an address "
                 "does only under `verbsctl run --device iwarp_IF`"
               : "");
-  handshake_.reset();
+  dialer_.reset();
   ended_ = true;
   id().Post(id().NewEvent(EventFor(error), -error));
 }
 
-void IwarpConnection::PassStreamToQp(auto agree) {
+void IwarpConnection::PassStreamToQp(Handshake& handshake, auto agree) {
   const Pause pause(worker());
   datapath::IwarpQp& qp = IdleQp(pause);
   const iwarp::NegotiatedParams agreement = agree();
   const SocketAddress peer = id().destination();
-  qp.Connect(handshake_->TakeStream(), agreement,
+  qp.Connect(handshake.TakeStream(), agreement,
              absl::StrCat(peer.ip.ToString(), " port ", peer.port),
              {id().number(), &id().service().disconnected_ids()});
   connected_ = true;
@@ -170,7 +128,8 @@ void IwarpConnection::PassStreamToQp(auto agree) {
 // The pause also waits for the QP to flush its WRs, so that the event follows their completions.
 void IwarpConnection::OnQpDisconnected() {
   if (!connected_ || ConnectedQp(Pause(worker())) != nullptr) return;
-  if (!std::exchange(ended_, true)) id().Post(id().NewEvent(kDisconnected));
+  if (std::exchange(ended_, true)) return;
+  disconnect_notice().Post(id(), qp_number_, id().NewEvent(kDisconnected));
 }
 
 bool IwarpConnection::is_requested() const {
@@ -184,7 +143,7 @@ void IwarpConnection::DescribeRequest(rdma_ucm_event_resp& event) const {
 void IwarpConnection::Accept(const rdma_ucm_conn_param& parameters) {
   id().Require(is_requested());
   qp_number_ = wire::QpNumber{parameters.qp_num};
-  PassStreamToQp([&] { return handshake_->startup().Accept(TermsFrom(parameters)); });
+  PassStreamToQp(*handshake_, [&] { return handshake_->startup().Accept(TermsFrom(parameters)); });
   handshake_.reset();
   id().Post(id().NewEvent(kEstablished));
 }
@@ -197,6 +156,7 @@ void IwarpConnection::Reject(uint8_t /*reason*/, Bytes private_data) {
 
 void IwarpConnection::Disconnect() {
   if (!connected_) return id().Require(ended_);
+  disconnect_notice().Hurry();
   const Pause pause(worker());
   if (datapath::IwarpQp* qp = SendPostedWrs(pause)) {
     qp->context().RefuseIfStalled();

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "daemon/cm/dialer.h"
 #include "daemon/cm/handshake.h"
 #include "daemon/cm/id.h"
 #include "daemon/device/iwarp_device.h"
@@ -18,7 +19,8 @@ class IwarpConnection final : public CmConnection {
   IwarpConnection(std::unique_ptr<Handshake> request, Charge descriptor)
       : descriptor_(std::move(descriptor)), handshake_(std::move(request)) {}
   // Creates the active side, which connects and sends an MPA Request.
-  IwarpConnection(CmId& owner, const IwarpDevice& device, const rdma_ucm_conn_param& parameters);
+  IwarpConnection(CmId& owner, IwarpDevice& device, Dialer::Shared& dialers,
+                  const rdma_ucm_conn_param& parameters);
   ~IwarpConnection() override;
 
   void DescribeRequest(rdma_ucm_event_resp& event) const override;
@@ -35,16 +37,14 @@ class IwarpConnection final : public CmConnection {
   datapath::IwarpQp& IdleQp(const Pause& pause) const;
   datapath::IwarpQp* ConnectedQp(const Pause& pause) const;
   datapath::IwarpQp* SendPostedWrs(const Pause& pause) const;
-  void StartHandshake();
-  std::unique_ptr<datapath::Stream> OpenStream() const;
-  void OnReply();
-  void PassStreamToQp(auto agree);
+  void OnDialled();
+  void PassStreamToQp(Handshake& handshake, auto agree);
   void Fail(int error, const std::string& why);
 
   Charge descriptor_;  // For the stream.
   wire::QpNumber qp_number_{};
-  iwarp::ConnectParams terms_;
-  iwarp::Options options_;
+  // Until MPA's startup ends, the active side has a dialer, and the passive side a handshake.
+  std::optional<Dialer> dialer_;
   std::unique_ptr<Handshake> handshake_;
   bool connected_ = false;  // The stream has been handed to the QP.
   bool ended_ = false;      // A failure or DISCONNECTED has been posted.

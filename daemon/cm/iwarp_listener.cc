@@ -49,6 +49,7 @@ void IwarpListener::OpenPorts(const IwarpDevice& device) {
                              TcpOptions{id_.traffic_class(), device.options().timeout},
                              on_kernel_stream);
   }
+  if (device.uses_port_mapper()) directory_ = ListenerDirectory::Share(id_.service());
   if (device.own_tcp() == nullptr) return;
   const auto take = [this, &device](IncomingStream in) { OnConnection(std::move(in), &device); };
   std::list<OwnTcp::Listener>& listeners = own_listeners_[device.id()];
@@ -74,6 +75,7 @@ bool IwarpListener::YieldPort(const Binding& socket) {
   }
   own_listeners_.clear();
   kernel_listener_.reset();
+  directory_.reset();
   descriptor_ = {};
   Log(Severity::kInfo, "pid ", pid,
       ": rdma_listen serves RoCE alone: its own socket wants TCP port ", socket.address.port);

@@ -7,6 +7,7 @@
 
 #include "daemon/cm/handshake.h"
 #include "daemon/cm/id.h"
+#include "daemon/cm/listener_directory.h"
 #include "daemon/device/iwarp_device.h"
 
 namespace verbsd::daemon {
@@ -26,6 +27,7 @@ class IwarpListener {
   // Starts to read the MPA Request. Returns false if the id does not listen on that address.
   // A stream of our own TCP cannot outlive its device, which is then given as `owner`.
   bool OnConnection(IncomingStream incoming, const Device* owner = nullptr);
+  bool has_tcp_port() const { return kernel_listener_.has_value(); }
   // Posts as many CONNECT_REQUESTs as the backlog has room for.
   void PostRequests();
 
@@ -49,6 +51,7 @@ class IwarpListener {
   // This holds the port for all devices, and accepts all that our own TCP does not.
   std::optional<KernelTcpListener> kernel_listener_;
   std::map<DeviceId, std::list<OwnTcp::Listener>> own_listeners_;
+  std::shared_ptr<ListenerDirectory> directory_;
   PendingList awaiting_request_;
   PendingList requested_;
 };

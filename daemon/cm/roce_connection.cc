@@ -108,6 +108,7 @@ void RoceConnection::Reject(uint8_t reason, Bytes private_data) {
 void RoceConnection::Disconnect() {
   if (!CatchUp()) Refuse(abi::kAskAgain, "the program's memory is stalled");
   connection_->Disconnect(Now());
+  disconnect_notice().Hurry();
 }
 
 void RoceConnection::Establish() {
@@ -145,6 +146,8 @@ void RoceConnection::OnEvent(const roce::cm::Event& event) {
                                      kUnreachable,     kDisconnected, kTimeWaitExit};
   auto response = id().NewEvent(kTypes[static_cast<size_t>(event.kind)], event.status);
   Describe(event.terms, event.terms.private_data, response);
+  if (response.event == kDisconnected) return disconnect_notice().Post(id(), qp_number_, response);
+  if (response.event == kTimeWaitExit) disconnect_notice().Hurry();
   id().Post(response);
 }
 

@@ -23,9 +23,10 @@ CmService::CmService(EventLoop& loop, const Devices& devices, Netlink& netlink, 
     : loop_(loop),
       devices_(devices),
       netlink_(netlink),
-      disconnected_ids_(loop, [this](uint32_t number) {
-        if (CmId* id = FindId(number)) id->OnQpDisconnected();
-      }),
+      disconnected_ids_(loop,
+                        [this](uint32_t number) {
+                          if (CmId* id = FindId(number)) id->OnQpDisconnected();
+                        }),
       last_number_(epoch % 2048 << 20) {}
 
 // Returns the first device that passes both filters, RoCE before iWARP.
@@ -108,7 +109,8 @@ uint32_t CmService::NewNumber() {
   return last_number_;
 }
 
-CmId& CmService::CreateId(CmChannel& channel, uint16_t space, ibv_qp_type qp_type, uint32_t number) {
+CmId& CmService::CreateId(CmChannel& channel, uint16_t space, ibv_qp_type qp_type,
+                          uint32_t number) {
   if (number == 0) number = NewNumber();
   if (ids_.contains(number) || members_.contains(number)) Refuse(EEXIST, "the number is in use");
   CmId& id = *(ids_[number] = std::make_unique<CmId>(*this, channel, number, space, qp_type));

@@ -47,13 +47,14 @@ bool Device::IsLocal(const wire::IpAddress& address) const {
   return pause->roce.PortOwning(address, interface().On(pause)) != nullptr;
 }
 
-void Device::Reach(const wire::IpAddress& destination) {
+void Device::Reach(const AddressPair& ends) {
+  const wire::IpAddress& destination = ends.destination;
   if (destination.is_multicast() || IsLocal(destination)) return;
   if (!reaches_other_hosts()) {
     Refuse(ENETUNREACH, destination.ToString(), " is on another host, and ", name(),
            " reaches only this one: start `verbsd --netdev IF` to reach others");
   }
-  if (!wire::ImpliedMac(destination) && !interface().next_hops().Track(destination)) {
+  if (!wire::ImpliedMac(destination) && !interface().next_hops().Track(ends)) {
     Refuse(ENETUNREACH, "there is no route to ", destination.ToString(), " through ",
            interface().name());
   }

@@ -38,8 +38,8 @@ class Device {
   // What a transport's devices advertise.
   struct Capabilities {
     ibv_node_type node_type;
-    const char* protocol;  // As RDMA netlink has it.
-    const char* gid_type;  // As sysfs has it.
+    const char* protocol;   // As RDMA netlink has it.
+    const char* gid_type;   // As sysfs has it.
     uint64_t device_flags;  // ibv_device_cap_flags, beyond those that every device has.
     uint8_t port_flags;
     // A bit is set for each ibv_wr_opcode that a type of QP accepts, so zero means no such QPs.
@@ -92,7 +92,11 @@ class Device {
   // Checks an address vector, and prepares to send along it.
   virtual wire::Flow ResolvePath(const ibv_ah_attr& address) = 0;
   // Starts to resolve the next hop to a destination, and refuses if there is no route.
-  void Reach(const wire::IpAddress& destination);
+  void Reach(const AddressPair& ends);
+  // TCP finds its own routes and neighbours, so only RoCE ever has to wait.
+  virtual NextHops::Status NextHopStatus(const AddressPair& /*ends*/) const {
+    return NextHops::Status::kResolved;
+  }
 
   void AddObserver(Observer& observer) { observers_.push_back(observer); }
   // Sends the observers an event for each way that the port has changed since the last call.

@@ -98,7 +98,8 @@ Device& DeviceTable::Add(const NetdevInfo& netdev, config::DeviceSettings settin
   while (Find(next_id_) != nullptr) ++next_id_;
   const absl::Cleanup prune = [this] { DropUnusedInterfaces(); };
   Device& device = *devices_.emplace_back(NewDevice(
-      {next_id_, NewIndex(), NewGuid(netdev, devices_), std::move(settings), InterfaceOf(netdev)}, settings_));
+      {next_id_, NewIndex(), NewGuid(netdev, devices_), std::move(settings), InterfaceOf(netdev)},
+      settings_));
   ++next_id_;
 
   absl::Cleanup undo = [&] { Remove(device); };

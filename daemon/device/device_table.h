@@ -33,9 +33,9 @@ class DeviceTable {
   void AddConfigured();
   void RefreshSysfs();
 
-  // Serves `rdma link add`. Scripts expect the link to be the interface's only device, so those that
-  // have their default names give way to it, and return when its last link is deleted. A device
-  // that is added under its default name is no link, but one of those.
+  // Serves `rdma link add`. Scripts expect the link to be the interface's only device, so those
+  // that have their default names give way to it, and return when its last link is deleted. A
+  // device that is added under its default name is no link, but one of those.
   void AddLink(const std::string& name, config::Transport transport, const std::string& netdev);
   // Serves `rdma link delete`, for any device.
   void DeleteLink(Device& device);
@@ -49,7 +49,8 @@ class DeviceTable {
   void Remove(Device& device);
   std::vector<Device*> DevicesOn(const std::string& netdev) const;
   uint32_t NewIndex();
-  config::DeviceSettings SettingsOfLink(config::Transport transport, const std::string& netdev) const;
+  config::DeviceSettings SettingsOfLink(config::Transport transport,
+                                        const std::string& netdev) const;
   void RestoreDisplaced(const std::vector<NetdevInfo>& netdevs);
   std::shared_ptr<Interface> InterfaceOf(const NetdevInfo& netdev);
   void DropUnusedInterfaces();

@@ -12,7 +12,7 @@ Device::Capabilities IwarpCapabilities(bool extensions) {
   constexpr uint32_t kRfc7306 = 1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD |
                                 1 << IBV_WR_RDMA_WRITE_WITH_IMM;
   return {.node_type = IBV_NODE_RNIC,
-.protocol = "iw",
+          .protocol = "iw",
           .gid_type = "IB/RoCE v1",
           .rc_opcodes = extensions ? kRdmap | kRfc7306 : kRdmap};
 }
@@ -28,6 +28,7 @@ IwarpDevice::IwarpDevice(Spec spec, const config::IwarpSettings& settings)
                .extensions = settings.extensions,
                .receive_wait = settings.receive_wait,
                .timeout = settings.timeout},
+      uses_port_mapper_(settings.port_mapper && reaches_other_hosts()),
       orphans_(workers(), [](const Pause& pause) {
         return std::make_unique<datapath::OrphanedStreams>(pause->loop);
       }) {

@@ -22,11 +22,13 @@ class IwarpDevice final : public Device {
   bool Reports(const CounterInfo& counter) const override { return counter.on_iwarp; }
 
   const iwarp::Options& options() const { return options_; }
+  bool uses_port_mapper() const { return uses_port_mapper_; }
   // Returns null if the device uses the kernel's TCP alone.
   OwnTcp* own_tcp() const { return own_tcp_.get(); }
 
  private:
   iwarp::Options options_;
+  bool uses_port_mapper_;
   std::unique_ptr<OwnTcp> own_tcp_;
   datapath::PerWorker<datapath::OrphanedStreams> orphans_;  // Their streams may be of `own_tcp_`.
 };

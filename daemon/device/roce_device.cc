@@ -16,7 +16,7 @@ Device::Capabilities RoceCapabilities() {
   constexpr uint32_t kXrc = kUc | 1 << IBV_WR_RDMA_READ | 1 << IBV_WR_SEND_WITH_INV |
                             1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD;
   return {.node_type = IBV_NODE_CA,
-.protocol = "roce",
+          .protocol = "roce",
           .gid_type = "RoCE v2",
           .device_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_RC_RNR_NAK_GEN |
                           IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR | IBV_DEVICE_XRC |
@@ -71,15 +71,19 @@ wire::Flow RoceDevice::ResolvePath(const ibv_ah_attr& address) {
     Refuse(EINVAL, "GID ", address.grh.sgid_index, " is unused, or not of the same IP version as ",
            destination.ToString(), ": `ibv_devinfo -v` lists the GIDs");
   }
-  Reach(destination);
+  Reach(AddressPair::Of(*flow));
   return *flow;
 }
 
-NextHops::Status RoceDevice::NeighbourStatus(const wire::IpAddress& destination) const {
+NextHops::Status RoceDevice::NextHopStatus(const AddressPair& ends) const {
   using enum NextHops::Status;
-  if (!interface().has_neighbours() || wire::ImpliedMac(destination)) return kResolved;
+  const wire::IpAddress& destination = ends.destination;
+  if (!interface().has_neighbours() || destination.is_multicast() ||
+      wire::ImpliedMac(destination)) {
+    return kResolved;
+  }
   // IsLocal pauses a worker, so it comes last.
-  const NextHops::Status status = interface().next_hops().StatusOf(destination);
+  const NextHops::Status status = interface().next_hops().StatusOf(ends);
   return status == kFailed && IsLocal(destination) ? kResolved : status;
 }
 

@@ -21,7 +21,7 @@ class RoceDevice final : public Device {
   wire::Flow ResolvePath(const ibv_ah_attr& address) override;
   bool Reports(const CounterInfo& counter) const override { return counter.on_roce; }
 
-  NextHops::Status NeighbourStatus(const wire::IpAddress& destination) const;
+  NextHops::Status NextHopStatus(const AddressPair& ends) const override;
 
   // The connection manager sends and receives on QP 1 through these.
   void SendMad(const wire::Flow& flow, const wire::Mad& mad);

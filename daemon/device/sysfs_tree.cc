@@ -71,9 +71,9 @@ SysfsTree::~SysfsTree() { Clear(); }
 // Removes only our files, since the user chooses the runtime directory and it may have a `sys`.
 void SysfsTree::Clear() {
   std::error_code ignored;
-  for (const char* ours :
-       {"class/infiniband", "class/infiniband_verbs", "class/misc/rdma_cm", "dev/infiniband",
-        "devices/virtual/infiniband", "devices/virtual/infiniband_verbs", "devices/virtual/verbsd"}) {
+  for (const char* ours : {"class/infiniband", "class/infiniband_verbs", "class/misc/rdma_cm",
+                           "dev/infiniband", "devices/virtual/infiniband",
+                           "devices/virtual/infiniband_verbs", "devices/virtual/verbsd"}) {
     fs::remove_all(root_ / ours, ignored);
   }
   for (const char* if_empty : {"class/misc", "class", "dev", "devices/virtual", "devices", ""}) {

@@ -11,8 +11,8 @@
 namespace verbsd::daemon {
 
 // The files that the shim shows in place of /sys/class/infiniband, related directories, and the
-// listing of /dev/infiniband. A file is rewritten only if its contents change. If a device's files cannot be written, the failure is
-// logged and counted, and each Refresh tries again.
+// listing of /dev/infiniband. A file is rewritten only if its contents change. If a device's files
+// cannot be written, the failure is logged and counted, and each Refresh tries again.
 class SysfsTree {
  public:
   // `lifespan` is how often Refresh will be called.

@@ -35,11 +35,6 @@ class NextHops {
   // Starts to track a destination, or renews the interest in it. Returns false if it has no route.
   bool Track(const AddressPair& ends);
   Status StatusOf(const AddressPair& ends) const;
-  // These leave the source to the kernel.
-  bool Track(const wire::IpAddress& destination) { return Track(AddressPair{{}, destination}); }
-  Status StatusOf(const wire::IpAddress& destination) const {
-    return StatusOf(AddressPair{{}, destination});
-  }
 
   void OnRoutesChanged();
   void OnNeighbourChanged(const wire::IpAddress& address);

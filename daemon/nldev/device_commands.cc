@@ -10,7 +10,8 @@ namespace verbsd::daemon::nldev {
 namespace {
 
 void RequireOperator(const Client& client) {
-  if (!client.is_operator()) Refuse(EPERM, "only root or the daemon's user may add or delete links");
+  if (!client.is_operator())
+    Refuse(EPERM, "only root or the daemon's user may add or delete links");
 }
 
 config::Transport TransportOfDriver(const std::string& driver) {
@@ -43,7 +44,8 @@ void NetlinkSession::GetDevice(const Request& request) {
     const uint64_t guid = std::bit_cast<wire::Be64>(device.guid());
     answer.Put(RDMA_NLDEV_ATTR_NODE_GUID, guid);
     answer.Put(RDMA_NLDEV_ATTR_SYS_IMAGE_GUID, guid);
-    answer.Put(RDMA_NLDEV_ATTR_DEV_NODE_TYPE, static_cast<uint8_t>(device.capabilities().node_type));
+    answer.Put(RDMA_NLDEV_ATTR_DEV_NODE_TYPE,
+               static_cast<uint8_t>(device.capabilities().node_type));
     answer.Put(RDMA_NLDEV_ATTR_DEV_PROTOCOL, std::string(device.capabilities().protocol));
     Queue(answer);
   });

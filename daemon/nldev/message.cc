@@ -31,7 +31,8 @@ void Message::Append(Bytes payload) {
 }
 
 void Message::PutBytes(int attribute, Bytes value) {
-  RequireRoom(nla_put(message_.get(), attribute, static_cast<int>(value.size()), value.data()) == 0);
+  RequireRoom(nla_put(message_.get(), attribute, static_cast<int>(value.size()), value.data()) ==
+              0);
 }
 
 void Message::Put(int attribute, const std::string& text) {

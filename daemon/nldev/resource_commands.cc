@@ -114,7 +114,8 @@ void NetlinkSession::GetResourceSummary(const Request& request) {
 void NetlinkSession::GetResources(const Request& request) {
   const auto command = static_cast<unsigned>(RDMA_NL_GET_OP(request.header().nlmsg_type));
   const auto* kind = std::ranges::find(kResourceKinds, command, &ResourceKind::command);
-  if (kind == kResourceKinds.end() || !request.is_dump()) Refuse(EOPNOTSUPP, "verbsd does not serve command ", command);
+  if (kind == kResourceKinds.end() || !request.is_dump())
+    Refuse(EOPNOTSUPP, "verbsd does not serve command ", command);
   const Device& device = DeviceOf(request);
   const Listing listing = list_();
   for (const Row& row : listing.*kind->rows) {

@@ -167,18 +167,28 @@ class MetricsEndpoint::Collector final : public prometheus::Collectable {
 
 MetricsEndpoint::MetricsEndpoint(EventLoop& loop, const std::string& listen,
                                  std::function<Overview()> overview)
-    : collector_(std::make_shared<Collector>()),
+    : listen_(listen),
+      collector_(std::make_shared<Collector>()),
       request_watch_(loop, collector_->request_fd(), EPOLLIN | EPOLLET,
-                     [this, overview = std::move(overview)] { collector_->Answer(overview); }) {
+                     [this, overview = std::move(overview)] { collector_->Answer(overview); }),
+      retry_(loop, kNever, [this] { TryListen(); }) {
+  TryListen();
+}
+
+void MetricsEndpoint::TryListen() {
   try {
     exposer_ = std::make_unique<prometheus::Exposer>(std::vector<std::string>{
-        "listening_ports", listen, "num_threads", "4", "request_timeout_ms", "5000"});
+        "listening_ports", listen_, "num_threads", "4", "request_timeout_ms", "5000"});
   } catch (const std::exception&) {
-    throw std::runtime_error(
-        "cannot serve metrics on " + listen +
-        ": the port is taken or privileged, or the address is not this host's");
+    if (!std::exchange(warned_, true)) {
+      Log(Severity::kWarning, "cannot serve metrics on ", listen_,
+          " yet: the port is taken or privileged, or the address is not this host's. "
+          "It is tried every second");
+    }
+    return retry_.ArmBy(Now() + std::chrono::seconds(1));
   }
   exposer_->RegisterCollectable(collector_);
+  Log(Severity::kInfo, "metrics at http://", listen_, "/metrics");
 }
 
 MetricsEndpoint::~MetricsEndpoint() { collector_->Close(); }

@@ -14,7 +14,8 @@ class Exposer;
 namespace verbsd::daemon {
 
 // Serves /metrics. The HTTP server has its own threads, so a slow scraper delays nothing else. Each
-// scrape asks the control thread for the current values.
+// scrape asks the control thread for the current values. The address may come after the daemon,
+// so one that cannot be bound is tried again.
 class MetricsEndpoint {
  public:
   MetricsEndpoint(EventLoop& loop, const std::string& listen, std::function<Overview()> overview);
@@ -23,9 +24,14 @@ class MetricsEndpoint {
  private:
   class Collector;
 
+  void TryListen();
+
+  const std::string listen_;
   std::shared_ptr<Collector> collector_;
   EventLoop::Watch request_watch_;
   std::unique_ptr<prometheus::Exposer> exposer_;
+  EventLoop::Timeout retry_;
+  bool warned_ = false;
 };
 
 }  // namespace verbsd::daemon

@@ -24,13 +24,20 @@ Json Status(const Device& device) {
   for (size_t i = 0; i < state.gids.size(); ++i) {
     if (!state.gids[i].is_unspecified()) gids[std::to_string(i)] = state.gids[i].ToString();
   }
+  Json hazards = Json::array();
+  if (device.transport() == config::Transport::kRoce) {
+    for (const Hazard& hazard : device.interface().FindHazards()) {
+      hazards.push_back({{"finding", hazard.finding}, {"remedy", hazard.remedy}});
+    }
+  }
   return {{"number", device.id()},
           {"netdev", device.interface().name()},
           {"transport", config::NameOf(device.transport())},
           {"link", config::NameOf(device.link_kind())},
           {"state", device.is_up() ? "up" : "down"},
           {"mtu", state.active_mtu},
-          {"gids", gids}};
+          {"gids", gids},
+          {"hazards", hazards}};
 }
 
 Json Loads(const Overview& overview) {

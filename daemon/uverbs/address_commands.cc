@@ -14,12 +14,27 @@ bool HasInterfaceScope(const wire::IpAddress& group) {
 
 }  // namespace
 
+// As in Linux, a next hop that does not answer fails the command, so that the program can choose
+// another GID. The kernel's second probe leaves after a second.
+wire::Flow VerbsSession::ResolvePath(const ibv_ah_attr& address) {
+  constexpr Duration kPatience = std::chrono::milliseconds(1500);
+  const Time deadline = std::exchange(next_hop_deadline_, {}).value_or(Now() + kPatience);
+  const wire::Flow flow = device_.ResolvePath(address);
+  if (device_.NextHopStatus(AddressPair::Of(flow)) == NextHops::Status::kResolved) return flow;
+  if (Now() >= deadline) {
+    Refuse(ETIMEDOUT, "the next hop to ", flow.destination.ToString(), " does not answer on ",
+           device_.interface().name());
+  }
+  next_hop_deadline_ = deadline;
+  Refuse(abi::kAskAgain, "the next hop is being resolved");
+}
+
 // The shim keeps the address vector itself, and copies it into each WR.
 void VerbsSession::CreateAh(Exchange& exchange) {
   const auto command = exchange.Read<ib_uverbs_create_ah>();
   auto ah = std::make_shared<Ah>(Ah{pds_.Get(command.pd_handle)});
   if (!device_.capabilities().has_ud()) Refuse(EOPNOTSUPP, "iWARP has no address handles");
-  device_.ResolvePath(FromAbi(command.attr));
+  ResolvePath(FromAbi(command.attr));
   exchange.Respond(ib_uverbs_create_ah_resp{.ah_handle = ahs_.Add(std::move(ah))});
   // This is the rxe provider's AH number. Given zero, it would search the neighbour table.
   exchange.Respond(std::array<uint32_t, 2>{1, 0});

@@ -30,6 +30,9 @@ ib_uverbs_query_device_resp Attributes(const Device& device, const Quotas& quota
           .max_mr_size = UINT64_MAX,
           .page_size_cap = 0xfffff000,
           .vendor_id = 0xffffff,  // No vendor's, so that programs apply no vendor's quirks.
+          // perftest sends inline only on a part whose number it knows, whatever the vendor. It
+          // has no quirk for this one.
+          .vendor_part_id = 1824,
           .max_qp = most(Resource::kQps, kMaxQps),
           .max_qp_wr = kMaxQueueDepth,
           .device_cap_flags = static_cast<uint32_t>(device.capability_flags()),

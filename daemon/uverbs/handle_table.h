@@ -31,7 +31,8 @@ class HandleTable {
 
   // Returns the handle that Add will assign, and refuses if a limit has been reached.
   uint32_t NextHandle() const {
-    if (size() + skipped_ == limit_) Refuse(ENOMEM, "a context may have only ", limit_, " of ", kind_);
+    if (size() + skipped_ == limit_)
+      Refuse(ENOMEM, "a context may have only ", limit_, " of ", kind_);
     charge_.RequireRoom(1);
     return free_.empty() ? static_cast<uint32_t>(objects_.size()) : free_.back();
   }

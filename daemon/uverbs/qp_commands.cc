@@ -124,7 +124,7 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
   }
   wire::Flow path;
   if (command.attr_mask & IBV_QP_AV) {
-    path = device_.ResolvePath(changes.ah_attr);
+    path = ResolvePath(changes.ah_attr);
     if (path.destination.is_multicast()) Refuse(EINVAL, "only a UD QP can send to a group");
   }
   const Pause pause(worker_);

@@ -112,8 +112,8 @@ void VerbsSession::ForEachTableButPds(auto visit) {
              std::tie(ahs_, mrs_, mws_, cqs_, srqs_, qps_, xrcds_, xrc_targets_));
 }
 
-// A forked child has its parent's objects in memory. A PD has no state, so the child gets one of its
-// own under each handle. The other handles must go on naming nothing.
+// A forked child has its parent's objects in memory. A PD has no state, so the child gets one of
+// its own under each handle. The other handles must go on naming nothing.
 void VerbsSession::InheritHandles(const abi::HandleCounts& counts) {
   while (pds_.size() < counts[0]) pds_.Add(std::make_shared<Pd>(Pd{pds_.NextHandle()}));
   ForEachTableButPds([&](auto& table, size_t position) { table.Skip(counts[position]); });
@@ -245,13 +245,14 @@ void VerbsSession::CountObjects(ObjectCounts& counts) const {
 
 // The listing omits lkeys and rkeys, since users paste it into bug reports.
 void VerbsSession::List(Listing& listing) const {
-  listing.contexts.push_back(client_.DescribeObject(device_.name(), {}));
+  listing.contexts.push_back(client_.DescribeObject(device_.name(), {{"ctxn", number_}}));
   pds_.ForEach([&](uint32_t handle, const auto& pd) {
     listing.pds.push_back(client_.DescribeObject(
         device_.name(), {{"pdn", handle}, {"users", static_cast<uint64_t>(pd.use_count() - 1)}}));
   });
   srqs_.ForEach([&](uint32_t handle, const auto& srq) {
-    const Constant type = srq->xrcd ? Constant{"XRC", IBV_SRQT_XRC} : Constant{"BASIC", IBV_SRQT_BASIC};
+    const Constant type =
+        srq->xrcd ? Constant{"XRC", IBV_SRQT_XRC} : Constant{"BASIC", IBV_SRQT_BASIC};
     listing.srqs.push_back(client_.DescribeObject(
         device_.name(), {{"srqn", handle}, {"type", type}, {"pdn", srq->pd->domain}}));
   });

@@ -192,6 +192,7 @@ class VerbsSession final : public Session, public Device::Observer {
   void DestroyXrcTarget(Exchange& exchange, uint32_t index);
 
   // address_commands.cc
+  wire::Flow ResolvePath(const ibv_ah_attr& address);
   void CreateAh(Exchange& exchange);
   void DestroyAh(Exchange& exchange);
   void AttachMcast(Exchange& exchange);
@@ -203,8 +204,11 @@ class VerbsSession final : public Session, public Device::Observer {
   datapath::Worker& worker_;
   const config::Settings& settings_;
   Client client_;
+  static inline uint32_t next_number_ = 0;
+  const uint32_t number_ = next_number_++;  // For listings.
   std::string name_;  // The device and the process, for the log.
   size_t core_response_size_ = 0;
+  std::optional<Time> next_hop_deadline_;  // Set while the shim repeats a command that awaits one.
 
   Charge context_charge_ = client_.ChargeFor(Resource::kContexts);
   Charge ring_memory_ = client_.ChargeFor(Resource::kRingMemory, 0);

@@ -7,6 +7,7 @@
 #include "config/load.h"
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/connection.h"
+#include "verbs_shim/abi/memory_descriptor.h"
 
 // `verbsctl doctor` checks what an RDMA program needs, in the order in which it needs it.
 namespace verbsd::verbsctl {
@@ -84,13 +85,12 @@ class Findings {
 // The daemon accesses a program's memory in the same way, through /proc/self/mem.
 void CheckMemory(Findings& findings) {
   const UniqueFd memory(open("/proc/self/mem", O_RDWR | O_CLOEXEC));
-  char target = 0;
   if (!memory) {
     findings.Fail("memory", absl::StrCat("/proc/self/mem cannot be opened (", strerror(errno), ")"),
                   "mount /proc read-write, and have any security policy allow that file");
-  } else if (pwrite(memory.get(), "x", 1, reinterpret_cast<off_t>(&target)) != 1) {
+  } else if (const int error = abi::TestWritingMemory(memory.get())) {
     findings.Fail("memory",
-                  absl::StrCat("/proc/self/mem cannot be written (", strerror(errno), ")"),
+                  absl::StrCat("/proc/self/mem cannot be written (", strerror(error), ")"),
                   "the kernel or a sandbox forbids it, so use another, as in a virtual machine");
   } else {
     findings.Ok("memory", "/proc/self/mem can be written");

@@ -36,6 +36,17 @@ uint32_t Cq::Unpolled() {
   return produced_ - consumed_;
 }
 
+// So that the pause stays short, a long backlog is taken to have one.
+bool Cq::HasSuccessOf(wire::QpNumber qp) {
+  constexpr uint32_t kMaxExamined = 4096;
+  if (Unpolled() > kMaxExamined) return true;
+  for (uint32_t index = consumed_; index != produced_; ++index) {
+    const abi::CompletionEntry& entry = *ring_.At<abi::CompletionEntry>(index);
+    if (entry.qp_num == ToInteger(qp) && entry.status == IBV_WC_SUCCESS) return true;
+  }
+  return false;
+}
+
 bool Cq::Push(const ibv_wc& completion, bool solicited) {
   if (overrun_) return false;
   const uint32_t capacity = ring_.slots() - 1;

@@ -45,6 +45,9 @@ class Cq final : public verbs::CompletionQueue,
   // Programs may leave a send completion unpolled, but they await a receive or an event.
   bool HasAwaitedCompletions() { return produced_ - awaited_end_ < Unpolled(); }
 
+  // Returns whether the program has yet to poll a successful completion of that QP.
+  bool HasSuccessOf(wire::QpNumber qp);
+
   bool has_channel() const { return channel_ != nullptr; }
   bool is_adaptive() const { return adaptive_.has_value(); }
   const abi::RingLayout& layout() const { return layout_; }

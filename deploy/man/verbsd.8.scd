@@ -54,7 +54,7 @@ each setting.
 *--roce-ecn*, *--roce-bulk-leg*
 	The keys of [roce]. Each takes on or off.
 
-*--iwarp-mpa-revision*, *--iwarp-crc*, *--iwarp-markers*, *--iwarp-peer-to-peer*, *--iwarp-extensions*, *--iwarp-receive-wait-ms*, *--iwarp-timeout-ms*
+*--iwarp-mpa-revision*, *--iwarp-crc*, *--iwarp-markers*, *--iwarp-peer-to-peer*, *--iwarp-extensions*, *--iwarp-port-mapper*, *--iwarp-receive-wait-ms*, *--iwarp-timeout-ms*
 	The keys of [iwarp]. Each takes a number, or on or off.
 
 *--socket-group* _GROUP_

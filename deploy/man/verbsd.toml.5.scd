@@ -86,6 +86,9 @@ One for each interface, or for each of its transports.
 *extensions*
 	Atomics and immediate data, from RFC 7306. Default true.
 
+*port_mapper*
+	Ask and answer other hosts' port mappers, on UDP port 3935. Default true.
+
 *receive_wait*
 	How long a SEND waits for a receive work request (WR). Default "1s".
 

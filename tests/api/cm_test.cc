@@ -3,6 +3,7 @@
 #include <infiniband/ib.h>
 #include <sys/wait.h>
 
+#include <chrono>
 #include <csignal>
 #include <cstring>
 #include <fstream>
@@ -465,6 +466,25 @@ TEST_F(Cm, DestroyingIdsWithdrawsOnlyTheirEventsAndKeepsTheOrder) {
     ASSERT_EQ(Expect(client, RDMA_CM_EVENT_ADDR_RESOLVED).id, ids[i]);
   }
   EXPECT_FALSE(IsReadable(client->fd, 0));
+}
+
+// A busy machine can only make the event later.
+TEST_F(Cm, DisconnectedWaitsAWhileForTheLastMessageToBePolled) {
+  Listen();
+  rdma_cm_id* active = Request();
+  rdma_cm_id* passive = AcceptNext();
+  for (rdma_event_channel* channel : {client, server}) Expect(channel, RDMA_CM_EVENT_ESTABLISHED);
+  ibv_recv_wr receive{}, *bad_receive = nullptr;
+  ASSERT_EQ(ibv_post_recv(passive->qp, &receive, &bad_receive), 0);
+  ibv_send_wr last{.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED}, *bad_send = nullptr;
+  ASSERT_EQ(ibv_post_send(active->qp, &last, &bad_send), 0);
+  ASSERT_EQ(NextCompletion(active->send_cq).status, IBV_WC_SUCCESS);
+
+  const auto start = std::chrono::steady_clock::now();
+  ASSERT_EQ(rdma_disconnect(active), 0);
+  Expect(server, RDMA_CM_EVENT_DISCONNECTED);
+  EXPECT_GE(std::chrono::steady_clock::now() - start, std::chrono::milliseconds(100));
+  EXPECT_EQ(NextCompletion(passive->recv_cq).status, IBV_WC_SUCCESS);
 }
 
 // test_api.py also runs this case beside other programs' traffic.

@@ -40,7 +40,8 @@ class LateEvents : public Verbs {
 TEST_F(LateEvents, EveryCompletionEventComes) {
   ibv_comp_channel* channel = ibv_create_comp_channel(context);
   const Endpoint loud = NewEndpointInError(channel), quiet = NewEndpointInError(channel);
-  const int count = Overfill(sizeof(ib_uverbs_comp_event_desc), [&] { RaiseCompletionEvent(loud); });
+  const int count =
+      Overfill(sizeof(ib_uverbs_comp_event_desc), [&] { RaiseCompletionEvent(loud); });
   RaiseCompletionEvent(quiet);
 
   std::map<ibv_cq*, int> events;

@@ -80,8 +80,10 @@ TEST_F(Process, AChildGetsItsOwnAsynchronousEvents) {
 }
 
 TEST_F(Process, PrivilegeMayBeDroppedBeforeOrAfterClosingDescriptors) {
-  EXPECT_TRUE(Holds([&] { return DropPrivilege() && close_range(3, ~0U, 0) == 0 && WorksAfresh(); }));
-  EXPECT_TRUE(Holds([&] { return close_range(3, ~0U, 0) == 0 && DropPrivilege() && WorksAfresh(); }));
+  EXPECT_TRUE(
+      Holds([&] { return DropPrivilege() && close_range(3, ~0U, 0) == 0 && WorksAfresh(); }));
+  EXPECT_TRUE(
+      Holds([&] { return close_range(3, ~0U, 0) == 0 && DropPrivilege() && WorksAfresh(); }));
 }
 
 TEST_F(Process, AForkAfterDroppingPrivilegeNeedsConsentAndLeavesTheChildUndumpable) {

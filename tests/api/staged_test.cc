@@ -62,7 +62,7 @@ TEST_F(Staged, EveryCallReturnsWhenTheDaemonDiesAndTheDeviceOpensAgain) {
   rdma_event_channel* events = rdma_create_event_channel();
   rdma_cm_id *idle = nullptr, *listener = nullptr;
   sockaddr_in6 own{.sin6_family = AF_INET6,
- .sin6_addr = std::bit_cast<in6_addr>(AddressOfSelf(2).grh.dgid)};
+                   .sin6_addr = std::bit_cast<in6_addr>(AddressOfSelf(2).grh.dgid)};
   ASSERT_EQ(rdma_create_id(events, &idle, nullptr, RDMA_PS_TCP), 0);
   ASSERT_EQ(rdma_bind_addr(idle, reinterpret_cast<sockaddr*>(&own)), 0);
   ASSERT_EQ(rdma_create_id(nullptr, &listener, nullptr, RDMA_PS_TCP), 0);

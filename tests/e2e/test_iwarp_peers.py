@@ -54,10 +54,13 @@ def test_siw_gets_no_message_until_it_has_read_the_rtr(rig):
     assert caller.finish() == "ended: send=0\n"
 
 
-def test_siw_sees_no_end_until_it_has_read_the_rtr(rig):
+@pytest.mark.parametrize("when", ["before-the-reply", "after-the-reply"])
+def test_siw_sees_no_end_until_it_has_read_the_rtr(rig, when):
     with rig.connecting() as (caller, accept):
         stream = accept()
         stream.read_frame()
+        if when == "before-the-reply":
+            end_program(rig, caller)
         reply_as_a_slow_siw(stream)
         end_program(rig, caller)
         # A stream that had ended would have no more Writes than were sent by now.
@@ -109,6 +112,7 @@ def test_intels_rnic_gets_each_fpdu_in_a_segment_of_its_own(lab):
         stream, keys = rig.connect(word=INTEL_REQUEST | 8)
         stream.send(*(fpdu(read(keys.good, keys.address, 3000, msn)) for msn in range(1, 9)))
         fpdus = [fpdu(stream.read_ulpdu()) for _ in range(8 * 3)]
-    segments = rows_of(path, "tcp.seq", "tcp.len", where=f"ip.src == {rig.host.ipv4} && tcp.len > 0")
+    segments = rows_of(path, "tcp.seq", "tcp.len",
+                       where=f"ip.src == {rig.host.ipv4} && tcp.len > 0")
     lengths = dict(sorted((int(sequence), int(length)) for sequence, length in segments))
     assert list(lengths.values())[1:] == [len(each) for each in fpdus]

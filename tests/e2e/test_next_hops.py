@@ -2,7 +2,10 @@
 
 import pytest
 
+from tests.harness.daemon_tools import start_script
+from tests.harness.iwarp import OnIwarp
 from tests.harness.lab import FAMILIES, Lab, run_pair, serve, wait_for
+from tests.harness.stock_tools import rping
 
 NEIGHBOUR_DISCOVERY = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert }"
 
@@ -73,6 +76,20 @@ def test_a_peer_that_is_back_with_a_new_mac_address(ends):
             assert server.mac in client.ip(f"neigh show {getattr(server, family)}")
 
 
+def test_a_route_that_only_a_rule_for_the_source_address_finds(ends):
+    for number, (client, server) in enumerate(ends, 1):
+        server.run("sysctl", "net.ipv4.conf.all.arp_ignore=2")
+        for version, family, far in ((4, "ipv4", f"198.51.100.{number}"),
+                                     (6, "ipv6", f"fd00:1::{number}")):
+            source = getattr(client, family)
+            server.ip(f"addr add {far} dev {server.netdev}" + " preferred_lft 0" * (version == 6))
+            wait_for(lambda: far in server.device()["gids"].values(), "the new GID")
+            client.ip(f"-{version} route add {far} via {getattr(server, family)} table 100")
+            client.ip(f"-{version} rule add from {source} table 100")
+            ping_over_rdma(server, client, far, f"-I {source}")
+            ping_over_rdma(OnIwarp(server), OnIwarp(client), far, f"-I {source}")
+
+
 def test_an_ipv4_route_through_an_ipv6_gateway(ends):
     client, server = ends[1]
     far = "203.0.113.1"
@@ -81,3 +98,19 @@ def test_an_ipv4_route_through_an_ipv6_gateway(ends):
     wait_for(lambda: far in server.device()["gids"].values(), "the new GID")
     client.ip(f"route add {far} via inet6 {server.ipv6} dev {client.netdev}")
     ping_over_rdma(server, client, far)
+
+
+def test_rtr_and_an_address_handle_need_a_next_hop_that_answers(lab):
+    hosts = serve(lab.cabled_hosts(links=("socket", "af_packet")))
+    running = []
+    for host, peer in (hosts, hosts[::-1]):
+        for index, there, absent in ((1, f"::ffff:{peer.ipv4}", "::ffff:192.0.2.77"),
+                                     (2, peer.ipv6, "fd00::77")):
+            expected = {f"{verb}={gid}": result for verb in ("rtr", "ah")
+                        for gid, result in ((there, "OK"), (absent, "ETIMEDOUT"))}
+            running.append((expected, start_script(host, "resolve_paths.py", f"roce_{host.netdev}",
+                                                   index, *expected)))
+    for expected, program in running:
+        assert dict(line.split() for line in program.finish().splitlines()) == expected
+    assert "the next hop to 192.0.2.77 does not answer on wire1" in hosts[0].daemon.output
+    rping(*hosts)

@@ -1,7 +1,16 @@
 """What perftest, and programs that choose as it does, make of the devices."""
 
+import pytest
+
 from tests.harness.applications import ends_on, expect_traffic
 from tests.harness.lab import result_rows, run_tool, start_pair
+
+
+@pytest.mark.parametrize("transport, options", [("roce", "-x 1"), ("iwarp", "-R")])
+def test_perftest_sends_inline(pair, transport, options):
+    output = run_tool(*ends_on(transport, pair), f"ib_send_lat {options} -F -n 20 -s 200 -I 200")
+    assert "Max inline data : 200[B]" in output and "not recognized" not in output
+    assert len(result_rows(output)) == 1
 
 
 def test_the_log_gives_a_group_that_works_in_place_of_perftests_own(pair):

@@ -68,3 +68,14 @@ def test_packets_may_not_arrive_on_an_interface_in_another_subnet(lab):
     inject(client, client.netdev, frame(client, server, ip={"dst": "198.51.100.2"}))
     wait_for(lambda: server.counters()["drop_foreign_address"] == 1, "the drop")
     assert "arp_ignore=1" in verbsctl(server, "doctor")
+
+
+def test_an_unserved_interface_in_the_same_subnet_is_named_with_the_remedy(lab):
+    _, server = two_rails(lab, "socket")
+    serve([server])
+    finding = "wire2 is in the subnet of rail and answers ARP for it"
+    server.daemon.until_it_says(finding)
+    for text in (server.daemon.output, verbsctl(server, "doctor")):
+        assert text.count(finding) == 1 and "arp_ignore=1" in text
+    server.run("sysctl", "net.ipv4.conf.all.arp_ignore=1")
+    assert finding not in verbsctl(server, "doctor")

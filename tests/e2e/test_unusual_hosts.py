@@ -3,8 +3,10 @@
 import errno
 import sys
 
-from tests.harness.lab import Host
-from tests.harness.stock_tools import pingpong
+from tests.harness.daemon_tools import loopback_host, verbsctl
+from tests.harness.iwarp import OnIwarp
+from tests.harness.lab import Host, preloading, serve
+from tests.harness.stock_tools import pingpong, rping
 
 REFUSE = """
 import ctypes as c, os, struct, sys
@@ -66,3 +68,31 @@ def test_a_ring_is_empty_when_it_is_used_again_though_no_hole_can_be_punched(lab
     host.start_daemon(prefix=refusing("fallocate", errno.EOPNOTSUPP))
     output = host.start_rdma(sys.executable, "-c", REUSE_A_RING).finish(seconds=30)
     assert output.split() == ["[0]", "[1]", "[2]"]
+
+
+def test_a_kernel_that_forbids_writes_to_proc_self_mem_is_named(lab):
+    host = loopback_host(lab)
+    host.prefix = refusing("pwrite64", errno.EACCES)
+    for output in (verbsctl(host, "doctor", status=1), host.start_rdma("ibv_devinfo").finish()):
+        assert "/proc/self/mem cannot be written (Permission denied)" in output
+        assert "the kernel or a sandbox forbids it" in output and "mount" not in output
+
+
+def test_a_nic_that_does_roce_itself_is_named(lab):
+    host, _ = lab.cabled_hosts()
+    types = "/sys/class/net/wire1/lower_eth0/device/infiniband/mlx5_0/ports/1/gid_attrs/types"
+    host.start_daemon(prefix=after(f"mount -t tmpfs tmpfs /sys/class/net; mkdir -p {types}; "
+                                   f"echo RoCE v2 >{types}/1"))
+    host.daemon.until_it_says("enable_roce value false")
+    assert verbsctl(host, "doctor").count("the NIC of wire1 does RoCE itself") == 1
+    with open(f"/proc/{host.daemon.pid}/root{types}/1", "w"):
+        assert "RoCE itself" not in verbsctl(host, "doctor")
+
+
+def test_a_dpdk_driver_with_the_habits_of_mlx5_and_ena(lab):
+    ours, peer = lab.cabled_hosts(links=("dpdk", "socket"))
+    ours.start_daemon(prefix=preloading("picky-driver"))
+    serve([peer])
+    assert "receive interrupts, TCP checksum offload" in ours.daemon.output
+    for address in (peer.ipv4, peer.ipv6):
+        rping(OnIwarp(peer), OnIwarp(ours), address)

@@ -24,6 +24,7 @@ constexpr auto kTargets = std::to_array<Target>({
     {"--target=memory_map", FuzzMemoryMap},
     {"--target=mpa", FuzzMpa},
     {"--target=netlink", FuzzNetlink, true},
+    {"--target=port_mapper", FuzzPortMapper},
     {"--target=roce", FuzzRoce},
     {"--target=tcp", FuzzTcp},
     {"--target=work_requests", FuzzWorkRequests, true},

@@ -29,7 +29,8 @@ Buffer NetlinkRequest(Input& input, uint32_t next_index) {
       .nlmsg_type = input.Near(static_cast<uint16_t>(RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, command))),
       .nlmsg_flags = input.OneOf<uint16_t>({NLM_F_ACK, NLM_F_DUMP, 0})};
   Buffer message(sizeof header);
-  if (!input.Rarely()) AppendAttribute(message, RDMA_NLDEV_ATTR_DEV_INDEX, AsBytes(next_index - 1 - input.Below(4)));
+  if (!input.Rarely())
+    AppendAttribute(message, RDMA_NLDEV_ATTR_DEV_INDEX, AsBytes(next_index - 1 - input.Below(4)));
   if (input.Flag()) AppendAttribute(message, RDMA_NLDEV_ATTR_PORT_INDEX, AsBytes(input.Near(1U)));
   if (input.Flag()) AppendAttribute(message, RDMA_NLDEV_ATTR_STAT_RES, AsBytes(0));
   AppendText(message, RDMA_NLDEV_ATTR_CHARDEV_TYPE, "uverbs");

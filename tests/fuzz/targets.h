@@ -10,6 +10,7 @@ void FuzzMad(Input& input);
 void FuzzMemoryMap(Input& input);
 void FuzzMpa(Input& input);
 void FuzzNetlink(Input& input);
+void FuzzPortMapper(Input& input);
 void FuzzRoce(Input& input);
 void FuzzTcp(Input& input);
 void FuzzWorkRequests(Input& input);

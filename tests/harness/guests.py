@@ -78,9 +78,9 @@ class VerbsdGuest(Guest):
         return self.start(self.lab.verbsd, *options).finish(1)
 
     @contextlib.contextmanager
-    def serving(self, netdev, *options):
+    def serving(self, netdev, *options, prefix=()):
         self.netdev = netdev
-        daemon = self.start("sh", "-c", 'echo $$ >/run/pid; exec "$@"', "-",
+        daemon = self.start("sh", "-c", 'echo $$ >/run/pid; exec "$@"', "-", *prefix,
                             self.lab.verbsd, "--netdev", netdev, *options)
         daemon.until(lambda: "ready" in daemon.output, "starting", 300)
         try:

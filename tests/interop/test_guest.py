@@ -1,9 +1,11 @@
 """verbsd inside a QEMU guest, for what needs a machine of its own: a PCI NIC, huge pages, VLANs."""
 
+import re
+
 import pytest
 
 from tests.harness.guests import NIC, Guest, VerbsdGuest
-from tests.harness.lab import SHARED_LINKS, Lab, result_rows, run_tool
+from tests.harness.lab import NOBODY, ROOT, SHARED_LINKS, Lab, result_rows, run_tool
 from tests.harness.stock_tools import rping
 
 VIRTIO = "virtio-net-pci,disable-legacy=on,iommu_platform=on"
@@ -53,7 +55,15 @@ def test_a_nic_behind_an_iommu_with_interrupts_and_either_page_size(lab):
         rping_both_ways(guest, peer)
 
 
-def test_a_nic_through_uio_needs_huge_pages(lab):
+def with_capabilities_of(*units):
+    """Returns a command prefix that runs as the service does with these files: not as root."""
+    text = "".join((ROOT / "deploy/systemd" / unit).read_text() for unit in units)
+    names = " ".join(re.findall("^AmbientCapabilities=(.*)", text, re.MULTILINE)).split()
+    wanted = ",".join(name.lower().replace("cap_", "+") for name in names)
+    return [*NOBODY, f"--inh-caps={wanted}", f"--ambient-caps={wanted}"]
+
+
+def test_a_nic_through_uio_needs_huge_pages_and_no_more_than_its_drop_in(lab):
     switch, peer = switch_and_peer(lab)
     guest = VerbsdGuest(lab, switch, "e1000")
     guest.bind("uio_pci_generic")
@@ -61,7 +71,10 @@ def test_a_nic_through_uio_needs_huge_pages(lab):
     assert "too few huge pages: 8 MiB are free" \
         in guest.refusal("--netdev", "dpdk0", "--dpdk-port", NIC)
     guest.shell("echo 64 >/proc/sys/vm/nr_hugepages")
-    with guest.serving("dpdk0", "--dpdk-port", NIC):
+    service = with_capabilities_of("verbsd.service.in", "link-dpdk.conf", "link-dpdk-no-iommu.conf")
+    guest.shell("chmod 755 /run; rm -rf /run/verbsd; install -d -o 65534 /run/verbsd")
+    with guest.serving("dpdk0", "--dpdk-port", NIC, prefix=["env", "VERBSD_RUNTIME_DIR=/run/verbsd",
+                                                            *service]):
         check_port(guest, peer)
 
 

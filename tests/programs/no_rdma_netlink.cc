@@ -1,5 +1,5 @@
-// This library is preloaded ahead of the shim. It makes libibverbs find its devices in sysfs, as one
-// that was built without netlink does.
+// This library is preloaded ahead of the shim. It makes libibverbs find its devices in sysfs, as
+// one that was built without netlink does.
 
 #include <linux/netlink.h>
 #include <sys/socket.h>

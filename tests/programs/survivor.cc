@@ -1,5 +1,6 @@
-// A server for rdma_client that outlives its device, as SPDK does. It keeps one event channel in one
-// epoll set, prints each event, and listens again on its address, which is its argument, once it can.
+// A server for rdma_client that outlives its device, as SPDK does. It keeps one event channel in
+// one epoll set, prints each event, and listens again on its address, which is its argument, once
+// it can.
 
 #include <fcntl.h>
 #include <poll.h>
@@ -80,7 +81,8 @@ int main(int /*argc*/, char** argv) {
     std::puts(rdma_event_str(copy.event));
     rdma_ack_cm_event(event);
     if (copy.event == RDMA_CM_EVENT_CONNECT_REQUEST) Echo(copy.id);
-    if (copy.event != RDMA_CM_EVENT_DISCONNECTED && copy.event != RDMA_CM_EVENT_DEVICE_REMOVAL) continue;
+    if (copy.event != RDMA_CM_EVENT_DISCONNECTED && copy.event != RDMA_CM_EVENT_DEVICE_REMOVAL)
+      continue;
     if (copy.id == listener) {
       ReportAsyncEvent(listener->verbs);
       listener = nullptr;

@@ -261,6 +261,7 @@ class IwarpWithSiw : public Iwarp {
 
   void CloseAfterAWriteFrom(IwarpEnd& sender, IwarpEnd& closer) {
     pair.Connect();
+    network.RunFor(100ms);
     Post(sender, Operation::kWrite, 100);
     network.RunFor(100ms);
     pair.pipe.stalled = true;

@@ -7,7 +7,8 @@
 
 namespace verbsd::abi {
 
-// Some kernels and sandboxes let /proc/self/mem be opened, and refuse to write it. Returns an errno.
+// Some kernels and sandboxes let /proc/self/mem be opened, and refuse to write it. Returns an
+// errno.
 inline int TestWritingMemory(int memory) {
   const char written = 1;
   char target = 0;

@@ -40,7 +40,8 @@ enum class Call : uint32_t {
   // The body is what the library wrote to the kernel's device, and the reply's is the response.
   // For CREATE_CQ, `argument` is the inode of the completion channel. REG_MR may carry a memfd for
   // the MR's whole pages, and for an on-demand MR carries /proc/self/maps. For MIGRATE_ID,
-  // `argument` is the old channel's token, and for CREATE_ID it may ask for a number. For CREATE_QP, the reply's `token` is an opcode mask.
+  // `argument` is the old channel's token, and for CREATE_ID it may ask for a number. For
+  // CREATE_QP, the reply's `token` is an opcode mask.
   kUverbs,
   kUcma,
 

@@ -27,7 +27,8 @@ inline constexpr const char* kSocketName = "control.sock";
 // that a client can tell a host whose daemon is down from a host that has none.
 inline constexpr const char* kScopeName = "scope";
 inline constexpr std::string_view kHostScope = "host";
-// Each process that has the shim holds a read lock on this file, which keeps a private daemon alive.
+// Each process that has the shim holds a read lock on this file, which keeps a private daemon
+// alive.
 inline constexpr const char* kLeaseName = "lease";
 
 // A path of any length. It is on the heap, since the shim runs on its program's stacks, which may

@@ -103,7 +103,8 @@ void Vacate(int fd) {
   PrivateFd* private_fd = private_fds.Get(fd);
   if (private_fd == nullptr) return;
   auto moved = static_cast<int>(syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, kFirstPrivateFd));
-  if (moved < 0) moved = static_cast<int>(syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+  if (moved < 0)
+    moved = static_cast<int>(syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
   private_fds.Set(fd, nullptr);
   if (moved >= 0) private_fds.Set(moved, private_fd);
   private_fd->fd_ = moved;

@@ -83,7 +83,9 @@ void HoldLease() {
   const int fd = open(abi::Within(abi::MakeDirName(dir), abi::kLeaseName).data(),
                       O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (fd < 0) return;
-  struct flock lock {.l_type = F_RDLCK};
+  struct flock lock {
+    .l_type = F_RDLCK
+  };
   if (fcntl(fd, F_OFD_SETLK, &lock) == 0) RawSyscall(SYS_mmap, 0, 1, PROT_NONE, MAP_PRIVATE, fd, 0);
   close(fd);
 }

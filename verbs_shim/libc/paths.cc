@@ -57,8 +57,9 @@ bool IsEntryVisible(int dir, const char* name) {
 
 bool IsEmulated(const char* path) {
   return StartsWith(path, kDeviceDir) ||
-         (StartsWith(path, "/sys/") &&
-          std::ranges::any_of(kSysfsPrefixes, [&](auto prefix) { return StartsWith(path, prefix); }));
+         (StartsWith(path, "/sys/") && std::ranges::any_of(kSysfsPrefixes, [&](auto prefix) {
+            return StartsWith(path, prefix);
+          }));
 }
 
 // The tree also has the listing of /dev/infiniband, in `dev`.

@@ -24,7 +24,8 @@ std::optional<int> WriteCommand(int fd, std::span<const uint8_t> written) {
     const FileRef file(fd);
     if (!file) return std::nullopt;
     const bool is_cm = file->kind() == File::Kind::kCmChannel;
-    if (!is_cm || !static_cast<CmChannel&>(*file).MustWait(written)) return file->Write(fd, written);
+    if (!is_cm || !static_cast<CmChannel&>(*file).MustWait(written))
+      return file->Write(fd, written);
     serial = file->serial();
   }
   return CmChannel::GetEvent(fd, serial, written);

@@ -139,17 +139,18 @@ ssize_t __readlink_chk(const char* path, char* out, size_t size, size_t room) no
   }                                                                                                \
   int scandir##suffix(const char* path, dirent##suffix*** out, int (*keep)(const dirent##suffix*), \
                       int (*order)(const dirent##suffix**, const dirent##suffix**)) {              \
-    const int count = VERBSD_NEXT(scandir##suffix)(shim::Redirected(path), out, keep, order); \
-    return count > 0 ? shim::DropHidden(path, *out, count) : count; \
-  } \
-  int glob##suffix(const char* pattern, int flags, int (*on_error)(const char*, int), \
-                   glob##suffix##_t* found) noexcept { \
-    return shim::Glob(pattern, flags, found, \
-        [](void* dir) { return readdir##suffix(static_cast<DIR*>(dir)); }, stat##suffix, lstat##suffix, \
-        [&](int all) { return VERBSD_NEXT(glob##suffix)(pattern, all, on_error, found); }); \
-  } \
-  int nftw##suffix(const char* path, __nftw##suffix##_func_t visit, int descriptors, int flags) { \
-    return VERBSD_NEXT(nftw##suffix)(shim::Redirected(path), visit, descriptors, flags); \
+    const int count = VERBSD_NEXT(scandir##suffix)(shim::Redirected(path), out, keep, order);      \
+    return count > 0 ? shim::DropHidden(path, *out, count) : count;                                \
+  }                                                                                                \
+  int glob##suffix(const char* pattern, int flags, int (*on_error)(const char*, int),              \
+                   glob##suffix##_t* found) noexcept {                                             \
+    return shim::Glob(                                                                             \
+        pattern, flags, found, [](void* dir) { return readdir##suffix(static_cast<DIR*>(dir)); },  \
+        stat##suffix, lstat##suffix,                                                               \
+        [&](int all) { return VERBSD_NEXT(glob##suffix)(pattern, all, on_error, found); });        \
+  }                                                                                                \
+  int nftw##suffix(const char* path, __nftw##suffix##_func_t visit, int descriptors, int flags) {  \
+    return VERBSD_NEXT(nftw##suffix)(shim::Redirected(path), visit, descriptors, flags);           \
   }
 VERBSD_WRAP_PATHS()
 VERBSD_WRAP_PATHS(64)
@@ -180,12 +181,14 @@ int euidaccess(const char* path, int mode) noexcept {
 int eaccess(const char* path, int mode) noexcept { return euidaccess(path, mode); }
 
 // `ls -l` asks for these. `prefix` is empty, or l for the forms that do not follow a link.
-#define VERBSD_WRAP_ATTRIBUTES(prefix) \
-  ssize_t prefix##getxattr(const char* path, const char* name, void* out, size_t size) noexcept { \
-    return shim::QueryPath(path, [&](const char* to) { return VERBSD_NEXT(prefix##getxattr)(to, name, out, size); }); \
-  } \
-  ssize_t prefix##listxattr(const char* path, char* out, size_t size) noexcept { \
-    return shim::QueryPath(path, [&](const char* to) { return VERBSD_NEXT(prefix##listxattr)(to, out, size); }); \
+#define VERBSD_WRAP_ATTRIBUTES(prefix)                                                             \
+  ssize_t prefix##getxattr(const char* path, const char* name, void* out, size_t size) noexcept {  \
+    return shim::QueryPath(                                                                        \
+        path, [&](const char* to) { return VERBSD_NEXT(prefix##getxattr)(to, name, out, size); }); \
+  }                                                                                                \
+  ssize_t prefix##listxattr(const char* path, char* out, size_t size) noexcept {                   \
+    return shim::QueryPath(                                                                        \
+        path, [&](const char* to) { return VERBSD_NEXT(prefix##listxattr)(to, out, size); });      \
   }
 VERBSD_WRAP_ATTRIBUTES()
 VERBSD_WRAP_ATTRIBUTES(l)
@@ -195,15 +198,18 @@ int chdir(const char* path) noexcept { return VERBSD_NEXT(chdir)(shim::Redirecte
 DIR* opendir(const char* path) { return shim::OpenDirectory(path); }
 
 ssize_t readlink(const char* path, char* out, size_t size) noexcept {
-  return shim::QueryPath(path, [&](const char* to) { return VERBSD_NEXT(readlink)(to, out, size); });
+  return shim::QueryPath(path,
+                         [&](const char* to) { return VERBSD_NEXT(readlink)(to, out, size); });
 }
 
 ssize_t readlinkat(int dir, const char* path, char* out, size_t size) noexcept {
-  return shim::QueryPath(path, [&](const char* to) { return VERBSD_NEXT(readlinkat)(dir, to, out, size); });
+  return shim::QueryPath(
+      path, [&](const char* to) { return VERBSD_NEXT(readlinkat)(dir, to, out, size); });
 }
 
 ssize_t __readlink_chk(const char* path, char* out, size_t size, size_t room) noexcept {
-  return shim::QueryPath(path, [&](const char* to) { return VERBSD_NEXT(__readlink_chk)(to, out, size, room); });
+  return shim::QueryPath(
+      path, [&](const char* to) { return VERBSD_NEXT(__readlink_chk)(to, out, size, room); });
 }
 
 char* canonicalize_file_name(const char* path) noexcept {

@@ -28,7 +28,8 @@ std::optional<int> AsyncEvents::Read(int fd, ib_uverbs_async_event_desc& event) 
     serial = file->serial();
     fcntl(pipe, F_SETFL, IsNonBlocking(fd) ? O_NONBLOCK : 0);
   }
-  if (const ssize_t size = VERBSD_NEXT(read)(pipe, &event, sizeof event)) return size > 0 ? 0 : errno;
+  if (const ssize_t size = VERBSD_NEXT(read)(pipe, &event, sizeof event))
+    return size > 0 ? 0 : errno;
 
   const Uninterrupted uninterrupted;
   const FileRef file(fd);

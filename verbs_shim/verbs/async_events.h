@@ -15,7 +15,8 @@ class AsyncEvents final : public File {
  public:
   // Takes ownership of `pipe`. Returns a descriptor, or -1 and errno.
   static int Open(int pipe);
-  // Waits for an event, holding no reference. Returns an errno, or nothing for another kind of file.
+  // Waits for an event, holding no reference. Returns an errno, or nothing for another kind of
+  // file.
   static std::optional<int> Read(int fd, ib_uverbs_async_event_desc& event);
 
   ~AsyncEvents() override { pipe_.Close(); }

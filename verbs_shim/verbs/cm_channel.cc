@@ -161,7 +161,8 @@ int CmChannel::Forward(const CmCommand& command) {
   return 0;
 }
 
-// This succeeds even if the id has gone with its daemon, since librdmacm would not free it otherwise.
+// This succeeds even if the id has gone with its daemon, since librdmacm would not free it
+// otherwise.
 int CmChannel::DestroyId(int fd, const CmCommand& command) {
   const int error = Forward(command);
   if (connection_.lost()) Recover(fd);

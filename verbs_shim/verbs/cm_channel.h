@@ -11,7 +11,8 @@ namespace verbsd::shim {
 
 // An open /dev/infiniband/rdma_cm. The daemon keeps one byte in a socket while it has an event,
 // and that socket makes the application's descriptor readable. The channel outlives the daemon, and
-// joins the next one. Unless a comment says otherwise, a method that returns an int returns an errno.
+// joins the next one. Unless a comment says otherwise, a method that returns an int returns an
+// errno.
 class CmChannel final : public File {
  public:
   static constexpr dev_t kDeviceNumber = 10 << 8 | 58;  // Major 10 is Linux's misc driver.

@@ -68,7 +68,8 @@ void CmLedger::Record(const CmCommand& command, std::span<const uint8_t> respons
       const auto query = command.body<rdma_ucm_query>();
       if (query.option != RDMA_USER_CM_QUERY_ADDR) return;
       const auto route = Load<rdma_ucm_query_addr_resp>(response);
-      return RecordBinding(query.id, Load<sockaddr_in6>(BytesOf(route.src_addr)), route.node_guid != 0);
+      return RecordBinding(query.id, Load<sockaddr_in6>(BytesOf(route.src_addr)),
+                           route.node_guid != 0);
     }
     case RDMA_USER_CM_CMD_RESOLVE_IP:
       return RecordBinding(command.body<rdma_ucm_resolve_ip>().id, {}, true);
@@ -99,9 +100,10 @@ void CmLedger::RecordBinding(uint32_t number, const sockaddr_in6& address, bool 
 // A request counts against its listener, which is among the oldest ids and so is soon found.
 void CmLedger::RecordEvent(const rdma_ucm_event_resp& event) {
   if (event.event == kMulticastJoin || event.event == kMulticastError) return;
-  const auto owner = event.event == kConnectRequest
-                         ? std::ranges::find(ids_, event.uid, [](Id& id) { return id.creation.uid; })
-                         : ids_.find(event.id);
+  const auto owner =
+      event.event == kConnectRequest
+          ? std::ranges::find(ids_, event.uid, [](Id& id) { return id.creation.uid; })
+          : ids_.find(event.id);
   if (owner != ids_.end()) {
     ++owner->events_reported;
     if (event.event == kDeviceRemoval) owner->state = State::kRemoved;
@@ -158,7 +160,8 @@ int CmLedger::Recreate(Connection& connection, const Id& id) {
                    BytesOf(option.value).first(option.size));
   }
   if (error == 0 && id.address.sin6_port != 0) {
-    error = Replay(connection, RDMA_USER_CM_CMD_BIND_IP, rdma_ucm_bind_ip{0, id.address, id.number});
+    error =
+        Replay(connection, RDMA_USER_CM_CMD_BIND_IP, rdma_ucm_bind_ip{0, id.address, id.number});
   }
   if (error != 0 || !id.backlog) return error;
   return Replay(connection, RDMA_USER_CM_CMD_LISTEN, rdma_ucm_listen{id.number, *id.backlog});

@@ -53,7 +53,8 @@ void* Device::BlankRing(int fd, size_t size, int flags) {
 }
 
 Device::Device(unsigned number)
-    : File(Kind::kDevice, makedev(abi::kUverbsMajor, abi::kUverbsFirstMinor + number)), number_(number) {}
+    : File(Kind::kDevice, makedev(abi::kUverbsMajor, abi::kUverbsFirstMinor + number)),
+      number_(number) {}
 
 int Device::Open(unsigned number) {
   auto* device = new Device(number);
@@ -79,9 +80,10 @@ int Device::Connect(std::span<const uint8_t> inherited_handles) {
   if (memory < 0) {
     const int error = errno;
     WarnOnce("cannot open /proc/self/mem (%m): %s",
-             error == EACCES ? "a process that changes its user and then forks or closes the shim's "
-                               "descriptors needs VERBSD_ALLOW_DUMPABLE=1"
-                             : "mount /proc");
+             error == EACCES
+                 ? "a process that changes its user and then forks or closes the shim's "
+                   "descriptors needs VERBSD_ALLOW_DUMPABLE=1"
+                 : "mount /proc");
     return error;
   }
   if (const int error = abi::TestWritingMemory(memory)) {
@@ -118,7 +120,8 @@ int Device::Reopen(int fd) {
 }
 
 int Device::TakeOverAsyncEvents(const Device& parents) {
-  if (const FileRef old(parents.async_fd_); !old || old->serial() != parents.async_serial_) return 0;
+  if (const FileRef old(parents.async_fd_); !old || old->serial() != parents.async_serial_)
+    return 0;
   ib_uverbs_get_context_resp response{};
   const struct {
     ib_uverbs_cmd_hdr header;

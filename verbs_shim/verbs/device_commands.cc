@@ -140,9 +140,10 @@ int Device::Dispatch(Command& command) {
 }
 
 int Device::Forward(Command& command, uint64_t argument, int fd) {
-  const int error = connection_.Call({.call = abi::Call::kUverbs, .argument = argument}, command.bytes,
-                          command.reply, fd);
-  if (error == 0 && command.reply.header.handles > handles_) handles_ = command.reply.header.handles;
+  const int error = connection_.Call({.call = abi::Call::kUverbs, .argument = argument},
+                                     command.bytes, command.reply, fd);
+  if (error == 0 && command.reply.header.handles > handles_)
+    handles_ = command.reply.header.handles;
   return error;
 }
 
