@@ -1,11 +1,11 @@
 #include "daemon/cm/channel.h"
 
-#include "daemon/cm/event_types.h"
 #include "daemon/cm/iwarp_listener.h"
 #include "daemon/cm/service.h"
 #include "daemon/cm/ucma_abi.h"
 #include "datapath/os/log.h"
 #include "datapath/os/posix.h"
+#include "verbs_shim/abi/cm_events.h"
 #include "verbs_shim/abi/tcp_port.h"
 
 namespace verbsd::daemon {

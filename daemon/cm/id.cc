@@ -1,13 +1,13 @@
 #include "daemon/cm/id.h"
 
 #include "daemon/cm/channel.h"
-#include "daemon/cm/event_types.h"
 #include "daemon/cm/iwarp_listener.h"
 #include "daemon/cm/service.h"
 #include "daemon/net/kernel_tcp.h"
 #include "daemon/uverbs/attributes.h"
 #include "datapath/os/log.h"
 #include "datapath/os/posix.h"
+#include "verbs_shim/abi/cm_events.h"
 #include "verbs_shim/abi/runtime_dir.h"
 
 namespace verbsd::daemon {

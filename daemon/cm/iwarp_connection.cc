@@ -1,9 +1,9 @@
 #include "daemon/cm/iwarp_connection.h"
 
 #include "daemon/cm/channel.h"
-#include "daemon/cm/event_types.h"
 #include "daemon/cm/service.h"
 #include "datapath/os/log.h"
+#include "verbs_shim/abi/cm_events.h"
 
 namespace verbsd::daemon {
 namespace {

@@ -1,8 +1,9 @@
 #include "daemon/cm/roce_connection.h"
 
 #include "daemon/cm/channel.h"
-#include "daemon/cm/event_types.h"
 #include "daemon/uverbs/attributes.h"
+#include "datapath/os/log.h"
+#include "verbs_shim/abi/cm_events.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -11,6 +12,18 @@ using roce::cm::Terms;
 
 template <typename Message>
 constexpr size_t kDataSize = sizeof(Message::private_data);
+
+// Linux's iboe_get_mtu leaves room for more headers than we do, and its CM takes a REQ's MTU
+// unchecked. So it is the peer's program that fails, and it gives no reason.
+void ExplainMtu(const Device& device, const roce::cm::Path& path) {
+  constexpr uint32_t kLinuxOverhead = 96;
+  const uint32_t mtu = verbs::MtuBytes(path.mtu), link_mtu = device.interface().state().mtu;
+  if (link_mtu >= mtu + kLinuxOverhead) return;
+  Log(Severity::kWarning, device.name(), ": ", path.flow.destination.ToString(),
+      " rejected a connection with a path MTU of ", mtu,
+      ", which Linux refuses at an interface MTU of ", link_mtu,
+      ": if the peer is not verbsd, give both interfaces an MTU of ", mtu + kLinuxOverhead);
+}
 
 wire::QpNumber QpNumberOf(const rdma_ucm_conn_param& parameters) {
   return wire::QpNumber{parameters.qp_num & wire::kQpNumberMask};
@@ -146,6 +159,7 @@ void RoceConnection::OnEvent(const roce::cm::Event& event) {
                                      kUnreachable,     kDisconnected, kTimeWaitExit};
   auto response = id().NewEvent(kTypes[static_cast<size_t>(event.kind)], event.status);
   Describe(event.terms, event.terms.private_data, response);
+  if (response.event == kRejected) ExplainMtu(*id().local().device, connection_->path());
   if (response.event == kDisconnected) return disconnect_notice().Post(id(), qp_number_, response);
   if (response.event == kTimeWaitExit) disconnect_notice().Hurry();
   id().Post(response);

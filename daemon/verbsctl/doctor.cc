@@ -28,6 +28,8 @@ constexpr auto kSymptoms = std::to_array<Symptom>({
      "post receives sooner, or set rnr_retry to 7"},
     {"req_remote_access_errors", "a peer denied access",
      "check the rkey, the range and the access flags of its region and QP"},
+    {"cm_mtu_rejects", "a client's MTU was larger than this port's",
+     "unless the client is verbsd, which tries again, give both interfaces one MTU"},
     {"mpa_startup_errors", "a TCP peer did not begin with MPA",
      "check that both ends use their iWARP device, and that nothing else uses the port"},
     {"connections_lost", "a TCP connection was reset or timed out",

@@ -65,11 +65,17 @@ VERBSD_RUNTIME_DIR
 	Which daemon to use. The default is the one in _/run/verbsd_, and then the
 	user's own.
 
+VERBSD_ALLOW_DUMPABLE
+	Set it to 1 for a program that changes its user and then forks. The shim
+	may then make the child dumpable for the instant that it needs to open the
+	child's memory.
+
 # EXAMPLES
 
 ```
 verbsctl run -- ib_write_bw -d roce_eth0 -x 1 192.0.2.1
 verbsctl run --name mlx5_0 -- ./script-that-expects-hardware
+verbsctl run -- rdma link add rxe0 type rxe netdev eth0
 verbsctl capture roce_eth0 | wireshark -k -i -
 ```
 

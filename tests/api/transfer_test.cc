@@ -402,12 +402,26 @@ TEST_F(Datagram, OneTooLongForASharedReceiveFailsThatAndNotTheQp) {
   }
 }
 
-TEST_F(Datagram, HostsThatNeverAnswerDoNotStarveTheOthers) {
+// An address handle needs a neighbour that answers, so these go silent afterwards.
+TEST_F(Datagram, HostsThatNoLongerAnswerDoNotStarveTheOthers) {
   Connect({.type = IBV_QPT_UD});
-  ibv_ah_attr nobody = AddressOfSelf();
-  for (int i = 0; i < 8000; ++i) {
-    nobody.grh.dgid.raw[15] = static_cast<uint8_t>(100 + i % 16);
-    ASSERT_EQ(SendTo(nobody, 5, kQkey, 1), IBV_WC_SUCCESS);
+  const auto change_neighbours = [&](const std::string& how) {
+    const std::string script = "for n in $(seq 100 115); do ip neigh " + how +
+                               " 192.0.2.$n lladdr 2:0:0:0:0:1 dev $(cat " +
+                               context->device->ibdev_path + "/parent) || exit; done";
+    return std::system(script.c_str());
+  };
+  ASSERT_EQ(change_neighbours("replace"), 0);
+  std::vector<ibv_ah*> handles;
+  for (ibv_ah_attr nobody = AddressOfSelf(); handles.size() < 16;) {
+    nobody.grh.dgid.raw[15] = static_cast<uint8_t>(100 + handles.size());
+    ASSERT_NE(handles.emplace_back(ibv_create_ah(pd, &nobody)), nullptr);
+  }
+  ASSERT_EQ(change_neighbours("delete"), 0);
+  for (size_t i = 0; i < 8000; ++i) {
+    ibv_send_wr wr{.opcode = IBV_WR_SEND};
+    wr.wr.ud = {handles[i % handles.size()], 5, kQkey};
+    ASSERT_EQ(Do(wr, {local.sge(0, 1)}), IBV_WC_SUCCESS);
   }
   PostReceive(b, {remote.sge(0, 140)});
   SendTo(AddressOfSelf(), b.qp->qp_num, kQkey, 1);

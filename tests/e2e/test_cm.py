@@ -176,6 +176,17 @@ def test_a_request_with_a_larger_mtu_is_counted_and_explained(lab):
         in server.daemon.output
 
 
+@pytest.mark.parametrize("mtu, explained", [(4180, True), (4192, False)])
+def test_a_rejection_at_an_mtu_that_linux_halves_is_explained(lab, mtu, explained):
+    client, server = lab.cabled_hosts()
+    for end in (client, server):
+        end.ip(f"link set {end.netdev} mtu {mtu}")
+        end.start_daemon()
+    client.start_rdma("rping", "-c", "-a", server.ipv4).finish(255)
+    client.stop_daemon()
+    assert ("give both interfaces an MTU of 4192" in client.daemon.output) == explained
+
+
 def test_a_ucx_server_with_no_options_listens_and_serves(pair):
     client, server = pair
     serving = start_server(server, "io_demo", "-d", "4096")

@@ -5,11 +5,11 @@
 
 #include <gtest/gtest.h>
 
-#include "daemon/cm/event_types.h"
 #include "daemon/cm/ucma_abi.h"
 #include "datapath/capture/capture_ring.h"
 #include "tests/fuzz/targets.h"
 #include "tests/harness/fuzz/live_daemon.h"
+#include "verbs_shim/abi/cm_events.h"
 #include "verbs_shim/abi/own_commands.h"
 #include "verbs_shim/abi/tcp_port.h"
 
@@ -348,7 +348,7 @@ class CommandsRun {
     }
     const Answer answer = Cm(RDMA_USER_CM_CMD_GET_EVENT, rdma_ucm_get_event{});
     const auto event = answer.As<rdma_ucm_event_resp>();
-    if (event.event == daemon::kConnectRequest) side_->ids.push_back(event.id);
+    if (event.event == kConnectRequest) side_->ids.push_back(event.id);
   }
 
   void ActOnConnection() {

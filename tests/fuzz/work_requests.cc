@@ -5,10 +5,10 @@
 
 #include <gtest/gtest.h>
 
-#include "daemon/cm/event_types.h"
 #include "protocol/verbs/work_request.h"
 #include "tests/fuzz/targets.h"
 #include "tests/harness/fuzz/live_daemon.h"
+#include "verbs_shim/abi/cm_events.h"
 #include "verbs_shim/abi/payload_ring.h"
 
 // Fuzzes the rings of two connected QPs of a real daemon. The input acts as the shim.
@@ -228,13 +228,12 @@ class RingsRun {
     call(RDMA_USER_CM_CMD_BIND_IP, rdma_ucm_bind_ip{0, LoopbackAt(7000), listener});
     call(RDMA_USER_CM_CMD_LISTEN, rdma_ucm_listen{listener});
     call(RDMA_USER_CM_CMD_RESOLVE_IP, rdma_ucm_resolve_ip{{}, LoopbackAt(7000), active});
-    await(daemon::kAddressResolved);
+    await(kAddressResolved);
     call(RDMA_USER_CM_CMD_RESOLVE_ROUTE, rdma_ucm_resolve_route{active});
-    await(daemon::kRouteResolved);
+    await(kRouteResolved);
     call(RDMA_USER_CM_CMD_CONNECT, rdma_ucm_connect{offer(ends_[0]), active});
-    call(RDMA_USER_CM_CMD_ACCEPT,
-         rdma_ucm_accept{1, offer(ends_[1]), await(daemon::kConnectRequest)});
-    for (int i = 0; i < 2; ++i) await(daemon::kEstablished);
+    call(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{1, offer(ends_[1]), await(kConnectRequest)});
+    for (int i = 0; i < 2; ++i) await(kEstablished);
   }
 
   ibv_sge ChooseSge(const RingEnd& end, uint32_t length) {

@@ -1,11 +1,9 @@
 #include "verbs_shim/verbs/cm_ledger.h"
 
+#include "verbs_shim/abi/cm_events.h"
+
 namespace verbsd::shim {
 namespace {
-
-// These are values of librdmacm's rdma_cm_event_type, whose header clashes with the kernel's.
-constexpr uint32_t kConnectRequest = 4, kDeviceRemoval = 11, kMulticastJoin = 12,
-                   kMulticastError = 13;
 
 // As in CmChannel::Forward, the value of an option follows the command.
 template <typename Body>

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 // The values of rdma_cm_event_type. librdmacm's header cannot be included beside the kernel's.
-namespace verbsd::daemon {
+namespace verbsd {
 
 inline constexpr uint32_t kAddressResolved = 0;
 inline constexpr uint32_t kAddressError = 1;
@@ -17,6 +17,7 @@ inline constexpr uint32_t kEstablished = 9;
 inline constexpr uint32_t kDisconnected = 10;
 inline constexpr uint32_t kDeviceRemoval = 11;
 inline constexpr uint32_t kMulticastJoin = 12;
+inline constexpr uint32_t kMulticastError = 13;
 inline constexpr uint32_t kTimeWaitExit = 15;
 inline constexpr uint32_t kUserEvent = 18;
 inline constexpr uint32_t kInternalEvent = 19;
@@ -24,4 +25,4 @@ inline constexpr uint32_t kInternalEvent = 19;
 // The Q_Key of the RDMA CM's UD QPs, which librdmacm calls RDMA_UDP_QKEY.
 inline constexpr uint32_t kUdpQkey = 0x01234567;
 
-}  // namespace verbsd::daemon
+}  // namespace verbsd
