@@ -17,6 +17,8 @@ constexpr uint16_t kFirstUnprivilegedPort = 1024;
 constexpr uint32_t kMaxBacklog = 1024;
 constexpr uint8_t kDefaultAckTimeout = 17;  // As Linux's RDMA CM gives a RoCE QP: 0.54 seconds.
 
+constexpr int64_t kQueuedEventSize = 512;
+
 void CheckDepths(const rdma_ucm_conn_param& parameters) {
   if (std::max(parameters.responder_resources, parameters.initiator_depth) >
       verbs::kMaxReadsAndAtomics) {
@@ -321,6 +323,10 @@ void CmId::Post(const rdma_ucm_event_resp& event) {
 void CmId::WriteEvent(uint32_t type, uint32_t status, uint64_t argument) {
   if (type != kUserEvent && type != kInternalEvent) Refuse(EINVAL, "only the CM sends that event");
   Require(user_handle_ != 0);
+  if (written_events_.amount() == 0) {
+    written_events_ = channel_->client().ChargeFor(Resource::kObjectMemory, 0);
+  }
+  written_events_.Add(kQueuedEventSize);
   rdma_ucm_event_resp event = NewEvent(type, static_cast<int>(status));
   std::memcpy(&event.param, &argument, sizeof argument);
   channel_->Post(*this, event);
@@ -328,6 +334,7 @@ void CmId::WriteEvent(uint32_t type, uint32_t status, uint64_t argument) {
 
 void CmId::OnEventRead(const rdma_ucm_event_resp& event) {
   ++events_reported_;
+  if (event.event >= kUserEvent) written_events_.Add(-kQueuedEventSize);
   if (event.event == kAddressError) address_error_unread_ = false;
   if (event.event == kConnectRequest) OnRequestDequeued();
   if (event.event == kMulticastJoin) ++joins_.at(event.id).events_reported;

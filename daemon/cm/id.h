@@ -148,6 +148,7 @@ class CmId {
   uint64_t user_handle_ = 0;
   bool reported_ = true;
   bool address_error_unread_ = false;
+  Charge written_events_;  // The memory of those that are unread.
   uint32_t events_reported_ = 0;
   State state_ = State::kIdle;
   const char* connection_state_ = nullptr;  // For `verbsctl res`; null while connecting.

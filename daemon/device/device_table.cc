@@ -148,6 +148,9 @@ void DeviceTable::AddLink(const std::string& name, config::Transport transport,
   }
   const Device& added = Add(*Named(netdevs, netdev), std::move(settings));
   if (is_link) links_.insert(added.id());
+  for (auto* absent : {&displaced_, &awaited_}) {
+    std::erase_if(*absent, [&](const config::DeviceSettings& each) { return each.name == name; });
+  }
 }
 
 // A new device reaches the network in the way that the interface's others do.

@@ -244,13 +244,20 @@ Neighbour Netlink::FindNeighbour(int interface, const wire::IpAddress& address) 
 // Any packet that the host's firewall lets out triggers resolution. Requesting it through netlink
 // would need CAP_NET_ADMIN, and would turn an administrator's permanent entry into a dynamic one.
 // An echo request needs CAP_NET_RAW. The RoCE port comes last, since a peer counts a bad packet.
-void Netlink::Solicit(int interface, const wire::IpAddress& address) {
+void Netlink::Solicit(int interface, const wire::IpAddress& source,
+                      const wire::IpAddress& address) {
   constexpr uint16_t kDiscardPort = 9;
   // The kernel fills in the checksum only for ICMPv6.
   constexpr std::array<uint8_t, 8> kEcho{8, 0, 0xf7, 0xff}, kEcho6{128};
   const auto try_send = [&](int type, int protocol, uint16_t port, Bytes payload) {
     const UniqueFd probe(socket(FamilyOf(address), type | SOCK_CLOEXEC | SOCK_NONBLOCK, protocol));
     setsockopt(probe.get(), SOL_SOCKET, SO_BINDTOIFINDEX, &interface, sizeof interface);
+    // The neighbour may be on the link only in the source's own routing table.
+    const sockaddr_in6 from =
+        SocketAddress{source, 0, static_cast<uint32_t>(interface)}.ToSockaddr();
+    if (source.is_v4() == address.is_v4()) {
+      (void)bind(probe.get(), reinterpret_cast<const sockaddr*>(&from), sizeof from);
+    }
     const sockaddr_in6 to =
         SocketAddress{address, port, static_cast<uint32_t>(interface)}.ToSockaddr();
     return sendto(probe.get(), payload.data(), payload.size(), 0,

@@ -67,7 +67,7 @@ class Netlink {
                                  const wire::IpAddress& source = {});
   Neighbour FindNeighbour(int interface, const wire::IpAddress& address);
   // Makes the kernel resolve a neighbour, or confirm a stale one, by ARP or neighbour discovery.
-  static void Solicit(int interface, const wire::IpAddress& address);
+  static void Solicit(int interface, const wire::IpAddress& source, const wire::IpAddress& address);
 
  private:
   std::unique_ptr<nl_sock, void (*)(nl_sock*)> queries_;

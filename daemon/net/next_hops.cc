@@ -56,7 +56,7 @@ bool NextHops::Resolve(const AddressPair& ends, Entry& entry) {
 
 // With ARP off, the kernel makes the entry at once, and does not announce it.
 void NextHops::Solicit(const AddressPair& ends, Entry& entry) {
-  Netlink::Solicit(interface_, entry.next_hop);
+  Netlink::Solicit(interface_, ends.source, entry.next_hop);
   Update(ends, entry, netlink_.FindNeighbour(interface_, entry.next_hop));
 }
 
@@ -115,7 +115,7 @@ void NextHops::OnTimer() {
     bool used = false;
     workers_.ForEach([&](auto& each) { used |= each.neighbours().TakeUsed(pair.first); });
     if (entry.neighbour.mac && used) {
-      Netlink::Solicit(interface_, entry.next_hop);
+      Netlink::Solicit(interface_, ends.source, entry.next_hop);
       Schedule(entry);
       return false;
     }

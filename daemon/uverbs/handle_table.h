@@ -20,21 +20,19 @@ class HandleTable {
   HandleTable(const char* kind, uint32_t limit, Charge charge)
       : kind_(kind), limit_(limit), charge_(std::move(charge)) {}
 
-  size_t size() const { return objects_.size() - free_.size() - skipped_; }
+  size_t size() const { return objects_.size() - free_.size(); }
   // Returns one more than the highest handle that has been assigned or skipped.
-  uint32_t extent() const { return static_cast<uint32_t>(objects_.size()); }
+  uint32_t extent() const { return first_ + static_cast<uint32_t>(objects_.size()); }
   // Makes an empty table assign no handle below `count`.
-  void Skip(uint32_t count) {
-    skipped_ = std::min(count, limit_);
-    objects_.resize(skipped_);
-  }
+  void Skip(uint32_t count) { first_ = std::min(count, limit_); }
 
   // Returns the handle that Add will assign, and refuses if a limit has been reached.
   uint32_t NextHandle() const {
-    if (size() + skipped_ == limit_)
+    if (first_ + size() == limit_) {
       Refuse(ENOMEM, "a context may have only ", limit_, " of ", kind_);
+    }
     charge_.RequireRoom(1);
-    return free_.empty() ? static_cast<uint32_t>(objects_.size()) : free_.back();
+    return free_.empty() ? extent() : free_.back();
   }
 
   uint32_t Add(std::shared_ptr<T> object) {
@@ -43,35 +41,36 @@ class HandleTable {
     if (free_.empty()) {
       objects_.push_back(std::move(object));
     } else {
-      objects_[handle] = std::move(object);
+      objects_[handle - first_] = std::move(object);
       free_.pop_back();
     }
     return handle;
   }
 
   const std::shared_ptr<T>& Get(uint32_t handle) const {
-    if (handle >= objects_.size() || !objects_[handle]) {
+    if (handle < first_ || handle >= extent() || !objects_[handle - first_]) {
       Refuse(ENOENT, "no ", kind_, " has handle ", handle);
     }
-    return objects_[handle];
+    return objects_[handle - first_];
   }
 
   // Refuses as Remove would.
   T& GetUnused(uint32_t handle) const {
-    if (Get(handle).use_count() > 1) Refuse(EBUSY, "the ", kind_, " is in use");
-    return *objects_[handle];
+    const std::shared_ptr<T>& object = Get(handle);
+    if (object.use_count() > 1) Refuse(EBUSY, "the ", kind_, " is in use");
+    return *object;
   }
 
   std::shared_ptr<T> Remove(uint32_t handle) {
     GetUnused(handle);
     free_.push_back(handle);
     charge_.Add(-1);
-    return std::move(objects_[handle]);
+    return std::move(objects_[handle - first_]);
   }
 
   void ForEach(auto visit) const {
-    for (uint32_t handle = 0; handle < objects_.size(); ++handle) {
-      if (objects_[handle]) visit(handle, objects_[handle]);
+    for (uint32_t index = 0; index < objects_.size(); ++index) {
+      if (objects_[index]) visit(first_ + index, objects_[index]);
     }
   }
 
@@ -89,7 +88,7 @@ class HandleTable {
  private:
   const char* kind_;
   uint32_t limit_;
-  uint32_t skipped_ = 0;
+  uint32_t first_ = 0;  // The handle of `objects_[0]`.
   Charge charge_;
   std::vector<std::shared_ptr<T>> objects_;
   std::vector<uint32_t> free_;

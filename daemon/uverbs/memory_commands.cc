@@ -130,6 +130,9 @@ void VerbsSession::ReregMr(Exchange& exchange) {
   if (command.flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) Refuse(EOPNOTSUPP, "unknown flags");
   Mr& mr = *mrs_.Get(command.mr_handle);
   const bool moves = (command.flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0;
+  if (!moves && mr.revoked && mr.revoked->pages.range_count() != 0) {
+    Refuse(EFAULT, "some of the region's memory has been unmapped");
+  }
   Mr changed{
       .pd = (command.flags & IBV_REREG_MR_CHANGE_PD) ? pds_.Get(command.pd_handle) : mr.pd,
       .key = mr.key,

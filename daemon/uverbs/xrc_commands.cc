@@ -97,7 +97,7 @@ void VerbsSession::AddXrcTarget(Exchange& exchange, const Pause& pause,
 void VerbsSession::DestroyXrcTarget(Exchange& exchange, uint32_t index) {
   const Pause pause(worker_);
   const datapath::XrcTarget::Handle& handle = xrc_targets_.Get(index)->handle.Get(pause);
-  handle.qp().context().RefuseIfStalled();
+  if (handle.is_last()) handle.qp().context().RefuseIfStalled();
   const uint32_t events = context_.Get(pause).RetireEvents(handle.events());
   xrc_targets_.Remove(index);
   exchange.Respond(ib_uverbs_destroy_qp_resp{.events_reported = events});

@@ -63,6 +63,7 @@ class XrcTarget final : public RoceQp {
 
     XrcTarget& qp() const { return qp_; }
     const EventSource& events() const { return events_; }
+    bool is_last() const { return &qp_.handles_.front() == &qp_.handles_.back(); }
 
    private:
     friend class XrcTarget;

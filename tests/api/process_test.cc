@@ -1,8 +1,11 @@
 #include <dirent.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <glob.h>
 #include <grp.h>
+#include <sys/eventfd.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 
 #include <filesystem>
 
@@ -77,6 +80,35 @@ TEST_F(Process, AChildGetsItsOwnAsynchronousEvents) {
     return MoveTo(end, IBV_QPS_ERR) == 0 && NextEvent() == IBV_EVENT_QP_LAST_WQE_REACHED;
   }));
   EXPECT_FALSE(IsReadable(context->async_fd, 0));
+}
+
+TEST_F(Process, AChildMayWaitForEventsBeforeAnyOtherCall) {
+  ASSERT_EQ(fcntl(context->async_fd, F_SETFL, O_NONBLOCK), 0);
+  EXPECT_TRUE(Holds([&] {
+    ibv_async_event event{};
+    return ibv_get_async_event(context, &event) != 0 && errno == EAGAIN;
+  }));
+}
+
+// libibverbs closes the two descriptors in this order, while another thread may wait on the second.
+TEST_F(Process, ClosingADeviceRaisesNoEvent) {
+  EXPECT_TRUE(Holds([&] {
+    SetUp();
+    ibv_async_event event{};
+    return close(context->cmd_fd) == 0 && ibv_get_async_event(context, &event) != 0;
+  }));
+}
+
+TEST_F(Process, AnEventfdMayTakeTheNumberOfADescriptorThatLibcDidNotClose) {
+  EXPECT_TRUE(Holds([&] {
+    const int fd = context->async_fd;
+    return syscall(SYS_dup3, eventfd(0, 0), fd, 0) == fd && write(fd, "12345678", 8) == 8;
+  }));
+}
+
+TEST_F(Process, AProgramThatWasLinkedToTheOlderGlobKeepsIt) {
+  EXPECT_EQ(dlvsym(RTLD_DEFAULT, "glob", "GLIBC_2.2.5"),
+            dlvsym(dlopen("libc.so.6", RTLD_NOW), "glob", "GLIBC_2.2.5"));
 }
 
 TEST_F(Process, PrivilegeMayBeDroppedBeforeOrAfterClosingDescriptors) {

@@ -71,6 +71,17 @@ TEST_F(Reregistration, AccessAndDomainChangeAndTheContentsStay) {
   EXPECT_EQ(remote.copy(0, 3 * kPage), local.copy(0, 3 * kPage));
 }
 
+TEST_F(Reregistration, NewAccessDoesNotGiveARegionTheMemoryThatHasReplacedItsOwn) {
+  const std::span<uint8_t> pages = Map(4 * kPage);
+  ASSERT_EQ(Move(remote.mr, pages), 0);
+  ASSERT_NE(mmap(pages.data(), kPage, PROT_READ | PROT_WRITE,
+                 MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
+            MAP_FAILED);
+  EXPECT_EQ(Allow(remote.mr, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE), EFAULT);
+  WriteTo({pages, remote.mr});
+  EXPECT_THAT(pages.first(kPage), testing::Each(0));
+}
+
 TEST_F(Reregistration, ARefusalLeavesTheRegionAsItWas) {
   const std::span<uint8_t> read_only = Map(4 * kPage);
   ASSERT_EQ(mprotect(read_only.data(), read_only.size(), PROT_READ), 0);

@@ -209,6 +209,18 @@ def test_what_is_advertised_fits_in_a_users_memory(lab, limit, case):
     gtest.check(host.start_rdma(*gtest.command("api-tests", f"Advertised.{case}")).finish())
 
 
+def test_events_that_a_program_writes_count_until_its_id_goes(lab):
+    host = loopback_host(lab, *limited("per_user", object_memory=MIB))
+    write_cm_event, user_event = 24, 18
+    with RawClient(host) as raw:
+        assert raw.call(OPEN_CM) == 0
+        cm_id = raw.new_id()
+        event = struct.pack("4I304x", cm_id, 0, user_event, 0)
+        assert {raw.ucma(write_cm_event, event) for _ in range(2048)} == {0, errno.ENOMEM}
+        assert raw.destroy_id(cm_id) == 0
+        assert "object_memory" not in limit_column(host, "used")
+
+
 def test_memberships_count_attachments_and_joins(lab):
     host, _ = lab.cabled_hosts()
     for most, shown in enumerate(["failure joining", "MULTICAST_ERROR", "initiating data"]):

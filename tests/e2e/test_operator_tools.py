@@ -85,6 +85,14 @@ def test_a_link_takes_the_place_of_the_default_devices(own_hosts, driver, transp
     assert links(server) == ["roce_wire2", "iwarp_wire2"]
 
 
+def test_a_default_device_that_is_added_by_hand_does_not_return_twice(own_hosts):
+    host = own_hosts[0]
+    for words in ("add siw0 type siw netdev wire1", "add roce_wire1 type rxe netdev wire1",
+                  "delete siw0", "delete roce_wire1"):
+        rdma(host, f"link {words}")
+    assert links(host) == ["iwarp_wire1"]
+
+
 def test_a_link_goes_with_its_interface(own_hosts):
     host = own_hosts[0]
     host.ip("link add spare0 type veth peer name spare1")

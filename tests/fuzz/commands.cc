@@ -434,8 +434,7 @@ class CommandsRun {
     }
     if (choice == 7) Cm(RDMA_USER_CM_CMD_QUERY, rdma_ucm_query{0, id, input_.Below(5)});
     if (choice == 8) {
-      Cm(daemon::ucma::kWriteCmEvent,
-         daemon::ucma::WriteCmEvent{id, 0, input_.Near(daemon::kUserEvent)});
+      Cm(daemon::ucma::kWriteCmEvent, daemon::ucma::WriteCmEvent{id, 0, input_.Near(kUserEvent)});
     }
     if (choice == 9) {
       const uint32_t code = input_.OneOf({abi::kYieldTcpPort, abi::kRetakeTcpPort});

@@ -63,6 +63,7 @@ int main(int /*argc*/, char** argv) {
   rdma_addrinfo* own = nullptr;
   Require(rdma_getaddrinfo(argv[1], "7471", &hints, &own) == 0, "rdma_getaddrinfo");
   rdma_event_channel* channel = rdma_create_event_channel();
+  rdma_event_channel* unread = rdma_create_event_channel();  // Only migration ever uses it.
   const int poller = epoll_create1(0);
   epoll_event ready{.events = EPOLLIN};
   Require(channel != nullptr && fcntl(channel->fd, F_SETFL, O_NONBLOCK) == 0 &&
@@ -80,7 +81,11 @@ int main(int /*argc*/, char** argv) {
     const rdma_cm_event copy = *event;
     std::puts(rdma_event_str(copy.event));
     rdma_ack_cm_event(event);
-    if (copy.event == RDMA_CM_EVENT_CONNECT_REQUEST) Echo(copy.id);
+    if (copy.event == RDMA_CM_EVENT_CONNECT_REQUEST) {
+      Require(rdma_migrate_id(copy.id, unread) == 0 && rdma_migrate_id(copy.id, channel) == 0,
+              "rdma_migrate_id");
+      Echo(copy.id);
+    }
     if (copy.event != RDMA_CM_EVENT_DISCONNECTED && copy.event != RDMA_CM_EVENT_DEVICE_REMOVAL)
       continue;
     if (copy.id == listener) {

@@ -10,8 +10,9 @@
 namespace verbsd::shim {
 namespace {
 
-// Signals are unblocked if the daemon takes longer than this to reply.
-constexpr timeval kSignalDelay{.tv_sec = 1};
+// Signals are unblocked if the daemon takes longer than this to reply. It is more than the wait
+// for a next hop, since a handler that calls exit would find the device locked.
+constexpr timeval kSignalDelay{.tv_sec = 2};
 constexpr timespec kRetryInterval{.tv_nsec = 2'000'000};
 
 void CloseAll(abi::Descriptors& descriptors) {

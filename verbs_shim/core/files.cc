@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <mutex>
 
 #include "verbs_shim/abi/socket.h"
@@ -26,6 +27,15 @@ constinit uint64_t last_serial = 0;
 // A vfork child shares these tables but not the descriptors, so only this process may update them.
 constinit std::atomic<pid_t> owner = 0;
 
+// Every epoll instance, eventfd and timerfd has the same inode, so ours are told apart by their
+// signal for O_ASYNC, which none of them can use.
+constexpr int kMarkOfEventFiles = SIGSYS;
+
+uint64_t IdentityOf(int fd, File::Kind kind) {
+  const bool is_epoll = kind == File::Kind::kCmChannel || kind == File::Kind::kAsyncEvents;
+  return InodeOf(fd) + (is_epoll ? syscall(SYS_fcntl, fd, F_GETSIG) : 0);
+}
+
 }  // namespace
 
 ino_t InodeOf(int fd) {
@@ -45,7 +55,7 @@ FileRef::FileRef(int fd) {
     file_ = files.Get(fd);
     if (file_ == nullptr) return;
     ++file_->references_;
-    if (InodeOf(fd) == file_->inode_) return;
+    if (IdentityOf(fd, file_->kind_) == file_->identity_) return;
     --file_->references_;
     file_ = nullptr;
   }
@@ -117,7 +127,7 @@ int InstallFile(int fd, File* file) {
   {
     const std::lock_guard lock(mutex);
     owner = getpid();
-    file->inode_ = InodeOf(fd);
+    file->identity_ = IdentityOf(fd, file->kind_);
     file->serial_ = ++last_serial;
     file->references_ = 1;
     if (files.Set(fd, file) == 0) return fd;
@@ -129,7 +139,8 @@ int InstallFile(int fd, File* file) {
 
 int InstallEventFile(int source, File* file) {
   const int fd = NewEventDescriptor();
-  const int error = fd < 0 ? errno : AddEventSource(fd, source);
+  const int error =
+      fd < 0 || fcntl(fd, F_SETSIG, kMarkOfEventFiles) != 0 ? errno : AddEventSource(fd, source);
   if (error == 0) return InstallFile(fd, file);
   close(fd);
   delete file;
@@ -140,7 +151,7 @@ bool ReplaceFile(int fd, File& old, File* file) {
   {
     const std::lock_guard lock(mutex);
     if (files.Get(fd) == &old) {
-      file->inode_ = old.inode_;
+      file->identity_ = old.identity_;
       file->serial_ = ++last_serial;
       file->replaced_ = &old;
       file->references_ = 1;

@@ -43,7 +43,7 @@ class File : public NoThrowNew {
 
   Kind kind_;
   dev_t device_number_;
-  ino_t inode_ = 0;
+  uint64_t identity_ = 0;  // It tells whether the descriptor still is this file.
   uint64_t serial_ = 0;
   File* replaced_ = nullptr;
   std::atomic<unsigned> references_ = 0;

@@ -26,16 +26,19 @@ extern "C" [[gnu::weak]] void __tsan_release(void* address);
 namespace verbsd::shim {
 
 // Gives the function that a wrapper hides, which is libc's or another preloaded library's.
-#define VERBSD_NEXT(name)                                                     \
-  ([] {                                                                       \
-    static constinit std::atomic<void*> cache;                                \
-    return reinterpret_cast<decltype(&::name)>(shim::FindNext(cache, #name)); \
+// If libc has several versions of it, dlsym may find the oldest, so a second argument names one.
+#define VERBSD_NEXT(name, ...)                                    \
+  ([] {                                                           \
+    static constinit std::atomic<void*> cache;                    \
+    return reinterpret_cast<decltype(&::name)>(                   \
+        shim::FindNext(cache, #name __VA_OPT__(, ) __VA_ARGS__)); \
   }())
 
-inline void* FindNext(std::atomic<void*>& cache, const char* name) {
+inline void* FindNext(std::atomic<void*>& cache, const char* name, const char* version = nullptr) {
   void* function = cache.load(std::memory_order_relaxed);
   if (function != nullptr) return function;
-  function = dlsym(RTLD_NEXT, name);
+  if (version != nullptr) function = dlvsym(RTLD_NEXT, name, version);
+  if (function == nullptr) function = dlsym(RTLD_NEXT, name);
   cache.store(function, std::memory_order_relaxed);
   return function;
 }

@@ -9,7 +9,7 @@
 #include "verbs_shim/core/files.h"
 #include "verbs_shim/verbs/async_events.h"
 #include "verbs_shim/verbs/cm_channel.h"
-#include "verbs_shim/verbs/doorbell.h"
+#include "verbs_shim/verbs/device.h"
 
 // Wrappers for libc's functions that take a descriptor. They run in signal handlers, in vfork
 // children and before constructors, so for an untracked descriptor they only look it up.
@@ -61,6 +61,7 @@ ssize_t write(int fd, const void* data, size_t size) {
 
 ssize_t read(int fd, void* data, size_t size) {
   if (ib_uverbs_async_event_desc event; size == sizeof event && shim::files.Get(fd) != nullptr) {
+    shim::Device::ReopenForEvents(fd);
     if (const auto error = shim::AsyncEvents::Read(fd, event)) {
       if (*error != 0) return shim::FailWith(*error);
       std::memcpy(data, &event, sizeof event);

@@ -147,10 +147,13 @@ ssize_t __readlink_chk(const char* path, char* out, size_t size, size_t room) no
     return shim::Glob(                                                                             \
         pattern, flags, found, [](void* dir) { return readdir##suffix(static_cast<DIR*>(dir)); },  \
         stat##suffix, lstat##suffix,                                                               \
-        [&](int all) { return VERBSD_NEXT(glob##suffix)(pattern, all, on_error, found); });        \
+        [&](int all) {                                                                             \
+          return VERBSD_NEXT(glob##suffix, "GLIBC_2.27")(pattern, all, on_error, found);           \
+        });                                                                                        \
   }                                                                                                \
   int nftw##suffix(const char* path, __nftw##suffix##_func_t visit, int descriptors, int flags) {  \
-    return VERBSD_NEXT(nftw##suffix)(shim::Redirected(path), visit, descriptors, flags);           \
+    return VERBSD_NEXT(nftw##suffix, "GLIBC_2.3.3")(shim::Redirected(path), visit, descriptors,    \
+                                                    flags);                                        \
   }
 VERBSD_WRAP_PATHS()
 VERBSD_WRAP_PATHS(64)

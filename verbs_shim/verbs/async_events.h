@@ -19,6 +19,9 @@ class AsyncEvents final : public File {
   // file.
   static std::optional<int> Read(int fd, ib_uverbs_async_event_desc& event);
 
+  // The program has closed the device, so the end of the pipe is no event.
+  void ExpectEnd() { ended_ = true; }
+
   ~AsyncEvents() override { pipe_.Close(); }
 
   int Write(int /*fd*/, std::span<const uint8_t> /*written*/) override { return EINVAL; }

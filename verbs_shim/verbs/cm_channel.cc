@@ -132,7 +132,7 @@ int CmChannel::Write(int fd, std::span<const uint8_t> written) {
   if (closing()) return EBADF;
   if (!command.is_well_formed()) return EINVAL;
   if (connection_.inherited()) return ENODEV;
-  if (command.code() == RDMA_USER_CM_CMD_MIGRATE_ID) return Migrate(command);
+  if (command.code() == RDMA_USER_CM_CMD_MIGRATE_ID) return Migrate(fd, command);
   const std::lock_guard lock(mutex_);
   if (command.code() == RDMA_USER_CM_CMD_DESTROY_ID) return DestroyId(fd, command);
   if (const int error = Forward(command); !connection_.lost()) return error;
@@ -174,7 +174,7 @@ int CmChannel::DestroyId(int fd, const CmCommand& command) {
   return 0;
 }
 
-int CmChannel::Migrate(const CmCommand& command) {
+int CmChannel::Migrate(int fd, const CmCommand& command) {
   const auto migrate = command.body<rdma_ucm_migrate_id>();
   const FileRef file(static_cast<int>(migrate.fd));
   if (!file || file->kind() != Kind::kCmChannel) return EINVAL;
@@ -186,8 +186,16 @@ int CmChannel::Migrate(const CmCommand& command) {
   if (&from != this) second.emplace(std::max(this, &from)->mutex_);
 
   ReplyMessage reply;
-  const int error =
-      connection_.Call({.call = abi::Call::kUcma, .argument = from.token_}, command.bytes, reply);
+  const auto call = [&] {
+    if (from.ledger_.IsRemoved(migrate.id)) return ENODEV;
+    return connection_.Call({.call = abi::Call::kUcma, .argument = from.token_}, command.bytes,
+                            reply);
+  };
+  int error = call();
+  if (connection_.lost()) {
+    Recover(fd);
+    error = call();
+  }
   if (error != 0) return error == EIO ? ENODEV : error;
   from.ledger_.MoveTo(ledger_, migrate.id);
   command.Respond(std::span(reply.body).first(reply.size));

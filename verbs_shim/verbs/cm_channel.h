@@ -35,7 +35,7 @@ class CmChannel final : public File {
 
   int Connect();
   int TryGetEvent(int fd, const CmCommand& command);
-  int Migrate(const CmCommand& command);
+  int Migrate(int fd, const CmCommand& command);
   int DestroyId(int fd, const CmCommand& command);
   int Forward(const CmCommand& command);
   // Call this when the connection is lost. It tries to join another daemon.

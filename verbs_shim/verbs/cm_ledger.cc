@@ -109,6 +109,11 @@ void CmLedger::RecordEvent(const rdma_ucm_event_resp& event) {
   if (event.event == kConnectRequest) Add(event.id, {}, State::kOnDevice);
 }
 
+bool CmLedger::IsRemoved(uint32_t number) {
+  const Id* id = Find(number);
+  return id != nullptr && id->has_lost_a_daemon && id->state >= State::kRemovalUnread;
+}
+
 void CmLedger::MoveTo(CmLedger& other, uint32_t number) {
   Id* id = Find(number);
   if (id == nullptr || &other == this) return;

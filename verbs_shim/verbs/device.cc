@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "verbs_shim/abi/memory_descriptor.h"
+#include "verbs_shim/verbs/async_events.h"
 
 namespace verbsd::shim {
 namespace {
@@ -156,17 +157,29 @@ void Device::SendPostedWrs() {
 void Device::ForEach(auto visit) {
   files.ForEach([&](size_t fd, const File*) {
     const FileRef file(static_cast<int>(fd));
-    if (file && file->kind() == Kind::kDevice) visit(static_cast<Device&>(*file));
+    if (file && file->kind() == Kind::kDevice)
+      visit(static_cast<int>(fd), static_cast<Device&>(*file));
   });
 }
 
 void Device::OnExit() {
-  ForEach([](Device& device) { device.SendPostedWrs(); });
+  ForEach([](int /*fd*/, Device& device) { device.SendPostedWrs(); });
+}
+
+void Device::ReopenForEvents(int async_fd) {
+  if (fork_generation == 0) return;
+  const Uninterrupted uninterrupted;
+  ForEach([&](int fd, Device& device) {
+    if (device.async_fd_ == async_fd && device.connection_.inherited()) device.Reopen(fd);
+  });
 }
 
 Device::~Device() {
   const Uninterrupted uninterrupted;
   SendPostedWrs();
+  if (const FileRef events(async_fd_); events && events->serial() == async_serial_) {
+    static_cast<AsyncEvents&>(*events).ExpectEnd();
+  }
   connection_.Close();
   parent_domains_.DeleteAll();
   mrs_.DeleteAll();

@@ -32,6 +32,9 @@ class Device final : public File {
     return device->connection_.inherited() ? nullptr : device;
   }
 
+  // Call this before reading asynchronous events, which may be a forked child's first use of one.
+  static void ReopenForEvents(int async_fd);
+
   // Has the daemon send all posted WRs, whose data it cannot read once the process has exited.
   static void OnExit();
 
