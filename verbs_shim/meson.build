@@ -41,9 +41,11 @@ shim = shared_library('verbsd-shim',
   # The shim defines both open and open64, so the headers must not rename or inline either.
   cpp_args: ['-U_FILE_OFFSET_BITS', '-U_FORTIFY_SOURCE', '-fno-exceptions', '-fno-rtti',
              '-DVERBSD_LIBC_BASE_VERSION="@0@"'.format(libc_base_version)],
-  # The shim's own calls reach its own wrappers, except those that must match the program's malloc.
+  # The shim's own calls reach its own wrappers, except those that must match the program's malloc,
+  # and sendmsg, at which a test or a tracer can catch each command.
   link_args: ['-Wl,-Bsymbolic-functions', '-Wl,--export-dynamic-symbol=free',
-              '-Wl,--export-dynamic-symbol=realloc', '-Wl,-z,nodelete',
+              '-Wl,--export-dynamic-symbol=realloc', '-Wl,--export-dynamic-symbol=sendmsg',
+              '-Wl,-z,nodelete',
               '-Wl,--version-script=' + meson.current_build_dir() / 'exports.map'],
   link_depends: exports,
   gnu_symbol_visibility: 'hidden',

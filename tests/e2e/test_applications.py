@@ -39,10 +39,14 @@ def test_ucx_connects_through_the_rdma_cm(pair):
 
 @pytest.mark.parametrize("transport, endpoint", app.FABRIC_ENDPOINTS)
 def test_libfabric(pair, transport, endpoint):
-    logs = [host.daemon.output for host in pair]
+    def logs():
+        return [line for host in pair for line in host.daemon.output.splitlines()
+                if "rdma_listen on" not in line]
+
+    before = logs()
     app.fi_pingpong(ends_on(transport, pair), endpoint)
     # libfabric probes the inline limit by creating QPs until one fails, which must not be logged.
-    assert [host.daemon.output for host in pair] == logs
+    assert logs() == before
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -43,11 +43,11 @@ def test_an_api_test_increments_its_counters(pair, case, counters):
     assert set(counters.split()) <= deltas(host, before).keys()
 
 
-def test_datagrams_for_hosts_that_never_answer(lab):
+def test_datagrams_for_hosts_that_no_longer_answer(lab):
     """This needs a raw link: on the socket link, it is the kernel that drops the datagrams."""
     host, _ = lab.cabled_hosts(links=("af_packet", None))
     serve([host])
-    case = gtest.command("api-tests", "Datagram.HostsThatNeverAnswerDoNotStarveTheOthers")
+    case = gtest.command("api-tests", "Datagram.HostsThatNoLongerAnswerDoNotStarveTheOthers")
     gtest.check(host.start_rdma(*case).finish())
     assert host.counters()["drop_no_neighbour"] > 0
 

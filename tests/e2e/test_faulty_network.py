@@ -86,8 +86,11 @@ def test_removing_an_address_ends_only_its_own_connections(network):
 @pytest.mark.parametrize("link", SHARED_LINKS)
 def test_packets_for_hosts_that_are_gone_hold_up_no_others(lab, link):
     client, server = serve(lab.cabled_hosts(links=(link, link)))
+    gone = [f"192.0.2.{n}" for n in range(100, 200)]
+    for address in gone:
+        client.ip(f"neigh add {address} lladdr 2:0:0:0:0:1 dev {client.netdev}")
     with bystanders(client, server):
-        send_datagrams(client, 1, *(f"::ffff:192.0.2.{n}" for n in range(100, 200)), count=300)
+        send_datagrams(client, 1, *(f"::ffff:{address}" for address in gone), count=300, forget=1)
     assert client.counters()["drop_tx_failed"] == client.counters()["drop_no_buffer"] == 0
 
 

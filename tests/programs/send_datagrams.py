@@ -1,8 +1,10 @@
-"""send_datagrams.py DEVICE GID-INDEX GID... [count=N] [qp=N] [FIELD=N]...
+"""send_datagrams.py DEVICE GID-INDEX GID... [count=N] [qp=N] [forget=1] [FIELD=N]...
 
-Sends empty UD messages to each GID, with the fields of ibv_global_route as given."""
+Sends empty UD messages to each GID, with the fields of ibv_global_route as given. `forget`
+removes the permanent neighbours once the address handles have been made."""
 
 import ipaddress
+import subprocess
 import sys
 
 from pyverbs import enums
@@ -15,14 +17,17 @@ from pyverbs.wr import SGE, SendWR
 
 device, gid_index, *words = sys.argv[1:]
 route = {name: int(value) for name, value in (word.split("=") for word in words if "=" in word)}
-count, number = route.pop("count", 1), route.pop("qp", 0x1234)
+count, number, forget = route.pop("count", 1), route.pop("qp", 0x1234), route.pop("forget", 0)
 context = Context(name=device)
 pd, cq = PD(context), CQ(context, count)
 qp = QP(pd, QPInitAttr(enums.IBV_QPT_UD, scq=cq, rcq=cq, cap=QPCap(max_send_wr=count)), QPAttr())
-for destination in (word for word in words if "=" not in word):
-    gid = GID(ipaddress.ip_address(destination).exploded)
-    ah = AH(pd, attr=AHAttr(is_global=1,
-                            gr=GlobalRoute(dgid=gid, sgid_index=int(gid_index), **route)))
+gids = [GID(ipaddress.ip_address(word).exploded) for word in words if "=" not in word]
+handles = [AH(pd, attr=AHAttr(is_global=1,
+                              gr=GlobalRoute(dgid=gid, sgid_index=int(gid_index), **route)))
+           for gid in gids]
+if forget:
+    subprocess.run("ip neigh flush to 0/0 nud permanent".split(), check=True)
+for ah in handles:
     request = SendWR(num_sge=1, sg=[SGE(0, 0, 0)])
     request.set_wr_ud(ah, number, 1)
     for _ in range(count):
