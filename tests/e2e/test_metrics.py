@@ -10,7 +10,7 @@ import pytest
 
 from tests.harness.capture import capturing, rows_of
 from tests.harness.daemon_tools import loopback_host, tool
-from tests.harness.lab import ROOT, Host, serve, start_pair, wait_for
+from tests.harness.lab import ROOT, serve, start_pair, wait_for
 
 DEPLOY = ROOT / "deploy"
 ALERTS = DEPLOY / "prometheus/alerts.yml"
@@ -73,9 +73,14 @@ def test_the_endpoint_is_on_loopback_unless_told_otherwise(network, lab):
     assert get(client, 9791) and not get(server, 9791, address=client.ipv4)
     host = loopback_host(lab, "--metrics=0.0.0.0:9000")
     assert "verbsd_build_info" in get(host, 9000, address="127.0.0.2")
-    host.stop_daemon()
-    assert "cannot serve metrics on 192.0.2.9:1" in Host(lab).run(
-        lab.verbsd, "--netdev=lo", "--metrics=192.0.2.9:1", status=1)
+
+
+def test_the_endpoint_waits_for_its_address(lab):
+    host = loopback_host(lab, "--metrics=192.0.2.9:9000")
+    assert "cannot serve metrics on 192.0.2.9:9000 yet" in host.daemon.output
+    host.ip("addr add 192.0.2.9/32 dev lo")
+    host.daemon.until_it_says("metrics at http://192.0.2.9:9000/metrics")
+    assert "verbsd_build_info" in get(host, 9000, address="192.0.2.9")
 
 
 def test_the_manual_lists_every_metric_that_is_not_a_counter_of_a_device(network):
