@@ -66,9 +66,12 @@ std::vector<Device*> DeviceTable::DevicesOn(const std::string& netdev) const {
   return found;
 }
 
-// libibverbs keeps an index in an int.
-uint32_t DeviceTable::NewIndex() {
-  const uint32_t index = next_index_++ % INT32_MAX;
+// librdmacm lists devices by index, and libfabric takes the first, so loopback comes last.
+uint32_t DeviceTable::NewIndex(const NetdevInfo& netdev) {
+  uint32_t index = 0;
+  do {
+    index = next_index_++ % kFirstLoopbackIndex + (netdev.loopback ? kFirstLoopbackIndex : 0);
+  } while (std::ranges::count(devices_, index, &Device::index) != 0);
   std::ofstream(index_file_) << next_index_ << '\n';
   return index;
 }
@@ -97,9 +100,10 @@ Device& DeviceTable::Add(const NetdevInfo& netdev, config::DeviceSettings settin
   if (settings.link == config::LinkKind::kAuto) settings.link = config::LinkKind::kSocket;
   while (Find(next_id_) != nullptr) ++next_id_;
   const absl::Cleanup prune = [this] { DropUnusedInterfaces(); };
-  Device& device = *devices_.emplace_back(NewDevice(
-      {next_id_, NewIndex(), NewGuid(netdev, devices_), std::move(settings), InterfaceOf(netdev)},
-      settings_));
+  Device& device =
+      *devices_.emplace_back(NewDevice({next_id_, NewIndex(netdev), NewGuid(netdev, devices_),
+                                        std::move(settings), InterfaceOf(netdev)},
+                                       settings_));
   ++next_id_;
 
   absl::Cleanup undo = [&] { Remove(device); };

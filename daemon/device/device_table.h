@@ -20,6 +20,8 @@ class DeviceTable {
     std::function<bool(const Device&)> is_open;
   };
 
+  static constexpr uint32_t kFirstLoopbackIndex = 1'000'000;
+
   DeviceTable(const Interface::Host& host, const config::Settings& settings,
               const std::filesystem::path& runtime_dir, Hooks hooks);
 
@@ -48,7 +50,7 @@ class DeviceTable {
   // The other devices keep their ids, and the next device does not take this one's.
   void Remove(Device& device);
   std::vector<Device*> DevicesOn(const std::string& netdev) const;
-  uint32_t NewIndex();
+  uint32_t NewIndex(const NetdevInfo& netdev);
   config::DeviceSettings SettingsOfLink(config::Transport transport,
                                         const std::string& netdev) const;
   void RestoreDisplaced(const std::vector<NetdevInfo>& netdevs);

@@ -6,6 +6,7 @@
 
 #include <gtest/gtest.h>
 
+#include "daemon/device/device_table.h"
 #include "tests/fuzz/targets.h"
 #include "tests/harness/fuzz/live_daemon.h"
 
@@ -68,7 +69,8 @@ void FuzzNetlink(Input& input) {
   while (input.NextStep()) {
     uint32_t next_index = 0;
     std::ifstream(LiveDaemon::Get().dir() / "next-index") >> next_index;
-    const Buffer request = NetlinkRequest(input, next_index);
+    const Buffer request =
+        NetlinkRequest(input, daemon::DeviceTable::kFirstLoopbackIndex + next_index);
     const bool accepted = client.Call({.call = abi::Call::kNetlink}, request).ok();
     const size_t answers = CountAnswers(opened.fds[0]);
     const bool wants_verdict = (Input(request).Any<nlmsghdr>().nlmsg_flags & NLM_F_ACK) != 0;
