@@ -107,6 +107,8 @@ std::vector<Option> OptionsOf(Settings& settings) {
       {"roce.ecn", "--roce-ecn", "Use ECN, and slow down on a CNP", Switch(settings.roce.ecn)},
       {"roce.bulk_leg", "--roce-bulk-leg", "With verbsd peers, retransmit only what is lost",
        Switch(settings.roce.bulk_leg)},
+      {"roce.max_mtu", "--roce-max-mtu", "The largest RDMA MTU that a port may have",
+       Number(settings.roce.max_mtu, 256, 4096)},
       {"iwarp.mpa_revision", "--iwarp-mpa-revision", "The highest MPA revision to use: 1 or 2",
        Number(iwarp.mpa_revision, 1, 2)},
       {"iwarp.crc", "--iwarp-crc", "Request MPA CRCs", Switch(iwarp.crc)},

@@ -56,6 +56,8 @@ struct DeviceSettings {
 struct RoceSettings {
   bool ecn = true;       // RC packets are ECN-capable, and a CNP lowers their QP's rate.
   bool bulk_leg = true;  // Offer the bulk leg to peers, and accept their offers.
+  unsigned max_mtu =
+      4096;  // A port's RDMA MTU is the largest that fits both this and its interface.
 };
 
 struct IwarpSettings {

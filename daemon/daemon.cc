@@ -51,7 +51,8 @@ Daemon::Daemon(config::Settings settings, SettingsReader read_again,
       read_again_(std::move(read_again)),
       dpdk_(DpdkOptions(settings_)),
       workers_(dpdk_.pool(), WorkerOptions(settings_)),
-      devices_({loop_, dpdk_, workers_, netlink_, owned_ports_}, settings_, runtime_dir,
+      devices_({loop_, dpdk_, workers_, netlink_, owned_ports_, settings_.roce.max_mtu}, settings_,
+               runtime_dir,
                {.on_added = [this](Device& device) { cm_.OnDeviceAdded(device); },
                 .on_removal =
                     [this](Device& device) {

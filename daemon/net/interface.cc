@@ -95,7 +95,7 @@ void Interface::ReadState(const NetdevInfo* netdev) {
     ethernet_ = netdev->ethernet;
     state_.mac = netdev->mac;
     state_.mtu = netdev->mtu;
-    state_.active_mtu = ActiveMtuFor(netdev->mtu);
+    state_.active_mtu = std::min(ActiveMtuFor(netdev->mtu), std::bit_floor(host_.max_rdma_mtu));
   }
   UpdateGidTable(state_.gids, state_.mac,
                  netdev != nullptr ? netdev->addresses : std::vector<wire::IpAddress>{});

@@ -24,6 +24,7 @@ class Interface {
     datapath::Workers& workers;
     Netlink& netlink;
     OwnedPorts& owned_ports;
+    uint32_t max_rdma_mtu;
   };
   // Keeps the interface in a multicast group for as long as anyone holds it.
   using Membership = std::shared_ptr<const void>;

@@ -29,7 +29,7 @@ ib_uverbs_query_device_resp Attributes(const Device& device, const Quotas& quota
           .sys_image_guid = std::bit_cast<uint64_t>(device.guid()),
           .max_mr_size = UINT64_MAX,
           .page_size_cap = 0xfffff000,
-          .vendor_id = 0xffffff,  // No vendor's, so that programs apply no vendor's quirks.
+          .vendor_id = 0xffffff,  // rxe's, which is no NIC vendor's.
           // perftest sends inline only on a part whose number it knows, whatever the vendor. It
           // has no quirk for this one.
           .vendor_part_id = 1824,

@@ -51,8 +51,8 @@ each setting.
 *--metrics* [_ADDRESS_:]_PORT_
 	The key metrics.listen.
 
-*--roce-ecn*, *--roce-bulk-leg*
-	The keys of [roce]. Each takes on or off.
+*--roce-ecn*, *--roce-bulk-leg*, *--roce-max-mtu*
+	The keys of [roce]. Each takes a number, or on or off.
 
 *--iwarp-mpa-revision*, *--iwarp-crc*, *--iwarp-markers*, *--iwarp-peer-to-peer*, *--iwarp-extensions*, *--iwarp-port-mapper*, *--iwarp-receive-wait-ms*, *--iwarp-timeout-ms*
 	The keys of [iwarp]. Each takes a number, or on or off.

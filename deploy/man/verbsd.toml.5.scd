@@ -72,6 +72,9 @@ One for each interface, or for each of its transports.
 	With a peer that is verbsd too, send RC packets under its grants, and
 	retransmit only what is lost. Default true.
 
+*max_mtu*
+	The largest RDMA MTU that a port may have, from 256 to 4096. Default 4096.
+
 # [iwarp]
 
 *mpa_revision*

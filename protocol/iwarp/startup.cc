@@ -124,10 +124,15 @@ bool Startup::PeerMayBeSiw() const {
   return flags == 0 || flags == (kWrite | EnhancedData::kRtrRead);
 }
 
-// Intel's RNICs name the Read alone. They leave an FPDU that straddles TCP segments to their driver
-// (irdma's cm.c and puda.c).
+// Intel's RNICs offer the Write and the Read, and answer with the Read alone. They leave an FPDU
+// that straddles TCP segments to their driver (irdma's cm.c and puda.c).
+bool Startup::PeerMayBeIntel() const {
+  constexpr uint32_t kRead = EnhancedData::kPeerToPeer | EnhancedData::kRtrRead;
+  return peer_enhanced_ &&
+         peer_enhanced_->flags() == (initiator_params_ ? kRead : kRead | EnhancedData::kRtrWrite);
+}
+
 NegotiatedParams Startup::NegotiateCommon(const ConnectParams& params) const {
-  constexpr uint32_t kReadAlone = EnhancedData::kPeerToPeer | EnhancedData::kRtrRead;
   const bool crc = uses_crc();
   return {.options = options_,
           .initiator = initiator_params_.has_value(),
@@ -136,7 +141,7 @@ NegotiatedParams Startup::NegotiateCommon(const ConnectParams& params) const {
           .ird = params.ird,
           .ord = std::min(params.ord, peer_params_.ird),
           .may_be_siw = PeerMayBeSiw(),
-          .aligns_fpdus = peer_enhanced_ && peer_enhanced_->flags() == kReadAlone};
+          .aligns_fpdus = PeerMayBeIntel()};
 }
 
 // Applies the responder's IRD and ORD (RFC 6581 9.1), and its RTR options (9.2).

@@ -93,6 +93,7 @@ class Startup {
   void OnFrame();
   NegotiatedParams NegotiateCommon(const ConnectParams& params) const;
   bool PeerMayBeSiw() const;
+  bool PeerMayBeIntel() const;
   std::optional<wire::EnhancedData> Answer(uint16_t ird, uint16_t ord) const;
   std::vector<uint8_t> Frame(uint8_t flags, std::optional<wire::EnhancedData> enhanced,
                              Bytes private_data) const;

@@ -148,12 +148,13 @@ size_t PacketSize(const Packet& packet, size_t payload_size) {
 
 MutableBytes EmitPacket(const Packet& packet, size_t payload_size, MutableBytes out) {
   const size_t pad = PadCount(payload_size);
-  // With no alternate path, a QP is always in the migrated state.
+  // With no alternate path, a QP is always in the migrated state. A CNP has no such bit (A17.9.3).
+  const bool is_cnp = packet.service == Service::kCnp;
   Put(out, Bth{.opcode = BthOpcode(packet),
                .flags = static_cast<uint8_t>((packet.solicited ? Bth::kSolicited : 0) |
-                                             Bth::kMigrated | pad << Bth::kPadShift),
+                                             (is_cnp ? 0 : Bth::kMigrated) | pad << Bth::kPadShift),
                .pkey = kDefaultPkey,
-               .congestion = packet.service == Service::kCnp ? Bth::kBecn : uint8_t{0},
+               .congestion = is_cnp ? Bth::kBecn : uint8_t{0},
                .destination_qp = packet.destination_qp,
                .ack_flags = static_cast<uint8_t>((packet.ack_request ? Bth::kAckRequest : 0) |
                                                  packet.filler),

@@ -176,6 +176,17 @@ def test_a_request_with_a_larger_mtu_is_counted_and_explained(lab):
         in server.daemon.output
 
 
+def test_a_capped_mtu_is_not_rejected(lab):
+    client, server = lab.cabled_hosts()
+    client.ip("link set wire1 mtu 9000")
+    client.start_daemon("--roce-max-mtu=1500")
+    server.start_daemon()
+    assert client.device()["mtu"] == 1024
+    rping = f"rping -a {server.ipv4} -C1 -V -S 9000"
+    run_pair(server, client, f"{rping} -s", f"{rping} -c")
+    assert server.counters()["cm_mtu_rejects"] == 0
+
+
 @pytest.mark.parametrize("mtu, explained", [(4180, True), (4192, False)])
 def test_a_rejection_at_an_mtu_that_linux_halves_is_explained(lab, mtu, explained):
     client, server = lab.cabled_hosts()

@@ -38,7 +38,7 @@ def test_each_flag_in_the_manuals_tables_sets_its_key(lab):
                       (ROOT / "docs/configuration.md").read_text(), re.M)
     assert len(rows) >= 15
     changed = {"`true`": "off", "`false`": "on", '`"adaptive"`': "busy", '`"info"`': "debug",
-               "2": "1"}
+               "2": "1", "4096": "1024"}
 
     def settings(*flags):
         return host.run(lab.verbsd, "--check-config", EXAMPLE, *flags)

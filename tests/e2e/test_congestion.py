@@ -52,7 +52,8 @@ def test_ecn_marks_cause_cnps_that_the_sender_handles(lab):
     assert notifier["np_ecn_marked_roce_packets"] >= notifier["np_cnp_sent"] > 0
     assert client.counters()["rp_cnp_handled"] > 0
     cnp = rdpcap(str(path))[0]
-    assert (cnp[IP].tos, cnp[BTH].becn, bytes(cnp[BTH].payload)) == (0, 1, bytes(16))
+    assert (cnp[IP].tos, cnp[BTH].becn, cnp[BTH].migreq) == (0, 1, 0)
+    assert bytes(cnp[BTH].payload) == bytes(16)
     sent = bytes(cnp)
     cnp[BTH].icrc = None
     assert bytes(cnp) == sent

@@ -12,7 +12,7 @@ from tests.harness.scripted_rnic import fpdu, frame, read, tagged, untagged
 
 # These are the words that each make puts in its MPA frame, with an IRD of one.
 SIW_REPLY = rnic.PEER_TO_PEER | rnic.RTR_WRITE | 1 << 16
-INTEL_REQUEST = rnic.PEER_TO_PEER | rnic.RTR_READ | 1 << 16
+INTEL_REQUEST = rnic.PEER_TO_PEER | rnic.RTR_WRITE | rnic.RTR_READ | 1 << 16
 EMPTY_WRITE = tagged(rnic.WRITE, 1, 0, b"")
 EMPTY_RESPONSE = fpdu(tagged(rnic.READ_RESPONSE, 1, 0, b""))
 MESSAGE = untagged(rnic.SEND, bytes(64))
@@ -101,7 +101,7 @@ def test_an_acceptor_raises_its_ird_and_lists_each_rtr_that_is_offered(rig):
 def test_a_reject_keeps_the_model_and_has_the_depths(rig):
     stream = rig.dial()
     stream.send(frame(rnic.REQUEST, b"reject", word=INTEL_REQUEST | 5))
-    word = struct.pack("!I", rnic.PEER_TO_PEER | rnic.RTR_READ | 5 << 16 | 1)
+    word = struct.pack("!I", rnic.PEER_TO_PEER | rnic.RTR_WRITE | rnic.RTR_READ | 5 << 16 | 1)
     assert stream.read_frame() == (rnic.CRC | rnic.ENHANCED | rnic.REJECT, 2, word + b"reject")
 
 
