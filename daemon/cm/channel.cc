@@ -123,6 +123,33 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
       const auto listen = exchange.Read<rdma_ucm_listen>();
       return Id(listen.id).Listen(listen.backlog);
     }
+    case RDMA_USER_CM_CMD_GET_EVENT:
+      return GetEvent(exchange);
+    case RDMA_USER_CM_CMD_SET_OPTION:
+      return SetOption(exchange);
+    case RDMA_USER_CM_CMD_MIGRATE_ID:
+      return Migrate(exchange);
+    case ucma::kResolveIbService:
+      return Id(exchange.Read<uint32_t>()).ResolveIbService();
+    case ucma::kWriteCmEvent: {
+      const auto write = exchange.Read<ucma::WriteCmEvent>();
+      RequireRoomForEvent();
+      return Id(write.id).WriteEvent(write.event, write.status, write.argument);
+    }
+    case abi::kYieldTcpPort:
+      return YieldTcpPort(BindingOf(exchange.Read<abi::TcpPort>()));
+    case abi::kRetakeTcpPort:
+      return RetakeTcpPort(BindingOf(exchange.Read<abi::TcpPort>()));
+    case RDMA_USER_CM_CMD_GET_OPTION:
+      Refuse(ENOSYS, "Linux lacks it too");
+    default:
+      return DispatchPeerCommand(command, exchange);
+  }
+}
+
+// These are the commands for connections and multicast groups.
+void CmChannel::DispatchPeerCommand(uint32_t command, Exchange& exchange) {
+  switch (command) {
     case RDMA_USER_CM_CMD_CONNECT: {
       const auto connect = ReadCommand<rdma_ucm_connect>(exchange, offsetof(rdma_ucm_connect, ece));
       Id(connect.id).SetEce(connect.ece);
@@ -140,10 +167,6 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
       const auto query = exchange.Read<rdma_ucm_init_qp_attr>();
       return exchange.Respond(Id(query.id).QpAttributes(query.qp_state));
     }
-    case RDMA_USER_CM_CMD_GET_EVENT:
-      return GetEvent(exchange);
-    case RDMA_USER_CM_CMD_SET_OPTION:
-      return SetOption(exchange);
     case RDMA_USER_CM_CMD_NOTIFY: {
       const auto notify = exchange.Read<rdma_ucm_notify>();
       return Id(notify.id).Notify(notify.event);
@@ -160,21 +183,6 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
     }
     case RDMA_USER_CM_CMD_LEAVE_MCAST:
       return Leave(exchange);
-    case RDMA_USER_CM_CMD_MIGRATE_ID:
-      return Migrate(exchange);
-    case ucma::kResolveIbService:
-      return Id(exchange.Read<uint32_t>()).ResolveIbService();
-    case ucma::kWriteCmEvent: {
-      const auto write = exchange.Read<ucma::WriteCmEvent>();
-      RequireRoomForEvent();
-      return Id(write.id).WriteEvent(write.event, write.status, write.argument);
-    }
-    case abi::kYieldTcpPort:
-      return YieldTcpPort(BindingOf(exchange.Read<abi::TcpPort>()));
-    case abi::kRetakeTcpPort:
-      return RetakeTcpPort(BindingOf(exchange.Read<abi::TcpPort>()));
-    case RDMA_USER_CM_CMD_GET_OPTION:
-      Refuse(ENOSYS, "Linux lacks it too");
     default:
       Refuse(EINVAL, "it is unknown");
   }

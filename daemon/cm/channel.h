@@ -49,6 +49,7 @@ class CmChannel final : public Session {
   using Events = CmEventQueue::Entries;
 
   void Dispatch(uint32_t command, Exchange& exchange);
+  void DispatchPeerCommand(uint32_t command, Exchange& exchange);
   CmId& FindId(uint32_t number) const;
   // Unlike FindId, this refuses an id whose device has been removed.
   CmId& Id(uint32_t number) const;

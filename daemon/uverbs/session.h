@@ -206,7 +206,7 @@ class VerbsSession final : public Session, public Device::Observer {
   Client client_;
   static inline uint32_t next_number_ = 0;
   const uint32_t number_ = next_number_++;  // For listings.
-  std::string name_;  // The device and the process, for the log.
+  std::string name_;                        // The device and the process, for the log.
   size_t core_response_size_ = 0;
   std::optional<Time> next_hop_deadline_;  // Set while the shim repeats a command that awaits one.
 

@@ -37,7 +37,7 @@ void AfterForkInChild() {
   msghdr empty{};
   sendmsg(-1, &empty, 0);
   recvfrom(-1, nullptr, 0, 0, nullptr, nullptr);
-  recvmsg(-1, &empty, 0);
+  (void)recvmsg(-1, &empty, 0);
   HoldLease();
   OpenMemoryDescriptor();  // A process that has changed its uid can no longer open it.
   pthread_atfork(SuspendSharing, ResumeSharingInParent, AfterForkInChild);
