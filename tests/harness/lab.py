@@ -186,9 +186,10 @@ class Host:
 
     def add_veth(self, netdev, other, other_netdev, options=""):
         # If both ends had one index, the kernel would take up to a second to act on their carrier.
-        index = 1000 * (1 + next(_serial))
+        # Open MPI 5 needs an index to fit in 16 bits.
+        index = 1000 + 2 * (next(_serial) % 15_000)
         self.ip(f"link add {netdev} index {index} {options} type veth "
-                f"peer name {other_netdev} index {index + 500} {options} netns {other.name}")
+                f"peer name {other_netdev} index {index + 1} {options} netns {other.name}")
 
     def plug(self, netdev, other, other_netdev, mtu=1500):
         """Joins the host to another by veth. On the dpdk link, `netdev` is a TAP, and the NIC is
