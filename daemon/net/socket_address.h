@@ -8,6 +8,8 @@
 #include <optional>
 #include <string>
 
+#include <absl/strings/str_cat.h>
+
 #include "protocol/wire/ip_address.h"
 
 namespace verbsd::daemon {
@@ -31,7 +33,8 @@ struct SocketAddress {
   }
 
   std::string ToString() const {
-    return (ip.is_v4() ? ip.ToString() : "[" + ip.ToString() + "]") + ":" + std::to_string(port);
+    return ip.is_v4() ? absl::StrCat(ip.ToString(), ":", port)
+                      : absl::StrCat("[", ip.ToString(), "]:", port);
   }
 
   sockaddr_in6 ToSockaddr() const {

@@ -27,13 +27,13 @@ class LateEvents : public Verbs {
     return end;
   }
 
-  // The worker raises the event after the first completion is visible, and before the second is.
+  // The worker raises the event at the end of its burst, for which a command waits. To arm the CQ
+  // again before that would merge two events.
   static void RaiseCompletionEvent(const Endpoint& end) {
     ibv_req_notify_cq(end.cq, 0);
-    for (int i = 0; i < 2; ++i) {
-      PostReceive(end, {});
-      NextCompletion(end.cq);
-    }
+    PostReceive(end, {});
+    NextCompletion(end.cq);
+    StateOf(end);
   }
 };
 

@@ -1,6 +1,5 @@
 #include <poll.h>
 #include <sys/select.h>
-#include <sys/socket.h>
 
 #include "verbs_shim/memory/heap.h"
 #include "verbs_shim/memory/shared_pages.h"
@@ -32,12 +31,6 @@ void AfterForkInChild() {
   dup2(-1, -1);
   poll(nullptr, 0, 0);
   select(-1, nullptr, nullptr, nullptr, nullptr);
-  send(-1, nullptr, 0, 0);
-  sendto(-1, nullptr, 0, 0, nullptr, 0);
-  msghdr empty{};
-  sendmsg(-1, &empty, 0);
-  recvfrom(-1, nullptr, 0, 0, nullptr, nullptr);
-  (void)recvmsg(-1, &empty, 0);
   HoldLease();
   OpenMemoryDescriptor();  // A process that has changed its uid can no longer open it.
   pthread_atfork(SuspendSharing, ResumeSharingInParent, AfterForkInChild);

@@ -9,6 +9,22 @@
 namespace verbsd::shim {
 namespace {
 
+auto* NextSend() { return VERBSD_NEXT(send); }
+auto* NextSendto() { return VERBSD_NEXT(sendto); }
+auto* NextSendmsg() { return VERBSD_NEXT(sendmsg); }
+auto* NextRecvfrom() { return VERBSD_NEXT(recvfrom); }
+auto* NextRecvmsg() { return VERBSD_NEXT(recvmsg); }
+
+// dlsym is not safe in a signal handler. These are not called, since librspreload's crash
+// until it has set itself up.
+[[gnu::constructor]] void FindNextSocketFunctions() {
+  NextSend();
+  NextSendto();
+  NextSendmsg();
+  NextRecvfrom();
+  NextRecvmsg();
+}
+
 // The kernel's port is zero.
 void GiveNetlinkAddress(uint32_t port, void* out, socklen_t* size) {
   if (out == nullptr) return;
@@ -49,30 +65,30 @@ int getsockname(int fd, sockaddr* address, socklen_t* size) noexcept {
 }
 
 ssize_t send(int fd, const void* data, size_t size, int flags) {
-  return NetlinkSocket::Is(fd) ? write(fd, data, size) : VERBSD_NEXT(send)(fd, data, size, flags);
+  return NetlinkSocket::Is(fd) ? write(fd, data, size) : shim::NextSend()(fd, data, size, flags);
 }
 
 ssize_t sendto(int fd, const void* data, size_t size, int flags, const sockaddr* to,
                socklen_t to_size) {
   if (NetlinkSocket::Is(fd)) return write(fd, data, size);
-  return VERBSD_NEXT(sendto)(fd, data, size, flags, to, to_size);
+  return shim::NextSendto()(fd, data, size, flags, to, to_size);
 }
 
 ssize_t sendmsg(int fd, const msghdr* message, int flags) {
-  if (!NetlinkSocket::Is(fd)) return VERBSD_NEXT(sendmsg)(fd, message, flags);
+  if (!NetlinkSocket::Is(fd)) return shim::NextSendmsg()(fd, message, flags);
   return shim::WriteGathered(fd, {message->msg_iov, message->msg_iovlen});
 }
 
 ssize_t recvfrom(int fd, void* data, size_t size, int flags, sockaddr* from, socklen_t* from_size) {
-  if (!NetlinkSocket::Is(fd)) return VERBSD_NEXT(recvfrom)(fd, data, size, flags, from, from_size);
+  if (!NetlinkSocket::Is(fd)) return shim::NextRecvfrom()(fd, data, size, flags, from, from_size);
   shim::GiveNetlinkAddress(0, from, from_size);
   return recv(fd, data, size, flags);
 }
 
 ssize_t recvmsg(int fd, msghdr* message, int flags) {
-  if (!NetlinkSocket::Is(fd)) return VERBSD_NEXT(recvmsg)(fd, message, flags);
+  if (!NetlinkSocket::Is(fd)) return shim::NextRecvmsg()(fd, message, flags);
   socklen_t name_size = message->msg_namelen;
-  const ssize_t result = VERBSD_NEXT(recvmsg)(fd, message, flags);
+  const ssize_t result = shim::NextRecvmsg()(fd, message, flags);
   shim::GiveNetlinkAddress(0, message->msg_name, &name_size);
   message->msg_namelen = name_size;
   return result;
