@@ -34,7 +34,8 @@ def bandwidth(operation, options=None, size=65536):
 
 
 def latency(operation="write", options="-n 10000", column=4):
-    return perftest(f"ib_{operation}_lat -s 8 {options}", column)
+    no_inline = "-I 0" if operation in ("send", "write") else ""
+    return perftest(f"ib_{operation}_lat -s 8 {no_inline} {options}", column)
 
 
 def rate(operation="write", options="-n 300000"):
@@ -56,7 +57,8 @@ def latency_beside_writes(qps):
         writers = start(client, server,
                         f"ib_write_bw -s 262144 -q {qps} -t {512 // qps} -Q 1 -D 100", 18515)
         wait_for(lambda: server.counters()["rx_write_requests"] > before + 1024, "WRITEs")
-        serving, calling = start(client, server, "nice -n -20 ib_send_lat -e -s 8 -n 1000", 18516)
+        command = "nice -n -20 ib_send_lat -e -s 8 -I 0 -n 1000"
+        serving, calling = start(client, server, command, 18516)
         figure = result_rows(calling.finish())[0][4]
         for program in (serving, *writers):
             program.stop()
