@@ -1,5 +1,4 @@
 #include <dirent.h>
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <glob.h>
 #include <grp.h>
@@ -104,11 +103,6 @@ TEST_F(Process, AnEventfdMayTakeTheNumberOfADescriptorThatLibcDidNotClose) {
     const int fd = context->async_fd;
     return syscall(SYS_dup3, eventfd(0, 0), fd, 0) == fd && write(fd, "12345678", 8) == 8;
   }));
-}
-
-TEST_F(Process, AProgramThatWasLinkedToTheOlderGlobKeepsIt) {
-  EXPECT_EQ(dlvsym(RTLD_DEFAULT, "glob", "GLIBC_2.2.5"),
-            dlvsym(dlopen("libc.so.6", RTLD_NOW), "glob", "GLIBC_2.2.5"));
 }
 
 TEST_F(Process, PrivilegeMayBeDroppedBeforeOrAfterClosingDescriptors) {

@@ -106,6 +106,8 @@ def test_the_shim_needs_only_libc_and_exports_only_its_wrappers(lab):
     assert "write" in exports[0] and exports[0] - exports[1] == {
         "__asan_default_options", "IBVERBS_1.1", "ibv_open_device", "IBVERBS_1.16",
         "ibv_query_port_speed"}
+    # A program that was linked to the older glob must not get the newer one.
+    assert "glob@@GLIBC_2.27" in words("nm", "-Dj", "--defined-only", lab.shim)
 
 
 def test_a_run_can_name_the_private_daemons_devices(user):
