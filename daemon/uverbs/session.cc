@@ -247,8 +247,10 @@ void VerbsSession::CountObjects(ObjectCounts& counts) const {
 void VerbsSession::List(Listing& listing) const {
   listing.contexts.push_back(client_.DescribeObject(device_.name(), {{"ctxn", number_}}));
   pds_.ForEach([&](uint32_t handle, const auto& pd) {
-    listing.pds.push_back(client_.DescribeObject(
-        device_.name(), {{"pdn", handle}, {"users", static_cast<uint64_t>(pd.use_count() - 1)}}));
+    // With a braced list here, GCC 12 warns falsely of an uninitialised variant.
+    Row& row = listing.pds.emplace_back(client_.DescribeObject(device_.name(), {}));
+    row.emplace_back("pdn", handle);
+    row.emplace_back("users", static_cast<uint64_t>(pd.use_count() - 1));
   });
   srqs_.ForEach([&](uint32_t handle, const auto& srq) {
     const Constant type =
