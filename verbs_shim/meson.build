@@ -3,6 +3,11 @@ libc_base_version = {'x86_64': 'GLIBC_2.2.5', 'aarch64': 'GLIBC_2.17'}[host_mach
 exports = configure_file(input: 'exports.map.in', output: 'exports.map',
   configuration: {'libc_base_version': libc_base_version})
 
+libdl = shared_library('dl-stub', 'libc/libdl_stub.cc',
+  link_args: '-Wl,-soname,libdl.so.2',
+  override_options: ['b_sanitize=none', 'unity=off'])
+
+# It runs on glibc 2.28 and later, whichever one it is built on.
 shim = shared_library('verbsd-shim',
   'core/connection.cc',
   'core/files.cc',
@@ -36,10 +41,12 @@ shim = shared_library('verbsd-shim',
   'verbs/netlink_socket.cc',
   'verbs/poll.cc',
   'verbs/post.cc',
+  'verbs/provider.cc',
   'verbs/wrap_libibverbs.cc',
   'verbs/xrc.cc',
   # The shim defines both open and open64, so the headers must not rename or inline either.
-  cpp_args: ['-U_FILE_OFFSET_BITS', '-U_FORTIFY_SOURCE', '-fno-exceptions', '-fno-rtti',
+  cpp_args: ['-U_FILE_OFFSET_BITS', '-U_FORTIFY_SOURCE',
+             '-U_GLIBCXX_ASSERTIONS', '-fno-exceptions', '-fno-rtti',
              '-DVERBSD_LIBC_BASE_VERSION="@0@"'.format(libc_base_version)],
   # The shim's own calls reach its own wrappers, except those that must match the program's malloc,
   # and sendmsg, at which a test or a tracer can catch each command.
@@ -48,6 +55,7 @@ shim = shared_library('verbsd-shim',
               '-Wl,-z,nodelete',
               '-Wl,--version-script=' + meson.current_build_dir() / 'exports.map'],
   link_depends: exports,
+  link_with: libdl,
   gnu_symbol_visibility: 'hidden',
   override_options: ['b_sanitize=none', 'unity=off'],
   include_directories: root,

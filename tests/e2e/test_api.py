@@ -33,6 +33,12 @@ def test_the_cases_of_data_and_memory_as_packets(lab, transport):
     assert packets.stat().st_size > 100_000
 
 
+def test_heaps_where_a_stack_with_no_limit_puts_mappings_below_the_break(lab):
+    for case in ("heap_shrinks", "threads_heap_shrinks"):
+        command = gtest.command("api-tests", f"Unmapping/EachWay.*/{case}")
+        gtest.check(Host(lab).start_rdma("prlimit", "--stack=unlimited", *command).finish())
+
+
 @pytest.mark.parametrize("case", [case for case in gtest.cases("api-tests") if "LateEv" in case])
 def test_late_events(lab, case):
     """These cases are slow, and depend on neither the transport nor the memory access method."""

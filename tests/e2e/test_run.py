@@ -1,6 +1,7 @@
 """`verbsctl run`, the private daemon, and the shim in programs that do not use RDMA."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -94,18 +95,21 @@ def test_the_shim_keeps_its_memory_from_another_users_daemon(user):
     assert "runs as uid 65534" in output and "hca_id" not in output
 
 
-def test_the_shim_needs_only_libc_and_exports_only_its_wrappers(lab):
+def test_the_shim_needs_only_glibc_2_28_and_exports_only_its_wrappers(lab):
     def words(*command):
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
 
     needed = [word for word in words("objdump", "-p", lab.shim) if ".so" in word]
-    assert {word.rstrip(":") for word in needed if "verbsd" not in word} == {"libc.so.6"}
+    assert {word.rstrip(":") for word in needed if "verbsd" not in word} == {
+        "libc.so.6", "libdl.so.2"}
     libc = next(word for word in words("ldd", lab.shim) if word.endswith("/libc.so.6"))
     exports = [{name.split("@")[0] for name in words("nm", "-Dj", "--defined-only", library)}
                for library in (lab.shim, libc)]
     assert "write" in exports[0] and exports[0] - exports[1] == {
         "__asan_default_options", "IBVERBS_1.1", "ibv_open_device", "IBVERBS_1.16",
         "ibv_query_port_speed"}
+    versions = re.findall(r"@GLIBC_2\.(\d+)", " ".join(words("nm", "-Duj", lab.shim)))
+    assert max(map(int, versions)) <= 28
     # A program that was linked to the older glob must not get the newer one.
     assert "glob@@GLIBC_2.27" in words("nm", "-Dj", "--defined-only", lab.shim)
 

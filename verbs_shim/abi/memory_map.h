@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "verbs_shim/abi/messages.h"
+#include "verbs_shim/abi/scan.h"
 
 // A parser for /proc/PID/maps and smaps, as proc(5) describes them.
 namespace verbsd::abi {
@@ -26,7 +27,7 @@ struct Vma {
   bool special = false;  // Locked, wiped on fork, a stack or under userfaultfd.
 
   bool is_named(std::string_view prefix) const {
-    return std::string_view(name.data()).starts_with(prefix);
+    return std::strncmp(name.data(), prefix.data(), prefix.size()) == 0;
   }
 };
 
@@ -62,10 +63,9 @@ class VmaReader {
     out = {};
     std::array<char, 5> mode{};
     if (!ReadLine() ||
-        std::sscanf(line_.data(),
-                    "%" SCNx64 "-%" SCNx64 " %4s %" SCNx64 " %*s %" SCNu64 " %31[^\n]",
-                    &out.range.begin, &out.range.end, mode.data(), &out.offset, &out.inode,
-                    out.name.data()) < 5) {
+        Scan(line_.data(), "%" SCNx64 "-%" SCNx64 " %4s %" SCNx64 " %*s %" SCNu64 " %31[^\n]",
+             &out.range.begin, &out.range.end, mode.data(), &out.offset, &out.inode,
+             out.name.data()) < 5) {
       return false;
     }
     out.protection = (mode[0] == 'r' ? PROT_READ : 0) | (mode[1] == 'w' ? PROT_WRITE : 0) |
@@ -73,7 +73,7 @@ class VmaReader {
     out.shared = mode[3] == 's';
 
     while (is_smaps_ && ReadLine()) {
-      if (!std::string_view(line_.data()).starts_with("VmFlags:")) continue;
+      if (std::strstr(line_.data(), "VmFlags:") != line_.data()) continue;
       const auto has = [&](const char* flag) { return std::strstr(line_.data(), flag) != nullptr; };
       out.dont_fork = has(" dc");
       out.special = has(" lo") || has(" wf") || has(" gd") || has(" um") || has(" uw");

@@ -34,12 +34,22 @@ namespace verbsd::shim {
         shim::FindNext(cache, #name __VA_OPT__(, ) __VA_ARGS__)); \
   }())
 
+// Calls stat or one of its kin. Before glibc 2.33 there is only `old_name`, whose first argument is
+// the version of the structure. 0 is the kernel's.
+#define VERBSD_NEXT_STAT(name, old_name, ...)                                                 \
+  ([&] {                                                                                      \
+    const auto current = VERBSD_NEXT(name);                                                   \
+    return current != nullptr ? current(__VA_ARGS__) : VERBSD_NEXT(old_name)(0, __VA_ARGS__); \
+  }())
+
+// Returns null if this libc lacks the function. The cache then points to itself.
 inline void* FindNext(std::atomic<void*>& cache, const char* name, const char* version = nullptr) {
   void* function = cache.load(std::memory_order_relaxed);
-  if (function != nullptr) return function;
+  if (function != nullptr) return function != &cache ? function : nullptr;
   if (version != nullptr) function = dlvsym(RTLD_NEXT, name, version);
   if (function == nullptr) function = dlsym(RTLD_NEXT, name);
-  cache.store(function, std::memory_order_relaxed);
+  if (function == nullptr) dlerror();  // The program must not take this error for its own.
+  cache.store(function != nullptr ? function : &cache, std::memory_order_relaxed);
   return function;
 }
 

@@ -17,6 +17,7 @@ namespace {
 
 }  // namespace
 
+// On Linux, sigprocmask acts on one thread. Before glibc 2.32, pthread_sigmask is not in libc.
 Uninterrupted::Uninterrupted() {
   if (outermost.depth == 0) {
     sigset_t deferred;
@@ -25,7 +26,7 @@ Uninterrupted::Uninterrupted() {
     for (const int fault : {SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP}) {
       sigdelset(&deferred, fault);
     }
-    pthread_sigmask(SIG_BLOCK, &deferred, &outermost.mask);
+    sigprocmask(SIG_BLOCK, &deferred, &outermost.mask);
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &outermost.cancel_state);
   }
   ++outermost.depth;
@@ -35,9 +36,9 @@ Uninterrupted::~Uninterrupted() {
   const auto saved = outermost;  // If signals are unblocked, a handler may soon overwrite it.
   if (--outermost.depth != 0) return;
   pthread_setcancelstate(saved.cancel_state, nullptr);
-  pthread_sigmask(SIG_SETMASK, &saved.mask, nullptr);
+  sigprocmask(SIG_SETMASK, &saved.mask, nullptr);
 }
 
-void Uninterrupted::UnblockSignals() { pthread_sigmask(SIG_SETMASK, &outermost.mask, nullptr); }
+void Uninterrupted::UnblockSignals() { sigprocmask(SIG_SETMASK, &outermost.mask, nullptr); }
 
 }  // namespace verbsd::shim

@@ -1,6 +1,7 @@
 #include <fcntl.h>
 #include <rdma/ib_user_verbs.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstdarg>
@@ -84,19 +85,24 @@ int close(int fd) {
   return VERBSD_NEXT(close)(fd);
 }
 
+// glibc has these two from 2.34. On an older one, a program that looks them up finds only ours.
 int close_range(unsigned first, unsigned last, int flags) noexcept {
   if (!(flags & CLOSE_RANGE_CLOEXEC)) shim::OnClosingRange(first, last);
   if (flags == 0 && first <= last) {
     first = shim::CloseAroundPrivateFds(first, last);
     if (first > last) return 0;
   }
-  return VERBSD_NEXT(close_range)(first, last, flags);
+  if (const auto next = VERBSD_NEXT(close_range)) return next(first, last, flags);
+  return static_cast<int>(shim::RawSyscall(SYS_close_range, first, last, flags));
 }
 
 void closefrom(int lowest) noexcept {
   const auto first = static_cast<unsigned>(std::max(lowest, 0));
   shim::OnClosingRange(first, ~0U);
-  VERBSD_NEXT(closefrom)(static_cast<int>(shim::CloseAroundPrivateFds(first, ~0U)));
+  const auto rest = static_cast<int>(shim::CloseAroundPrivateFds(first, ~0U));
+  if (const auto next = VERBSD_NEXT(closefrom)) return next(rest);
+  if (shim::RawSyscall(SYS_close_range, rest, ~0U, 0) == 0) return;
+  for (int fd = getdtablesize() - 1; fd >= rest; --fd) shim::RawSyscall(SYS_close, fd);
 }
 
 int dup(int fd) noexcept { return shim::AfterDup(fd, VERBSD_NEXT(dup)(fd)); }
@@ -121,10 +127,10 @@ int dup3(int fd, int to, int flags) noexcept {
     const int result = VERBSD_NEXT(fcntl##suffix)(fd, command, argument);                          \
     return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? shim::AfterDup(fd, result) : result; \
   }                                                                                                \
+  int __fxstat##suffix(int, int fd, struct stat##suffix* out) { return fstat##suffix(fd, out); }   \
   int fstat##suffix(int fd, struct stat##suffix* out) noexcept {                                   \
-    return shim::AfterFstat(VERBSD_NEXT(fstat##suffix)(fd, out), fd, out);                         \
-  }                                                                                                \
-  int __fxstat##suffix(int, int fd, struct stat##suffix* out) { return fstat##suffix(fd, out); }
+    return shim::AfterFstat(VERBSD_NEXT_STAT(fstat##suffix, __fxstat##suffix, fd, out), fd, out);  \
+  }
 VERBSD_WRAP_DESCRIPTORS()
 VERBSD_WRAP_DESCRIPTORS(64)
 

@@ -289,7 +289,11 @@ int clone(int (*run)(void*), void* stack, int flags, void* argument, ...) noexce
   }));
 }
 
-pid_t _Fork() noexcept { return static_cast<pid_t>(shim::Clone(0, VERBSD_NEXT(_Fork))); }
+// glibc has this from 2.34. On an older one, a program that looks it up finds only ours.
+pid_t _Fork() noexcept {
+  const auto next = VERBSD_NEXT(_Fork);
+  return next != nullptr ? static_cast<pid_t>(shim::Clone(0, next)) : fork();
+}
 
 // The libraries that patch the functions above make their system calls through this one.
 long syscall(long number, ...) noexcept {

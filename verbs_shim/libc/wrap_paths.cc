@@ -115,24 +115,29 @@ ssize_t __readlink_chk(const char* path, char* out, size_t size, size_t room) no
   FILE* fopen##suffix(const char* path, const char* mode) {                                        \
     return VERBSD_NEXT(fopen##suffix)(shim::Redirected(path), mode);                               \
   }                                                                                                \
-  int stat##suffix(const char* path, struct stat##suffix* out) noexcept {                          \
-    return shim::Stat(path, out,                                                                   \
-                      [&](const char* to) { return VERBSD_NEXT(stat##suffix)(to, out); });         \
-  }                                                                                                \
-  int lstat##suffix(const char* path, struct stat##suffix* out) noexcept {                         \
-    return shim::Stat(path, out,                                                                   \
-                      [&](const char* to) { return VERBSD_NEXT(lstat##suffix)(to, out); });        \
-  }                                                                                                \
-  int fstatat##suffix(int dir, const char* path, struct stat##suffix* out, int flags) noexcept {   \
-    return shim::Stat(path, out, [&](const char* to) {                                             \
-      return VERBSD_NEXT(fstatat##suffix)(dir, to, out, flags);                                    \
-    });                                                                                            \
-  }                                                                                                \
   int __xstat##suffix(int, const char* path, struct stat##suffix* out) {                           \
     return stat##suffix(path, out);                                                                \
   }                                                                                                \
   int __lxstat##suffix(int, const char* path, struct stat##suffix* out) {                          \
     return lstat##suffix(path, out);                                                               \
+  }                                                                                                \
+  int __fxstatat##suffix(int, int dir, const char* path, struct stat##suffix* out, int flags) {    \
+    return fstatat##suffix(dir, path, out, flags);                                                 \
+  }                                                                                                \
+  int stat##suffix(const char* path, struct stat##suffix* out) noexcept {                          \
+    return shim::Stat(path, out, [&](const char* to) {                                             \
+      return VERBSD_NEXT_STAT(stat##suffix, __xstat##suffix, to, out);                             \
+    });                                                                                            \
+  }                                                                                                \
+  int lstat##suffix(const char* path, struct stat##suffix* out) noexcept {                         \
+    return shim::Stat(path, out, [&](const char* to) {                                             \
+      return VERBSD_NEXT_STAT(lstat##suffix, __lxstat##suffix, to, out);                           \
+    });                                                                                            \
+  }                                                                                                \
+  int fstatat##suffix(int dir, const char* path, struct stat##suffix* out, int flags) noexcept {   \
+    return shim::Stat(path, out, [&](const char* to) {                                             \
+      return VERBSD_NEXT_STAT(fstatat##suffix, __fxstatat##suffix, dir, to, out, flags);           \
+    });                                                                                            \
   }                                                                                                \
   dirent##suffix* readdir##suffix(DIR* dir) {                                                      \
     return shim::NextVisible(dir, VERBSD_NEXT(readdir##suffix));                                   \

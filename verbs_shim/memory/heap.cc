@@ -1,9 +1,11 @@
 #include "verbs_shim/memory/heap.h"
 
 #include <gnu/libc-version.h>
+#include <sys/auxv.h>
 
 #include <mutex>
 
+#include "verbs_shim/abi/scan.h"
 #include "verbs_shim/memory/revocation.h"
 #include "verbs_shim/memory/shared_pages.h"
 
@@ -54,12 +56,11 @@ Layout FindLayout() {
   dladdr(gnu_get_libc_version(), &libc);
   if (allocator.dli_fbase != libc.dli_fbase) return Layout::kNone;
   // From 2 on, this tunable puts the heaps in huge pages, with another alignment.
-  constexpr std::string_view kHugePages = "glibc.malloc.hugetlb=";
   const char* tunables = abi::Setting("GLIBC_TUNABLES");
-  const char* huge = tunables != nullptr ? std::strstr(tunables, kHugePages.data()) : nullptr;
-  return huge != nullptr && std::strtoul(huge + kHugePages.size(), nullptr, 0) >= 2
-             ? Layout::kChunks
-             : Layout::kChunksAndHeaps;
+  const char* huge = tunables != nullptr ? std::strstr(tunables, "glibc.malloc.hugetlb=") : nullptr;
+  long value = 0;
+  const bool is_set = huge != nullptr && abi::Scan(huge, "%*[^=]=%li", &value) == 1;
+  return is_set && value >= 2 ? Layout::kChunks : Layout::kChunksAndHeaps;
 }
 
 uint64_t HeapBaseOf(uint64_t address) { return address / kHeapAlignment * kHeapAlignment; }
@@ -126,10 +127,16 @@ void CheckMainHeap() {
   }
 }
 
+// If the stack has no limit, the kernel puts mappings below the program, and so below the break.
+bool IsInMainHeap(uint64_t address) {
+  const uint64_t program = getauxval(AT_PHDR), end = Break();
+  return address < end && (address > program || program > end);
+}
+
 // Other memory can look like a heap. That is harmless, since no freed block then leads to its Heap.
 Heap* FindHeap(abi::PageRange pages) {
   if (layout == Layout::kUnknown) layout = FindLayout();
-  if (pages.begin < Break()) return &main_heap;
+  if (IsInMainHeap(pages.begin)) return &main_heap;
   const uint64_t base = HeapBaseOf(pages.begin);
   HeapHeader header{};
   if (layout != Layout::kChunksAndHeaps || ReadOwnMemory(base, &header, sizeof header) != 0 ||

@@ -4,6 +4,7 @@
 #include "verbs_shim/abi/own_commands.h"
 #include "verbs_shim/verbs/async_events.h"
 #include "verbs_shim/verbs/command.h"
+#include "verbs_shim/verbs/provider.h"
 
 // The uverbs commands that need work in the shim. The rest are forwarded to the daemon unchanged.
 namespace verbsd::shim {
@@ -17,6 +18,7 @@ Object& ObjectAt(uint64_t user_handle) {
 
 constinit decltype(verbs_context::create_qp_ex) provider_create_qp_ex = nullptr;
 constinit decltype(verbs_context::create_cq_ex) provider_create_cq_ex = nullptr;
+constinit bool provider_is_extended = false;  // If so, each CQ has room for the extended form.
 
 ibv_qp* CreateQpEx(ibv_context* context, ibv_qp_init_attr_ex* attributes) {
   if (attributes->qp_type == IBV_QPT_XRC_SEND || attributes->qp_type == IBV_QPT_XRC_RECV) {
@@ -178,9 +180,11 @@ int Device::Destroy(Table<T, Capacity>& table, uint32_t handle, Command& command
 // an SRQ before it can post or poll, and the first reveals its address.
 void Device::InstallContextOps(ibv_context& context) {
   if (std::exchange(ops_installed_, true)) return;
+  verbs_context& extended = *verbs_get_ctx(&context);
+  provider_is_extended = ProviderHas(context, reinterpret_cast<void*>(extended.create_qp_ex));
+  InstallWindowOps(context);
   InstallPostOps(context);
   InstallPollOps(context);
-  verbs_context& extended = *verbs_get_ctx(&context);
   provider_create_qp_ex = std::exchange(extended.create_qp_ex, CreateQpEx);
   provider_create_cq_ex = std::exchange(extended.create_cq_ex, CreateCqEx);
   extended.modify_cq = ModifyCq;
@@ -283,7 +287,9 @@ int Device::CreateQp(Command& command) {
     const bool only_sends = body.qp_type == IBV_QPT_XRC_SEND;
     qp->cqs = {cqs_.Get(body.send_cq_handle),
                cqs_.Get(only_sends ? body.send_cq_handle : body.recv_cq_handle)};
-    for (const Cq* cq : qp->cqs) InstallCqExOps(*cq->object);
+    for (const Cq* cq : qp->cqs) {
+      if (provider_is_extended) InstallCqExOps(*cq->object);
+    }
   }
   return AddObject(qps_, response.qp_handle, qp, IB_USER_VERBS_CMD_DESTROY_QP);
 }

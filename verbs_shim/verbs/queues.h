@@ -85,7 +85,7 @@ struct Qp : NoThrowNew {
 };
 
 struct Cq : NoThrowNew {
-  ibv_cq_ex* object = nullptr;  // The provider makes room for the extended form in every CQ.
+  ibv_cq_ex* object = nullptr;
   Placer* placer = nullptr;
   void* memory = nullptr;
   // A program may arm the CQ while its ibv_start_poll holds `lock`. Resizing takes both locks.
