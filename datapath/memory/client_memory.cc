@@ -64,6 +64,8 @@ Bytes ClientMemory::ReadNow(const verbs::Location& from, size_t size, bool to_up
   const Extent extent = FirstExtent(from, size);
   if (extent.shared != nullptr) {
     counters_.Add(DeviceCounter::kSharedPageBytes, extent.size);
+    // One READ may fetch a flag, and the next the data that it guards.
+    std::atomic_thread_fence(std::memory_order_acquire);
     return {extent.shared, extent.size};
   }
   const ProcessMemory::Range range =

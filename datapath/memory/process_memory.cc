@@ -12,7 +12,13 @@ namespace {
 constexpr size_t kShortAccess = 4096;
 
 // Each write may have two fences, and a call by pid has the guard as well.
-using Vectors = boost::container::static_vector<iovec, 2 * ProcessMemory::kMaxRanges + 2>;
+using Vectors = boost::container::static_vector<iovec, 3 * ProcessMemory::kMaxRanges + 2>;
+
+#ifdef __x86_64__
+constexpr bool kStoresAreOrdered = true;
+#else
+constexpr bool kStoresAreOrdered = false;
+#endif
 
 iovec Remote(uint64_t address, size_t size) { return {reinterpret_cast<void*>(address), size}; }
 
@@ -85,7 +91,18 @@ size_t ProcessMemory::WriteByPid(Bytes data, std::span<const Range> ranges,
   uint8_t any = 0;
   Vectors local{{&any, 1}}, remote{Remote(guard_, 1)};
   AppendParts(local, data, 0, data.size(), fences);
-  for (const Range& range : ranges) remote.push_back(Remote(range.address, range.size));
+  size_t end = 0;
+  for (const Range& range : ranges) {
+    // Between remote iovecs the kernel unpins pages, which is a barrier, and is not free.
+    Vectors parts;
+    end += range.size;
+    AppendParts(parts, data, end - range.size, end, kStoresAreOrdered ? fences.first(0) : fences);
+    uint64_t address = range.address;
+    for (const iovec& part : parts) {
+      remote.push_back(Remote(address, part.iov_len));
+      address += part.iov_len;
+    }
+  }
   return WithoutGuard(
       process_vm_writev(pid_, local.data(), local.size(), remote.data(), remote.size(), 0));
 }

@@ -19,7 +19,8 @@ class Carriers::Loop : public std::enable_shared_from_this<Loop> {
 
   [[nodiscard]] bool PostCarrier() { return Post(&Loop::Carry); }
   [[nodiscard]] bool PostStandby() { return Post(&Loop::StandBy); }
-  static Loop* OfThisThread() { return carried; }
+  // A fiber changes threads, so its code must not keep the address of a thread's variable.
+  [[gnu::noinline]] static Loop* OfThisThread() { return carried; }
 
   bool Call(std::shared_ptr<BlockingCall> call) {
     call->running_.store(true, std::memory_order_relaxed);

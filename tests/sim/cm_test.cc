@@ -264,8 +264,8 @@ TEST_F(Cm, TheAckTimeoutCoversThePeersAckDelay) {
        {std::pair{0, 14}, {12, 14}, {13, 15}, {15, 16}, {20, 20}, {31, 31}}) {
     b.applications.clear();
     b.Restart();
-    b.rewrite = [delay = delay](wire::Mad& rep) {
-      rep.data[offsetof(wire::Rep, delay_and_flow_control)] = static_cast<uint8_t>(delay << 3);
+    b.rewrite = [field = delay << 3](wire::Mad& rep) {
+      rep.data[offsetof(wire::Rep, delay_and_flow_control)] = static_cast<uint8_t>(field);
     };
     a.Connect(b, ++qp);
     Accept();

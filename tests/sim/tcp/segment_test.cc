@@ -1,6 +1,6 @@
 #include <numeric>
 
-#include <absl/strings/escaping.h>
+#include <boost/algorithm/hex.hpp>
 
 #include "protocol/tcp/siphash.h"
 #include "tests/harness/sim/tcp/script.h"
@@ -9,8 +9,9 @@ namespace verbsd::tcp {
 namespace {
 
 Buffer FromHex(const char* hex) {
-  const std::string bytes = absl::HexStringToBytes(hex);
-  return {bytes.begin(), bytes.end()};
+  Buffer bytes;
+  boost::algorithm::unhex(hex, std::back_inserter(bytes));
+  return bytes;
 }
 
 // Both were made by scapy.
