@@ -24,6 +24,9 @@ endif
 assertions = '-DVERBSD_ASSERTIONS'
 if get_option('b_sanitize') != 'none'
   add_project_arguments(assertions, language: 'cpp')
+else
+  # From version 1.4, Meson turns libstdc++'s assertions on as well.
+  add_project_arguments('-U_GLIBCXX_ASSERTIONS', language: 'cpp')
 endif
 # The simulator is too slow under sanitizers unless it is optimised. The rest builds three times
 # sooner if it is not.
@@ -32,6 +35,7 @@ if get_option('b_sanitize') != 'none' and get_option('optimization') == '0'
   simulator_options = ['optimization=1']
 endif
 
+drop_in_dir = get_option('datadir') / 'verbsd/systemd'
 root = include_directories('.')
 threads = dependency('threads')
 abseil = []

@@ -7,6 +7,7 @@
 #include <absl/strings/str_join.h>
 
 #include "config/load.h"
+#include "config/version.h"
 
 namespace verbsd::config {
 namespace {
@@ -70,7 +71,7 @@ class FlagParser {
     app_.footer(
         "With no --netdev, verbsd reads /etc/verbsd/verbsd.toml. Flags override the file.\n"
         "VERBSD_RUNTIME_DIR names the runtime directory, which holds the control socket.");
-    app_.allow_extras()->set_version_flag("--version", "verbsd " VERBSD_VERSION);
+    app_.allow_extras()->set_version_flag("--version", VersionLine("verbsd"));
     app_.option_defaults()->take_last();
     app_.add_option("--config", path_, "Read this file")->type_name("FILE");
     app_.add_option("--check-config", path_, "Print its settings, or its first error, and exit")

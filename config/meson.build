@@ -1,5 +1,13 @@
 cli11 = dependency('CLI11', include_type: 'system')
 
+# `git archive` writes the hash into this file. In a checkout it still holds the placeholder.
+archived_commit = import('fs').read('archived-commit').strip()
+commit = static_library('commit',
+  vcs_tag(input: 'commit.cc.in', output: 'commit.cc', fallback: 'unknown',
+    command: archived_commit.startswith('$')
+      ? ['git', 'describe', '--always', '--dirty', '--exclude=*'] : ['echo', archived_commit]),
+  override_options: 'unity=off')
+
 config = declare_dependency(
   include_directories: root,
   link_with: static_library('config',
@@ -9,6 +17,7 @@ config = declare_dependency(
     'values.cc',
     include_directories: root,
     implicit_include_directories: false,
+    link_with: commit,
     dependencies: [abseil, cli11, dependency('absl_time', include_type: 'system'),
                    dependency('tomlplusplus', include_type: 'system')]))
 

@@ -60,18 +60,19 @@ daemon = declare_dependency(
     dependencies: [datapath, config, json, dependency('libnl-route-3.0', include_type: 'system'),
                    dependency('libsystemd'), dependency('prometheus-cpp-pull')]))
 
-executable('verbsd', 'verbsd_main.cc', dependencies: daemon, install: true)
+verbsd = executable('verbsd', 'verbsd_main.cc', dependencies: daemon, install: true)
 
 libdir_from_bindir = run_command('realpath', '-ms',
   '--relative-to', get_option('prefix') / get_option('bindir'),
   get_option('prefix') / get_option('libdir'), check: true).stdout().strip()
 
-executable('verbsctl',
+verbsctl = executable('verbsctl',
   'verbsctl/capture.cc',
   'verbsctl/capture_reader.cc',
   'verbsctl/connection.cc',
   'verbsctl/debug.cc',
   'verbsctl/doctor.cc',
+  'verbsctl/installation.cc',
   'verbsctl/main.cc',
   'verbsctl/run.cc',
   'verbsctl/show.cc',

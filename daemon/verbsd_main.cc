@@ -1,3 +1,4 @@
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -78,6 +79,8 @@ int Serve(const config::Settings& settings, std::span<const std::string_view> ar
 
 int main(int argc, char** argv) {
   using namespace verbsd;
+  // In the bundle, the kernel has named the process after the dynamic loader.
+  prctl(PR_SET_NAME, "verbsd");
   try {
     ReserveStandardStreams();
     // A file that reaches the limit on size must fail its write, and not end the daemon.

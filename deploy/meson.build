@@ -9,18 +9,19 @@ configure_file(
   },
   install_dir: get_option('unitdir'))
 install_data('systemd/sysusers.conf', rename: 'verbsd.conf', install_dir: 'lib/sysusers.d')
-install_data('systemd/link-af_xdp.conf', 'systemd/link-dpdk.conf',
+install_data('systemd/link-af_packet.conf', 'systemd/link-af_xdp.conf', 'systemd/link-dpdk.conf',
   'systemd/link-dpdk-no-iommu.conf', 'systemd/link-socket.conf',
-  install_dir: datadir / 'verbsd/systemd')
+  install_dir: drop_in_dir)
 
 install_data('prometheus/alerts.yml', 'grafana/dashboard.json', install_dir: datadir / 'verbsd')
 install_data('completion/verbsctl.bash', 'completion/verbsd.bash',
   install_dir: datadir / 'bash-completion/completions')
 
+man_pages = []
 scdoc = find_program('scdoc', required: false)
 if scdoc.found()
   foreach page : ['verbsctl.1', 'verbsd.toml.5', 'verbsd.8']
-    custom_target(page,
+    man_pages += custom_target(page,
       input: 'man' / page + '.scd',
       output: page,
       command: scdoc,
@@ -30,3 +31,5 @@ if scdoc.found()
       install_dir: get_option('mandir') / 'man' + page.split('.')[-1])
   endforeach
 endif
+
+subdir('bundle')

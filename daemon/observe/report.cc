@@ -3,6 +3,7 @@
 #include <absl/strings/str_join.h>
 #include <nlohmann/json.hpp>
 
+#include "config/version.h"
 #include "datapath/os/log.h"
 
 namespace verbsd::daemon {
@@ -90,6 +91,7 @@ void AppendRow(std::string* text, const Row& row) {
 
 std::string WriteReport(const Overview& overview, const Client& reader) {
   Json status{{"version", VERBSD_VERSION},
+              {"commit", config::kCommit},
               {"pid", getpid()},
               {"private", overview.settings.is_private},
               {"uptime_seconds", std::time(nullptr) - overview.started},

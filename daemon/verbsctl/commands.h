@@ -36,7 +36,4 @@ int Capture(const Options& options);
 int Debug(const Options& options);
 int Doctor(const Options& options);
 
-// Returns the path of the shim that was built or installed with this program.
-std::filesystem::path FindShim();
-
 }  // namespace verbsd::verbsctl

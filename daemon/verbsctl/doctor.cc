@@ -5,9 +5,12 @@
 #include <absl/strings/str_format.h>
 
 #include "config/load.h"
+#include "config/version.h"
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/connection.h"
+#include "daemon/verbsctl/installation.h"
 #include "verbs_shim/abi/memory_descriptor.h"
+#include "verbs_shim/abi/runtime_dir.h"
 
 // `verbsctl doctor` checks what an RDMA program needs, in the order in which it needs it.
 namespace verbsd::verbsctl {
@@ -106,12 +109,15 @@ void CheckHost(Findings& findings) {
     findings.Fail("shim", failure.what(), "install verbsd again");
   }
 
+  // conda-forge's libibverbs reads the environment's own /etc.
   constexpr const char* kDriver = "/etc/libibverbs.d/rxe.driver";
-  if (fs::exists(kDriver)) {
-    findings.Ok("provider", kDriver);
+  const char* conda = abi::Setting("CONDA_PREFIX");
+  const std::string in_conda = absl::StrCat(conda != nullptr ? conda : "", kDriver);
+  if (const std::string driver = fs::exists(in_conda) ? in_conda : kDriver; fs::exists(driver)) {
+    findings.Ok("provider", driver);
   } else {
     findings.Fail("provider", absl::StrCat("libibverbs has no ", kDriver),
-                  "install the package ibverbs-providers");
+                  "install the package ibverbs-providers, or on RHEL libibverbs");
   }
 
   CheckMemory(findings);
@@ -136,8 +142,9 @@ void CheckConfig(Findings& findings, const std::string& path) {
 void CheckDaemon(Findings& findings, const Json& status) {
   const std::string version = status["version"];
   findings.Ok("daemon", absl::StrCat("version ", version, ", pid ", status["pid"].get<int>()));
-  if (version != VERBSD_VERSION) {
-    findings.Warn("daemon", "verbsctl is version " VERBSD_VERSION, "restart the daemon");
+  if (version != VERBSD_VERSION || status.value("commit", "") != config::kCommit) {
+    findings.Warn("daemon", "it is not the same build as " + config::VersionLine("verbsctl"),
+                  "restart the daemon");
   }
   if (const std::string why = ExplainAccessDenied(); !why.empty()) findings.Fail("daemon", why);
   if (status["private"]) {

@@ -7,7 +7,9 @@
 #include <absl/strings/numbers.h>
 
 #include "config/values.h"
+#include "config/version.h"
 #include "daemon/verbsctl/commands.h"
+#include "daemon/verbsctl/hidden_variables.h"
 #include "datapath/os/posix.h"
 
 namespace verbsd::verbsctl {
@@ -112,7 +114,7 @@ int Dispatch(int argc, char** argv) {
   CLI::App app("Runs programs on verbsd, and shows what it is doing.", "verbsctl");
   app.set_help_flag();
   app.set_help_all_flag("-h,--help", "Print this help message and exit");
-  app.set_version_flag("--version", "verbsctl " VERBSD_VERSION);
+  app.set_version_flag("--version", config::VersionLine("verbsctl"));
   app.require_subcommand(0, 1)->option_defaults()->take_last();
   Options options;
   const Commands commands = DeclareCommands(app, options, argv + argc);
@@ -142,6 +144,7 @@ int Dispatch(int argc, char** argv) {
 int main(int argc, char** argv) {
   try {
     verbsd::ReserveStandardStreams();
+    verbsd::verbsctl::RevealLoaderVariables();
     return verbsd::verbsctl::Dispatch(argc, argv);
   } catch (const verbsd::config::UsageError& error) {
     std::cerr << "verbsctl: " << error.what() << "; see verbsctl --help\n";

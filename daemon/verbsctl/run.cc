@@ -14,6 +14,7 @@
 #include "daemon/control/runtime_dir.h"
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/connection.h"
+#include "daemon/verbsctl/installation.h"
 #include "verbs_shim/abi/runtime_dir.h"
 #include "verbs_shim/abi/sanitizers.h"
 
@@ -26,15 +27,6 @@ using namespace std::chrono_literals;
 constexpr Duration kStartTimeout = 30s;
 // This is long enough for systemd to restart the host's daemon.
 constexpr Duration kRestartTimeout = 5s;
-
-// The paths are relative to this executable, so that an installation is relocatable.
-fs::path FindInstalledFile(std::initializer_list<const char*> places) {
-  const fs::path here = fs::read_symlink("/proc/self/exe").parent_path();
-  for (const char* place : places) {
-    if (fs::exists(here / place)) return fs::canonical(here / place);
-  }
-  throw std::runtime_error("cannot find " + (here / *places.begin()).lexically_normal().string());
-}
 
 // LD_LIBRARY_PATH is meant for the program, and may lead to another DPDK, as it does for SPDK. The
 // daemon keeps it only if its own libraries cannot be found otherwise.
@@ -54,7 +46,7 @@ bool NeedsLibraryPath(const fs::path& program) {
 // Forks twice, because the program that this process executes may wait for all of its children.
 // Returns a pipe that hangs up when the daemon exits.
 UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>& names) {
-  const fs::path program = FindInstalledFile({"verbsd"});
+  const fs::path program = FindDaemon();
   std::vector<const char*> words{"verbsd", "--private"};
   for (const std::string& name : names) words.insert(words.end(), {"--name", name.c_str()});
   words.push_back(nullptr);
@@ -67,22 +59,31 @@ UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>&
   CheckCall(pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK), doing);
   const UniqueFd alive(ends[1]);
 
-  const pid_t child = CheckCall(fork(), doing);
+  // Process 1 of a container would adopt the daemon. So there the middle process stays, and has no
+  // exit signal, which hides it from wait(2).
+  const bool is_init = getpid() == 1;
+  const pid_t child =
+      CheckCall(is_init ? static_cast<pid_t>(syscall(SYS_clone, 0, 0, 0, 0, 0)) : fork(), doing);
   if (child == 0) {
-    if (setsid() < 0 || fork() != 0) _exit(0);
+    if (setsid() < 0 || fork() != 0) {
+      closefrom(STDIN_FILENO);
+      if (is_init) wait(nullptr);
+      _exit(0);
+    }
     dup2(log.get(), STDERR_FILENO);
     dup2(log.get(), STDOUT_FILENO);
     dup2(alive.get(), STDIN_FILENO);
     closefrom(STDERR_FILENO + 1);
     // If the program is a systemd service, the last two variables are meant for it alone.
-    for (const char* name : {"LD_PRELOAD", "NOTIFY_SOCKET", "WATCHDOG_USEC"}) unsetenv(name);
+    for (const char* name : {"LD_AUDIT", "LD_PRELOAD", "NOTIFY_SOCKET", "WATCHDOG_USEC"})
+      unsetenv(name);
     if (!needs_library_path) unsetenv("LD_LIBRARY_PATH");
     setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
     if (chdir("/") == 0) execv(program.c_str(), const_cast<char**>(words.data()));
     std::perror(program.c_str());
     _exit(1);
   }
-  waitpid(child, nullptr, 0);
+  if (!is_init) waitpid(child, nullptr, 0);
   return UniqueFd(ends[0]);
 }
 
@@ -169,10 +170,6 @@ void CheckDevices(const fs::path& dir, const std::string& wanted, const char* ad
 
 // The shim goes last in LD_PRELOAD, so that librspreload or a sanitizer keeps its precedence.
 void Preload(const fs::path& shim) {
-  if (shim.string().find_first_of(": ") != std::string::npos) {
-    throw std::runtime_error("LD_PRELOAD cannot name a path with a space or a colon: " +
-                             shim.string());
-  }
   const char* others = abi::Setting("LD_PRELOAD");
   const std::string list = others != nullptr ? others + (":" + shim.string()) : shim.string();
   setenv("LD_PRELOAD", list.c_str(), 1);
@@ -186,11 +183,6 @@ void Preload(const fs::path& shim) {
 
 }  // namespace
 
-fs::path FindShim() {
-  return FindInstalledFile(
-      {VERBSD_LIBDIR_FROM_BINDIR "/libverbsd-shim.so", "../verbs_shim/libverbsd-shim.so"});
-}
-
 int Run(const Options& options) {
   const std::string devices = absl::StrJoin(options.visible_devices, ",");
   std::string new_names;
@@ -199,7 +191,7 @@ int Run(const Options& options) {
     config::WithFlagName("--name", [&] { new_names += config::ParseDeviceName(name) + ","; });
   }
 
-  Preload(FindShim());
+  Preload(FindPreloadableShim());
   const fs::path dir =
       options.is_private ? LeasePrivateDaemon(options.names) : LeaseDaemon(options.names);
   CheckDevices(dir, new_names,

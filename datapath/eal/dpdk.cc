@@ -1,25 +1,22 @@
 #include "datapath/eal/dpdk.h"
 
-#include <fcntl.h>
 #include <rte_eal.h>
 #include <rte_errno.h>
 #include <rte_log.h>
 #include <rte_mbuf.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <mutex>
-#include <span>
 #include <stdexcept>
 #include <utility>
 
-#include <absl/cleanup/cleanup.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 
+#include "datapath/eal/assumed_sysfs.h"
 #include "datapath/eal/host_checks.h"
 #include "datapath/eal/memif.h"
 #include "datapath/os/log.h"
@@ -48,10 +45,6 @@ constexpr size_t kMaxLoggedErrors = 4;
 std::mutex logged_errors_mutex;
 std::vector<std::string> logged_errors;
 
-// DPDK uses a CPU only if access() finds its core_id in sysfs, and has no option to say otherwise.
-// gVisor has no such files, and neither has a sandbox without /sys. See access, below.
-thread_local std::span<const std::string> vouched_paths;
-
 // Drivers also log harmless events as errors, as a memif client does while it waits. So DPDK's log
 // is kept, and shown only in the message of a later failure.
 void RedirectLog() {
@@ -77,6 +70,13 @@ unsigned BuffersPerWorker(const Dpdk::Options& options) {
                                         " packet buffers a worker are too few for these links: "
                                         "give at least ",
                                         least, ", or leave the setting out"));
+}
+
+// An mbuf has headers, and padding to spread it over memory channels. If it fits in a page, as it
+// may on arm64, DPDK does not let it cross one.
+uint64_t BytesPerBuffer(uint64_t frame_room) {
+  const uint64_t size = frame_room + 1024, page = getpagesize();
+  return size <= page ? page / (page / size) : size;
 }
 
 // A buffer passes from one thread's cache to another's through the pool's driver.
@@ -115,12 +115,7 @@ void InitEal(const Dpdk::Options& options, PageSize pages, uint64_t bytes) {
   std::vector<char*> argv;
   argv.reserve(arguments.size());
   for (std::string& argument : arguments) argv.push_back(argument.data());
-  std::vector<std::string> core_ids;
-  for (const int cpu : AllowedCpus()) {
-    core_ids.push_back(absl::StrCat("/sys/devices/system/cpu/cpu", cpu, "/topology/core_id"));
-  }
-  vouched_paths = core_ids;
-  const absl::Cleanup forget = [] { vouched_paths = {}; };
+  const AssumedSysfs sysfs;
   RedirectLog();
   if (rte_eal_init(static_cast<int>(argv.size()), argv.data()) < 0) {
     throw std::runtime_error(
@@ -133,8 +128,8 @@ void InitEal(const Dpdk::Options& options, PageSize pages, uint64_t bytes) {
 Dpdk::Dpdk(const Options& options)
     : frame_room_(options.ports.empty() ? kFrameRoom : kJumboFrameRoom) {
   const unsigned buffers = BuffersPerWorker(options) * options.workers;
-  // Each mbuf has headers, and padding to spread it over memory channels. The rest is for rings.
-  const uint64_t bytes = uint64_t{buffers} * (frame_room_ + 1024) + ((16 + options.workers) << 20);
+  // The second term is for rings.
+  const uint64_t bytes = buffers * BytesPerBuffer(frame_room_) + ((16 + options.workers) << 20);
   const PageSize pages = CheckHost(options.ports, bytes);
   has_huge_pages_ = pages == PageSize::kHuge;
   InitEal(options, pages, bytes);
@@ -161,9 +156,3 @@ std::string Dpdk::TakeLoggedErrors() {
 }
 
 }  // namespace verbsd::datapath
-
-// This hides the C library's function, and differs from it only while the EAL starts.
-extern "C" int access(const char* name, int type) noexcept {
-  if (std::ranges::count(verbsd::datapath::vouched_paths, std::string_view(name)) != 0) return 0;
-  return static_cast<int>(syscall(SYS_faccessat, AT_FDCWD, name, type));
-}

@@ -92,9 +92,10 @@ PageSize CheckHost(const std::vector<std::string>& ports, uint64_t bytes, const 
   const uint64_t free = FreeHugeBytes(sysfs);
   if (free >= bytes) return PageSize::kHuge;
 
-  const std::string shortage = absl::StrCat(
-      "too few huge pages: ", free >> 20, " MiB are free and ", bytes >> 20, " are needed. Add ",
-      (bytes - free + kHugePage - 1) / kHugePage, " pages of 2 MiB with `sysctl vm.nr_hugepages`");
+  const std::string shortage =
+      absl::StrCat("too few huge pages: ", free >> 20, " MiB are free and ", bytes >> 20,
+                   " are needed. Add ", (bytes - free + kHugePage - 1) / kHugePage,
+                   " pages to /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages");
   if (!physical.empty()) {
     throw std::runtime_error(
         absl::StrCat(shortage, ", or bind ", physical, " to vfio-pci behind an IOMMU"));

@@ -1,18 +1,20 @@
 """A sanitizer finds a program's own faults under the shim, and nothing else."""
 
 import functools
+import shutil
 import subprocess
 
 import pytest
 
 from tests.harness.lab import ROOT, Host
 
+CLANG = "clang-16" if shutil.which("clang-16") else "clang-19"
 # (compiler, sanitizers, the faults that they find)
 BUILDS = [("gcc", "address,undefined", ["overflow", "leak", "shift"]),
           ("gcc", "thread", ["race"]),
           ("gcc", "leak", ["leak"]),
-          ("clang-16", "address,undefined", ["overflow", "leak", "shift"]),
-          ("clang-16", "thread", ["race"])]
+          (CLANG, "address,undefined", ["overflow", "leak", "shift"]),
+          (CLANG, "thread", ["race"])]
 REPORTS = {"overflow": "heap-buffer-overflow", "leak": "detected memory leaks",
            "race": "global 'unguarded'", "shift": "shift exponent 40"}
 CLEAN = "the data arrived\n"

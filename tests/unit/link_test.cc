@@ -78,7 +78,7 @@ TEST_F(HostChecks, WithoutAnIommuHugePagesAreRequired) {
   ExpectRefusal("4 MiB are free and 64 are needed", "Add 30 pages");
   Bind("vfio-pci");
   Write(nic() / "iommu_group/name", "vfio-noiommu");
-  ExpectRefusal("too few huge pages", "vm.nr_hugepages");
+  ExpectRefusal("too few huge pages", "hugepages-2048kB/nr_hugepages");
 }
 
 }  // namespace

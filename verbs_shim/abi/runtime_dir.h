@@ -67,6 +67,13 @@ inline DirName MakeDirName(const char* path, const char* suffix = "") {
   return DirName::Format("%s%s", path, suffix);
 }
 
+// A container with a read-only root has no /tmp to write to, but it has a /dev/shm.
+inline DirName TemporaryRuntimeDir() {
+  DirName usual = DirName::Format("/tmp/verbsd-%u", geteuid());
+  if (eaccess("/tmp", W_OK) == 0 || eaccess(usual.data(), F_OK) == 0) return usual;
+  return DirName::Format("/dev/shm/verbsd-%u", geteuid());
+}
+
 // Returns VERBSD_RUNTIME_DIR, or else a directory for this user alone.
 inline DirName OwnRuntimeDir() {
   if (const char* chosen = Setting("VERBSD_RUNTIME_DIR")) return MakeDirName(chosen);
@@ -75,7 +82,7 @@ inline DirName OwnRuntimeDir() {
   if (session != nullptr && eaccess(session, W_OK) == 0 && geteuid() != 0) {
     return MakeDirName(session, "/verbsd");
   }
-  return DirName::Format("/tmp/verbsd-%u", geteuid());
+  return TemporaryRuntimeDir();
 }
 
 // Calls `call`, which is connect or bind, with the address of the control socket in `dir`, and

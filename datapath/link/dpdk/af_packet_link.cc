@@ -14,11 +14,13 @@
 #include <deque>
 #include <filesystem>
 #include <future>
+#include <numeric>
 #include <stdexcept>
 #include <vector>
 
 #include <absl/strings/str_cat.h>
 
+#include "datapath/link/drop_in.h"
 #include "datapath/link/ethernet_queue.h"
 #include "datapath/os/posix.h"
 #include "protocol/wire/ethernet.h"
@@ -27,12 +29,16 @@
 namespace verbsd::datapath {
 namespace {
 
-// The driver requires a block's size to be a multiple of the frame's.
+// The driver requires a block's size to be a multiple of the frame's, and the kernel of a page's.
 struct RingGeometry {
   unsigned frame_size, block_size, frames;
 };
 constexpr RingGeometry kSmallFrames{2048, 65536, 1024};
-constexpr RingGeometry kJumboFrames{Dpdk::kFrameRoom, 61440, 768};
+
+RingGeometry JumboFrames() {
+  const unsigned least = std::lcm(Dpdk::kFrameRoom, getpagesize());
+  return {Dpdk::kFrameRoom, std::max(65536 / least, 1U) * least, 768};
+}
 
 // When a port starts, the driver turns the interface's promiscuous mode off, which is not ours to
 // do and fails without CAP_NET_ADMIN. DPDK has no option against that, but tolerates ENOTSUP. So
@@ -226,9 +232,10 @@ std::unique_ptr<Link> OpenAfPacketLink(const Dpdk& dpdk, const std::string& netd
                                        unsigned workers) {
   if (!UniqueFd(socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0))) {
     throw std::runtime_error(
-        "link af_packet needs root or CAP_NET_RAW (link socket needs neither)");
+        "link af_packet needs root or CAP_NET_RAW (link socket needs neither)" +
+        NameDropIn("af_packet"));
   }
-  return std::make_unique<AfPacketLink>(dpdk, netdev, mtu <= 1024 ? kSmallFrames : kJumboFrames,
+  return std::make_unique<AfPacketLink>(dpdk, netdev, mtu <= 1024 ? kSmallFrames : JumboFrames(),
                                         static_cast<uint16_t>(workers));
 }
 

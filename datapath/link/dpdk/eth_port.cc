@@ -9,6 +9,7 @@
 
 #include "datapath/eal/host_checks.h"
 #include "datapath/eal/memif.h"
+#include "datapath/link/drop_in.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -34,16 +35,19 @@ uint16_t Probe(const Dpdk& dpdk, const std::string& spec, const std::string& nam
   }
   throw std::runtime_error(absl::StrCat(
       "DPDK cannot open the port ", name, Dpdk::TakeLoggedErrors(),
-      ": install its driver (Debian: librte-net-*), and check ",
+      ": install its driver (Debian: librte-net-*; the bundle takes no others), and check ",
       pci ? "that this user may lock memory (CAP_IPC_LOCK) and open the NIC in /dev/vfio, "
             "/dev/uio* or, for mlx4, mlx5 and mana, /dev/infiniband. "
             "With no IOMMU it also needs CAP_SYS_ADMIN"
-          : "the string, which is a PCI address or a vdev such as net_memif0,role=server"));
+          : "the string, which is a PCI address or a vdev such as net_memif0,role=server",
+      NameDropIn("dpdk")));
 }
 
 rte_eth_dev_info InfoOf(uint16_t id) {
   rte_eth_dev_info info{};
-  rte_eth_dev_info_get(id, &info);
+  if (const int error = rte_eth_dev_info_get(id, &info)) {
+    throw std::system_error(-error, std::generic_category(), "asking DPDK about a port");
+  }
   return info;
 }
 

@@ -7,6 +7,8 @@
 
 #include <stdexcept>
 
+#include "datapath/link/drop_in.h"
+
 namespace verbsd::datapath {
 
 TapNetdev::TapNetdev(std::string name, const wire::MacAddress& mac)
@@ -14,7 +16,8 @@ TapNetdev::TapNetdev(std::string name, const wire::MacAddress& mac)
       mac_(mac),
       fd_(CheckCall(open("/dev/net/tun", O_RDWR | O_CLOEXEC | O_NONBLOCK),
                     "link dpdk needs /dev/net/tun for its TAP (`modprobe tun`, or pass the device "
-                    "into the container)")) {
+                    "into the container)" +
+                        NameDropIn("dpdk"))) {
   if (name_.size() >= IFNAMSIZ) throw std::runtime_error(name_ + " is too long for an interface");
   Attach();
 }
@@ -27,7 +30,7 @@ void TapNetdev::Attach() {
   if (ioctl(fd(), TUNSETIFF, &request) != 0) {
     CheckCall(-1, errno == EPERM
                       ? "link dpdk needs CAP_NET_ADMIN, or a TAP made for it by `ip tuntap add " +
-                            name_ + " mode tap user USER`"
+                            name_ + " mode tap user USER`" + NameDropIn("dpdk")
                       : "with link dpdk, " + name_ +
                             " must be a new name or an idle TAP: give the port a name of its own");
   }

@@ -3,6 +3,7 @@
 #include <linux/filter.h>
 #include <netinet/udp.h>
 
+#include "datapath/link/drop_in.h"
 #include "protocol/wire/udp_ip.h"
 
 namespace verbsd::datapath {
@@ -17,7 +18,8 @@ UdpSocket::UdpSocket(int interface)
                              "opening a UDP socket"));
   }
   CheckCall(TrySet(SOL_SOCKET, SO_BINDTOIFINDEX, interface) ? 0 : -1,
-            "binding a socket to its interface (before Linux 5.7 that needs CAP_NET_RAW)");
+            "binding a socket to its interface (before Linux 5.7 that needs CAP_NET_RAW)" +
+                NameDropIn("af_packet"));
 }
 
 // RoCEv2's source ports start at 0xC000, and the kernel's own choice starts lower.

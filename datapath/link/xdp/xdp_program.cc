@@ -3,6 +3,7 @@
 #include <bpf/bpf.h>
 #include <netinet/in.h>
 
+#include "datapath/link/drop_in.h"
 #include "protocol/verbs/limits.h"
 #include "protocol/wire/udp_ip.h"
 
@@ -135,7 +136,8 @@ std::vector<bpf_insn> Assemble(int addresses, int sockets) {
 UniqueFd CheckBpfFd(int fd) {
   return UniqueFd(
       CheckCall(fd, errno == EPERM ? "link af_xdp needs root, or CAP_BPF, CAP_NET_ADMIN and "
-                                     "CAP_NET_RAW (link socket needs none)"
+                                     "CAP_NET_RAW (link socket needs none)" +
+                                         NameDropIn("af_xdp")
                                    : "loading the XDP program, which needs Linux 5.9 with AF_XDP"));
 }
 

@@ -5,6 +5,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "datapath/eal/mbuf.h"
+#include "datapath/link/drop_in.h"
 #include "datapath/os/posix.h"
 
 namespace verbsd::datapath {
@@ -34,7 +35,7 @@ XdpSocket::XdpSocket(const Link::Netdev& netdev, uint32_t queue, bool transmits)
   }
   if (error != 0) {
     const std::string remedy =
-        error == EPERM     ? "link af_xdp needs root or CAP_NET_RAW"
+        error == EPERM     ? "link af_xdp needs root or CAP_NET_RAW" + NameDropIn("af_xdp")
         : error == ENOBUFS ? "allow 8 MiB of locked memory a queue (ulimit -l, or CAP_IPC_LOCK)"
         : error == EBUSY   ? "stop the other program that has it"
                            : absl::StrCat("use fewer (`ethtool -L ", netdev.name, " combined N`)");
