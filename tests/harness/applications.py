@@ -19,7 +19,7 @@ FABRIC_ENDPOINTS = [("roce", "msg"), ("roce", "rdm"), ("roce", "dgram"), ("iwarp
 
 def conda_forge(*packages):
     """Returns an environment of conda-forge's rdma-core, UCX, libfabric and these packages."""
-    prefix = Path.home() / ".cache/verbsd" / "-".join(["conda-forge", *packages])
+    prefix = Path.home() / ".cache/verbsd" / "-".join(["conda-forge", *packages]).replace("=", "-")
     if not prefix.exists():
         if not shutil.which("micromamba"):
             pytest.skip("conda-forge's builds need micromamba")

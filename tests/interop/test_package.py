@@ -1,7 +1,6 @@
 """The package and `meson install` in a clean Debian 12 root, and the unit under real systemd.
 
-To save time, VERBSD_CLEAN_ROOT may name a root from debootstrap, which is copied, and
-VERBSD_PACKAGE a package that is already built.
+To save time, VERBSD_PACKAGE may name a package that is already built.
 """
 
 import os
@@ -9,35 +8,18 @@ import re
 import shlex
 import shutil
 import socket
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.harness.containers import PERFTEST
 from tests.harness.daemon_tools import stuck_worker
-from tests.harness.lab import ROOT, Process, result_rows, start_gated, wait_for
+from tests.harness.lab import NOBODY, ROOT, Process, result_rows, start_gated, wait_for
+from tests.harness.systems import APT, clean_root, in_root, install, release_source, run
 
-APT = "DEBIAN_FRONTEND=noninteractive apt-get -qq --no-install-recommends"
 DROP_INS = "/etc/systemd/system/verbsd.service.d"
-PERFTEST_AS_NOBODY = """
-    mount -t sysfs -o ro sysfs /sys
-    ip link set lo up
-    run="setpriv --reuid=65534 --regid=65534 --clear-groups verbsctl run -- ib_write_bw -F -n 100"
-    $run -d roce_lo -x 1 >/dev/null &
-    until ss -Hltn | grep -q 18515; do kill -0 $!; sleep 0.1; done
-    $run -d roce_lo -x 1 127.0.0.1
-"""
-
-
-def run(*command, **options):
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
-
-
-def in_root(root, script, network=False):
-    """Runs a script in a chroot and a new PID namespace, so whatever it starts ends with it."""
-    return run("unshare", "--pid", "--kill-child", f"--mount-proc={root}/proc",
-               *([] if network else ["--net"]), "chroot", root, "sh", "-ec", script, timeout=1200,
-               env=os.environ | {"PATH": "/opt/verbsd/bin:/usr/sbin:/usr/bin", "LC_ALL": "C"})
+CONFIG = "etc/verbsd/verbsd.toml"
+PERFTEST_AS_NOBODY = shlex.join([*NOBODY, "sh", "-ec", PERFTEST])
 
 
 @pytest.fixture(scope="module")
@@ -47,29 +29,18 @@ def package():
 
 
 @pytest.fixture(scope="module")
-def clean(shared_lab):
-    """A function that copies a Debian root in which nothing has been installed."""
-    base = shared_lab.dir / "base"
-    if given := os.environ.get("VERBSD_CLEAN_ROOT"):
-        run("cp", "-a", given, base)
-    else:
-        run("debootstrap", "--variant=minbase", "bookworm", base)
-    (base / "usr/sbin/policy-rc.d").write_text("#!/bin/sh\nexit 101\n")
-    (base / "usr/sbin/policy-rc.d").chmod(0o755)
-
-    def copy(name):
-        run("cp", "-a", base, shared_lab.dir / name)
-        return shared_lab.dir / name
-
-    return copy
+def released_package():
+    source = release_source()
+    if not any(source.glob("build/package/verbsd_*.deb")):
+        run(source / "dev", "package")
+    return next(source.glob("build/package/verbsd_*.deb"))
 
 
 @pytest.fixture(scope="module")
-def with_package(clean, package):
-    root = clean("with-package")
+def with_package(shared_lab, package):
+    root = clean_root("bookworm", shared_lab.dir / "with-package")
     shutil.copy(package, root / "verbsd.deb")
-    in_root(root, f"{APT} update; {APT} install /verbsd.deb; {APT} install perftest iproute2",
-            network=True)
+    install(root, "/verbsd.deb", "perftest", "iproute2")
     return root
 
 
@@ -81,8 +52,27 @@ def test_the_package_runs_perftest(with_package):
         assert name in files
 
 
-def test_meson_install_from_a_clone_that_is_then_removed(clean, package, tmp_path):
-    root, clone = clean("with-meson"), tmp_path / "clone"
+@pytest.mark.parametrize("edit", ["", "\n[logging]\nlevel = 'debug'\n"], ids=["as-is", "edited"])
+def test_an_upgrade_from_the_release_keeps_the_config_and_a_purge_leaves_nothing(
+        lab, released_package, package, edit):
+    root = clean_root("bookworm", lab.dir / "upgraded")
+    shutil.copy(released_package, root / "old.deb")
+    shutil.copy(package, root / "new.deb")
+    install(root, "/old.deb", "perftest")
+    config = (root / CONFIG).read_text() + edit
+    (root / CONFIG).write_text(config)
+    # This has no terminal, so a question about the config would fail it, as would a downgrade.
+    install(root, "/new.deb")
+    assert (root / CONFIG).read_text() == config
+    assert [path.name for path in (root / CONFIG).parent.iterdir()] == ["verbsd.toml"]
+    assert "(commit " in in_root(root, f"verbsd --check-config /{CONFIG}; verbsd --version")
+    assert result_rows(in_root(root, PERFTEST_AS_NOBODY))
+    in_root(root, f"{APT} remove verbsd; test -e /{CONFIG}; {APT} purge verbsd")
+    assert in_root(root, "find / -xdev -name '*verbs[dc]*' ! -path '/tmp/*'") == ""
+
+
+def test_meson_install_from_a_clone_that_is_then_removed(lab, package, tmp_path):
+    root, clone = clean_root("bookworm", lab.dir / "with-meson"), tmp_path / "clone"
     libraries = shlex.quote(run("dpkg-deb", "--field", package, "Depends").strip())
     in_root(root, f"{APT} update; {APT} satisfy {libraries} perftest iproute2", network=True)
     run("git", "-c", "safe.directory=*", "clone", "--quiet", ROOT, clone)
@@ -150,14 +140,13 @@ class Machine:
         pids = run("ip", "netns", "pids", self.host.name).split()
         return next(int(pid) for pid in pids if Path(f"/proc/{pid}/comm").read_text() == "verbsd\n")
 
-    def configure(self, device, drop_in=None):
-        (self.root / "etc/verbsd/verbsd.toml").write_text(
-            f"metrics.listen = 9791\n[[device]]\n{device}")
+    def configure(self, device, drop_in=None, metrics="9791", status=0):
+        (self.root / CONFIG).write_text(f"metrics.listen = {metrics}\n[[device]]\n{device}")
         self.sh(f"rm -f {DROP_INS}/link-*")
         if drop_in:
             self.sh(f"cp /usr/share/verbsd/systemd/link-{drop_in}.conf {DROP_INS}")
-        self.sh("systemctl daemon-reload; systemctl reset-failed;"
-                "systemctl restart verbsd || ! journalctl -u verbsd -n 10 -o cat || false")
+        self.sh("systemctl daemon-reload; systemctl reset-failed; systemctl restart verbsd ||"
+                "{ journalctl -u verbsd -n 10 -o cat; false; }", status)
 
     def serve(self, command):
         """Starts an RDMA server as an ordinary member of the group."""
@@ -173,7 +162,7 @@ def ends(shared_lab, with_package):
     client.start_daemon()
     root = shared_lab.dir / "machine"
     run("cp", "-a", with_package, root)
-    in_root(root, f"{APT} install systemd systemd-sysv rdmacm-utils", network=True)
+    install(root, "systemd", "systemd-sysv", "rdmacm-utils")
     machine = Machine(server, root)
     machine.sh(f"useradd -G verbsd member; mkdir {DROP_INS}")
     return client, machine
@@ -207,7 +196,7 @@ def test_the_units_systemd_exposure_score_is_low(ends):
 
 
 @pytest.mark.parametrize("link, drop_in, capabilities", [
-    ("socket", "socket", 0), ("af_xdp", "af_xdp", 0x8000007000), ("af_packet", None, 0x2000)])
+    ("socket", None, 0), ("af_xdp", "af_xdp", 0x8000007000), ("af_packet", "af_packet", 0x2000)])
 def test_the_service_runs_with_only_its_links_capabilities(ends, link, drop_in, capabilities):
     client, machine = ends
     machine.configure(f'netdev = "wire2"\nlink = "{link}"', drop_in)
@@ -215,6 +204,34 @@ def test_the_service_runs_with_only_its_links_capabilities(ends, link, drop_in, 
     assert f"CapEff:\t{capabilities:016x}" in status and "Uid:\t0\t" not in status
     for transport in ("roce", "iwarp"):
         check_perftest(client, machine, transport)
+
+
+@pytest.mark.parametrize("link, device", [
+    ("af_packet", 'netdev = "wire2"\nlink = "af_packet"'),
+    ("af_xdp", 'netdev = "wire2"\nlink = "af_xdp"'), ("dpdk", 'port = "net_af_packet0,iface=lo"')])
+def test_without_its_drop_in_a_link_names_it(ends, link, device):
+    _, machine = ends
+    machine.configure(device, status=1)
+    drop_in = f"/usr/share/verbsd/systemd/link-{link}.conf"
+    assert drop_in in machine.journal("-p err -n 2") and machine.sh(f"ls {drop_in}")
+
+
+def test_the_restarts_go_on_until_the_cause_has_passed(ends):
+    _, machine = ends
+    machine.configure('netdev = "wire2"\nlink = "af_packet"', status=1)
+    # By default, systemd gives up after five.
+    wait_for(lambda: int(machine.unit("NRestarts")) > 7, "restarts")
+    (machine.root / CONFIG).write_text('[[device]]\nnetdev = "wire2"')
+    wait_for(lambda: machine.unit("SubState") == "running", "the daemon")
+
+
+def test_the_service_comes_up_before_its_metrics_address(ends):
+    _, machine = ends
+    machine.configure('netdev = "wire2"', metrics='"192.0.2.99:9791"')
+    machine.host.ip("addr add 192.0.2.99/24 dev wire2")
+    wait_for(lambda: "192.0.2.99:9791" in machine.sh("ss -Hltn"), "the metrics")
+    machine.host.ip("addr del 192.0.2.99/24 dev wire2")
+    assert machine.unit("NRestarts") == "0"
 
 
 def test_the_drop_in_for_dpdk_lets_the_service_make_a_tap(ends):

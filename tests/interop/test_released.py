@@ -5,21 +5,15 @@ import subprocess
 import pytest
 
 from tests.harness.iwarp import OnIwarp
-from tests.harness.lab import BUILD, MIB, ROOT, Lab, lose_packets, result_rows, run_tool, serve
+from tests.harness.lab import MIB, Lab, lose_packets, result_rows, run_tool, serve
 from tests.harness.stock_tools import pingpong, rping
-
-RELEASE = "7062b29"
+from tests.harness.systems import release_source
 
 
 @pytest.fixture(scope="module")
 def released():
-    source = BUILD / f"release-{RELEASE}"
+    source = release_source()
     if not (source / "root").exists():
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-        if archive.returncode != 0:
-            pytest.skip(f"this copy of the source lacks the release: {archive.stderr.decode()}")
-        source.mkdir(exist_ok=True)
-        subprocess.run(["tar", "-x"], cwd=source, input=archive.stdout, check=True)
         for command in ("meson setup -Ddebug=false build",
                         "meson install -C build --quiet --destdir ../root"):
             subprocess.run(command.split(), cwd=source, check=True, umask=0o022)

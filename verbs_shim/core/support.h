@@ -48,7 +48,8 @@ inline void* FindNext(std::atomic<void*>& cache, const char* name, const char* v
   if (function != nullptr) return function != &cache ? function : nullptr;
   if (version != nullptr) function = dlvsym(RTLD_NEXT, name, version);
   if (function == nullptr) function = dlsym(RTLD_NEXT, name);
-  if (function == nullptr) dlerror();  // The program must not take this error for its own.
+  // A lookup that succeeds clears the error, which the program must not take for its own.
+  if (function == nullptr) (void)dlsym(RTLD_NEXT, "free");
   cache.store(function != nullptr ? function : &cache, std::memory_order_relaxed);
   return function;
 }

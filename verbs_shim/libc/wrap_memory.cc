@@ -176,10 +176,14 @@ long SystemCall(long number, const std::array<long, 6>& arguments, auto next) {
 void ResolveAndFree(void* block) noexcept;
 constinit std::atomic<decltype(&free)> next_free = ResolveAndFree;
 
-// dlsym may free something of its own, which is then left allocated.
+auto* NextRealloc() { return VERBSD_NEXT(realloc); }
+
+// dlsym may free something of its own, which is then left allocated. realloc is found now as well:
+// dlerror calls it, and before glibc 2.34 a lookup at that moment would crash.
 void ResolveAndFree(void* block) noexcept {
   [[gnu::tls_model("initial-exec")]] static constinit thread_local bool resolving = false;
   if (std::exchange(resolving, true)) return;
+  NextRealloc();
   next_free = VERBSD_NEXT(free);
   next_free.load()(block);
 }
@@ -314,14 +318,14 @@ void free(void* block) noexcept {
 }
 
 void* realloc(void* block, size_t size) noexcept {
-  if (!shim::HasRegions()) return VERBSD_NEXT(realloc)(block, size);
+  if (!shim::HasRegions()) return shim::NextRealloc()(block, size);
   const shim::HeapBlock before(block);
   const abi::PageRange mapping = before.own_mapping();
   const uint64_t new_end = abi::PagesTouchedBy(Address(block), size).end;
   const bool shrinks = size != 0 && new_end < mapping.end;
   if (!mapping.empty()) shim::UnsharePages(mapping);
   const shim::Revocation revocation(shrinks ? abi::PageRange{new_end, mapping.end} : mapping);
-  void* const result = VERBSD_NEXT(realloc)(block, size);
+  void* const result = shim::NextRealloc()(block, size);
   if (result == block) revocation.Restore(shim::HeapBlock(result).own_mapping());
   if (result == nullptr && size != 0) revocation.RestoreAll();
   before.CheckHeaps();
