@@ -10,7 +10,7 @@ import pytest
 from tests.harness.applications import conda_forge
 from tests.harness.containers import PERFTEST, tarball, unpack_bundle
 from tests.harness.daemon_tools import loopback_host
-from tests.harness.lab import ROOT, result_rows, run_pair, run_tool
+from tests.harness.lab import ROOT, Host, result_rows, run_pair, run_tool
 from tests.harness.systems import clean_root, in_root, install, run
 
 DEBIAN = {"11": "bullseye", "12": "bookworm", "13": "trixie"}
@@ -96,3 +96,11 @@ def test_conda_forges_rdma_core_on_glibc_2_28(lab, conda, probe):
     for device in ("roce_lo", "iwarp_lo"):
         rping = f"env VERBSD_DEVICES={device} {old} {prefix}/bin/rping -a 127.0.0.1 -C 5 -V"
         assert "rdma-ping-4" in run_pair(host, host, f"{rping} -s", f"{rping} -c -v")
+
+
+def test_a_private_daemon_starts_in_gvisor(lab):
+    """Debian's gVisor cannot write /proc/self/mem, so no data can move in it."""
+    verbsctl = unpack_bundle(lab.dir / "bundle") / "bin/verbsctl"
+    assert "roce_lo" in Host(lab).run(
+        "runsc", "--root", lab.dir / "state", "--network=none", "--ignore-cgroups", "do",
+        "sh", "-c", f"{verbsctl} run ibv_devices")

@@ -128,9 +128,12 @@ inline DirName Within(const DirName& dir, const char* name) {
 
 // Returns the scope of a private daemon in the calling thread's network namespace.
 inline DirName NetworkScope() {
-  struct stat status {};
-  (void)stat("/proc/thread-self/ns/net", &status);
-  return DirName::Format("net-%lu", status.st_ino);
+  struct stat space {
+  }, link{};
+  (void)stat("/proc/thread-self/ns/net", &space);
+  (void)lstat("/proc/thread-self/ns/net", &link);
+  // An older gVisor has no file system of namespaces, and gives each thread another number.
+  return DirName::Format("net-%lu", space.st_dev != link.st_dev ? space.st_ino : 0);
 }
 
 // Returns the contents of the scope file, which are empty if no daemon has used the directory.
