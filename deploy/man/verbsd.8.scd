@@ -79,11 +79,11 @@ SIGINT, SIGTERM
 
 # SYSTEMD
 
-_verbsd.service_ runs the daemon as the user verbsd, with CAP_NET_RAW alone,
+_verbsd.service_ runs the daemon as the user verbsd, with no capability,
 for the members of the group verbsd. A thread that stops for 30 seconds trips
 the watchdog, and the daemon is restarted.
 
-For the link af_xdp or dpdk, or to drop that capability, copy its drop-in from
+For the link af_packet, af_xdp or dpdk, copy its drop-in from
 _/usr/share/verbsd/systemd_ to _/etc/systemd/system/verbsd.service.d_.
 
 # ENVIRONMENT

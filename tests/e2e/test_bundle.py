@@ -5,8 +5,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
-from tests.harness.containers import PERFTEST, unpack_bundle
+from tests.harness.containers import PERFTEST, tarball, unpack_bundle
 from tests.harness.lab import NOBODY, ROOT, Host, result_rows
 
 
@@ -69,6 +70,20 @@ def test_the_bundle_has_the_drivers_for_each_link(lab, bundle, link):
     lab.verbsd = bundle / "bin/verbsd"
     host.start_daemon()
     assert host.device()["link"] == link
+
+
+def test_the_recipe_for_a_ci_job(lab):
+    """Its first two steps fetch the user's source and rdma-core."""
+    recipe = yaml.safe_load((ROOT / "deploy/ci/github-actions.yml").read_text())
+    (lab.dir / "Makefile").write_text("check:\n\tibv_devinfo -d rxe0")
+    paths = lab.dir / "paths"
+    paths.write_text("/usr/bin\n")
+    for step in recipe["jobs"]["rdma-tests"]["steps"][2:]:
+        script = step["run"].replace("${{ vars.VERBSD_BUNDLE_URL }}", tarball().as_uri())
+        output = Host(lab).run("env", f"PATH={':'.join(paths.read_text().splitlines())}",
+                               f"RUNNER_TEMP={lab.dir}", f"GITHUB_PATH={paths}",
+                               "bash", "-ec", script)
+    assert "PORT_ACTIVE" in output
 
 
 def test_each_work_in_the_bundle_has_its_licence(bundle):
