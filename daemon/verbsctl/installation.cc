@@ -33,8 +33,9 @@ fs::path FindPreloadableShim() {
   fs::path shim = FindShim();
   if (shim.string().find_first_of(" :$") == std::string::npos) return shim;
   // The runtime directory may have such a name too, or belong to another user.
-  const fs::path dir = absl::StrCat(abi::TemporaryRuntimeDir().data(), "-shim");
+  const fs::path dir = absl::StrCat(abi::TemporaryDir(), "/verbsd-", geteuid(), "-shim");
   daemon::MakeOwnDir(dir, 0755, "remove it, or move verbsd to a path with no space, colon or $");
+  chmod(dir.c_str(), 0755);  // Whatever the umask, a child that changes its uid needs the link.
   fs::path link = dir / absl::StrCat("libverbsd-shim-", absl::Hex(fs::hash_value(shim)), ".so");
   if (symlink(shim.c_str(), link.c_str()) != 0) {
     CheckCall(errno == EEXIST && fs::read_symlink(link) == shim ? 0 : -1,

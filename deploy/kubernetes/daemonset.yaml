@@ -41,7 +41,7 @@ spec:
           ports:
             - {name: metrics, containerPort: 9791}
           readinessProbe:
-            exec: {command: [verbsctl, status]}
+            exec: {command: [verbsctl, counters, roce_eth0]}
           # A CPU limit would stall every connection whenever it throttled the worker.
           resources:
             requests: {cpu: 500m, memory: 256Mi}

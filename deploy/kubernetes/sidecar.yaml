@@ -26,7 +26,7 @@ spec:
       restartPolicy: Always  # It starts before the application, and stops after it.
       command: [verbsd, --netdev, eth0]
       startupProbe:
-        exec: {command: [verbsctl, status]}
+        exec: {command: [verbsctl, counters, roce_eth0]}
         periodSeconds: 1
         failureThreshold: 30
       resources:

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from tests.harness.containers import DOCKER, PERFTEST, confined, unpack_bundle
-from tests.harness.lab import ROOT, Host, result_rows, wait_for
+from tests.harness.lab import ROOT, TIMEOUT, Host, result_rows, wait_for
 
 UID = 1000670000  # OpenShift picks such a uid, which is in no passwd file.
 # gVisor describes no CPU in sysfs, punches no holes, and may not keep an affinity.
@@ -33,6 +33,7 @@ def in_image(shared_lab):
                          ids=["docker", "gvisor"])
 def test_a_private_daemon_in_a_locked_down_container(lab, in_image, refusals, mounts):
     host = Host(lab, cpu=max(os.sched_getaffinity(0)))
+    mounts = [*mounts, "--dir", f"/tmp/verbsd-{UID}"]  # The image's build has left this.
     output = host.run(*confined(lab, UID, in_image + mounts, refusals=refusals), "sh", "-ec",
                       f"if touch /tmp/x; then exit 1; fi; cat /proc/self/status; {PERFTEST}{IWARP}")
     assert result_rows(output) and "rdma_client: end 0" in output
@@ -83,14 +84,17 @@ class Kubelet:
         return self.host.start(*prefix, *(re.sub(r"\$\((\w+)\)", lambda name: env[name[1]], word)
                                           for word in command))
 
+    def passes_probe(self, pod, container):
+        probe = container.get("startupProbe") or container["readinessProbe"]
+        return self.start(pod, container, probe["exec"]["command"]).popen.wait(TIMEOUT) == 0
+
     def run(self, pod, *arguments):
         """Returns the process of the last container, whose command gets the arguments."""
         for container in pod.get("initContainers", []) + pod["containers"]:
             is_main = container in pod["containers"]
             process = self.start(pod, container, [*container["command"], *arguments * is_main])
-            if probe := container.get("startupProbe") or container.get("readinessProbe"):
-                process.until(lambda: "roce_eth0" in self.start(
-                    pod, container, probe["exec"]["command"]).finish(None), "passing its probe")
+            if container["name"] == "verbsd":
+                process.until(lambda: self.passes_probe(pod, container), "passing its probe")
             elif not is_main:
                 process.finish()
         return process
@@ -110,6 +114,18 @@ def check_perftest(kubelets, pod):
     server.until(kubelets[0].host.is_listening, "listening")
     assert result_rows(kubelets[1].run(pod, "-n", "100", kubelets[0].host.ipv4).finish())
     server.finish()
+
+
+@pytest.mark.parametrize("name", ["daemonset", "sidecar"])
+def test_a_daemon_that_lacks_its_interface_fails_its_probe(lab, in_image, name):
+    spec = manifest(name)["spec"]
+    pod = spec["template"]["spec"] if "template" in spec else spec
+    daemon = next(container for container in pod["initContainers"] + pod["containers"]
+                  if container["name"] == "verbsd")
+    kubelet = Kubelet(Host(lab), in_image)
+    kubelet.host.ipv4 = "127.0.0.1"
+    kubelet.start(pod, daemon, daemon["command"]).until_it_says("ready")
+    assert not kubelet.passes_probe(pod, daemon)
 
 
 def test_two_pods_with_sidecars(kubelets):

@@ -1,12 +1,13 @@
 """The daemon, verbsctl and the shim in the environments that programs and CI systems bring."""
 
+import os
 import re
 import shutil
 import subprocess
 
 import pytest
 
-from tests.harness.lab import Host
+from tests.harness.lab import ROOT, Host
 
 
 def directory_of_length(parent, length):
@@ -60,3 +61,11 @@ def test_a_private_daemon_that_needs_the_library_path_keeps_it(lab):
     host = Host(lab)
     assert name.upper() in host.run(verbsd, "--version", status=127)
     assert "roce_lo" in host.run(verbsctl, "run", "ibv_devices", env={"LD_LIBRARY_PATH": str(copy)})
+
+
+def test_on_another_system_dev_names_what_to_install(lab):
+    (lab.dir / "os-release").write_text("ID=fedora\n")
+    output = Host(lab).run("bwrap", "--dev-bind", "/", "/", "--tmpfs", "/var/lib/dpkg", "--bind",
+                           lab.dir / "os-release", os.path.realpath("/etc/os-release"),
+                           shutil.copy(ROOT / "dev", lab.dir), "build", status=1)
+    assert re.search("Debian names: .* libdpdk-dev ", output) and "Installing" not in output

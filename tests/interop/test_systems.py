@@ -47,7 +47,7 @@ def test_an_ordinary_user_unpacks_the_bundle_and_runs_perftest(debian, release):
 @pytest.mark.parametrize("release", ["11", "13"])
 @pytest.mark.parametrize("kind", ["rc", "uc", "ud", "srq", "xsrq"])
 def test_each_kind_of_qp_with_that_systems_rdma_core(debian, release, kind):
-    """MALLOC_CHECK_ finds a write past an object of the provider, whose size varies by version."""
+    """On Debian 11, MALLOC_CHECK_ finds a write past one of the provider's smaller objects."""
     script = PERFTEST.replace("ib_write_bw -F -n 100 -d roce_lo -x 1",
                               f"env MALLOC_CHECK_=3 ibv_{kind}_pingpong -d roce_lo -g 1 -n 50 -e")
     assert re.search("50 iters in|^success", as_user(debian(release), script), re.M)
@@ -60,6 +60,13 @@ def test_the_cm_with_that_systems_rdma_core(debian, release, device):
         verbsctl run --device {device} rdma_server &
         until verbsctl res cm_id | grep -q LISTEN; do kill -0 $!; sleep 0.1; done
         verbsctl run --device {device} rdma_client; wait $!""")
+
+
+def test_the_bundle_finds_a_group_through_the_name_service_compat(debian):
+    assert "ready" in in_root(debian("11"), """
+        echo group: compat >/tmp/nsswitch.conf; mount --bind /tmp/nsswitch.conf /etc/nsswitch.conf
+        export VERBSD_RUNTIME_DIR=/tmp/compat
+        /home/*/*/*/bin/verbsd --private --socket-group users 2>&1""")
 
 
 @pytest.fixture(scope="module")

@@ -67,24 +67,6 @@ inline DirName MakeDirName(const char* path, const char* suffix = "") {
   return DirName::Format("%s%s", path, suffix);
 }
 
-// A container with a read-only root has no /tmp to write to, but it has a /dev/shm.
-inline DirName TemporaryRuntimeDir() {
-  DirName usual = DirName::Format("/tmp/verbsd-%u", geteuid());
-  if (eaccess("/tmp", W_OK) == 0 || eaccess(usual.data(), F_OK) == 0) return usual;
-  return DirName::Format("/dev/shm/verbsd-%u", geteuid());
-}
-
-// Returns VERBSD_RUNTIME_DIR, or else a directory for this user alone.
-inline DirName OwnRuntimeDir() {
-  if (const char* chosen = Setting("VERBSD_RUNTIME_DIR")) return MakeDirName(chosen);
-  // After su, XDG_RUNTIME_DIR can still name the other user's directory.
-  const char* session = Setting("XDG_RUNTIME_DIR");
-  if (session != nullptr && eaccess(session, W_OK) == 0 && geteuid() != 0) {
-    return MakeDirName(session, "/verbsd");
-  }
-  return TemporaryRuntimeDir();
-}
-
 // Calls `call`, which is connect or bind, with the address of the control socket in `dir`, and
 // returns its result. An address holds only 107 bytes, so a longer path goes through a descriptor
 // of `dir`.
@@ -120,6 +102,23 @@ inline bool Answers(const DirName& dir) {
   const int fd = Connect(dir.data());
   if (fd >= 0) close(fd);
   return fd >= 0;
+}
+
+// A container with a read-only root has no /tmp to write to, but it has a /dev/shm.
+inline const char* TemporaryDir() { return eaccess("/tmp", W_OK) == 0 ? "/tmp" : "/dev/shm"; }
+
+// Returns VERBSD_RUNTIME_DIR, or else a directory for this user alone.
+inline DirName OwnRuntimeDir() {
+  if (const char* chosen = Setting("VERBSD_RUNTIME_DIR")) return MakeDirName(chosen);
+  // After su, XDG_RUNTIME_DIR can still name the other user's directory.
+  const char* session = Setting("XDG_RUNTIME_DIR");
+  if (session != nullptr && eaccess(session, W_OK) == 0 && geteuid() != 0) {
+    return MakeDirName(session, "/verbsd");
+  }
+  DirName usual = DirName::Format("/tmp/verbsd-%u", geteuid());
+  DirName writable = DirName::Format("%s/verbsd-%u", TemporaryDir(), geteuid());
+  if (usual == writable || eaccess(usual.data(), W_OK) == 0 || Answers(usual)) return usual;
+  return writable;
 }
 
 inline DirName Within(const DirName& dir, const char* name) {

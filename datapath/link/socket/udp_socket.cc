@@ -17,9 +17,12 @@ UdpSocket::UdpSocket(int interface)
     fd_ = UniqueFd(CheckCall(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
                              "opening a UDP socket"));
   }
-  CheckCall(TrySet(SOL_SOCKET, SO_BINDTOIFINDEX, interface) ? 0 : -1,
-            "binding a socket to its interface (before Linux 5.7 that needs CAP_NET_RAW)" +
-                NameDropIn("af_packet"));
+  if (TrySet(SOL_SOCKET, SO_BINDTOIFINDEX, interface)) return;
+  const int error = errno;
+  throw std::system_error(
+      error, std::generic_category(),
+      error == EPERM ? "before Linux 5.7, link socket needs CAP_NET_RAW" + NameDropIn("af_packet")
+                     : "binding a socket to its interface, which needs Linux 5.0");
 }
 
 // RoCEv2's source ports start at 0xC000, and the kernel's own choice starts lower.
