@@ -77,7 +77,8 @@ void VerbsSession::ResizeCq(Exchange& exchange) {
   CheckSize(command.cqe);
   const Pause pause(worker_);
   datapath::Cq& cq = cqs_.Get(command.cq_handle)->Get(pause);
-  context_.Get(pause).RefuseIfStalled();
+  // A program that has posted WRs expects their completions to count against the new size.
+  CatchUp(pause, std::nullopt);
   cq.Resize(command.cqe);
   DescribeRings(exchange, cq.block(), {cq.layout()});
   exchange.Respond(ib_uverbs_resize_cq_resp{.cqe = cq.layout().slots - 1});

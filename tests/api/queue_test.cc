@@ -170,6 +170,16 @@ TEST_F(Queues, ResizingACqKeepsItsCompletions) {
   for (uint64_t id = 1; id < 36; ++id) EXPECT_EQ(NextCompletion(a.cq).wr_id, id);
 }
 
+TEST_F(Queues, ACqDoesNotShrinkBelowTheCompletionsOfWhatWasJustPosted) {
+  Connect({.cq = ibv_create_cq(context, 7, nullptr, nullptr, 0)}, {});
+  ASSERT_EQ(MoveTo(a, IBV_QPS_ERR), 0);
+  for (int round = 0; round < 200; ++round) {
+    for (int i = 0; i < 6; ++i) Post(a, {.opcode = IBV_WR_RDMA_WRITE}, {});
+    ASSERT_EQ(ibv_resize_cq(a.cq, 1), EINVAL);
+    for (int i = 0; i < 6; ++i) ASSERT_EQ(NextCompletion(a.cq).status, IBV_WC_WR_FLUSH_ERR);
+  }
+}
+
 TEST_F(Queues, OverrunIsAnEventAndFailsTheQp) {
   Connect({.cq = ibv_create_cq(context, 3, nullptr, nullptr, 0)}, {});
   for (int i = 0; i <= a.cq->cqe; ++i)

@@ -99,7 +99,7 @@ def test_a_client_never_reads_its_events(hosts):
     client, server = hosts
     with others_unaffected(hosts), RawClient(server) as unread, contextlib.ExitStack() as cleanup:
         unread.listen(7001, backlog=1024)
-        callers = client.start_rdma("cmtime", "-s", server.ipv4, "-p", "7001", "-c", "200")
+        callers = client.start_rdma("ucmatose", "-s", server.ipv4, "-p", "7001", "-c", "200")
         cleanup.callback(callers.stop)
         callers.until(lambda: server.resources()["cm_ids"] > 200, "the requests")
         lost = server.counters()["lost_events"]

@@ -14,7 +14,7 @@ from tests.harness.lab import (Host, result_rows, run_pair, run_tool, start_pair
                                wait_for)
 from tests.harness.raw_client import LISTEN, OPEN_CM, RawClient
 from tests.harness.rdma_core_suite import run_suite
-from tests.harness.stock_tools import check_every_size
+from tests.harness.stock_tools import CMTIME_USES_TCP, check_every_size
 
 
 @pytest.fixture
@@ -39,8 +39,9 @@ def loopback(shared_lab):
 CM_TOOLS = {
     "rping": ("rping -s -a {} -C 10 -V -S 5000", "rping -c -a {} -C 10 -V -v -S 5000", "ping-9"),
     "ucmatose": ("ucmatose -b {} -c 20", "ucmatose -s {} -c 20", "return status 0"),
-    "cmtime": ("cmtime -b {} -c 200", "cmtime -s {} -c 200", "disconnect"),
 }
+if not CMTIME_USES_TCP:
+    CM_TOOLS["cmtime"] = ("cmtime -b {} -c 200", "cmtime -s {} -c 200", "disconnect")
 
 
 def check_cm_tool(ends, tool, address):

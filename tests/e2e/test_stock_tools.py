@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.harness.lab import FAMILIES, MIB, result_rows, run_pair, run_tool
-from tests.harness.stock_tools import check_every_size, mckey
+from tests.harness.stock_tools import CMTIME_USES_TCP, check_every_size, mckey
 
 GID = {"ipv4": 1, "ipv6": 2}
 
@@ -87,15 +87,20 @@ def test_perftest_through_the_cm(hosts, command):
     ("ucmatose -b {server} -c 20", "ucmatose -s {server} -c 20", "return status 0"),
     ("ucmatose -b {server} -m", "ucmatose -s {server} -m", "return status 0"),
     ("udaddy -b {server}", "udaddy -s {server}", "return status 0"),
-    ("cmtime -b {server} -c 200", "cmtime -s {server} -c 200", "disconnect"),
     ("rdma_server -s {server}", "rdma_client -s {server}", "end 0"),
-], ids=["rping", "rping-own-qp", "ucmatose", "ucmatose-migrate", "udaddy", "cmtime", "rdma_client"])
+], ids=["rping", "rping-own-qp", "ucmatose", "ucmatose-migrate", "udaddy", "rdma_client"])
 def test_cm_tool(hosts, family, server_command, client_command, wanted):
     client, server = hosts
     address = getattr(server, family)
     commands = (command.format(server=address) for command in (server_command, client_command))
-    # cmtime's server never ends.
-    assert wanted in run_pair(server, client, *commands, server_ends="cmtime" not in server_command)
+    assert wanted in run_pair(server, client, *commands)
+
+
+@pytest.mark.parametrize("family", ["ipv4"] if CMTIME_USES_TCP else FAMILIES)
+def test_cmtime(hosts, family):
+    client, server = hosts
+    commands = (f"cmtime {role} {getattr(server, family)} -c 200" for role in ("-b", "-s"))
+    assert "disconnect" in run_pair(server, client, *commands, server_ends=CMTIME_USES_TCP)
 
 
 @pytest.mark.parametrize("family, group", [("ipv4", "239.1.1.1"), ("ipv6", "ff0e::1:1")])

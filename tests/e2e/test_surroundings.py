@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness.applications import ucx_command
 from tests.harness.lab import NOBODY, Host, result_rows, start_server
 
 # A pingpong pair and an rping client. The container has only lo, so only RDMA reaches the server.
@@ -43,7 +44,7 @@ def test_middleware_in_a_ci_job_with_no_root(user):
     user.ip("link set spare1 up")
     for command, more, expected in [
             ("fi_pingpong -p verbs -c -e rdm -I 50 -S 4096", "", "=50"),
-            ("env UCX_TLS=rc_verbs,ud_verbs ucx_perftest", "-t tag_bw -s 4096 -n 100", "Final")]:
+            (ucx_command(), "-t tag_bw -s 4096 -n 100", "Final")]:
         server = start_server(user, *command.split())
         before = received()
         assert expected in user.start_rdma(*command.split(), user.ipv4, *more.split()).finish()

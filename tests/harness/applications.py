@@ -1,6 +1,7 @@
 """Middleware between two hosts. Each check also shows that its data went through the daemon."""
 
 import contextlib
+import functools
 import re
 import shutil
 import subprocess
@@ -43,8 +44,16 @@ def expect_traffic(ends, at_least):
     assert total() - before >= at_least, "the data bypassed the daemon"
 
 
-def ucx_perftest(ends, test, size, prefix="", count=200):
+@functools.cache
+def ucx_command(prefix=""):
+    """A ucx_perftest that was built with MPI looks for its peer there, unless it is told not to."""
     command = f"env UCX_TLS=rc_verbs,ud_verbs {prefix}ucx_perftest"
+    linked = subprocess.getoutput(f"ldd $(which {prefix.rpartition(' ')[2]}ucx_perftest)")
+    return command + " -P 0" * ("libmpi" in linked)
+
+
+def ucx_perftest(ends, test, size, prefix="", count=200):
+    command = ucx_command(prefix)
     with expect_traffic(ends, size * count):
         output = run_pair(*ends, command,
                           f"{command} {ends[0].ipv4} -t {test} -s {size} -n {count} -w 10 -f",

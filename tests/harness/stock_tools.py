@@ -1,10 +1,15 @@
 """Short runs of rdma-core's programs, which check their own data."""
 
 import json
+import subprocess
 from itertools import product
 
 from tests.harness import gtest
 from tests.harness.lab import result_rows, run_pair, run_tool, start_pair, start_server, wait_for
+
+# Debian 13's cmtime also listens with TCP on its port, on IPv4 alone, and connects QPs that do not
+# exist. So it runs on neither IPv6 nor iWARP.
+CMTIME_USES_TCP = "socket baseline" in subprocess.getoutput("cmtime -h")
 
 
 def rping(server, client, address=None, count=5, size=60000):

@@ -19,7 +19,7 @@ from pyverbs.qp import QP, QPAttr, QPInitAttr
 def resolve(verb, destination):
     context = Context(name=device)
     pd, cq = PD(context), CQ(context, 1)
-    route = GlobalRoute(dgid=GID(ipaddress.ip_address(destination).exploded),
+    route = GlobalRoute(dgid=GID(ipaddress.ip_address(destination).packed.hex(":", 2)),
                         sgid_index=int(gid_index))
     attributes = QPAttr()
     attributes.ah_attr = AHAttr(is_global=1, gr=route)

@@ -21,7 +21,7 @@ count, number, forget = route.pop("count", 1), route.pop("qp", 0x1234), route.po
 context = Context(name=device)
 pd, cq = PD(context), CQ(context, count)
 qp = QP(pd, QPInitAttr(enums.IBV_QPT_UD, scq=cq, rcq=cq, cap=QPCap(max_send_wr=count)), QPAttr())
-gids = [GID(ipaddress.ip_address(word).exploded) for word in words if "=" not in word]
+gids = [GID(ipaddress.ip_address(word).packed.hex(":", 2)) for word in words if "=" not in word]
 handles = [AH(pd, attr=AHAttr(is_global=1,
                               gr=GlobalRoute(dgid=gid, sgid_index=int(gid_index), **route)))
            for gid in gids]

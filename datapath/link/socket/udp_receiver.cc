@@ -40,10 +40,10 @@ void ReadIpv4Control(const cmsghdr& control, wire::Flow& flow) {
 void ReadIpv6Control(const cmsghdr& control, wire::Flow& flow) {
   if (control.cmsg_type == IPV6_PKTINFO) {
     flow.destination = std::bit_cast<wire::IpAddress>(ValueOf<in6_pktinfo>(control).ipi6_addr);
-  } else if (control.cmsg_type == IPV6_FLOWINFO) {
+  } else if (control.cmsg_type == kIpv6FlowInfo) {
     const uint32_t class_and_label = ValueOf<wire::Be32>(control);
     flow.traffic_class = static_cast<uint8_t>(class_and_label >> 20);
-    flow.flow_label = class_and_label & IPV6_FLOWINFO_FLOWLABEL;
+    flow.flow_label = class_and_label & 0xfffff;
   } else if (control.cmsg_type == IPV6_HOPLIMIT) {
     flow.hop_limit = static_cast<uint8_t>(ValueOf<int>(control));
   }
@@ -62,7 +62,7 @@ UdpReceiver::UdpReceiver(int interface, bool is_first) : socket_(interface) {
   for (const int option : {IP_PKTINFO, IP_RECVTOS, IP_RECVTTL}) socket_.Set(IPPROTO_IP, option, 1);
   socket_.Set(IPPROTO_IP, IP_MULTICAST_ALL, int{is_first});
   if (socket_.has_ipv6()) {
-    for (const int option : {IPV6_RECVPKTINFO, IPV6_FLOWINFO, IPV6_RECVHOPLIMIT}) {
+    for (const int option : {IPV6_RECVPKTINFO, kIpv6FlowInfo, IPV6_RECVHOPLIMIT}) {
       socket_.Set(IPPROTO_IPV6, option, 1);
     }
     socket_.Set(IPPROTO_IPV6, IPV6_MULTICAST_ALL, int{is_first});

@@ -135,7 +135,7 @@ msghdr UdpSender::MakeHeader(Run& run, Addressing& addressing) const {
     AddControl(header, IPPROTO_IPV6, IPV6_TCLASS, int{flow.traffic_class});
     AddControl(header, IPPROTO_IPV6, IPV6_HOPLIMIT, int{flow.hop_limit});
     if (flow.flow_label != 0 && flow_labels_allowed_) {
-      AddControl(header, IPPROTO_IPV6, IPV6_FLOWINFO, htonl(flow.flow_label));
+      AddControl(header, IPPROTO_IPV6, kIpv6FlowInfo, htonl(flow.flow_label));
     }
   }
   if (run.segments > 1) {

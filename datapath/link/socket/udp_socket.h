@@ -2,14 +2,15 @@
 
 #include <netinet/in.h>
 #include <sys/socket.h>
-// This defines the flow label options. It must follow the C library's headers, or they conflict.
-#include <linux/in6.h>
 
 #include <cstdint>
 
 #include "datapath/os/posix.h"
 
 namespace verbsd::datapath {
+
+// This is IPV6_FLOWINFO. glibc lacks it, and some versions of <linux/in6.h> then hide it too.
+inline constexpr int kIpv6FlowInfo = 11;
 
 // A UDP socket on one interface, for IPv4 and, if the kernel has it, IPv6.
 class UdpSocket {
