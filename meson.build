@@ -23,8 +23,8 @@ endif
 # This turns VERBSD_ASSERT on. b_ndebug would also switch the assertions of Abseil and Boost.
 assertions = '-DVERBSD_ASSERTIONS'
 if get_option('b_sanitize') != 'none'
-  # Abseil's tables would otherwise differ from those in its libraries, which have no sanitizer.
-  add_project_arguments(assertions, '-DNDEBUG_SANITIZER', language: 'cpp')
+  add_project_arguments(assertions,
+    '-include', meson.project_source_root() / 'protocol/unsanitized_abseil.h', language: 'cpp')
 else
   # From version 1.4, Meson turns libstdc++'s assertions on as well.
   add_project_arguments('-U_GLIBCXX_ASSERTIONS', language: 'cpp')

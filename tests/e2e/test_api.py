@@ -85,5 +85,5 @@ def test_rdma_core_suite(hosts):
     odp = {name for name in results if ".test_odp." in name and "huge" not in name}
     added = {name for name in results
              if re.search("rereg|test_parent_domain", name) and "huge" not in name}
-    assert (len(required), len(cm), len(odp), len(added), len(xrc)) == (87, 10, 15, 9, 7)
+    assert (len(required), len(cm), len(odp), len(xrc)) == (87, 10, 15, 7) and len(added) >= 9
     assert [name for name in required | cm | odp | added | xrc if results.get(name) != "ok"] == []

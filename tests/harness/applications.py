@@ -14,6 +14,8 @@ from tests.harness.lab import result_rows, run_pair, run_tool
 
 UCX_TESTS = [("tag_lat", 8), ("tag_bw", 65536), ("ucp_put_bw", 65536), ("ucp_get", 65536),
              ("ucp_fadd", 8), ("ucp_cswap", 8)]
+# UCX 1.18 logs that it has no key for a remote flush, calls no verb for one, and goes on.
+UCX_COMPLAINT = r"(ERROR|WARN)(?!.*(flush\(remote\) is not supported|flush: Unsupported operation))"
 FABRIC_ENDPOINTS = [("roce", "msg"), ("roce", "rdm"), ("roce", "dgram"), ("iwarp", "msg"),
                     ("iwarp", "rdm")]
 
@@ -57,7 +59,7 @@ def ucx_perftest(ends, test, size, prefix="", count=200):
     with expect_traffic(ends, size * count):
         output = run_pair(*ends, command,
                           f"{command} {ends[0].ipv4} -t {test} -s {size} -n {count} -w 10 -f",
-                          complaint="ERROR|WARN")
+                          complaint=UCX_COMPLAINT)
     assert result_rows(output)[-1][0] == count
 
 
