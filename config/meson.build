@@ -6,6 +6,7 @@ commit = static_library('commit',
   vcs_tag(input: 'commit.cc.in', output: 'commit.cc', fallback: 'unknown',
     command: archived_commit.startswith('$')
       ? ['git', 'describe', '--always', '--dirty', '--exclude=*'] : ['echo', archived_commit]),
+  implicit_include_directories: false,
   override_options: 'unity=off')
 
 config = declare_dependency(

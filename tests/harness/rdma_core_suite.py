@@ -7,6 +7,16 @@ import sys
 from pathlib import Path
 
 SUITE = Path("/usr/share/doc/rdma-core/tests")
+# If Python's cycle collector frees pyverbs 56's objects, it closes a context before its CQs, and
+# crashes, as it does on rxe. So the suite runs with no collection, even at exit.
+WITHOUT_COLLECTOR = """
+import atexit, gc, os, runpy, sys
+gc.disable()
+atexit.register(gc.freeze)
+del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def unpack_suite(directory, suite=SUITE):
@@ -32,8 +42,8 @@ def run_suite(host, device, *names):
     runner = unpack_suite(host.lab.dir)
     if getattr(host, "is_iwarp", False):
         patch_write_race(host.lab.dir)
-    return outcomes(host.start_rdma(sys.executable, runner, "-v", "--dev", device, "--gid", "1",
-                                    *selection).finish(seconds=600))
+    return outcomes(host.start_rdma(sys.executable, "-c", WITHOUT_COLLECTOR, runner, "-v", "--dev",
+                                    device, "--gid", "1", *selection).finish(seconds=600))
 
 
 def outcomes(output):
