@@ -118,8 +118,8 @@ void Carriers::Loop::StandBy() {
   }
 }
 
-Carriers::Carriers(std::function<void()> prepare)
-    : pool_(std::make_shared<ThreadPool>(std::move(prepare))) {}
+Carriers::Carriers(std::function<void()> prepare, Duration patience)
+    : pool_(std::make_shared<ThreadPool>(std::move(prepare))), patience_(patience) {}
 
 void Carriers::Start(std::function<void()> loop, std::function<void()> on_carry) {
   auto started = std::make_shared<Loop>(pool_, std::move(loop), std::move(on_carry));
@@ -135,7 +135,7 @@ void Carriers::Join() { std::exchange(loop_, nullptr)->AwaitEnd(); }
 // The processor mispredicts each return that follows a system call, so the path is kept shallow.
 [[gnu::flatten]] bool Carriers::Call(std::shared_ptr<BlockingCall> call) {
   Loop* loop = Loop::OfThisThread();
-  return loop != nullptr ? loop->Call(std::move(call)) : pool_->Call(call);
+  return loop != nullptr ? loop->Call(std::move(call)) : pool_->Call(call, patience_);
 }
 
 }  // namespace verbsd::datapath

@@ -14,8 +14,9 @@ namespace verbsd::datapath {
 // and becomes the carrier, and the old one is a spare once the kernel lets it go.
 class Carriers {
  public:
-  // Each thread calls `prepare` when it starts.
-  explicit Carriers(std::function<void()> prepare = [] {});
+  // Each thread calls `prepare` when it starts. `patience` is for callers other than the loop.
+  explicit Carriers(
+      std::function<void()> prepare = [] {}, Duration patience = StallDetector::kPatience);
   Carriers(Carriers&&) = delete;
 
   // A thread calls `on_carry` when it takes the loop up.
@@ -32,6 +33,7 @@ class Carriers {
   class Loop;
 
   std::shared_ptr<ThreadPool> pool_;
+  Duration patience_;
   std::shared_ptr<Loop> loop_;
 };
 

@@ -92,7 +92,8 @@ bool ThreadPool::Post(std::function<void()> task) {
   }
 }
 
-[[gnu::noinline]] bool ThreadPool::Call(const std::shared_ptr<BlockingCall>& call) {
+[[gnu::noinline]] bool ThreadPool::Call(const std::shared_ptr<BlockingCall>& call,
+                                        Duration patience) {
   struct Progress {
     std::mutex mutex;
     std::condition_variable ended;
@@ -114,7 +115,7 @@ bool ThreadPool::Post(std::function<void()> task) {
 
   const auto has_ended = [&] { return !call->is_running(); };
   std::unique_lock lock(progress->mutex);
-  while (!progress->ended.wait_for(lock, StallDetector::kPatience, has_ended)) {
+  while (!progress->ended.wait_for(lock, patience, has_ended)) {
     if (progress->detector && progress->detector->HasStalled(1)) return false;
   }
   return true;

@@ -71,7 +71,8 @@ class ThreadPool {
   // Returns false if no thread is free, and the system refuses another.
   [[nodiscard]] bool Post(std::function<void()> task);
   // Has a thread make the call, and waits for it unless it stalls. Returns whether it has ended.
-  bool Call(const std::shared_ptr<BlockingCall>& call);
+  bool Call(const std::shared_ptr<BlockingCall>& call,
+            Duration patience = StallDetector::kPatience);
 
  private:
   struct Shared;

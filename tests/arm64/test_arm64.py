@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.harness import gtest
 from tests.harness.lab import ROOT
 
 BUILD = ROOT / "build/arm64"
@@ -18,11 +19,13 @@ def run(*command):
     return result.stdout
 
 
-@pytest.mark.parametrize("program", ["tests/unit/unit-tests", "tests/sim-tests"])
-def test_every_case_passes(program):
-    output = run(BUILD / program, "--gtest_brief=1")
-    print(output)
-    assert re.search(r"\[  PASSED  \] [1-9]", output) and "SKIPPED" not in output
+@pytest.mark.parametrize("name, case", [(name, case) for name in ("unit-tests", "sim-tests")
+                                        for case in gtest.cases(name, BUILD, QEMU)])
+def test_case(name, case):
+    output = run(*gtest.command(name, case, BUILD))
+    if "[  SKIPPED ]" in output:
+        pytest.skip(re.search(r"Skipped\n(.*)", output)[1])
+    gtest.check(output)
 
 
 @pytest.mark.parametrize("program", ["verbsd", "verbsctl"])

@@ -19,8 +19,9 @@ def program(name, build=BUILD):
     return next(path for path in (build / "tests").rglob(name) if path.is_file())
 
 
-def cases(name, build=BUILD):
-    listing = subprocess.check_output([program(name, build), "--gtest_list_tests"], text=True)
+def cases(name, build=BUILD, emulator=()):
+    listing = subprocess.check_output([*emulator, program(name, build), "--gtest_list_tests"],
+                                      text=True)
     found, suite = [], ""
     for line in listing.splitlines():
         if line.startswith("  "):

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 
 #include <array>
 #include <atomic>
@@ -24,8 +23,10 @@ class Splice {
       tid_ = gettid();
       EXPECT_EQ(splice(pipe, nullptr, sockets_[0], nullptr, 8, 0), 8);
     });
-    for (long call = 0; call != SYS_splice; std::this_thread::yield()) {
-      std::ifstream("/proc/self/task/" + std::to_string(tid_) + "/syscall") >> call;
+    // The call is known by its first argument, since under an emulator its number is the host's.
+    for (long call = 0, from = -1; from != pipe; std::this_thread::yield()) {
+      std::ifstream("/proc/self/task/" + std::to_string(tid_) + "/syscall") >> call >> std::hex >>
+          from;
     }
   }
 

@@ -1,6 +1,7 @@
 #include "datapath/memory/client_memory.h"
 
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 
 #include <csignal>
@@ -29,11 +30,10 @@ class Memory : public testing::Test {
   }
 
   uint64_t calls() const { return counters[DeviceCounter::kMemoryCalls]; }
-  void UseOwnPid() { memory.gate().process().UsePid(getpid(), reinterpret_cast<uint64_t>(&guard)); }
 
   uint64_t guard = 0;
   DeviceCounters counters;
-  Carriers carriers;
+  Carriers carriers{[] {}, 1min};  // Under an emulator, a call can be as slow as a stall.
   Staging staging{carriers};
   std::unique_ptr<abi::PayloadRing> payloads = std::make_unique<abi::PayloadRing>();
   std::unique_ptr<EventLoop> loop = std::make_unique<EventLoop>();
@@ -113,7 +113,18 @@ TEST_F(Memory, SplitsAnAccessAtTheEdgesOfSharedPages) {
   EXPECT_EQ(memory.Read(At(kPage), 100).data(), daemons_view.data());
 }
 
-TEST_F(Memory, ByPidScatteredWritesShareOneCallAndStillStopAtAFault) {
+class ByPid : public Memory {
+ protected:
+  void SetUp() override {
+    if (process_vm_readv(getpid(), nullptr, 0, nullptr, 0, 0) != 0 && errno == ENOSYS) {
+      GTEST_SKIP() << "there is no process_vm_readv, as under qemu-user";
+    }
+  }
+
+  void UseOwnPid() { memory.gate().process().UsePid(getpid(), reinterpret_cast<uint64_t>(&guard)); }
+};
+
+TEST_F(ByPid, ScatteredWritesShareOneCallAndStillStopAtAFault) {
   UseOwnPid();
   for (uint32_t i = 0; i < 6; ++i) memory.Write(At(2 * data.size() * i), {data}, {i, true});
   EXPECT_FALSE(memory.Flush().failed());
@@ -127,7 +138,7 @@ TEST_F(Memory, ByPidScatteredWritesShareOneCallAndStillStopAtAFault) {
   EXPECT_EQ(pages[3072], 0);
 }
 
-TEST_F(Memory, ByPidPagesThatWereProtectedLaterAreStillReached) {
+TEST_F(ByPid, PagesThatWereProtectedLaterAreStillReached) {
   UseOwnPid();
   mprotect(pages + kPage, kPage, PROT_NONE);
   for (uint32_t i = 0; i < 12; ++i) memory.Write(At(i * data.size()), {data}, {i});
@@ -151,7 +162,7 @@ TEST_F(Memory, APidThatMeansAnotherProcessIsNotUsed) {
   waitpid(other, nullptr, 0);
 }
 
-TEST_F(Memory, OnceTheGuardPageIsGoneNothingIsMovedByPid) {
+TEST_F(ByPid, OnceTheGuardPageIsGoneNothingIsMovedByPid) {
   memory.gate().process().UsePid(getpid(), At(2 * kPage).address);
   munmap(pages + 2 * kPage, kPage);
   for (const uint64_t expected_calls : {3, 5}) {

@@ -64,6 +64,9 @@ TEST(TimerWheel, CatchesUpAfterALongGapAndForgetsADestroyedTimer) {
 
 class EventPipeTest : public testing::Test {
  protected:
+  // Under an emulator, a call can be as slow as a stall.
+  explicit EventPipeTest(Duration patience = 1min) : carriers([] {}, patience) {}
+
   void Post(uint64_t object) { ASSERT_TRUE(pipe.Post(AsBytes(object))); }
 
   // Reads until neither the pipe nor the backlog has more.
@@ -123,16 +126,16 @@ TEST_F(EventPipeTest, StartsSmallAndGrowsToHoldAnEventForEveryQp) {
   EXPECT_EQ(fcntl(reader.get(), F_GETPIPE_SZ), 2 * getpagesize());
   for (uint64_t qp = 0; qp < verbs::kMaxQps; ++qp) {
     Post(qp);
-    // A write that is preempted counts as stalled, and has a timer until it ends.
-    for (int turn = 0; turn < 10'000 && timers->NextExpiry() != kNever; ++turn) {
-      usleep(1000);
-      timers->Advance(timers->NextExpiry());
-    }
     ASSERT_EQ(timers->NextExpiry(), kNever) << "nothing is in the backlog";
   }
 }
 
-TEST_F(EventPipeTest, ARecordWhoseWriteStallsAndThenFindsItFullComesLater) {
+class StalledEventPipe : public EventPipeTest {
+ protected:
+  StalledEventPipe() : EventPipeTest(StallDetector::kPatience) {}
+};
+
+TEST_F(StalledEventPipe, ARecordWhoseWriteStallsAndThenFindsItFullComesLater) {
   Fill();
   const Splice splice(reader.get());
   Post(1);

@@ -42,8 +42,8 @@ TEST(PageProtection, GivesTheSameAnswersWithAndWithoutProcmapQuery) {
       mmap(nullptr, 6 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   mprotect(pages + page, page, PROT_READ);
   mprotect(pages + 2 * page, page, PROT_NONE);
-  UniqueFd real(open("/proc/self/maps", O_RDONLY)), copy(memfd_create("maps", 0));
   munmap(pages + 4 * page, page);
+  UniqueFd real(open("/proc/self/maps", O_RDONLY)), copy(memfd_create("maps", 0));
   std::array<char, 4096> text{};
   for (ssize_t size = 0; (size = read(real.get(), text.data(), text.size())) > 0;) {
     ASSERT_EQ(write(copy.get(), text.data(), size), size);
