@@ -20,10 +20,17 @@ class Memory : public testing::Test {
   static constexpr size_t kPage = 4096;
 
   Memory() {
-    munmap(pages + 3 * kPage, kPage);
+    MakeUnreachable(pages + 3 * kPage);
     std::iota(data.begin(), data.end(), 1);
   }
-  ~Memory() override { munmap(pages, 3 * kPage); }
+  ~Memory() override { munmap(pages, 4 * kPage); }
+
+  // Maps a page beyond the end of a file, since a new thread's mappings could fill a hole.
+  static void MakeUnreachable(void* page) {
+    const UniqueFd empty(memfd_create("empty", 0));
+    ASSERT_EQ(mmap(page, kPage, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, empty.get(), 0),
+              page);
+  }
 
   verbs::Location At(size_t offset) const {
     return {reinterpret_cast<uint64_t>(pages) + offset, shared};
@@ -164,7 +171,7 @@ TEST_F(Memory, APidThatMeansAnotherProcessIsNotUsed) {
 
 TEST_F(ByPid, OnceTheGuardPageIsGoneNothingIsMovedByPid) {
   memory.gate().process().UsePid(getpid(), At(2 * kPage).address);
-  munmap(pages + 2 * kPage, kPage);
+  MakeUnreachable(pages + 2 * kPage);
   for (const uint64_t expected_calls : {3, 5}) {
     for (const size_t offset : {0, 2048}) memory.Write(At(offset), {data}, {});
     EXPECT_FALSE(memory.Flush().failed());
