@@ -16,6 +16,10 @@ add_project_arguments(
   language: 'cpp')
 # GCC clears a header or a WR with `rep stos`, which takes longer to start than the work itself.
 add_project_arguments(cpp.get_supported_arguments('-mstringop-strategy=libcall'), language: 'cpp')
+# A newer GCC objects when Abseil's InlinedVector copies the unused part of its storage.
+if cpp.get_id() == 'gcc' and cpp.version().version_compare('>= 13')
+  add_project_arguments('-Wno-maybe-uninitialized', language: 'cpp')
+endif
 # ThreadSanitizer warns of fences. Ours order memory that is shared with other processes.
 if get_option('b_sanitize') == 'thread'
   add_project_arguments(cpp.get_supported_arguments('-Wno-tsan'), language: 'cpp')
