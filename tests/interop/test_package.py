@@ -52,7 +52,7 @@ def test_the_package_runs_perftest(with_package):
         assert name in files
 
 
-@pytest.mark.parametrize("edit", ["", "\n[logging]\nlevel = 'debug'\n"], ids=["as-is", "edited"])
+@pytest.mark.parametrize("edit", ["", "# The operator has edited this.\n"], ids=["as-is", "edited"])
 def test_an_upgrade_from_the_release_keeps_the_config_and_a_purge_leaves_nothing(
         lab, released_package, package, edit):
     root = clean_root("bookworm", lab.dir / "upgraded")
