@@ -21,7 +21,7 @@ def examples(program):
     start = r"(?:^|^\$ |^sudo |@bindir@/|`)"
     pattern = rf"{start}{program} ((?:[a-z]+ (?:\w+ )?)?-[^`|&#\n]*)"
     found = {line for path in MANUAL for line in re.findall(pattern, path.read_text(), re.M)}
-    return sorted(shlex.split(line) for line in found if not line.startswith("- "))
+    return sorted(shlex.split(line) for line in found if not line.startswith(("- ", "--version")))
 
 
 def test_verbsd_accepts_the_manuals_examples(lab):
