@@ -70,12 +70,14 @@ def test_siw_sees_no_end_until_it_has_read_the_rtr(rig, when):
 
 
 def test_siw_sees_no_end_until_it_has_finished_sending(rig):
+    before = rig.host.counters()["rcvd_pkts"]
     with rig.connecting() as (caller, accept):
         stream = accept()
         stream.read_frame()
         reply_as_a_slow_siw(stream)
         assert answer_probe(stream) == MESSAGE
         stream.send(fpdu(EMPTY_WRITE))
+        wait_for(lambda: rig.host.counters()["rcvd_pkts"] >= before + 2, "the Write to be read")
         end_program(rig, caller)
         assert stream.read_ulpdu() == read(1, 0, size=0, msn=2)
         assert answer_probe(stream) is None
