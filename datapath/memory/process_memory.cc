@@ -37,6 +37,24 @@ void AppendParts(Vectors& out, Bytes data, size_t begin, size_t end,
   }
 }
 
+// Splits the ranges at the fences. Between remote iovecs the kernel unpins pages, which is a
+// barrier.
+[[maybe_unused]] void AppendFencedRanges(Vectors& out, Bytes data,
+                                         std::span<const ProcessMemory::Range> ranges,
+                                         std::span<const size_t> fences) {
+  size_t begin = 0;
+  for (const ProcessMemory::Range& range : ranges) {
+    Vectors parts;
+    AppendParts(parts, data, begin, begin + range.size, fences);
+    uint64_t address = range.address;
+    for (const iovec& part : parts) {
+      out.push_back(Remote(address, part.iov_len));
+      address += part.iov_len;
+    }
+    begin += range.size;
+  }
+}
+
 }  // namespace
 
 [[gnu::flatten]] void ProcessMemory::Access::Run() {
@@ -91,17 +109,10 @@ size_t ProcessMemory::WriteByPid(Bytes data, std::span<const Range> ranges,
   uint8_t any = 0;
   Vectors local{{&any, 1}}, remote{Remote(guard_, 1)};
   AppendParts(local, data, 0, data.size(), fences);
-  size_t end = 0;
-  for (const Range& range : ranges) {
-    // Between remote iovecs the kernel unpins pages, which is a barrier, and is not free.
-    Vectors parts;
-    end += range.size;
-    AppendParts(parts, data, end - range.size, end, kStoresAreOrdered ? fences.first(0) : fences);
-    uint64_t address = range.address;
-    for (const iovec& part : parts) {
-      remote.push_back(Remote(address, part.iov_len));
-      address += part.iov_len;
-    }
+  if constexpr (kStoresAreOrdered) {
+    for (const Range& range : ranges) remote.push_back(Remote(range.address, range.size));
+  } else {
+    AppendFencedRanges(remote, data, ranges, fences);
   }
   return WithoutGuard(
       process_vm_writev(pid_, local.data(), local.size(), remote.data(), remote.size(), 0));

@@ -10,18 +10,14 @@ import urllib.request
 import pytest
 import yaml
 
-from tests.harness.containers import DOCKER, PERFTEST, confined, unpack_bundle
+from tests.harness.containers import DOCKER, PERFTEST, cm_exchange, confined, unpack_bundle
 from tests.harness.lab import ROOT, TIMEOUT, Host, result_rows, wait_for
 
 UID = 1000670000  # OpenShift picks such a uid, which is in no passwd file.
 # gVisor describes no CPU in sysfs, punches no holes, and may not keep an affinity.
 GVISOR = DOCKER | {"fallocate": errno.EOPNOTSUPP, "sched_setaffinity": 0}
 NO_CPUS = ["--tmpfs", "/sys/devices/system"]
-IWARP = """
-    verbsctl run --device iwarp_lo rdma_server &
-    until verbsctl res cm_id | grep -q LISTEN; do kill -0 $!; sleep 0.1; done
-    verbsctl run --device iwarp_lo rdma_client
-"""
+IWARP = cm_exchange("iwarp_lo")
 
 
 @pytest.fixture(scope="module")

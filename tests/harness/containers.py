@@ -4,7 +4,6 @@ import ctypes
 import errno
 import functools
 import subprocess
-from pathlib import Path
 
 from tests.harness.lab import BUILD, MIB
 
@@ -26,6 +25,14 @@ PERFTEST = """
     $run 127.0.0.1
     wait $!
 """
+
+
+def cm_exchange(device):
+    """Returns a script that runs rdma_server and rdma_client on the private daemon."""
+    return f"""
+        verbsctl run --device {device} rdma_server &
+        until verbsctl res cm_id | grep -q LISTEN; do kill -0 $!; sleep 0.1; done
+        verbsctl run --device {device} rdma_client; wait $!"""
 
 
 def tarball():
@@ -54,12 +61,12 @@ def seccomp_filter(lab, refusals):
     return path
 
 
-def confined(lab, uid, mounts=(), env=None, image=Path("/"), refusals=DOCKER):
+def confined(lab, uid, mounts=(), env=None, refusals=DOCKER):
     """Returns a command prefix for process 1 of a container in the caller's network namespace. It
     has a read-only root, no capabilities and no home. `mounts` are bubblewrap's arguments."""
     root = []
     for name in ("bin", "etc", "lib", "lib64", "sbin", "usr"):
-        root += ["--ro-bind-try", image / name, f"/{name}"]
+        root += ["--ro-bind-try", f"/{name}", f"/{name}"]
     variables = {"PATH": "/opt/verbsd/bin:/usr/sbin:/usr/bin"} | (env or {})
     return ["sh", "-c", 'exec "$@" 9<"$0"', seccomp_filter(lab, tuple(refusals.items())),
             "bwrap", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--as-pid-1",

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from tests.harness.applications import conda_forge
-from tests.harness.containers import PERFTEST, tarball, unpack_bundle
+from tests.harness.containers import PERFTEST, cm_exchange, tarball, unpack_bundle
 from tests.harness.daemon_tools import loopback_host
 from tests.harness.lab import ROOT, Host, result_rows, run_pair, run_tool
 from tests.harness.systems import clean_root, in_root, install, run
@@ -56,10 +56,7 @@ def test_each_kind_of_qp_with_that_systems_rdma_core(debian, release, kind):
 @pytest.mark.parametrize("release", ["11", "13"])
 @pytest.mark.parametrize("device", ["roce_lo", "iwarp_lo"])
 def test_the_cm_with_that_systems_rdma_core(debian, release, device):
-    assert "rdma_client: end 0" in as_user(debian(release), f"""
-        verbsctl run --device {device} rdma_server &
-        until verbsctl res cm_id | grep -q LISTEN; do kill -0 $!; sleep 0.1; done
-        verbsctl run --device {device} rdma_client; wait $!""")
+    assert "rdma_client: end 0" in as_user(debian(release), cm_exchange(device))
 
 
 def test_the_bundle_finds_a_group_through_the_name_service_compat(debian):

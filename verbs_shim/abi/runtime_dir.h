@@ -127,8 +127,8 @@ inline DirName Within(const DirName& dir, const char* name) {
 
 // Returns the scope of a private daemon in the calling thread's network namespace.
 inline DirName NetworkScope() {
-  struct stat space {
-  }, link{};
+  struct stat space {};
+  struct stat link {};
   (void)stat("/proc/thread-self/ns/net", &space);
   (void)lstat("/proc/thread-self/ns/net", &link);
   // An older gVisor has no file system of namespaces, and gives each thread another number.

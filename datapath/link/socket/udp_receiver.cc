@@ -43,7 +43,8 @@ void ReadIpv6Control(const cmsghdr& control, wire::Flow& flow) {
   } else if (control.cmsg_type == kIpv6FlowInfo) {
     const uint32_t class_and_label = ValueOf<wire::Be32>(control);
     flow.traffic_class = static_cast<uint8_t>(class_and_label >> 20);
-    flow.flow_label = class_and_label & 0xfffff;
+    constexpr uint32_t kFlowLabelMask = 0xfffff;
+    flow.flow_label = class_and_label & kFlowLabelMask;
   } else if (control.cmsg_type == IPV6_HOPLIMIT) {
     flow.hop_limit = static_cast<uint8_t>(ValueOf<int>(control));
   }
