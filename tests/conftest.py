@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.harness.lab import ROOT, Lab, serve
+from tests.harness.lab import ROOT, Lab, Process, serve
 
 # pytest shows the operands of a failed assert only in test files and in modules registered here.
 pytest.register_assert_rewrite("tests.harness.rdma_core_suite", "tests.harness.stock_tools")
@@ -56,6 +56,15 @@ def pytest_collection_modifyitems(config, items):
         items += last
     else:
         config.hook.pytest_deselected(items=last)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport():
+    """Adds the end of each daemon's log to a failure, since a rare one may not come again."""
+    report = (yield).get_result()
+    if report.failed:
+        report.sections += [(f"log of verbsd {daemon.pid}", daemon.output[-1000:])
+                            for daemon in Process.daemons]
 
 
 def count(config, *outcomes):

@@ -18,32 +18,15 @@ bool IsInProc(const UniqueFd& descriptor) {
 
 }  // namespace
 
-bool DescriptorScreen::Screen(std::vector<UniqueFd>& descriptors, const Client& client,
-                              Charge& of_connection) {
-  if (std::ranges::all_of(descriptors, IsMemfd)) return true;
-  const auto screened = std::make_shared<std::vector<UniqueFd>>(descriptors.size());
-  screened->swap(descriptors);
-  const auto call = datapath::MakeBlockingCall([screened] {
-    for (UniqueFd& descriptor : *screened) {
+std::shared_ptr<datapath::BlockingCall> DescriptorScreen::Screen(
+    const std::shared_ptr<std::vector<UniqueFd>>& descriptors) {
+  if (std::ranges::all_of(*descriptors, IsMemfd)) return nullptr;
+  const auto call = datapath::MakeBlockingCall([descriptors] {
+    for (UniqueFd& descriptor : *descriptors) {
       if (!IsMemfd(descriptor) && !IsInProc(descriptor)) descriptor = {};
     }
   });
-  if (threads_.Call(call)) {
-    screened->swap(descriptors);
-    return true;
-  }
-  const bool has_room = client.is_operator() || client.WithinQuota(Resource::kClients);
-  stalled_.push_back({call, has_room
-                                ? client.ChargeFor(Resource::kClients, client.is_operator() ? 0 : 1)
-                                : std::move(of_connection)});
-  Sweep();
-  return has_room;
-}
-
-void DescriptorScreen::Sweep() {
-  constexpr Duration kInterval = std::chrono::milliseconds(100);
-  stalled_.remove_if([](const Stalled& stalled) { return !stalled.call->is_running(); });
-  if (!stalled_.empty()) sweep_.ArmBy(Now() + kInterval);
+  return threads_.Call(call) ? nullptr : call;
 }
 
 }  // namespace verbsd::daemon

@@ -5,6 +5,7 @@
 
 #include <fstream>
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/escaping.h>
 
 #include "daemon/control/capacity.h"
@@ -16,6 +17,7 @@ namespace verbsd::daemon {
 namespace {
 
 constexpr Duration kAcceptPause = std::chrono::milliseconds(100);
+constexpr Duration kStallCheck = std::chrono::milliseconds(10);
 
 void SetSocketPermissions(const config::Settings& settings, const char* socket) {
   const std::string& name = settings.socket_group;
@@ -57,7 +59,31 @@ int ErrnoOf(const std::exception& failure) {
   return refusal != nullptr ? refusal->code().value() : ENOMEM;
 }
 
+// Returns a reply with the failure's errno, and a reason that the shim shows to its user.
+Exchange RefusalFor(const std::exception& failure, std::string reason) {
+  reason.resize(std::min(reason.size(), abi::kMaxBody));
+  return {.reply = {.error = ErrnoOf(failure)}, .response = {reason.begin(), reason.end()}};
+}
+
 }  // namespace
+
+// What one read of a client's socket gives.
+struct Server::Message {
+  explicit Message(int socket) {
+    abi::Descriptors received;
+    const ssize_t size = abi::ReceiveMessage(socket, request, buffer, received);
+    error = size < 0 ? errno : 0;
+    body = Bytes(buffer).first(std::max<ssize_t>(size, 0));
+    for (size_t i = 0; i < received.count; ++i) descriptors.emplace_back(received.fds[i]);
+  }
+  Message(Message&&) = delete;
+
+  abi::Request request;
+  std::array<uint8_t, abi::kMaxBody> buffer;
+  Bytes body;
+  std::vector<UniqueFd> descriptors;
+  int error;
+};
 
 Server::Server(EventLoop& loop, const std::filesystem::path& runtime_dir,
                const config::Settings& settings, Quotas& quotas, Opener opener)
@@ -147,12 +173,13 @@ void Server::Admit(UniqueFd& socket) {
   const Client& client = connection->client = Identify(socket, quotas_);
   // An operator is not charged, and so can always connect to see who has used up a limit.
   connection->charge = client.ChargeFor(Resource::kClients, client.is_operator() ? 0 : 1);
-  connection->watch.emplace(loop_, fd, EPOLLIN, [this, fd] {
-    const auto while_serving = interrupt_timer_.InterruptBlockingCalls();
-    if (!Serve(*connections_.at(fd))) Close(fd);
-  });
+  Watch(*connection, fd);
   connection->socket = std::move(socket);
   connections_[fd] = std::move(connection);
+}
+
+void Server::Watch(Connection& connection, int fd) {
+  connection.watch.emplace(loop_, fd, EPOLLIN, [this, fd] { Serve(fd); });
 }
 
 void Server::TurnAway(const UniqueFd& socket, const std::exception& failure) {
@@ -169,44 +196,59 @@ void Server::Close(int fd) {
   connection.watch.reset();
   const auto wait = connection.session ? connection.session->Dismantle() : std::nullopt;
   if (!wait) return void(connections_.erase(fd));
-  connection.closing.emplace(loop_, Now() + *wait, [this, fd] {
+  connection.timer.emplace(loop_, Now() + *wait, [this, fd] {
     const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
     Close(fd);
   });
 }
 
-bool Server::Serve(Connection& connection) {
-  Exchange exchange;
-  std::array<uint8_t, abi::kMaxBody> body;
-  abi::Descriptors fds;
-  const ssize_t size = abi::ReceiveMessage(connection.socket.get(), exchange.request, body, fds);
-  const int error = errno;
-  for (size_t i = 0; i < fds.count; ++i) exchange.received_fds.emplace_back(fds.fds[i]);
+void Server::Serve(int fd) {
+  const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
+  const auto message = std::make_shared<Message>(fd);
   // A private daemon has one user, and also takes the descriptors of leases.
-  if (!is_private_ &&
-      !screen_.Screen(exchange.received_fds, connection.client, connection.charge)) {
-    return false;
+  if (const auto stalled =
+          is_private_ ? nullptr : screen_.Screen({message, &message->descriptors})) {
+    return AnswerAfter(stalled, fd, message);
   }
-  if (size < 0 && error != EBADMSG && error != EMFILE) return error == EAGAIN;
+  if (!Answer(*connections_.at(fd), *message)) Close(fd);
+}
 
-  const uint64_t serial = exchange.request.serial;
-  if (size < 0 && error == EMFILE) {
+// The connection is neither read nor closed meanwhile. So it can stall only one thread, and its
+// user's limit on connections bounds those.
+void Server::AnswerAfter(const std::shared_ptr<datapath::BlockingCall>& screening, int fd,
+                         const std::shared_ptr<Message>& message) {
+  Connection& connection = *connections_.at(fd);
+  connection.watch.reset();
+  connection.timer.emplace(loop_, Now() + kStallCheck, [this, screening, fd, message, &connection] {
+    if (screening->is_running()) return connection.timer->ArmBy(Now() + kStallCheck);
+    const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
+    absl::Cleanup hang_up = [&] { Close(fd); };
+    Watch(connection, fd);
+    if (Answer(connection, *message)) std::move(hang_up).Cancel();
+  });
+}
+
+bool Server::Answer(Connection& connection, Message& message) {
+  const int error = message.error;
+  if (error != 0 && error != EBADMSG && error != EMFILE) return error == EAGAIN;
+
+  Exchange exchange{message.request, message.body, std::move(message.descriptors)};
+  if (error == EMFILE) {
     exchange = ExplainShortage(
         absl::StrCat("pid ", connection.client.pid),
         std::system_error(error, std::generic_category(), "receiving a descriptor"));
-  } else if (exchange.request.version != abi::kVersion || size < 0) {
+  } else if (error == EBADMSG || exchange.request.version != abi::kVersion) {
     ++bad_requests_;
-    exchange.reply.error = size < 0 ? EBADMSG : EPROTO;
+    exchange.reply.error = error == EBADMSG ? EBADMSG : EPROTO;
     Log(Severity::kWarning, "pid ", connection.client.pid, " sent ",
-        size < 0 ? "a malformed request"
-                 : absl::StrCat("a request of ABI version ", exchange.request.version,
-                                ", and this daemon has ", abi::kVersion));
+        error == EBADMSG ? "a malformed request"
+                         : absl::StrCat("a request of ABI version ", exchange.request.version,
+                                        ", and this daemon has ", abi::kVersion));
   } else {
-    exchange.body = Bytes(body).first(static_cast<size_t>(size));
     Dispatch(connection, exchange);
   }
 
-  exchange.reply.serial = serial;
+  exchange.reply.serial = message.request.serial;
   for (const UniqueFd& fd : exchange.owned_fds) exchange.borrowed_fds.push_back(fd.get());
   // A client has at most one request outstanding, so a full socket means that it is broken.
   return abi::SendMessage(connection.socket.get(), exchange.reply, exchange.response,
@@ -223,15 +265,16 @@ void Server::Dispatch(Connection& connection, Exchange& exchange) {
       exchange = ExplainShortage(absl::StrCat("pid ", connection.client.pid), failure);
       return;
     }
-    const bool for_device = exchange.request.call == abi::Call::kUverbs;
-    exchange = {.reply = {.error = error}};
     // Sessions log their own refusals, and devices count theirs.
     if (connection.session) {
+      const bool for_device = exchange.request.call == abi::Call::kUverbs;
       if (!for_device && (error == EINVAL || error == ENOENT)) ++bad_requests_;
+      exchange = {.reply = {.error = error}};
       return;
     }
     ++bad_requests_;
     Log(Severity::kWarning, "pid ", connection.client.pid, ": ", failure.what());
+    exchange = RefusalFor(failure, failure.what());
   }
 }
 
@@ -242,8 +285,7 @@ Exchange Server::ExplainShortage(const std::string& who, const std::exception& f
     ++shortages_;
     Log(Severity::kWarning, who, " was refused: ", reason);
   }
-  reason.resize(std::min(reason.size(), abi::kMaxBody));
-  return {.reply = {.error = ErrnoOf(failure)}, .response = {reason.begin(), reason.end()}};
+  return RefusalFor(failure, reason);
 }
 
 }  // namespace verbsd::daemon

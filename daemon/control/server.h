@@ -46,16 +46,22 @@ class Server {
     Charge charge;
     std::unique_ptr<Session> session;
     std::optional<EventLoop::Watch> watch;
-    std::optional<EventLoop::Timeout> closing;
+    std::optional<EventLoop::Timeout> timer;  // It runs while the socket is not watched.
   };
+  struct Message;
 
   void WatchListener();
   void Accept();
   void Admit(UniqueFd& socket);
   void TurnAway(const UniqueFd& socket, const std::exception& failure);
   void Close(int fd);
-  // Serves one request. Returns false if the connection must be closed.
-  bool Serve(Connection& connection);
+  void Watch(Connection& connection, int fd);
+  // Receives one request, and answers it once its descriptors have been screened.
+  void Serve(int fd);
+  void AnswerAfter(const std::shared_ptr<datapath::BlockingCall>& screening, int fd,
+                   const std::shared_ptr<Message>& message);
+  // Returns false if the connection must be closed.
+  bool Answer(Connection& connection, Message& message);
   void Dispatch(Connection& connection, Exchange& exchange);
   // Returns a refusal that says which limit was reached, or what the daemon is short of.
   Exchange ExplainShortage(const std::string& who, const std::exception& failure);
@@ -65,7 +71,7 @@ class Server {
   Quotas& quotas_;
   Opener opener_;
   const bool is_private_;
-  DescriptorScreen screen_{loop_};
+  DescriptorScreen screen_;
   InterruptTimer interrupt_timer_;
   UniqueFd listener_;
   UniqueFd spare_ = MakeEventFd();  // Closed on EMFILE, to tell a client why it is turned away.

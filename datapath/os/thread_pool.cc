@@ -105,8 +105,8 @@ bool ThreadPool::Post(std::function<void()> task) {
     progress->detector.emplace().HasStalled(1);
     lock.unlock();
     call->Run();
-    lock.lock();
     call->running_.store(false, std::memory_order_release);
+    lock.lock();
     lock.unlock();
     progress->ended.notify_one();
   };
@@ -116,7 +116,8 @@ bool ThreadPool::Post(std::function<void()> task) {
   const auto has_ended = [&] { return !call->is_running(); };
   std::unique_lock lock(progress->mutex);
   while (!progress->ended.wait_for(lock, patience, has_ended)) {
-    if (progress->detector && progress->detector->HasStalled(1)) return false;
+    // A thread that has just ended its call sleeps too, since it waits for this lock.
+    if (progress->detector && progress->detector->HasStalled(1)) return has_ended();
   }
   return true;
 }

@@ -243,17 +243,19 @@ TEST_F(Stall, ThatEndsInAFaultGivesNoGoodCompletion) {
   EXPECT_EQ(StateOf(b), IBV_QPS_ERR);
 }
 
-TEST_F(Stall, OfADescriptorThatIsSentToTheDaemonGetsItRefused) {
+TEST_F(Stall, OfADescriptorThatIsSentToTheDaemonDelaysOnlyItsRefusal) {
   const int control = abi::Connect(std::getenv("VERBSD_RUNTIME_DIR"));
   file.Hang();
   ASSERT_TRUE(abi::SendMessage(control, abi::Request{.call = abi::Call::kOpenDevice}, {},
                                std::array{file.fd()}));
+  ASSERT_TRUE(Eventually([&] { return file.has_waiting_request(); }));
+  EXPECT_TRUE(bystander.IsServed());
+  EXPECT_FALSE(IsReadable(control, 0));
+  file.Answer();
   ASSERT_TRUE(IsReadable(control, 10'000));
   abi::Reply reply;
   ASSERT_EQ(recv(control, &reply, sizeof reply, 0), sizeof reply);
   EXPECT_EQ(reply.error, EINVAL);
-  EXPECT_TRUE(bystander.IsServed());
-  EXPECT_TRUE(file.has_waiting_request());
 }
 
 TEST_F(Stall, OfASplicedEventChannelLosesNoEvent) {

@@ -194,6 +194,7 @@ def test_bad_requests_get_an_errno_and_a_counter(own_hosts):
     assert raw.call(UVERBS) == errno.EINVAL
     assert raw.call(OPEN_DEVICE) == errno.EINVAL
     assert raw.open_device(number=7) == errno.ENODEV
+    assert b"there is no such device" in raw.response
     assert raw.open_device(path="/dev/zero") == errno.EINVAL
     assert server.report("status")["bad_requests"] == 8
 

@@ -171,5 +171,8 @@ def test_a_client_sends_a_descriptor_whose_close_would_block(hosts, surplus):
             socket.send_fds(raw.socket, [request(OPEN_DEVICE)],
                             [0] * surplus + [lingering.fileno()])
         os.kill(host.daemon.pid, signal.SIGCONT)
+        with RawClient(host) as other:
+            assert other.open_device() == 0
+        unread.close()  # This ends the lingering, for which only its sender may have to wait.
         assert raw.socket.recv(4096)
         assert raw.open_device() == 0

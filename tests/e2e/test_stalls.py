@@ -11,7 +11,7 @@ import pytest
 from tests.harness import gtest
 from tests.harness.checked_traffic import TRANSPORTS
 from tests.harness.daemon_tools import loopback_host, start_capture
-from tests.harness.lab import wait_for
+from tests.harness.lab import Host, preloading, wait_for
 from tests.harness.raw_client import REPORT, RawClient, request
 
 
@@ -30,6 +30,15 @@ def test_a_file_that_does_not_answer_delays_only_its_program(lab, transport, pat
     assert counters["memory_stalls"] > 0
     assert transport == "iwarp" or counters["drop_client_stalled"] > 0
     wait_for(lambda: "contexts" not in host.resources(), "the daemon to release the programs")
+
+
+def test_a_good_descriptor_that_is_slow_to_examine_is_not_refused(lab):
+    host = Host(lab)
+    host.netdev, host.share_pages = "lo", True
+    host.start_daemon(prefix=preloading("slow-screening"))
+    case = "Memory.AChildHasNoWayIntoItsParentButCanOpenTheDeviceItself"
+    gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
+    wait_for(lambda: not host.resources(), "the daemon to release the program")
 
 
 def test_others_are_served_while_a_large_client_is_torn_down(lab):

@@ -65,6 +65,8 @@ def is_rping_exit_race(output):
 class Process:
     """A command whose output goes to a file, so that it can be read while it runs."""
 
+    daemons = []  # Those of every lab that is open.
+
     def __init__(self, lab, command, env=None, stdin=subprocess.DEVNULL):
         self.command = [str(word) for word in command]
         self.log = lab.dir / f"output-{next(_serial)}"
@@ -77,6 +79,9 @@ class Process:
         self.is_daemon = str(lab.verbsd) in self.command
         self.expected_status = 0
         self.lab, self.runtime_dir = lab, (env or {}).get("VERBSD_RUNTIME_DIR")
+        if self.is_daemon:
+            Process.daemons.append(self)
+            lab.cleanup.callback(Process.daemons.remove, self)
         lab.cleanup.callback(self.stop)
 
     @property
