@@ -1,146 +1,10 @@
-#include <set>
+#include "tests/harness/sim/bulk.h"
 
-#include "protocol/roce/bulk/leg.h"
-#include "tests/harness/sim/script.h"
-
-// Tests of the bulk leg (docs/bulk-leg.md): its negotiation, and its recovery from each fault.
+// Tests of the bulk leg's recovery from loss, outages, stalls and resets.
 namespace verbsd::sim {
 namespace {
 
 using enum PortCounter;
-
-class BulkOpening : public ScriptedTest<IBV_QPT_RC> {
- protected:
-  static constexpr uint32_t kLong = 16 * kMtu;
-
-  BulkOpening() {
-    host_a.bulk_pool.emplace();
-    host_b.bulk_pool.emplace();
-  }
-
-  static bool IsLegData(const wire::Packet& packet) {
-    return packet.service == wire::Service::kBulk && !packet.is(wire::kBulkControl);
-  }
-};
-
-TEST_F(BulkOpening, APacketThatIsAloneMakesNoOffer) {
-  Connect(a, b);
-  Post(Operation::kWrite, kMtu);
-  Run();
-  EXPECT_THAT(OpcodesFrom(host_a), ElementsAre(Opcode::kWriteOnly));
-}
-
-TEST_F(BulkOpening, DataDoesNotWaitForTheReplyToTheOffer) {
-  Connect(a, b);
-  Post(Operation::kWrite, 1000 * kMtu);
-  Run();
-  const auto sent = SentBy(host_a);
-  const auto offer =
-      std::ranges::find(sent, Opcode::kBulkOffer, [](auto& each) { return each.packet.opcode; });
-  EXPECT_EQ(sent[0].packet.service, wire::Service::kRc);
-  ASSERT_NE(offer, sent.end());
-  EXPECT_EQ(offer->time, sent[0].time);
-  EXPECT_TRUE(IsLegData(sent.back().packet));
-  EXPECT_EQ(host_a.counters[kBulkLegs] + host_b.counters[kBulkLegs], 2);
-  EXPECT_TRUE(Copied(0, size_t{1000} * kMtu));
-}
-
-TEST_F(BulkOpening, APeerThatDoesNotAnswerGetsAFewOffersAndStandardPackets) {
-  host_b.bulk_pool.reset();
-  Connect(a, b);
-  for (int i = 0; i < 20; ++i) {
-    Post(i % 2 == 0 ? Operation::kWrite : Operation::kRead, kLong);
-    Run();
-  }
-  EXPECT_EQ(a.sent.size(), 20);
-  EXPECT_EQ(host_a.counters[kBulkOffers], 6);
-  for (const Network::Record& sent : network.log) {
-    EXPECT_TRUE(sent.packet.service == wire::Service::kRc ||
-                sent.packet.opcode == Opcode::kBulkOffer);
-  }
-}
-
-TEST_F(BulkOpening, AnOfferMustShareAVersionAndNameThePeersQp) {
-  Connect(a, b);
-  const auto answered = [&](uint8_t lowest, uint8_t highest, QpNumber source) {
-    host_a.SendMad(a.qp->flow(), wire::BulkOffer{.lowest_version = lowest,
-                                                 .destination_qp = b.qp->number(),
-                                                 .highest_version = highest,
-                                                 .source_qp = source}
-                                     .ToMad());
-    Run();
-    return !SentBy(host_b).empty();
-  };
-  EXPECT_FALSE(answered(1, 2, a.qp->number()));
-  EXPECT_FALSE(answered(4, 5, a.qp->number()));
-  EXPECT_FALSE(answered(3, 3, QpNumber{ToInteger(a.qp->number()) + 1}));
-  EXPECT_EQ(host_b.counters[kDropBulkRefused], 3);
-  ASSERT_TRUE(answered(2, 4, a.qp->number()));
-  EXPECT_EQ(SentBy(host_b).back().packet.seth.version, 3);
-}
-
-// Returns the sizes of the leg's data packets with a payload, from the start of the BTH.
-std::set<size_t> LegPacketSizes(const Network& network) {
-  std::set<size_t> sizes;
-  for (const Network::Record& sent : network.log) {
-    const wire::Packet& packet = sent.packet;
-    if (packet.on_bulk_leg() && !packet.is(wire::kBulkControl) && packet.is(wire::kHasPayload)) {
-      sizes.insert(wire::PacketSize(packet, sent.payload_size));
-    }
-  }
-  return sizes;
-}
-
-TEST_F(BulkOpening, OnALinkThatPrefersItShortWritesAndReadsHavePacketsOfOneSize) {
-  host_a.equal_sizes = host_b.equal_sizes = true;
-  Connect(a, b);
-  for (const Operation operation : {Operation::kWrite, Operation::kWrite, Operation::kRead}) {
-    Post(operation, 4 * kMtu - 50, a.sent.size() * 4 * kMtu);
-    Run();
-  }
-  EXPECT_THAT(LegPacketSizes(network), ElementsAre(kMtu + 36));
-  EXPECT_TRUE(Copied(4 * kMtu, 4 * kMtu - 50) && Copied(8 * kMtu, 4 * kMtu - 50));
-}
-
-// Each test calls Open(), which negotiates the leg and then clears the log.
-class Bulk : public BulkOpening {
- protected:
-  static constexpr uint32_t kNext = kPsn + kLong / kMtu;
-
-  void Open(const Connection& connection = {}) {
-    Connect(a, b, connection);
-    Post(Operation::kWrite, kLong, 1 << 19);
-    Run();
-    a.sent.clear();
-    network.log.clear();
-  }
-
-  // The leg opens on a WRITE of half the length, and then repairs the last response to a READ.
-  void OpenLossy() {
-    Connect(a, b);
-    Post(Operation::kWrite, kLong / 2, 1 << 19);
-    Run();
-    network.lose = [](const Network::Record& sent) {
-      return sent.packet.opcode == Opcode::kReadResponseLast && sent.packet.beth.attempt == 0;
-    };
-    Post(Operation::kRead, kLong / 2, 1 << 19);
-    Run();
-    a.sent.clear();
-  }
-
-  static bool IsResponse(const Network::Record& sent) {
-    return IsLegData(sent.packet) && sent.packet.is(wire::kResponse);
-  }
-
-  // Loses the packet with this PSN for as long as `losing` is set.
-  void KeepLosing(uint32_t psn) {
-    network.lose = [this, psn](const Network::Record& sent) {
-      return losing && sent.payload_size == kMtu && sent.packet.psn == psn;
-    };
-  }
-
-  bool losing = true;
-};
 
 class BulkOperation : public Bulk, public testing::WithParamInterface<Operation> {
  protected:
@@ -408,27 +272,6 @@ TEST_F(Bulk, PacketsThatAStallKeepsFromBeingBuiltAreNotLost) {
   EXPECT_EQ(host_a.counters[kBulkRetransmittedPkts] + host_a.counters[kBulkProbes], 0);
 }
 
-TEST_F(Bulk, AGrantLapsesWhenNoStatusRenewsIt) {
-  host_b.window_capacity = 6;
-  Open();
-  EXPECT_EQ(a.qp->peer()->window.capacity(), 6);
-  Post(Operation::kRead, 8);
-  Run();
-  EXPECT_EQ(a.qp->peer()->window.capacity(), host_a.window_capacity);
-}
-
-TEST_F(Bulk, ASilentHostAtTheEndOfALongPathIsSentOnePacket) {
-  network.latency = 10ms;
-  Open({.timeout = 16});
-  for (int i = 0; i < 4; ++i) Post(Operation::kWrite, 1000 * kMtu);
-  Run();
-  network.log.clear();
-  a.qp->peer()->is_silent = true;
-  Post(Operation::kWrite, 1000 * kMtu);
-  network.RunFor(1ms);
-  EXPECT_EQ(SentBy(host_a).size(), 1);
-}
-
 TEST_F(Bulk, ALostRnrNakIsNoticedWhileLaterRequestsKeepTheLegBusy) {
   Open({.timeout = 20});
   network.lose = [left = 1](const Network::Record& sent) mutable {
@@ -455,30 +298,6 @@ TEST_F(Bulk, TheLegResumesUnderTrafficAfterAnOutage) {
   EXPECT_TRUE(network.RunUntil([&] { return host_a.counters[kBulkSentPkts] > before; }, 70ms));
 }
 
-TEST_F(Bulk, OneLossyHostLeavesThePoolToOthers) {
-  host_b.bulk_pool.emplace(64);
-  Host lossy(network, AddressOf(3));
-  lossy.bulk_pool.emplace();
-  std::vector<Endpoint*> senders(8);
-  for (Endpoint*& sender : senders) {
-    sender = &lossy.AddEndpoint();
-    Connect(*sender, host_b.AddEndpoint());
-    sender->PostRdma(Operation::kWrite, kLong);
-  }
-  Open();
-  network.lose = [&](const Network::Record& sent) {
-    return sent.payload_size == kMtu && sent.packet.psn == kNext &&
-           (sent.source == lossy.address || sent.packet.beth.attempt == 0);
-  };
-  for (Endpoint* sender : senders) sender->PostRdma(Operation::kWrite, kLong);
-  network.RunFor(1ms);
-  EXPECT_EQ(host_b.bulk_pool->in_use(), 32);
-  Post(Operation::kWrite, kLong);
-  network.RunFor(1ms);
-  EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS));
-  EXPECT_EQ(host_a.counters[kBulkRetransmittedPkts], 1);
-}
-
 TEST_F(Bulk, ALostStandardResponseBeforeBulkDataNeedsNoTimeout) {
   Open({.timeout = 20});
   Lose(host_b, kNext);
@@ -487,23 +306,6 @@ TEST_F(Bulk, ALostStandardResponseBeforeBulkDataNeedsNoTimeout) {
   Post(Operation::kWrite, kLong, kLong);
   network.RunFor(50ms);
   EXPECT_THAT(Statuses(a.sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_SUCCESS));
-}
-
-TEST_F(Bulk, ReadsQueuedBehindThoseOfManyQpsDoNotFail) {
-  network.keeps_log = false;
-  network.PortTo(host_a.address).bits_per_second = 1e9;
-  std::vector<Endpoint*> readers(1000);
-  for (Endpoint*& reader : readers) {
-    reader = &host_a.AddEndpoint();
-    Connect(*reader, host_b.AddEndpoint(), {.timeout = 12});
-  }
-  for (const uint32_t length : {8 * kMtu, 64 * kMtu}) {
-    for (Endpoint* reader : readers) reader->PostRdma(Operation::kRead, length, IBV_SEND_SIGNALED);
-    Run();
-  }
-  for (Endpoint* reader : readers) {
-    ASSERT_THAT(Statuses(reader->sent), ElementsAre(IBV_WC_SUCCESS, IBV_WC_SUCCESS));
-  }
 }
 
 TEST_P(BulkOperation, ResyncsWhenOneEndHasBeenReset) {
@@ -554,35 +356,6 @@ TEST_F(Bulk, ALaterWriteToTheSamePlaceWins) {
   EXPECT_TRUE(Copied(0, kLong));
 }
 
-TEST_F(Bulk, APacketThatIsAloneIsStandard) {
-  Open();
-  Post(Operation::kWrite, kLong);
-  Run();
-  Post(Operation::kWrite, 8);
-  Run();
-  EXPECT_EQ(SentBy(host_a).back().packet.service, wire::Service::kRc);
-}
-
-TEST_F(Bulk, TheSenderStaysWithinItsGrant) {
-  host_b.window_capacity = 40;
-  Open();
-  network.faults.drop = 1;
-  Post(Operation::kWrite, 1000 * kMtu);
-  network.RunFor(1ms);
-  EXPECT_EQ(SentBy(host_a).size(), 40);
-}
-
-TEST_F(Bulk, PacketsHeldForASenderThatIsGoneAreFreed) {
-  Open();
-  KeepLosing(kNext);
-  Post(Operation::kWrite, kLong);
-  network.RunFor(1ms);
-  a.MoveTo(IBV_QPS_RESET);
-  EXPECT_EQ(host_b.bulk_pool->in_use(), 15);
-  Run();
-  EXPECT_EQ(host_b.bulk_pool->in_use(), 0);
-}
-
 TEST_F(Bulk, TimeWaitAnswersAProbe) {
   Open();
   roce::TimeWait time_wait;
@@ -592,26 +365,6 @@ TEST_F(Bulk, TimeWaitAnswersAProbe) {
   probe.service = wire::Service::kBulk;
   ASSERT_TRUE(time_wait.Answer(network.now(), a.qp->flow(), probe, host_b));
   EXPECT_EQ(network.log.back().packet.psn, kNext - 1);
-}
-
-TEST(BulkOverIpv6, NoPacketExceedsTheMtu) {
-  Network network(1);
-  Host from(network, AddressOf(1, /*ipv6=*/true));
-  Host to(network, AddressOf(2, /*ipv6=*/true));
-  for (Host* host : {&from, &to}) host->bulk_pool.emplace();
-  Endpoint& a = from.AddEndpoint();
-  Endpoint& b = to.AddEndpoint();
-  Connect(a, b);
-  for (const uint32_t length : {500'000, 1024, 500'000, 1021, 500'000, 1020}) {
-    b.PostReceive(0, {});
-    a.PostRdma(Operation::kWriteWithImmediate, length);
-  }
-  network.RunFor(5ms);
-  EXPECT_EQ(b.received.size(), 6);
-  for (const Network::Record& sent : network.log) {
-    EXPECT_LE(a.qp->flow().header_size() + wire::PacketSize(sent.packet, sent.payload_size),
-              1024 + wire::kMaxOverhead);
-  }
 }
 
 }  // namespace
