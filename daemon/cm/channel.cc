@@ -96,6 +96,7 @@ void CmChannel::Dispatch(uint32_t command, Exchange& exchange) {
       return CreateId(exchange);
     case RDMA_USER_CM_CMD_DESTROY_ID: {
       CmId& id = FindId(exchange.Read<rdma_ucm_destroy_id>().id);
+      id.CatchUp();
       return exchange.Respond(rdma_ucm_destroy_id_resp{DestroyId(id)});
     }
     case RDMA_USER_CM_CMD_BIND_IP: {

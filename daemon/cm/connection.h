@@ -27,6 +27,8 @@ class CmConnection {
   // The active side reports that its QP is ready, as in rdma_establish. RoCE then sends the RTU.
   virtual void Confirm() = 0;
   virtual void Reject(uint8_t reason, Bytes private_data) = 0;
+  // Sends the QP's posted WRs, as Scheduler::CatchUp does. The destructor cannot wait for a stall.
+  virtual void CatchUp() = 0;
   virtual void Disconnect() = 0;
   // Serves rdma_notify, by which the application reports that data arrived before the RTU.
   virtual void Establish() = 0;

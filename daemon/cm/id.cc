@@ -399,6 +399,10 @@ void CmId::Reject(uint8_t reason, Bytes private_data) {
   half_open_ = {};
 }
 
+void CmId::CatchUp() {
+  if (connection_ != nullptr) connection_->CatchUp();
+}
+
 void CmId::Disconnect() { connection().Disconnect(); }
 
 void CmId::OnQpDisconnected() {

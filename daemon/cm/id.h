@@ -60,6 +60,8 @@ class CmId {
   void Connect(const rdma_ucm_conn_param& parameters);
   void Accept(const rdma_ucm_conn_param& parameters);
   void Reject(uint8_t reason, Bytes private_data);
+  // Sends the WRs that are posted on its QP, or refuses with abi::kAskAgain during a stall.
+  void CatchUp();
   void Disconnect();
   void Notify(uint32_t event);
   void WriteEvent(uint32_t type, uint32_t status, uint64_t argument);  // rdma_write_cm_event

@@ -47,7 +47,9 @@ IwarpConnection::IwarpConnection(CmId& owner, IwarpDevice& device, Dialer::Share
 IwarpConnection::~IwarpConnection() {
   if (!connected_) return;
   const Pause pause(worker());
-  if (datapath::IwarpQp* qp = SendPostedWrs(pause)) qp->state_machine().Fail();
+  if (datapath::IwarpQp* qp = ConnectedQp(pause)) pause->scheduler.TryToCatchUp(*qp);
+  // Sending may have ended the connection.
+  if (datapath::IwarpQp* qp = ConnectedQp(pause)) qp->state_machine().Fail();
 }
 
 datapath::Worker& IwarpConnection::worker() const {
@@ -77,6 +79,10 @@ datapath::IwarpQp* IwarpConnection::ConnectedQp(const Pause& pause) const {
 datapath::IwarpQp* IwarpConnection::SendPostedWrs(const Pause& pause) const {
   if (datapath::IwarpQp* qp = ConnectedQp(pause)) pause->scheduler.CatchUp(*qp);
   return ConnectedQp(pause);
+}
+
+void IwarpConnection::CatchUp() {
+  if (connected_) SendPostedWrs(Pause(worker()));
 }
 
 void IwarpConnection::OnDialled() {
@@ -158,10 +164,7 @@ void IwarpConnection::Disconnect() {
   if (!connected_) return id().Require(ended_);
   disconnect_notice().Hurry();
   const Pause pause(worker());
-  if (datapath::IwarpQp* qp = SendPostedWrs(pause)) {
-    qp->context().RefuseIfStalled();
-    qp->iwarp().Close();
-  }
+  if (datapath::IwarpQp* qp = SendPostedWrs(pause)) qp->iwarp().Close();
 }
 
 }  // namespace verbsd::daemon

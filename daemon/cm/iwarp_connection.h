@@ -27,6 +27,7 @@ class IwarpConnection final : public CmConnection {
   void Accept(const rdma_ucm_conn_param& parameters) override;
   void Confirm() override { id().Require(connected_); }
   void Reject(uint8_t reason, Bytes private_data) override;
+  void CatchUp() override;
   void Disconnect() override;
   void Establish() override { id().Require(connected_); }
   void OnQpDisconnected() override;

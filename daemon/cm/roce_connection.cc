@@ -74,19 +74,18 @@ RoceConnection::RoceConnection(CmId& owner, roce::cm::Manager& manager, const ro
 }
 
 RoceConnection::~RoceConnection() {
-  CatchUp();
+  WithEstablishedQp(&datapath::Scheduler::TryToCatchUp);
   connection_->Release(Now());
 }
 
 // The peer stops its QP when it gets the DREQ, so the WRs already posted must be sent first.
-// Returns false if they cannot be, because their program's memory has stalled.
-bool RoceConnection::CatchUp() const {
-  if (connection_->state() != roce::cm::Connection::State::kEstablished) return true;
+void RoceConnection::CatchUp() { WithEstablishedQp(&datapath::Scheduler::CatchUp); }
+
+void RoceConnection::WithEstablishedQp(void (datapath::Scheduler::*action)(datapath::Qp&)) const {
+  if (connection_->state() != roce::cm::Connection::State::kEstablished) return;
   const Pause pause(id().local().device->workers().OfQp(qp_number_));
   datapath::Qp* qp = pause->scheduler.FindQp(qp_number_);
-  if (qp == nullptr || qp->context().is_closed()) return true;
-  pause->scheduler.CatchUp(*qp);
-  return !qp->context().is_stalled();
+  if (qp != nullptr && !qp->context().is_closed()) (pause->scheduler.*action)(*qp);
 }
 
 void RoceConnection::AddQpAttributes(ibv_qp_attr& attributes, unsigned& mask) const {
@@ -119,7 +118,7 @@ void RoceConnection::Reject(uint8_t reason, Bytes private_data) {
 }
 
 void RoceConnection::Disconnect() {
-  if (!CatchUp()) Refuse(abi::kAskAgain, "the program's memory is stalled");
+  CatchUp();
   connection_->Disconnect(Now());
   disconnect_notice().Hurry();
 }

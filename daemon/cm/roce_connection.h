@@ -20,6 +20,7 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   void Accept(const rdma_ucm_conn_param& parameters) override;
   void Confirm() override { connection_->Confirm(); }
   void Reject(uint8_t reason, Bytes private_data) override;
+  void CatchUp() override;
   void Disconnect() override;
   void Establish() override;
   const roce::cm::Path* path() const override { return &connection_->path(); }
@@ -28,7 +29,7 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   void OnEvent(const roce::cm::Event& event) override;
 
  private:
-  bool CatchUp() const;
+  void WithEstablishedQp(void (datapath::Scheduler::*action)(datapath::Qp&)) const;
   void Describe(const roce::cm::Terms& terms, Bytes private_data, rdma_ucm_event_resp& event) const;
 
   wire::QpNumber qp_number_{};

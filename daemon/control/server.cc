@@ -5,7 +5,6 @@
 
 #include <fstream>
 
-#include <absl/cleanup/cleanup.h>
 #include <absl/strings/escaping.h>
 
 #include "daemon/control/capacity.h"
@@ -173,13 +172,9 @@ void Server::Admit(UniqueFd& socket) {
   const Client& client = connection->client = Identify(socket, quotas_);
   // An operator is not charged, and so can always connect to see who has used up a limit.
   connection->charge = client.ChargeFor(Resource::kClients, client.is_operator() ? 0 : 1);
-  Watch(*connection, fd);
+  connection->watch.emplace(loop_, fd, EPOLLIN, [this, fd] { Serve(fd); });
   connection->socket = std::move(socket);
   connections_[fd] = std::move(connection);
-}
-
-void Server::Watch(Connection& connection, int fd) {
-  connection.watch.emplace(loop_, fd, EPOLLIN, [this, fd] { Serve(fd); });
 }
 
 void Server::TurnAway(const UniqueFd& socket, const std::exception& failure) {
@@ -195,8 +190,13 @@ void Server::Close(int fd) {
   Connection& connection = *connections_.at(fd);
   connection.watch.reset();
   const auto wait = connection.session ? connection.session->Dismantle() : std::nullopt;
-  if (!wait) return void(connections_.erase(fd));
-  connection.timer.emplace(loop_, Now() + *wait, [this, fd] {
+  if (!wait) {
+    connection.session.reset();
+    // The connection outlasts a stalled thread, so that its user's limit bounds such threads.
+    const auto& screening = connection.stalled_screening;
+    if (!screening || !screening->is_running()) return void(connections_.erase(fd));
+  }
+  connection.timer.emplace(loop_, Now() + wait.value_or(kStallCheck), [this, fd] {
     const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
     Close(fd);
   });
@@ -204,27 +204,26 @@ void Server::Close(int fd) {
 
 void Server::Serve(int fd) {
   const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
+  Connection& connection = *connections_.at(fd);
+  if (connection.stalled_screening) return Close(fd);
   const auto message = std::make_shared<Message>(fd);
   // A private daemon has one user, and also takes the descriptors of leases.
-  if (const auto stalled =
-          is_private_ ? nullptr : screen_.Screen({message, &message->descriptors})) {
-    return AnswerAfter(stalled, fd, message);
-  }
-  if (!Answer(*connections_.at(fd), *message)) Close(fd);
+  if (!is_private_) connection.stalled_screening = screen_.Screen({message, &message->descriptors});
+  if (connection.stalled_screening) return AnswerLater(connection, message);
+  if (!Answer(connection, *message)) Close(fd);
 }
 
-// The connection is neither read nor closed meanwhile. So it can stall only one thread, and its
-// user's limit on connections bounds those.
-void Server::AnswerAfter(const std::shared_ptr<datapath::BlockingCall>& screening, int fd,
-                         const std::shared_ptr<Message>& message) {
-  Connection& connection = *connections_.at(fd);
-  connection.watch.reset();
-  connection.timer.emplace(loop_, Now() + kStallCheck, [this, screening, fd, message, &connection] {
-    if (screening->is_running()) return connection.timer->ArmBy(Now() + kStallCheck);
+// Only a hang-up is watched for meanwhile, so a connection can stall only one thread.
+void Server::AnswerLater(Connection& connection, const std::shared_ptr<Message>& message) {
+  connection.watch->SetEvents(EPOLLRDHUP);
+  connection.timer.emplace(loop_, Now() + kStallCheck, [this, &connection, message] {
+    if (connection.stalled_screening->is_running()) {
+      return connection.timer->ArmBy(Now() + kStallCheck);
+    }
     const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
-    absl::Cleanup hang_up = [&] { Close(fd); };
-    Watch(connection, fd);
-    if (Answer(connection, *message)) std::move(hang_up).Cancel();
+    connection.stalled_screening = nullptr;
+    connection.watch->SetEvents(EPOLLIN);
+    if (!Answer(connection, *message)) Close(connection.socket.get());
   });
 }
 
@@ -251,8 +250,15 @@ bool Server::Answer(Connection& connection, Message& message) {
   exchange.reply.serial = message.request.serial;
   for (const UniqueFd& fd : exchange.owned_fds) exchange.borrowed_fds.push_back(fd.get());
   // A client has at most one request outstanding, so a full socket means that it is broken.
-  return abi::SendMessage(connection.socket.get(), exchange.reply, exchange.response,
-                          exchange.borrowed_fds);
+  if (abi::SendMessage(connection.socket.get(), exchange.reply, exchange.response,
+                       exchange.borrowed_fds)) {
+    return true;
+  }
+  if (errno != EPIPE && errno != ECONNRESET) {
+    const std::string why = std::generic_category().message(errno);
+    Log(Severity::kWarning, "pid ", connection.client.pid, " cannot be sent its reply: ", why);
+  }
+  return false;
 }
 
 void Server::Dispatch(Connection& connection, Exchange& exchange) {

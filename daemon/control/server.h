@@ -46,7 +46,8 @@ class Server {
     Charge charge;
     std::unique_ptr<Session> session;
     std::optional<EventLoop::Watch> watch;
-    std::optional<EventLoop::Timeout> timer;  // It runs while the socket is not watched.
+    std::shared_ptr<datapath::BlockingCall> stalled_screening;
+    std::optional<EventLoop::Timeout> timer;  // It continues a request, or the closing.
   };
   struct Message;
 
@@ -55,11 +56,9 @@ class Server {
   void Admit(UniqueFd& socket);
   void TurnAway(const UniqueFd& socket, const std::exception& failure);
   void Close(int fd);
-  void Watch(Connection& connection, int fd);
   // Receives one request, and answers it once its descriptors have been screened.
   void Serve(int fd);
-  void AnswerAfter(const std::shared_ptr<datapath::BlockingCall>& screening, int fd,
-                   const std::shared_ptr<Message>& message);
+  void AnswerLater(Connection& connection, const std::shared_ptr<Message>& message);
   // Returns false if the connection must be closed.
   bool Answer(Connection& connection, Message& message);
   void Dispatch(Connection& connection, Exchange& exchange);

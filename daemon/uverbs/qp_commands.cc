@@ -129,7 +129,7 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
   }
   const Pause pause(worker_);
   datapath::Qp& pair = PairOf(pause, command.qp_handle);
-  CatchUp(pause, pair);
+  pause->scheduler.CatchUp(pair);
   pair.Modify(changes, command.attr_mask, path);
 }
 
@@ -149,7 +149,7 @@ void VerbsSession::DestroyQp(Exchange& exchange) {
   if (!qps_.Get(handle)->groups.empty()) Refuse(EBUSY, "the QP is attached to a multicast group");
   const Pause pause(worker_);
   datapath::Qp& pair = qps_.GetUnused(handle).pair.Get(pause);
-  CatchUp(pause, pair);
+  pause->scheduler.CatchUp(pair);
   const uint32_t events = context_.Get(pause).RetireEvents(pair.events());
   qps_.Remove(handle);
   exchange.Respond(ib_uverbs_destroy_qp_resp{.events_reported = events});

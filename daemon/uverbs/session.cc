@@ -180,14 +180,8 @@ bool VerbsSession::DestroyQueues(const Pause& pause, Time until,
   return false;
 }
 
-void VerbsSession::CatchUp(const Pause& pause, datapath::Qp& qp) {
-  pause->scheduler.CatchUp(qp);
-  qp.context().RefuseIfStalled();
-}
-
 void VerbsSession::CatchUp(const Pause& pause, std::optional<verbs::MemoryKey> key) {
   pause->scheduler.CatchUp(context_.Get(pause), key);
-  context_.Get(pause).RefuseIfStalled();
 }
 
 void VerbsSession::Handle(Exchange& exchange) {

@@ -115,9 +115,8 @@ class VerbsSession final : public Session, public Device::Observer {
     exchange.Respond(response);
     exchange.response.resize(core_response_size_);
   }
-  // Sends what is posted on a QP, or what uses a key, or everything. That may stall, so a command
-  // does it before it changes anything.
-  void CatchUp(const Pause& pause, datapath::Qp& qp);
+  // Sends the posted WRs that use a key, or all of them. That may stall, so a command does it
+  // before it changes anything.
   void CatchUp(const Pause& pause, std::optional<verbs::MemoryKey> key);
   // Returns whether it has destroyed all the objects that the worker uses.
   bool DestroyQueues(const Pause& pause, Time until, std::vector<Interface::Membership>& left);

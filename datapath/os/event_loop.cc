@@ -19,6 +19,11 @@ EventLoop::Watch::~Watch() {
   loop_.watches_.erase(fd_);
 }
 
+void EventLoop::Watch::SetEvents(uint32_t events) {
+  epoll_event event{.events = events, .data = {.fd = fd_}};
+  epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_MOD, fd_, &event);
+}
+
 // An exception must not reach the wheel, which would lose the other timers of this tick.
 void EventLoop::Timeout::OnExpiry(Time /*now*/) {
   try {

@@ -26,6 +26,7 @@ class EventLoop {
     Watch(Watch&&) = delete;
     ~Watch();
 
+    void SetEvents(uint32_t events);
     // The epoll events that the handler is being called for.
     uint32_t ready_events() const { return ready_events_; }
 

@@ -94,6 +94,11 @@ uint32_t Scheduler::RunTurn(Context& context, Time now) {
 }
 
 void Scheduler::CatchUp(Qp& qp) {
+  TryToCatchUp(qp);
+  qp.RefuseIfStalled();
+}
+
+void Scheduler::TryToCatchUp(Qp& qp) {
   qp.context().PollDoorbells();
   if (qp.ListHook<Active>::is_linked()) RunOutOfTurn(qp);
 }
@@ -109,6 +114,8 @@ void Scheduler::CatchUp(Context& context, std::optional<verbs::MemoryKey> key) {
   for (size_t i = 0; i < behind.size() && sent < kMaxCatchUpPackets; ++i) {
     sent += RunOutOfTurn(*behind[i]);
   }
+  context.RefuseIfStalled();
+  for (Qp* qp : behind) qp->RefuseIfStalled();
 }
 
 // Returns how many packets the QP sent.

@@ -50,8 +50,11 @@ class Scheduler {
   // Programs post a request and at once disconnect, deregister or destroy, counting on it having
   // left, as it would have on hardware. So these send what is posted, ahead of all other QPs: on
   // one QP, or on those of a context that have a request which uses `key`, or any request.
+  // If a stall prevents that, they refuse with abi::kAskAgain.
   void CatchUp(Qp& qp);
   void CatchUp(Context& context, std::optional<verbs::MemoryKey> key = std::nullopt);
+  // The same, for a caller that cannot wait for a stall to end.
+  void TryToCatchUp(Qp& qp);
 
   void NotifyAfterBurst(Cq& cq) {
     if (!cq.ListHook<Cq>::is_linked()) cqs_to_notify_.push_back(cq);

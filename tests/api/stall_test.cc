@@ -235,6 +235,15 @@ TEST_F(Stall, OfAWriteDelaysClosingTheDevice) {
   EXPECT_FALSE(file.has_waiting_request());
 }
 
+TEST_F(Stall, AtTheSourceOfALastSendDelaysTheEndOfItsConnection) {
+  ASSERT_EQ(PostReceive(b, {remote.sge(0, 2000)}), 0);
+  Begin({.opcode = IBV_WR_SEND}, slow_of_a.sge(0, 2000));
+  file.Answer(/*delay_ms=*/100);
+  EXPECT_EQ(is_iwarp() ? rdma_destroy_id(id_of_a) : ibv_destroy_qp(a.qp), 0);
+  EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+  EXPECT_EQ(remote.copy(0, 2000), FileContent(2000));
+}
+
 TEST_F(Stall, ThatEndsInAFaultGivesNoGoodCompletion) {
   ASSERT_EQ(PostReceive(b, {slow_of_b.sge(0, 2000)}), 0);
   Begin({.opcode = IBV_WR_SEND}, local.sge(0, 2000));
@@ -301,6 +310,19 @@ TEST_F(RoceStall, AtTheTargetOfAWriteIsNotCutShortByTheWritersCommands) {
   EXPECT_TRUE(HasNoCompletion(a));
   Finish();
   EXPECT_EQ(slow_of_b.copy(0, 64), local.copy(0, 64));
+}
+
+TEST_F(RoceStall, AtTheTargetOfAWriteDoesNotLoseTheLastSendBehindIt) {
+  for (const bool deregisters : {true, false}) {
+    const Buffer source = NewBuffer(2000);
+    ASSERT_EQ(PostReceive(b, {remote.sge(0, 2000)}), 0);
+    Begin(Rdma(IBV_WR_RDMA_WRITE, slow_of_b.address(), slow_of_b.mr->rkey), local.sge(0, 64));
+    ASSERT_EQ(Post(a, {.opcode = IBV_WR_SEND}, {source.sge(0, 2000)}), 0);
+    file.Answer(/*delay_ms=*/100);
+    EXPECT_EQ(deregisters ? ibv_dereg_mr(source.mr) : ibv_destroy_qp(a.qp), 0);
+    ASSERT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+    EXPECT_EQ(remote.copy(0, 2000), source.copy(0, 2000));
+  }
 }
 
 TEST_F(RoceStall, ThatEndsInAFaultIsNotAcknowledgedOnceTheQpIsDestroyed) {

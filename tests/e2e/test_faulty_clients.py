@@ -15,6 +15,7 @@ import pytest
 
 from tests.harness import gtest
 from tests.harness.checked_traffic import CONNECTION_LOST, TRANSPORTS, Connection, bystanders
+from tests.harness.daemon_tools import loopback_host
 from tests.harness.lab import until_released, wait_for
 from tests.harness.raw_client import (GET_EVENT, OPEN_CM, OPEN_DEVICE, UCMA, UVERBS, RawClient,
                                       request)
@@ -155,11 +156,10 @@ def test_commands_that_are_truncated_too_long_or_carry_surplus_descriptors(hosts
             assert raw.call(call, bytes(8), fds=[0] * 253) == errno.EBADMSG
 
 
-@pytest.mark.parametrize("surplus", [0, 5], ids=["received", "dropped-by-the-kernel"])
-def test_a_client_sends_a_descriptor_whose_close_would_block(hosts, surplus):
-    host = hosts[1]
-    with others_unaffected(hosts), host.entered(), \
-            socket.create_server(("127.0.0.1", 0)) as unread, RawClient(host) as raw:
+@contextlib.contextmanager
+def lingering_descriptor_sent(host, raw, surplus=0):
+    """Sends the daemon a socket whose close blocks until the context ends."""
+    with host.entered(), socket.create_server(("127.0.0.1", 0)) as unread:
         with socket.create_connection(unread.getsockname()) as lingering:
             lingering.setblocking(False)
             with contextlib.suppress(BlockingIOError):
@@ -171,8 +171,29 @@ def test_a_client_sends_a_descriptor_whose_close_would_block(hosts, surplus):
             socket.send_fds(raw.socket, [request(OPEN_DEVICE)],
                             [0] * surplus + [lingering.fileno()])
         os.kill(host.daemon.pid, signal.SIGCONT)
-        with RawClient(host) as other:
+        yield
+
+
+@pytest.mark.parametrize("surplus", [0, 5], ids=["received", "dropped-by-the-kernel"])
+def test_a_client_sends_a_descriptor_whose_close_would_block(hosts, surplus):
+    host = hosts[1]
+    with others_unaffected(hosts), RawClient(host) as raw:
+        with lingering_descriptor_sent(host, raw, surplus), RawClient(host) as other:
             assert other.open_device() == 0
-        unread.close()  # This ends the lingering, for which only its sender may have to wait.
         assert raw.socket.recv(4096)
         assert raw.open_device() == 0
+
+
+def test_a_client_that_leaves_such_a_descriptor_behind_keeps_only_its_connection(lab):
+    host = loopback_host(lab)
+
+    def connections():
+        return host.report("status")["limits"]["clients"]["used"]
+
+    with RawClient(host, uid=65534) as raw:
+        assert raw.open_device() == 0
+        with lingering_descriptor_sent(host, raw):
+            raw.socket.close()
+            until_released(host)
+            assert connections() == 1
+    wait_for(lambda: connections() == 0, "the daemon to release the connection")

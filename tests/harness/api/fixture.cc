@@ -5,7 +5,6 @@
 #include <sys/wait.h>
 
 #include <chrono>
-#include <cstring>
 #include <random>
 
 namespace verbsd::api {
@@ -44,8 +43,8 @@ void Verbs::SetUp() {
   ibv_device** devices = ibv_get_device_list(nullptr);
   ASSERT_TRUE(devices != nullptr && devices[0] != nullptr) << "run this under verbsctl run";
   context = ibv_open_device(devices[0]);
-  ASSERT_NE(context, nullptr) << std::strerror(errno);
   ibv_free_device_list(devices);
+  ASSERT_NE(context, nullptr);
   pd = ibv_alloc_pd(context);
   local = NewBuffer(64 * kPage);
   remote = NewBuffer(64 * kPage);
