@@ -105,8 +105,8 @@ foreach name, source : {
   'hold': 'programs/hold.cc',
   'late-event-thread': 'programs/late_event_thread.cc',
   'no-rdma-netlink': 'programs/no_rdma_netlink.cc',
+  'slow-calls': 'programs/slow_calls.cc',
   'slow-interrupt-thread': 'programs/slow_interrupt_thread.cc',
-  'slow-screening': 'programs/slow_screening.cc',
 }
   shared_module(name, source,
     include_directories: root,

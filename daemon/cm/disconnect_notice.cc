@@ -22,16 +22,17 @@ void DisconnectNotice::Hurry() {
 void DisconnectNotice::Check() {
   constexpr Duration kLongestWait = std::chrono::milliseconds(64);
   if (id_ == nullptr) return;
-  if (hurried_ || wait_ > kLongestWait || !HasUnpolledSuccess()) {
+  if (hurried_ || wait_ > kLongestWait || !WouldOvertake()) {
     return std::exchange(id_, nullptr)->Post(event_);
   }
   timeout_->ArmBy(Now() + std::exchange(wait_, 2 * wait_));
 }
 
-bool DisconnectNotice::HasUnpolledSuccess() const {
+bool DisconnectNotice::WouldOvertake() const {
   const Pause pause(id_->local().device->workers().OfQp(qp_));
   const datapath::Qp* qp = pause->scheduler.FindQp(qp_);
   if (qp == nullptr) return false;
+  if (qp->context().has_late_async_event()) return true;
   const auto holds_one = [&](datapath::Cq* cq) { return cq != nullptr && cq->HasSuccessOf(qp_); };
   return holds_one(qp->spec().receive_cq) || holds_one(qp->spec().send_cq);
 }

@@ -15,6 +15,7 @@ class CmId;
 // successful completions. A program that sees the event first may destroy the QP, which purges
 // them, as on hardware: libfabric then waits for ever for its last message. To keep them instead,
 // as rxe does, crashes it. The race is rare on hardware, but a worker often has the program's core.
+// It also waits for an asynchronous event whose write has stalled, since that may give the cause.
 class DisconnectNotice {
  public:
   void Post(CmId& id, wire::QpNumber qp, const rdma_ucm_event_resp& event);
@@ -23,7 +24,7 @@ class DisconnectNotice {
 
  private:
   void Check();
-  bool HasUnpolledSuccess() const;
+  bool WouldOvertake() const;
 
   CmId* id_ = nullptr;  // Set while the event waits.
   wire::QpNumber qp_{};

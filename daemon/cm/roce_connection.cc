@@ -85,7 +85,9 @@ void RoceConnection::WithEstablishedQp(void (datapath::Scheduler::*action)(datap
   if (connection_->state() != roce::cm::Connection::State::kEstablished) return;
   const Pause pause(id().local().device->workers().OfQp(qp_number_));
   datapath::Qp* qp = pause->scheduler.FindQp(qp_number_);
-  if (qp != nullptr && !qp->context().is_closed()) (pause->scheduler.*action)(*qp);
+  // An XRC target has no WRs, and may be in the context of another process.
+  if (qp == nullptr || qp->context().is_closed() || qp->spec().type == IBV_QPT_XRC_RECV) return;
+  (pause->scheduler.*action)(*qp);
 }
 
 void RoceConnection::AddQpAttributes(ibv_qp_attr& attributes, unsigned& mask) const {

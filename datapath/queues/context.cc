@@ -67,6 +67,18 @@ bool Context::IsBehind() {
   return !awaited_cqs_.empty();
 }
 
+// The peer may be another client, which must not hold this one's command up for ever.
+void Context::RefuseIfStalled(bool awaits_peer) {
+  constexpr Duration kLongestWait = std::chrono::seconds(1);
+  RefuseIfStalled();
+  const Time now = Now();
+  command_waits_until_ = std::min(command_waits_until_, now + kLongestWait);
+  if (awaits_peer && now < command_waits_until_) {
+    Refuse(abi::kAskAgain, "the peer's memory is stalled");
+  }
+  command_waits_until_ = kNever;
+}
+
 // A QP that resumes may stall the context again.
 void Context::OnStallEnd(StallEnd end) {
   const bool lost_writes = end == StallEnd::kLostWrites;

@@ -68,6 +68,7 @@ class Context : public ListHook<Context>, public ListHook<Runnable>, public List
 
   void Count(DeviceCounter counter) const { device_.counters.device.Add(counter); }
   void RaiseAsyncEvent(EventSource& source, ibv_event_type event);
+  bool has_late_async_event() const { return async_events_.has_late_record(); }
   // Withdraws the source's unread events, and returns how many the application has read.
   uint32_t RetireEvents(const EventSource& source);
 
@@ -98,6 +99,8 @@ class Context : public ListHook<Context>, public ListHook<Runnable>, public List
   void RefuseIfStalled() const {
     if (is_stalled()) Refuse(abi::kAskAgain, "the program's memory is stalled");
   }
+  // Does so too, for a limited time, if the command needs a QP that waits for a stalled peer.
+  void RefuseIfStalled(bool awaits_peer);
   List<Qp, Held>& held_qps() { return held_qps_; }
   List<Qp, HeldByPeer>& waiting_peers() { return waiting_peers_; }
   List<Cq, Held>& held_cqs() { return held_cqs_; }
@@ -126,6 +129,7 @@ class Context : public ListHook<Context>, public ListHook<Runnable>, public List
   EventPipe async_events_;
   uint32_t news_ = 0;
   Time last_post_{};
+  Time command_waits_until_ = kNever;  // For a stalled peer.
   UniqueFd doorbell_fd_ = MakeEventFd();
   EventLoop::Watch doorbell_watch_;
   std::vector<Qp*> qps_;  // These are indexed by handle, as the doorbell bits are.

@@ -23,6 +23,7 @@ class EventPipe final : public Timer {
   UniqueFd TakeReadEnd() { return std::move(read_end_); }
   int write_end() const { return write_end_.fd(); }
   uint64_t inode() const;
+  bool has_late_record() const { return write_end_.has_late_bytes(); }
 
   // Returns false if the pipe has no reader.
   bool Post(Bytes record);

@@ -102,15 +102,14 @@ uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
       peer->AfterActivity();
     }
     // An urgent turn sends packets instead, which wait at the peer.
-    const bool awaits_peer = peer->context_->is_stalled() && (!urgent || !was_stalled);
-    if (awaits_peer && peer->context_ != context_) {
+    const bool must_wait = peer->context_->is_stalled() && (!urgent || !was_stalled);
+    if (must_wait && peer->context_ != context_) {
       state_machine_->OnSuspended();
       stalled_peer_ = !was_stalled;
-      commands_wait_until_ = kNever;
       ListHook<HeldByPeer>::unlink();
       peer->context_->waiting_peers().push_back(*this);
     }
-    if (awaits_peer || context_->is_stalled()) {
+    if (must_wait || context_->is_stalled()) {
       state_machine_->AllowPackets();
       context_->memory().ForgetReadAhead();
       AfterActivity();
@@ -129,15 +128,6 @@ uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
   }
   AfterActivity();
   return used;
-}
-
-// The peer may be another client, which must not hold this one's commands up for ever.
-void Qp::RefuseIfStalled() {
-  constexpr Duration kLongestWait = std::chrono::seconds(1);
-  context_->RefuseIfStalled();
-  if (!stalled_peer_) return;
-  commands_wait_until_ = std::min(commands_wait_until_, Now() + kLongestWait);
-  if (Now() < commands_wait_until_) Refuse(abi::kAskAgain, "the peer's memory is stalled");
 }
 
 // The interrupted QP resumes first, because the result of the stalled writes is for it.

@@ -61,8 +61,8 @@ class Qp : public verbs::QpOwner,
   // `urgent` turn does not wait for other QPs, or for the chance of a direct transfer.
   uint32_t Run(Time now, uint32_t budget, bool urgent = false);
 
-  // Has the shim repeat its command later, if a stall keeps the QP from sending.
-  void RefuseIfStalled();
+  // Whether even an urgent turn sends nothing, until the stall of a direct transfer's peer ends.
+  bool awaits_peer() const { return stalled_peer_; }
 
   // The QP's context calls these, in this order, when its stall ends.
   void OnWritesLost();
@@ -116,9 +116,8 @@ class Qp : public verbs::QpOwner,
   std::optional<ReceiveRing> receive_ring_;
   std::unique_ptr<verbs::QueuePair> state_machine_;
   bool interrupted_ = false;
-  bool moved_into_stall_ = false;      // So it was not this QP that the stall interrupted.
-  bool stalled_peer_ = false;          // The peer's stall began in this QP's direct transfer.
-  Time commands_wait_until_ = kNever;  // For that stall.
+  bool moved_into_stall_ = false;  // So it was not this QP that the stall interrupted.
+  bool stalled_peer_ = false;      // The peer's stall began in this QP's direct transfer.
   Time resumes_at_ = kNever;
 };
 

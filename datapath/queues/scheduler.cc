@@ -95,7 +95,7 @@ uint32_t Scheduler::RunTurn(Context& context, Time now) {
 
 void Scheduler::CatchUp(Qp& qp) {
   TryToCatchUp(qp);
-  qp.RefuseIfStalled();
+  qp.context().RefuseIfStalled(qp.awaits_peer());
 }
 
 void Scheduler::TryToCatchUp(Qp& qp) {
@@ -114,8 +114,7 @@ void Scheduler::CatchUp(Context& context, std::optional<verbs::MemoryKey> key) {
   for (size_t i = 0; i < behind.size() && sent < kMaxCatchUpPackets; ++i) {
     sent += RunOutOfTurn(*behind[i]);
   }
-  context.RefuseIfStalled();
-  for (Qp* qp : behind) qp->RefuseIfStalled();
+  context.RefuseIfStalled(std::ranges::any_of(behind, &Qp::awaits_peer));
 }
 
 // Returns how many packets the QP sent.

@@ -157,6 +157,7 @@ TEST_F(Queues, ModerationWaitsForTheCountOrThePeriod) {
     NextCompletion(a.cq);
     events += TakeEvent(0) ? 1 : 0;
   }
+  while (events < 20 && TakeEvent(10'000)) ++events;
   EXPECT_THAT(events, testing::AllOf(testing::Ge(20), testing::Le(100)));
 }
 
@@ -240,7 +241,10 @@ TEST_F(Queues, AnSrqWarnsAtItsLimitAndKeepsItsReceivesWhenResized) {
   for (uint64_t id = 0; id < 5; ++id) {
     ASSERT_EQ(Do({.opcode = IBV_WR_SEND}, {}), IBV_WC_SUCCESS);
     EXPECT_EQ(NextCompletion(b.cq).wr_id, id);
-    EXPECT_EQ(NextEvent(0), id == 2 ? std::optional(IBV_EVENT_SRQ_LIMIT_REACHED) : std::nullopt);
+    if (id == 2) {
+      EXPECT_EQ(NextEvent(), IBV_EVENT_SRQ_LIMIT_REACHED);
+    }
+    EXPECT_EQ(NextEvent(0), std::nullopt);
   }
   ASSERT_EQ(ibv_query_srq(srq, &attributes), 0);
   EXPECT_EQ(attributes.srq_limit, 0);

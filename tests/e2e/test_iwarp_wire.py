@@ -10,7 +10,7 @@ import pytest
 from tests.harness import scripted_rnic as rnic
 from tests.harness.capture import dissect, rows_of
 from tests.harness.iwarp import OnIwarp, Rig
-from tests.harness.lab import ROOT, run_pair, wait_for
+from tests.harness.lab import ROOT, preloading, run_pair, wait_for
 from tests.harness.scripted_rnic import atomic, fpdu, frame, read, tagged, untagged
 
 FATAL, REQUEST_ERROR, ACCESS_ERROR = "event=1", "event=2", "event=3"
@@ -147,6 +147,11 @@ def test_each_terminate_that_we_can_send(lab):
         "rdmap_catastrophic": 1, "mpa_crc": 1, "mpa_ird": 1, "mpa_rtr": 2, "mpa_marker": 0}
     assert "sent TERMINATE 0/1/0x00 (RDMAP: invalid STag): the peer used an rkey that is wrong" \
         in rig.host.daemon.output
+
+
+def test_the_event_of_a_terminate_precedes_the_disconnection_even_if_it_is_slow_to_write(lab):
+    _, *provocation = PROVOCATIONS[0]
+    provoke_by_segment(Rig(lab, prefix=preloading("slow-calls")), *provocation)
 
 
 def test_a_wrong_marker_is_terminated(lab):

@@ -35,7 +35,7 @@ def test_a_file_that_does_not_answer_delays_only_its_program(lab, transport, pat
 def test_a_good_descriptor_that_is_slow_to_examine_is_not_refused(lab):
     host = Host(lab)
     host.netdev, host.share_pages = "lo", True
-    host.start_daemon(prefix=preloading("slow-screening"))
+    host.start_daemon(prefix=preloading("slow-calls"))
     case = "Memory.AChildHasNoWayIntoItsParentButCanOpenTheDeviceItself"
     gtest.check(host.start_rdma(*gtest.command("api-tests", case)).finish())
     wait_for(lambda: not host.resources(), "the daemon to release the program")

@@ -39,9 +39,9 @@ class OnIwarp:
 class Rig:
     """A daemon with cm-peer serving on it, and a host with nothing but TCP."""
 
-    def __init__(self, lab, *options):
+    def __init__(self, lab, *options, **how):
         self.outside, inside = lab.cabled_hosts()
-        inside.start_daemon("--iwarp-receive-wait-ms", "10", *options)
+        inside.start_daemon("--iwarp-receive-wait-ms", "10", *options, **how)
         self.host = OnIwarp(inside)
         self.server = self.host.start_rdma(gtest.program("cm-peer"), "serve", inside.ipv4)
         self.server.until(inside.is_listening, "listening")
