@@ -312,19 +312,6 @@ TEST_F(RoceStall, AtTheTargetOfAWriteIsNotCutShortByTheWritersCommands) {
   EXPECT_EQ(slow_of_b.copy(0, 64), local.copy(0, 64));
 }
 
-TEST_F(RoceStall, AtTheTargetOfAWriteDoesNotLoseTheLastSendBehindIt) {
-  for (const bool deregisters : {true, false}) {
-    const Buffer source = NewBuffer(2000);
-    ASSERT_EQ(PostReceive(b, {remote.sge(0, 2000)}), 0);
-    Begin(Rdma(IBV_WR_RDMA_WRITE, slow_of_b.address(), slow_of_b.mr->rkey), local.sge(0, 64));
-    ASSERT_EQ(Post(a, {.opcode = IBV_WR_SEND}, {source.sge(0, 2000)}), 0);
-    file.Answer(/*delay_ms=*/100);
-    EXPECT_EQ(deregisters ? ibv_dereg_mr(source.mr) : ibv_destroy_qp(a.qp), 0);
-    ASSERT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
-    EXPECT_EQ(remote.copy(0, 2000), source.copy(0, 2000));
-  }
-}
-
 TEST_F(RoceStall, ThatEndsInAFaultIsNotAcknowledgedOnceTheQpIsDestroyed) {
   ConnectApart({}, /*timeout=*/15);
   ASSERT_EQ(PostReceive(b, {slow_of_b.sge(0, 2000)}), 0);
@@ -360,6 +347,22 @@ TEST_F(RoceStall, OfAReceiverKeepsItsFirstDatagramsAndDropsAFlood) {
   for (size_t i = 0; i < kKept; ++i) {
     ASSERT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
     ASSERT_EQ(slow_of_b.copy(i * kPage + sizeof(ibv_grh), 2000), local.copy(i, 2000));
+  }
+}
+
+// With packets, a peer that is silent may be sent only part of a message.
+using RoceDirectStall = Stall;
+
+TEST_F(RoceDirectStall, AtTheTargetOfAWriteDoesNotLoseTheLastSendBehindIt) {
+  for (const bool deregisters : {true, false}) {
+    const Buffer source = NewBuffer(2000);
+    ASSERT_EQ(PostReceive(b, {remote.sge(0, 2000)}), 0);
+    Begin(Rdma(IBV_WR_RDMA_WRITE, slow_of_b.address(), slow_of_b.mr->rkey), local.sge(0, 64));
+    ASSERT_EQ(Post(a, {.opcode = IBV_WR_SEND}, {source.sge(0, 2000)}), 0);
+    file.Answer(/*delay_ms=*/100);
+    EXPECT_EQ(deregisters ? ibv_dereg_mr(source.mr) : ibv_destroy_qp(a.qp), 0);
+    ASSERT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+    EXPECT_EQ(remote.copy(0, 2000), source.copy(0, 2000));
   }
 }
 

@@ -22,8 +22,11 @@ def test_a_file_that_does_not_answer_delays_only_its_program(lab, transport, pat
     device = f"{transport}_lo"
     if path == "packets":
         start_capture(host, "capture", device, "--snaplen", "64", "-w", lab.dir / "packets")
+    suites = ["Stall"]
+    if transport == "roce":
+        suites += ["RoceStall", "RoceDirectStall"] if path == "direct" else ["RoceStall"]
     for case in gtest.cases("api-tests"):
-        if case.startswith("Stall.") or (case.startswith("RoceStall.") and transport == "roce"):
+        if case.split(".")[0] in suites:
             command = gtest.command("api-tests", case)
             gtest.check(host.start_rdma(*command, env={"VERBSD_DEVICES": device}).finish())
     counters = host.counters(device)
