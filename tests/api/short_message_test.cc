@@ -179,5 +179,16 @@ TEST_F(ShortMessage, NorIfTheShimLearnsOfTheUnmappingOnlyFromTheNextMapping) {
   EXPECT_THAT(inbox.bytes, Each(0));
 }
 
+TEST_F(ShortMessage, NorIfItIsPlacedBetweenThatMappingAndTheShimsCommand) {
+  UnmapBehindTheShimsBack();
+  before_next_command = [&] {
+    PostPair();
+    EXPECT_TRUE(Eventually([&] { return inbox.copy(0, kSize) == local.copy(0, kSize); }));
+  };
+  MapAgain();
+  EXPECT_FALSE(before_next_command);
+  EXPECT_THAT(inbox.bytes, Each(0));
+}
+
 }  // namespace
 }  // namespace verbsd::api

@@ -37,15 +37,18 @@ long Unmap(PageRange pages, auto next) {
 }
 
 // If the kernel finds free addresses within an MR, a call that bypassed the shim unmapped them.
-long Map(uint64_t address, size_t size, bool replaces, auto next) {
-  if (replaces) return Unmap(PagesTouchedBy(address, size), next);
+// The daemon may have written to the new pages before it was told. Private anonymous ones are
+// discarded, which makes them zero again. With a device's pages, that could break the mapping.
+long Map(uint64_t address, size_t size, long flags, auto next) {
+  if ((flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED) {
+    return Unmap(PagesTouchedBy(address, size), next);
+  }
   const long result = next();
-  if (result != kFailed) Revoke(PagesTouchedBy(result, size));
+  if (result != kFailed && Revoke(PagesTouchedBy(result, size)) &&
+      (flags & (MAP_TYPE | MAP_ANONYMOUS)) == (MAP_PRIVATE | MAP_ANONYMOUS)) {
+    RawSyscall(SYS_madvise, result, size, MADV_DONTNEED);
+  }
   return result;
-}
-
-bool Replaces(long map_flags) {
-  return (map_flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED;
 }
 
 long Remap(uint64_t from, size_t old_size, size_t new_size, long flags, uint64_t to, auto next) {
@@ -112,7 +115,7 @@ long Protect(PageRange pages, auto next) {
 long Attach(long segment, uint64_t address, long flags, auto next) {
   shmid_ds status{};
   if (!HasRegions() || shmctl(static_cast<int>(segment), IPC_STAT, &status) != 0) return next();
-  return Map(address, status.shm_segsz, (flags & SHM_REMAP) != 0, next);
+  return Map(address, status.shm_segsz, MAP_SHARED | ((flags & SHM_REMAP) ? MAP_FIXED : 0), next);
 }
 
 // shmdt unmaps each remaining piece of the segment that was attached at this address.
@@ -151,7 +154,7 @@ long SystemCall(long number, const std::array<long, 6>& arguments, auto next) {
   const auto [first, second, third, fourth, fifth, sixth] = arguments;
   switch (number) {
     case SYS_mmap:
-      return Map(first, second, Replaces(fourth), next);
+      return Map(first, second, fourth, next);
     case SYS_munmap:
       return Unmap(PagesTouchedBy(first, second), next);
     case SYS_mremap:
@@ -223,7 +226,7 @@ extern "C" {
   void* name(void* address, size_t size, int protection, int flags, int fd,           \
              off_t offset) noexcept {                                                 \
     if (void* ring = shim::Device::BlankRing(fd, size, flags)) return ring;           \
-    return Pointer(shim::Map(Address(address), size, shim::Replaces(flags), [&] {     \
+    return Pointer(shim::Map(Address(address), size, flags, [&] {                     \
       return Result(VERBSD_NEXT(name)(address, size, protection, flags, fd, offset)); \
     }));                                                                              \
   }                                                                                   \

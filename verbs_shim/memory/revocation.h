@@ -17,6 +17,7 @@ class Revocation {
   explicit Revocation(abi::PageRange pages, bool gone = false);
   ~Revocation();
 
+  bool took_pages() const { return serial_ != 0; }
   void Restore(abi::PageRange still_mapped) const;
   void RestoreAll() const { Restore(pages_); }
 
@@ -29,8 +30,8 @@ class Revocation {
   std::optional<Uninterrupted> uninterrupted_;
 };
 
-// Revokes pages that have been unmapped.
-inline void Revoke(abi::PageRange pages) { const Revocation final(pages, /*gone=*/true); }
+// Revokes pages that have been unmapped, and returns whether an MR still had any of them.
+inline bool Revoke(abi::PageRange pages) { return Revocation(pages, /*gone=*/true).took_pages(); }
 // Revokes pages from one MR, and returns whether it still had any of them.
 bool Revoke(const LockedRegions& locked, Region& region, abi::PageRange pages, bool gone);
 
