@@ -106,7 +106,7 @@ bool ThreadPool::Post(std::function<void()> task) {
     lock.unlock();
     call->Run();
     call->running_.store(false, std::memory_order_release);
-    lock.lock();
+    lock.lock();  // The caller is now either yet to check, or waiting to be notified.
     lock.unlock();
     progress->ended.notify_one();
   };

@@ -9,12 +9,10 @@
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 
-#include <algorithm>
 #include <csignal>
 #include <fstream>
 #include <future>
 
-#include <absl/strings/ascii.h>
 #include <gtest/gtest.h>
 
 #include "daemon/daemon.h"
@@ -152,9 +150,10 @@ Answer Client::Call(const abi::Request& request, Bytes body, std::span<const int
   EXPECT_GE(size, 0) << "a request got no answer";
   answer.body.resize(size);
   for (size_t i = 0; i < received.count; ++i) answer.fds.emplace_back(received.fds[i]);
-  EXPECT_TRUE(answer.ok() ||
-              (received.count == 0 && std::ranges::all_of(answer.body, absl::ascii_isprint)))
-      << "a refusal gave more than its reason";
+  const bool may_have_body = answer.ok() || daemon::IsShortage(answer.reply.error) || !has_session_;
+  EXPECT_TRUE((may_have_body || size == 0) && (answer.ok() || received.count == 0))
+      << "a refusal gave something";
+  has_session_ |= answer.ok() && request.call != abi::Call::kLease;
   return answer;
 }
 

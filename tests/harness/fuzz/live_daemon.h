@@ -72,6 +72,7 @@ class Client {
 
  private:
   UniqueFd socket_;
+  bool has_session_ = false;  // Until then, every refusal may give its reason.
 };
 
 // These add the command headers that libibverbs and librdmacm write.
