@@ -57,7 +57,9 @@ Daemon::Daemon(config::Settings settings, SettingsReader read_again,
                 .on_removal =
                     [this](Device& device) {
                       cm_.OnDeviceRemoval(device);
-                      if (server_) server_->CloseSessionsOf(device.id());
+                      if (!server_) return;
+                      server_->CloseSessions(
+                          [&](const Session& session) { return session.DependsOn(device.id()); });
                     },
                 .is_open = [this](const Device& device) { return server_->IsOpen(device.id()); }}),
       signal_watch_(loop_, signals, EPOLLIN, [this, signals] { OnSignal(signals); }) {
@@ -149,7 +151,8 @@ void Daemon::StopIfUnused() {
   if (unusual || !idle_timer_->is_linked()) stopping_ = true;
 }
 
-std::unique_ptr<Session> Daemon::Open(Exchange& exchange, const Client& client) {
+std::unique_ptr<Session> Daemon::Open(Exchange& exchange, Client client) {
+  client.run = runs_.Find(exchange.request.run, client);
   switch (exchange.request.call) {
     case abi::Call::kOpenDevice:
       return OpenDevice(exchange, client);
@@ -163,6 +166,16 @@ std::unique_ptr<Session> Daemon::Open(Exchange& exchange, const Client& client) 
       return nullptr;
     case abi::Call::kReport:
       return Report(exchange, client);
+    case abi::Call::kStartRun:
+      return runs_.Start(client, exchange);
+    case abi::Call::kAddFault:
+      if (exchange.request.run != 0 && !client.run) Refuse(ENOENT, "there is no such run");
+      exchange.reply.token = faults_.Add(client, {exchange.body.begin(), exchange.body.end()},
+                                         exchange.request.argument);
+      return nullptr;
+    case abi::Call::kClearFaults:
+      faults_.Clear(client, exchange.request.argument);
+      return nullptr;
     default:
       Refuse(EINVAL, "a connection must open a device or an event channel first");
   }
@@ -173,7 +186,8 @@ std::unique_ptr<Session> Daemon::OpenDevice(Exchange& exchange, const Client& cl
   if (device == nullptr) Refuse(ENODEV, "there is no such device");
   datapath::Worker& least_busy =
       *std::ranges::min_element(workers_, {}, &datapath::Worker::context_count);
-  return std::make_unique<VerbsSession>(loop_, *device, least_busy, settings_, client, exchange);
+  return std::make_unique<VerbsSession>(loop_, *device, least_busy, settings_, faults_, client,
+                                        exchange);
 }
 
 std::unique_ptr<Session> Daemon::Report(Exchange& exchange, const Client& client) {
@@ -184,6 +198,8 @@ std::unique_ptr<Session> Daemon::Report(Exchange& exchange, const Client& client
       return SendReport(WriteReport(server_->ListFor(client)), client, exchange);
     case abi::Topic::kCapture:
       return StartCapture(workers_, client, exchange);
+    case abi::Topic::kFaults:
+      return SendReport(faults_.Report(client), client, exchange);
   }
   Refuse(EINVAL, "there is no such report");
 }

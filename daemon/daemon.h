@@ -12,6 +12,7 @@
 #include "daemon/control/capacity.h"
 #include "daemon/control/server.h"
 #include "daemon/device/device_table.h"
+#include "daemon/fault/table.h"
 #include "daemon/observe/metrics.h"
 
 namespace verbsd::daemon {
@@ -39,7 +40,7 @@ class Daemon {
   void Reload();
   void FinishDisconnecting();
   void Refresh();
-  std::unique_ptr<Session> Open(Exchange& exchange, const Client& client);
+  std::unique_ptr<Session> Open(Exchange& exchange, Client client);
   std::unique_ptr<Session> OpenDevice(Exchange& exchange, const Client& client);
   std::unique_ptr<Session> Report(Exchange& exchange, const Client& client);
   Overview MakeOverview();
@@ -61,7 +62,12 @@ class Daemon {
   datapath::Workers workers_;
   OwnedPorts owned_ports_{loop_, dpdk_, workers_, settings_};
   DeviceTable devices_;
-  CmService cm_{loop_, devices_.all(), netlink_, devices_.next_index()};
+  FaultTable faults_{
+      loop_, devices_.all(), [this] {
+        server_->CloseSessions([](const Session& session) { return session.has_failed(); });
+      }};
+  TestRuns runs_{[this](const TestRun& run) { faults_.OnRunEnded(run); }};
+  CmService cm_{loop_, devices_.all(), netlink_, faults_, devices_.next_index()};
   absl::flat_hash_map<int, std::unique_ptr<Lease>> leases_;
   UniqueFd lease_file_;  // Only a private daemon has this: see abi::kLeaseName.
   std::optional<Server> server_;

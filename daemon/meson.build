@@ -1,7 +1,13 @@
 json = dependency('nlohmann_json')
+libnl_route = dependency('libnl-route-3.0', include_type: 'system')
+
+# verbsctl checks a SPEC before the daemon does.
+fault_spec = declare_dependency(link_with: static_library('fault-spec', 'fault/spec_parser.cc',
+  implicit_include_directories: false,
+  dependencies: [config, protocol, dependency('absl_time', include_type: 'system')]))
 
 daemon = declare_dependency(
-  dependencies: [datapath, config],
+  dependencies: [datapath, config, fault_spec],
   link_with: static_library('daemon',
     'cm/abandoned_handshakes.cc',
     'cm/agent.cc',
@@ -9,6 +15,7 @@ daemon = declare_dependency(
     'cm/dialer.cc',
     'cm/disconnect_notice.cc',
     'cm/event_queue.cc',
+    'cm/faults.cc',
     'cm/handshake.cc',
     'cm/id.cc',
     'cm/iwarp_connection.cc',
@@ -22,6 +29,7 @@ daemon = declare_dependency(
     'control/descriptor_screen.cc',
     'control/quotas.cc',
     'control/server.cc',
+    'control/test_run.cc',
     'daemon.cc',
     'device/device.cc',
     'device/device_table.cc',
@@ -30,6 +38,7 @@ daemon = declare_dependency(
     'device/roce_device.cc',
     'device/sysfs_tree.cc',
     'device/xrc_domains.cc',
+    'fault/table.cc',
     'net/hazards.cc',
     'net/interface.cc',
     'net/kernel_tcp.cc',
@@ -51,14 +60,15 @@ daemon = declare_dependency(
     'uverbs/attributes.cc',
     'uverbs/cq_commands.cc',
     'uverbs/device_commands.cc',
+    'uverbs/faults.cc',
     'uverbs/memory_commands.cc',
     'uverbs/qp_commands.cc',
     'uverbs/session.cc',
     'uverbs/srq_commands.cc',
     'uverbs/xrc_commands.cc',
     implicit_include_directories: false,
-    dependencies: [datapath, config, json, dependency('libnl-route-3.0', include_type: 'system'),
-                   dependency('libsystemd'), dependency('prometheus-cpp-pull')]))
+    dependencies: [datapath, config, json, libnl_route, dependency('libsystemd'),
+                   dependency('prometheus-cpp-pull')]))
 
 verbsd = executable('verbsd', 'verbsd_main.cc', dependencies: daemon, install: true)
 
@@ -70,13 +80,21 @@ verbsctl = executable('verbsctl',
   'verbsctl/capture.cc',
   'verbsctl/capture_reader.cc',
   'verbsctl/connection.cc',
+  'verbsctl/daemon_launcher.cc',
   'verbsctl/debug.cc',
   'verbsctl/doctor.cc',
+  'verbsctl/fault.cc',
   'verbsctl/installation.cc',
+  'verbsctl/lab.cc',
+  'verbsctl/lab_namespaces.cc',
+  'verbsctl/lab_network.cc',
   'verbsctl/main.cc',
   'verbsctl/run.cc',
   'verbsctl/show.cc',
+  'verbsctl/supervisor.cc',
+  'verbsctl/trial.cc',
   cpp_args: '-DVERBSD_LIBDIR_FROM_BINDIR="@0@"'.format(libdir_from_bindir),
   include_directories: root,
-  dependencies: [cli11, config, json, protocol, dependency('absl_time', include_type: 'system')],
+  dependencies: [cli11, config, fault_spec, json, libnl_route, protocol,
+                 dependency('absl_time', include_type: 'system')],
   install: true)

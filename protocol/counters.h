@@ -136,7 +136,20 @@
   X(kMemoryCalls, "memory_calls", "System calls made to access application memory") \
   X(kMemoryStalls, "memory_stalls", "Accesses to application memory that held a client back") \
   X(kMemoryFaults, "memory_faults", "Accesses to application memory that failed") \
-  X(kSharedPageBytes, "shared_page_bytes", "Bytes transferred through shared pages")
+  X(kSharedPageBytes, "shared_page_bytes", "Bytes transferred through shared pages") \
+  X(kFaultDropped, "fault_dropped", "Packets or FPDUs that an injected fault dropped, or had no room to delay") \
+  X(kFaultDelayed, "fault_delayed", "Packets or FPDUs that an injected fault delayed") \
+  X(kFaultReordered, "fault_reordered", "Packets or FPDUs that an injected fault reordered") \
+  X(kFaultDuplicated, "fault_duplicated", "Packets or FPDUs that an injected fault duplicated") \
+  X(kFaultCorrupted, "fault_corrupted", "Packets or FPDUs that an injected fault corrupted") \
+  X(kFaultThrottled, "fault_throttled", "Packets or FPDUs that passed an injected rate limit") \
+  X(kFaultMarked, "fault_marked", "Packets or FPDUs that an injected fault marked for congestion") \
+  X(kFaultPartitioned, "fault_partitioned", "Packets, FPDUs and connection attempts lost to an injected partition or port failure") \
+  X(kFaultStatuses, "fault_statuses", "Work requests that an injected fault gave an error status") \
+  X(kFaultEvents, "fault_events", "Injected fatal events of a QP, a CQ or a device context") \
+  X(kFaultPortDowns, "fault_port_downs", "Times an injected fault took the port down for a device context") \
+  X(kFaultCalls, "fault_calls", "Calls that an injected fault made fail") \
+  X(kCheckFindings, "check_findings", "Misuses of the verbs that the checker found")
 // clang-format on
 
 namespace verbsd {

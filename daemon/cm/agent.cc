@@ -82,8 +82,11 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
         !listener->ListensOn(device_)) {
       return {};
     }
-    if (!listener->has_room()) return {.busy = true};
     const Client& client = listener->channel().client();
+    if (!listener->has_room() ||
+        service_.faults().Loses(client, device_, flow.destination, verbs::Direction::kIn)) {
+      return {.busy = true};
+    }
     if (!client.WithinQuota(Resource::kCmIds) || !client.WithinQuota(Resource::kHalfOpen)) {
       return {};
     }

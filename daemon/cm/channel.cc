@@ -62,10 +62,12 @@ CmChannel::CmChannel(CmService& service, const Client& client, Exchange& exchang
   daemon_end_ = UniqueFd(ends[0]);
   client_end_ = UniqueFd(ends[1]);
   exchange.reply.token = secret_;
+  exchange.reply.is_checked = client_.run && client_.run->is_checked();
   exchange.borrowed_fds.push_back(client_end_.get());
 }
 
 CmChannel::~CmChannel() {
+  membership_.Leave();
   for (CmId* id : ids_) service_.DestroyId(*id);
 }
 
@@ -80,11 +82,22 @@ void CmChannel::List(Listing& listing) const {
 }
 
 void CmChannel::Handle(Exchange& exchange) {
+  if (exchange.request.call == abi::Call::kReportFinding) {
+    const auto [finding, text] = ReadFinding(exchange);
+    if (client_.run && client_.run->OnFinding(finding, name_ + ": " + text) &&
+        !service_.devices().empty()) {
+      service_.devices().front()->Count(DeviceCounter::kCheckFindings);
+    }
+    return;
+  }
   if (exchange.request.call != abi::Call::kUcma) Refuse(EINVAL, "it is not for an event channel");
   const uint32_t command = exchange.Read<rdma_ucm_cmd_hdr>().cmd;
+  exchange.reply.error = ErrorOfCommand(command, exchange.body);
+  if (exchange.reply.error != 0) return;
   try {
     Dispatch(command, exchange);
   } catch (const std::system_error& refusal) {
+    repeats_command_ = refusal.code().value() == abi::kAskAgain;
     Log(Severity::kDebug, "pid ", client_.pid, ": RDMA CM command ", command, ": ", refusal.what());
     throw;
   }

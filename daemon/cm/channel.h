@@ -11,7 +11,7 @@
 
 #include "daemon/cm/event_queue.h"
 #include "daemon/cm/id.h"
-#include "daemon/control/session.h"
+#include "daemon/control/test_run.h"
 
 namespace verbsd::daemon {
 
@@ -48,6 +48,8 @@ class CmChannel final : public Session {
   using Queued = CmEventQueue::Entry;
   using Events = CmEventQueue::Entries;
 
+  // Returns the errno with which an injected fault fails the command, or zero.
+  int ErrorOfCommand(uint32_t command, Bytes body);
   void Dispatch(uint32_t command, Exchange& exchange);
   void DispatchPeerCommand(uint32_t command, Exchange& exchange);
   CmId& FindId(uint32_t number) const;
@@ -78,6 +80,8 @@ class CmChannel final : public Session {
 
   CmService& service_;
   Client client_;
+  const std::string name_ = absl::StrCat("pid ", client_.pid, " (", client_.command, ")");
+  TestRun::Member membership_{client_, *this, name_};
   Charge descriptors_ = client_.ChargeFor(Resource::kDescriptors, 3);  // With the connection.
   std::string visible_devices_;
   uint64_t secret_;  // What rdma_migrate_id must present to move an id out of this channel.
@@ -86,6 +90,7 @@ class CmChannel final : public Session {
   UniqueFd daemon_end_, client_end_;
   bool notified_ = false;  // From sending the byte until GetEvent, or until we take it back.
   bool hinted_ = false;
+  bool repeats_command_ = false;  // The shim was told to ask again, so the next call is not new.
   std::optional<rdma_ucm_event_resp> reserved_event_;  // For a GetEvent that is in flight.
   absl::flat_hash_set<CmId*> ids_;
   CmEventQueue events_;

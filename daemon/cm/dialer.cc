@@ -109,6 +109,9 @@ void Dialer::StartHandshake() {
 std::unique_ptr<datapath::Stream> Dialer::OpenStream() const {
   CmService& service = id_.service();
   const SocketAddress from = id_.source(), to = target_;
+  if (service.faults().Loses(id_.channel().client(), device_, to.ip)) {
+    Refuse(EHOSTUNREACH, verbs::kInjectedFault);
+  }
   const CmId* here = service.ports().FindListener(id_.service_id(), to.ip);
   if (here != nullptr && here->iwarp_listener() != nullptr && service.IsLocal(to)) {
     auto [ours, theirs] = MakeLocalStreams();

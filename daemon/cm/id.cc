@@ -189,7 +189,9 @@ void CmId::ChoosePath() {
       local_.device != nullptr ? local_
                                : service_.ChooseSource(std::bind_front(&CmId::MayUse, this), peer);
   const wire::IpAddress destination = peer.ip.is_loopback() ? local.gid : peer.ip;
-  if (!local.device->is_up()) Refuse(ENETDOWN, local.device->name(), " is down");
+  if (!local.device->is_up() || service_.faults().IsPortDown(channel().client(), *local.device)) {
+    Refuse(ENETDOWN, local.device->name(), " is down");
+  }
   if (local.gid.is_v4() != destination.is_v4()) {
     Refuse(ENETUNREACH, "a loopback address reaches no other");
   }

@@ -125,8 +125,7 @@ void IwarpConnection::PassStreamToQp(Handshake& handshake, auto agree) {
   datapath::IwarpQp& qp = IdleQp(pause);
   const iwarp::NegotiatedParams agreement = agree();
   const SocketAddress peer = id().destination();
-  qp.Connect(handshake.TakeStream(), agreement,
-             absl::StrCat(peer.ip.ToString(), " port ", peer.port),
+  qp.Connect(handshake.TakeStream(), agreement, peer.ip, peer.port,
              {id().number(), &id().service().disconnected_ids()});
   connected_ = true;
 }

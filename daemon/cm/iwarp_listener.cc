@@ -105,6 +105,7 @@ bool IwarpListener::OnConnection(IncomingStream incoming, const Device* owner) {
       incoming.local);
   if (!local) return false;
   const Client& client = id_.channel().client();
+  if (id_.service().faults().Loses(client, *local->device, incoming.peer.ip)) return true;
   while (awaiting_request_.size() + requested_.size() >= kMaxPending ||
          !client.WithinQuota(Resource::kHalfOpen) || !client.WithinQuota(Resource::kDescriptors)) {
     local->device->Count(PortCounter::kMpaStartupErrors);

@@ -1,6 +1,7 @@
 #include "daemon/cm/roce_connection.h"
 
 #include "daemon/cm/channel.h"
+#include "daemon/cm/service.h"
 #include "daemon/uverbs/attributes.h"
 #include "datapath/os/log.h"
 #include "verbs_shim/abi/cm_events.h"
@@ -63,7 +64,7 @@ void CheckQpOwner(const CmId& id, const rdma_ucm_conn_param& parameters) {
 
 RoceConnection::RoceConnection(CmId& owner, roce::cm::Manager& manager, const roce::cm::Path& path,
                                const rdma_ucm_conn_param& parameters)
-    : qp_number_(QpNumberOf(parameters)) {
+    : peer_(path.flow.destination), qp_number_(QpNumberOf(parameters)) {
   SetId(owner);
   CheckQpOwner(owner, parameters);
   const auto header =
@@ -73,21 +74,36 @@ RoceConnection::RoceConnection(CmId& owner, roce::cm::Manager& manager, const ro
   connection_ = &manager.Connect(Now(), *this, owner.service_id(), path, terms, owner.qp_type());
 }
 
-RoceConnection::~RoceConnection() {
-  WithEstablishedQp(&datapath::Scheduler::TryToCatchUp);
-  connection_->Release(Now());
-}
-
-// The peer stops its QP when it gets the DREQ, so the WRs already posted must be sent first.
-void RoceConnection::CatchUp() { WithEstablishedQp(&datapath::Scheduler::CatchUp); }
-
-void RoceConnection::WithEstablishedQp(void (datapath::Scheduler::*action)(datapath::Qp&)) const {
-  if (connection_->state() != roce::cm::Connection::State::kEstablished) return;
+void RoceConnection::WithQp(auto action) const {
   const Pause pause(id().local().device->workers().OfQp(qp_number_));
   datapath::Qp* qp = pause->scheduler.FindQp(qp_number_);
   // An XRC target has no WRs, and may be in the context of another process.
   if (qp == nullptr || qp->context().is_closed() || qp->spec().type == IBV_QPT_XRC_RECV) return;
-  (pause->scheduler.*action)(*qp);
+  action(pause, *qp);
+}
+
+RoceConnection::~RoceConnection() {
+  if (is_established()) {
+    WithQp([](const Pause& pause, datapath::Qp& qp) {
+      pause->scheduler.TryToCatchUp(qp);
+      qp.HurryDelayed();
+    });
+  }
+  connection_->Release(Now());
+}
+
+// The peer stops its QP when it gets the DREQ, so the WRs already posted must be sent first.
+void RoceConnection::CatchUp() {
+  if (!is_established()) return;
+  WithQp([](const Pause& pause, datapath::Qp& qp) {
+    pause->scheduler.CatchUp(qp);
+    qp.HurryDelayed();
+  });
+}
+
+bool RoceConnection::Loses(verbs::Direction direction) {
+  return id().service().faults().Loses(id().channel().client(), *id().local().device, peer_,
+                                       direction);
 }
 
 void RoceConnection::AddQpAttributes(ibv_qp_attr& attributes, unsigned& mask) const {
@@ -126,9 +142,7 @@ void RoceConnection::Disconnect() {
 }
 
 void RoceConnection::Establish() {
-  if (connection_->state() == roce::cm::Connection::State::kEstablished) {
-    Refuse(EISCONN, "it is established already");
-  }
+  if (is_established()) Refuse(EISCONN, "it is established already");
   connection_->Establish();
 }
 
@@ -161,7 +175,11 @@ void RoceConnection::OnEvent(const roce::cm::Event& event) {
   auto response = id().NewEvent(kTypes[static_cast<size_t>(event.kind)], event.status);
   Describe(event.terms, event.terms.private_data, response);
   if (response.event == kRejected) ExplainMtu(*id().local().device, connection_->path());
-  if (response.event == kDisconnected) return disconnect_notice().Post(id(), qp_number_, response);
+  if (response.event == kDisconnected) {
+    if (!id().service().faults().empty())
+      WithQp([](const Pause&, datapath::Qp& qp) { qp.HurryDelayed(); });
+    return disconnect_notice().Post(id(), qp_number_, response);
+  }
   if (response.event == kTimeWaitExit) disconnect_notice().Hurry();
   id().Post(response);
 }

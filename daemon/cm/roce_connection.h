@@ -9,7 +9,8 @@ namespace verbsd::daemon {
 class RoceConnection final : public CmConnection, public roce::cm::User {
  public:
   // Creates the passive side, for a REQ or SIDR_REQ that has arrived.
-  explicit RoceConnection(roce::cm::Connection& request) : connection_(&request) {}
+  explicit RoceConnection(roce::cm::Connection& request)
+      : peer_(request.path().flow.destination), connection_(&request) {}
   // Creates the active side, which sends a REQ or SIDR_REQ.
   RoceConnection(CmId& owner, roce::cm::Manager& manager, const roce::cm::Path& path,
                  const rdma_ucm_conn_param& parameters);
@@ -27,11 +28,17 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   void AddQpAttributes(ibv_qp_attr& attributes, unsigned& mask) const override;
 
   void OnEvent(const roce::cm::Event& event) override;
+  bool Loses(verbs::Direction direction) override;
 
  private:
-  void WithEstablishedQp(void (datapath::Scheduler::*action)(datapath::Qp&)) const;
+  // Calls `action` with a Pause and the QP, if that is still there.
+  void WithQp(auto action) const;
+  bool is_established() const {
+    return connection_->state() == roce::cm::Connection::State::kEstablished;
+  }
   void Describe(const roce::cm::Terms& terms, Bytes private_data, rdma_ucm_event_resp& event) const;
 
+  const wire::IpAddress peer_;
   wire::QpNumber qp_number_{};
   roce::cm::Connection* connection_ = nullptr;
 };

@@ -19,10 +19,12 @@ bool IsInOurNetwork(pid_t pid) {
 }  // namespace
 
 // Programs keep the numbers of an earlier daemon's ids, so this one starts far from those.
-CmService::CmService(EventLoop& loop, const Devices& devices, Netlink& netlink, uint32_t epoch)
+CmService::CmService(EventLoop& loop, const Devices& devices, Netlink& netlink, FaultTable& faults,
+                     uint32_t epoch)
     : loop_(loop),
       devices_(devices),
       netlink_(netlink),
+      faults_(faults),
       disconnected_ids_(loop,
                         [this](uint32_t number) {
                           if (CmId* id = FindId(number)) id->OnQpDisconnected();

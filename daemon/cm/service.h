@@ -9,6 +9,7 @@
 #include "daemon/cm/agent.h"
 #include "daemon/cm/id.h"
 #include "daemon/cm/port_space.h"
+#include "daemon/fault/table.h"
 
 namespace verbsd::daemon {
 
@@ -18,10 +19,12 @@ class CmService {
   using DeviceFilter = absl::FunctionRef<bool(const Device&)>;
 
   // `epoch` must differ from that of the previous daemon in the runtime directory.
-  CmService(EventLoop& loop, const Devices& devices, Netlink& netlink, uint32_t epoch);
+  CmService(EventLoop& loop, const Devices& devices, Netlink& netlink, FaultTable& faults,
+            uint32_t epoch);
 
   EventLoop& loop() const { return loop_; }
   const Devices& devices() const { return devices_; }
+  FaultTable& faults() const { return faults_; }
   PortSpace& ports() { return ports_; }
   // The id that holds each multicast membership, by the membership's number.
   absl::flat_hash_map<uint32_t, CmId*>& members() { return members_; }
@@ -55,6 +58,7 @@ class CmService {
   EventLoop& loop_;
   const Devices& devices_;
   Netlink& netlink_;
+  FaultTable& faults_;
   PortSpace ports_;
   absl::flat_hash_map<uint32_t, CmId*> members_;
   absl::flat_hash_map<DeviceId, std::unique_ptr<CmAgent>> agents_;

@@ -129,10 +129,10 @@ bool Server::IsOpen(uint16_t device) const {
   });
 }
 
-void Server::CloseSessionsOf(uint16_t device) {
+void Server::CloseSessions(absl::FunctionRef<bool(const Session&)> is_chosen) {
   const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
   absl::erase_if(connections_, [&](const auto& entry) {
-    return entry.second->session && entry.second->session->DependsOn(device);
+    return entry.second->session && is_chosen(*entry.second->session);
   });
 }
 

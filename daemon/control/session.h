@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -56,12 +57,15 @@ struct Listing {
   std::vector<Row> qps, cqs, mrs, cm_ids, pds, srqs, contexts;
 };
 
+class TestRun;
+
 // The process at the other end of a control connection.
 struct Client {
   pid_t pid = 0;
   uid_t uid = 0;
   std::string command;  // /proc/PID/comm, escaped because the process chooses it.
   Quotas* quotas = nullptr;
+  std::shared_ptr<TestRun> run;  // It is null unless `verbsctl run` is testing the process.
 
   // Root and the daemon's own user may see every client, since they could read its memory anyway.
   bool is_operator() const { return uid == 0 || uid == geteuid(); }
@@ -105,6 +109,8 @@ class Session {
   virtual void List(Listing& /*listing*/) const {}
   // Returns whether it must be closed before the device with that id is removed.
   virtual bool DependsOn(uint16_t /*device*/) const { return false; }
+  // Returns whether an injected fault has ended it, so that it must be closed.
+  virtual bool has_failed() const { return false; }
   // The daemon is about to close the session, though the client may still be reading its file.
   virtual void OnDaemonStopping() {}
 };

@@ -54,6 +54,8 @@ class Device {
   };
 
   static constexpr uint32_t kPortCapabilityFlags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
+  // These are values of PortPhysicalState (IBTA 14.2.5.6).
+  static constexpr uint8_t kPortDisabled = 3, kLinkUp = 5;
 
   Device(Device&&) = delete;
   virtual ~Device() = default;
@@ -74,8 +76,7 @@ class Device {
 
   virtual bool is_up() const = 0;
   uint8_t port_state() const { return is_up() ? IBV_PORT_ACTIVE : IBV_PORT_DOWN; }
-  // PortPhysicalState (IBTA 14.2.5.6): LinkUp or Disabled.
-  uint8_t physical_state() const { return is_up() ? 5 : 3; }
+  uint8_t physical_state() const { return is_up() ? kLinkUp : kPortDisabled; }
   const LinkRate& rate() const { return rate_; }
   // Call this when the interface has changed.
   void ReadRate() { rate_ = LinkRate::Of(interface().name()); }

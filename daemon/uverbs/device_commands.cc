@@ -110,13 +110,13 @@ void VerbsSession::QueryPort(Exchange& exchange) {
       .qkey_viol_cntr = static_cast<uint32_t>(counters[PortCounter::kDropBadQkey]),
       .gid_tbl_len = verbs::kGidTableSize,
       .pkey_tbl_len = 1,
-      .state = device_.port_state(),
+      .state = port_is_faulted_ ? uint8_t{IBV_PORT_DOWN} : device_.port_state(),
       .max_mtu = IBV_MTU_4096,
       .active_mtu = static_cast<uint8_t>(device_.active_mtu()),
       .max_vl_num = 1,
       .active_width = device_.rate().width,
       .active_speed = device_.rate().speed,
-      .phys_state = device_.physical_state(),
+      .phys_state = port_is_faulted_ ? Device::kPortDisabled : device_.physical_state(),
       .link_layer = IBV_LINK_LAYER_ETHERNET,
       .flags = device_.capabilities().port_flags});
 }

@@ -1,6 +1,7 @@
 #include "daemon/uverbs/attributes.h"
 #include "daemon/uverbs/session.h"
 #include "datapath/os/posix.h"
+#include "protocol/verbs/qp_attributes.h"
 
 namespace verbsd::daemon {
 namespace {
@@ -96,7 +97,8 @@ ib_uverbs_create_qp_resp VerbsSession::AddQp(Exchange& exchange,
       .srq = qp->srq ? &qp->srq->queue.Get(pause) : nullptr,
       .opcodes = opcodes};
   qp->pair = {pause, device_.CreateQp(pause, context_.Get(pause), spec)};
-  const datapath::Qp& pair = qp->pair.Get(pause);
+  datapath::Qp& pair = qp->pair.Get(pause);
+  GiveFaults(pair);
   exchange.reply.token = pair.spec().opcodes;
   const ibv_qp_cap& capacity = pair.spec().capacity;
   DescribeRings(exchange, pair.block(), pair.layouts());
@@ -130,7 +132,14 @@ void VerbsSession::ModifyQp(Exchange& exchange) {
   const Pause pause(worker_);
   datapath::Qp& pair = PairOf(pause, command.qp_handle);
   pause->scheduler.CatchUp(pair);
-  pair.Modify(changes, command.attr_mask, path);
+  try {
+    pair.Modify(changes, command.attr_mask, path);
+  } catch (const verbs::MissingAttributes& missing) {
+    context_.Get(pause).ReportMisuse(abi::Finding::kAttributes,
+                                     absl::StrCat("ibv_modify_qp: ", missing.reason(),
+                                                  ": set each attribute, and its bit in the mask"));
+    throw;
+  }
 }
 
 void VerbsSession::QueryQp(Exchange& exchange) {

@@ -126,11 +126,13 @@ abi::HandleCounts VerbsSession::CountHandles() {
 }
 
 VerbsSession::VerbsSession(EventLoop& loop, Device& device, datapath::Worker& worker,
-                           const config::Settings& settings, Client client, Exchange& exchange)
+                           const config::Settings& settings, FaultTable& faults, Client client,
+                           Exchange& exchange)
     : loop_(loop),
       device_(device),
       worker_(worker),
       settings_(settings),
+      fault_table_(faults),
       client_(std::move(client)),
       name_(absl::StrCat(device_.name(), ": pid ", client_.pid, " (", client_.command, ")")) {
   UniqueFd memory = TakeProcFile(exchange, "mem");
@@ -138,7 +140,10 @@ VerbsSession::VerbsSession(EventLoop& loop, Device& device, datapath::Worker& wo
   const Pause pause(worker_);
   context_ = {pause, std::make_unique<datapath::Context>(
                          pause->services(), device_.On(pause), arena_, std::move(memory),
-                         datapath::Context::Client{client_.pid, client_.uid, name_})};
+                         datapath::Context::Client{client_.pid, client_.uid, name_, client_.run})};
+  port_is_faulted_ = faults.IsPortDown(client_, device_);
+  faults.AddTarget(*this);
+  exchange.reply.is_checked = client_.run && client_.run->is_checked();
   device_.AddObserver(*this);
   exchange.borrowed_fds = {arena_.fd(), context_.Get(pause).doorbell_fd()};
 }
@@ -165,6 +170,7 @@ std::optional<Duration> VerbsSession::Dismantle() {
 // The context is closed first, so that the worker never runs one that is partly destroyed.
 bool VerbsSession::DestroyQueues(const Pause& pause, Time until,
                                  std::vector<Interface::Membership>& left) {
+  membership_.Leave();
   context_.Get(pause).Close();
   while (Now() < until) {
     if (const auto qp = qps_.TakeLast()) {
@@ -192,9 +198,16 @@ void VerbsSession::Handle(Exchange& exchange) {
   if (call == abi::Call::kUsePid) return UsePid(exchange);
   if (call == abi::Call::kPlacementFailed) return OnPlacementFailed(exchange);
   if (call == abi::Call::kCatchUp) return CatchUp(Pause(worker_), std::nullopt);
+  if (call == abi::Call::kAskAboutCall) return AskAboutCall(exchange);
+  if (call != abi::Call::kReportFinding) return ServeCommand(exchange);
+  const auto [finding, text] = ReadFinding(exchange);
+  context_.Get(Pause(worker_)).ReportMisuse(finding, text);
+}
+
+void VerbsSession::ServeCommand(Exchange& exchange) {
   const Command* command = nullptr;
   try {
-    if (call != abi::Call::kUverbs) Refuse(EINVAL, "it is not for a device");
+    if (exchange.request.call != abi::Call::kUverbs) Refuse(EINVAL, "it is not for a device");
     const auto header = exchange.Read<ib_uverbs_cmd_hdr>();
     command = FindCommand(header.command);
     if (command == nullptr) Refuse(EOPNOTSUPP, "code 0x", absl::Hex(header.command));
@@ -206,10 +219,13 @@ void VerbsSession::Handle(Exchange& exchange) {
       core_response_size_ = std::min(header.out_words * size_t{8}, abi::kMaxBody / 2);
     }
     if (claimed != exchange.body.size()) Refuse(EINVAL, "it is not as long as its header says");
+    exchange.reply.error = ErrorOfCommand(command->code, command->name);
+    if (exchange.reply.error != 0) return;
     (this->*command->handler)(exchange);
     exchange.reply.handles = CountHandles();
   } catch (const std::system_error& refusal) {
-    if (refusal.code().value() == abi::kAskAgain) throw;
+    repeats_command_ = refusal.code().value() == abi::kAskAgain;
+    if (repeats_command_) throw;
     device_.Count(DeviceCounter::kRefusedCommands);
     Log(command != nullptr ? command->on_refusal : Severity::kDebug, name_, ": ",
         command != nullptr ? command->name : "an unknown command", ": ", refusal.what());
@@ -283,6 +299,7 @@ void VerbsSession::List(Listing& listing) const {
 }
 
 void VerbsSession::OnPortEvent(ibv_event_type event) {
+  if (port_is_faulted_ && event != IBV_EVENT_GID_CHANGE) return;
   const Pause pause(worker_);
   datapath::EventSource port{.user_handle = verbs::kPortNumber};
   context_.Get(pause).RaiseAsyncEvent(port, event);

@@ -12,6 +12,7 @@
 #include "daemon/control/session.h"
 #include "daemon/device/device.h"
 #include "daemon/device/xrc_domains.h"
+#include "daemon/fault/table.h"
 #include "daemon/uverbs/handle_table.h"
 #include "datapath/memory/page_filters.h"
 #include "datapath/os/event_loop.h"
@@ -22,11 +23,12 @@ namespace verbsd::daemon {
 
 // One ibv_context of one process. It serves the commands that libibverbs would write to
 // /dev/infiniband/uverbsN. The commands for each kind of object have a file of their own.
-class VerbsSession final : public Session, public Device::Observer {
+class VerbsSession final : public Session, public Device::Observer, private FaultTable::Target {
  public:
   // Serves abi::Call::kOpenDevice.
   VerbsSession(EventLoop& loop, Device& device, datapath::Worker& worker,
-               const config::Settings& settings, Client client, Exchange& exchange);
+               const config::Settings& settings, FaultTable& faults, Client client,
+               Exchange& exchange);
   ~VerbsSession() override;
 
   void Handle(Exchange& exchange) override;
@@ -34,6 +36,7 @@ class VerbsSession final : public Session, public Device::Observer {
   void CountObjects(ObjectCounts& counts) const override;
   void List(Listing& listing) const override;
   bool DependsOn(DeviceId device) const override { return device == device_.id(); }
+  bool has_failed() const override { return has_failed_; }
   void OnPortEvent(ibv_event_type event) override;
 
  private:
@@ -106,6 +109,7 @@ class VerbsSession final : public Session, public Device::Observer {
   };
 
   struct Command;
+  void ServeCommand(Exchange& exchange);
   static const Command* FindCommand(uint32_t code);
   // Responds to an extended command, whose caller says how large a response it understands.
   template <typename Response>
@@ -198,16 +202,34 @@ class VerbsSession final : public Session, public Device::Observer {
   void DetachMcast(Exchange& exchange);
   static void LeaveGroup(const Pause& pause, Qp& qp, const wire::IpAddress& group);
 
+  // faults.cc
+  const Client& client() const override { return client_; }
+  Device& device() const override { return device_; }
+  void SetFaults(const datapath::Faults& faults) override;
+  size_t Strike(const datapath::FaultSpec& spec, std::optional<wire::QpNumber> trigger) override;
+  void GiveFaults(datapath::Qp& qp) const;
+  static size_t FailQps(std::vector<datapath::Qp*> qps);
+  size_t FailCqs(const Pause& pause, const std::vector<datapath::Cq*>& cqs);
+  int ErrorOfCommand(uint32_t code, const char* name);
+  void AskAboutCall(Exchange& exchange);
+
   EventLoop& loop_;
   Device& device_;
   datapath::Worker& worker_;
   const config::Settings& settings_;
+  FaultTable& fault_table_;
   Client client_;
   static inline uint32_t next_number_ = 0;
   const uint32_t number_ = next_number_++;  // For listings.
   std::string name_;                        // The device and the process, for the log.
   size_t core_response_size_ = 0;
   std::optional<Time> next_hop_deadline_;  // Set while the shim repeats a command that awaits one.
+
+  TestRun::Member membership_{client_, *this, name_};
+  datapath::Faults faults_;
+  bool port_is_faulted_ = false;  // The port is down for this context alone.
+  bool has_failed_ = false;
+  bool repeats_command_ = false;  // The shim was told to ask again, so the next call is not new.
 
   Charge context_charge_ = client_.ChargeFor(Resource::kContexts);
   Charge ring_memory_ = client_.ChargeFor(Resource::kRingMemory, 0);

@@ -15,18 +15,22 @@ struct Options {
   bool nonzero = false;
   bool is_private = false;
   bool share_pages = false;
+  bool check = false;
+  bool require_traffic = false;
+  uint32_t ignored_findings = 0;  // It has a bit for each abi::Finding.
+  unsigned hosts = 0;
+  std::string host;
   std::optional<std::string> device;
   std::string kind;
   std::string output = "-";
-  std::optional<uint32_t> pid, qp, count, snap_length;
+  std::optional<uint32_t> pid, qp, count, snap_length, fault_id;
   std::optional<Duration> duration;
   Duration interval = std::chrono::seconds(1);
-  std::vector<std::string> visible_devices, names;
+  std::vector<std::string> visible_devices, names, faults, settings;
   char** program = nullptr;  // The end of argv, for execvp.
 };
 
-// Each command returns its exit status, or throws. Run returns only if it cannot execute the
-// program, with the status that a shell would give.
+// Each command returns its exit status, or throws. Those that run a program may not return.
 int Run(const Options& options);
 int Status(const Options& options);
 int Counters(const Options& options);
@@ -35,5 +39,10 @@ int Top(const Options& options);
 int Capture(const Options& options);
 int Debug(const Options& options);
 int Doctor(const Options& options);
+int AddFault(const Options& options);
+int ListFaults(const Options& options);
+int ClearFaults(const Options& options);
+int Lab(const Options& options);
+int LabExec(const Options& options);
 
 }  // namespace verbsd::verbsctl

@@ -6,6 +6,15 @@
 #include "verbs_shim/abi/socket.h"
 
 namespace verbsd::verbsctl {
+namespace {
+
+UniqueFd WithTimeout(UniqueFd connection) {
+  constexpr timeval kReplyTimeout{.tv_sec = 30};
+  setsockopt(connection.get(), SOL_SOCKET, SO_RCVTIMEO, &kReplyTimeout, sizeof kReplyTimeout);
+  return connection;
+}
+
+}  // namespace
 
 std::string ExplainAccessDenied() {
   const char* chosen = abi::Setting("VERBSD_RUNTIME_DIR");
@@ -31,13 +40,16 @@ UniqueFd Connect() {
     throw std::runtime_error("no daemon answers in " + dir + " (" + std::strerror(error) +
                              "): run `sudo systemctl start verbsd` or `verbsd --netdev IF`");
   }
-  constexpr timeval kReplyTimeout{.tv_sec = 30};
-  setsockopt(connection.get(), SOL_SOCKET, SO_RCVTIMEO, &kReplyTimeout, sizeof kReplyTimeout);
-  return connection;
+  return WithTimeout(std::move(connection));
 }
 
-UniqueFd Call(const UniqueFd& connection, const abi::Request& request, Bytes body,
-              std::span<const int> fds) {
+UniqueFd ConnectTo(const std::filesystem::path& runtime_dir) {
+  return WithTimeout(UniqueFd(CheckCall(abi::Connect(runtime_dir.c_str()),
+                                        "connecting to the daemon in " + runtime_dir.string())));
+}
+
+Answer Call(const UniqueFd& connection, const abi::Request& request, Bytes body,
+            std::span<const int> fds) {
   abi::Reply reply;
   abi::Descriptors received;
   std::array<uint8_t, abi::kMaxBody> reason;
@@ -52,7 +64,8 @@ UniqueFd Call(const UniqueFd& connection, const abi::Request& request, Bytes bod
   }
   CheckCall(size,
             errno == EAGAIN ? "the daemon is stopped or stuck" : "receiving the daemon's reply");
-  if (reply.error == 0) return UniqueFd(received.fds[0]);
+  if (reply.error == 0)
+    return {UniqueFd(received.fds[0]), reply.token, {reason.begin(), reason.begin() + size}};
   throw std::runtime_error(size != 0 ? "the daemon refused: " +
                                            std::string(reason.begin(), reason.begin() + size)
                                      : "the daemon refused, and its log says why: " +
@@ -60,8 +73,9 @@ UniqueFd Call(const UniqueFd& connection, const abi::Request& request, Bytes bod
 }
 
 Mapping MapReport(const UniqueFd& connection, abi::Topic topic, Bytes body) {
-  const UniqueFd file = Call(
-      connection, {.call = abi::Call::kReport, .argument = static_cast<uint64_t>(topic)}, body);
+  const UniqueFd file =
+      Call(connection, {.call = abi::Call::kReport, .argument = static_cast<uint64_t>(topic)}, body)
+          .fd;
   struct stat status {};
   CheckCall(fstat(file.get(), &status), "reading the daemon's answer");
   return {file.get(), static_cast<size_t>(status.st_size)};

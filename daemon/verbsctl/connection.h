@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <span>
 #include <string>
 
@@ -14,14 +15,25 @@ using Json = nlohmann::ordered_json;
 
 // Connects to the daemon that a program would find, or else the user's private one, or throws.
 UniqueFd Connect();
+UniqueFd ConnectTo(const std::filesystem::path& runtime_dir);
 
 // Returns an error message if the host's daemon denies this user access, or else an empty string.
 std::string ExplainAccessDenied();
 
-// Sends a request and waits for the reply. Returns the descriptor that the reply carried, if any.
-// Throws std::system_error if there is no reply, and std::runtime_error if it is a refusal.
-UniqueFd Call(const UniqueFd& connection, const abi::Request& request, Bytes body = {},
-              std::span<const int> fds = {});
+struct Answer {
+  UniqueFd fd;  // It is the descriptor that the reply carried, if any.
+  uint64_t token;
+  std::vector<uint8_t> body;
+};
+
+// Sends a request and waits for the reply. Throws std::system_error if there is none, and
+// std::runtime_error if it is a refusal.
+Answer Call(const UniqueFd& connection, const abi::Request& request, Bytes body = {},
+            std::span<const int> fds = {});
+
+inline Bytes BytesOf(const std::string& text) {
+  return {reinterpret_cast<const uint8_t*>(text.data()), text.size()};
+}
 
 // Requests a report, and maps the file in which the daemon returns it. The file has its contents
 // only while the connection is open.

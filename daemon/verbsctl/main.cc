@@ -1,19 +1,25 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <deque>
 #include <iostream>
 #include <ranges>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
 
 #include "config/values.h"
 #include "config/version.h"
+#include "daemon/fault/spec_parser.h"
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/hidden_variables.h"
 #include "datapath/os/posix.h"
+#include "verbs_shim/abi/testing.h"
 
 namespace verbsd::verbsctl {
 namespace {
+
+constexpr uint64_t kMaxHosts = 64;
 
 // Accepts decimal, or hexadecimal after 0x.
 uint32_t ParsePositive(const std::string& text) {
@@ -48,30 +54,117 @@ CLI::Option* AddValue(CLI::App* command, const std::string& name, const char* sy
   return command->add_option_function<std::string>(name, store, help)->type_name(syntax);
 }
 
+std::string CheckFaultSpec(const std::string& text) {
+  daemon::ParseFaultSpec(text);
+  return text;
+}
+
+// Adds an option that may be repeated, and calls `store` for each value.
+void AddValues(CLI::App* command, const std::string& name, const char* syntax, const char* help,
+               auto store) {
+  const auto store_all = [name, store](const std::vector<std::string>& values) {
+    for (const std::string& value : values) config::WithFlagName(name, [&] { store(value); });
+  };
+  command->add_option_function<std::vector<std::string>>(name, store_all, help)
+      ->type_name(syntax)
+      ->allow_extra_args(false)
+      ->take_all();
+}
+
+// Declares the program, and the options that test it.
+void DeclareTrial(CLI::App* command, Options& options, char** argv_end) {
+  AddValues(command, "--fault", "SPEC", "Inject a fault, such as drop=5%,seed=7 or delay=2ms",
+            [&](const std::string& text) { options.faults.push_back(CheckFaultSpec(text)); });
+  CLI::Option* check =
+      command->add_flag("--check", options.check, "Fail if the program misuses the verbs");
+  AddValues(command, "--ignore", "KIND", "Have --check pass over findings of this kind",
+            [&](const std::string& text) {
+              for (const absl::string_view kind : absl::StrSplit(text, ',')) {
+                options.ignored_findings |=
+                    1U << config::ParseChoice(std::string(kind), abi::kFindingNames);
+              }
+            });
+  command->get_option("--ignore")->needs(check);
+  command->add_flag("--require-traffic", options.require_traffic,
+                    "Fail if no RDMA work request completes");
+  CLI::Option* program = command->positionals_at_end()->add_option("PROGRAM");
+  program->description("The command line to run")->expected(1, -1)->allow_extra_args()->required();
+  // CLI11 splits a value such as "[a,b]", so the program gets the original words of argv instead.
+  command->callback([=, &options] {
+    options.program = argv_end - std::ranges::count(command->parse_order(), program);
+  });
+}
+
 void DeclareRun(CLI::App* run, Options& options, char** argv_end) {
   run->add_option("--device", options.visible_devices, "Show the program only this device")
       ->type_name("NAME")
       ->allow_extra_args(false);
+  run->add_flag("--share-pages", options.share_pages, "Move MRs to pages that the daemon maps too");
+  DeclareTrial(run, options, argv_end);
+}
+
+void DeclarePrivateDaemon(CLI::App* run, Options& options) {
   run->add_flag("--private", options.is_private, "Use a private daemon even if the host has one");
   run->add_option("--name", options.names, "Have the private daemon rename roce_lo, or DEVICE")
       ->type_name("[DEVICE=]NAME")
       ->allow_extra_args(false);
-  run->add_flag("--share-pages", options.share_pages, "Move MRs to pages that the daemon maps too");
-  CLI::Option* program = run->positionals_at_end()->add_option("PROGRAM");
-  program->description("The command line to run")->expected(1, -1)->allow_extra_args()->required();
-  // CLI11 splits a value such as "[a,b]", so the program gets the original words of argv instead.
-  run->callback([=, &options] {
-    options.program = argv_end - std::ranges::count(run->parse_order(), program);
-  });
 }
 
 using Commands = std::map<std::string, int (*)(const Options&)>;
+
+// A command of two words is declared as one, so that neither word can be taken for a program.
+void DeclareTestCommands(auto add, Options& options, char** argv_end) {
+  CLI::App* add_fault =
+      add("fault add", AddFault, "Inject a fault into a running daemon, and print its number.");
+  AddValue(add_fault, "SPEC", "", "Such as drop=5%,seed=7: see verbsctl(1)", options.faults,
+           [](const std::string& text) { return std::vector{CheckFaultSpec(text)}; })
+      ->required();
+  add("fault list", ListFaults, "List the injected faults.")
+      ->add_flag("--json", options.json, "Print JSON");
+  CLI::App* clear = add("fault clear", ClearFaults, "Remove all of your injected faults.");
+  AddValue(clear, "ID", "", "Only this fault", options.fault_id, ParsePositive);
+
+  CLI::App* lab = add("lab", Lab,
+                      "Run a program with hosts at hand, which need no root. Host I has\neth0 at "
+                      "192.0.2.I, and a daemon.");
+  AddValue(lab, "--hosts", "N", "The number of hosts", options.hosts, [](const std::string& text) {
+    return static_cast<unsigned>(config::ParseNumber(text, 1, kMaxHosts));
+  })->required();
+  AddValues(lab, "--set", "KEY=VALUE", "Change a setting of the daemons",
+            [&](const std::string& text) { options.settings.push_back(text); });
+  DeclareTrial(lab, options, argv_end);
+  DeclareRun(add("lab exec", LabExec,
+                 "Within a lab, run a program on host I under the shim:\n`lab exec I [OPTIONS] -- "
+                 "PROGRAM`. With no `--`, a shell gets the words, as with ssh."),
+             options, argv_end);
+}
+
+// Returns the words for CLI11, last first. It joins a command of two words, and takes the host of
+// `lab exec`, after which there may be options again.
+std::vector<std::string> PrepareWords(std::span<char*> argv, Options& options) {
+  std::deque<std::string> words(argv.begin() + 1, argv.end());
+  const bool has_second = words.size() > 1 && !words[1].starts_with('-');
+  if (has_second && (words[0] == "fault" || (words[0] == "lab" && words[1] == "exec"))) {
+    words[1] = words[0] + " " + words[1];
+    words.pop_front();
+  }
+  if (words.size() > 1 && words[0] == "lab exec" && !words[1].starts_with('-')) {
+    options.host = words[1];
+    words.erase(words.begin() + 1);
+  }
+  if (!words.empty() && words[0] == "fault") {
+    if (words.back() != "--help" && words.back() != "-h")
+      throw config::UsageError("fault needs add, list or clear");
+    words.pop_front();
+  }
+  return {words.rbegin(), words.rend()};
+}
 
 Commands DeclareCommands(CLI::App& app, Options& options, char** argv_end) {
   Commands commands;
   const auto add = [&](const char* name, Commands::mapped_type function, const char* help) {
     commands[name] = function;
-    return app.add_subcommand(name, help);
+    return app.add_subcommand("", help)->name(name);
   };
   CLI::App* run = add("run", Run,
                       "Run a program with verbsd's RDMA devices. If the host has no daemon,\n"
@@ -84,6 +177,8 @@ Commands DeclareCommands(CLI::App& app, Options& options, char** argv_end) {
   CLI::App* debug = add("debug", Debug, "Trace the packets, states and completions of QPs.");
   CLI::App* doctor = add("doctor", Doctor, "Check the set-up, and name remedies.");
 
+  DeclareTestCommands(add, options, argv_end);
+  DeclarePrivateDaemon(run, options);
   DeclareRun(run, options, argv_end);
   AddValue(res, "KIND", "", "qp, cq, mr or cm_id", options.kind, ParseKind);
   AddValue(counters, "DEVICE", "", "Only this device", options.device);
@@ -123,7 +218,7 @@ int Dispatch(int argc, char** argv) {
       "Root and the daemon's own user see every program. Others see their own.\n"
       "VERBSD_RUNTIME_DIR says which daemon to use.");
   try {
-    app.parse(argc, argv);
+    app.parse(PrepareWords({argv, static_cast<size_t>(argc)}, options));
   } catch (const CLI::Success& help_or_version) {
     return app.exit(help_or_version);
   } catch (const CLI::ParseError& error) {

@@ -2,7 +2,6 @@
 #include <sys/wait.h>
 
 #include <csignal>
-#include <fstream>
 #include <iostream>
 #include <thread>
 
@@ -14,7 +13,10 @@
 #include "daemon/control/runtime_dir.h"
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/connection.h"
+#include "daemon/verbsctl/daemon_launcher.h"
 #include "daemon/verbsctl/installation.h"
+#include "daemon/verbsctl/supervisor.h"
+#include "daemon/verbsctl/trial.h"
 #include "verbs_shim/abi/runtime_dir.h"
 #include "verbs_shim/abi/sanitizers.h"
 
@@ -28,33 +30,14 @@ constexpr Duration kStartTimeout = 30s;
 // This is long enough for systemd to restart the host's daemon.
 constexpr Duration kRestartTimeout = 5s;
 
-// LD_LIBRARY_PATH is meant for the program, and may lead to another DPDK, as it does for SPDK. The
-// daemon keeps it only if its own libraries cannot be found otherwise.
-bool NeedsLibraryPath(const fs::path& program) {
-  if (abi::Setting("LD_LIBRARY_PATH") == nullptr) return false;
-  const pid_t child = CheckCall(fork(), "starting a daemon");
-  if (child == 0) {
-    closefrom(STDIN_FILENO);
-    execle(program.c_str(), "verbsd", "--version", nullptr, std::array<char*, 1>{}.data());
-    _exit(1);
-  }
-  int status = 0;
-  waitpid(child, &status, 0);
-  return status != 0;
-}
-
 // Forks twice, because the program that this process executes may wait for all of its children.
 // Returns a pipe that hangs up when the daemon exits.
 UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>& names) {
-  const fs::path program = FindDaemon();
-  std::vector<const char*> words{"verbsd", "--private"};
-  for (const std::string& name : names) words.insert(words.end(), {"--name", name.c_str()});
-  words.push_back(nullptr);
-  const bool needs_library_path = NeedsLibraryPath(program);
+  const DaemonLauncher launcher;
+  std::vector<std::string> flags{"--private"};
+  for (const std::string& name : names) flags.insert(flags.end(), {"--name", name});
   const std::string doing = "starting a daemon";
-  const UniqueFd log(CheckCall(open((dir / "verbsd.log").c_str(),
-                                    O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0600),
-                               doing));
+  const UniqueFd log = DaemonLauncher::OpenLog(dir);
   std::array<int, 2> ends{};
   CheckCall(pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK), doing);
   const UniqueFd alive(ends[1]);
@@ -70,18 +53,7 @@ UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>&
       if (is_init) wait(nullptr);
       _exit(0);
     }
-    dup2(log.get(), STDERR_FILENO);
-    dup2(log.get(), STDOUT_FILENO);
-    dup2(alive.get(), STDIN_FILENO);
-    closefrom(STDERR_FILENO + 1);
-    // If the program is a systemd service, the last two variables are meant for it alone.
-    for (const char* name : {"LD_AUDIT", "LD_PRELOAD", "NOTIFY_SOCKET", "WATCHDOG_USEC"})
-      unsetenv(name);
-    if (!needs_library_path) unsetenv("LD_LIBRARY_PATH");
-    setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
-    if (chdir("/") == 0) execv(program.c_str(), const_cast<char**>(words.data()));
-    std::perror(program.c_str());
-    _exit(1);
+    launcher.Execute(dir, flags, alive, log);
   }
   if (!is_init) waitpid(child, nullptr, 0);
   return UniqueFd(ends[0]);
@@ -101,13 +73,6 @@ bool TakeLease(const fs::path& dir) {
   } catch (const std::system_error&) {
     return false;  // The daemon was exiting.
   }
-}
-
-std::string LastLine(const fs::path& path) {
-  std::ifstream file(path);
-  std::string last;
-  for (std::string line; std::getline(file, line);) last = line;
-  return last;
 }
 
 // A daemon that exits at once has either failed, or found the directory locked by another. That one
@@ -131,8 +96,9 @@ fs::path LeasePrivateDaemon(const std::vector<std::string>& names) {
   // A daemon cannot log that it has no room for its log.
   const fs::space_info space = fs::space(dir);
   const bool is_full = space.capacity != 0 && space.available == 0;
-  throw std::runtime_error("no daemon would start in " + dir.string() + ": " +
-                           (is_full ? "its file system is full" : LastLine(dir / "verbsd.log")));
+  throw std::runtime_error(
+      "no daemon would start in " + dir.string() + ": " +
+      (is_full ? "its file system is full" : DaemonLauncher::LastLogLine(dir)));
 }
 
 // A private daemon never stands in for the host's. Its devices would have the same names, and no
@@ -202,11 +168,10 @@ int Run(const Options& options) {
   setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
   if (!devices.empty()) setenv("VERBSD_DEVICES", devices.c_str(), 1);
 
+  if (!options.faults.empty() || options.check || options.require_traffic)
+    return RunTrial(options, {dir}, Supervisor());
   // There is no fork, so signals and the exit status pass directly between program and caller.
-  execvp(options.program[0], options.program);
-  const int error = errno;
-  std::cerr << "verbsctl: " << options.program[0] << ": " << std::strerror(error) << '\n';
-  return error == ENOENT ? 127 : 126;
+  return Execute(options.program);
 }
 
 }  // namespace verbsd::verbsctl

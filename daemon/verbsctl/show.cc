@@ -183,6 +183,13 @@ int Res(const Options& options) {
   return 0;
 }
 
+int ListFaults(const Options& options) {
+  const Json faults = FetchReport(Topic::kFaults);
+  if (options.json) return PrintJson(faults);
+  PrintTable(faults);
+  return 0;
+}
+
 int Top(const Options& options) {
   const bool redraws = isatty(STDOUT_FILENO) != 0 && !options.count;
 

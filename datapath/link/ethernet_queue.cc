@@ -29,10 +29,11 @@ MutableBytes EthernetQueue::Reserve(size_t size) {
   return BytesOf(reserved_).last(size);
 }
 
-void EthernetQueue::Commit() {
+void EthernetQueue::SendReserved(bool corrupted) {
   rte_mbuf* frame = std::exchange(reserved_, nullptr);
   if (frame == nullptr) return Count(PortCounter::kDropNoBuffer);
   icrc_.Seal(BytesOf(frame).last(payload_size_));
+  if (corrupted) BytesOf(frame).back() ^= 1;
   if (has_next_hop_) return SendFrame(frame);
   client().AwaitNextHop(AddressPair::Of(*flow_), frame);
 }

@@ -48,7 +48,9 @@ class EthernetQueue : public LinkQueue, private roce::PacketSink {
 
  private:
   MutableBytes Reserve(size_t size) final;
-  void Commit() final;
+  void Commit() final { SendReserved(/*corrupted=*/false); }
+  void CommitCorrupted() final { SendReserved(/*corrupted=*/true); }
+  void SendReserved(bool corrupted);
   size_t DeliverRun(std::span<const Frame> frames, const wire::Datagram& first);
   void TransmitQueued();
 

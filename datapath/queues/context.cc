@@ -41,6 +41,11 @@ Context::~Context() {
   scheduler().OnContextDestroyed(*this);
 }
 
+void Context::ReportMisuse(abi::Finding finding, const std::string& text) const {
+  if (!client_.witness || !client_.witness->OnFinding(finding, client_.name + ": " + text)) return;
+  if (finding != abi::Finding::kNote) Count(DeviceCounter::kCheckFindings);
+}
+
 void Context::RaiseAsyncEvent(EventSource& source, ibv_event_type event) {
   const ib_uverbs_async_event_desc record{.element = source.user_handle, .event_type = event};
   if (async_events_.Post(AsBytes(record))) {

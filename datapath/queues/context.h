@@ -13,6 +13,7 @@
 #include "datapath/queues/event_pipe.h"
 #include "protocol/verbs/key_table.h"
 #include "verbs_shim/abi/messages.h"
+#include "verbs_shim/abi/testing.h"
 
 namespace verbsd::datapath {
 
@@ -33,6 +34,15 @@ struct EventSource {
   uint32_t events = 0;
 };
 
+// The `verbsctl run` that is testing a program. Any thread may call it.
+class Witness {
+ public:
+  virtual ~Witness() = default;
+  virtual void OnTraffic() = 0;
+  // Returns whether the run checks for that.
+  virtual bool OnFinding(abi::Finding finding, const std::string& text) = 0;
+};
+
 // An ibv_context: one process's open device, as its worker sees it.
 class Context : public ListHook<Context>, public ListHook<Runnable>, public ListHook<SharedCore> {
  public:
@@ -46,7 +56,8 @@ class Context : public ListHook<Context>, public ListHook<Runnable>, public List
   struct Client {
     pid_t pid;
     uid_t uid;
-    std::string name;  // The device and the process, for the log.
+    std::string name;                  // The device and the process, for the log.
+    std::shared_ptr<Witness> witness;  // It may be null.
   };
 
   Context(const Services& services, const WorkerDevice& device, Arena& arena, UniqueFd memory,
@@ -67,6 +78,10 @@ class Context : public ListHook<Context>, public ListHook<Runnable>, public List
   EventPipe& async_events() { return async_events_; }
 
   void Count(DeviceCounter counter) const { device_.counters.device.Add(counter); }
+  // Tells `verbsctl run --check`, if the program is under it.
+  void ReportMisuse(abi::Finding finding, const std::string& text) const;
+  // Has the shim ask before each of these calls, which have a bit for each abi::FastCall.
+  void SetFaultyCalls(uint32_t calls) { area_.faulty_calls = calls; }
   void RaiseAsyncEvent(EventSource& source, ibv_event_type event);
   bool has_late_async_event() const { return async_events_.has_late_record(); }
   // Withdraws the source's unread events, and returns how many the application has read.

@@ -48,12 +48,11 @@ bool Cq::HasSuccessOf(wire::QpNumber qp) {
 }
 
 bool Cq::Push(const ibv_wc& completion, bool solicited) {
-  if (overrun_) return false;
+  if (failed_) return false;
   const uint32_t capacity = ring_.slots() - 1;
   if (produced_ - consumed_ >= capacity && Unpolled() >= capacity) {
-    overrun_ = true;
     context_.Count(DeviceCounter::kCqOverruns);
-    context_.RaiseAsyncEvent(async_events_, IBV_EVENT_CQ_ERR);
+    Fail();
     Log(Severity::kWarning, context_.client().name, ": a CQ of ", capacity, " entries overflowed");
     return false;
   }
@@ -73,6 +72,12 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
   } else {
     Show(1, completion.opcode & IBV_WC_RECV, solicited);
   }
+  return true;
+}
+
+bool Cq::Fail() {
+  if (std::exchange(failed_, true)) return false;
+  context_.RaiseAsyncEvent(async_events_, IBV_EVENT_CQ_ERR);
   return true;
 }
 

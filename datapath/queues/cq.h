@@ -26,6 +26,9 @@ class Cq final : public verbs::CompletionQueue,
 
   bool Push(const ibv_wc& completion, bool solicited) override;
 
+  // Raises IBV_EVENT_CQ_ERR, and takes no more completions. Returns false if it had failed already.
+  bool Fail();
+
   // Shows the completions that were pushed during a stall, as errors if their data may be missing.
   void ShowHeld(bool lost_writes);
 
@@ -69,7 +72,7 @@ class Cq final : public verbs::CompletionQueue,
   uint32_t awaited_end_ = 0;  // The index that follows the last awaited completion.
   uint32_t held_ = 0;         // The application has not been shown the last so many.
   bool held_solicited_ = false;
-  bool overrun_ = false;
+  bool failed_ = false;
   bool has_timestamps_ = false;
   EventSource async_events_;
 

@@ -78,10 +78,24 @@ verbs::QpParts Qp::Parts() {
           .counters = context_->device().counters.port};
 }
 
-// Whoever is capturing wants to see packets.
+// Whoever is capturing wants to see packets, and faults need them too.
 Qp* Qp::DirectPeer() const {
-  Qp* peer = context_->capture().is_on() ? nullptr : LocalPeer();
-  return peer != nullptr && !peer->context_->is_closed() ? peer : nullptr;
+  if (context_->capture().is_on() || state_machine_->faults() != nullptr) return nullptr;
+  Qp* peer = LocalPeer();
+  if (peer == nullptr || peer->context_->is_closed()) return nullptr;
+  return peer->state_machine_->faults() == nullptr ? peer : nullptr;
+}
+
+// A WR may have been waiting for a fault that it set off, so the QP gets a turn in any case.
+void Qp::SetFaults(const Faults& faults) {
+  const bool had_faults = state_machine_->faults() != nullptr;
+  if (!had_faults && faults.empty()) return;
+  if (!faults_)
+    faults_ = std::make_unique<QpFaults>(
+        spec_.number, spec_.type, [this] { return ends(); }, context_->device().counters.device);
+  if (faults_->Replace(faults)) HurryDelayed();
+  if (had_faults == faults.empty()) UseFaults(had_faults ? nullptr : faults_.get());
+  Wake();
 }
 
 uint32_t Qp::Run(Time now, uint32_t budget, bool urgent) {
@@ -159,9 +173,13 @@ void Qp::OnWritesLost() {
 
 // The writes' requests have been taken for done, so there is no WR left to blame.
 void Qp::FailForLostWrites() {
+  FailFatally(IBV_WC_LOC_PROT_ERR, "a write to memory stalled, and then failed");
+}
+
+void Qp::FailFatally(ibv_wc_status status, const char* why) {
   if (state_machine_->state() == IBV_QPS_ERR) return;
-  OnFailure(IBV_WC_LOC_PROT_ERR, "a write to memory stalled, and then failed");
-  state_machine_->Fail(IBV_WC_LOC_PROT_ERR);
+  OnFailure(status, why);
+  state_machine_->Fail(status);
   OnEvent(IBV_EVENT_QP_FATAL);
 }
 
@@ -241,6 +259,18 @@ void Qp::OnFailure(ibv_wc_status status, const char* why) {
   if (!to.empty() && peer_qp != 0) absl::StrAppend(&to, " QP 0x", absl::Hex(peer_qp));
   Log(Severity::kWarning, context_->client().name, ": QP 0x", absl::Hex(ToInteger(spec_.number)),
       to.empty() ? "" : " to ", to, ": ", verbs::StatusName(status), ": ", why);
+  // Only the responder can tell a wrong rkey, so the shim's checker cannot.
+  if (status != IBV_WC_REM_ACCESS_ERR || std::string_view(why) == verbs::kInjectedFault) return;
+  context_->ReportMisuse(
+      abi::Finding::kKey,
+      absl::StrCat("ibv_post_send: a remote access between QP 0x",
+                   absl::Hex(ToInteger(spec_.number)), " and ", to, " was refused (", why,
+                   "): use the rkey, not the lkey, of an MR that is still registered, covers the "
+                   "range and grants that access"));
+}
+
+void Qp::OnFirstSuccess() {
+  if (const auto& witness = context_->client().witness) witness->OnTraffic();
 }
 
 }  // namespace verbsd::datapath

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "datapath/fault/qp_faults.h"
 #include "datapath/queues/context.h"
 #include "datapath/queues/work_rings.h"
 #include "protocol/verbs/queue_pair.h"
@@ -56,6 +57,14 @@ class Qp : public verbs::QpOwner,
   virtual void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) = 0;
   // Returns the peer's address, or an empty string if the QP has no peer.
   virtual std::string peer() const = 0;
+  virtual Ends ends() const = 0;
+
+  // Gives the QP these injected faults, in place of any others.
+  void SetFaults(const Faults& faults);
+  // Lets all that faults have delayed pass now, so that a disconnection does not overtake it.
+  virtual void HurryDelayed() { state_machine_->HurryDelayed(); }
+  // Moves the QP to the error state, with IBV_EVENT_QP_FATAL.
+  void FailFatally(ibv_wc_status status, const char* why);
 
   // Gives the QP a turn at sending, and returns how much of the budget of packets it used. An
   // `urgent` turn does not wait for other QPs, or for the chance of a direct transfer.
@@ -76,6 +85,7 @@ class Qp : public verbs::QpOwner,
   void OnStateChange(ibv_qp_state state) override;
   void OnEvent(ibv_event_type event) override;
   void OnFailure(ibv_wc_status status, const char* why) override;
+  void OnFirstSuccess() override;
 
  protected:
   Qp(Context& context, const Spec& spec);
@@ -90,6 +100,8 @@ class Qp : public verbs::QpOwner,
   }
   // Returns the QP that this one sends to, if that is on the same worker.
   virtual Qp* LocalPeer() const = 0;
+  // The QP has got its first fault, or with null has lost its last.
+  virtual void UseFaults(QpFaults* faults) { state_machine_->UseFaults(faults); }
   // This must follow each call of the state machine, which may have moved its deadline.
   void AfterActivity();
   // Puts off all that the QP would do until its context's stall ends. It is `interrupted` if the
@@ -114,6 +126,7 @@ class Qp : public verbs::QpOwner,
   std::unique_ptr<abi::RingHeader> empty_ring_;  // It is the send ring if there is no block.
   SendRing send_ring_;
   std::optional<ReceiveRing> receive_ring_;
+  std::unique_ptr<QpFaults> faults_;  // It is null until the first fault.
   std::unique_ptr<verbs::QueuePair> state_machine_;
   bool interrupted_ = false;
   bool moved_into_stall_ = false;  // So it was not this QP that the stall interrupted.

@@ -67,8 +67,9 @@ RocePort* RocePort::LocalPortOf(const wire::IpAddress& address) {
 }
 
 // Until a host makes a grant, it is assumed to have the same kind of link.
-std::shared_ptr<roce::Peer> RocePort::PeerAt(const wire::IpAddress& host) {
-  return peers_.At(host, Owns(host) ? LinkQueue::kPathWindow : queue_capacity());
+std::shared_ptr<roce::Peer> RocePort::PeerAt(const wire::IpAddress& host,
+                                             std::optional<uid_t> faulty_user) {
+  return peers_.At(host, Owns(host) ? LinkQueue::kPathWindow : queue_capacity(), faulty_user);
 }
 
 uint32_t RocePort::queue_capacity() const {
@@ -102,7 +103,14 @@ MutableBytes RocePort::Reserve(size_t size) {
   return MutableBytes(detour_.bytes).subspan(detour_.flow.header_size(), size);
 }
 
-void RocePort::Commit() {
+void RocePort::SendBuilt(const wire::Flow& flow, Bytes udp_payload, bool corrupted) {
+  detour_.flow = flow;
+  detour_.peer = nullptr;
+  std::ranges::copy(udp_payload, Reserve(udp_payload.size()).begin());
+  SendDetour(corrupted);
+}
+
+void RocePort::SendDetour(bool corrupted) {
   const wire::Flow& flow = detour_.flow;
   const Bytes headers = wire::EmitDatagramHeaders(flow, detour_.size, detour_.bytes);
   const Bytes datagram = Bytes(detour_.bytes).first(headers.size() + detour_.size);
@@ -110,18 +118,21 @@ void RocePort::Commit() {
   demux_.capture_.OnSent(id_, datagram);
 
   if (flow.destination.is_multicast()) {
-    if (interface_.state().groups.contains(flow.destination)) ForwardToAllWorkers(headers, payload);
+    if (interface_.state().groups.contains(flow.destination) && !corrupted) {
+      ForwardToAllWorkers(headers, payload);
+    }
     if (interface_.link() == nullptr) return;
   } else if (const RocePort* local = LocalPortOf(flow.destination)) {
     counters_.Add(PortCounter::kLocalPkts);
+    if (corrupted) return local->counters_.Add(PortCounter::kDropBadIcrc);
     Bytes bth = payload;
     const size_t worker = WorkerOfQp(Take<wire::Bth>(bth).destination_qp, mailbox_.worker_count());
     return mailbox_.Post(worker, local->id_, ToInteger(flow.source_qp), datagram);
   }
-  CopyToLink(payload);
+  CopyToLink(payload, corrupted);
 }
 
-void RocePort::CopyToLink(Bytes udp_payload) {
+void RocePort::CopyToLink(Bytes udp_payload, bool corrupted) {
   if (interface_.link() == nullptr) return counters_.Add(PortCounter::kDropNoNeighbour);
   // The interface's MTU can shrink under a QP, and the kernel would drop these silently.
   const size_t size = detour_.flow.header_size() + udp_payload.size();
@@ -130,7 +141,7 @@ void RocePort::CopyToLink(Bytes udp_payload) {
   }
   roce::PacketSink& sink = interface_.link()->Open(detour_.flow, detour_.peer);
   std::ranges::copy(udp_payload, sink.Reserve(udp_payload.size()).begin());
-  sink.Commit();
+  corrupted ? sink.CommitCorrupted() : sink.Commit();
 }
 
 // Receiving.

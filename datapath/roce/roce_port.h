@@ -57,8 +57,14 @@ class RocePort final : public roce::Port,
   std::vector<RoceQp*>& MembersOf(const wire::IpAddress& group) { return members_[group]; }
   void Detach(RoceQp& qp, const wire::IpAddress& group);
 
+  // Sends a UDP payload that was built elsewhere, and has been counted.
+  void SendBuilt(const wire::Flow& flow, Bytes udp_payload, bool corrupted);
+
   roce::PacketWriter Open(const wire::Flow& flow, roce::Peer* peer, size_t max_payload) override;
-  std::shared_ptr<roce::Peer> PeerAt(const wire::IpAddress& host) override;
+  std::shared_ptr<roce::Peer> PeerAt(const wire::IpAddress& host) override {
+    return PeerAt(host, {});
+  }
+  std::shared_ptr<roce::Peer> PeerAt(const wire::IpAddress& host, std::optional<uid_t> faulty_user);
   size_t worker() const override { return mailbox_.worker(); }
   uint32_t queue_capacity() const override;
   roce::bulk::Pool* BulkPoolFor(const wire::IpAddress& host) override;
@@ -68,8 +74,9 @@ class RocePort final : public roce::Port,
 
  private:
   MutableBytes Reserve(size_t size) override;
-  void Commit() override;
-  void CopyToLink(Bytes udp_payload);
+  void Commit() override { SendDetour(/*corrupted=*/false); }
+  void SendDetour(bool corrupted);
+  void CopyToLink(Bytes udp_payload, bool corrupted);
 
   bool OnRun(const PacketRun& run) override;
   bool OnOtherDatagram(Bytes ip, PortCounter drop, bool l4_checksum_verified) override;

@@ -14,6 +14,7 @@ RoceQp::~RoceQp() {
   const Capture::QpScope scope(context().capture(), subject());
   if (in_batch_) roce_.WithholdAcks();  // The batch's writes have stalled, and are dropped.
   roce_.SendHeldAck();
+  faulty_port_.reset();
   TakeHeld();
   port_.Remove(*this);
 }
@@ -29,10 +30,19 @@ Qp* RoceQp::LocalPeer() const {
   return port != nullptr ? port->FindQp(roce_.destination_qp()) : nullptr;
 }
 
+void RoceQp::UseFaults(QpFaults* faults) {
+  Qp::UseFaults(faults);
+  faulty_port_ = faults != nullptr ? std::make_unique<FaultyPort>(*this, *faults) : nullptr;
+}
+
+void RoceQp::HurryDelayed() {
+  if (faulty_port_) faulty_port_->Hurry();
+}
+
 void RoceQp::Receive(const wire::Envelope& envelope, Bytes udp_payload,
                      const wire::Packet& packet) {
   context().capture().OnQp(subject(), Capture::Kind::kReceived, envelope.headers, udp_payload);
-  Deliver(envelope, packet);
+  faulty_port_ ? faulty_port_->Receive(envelope, packet) : Deliver(envelope, packet);
 }
 
 void RoceQp::Deliver(const wire::Envelope& envelope, const wire::Packet& packet) {

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "datapath/queues/qp.h"
+#include "datapath/roce/faulty_port.h"
 #include "protocol/roce/base/queue_pair.h"
 
 namespace verbsd::datapath {
@@ -21,6 +22,8 @@ class RoceQp : public Qp {
     roce_.Modify(changes, mask, path);
   }
   std::string peer() const override;
+  Ends ends() const override { return {roce_.flow().destination}; }
+  void HurryDelayed() override;
 
   // The payloads of consecutive packets are written to memory together, and share one ACK. So
   // EndReceiveBatch must follow Receive before any other QP of the worker runs or receives.
@@ -34,6 +37,8 @@ class RoceQp : public Qp {
   void AbandonBatch();
 
  private:
+  friend class FaultyPort;
+
   // A packet that came while the client was stalled.
   struct HeldPacket {
     wire::Flow flow;
@@ -42,6 +47,7 @@ class RoceQp : public Qp {
   };
 
   Qp* LocalPeer() const override;
+  void UseFaults(QpFaults* faults) override;
   // An XRC request for this SRQ is about to be delivered.
   virtual void PrepareFor(uint32_t /*srq*/) {}
   void Deliver(const wire::Envelope& envelope, const wire::Packet& packet);
@@ -54,6 +60,7 @@ class RoceQp : public Qp {
   roce::QueuePair& roce_;
   bool in_batch_ = false;
   std::vector<HeldPacket> held_;
+  std::unique_ptr<FaultyPort> faulty_port_;
 };
 
 }  // namespace verbsd::datapath

@@ -20,13 +20,26 @@ IwarpQp::~IwarpQp() {
 }
 
 void IwarpQp::Connect(std::unique_ptr<Stream> stream, const iwarp::NegotiatedParams& agreement,
-                      std::string peer, const Connection& connection) {
+                      const wire::IpAddress& peer, uint16_t peer_port,
+                      const Connection& connection) {
   ReleaseStream();
   peer_end_.reset();
   stream->HandTo(*this);
-  peer_ = std::move(peer);
+  peer_ = peer;
+  peer_port_ = peer_port;
   connection_ = connection;
   iwarp_.Connect(context().loop().now(), std::move(stream), agreement);
+}
+
+std::string IwarpQp::peer() const {
+  return peer_.is_unspecified() ? "" : absl::StrCat(peer_.ToString(), " port ", peer_port_);
+}
+
+// The ends of local streams are numbered beyond all QPs.
+Ends IwarpQp::ends() const {
+  constexpr uint64_t kFirstEnd = uint64_t{1} << 32;
+  if (!peer_end_) return {peer_};
+  return {peer_, kFirstEnd + (*peer_end_ ^ 1), kFirstEnd + *peer_end_};
 }
 
 void IwarpQp::OnStreamReady() {

@@ -28,11 +28,12 @@ class IwarpQp final : public Qp {
   void Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow&) override {
     iwarp_.Modify(changes, mask);
   }
-  std::string peer() const override { return peer_; }
+  std::string peer() const override;
+  Ends ends() const override;
 
   // Takes an idle QP to RTS, on a stream that has been through MPA's startup.
   void Connect(std::unique_ptr<Stream> stream, const iwarp::NegotiatedParams& agreement,
-               std::string peer, const Connection& connection);
+               const wire::IpAddress& peer, uint16_t peer_port, const Connection& connection);
   void OnStreamReady();
   // The stream says so if its other end is in this daemon too.
   void SetPeerEnd(LocalEnd end) { peer_end_ = end; }
@@ -46,7 +47,8 @@ class IwarpQp final : public Qp {
   KernelSockets& sockets_;
   OrphanedStreams& orphans_;
   Connection connection_;
-  std::string peer_;
+  wire::IpAddress peer_;
+  uint16_t peer_port_ = 0;
   std::optional<LocalEnd> peer_end_;
   iwarp::QueuePair& iwarp_;
 };

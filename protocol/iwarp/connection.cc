@@ -49,6 +49,8 @@ void Connection::Start(Time now) {
 }
 
 size_t Connection::Run(Time now, size_t max_bytes) {
+  if (qp_.faults() != nullptr || faults_) AdvanceFaults(now);
+  if (phase_ != Phase::kOpen) return 0;
   size_t moved = Receive(now, max_bytes);
   if (qp_.is_stalled()) return moved;
   if (phase_ == Phase::kOpen) moved += Send(max_bytes);
@@ -57,6 +59,8 @@ size_t Connection::Run(Time now, size_t max_bytes) {
 
 void Connection::OnDeadline(Time now) {
   if (now >= run_again_at_) run_again_at_ = kNever;
+  if (faults_) AdvanceFaults(now);
+  if (phase_ != Phase::kOpen) return;
   guard_.OnDeadline(now, writer_, !responder_.in_message());
   if (now >= first_fpdu_deadline_) {
     first_fpdu_deadline_ = kNever;
@@ -71,9 +75,10 @@ void Connection::OnDeadline(Time now) {
 }
 
 size_t Connection::Receive(Time now, size_t max_bytes) {
-  const bool resuming = no_receive_since_ || stalled_in_receive_;
+  const bool resuming = no_receive_since_ || stalled_in_receive_ || was_held_back_;
   const size_t count = reader_.BeginTurn(max_bytes);
-  for (wire::Fpdu fpdu = reader_.Peek(); TakeFpdu(now, fpdu); fpdu = reader_.Peek()) {
+  if (faults_ && count != 0) faults_->read_at = now;
+  for (wire::Fpdu fpdu = Peek(); TakeFpdu(now, fpdu); fpdu = Peek()) {
     reader_.Pop(fpdu);
     qp_.Count(PortCounter::kRcvdPkts);
     qp_.Count(PortCounter::kRcvdBytes, fpdu.size);
@@ -81,11 +86,12 @@ size_t Connection::Receive(Time now, size_t max_bytes) {
   reader_.EndTurn();
   const bool unmapped = qp_.domain().memory.Flush().failed();
   stalled_in_receive_ = qp_.is_stalled();
+  was_held_back_ = faults_ && faults_->incoming.is_blocked();
   if (phase_ != Phase::kOpen) return count;
 
   if (unmapped) {
     Terminate(kUnmapped);
-  } else if (no_receive_since_ || stalled_in_receive_) {
+  } else if (no_receive_since_ || stalled_in_receive_ || was_held_back_) {
     return count;
   } else if (stream_->condition() != ByteStream::Condition::kOpen) {
     OnStreamEnd();

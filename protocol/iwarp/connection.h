@@ -18,7 +18,7 @@
 namespace verbsd::iwarp {
 
 // One RDMAP stream in MPA's Full Operation phase (RFC 5044 7.1). connection.cc has the data
-// transfer, and connection_end.cc has the teardown.
+// transfer, connection_end.cc the teardown, and connection_faults.cc the injected faults.
 class Connection {
  public:
   Connection(verbs::QueuePair& qp, std::unique_ptr<ByteStream> stream, Scratch& scratch,
@@ -40,9 +40,11 @@ class Connection {
   // Follows each Run once the application has asked to disconnect.
   void Close(Time now);
   Time deadline() const {
-    return std::min({first_fpdu_deadline_, run_again_at_, close_deadline_, guard_.deadline()});
+    return std::min({first_fpdu_deadline_, run_again_at_, close_deadline_, guard_.deadline(),
+                     faults_ ? faults_->deadline() : kNever});
   }
   void OnDeadline(Time now);
+  void HurryDelayed();
 
   // Reports an error to the application and the peer. `ulpdu` is the failed segment, if any.
   void Terminate(const Fault& fault, Bytes ulpdu = {});
@@ -55,6 +57,20 @@ class Connection {
  private:
   // In kEnding the stream is to close gracefully, and in kEnded it is of no more use.
   enum class Phase : uint8_t { kOpen, kEnding, kEnded };
+
+  // What the connection keeps while its QP has injected faults.
+  struct Faults {
+    Transit outgoing, incoming;
+    Time read_at{};             // When the stream last gave bytes.
+    uint64_t examined_end = 0;  // The FPDUs before this position have met the faults.
+
+    Time deadline() const { return std::min(outgoing.deadline(), incoming.deadline()); }
+  };
+
+  void AdvanceFaults(Time now);
+  // Returns the next FPDU as the faults leave it. One that they hold back is incomplete.
+  wire::Fpdu PeekThroughFaults();
+  wire::Fpdu Peek() { return faults_ ? PeekThroughFaults() : reader_.Peek(); }
 
   size_t Receive(Time now, size_t max_bytes);
   // Returns false if the FPDU is incomplete, must wait for a receive WR, or ended the stream.
@@ -82,12 +98,14 @@ class Connection {
   Requester requester_;
   Responder responder_;
   SiwGuard guard_;
+  std::unique_ptr<Faults> faults_;
 
   Phase phase_ = Phase::kOpen;
   bool fpdu_received_ = false;
   bool responding_ = false;  // True if the responder sends next, and false for the requester.
   bool shut_down_ = false;
   bool stalled_in_receive_ = false;
+  bool was_held_back_ = false;
   Time first_fpdu_deadline_ = kNever;
   std::optional<Time> no_receive_since_;  // A message has waited for a receive WR since then.
   Time run_again_at_ = kNever;

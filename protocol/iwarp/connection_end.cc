@@ -144,6 +144,10 @@ void Connection::Close(Time now) {
 void Connection::Stop() {
   if (requester_.awaits_responses()) guard_.ForgoProbe();
   if (phase_ != Phase::kOpen) return;
+  if (faults_) {
+    faults_->outgoing.Hurry();
+    writer_.Flush();
+  }
   const bool truncates =
       requester_.in_message() || responder_.in_message() || !writer_.is_flushed();
   phase_ = truncates ? Phase::kEnded : Phase::kEnding;
@@ -152,6 +156,7 @@ void Connection::Stop() {
 
 std::unique_ptr<Closer> Connection::Leave(Time now) {
   if (phase_ == Phase::kEnded) return nullptr;
+  writer_.UseTransit(nullptr);
   return std::make_unique<Closer>(
       Closer::Remains{std::move(stream_), std::move(reader_), std::move(writer_), guard_,
                       std::move(terminate_), shut_down_},

@@ -27,6 +27,10 @@ void FpduReader::Pop(const wire::Fpdu& fpdu) {
   unparsed_ = unparsed_.subspan(fpdu.size);
 }
 
+void FpduReader::Corrupt(const wire::Fpdu& fpdu) {
+  wire::CorruptFpdu({const_cast<uint8_t*>(unparsed_.data()), fpdu.size}, fpdu.ulpdu.size());
+}
+
 void FpduReader::EndTurn() {
   if (leftover_.empty()) {
     Append(leftover_, unparsed_);

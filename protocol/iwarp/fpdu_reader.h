@@ -21,6 +21,8 @@ class FpduReader {
   size_t BeginTurn(size_t max_bytes);
   wire::Fpdu Peek();
   void Pop(const wire::Fpdu& fpdu);
+  // Damages an FPDU that Peek has returned, for an injected fault.
+  void Corrupt(const wire::Fpdu& fpdu);
   void EndTurn();
   // Reads and forgets some bytes, and returns how many. No FPDU can be found after that.
   size_t Discard() { return stream_.Read(scratch_.incoming.bytes()); }

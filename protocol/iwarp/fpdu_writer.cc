@@ -31,15 +31,16 @@ void FpduWriter::BeginTurn(size_t max_bytes) {
 }
 
 void FpduWriter::Flush() {
-  if (!backlog_.empty()) DropFront(backlog_, stream_.Write(backlog_));
   Bytes fresh = Bytes(scratch_.outgoing).first(std::exchange(staged_, 0));
+  if (transit_ != nullptr && transit_->is_blocked()) return Append(backlog_, fresh);
+  if (!backlog_.empty()) DropFront(backlog_, stream_.Write(backlog_));
   if (backlog_.empty() && !fresh.empty()) fresh = fresh.subspan(stream_.Write(fresh));
   Append(backlog_, fresh);
 }
 
 void FpduWriter::Add(const wire::Segment& header, Bytes payload) {
   std::ranges::copy(payload, BeginFpdu(header).begin());
-  FinishFpdu(header.header_size() + payload.size());
+  FinishFpdu(header, payload.size());
 }
 
 MutableBytes FpduWriter::BeginFpdu(const wire::Segment& header) {
@@ -47,9 +48,13 @@ MutableBytes FpduWriter::BeginFpdu(const wire::Segment& header) {
       header, MutableBytes(scratch_.outgoing).subspan(staged_ + wire::kFpduHeaderSize));
 }
 
-void FpduWriter::FinishFpdu(size_t ulpdu_size) {
+void FpduWriter::FinishFpdu(const wire::Segment& header, size_t payload_size) {
+  const size_t ulpdu_size = header.header_size() + payload_size;
   const size_t size = wire::SealFpdu(framing_, position(), ulpdu_size,
                                      MutableBytes(scratch_.outgoing).subspan(staged_));
+  if (transit_ != nullptr && transit_->Add(transit_->now(), header.opcode, size)) {
+    wire::CorruptFpdu(MutableBytes(scratch_.outgoing).subspan(staged_), ulpdu_size);
+  }
   staged_ += size;
   added_ += size;
   VERBSD_ASSERT(staged_ <= scratch_.outgoing.size());

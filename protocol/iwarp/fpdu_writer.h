@@ -9,6 +9,7 @@
 #include "protocol/byte_stream.h"
 #include "protocol/counters.h"
 #include "protocol/iwarp/scratch.h"
+#include "protocol/iwarp/transit.h"
 #include "protocol/verbs/scatter_gather.h"
 #include "protocol/wire/ddp.h"
 #include "protocol/wire/fpdu.h"
@@ -31,6 +32,8 @@ class FpduWriter {
 
   // Starts each FPDU in a new TCP segment, at the cost of a write for each message.
   void AlignWithSegments();
+  // Has each FPDU meet injected faults, or with null no longer.
+  void UseTransit(Transit* transit) { transit_ = transit; }
   void BeginTurn(size_t max_bytes);
   bool has_room() const { return backlog_.empty() && added_ < turn_end_; }
   bool has_backlog() const { return !backlog_.empty(); }
@@ -66,7 +69,7 @@ class FpduWriter {
       if (!gather.CopyTo(BeginFpdu(segment).first(size))) {
         return gather.is_stalled() ? Progress::kPart : Progress::kFault;
       }
-      FinishFpdu(segment.header_size() + size);
+      FinishFpdu(segment, size);
       sent += size;
     } while (!segment.last && has_room());
     return segment.last ? Progress::kWhole : Progress::kPart;
@@ -75,13 +78,14 @@ class FpduWriter {
  private:
   // Writes the DDP header, and returns the space for the payload.
   MutableBytes BeginFpdu(const wire::Segment& header);
-  void FinishFpdu(size_t ulpdu_size);
+  void FinishFpdu(const wire::Segment& header, size_t payload_size);
 
   ByteStream& stream_;
   Scratch& scratch_;
   PortCounters& counters_;
   const wire::Framing framing_;
   const size_t preamble_size_;
+  Transit* transit_ = nullptr;
   bool aligns_ = false;
   size_t segment_size_ = 0;
   size_t max_ulpdu_ = 0;

@@ -103,6 +103,10 @@ void QueuePair::OnTimer(Time now) {
   closer_ ? RunCloser(now) : connection_->OnDeadline(now);
 }
 
+void QueuePair::HurryDelayed() {
+  if (connection_) connection_->HurryDelayed();
+}
+
 bool QueuePair::has_sends_in_progress() const {
   return connection_ && !connection_->requester().is_idle();
 }

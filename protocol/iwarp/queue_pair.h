@@ -36,6 +36,7 @@ class QueuePair final : public verbs::QueuePair {
   uint32_t Transmit(Time now, uint32_t budget) override;
   Time deadline() const override;
   void OnTimer(Time now) override;
+  void HurryDelayed() override;
   bool has_sends_in_progress() const override;
   bool MayAsk(const verbs::QueuePair& peer, unsigned access) const override;
 

@@ -31,6 +31,14 @@ void Path::Connect() {
   probes_ = 0;
 }
 
+void Path::OnPeerChanged() {
+  if (!share_) return;
+  share_.reset();
+  peer_ = qp_.peer();
+  share_.emplace(peer().window, qp_.port().worker(), qp_);
+  UpdateShare();
+}
+
 void Path::Close() {
   leg_.Close();
   share_.reset();

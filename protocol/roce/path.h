@@ -49,6 +49,8 @@ class Path {
 
   // Starts afresh with the QP's current address vector.
   void Connect();
+  // The QP has another record of the same host.
+  void OnPeerChanged();
   void Close();
   bulk::Leg& leg() { return leg_; }
   const bulk::Leg& leg() const { return leg_; }

@@ -33,6 +33,7 @@ class RcQp final : public QueuePair {
   void OnModified(unsigned mask) override;
   void OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) override;
   bool Expects(const wire::Packet& train) const override;
+  void OnPeerChanged() override { path_.OnPeerChanged(); }
   void OnCnp(Time now) override;
   uint32_t SendPackets(Time now, uint32_t budget) override;
   void Abandon() override;

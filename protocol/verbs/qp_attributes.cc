@@ -82,6 +82,11 @@ std::string FirstAttributeName(unsigned mask) {
                              : absl::StrCat("attribute bit ", bit);
 }
 
+std::string AttributeNames(unsigned mask) {
+  const unsigned rest = mask & (mask - 1);
+  return FirstAttributeName(mask) + (rest != 0 ? " | " + AttributeNames(rest) : "");
+}
+
 // Returns the mask of the attributes that are out of range, whether or not they are being set.
 unsigned OutOfRange(const ibv_qp_attr& a) {
   const auto flag = [](bool bad, unsigned attribute) { return bad ? attribute : 0; };
@@ -115,7 +120,8 @@ void CheckModification(wire::QpNumber qp, ibv_qp_type type, ibv_qp_state state,
   const unsigned required = transition->required & AttributesOf(type);
   const unsigned allowed = required | (transition->optional & AttributesOf(type)) | IBV_QP_STATE;
   if (const unsigned missing = required & ~NeedlessFor(type) & ~mask) {
-    refuse(" needs ", FirstAttributeName(missing));
+    throw MissingAttributes(absl::StrCat("QP 0x", absl::Hex(ToInteger(qp)), ": ", name, " needs ",
+                                         AttributeNames(missing)));
   }
   if (const unsigned extra = mask & ~allowed) refuse(" does not take ", FirstAttributeName(extra));
   CheckRanges(qp, changes, mask & ~NeedlessFor(type), name + ": ");

@@ -15,6 +15,17 @@ namespace verbsd::verbs {
   Refuse(EINVAL, "QP 0x", absl::Hex(ToInteger(qp)), ": ", why...);
 }
 
+// The refusal of a change whose mask lacks attributes that the transition needs.
+class MissingAttributes : public std::system_error {
+ public:
+  explicit MissingAttributes(const std::string& reason)
+      : std::system_error(EINVAL, std::generic_category(), reason), reason_(reason) {}
+  const char* reason() const { return reason_.what(); }
+
+ private:
+  std::runtime_error reason_;  // Unlike a string, this is copied without throwing.
+};
+
 // Refuses a change that ibv_modify_qp does not allow.
 void CheckModification(wire::QpNumber qp, ibv_qp_type type, ibv_qp_state state,
                        const ibv_qp_attr& changes, unsigned mask);

@@ -47,6 +47,7 @@ uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
     owner().OnEvent(IBV_EVENT_QP_FATAL);
     Fail();
   }
+  if (receive_was_failed_) Fail();
   if (state() == IBV_QPS_ERR || state() == IBV_QPS_SQE) return FlushQueues(budget);
   if (state() < IBV_QPS_RTR) return 0;
   if (transferred_) CompleteTransferred();
@@ -128,7 +129,7 @@ void QueuePair::Reset() {
   gate_ = Gate::kOpen;
   if (!parts_.shares_receive_queue) parts_.receive_queue.get().Discard();
   holds_receive_ = false;
-  cq_overflowed_ = false;
+  cq_overflowed_ = receive_was_failed_ = false;
 }
 
 [[gnu::noinline]] void QueuePair::Fail(ibv_wc_status receive_status) {
@@ -171,10 +172,37 @@ bool QueuePair::FetchSend(SendRequest& out) {
   const bool may_start =
       state() == IBV_QPS_RTS || (state() == IBV_QPS_SQD && has_partial_transfer());
   if (!may_start || gate_ >= Gate::kShut || !parts_.send_queue.Peek(out)) return false;
+  if (faults_ != nullptr && out.status == IBV_WC_SUCCESS) [[unlikely]]
+    return FetchFaultySend(out);
   TakeSend(out);
   if (gate_ == Gate::kOneRequest) gate_ = Gate::kShut;
   if (out.status != IBV_WC_SUCCESS) owner().OnFailure(out.status, "a work request is malformed");
   return true;
+}
+
+// A QP that has faults makes no direct transfers, so its gate is open.
+[[gnu::noinline]] bool QueuePair::FetchFaultySend(SendRequest& peeked) {
+  const std::optional<ibv_wc_status> status = faults_->OnSend(peeked);
+  if (!status) return false;
+  TakeSend(peeked);
+  if (*status != IBV_WC_SUCCESS) Reject(peeked, *status, kInjectedFault);
+  return true;
+}
+
+// The caller is still using the queues, so the QP fails later. No receive may succeed meanwhile.
+[[gnu::noinline]] ibv_wc_status QueuePair::FaultyReceiveStatus() {
+  if (receive_was_failed_) return IBV_WC_WR_FLUSH_ERR;
+  const ibv_wc_status status = faults_->OnReceive();
+  if (status == IBV_WC_SUCCESS) return status;
+  receive_was_failed_ = true;
+  owner().OnFailure(status, kInjectedFault);
+  owner().Wake();
+  return status;
+}
+
+[[gnu::noinline]] void QueuePair::NoteSuccess() {
+  has_succeeded_ = true;
+  owner().OnFirstSuccess();
 }
 
 [[gnu::noinline]] void QueuePair::ExecuteLocal(SendRequest& request) {
@@ -194,6 +222,7 @@ void QueuePair::CompleteSend(const SendRequest& request) {
   VERBSD_ASSERT(state() == IBV_QPS_RTS || state() == IBV_QPS_SQD);
   if (request.status == IBV_WC_SUCCESS) {
     if (request.is_send()) Count(PortCounter::kRdmaSends);
+    if (!has_succeeded_ && !request.is_local()) NoteSuccess();
     return PushSend(request, IBV_WC_SUCCESS);
   }
   // An error moves RC and XRC to ERR, and others to SQE (IBTA 10.3.1). The state changes first,
@@ -269,6 +298,10 @@ ibv_wc_status QueuePair::PlaceInReceive(uint64_t offset, const Pieces& data, Wri
 void QueuePair::CompleteReceive(ibv_wc completion, bool solicited) {
   VERBSD_ASSERT(holds_receive_);
   holds_receive_ = false;
+  if (completion.status == IBV_WC_SUCCESS) {
+    if (faults_ != nullptr) completion.status = FaultyReceiveStatus();
+    if (!has_succeeded_ && completion.status == IBV_WC_SUCCESS) NoteSuccess();
+  }
   completion.wr_id = receive_.wr_id;
   completion.qp_num = ToInteger(number());
   Count(completion.status == IBV_WC_SUCCESS ? PortCounter::kRdmaRecvs : PortCounter::kRespCqeError);

@@ -7,6 +7,7 @@
 
 #include "protocol/counters.h"
 #include "protocol/time.h"
+#include "protocol/verbs/fault_injector.h"
 #include "protocol/verbs/queues.h"
 #include "protocol/verbs/scatter_gather.h"
 #include "protocol/verbs/work_request.h"
@@ -32,6 +33,8 @@ class QpOwner {
   virtual void OnEvent(ibv_event_type event) = 0;
   // Explains an error completion or event, for the log.
   virtual void OnFailure(ibv_wc_status status, const char* why) = 0;
+  // Precedes the completion of the first WR that has moved a message, even an unsignalled one.
+  virtual void OnFirstSuccess() {}
   // An XRC target is about to use this SRQ's memory. Returns null if its XRC domain lacks the SRQ.
   virtual const XrcSrq* SelectSrq(uint32_t /*number*/) { return nullptr; }
 };
@@ -82,6 +85,10 @@ class QueuePair {
     direct_offset_ = 0;
     transferred_ = false;
   }
+  // The injector must outlive the QP. Null takes it away.
+  void UseFaults(FaultInjector* faults) { faults_ = faults; }
+  // Ends the delay of what injected faults are holding in the QP itself.
+  virtual void HurryDelayed() {}
   // Returns when OnTimer is due. Any other call can change it.
   virtual Time deadline() const { return kNever; }
   virtual void OnTimer(Time /*now*/) {}
@@ -114,6 +121,7 @@ class QueuePair {
   bool is_stalled() const { return parts_.domain.memory.is_stalled(); }
   Accessor accessor() const { return {parts_.domain.pd, parts_.number}; }
   QpOwner& owner() const { return parts_.owner; }
+  FaultInjector* faults() const { return faults_; }
   uint32_t send_queue_depth() const { return parts_.send_queue.depth(); }
   PortCounters& counters() const { return parts_.counters; }
   void Count(PortCounter counter, uint64_t amount = 1) { parts_.counters.Add(counter, amount); }
@@ -162,6 +170,9 @@ class QueuePair {
   enum class Gate : uint8_t { kOpen, kOneRequest, kShut, kNothingLeft };
 
   void TakeSend(SendRequest& peeked);
+  bool FetchFaultySend(SendRequest& peeked);
+  ibv_wc_status FaultyReceiveStatus();
+  void NoteSuccess();
   void CompleteTransferred();
   void SetState(ibv_qp_state state);
   void Reset();
@@ -178,7 +189,10 @@ class QueuePair {
   bool transferred_ = false;    // It has copied all of it, but the peer had stalled.
   Gate gate_ = Gate::kOpen;
   bool cq_overflowed_ = false;
+  bool receive_was_failed_ = false;  // By an injected fault. The next Transmit fails the QP.
+  bool has_succeeded_ = false;
   bool holds_receive_ = false;
+  FaultInjector* faults_ = nullptr;
   ReceiveRequest receive_;
 };
 

@@ -24,6 +24,11 @@ size_t MaxUlpduSize(Framing framing, size_t segment_size);
 // Frames the ULPDU that starts at offset kFpduHeaderSize in `out`. Returns the FPDU's size.
 size_t SealFpdu(Framing framing, uint64_t position, size_t ulpdu_size, MutableBytes out);
 
+// Inverts a bit at the end of a framed FPDU's ULPDU, or near it if there are markers.
+inline void CorruptFpdu(MutableBytes fpdu, size_t ulpdu_size) {
+  fpdu[kFpduHeaderSize + ulpdu_size - 1] ^= 1;
+}
+
 struct Fpdu {
   enum class Status : uint8_t { kGood, kIncomplete, kBadCrc, kBadMarker };
 

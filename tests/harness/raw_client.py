@@ -9,11 +9,11 @@ OPEN_DEVICE, OPEN_CM, REPORT, UVERBS, UCMA = 1, 2, 4, 5, 6
 CREATE_ID, DESTROY_ID, BIND_IP, RESOLVE_IP, RESOLVE_ROUTE = range(5)
 CONNECT, LISTEN, GET_EVENT, MIGRATE_ID = 6, 7, 12, 18
 PS_TCP = 0x106
-ABI_VERSION, REPLY_SIZE = 5, 104
+ABI_VERSION, REPLY_SIZE = 6, 112
 
 
 def request(call, body=b"", argument=0, version=ABI_VERSION):
-    return struct.pack("IIQ8x", version, call, argument) + body
+    return struct.pack("IIQ16x", version, call, argument) + body
 
 
 class RawClient:

@@ -17,7 +17,7 @@ namespace verbsd::abi {
 
 // The version of everything in abi/, on which the shim and the daemon must agree exactly. It stays
 // the first field of a Request and of a Reply, so that any two versions can detect a mismatch.
-inline constexpr uint32_t kVersion = 5;
+inline constexpr uint32_t kVersion = 6;
 
 inline constexpr size_t kMaxBody = 2048;
 inline constexpr size_t kMaxDescriptors = 3;
@@ -65,6 +65,17 @@ enum class Call : uint32_t {
   kOpenNetlink,
   // The body is a datagram that the program has sent to RDMA netlink.
   kNetlink,
+
+  // The rest serve testing.h. This one makes the connection a run, whose secret number is
+  // `argument`. The body is its RunOptions, and the reply carries a socket for its findings.
+  kStartRun,
+  kEndRun,  // The reply's body is a RunResult.
+  // The body is a SPEC, and the reply's `token` is the fault's number. `argument` is added to the
+  // seed, so that the hosts of a lab do not all make the same choices.
+  kAddFault,
+  kClearFaults,    // `argument` is a fault's number, or zero for all of the user's.
+  kAskAboutCall,   // `argument` is a FastCall, which is to fail if this does.
+  kReportFinding,  // `argument` is a Finding, and the body is its text.
 };
 
 enum class Topic : uint8_t {
@@ -73,6 +84,7 @@ enum class Topic : uint8_t {
   // The body is a CaptureFilter, and the file has a CaptureRing for each worker. They are written
   // for as long as the connection is open.
   kCapture,
+  kFaults,  // JSON: the faults that the caller may see.
 };
 
 struct Request {
@@ -80,6 +92,7 @@ struct Request {
   Call call{};
   uint64_t argument = 0;
   uint64_t serial = 0;  // The reply repeats it, so that the client can match the two.
+  uint64_t run = 0;     // In a connection's first request, the run that the process is in, if any.
 };
 
 // The error of a request that has had no effect, because the client's memory is stalled. The client
@@ -98,7 +111,8 @@ struct Reply {
   uint64_t arena_offset = 0;
   uint64_t arena_size = 0;
   std::array<RingLayout, 2> rings;
-  HandleCounts handles{};  // In each reply to kUverbs.
+  HandleCounts handles{};   // In each reply to kUverbs.
+  uint64_t is_checked = 0;  // In the reply to kOpenDevice or kOpenCm: whether to run the checker.
 };
 
 struct PageRange {

@@ -45,6 +45,8 @@ struct PayloadRing {
 // The start of a context's arena.
 struct ContextArea {
   Doorbells doorbells;
+  // It has a bit for each FastCall that an injected fault may fail.
+  alignas(kCacheLine) std::atomic<uint32_t> faulty_calls;
   PayloadRing payloads;
 };
 

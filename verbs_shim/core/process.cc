@@ -8,6 +8,8 @@
 #include <cstdarg>
 #include <mutex>
 
+#include "verbs_shim/abi/scan.h"
+#include "verbs_shim/abi/testing.h"
 #include "verbs_shim/core/files.h"
 
 namespace verbsd::shim {
@@ -73,6 +75,12 @@ abi::DirName RuntimeDir() {
 std::span<const uint8_t> VisibleDevices() {
   const char* list = abi::Setting("VERBSD_DEVICES");
   return {reinterpret_cast<const uint8_t*>(list), list != nullptr ? std::strlen(list) : 0};
+}
+
+uint64_t RunNumber() {
+  uint64_t number = 0;
+  const char* text = abi::Setting(abi::kRunVariable);
+  return text != nullptr && abi::Scan(text, "%lx", &number) == 1 ? number : 0;
 }
 
 // The lock belongs to the open file, which the mapping keeps open. So the process may close all of

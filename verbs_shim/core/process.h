@@ -21,6 +21,8 @@ void ResetProcessInChild();
 abi::DirName RuntimeDir();
 // Returns VERBSD_DEVICES, as the body of a request.
 std::span<const uint8_t> VisibleDevices();
+// Returns the secret number of the `verbsctl run` that is testing the process, or zero.
+uint64_t RunNumber();
 // Keeps a private daemon alive for as long as this process, or a child that it forks, lives.
 void HoldLease();
 

@@ -16,6 +16,7 @@ void AfterForkInChild() {
   ResetProcessInChild();
   LockedRegions::ResetInChild();
   ResetHeapsInChild();
+  Checker::ResetInChild();
   ResumeSharingInChild();
   DropPrivateFdsInChild();
   OpenMemoryDescriptor();

@@ -30,6 +30,7 @@ long Result(const void* pointer) { return reinterpret_cast<long>(pointer); }
 void* Pointer(long result) { return reinterpret_cast<void*>(result); }
 
 long Unmap(PageRange pages, auto next) {
+  if (Checker::is_watching_buffers()) Checker::OnRelease("munmap", pages);
   const Revocation revocation(pages);
   const long result = next();
   if (result == kFailed) revocation.RestoreAll();
@@ -191,8 +192,14 @@ void ResolveAndFree(void* block) noexcept {
   next_free.load()(block);
 }
 
+void CheckBlock(const char* call, void* block) {
+  if (!Checker::is_watching_buffers() || block == nullptr) return;
+  Checker::OnRelease(call, {Address(block), Address(block) + malloc_usable_size(block)});
+}
+
 // Out of line, so that `free` is only a test and a jump in a process that has no MR.
 [[gnu::noinline]] void FreeAndRevoke(void* block) {
+  CheckBlock("free", block);
   const HeapBlock freed(block);
   const Revocation revocation(freed.own_mapping());
   next_free.load(std::memory_order_relaxed)(block);
@@ -322,6 +329,7 @@ void free(void* block) noexcept {
 
 void* realloc(void* block, size_t size) noexcept {
   if (!shim::HasRegions()) return shim::NextRealloc()(block, size);
+  shim::CheckBlock("realloc", block);
   const shim::HeapBlock before(block);
   const abi::PageRange mapping = before.own_mapping();
   const uint64_t new_end = abi::PagesTouchedBy(Address(block), size).end;

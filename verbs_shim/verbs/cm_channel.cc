@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "verbs_shim/check/report.h"
 #include "verbs_shim/core/readiness.h"
 
 namespace verbsd::shim {
@@ -37,12 +38,15 @@ void CmChannel::Release() {
 int CmChannel::Connect() {
   ReplyMessage reply;
   int error = connection_.Open();
-  if (error == 0) error = connection_.Call({.call = abi::Call::kOpenCm}, VisibleDevices(), reply);
+  if (error == 0)
+    error =
+        connection_.Call({.call = abi::Call::kOpenCm, .run = RunNumber()}, VisibleDevices(), reply);
   if (error != 0) {
     connection_.Close();
     return error;
   }
   token_ = reply.header.token;
+  is_checked_ = reply.header.is_checked != 0;
   notifications_.Adopt(reply.descriptors.fds[0]);
   return 0;
 }
@@ -133,8 +137,8 @@ int CmChannel::Write(int fd, std::span<const uint8_t> written) {
   if (!command.is_well_formed()) return EINVAL;
   if (connection_.inherited()) return ENODEV;
   if (command.code() == RDMA_USER_CM_CMD_MIGRATE_ID) return Migrate(fd, command);
+  if (command.code() == RDMA_USER_CM_CMD_DESTROY_ID) return DestroyAndCheckId(fd, command);
   const std::lock_guard lock(mutex_);
-  if (command.code() == RDMA_USER_CM_CMD_DESTROY_ID) return DestroyId(fd, command);
   if (const int error = Forward(command); !connection_.lost()) return error;
   Recover(fd);
   return Forward(command);
@@ -158,6 +162,20 @@ int CmChannel::Forward(const CmCommand& command) {
   const std::span response = std::span(reply.body).first(reply.size);
   ledger_.Record(sent, response);
   command.Respond(response);
+  return 0;
+}
+
+// The thread that is to acknowledge an event may need the lock first.
+int CmChannel::DestroyAndCheckId(int fd, const CmCommand& command) {
+  const auto body = command.body<rdma_ucm_destroy_id>();
+  uint64_t object = 0;
+  {
+    const std::lock_guard lock(mutex_);
+    if (is_checked_) object = ledger_.UserHandleOf(body.id);
+    if (const int error = DestroyId(fd, command); error != 0 || object == 0) return error;
+  }
+  uint32_t& reported = reinterpret_cast<rdma_ucm_destroy_id_resp*>(body.response)->events_reported;
+  reported = AwaitCmAcknowledgements(connection_, object, body.id, reported);
   return 0;
 }
 

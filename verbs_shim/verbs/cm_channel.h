@@ -36,6 +36,7 @@ class CmChannel final : public File {
   int Connect();
   int TryGetEvent(int fd, const CmCommand& command);
   int Migrate(int fd, const CmCommand& command);
+  int DestroyAndCheckId(int fd, const CmCommand& command);
   int DestroyId(int fd, const CmCommand& command);
   int Forward(const CmCommand& command);
   // Call this when the connection is lost. It tries to join another daemon.
@@ -50,6 +51,7 @@ class CmChannel final : public File {
   // Once a daemon has died, this timerfd makes the descriptor readable for the ledger's events, and
   // at intervals while a listener waits for the next daemon.
   PrivateFd timer_;
+  bool is_checked_ = false;
   bool awaits_daemon_ = false;
 };
 

@@ -31,6 +31,11 @@ CmLedger::Id* CmLedger::Find(uint32_t number) {
   return found != ids_.end() ? &*found : nullptr;
 }
 
+uint64_t CmLedger::UserHandleOf(uint32_t number) {
+  const Id* id = Find(number);
+  return id != nullptr ? id->creation.uid : 0;
+}
+
 // Without memory the id still works, but it gets no event if the daemon dies.
 void CmLedger::Add(uint32_t number, const rdma_ucm_create_id& creation, State state) {
   Destroy(number);

@@ -23,6 +23,8 @@ class CmLedger {
   void Record(const CmCommand& command, std::span<const uint8_t> response);
   // Whether the id has gone with a daemon, and so cannot be moved.
   bool IsRemoved(uint32_t number);
+  // Returns zero if it is not known.
+  uint64_t UserHandleOf(uint32_t number);
   void MoveTo(CmLedger& other, uint32_t number);
   // Forgets an id. If it has outlived a daemon, returns how many events the program has read.
   std::optional<uint32_t> Destroy(uint32_t number);

@@ -50,6 +50,13 @@ class Device::Command {
     return Load<T>(std::span(reply.body).first(reply.size));
   }
 
+  template <typename T>
+  void ChangeResponse(auto change) {
+    T changed = response<T>();
+    change(changed);
+    std::memcpy(reply.body.data(), &changed, std::min(sizeof changed, reply.size));
+  }
+
   // In both forms of command, the response's address comes straight after the first header.
   void DeliverResponse() const {
     const size_t room = extended() ? (header.out_words + extension.provider_out_words) * size_t{8}

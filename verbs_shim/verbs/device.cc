@@ -94,8 +94,9 @@ int Device::Connect(std::span<const uint8_t> inherited_handles) {
         "cannot place received data");
   }
   ReplyMessage reply;
-  if (const int error = connection_.Call({.call = abi::Call::kOpenDevice, .argument = number_},
-                                         inherited_handles, reply, memory)) {
+  if (const int error = connection_.Call(
+          {.call = abi::Call::kOpenDevice, .argument = number_, .run = RunNumber()},
+          inherited_handles, reply, memory)) {
     return error;
   }
   arena_.Adopt(reply.descriptors.fds[0]);
@@ -104,7 +105,17 @@ int Device::Connect(std::span<const uint8_t> inherited_handles) {
   if (area == nullptr) return errno;
   doorbell_.Attach(area->doorbells);
   placer_.Attach(area->payloads);
-  return 0;
+  faulty_calls_ = &area->faulty_calls;
+  if (reply.header.is_checked == 0) return 0;
+  checker_.reset(new Checker(connection_));
+  return checker_ ? 0 : ENOMEM;
+}
+
+[[gnu::noinline]] int Device::AskAbout(abi::FastCall call) {
+  ReplyMessage reply;
+  const int error = connection_.Call(
+      {.call = abi::Call::kAskAboutCall, .argument = static_cast<uint64_t>(call)}, {}, reply);
+  return connection_.lost() ? 0 : error;
 }
 
 // In Linux a forked child shares its parent's contexts, and librdmacm goes on using those. Here it
@@ -183,6 +194,7 @@ Device::~Device() {
   connection_.Close();
   parent_domains_.DeleteAll();
   mrs_.DeleteAll();
+  checked_mrs_.DeleteAll();
   qps_.DeleteAll();
   cqs_.DeleteAll();
   srqs_.DeleteAll();

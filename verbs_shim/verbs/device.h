@@ -50,6 +50,12 @@ class Device final : public File {
 
   Connection& connection() { return connection_; }
   Doorbell& doorbell() { return doorbell_; }
+  bool is_checked() const { return checker_ != nullptr; }
+  // Returns the errno with which an injected fault fails a call, or zero.
+  int ErrorOf(abi::FastCall call) {
+    const uint32_t calls = faulty_calls_->load(std::memory_order_relaxed);
+    return (calls >> static_cast<unsigned>(call) & 1) != 0 ? AskAbout(call) : 0;
+  }
   Qp* Find(const ibv_qp& qp) const { return qps_.Get(qp.handle); }
   Cq* Find(const ibv_cq& cq) const { return cqs_.Get(cq.handle); }
   Srq* Find(const ibv_srq& srq) const { return srqs_.Get(srq.handle); }
@@ -76,6 +82,8 @@ class Device final : public File {
   int DispatchUnlocked(Command& command);
   int DispatchAndPurge(Command& command, uint32_t qp_handle);
   int Dispatch(Command& command);
+  int DispatchLocked(Command& command);
+  int AskAbout(abi::FastCall call);
   int Forward(Command& command, uint64_t argument = 0, int fd = -1);
   template <typename Queue>
   Queue* NewQueue(const Command& command);
@@ -101,6 +109,14 @@ class Device final : public File {
   template <typename T, size_t Capacity>
   int Destroy(Table<T, Capacity>& table, uint32_t handle, Command& command);
 
+  // checked_commands.cc
+  int DispatchAndCheckEvents(Command& command);
+  void Check(Command& command);
+  void CheckNewQp(Command& command);
+  void CheckNewSrq(Command& command);
+  void CheckMr(uint32_t handle, const char* call, const CheckedMr::Spec& spec);
+  void CheckChangedMr(const Command& command);
+
   const unsigned number_;
   int open_error_ = 0;  // If it is set, every command fails with it.
   Connection connection_;
@@ -108,6 +124,8 @@ class Device final : public File {
   ArenaView arena_view_{arena_};
   Doorbell doorbell_;
   Placer placer_{connection_, arena_};
+  const std::atomic<uint32_t>* faulty_calls_ = nullptr;
+  std::unique_ptr<Checker> checker_;
 
   // A forked child needs these to reopen the device.
   int async_fd_ = -1;
@@ -119,6 +137,7 @@ class Device final : public File {
   bool pid_offered_ = false;
   Table<ParentDomain, kMaxHandles> parent_domains_;
   Table<Region, kMaxRegions> mrs_;
+  Table<CheckedMr, kMaxRegions> checked_mrs_;
   Table<Qp, kMaxHandles> qps_;
   Table<Cq, kMaxHandles> cqs_;
   Table<Srq, kMaxHandles> srqs_;

@@ -71,7 +71,7 @@ int Device::Execute(std::span<const uint8_t> written) {
   const Uninterrupted uninterrupted;
   Command command(written);
   if (!command.is_well_formed()) return EINVAL;
-  const int error = DispatchUnlocked(command);
+  const int error = checker_ ? DispatchAndCheckEvents(command) : DispatchUnlocked(command);
   // The command may have given buffers back to the program.
   placer_.PlaceAll();
   if (error == 0) command.DeliverResponse();
@@ -98,6 +98,12 @@ int Device::DispatchUnlocked(Command& command) {
 
 int Device::Dispatch(Command& command) {
   const std::lock_guard lock(mutex_);
+  const int error = DispatchLocked(command);
+  if (error == 0 && checker_) Check(command);
+  return error;
+}
+
+int Device::DispatchLocked(Command& command) {
   switch (command.code()) {
     case IB_USER_VERBS_CMD_GET_CONTEXT:
     case IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL:
@@ -233,6 +239,10 @@ int Device::ResizeCq(Command& command) {
   cq->consumer = cq->cached_producer = 0;
   if (const int error = MapResizedRing(cq->memory, command)) return error;
   cq->ring = {cq->memory, command.reply.header.rings[0]};
+  if (!cq->checked) return 0;
+  cq->checked->size = command.body<ib_uverbs_resize_cq>().cqe;
+  command.ChangeResponse<ib_uverbs_resize_cq_resp>(
+      [&](auto& response) { response.cqe = cq->checked->size; });
   return 0;
 }
 
@@ -244,13 +254,15 @@ int Device::DestroyCq(Command& command) {
 
 int Device::CreateSrq(Command& command) {
   if (const int error = Forward(command)) return error;
-  InstallContextOps(*ObjectAt<ibv_srq>(command.body<ib_uverbs_create_srq>().user_handle).context);
+  auto& object = ObjectAt<ibv_srq>(command.body<ib_uverbs_create_srq>().user_handle);
+  InstallContextOps(*object.context);
 
   const auto response = command.response<ib_uverbs_create_srq_resp>();
   auto* srq = NewQueue<Srq>(command);
   if (srq != nullptr) {
     srq->queue.ring.Attach({srq->memory, command.reply.header.rings[0]});
     srq->queue.max_sge = response.max_sge;
+    srq->object = &object;
   }
   return AddObject(srqs_, response.srq_handle, srq, IB_USER_VERBS_CMD_DESTROY_SRQ);
 }
@@ -284,6 +296,7 @@ int Device::CreateQp(Command& command) {
 
     // A context's first CQ may predate InstallContextOps, and then gets our polling here.
     const auto body = command.extended_body<ib_uverbs_ex_create_qp>();
+    qp->object = &ObjectAt<ibv_qp>(body.user_handle);
     const bool only_sends = body.qp_type == IBV_QPT_XRC_SEND;
     qp->cqs = {cqs_.Get(body.send_cq_handle),
                cqs_.Get(only_sends ? body.send_cq_handle : body.recv_cq_handle)};
@@ -299,10 +312,13 @@ int Device::DispatchAndPurge(Command& command, uint32_t qp_handle) {
   if (qp == nullptr) return Dispatch(command);
   const uint32_t number = qp->number;
   const std::array<Cq*, 2> cqs = qp->cqs;
+  CheckedQueue* checked_srq = qp->checked ? qp->checked->srq : nullptr;
   for (Cq* cq : cqs) ++cq->pending_purges;
   const int error = Dispatch(command);
-  if (error == 0) PurgeCompletions(*cqs[0], number);
-  if (error == 0 && cqs[1] != cqs[0]) PurgeCompletions(*cqs[1], number);
+  if (error == 0) PurgeCompletions(*cqs[0], number, checked_srq);
+  if (error == 0 && cqs[1] != cqs[0]) PurgeCompletions(*cqs[1], number, checked_srq);
+  if (error == 0 && command.code() == IB_USER_VERBS_CMD_MODIFY_QP && qp->checked)
+    qp->checked->OnReset();
   for (Cq* cq : cqs) --cq->pending_purges;
   return error;
 }

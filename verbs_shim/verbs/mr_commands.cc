@@ -49,7 +49,9 @@ int Advise(ibv_pd* pd, ibv_advise_mr_advice advice, uint32_t flags, ibv_sge* lis
   if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) return EOPNOTSUPP;
   if ((flags & ~IBV_ADVISE_MR_FLAG_FLUSH) || count == 0) return EINVAL;
   const bool write = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
-  for (const ibv_sge& range : std::span(list, count)) {
+  const Device* device = Device::Of(pd->context);
+  for (ibv_sge range : std::span(list, count)) {
+    if (device != nullptr && device->is_checked()) range.lkey ^= Checker::kLkeyBit;
     const abi::LocateRange body{.range = range,
                                 .pd_handle = pd->handle,
                                 .access = write ? uint32_t{IBV_ACCESS_LOCAL_WRITE} : 0};

@@ -25,7 +25,11 @@ int Dequeue(Cq& cq, int wanted, Entry* out) {
     }
     out[taken] = *cq.ring.At<Entry>(cq.consumer++);
   }
-  if (taken != 0) cq.ring.header().consumer.store(cq.consumer, std::memory_order_release);
+  if (taken == 0) return 0;
+  cq.ring.header().consumer.store(cq.consumer, std::memory_order_release);
+  if (cq.checker != nullptr) [[unlikely]] {
+    for (const ibv_wc& completion : std::span(out, taken)) cq.checker->OnCompletion(completion);
+  }
   return taken;
 }
 
@@ -38,8 +42,10 @@ bool ShouldKeepPolling(const ibv_context* context) {
 }
 
 int Poll(ibv_cq* object, int wanted, ibv_wc* out) {
-  Cq* cq = Find(object);
+  Device* device = Device::Of(object->context);
+  Cq* cq = device != nullptr ? device->Find(*object) : nullptr;
   if (cq == nullptr) return -EIO;
+  if (const int error = device->ErrorOf(abi::FastCall::kPollCq)) return -error;
   cq->lock.lock();
   const int taken = Dequeue(*cq, wanted, out);
   cq->lock.unlock();
@@ -51,6 +57,8 @@ int Poll(ibv_cq* object, int wanted, ibv_wc* out) {
 int Arm(ibv_cq* object, int solicited_only) {
   Cq* cq = Find(object);
   if (cq == nullptr || Device::Of(object->context)->connection().lost()) return EIO;
+  if (const int error = Device::Of(object->context)->ErrorOf(abi::FastCall::kReqNotifyCq))
+    return error;
   Device::Of(object->context)->doorbell().OnArmed();
   const std::lock_guard lock(cq->arm_lock);
   cq->ring.header().notify.fetch_or(solicited_only ? abi::kArmedForSolicited : abi::kArmedForAny);
@@ -70,6 +78,7 @@ int StartPoll(ibv_cq_ex* object, ibv_poll_cq_attr* attributes) {
   Cq* cq = Find(object);
   if (cq == nullptr) return EIO;
   if (attributes != nullptr && attributes->comp_mask != 0) return EINVAL;
+  if (const int error = Device::Of(object->context)->ErrorOf(abi::FastCall::kPollCq)) return error;
   cq->lock.lock();
   if (NextPoll(object) == 0) {
     Doorbell::OnProgress();
@@ -101,13 +110,17 @@ int ReadDeviceClock(ibv_context* /*context*/, ibv_values_ex* values) {
 }  // namespace
 
 // The remaining entries move towards the producer, since the shim owns only the consumer index.
-void PurgeCompletions(Cq& cq, uint32_t qp_number) {
+void PurgeCompletions(Cq& cq, uint32_t qp_number, CheckedQueue* checked_srq) {
   const std::lock_guard lock(cq.lock);
   uint32_t kept = cq.cached_producer = cq.ring.header().producer.load();
   cq.placer->PlaceAll();
   for (uint32_t index = kept; index-- != cq.consumer;) {
     const auto entry = *cq.ring.At<abi::CompletionEntry>(index);
-    if (entry.qp_num != qp_number) *cq.ring.At<abi::CompletionEntry>(--kept) = entry;
+    if (entry.qp_num != qp_number) {
+      *cq.ring.At<abi::CompletionEntry>(--kept) = entry;
+    } else if (checked_srq != nullptr && (entry.opcode & IBV_WC_RECV)) {
+      checked_srq->OnPurged(entry.wr_id);
+    }
   }
   cq.consumer = kept;
   cq.ring.header().consumer.store(kept, std::memory_order_release);

@@ -24,9 +24,10 @@ class WrBuilder {
 
   void Start() {
     if (qp_ == nullptr) return;
+    const int injected = device_->ErrorOf(abi::FastCall::kPostSend);
     qp_->send_lock.lock();
     qp_->building = nullptr;
-    qp_->error = qp_->state() < IBV_QPS_RTS ? EINVAL : 0;
+    qp_->error = qp_->state() < IBV_QPS_RTS ? EINVAL : injected;
     if (device_->connection().lost()) qp_->error = EIO;
   }
 
@@ -35,7 +36,7 @@ class WrBuilder {
     if (error() != 0) return scratch_;
     qp_->building = nullptr;
     if (!Require(abi::HasOpcode(qp_->opcodes, opcode))) return scratch_;
-    qp_->building = qp_->sends.Add<abi::SendEntry>();
+    if (!qp_->checked || HasSlotOnANic()) qp_->building = qp_->sends.Add<abi::SendEntry>();
     if (qp_->building == nullptr) {
       qp_->error = device_->connection().CheckLost() ? EIO : ENOMEM;
       return scratch_;
@@ -46,7 +47,9 @@ class WrBuilder {
   }
 
   void SetList(const ibv_sge* list, size_t count) {
-    if (!IsBuilding() || !Require(count <= qp_->max_send_sge)) return;
+    if (!IsBuilding()) return;
+    if (qp_->checked) qp_->checked->sends.CheckList(count);
+    if (!Require(count <= qp_->max_send_sge)) return;
     auto* out = reinterpret_cast<ibv_sge*>(qp_->building + 1);
     for (size_t i = 0; i < count; ++i) out[i] = list[i];
     qp_->building->count = static_cast<uint16_t>(count);
@@ -56,6 +59,8 @@ class WrBuilder {
     if (!IsBuilding()) return;
     abi::SendEntry& entry = *qp_->building;
     if (!(entry.flags & IBV_SEND_INLINE)) entry.count = 0;
+    if (qp_->checked && entry.opcode != IBV_WR_ATOMIC_WRITE)
+      qp_->checked->sends.CheckInline(entry.count + size);
     const size_t room = qp_->max_inline_data - entry.count;
     if (!Require(abi::SendsData(entry.opcode) && size <= room)) return;
     if (size != 0) std::memcpy(reinterpret_cast<uint8_t*>(&entry + 1) + entry.count, data, size);
@@ -97,6 +102,7 @@ class WrBuilder {
     } else if (result != 0 && qp_->building != nullptr) {
       qp_->sends.WithdrawLast();
     }
+    if (qp_->checked) ShowChecker();
     std::atomic<uint32_t>& notify = qp_->sends.header().notify;
     const bool ring = qp_->sends.Publish() && notify.load() != 0 && notify.exchange(0) != 0;
     qp_->send_lock.unlock();
@@ -111,6 +117,19 @@ class WrBuilder {
     return condition;
   }
   bool IsBuilding() { return error() == 0 && Require(qp_->building != nullptr); }
+
+  [[gnu::noinline]] bool HasSlotOnANic() {
+    CheckedQueue& queue = qp_->checked->sends;
+    if (queue.HasSlot(qp_->sends.unpublished())) return true;
+    bool has_signalled = false;
+    qp_->sends.ForEachUnpublished<abi::SendEntry>(
+        [&](const auto& entry) { has_signalled |= (entry.flags & IBV_SEND_SIGNALED) != 0; });
+    return queue.Overflow(qp_->sends.unpublished(), has_signalled);
+  }
+  [[gnu::noinline]] void ShowChecker() {
+    qp_->sends.ForEachUnpublished<abi::SendEntry>(
+        [&](auto& entry) { qp_->checked->sends.Post(entry); });
+  }
 
   ibv_qp& object_;
   Device* device_;
@@ -178,7 +197,11 @@ int AddReceives(ReceiveQueue& queue, ibv_recv_wr*& wr) {
   int error = 0;
   for (; wr != nullptr; wr = wr->next) {
     const auto count = static_cast<uint32_t>(wr->num_sge);
-    auto* entry = count <= queue.max_sge ? queue.ring.Add<abi::ReceiveEntry>() : nullptr;
+    if (queue.checked != nullptr) queue.checked->CheckList(count);
+    const bool has_slot =
+        queue.checked == nullptr || queue.checked->HasSlot(0) || queue.checked->Overflow(0, true);
+    auto* entry =
+        count <= queue.max_sge && has_slot ? queue.ring.Add<abi::ReceiveEntry>() : nullptr;
     if (entry == nullptr) {
       error = count <= queue.max_sge ? ENOMEM : EINVAL;
       break;
@@ -186,6 +209,7 @@ int AddReceives(ReceiveQueue& queue, ibv_recv_wr*& wr) {
     *entry = {wr->wr_id, count};
     auto* out = reinterpret_cast<ibv_sge*>(entry + 1);
     for (uint32_t i = 0; i < count; ++i) out[i] = wr->sg_list[i];
+    if (queue.checked != nullptr) queue.checked->Post(*entry);
   }
   queue.ring.Publish();
   return error;
@@ -197,7 +221,8 @@ int PostReceive(ibv_qp* object, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   int error = object->qp_type == IBV_QPT_XRC_RECV ? EINVAL : EIO;
   if (qp != nullptr && !device->connection().lost()) {
     const bool takes_receives = qp->receives.ring.attached() && qp->state() != IBV_QPS_RESET;
-    error = takes_receives ? AddReceives(qp->receives, wr) : EINVAL;
+    error = takes_receives ? device->ErrorOf(abi::FastCall::kPostRecv) : EINVAL;
+    if (error == 0) error = AddReceives(qp->receives, wr);
     // The worker must flush these WRs, and no packet will arrive to prompt it.
     if (qp->state() == IBV_QPS_ERR) device->doorbell().Ring(object->handle);
   }
@@ -208,7 +233,8 @@ int PostReceive(ibv_qp* object, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
 int PostSharedReceive(ibv_srq* object, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   Device* device = Device::Of(object->context);
   Srq* srq = device != nullptr && !device->connection().lost() ? device->Find(*object) : nullptr;
-  const int error = srq != nullptr ? AddReceives(srq->queue, wr) : EIO;
+  int error = srq != nullptr ? device->ErrorOf(abi::FastCall::kPostSrqRecv) : EIO;
+  if (error == 0) error = AddReceives(srq->queue, wr);
   if (bad_wr != nullptr) *bad_wr = wr;
   return error;
 }

@@ -3,8 +3,10 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+#include <memory>
 
 #include "verbs_shim/abi/messages.h"
+#include "verbs_shim/check/queues.h"
 #include "verbs_shim/core/support.h"
 #include "verbs_shim/memory/placer.h"
 
@@ -33,6 +35,11 @@ class RingWriter {
     }
     return ring_.At<Entry>(next_++);
   }
+  uint32_t unpublished() const { return next_ - published_; }
+  template <typename Entry>
+  void ForEachUnpublished(auto visit) const {
+    for (uint32_t index = published_; index != next_; ++index) visit(*ring_.At<Entry>(index));
+  }
   void WithdrawLast() { --next_; }
   void WithdrawAll() { next_ = published_; }
 
@@ -56,9 +63,13 @@ struct ReceiveQueue {
   SpinLock lock;
   RingWriter ring;
   uint32_t max_sge = 0;
+  CheckedQueue* checked = nullptr;
 };
 
+// Each kind of queue has a `checked` only under `verbsctl run --check`.
 struct Srq : NoThrowNew {
+  ibv_srq* object = nullptr;
+  std::unique_ptr<CheckedQueue> checked;
   void* memory = nullptr;
   ReceiveQueue queue;
   uint32_t number = 0;  // Only an XRC SRQ has one.
@@ -67,6 +78,7 @@ struct Srq : NoThrowNew {
 struct Cq;
 
 struct Qp : NoThrowNew {
+  ibv_qp* object = nullptr;
   uint32_t number = 0;
   std::array<Cq*, 2> cqs{};
   void* memory = nullptr;
@@ -74,6 +86,7 @@ struct Qp : NoThrowNew {
 
   SpinLock send_lock;
   RingWriter sends;
+  std::unique_ptr<CheckedQp> checked;
   uint32_t opcodes = 0;
   uint32_t max_send_sge = 0;
   uint32_t max_inline_data = 0;
@@ -87,6 +100,8 @@ struct Qp : NoThrowNew {
 struct Cq : NoThrowNew {
   ibv_cq_ex* object = nullptr;
   Placer* placer = nullptr;
+  Checker* checker = nullptr;
+  std::unique_ptr<CheckedCq> checked;
   void* memory = nullptr;
   // A program may arm the CQ while its ibv_start_poll holds `lock`. Resizing takes both locks.
   SpinLock lock;
@@ -103,8 +118,9 @@ struct Ah : NoThrowNew {
 };
 
 // Removes the completions of a QP that is destroyed or reset, as hardware providers do. libfabric
-// relies on that, and would otherwise follow them to memory that it has freed.
-void PurgeCompletions(Cq& cq, uint32_t qp_number);
+// relies on that, and would otherwise follow them to memory that it has freed. `checked_srq` may be
+// null.
+void PurgeCompletions(Cq& cq, uint32_t qp_number, CheckedQueue* checked_srq);
 
 // These replace the provider's function pointers with the shim's.
 void InstallPostOps(ibv_context& context);

@@ -63,8 +63,9 @@ ibv_srq* CreateSrqEx(ibv_context* context, ibv_srq_init_attr_ex* attributes) {
   const abi::MakeXrcSrq body{.srq_handle = srq->handle,
                              .xrcd_handle = HandleOf(attributes->xrcd),
                              .cq_handle = attributes->cq->handle};
-  const int error =
-      IssueFor(context, abi::MakeXrcSrq::kCode, body, Device::Of(context)->Find(*srq)->number);
+  Srq& own = *Device::Of(context)->Find(*srq);
+  if (own.checked) own.checked->StopTracking();
+  const int error = IssueFor(context, abi::MakeXrcSrq::kCode, body, own.number);
   if (error == 0) return srq;
   CompatOp<decltype(ibv_destroy_srq)>(context->ops._compat_destroy_srq)(srq);
   return NullWith(error);

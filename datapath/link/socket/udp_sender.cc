@@ -103,6 +103,11 @@ void UdpSender::Commit() {
   used_ += payload.size();
 }
 
+void UdpSender::CommitCorrupted() {
+  Commit();
+  buffer_[used_ - 1] ^= 1;
+}
+
 // A burst seldom fills its runs exactly. What is left over would cost a pass through the kernel of
 // its own, so it waits for the next burst to fill it up.
 UdpSender::Outcome UdpSender::Flush(bool more) {

@@ -35,6 +35,7 @@ class UdpSender final : public roce::PacketSink {
   void Open(const wire::Flow& flow, roce::Peer* peer, bool gso);
   MutableBytes Reserve(size_t size) override;
   void Commit() override;
+  void CommitCorrupted() override;
 
   // As LinkQueue::Flush. Returns what has become of the packets sent since the last call.
   Outcome Flush(bool more);

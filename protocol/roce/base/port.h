@@ -36,6 +36,8 @@ class PacketSink {
   // Returns space for a payload, and discards any reservation that was not committed.
   virtual MutableBytes Reserve(size_t size) = 0;
   virtual void Commit() = 0;
+  // Sends the packet with a wrong ICRC. Where it would have no ICRC, it is simply lost.
+  virtual void CommitCorrupted() {}
 };
 
 // Builds consecutive packets of one flow, in the buffers from which the link sends them.

@@ -4,9 +4,9 @@ namespace verbsd::roce {
 
 void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Flow& path) {
   verbs::CheckModification(number(), type(), state(), changes, mask);
-  if ((mask & IBV_QP_PATH_MTU) && verbs::MtuBytes(changes.path_mtu) > port_.active_mtu()) {
+  if ((mask & IBV_QP_PATH_MTU) && verbs::MtuBytes(changes.path_mtu) > port_->active_mtu()) {
     verbs::RefuseModification(number(), "a path MTU of ", verbs::MtuBytes(changes.path_mtu),
-                              " is above the port's active MTU of ", port_.active_mtu(),
+                              " is above the port's active MTU of ", port_->active_mtu(),
                               ": ask for less, or raise the interface's MTU");
   }
   // Departure from IBTA 10.3.1.5: SQD to RTS is allowed mid-drain, since no attribute changes.
@@ -22,10 +22,17 @@ void QueuePair::Modify(const ibv_qp_attr& changes, unsigned mask, const wire::Fl
     flow_.source_qp = number();
     flow_.source_port = wire::EntropyPort(path.flow_label, number(), destination_qp());
     if (heeds_cnps()) flow_.traffic_class = wire::WithEcn(path.traffic_class, wire::Ecn::kEct0);
-    if (is_reliable()) peer_ = port_.PeerAt(flow_.destination);
+    if (is_reliable()) peer_ = port_->PeerAt(flow_.destination);
     established_ = false;
   }
   OnModified(mask);
+}
+
+void QueuePair::UsePort(Port& port) {
+  port_ = &port;
+  if (!peer_) return;
+  peer_ = port.PeerAt(flow_.destination);
+  OnPeerChanged();
 }
 
 void QueuePair::Receive(Time now, const wire::Envelope& envelope, const wire::Packet& packet) {

@@ -33,11 +33,14 @@ class QueuePair : public verbs::QueuePair {
   // Returns the state that TimeWait needs once the QP is destroyed, if any.
   virtual std::optional<TimeWait::Entry> time_wait_entry() const { return std::nullopt; }
 
+  // Puts a wrapper in the place of the QP's port, or the port back.
+  void UsePort(Port& port);
+
   // The requester, the responder and the bulk leg use these.
-  Port& port() const { return port_; }
+  Port& port() const { return *port_; }
   const wire::Flow& flow() const { return flow_; }
   const std::shared_ptr<Peer>& peer() const { return peer_; }  // Null for UC and UD.
-  PacketWriter OpenFlow() const { return port_.Open(flow_, peer_.get(), mtu()); }
+  PacketWriter OpenFlow() const { return port_->Open(flow_, peer_.get(), mtu()); }
   wire::QpNumber destination_qp() const { return wire::QpNumber{attributes().dest_qp_num}; }
   uint32_t mtu() const { return verbs::MtuBytes(attributes().path_mtu); }
   // A zero-length message still takes one packet.
@@ -53,7 +56,7 @@ class QueuePair : public verbs::QueuePair {
 
  protected:
   QueuePair(const verbs::QpParts& parts, Port& port, wire::Service service)
-      : verbs::QueuePair(parts), port_(port), service_(service) {}
+      : verbs::QueuePair(parts), port_(&port), service_(service) {}
 
   // Returns whether the QP has yet to raise IBV_EVENT_COMM_EST, as its next packet will.
   bool awaits_first_packet() const { return state() == IBV_QPS_RTR && !established_; }
@@ -63,14 +66,15 @@ class QueuePair : public verbs::QueuePair {
   virtual void OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) = 0;
   // Returns whether OnPacket can take this train whole. If not, it gets the packets one by one.
   virtual bool Expects(const wire::Packet& /*train*/) const { return false; }
+  virtual void OnPeerChanged() {}
   virtual void OnCnp(Time /*now*/) {}
 
  private:
-  bool heeds_cnps() const { return is_reliable() && port_.uses_ecn(); }
+  bool heeds_cnps() const { return is_reliable() && port_->uses_ecn(); }
   bool Serves(const wire::Packet& packet) const;
   Drop Admit(const wire::Flow& from, const wire::Packet& packet) const;
 
-  Port& port_;
+  Port* port_;
   wire::Service service_;
   wire::Flow flow_;
   std::shared_ptr<Peer> peer_;

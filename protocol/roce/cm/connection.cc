@@ -68,9 +68,13 @@ Connection::Connection(Manager& manager, uint32_t local_id, uint64_t service_id,
       transaction_(uint64_t{manager.host_.Random()} << 32 | local_id),
       receive_psn_(manager.host_.Random() & wire::kPsnMask) {}
 
+void Connection::Transmit(const wire::Mad& mad) {
+  if (!IsLost(verbs::Direction::kOut)) manager_.host_.Send(path_.flow, mad);
+}
+
 void Connection::Send(const auto& message, uint32_t modifier) {
   last_sent_ = wire::Mad::Of(transaction_, message, modifier);
-  manager_.host_.Send(path_.flow, last_sent_);
+  Transmit(last_sent_);
 }
 
 void Connection::SendUntilAnswered(Time now, State state, const auto& message, uint32_t modifier) {
@@ -81,8 +85,7 @@ void Connection::SendUntilAnswered(Time now, State state, const auto& message, u
 }
 
 void Connection::SendMra(CmSubject subject) {
-  manager_.host_.Send(path_.flow,
-                      wire::Mad::Of(transaction_, wire::Mra{ids(), subject, kServiceTimeout << 3}));
+  Transmit(wire::Mad::Of(transaction_, wire::Mra{ids(), subject, kServiceTimeout << 3}));
 }
 
 void Connection::Enter(State state, Time deadline) {
@@ -243,7 +246,7 @@ void Connection::OnRequest(const wire::Mad& mad) {
 void Connection::OnDuplicateRequest() {
   const CmAttribute answer = last_sent_.attribute();
   if (state_ == kRepSent || answer == CmAttribute::kRej || answer == CmAttribute::kSidrRep) {
-    manager_.host_.Send(path_.flow, last_sent_);
+    Transmit(last_sent_);
   } else if (state_ == kReqReceived && !datagram()) {
     SendMra(CmSubject::kReq);
   }
@@ -353,7 +356,7 @@ void Connection::OnTimer(Time now) {
   } else if (retries_ < kMaxRetries || now < extended_until_) {
     VERBSD_ASSERT(state_ == kReqSent || state_ == kRepSent || state_ == kDreqSent);
     Enter(state_, now + RetryInterval(++retries_));
-    manager_.host_.Send(path_.flow, last_sent_);
+    Transmit(last_sent_);
   } else if (state_ == kDreqSent) {
     EnterTimeWait(now);
     Notify(Kind::kDisconnected, -ETIMEDOUT);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "protocol/time.h"
+#include "protocol/verbs/fault_injector.h"
 #include "protocol/wire/cm_mad.h"
 #include "protocol/wire/udp_ip.h"
 
@@ -63,6 +64,8 @@ class User {
   virtual ~User() = default;
   // Must not call back into the connection.
   virtual void OnEvent(const Event& event) = 0;
+  // Returns whether an injected fault loses a message of the connection.
+  virtual bool Loses(verbs::Direction /*direction*/) { return false; }
 };
 
 // One end of a connection (IBTA 12.9.7), or of a service ID resolution (SIDR, IBTA 12.11) if its
@@ -123,6 +126,10 @@ class Connection {
   void OnTimer(Time now);
 
   wire::CommunicationIds ids() const { return {local_id_, remote_id_}; }
+  bool IsLost(verbs::Direction direction) const {
+    return user_ != nullptr && user_->Loses(direction);
+  }
+  void Transmit(const wire::Mad& mad);
   void Send(const auto& message, uint32_t modifier = 0);
   void SendUntilAnswered(Time now, State state, const auto& message, uint32_t modifier = 0);
   void SendMra(wire::CmSubject subject);

@@ -70,7 +70,7 @@ Drop Manager::Receive(Time now, const wire::Flow& from, const wire::Mad& mad) {
   if (attribute == CmAttribute::kReq || attribute == CmAttribute::kSidrReq) {
     OnRequest(now, reply_flow, mad);
   } else if (Connection* connection = Find(from.source, mad)) {
-    connection->OnMad(now, mad);
+    if (!connection->IsLost(verbs::Direction::kIn)) connection->OnMad(now, mad);
   } else {
     AnswerUnknownId(reply_flow, mad);
     // A DREQ for QP 0 asks only for an answer: the socket link probes its peers that way.

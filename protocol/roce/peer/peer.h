@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include <absl/container/flat_hash_map.h>
@@ -39,7 +40,10 @@ class PeerTable {
   explicit PeerTable(size_t workers) : workers_(workers) {}
 
   // `window` is the packets in flight that the host is assumed to have room for.
-  std::shared_ptr<Peer> At(const wire::IpAddress& host, uint32_t window);
+  // The QPs of a `faulty_user` have records of their own, so that their injected faults neither
+  // fill the window of others nor make the host look silent to them.
+  std::shared_ptr<Peer> At(const wire::IpAddress& host, uint32_t window,
+                           std::optional<uint32_t> faulty_user = {});
   // Returns true if the MAD is the reply to a GSO probe, which is of no use to anything else.
   bool ConsumeProbeReply(const wire::IpAddress& host, const wire::Mad& mad);
   size_t size() const { return peers_.size(); }
@@ -49,7 +53,8 @@ class PeerTable {
 
   size_t workers_;
   Census census_;
-  absl::flat_hash_map<wire::IpAddress, std::shared_ptr<Peer>> peers_;
+  absl::flat_hash_map<std::pair<wire::IpAddress, std::optional<uint32_t>>, std::shared_ptr<Peer>>
+      peers_;
   size_t sweep_at_ = kMinSweep;
 };
 

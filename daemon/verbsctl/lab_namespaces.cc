@@ -1,0 +1,196 @@
+#include "daemon/verbsctl/lab_namespaces.h"
+
+#include <linux/capability.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <fstream>
+#include <iostream>
+
+#include <absl/strings/str_cat.h>
+
+#include "verbs_shim/abi/runtime_dir.h"
+
+namespace verbsd::verbsctl {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kHostNamespaces{"net", "uts", "mnt"};
+
+std::string FirstLineOf(const fs::path& file) {
+  std::string line;
+  std::getline(std::ifstream(file), line);
+  return line;
+}
+
+std::string WhatForbidsNamespaces(int error) {
+  if (FirstLineOf("/proc/sys/kernel/unprivileged_userns_clone") == "0") {
+    return "allow them with `sudo sysctl kernel.unprivileged_userns_clone=1`";
+  }
+  if (error == ENOSPC) return "allow more with `sudo sysctl user.max_user_namespaces=15000`";
+  if (FirstLineOf("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1") {
+    return "allow them with `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`";
+  }
+  return "a sandbox or a chroot forbids them: give Docker `--security-opt seccomp=unconfined "
+         "--security-opt apparmor=unconfined "
+         "--security-opt systempaths=unconfined`, or a systemd unit `RestrictNamespaces=no`";
+}
+
+void CheckAllowed(long result, const std::string& doing) {
+  if (result >= 0) return;
+  const int error = errno;
+  throw std::runtime_error(absl::StrCat("a lab needs user namespaces, and ", doing, " failed (",
+                                        std::strerror(error), "): ", WhatForbidsNamespaces(error)));
+}
+
+void WriteMap(pid_t child, const char* name, const std::string& text) {
+  const UniqueFd file(open(absl::StrCat("/proc/", child, "/", name).c_str(), O_WRONLY | O_CLOEXEC));
+  CheckAllowed(file ? write(file.get(), text.data(), text.size()) : -1,
+               absl::StrCat("writing ", name));
+}
+
+// Each id stays what it is. Root keeps all that it has, and with them its access to others' files.
+std::string IdentityMap(const char* name, unsigned own) {
+  if (geteuid() != 0) return absl::StrCat(own, " ", own, " 1\n");
+  std::ifstream ours(absl::StrCat("/proc/self/", name));
+  std::string map;
+  for (uint64_t first = 0, outside = 0, count = 0; ours >> first >> outside >> count;) {
+    absl::StrAppend(&map, first, " ", first, " ", count, "\n");
+  }
+  return map;
+}
+
+// These reach no further than the lab. They let its programs enter a host and change its network,
+// under the user's own uid, since MPI refuses to run as root.
+void KeepCapabilitiesAcrossExec() {
+  constexpr std::array kKept{CAP_NET_ADMIN, CAP_NET_RAW, CAP_SYS_ADMIN, CAP_SYS_CHROOT,
+                             CAP_SYS_PTRACE};
+  __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
+  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
+  CheckAllowed(syscall(SYS_capget, &header, sets.data()), "capget");
+  for (const int capability : kKept) sets[0].inheritable |= CAP_TO_MASK(capability);
+  CheckAllowed(syscall(SYS_capset, &header, sets.data()), "capset");
+  for (const int capability : kKept) {
+    CheckAllowed(prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE, capability, 0, 0),
+                 "keeping a capability");
+  }
+}
+
+// Mounts a new file system. Returns a descriptor's path to what it has covered, and the descriptor.
+std::pair<fs::path, UniqueFd> Cover(const char* dir, const char* type, unsigned long flags) {
+  UniqueFd covered(CheckCall(open(dir, O_PATH | O_CLOEXEC), absl::StrCat("opening ", dir)));
+  CheckAllowed(mount(type, dir, type, flags | MS_NOSUID | MS_NODEV, nullptr),
+               absl::StrCat("mounting ", dir));
+  const fs::path path = absl::StrCat("/proc/self/fd/", covered.get());
+  return {path, std::move(covered)};
+}
+
+// The source may have gone meanwhile.
+void Bind(const fs::path& source, const fs::path& target) {
+  if (mount(source.c_str(), target.c_str(), nullptr, MS_BIND | MS_REC, nullptr) == 0 ||
+      errno == ENOENT)
+    return;
+  CheckCall(-1, "mounting " + target.string());
+}
+
+// A sysfs shows the network of the process that mounted it.
+void MountSysfs() {
+  const auto [covered, held] = Cover("/sys", "sysfs", MS_RDONLY | MS_NOEXEC);
+  Bind(covered / "fs/cgroup", "/sys/fs/cgroup");
+}
+
+// The lab needs a directory that goes with it, and may not make one in /run. So it has a /run of
+// its own, which shows all that the real one does but for the host's daemon.
+void MountRun() {
+  const auto [covered, held] = Cover("/run", "tmpfs", 0);
+  fs::permissions("/run", fs::perms{0755});
+  fs::create_directory(kLabDir);
+  for (const fs::directory_entry& entry : fs::directory_iterator(covered)) {
+    const fs::path copy = "/run" / entry.path().filename();
+    if (copy == kLabDir || copy == abi::kSystemRuntimeDir) continue;
+    if (entry.is_symlink()) {
+      fs::copy_symlink(entry, copy);
+      continue;
+    }
+    entry.is_directory() ? void(fs::create_directory(copy)) : void(std::ofstream(copy));
+    Bind(entry, copy);
+  }
+}
+
+int RunAsInit(const UniqueFd& mapped, const std::function<int()>& run) {
+  try {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (char byte = 0; read(mapped.get(), &byte, 1) != 1) return 1;
+    KeepCapabilitiesAcrossExec();
+    Cover("/proc", "proc", MS_NOEXEC);
+    MountSysfs();
+    MountRun();
+    return run();
+  } catch (const std::exception& failure) {
+    std::cerr << "verbsctl: " << failure.what() << '\n';
+    return 1;
+  }
+}
+
+}  // namespace
+
+pid_t StartLab(const std::function<int()>& run) {
+  std::array<int, 2> ends{};
+  CheckCall(pipe2(ends.data(), O_CLOEXEC), "starting a lab");
+  UniqueFd mapped(ends[0]), mapping(ends[1]);
+  constexpr long kFlags = CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWUTS;
+  const auto child = static_cast<pid_t>(syscall(SYS_clone, kFlags | SIGCHLD, 0, 0, 0, 0));
+  CheckAllowed(child, "creating one");
+  if (child == 0) {
+    mapping = {};
+    _exit(RunAsInit(mapped, run));
+  }
+  if (geteuid() != 0) WriteMap(child, "setgroups", "deny");
+  WriteMap(child, "uid_map", IdentityMap("uid_map", geteuid()));
+  WriteMap(child, "gid_map", IdentityMap("gid_map", getegid()));
+  CheckCall(write(mapping.get(), "", 1), "starting a lab");
+  return child;
+}
+
+// UCX takes processes with one boot ID for neighbours, and would join them by shared memory.
+HostNamespaces HostNamespaces::Create(const std::string& name, const fs::path& dir) {
+  CheckAllowed(unshare(CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWNS), "creating a host");
+  CheckCall(sethostname(name.data(), name.size()), "naming a host");
+  MountSysfs();
+  ReplaceFile("/proc/sys/kernel/random/boot_id", FirstLineOf("/proc/sys/kernel/random/uuid") + "\n",
+              dir);
+  HostNamespaces created = Current();
+  for (size_t i = 0; i < kHostNamespaces.size(); ++i) {
+    fs::create_symlink(absl::StrCat("/proc/", getpid(), "/fd/", created.files_[i].get()),
+                       dir / kHostNamespaces[i]);
+  }
+  return created;
+}
+
+HostNamespaces::HostNamespaces(const fs::path& dir) {
+  for (const char* name : kHostNamespaces) {
+    files_.emplace_back(
+        CheckCall(open((dir / name).c_str(), O_RDONLY | O_CLOEXEC), "opening a host's namespace"));
+  }
+}
+
+// To enter a mount namespace goes to its root. A directory that has no usable path is kept as it
+// is.
+void HostNamespaces::Enter() const {
+  const UniqueFd here(open("/proc/self/cwd", O_PATH | O_CLOEXEC));
+  std::error_code nameless;
+  const fs::path path = fs::current_path(nameless);
+  for (const UniqueFd& file : files_) CheckCall(setns(file.get(), 0), "entering a host");
+  if (chdir(path.c_str()) != 0) (void)!fchdir(here.get());
+}
+
+void ReplaceFile(const fs::path& file, const std::string& contents, const fs::path& kept_in) {
+  const fs::path replacement = kept_in / file.filename();
+  std::ofstream(replacement) << contents;
+  Bind(replacement, file);
+}
+
+}  // namespace verbsd::verbsctl

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "daemon/verbsctl/commands.h"
+#include "daemon/verbsctl/supervisor.h"
+
+namespace verbsd::verbsctl {
+
+// Runs the program with the options' faults and checks on each of these daemons, and returns the
+// exit status for verbsctl. Several daemons are the hosts of a lab.
+int RunTrial(const Options& options, const std::vector<std::filesystem::path>& runtime_dirs,
+             const Supervisor& supervisor);
+
+}  // namespace verbsd::verbsctl

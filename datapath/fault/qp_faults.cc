@@ -1,0 +1,146 @@
+#include "datapath/fault/qp_faults.h"
+
+#include <algorithm>
+
+namespace verbsd::datapath {
+namespace {
+
+using verbs::Direction;
+using verbs::Traffic;
+
+// The queue in front of a rate limit. It is shorter than the usual ACK timeout of 67 ms.
+constexpr Duration kLongestQueue = std::chrono::milliseconds(50);
+
+Traffic TrafficOf(const verbs::SendRequest& request) {
+  if (request.is_send()) return Traffic::kSend;
+  if (request.is_write()) return Traffic::kWrite;
+  if (request.is_atomic()) return Traffic::kAtomic;
+  return request.operation == verbs::Operation::kRead ? Traffic::kRead : Traffic::kOther;
+}
+
+}  // namespace
+
+QpFaults::Binding::Binding(std::shared_ptr<Fault> covering) : fault(std::move(covering)) {
+  const uint64_t seed = fault->spec().seed.value_or(0), ordinal = fault->NextQpOrdinal();
+  for (uint64_t direction = 0; direction < choices.size(); ++direction) {
+    std::seed_seq sequence{seed, seed >> 32, ordinal, direction};
+    choices[direction].seed(sequence);
+  }
+}
+
+bool QpFaults::Replace(const Faults& faults) {
+  for (const auto& fault : faults) {
+    if (std::ranges::count(bindings_, fault, &Binding::fault) == 0) bindings_.emplace_back(fault);
+  }
+  if (faults.empty()) next_send_.reset();
+  return 0 != bindings_.remove_if([&](const Binding& binding) {
+    return std::ranges::count(faults, binding.fault) == 0;
+  });
+}
+
+// A WR that sets a fault off waits for it, so that it is always the first to meet it.
+std::optional<ibv_wc_status> QpFaults::OnSend(const verbs::SendRequest& request) {
+  if (!next_send_) {
+    const wire::Flow* flow = type_ == IBV_QPT_UD ? request.datagram.flow : nullptr;
+    next_send_ = OnRequest(TrafficOf(request), flow != nullptr ? flow->destination : ends_().peer);
+  }
+  if (triggered_ && triggered_->state() == Fault::State::kArmed) return std::nullopt;
+  triggered_ = nullptr;
+  return std::exchange(next_send_, std::nullopt);
+}
+
+ibv_wc_status QpFaults::OnReceive() { return OnRequest(Traffic::kReceive, ends_().peer); }
+
+ibv_wc_status QpFaults::OnRequest(Traffic traffic, const wire::IpAddress& peer) {
+  ibv_wc_status status = IBV_WC_SUCCESS;
+  for (const Binding& binding : bindings_) {
+    Fault& fault = *binding.fault;
+    const FaultSpec& spec = fault.spec();
+    const bool is_aimed = spec.opcode ? spec.opcode == traffic : traffic != Traffic::kReceive;
+    if (!is_aimed || !spec.AimsAt(peer)) continue;
+    if (fault.state() == Fault::State::kArmed) {
+      if (fault.PullTrigger(qp_)) triggered_ = binding.fault;
+    } else if (fault.state() == Fault::State::kActive && spec.kind == FaultSpec::Kind::kStatus &&
+               fault.TakeTurn()) {
+      Hit(fault, DeviceCounter::kFaultStatuses);
+      status = spec.status;
+    }
+  }
+  return status;
+}
+
+verbs::Fate QpFaults::OnFpdu(Time now, Direction direction, Traffic traffic, size_t size) {
+  return OnPacket(now, {direction, traffic, size, ends_(), true, true});
+}
+
+QpFaults::Verdict QpFaults::OnPacket(Time now, const Packet& packet) {
+  Verdict verdict{{.due = now}};
+  for (Binding& binding : bindings_) {
+    if (verdict.lost || !Meets(binding, packet)) continue;
+    if (binding.fault->spec().is_outage()) {
+      Hit(*binding.fault, DeviceCounter::kFaultPartitioned);
+      verdict.lost = true;
+    } else if (binding.fault->TakeTurn()) {
+      Impair(binding, packet, verdict);
+    }
+  }
+  return verdict;
+}
+
+// An outage's opcode says only which WR starts it.
+bool QpFaults::Meets(Binding& binding, const Packet& packet) {
+  Fault& fault = *binding.fault;
+  const FaultSpec& spec = fault.spec();
+  if (fault.state() != Fault::State::kActive || !spec.AimsAt(packet.ends.peer) ||
+      spec.direction.value_or(packet.direction) != packet.direction) {
+    return false;
+  }
+  if (spec.kind != FaultSpec::Kind::kPackets) return spec.is_outage();
+  if (spec.opcode.value_or(packet.traffic) != packet.traffic) return false;
+  if (packet.direction == Direction::kIn) return !fault.HasSender(packet.ends.peer_number);
+  if (binding.sender != packet.ends.own_number) {
+    fault.RemoveSender(std::exchange(binding.sender, packet.ends.own_number));
+    fault.AddSender(binding.sender);
+  }
+  return true;
+}
+
+void QpFaults::Impair(Binding& binding, const Packet& packet, Verdict& verdict) {
+  using enum DeviceCounter;
+  Fault& fault = *binding.fault;
+  const FaultSpec& spec = fault.spec();
+  std::minstd_rand& choices = binding.choices[static_cast<size_t>(packet.direction)];
+  const auto happens = [&](double probability, DeviceCounter counter) {
+    const bool chosen = std::bernoulli_distribution(probability)(choices);
+    if (chosen) Hit(fault, counter);
+    return chosen;
+  };
+  verdict.lost = happens(spec.drop, kFaultDropped);
+  if (verdict.lost) return;
+  verdict.corrupted |= happens(spec.corrupt, kFaultCorrupted);
+  verdict.duplicated |= happens(spec.duplicate, kFaultDuplicated);
+  verdict.reordered |= happens(spec.reorder, kFaultReordered);
+  verdict.marked |= happens(packet.is_ecn_capable ? spec.ecn : 0, kFaultMarked);
+  if (!spec.delays_packets()) return;
+
+  verdict.delayed_by = binding.fault;
+  std::uniform_int_distribution jitter(-spec.jitter.count(), spec.jitter.count());
+  const Duration delay = std::max(spec.delay + Duration(jitter(choices)), Duration{});
+  if (spec.bits_per_second != 0) {
+    const auto passed = fault.Throttle(verdict.due, packet.direction, packet.size,
+                                       packet.is_in_stream ? Duration::max() : kLongestQueue);
+    Hit(fault, passed ? kFaultThrottled : kFaultDropped);
+    verdict.lost = !passed;
+    if (!passed) return;
+    verdict.due = *passed;
+  }
+  if (delay != Duration{}) Hit(fault, kFaultDelayed);
+  verdict.due += delay;
+}
+
+void QpFaults::Hit(Fault& fault, DeviceCounter counter) {
+  fault.CountHit();
+  counters_.Add(counter);
+}
+
+}  // namespace verbsd::datapath
