@@ -38,7 +38,7 @@ void TestRun::Member::Leave() {
       left.push_back(absl::StrCat(count, " ", name, count == 1 ? "" : "s"));
   }
   if (left.empty()) return;
-  run_->OnFinding(abi::Finding::kNote, name_ + " did not destroy " + absl::StrJoin(left, ", "));
+  run_->OnFinding(abi::Finding::kNote, name_ + " left " + absl::StrJoin(left, ", "));
 }
 
 TestRun::TestRun(Client owner, const abi::RunOptions& options, UniqueFd findings)

@@ -13,6 +13,7 @@ inline constexpr const char* kRunVariable = "VERBSD_RUN";
 // The kinds of misuse that `--check` reports. A note is shown with them, and fails no run.
 enum class Finding : uint8_t {
   kBuffer,
+  kReceive,
   kUnsignalled,
   kMemlock,
   kCq,
@@ -22,8 +23,9 @@ enum class Finding : uint8_t {
   kAttributes,
   kNote,
 };
-inline constexpr std::array kFindingNames{"buffer",   "unsignalled", "memlock",    "cq",  "events",
-                                          "capacity", "key",         "attributes", "note"};
+inline constexpr std::array kFindingNames{"buffer",     "receive", "unsignalled", "memlock",
+                                          "cq",         "events",  "capacity",    "key",
+                                          "attributes", "note"};
 
 struct RunOptions {
   uint32_t checks = 0;

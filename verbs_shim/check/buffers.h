@@ -43,6 +43,7 @@ struct Use : CheckListHook, CheckSetHook {
   uint32_t key = 0;
   bool ends_request = false;
   bool is_signalled = false;
+  bool is_written = false;
   std::optional<uint64_t> digest;  // Only a buffer that the device reads has one.
 };
 

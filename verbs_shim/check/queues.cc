@@ -119,8 +119,8 @@ void CheckedQueue::Add(const Request& request) {
     use->key = sge.lkey;
     use->ends_request = i + 1 >= request.sges.size();
     use->is_signalled = request.is_signalled;
-    buffers.Watch(*use, bytes);
-    if (!request.is_written && !bytes.empty()) use->digest = buffers.Digest(bytes);
+    use->is_written = request.is_written;
+    Watch(*use, bytes);
     uses_.push_back(*use);
     ++unanswered_;
   }
@@ -130,6 +130,19 @@ void CheckedQueue::Add(const Request& request) {
   ++signalled_;
   if (spec_.cq != nullptr) ++spec_.cq->promised;
   CheckCq();
+}
+
+// A ping-pong may receive its answer into the buffer that it sends from. Who changed those bytes
+// cannot be told, so they get no digest.
+void CheckedQueue::Watch(Use& use, abi::PageRange bytes) {
+  Buffers& buffers = checker_.buffers_;
+  bool is_written = use.is_written;
+  buffers.ForEach(bytes, [&](Use& other) {
+    is_written |= other.is_written;
+    if (use.is_written) other.digest.reset();
+  });
+  buffers.Watch(use, bytes);
+  if (!is_written && !bytes.empty()) use.digest = buffers.Digest(bytes);
 }
 
 // A CQ may be smaller than its queues are deep, so only the WRs that are outstanding count. An
@@ -151,8 +164,9 @@ void CheckedQueue::CheckCq() {
 }
 
 void CheckedQueue::OnBufferGone(Use& use, const char* call, const char* how) {
-  if (is_live() && findings_.IsFirst(Finding::kBuffer)) {
-    Report(checker_.connection(), Finding::kBuffer,
+  const Finding finding = spec_.kind == Kind::kSend ? Finding::kBuffer : Finding::kReceive;
+  if (is_live() && findings_.IsFirst(finding)) {
+    Report(checker_.connection(), finding,
            "%s: the %zu bytes at %#lx are %s while a %s WR (wr_id %#lx) on %s uses them: first "
            "poll its completion, or destroy the QP or move it to the error state",
            call, use.bytes.size(), use.bytes.begin, how,
@@ -162,8 +176,9 @@ void CheckedQueue::OnBufferGone(Use& use, const char* call, const char* how) {
 }
 
 void CheckedQueue::CheckUnchanged(Use& use) {
-  if (!use.digest) return;
-  const bool has_changed = checker_.buffers_.Digest(use.bytes).value_or(*use.digest) != use.digest;
+  if (use.is_written) return;
+  const bool has_changed =
+      use.digest && checker_.buffers_.Digest(use.bytes).value_or(*use.digest) != use.digest;
   if (has_changed && findings_.IsFirst(Finding::kBuffer)) {
     Report(checker_.connection(), Finding::kBuffer,
            "ibv_post_send: the %zu bytes at %#lx were changed while a send WR (wr_id %#lx) on %s "

@@ -75,6 +75,7 @@ class CheckedQueue : public NoThrowNew, public CheckListHook {
   bool is_live() const;
   bool HasRoomFor(uint32_t unposted) const;
   void Add(const Request& request);
+  void Watch(Use& use, abi::PageRange bytes);
   void CheckCq();
   void OnSendCompletion(const ibv_wc& completion);
   void OnReceiveCompletion(uint64_t wr_id);

@@ -26,10 +26,6 @@ void AfterForkInChild() {
 [[gnu::constructor]] void OnLoad() {
   const int saved_errno = errno;
   // dlsym is not safe in a signal handler, so make the wrappers that one may call use it now.
-  (void)!write(-1, "", 0);
-  (void)!read(-1, nullptr, 0);
-  close(-1);
-  dup2(-1, -1);
   poll(nullptr, 0, 0);
   select(-1, nullptr, nullptr, nullptr, nullptr);
   HoldLease();

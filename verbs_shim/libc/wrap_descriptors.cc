@@ -17,6 +17,21 @@
 namespace verbsd::shim {
 namespace {
 
+auto* NextWrite() { return VERBSD_NEXT(write); }
+auto* NextRead() { return VERBSD_NEXT(read); }
+auto* NextClose() { return VERBSD_NEXT(close); }
+auto* NextDup2() { return VERBSD_NEXT(dup2); }
+
+// dlsym is not safe in a signal handler, so call it now for the wrappers that one may use.
+[[gnu::constructor]] void ResolveDescriptorFunctions() {
+  const int saved_errno = errno;
+  NextWrite();
+  NextRead();
+  NextClose();
+  NextDup2();
+  errno = saved_errno;
+}
+
 // Returns an errno, or nothing if the descriptor turns out to have no File.
 std::optional<int> WriteCommand(int fd, std::span<const uint8_t> written) {
   uint64_t serial = 0;
@@ -57,7 +72,7 @@ ssize_t write(int fd, const void* data, size_t size) {
   }
   // The program never opened a PrivateFd, so it is writing to a descriptor that it has closed.
   if (shim::IsPrivateFd(fd)) return shim::FailWith(EBADF);
-  return VERBSD_NEXT(write)(fd, data, size);
+  return shim::NextWrite()(fd, data, size);
 }
 
 ssize_t read(int fd, void* data, size_t size) {
@@ -69,9 +84,9 @@ ssize_t read(int fd, void* data, size_t size) {
       return sizeof event;
     }
   }
-  if (size != sizeof(ib_uverbs_comp_event_desc)) return VERBSD_NEXT(read)(fd, data, size);
+  if (size != sizeof(ib_uverbs_comp_event_desc)) return shim::NextRead()(fd, data, size);
   shim::Doorbell::OnReading(fd);
-  const ssize_t result = VERBSD_NEXT(read)(fd, data, size);
+  const ssize_t result = shim::NextRead()(fd, data, size);
   // End of file on a completion channel means that the daemon has died. libibverbs will report
   // failure, and its caller must not retry because of a stale errno.
   if (result == 0 && (errno == EAGAIN || errno == EINTR)) errno = EIO;
@@ -82,7 +97,7 @@ int close(int fd) {
   if (shim::IsSpared(fd)) return shim::FailWith(EBADF);
   shim::ReleaseIfLast(fd);
   shim::OnClosing(fd);
-  return VERBSD_NEXT(close)(fd);
+  return shim::NextClose()(fd);
 }
 
 // glibc has these two from 2.34. On an older one, a program that looks them up finds only ours.
@@ -109,7 +124,7 @@ int dup(int fd) noexcept { return shim::AfterDup(fd, VERBSD_NEXT(dup)(fd)); }
 
 int dup2(int fd, int to) noexcept {
   shim::Vacate(to);
-  return shim::AfterDup(fd, VERBSD_NEXT(dup2)(fd, to));
+  return shim::AfterDup(fd, shim::NextDup2()(fd, to));
 }
 
 int dup3(int fd, int to, int flags) noexcept {

@@ -7,12 +7,15 @@
 #include <sys/syscall.h>
 
 #include "verbs_shim/core/support.h"
+#include "verbs_shim/core/valgrind.h"
 
 namespace verbsd::shim {
 namespace {
 
 // UFFD_USER_MODE_ONLY needs no privilege, but would make other threads' system calls fail.
 int OpenUserfaultfd() {
+  // Valgrind runs one thread at a time, so a thread that was held would hold this one too.
+  if (IsUnderValgrind()) return -1;
   const long fd = RawSyscall(SYS_userfaultfd, O_CLOEXEC);
   if (fd >= 0) return static_cast<int>(fd);
   const int device = open("/dev/userfaultfd", O_RDWR | O_CLOEXEC);

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "verbs_shim/abi/own_commands.h"
+#include "verbs_shim/core/valgrind.h"
 #include "verbs_shim/memory/mappings.h"
 #include "verbs_shim/memory/pid_access.h"
 #include "verbs_shim/memory/shared_pages.h"
@@ -85,6 +86,8 @@ int Device::Register(Command& command, std::optional<uint32_t> handle, uint64_t 
   if (!std::exchange(pid_offered_, true)) OfferAccessByPid(connection_);
   const PageMove move(*region);
   if (const int error = Forward(command, 0, map ? map->fd() : region->file.get())) return error;
+  if (!region->on_demand && (access & IBV_ACCESS_LOCAL_WRITE))
+    TellValgrindOfWritableMr(start, length);
   if (!handle) handle = command.response<ib_uverbs_reg_mr_resp>().mr_handle;
   // In this order, the old Region's shared pages are released without losing a write to the new.
   region->AddToIndex(*handle);
