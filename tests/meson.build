@@ -57,10 +57,12 @@ fixture = static_library('api-fixture', 'harness/api/fixture.cc', 'harness/api/s
   kwargs: api_program)
 
 executable('api-tests',
+  'api/checker_test.cc',
   'api/cm_test.cc',
   'api/completion_test.cc',
   'api/direct_test.cc',
   'api/event_test.cc',
+  'api/fault_test.cc',
   'api/interruption_test.cc',
   'api/isolation_test.cc',
   'api/iwarp_test.cc',

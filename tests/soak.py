@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.harness.checked_traffic import CONNECTION_LOST, TRANSPORTS, Connection, bystanders
 from tests.harness.heap import check_flat, counting_heap, memory_kib
-from tests.harness.lab import Lab, lose_packets, until_released, wait_for
+from tests.harness.lab import Lab, inject_fault, lose_packets, until_released, wait_for
 
 CONCURRENCY = 4
 ROUNDS = 20
@@ -55,7 +55,9 @@ def soak(lab, minutes, seed):
         host.run("ethtool", "-K", host.netdev, "tso", "off")
         host.start_daemon("--workers", "2", prefix=counting_heap(host))
         host.until_port_is("up")
-    dropped = lose_packets(switch, 1, "meta l4proto { tcp, udp }")
+    # The second host loses its packets to an injected fault, and the first on the wire.
+    dropped = lose_packets(switch, 1, f"meta l4proto {{ tcp, udp }} ether saddr {hosts[0].mac}")
+    hits = inject_fault(hosts[1:], "drop=1%,reorder=0.1%,duplicate=0.1%")
     rng = [random.Random(f"{seed}-{slot}") for slot in range(CONCURRENCY)]
     outcomes, memory = collections.Counter(), []
     with bystanders(*hosts), ThreadPoolExecutor(CONCURRENCY) as pool:
@@ -69,10 +71,11 @@ def soak(lab, minutes, seed):
                   f"{[count for count, _ in at_first]}, {dict(sorted(outcomes.items()))}",
                   flush=True)
     until_released(*hosts)
+    faults = hits()
     for host, samples in zip(hosts, zip(*memory)):
         check_flat(samples)
         host.stop_daemon()
-    print(f"soak: clean, with {dropped()} packets dropped")
+    print(f"soak: clean, with {dropped()} packets dropped and {faults} faults injected")
 
 
 def main():

@@ -14,18 +14,6 @@ def hosts(installed, request):
         yield from serve_with_setup(lab.cabled_hosts(), request.param)
 
 
-@pytest.fixture(scope="module", params=MEMORY_SETUPS)
-def switched(installed, request):
-    """The switch, the client and the server: like `hosts`, with a bridge between them."""
-    with Lab(installed) as lab:
-        switch, *plugged = lab.bridged_hosts()
-        for host in plugged:
-            # Without this offload, the bridge drops single packets rather than GSO bursts.
-            host.run("ethtool", "-K", host.netdev, "tx-udp-segmentation", "off")
-        for hosts in serve_with_setup(plugged, request.param):
-            yield switch, *hosts
-
-
 @pytest.fixture
 def own_hosts(lab):
     """A client and a server for one test alone, which may change or break them."""

@@ -8,9 +8,11 @@ import sys
 
 import pytest
 
+from tests.harness.guide import GUIDE
 from tests.harness.lab import ROOT, Host
 
-MANUAL = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("deploy/man/*.scd"),
+# test_lab.py runs the guide's commands in full.
+MANUAL = [ROOT / "README.md", *{*ROOT.glob("docs/*.md")} - {GUIDE}, *ROOT.glob("deploy/man/*.scd"),
           ROOT / "deploy/systemd/verbsd.service.in"]
 EXAMPLE = ROOT / "config/verbsd.toml"
 PRINT_ARGUMENTS = [sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
@@ -21,7 +23,7 @@ def examples(program):
     start = r"(?:^|^\$ |^sudo |@bindir@/|`)"
     pattern = rf"{start}{program} ((?:[a-z]+ (?:\w+ )?)?-[^`|&#\n]*)"
     found = {line for path in MANUAL for line in re.findall(pattern, path.read_text(), re.M)}
-    return sorted(shlex.split(line) for line in found if not line.startswith(("- ", "--version")))
+    return sorted(shlex.split(line) for line in found if not line.startswith(("- ", "--version", "lab")))
 
 
 def test_verbsd_accepts_the_manuals_examples(lab):
@@ -83,6 +85,11 @@ def test_run_passes_the_programs_arguments_on_untouched(lab, options):
     ("verbsctl status doctor", 2, "doctor"),
     ("verbsctl run --", 2, "PROGRAM"),
     ("verbsctl run --privat true", 2, "--privat"),
+    ("verbsctl run --ignore key true", 2, "--check"),
+    ("verbsctl fault", 2, "add, list or clear"),
+    ("verbsctl fault ad x", 2, "the nearest is fault add"),
+    ("verbsctl lab true", 2, "--hosts"),
+    ("verbsctl lab exec -- true", 2, "needs a host"),
     ("verbsctl top --count 0", 2, "--count takes a number from 1"),
 ])
 def test_help_goes_to_stdout_and_a_usage_error_to_stderr(lab, line, status, text):

@@ -9,8 +9,8 @@ from scapy.utils import rdpcap
 
 from tests.harness.capture import capturing, values_of
 from tests.harness.daemon_tools import worker_thread
-from tests.harness.lab import (MIB, lose_packets, result_rows, run_tool, serve, start_pair,
-                               wait_for)
+from tests.harness.lab import (MIB, inject_fault, lose_packets, result_rows, run_tool, serve,
+                               start_pair, wait_for)
 from tests.harness.stock_tools import rping
 
 
@@ -41,10 +41,7 @@ def test_many_qps_share_a_window_that_the_peers_ring_can_hold(lab, link):
 def test_ecn_marks_cause_cnps_that_the_sender_handles(lab):
     switch, client, server = lab.bridged_hosts("af_packet")
     serve([client, server])
-    switch.run("nft", "add table bridge marks; "
-               "add chain bridge marks forward { type filter hook forward priority 0; }; "
-               "add rule bridge marks forward udp dport 4791 ip ecn ect0 "
-               "numgen random mod 100 < 2 ip ecn set ce")
+    inject_fault([client], "ecn=2%,seed=1")
     path = lab.dir / "cnps.pcap"
     with capturing(switch, path, selection="udp port 4791 and udp[8] = 0x81"):
         transfer(server, client, "write", 50)
@@ -89,9 +86,8 @@ def test_one_qp_has_its_whole_window_however_many_workers_there_are(lab):
 
 
 def test_with_a_standard_peer_naks_and_probes_repair_loss(lab):
-    switch, client, server = lab.bridged_hosts("af_packet")
-    serve([client, server], "--roce-bulk-leg=off")
-    lose_packets(switch, 10)
+    client, server = serve(lab.cabled_hosts(links=["af_packet"] * 2), "--roce-bulk-leg=off")
+    inject_fault([client, server], "drop=10%")
     for operation in ("send", "write", "read"):
         transfer(server, client, operation, 30, "-x 1 -t 1")
     counters = client.counters()

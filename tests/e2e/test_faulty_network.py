@@ -5,13 +5,12 @@ import contextlib
 import random
 import socket
 import struct
-import time
 
 import pytest
 
 from tests.harness.capture import inject
 from tests.harness.checked_traffic import CONNECTION_LOST, TRANSPORTS, Connection, bystanders
-from tests.harness.daemon_tools import send_datagrams
+from tests.harness.daemon_tools import send_datagrams, verbsctl
 from tests.harness.lab import SHARED_LINKS, serve, until_released, wait_for
 from tests.harness.raw_client import PS_TCP, RawClient
 from tests.harness.roce_packets import frame, gsi
@@ -32,6 +31,7 @@ def network(lab):
 
 @contextlib.contextmanager
 def partitioned(switch):
+    """Unlike an injected partition, this one leaves it to the kernel's TCP to give up."""
     switch.run("nft", "add table bridge cut; add chain bridge cut forward "
                "{ type filter hook forward priority 0; policy drop; counter; }")
     yield
@@ -51,9 +51,11 @@ def until_lost(connections):
 
 
 def test_connections_outlive_a_short_partition(network):
-    switch, *hosts = network
-    with bystanders(*hosts), partitioned(switch):
-        time.sleep(0.7)
+    _, client, server = network
+    with bystanders(client, server):
+        verbsctl(client, "fault", "add", "partition,for=700ms")
+        wait_for(lambda: client.report("fault list")[0]["state"] == "over", "the partition to end")
+    assert client.report("fault list")[0]["hits"] > 0
 
 
 def test_a_long_partition_ends_the_connections_across_it_and_no_others(network):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness.daemon_tools import loopback_host
 from tests.harness.iwarp import OnIwarp
-from tests.harness.lab import Host, Lab, is_rping_exit_race, run_pair, serve
+from tests.harness.lab import Host, Lab, inject_fault, is_rping_exit_race, run_pair, serve
 from tests.harness.stock_tools import rping
 
 
@@ -23,9 +23,7 @@ def test_wrong_data_that_only_the_server_reports(installed, kind):
 def test_a_byte_that_is_corrupted_in_transit(installed):
     with pytest.raises(AssertionError, match="data mismatch!"), Lab(installed) as lab:
         client, server = serve(lab.cabled_hosts(), "--iwarp-crc=off")
-        client.run("nft", "add table ip spoil; "
-                   "add chain ip spoil output { type filter hook output priority 0; }; "
-                   "add rule ip spoil output ip length > 600 @th,4000,8 set 0x21")
+        inject_fault([client], "corrupt=100%,opcode=read,nth=2")
         rping(OnIwarp(server), OnIwarp(client), size=1000)
 
 

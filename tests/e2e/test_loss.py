@@ -1,20 +1,20 @@
-"""Stock programs across a bridge that drops 1% of RoCE packets."""
+"""Stock programs between hosts that each lose 1% of the RoCE packets they send."""
 
 import pytest
 
-from tests.harness.lab import MIB, lose_packets, result_rows, run_tool
+from tests.harness.lab import MIB, inject_fault, result_rows, run_tool
 from tests.harness.stock_tools import rping
 
 
 @pytest.fixture(scope="module")
-def dropped(switched):
-    return lose_packets(switched[0], 1)
+def dropped(hosts):
+    return inject_fault(hosts, "drop=1%")
 
 
 @pytest.fixture
-def lossy(switched, dropped):
+def lossy(hosts, dropped):
     before = dropped()
-    yield switched[2], switched[1]
+    yield hosts[1], hosts[0]
     assert dropped() > before
 
 

@@ -1,11 +1,13 @@
 """A sanitizer finds a program's own faults under the shim, and nothing else."""
 
 import functools
+import re
 import shutil
 import subprocess
 
 import pytest
 
+from tests.harness import gtest
 from tests.harness.lab import ROOT, Host
 
 CLANG = "clang-16" if shutil.which("clang-16") else "clang-19"
@@ -80,3 +82,15 @@ def test_valgrind_reports_only_the_programs_faults(host):
     command = "valgrind", "--quiet", "--error-exitcode=42", build(host.lab, "gcc")
     assert by_verbsctl(host, *command).finish() == CLEAN
     assert "Invalid write of size 1" in by_preload(host, *command, "overflow").finish(42)
+
+
+@pytest.mark.parametrize("options", [[], ["--check", "--share-pages"]], ids=["plain", "all"])
+def test_the_shim_causes_no_warning_under_valgrind(host, options):
+    """The case has a second thread, and looks at data that came into memory from malloc."""
+    log = host.lab.dir / "valgrind.log"
+    gtest.check(host.run(host.lab.verbsctl, "run", *options, "--", "valgrind", "--leak-check=full",
+                         "--show-leak-kinds=definite", f"--log-file={log}",
+                         *gtest.command("api-tests", "CheckerSpares.ReceivedData*")))
+    usual = "Memcheck|Copyright|Using|Command|Parent|HEAP SUMMARY|LEAK SUMMARY|For lists|ERROR SUM"
+    lines = re.findall(r"^(?:==|--)\d+(?:==|--) (\S.*)", log.read_text(), re.M)
+    assert [line for line in lines if not re.match(f"{usual}|Reachable|To see them", line)] == []

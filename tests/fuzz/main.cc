@@ -20,6 +20,7 @@ struct Target {
 
 constexpr auto kTargets = std::to_array<Target>({
     {"--target=commands", FuzzCommands, true},
+    {"--target=fault_spec", FuzzFaultSpec},
     {"--target=mad", FuzzMad},
     {"--target=memory_map", FuzzMemoryMap},
     {"--target=mpa", FuzzMpa},

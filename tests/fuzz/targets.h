@@ -6,6 +6,7 @@
 namespace verbsd::fuzz {
 
 void FuzzCommands(Input& input);
+void FuzzFaultSpec(Input& input);
 void FuzzMad(Input& input);
 void FuzzMemoryMap(Input& input);
 void FuzzMpa(Input& input);

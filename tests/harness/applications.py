@@ -16,6 +16,8 @@ UCX_TESTS = [("tag_lat", 8), ("tag_bw", 65536), ("ucp_put_bw", 65536), ("ucp_get
              ("ucp_fadd", 8), ("ucp_cswap", 8)]
 # UCX 1.18 logs that it has no key for a remote flush, calls no verb for one, and goes on.
 UCX_COMPLAINT = r"(ERROR|WARN)(?!.*(flush\(remote\) is not supported|flush: Unsupported operation))"
+# The kind and call of what the checker finds in UCX: see docs/checker.md.
+UCX_FINDINGS = {"receive free", "receive munmap", "receive ibv_dereg_mr"}
 FABRIC_ENDPOINTS = [("roce", "msg"), ("roce", "rdm"), ("roce", "dgram"), ("iwarp", "msg"),
                     ("iwarp", "rdm")]
 
@@ -29,6 +31,11 @@ def conda_forge(*packages):
         subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "--override-channels", "-c",
                         "conda-forge", "rdma-core", "ucx", "libfabric", *packages], check=True)
     return prefix
+
+
+def findings_of(output):
+    """Returns the checker's findings, each from its kind on, without the notes."""
+    return re.findall(r"verbsctl: check: \[(?!note)(.*)", output)
 
 
 def ends_on(transport, hosts):

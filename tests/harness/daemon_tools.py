@@ -11,7 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.harness.lab import BUILD, ROOT, Host, wait_for
+from tests.harness import counter_coverage
+from tests.harness.lab import BUILD, ROOT, SECONDS_TO_STOP, Host, wait_for
 
 # Runs a command as a second unprivileged user, beside NOBODY.
 STRANGER = ["setpriv", "--reuid=65533", "--regid=65533", "--clear-groups"]
@@ -32,6 +33,15 @@ def loopback_host(lab, *options, **how):
     host.daemon = host.start(lab.verbsd, "--netdev", "lo", *options, **how)
     host.daemon.until_it_says("ready")
     return host
+
+
+def leased_host(lab):
+    """Yields a host whose private daemon stays between runs."""
+    host = Host(lab)
+    host.netdev = "lo"
+    host.start_rdma("sh", "-c", "echo up; exec sleep 3600").until_it_says("up")
+    yield host
+    counter_coverage.read_daemon(lab.verbsctl, host.runtime_dir, SECONDS_TO_STOP)
 
 
 def start_as(host, user, *command, **options):

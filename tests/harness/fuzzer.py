@@ -6,7 +6,7 @@ from tests.harness.lab import ROOT
 
 CORPUS = ROOT / "tests/fuzz/corpus"
 TARGETS = ["roce", "mad", "mpa", "port_mapper", "tcp", "memory_map", "commands", "netlink",
-           "work_requests"]
+           "work_requests", "fault_spec"]
 # libFuzzer checks for leaks whenever an input allocates more than it frees. With a daemon's threads
 # most inputs do, so these targets are checked only on exit.
 WITH_DAEMON = {"commands", "netlink", "work_requests"}

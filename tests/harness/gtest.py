@@ -41,5 +41,6 @@ def check(output):
 
 def cases_for(transport):
     others = ONLY_ON["roce" if transport == "iwarp" else "iwarp"]
-    elsewhere = re.compile(f"Advertised|Staged|(Roce|RoceDirect)?Stall|LateEvents|{others}")
+    elsewhere = re.compile("Advertised|Staged|(Roce|RoceDirect)?Stall|LateEvents|Checker"
+                           f"|(Roce)?(Faults|FailingCalls)|{others}")
     return [case for case in cases("api-tests") if not elsewhere.match(case)]

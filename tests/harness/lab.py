@@ -268,7 +268,7 @@ class Host:
         os.waitpid(pid, 0)
 
     def report(self, part):
-        output = subprocess.check_output([self.lab.verbsctl, part, "--json"],
+        output = subprocess.check_output([self.lab.verbsctl, *part.split(), "--json"],
                                          env={"VERBSD_RUNTIME_DIR": str(self.runtime_dir)})
         return json.loads(output)
 
@@ -399,8 +399,16 @@ def until_released(*hosts):
         wait_for(lambda: not host.resources(), "the daemon to release what was left")
 
 
+def inject_fault(hosts, spec):
+    """Injects a fault into what each host sends. Returns a function that counts the hits."""
+    for host in hosts:
+        host.run(host.lab.verbsctl, "fault", "add", f"{spec},direction=out")
+    return lambda: sum(row["hits"] for host in hosts for row in host.report("fault list"))
+
+
 def lose_packets(switch, percent, which="udp dport 4791"):
-    """Makes the switch drop packets at random. Returns a function that counts the drops."""
+    """Makes the switch drop packets at random. Returns a function that counts the drops. This is
+    for what inject_fault cannot reach: TCP segments, GSO, the CM, and peers that are not ours."""
     chance = f"numgen random mod 100 < {percent}" if percent < 100 else ""
     switch.run("nft", "add table bridge loss; flush table bridge loss; "
                "add chain bridge loss forward { type filter hook forward priority 0; }; "

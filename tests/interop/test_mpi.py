@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.applications import conda_forge, ends_on, expect_traffic
+from tests.harness import guide
+from tests.harness.applications import conda_forge, ends_on, expect_traffic, findings_of
 from tests.harness.lab import MIB, ROOT, Host
 
 OPEN_MPI = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "4"]
@@ -100,3 +101,28 @@ def test_open_mpi_with_no_options_on_a_private_daemon(lab):
                                            "--no-accumulate").finish())
     received = [host.counters(device)["rcvd_bytes"] for device in ("roce_docker0", "roce_eth0")]
     assert min(received) >= 4 * MIB
+
+
+def test_the_guides_job_in_a_lab_at_two_percent_loss_with_no_root(lab):
+    assert guide.follow(lab, lambda block: "mpirun" in block, ROOT / "tests/programs/mpi_check.c")
+
+
+def test_open_mpi_gets_only_ucxs_finding_from_the_checker(lab):
+    output = Host(lab).run(
+        lab.verbsctl, "lab", "--hosts", "2", "--check", "--require-traffic", "--", "mpirun",
+        *OPEN_MPI, "--host", "host1:2,host2:2", "--mca", "plm_rsh_agent", "verbsctl lab exec",
+        *f"{UCX} --mca mpi_yield_when_idle 1 -x UCX_TLS=rc_verbs,ud_verbs,self".split(),
+        build(lab, debian()), status=None)
+    assert_all_are_content(output)
+    assert all(finding.startswith("receive]") for finding in findings_of(output)), output
+
+
+def test_mpich_in_a_lab(lab):
+    prefix, launcher = mpich(), lab.dir / "launcher"
+    launcher.write_text('#!/bin/sh\nexec verbsctl lab exec "$@"\n')
+    launcher.chmod(0o755)
+    assert_all_are_content(Host(lab).run(
+        "env", "MPIR_CVAR_CH4_NETMOD=ofi", "FI_PROVIDER=verbs", "VERBSD_DEVICES=roce_eth0",
+        lab.verbsctl, "lab", "--hosts", "2", "--fault", "drop=2%", "--check", "--require-traffic",
+        "--", prefix / "bin/mpiexec", "-n", "4", "-hosts", "host1,host2", "-launcher", "rsh",
+        "-launcher-exec", launcher, build(lab, prefix)))
