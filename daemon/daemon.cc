@@ -57,9 +57,7 @@ Daemon::Daemon(config::Settings settings, SettingsReader read_again,
                 .on_removal =
                     [this](Device& device) {
                       cm_.OnDeviceRemoval(device);
-                      if (!server_) return;
-                      server_->CloseSessions(
-                          [&](const Session& session) { return session.DependsOn(device.id()); });
+                      if (server_) server_->CloseSessionsOf(device.id());
                     },
                 .is_open = [this](const Device& device) { return server_->IsOpen(device.id()); }}),
       signal_watch_(loop_, signals, EPOLLIN, [this, signals] { OnSignal(signals); }) {
@@ -163,6 +161,7 @@ std::unique_ptr<Session> Daemon::Open(Exchange& exchange, Client client) {
           loop_, devices_, [this, client] { return server_->ListFor(client); }, client, exchange);
     case abi::Call::kLease:
       AddLease(exchange.TakeDescriptor());
+      exchange.reply.token = client.run ? exchange.request.run : 0;
       return nullptr;
     case abi::Call::kReport:
       return Report(exchange, client);

@@ -62,10 +62,9 @@ class Daemon {
   datapath::Workers workers_;
   OwnedPorts owned_ports_{loop_, dpdk_, workers_, settings_};
   DeviceTable devices_;
-  FaultTable faults_{
-      loop_, devices_.all(), [this] {
-        server_->CloseSessions([](const Session& session) { return session.has_failed(); });
-      }};
+  FaultTable faults_{loop_, devices_.all(), [this] {
+                       if (server_) server_->CloseFailedSessions();
+                     }};
   TestRuns runs_{[this](const TestRun& run) { faults_.OnRunEnded(run); }};
   CmService cm_{loop_, devices_.all(), netlink_, faults_, devices_.next_index()};
   absl::flat_hash_map<int, std::unique_ptr<Lease>> leases_;

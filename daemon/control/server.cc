@@ -129,11 +129,21 @@ bool Server::IsOpen(uint16_t device) const {
   });
 }
 
-void Server::CloseSessions(absl::FunctionRef<bool(const Session&)> is_chosen) {
+void Server::CloseSessionsOf(uint16_t device) {
   const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
   absl::erase_if(connections_, [&](const auto& entry) {
-    return entry.second->session && is_chosen(*entry.second->session);
+    return entry.second->session && entry.second->session->DependsOn(device);
   });
+}
+
+void Server::CloseFailedSessions() {
+  const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
+  std::vector<int> failed;
+  for (const auto& [fd, connection] : connections_) {
+    if (connection->watch && connection->session && connection->session->has_failed())
+      failed.push_back(fd);
+  }
+  for (const int fd : failed) Close(fd);
 }
 
 void Server::WatchListener() {

@@ -6,7 +6,6 @@
 #include <optional>
 
 #include <absl/container/flat_hash_map.h>
-#include <absl/functional/function_ref.h>
 
 #include "config/settings.h"
 #include "daemon/control/descriptor_screen.h"
@@ -38,7 +37,9 @@ class Server {
   // Whether a client that is still connected has the device open.
   bool IsOpen(uint16_t device) const;
   // Those clients get IBV_EVENT_DEVICE_FATAL, as if the daemon had stopped.
-  void CloseSessions(absl::FunctionRef<bool(const Session&)> is_chosen);
+  void CloseSessionsOf(uint16_t device);
+  // So do those whose sessions have failed, which are closed as if they had hung up.
+  void CloseFailedSessions();
 
  private:
   struct Connection {

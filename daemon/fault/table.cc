@@ -33,6 +33,8 @@ std::optional<uid_t> ChooseVictim(const Client& client, const FaultSpec& spec) {
     victim.reset();
   } else if (uid_t number = 0; spec.user && absl::SimpleAtoi(*spec.user, &number)) {
     victim = number;
+  } else if (spec.user && !client.is_operator()) {
+    victim.reset();  // To look the name up could keep this thread waiting for a directory service.
   } else if (spec.user) {
     const passwd* account = getpwnam(spec.user->c_str());
     if (account == nullptr) Refuse(EINVAL, "there is no user '", *spec.user, "'");
@@ -117,8 +119,9 @@ void FaultTable::Start(Entry& entry) {
 
 void FaultTable::OnTrigger(const Fault::Trigger& trigger) {
   const auto found = entries_.find(trigger.fault);
-  if (found == entries_.end() || found->second.fault->state() != State::kArmed) return;
+  if (found == entries_.end() || found->second.fault->state() == State::kOver) return;
   Entry& entry = found->second;
+  if (entry.fault->state() == State::kActive) return Enter(entry, State::kOver);
   if (entry.fault->spec().is_outage()) return Enter(entry, State::kActive);
   Strike(entry, trigger.qp);
   Enter(entry, State::kOver);
@@ -152,7 +155,7 @@ void FaultTable::Enter(Entry& entry, State state) {
 void FaultTable::Clear(const Client& client, uint64_t id) {
   const size_t before = entries_.size();
   RemoveIf([&](const Entry& entry) {
-    return id == 0 ? client.uid == entry.owner.uid
+    return id == 0 ? client.uid == entry.owner.uid && !entry.owner.run
                    : entry.fault->id() == id && client.MaySee(entry.owner);
   });
   if (id != 0 && entries_.size() == before) Refuse(ENOENT, "you have no fault ", id);
@@ -163,26 +166,34 @@ void FaultTable::OnRunEnded(const TestRun& run) {
 }
 
 void FaultTable::RemoveIf(const std::function<bool(const Entry&)>& is_chosen) {
+  std::vector<decltype(entries_)::node_type> removed;
   for (auto next = entries_.begin(); next != entries_.end();) {
     const auto entry = next++;
     if (!is_chosen(entry->second)) continue;
-    Enter(entry->second, State::kOver);
-    entries_.erase(entry);
+    entry->second.fault->set_state(State::kOver);
+    removed.push_back(entries_.extract(entry));
+  }
+  for (Target& target : targets_) {
+    const auto covered = [&](const auto& node) {
+      return node.mapped().Covers(target.client(), &target.device());
+    };
+    if (std::ranges::any_of(removed, covered)) target.SetFaults(Covering(target));
   }
 }
 
-// A user also sees an operator's faults that may cover that user's programs.
+// A user also sees an operator's faults that cover that user, unless they may name another's QP.
 std::string FaultTable::Report(const Client& reader) const {
   nlohmann::ordered_json rows = nlohmann::ordered_json::array();
   for (const auto& [id, entry] : entries_) {
-    if (!reader.MaySee(entry.owner) &&
-        (entry.owner.run || entry.victim.value_or(reader.uid) != reader.uid))
-      continue;
+    const FaultSpec& spec = entry.fault->spec();
+    const bool is_for_reader =
+        entry.victim ? entry.victim == reader.uid : !spec.pid && !spec.qp && !entry.owner.run;
+    if (!reader.MaySee(entry.owner) && !is_for_reader) continue;
     rows.push_back({{"id", id},
                     {"uid", entry.owner.uid},
                     {"state", StateName(*entry.fault)},
                     {"hits", entry.fault->hits()},
-                    {"seed", entry.fault->spec().seed.value_or(0)},
+                    {"seed", spec.seed.value_or(0)},
                     {"of_run", entry.owner.run != nullptr},
                     {"spec", entry.text}});
   }

@@ -35,7 +35,7 @@ class FaultTable {
   // Returns the fault's number. If the client is in a run, the fault covers that run alone.
   // `salt` is added to the seed.
   uint32_t Add(const Client& client, const std::string& text, uint64_t salt);
-  // Removes one fault that the client may see, or with zero all of them.
+  // Removes one fault that the client may see, or with zero all its own that are of no run.
   void Clear(const Client& client, uint64_t id);
   void OnRunEnded(const TestRun& run);
   // Returns JSON for verbsctl.

@@ -9,21 +9,25 @@ namespace verbsd::daemon {
 
 using datapath::FaultSpec;
 
+// Each QP gets a pause of its own. An XRC target has the faults of the context that created it.
+void VerbsSession::ForEachQp(auto visit) {
+  qps_.ForEach([&](uint32_t, const auto& qp) { visit(qp->pair.Get(Pause(worker_))); });
+  xrc_targets_.ForEach([&](uint32_t, const auto& target) {
+    if (target->is_creator) visit(target->handle.Get(Pause(worker_)).qp());
+  });
+}
+
 void VerbsSession::SetFaults(const datapath::Faults& faults) {
   faults_ = faults;
-  const Pause pause(worker_);
-  datapath::Context& context = context_.Get(pause);
-  if (context.is_closed()) return;
-  qps_.ForEach([&](uint32_t, const auto& qp) { GiveFaults(qp->pair.Get(pause)); });
-  xrc_targets_.ForEach(
-      [&](uint32_t, const auto& target) { GiveFaults(target->handle.Get(pause).qp()); });
+  if (context_.Get(Pause(worker_)).is_closed()) return;
+  ForEachQp([&](datapath::Qp& qp) { GiveFaults(qp); });
 
   uint32_t calls = 0;
   for (const auto& fault : faults) {
     const auto* name = std::ranges::find(abi::kFastCallNames, fault->spec().call);
     if (name != abi::kFastCallNames.end()) calls |= 1U << (name - abi::kFastCallNames.begin());
   }
-  context.SetFaultyCalls(calls);
+  context_.Get(Pause(worker_)).SetFaultyCalls(calls);
 
   const bool is_down = fault_table_.IsPortDown(client_, device_);
   if (is_down == port_is_faulted_) return;
@@ -48,8 +52,7 @@ size_t VerbsSession::Strike(const FaultSpec& spec, std::optional<wire::QpNumber>
   if (context_.Get(pause).is_closed()) return 0;
   const bool is_aimed = trigger || spec.qp || spec.peer;
   std::vector<datapath::Qp*> qps;
-  qps_.ForEach([&](uint32_t, const auto& owned) {
-    datapath::Qp& qp = owned->pair.Get(pause);
+  ForEachQp([&](datapath::Qp& qp) {
     const uint32_t number = ToInteger(qp.spec().number);
     if (trigger ? qp.spec().number == trigger
                 : spec.qp.value_or(number) == number && spec.AimsAt(qp.ends().peer)) {
@@ -71,7 +74,7 @@ size_t VerbsSession::Strike(const FaultSpec& spec, std::optional<wire::QpNumber>
                                                           : qp->spec().send_cq);
   }
   if (!is_aimed) cqs_.ForEach([&](uint32_t, const auto& cq) { cqs.push_back(&cq->Get(pause)); });
-  return FailCqs(pause, cqs);
+  return FailCqs(cqs);
 }
 
 size_t VerbsSession::FailQps(std::vector<datapath::Qp*> qps) {
@@ -84,14 +87,13 @@ size_t VerbsSession::FailQps(std::vector<datapath::Qp*> qps) {
 }
 
 // The QPs that use a CQ fail with it (IBTA 11.6.3.2).
-size_t VerbsSession::FailCqs(const Pause& pause, const std::vector<datapath::Cq*>& cqs) {
+size_t VerbsSession::FailCqs(const std::vector<datapath::Cq*>& cqs) {
   absl::flat_hash_set<const datapath::Cq*> failed;
   for (datapath::Cq* cq : cqs) {
-    if (cq->Fail()) failed.insert(cq);
+    if (cq != nullptr && cq->Fail()) failed.insert(cq);
   }
   std::vector<datapath::Qp*> users;
-  qps_.ForEach([&](uint32_t, const auto& owned) {
-    datapath::Qp& qp = owned->pair.Get(pause);
+  ForEachQp([&](datapath::Qp& qp) {
     if (failed.contains(qp.spec().send_cq) || failed.contains(qp.spec().receive_cq))
       users.push_back(&qp);
   });

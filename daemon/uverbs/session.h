@@ -94,6 +94,7 @@ class VerbsSession final : public Session, public Device::Observer, private Faul
   struct XrcTarget {
     std::shared_ptr<Xrcd> xrcd;
     WorkerOwned<datapath::XrcTarget::Handle> handle;
+    bool is_creator = false;
   };
   static constexpr uint32_t kFirstXrcTarget = verbs::kMaxQps;
   struct Attachment {
@@ -207,9 +208,10 @@ class VerbsSession final : public Session, public Device::Observer, private Faul
   Device& device() const override { return device_; }
   void SetFaults(const datapath::Faults& faults) override;
   size_t Strike(const datapath::FaultSpec& spec, std::optional<wire::QpNumber> trigger) override;
+  void ForEachQp(auto visit);
   void GiveFaults(datapath::Qp& qp) const;
   static size_t FailQps(std::vector<datapath::Qp*> qps);
-  size_t FailCqs(const Pause& pause, const std::vector<datapath::Cq*>& cqs);
+  size_t FailCqs(const std::vector<datapath::Cq*>& cqs);
   int ErrorOfCommand(uint32_t code, const char* name);
   void AskAboutCall(Exchange& exchange);
 

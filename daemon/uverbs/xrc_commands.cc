@@ -90,7 +90,8 @@ void VerbsSession::AddXrcTarget(Exchange& exchange, const Pause& pause,
   target->xrcd = xrcds_.Get(command.pd_handle);
   target->handle = {pause, std::make_unique<datapath::XrcTarget::Handle>(qp, context_.Get(pause),
                                                                          command.user_handle)};
-  GiveFaults(qp);
+  target->is_creator = target->handle.Get(pause).is_last();
+  if (target->is_creator) GiveFaults(qp);
   exchange.Respond(ib_uverbs_create_qp_resp{.qp_handle = kFirstXrcTarget + xrc_targets_.Add(target),
                                             .qpn = ToInteger(qp.spec().number)});
 }

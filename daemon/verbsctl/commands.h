@@ -28,6 +28,8 @@ struct Options {
   Duration interval = std::chrono::seconds(1);
   std::vector<std::string> visible_devices, names, faults, settings;
   char** program = nullptr;  // The end of argv, for execvp.
+
+  bool is_trial() const { return !faults.empty() || check || require_traffic; }
 };
 
 // Each command returns its exit status, or throws. Those that run a program may not return.

@@ -39,6 +39,36 @@ void NameHosts(unsigned count) {
   }
   names << std::ifstream("/etc/hosts").rdbuf();
   ReplaceFile("/etc/hosts", names.str(), kLabDir);
+  // systemd-resolved would answer from the real file.
+  std::ostringstream services;
+  std::ifstream original("/etc/nsswitch.conf");
+  for (std::string line; std::getline(original, line);) {
+    if (!line.starts_with("hosts:")) services << line << '\n';
+  }
+  ReplaceFile("/etc/nsswitch.conf", services.str() + "hosts: files\n", kLabDir);
+}
+
+// The command must find this verbsctl, and no daemon from outside. Labs have the same host names
+// and pids, so the temporary files that MPI names after those must be apart.
+void PrepareEnvironment() {
+  const fs::path bin = kLabDir / "bin", shell = bin / "lab-exec", temporary = kLabDir / "tmp";
+  fs::create_directory(bin);
+  fs::create_directory(temporary);
+  fs::create_symlink(FindDaemon().parent_path() / "verbsctl", bin / "verbsctl");
+  std::ofstream(shell) << "#!/bin/sh\nexec " << (bin / "verbsctl") << " lab exec \"$@\"\n";
+  fs::permissions(shell, fs::perms{0755});
+  const char* path = abi::Setting("PATH");
+  setenv("PATH", absl::StrCat(bin.string(), ":", path != nullptr ? path : "/usr/bin:/bin").c_str(),
+         1);
+  setenv("VERBSD_RUNTIME_DIR", (kLabDir / "private").c_str(), 1);
+
+  constexpr int kUnlessSet = 0;
+  setenv("TMPDIR", temporary.c_str(), kUnlessSet);
+  setenv("HYDRA_LAUNCHER", "rsh", kUnlessSet);
+  for (const char* launcher :
+       {"OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "HYDRA_LAUNCHER_EXEC"}) {
+    setenv(launcher, shell.c_str(), kUnlessSet);
+  }
 }
 
 // A daemon has a session of its own, so that Ctrl-C does not stop it before the programs.
@@ -76,6 +106,7 @@ bool IsReady(const Host& host) {
 void AwaitHost(const Host& host) {
   using namespace std::chrono_literals;
   for (const Time deadline = Now() + 60s; !IsReady(host); std::this_thread::sleep_for(5ms)) {
+    Supervisor::StopIfAsked();
     if (waitpid(host.daemon, nullptr, WNOHANG) == 0 && Now() < deadline) continue;
     throw std::runtime_error(
         absl::StrCat("the daemon of ", host.dir.filename().string(),
@@ -91,14 +122,7 @@ int RunInLab(const Options& options, const Supervisor& supervisor) {
     AwaitHost(host);
     dirs.push_back(host.dir);
   }
-  // The command is on no host. It must be able to find verbsctl, and must not find an outer daemon.
-  setenv("VERBSD_RUNTIME_DIR", (kLabDir / "private").c_str(), 1);
-  const char* path = abi::Setting("PATH");
-  setenv("PATH",
-         absl::StrCat(path != nullptr ? path : "/usr/bin:/bin", ":",
-                      FindDaemon().parent_path().string())
-             .c_str(),
-         1);
+  PrepareEnvironment();
   return RunTrial(options, dirs, supervisor);
 }
 
@@ -124,9 +148,13 @@ fs::path FindHost(const std::string& word) {
 }  // namespace
 
 int Lab(const Options& options) {
+  if (EnclosingRun() != 0) LeaveEnclosingRun("a lab's daemons");
   const Supervisor supervisor;
   const pid_t lab = StartLab([&] { return RunInLab(options, supervisor); });
-  return Supervisor::ExitLike(supervisor.Await(lab));
+  const int status = supervisor.Await(lab);
+  // Process 1 cannot die of a signal, and a shell's loop ends on Ctrl-C only if its command does.
+  const bool was_interrupted = status == W_EXITCODE(128 + SIGINT, 0);
+  return Supervisor::ExitLike(was_interrupted ? W_EXITCODE(0, SIGINT) : status);
 }
 
 // mpirun and its kin expect of a launcher what ssh does: to give the words to a shell.

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
+#include <sys/statvfs.h>
 #include <sys/syscall.h>
 
 #include <fstream>
@@ -26,17 +27,20 @@ std::string FirstLineOf(const fs::path& file) {
   return line;
 }
 
+// A container sees its host's AppArmor setting, whichever of the two is in the way.
 std::string WhatForbidsNamespaces(int error) {
   if (FirstLineOf("/proc/sys/kernel/unprivileged_userns_clone") == "0") {
     return "allow them with `sudo sysctl kernel.unprivileged_userns_clone=1`";
   }
   if (error == ENOSPC) return "allow more with `sudo sysctl user.max_user_namespaces=15000`";
-  if (FirstLineOf("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1") {
-    return "allow them with `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`";
-  }
-  return "a sandbox or a chroot forbids them: give Docker `--security-opt seccomp=unconfined "
-         "--security-opt apparmor=unconfined "
-         "--security-opt systempaths=unconfined`, or a systemd unit `RestrictNamespaces=no`";
+  const bool is_restricted =
+      FirstLineOf("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1";
+  return absl::StrCat(
+      is_restricted
+          ? "allow them with `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. "
+          : "a sandbox or a chroot forbids them. ",
+      "Docker needs `--security-opt seccomp=unconfined --security-opt apparmor=unconfined "
+      "--security-opt systempaths=unconfined`, and a systemd unit `RestrictNamespaces=no`");
 }
 
 void CheckAllowed(long result, const std::string& doing) {
@@ -82,6 +86,12 @@ void KeepCapabilitiesAcrossExec() {
 // Mounts a new file system. Returns a descriptor's path to what it has covered, and the descriptor.
 std::pair<fs::path, UniqueFd> Cover(const char* dir, const char* type, unsigned long flags) {
   UniqueFd covered(CheckCall(open(dir, O_PATH | O_CLOEXEC), absl::StrCat("opening ", dir)));
+  // A user namespace may mount procfs and sysfs only with the atime flags that they already have.
+  struct statvfs former {};
+  fstatvfs(covered.get(), &former);
+  if (former.f_flag & ST_NODIRATIME) flags |= MS_NODIRATIME;
+  if (!(former.f_flag & ST_RELATIME))
+    flags |= (former.f_flag & ST_NOATIME) ? MS_NOATIME : MS_STRICTATIME;
   CheckAllowed(mount(type, dir, type, flags | MS_NOSUID | MS_NODEV, nullptr),
                absl::StrCat("mounting ", dir));
   const fs::path path = absl::StrCat("/proc/self/fd/", covered.get());
@@ -102,20 +112,19 @@ void MountSysfs() {
   Bind(covered / "fs/cgroup", "/sys/fs/cgroup");
 }
 
-// The lab needs a directory that goes with it, and may not make one in /run. So it has a /run of
-// its own, which shows all that the real one does but for the host's daemon.
-void MountRun() {
-  const auto [covered, held] = Cover("/run", "tmpfs", 0);
-  fs::permissions("/run", fs::perms{0755});
-  fs::create_directory(kLabDir);
+// Makes a directory the lab's own, so that what is made in it goes with the lab. It shows all that
+// the real one has, but for the entries that are to be hidden.
+void Shadow(const char* dir, std::initializer_list<fs::path> hidden) {
+  const auto [covered, held] = Cover(dir, "tmpfs", 0);
   for (const fs::directory_entry& entry : fs::directory_iterator(covered)) {
-    const fs::path copy = "/run" / entry.path().filename();
-    if (copy == kLabDir || copy == abi::kSystemRuntimeDir) continue;
-    if (entry.is_symlink()) {
-      fs::copy_symlink(entry, copy);
+    const fs::path copy = dir / entry.path().filename();
+    if (std::ranges::count(hidden, copy) != 0) continue;
+    std::error_code gone;
+    if (entry.is_symlink(gone)) {
+      fs::copy_symlink(entry, copy, gone);
       continue;
     }
-    entry.is_directory() ? void(fs::create_directory(copy)) : void(std::ofstream(copy));
+    entry.is_directory(gone) ? void(fs::create_directory(copy)) : void(std::ofstream(copy));
     Bind(entry, copy);
   }
 }
@@ -127,7 +136,11 @@ int RunAsInit(const UniqueFd& mapped, const std::function<int()>& run) {
     KeepCapabilitiesAcrossExec();
     Cover("/proc", "proc", MS_NOEXEC);
     MountSysfs();
-    MountRun();
+    // nscd would answer from the real /etc/hosts.
+    Shadow("/run", {kLabDir, abi::kSystemRuntimeDir, "/run/nscd"});
+    fs::permissions("/run", fs::perms{0755});
+    fs::create_directory(kLabDir);
+    if (fs::exists("/dev/shm")) Shadow("/dev/shm", {});
     return run();
   } catch (const std::exception& failure) {
     std::cerr << "verbsctl: " << failure.what() << '\n';
@@ -141,7 +154,8 @@ pid_t StartLab(const std::function<int()>& run) {
   std::array<int, 2> ends{};
   CheckCall(pipe2(ends.data(), O_CLOEXEC), "starting a lab");
   UniqueFd mapped(ends[0]), mapping(ends[1]);
-  constexpr long kFlags = CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWUTS;
+  constexpr long kFlags =
+      CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWIPC;
   const auto child = static_cast<pid_t>(syscall(SYS_clone, kFlags | SIGCHLD, 0, 0, 0, 0));
   CheckAllowed(child, "creating one");
   if (child == 0) {

@@ -68,7 +68,10 @@ bool TakeLease(const fs::path& dir) {
   // On a kernel without pidfds, the daemon watches a pipe whose write end the program inherits.
   if (std::array<int, 2> ends{}; !holder && pipe(ends.data()) == 0) holder = UniqueFd(ends[0]);
   try {
-    Call(connection, {.call = abi::Call::kLease}, {}, std::array{holder.get()});
+    const abi::Request lease{.call = abi::Call::kLease, .run = EnclosingRun()};
+    if (Call(connection, lease, {}, std::array{holder.get()}).token != lease.run) {
+      LeaveEnclosingRun("the daemon in " + dir.string());
+    }
     return true;
   } catch (const std::system_error&) {
     return false;  // The daemon was exiting.
@@ -168,8 +171,7 @@ int Run(const Options& options) {
   setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
   if (!devices.empty()) setenv("VERBSD_DEVICES", devices.c_str(), 1);
 
-  if (!options.faults.empty() || options.check || options.require_traffic)
-    return RunTrial(options, {dir}, Supervisor());
+  if (options.is_trial()) return RunTrial(options, {dir}, Supervisor());
   // There is no fork, so signals and the exit status pass directly between program and caller.
   return Execute(options.program);
 }

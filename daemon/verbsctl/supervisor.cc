@@ -22,7 +22,20 @@ Supervisor::Supervisor() : former_child_handler_(std::signal(SIGCHLD, SIG_DFL)) 
       CatchSignals({SIGCHLD, SIGPIPE, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM});
 }
 
+// A blocked signal waits even if it is ignored, as SIGHUP is under nohup.
+void Supervisor::StopIfAsked() {
+  sigset_t pending{};
+  sigpending(&pending);
+  for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM}) {
+    struct sigaction action {};
+    sigaction(signal, nullptr, &action);
+    if (sigismember(&pending, signal) == 1 && action.sa_handler != SIG_IGN)
+      throw std::runtime_error("a signal came before the program had started");
+  }
+}
+
 pid_t Supervisor::Spawn(char** program) const {
+  StopIfAsked();
   const pid_t parent = getpid();
   const pid_t child = CheckCall(fork(), "starting the program");
   if (child != 0) return child;

@@ -21,6 +21,8 @@ class Supervisor {
   // this object serves the process that has it.
   Supervisor();
 
+  // Throws if a signal is waiting that asks the process to end.
+  static void StopIfAsked();
   pid_t Spawn(char** program) const;
   // Returns the child's wait status. Meanwhile it calls `on_readable` for those descriptors, until
   // that returns false.

@@ -38,15 +38,11 @@ SharedSpec Complete(const std::string& text, bool is_in_lab) {
 }
 
 Attendance Attend(const std::filesystem::path& dir, uint64_t number, const Options& options) {
-  uint64_t outer = 0;
-  if (const char* text = abi::Setting(abi::kRunVariable);
-      text != nullptr && !absl::SimpleHexAtoi(text, &outer))
-    outer = 0;
   const abi::RunOptions run{.checks = options.check, .ignored = options.ignored_findings};
   Attendance attendance{ConnectTo(dir)};
   attendance.findings =
-      Call(attendance.connection, {.call = abi::Call::kStartRun, .argument = number, .run = outer},
-           AsBytes(run))
+      Call(attendance.connection,
+           {.call = abi::Call::kStartRun, .argument = number, .run = EnclosingRun()}, AsBytes(run))
           .fd;
   return attendance;
 }
@@ -93,6 +89,19 @@ bool Judge(const Options& options, const std::vector<Attendance>& daemons) {
 
 }  // namespace
 
+uint64_t EnclosingRun() {
+  uint64_t number = 0;
+  const char* text = abi::Setting(abi::kRunVariable);
+  return text != nullptr && absl::SimpleHexAtoi(text, &number) ? number : 0;
+}
+
+void LeaveEnclosingRun(const std::string& daemons) {
+  std::cerr << "verbsctl: the --fault, --check and --require-traffic of an enclosing command do "
+               "not reach "
+            << daemons << ": give them to this one\n";
+  unsetenv(abi::kRunVariable);
+}
+
 int RunTrial(const Options& options, const std::vector<std::filesystem::path>& runtime_dirs,
              const Supervisor& supervisor) {
   std::vector<SharedSpec> faults;
@@ -109,7 +118,7 @@ int RunTrial(const Options& options, const std::vector<std::filesystem::path>& r
            BytesOf(fault.text));
     }
   }
-  setenv(abi::kRunVariable, absl::StrCat(absl::Hex(number)).c_str(), 1);
+  if (options.is_trial()) setenv(abi::kRunVariable, absl::StrCat(absl::Hex(number)).c_str(), 1);
 
   const int status = supervisor.Await(supervisor.Spawn(options.program), sockets, ShowFindings);
   const bool has_passed = (!options.check && !options.require_traffic) || Judge(options, daemons);

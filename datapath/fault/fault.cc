@@ -2,10 +2,6 @@
 
 namespace verbsd::datapath {
 
-bool Fault::PullTrigger(wire::QpNumber qp) {
-  return ++turns_ == spec_.nth.value_or(1) && triggers_.Post({id_, qp});
-}
-
 std::optional<Time> Fault::Throttle(Time now, verbs::Direction direction, size_t size,
                                     Duration patience) {
   const std::chrono::duration<double> length(8.0 * static_cast<double>(size) /

@@ -22,7 +22,7 @@ class Fault {
   // the WR that sets it off.
   enum class State : uint8_t { kScheduled, kArmed, kActive, kOver };
 
-  // Tells the control thread that a QP has come to that WR.
+  // Tells the control thread that a QP has come to that WR, or has met the fault for the last time.
   struct Trigger {
     uint32_t fault;
     wire::QpNumber qp;
@@ -42,8 +42,9 @@ class Fault {
 
   // Counts a packet, WR or call that the fault is aimed at. Returns false if it awaits another.
   bool TakeTurn() { return !spec_.nth || ++turns_ == *spec_.nth; }
-  // The same, for a fault that is armed. The control thread then carries it out.
-  bool PullTrigger(wire::QpNumber qp);
+  // The same, for a fault that is armed.
+  bool IsSetOff() { return ++turns_ == spec_.nth.value_or(1); }
+  void PullTrigger(wire::QpNumber qp) { triggers_.Post({id_, qp}); }
   bool has_had_its_turn() const { return spec_.nth && turns_ >= *spec_.nth; }
 
   void CountHit() { ++hits_; }

@@ -29,44 +29,72 @@ QpFaults::Binding::Binding(std::shared_ptr<Fault> covering) : fault(std::move(co
 }
 
 bool QpFaults::Replace(const Faults& faults) {
+  std::list<Binding> former = std::exchange(bindings_, {});
+  auto next = former.begin();
   for (const auto& fault : faults) {
-    if (std::ranges::count(bindings_, fault, &Binding::fault) == 0) bindings_.emplace_back(fault);
+    while (next != former.end() && next->fault->id() < fault->id()) ++next;
+    if (next != former.end() && next->fault == fault) {
+      bindings_.splice(bindings_.end(), former, next++);
+    } else {
+      bindings_.emplace_back(fault);
+    }
   }
   if (faults.empty()) next_send_.reset();
-  return 0 != bindings_.remove_if([&](const Binding& binding) {
-    return std::ranges::count(faults, binding.fault) == 0;
-  });
+  return std::ranges::any_of(
+      former, [](const Binding& gone) { return gone.fault->spec().delays_packets(); });
 }
 
-// A WR that sets a fault off waits for it, so that it is always the first to meet it.
-std::optional<ibv_wc_status> QpFaults::OnSend(const verbs::SendRequest& request) {
+// A WR that sets a fault off waits for those before it and then for the fault, so that it is always
+// the first to meet it.
+std::optional<ibv_wc_status> QpFaults::OnSend(const verbs::SendRequest& request,
+                                              bool is_behind_others) {
   if (!next_send_) {
     const wire::Flow* flow = type_ == IBV_QPT_UD ? request.datagram.flow : nullptr;
-    next_send_ = OnRequest(TrafficOf(request), flow != nullptr ? flow->destination : ends_().peer);
+    next_send_ = PlanFor(TrafficOf(request), flow != nullptr ? flow->destination : ends_().peer);
   }
-  if (triggered_ && triggered_->state() == Fault::State::kArmed) return std::nullopt;
-  triggered_ = nullptr;
-  return std::exchange(next_send_, std::nullopt);
+  Plan& plan = *next_send_;
+  std::erase_if(plan.set_off,
+                [](const auto& fault) { return fault->state() != Fault::State::kArmed; });
+  if (plan.set_off.empty()) {
+    const ibv_wc_status status = plan.status;
+    next_send_.reset();
+    return status;
+  }
+  if (!is_behind_others && !std::exchange(plan.is_announced, true)) {
+    for (const auto& fault : plan.set_off) fault->PullTrigger(qp_);
+  }
+  return std::nullopt;
 }
 
-ibv_wc_status QpFaults::OnReceive() { return OnRequest(Traffic::kReceive, ends_().peer); }
+Failure<ibv_wc_status> QpFaults::OnReceive() {
+  const Plan plan = PlanFor(Traffic::kReceive, ends_().peer);
+  for (const auto& fault : plan.set_off) fault->PullTrigger(qp_);
+  return plan.status != IBV_WC_SUCCESS ? plan.status : Failure<ibv_wc_status>();
+}
 
-ibv_wc_status QpFaults::OnRequest(Traffic traffic, const wire::IpAddress& peer) {
-  ibv_wc_status status = IBV_WC_SUCCESS;
+QpFaults::Plan QpFaults::PlanFor(Traffic traffic, const wire::IpAddress& peer) {
+  Plan plan;
   for (const Binding& binding : bindings_) {
     Fault& fault = *binding.fault;
     const FaultSpec& spec = fault.spec();
     const bool is_aimed = spec.opcode ? spec.opcode == traffic : traffic != Traffic::kReceive;
     if (!is_aimed || !spec.AimsAt(peer)) continue;
     if (fault.state() == Fault::State::kArmed) {
-      if (fault.PullTrigger(qp_)) triggered_ = binding.fault;
+      if (fault.IsSetOff()) plan.set_off.push_back(binding.fault);
     } else if (fault.state() == Fault::State::kActive && spec.kind == FaultSpec::Kind::kStatus &&
-               fault.TakeTurn()) {
+               TakeTurn(fault)) {
       Hit(fault, DeviceCounter::kFaultStatuses);
-      status = spec.status;
+      plan.status = spec.status;
     }
   }
-  return status;
+  return plan;
+}
+
+// A fault that has had its one turn can go, unless that would cut its delay short.
+bool QpFaults::TakeTurn(Fault& fault) {
+  if (!fault.TakeTurn()) return false;
+  if (fault.spec().nth && !fault.spec().delays_packets()) fault.PullTrigger(qp_);
+  return true;
 }
 
 verbs::Fate QpFaults::OnFpdu(Time now, Direction direction, Traffic traffic, size_t size) {
@@ -80,7 +108,7 @@ QpFaults::Verdict QpFaults::OnPacket(Time now, const Packet& packet) {
     if (binding.fault->spec().is_outage()) {
       Hit(*binding.fault, DeviceCounter::kFaultPartitioned);
       verdict.lost = true;
-    } else if (binding.fault->TakeTurn()) {
+    } else if (TakeTurn(*binding.fault)) {
       Impair(binding, packet, verdict);
     }
   }

@@ -40,11 +40,12 @@ class QpFaults final : public verbs::FaultInjector {
            DeviceCounters& counters)
       : qp_(qp), type_(type), ends_(std::move(ends)), counters_(counters) {}
 
-  // Returns whether any of the former faults has gone.
+  // `faults` must be in the order of their numbers. Returns whether one that delays has gone.
   bool Replace(const Faults& faults);
 
-  std::optional<ibv_wc_status> OnSend(const verbs::SendRequest& request) override;
-  ibv_wc_status OnReceive() override;
+  std::optional<ibv_wc_status> OnSend(const verbs::SendRequest& request,
+                                      bool is_behind_others) override;
+  Failure<ibv_wc_status> OnReceive() override;
   verbs::Fate OnFpdu(Time now, verbs::Direction direction, verbs::Traffic traffic,
                      size_t size) override;
   Verdict OnPacket(Time now, const Packet& packet);
@@ -61,7 +62,15 @@ class QpFaults final : public verbs::FaultInjector {
     uint64_t sender = 0;  // The fault knows the QP by this number.
   };
 
-  ibv_wc_status OnRequest(verbs::Traffic traffic, const wire::IpAddress& peer);
+  // What the faults have in store for one WR.
+  struct Plan {
+    ibv_wc_status status = IBV_WC_SUCCESS;
+    Faults set_off;
+    bool is_announced = false;  // The control thread has been told of those.
+  };
+
+  Plan PlanFor(verbs::Traffic traffic, const wire::IpAddress& peer);
+  bool TakeTurn(Fault& fault);
   static bool Meets(Binding& binding, const Packet& packet);
   void Impair(Binding& binding, const Packet& packet, Verdict& verdict);
   void Hit(Fault& fault, DeviceCounter counter);
@@ -71,8 +80,7 @@ class QpFaults final : public verbs::FaultInjector {
   const std::function<Ends()> ends_;
   DeviceCounters& counters_;
   std::list<Binding> bindings_;
-  std::shared_ptr<Fault> triggered_;        // The control thread has yet to carry it out.
-  std::optional<ibv_wc_status> next_send_;  // It is set while a WR waits for that.
+  std::optional<Plan> next_send_;
 };
 
 }  // namespace verbsd::datapath

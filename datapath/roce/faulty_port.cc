@@ -7,6 +7,9 @@
 namespace verbsd::datapath {
 namespace {
 
+// As in netem. All may pass at once, and a worker's inbox must have room for them.
+constexpr size_t kMaxWaiting = 1000;
+
 verbs::Traffic TrafficOf(const wire::Packet& packet) {
   using enum wire::Opcode;
   using verbs::Traffic;
@@ -96,7 +99,7 @@ void FaultyPort::Admit(verbs::Direction direction, Passenger passenger, verbs::T
   for (int copies = verdict.duplicated ? 2 : 1; copies > 0; --copies) {
     if (!must_wait || !holder) {
       Pass(direction, passenger);
-    } else if (holder->TryHold(Delayed::SizeOf(passenger))) {
+    } else if (line.waiting.size() < kMaxWaiting && holder->TryHold(Delayed::SizeOf(passenger))) {
       line.waiting.emplace(std::piecewise_construct, std::tie(due), std::tie(passenger, holder));
       loop.timers().ArmBy(*this, due);
     } else {

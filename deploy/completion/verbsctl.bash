@@ -7,16 +7,21 @@ _verbsctl() {
     choices=$("$1" "${COMP_WORDS[1]}" --help 2>/dev/null | grep -oE -- ' (-w|--[a-z-]+)')
     case ${COMP_WORDS[1]} in
     run) choices+=' --' ;;
+    lab) choices+=' exec --' ;;
+    fault) choices='add list clear --json' ;;
     res) choices+=' qp cq mr cm_id' ;;
     counters | capture) choices+=" $(_verbsctl_devices)" ;;
     esac
-    ((COMP_CWORD > 1)) || choices='run status res counters top capture debug doctor --version --help'
+    ((COMP_CWORD > 1)) ||
+        choices='run status res counters top capture debug doctor fault lab --version --help'
 
     for ((i = 2; i < COMP_CWORD; i++)); do
         [[ ${COMP_WORDS[i]} != -- ]] || { _command_offset $((i + 1)) && return; }
     done
     case $previous in
     --device) choices=$(_verbsctl_devices) ;;
+    --ignore) choices='buffer receive unsignalled memlock cq events capacity key attributes note' ;;
+    --fault | --hosts | --set) return ;;
     -w) compopt -o default && return ;;
     --name | --qp | --pid | --count | --duration | --interval | --snaplen) return ;;
     esac

@@ -15,7 +15,7 @@ see their own. With *--json*, a command prints JSON in place of its tables.
 
 # COMMANDS
 
-*run* [*--device* _NAME_]... [*--private*] [*--name* [_DEVICE_=]_NAME_]... [*--share-pages*] -- _PROGRAM_...
+*run* [*--device* _NAME_]... [*--private*] [*--name* [_DEVICE_=]_NAME_]... [*--share-pages*] [_TEST_]... -- _PROGRAM_...
 	Execute the program with verbsd's devices, or only those named. If the host's
 	daemon is down, wait 5 seconds for it and then fail. If the host has none, or
 	with *--private*, start a private one that reaches only this host and exits
@@ -46,8 +46,62 @@ see their own. With *--json*, a command prints JSON in place of its tables.
 	Check the set-up, and name a remedy for each fault. The exit status is 1 if a
 	check failed.
 
+*fault add* _SPEC_, *fault list* [*--json*], *fault clear* [_ID_]
+	Inject a fault into your programs on a running daemon, and print its _ID_;
+	list the faults; or remove one, or all that you have added.
+
+*lab* *--hosts* _N_ [*--set* _KEY_=_VALUE_]... [_TEST_]... -- _PROGRAM_...
+	Run the program with _N_ hosts at hand, in a user namespace that needs no
+	root and leaves nothing behind. Host _I_ has eth0 at 192.0.2.I, the name
+	host1, host2 and so on, and a daemon with those settings.
+
+*lab exec* _I_ [*--device* _NAME_]... [*--share-pages*] [_TEST_]... -- _PROGRAM_...
+	Within a lab, run the program on host _I_ with verbsd's devices. With no --,
+	a shell gets the words, as with ssh. mpirun uses it unless told otherwise.
+
 *--version*, *--help*
 	Print that, and exit.
+
+# TESTS
+
+These cover the program and its descendants. A run that fails one exits with
+status 1, unless the program has failed too.
+
+*--fault* _SPEC_
+	Inject a fault.
+
+*--check* [*--ignore* _KIND_]...
+	Report misuse of the verbs, and fail if there is any. The kinds are buffer,
+	receive, unsignalled, memlock, cq, events, capacity, key and attributes. A
+	note, such as of objects that are left at exit, is no failure.
+
+*--require-traffic*
+	Fail if no work request succeeds.
+
+# FAULTS
+
+A _SPEC_ is a comma-separated list of these words.
+
+drop=5%, delay=2ms, jitter=1ms, reorder=5%, duplicate=5%, corrupt=5%, rate=100Mbit, ecn=5%
+	What happens to packets. These may be combined.
+
+partition, port=down
+	All traffic is lost, and with the second the port is seen to be down.
+
+status=retry\_exc\_err
+	A work request completes with that error.
+
+event=qp\_fatal, event=cq\_err, event=device\_fatal
+	That object fails.
+
+call=ibv\_reg\_mr,errno=ENOMEM
+	That call fails.
+
+device=NAME, pid=PID, qp=QPN, peer=ADDRESS, opcode=write, direction=in, user=NAME
+	What the fault is aimed at.
+
+nth=N, after=TIME, for=TIME, seed=N
+	When it acts, and which random choices it makes.
 
 # FILTERS
 
@@ -76,6 +130,8 @@ VERBSD_ALLOW_DUMPABLE
 verbsctl run -- ib_write_bw -d roce_eth0 -x 1 192.0.2.1
 verbsctl run --name mlx5_0 -- ./script-that-expects-hardware
 verbsctl run -- rdma link add rxe0 type rxe netdev eth0
+verbsctl run --fault drop=5%,seed=7 --check --require-traffic -- make check
+verbsctl lab --hosts 2 -- mpirun -H host1,host2 ./program
 verbsctl capture roce_eth0 | wireshark -k -i -
 ```
 

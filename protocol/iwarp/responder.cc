@@ -84,7 +84,14 @@ Failure<Fault> Responder::OnSend(const wire::Segment& segment) {
     return Fault{TermError::kDdpCatastrophic, verbs::kBadScatterList, IBV_WC_LOC_PROT_ERR};
   }
   write_length_ = 0;
-  if (segment.last) qp_.CompleteReceive(completion, wire::IsSolicited(segment.opcode));
+  return segment.last ? CompleteReceive(completion, segment) : Failure<Fault>();
+}
+
+Failure<Fault> Responder::CompleteReceive(const ibv_wc& completion, const wire::Segment& segment) {
+  if (const auto status = qp_.InjectReceiveFailure()) {
+    return Fault{TermError::kDdpCatastrophic, verbs::kInjectedFault, *status};
+  }
+  qp_.CompleteReceive(completion, wire::IsSolicited(segment.opcode));
   return {};
 }
 
@@ -92,12 +99,11 @@ Failure<Fault> Responder::OnSend(const wire::Segment& segment) {
 Failure<Fault> Responder::OnImmediate(const wire::Segment& segment) {
   if (qp_.domain().memory.Flush().failed()) return kUnmapped;
   Bytes data = segment.payload;
-  qp_.CompleteReceive({.opcode = IBV_WC_RECV_RDMA_WITH_IMM,
-                       .byte_len = std::exchange(write_length_, 0),
-                       .imm_data = Take<wire::ImmediateData>(data).value,
-                       .wc_flags = IBV_WC_WITH_IMM},
-                      wire::IsSolicited(segment.opcode));
-  return {};
+  return CompleteReceive({.opcode = IBV_WC_RECV_RDMA_WITH_IMM,
+                          .byte_len = std::exchange(write_length_, 0),
+                          .imm_data = Take<wire::ImmediateData>(data).value,
+                          .wc_flags = IBV_WC_WITH_IMM},
+                         segment);
 }
 
 // Queues a Read Request (RFC 5040 5.2.1) or an Atomic Request, within the IRD (RFC 5040 6.1).

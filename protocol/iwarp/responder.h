@@ -36,6 +36,7 @@ class Responder {
   bool in_write() const { return in_write_; }
 
  private:
+  Failure<Fault> CompleteReceive(const ibv_wc& completion, const wire::Segment& segment);
   struct Response {
     uint32_t msn = 0;
     wire::ReadRequest read;

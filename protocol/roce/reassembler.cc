@@ -102,6 +102,10 @@ bool Reassembler::PlaceOutOfOrder(const wire::Packet& packet, uint32_t next_psn,
 
 Failure<RequestFault> Reassembler::CompleteReceive(const wire::Packet& packet) {
   if (auto fault = Flush()) return fault;
+  if (const auto status = qp_.InjectReceiveFailure()) {
+    return RequestFault{wire::NakCode::kRemoteOperationalError, packet.psn, *status,
+                        verbs::kInjectedFault};
+  }
   ibv_wc completion{.opcode = packet.is(wire::kSend) ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
                     .byte_len = offset_,
                     .src_qp = qp_.attributes().dest_qp_num};

@@ -66,7 +66,8 @@ void UcQp::OnFault(const RequestFault& fault) {
   fault.CountIn(*this);
   reassembler_.AbandonMessage();
   (void)reassembler_.Flush();
-  if (fault.receive_status == IBV_WC_LOC_LEN_ERR || fault.receive_status == IBV_WC_LOC_PROT_ERR) {
+  if (fault.receive_status == IBV_WC_LOC_LEN_ERR || fault.receive_status == IBV_WC_LOC_PROT_ERR ||
+      std::string_view(fault.why) == verbs::kInjectedFault) {
     owner().OnFailure(fault.receive_status, fault.why);
     Fail(fault.receive_status);
   }

@@ -90,7 +90,12 @@ void UdQp::OnPacket(Time /*now*/, const wire::Envelope& envelope, const wire::Pa
     owner().OnFailure(status, verbs::kBadScatterList);
     return Fail(status);
   }
-  if (status == IBV_WC_LOC_LEN_ERR) owner().OnFailure(status, verbs::kShortReceive);
+  if (status == IBV_WC_LOC_LEN_ERR) {
+    owner().OnFailure(status, verbs::kShortReceive);
+  } else if (const auto injected = InjectReceiveFailure()) {
+    owner().OnFailure(*injected, verbs::kInjectedFault);
+    return Fail(*injected);
+  }
   const bool immediate = packet.is(wire::kHasImmediate);
   ibv_wc completion{.status = status,
                     .opcode = IBV_WC_RECV,

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "protocol/failure.h"
 #include "protocol/time.h"
 #include "protocol/verbs/work_request.h"
 
@@ -37,11 +38,11 @@ class FaultInjector {
  public:
   virtual ~FaultInjector() = default;
 
-  // Returns the status that the QP's next send WR is to have. If there is none, the WR must wait
-  // until the QP is woken.
-  virtual std::optional<ibv_wc_status> OnSend(const SendRequest& request) = 0;
-  // Returns the status for a receive WR that would succeed.
-  virtual ibv_wc_status OnReceive() = 0;
+  // Returns the status that the QP's next send WR is to have. If there is none, the WR must wait:
+  // for those in progress to complete, or else for the QP to be woken.
+  virtual std::optional<ibv_wc_status> OnSend(const SendRequest& request,
+                                              bool is_behind_others) = 0;
+  virtual Failure<ibv_wc_status> OnReceive() = 0;
   virtual Fate OnFpdu(Time now, Direction direction, Traffic traffic, size_t size) = 0;
 };
 

@@ -47,7 +47,6 @@ uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
     owner().OnEvent(IBV_EVENT_QP_FATAL);
     Fail();
   }
-  if (receive_was_failed_) Fail();
   if (state() == IBV_QPS_ERR || state() == IBV_QPS_SQE) return FlushQueues(budget);
   if (state() < IBV_QPS_RTR) return 0;
   if (transferred_) CompleteTransferred();
@@ -129,7 +128,7 @@ void QueuePair::Reset() {
   gate_ = Gate::kOpen;
   if (!parts_.shares_receive_queue) parts_.receive_queue.get().Discard();
   holds_receive_ = false;
-  cq_overflowed_ = receive_was_failed_ = false;
+  cq_overflowed_ = false;
 }
 
 [[gnu::noinline]] void QueuePair::Fail(ibv_wc_status receive_status) {
@@ -180,24 +179,16 @@ bool QueuePair::FetchSend(SendRequest& out) {
   return true;
 }
 
-// A QP that has faults makes no direct transfers, so its gate is open.
+// A QP that has faults makes no direct transfers, so its gate is free to hold a WR back.
 [[gnu::noinline]] bool QueuePair::FetchFaultySend(SendRequest& peeked) {
-  const std::optional<ibv_wc_status> status = faults_->OnSend(peeked);
-  if (!status) return false;
+  const std::optional<ibv_wc_status> status = faults_->OnSend(peeked, has_sends_in_progress());
+  if (!status) {
+    if (has_sends_in_progress()) gate_ = Gate::kShut;
+    return false;
+  }
   TakeSend(peeked);
   if (*status != IBV_WC_SUCCESS) Reject(peeked, *status, kInjectedFault);
   return true;
-}
-
-// The caller is still using the queues, so the QP fails later. No receive may succeed meanwhile.
-[[gnu::noinline]] ibv_wc_status QueuePair::FaultyReceiveStatus() {
-  if (receive_was_failed_) return IBV_WC_WR_FLUSH_ERR;
-  const ibv_wc_status status = faults_->OnReceive();
-  if (status == IBV_WC_SUCCESS) return status;
-  receive_was_failed_ = true;
-  owner().OnFailure(status, kInjectedFault);
-  owner().Wake();
-  return status;
 }
 
 [[gnu::noinline]] void QueuePair::NoteSuccess() {
@@ -298,10 +289,7 @@ ibv_wc_status QueuePair::PlaceInReceive(uint64_t offset, const Pieces& data, Wri
 void QueuePair::CompleteReceive(ibv_wc completion, bool solicited) {
   VERBSD_ASSERT(holds_receive_);
   holds_receive_ = false;
-  if (completion.status == IBV_WC_SUCCESS) {
-    if (faults_ != nullptr) completion.status = FaultyReceiveStatus();
-    if (!has_succeeded_ && completion.status == IBV_WC_SUCCESS) NoteSuccess();
-  }
+  if (!has_succeeded_ && completion.status == IBV_WC_SUCCESS) NoteSuccess();
   completion.wr_id = receive_.wr_id;
   completion.qp_num = ToInteger(number());
   Count(completion.status == IBV_WC_SUCCESS ? PortCounter::kRdmaRecvs : PortCounter::kRespCqeError);

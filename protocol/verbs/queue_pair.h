@@ -143,6 +143,11 @@ class QueuePair {
   uint64_t receive_capacity() const;
   [[nodiscard]] ibv_wc_status PlaceInReceive(uint64_t offset, const Pieces& data,
                                              WriteOptions options);
+  // Call this once for a receive that is about to succeed. It returns any status that an injected
+  // fault fails it with.
+  Failure<ibv_wc_status> InjectReceiveFailure() {
+    return faults_ != nullptr ? faults_->OnReceive() : Failure<ibv_wc_status>();
+  }
   // Completes the held receive. The caller fills in the fields that describe the message.
   void CompleteReceive(ibv_wc completion, bool solicited);
 
@@ -171,7 +176,6 @@ class QueuePair {
 
   void TakeSend(SendRequest& peeked);
   bool FetchFaultySend(SendRequest& peeked);
-  ibv_wc_status FaultyReceiveStatus();
   void NoteSuccess();
   void CompleteTransferred();
   void SetState(ibv_qp_state state);
@@ -189,7 +193,6 @@ class QueuePair {
   bool transferred_ = false;    // It has copied all of it, but the peer had stalled.
   Gate gate_ = Gate::kOpen;
   bool cq_overflowed_ = false;
-  bool receive_was_failed_ = false;  // By an injected fault. The next Transmit fails the QP.
   bool has_succeeded_ = false;
   bool holds_receive_ = false;
   FaultInjector* faults_ = nullptr;

@@ -24,9 +24,9 @@ size_t MaxUlpduSize(Framing framing, size_t segment_size);
 // Frames the ULPDU that starts at offset kFpduHeaderSize in `out`. Returns the FPDU's size.
 size_t SealFpdu(Framing framing, uint64_t position, size_t ulpdu_size, MutableBytes out);
 
-// Inverts a bit at the end of a framed FPDU's ULPDU, or near it if there are markers.
+// Inverts a bit in the middle of a framed FPDU.
 inline void CorruptFpdu(MutableBytes fpdu, size_t ulpdu_size) {
-  fpdu[kFpduHeaderSize + ulpdu_size - 1] ^= 1;
+  fpdu[kFpduHeaderSize + ulpdu_size / 2] ^= 1;
 }
 
 struct Fpdu {

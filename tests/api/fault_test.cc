@@ -228,6 +228,9 @@ TEST_F(Faults, TheNthReceiveGetsAStatus) {
   Inject("status=loc_prot_err,opcode=recv,nth=2");
   for (int i = 0; i < 4; ++i) PostReceive(b, {remote.sge(0, 8)});
   for (int i = 0; i < 3; ++i) Post(a, {.opcode = IBV_WR_SEND}, {local.sge(0, 8)});
+  if (!is_iwarp()) {
+    EXPECT_EQ(NextCompletion(a.cq).status, IBV_WC_REM_OP_ERR) << "the sender learns of it";
+  }
   for (const auto status :
        {IBV_WC_SUCCESS, IBV_WC_LOC_PROT_ERR, IBV_WC_WR_FLUSH_ERR, IBV_WC_WR_FLUSH_ERR}) {
     EXPECT_EQ(NextCompletion(b.cq).status, status);
@@ -248,6 +251,16 @@ TEST_F(Faults, AQpFails) {
   Inject("event=qp_fatal" + AimedAt(b));
   EXPECT_EQ(StateOf(b), IBV_QPS_ERR) << "with no nth, it strikes at once";
   EXPECT_EQ(NextEvent(), IBV_EVENT_QP_FATAL);
+}
+
+TEST_F(Faults, TheRequestsBeforeTheNthAllSucceed) {
+  Connect();
+  Inject("delay=1ms");
+  Inject("event=qp_fatal,nth=4");
+  for (int i = 0; i < 6; ++i) PostRead();
+  for (int i = 1; i <= 6; ++i) {
+    EXPECT_EQ(NextCompletion(a.cq).status, i < 4 ? IBV_WC_SUCCESS : IBV_WC_WR_FLUSH_ERR) << i;
+  }
 }
 
 TEST_F(Faults, ACqFailsAndItsQpWithIt) {

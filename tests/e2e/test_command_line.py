@@ -23,7 +23,8 @@ def examples(program):
     start = r"(?:^|^\$ |^sudo |@bindir@/|`)"
     pattern = rf"{start}{program} ((?:[a-z]+ (?:\w+ )?)?-[^`|&#\n]*)"
     found = {line for path in MANUAL for line in re.findall(pattern, path.read_text(), re.M)}
-    return sorted(shlex.split(line) for line in found if not line.startswith(("- ", "--version", "lab")))
+    return sorted(shlex.split(line) for line in found
+                  if not line.startswith(("- ", "--version", "lab")))
 
 
 def test_verbsd_accepts_the_manuals_examples(lab):

@@ -65,6 +65,7 @@ def test_a_runs_faults_cover_that_run_alone_and_end_with_it(host):
     run = host.start(host.lab.verbsctl, "run", "--fault", "status=general_err", "--",
                      "sh", "-c", "echo up; exec sleep 600")
     run.until_it_says("up")
+    verbsctl(host, "fault", "clear")
     assert [row["of_run"] for row in faults(host)] == [True]
     write_once(host)
     write_once(host, "--fault", "status=general_err", status=1)
@@ -100,6 +101,8 @@ def test_a_users_faults_touch_only_that_user(lab):
         assert "only root" in verbsctl(host, "fault", "add", f"partition,{aim}", user=STRANGER,
                                        status=1)
     verbsctl(host, "fault", "clear", number)
+    verbsctl(host, "fault", "add", "partition,qp=0x123")
+    assert faults(host, user=STRANGER) == []
     verbsctl(host, "fault", "add", "status=general_err")
     assert [can_write(user) for user in (NOBODY, [])] == [True, False]
     verbsctl(host, "fault", "add", "status=general_err,user=nobody")
@@ -115,7 +118,7 @@ def test_a_user_may_have_only_so_many_faults(host):
 def test_a_corrupted_packet_is_on_the_wire_with_a_wrong_icrc(lab, link):
     switch, client, server = lab.bridged_hosts(link)
     serve([client, server], "--roce-bulk-leg=off")
-    hits = inject_fault([client], "corrupt=100%,nth=3")
+    hits = inject_fault([client], "corrupt=10%,seed=1")
     path = lab.dir / "corrupted.pcap"
     with capturing(switch, path, selection=f"udp port 4791 and src {client.ipv4}"):
         pingpong(server, client)
@@ -125,8 +128,8 @@ def test_a_corrupted_packet_is_on_the_wire_with_a_wrong_icrc(lab, link):
         packet[BTH].icrc = None
         return bytes(packet) != seen
 
-    assert sum(map(is_wrong, rdpcap(str(path)))) == hits() == 1
-    assert server.counters()["drop_bad_icrc"] == 1
+    assert sum(map(is_wrong, rdpcap(str(path)))) == hits() > 0
+    assert server.counters()["drop_bad_icrc"] == hits()
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -147,11 +150,13 @@ def test_a_long_partition_ends_connections_and_lets_no_new_one_start(lab):
     for flood in floods:
         flood.caller.finish(CONNECTION_LOST)
         flood.kill()
-    for cut, caller, callee in ((client, client, server), (client, server, client)):
-        for transport in TRANSPORTS:
-            before = cut.counters(f"{transport}_{cut.netdev}")["fault_partitioned"]
-            attempt = Connection(caller, callee, transport, 1)
-            wait_for(lambda: cut.counters(f"{transport}_{cut.netdev}")["fault_partitioned"] > before,
-                     "the request to be lost")
+    for transport in TRANSPORTS:
+        def lost():
+            return client.counters(f"{transport}_{client.netdev}")["fault_partitioned"]
+
+        for ends in ((client, server), (server, client)):
+            before = lost()
+            attempt = Connection(*ends, transport, 1)
+            wait_for(lambda: lost() > before, "the request to be lost")
             assert "under way" not in attempt.caller.output
             attempt.kill()

@@ -25,7 +25,8 @@ def host(lab):
 
 
 def start_lab(host, script, *options, count=2):
-    return host.start(host.lab.verbsctl, "lab", "--hosts", count, *options, "--", "sh", "-ec", script)
+    return host.start(host.lab.verbsctl, "lab", "--hosts", count, *options, "--",
+                      "sh", "-ec", script)
 
 
 def test_each_host_has_its_address_name_and_daemon(host):
@@ -47,7 +48,8 @@ def test_exec_is_a_remote_shell_when_it_has_no_dashes(host):
 
 
 def test_the_labs_options_cover_every_host(host):
-    script = PINGPONG.format("") + "\nfor i in 1 2; do verbsctl lab exec $i verbsctl fault list; done"
+    script = (PINGPONG.format("") +
+              "\nfor i in 1 2; do verbsctl lab exec $i verbsctl fault list; done")
     output = start_lab(host, script, "--fault", "drop=10%,seed=7", "--check",
                        "--require-traffic").finish()
     rows = [line.split() for line in output.splitlines() if "drop=" in line]
@@ -66,20 +68,21 @@ def test_root_keeps_its_access_to_other_users_files(lab):
     secret = lab.dir / "secret"
     secret.touch(0o600)
     os.chown(secret, 65533, 65533)
-    assert start_lab(Host(lab), "verbsctl lab exec 1 -- cat secret; id -u", count=1).finish() == "0\n"
+    assert start_lab(Host(lab), "verbsctl lab exec 1 -- cat secret; id -u").finish() == "0\n"
 
 
 @pytest.mark.parametrize("end", [None, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_is_left_behind(host, end):
     def traces():
-        files = [path for top in ("/tmp", "/run", "/dev/shm") for path in Path(top).glob("*verbsd*")]
+        files = [{*Path(top).glob("*verbsd*")} for top in ("/tmp", "/run", "/dev/shm")]
         return files, host.ip("link"), Path("/proc/self/mountinfo").read_text()
 
     def is_alive(namespace):
         return re.search(rf"^ *{namespace} [^Z]", subprocess.getoutput("ps -eo pidns,state"), re.M)
 
     before = traces()
-    run = start_lab(host, "verbsctl lab exec 1 -- setsid sleep 600 & readlink /proc/self/ns/pid; "
+    run = start_lab(host, "verbsctl lab exec 1 -- setsid sleep 600 & touch $TMPDIR/verbsd-left; "
+                    "touch /dev/shm/verbsd-left; readlink /proc/self/ns/pid; "
                     "until [ -e done ]; do sleep 0.02; done")
     run.until_it_says("pid:")
     namespace = run.output.strip("pid:[]\n")
@@ -96,6 +99,14 @@ def test_mistakes_are_explained(host):
     assert "from 1 to 64" in start_lab(host, "true", count=65).finish(2)
     assert "hosts are 1 to 2" in start_lab(host, "verbsctl lab exec 3 -- true").finish(2)
     assert "host1 would not start: verbsd: " in start_lab(host, "true", "--set", "no=1").finish(1)
+
+
+def test_an_option_that_cannot_reach_a_daemon_is_not_dropped_in_silence(lab):
+    host, warning = Host(lab), "of an enclosing command do not reach"
+    assert warning in host.run(lab.verbsctl, "run", "--check", "--", lab.verbsctl, "lab", "--hosts",
+                               "1", "--", "true")
+    assert warning in start_lab(host, "verbsctl run -- true", "--check").finish()
+    assert start_lab(host, "verbsctl lab exec 1 -- verbsctl run -- true", "--check").finish() == ""
 
 
 def test_where_user_namespaces_are_forbidden_it_names_the_setting(host):

@@ -79,7 +79,9 @@ def test_a_program_keeps_its_own_asan_defaults(host):
 
 
 def test_valgrind_reports_only_the_programs_faults(host):
-    command = "valgrind", "--quiet", "--error-exitcode=42", build(host.lab, "gcc")
+    command = ("valgrind", "--quiet", "--error-exitcode=42", "--leak-check=full",
+               "--show-leak-kinds=definite", "--errors-for-leak-kinds=definite",
+               build(host.lab, "gcc"))
     assert by_verbsctl(host, *command).finish() == CLEAN
     assert "Invalid write of size 1" in by_preload(host, *command, "overflow").finish(42)
 
@@ -88,9 +90,9 @@ def test_valgrind_reports_only_the_programs_faults(host):
 def test_the_shim_causes_no_warning_under_valgrind(host, options):
     """The case has a second thread, and looks at data that came into memory from malloc."""
     log = host.lab.dir / "valgrind.log"
-    gtest.check(host.run(host.lab.verbsctl, "run", *options, "--", "valgrind", "--leak-check=full",
-                         "--show-leak-kinds=definite", f"--log-file={log}",
+    gtest.check(host.run(host.lab.verbsctl, "run", *options, "--", "valgrind",
+                         f"--log-file={log}",
                          *gtest.command("api-tests", "CheckerSpares.ReceivedData*")))
     usual = "Memcheck|Copyright|Using|Command|Parent|HEAP SUMMARY|LEAK SUMMARY|For lists|ERROR SUM"
     lines = re.findall(r"^(?:==|--)\d+(?:==|--) (\S.*)", log.read_text(), re.M)
-    assert [line for line in lines if not re.match(f"{usual}|Reachable|To see them", line)] == []
+    assert [line for line in lines if not re.match(f"{usual}|Rerun with", line)] == []

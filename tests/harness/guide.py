@@ -32,6 +32,7 @@ def follow(lab, is_chosen, *files):
         output = host.run("sh", "-c", f"cd {home}; {command}", env=env,
                           status=int("# fails" in command))
         for line in shown.splitlines():
-            pattern = ".*".join(r"\s+".join(map(re.escape, part.split())) for part in line.split("…"))
+            pattern = ".*".join(r"\s+".join(map(re.escape, part.split()))
+                                for part in line.split("…"))
             assert re.search(pattern, output), f"{command} did not print '{line}':\n{output}"
     return len(steps)

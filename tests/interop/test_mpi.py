@@ -118,11 +118,17 @@ def test_open_mpi_gets_only_ucxs_finding_from_the_checker(lab):
 
 
 def test_mpich_in_a_lab(lab):
-    prefix, launcher = mpich(), lab.dir / "launcher"
-    launcher.write_text('#!/bin/sh\nexec verbsctl lab exec "$@"\n')
-    launcher.chmod(0o755)
+    prefix = mpich()
     assert_all_are_content(Host(lab).run(
         "env", "MPIR_CVAR_CH4_NETMOD=ofi", "FI_PROVIDER=verbs", "VERBSD_DEVICES=roce_eth0",
         lab.verbsctl, "lab", "--hosts", "2", "--fault", "drop=2%", "--check", "--require-traffic",
-        "--", prefix / "bin/mpiexec", "-n", "4", "-hosts", "host1,host2", "-launcher", "rsh",
-        "-launcher-exec", launcher, build(lab, prefix)))
+        "--", prefix / "bin/mpiexec", "-n", "4", "-hosts", "host1,host2", build(lab, prefix)))
+
+
+def test_open_mpi_5_in_a_lab(lab):
+    prefix = open_mpi_5()
+    assert_all_are_content(Host(lab).run(
+        lab.verbsctl, "lab", "--hosts", "4", "--fault", "drop=2%", "--require-traffic", "--",
+        prefix / "bin/mpirun", *OPEN_MPI, "--host", "host1,host2,host3,host4",
+        *f"{LIBFABRIC} --mca mpi_yield_when_idle 1 -x VERBSD_DEVICES=roce_eth0".split(),
+        build(lab, prefix)))

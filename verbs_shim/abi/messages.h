@@ -31,7 +31,8 @@ enum class Call : uint32_t {
   kOpenDevice = 1,
   // The body is VERBSD_DEVICES. The reply carries the event channel's descriptor and its `token`.
   kOpenCm,
-  // Keeps a private daemon alive until the descriptor it carries becomes readable.
+  // Keeps a private daemon alive until the descriptor it carries becomes readable. The reply's
+  // `token` repeats `run` if the daemon has that run.
   kLease,
   // For verbsctl. `argument` is a Topic, and the reply carries a memfd. The daemon empties it when
   // the client closes the connection.

@@ -61,15 +61,14 @@ void Buffers::Delete(Use& use) {
 void Buffers::Watch(Use& use, abi::PageRange bytes) {
   use.bytes = bytes;
   if (bytes.empty()) return;
-  longest_ = std::max<uint64_t>(index_.empty() ? 0 : longest_, bytes.size());
-  index_.insert(use);
+  SetOf(use).insert(use);
   ++watched_in_process;
 }
 
 void Buffers::Unwatch(Use& use) {
   use.digest.reset();
   if (use.bytes.empty()) return;
-  index_.erase(index_.iterator_to(use));
+  SetOf(use).erase(Set::s_iterator_to(use));
   use.bytes = {};
   --watched_in_process;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <bit>
 #include <cstdint>
 #include <optional>
 
@@ -66,10 +67,14 @@ class Buffers {
 
   // Visits the watched Uses that overlap a range. `visit` may unwatch the one that it is given.
   void ForEach(abi::PageRange range, auto visit) {
-    auto next = index_.lower_bound(range.begin - std::min(range.begin, longest_));
-    while (next != index_.end() && next->bytes.begin < range.end) {
-      Use& use = *next++;
-      if (!use.bytes.Intersection(range).empty()) visit(use);
+    if (range.empty()) return;
+    for (size_t order = 0; order < index_.size(); ++order) {
+      Set& set = index_[order];
+      auto next = set.lower_bound(range.begin - std::min(range.begin, uint64_t{1} << order));
+      while (next != set.end() && next->bytes.begin < range.end) {
+        Use& use = *next++;
+        if (!use.bytes.Intersection(range).empty()) visit(use);
+      }
     }
   }
 
@@ -86,8 +91,12 @@ class Buffers {
     std::array<Use, 1024> uses;
   };
 
-  boost::intrusive::multiset<Use, boost::intrusive::key_of_value<ByStart>> index_;
-  uint64_t longest_ = 0;
+  using Set = boost::intrusive::multiset<Use, boost::intrusive::key_of_value<ByStart>>;
+
+  Set& SetOf(const Use& use) { return index_[std::bit_width(use.bytes.size())]; }
+
+  // Each power-of-two size class has a set, which bounds how early an overlapping Use can start.
+  std::array<Set, 33> index_;
   boost::intrusive::list<Use> spare_;
   Slab* newest_slab_ = nullptr;
   std::array<uint64_t, 8192> words_;  // Digest copies the buffer through these.

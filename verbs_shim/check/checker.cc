@@ -15,6 +15,8 @@ using Checkers = boost::intrusive::list<Checker>;
 
 // The list is never destroyed, since memory is freed until the process's last moment.
 constinit Checkers* checkers = nullptr;
+// A child may free memory before it has run the shim's fork handler, or without it.
+constinit std::atomic<pid_t> process_of_checkers = 0;
 constinit uint64_t pinned_bytes = 0;
 constinit bool has_reported_memlock = false;
 
@@ -72,6 +74,7 @@ Checker::Checker(Connection& connection) : connection_(connection) {
   const CheckLock lock;
   if (checkers == nullptr) checkers = new (storage.data()) Checkers;
   checkers->push_back(*this);
+  process_of_checkers = getpid();
 }
 
 Checker::~Checker() {
@@ -89,7 +92,7 @@ void Checker::ResetInChild() {
 }
 
 void Checker::OnRelease(const char* call, abi::PageRange bytes) {
-  if (CheckLock::is_held_by_this_thread()) return;
+  if (CheckLock::is_held_by_this_thread() || process_of_checkers != getpid()) return;
   const CheckLock lock;
   for (Checker& checker : *checkers) {
     checker.buffers_.ForEach(bytes, [&](Use& use) { use.queue->OnBufferGone(use, call, "freed"); });

@@ -157,7 +157,7 @@ void CheckedQueue::CheckCq() {
       !cq->findings.IsFirst(Finding::kCq))
     return;
   Report(checker_.connection(), Finding::kCq,
-         "%s: with this WR on %s, %u completions are due at CQ %p, which was created for %u and so "
+         "%s: with the WRs on %s, %u completions are due at CQ %p, which was created for %u and so "
          "may overflow: "
          "give it room for every receive and signalled send that can be outstanding",
          call(), name_.data(), promised, cq->object, cq->size.load());
@@ -265,6 +265,7 @@ void CheckedQp::OnReset() {
 
 void CheckedQp::OnCompletion(const ibv_wc& completion) {
   if (!(completion.opcode & IBV_WC_RECV)) return sends.OnSendCompletion(completion);
+  if (srq != nullptr) srq->CheckCq();  // It may have been filled before it had a QP.
   (srq != nullptr ? *srq : receives).OnReceiveCompletion(completion.wr_id);
   if (completion.status == IBV_WC_SUCCESS) sends.OnAnswered();
 }

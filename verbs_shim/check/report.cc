@@ -38,9 +38,9 @@ uint32_t AwaitAcknowledgements(Connection& connection, const char* call, const c
                                const char* remedy, const uint32_t& acknowledged,
                                uint32_t reported) {
   constexpr timespec kInterval{.tv_nsec = 1'000'000};
-  constexpr int kIntervals = 2000;
+  constexpr int kIntervals = 10'000;
   const auto count = [&] { return __atomic_load_n(&acknowledged, __ATOMIC_RELAXED); };
-  for (int waited = 0; waited < kIntervals && count() != reported; ++waited)
+  for (int waited = 0; waited < kIntervals && count() != reported && HasOtherThreads(); ++waited)
     nanosleep(&kInterval, nullptr);
   const uint32_t seen = count();
   if (seen != reported) {

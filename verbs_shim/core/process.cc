@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include <cstdarg>
@@ -58,6 +59,11 @@ int ReadOwnMemory(uint64_t address, void* out, size_t size) {
   const int error = count == static_cast<long>(size) ? 0 : count < 0 ? errno : EBADF;
   errno = saved_errno;
   return error;
+}
+
+bool HasOtherThreads() {
+  struct stat threads {};
+  return stat("/proc/self/task", &threads) != 0 || threads.st_nlink != 3;
 }
 
 // The result is cached only once the directory has a daemon's sysfs tree in it.

@@ -18,6 +18,8 @@ int ReadOwnMemory(uint64_t address, void* out, size_t size);
 extern constinit unsigned fork_generation;
 void ResetProcessInChild();
 
+bool HasOtherThreads();
+
 abi::DirName RuntimeDir();
 // Returns VERBSD_DEVICES, as the body of a request.
 std::span<const uint8_t> VisibleDevices();

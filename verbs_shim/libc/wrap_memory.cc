@@ -29,8 +29,12 @@ uint64_t Address(const void* pointer) { return reinterpret_cast<uint64_t>(pointe
 long Result(const void* pointer) { return reinterpret_cast<long>(pointer); }
 void* Pointer(long result) { return reinterpret_cast<void*>(result); }
 
+void CheckRelease(const char* call, PageRange bytes) {
+  if (Checker::is_watching_buffers()) Checker::OnRelease(call, bytes);
+}
+
 long Unmap(PageRange pages, auto next) {
-  if (Checker::is_watching_buffers()) Checker::OnRelease("munmap", pages);
+  CheckRelease("munmap", pages);
   const Revocation revocation(pages);
   const long result = next();
   if (result == kFailed) revocation.RestoreAll();
@@ -66,8 +70,10 @@ long Remap(uint64_t from, size_t old_size, size_t new_size, long flags, uint64_t
     source.RestoreAll();
   } else if (static_cast<uint64_t>(result) == from) {
     source.Restore(in_place);
+    CheckRelease("mremap", {in_place.end, old_pages.end});
     Revoke({old_pages.end, in_place.end});
   } else {
+    CheckRelease("mremap", old_pages);
     Revoke(PagesTouchedBy(result, new_size));
   }
   return result;
@@ -126,6 +132,7 @@ long Detach(uint64_t address, auto next) {
   abi::VmaReader reader = map.Within({address, UINT64_MAX});
   for (abi::Vma vma; reader.Next(vma);) {
     if (!vma.is_named("/SYSV") || vma.offset != vma.range.begin - address) continue;
+    CheckRelease("shmdt", vma.range);
     const Revocation revocation(vma.range);
   }
   return next();

@@ -30,11 +30,6 @@ bool IsEnabled() {
   return value != nullptr && std::strcmp(value, "1") == 0;
 }
 
-bool HasOtherThreads() {
-  struct stat threads {};
-  return stat("/proc/self/task", &threads) != 0 || threads.st_nlink != 3;
-}
-
 // Whether only other threads can write the pages while they are copied: no worker through another
 // MR, and not this thread through its stack, which for a coroutine is ordinary memory.
 bool IsSafeToCopy(const LockedRegions& regions, abi::PageRange pages) {

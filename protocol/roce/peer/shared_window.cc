@@ -10,14 +10,15 @@ SharedWindow::Share::Share(SharedWindow& window, size_t worker, verbs::QueuePair
     : window_(window),
       lane_(window.lanes_[worker]),
       qp_(qp),
-      device_(lane_.devices[&qp.domain().keys]) {
+      device_key_(&qp.domain().keys),
+      device_(lane_.devices[device_key_]) {
   ++device_.shares;
 }
 
 SharedWindow::Share::~Share() {
   unlink();
   if (device_.waiting.empty()) device_.unlink();
-  if (--device_.shares == 0) lane_.devices.erase(&qp_.domain().keys);
+  if (--device_.shares == 0) lane_.devices.erase(device_key_);
   window_.Charge(lane_, -static_cast<int32_t>(held_ + granted_));
   window_.GrantTurns(lane_);
 }

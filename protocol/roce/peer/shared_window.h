@@ -54,6 +54,7 @@ class SharedWindow {
     SharedWindow& window_;
     Lane& lane_;
     verbs::QueuePair& qp_;
+    const verbs::KeyTable* const device_key_;  // An XRC target's domain changes, and this must not.
     Device& device_;
     uint32_t held_ = 0;
     uint32_t granted_ = 0;
