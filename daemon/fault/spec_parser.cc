@@ -1,7 +1,9 @@
 #include "daemon/fault/spec_parser.h"
 
+#include <cmath>
 #include <cstring>
 #include <map>
+#include <ranges>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
@@ -53,7 +55,7 @@ double ParseProbability(const std::string& text) {
   absl::string_view digits = text;
   const bool has_unit = absl::ConsumeSuffix(&digits, "%");
   double number = 0;
-  if (!absl::SimpleAtod(digits, &number) || !(number >= 0 && number <= 100)) {
+  if (!absl::SimpleAtod(digits, &number) || std::isnan(number) || number < 0 || number > 100) {
     throw BadValue("takes a percentage from 0% to 100%, not '" + text + "'");
   }
   if (has_unit || number == 0) return number / 100;
@@ -218,11 +220,11 @@ const Word& FindWord(const std::string& name) {
       {"loss", "drop"},   {"latency", "delay"}, {"bandwidth", "rate"},
       {"mark", "ecn"},    {"process", "pid"},   {"qpn", "qp"},
       {"error", "errno"}, {"duration", "for"},  {"count", "nth"}};
-  std::vector<std::string> candidates;
   for (const Word& word : kWords) meanings[word.name] = word.name;
-  for (const auto& [candidate, meaning] : meanings) candidates.push_back(candidate);
-  throw BadValue(absl::StrCat("has the unknown word '", name, "': did you mean '",
-                              meanings.at(config::Nearest(name, candidates)), "'?"));
+  const auto candidates = std::views::keys(meanings);
+  throw BadValue(absl::StrCat(
+      "has the unknown word '", name, "': did you mean '",
+      meanings.at(config::Nearest(name, {candidates.begin(), candidates.end()})), "'?"));
 }
 
 // Returns the word that an item such as "drop=5%" has.

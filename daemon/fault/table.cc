@@ -27,23 +27,17 @@ FaultSpec ParseOrRefuse(const std::string& text) {
 
 // Returns nothing for all users. An operator who names a process or a QP has said whose it is.
 std::optional<uid_t> ChooseVictim(const Client& client, const FaultSpec& spec) {
-  std::optional<uid_t> victim = client.uid;
-  if (spec.user == "all" ||
-      (!spec.user && client.is_operator() && (spec.pid || spec.qp || client.run))) {
-    victim.reset();
-  } else if (uid_t number = 0; spec.user && absl::SimpleAtoi(*spec.user, &number)) {
-    victim = number;
-  } else if (spec.user && !client.is_operator()) {
-    victim.reset();  // To look the name up could keep this thread waiting for a directory service.
-  } else if (spec.user) {
-    const passwd* account = getpwnam(spec.user->c_str());
-    if (account == nullptr) Refuse(EINVAL, "there is no user '", *spec.user, "'");
-    victim = account->pw_uid;
+  if (!spec.user) {
+    if (client.is_operator() && (spec.pid || spec.qp || client.run)) return std::nullopt;
+    return client.uid;
   }
-  if (victim != client.uid && !client.is_operator()) {
-    Refuse(EPERM, "only root and the daemon's user may aim a fault at another user");
-  }
-  return victim;
+  // This comes first, since to look a name up could keep the thread waiting for a directory.
+  if (!client.is_operator()) Refuse(EPERM, "only root and the daemon's user may name a user");
+  if (spec.user == "all") return std::nullopt;
+  if (uid_t number = 0; absl::SimpleAtoi(*spec.user, &number)) return number;
+  const passwd* account = getpwnam(spec.user->c_str());
+  if (account == nullptr) Refuse(EINVAL, "there is no user '", *spec.user, "'");
+  return account->pw_uid;
 }
 
 void RequireDevice(const Devices& devices, const std::string& name) {

@@ -68,11 +68,10 @@ size_t VerbsSession::Strike(const FaultSpec& spec, std::optional<wire::QpNumber>
     return 1;
   }
   if (spec.event == IBV_EVENT_QP_FATAL) return FailQps(qps);
-  std::vector<datapath::Cq*> cqs;
-  for (const datapath::Qp* qp : qps) {
-    cqs.push_back(spec.opcode == verbs::Traffic::kReceive ? qp->spec().receive_cq
-                                                          : qp->spec().send_cq);
-  }
+  std::vector<datapath::Cq*> cqs(qps.size());
+  std::ranges::transform(qps, cqs.begin(), [&](const datapath::Qp* qp) {
+    return spec.opcode == verbs::Traffic::kReceive ? qp->spec().receive_cq : qp->spec().send_cq;
+  });
   if (!is_aimed) cqs_.ForEach([&](uint32_t, const auto& cq) { cqs.push_back(&cq->Get(pause)); });
   return FailCqs(cqs);
 }

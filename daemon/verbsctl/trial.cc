@@ -105,8 +105,10 @@ void LeaveEnclosingRun(const std::string& daemons) {
 int RunTrial(const Options& options, const std::vector<std::filesystem::path>& runtime_dirs,
              const Supervisor& supervisor) {
   std::vector<SharedSpec> faults;
-  for (const std::string& text : options.faults)
+  faults.reserve(options.faults.size());
+  for (const std::string& text : options.faults) {
     faults.push_back(Complete(text, runtime_dirs.size() > 1));
+  }
   const uint64_t number = Random<uint64_t>() | 1;
   std::vector<Attendance> daemons;
   std::vector<int> sockets;

@@ -13,7 +13,7 @@ std::optional<Time> Fault::Throttle(Time now, verbs::Direction direction, size_t
 }
 
 bool Fault::TryHold(size_t bytes) {
-  if ((held_bytes_ += bytes) <= kMaxHeldBytes) return true;
+  if (held_bytes_.fetch_add(bytes) + bytes <= kMaxHeldBytes) return true;
   Unhold(bytes);
   return false;
 }

@@ -29,7 +29,7 @@ class Checked : public Verbs, public testing::WithParamInterface<bool> {
   }
   Buffer Register(void* memory, size_t size) const {
     return {{static_cast<uint8_t*>(memory), size},
-            ibv_reg_mr(pd, memory, size, IBV_ACCESS_LOCAL_WRITE)};
+            ibv_reg_mr(pd, memory, size, int{IBV_ACCESS_LOCAL_WRITE})};
   }
   // Uses an SGE that `spoil` has changed, if this is the program that misuses the verbs.
   void ReceiveWith(const std::function<void(ibv_sge&)>& spoil) {
@@ -288,7 +288,7 @@ TEST_F(CheckerSpares, ReceivedDataInMemoryThatWasNeverInitialised) {
   constexpr size_t kSize = 3 * kPage;
   const auto block = std::make_unique_for_overwrite<uint8_t[]>(kSize);
   const Buffer sink{{block.get(), kSize},
-                    ibv_reg_mr(pd, block.get(), kSize, IBV_ACCESS_LOCAL_WRITE)};
+                    ibv_reg_mr(pd, block.get(), kSize, int{IBV_ACCESS_LOCAL_WRITE})};
   Connect();
   PostReceive(b, {sink.sge(0, kSize)});
   EXPECT_EQ(Do({.opcode = IBV_WR_SEND}, {local.sge(0, kSize)}), IBV_WC_SUCCESS);

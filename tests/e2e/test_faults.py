@@ -1,5 +1,6 @@
 """Injected faults: the cases of tests/api/fault_test.cc in a private daemon, and the commands."""
 
+import random
 import re
 
 import pytest
@@ -8,7 +9,7 @@ from scapy.utils import rdpcap
 
 from tests.harness import gtest
 from tests.harness.capture import capturing
-from tests.harness.checked_traffic import CONNECTION_LOST, TRANSPORTS, Connection
+from tests.harness.checked_traffic import CONNECTION_LOST, TRANSPORTS, Connection, bystanders
 from tests.harness.daemon_tools import (STRANGER, leased_host, loopback_host, start_as, verbsctl,
                                         verbsctl_json)
 from tests.harness.lab import NOBODY, inject_fault, serve, wait_for
@@ -141,6 +142,23 @@ def test_faults_at_one_host_reach_both_directions(pair, transport):
     Connection(client, server, transport, 20).finish()
     assert all(row["hits"] > 0 for row in faults(client))
     verbsctl(client, "fault", "clear")
+
+
+def test_checked_traffic_outlives_faults_that_come_and_go(lab):
+    client, server = serve(lab.cabled_hosts(), "--workers=2")
+    specs = ["drop=5%", "delay=2ms,jitter=1ms", "reorder=10%,duplicate=10%", "rate=200Mbit",
+             "partition,for=20ms", "port=down,nth=5,for=20ms", "ecn=20%,direction=in",
+             "delay=5ms,direction=in,for=30ms"]
+    rng = random.Random(1)
+    with bystanders(client, server), bystanders(client, client):
+        for _ in range(40):
+            host = rng.choice([client, server])
+            words = ["add", rng.choice(specs)] if rng.random() < 0.7 else ["clear"]
+            verbsctl(host, "fault", *words)
+        for host in (client, server):
+            verbsctl(host, "fault", "clear")
+    for transport in TRANSPORTS:
+        assert client.counters(f"{transport}_{client.netdev}")["fault_delayed"] > 0
 
 
 def test_a_long_partition_ends_connections_and_lets_no_new_one_start(lab):

@@ -452,8 +452,10 @@ class CommandsRun {
 
   // Sends any request, with descriptors of any kind, on a connection in any state.
   void SendArbitraryRequest() {
-    const abi::Request request{input_.Near(abi::kVersion), abi::Call(input_.Below(14)),
-                               input_.Near<uint64_t>(input_.Below(4))};
+    const abi::Request request{
+        input_.Near(abi::kVersion),
+        abi::Call(input_.Below(static_cast<size_t>(abi::Call::kReportFinding) + 2)),
+        input_.Near<uint64_t>(input_.Below(4))};
     const UniqueFd pages = MakePages(4096), event = MakeEventFd();
     std::vector<int> fds(input_.Below(abi::kMaxDescriptors + 1));
     for (int& fd : fds) {
@@ -487,6 +489,7 @@ class CommandsRun {
 
 void FuzzCommands(Input& input) {
   for (CommandsRun run(input); input.NextStep();) run.Step();
+  Client().Call({.call = abi::Call::kClearFaults}, {});
   LiveDaemon::CheckNothingIsLeft();
   static const Buffer zeros(LiveDaemon::kMemorySize);
   EXPECT_TRUE(std::ranges::equal(LiveDaemon::Get().memory(), zeros)) << "a command wrote to memory";

@@ -35,6 +35,26 @@ TEST_F(WindowSharing, AnyOneWorkerCanFillItAndTheOthersAddOnlyTheirOverdrafts) {
   }
 }
 
+// An XRC target takes the domain of each SRQ that it serves.
+TEST_F(WindowSharing, AQpThatHasChangedItsDomainLeavesTheOtherDevicesAlone) {
+  const verbs::Domain own = a.qp->domain();
+  auto moved = std::make_unique<SharedWindow::Share>(window, 0, *a.qp);
+  SharedWindow::Share& other = shares.emplace_back(window, 0, *b.qp);
+  a.qp->UseDomain(b.qp->domain());
+  moved.reset();
+  a.qp->UseDomain(own);
+  EXPECT_EQ(Fill(other), kCapacity);
+}
+
+TEST(PeerTable, AUsersFaultyQpsHaveTheirOwnRecord) {
+  roce::PeerTable peers(1);
+  const wire::IpAddress host = wire::IpAddress::FromV4({192, 0, 2, 1});
+  const auto faulty = peers.At(host, 64, 1000);
+  EXPECT_EQ(faulty, peers.At(host, 64, 1000));
+  EXPECT_NE(faulty, peers.At(host, 64));
+  EXPECT_NE(faulty, peers.At(host, 64, 0));
+}
+
 TEST_F(WindowSharing, BusyWorkersComeToShareItEqually) {
   std::array<uint32_t, 3> held{};
   for (size_t worker = 0; worker < held.size(); ++worker)

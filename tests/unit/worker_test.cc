@@ -125,6 +125,7 @@ class BusyQp : public Qp {
 
   void Modify(const ibv_qp_attr&, unsigned, const wire::Flow&) override {}
   std::string peer() const override { return ""; }
+  Ends ends() const override { return {}; }
   Qp* LocalPeer() const override { return nullptr; }
 };
 

@@ -105,14 +105,19 @@ void Device::CheckNewQp(Command& command) {
 
 void Device::CheckNewSrq(Command& command) {
   const auto body = command.body<ib_uverbs_create_srq>();
+  const CheckedQueue::Spec spec{QueueKind::kShared,
+                                body.user_handle,
+                                PlainPd(body.pd_handle),
+                                body.max_wr,
+                                body.max_sge,
+                                0,
+                                true};
   command.ChangeResponse<ib_uverbs_create_srq_resp>([&](auto& response) {
     Srq& srq = *srqs_.Get(response.srq_handle);
-    srq.checked.reset(
-        new CheckedQueue(*checker_, {QueueKind::kShared, body.user_handle, PlainPd(body.pd_handle),
-                                     body.max_wr, body.max_sge, 0, true}));
+    srq.checked.reset(new CheckedQueue(*checker_, spec));
     srq.queue.checked = srq.checked.get();
-    response.max_wr = body.max_wr;
-    response.max_sge = body.max_sge;
+    response.max_wr = spec.depth;
+    response.max_sge = spec.max_sge;
   });
 }
 

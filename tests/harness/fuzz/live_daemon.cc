@@ -153,7 +153,9 @@ Answer Client::Call(const abi::Request& request, Bytes body, std::span<const int
   const bool may_have_body = answer.ok() || daemon::IsShortage(answer.reply.error) || !has_session_;
   EXPECT_TRUE((may_have_body || size == 0) && (answer.ok() || received.count == 0))
       << "a refusal gave something";
-  has_session_ |= answer.ok() && request.call != abi::Call::kLease;
+  constexpr std::array kSessionless{abi::Call::kLease, abi::Call::kAddFault,
+                                    abi::Call::kClearFaults};
+  has_session_ |= answer.ok() && std::ranges::count(kSessionless, request.call) == 0;
   return answer;
 }
 
