@@ -176,8 +176,9 @@ void RoceConnection::OnEvent(const roce::cm::Event& event) {
   Describe(event.terms, event.terms.private_data, response);
   if (response.event == kRejected) ExplainMtu(*id().local().device, connection_->path());
   if (response.event == kDisconnected) {
-    if (!id().service().faults().empty())
+    if (!id().service().faults().empty()) {
       WithQp([](const Pause&, datapath::Qp& qp) { qp.HurryDelayed(); });
+    }
     return disconnect_notice().Post(id(), qp_number_, response);
   }
   if (response.event == kTimeWaitExit) disconnect_notice().Hurry();

@@ -140,8 +140,9 @@ void Server::CloseFailedSessions() {
   const auto interrupting = interrupt_timer_.InterruptBlockingCalls();
   std::vector<int> failed;
   for (const auto& [fd, connection] : connections_) {
-    if (connection->watch && connection->session && connection->session->has_failed())
+    if (connection->watch && connection->session && connection->session->has_failed()) {
       failed.push_back(fd);
+    }
   }
   for (const int fd : failed) Close(fd);
 }

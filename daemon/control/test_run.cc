@@ -34,8 +34,9 @@ void TestRun::Member::Leave() {
   session_.CountObjects(counts);
   std::vector<std::string> left;
   for (const auto& [key, name] : kKinds) {
-    if (const uint64_t count = counts[key])
+    if (const uint64_t count = counts[key]) {
       left.push_back(absl::StrCat(count, " ", name, count == 1 ? "" : "s"));
+    }
   }
   if (left.empty()) return;
   run_->OnFinding(abi::Finding::kNote, name_ + " left " + absl::StrJoin(left, ", "));
@@ -123,8 +124,9 @@ std::shared_ptr<TestRun> TestRuns::Find(uint64_t secret, const Client& client) c
 }
 
 std::pair<abi::Finding, std::string> ReadFinding(const Exchange& exchange) {
-  if (exchange.request.argument >= abi::kFindingNames.size())
+  if (exchange.request.argument >= abi::kFindingNames.size()) {
     Refuse(EINVAL, "there is no such finding");
+  }
   std::string text(exchange.body.begin(), exchange.body.end());
   std::ranges::replace_if(text, absl::ascii_iscntrl, '?');
   return {static_cast<abi::Finding>(exchange.request.argument), text};

@@ -234,8 +234,9 @@ const Word& ParseItem(absl::string_view item, FaultSpec& spec) {
   const Word& word = FindWord(std::string(absl::StripAsciiWhitespace(parts.first)));
   const std::string value(absl::StripAsciiWhitespace(parts.second));
   try {
-    if (word.example == nullptr && !value.empty())
+    if (word.example == nullptr && !value.empty()) {
       throw BadValue("takes no value: aim it with peer=ADDRESS");
+    }
     if (word.example != nullptr && value.empty()) {
       throw BadValue(absl::StrCat("needs a value, as in ", word.name, "=", word.example));
     }
@@ -249,19 +250,22 @@ const Word& ParseItem(absl::string_view item, FaultSpec& spec) {
 void CheckCombination(const std::vector<const Word*>& words, FaultSpec& spec) {
   const auto effect =
       std::ranges::find_if(words, [](const Word* word) { return word->effect.has_value(); });
-  if (effect == words.end())
+  if (effect == words.end()) {
     throw BadValue(
         "names no fault: give one such as drop=5%, delay=2ms or call=ibv_reg_mr,errno=ENOMEM");
+  }
   spec.kind = (*effect)->effect.value_or(spec.kind);
   for (const Word* word : words) {
-    if (std::ranges::count(words, word) > 1)
+    if (std::ranges::count(words, word) > 1) {
       throw BadValue(absl::StrCat("has '", word->name, "' twice"));
+    }
     if (word->goes_with & Bit(spec.kind)) continue;
     throw BadValue(absl::StrCat("has '", word->name, "', which does not go with '", (*effect)->name,
                                 "'", word->effect ? ": give each a SPEC of its own" : ""));
   }
-  if (spec.kind == Kind::kCall && spec.error == 0)
+  if (spec.kind == Kind::kCall && spec.error == 0) {
     throw BadValue("has 'call' and no 'errno': add one such as errno=ENOMEM");
+  }
   if (spec.kind == Kind::kPackets && spec.opcode == verbs::Traffic::kReceive) {
     throw BadValue(
         "has 'opcode=recv', which no packet has: did you mean opcode=send,direction=in?");
@@ -275,8 +279,9 @@ void CheckCombination(const std::vector<const Word*>& words, FaultSpec& spec) {
 }  // namespace
 
 FaultSpec ParseFaultSpec(const std::string& text) {
-  if (text.size() > kLongestSpec)
+  if (text.size() > kLongestSpec) {
     throw BadValue(absl::StrCat("is longer than ", kLongestSpec, " bytes"));
+  }
   if (std::ranges::any_of(text, absl::ascii_iscntrl)) throw BadValue("has a control character");
   FaultSpec spec;
   std::vector<const Word*> words;

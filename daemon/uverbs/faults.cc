@@ -30,11 +30,9 @@ void VerbsSession::SetFaults(const datapath::Faults& faults) {
   context_.Get(Pause(worker_)).SetFaultyCalls(calls);
 
   const bool is_down = fault_table_.IsPortDown(client_, device_);
-  if (is_down == port_is_faulted_) return;
+  if (std::exchange(port_is_faulted_, is_down) == is_down) return;
   if (is_down) device_.Count(DeviceCounter::kFaultPortDowns);
-  port_is_faulted_ = false;
-  if (device_.is_up()) OnPortEvent(is_down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
-  port_is_faulted_ = is_down;
+  if (device_.is_up()) RaisePortEvent(is_down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
 }
 
 void VerbsSession::GiveFaults(datapath::Qp& qp) const {
@@ -93,8 +91,9 @@ size_t VerbsSession::FailCqs(const std::vector<datapath::Cq*>& cqs) {
   }
   std::vector<datapath::Qp*> users;
   ForEachQp([&](datapath::Qp& qp) {
-    if (failed.contains(qp.spec().send_cq) || failed.contains(qp.spec().receive_cq))
+    if (failed.contains(qp.spec().send_cq) || failed.contains(qp.spec().receive_cq)) {
       users.push_back(&qp);
+    }
   });
   FailQps(users);
   return failed.size();

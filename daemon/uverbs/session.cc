@@ -299,7 +299,10 @@ void VerbsSession::List(Listing& listing) const {
 }
 
 void VerbsSession::OnPortEvent(ibv_event_type event) {
-  if (port_is_faulted_ && event != IBV_EVENT_GID_CHANGE) return;
+  if (!port_is_faulted_ || event == IBV_EVENT_GID_CHANGE) RaisePortEvent(event);
+}
+
+void VerbsSession::RaisePortEvent(ibv_event_type event) {
   const Pause pause(worker_);
   datapath::EventSource port{.user_handle = verbs::kPortNumber};
   context_.Get(pause).RaiseAsyncEvent(port, event);

@@ -111,6 +111,7 @@ class VerbsSession final : public Session, public Device::Observer, private Faul
 
   struct Command;
   void ServeCommand(Exchange& exchange);
+  void RaisePortEvent(ibv_event_type event);
   static const Command* FindCommand(uint32_t code);
   // Responds to an extended command, whose caller says how large a response it understands.
   template <typename Response>

@@ -64,8 +64,9 @@ Answer Call(const UniqueFd& connection, const abi::Request& request, Bytes body,
   }
   CheckCall(size,
             errno == EAGAIN ? "the daemon is stopped or stuck" : "receiving the daemon's reply");
-  if (reply.error == 0)
+  if (reply.error == 0) {
     return {UniqueFd(received.fds[0]), reply.token, {reason.begin(), reason.begin() + size}};
+  }
   throw std::runtime_error(size != 0 ? "the daemon refused: " +
                                            std::string(reason.begin(), reason.begin() + size)
                                      : "the daemon refused, and its log says why: " +

@@ -54,8 +54,9 @@ void DaemonLauncher::Execute(const std::filesystem::path& runtime_dir,
   dup2(input.get(), STDIN_FILENO);
   closefrom(STDERR_FILENO + 1);
   // If the program is a systemd service, the last two variables are meant for it alone.
-  for (const char* name : {"LD_AUDIT", "LD_PRELOAD", "NOTIFY_SOCKET", "WATCHDOG_USEC"})
+  for (const char* name : {"LD_AUDIT", "LD_PRELOAD", "NOTIFY_SOCKET", "WATCHDOG_USEC"}) {
     unsetenv(name);
+  }
   if (!needs_library_path_) unsetenv("LD_LIBRARY_PATH");
   setenv("VERBSD_RUNTIME_DIR", runtime_dir.c_str(), 1);
   if (chdir("/") == 0) execv(program_.c_str(), const_cast<char**>(words.data()));

@@ -127,8 +127,9 @@ int RunInLab(const Options& options, const Supervisor& supervisor) {
 }
 
 fs::path FindHost(const std::string& word) {
-  if (word.empty())
+  if (word.empty()) {
     throw config::UsageError("lab exec needs a host first, as in `lab exec 1 -- PROGRAM`");
+  }
   if (!fs::exists(kLabDir)) {
     throw std::runtime_error(
         "this is not in a lab: start one with `verbsctl lab --hosts N -- CMD`, and use `lab exec` "
@@ -165,8 +166,9 @@ int LabExec(const Options& options) {
   if (std::string_view(options.program[-1]) == "--") return Run(options);
 
   std::string script = *options.program;
-  for (char** word = options.program + 1; *word != nullptr; ++word)
+  for (char** word = options.program + 1; *word != nullptr; ++word) {
     absl::StrAppend(&script, " ", *word);
+  }
   std::array<const char*, 4> shell{"/bin/sh", "-c", script.c_str(), nullptr};
   Options with_shell = options;
   with_shell.program = const_cast<char**>(shell.data());

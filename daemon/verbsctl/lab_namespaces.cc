@@ -90,8 +90,9 @@ std::pair<fs::path, UniqueFd> Cover(const char* dir, const char* type, unsigned 
   struct statvfs former {};
   fstatvfs(covered.get(), &former);
   if (former.f_flag & ST_NODIRATIME) flags |= MS_NODIRATIME;
-  if (!(former.f_flag & ST_RELATIME))
+  if (!(former.f_flag & ST_RELATIME)) {
     flags |= (former.f_flag & ST_NOATIME) ? MS_NOATIME : MS_STRICTATIME;
+  }
   CheckAllowed(mount(type, dir, type, flags | MS_NOSUID | MS_NODEV, nullptr),
                absl::StrCat("mounting ", dir));
   const fs::path path = absl::StrCat("/proc/self/fd/", covered.get());

@@ -153,8 +153,9 @@ std::vector<std::string> PrepareWords(std::span<char*> argv, Options& options) {
     words.erase(words.begin() + 1);
   }
   if (!words.empty() && words[0] == "fault") {
-    if (words.back() != "--help" && words.back() != "-h")
+    if (words.back() != "--help" && words.back() != "-h") {
       throw config::UsageError("fault needs add, list or clear");
+    }
     words.pop_front();
   }
   return {words.rbegin(), words.rend()};

@@ -29,8 +29,9 @@ void Supervisor::StopIfAsked() {
   for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM}) {
     struct sigaction action {};
     sigaction(signal, nullptr, &action);
-    if (sigismember(&pending, signal) == 1 && action.sa_handler != SIG_IGN)
+    if (sigismember(&pending, signal) == 1 && action.sa_handler != SIG_IGN) {
       throw std::runtime_error("a signal came before the program had started");
+    }
   }
 }
 

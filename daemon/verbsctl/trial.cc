@@ -29,8 +29,9 @@ struct SharedSpec {
 SharedSpec Complete(const std::string& text, bool is_in_lab) {
   const datapath::FaultSpec spec = daemon::ParseFaultSpec(text);
   SharedSpec shared{text};
-  if (!spec.seed && spec.makes_choices())
+  if (!spec.seed && spec.makes_choices()) {
     shared.to_repeat = shared.text += absl::StrCat(",seed=", Random());
+  }
   if (is_in_lab && spec.kind == datapath::FaultSpec::Kind::kPackets && !spec.direction) {
     shared.text += ",direction=out";
   }
@@ -126,9 +127,10 @@ int RunTrial(const Options& options, const std::vector<std::filesystem::path>& r
   const bool has_passed = (!options.check && !options.require_traffic) || Judge(options, daemons);
   if (has_passed && status == 0) return 0;
   for (const SharedSpec& fault : faults) {
-    if (fault.to_repeat)
+    if (fault.to_repeat) {
       std::cerr << "verbsctl: to repeat this run's choices, use --fault " << *fault.to_repeat
                 << '\n';
+    }
   }
   return status != 0 ? Supervisor::ExitLike(status) : 1;
 }

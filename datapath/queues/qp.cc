@@ -90,9 +90,10 @@ Qp* Qp::DirectPeer() const {
 void Qp::SetFaults(const Faults& faults) {
   const bool had_faults = state_machine_->faults() != nullptr;
   if (!had_faults && faults.empty()) return;
-  if (!faults_)
+  if (!faults_) {
     faults_ = std::make_unique<QpFaults>(
         spec_.number, spec_.type, [this] { return ends(); }, context_->device().counters.device);
+  }
   if (faults_->Replace(faults)) HurryDelayed();
   if (had_faults == faults.empty()) UseFaults(had_faults ? nullptr : faults_.get());
   Wake();

@@ -457,8 +457,9 @@ class RoceFaults : public Faults {
     EXPECT_EQ(Write(), IBV_WC_SUCCESS);
     Clear();
     std::vector<uint32_t> numbers;
-    for (ibv_wc arrival{}; ibv_poll_cq(receiver.cq, 1, &arrival) == 1;)
+    for (ibv_wc arrival{}; ibv_poll_cq(receiver.cq, 1, &arrival) == 1;) {
       numbers.push_back(arrival.imm_data);
+    }
     // In this order, the next call's QPs get the same handles.
     for (const Endpoint& end : {b, a, receiver, sender}) ibv_destroy_qp(end.qp);
     return numbers;

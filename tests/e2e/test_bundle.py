@@ -33,6 +33,12 @@ def test_an_ordinary_user_runs_perftest_from_a_path_that_ld_preload_cannot_hold(
     assert result_rows(output)
 
 
+def test_a_lab(lab, bundle):
+    output = with_own_tmp(lab)[0].run(bundle / "bin/verbsctl", "lab", "--hosts", "2", "--check",
+                                      "--", "verbsctl", "lab", "exec", "2", "ibv_devinfo")
+    assert "roce_eth0" in output and "PORT_ACTIVE" in output
+
+
 def test_the_link_to_the_shim_is_not_made_in_another_users_directory(lab, bundle):
     host, tmp = with_own_tmp(lab)
     subprocess.run(["install", "-d", "-m", "777", "-o", "1", tmp / "verbsd-65534-shim"], check=True)

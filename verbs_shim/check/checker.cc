@@ -110,8 +110,9 @@ const char* Checker::Translate(ibv_sge& sge, uint32_t pd, bool is_written,
   const uint32_t rkey = sge.lkey ^ kLkeyBit;
   const auto found = mrs_.find(rkey);
   if (found == mrs_.end()) {
-    if (mrs_.count(sge.lkey) != 0)
+    if (mrs_.count(sge.lkey) != 0) {
       return "is an MR's rkey: use its lkey, which is another number on some NICs";
+    }
     const bool is_stale = std::ranges::count(stale_keys_, rkey) != 0;
     return is_stale ? "is stale: keep the MR registered for as long as its key is used"
                     : "names no MR of this device context: use the lkey that ibv_reg_mr returned";

@@ -78,8 +78,9 @@ void CheckedQueue::CheckInline(size_t size) {
 }
 
 void CheckedQueue::Post(abi::SendEntry& entry) {
-  if (entry.opcode == IBV_WR_BIND_MW && entry.bind.region_key != 0)
+  if (entry.opcode == IBV_WR_BIND_MW && entry.bind.region_key != 0) {
     entry.bind.region_key ^= Checker::kLkeyBit;
+  }
   const size_t count = (entry.flags & IBV_SEND_INLINE) ? 0 : entry.count;
   Add({.wr_id = entry.wr_id,
        .sges = {reinterpret_cast<ibv_sge*>(&entry + 1), count},

@@ -31,7 +31,7 @@ class CheckedQueue : public NoThrowNew, public CheckListHook {
     Kind kind;
     uint64_t name;  // A QP's number, or an SRQ's address.
     uint32_t pd, depth, max_sge, max_inline_data;
-    bool signals_all;
+    bool signals_all = true;
     CheckedCq* cq;                       // An SRQ has none.
     const std::atomic<uint32_t>* state;  // The QP's.
   };

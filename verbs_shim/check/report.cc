@@ -40,8 +40,9 @@ uint32_t AwaitAcknowledgements(Connection& connection, const char* call, const c
   constexpr timespec kInterval{.tv_nsec = 1'000'000};
   constexpr int kIntervals = 10'000;
   const auto count = [&] { return __atomic_load_n(&acknowledged, __ATOMIC_RELAXED); };
-  for (int waited = 0; waited < kIntervals && count() != reported && HasOtherThreads(); ++waited)
+  for (int waited = 0; waited < kIntervals && count() != reported && HasOtherThreads(); ++waited) {
     nanosleep(&kInterval, nullptr);
+  }
   const uint32_t seen = count();
   if (seen != reported) {
     Report(connection, abi::Finding::kEvents,

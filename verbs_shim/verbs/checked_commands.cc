@@ -46,8 +46,9 @@ void Device::Check(Command& command) {
     case IB_USER_VERBS_CMD_MODIFY_SRQ: {
       const auto body = command.body<ib_uverbs_modify_srq>();
       const Srq* srq = srqs_.Get(body.srq_handle);
-      if (srq && srq->checked && (body.attr_mask & IBV_SRQ_MAX_WR))
+      if (srq && srq->checked && (body.attr_mask & IBV_SRQ_MAX_WR)) {
         srq->checked->Resize(body.max_wr);
+      }
       return;
     }
     case IB_USER_VERBS_CMD_QUERY_SRQ:
@@ -90,13 +91,24 @@ void Device::CheckNewQp(Command& command) {
     const uint32_t pd = PlainPd(body.pd_handle);
     const auto* state = &qp.sends.header().qp_state;
     const bool receives = qp.receives.ring.attached();
+    const CheckedQueue::Spec send{.kind = QueueKind::kSend,
+                                  .name = qp.number,
+                                  .pd = pd,
+                                  .depth = body.max_send_wr,
+                                  .max_sge = body.max_send_sge,
+                                  .max_inline_data = body.max_inline_data,
+                                  .signals_all = body.sq_sig_all != 0,
+                                  .cq = qp.cqs[0]->checked.get(),
+                                  .state = state};
+    const CheckedQueue::Spec receive{.kind = QueueKind::kReceive,
+                                     .name = qp.number,
+                                     .pd = pd,
+                                     .depth = receives ? body.max_recv_wr : 0,
+                                     .max_sge = receives ? body.max_recv_sge : 0,
+                                     .cq = qp.cqs[1]->checked.get(),
+                                     .state = state};
     qp.checked.reset(
-        new CheckedQp(*checker_,
-                      {QueueKind::kSend, qp.number, pd, body.max_send_wr, body.max_send_sge,
-                       body.max_inline_data, body.sq_sig_all != 0, qp.cqs[0]->checked.get(), state},
-                      {QueueKind::kReceive, qp.number, pd, receives ? body.max_recv_wr : 0,
-                       receives ? body.max_recv_sge : 0, 0, true, qp.cqs[1]->checked.get(), state},
-                      srq != nullptr ? srq->checked.get() : nullptr));
+        new CheckedQp(*checker_, send, receive, srq != nullptr ? srq->checked.get() : nullptr));
     if (!qp.checked) return;
     qp.receives.checked = &qp.checked->receives;
     GrantAsAsked(*qp.checked, response);
@@ -105,13 +117,11 @@ void Device::CheckNewQp(Command& command) {
 
 void Device::CheckNewSrq(Command& command) {
   const auto body = command.body<ib_uverbs_create_srq>();
-  const CheckedQueue::Spec spec{QueueKind::kShared,
-                                body.user_handle,
-                                PlainPd(body.pd_handle),
-                                body.max_wr,
-                                body.max_sge,
-                                0,
-                                true};
+  const CheckedQueue::Spec spec{.kind = QueueKind::kShared,
+                                .name = body.user_handle,
+                                .pd = PlainPd(body.pd_handle),
+                                .depth = body.max_wr,
+                                .max_sge = body.max_sge};
   command.ChangeResponse<ib_uverbs_create_srq_resp>([&](auto& response) {
     Srq& srq = *srqs_.Get(response.srq_handle);
     srq.checked.reset(new CheckedQueue(*checker_, spec));
@@ -171,9 +181,10 @@ int Device::DispatchAndCheckEvents(Command& command) {
     await("ibv_destroy_cq", "CQ", name, kAck, cq->async_events_completed, 1);
   }
   if (qp != nullptr) await("ibv_destroy_qp", "QP", qp->qp_num, kAck, qp->events_completed, 0);
-  if (srq != nullptr)
+  if (srq != nullptr) {
     await("ibv_destroy_srq", "SRQ", reinterpret_cast<uint64_t>(srq), kAck, srq->events_completed,
           0);
+  }
   return 0;
 }
 

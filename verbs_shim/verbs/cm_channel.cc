@@ -38,9 +38,10 @@ void CmChannel::Release() {
 int CmChannel::Connect() {
   ReplyMessage reply;
   int error = connection_.Open();
-  if (error == 0)
+  if (error == 0) {
     error =
         connection_.Call({.call = abi::Call::kOpenCm, .run = RunNumber()}, VisibleDevices(), reply);
+  }
   if (error != 0) {
     connection_.Close();
     return error;

@@ -317,8 +317,9 @@ int Device::DispatchAndPurge(Command& command, uint32_t qp_handle) {
   const int error = Dispatch(command);
   if (error == 0) PurgeCompletions(*cqs[0], number, checked_srq);
   if (error == 0 && cqs[1] != cqs[0]) PurgeCompletions(*cqs[1], number, checked_srq);
-  if (error == 0 && command.code() == IB_USER_VERBS_CMD_MODIFY_QP && qp->checked)
+  if (error == 0 && command.code() == IB_USER_VERBS_CMD_MODIFY_QP && qp->checked) {
     qp->checked->OnReset();
+  }
   for (Cq* cq : cqs) --cq->pending_purges;
   return error;
 }

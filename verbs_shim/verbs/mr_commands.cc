@@ -86,8 +86,9 @@ int Device::Register(Command& command, std::optional<uint32_t> handle, uint64_t 
   if (!std::exchange(pid_offered_, true)) OfferAccessByPid(connection_);
   const PageMove move(*region);
   if (const int error = Forward(command, 0, map ? map->fd() : region->file.get())) return error;
-  if (!region->on_demand && (access & IBV_ACCESS_LOCAL_WRITE))
+  if (!region->on_demand && (access & IBV_ACCESS_LOCAL_WRITE)) {
     TellValgrindOfWritableMr(start, length);
+  }
   if (!handle) handle = command.response<ib_uverbs_reg_mr_resp>().mr_handle;
   // In this order, the old Region's shared pages are released without losing a write to the new.
   region->AddToIndex(*handle);

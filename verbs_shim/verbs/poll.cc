@@ -57,8 +57,9 @@ int Poll(ibv_cq* object, int wanted, ibv_wc* out) {
 int Arm(ibv_cq* object, int solicited_only) {
   Cq* cq = Find(object);
   if (cq == nullptr || Device::Of(object->context)->connection().lost()) return EIO;
-  if (const int error = Device::Of(object->context)->ErrorOf(abi::FastCall::kReqNotifyCq))
+  if (const int error = Device::Of(object->context)->ErrorOf(abi::FastCall::kReqNotifyCq)) {
     return error;
+  }
   Device::Of(object->context)->doorbell().OnArmed();
   const std::lock_guard lock(cq->arm_lock);
   cq->ring.header().notify.fetch_or(solicited_only ? abi::kArmedForSolicited : abi::kArmedForAny);

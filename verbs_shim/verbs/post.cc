@@ -59,8 +59,9 @@ class WrBuilder {
     if (!IsBuilding()) return;
     abi::SendEntry& entry = *qp_->building;
     if (!(entry.flags & IBV_SEND_INLINE)) entry.count = 0;
-    if (qp_->checked && entry.opcode != IBV_WR_ATOMIC_WRITE)
+    if (qp_->checked && entry.opcode != IBV_WR_ATOMIC_WRITE) {
       qp_->checked->sends.CheckInline(entry.count + size);
+    }
     const size_t room = qp_->max_inline_data - entry.count;
     if (!Require(abi::SendsData(entry.opcode) && size <= room)) return;
     if (size != 0) std::memcpy(reinterpret_cast<uint8_t*>(&entry + 1) + entry.count, data, size);
