@@ -60,7 +60,7 @@ void PrepareEnvironment() {
   const char* path = abi::Setting("PATH");
   setenv("PATH", absl::StrCat(bin.string(), ":", path != nullptr ? path : "/usr/bin:/bin").c_str(),
          1);
-  setenv("VERBSD_RUNTIME_DIR", (kLabDir / "private").c_str(), 1);
+  setenv("VERBSD_RUNTIME_DIR", kLocalRuntimeDir.c_str(), 1);
 
   constexpr int kUnlessSet = 0;
   setenv("TMPDIR", temporary.c_str(), kUnlessSet);
@@ -160,9 +160,8 @@ int Lab(const Options& options) {
 
 // mpirun and its kin expect of a launcher what ssh does: to give the words to a shell.
 int LabExec(const Options& options) {
-  const fs::path dir = FindHost(options.host);
-  HostNamespaces(dir).Enter();
-  setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
+  HostNamespaces(FindHost(options.host)).Enter();
+  setenv("VERBSD_RUNTIME_DIR", kLocalRuntimeDir.c_str(), 1);
   if (std::string_view(options.program[-1]) == "--") return Run(options);
 
   std::string script = *options.program;

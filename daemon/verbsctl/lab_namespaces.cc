@@ -140,7 +140,7 @@ int RunAsInit(const UniqueFd& mapped, const std::function<int()>& run) {
     // nscd would answer from the real /etc/hosts.
     Shadow("/run", {kLabDir, abi::kSystemRuntimeDir, "/run/nscd"});
     fs::permissions("/run", fs::perms{0755});
-    fs::create_directory(kLabDir);
+    fs::create_directories(kLocalRuntimeDir);
     if (fs::exists("/dev/shm")) Shadow("/dev/shm", {});
     return run();
   } catch (const std::exception& failure) {
@@ -175,6 +175,7 @@ HostNamespaces HostNamespaces::Create(const std::string& name, const fs::path& d
   CheckAllowed(unshare(CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWNS), "creating a host");
   CheckCall(sethostname(name.data(), name.size()), "naming a host");
   MountSysfs();
+  Bind(dir, kLocalRuntimeDir);
   ReplaceFile("/proc/sys/kernel/random/boot_id", FirstLineOf("/proc/sys/kernel/random/uuid") + "\n",
               dir);
   HostNamespaces created = Current();

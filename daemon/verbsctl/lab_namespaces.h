@@ -14,6 +14,9 @@ namespace verbsd::verbsctl {
 
 // Only the lab's processes see this directory.
 inline const std::filesystem::path kLabDir = "/run/verbsd-lab";
+// This shows each host the runtime directory of its own daemon. The path is the same on all of
+// them, since a launcher such as MPICH's gives its own environment to the programs of every host.
+inline const std::filesystem::path kLocalRuntimeDir = kLabDir / "local";
 
 // Calls `run` as the first process of a new lab, which exits with the result. Returns its pid.
 pid_t StartLab(const std::function<int()>& run);

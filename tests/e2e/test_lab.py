@@ -47,6 +47,14 @@ def test_exec_is_a_remote_shell_when_it_has_no_dashes(host):
     assert start_lab(host, script).finish(9) == "x y host2\n$A --help\nin\n"
 
 
+def test_a_launcher_may_give_its_own_environment_to_a_hosts_programs(host):
+    """MPICH's mpiexec does. The lab's own place has a private daemon, which must stay apart."""
+    script = ("for run in run 'lab exec 2'; do verbsctl $run -- "
+              "env VERBSD_RUNTIME_DIR=$VERBSD_RUNTIME_DIR ibv_devices; done")
+    output = start_lab(host, script).finish()
+    assert re.findall(r"roce_(?:lo|eth0)", output) == ["roce_lo", "roce_eth0"], output
+
+
 def test_the_labs_options_cover_every_host(host):
     script = (PINGPONG.format("") +
               "\nfor i in 1 2; do verbsctl lab exec $i verbsctl fault list; done")
