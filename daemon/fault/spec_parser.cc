@@ -231,7 +231,8 @@ const Word& FindWord(const std::string& name) {
 const Word& ParseItem(absl::string_view item, FaultSpec& spec) {
   const std::pair<absl::string_view, absl::string_view> parts =
       absl::StrSplit(item, absl::MaxSplits('=', 1));
-  const Word& word = FindWord(std::string(absl::StripAsciiWhitespace(parts.first)));
+  const std::string name(absl::StripAsciiWhitespace(parts.first));
+  const Word& word = FindWord(name);
   const std::string value(absl::StripAsciiWhitespace(parts.second));
   try {
     if (word.example == nullptr && !value.empty()) {
