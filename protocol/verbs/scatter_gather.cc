@@ -7,7 +7,7 @@
 namespace verbsd::verbs {
 namespace {
 
-// The whole entry must be valid, whatever part of it is used.
+// Checks the whole entry, and returns the location of an offset in it.
 std::optional<Location> Translate(const Domain& domain, const ibv_sge& sge, uint64_t offset,
                                   unsigned access) {
   auto location = domain.keys.Local(domain.pd, MemoryKey{sge.lkey}, sge.addr, sge.length, access);
@@ -93,7 +93,7 @@ ibv_wc_status Scatter(const Domain& domain, std::span<const ibv_sge> sges, uint6
                       const Pieces& data, WriteOptions options) {
   for (Bytes left = data.first; !left.empty(); sges = sges.subspan(1)) {
     if (sges.empty()) return IBV_WC_LOC_LEN_ERR;
-    const ibv_sge sge = Snapshot(sges.front());
+    ibv_sge sge = Snapshot(sges.front());
     if (offset >= sge.length) {
       offset -= sge.length;
       continue;
@@ -101,11 +101,13 @@ ibv_wc_status Scatter(const Domain& domain, std::span<const ibv_sge> sges, uint6
     if (!data.rest.empty() && data.size() > sge.length - offset) {
       return ScatterEach(domain, sges, offset, data, options);
     }
+    const Pieces part{left.first(std::min<size_t>(left.size(), sge.length - offset)), data.rest};
+    // As on rxe and siw, what the data does not reach may lie outside the region.
+    sge.length = static_cast<uint32_t>(offset + part.size());
     const auto location = Translate(domain, sge, offset, IBV_ACCESS_LOCAL_WRITE);
     if (!location) return IBV_WC_LOC_PROT_ERR;
-    const size_t size = std::min<size_t>(left.size(), sge.length - offset);
-    domain.memory.Write(*location, {left.first(size), data.rest}, options);
-    left = left.subspan(size);
+    domain.memory.Write(*location, part, options);
+    left = left.subspan(part.first.size());
     offset = 0;
   }
   return IBV_WC_SUCCESS;

@@ -241,6 +241,23 @@ TEST_F(Transfer, ASendPostedJustBeforeItsQpGoesStillLeaves) {
   }
 }
 
+// perftest 25.01 posts such receives to an SRQ, and rxe and siw accept them.
+TEST_F(Transfer, AReceiveMayRunPastItsRegionButAMessageMayNot) {
+  for (const size_t size : {size_t{8}, 3 * kPage}) {
+    Connect();
+    const size_t start = remote.bytes.size() - size;
+    ibv_sge overlong = remote.sge(start, size);
+    overlong.length *= 2;
+    std::ranges::copy(Map(size).first(size), local.bytes.begin());
+    for (int i = 0; i < 2; ++i) PostReceive(b, {overlong});
+    EXPECT_EQ(Do({.opcode = IBV_WR_SEND}, {local.sge(0, size)}), IBV_WC_SUCCESS);
+    EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_SUCCESS);
+    EXPECT_EQ(remote.copy(start, size), local.copy(0, size));
+    Post(a, {.opcode = IBV_WR_SEND}, {local.sge(0, size + 1)});
+    EXPECT_EQ(NextCompletion(b.cq).status, IBV_WC_LOC_PROT_ERR);
+  }
+}
+
 TEST_F(Transfer, AQpWorksAgainAfterReset) {
   Connect();
   PostReceive(b, {}, 1);

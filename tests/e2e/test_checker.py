@@ -153,7 +153,7 @@ def check_pair(pair, transport, server_command, client_command=None):
 
 
 @pytest.mark.parametrize("command", ["ib_send_lat", "ib_write_bw -q 2 -l 4 -s 64", "ib_read_bw",
-                                     "ib_send_bw -c UD --use-srq"])
+                                     "ib_send_bw -c UD", "ib_send_bw --use-srq"])
 def test_perftest_gets_no_finding(pair, command):
     assert check_pair(pair, "roce", f"{command} -x 1 -F -n 400") == set()
 
