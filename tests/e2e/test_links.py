@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.harness.lab import FAMILIES, Lab, result_rows, run_tool, serve, wait_for
+from tests.harness.lab import FAMILIES, MIB, Lab, result_rows, run_tool, serve, wait_for
 from tests.harness.stock_tools import mckey, rping
 
 # The client's link, the server's, and the workers in each daemon.
@@ -54,7 +54,7 @@ def test_multicast_between_raw_links(lab):
 
 def test_ping_and_iperf3_share_the_interface_with_perftest(pair):
     server, client = pair
-    iperf3 = server.start("iperf3", "-s", "-1", "--forceflush")
+    iperf3 = client.start("iperf3", "-s", "-1", "--forceflush")
     iperf3.until_it_says("listening")
     perftest = ["ib_write_bw", "-x", "1", "-F", "-q", "2", "-u", "17", "-D", "100"]
     serving = server.start_rdma(*perftest)
@@ -68,8 +68,10 @@ def test_ping_and_iperf3_share_the_interface_with_perftest(pair):
     flows()
     for address in (server.ipv4, server.ipv6):
         client.run("ping", "-c", "3", "-i", "0.01", "-w", "60", address)
-    report = json.loads(client.run("iperf3", "-c", server.ipv4, "-n", "8M", "-J"))
-    assert report["end"]["sum_received"]["bytes"] > 1 << 20
+    # The receiver must end the run (-R). If the sender does, what is still in the sockets' buffers
+    # goes uncounted.
+    report = json.loads(server.run("iperf3", "-c", client.ipv4, "-R", "-n", "8M", "-J"))
+    assert report["end"]["sum_received"]["bytes"] >= 8 * MIB
     flows()
     assert sending.running
     for process in (sending, serving, iperf3):
