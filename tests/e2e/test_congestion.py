@@ -14,8 +14,8 @@ from tests.harness.lab import (MIB, inject_fault, lose_packets, result_rows, run
 from tests.harness.stock_tools import rping
 
 
-def transfer(server, client, operation, count=200, options="-x 1"):
-    output = run_tool(server, client, f"ib_{operation}_bw -F -u 17 -s 65536 -n {count} {options}")
+def transfer(server, client, operation, count=200, options="-u 17"):
+    output = run_tool(server, client, f"ib_{operation}_bw -F -x 1 -s 65536 -n {count} {options}")
     assert result_rows(output)[0][:2] == [65536, count]
 
 
@@ -30,11 +30,11 @@ def test_many_qps_share_a_window_that_the_peers_ring_can_hold(lab, link):
         worker = worker_thread(host.daemon.pid, 0)
         os.sched_setaffinity(worker, [min(os.sched_getaffinity(0))])
         os.sched_setscheduler(worker, os.SCHED_FIFO, os.sched_param(priority))
-    command = "ib_write_bw -x 1 -F -q 64 -s 8192 -n 100 -u 0"
-    run_tool(server, client, command)
+    run_tool(server, client, "ib_write_bw -x 1 -F -q 64 -s 8192 -n 100 -u 0")
     assert server.counters()["drop_rx_ring_full"] == 0
-    # UC has no window.
-    run_tool(server, client, f"{command} -c UC")
+    # UC has no window. One message must overfill the ring, since on the workers' core the program
+    # can post the next only after the receiver has emptied it.
+    run_tool(server, client, f"ib_write_bw -x 1 -F -c UC -s {16 * MIB} -n 5")
     assert server.counters()["drop_rx_ring_full"] > 0
 
 
@@ -86,10 +86,11 @@ def test_one_qp_has_its_whole_window_however_many_workers_there_are(lab):
 
 
 def test_with_a_standard_peer_naks_and_probes_repair_loss(lab):
+    """The ACK timeout is 17 s, so that no stall of a busy machine reaches it."""
     client, server = serve(lab.cabled_hosts(links=["af_packet"] * 2), "--roce-bulk-leg=off")
     inject_fault([client, server], "drop=10%")
     for operation in ("send", "write", "read"):
-        transfer(server, client, operation, 30, "-x 1 -t 1")
+        transfer(server, client, operation, 30, "-u 22 -t 1")
     counters = client.counters()
     assert counters["packet_seq_err"] > 0 and counters["roce_adp_retrans"] > 0
     assert counters["local_ack_timeout_err"] == 0

@@ -150,15 +150,19 @@ def test_checked_traffic_outlives_faults_that_come_and_go(lab):
              "partition,for=20ms", "port=down,nth=5,for=20ms", "ecn=20%,direction=in",
              "delay=5ms,direction=in,for=30ms"]
     rng = random.Random(1)
+
+    def has_delayed(transport):
+        return client.counters(f"{transport}_{client.netdev}")["fault_delayed"] > 0
+
     with bystanders(client, server), bystanders(client, client):
+        verbsctl(client, "fault", "add", "delay=1ms")
+        wait_for(lambda: all(map(has_delayed, TRANSPORTS)), "the traffic to meet a fault")
         for _ in range(40):
             host = rng.choice([client, server])
             words = ["add", rng.choice(specs)] if rng.random() < 0.7 else ["clear"]
             verbsctl(host, "fault", *words)
         for host in (client, server):
             verbsctl(host, "fault", "clear")
-    for transport in TRANSPORTS:
-        assert client.counters(f"{transport}_{client.netdev}")["fault_delayed"] > 0
 
 
 def test_a_long_partition_ends_connections_and_lets_no_new_one_start(lab):
