@@ -143,6 +143,24 @@ verbs::Traffic ParseOpcode(const std::string& text) {
   return static_cast<verbs::Traffic>(ParseConstant(word, "ibv_wr_", kNames));
 }
 
+verbs::Direction ParseDirection(const std::string& text) {
+  return static_cast<verbs::Direction>(config::ParseChoice(text, std::array{"out", "in"}));
+}
+
+ibv_wc_status ParseStatus(const std::string& text) {
+  return static_cast<ibv_wc_status>(1 + ParseConstant(text, "ibv_wc_", kStatuses));
+}
+
+pid_t ParsePid(const std::string& text) {
+  return static_cast<pid_t>(config::ParseNumber(text, 1, INT32_MAX));
+}
+
+void RequireDown(FaultSpec& /*spec*/, const std::string& text) {
+  if (absl::AsciiStrToLower(text) == "down") return;
+  throw BadValue(
+      "takes only 'down': the port comes up when the fault ends, as with port=down,for=2s");
+}
+
 constexpr unsigned Bit(Kind kind) { return 1U << static_cast<unsigned>(kind); }
 constexpr unsigned kAnyKind = ~0U;
 constexpr unsigned kNetwork = Bit(Kind::kPackets) | Bit(Kind::kPartition);
@@ -182,29 +200,18 @@ constexpr auto kWords = std::to_array<Word>({
     Effect("rate", "100Mbit", Kind::kPackets, Set<&S::bits_per_second, ParseRate>),
     Effect("ecn", "5%", Kind::kPackets, Set<&S::ecn, ParseProbability>),
     Effect("partition", nullptr, Kind::kPartition, [](S&, const std::string&) {}),
-    Effect("port", "down", Kind::kPortDown,
-           [](S&, const std::string& value) {
-             if (absl::AsciiStrToLower(value) == "down") return;
-             throw BadValue("takes only 'down': the port comes up when the fault ends, as with port=down,for=2s");
-           }),
-    Effect("status", "retry_exc_err", Kind::kStatus,
-           [](S& spec, const std::string& value) {
-             spec.status = static_cast<ibv_wc_status>(1 + ParseConstant(value, "ibv_wc_", kStatuses));
-           }),
+    Effect("port", "down", Kind::kPortDown, RequireDown),
+    Effect("status", "retry_exc_err", Kind::kStatus, Set<&S::status, ParseStatus>),
     Effect("event", "qp_fatal", Kind::kEvent, Set<&S::event, ParseEvent>),
     Effect("call", "ibv_reg_mr", Kind::kCall, Set<&S::call, ParseCall>),
     {"errno", "ENOMEM", {}, Bit(Kind::kCall), Set<&S::error, ParseErrno>},
     {"user", "all", {}, kAnyKind, [](S& spec, const std::string& value) { spec.user = value; }},
     {"device", "roce_eth0", {}, kAnyKind, Set<&S::device, config::ParseDeviceName>},
-    {"pid", "1234", {}, kAnyKind,
-     [](S& spec, const std::string& value) { spec.pid = static_cast<pid_t>(config::ParseNumber(value, 1, INT32_MAX)); }},
+    {"pid", "1234", {}, kAnyKind, Set<&S::pid, ParsePid>},
     {"qp", "0x1a2b", {}, kOfOneQp, Set<&S::qp, ParseQpNumber>},
     {"peer", "192.0.2.2", {}, kOfOneQp, Set<&S::peer, ParseAddress>},
     {"opcode", "write", {}, ~Bit(Kind::kCall), Set<&S::opcode, ParseOpcode>},
-    {"direction", "out", {}, kNetwork,
-     [](S& spec, const std::string& value) {
-spec.direction = static_cast<verbs::Direction>(config::ParseChoice(value, std::array{"out", "in"}));
-     }},
+    {"direction", "out", {}, kNetwork, Set<&S::direction, ParseDirection>},
     {"nth", "3", {}, kAnyKind, Set<&S::nth, ParseWithin<1, UINT64_MAX>>},
     {"after", "2s", {}, kAnyKind, Set<&S::after, ParseDuration>},
     {"for", "2s", {}, kAnyKind, Set<&S::lasts, ParseDuration>},

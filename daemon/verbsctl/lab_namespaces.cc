@@ -101,10 +101,8 @@ std::pair<fs::path, UniqueFd> Cover(const char* dir, const char* type, unsigned 
 
 // The source may have gone meanwhile.
 void Bind(const fs::path& source, const fs::path& target) {
-  if (mount(source.c_str(), target.c_str(), nullptr, MS_BIND | MS_REC, nullptr) == 0 ||
-      errno == ENOENT)
-    return;
-  CheckCall(-1, "mounting " + target.string());
+  const int result = mount(source.c_str(), target.c_str(), nullptr, MS_BIND | MS_REC, nullptr);
+  if (result != 0 && errno != ENOENT) CheckCall(result, "mounting " + target.string());
 }
 
 // A sysfs shows the network of the process that mounted it.
@@ -193,8 +191,8 @@ HostNamespaces::HostNamespaces(const fs::path& dir) {
   }
 }
 
-// To enter a mount namespace goes to its root. A directory that has no usable path is kept as it
-// is.
+// Entering a mount namespace moves a process to its root, so this returns to the working directory.
+// If that has no usable path there, the process keeps the one that it had.
 void HostNamespaces::Enter() const {
   const UniqueFd here(open("/proc/self/cwd", O_PATH | O_CLOEXEC));
   std::error_code nameless;

@@ -82,8 +82,7 @@ bool Judge(const Options& options, const std::vector<Attendance>& daemons) {
   const bool lacks_traffic = options.require_traffic && total.has_traffic == 0;
   if (lacks_traffic) {
     std::cerr << "verbsctl: --require-traffic: the run completed no RDMA work request. If it uses "
-                 "MPI, UCX or libfabric, that may "
-                 "have chosen shared memory or TCP\n";
+                 "MPI, UCX or libfabric, that may have chosen shared memory or TCP\n";
   }
   return total.findings == 0 && !lacks_traffic;
 }

@@ -36,7 +36,6 @@ class Responder {
   bool in_write() const { return in_write_; }
 
  private:
-  Failure<Fault> CompleteReceive(const ibv_wc& completion, const wire::Segment& segment);
   struct Response {
     uint32_t msn = 0;
     wire::ReadRequest read;
@@ -44,6 +43,7 @@ class Responder {
     uint32_t sent = 0;
   };
 
+  Failure<Fault> CompleteReceive(const ibv_wc& completion, const wire::Segment& segment);
   Failure<Fault> OnAtomic(const wire::AtomicRequest& request);
   Failure<Fault> CheckAccess(wire::MemoryKey stag, uint64_t offset, uint64_t length,
                              unsigned access, verbs::Location& out) const;

@@ -49,8 +49,8 @@ CheckedMr::CheckedMr(Checker& of, const Spec& registered, const char* call)
   if (pinned_bytes <= most || std::exchange(has_reported_memlock, true)) return;
   Report(checker.connection_, abi::Finding::kMemlock,
          "%s: with the MR of %lu bytes at %#lx, a kernel device would pin %lu KiB, and `ulimit -l` "
-         "allows %lu: "
-         "register less, use IBV_ACCESS_ON_DEMAND, or raise the limit wherever the program runs",
+         "allows %lu: register less, use IBV_ACCESS_ON_DEMAND, or raise the limit wherever the "
+         "program runs",
          call, spec.length, spec.start, pinned_bytes >> 10, most >> 10);
 }
 

@@ -53,8 +53,8 @@ bool CheckedQueue::Overflow(uint32_t unposted, bool has_signalled) {
   }
   Report(checker_.connection(), Finding::kUnsignalled,
          "ibv_post_send: all %u slots of %s hold unsignalled WRs, which a NIC frees only when a "
-         "later completion is "
-         "polled: post at least one WR in %u with IBV_SEND_SIGNALED, and poll it",
+         "later completion is polled: post at least one WR in %u with IBV_SEND_SIGNALED, and poll "
+         "it",
          spec_.depth, name_.data(), spec_.depth);
   is_tracking_ = false;
   Clear();
@@ -155,12 +155,12 @@ void CheckedQueue::CheckCq() {
   const uint32_t promised = cq->promised + (is_shared ? signalled_ : 0);
   const auto has_other_cq = [&](const CheckedQueue& user) { return user.spec_.cq != cq; };
   if (promised <= cq->size || std::ranges::any_of(users_, has_other_cq) ||
-      !cq->findings.IsFirst(Finding::kCq))
+      !cq->findings.IsFirst(Finding::kCq)) {
     return;
+  }
   Report(checker_.connection(), Finding::kCq,
          "%s: with the WRs on %s, %u completions are due at CQ %p, which was created for %u and so "
-         "may overflow: "
-         "give it room for every receive and signalled send that can be outstanding",
+         "may overflow: give it room for every receive and signalled send that can be outstanding",
          call(), name_.data(), promised, cq->object, cq->size.load());
 }
 
@@ -183,8 +183,7 @@ void CheckedQueue::CheckUnchanged(Use& use) {
   if (has_changed && findings_.IsFirst(Finding::kBuffer)) {
     Report(checker_.connection(), Finding::kBuffer,
            "ibv_post_send: the %zu bytes at %#lx were changed while a send WR (wr_id %#lx) on %s "
-           "used them: first poll its "
-           "completion, or post it with IBV_SEND_INLINE",
+           "used them: first poll its completion, or post it with IBV_SEND_INLINE",
            use.bytes.size(), use.bytes.begin, use.wr_id, name_.data());
   }
   checker_.buffers_.Unwatch(use);

@@ -93,10 +93,10 @@ class CheckedQueue : public NoThrowNew, public CheckListHook {
   boost::intrusive::list<Use> uses_;
   uint32_t requests_ = 0;
   uint32_t signalled_ = 0;
-  uint32_t unanswered_ =
-      0;  // This many at the end of `uses_` are newer than the QP's last receive.
-  boost::intrusive::list<CheckedQueue, boost::intrusive::base_hook<CheckListHook>>
-      users_;  // An SRQ's QPs, by their unused receive queues.
+  // This many at the end of `uses_` are newer than the QP's last receive.
+  uint32_t unanswered_ = 0;
+  // An SRQ's QPs, by their unused receive queues.
+  boost::intrusive::list<CheckedQueue, boost::intrusive::base_hook<CheckListHook>> users_;
 };
 
 struct CheckedQp : NoThrowNew {
