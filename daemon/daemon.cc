@@ -126,8 +126,23 @@ void Daemon::Refresh() {
   refresh_.ArmBy(Now() + settings_.metrics.lifespan);
   FlushLog();
   devices_.RefreshSysfs();
+  ReviewTrouble();
   // An operator may change the daemon's cgroup or resource limits while it runs.
   quotas_.set_limits(ResolveLimits(settings_, MeasureCapacity()));
+}
+
+void Daemon::ReviewTrouble() {
+  const Time now = Now();
+  for (const auto& device : devices_.all()) {
+    device->ReviewIncidents();
+    recency_.Sample(now, "sysfs_errors of " + device->name(),
+                    device->ReadCounters().device[DeviceCounter::kSysfsErrors]);
+  }
+  recency_.Sample(now, "shortages", server_ ? server_->shortages() : 0);
+  recency_.Sample(now, "log_lines_lost", LostLogLines());
+  for (size_t i = 0; i < config::kResources.size(); ++i) {
+    recency_.Sample(now, config::kResources[i].name, quotas_.refusals()[i]);
+  }
 }
 
 // As in Linux, a link lasts until it is deleted, since the next command of a script expects it.
@@ -165,6 +180,8 @@ std::unique_ptr<Session> Daemon::Open(Exchange& exchange, Client client) {
       return nullptr;
     case abi::Call::kReport:
       return Report(exchange, client);
+    case abi::Call::kProbePeer:
+      return ProbePeer(exchange, client);
     case abi::Call::kStartRun:
       return runs_.Start(client, exchange);
     case abi::Call::kAddFault:
@@ -192,6 +209,7 @@ std::unique_ptr<Session> Daemon::OpenDevice(Exchange& exchange, const Client& cl
 std::unique_ptr<Session> Daemon::Report(Exchange& exchange, const Client& client) {
   switch (static_cast<abi::Topic>(exchange.request.argument)) {
     case abi::Topic::kOverview:
+      ReviewTrouble();
       return SendReport(WriteReport(MakeOverview(), client), client, exchange);
     case abi::Topic::kResources:
       return SendReport(WriteReport(server_->ListFor(client)), client, exchange);
@@ -203,6 +221,24 @@ std::unique_ptr<Session> Daemon::Report(Exchange& exchange, const Client& client
   Refuse(EINVAL, "there is no such report");
 }
 
+// The probe goes the way that rdma_resolve_addr would choose. A RoCE device can try both transports.
+std::unique_ptr<Session> Daemon::ProbePeer(Exchange& exchange, const Client& client) {
+  const auto peer = SocketAddress::From(exchange.Read<sockaddr_in6>());
+  if (!peer || peer->ip.is_unspecified() || peer->ip.is_multicast()) {
+    Refuse(EINVAL, "a probe needs the address of one host");
+  }
+  if (cm_.IsLocal(*peer)) Refuse(EINVAL, peer->ip.ToString(), " is this host's own address");
+  const LocalAddress source = cm_.ChooseSource([](const Device&) { return true; }, *peer);
+  Device* chosen = source.device;
+  for (const auto& device : devices_.all()) {
+    if (&device->interface() == &chosen->interface() && device->investigator().roce() != nullptr) {
+      chosen = device.get();
+    }
+  }
+  if (!chosen->reaches_other_hosts()) Refuse(ENETUNREACH, chosen->name(), " reaches only this host");
+  return StartProbe(*chosen, source.gid, *peer, client);
+}
+
 Overview Daemon::MakeOverview() {
   return {.settings = settings_,
           .awaited = devices_.awaited(),
@@ -212,6 +248,7 @@ Overview Daemon::MakeOverview() {
           .counts = server_ ? server_->CountObjects() : ObjectCounts{},
           .bad_requests = server_ ? server_->bad_requests() : 0,
           .shortages = server_ ? server_->shortages() : 0,
+          .recency = recency_,
           .started = started_,
           .last_reload_succeeded = last_reload_succeeded_};
 }

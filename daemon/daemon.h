@@ -40,9 +40,11 @@ class Daemon {
   void Reload();
   void FinishDisconnecting();
   void Refresh();
+  void ReviewTrouble();
   std::unique_ptr<Session> Open(Exchange& exchange, Client client);
   std::unique_ptr<Session> OpenDevice(Exchange& exchange, const Client& client);
   std::unique_ptr<Session> Report(Exchange& exchange, const Client& client);
+  std::unique_ptr<Session> ProbePeer(Exchange& exchange, const Client& client);
   Overview MakeOverview();
   void AddLease(UniqueFd holder);
   bool IsUsed() const;
@@ -69,6 +71,7 @@ class Daemon {
   CmService cm_{loop_, devices_.all(), netlink_, faults_, devices_.next_index()};
   absl::flat_hash_map<int, std::unique_ptr<Lease>> leases_;
   UniqueFd lease_file_;  // Only a private daemon has this: see abi::kLeaseName.
+  Recency recency_;
   std::optional<Server> server_;
   std::optional<MetricsEndpoint> metrics_;
 

@@ -17,6 +17,17 @@ class ByteStream {
     kBroken,  // The connection was refused, reset or aborted, or it timed out.
   };
 
+  // What TCP has made of the bytes written. A stream that is not TCP has only zeros.
+  struct Statistics {
+    uint64_t acknowledged = 0;
+    uint64_t in_flight = 0;
+    bool has_unsent = false;
+    bool is_window_closed = false;
+    // These wrap, and stay zero if the TCP counts its segments in the port's counters itself.
+    uint32_t segments = 0;
+    uint32_t retransmissions = 0;
+  };
+
   // Closes gracefully, if the connection is still open.
   virtual ~ByteStream() = default;
 
@@ -32,6 +43,8 @@ class ByteStream {
   virtual Condition condition() const = 0;
   // Returns the errno of a broken stream.
   virtual int error() const = 0;
+
+  virtual Statistics statistics() const { return {}; }
 
   // Returns the effective maximum segment size, the EMSS of RFC 5044 4.5.
   virtual size_t segment_size() const = 0;

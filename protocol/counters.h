@@ -98,8 +98,8 @@
   X(kTcpActiveOpens, "tcp_active_opens", "Connections that verbsd initiated (verbsd's own TCP)") \
   X(kTcpPassiveOpens, "tcp_passive_opens", "Connections that a peer initiated (verbsd's own TCP)") \
   X(kTcpInSegs, "tcp_in_segs", "Well-formed segments received (verbsd's own TCP)") \
-  X(kTcpOutSegs, "tcp_out_segs", "Segments sent (verbsd's own TCP)") \
-  X(kTcpRetransSegs, "tcp_retrans_segs", "Segments retransmitted (verbsd's own TCP)") \
+  X(kTcpOutSegs, "tcp_out_segs", "TCP segments sent") \
+  X(kTcpRetransSegs, "tcp_retrans_segs", "TCP segments retransmitted") \
   X(kTcpOutOfOrder, "tcp_out_of_order", "Segments that arrived after a gap (verbsd's own TCP)") \
   X(kTcpFastRecoveries, "tcp_fast_recoveries", "Losses detected without a timeout (verbsd's own TCP)") \
   X(kTcpLossProbes, "tcp_loss_probes", "Tail loss probes sent (verbsd's own TCP)") \
@@ -187,6 +187,10 @@ inline constexpr auto kPortCounterInfo = std::to_array({
 });
 inline constexpr auto kDeviceCounterInfo = std::to_array({VERBSD_DEVICE_COUNTERS(VERBSD_BOTH_INFO)});
 // clang-format on
+
+inline std::string_view NameOf(PortCounter counter) {
+  return kPortCounterInfo.at(static_cast<size_t>(counter)).name;
+}
 
 // One thread writes a set, and any thread may read it. With a single writer, a relaxed load and
 // store need no locked instruction. A reader sees each value whole, but not all at one instant.

@@ -4,6 +4,7 @@ protocol_sources = files(
   'iwarp/connection.cc',
   'iwarp/connection_end.cc',
   'iwarp/connection_faults.cc',
+  'iwarp/connection_report.cc',
   'iwarp/fpdu_reader.cc',
   'iwarp/fpdu_writer.cc',
   'iwarp/queue_pair.cc',

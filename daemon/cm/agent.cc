@@ -7,7 +7,6 @@
 #include "daemon/cm/roce_connection.h"
 #include "daemon/cm/service.h"
 #include "daemon/device/roce_device.h"
-#include "datapath/os/log.h"
 #include "datapath/os/posix.h"
 #include "protocol/roce/cm/manager.h"
 #include "protocol/verbs/qp_attributes.h"
@@ -47,12 +46,32 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
   uint32_t Random() override { return verbsd::Random(); }
   ibv_mtu active_mtu() const override { return device_.active_mtu(); }
 
-  void OnMtuTooLarge(const roce::cm::Path& path) override {
-    device_.Count(PortCounter::kCmMtuRejects);
-    Log(Severity::kWarning, device_.name(), ": rejected a connection from ",
-        path.flow.destination.ToString(), " with a path MTU of ", verbs::MtuBytes(path.mtu),
-        ", since the port's is ", verbs::MtuBytes(active_mtu()),
-        ": verbsd tries again with that, but Linux does not, so give both interfaces one MTU");
+  void OnInvalidRequest(const roce::cm::Connection& request, wire::RejectReason reason) override {
+    datapath::Incident incident = IncidentFor(request, Cause::kIncompatible);
+    const ibv_mtu mtu = request.path().mtu;
+    if (reason == wire::RejectReason::kStaleConnection) {
+      incident.finding = "the peer's QP had a connection already, which is now ended";
+      incident.remedy = "have the peer connect again";
+    } else if (reason == wire::RejectReason::kInvalidPathMtu && mtu > active_mtu() &&
+               mtu <= IBV_MTU_4096) {
+      device_.Count(PortCounter::kCmMtuRejects);
+      incident.finding = absl::StrCat("it asks for a path MTU of ", verbs::MtuBytes(mtu),
+                                      ", and the port's is ", verbs::MtuBytes(active_mtu()));
+      incident.remedy =
+          "verbsd tries again with that, but Linux does not, so give both interfaces one MTU";
+    } else {
+      incident.finding = "its transport type or path MTU is not one that RoCE has";
+    }
+    device_.incidents().File(std::move(incident));
+  }
+
+  static datapath::Incident IncidentFor(const roce::cm::Connection& request, Cause cause) {
+    const wire::IpAddress& peer = request.path().flow.destination;
+    return {.kind = datapath::Incident::Kind::kConnection,
+            .cause = cause,
+            .peer = peer,
+            .subject = absl::StrCat("a connection from ", peer.ToString(), " to port ",
+                                    static_cast<uint16_t>(request.service_id()))};
   }
 
   void OnTimer() {
@@ -74,27 +93,51 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
     };
     if (!header.is_valid() || !agrees(local.ip, flow.source) ||
         !agrees(peer.ip, flow.destination)) {
+      datapath::Incident incident = IncidentFor(connection, Cause::kIncompatible);
+      incident.finding = "its IP CM header is invalid, or names other addresses than its packet";
+      incident.remedy = "connect with librdmacm, and take any NAT off the path";
+      device_.incidents().File(std::move(incident));
       return {};
     }
 
     CmId* listener = service_.ports().FindListener(connection.service_id(), local.ip);
-    if (listener == nullptr || listener->qp_type() != connection.qp_type() ||
-        !listener->ListensOn(device_)) {
+    if (listener == nullptr) {
+      device_.incidents().File(IncidentFor(connection, Cause::kNoListener));
       return {};
+    }
+    if (const std::optional<Verdict> refusal = TurnAway(*listener, connection, peer)) {
+      return *refusal;
     }
     const Client& client = listener->channel().client();
-    if (!listener->has_room() ||
-        service_.faults().Loses(client, device_, flow.destination, verbs::Direction::kIn)) {
-      return {.busy = true};
-    }
-    if (!client.WithinQuota(Resource::kCmIds) || !client.WithinQuota(Resource::kHalfOpen)) {
-      return {};
-    }
     auto request = std::make_unique<RoceConnection>(connection);
     const Verdict verdict{.user = request.get()};
     listener->PostConnectRequest(local, peer, std::move(request),
                                  client.ChargeFor(Resource::kHalfOpen));
     return verdict;
+  }
+
+  // Returns nothing if the listener can take the request.
+  std::optional<Verdict> TurnAway(const CmId& listener, const roce::cm::Connection& request,
+                                  const SocketAddress& peer) {
+    const auto report = std::bind_front(&CmId::ReportTurnedAway, &listener, std::ref(device_), peer);
+    const Client& client = listener.channel().client();
+    if (!listener.ListensOn(device_)) {
+      report(Cause::kIncompatible, "the listener does not use this device", Severity::kWarning);
+    } else if (listener.qp_type() != request.qp_type()) {
+      report(Cause::kIncompatible, "the listener has another QP type", Severity::kWarning);
+    } else if (service_.faults().Loses(client, device_, request.path().flow.destination,
+                                       verbs::Direction::kIn)) {
+      return Verdict{.busy = true};
+    } else if (!listener.has_room()) {
+      // The peer asks again, so nothing has failed yet.
+      report(Cause::kNotAccepted, "the listener's backlog is full", Severity::kInfo);
+      return Verdict{.busy = true};
+    } else if (!client.WithinQuota(Resource::kCmIds) || !client.WithinQuota(Resource::kHalfOpen)) {
+      report(Cause::kLimit, "", Severity::kWarning);
+    } else {
+      return std::nullopt;
+    }
+    return Verdict{};
   }
 
   CmService& service_;

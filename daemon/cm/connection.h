@@ -33,6 +33,9 @@ class CmConnection {
   // Serves rdma_notify, by which the application reports that data arrived before the RTU.
   virtual void Establish() = 0;
 
+  // Returns nothing unless the connection is waiting for the peer to answer.
+  virtual std::optional<Evidence> DescribeWait() const = 0;
+
   // The QP has left the connection without rdma_disconnect, which happens only on iWARP.
   virtual void OnQpDisconnected() {}
 

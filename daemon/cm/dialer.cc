@@ -135,7 +135,7 @@ void Dialer::OnReply() {
   }
   if (state != Phase::kAccepted && state != Phase::kRejected) {
     is_startup_error_ = handshake_->error() != ECONNREFUSED;
-    return OnFailure({handshake_->error(), handshake_->failure()});
+    return OnFailure({handshake_->error(), handshake_->failure(), handshake_->DescribeWait()});
   }
   if (is_remote_ && target_.port == id_.destination().port) {
     shared_.Remember(target_.ip, Mapper::kMovedNothing);

@@ -38,6 +38,7 @@ class Dialer {
   struct Error {
     int number;
     std::string why;
+    Evidence evidence{.by_elimination = Cause::kTcpPortFiltered, .since = Now()};
   };
 
   // `on_done` is called once, after this has returned. It may destroy this object.
@@ -47,6 +48,7 @@ class Dialer {
 
   // After `on_done`, there is either an error or a handshake that was accepted or rejected.
   const std::optional<Error>& error() const { return error_; }
+  bool has_handshake() const { return handshake_ != nullptr; }
   Handshake& handshake() const { return *handshake_; }
 
  private:

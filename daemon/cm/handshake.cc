@@ -40,6 +40,12 @@ int Handshake::error() const {
   return startup_.state() == State::kClosed ? ECONNRESET : EPROTO;
 }
 
+// A stream takes the MPA frame only once TCP has connected.
+Evidence Handshake::DescribeWait() const {
+  return {.by_elimination = startup_.has_sent_frame() ? Cause::kNotAccepted : Cause::kTcpPortFiltered,
+          .since = started_};
+}
+
 std::string Handshake::failure() const {
   if (startup_.state() == State::kWaiting) return "the peer's MPA frame did not come in time";
   if (stream_->condition() != ByteStream::Condition::kBroken) return startup_.failure();

@@ -7,6 +7,7 @@
 #include "daemon/net/socket_address.h"
 #include "datapath/os/event_loop.h"
 #include "datapath/stream/stream.h"
+#include "protocol/evidence.h"
 #include "protocol/iwarp/startup.h"
 
 namespace verbsd::daemon {
@@ -29,6 +30,7 @@ class Handshake {
   // These return the errno and the log message of a handshake that has failed.
   int error() const;
   std::string failure() const;
+  Evidence DescribeWait() const;
 
   bool has_stream() const { return stream_ != nullptr; }
   std::unique_ptr<datapath::Stream> TakeStream() { return std::move(stream_); }
@@ -38,6 +40,7 @@ class Handshake {
 
   std::unique_ptr<datapath::Stream> stream_;
   iwarp::Startup startup_;
+  const Time started_ = Now();
   std::function<void()> on_done_;
   std::optional<EventLoop::Watch> watch_;
   std::optional<EventLoop::Timeout> timeout_;

@@ -5,6 +5,7 @@
 #include "daemon/cm/service.h"
 #include "daemon/net/kernel_tcp.h"
 #include "daemon/uverbs/attributes.h"
+#include "datapath/incident/causes.h"
 #include "datapath/os/log.h"
 #include "datapath/os/posix.h"
 #include "verbs_shim/abi/cm_events.h"
@@ -172,9 +173,9 @@ void CmId::ResolveAddr(const std::optional<SocketAddress>& source, SocketAddress
   try {
     ChoosePath();
   } catch (const std::system_error& failure) {
-    Log(Severity::kWarning, "pid ", channel_->client().pid,
-        ": rdma_resolve_addr: ", failure.what());
-    return FailResolution(failure.code().value());
+    const int error = failure.code().value();
+    ReportUnresolved(datapath::CauseOfRefusal(error), failure.what());
+    return FailResolution(error);
   }
   state_ = State::kResolving;
   resolve_deadline_ = Now() + timeout;
@@ -211,7 +212,10 @@ void CmId::CheckResolution() {
   const auto status = local_.device->NextHopStatus(AddressPair::Of(path_.flow));
   if (status == kPending && Now() < resolve_deadline_) return resolving_->ArmBy(resolve_deadline_);
   resolving_.reset();
-  if (status != kResolved) return FailResolution(ETIMEDOUT);
+  if (status != kResolved) {
+    ReportUnresolved(Cause::kUnreachable, "the next hop does not answer ARP or neighbour discovery");
+    return FailResolution(ETIMEDOUT);
+  }
   state_ = State::kAddressResolved;
   channel_->Post(*this, NewEvent(kAddressResolved));
 }
@@ -361,6 +365,7 @@ void CmId::Connect(const rdma_ucm_conn_param& parameters) {
   connection_ = service_.AgentOf(*local_.device).Connect(*this, path_, parameters);
   state_ = State::kHasConnection;
   local_.device->Count(DeviceCounter::kCmConnects);
+  WatchForAnswer();
 }
 
 void CmId::PostConnectRequest(const LocalAddress& local, const SocketAddress& peer,
@@ -369,6 +374,7 @@ void CmId::PostConnectRequest(const LocalAddress& local, const SocketAddress& pe
   local.device->Count(DeviceCounter::kCmRequests);
   child.half_open_ = std::move(half_open);
   child.reported_ = false;
+  child.is_passive_ = true;
   child.state_ = State::kHasConnection;
   child.binding_.address = {local.ip, binding_.address.port};
   child.local_ = local;
@@ -389,6 +395,7 @@ void CmId::Accept(const rdma_ucm_conn_param& parameters) {
   if (!parameters.valid) return connection().Confirm();
   CheckDepths(parameters);
   connection().Accept(parameters);
+  if (connection_state_ == nullptr) WatchForAnswer();
   if (datagram()) RecordConnectionState(kEstablished);
 }
 
@@ -397,6 +404,7 @@ void CmId::Reject(uint8_t reason, Bytes private_data) {
   const auto why = reason == 0 ? kConsumer : static_cast<wire::RejectReason>(reason);
   if (why != kConsumer && why != kVendorOption) Refuse(EINVAL, "only the CM gives that reason");
   connection().Reject(static_cast<uint8_t>(why), private_data);
+  ReportRejection(/*by_peer=*/false);
   connection_state_ = "REJECTED";
   half_open_ = {};
 }
@@ -432,6 +440,7 @@ void CmId::RecordConnectionState(uint32_t event) {
       local_.device->Count(counter);
     }
     connection_state_ = name;
+    overdue_.reset();
     half_open_ = {};
   };
   switch (event) {

@@ -111,6 +111,15 @@ class CmId {
   rdma_ucm_event_resp NewEvent(uint32_t type, int status = 0) const;
   void Post(const rdma_ucm_event_resp& event);
 
+  // These tell the log and `verbsctl doctor` why a connection fails. See id_incidents.cc.
+  datapath::Incident NewIncident(Cause cause, std::string finding = "") const;
+  void Report(datapath::Incident incident) const;
+  void ReportRejection(bool by_peer) const;
+  void ReportTimeout(const Evidence& evidence) const;
+  // A listener has given a request no id.
+  void ReportTurnedAway(Device& device, const SocketAddress& peer, Cause cause,
+                        std::string finding = "", Severity severity = Severity::kWarning) const;
+
   // The application has read one of this id's events, which rdma_destroy_id will wait for.
   void OnEventRead(const rdma_ucm_event_resp& event);
   uint32_t events_reported() const { return events_reported_; }
@@ -142,6 +151,9 @@ class CmId {
   void CheckResolution();
   void FailResolution(int error);
   void RecordConnectionState(uint32_t event);
+  void WatchForAnswer();
+  void Investigate(datapath::Inquiry::Purpose purpose, const char* event, Evidence evidence) const;
+  void ReportUnresolved(Cause cause, std::string finding) const;
 
   CmService& service_;
   CmChannel* channel_;
@@ -149,6 +161,7 @@ class CmId {
   const ibv_qp_type qp_type_;
   uint64_t user_handle_ = 0;
   bool reported_ = true;
+  bool is_passive_ = false;
   bool address_error_unread_ = false;
   Charge written_events_;  // The memory of those that are unread.
   uint32_t events_reported_ = 0;
@@ -166,6 +179,7 @@ class CmId {
   roce::cm::Ece ece_;
   Time resolve_deadline_{};
   std::optional<NextHops::Waiter> resolving_;
+  std::optional<EventLoop::Timeout> overdue_;
   uint32_t backlog_ = 0;
   uint32_t unreported_requests_ = 0;
   absl::flat_hash_map<uint32_t, Multicast> joins_;

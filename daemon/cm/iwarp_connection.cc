@@ -2,7 +2,6 @@
 
 #include "daemon/cm/channel.h"
 #include "daemon/cm/service.h"
-#include "datapath/os/log.h"
 #include "verbs_shim/abi/cm_events.h"
 
 namespace verbsd::daemon {
@@ -86,7 +85,7 @@ void IwarpConnection::CatchUp() {
 }
 
 void IwarpConnection::OnDialled() {
-  if (const auto error = dialer_->error()) return Fail(error->number, error->why);
+  if (const auto error = dialer_->error()) return Fail(*error);
   iwarp::Startup& startup = dialer_->handshake().startup();
   const bool accepted = startup.state() == State::kAccepted;
   rdma_ucm_event_resp event =
@@ -98,26 +97,37 @@ void IwarpConnection::OnDialled() {
     try {
       PassStreamToQp(dialer_->handshake(), [&] { return startup.Negotiated(); });
     } catch (const std::system_error& failure) {
-      return Fail(failure.code().value(), failure.what());
+      return Fail({failure.code().value(), failure.what()});
     }
+  } else {
+    id().ReportRejection(/*by_peer=*/true);
   }
   dialer_.reset();
   ended_ = event.event != kEstablished;
   id().Post(event);
 }
 
-void IwarpConnection::Fail(int error, const std::string& why) {
-  // Programs retry until their server listens, so only a channel's first refusal is a warning.
-  const bool refused = error == ECONNREFUSED;
-  Log(refused && !id().channel().IsFirstHint() ? Severity::kDebug : Severity::kWarning,
-      id().local().device->name(), ": pid ", id().channel().client().pid, ": rdma_connect to ",
-      id().destination().ip.ToString(), ": ", why,
-      refused ? ": nothing listens there on iWARP, which a verbsd server that binds an address "
-                "does only under `verbsctl run --device iwarp_IF`"
-              : "");
+std::optional<Evidence> IwarpConnection::DescribeWait() const {
+  if (!dialer_ || !dialer_->has_handshake()) return std::nullopt;
+  return dialer_->handshake().DescribeWait();
+}
+
+void IwarpConnection::Fail(const Dialer::Error& error) {
+  const uint32_t event = EventFor(error.number);
+  datapath::Incident incident = id().NewIncident(Cause::kIncompatible, error.why);
+  if (error.number == ECONNREFUSED) {
+    incident = id().NewIncident(Cause::kNoListener, "nothing listens on that TCP port");
+    incident.remedy =
+        "start the server first; a verbsd server that binds an address listens on iWARP only "
+        "under `verbsctl run --device iwarp_IF`";
+  } else if (error.number == ECONNRESET) {
+    incident.remedy = "check that what has that TCP port is an iWARP listener, and see its log";
+  }
+  incident.event = event == kRejected ? "REJECTED" : "CONNECT_ERROR";
+  event == kUnreachable ? id().ReportTimeout(error.evidence) : id().Report(std::move(incident));
   dialer_.reset();
   ended_ = true;
-  id().Post(id().NewEvent(EventFor(error), -error));
+  id().Post(id().NewEvent(event, -error.number));
 }
 
 void IwarpConnection::PassStreamToQp(Handshake& handshake, auto agree) {
@@ -125,7 +135,7 @@ void IwarpConnection::PassStreamToQp(Handshake& handshake, auto agree) {
   datapath::IwarpQp& qp = IdleQp(pause);
   const iwarp::NegotiatedParams agreement = agree();
   const SocketAddress peer = id().destination();
-  qp.Connect(handshake.TakeStream(), agreement, peer.ip, peer.port,
+  qp.Connect(handshake.TakeStream(), agreement, id().local().gid, peer.ip, peer.port,
              {id().number(), &id().service().disconnected_ids()});
   connected_ = true;
 }

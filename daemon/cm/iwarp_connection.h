@@ -30,6 +30,7 @@ class IwarpConnection final : public CmConnection {
   void CatchUp() override;
   void Disconnect() override;
   void Establish() override { id().Require(connected_); }
+  std::optional<Evidence> DescribeWait() const override;
   void OnQpDisconnected() override;
 
  private:
@@ -40,7 +41,7 @@ class IwarpConnection final : public CmConnection {
   datapath::IwarpQp* SendPostedWrs(const Pause& pause) const;
   void OnDialled();
   void PassStreamToQp(Handshake& handshake, auto agree);
-  void Fail(int error, const std::string& why);
+  void Fail(const Dialer::Error& error);
 
   Charge descriptor_;  // For the stream.
   wire::QpNumber qp_number_{};

@@ -109,6 +109,9 @@ bool IwarpListener::OnConnection(IncomingStream incoming, const Device* owner) {
   while (awaiting_request_.size() + requested_.size() >= kMaxPending ||
          !client.WithinQuota(Resource::kHalfOpen) || !client.WithinQuota(Resource::kDescriptors)) {
     local->device->Count(PortCounter::kMpaStartupErrors);
+    id_.ReportTurnedAway(*local->device,
+                         awaiting_request_.empty() ? incoming.peer : awaiting_request_.front().peer,
+                         Cause::kLimit);
     if (awaiting_request_.empty()) return true;
     awaiting_request_.pop_front();
   }
@@ -131,19 +134,26 @@ void IwarpListener::OnHandshakeDone(PendingList::iterator pending) {
   }
   Device& device = *pending->local.device;
   device.Count(PortCounter::kMpaStartupErrors);
-  Log(Severity::kWarning, device.name(), ": a connection from ", pending->peer.ip.ToString(), ": ",
-      pending->handshake->failure());
+  // Health checks and port scanners connect, and close without a word.
+  const bool said_nothing = pending->handshake->startup().state() == iwarp::Startup::State::kClosed;
+  id_.ReportTurnedAway(device, pending->peer,
+                       said_nothing ? Cause::kPeerClosed : Cause::kIncompatible,
+                       pending->handshake->failure(),
+                       said_nothing ? Severity::kInfo : Severity::kWarning);
   awaiting_request_.erase(pending);
 }
 
 // Room in the backlog triggers another call, but room in the channel does not. So if the channel is
 // full, the waiting requests are rejected.
 void IwarpListener::PostRequests() {
-  if (!id_.channel().has_room()) requested_.clear();
-  while (!requested_.empty() && id_.has_room()) {
+  const bool is_channel_full = !id_.channel().has_room();
+  while (!requested_.empty() && (is_channel_full || id_.has_room())) {
     Pending pending = std::move(requested_.front());
     requested_.pop_front();
-    if (!id_.channel().client().WithinQuota(Resource::kCmIds)) continue;
+    if (is_channel_full || !id_.channel().client().WithinQuota(Resource::kCmIds)) {
+      id_.ReportTurnedAway(*pending.local.device, pending.peer, Cause::kLimit);
+      continue;
+    }
     id_.PostConnectRequest(pending.local, pending.peer,
                            std::make_unique<IwarpConnection>(std::move(pending.handshake),
                                                              std::move(pending.descriptor)),

@@ -3,7 +3,7 @@
 #include "daemon/cm/channel.h"
 #include "daemon/cm/service.h"
 #include "daemon/uverbs/attributes.h"
-#include "datapath/os/log.h"
+#include "protocol/verbs/qp_attributes.h"
 #include "verbs_shim/abi/cm_events.h"
 
 namespace verbsd::daemon {
@@ -16,14 +16,23 @@ constexpr size_t kDataSize = sizeof(Message::private_data);
 
 // Linux's iboe_get_mtu leaves room for more headers than we do, and its CM takes a REQ's MTU
 // unchecked. So it is the peer's program that fails, and it gives no reason.
-void ExplainMtu(const Device& device, const roce::cm::Path& path) {
+std::optional<std::string> RemedyForLinuxMtu(const Device& device, const roce::cm::Path& path) {
   constexpr uint32_t kLinuxOverhead = 96;
   const uint32_t mtu = verbs::MtuBytes(path.mtu), link_mtu = device.interface().state().mtu;
-  if (link_mtu >= mtu + kLinuxOverhead) return;
-  Log(Severity::kWarning, device.name(), ": ", path.flow.destination.ToString(),
-      " rejected a connection with a path MTU of ", mtu,
-      ", which Linux refuses at an interface MTU of ", link_mtu,
-      ": if the peer is not verbsd, give both interfaces an MTU of ", mtu + kLinuxOverhead);
+  if (link_mtu >= mtu + kLinuxOverhead) return std::nullopt;
+  return absl::StrCat("Linux refuses a path MTU of ", mtu, " at an interface MTU of ", link_mtu,
+                      ", so if the peer is not verbsd, give both interfaces an MTU of ",
+                      mtu + kLinuxOverhead);
+}
+
+// SIDR has statuses in place of reject reasons.
+wire::RejectReason RejectReasonOf(const roce::cm::Event& event) {
+  using enum wire::RejectReason;
+  if (event.kind == roce::cm::Event::Kind::kRejected) {
+    return static_cast<wire::RejectReason>(event.status);
+  }
+  return event.status == static_cast<int>(wire::SidrStatus::kRejected) ? kConsumer
+                                                                       : kInvalidServiceId;
 }
 
 wire::QpNumber QpNumberOf(const rdma_ucm_conn_param& parameters) {
@@ -169,12 +178,49 @@ void RoceConnection::Describe(const Terms& terms, Bytes private_data,
   attach_data(event.param.conn);
 }
 
+std::optional<Evidence> RoceConnection::DescribeWait() const {
+  using enum roce::cm::Connection::State;
+  if (connection_->state() != kReqSent && connection_->state() != kRepSent) return std::nullopt;
+  return connection_->DescribeWait();
+}
+
+void RoceConnection::ReportFailure(const roce::cm::Event& event) const {
+  using enum wire::RejectReason;
+  if (event.status == -ETIMEDOUT) return id().ReportTimeout(connection_->DescribeWait());
+  datapath::Incident incident = id().NewIncident(Cause::kIncompatible);
+  switch (RejectReasonOf(event)) {
+    case kConsumer:
+    case kVendorOption:
+      incident.remedy = RemedyForLinuxMtu(*id().local().device, connection_->path());
+      if (!incident.remedy) return id().ReportRejection(/*by_peer=*/true);
+      incident.cause = Cause::kRejected;
+      break;
+    case kInvalidServiceId:
+      incident.cause = Cause::kNoListener;
+      break;
+    case kTimeout:
+    case kInvalidCommunicationId:
+      incident.cause = Cause::kPeerClosed;
+      break;
+    case kStaleConnection:
+      incident.finding = "the peer still had a connection to this QP, and has ended it";
+      incident.remedy = "connect again";
+      break;
+    default:
+      incident.finding = "the peer's CM does not accept its parameters";
+  }
+  incident.event = absl::StrCat(
+      event.kind == roce::cm::Event::Kind::kRejected ? "REJECTED" : "UNREACHABLE", " (status ",
+      event.status, ")");
+  id().Report(std::move(incident));
+}
+
 void RoceConnection::OnEvent(const roce::cm::Event& event) {
   static constexpr std::array kTypes{kConnectResponse, kEstablished,  kRejected,
                                      kUnreachable,     kDisconnected, kTimeWaitExit};
   auto response = id().NewEvent(kTypes[static_cast<size_t>(event.kind)], event.status);
   Describe(event.terms, event.terms.private_data, response);
-  if (response.event == kRejected) ExplainMtu(*id().local().device, connection_->path());
+  if (response.event == kRejected || response.event == kUnreachable) ReportFailure(event);
   if (response.event == kDisconnected) {
     if (!id().service().faults().empty()) {
       WithQp([](const Pause&, datapath::Qp& qp) { qp.HurryDelayed(); });

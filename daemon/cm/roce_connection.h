@@ -24,6 +24,7 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   void CatchUp() override;
   void Disconnect() override;
   void Establish() override;
+  std::optional<Evidence> DescribeWait() const override;
   const roce::cm::Path* path() const override { return &connection_->path(); }
   void AddQpAttributes(ibv_qp_attr& attributes, unsigned& mask) const override;
 
@@ -36,6 +37,7 @@ class RoceConnection final : public CmConnection, public roce::cm::User {
   bool is_established() const {
     return connection_->state() == roce::cm::Connection::State::kEstablished;
   }
+  void ReportFailure(const roce::cm::Event& event) const;
   void Describe(const roce::cm::Terms& terms, Bytes private_data, rdma_ucm_event_resp& event) const;
 
   const wire::IpAddress peer_;

@@ -10,8 +10,10 @@
 
 #include "daemon/control/quotas.h"
 #include "daemon/net/socket_address.h"
+#include "datapath/incident/incident.h"
 #include "datapath/os/posix.h"
 #include "protocol/bytes.h"
+#include "protocol/counters.h"
 #include "protocol/failure.h"
 #include "verbs_shim/abi/messages.h"
 
@@ -49,7 +51,10 @@ struct Constant {
   uint32_t in_linux;
 };
 
-using FieldValue = std::variant<uint64_t, bool, std::string, Constant, SocketAddress>;
+// A QP's own counters. Those that are zero are left out.
+using CounterValues = std::vector<std::pair<PortCounter, uint64_t>>;
+
+using FieldValue = std::variant<uint64_t, bool, std::string, Constant, SocketAddress, CounterValues>;
 // One object, as `verbsctl res` and `rdma resource` show it.
 using Row = std::vector<std::pair<const char*, FieldValue>>;
 
@@ -66,6 +71,10 @@ struct Client {
   std::string command;  // /proc/PID/comm, escaped because the process chooses it.
   Quotas* quotas = nullptr;
   std::shared_ptr<TestRun> run;  // It is null unless `verbsctl run` is testing the process.
+
+  datapath::Process process() const {
+    return {pid, uid, absl::StrCat("pid ", pid, " (", command, ")")};
+  }
 
   // Root and the daemon's own user may see every client, since they could read its memory anyway.
   bool is_operator() const { return uid == 0 || uid == geteuid(); }

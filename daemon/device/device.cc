@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "daemon/diagnosis/counter_review.h"
 #include "datapath/os/log.h"
 #include "protocol/failure.h"
 
@@ -13,10 +14,15 @@ Device::Device(Spec spec, const Capabilities& capabilities)
       capabilities_(capabilities),
       announced_up_(interface().netdev_is_up()),
       announced_gids_(gids()),
-      worker_counters_(workers().size()) {}
+      worker_counters_(workers().size()),
+      incidents_(name(), interface().host().loop, [this](const datapath::Inquiry& inquiry) {
+        const wire::IpAddress& peer = inquiry.incident.peer;
+        investigator_.Investigate(inquiry,
+                                  !reaches_other_hosts() || peer.is_loopback() || IsLocal(peer));
+      }) {}
 
 datapath::WorkerDevice Device::On(const Pause& pause) {
-  return {id(), interface().On(pause), worker_counters_[pause.worker().index()]};
+  return {id(), interface().On(pause), worker_counters_[pause.worker().index()], incidents_};
 }
 
 uint64_t Device::capability_flags() const {
@@ -70,6 +76,12 @@ void Device::AnnounceChanges() {
   if (!is_up()) Count(PortCounter::kLinkDowned);
   Log(Severity::kInfo, name(), ": the port is ", is_up() ? "up" : "down");
   announce(is_up() ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+}
+
+void Device::ReviewIncidents() {
+  const datapath::Counters before = std::exchange(reviewed_counters_, ReadCounters());
+  ReviewCounters(before, reviewed_counters_, incidents_);
+  incidents_.log().Flush(Now());
 }
 
 datapath::Counters Device::ReadCounters() {

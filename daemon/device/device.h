@@ -8,6 +8,7 @@
 
 #include "config/settings.h"
 #include "daemon/device/link_rate.h"
+#include "daemon/diagnosis/investigator.h"
 #include "daemon/net/interface.h"
 #include "daemon/net/socket_address.h"
 
@@ -111,6 +112,11 @@ class Device {
   // Returns whether a port counter means anything on this transport.
   virtual bool Reports(const CounterInfo& counter) const = 0;
 
+  datapath::IncidentDesk& incidents() { return incidents_; }
+  Investigator& investigator() { return investigator_; }
+  // Files what the counters have shown since the last call, and logs the summaries that are due.
+  void ReviewIncidents();
+
  protected:
   Device(Spec spec, const Capabilities& capabilities);
 
@@ -125,6 +131,9 @@ class Device {
   std::vector<wire::IpAddress> announced_gids_;
   datapath::Counters own_counters_;
   std::vector<datapath::Counters> worker_counters_;
+  datapath::Counters reviewed_counters_;
+  datapath::IncidentDesk incidents_;
+  Investigator investigator_{interface(), incidents_};
 };
 
 // These are in the order that they were added.

@@ -32,10 +32,15 @@ Device::Capabilities RoceCapabilities() {
 
 RoceDevice::RoceDevice(Spec spec, const config::RoceSettings& settings)
     : Device(std::move(spec), RoceCapabilities()),
+      probe_port_{std::bind_front(&RoceDevice::SendMad, this),
+                  link_kind() == config::LinkKind::kSocket},
       peers_(workers().size()),
       mads_(interface().host().loop,
             [this](const datapath::ReceivedMad& received) {
-              if (peers_.ConsumeProbeReply(received.flow.source, received.mad)) return;
+              if (peers_.ConsumeProbeReply(received.flow.source, received.mad) ||
+                  probe_port_.ConsumeReply(received.flow.source, received.mad)) {
+                return;
+              }
               OrderAfterData(received.mad);
               if (mad_handler_) mad_handler_(received);
             }),
@@ -43,6 +48,7 @@ RoceDevice::RoceDevice(Spec spec, const config::RoceSettings& settings)
         const datapath::RocePort::Options options{settings.ecn, settings.bulk_leg};
         return std::make_unique<datapath::RocePort>(pause->roce, On(pause), options, peers_, mads_);
       }) {
+  investigator().UseRoce(probe_port_);
   interface().UseLink(link_kind());
 }
 

@@ -31,6 +31,7 @@ class RoceDevice final : public Device {
   void OrderAfterData(const wire::Mad& mad);
 
   MadHandler mad_handler_;
+  ProbePort probe_port_;
   roce::PeerTable peers_;
   MessageQueue<datapath::ReceivedMad> mads_;
   datapath::PerWorker<datapath::RocePort> ports_;

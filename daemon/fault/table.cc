@@ -236,20 +236,27 @@ bool FaultTable::IsPortDown(const Client& client, const Device& device) const {
   });
 }
 
+datapath::Fault* FaultTable::FindOutage(const Client& client, const Device& device,
+                                        const wire::IpAddress& peer,
+                                        std::optional<verbs::Direction> direction) const {
+  for (const auto& [id, entry] : entries_) {
+    const FaultSpec& spec = entry.fault->spec();
+    if (spec.is_outage() && entry.fault->state() == State::kActive && !spec.qp &&
+        spec.AimsAt(peer) && (!direction || !spec.direction || direction == spec.direction) &&
+        entry.Covers(client, &device)) {
+      return entry.fault.get();
+    }
+  }
+  return nullptr;
+}
+
 bool FaultTable::Loses(const Client& client, Device& device, const wire::IpAddress& peer,
                        std::optional<verbs::Direction> direction) {
-  for (auto& [id, entry] : entries_) {
-    const FaultSpec& spec = entry.fault->spec();
-    if (!spec.is_outage() || entry.fault->state() != State::kActive || spec.qp ||
-        !spec.AimsAt(peer) || (direction && spec.direction && direction != spec.direction) ||
-        !entry.Covers(client, &device)) {
-      continue;
-    }
-    entry.fault->CountHit();
-    device.Count(DeviceCounter::kFaultPartitioned);
-    return true;
-  }
-  return false;
+  datapath::Fault* outage = FindOutage(client, device, peer, direction);
+  if (outage == nullptr) return false;
+  outage->CountHit();
+  device.Count(DeviceCounter::kFaultPartitioned);
+  return true;
 }
 
 }  // namespace verbsd::daemon

@@ -46,11 +46,18 @@ class FaultTable {
   // Returns the errno with which a call is to fail, or zero. An RDMA CM call may have no device.
   int ErrorOfCall(const Client& client, Device* device, std::string_view call);
   bool IsPortDown(const Client& client, const Device& device) const;
+  // Returns whether an outage lies between the client and the peer, in either direction.
+  bool Partitions(const Client& client, const Device& device, const wire::IpAddress& peer) const {
+    return FindOutage(client, device, peer, std::nullopt) != nullptr;
+  }
   // Returns whether an outage loses a message that sets up or ends a connection, and counts it.
   bool Loses(const Client& client, Device& device, const wire::IpAddress& peer,
              std::optional<verbs::Direction> direction = {});
 
  private:
+  datapath::Fault* FindOutage(const Client& client, const Device& device, const wire::IpAddress& peer,
+                              std::optional<verbs::Direction> direction) const;
+
   using State = datapath::Fault::State;
 
   struct Entry {

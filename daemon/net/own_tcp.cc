@@ -68,6 +68,9 @@ class OwnTcp::TcpStream final : public datapath::Stream, private tcp::Observer {
   int error() const override {
     return Use([&] { return socket_->error(); });
   }
+  Statistics statistics() const override {
+    return Use([&] { return socket_->statistics(); });
+  }
   size_t segment_size() const override {
     return Use([&] { return socket_->segment_size(); });
   }

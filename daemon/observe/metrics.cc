@@ -69,6 +69,13 @@ void AddDevice(Exposition& out, Device& device) {
   out.Add("port_up", "Whether the port is active", device.is_up(), port);
   out.Add("port_mtu_bytes", "The port's active RDMA MTU", device.interface().state().active_mtu,
           port);
+  out.Add("stalled_qps", "QPs whose oldest work request has made no progress for 3 seconds",
+          device.incidents().stalled_qps().load(), {{"device", name}});
+  for (size_t i = 0; i < datapath::Incident::kKindNames.size(); ++i) {
+    out.Add("incidents_total", "Failures and other trouble that the log has warned of",
+            device.incidents().log().warning_count(static_cast<datapath::Incident::Kind>(i)),
+            {{"device", name}, {"kind", datapath::Incident::kKindNames[i]}});
+  }
 
   const datapath::Counters totals = device.ReadCounters();
   totals.device.ForEach([&](const CounterInfo& info, uint64_t value) {

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "config/version.h"
+#include "datapath/incident/causes.h"
 #include "datapath/os/log.h"
 
 namespace verbsd::daemon {
@@ -19,7 +20,7 @@ Json Values(const Device& device, const auto& counters) {
   return values;
 }
 
-Json Status(const Device& device) {
+Json Status(Device& device) {
   const datapath::InterfaceState& state = device.interface().state();
   Json gids = Json::object();
   for (size_t i = 0; i < state.gids.size(); ++i) {
@@ -37,6 +38,7 @@ Json Status(const Device& device) {
           {"link", config::NameOf(device.link_kind())},
           {"state", device.is_up() ? "up" : "down"},
           {"mtu", state.active_mtu},
+          {"stalled_qps", device.incidents().stalled_qps().load()},
           {"gids", gids},
           {"hazards", hazards}};
 }
@@ -70,6 +72,29 @@ Json Limits(const Quotas& quotas, uid_t reader) {
   return limits;
 }
 
+double SecondsSince(Time then) { return std::chrono::duration<double>(Now() - then).count(); }
+
+// An incident that names neither a process nor a peer is as public as the counter behind it.
+bool MaySee(const Client& reader, const datapath::Incident& incident) {
+  if (reader.is_operator()) return true;
+  return incident.process ? incident.process->uid == reader.uid : incident.peer.is_unspecified();
+}
+
+Json Incidents(Device& device, const Client& reader) {
+  Json incidents = Json::array();
+  for (const datapath::IncidentLog::Entry& entry : device.incidents().log().Warnings()) {
+    const datapath::Incident& incident = entry.incident;
+    Json& row = incidents.emplace_back(Json{{"seconds_ago", SecondsSince(entry.last)}});
+    if (!MaySee(reader, incident)) continue;
+    row.update({{"count", entry.count},
+                {"cause", datapath::TextOf(incident.cause).name},
+                {"peer", incident.peer.is_unspecified() ? "" : incident.peer.ToString()},
+                {"finding", incident.Describe()},
+                {"remedy", incident.Remedy()}});
+  }
+  return incidents;
+}
+
 std::string AsText(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
@@ -77,6 +102,11 @@ std::string AsText(const Json& value) {
 Json Shown(const auto& value) { return value; }
 Json Shown(const Constant& constant) { return constant.name; }
 Json Shown(const SocketAddress& address) { return address.ToString(); }
+Json Shown(const CounterValues& counters) {
+  Json values = Json::object();
+  for (const auto& [counter, value] : counters) values[NameOf(counter)] = value;
+  return values;
+}
 
 // A listing can have millions of rows, and a Json takes ten times the memory of its text.
 void AppendRow(std::string* text, const Row& row) {
@@ -108,14 +138,18 @@ std::string WriteReport(const Overview& overview, const Client& reader) {
               {"workers", Loads(overview)},
               {"limits", Limits(overview.quotas, reader.uid)}};
   for (const auto& device : overview.awaited) status["awaited"][device.name] = device.netdev;
-  Json counters = Json::object();
+  Json counters = Json::object(), incidents = Json::object(), last_rose = Json::object();
+  for (const auto& [name, total] : overview.recency.totals()) {
+    last_rose[name] = SecondsSince(total.rose);
+  }
   for (const auto& device : overview.devices) {
     const datapath::Counters totals = device->ReadCounters();
     status["devices"][device->name()] = Status(*device);
     counters[device->name()] = {{"device", Values(*device, totals.device)},
                                 {"ports", {{"1", Values(*device, totals.port)}}}};
+    incidents[device->name()] = Incidents(*device, reader);
   }
-  return AsText({{"status", status}, {"counters", counters}});
+  return AsText({{"status", status}, {"counters", counters}, {"incidents", incidents}, {"seconds_since_rise", last_rose}});
 }
 
 std::string WriteReport(const Listing& listing) {

@@ -4,6 +4,7 @@
 
 #include "daemon/control/session.h"
 #include "daemon/device/device.h"
+#include "daemon/observe/recency.h"
 
 namespace verbsd::daemon {
 
@@ -17,6 +18,7 @@ struct Overview {
   ObjectCounts counts;
   uint64_t bad_requests;
   uint64_t shortages;
+  const Recency& recency;
   std::time_t started;
   bool last_reload_succeeded;
 };
@@ -33,5 +35,9 @@ std::unique_ptr<Session> SendReport(const std::string& report, const Client& rea
 // Serves Topic::kCapture. It only sets the rings up, and verbsctl reads them itself.
 std::unique_ptr<Session> StartCapture(datapath::Workers& workers, const Client& client,
                                       Exchange& exchange);
+
+// Serves abi::Call::kProbePeer. The peer's port is the TCP port to try, or zero.
+std::unique_ptr<Session> StartProbe(Device& device, const wire::IpAddress& source,
+                                    const SocketAddress& peer, const Client& client);
 
 }  // namespace verbsd::daemon

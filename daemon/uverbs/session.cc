@@ -5,6 +5,8 @@
 
 #include <filesystem>
 
+#include "daemon/uverbs/qp_row.h"
+#include "datapath/incident/causes.h"
 #include "datapath/os/log.h"
 #include "protocol/verbs/names.h"
 #include "protocol/verbs/qp_attributes.h"
@@ -23,18 +25,6 @@ std::string AccessNames(uint32_t access) {
     if (access & (1U << bit)) absl::StrAppend(&names, names.empty() ? "" : ",", kNames[bit]);
   }
   return names;
-}
-
-Row Describe(const datapath::Qp& qp) {
-  const ibv_qp_attr attributes = qp.state_machine().Query();
-  return {{"lqpn", ToInteger(qp.spec().number)},
-          {"type", Constant{verbs::TypeName(qp.spec().type), qp.spec().type}},
-          {"state", Constant{verbs::StateName(attributes.qp_state), attributes.qp_state}},
-          {"peer", qp.peer()},
-          {"rqpn", attributes.dest_qp_num},
-          {"sq_psn", attributes.sq_psn},
-          {"rq_psn", attributes.rq_psn},
-          {"pdn", qp.spec().pd}};
 }
 
 }  // namespace
@@ -134,13 +124,13 @@ VerbsSession::VerbsSession(EventLoop& loop, Device& device, datapath::Worker& wo
       settings_(settings),
       fault_table_(faults),
       client_(std::move(client)),
-      name_(absl::StrCat(device_.name(), ": pid ", client_.pid, " (", client_.command, ")")) {
+      name_(absl::StrCat(device_.name(), ": ", client_.process().name)) {
   UniqueFd memory = TakeProcFile(exchange, "mem");
   if (!exchange.body.empty()) InheritHandles(exchange.Read<abi::HandleCounts>());
   const Pause pause(worker_);
   context_ = {pause, std::make_unique<datapath::Context>(
                          pause->services(), device_.On(pause), arena_, std::move(memory),
-                         datapath::Context::Client{client_.pid, client_.uid, name_, client_.run})};
+                         datapath::Context::Client{client_.process(), client_.run})};
   port_is_faulted_ = faults.IsPortDown(client_, device_);
   faults.AddTarget(*this);
   exchange.reply.is_checked = client_.run && client_.run->is_checked();
@@ -227,8 +217,16 @@ void VerbsSession::ServeCommand(Exchange& exchange) {
     repeats_command_ = refusal.code().value() == abi::kAskAgain;
     if (repeats_command_) throw;
     device_.Count(DeviceCounter::kRefusedCommands);
-    Log(command != nullptr ? command->on_refusal : Severity::kDebug, name_, ": ",
-        command != nullptr ? command->name : "an unknown command", ": ", refusal.what());
+    if (command != nullptr && command->on_refusal == Severity::kWarning) {
+      device_.incidents().File({.kind = datapath::Incident::Kind::kCall,
+                                .cause = datapath::CauseOfRefusal(refusal.code().value()),
+                                .process = client_.process(),
+                                .event = command->name,
+                                .finding = refusal.what()});
+    } else {
+      Log(Severity::kDebug, name_, ": ", command != nullptr ? command->name : "an unknown command",
+          ": ", refusal.what());
+    }
     throw;
   }
 }
@@ -270,12 +268,12 @@ void VerbsSession::List(Listing& listing) const {
   });
   qps_.ForEach([&](uint32_t /*handle*/, const auto& qp) {
     const Pause pause(worker_);
-    listing.qps.push_back(client_.DescribeObject(device_.name(), Describe(qp->pair.Get(pause))));
+    listing.qps.push_back(client_.DescribeObject(device_.name(), DescribeQp(qp->pair.Get(pause))));
   });
   xrc_targets_.ForEach([&](uint32_t /*handle*/, const auto& target) {
     const Pause pause(worker_);
     listing.qps.push_back(
-        client_.DescribeObject(device_.name(), Describe(target->handle.Get(pause).qp())));
+        client_.DescribeObject(device_.name(), DescribeQp(target->handle.Get(pause).qp())));
   });
   cqs_.ForEach([&](uint32_t handle, const auto& owned) {
     const Pause pause(worker_);

@@ -103,8 +103,7 @@ bool CaptureReader::VisitNext(const Visitor& visit) {
   oldest->Take(body_);
 
   using enum CaptureRecord::Kind;
-  if ((record.kind == kSent || record.kind == kReceived) &&
-      record.size + wire::kIcrcSize == record.full_size) {
+  if (record.kind <= kDropped && record.size + wire::kIcrcSize == record.full_size) {
     body_.resize(record.full_size);
     wire::SealIcrc(body_);
   }

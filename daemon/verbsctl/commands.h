@@ -22,6 +22,9 @@ struct Options {
   std::string host;
   std::optional<std::string> device;
   std::string kind;
+  std::optional<std::string> peer;
+  uint16_t port = 0;
+  Duration since = std::chrono::minutes(5);
   std::string output = "-";
   std::optional<uint32_t> pid, qp, count, snap_length, fault_id;
   std::optional<Duration> duration;

@@ -5,6 +5,7 @@
 
 #include "daemon/verbsctl/capture_reader.h"
 #include "daemon/verbsctl/connection.h"
+#include "protocol/counters.h"
 #include "protocol/tcp/segment.h"
 #include "protocol/verbs/names.h"
 #include "protocol/wire/packet.h"
@@ -47,14 +48,7 @@ std::string DescribeBulk(const wire::Packet& packet, const std::string& plain) {
   return absl::StrCat("bulk ", plain, " bsn ", bsn, packet.beth.attempt > 0 ? " again" : "");
 }
 
-std::string DescribePacket(const CaptureRecord& record, Bytes headers) {
-  std::vector<uint8_t> whole(headers.begin(), headers.end());
-  whole.resize(record.full_size);
-  wire::Datagram datagram;
-  wire::Packet packet;
-  if (wire::ParseDatagram(whole, datagram) || wire::ParsePacket(datagram.payload, packet)) {
-    return "a malformed packet";
-  }
+std::string DescribeHeaders(const wire::Packet& packet) {
   if (packet.service == wire::Service::kCnp) return "CNP";
   std::string text = absl::StrCat(OpcodeName(packet.opcode), " psn ", packet.psn);
   if (packet.on_bulk_leg()) text = DescribeBulk(packet, text);
@@ -69,6 +63,27 @@ std::string DescribePacket(const CaptureRecord& record, Bytes headers) {
   }
   if (packet.is(wire::kHasAeth)) text += DescribeAeth(packet.aeth);
   return packet.ack_request ? text + " ack-request" : text;
+}
+
+// A packet that has reached no QP is shown with its sender, and the QP that it names.
+std::string DescribePacket(const CaptureRecord& record, Bytes headers) {
+  std::vector<uint8_t> whole(headers.begin(), headers.end());
+  whole.resize(record.full_size);
+  wire::Datagram datagram;
+  wire::Packet packet;
+  if (wire::ParseDatagram(whole, datagram)) return "a malformed packet";
+  const std::string from = record.qp == 0 ? " from " + datagram.flow.source.ToString() : "";
+  if (wire::ParsePacket(datagram.payload, packet)) return "a malformed packet" + from;
+  if (record.qp != 0) return DescribeHeaders(packet);
+  return absl::StrCat(DescribeHeaders(packet), from, " for QP 0x",
+                      absl::Hex(ToInteger(packet.destination_qp)));
+}
+
+std::string DescribeDrop(const CaptureRecord& record, Bytes headers) {
+  return "rx " + DescribePacket(record, headers) + " dropped: " +
+         (record.reason == CaptureRecord::kInjected
+              ? "an injected fault"
+              : std::string(NameOf(static_cast<PortCounter>(record.reason))));
 }
 
 std::string DescribeSegment(const CaptureRecord& record, Bytes headers) {
@@ -99,8 +114,11 @@ std::string Describe(const CaptureRecord& record, Bytes body) {
     case kSent:
       return "tx " + DescribePacket(record, body);
     case kReceived:
-    case kDropped:
       return "rx " + DescribePacket(record, body);
+    case kUnsent:
+      return "tx " + DescribePacket(record, body) + " dropped: an injected fault";
+    case kDropped:
+      return DescribeDrop(record, body);
     case kSegmentSent:
       return "tx " + DescribeSegment(record, body);
     case kSegmentReceived:
@@ -126,10 +144,12 @@ int Debug(const Options& options) {
   const absl::TimeZone zone = absl::LocalTimeZone();
   const auto print = [&](const CaptureRecord& record, Bytes body) {
     if (!devices.contains(record.device)) devices.merge(DeviceNamesByNumber());
+    const std::string owner =
+        record.qp != 0 ? absl::StrFormat(" pid %d QP 0x%x", record.pid, record.qp) : "";
     std::cout << absl::StrFormat(
-        "%s %s pid %d QP 0x%x %s\n",
+        "%s %s%s %s\n",
         absl::FormatTime("%H:%M:%E6S", absl::FromUnixNanos(record.unix_time_ns), zone),
-        devices[record.device], record.pid, record.qp, Describe(record, body));
+        devices[record.device], owner, Describe(record, body));
   };
   return reader.Follow(print, [] { std::cout.flush(); });
 }

@@ -1,13 +1,14 @@
+#include <cmath>
 #include <cstring>
-#include <iostream>
 
 #include <absl/strings/str_cat.h>
-#include <absl/strings/str_format.h>
+#include <absl/time/time.h>
 
 #include "config/load.h"
 #include "config/version.h"
 #include "daemon/verbsctl/commands.h"
 #include "daemon/verbsctl/connection.h"
+#include "daemon/verbsctl/doctor_peer.h"
 #include "daemon/verbsctl/installation.h"
 #include "verbs_shim/abi/memory_descriptor.h"
 #include "verbs_shim/abi/runtime_dir.h"
@@ -18,73 +19,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Symptom {
-  const char* counter;
-  const char* cause;
-  const char* remedy;
-};
-
-constexpr auto kSymptoms = std::to_array<Symptom>({
-    {"req_transport_retries_exceeded", "a peer stopped answering",
-     "check that it runs, that UDP port 4791 reaches it, and that both MTUs agree"},
-    {"req_rnr_retries_exceeded", "a peer had no receive posted",
-     "post receives sooner, or set rnr_retry to 7"},
-    {"req_remote_access_errors", "a peer denied access",
-     "check the rkey, the range and the access flags of its region and QP"},
-    {"cm_mtu_rejects", "a client's MTU was larger than this port's",
-     "unless the client is verbsd, which tries again, give both interfaces one MTU"},
-    {"mpa_startup_errors", "a TCP peer did not begin with MPA",
-     "check that both ends use their iWARP device, and that nothing else uses the port"},
-    {"connections_lost", "a TCP connection was reset or timed out",
-     "see the daemon's log for the peer, and check that it runs"},
-    {"sysfs_errors", "its sysfs files could not be written",
-     "see the daemon's log, and make room in the runtime directory"},
-    {"cq_overruns", "a CQ overflowed", "poll it sooner, or make it larger"},
-    {"memory_faults", "registered memory had been unmapped, or its protection forbade an access",
-     "keep a buffer until the requests that use it have completed"},
-    {"drop_bad_icrc", "packets were changed on the way", "take NAT off the path"},
-    {"drop_foreign_address", "packets came for an address that the interface does not have",
-     "if another interface has it, run `sudo sysctl net.ipv4.conf.all.arp_ignore=1 "
-     "net.ipv4.conf.all.arp_announce=2`"},
-    {"drop_no_neighbour", "a next hop did not answer", "ping the peer, and see `ip neigh`"},
-    {"drop_tx_failed", "the interface would not take packets",
-     "check that it is up, and that its MTU has not shrunk"},
-    {"drop_rx_ring_full", "packets came faster than a worker took them",
-     "see `verbsctl top`, and give the daemon more workers or a faster link"},
-});
-
-class Findings {
+// Tells whether a total of the daemon's has risen in the time that is being judged.
+class RecentRises {
  public:
-  using Text = const std::string&;
+  RecentRises(const Json& report, Duration since)
+      : ages_(report["seconds_since_rise"]), seconds_(std::chrono::duration<double>(since).count()) {}
 
-  void Ok(Text check, Text finding) { Add("ok", check, finding, ""); }
-  void Warn(Text check, Text finding, Text remedy) { Add("warning", check, finding, remedy); }
-  void Fail(Text check, Text finding, Text remedy) { Add("failed", check, finding, remedy); }
-  // Splits one of verbsctl's error messages, which end with a colon and their remedy.
-  void Fail(Text check, Text message) {
-    const size_t colon = std::min(message.rfind(": "), message.size());
-    Fail(check, message.substr(0, colon), message.substr(std::min(colon + 2, message.size())));
-  }
-
-  // Returns the exit status.
-  int Print(bool as_json) const {
-    std::string text;
-    for (const Json& row : list_) {
-      const auto field = [&](const char* name) { return row[name].get<std::string>(); };
-      text += absl::StrFormat("%-8s %s: %s\n", field("result"), field("check"), field("finding"));
-      if (!field("remedy").empty()) text += "         -> " + field("remedy") + '\n';
-    }
-    std::cout << (as_json ? list_.dump(2) + '\n' : text);
-    return std::ranges::any_of(list_, [](const Json& row) { return row["result"] == "failed"; });
-  }
+  bool Covers(double seconds_ago) const { return seconds_ago <= seconds_; }
+  bool Has(const std::string& total) const { return ages_.contains(total) && Covers(ages_[total]); }
 
  private:
-  void Add(Text result, Text check, Text finding, Text remedy) {
-    list_.push_back(
-        {{"check", check}, {"result", result}, {"finding", finding}, {"remedy", remedy}});
-  }
-
-  Json list_ = Json::array();
+  const Json& ages_;
+  double seconds_;
 };
 
 // The daemon accesses a program's memory in the same way, through /proc/self/mem.
@@ -139,7 +85,7 @@ void CheckConfig(Findings& findings, const std::string& path) {
   }
 }
 
-void CheckDaemon(Findings& findings, const Json& status) {
+void CheckDaemon(Findings& findings, const Json& status, const RecentRises& recent) {
   const std::string version = status["version"];
   findings.Ok("daemon", absl::StrCat("version ", version, ", pid ", status["pid"].get<int>()));
   if (version != VERBSD_VERSION || status.value("commit", "") != config::kCommit) {
@@ -155,17 +101,17 @@ void CheckDaemon(Findings& findings, const Json& status) {
     findings.Fail(name, "it is not served: " + netdev.get<std::string>() + " is missing or unfit",
                   "compare the name with `ip link`, and see the daemon's log");
   }
-  if (status["shortages"] != 0) {
+  if (recent.Has("shortages")) {
     findings.Warn("daemon",
                   status["shortages"].dump() + " requests failed for want of descriptors or memory",
                   "see the daemon's log, and raise the limit that it names");
   }
-  if (status["log_lines_lost"] != 0) {
+  if (recent.Has("log_lines_lost")) {
     findings.Warn("log", status["log_lines_lost"].dump() + " lines were lost",
                   "check that the daemon's standard error is being read, or has room");
   }
   for (const auto& [name, limit] : status["limits"].items()) {
-    if (limit["refused"] == 0) continue;
+    if (!recent.Has(name)) continue;
     findings.Warn("limits",
                   absl::StrCat(limit["refused"].dump(), " requests for ", name, " were refused"),
                   absl::StrCat("look for a leak with `verbsctl res`, or raise ", name,
@@ -174,7 +120,7 @@ void CheckDaemon(Findings& findings, const Json& status) {
 }
 
 void CheckDevice(Findings& findings, const std::string& name, const Json& device,
-                 const Json& counters) {
+                 const RecentRises& recent) {
   const std::string netdev = device["netdev"];
   const auto gids = device["gids"].items();
   const auto routable = std::find_if(gids.begin(), gids.end(), [](const auto& gid) {
@@ -194,19 +140,41 @@ void CheckDevice(Findings& findings, const std::string& name, const Json& device
   for (const Json& hazard : device.value("hazards", Json::array())) {
     findings.Warn(name, hazard["finding"], hazard["remedy"]);
   }
-
-  Json all = counters["device"];
-  all.update(counters["ports"]["1"]);
-  for (const auto& [counter, cause, remedy] : kSymptoms) {
-    if (all.value(counter, 0.0) == 0) continue;
-    findings.Warn(name, absl::StrCat(cause, " (", counter, " is ", all[counter].dump(), ")"),
-                  remedy);
+  if (recent.Has("sysfs_errors of " + name)) {
+    findings.Warn(name, "its sysfs files could not be written",
+                  "see the daemon's log, and make room in the runtime directory");
   }
+  if (device["stalled_qps"] != 0) {
+    findings.Warn(name, "QPs that are stalled now: " + device["stalled_qps"].dump(),
+                  "`verbsctl res qp` shows each one's OLDEST-MS and CAUSE");
+  }
+}
+
+void CheckIncidents(Findings& findings, const std::string& device, const Json& incidents,
+                    const RecentRises& recent) {
+  size_t hidden = 0;
+  for (const Json& incident : incidents) {
+    const double seconds_ago = incident["seconds_ago"];
+    if (!recent.Covers(seconds_ago)) continue;
+    if (!incident.contains("finding")) {
+      ++hidden;
+      continue;
+    }
+    const std::string times = incident["count"] == 1 ? "" : incident["count"].dump() + " times, last ";
+    const std::string age = absl::FormatDuration(absl::Seconds(std::ceil(seconds_ago)));
+    findings.Warn(device, absl::StrCat(incident["finding"].get<std::string>(), " (", times, age, " ago)"),
+                  incident["remedy"], incident["cause"]);
+  }
+  if (hidden == 0) return;
+  findings.Warn(device, absl::StrCat("incidents that concern other users or hosts: ", hidden),
+                "run `sudo verbsctl doctor` to see them");
 }
 
 }  // namespace
 
 int Doctor(const Options& options) {
+  std::optional<daemon::SocketAddress> peer;
+  if (options.peer) peer = ResolvePeer(*options.peer, options.port);
   Findings findings;
   CheckHost(findings);
   Json report;
@@ -218,11 +186,14 @@ int Doctor(const Options& options) {
     return findings.Print(options.json);
   }
   const Json& status = report["status"];
-  CheckDaemon(findings, status);
+  const RecentRises recent(report, options.since);
+  CheckDaemon(findings, status, recent);
   CheckConfig(findings, status["config"]);
   for (const auto& [name, device] : status["devices"].items()) {
-    CheckDevice(findings, name, device, report.at("counters").at(name));
+    CheckDevice(findings, name, device, recent);
+    CheckIncidents(findings, name, report["incidents"][name], recent);
   }
+  if (peer) CheckPeer(findings, *peer, status["devices"]);
   return findings.Print(options.json);
 }
 

@@ -110,6 +110,18 @@ void DeclarePrivateDaemon(CLI::App* run, Options& options) {
       ->allow_extra_args(false);
 }
 
+void DeclareDoctor(CLI::App* doctor, Options& options) {
+  AddValue(doctor, "--since", "TIME", "Judge this much of the past, up to 1h. Default: 5m",
+           options.since, ParseDuration);
+  CLI::Option* peer =
+      AddValue(doctor, "--peer", "ADDRESS", "Also try the path to this host", options.peer);
+  AddValue(doctor, "--port", "PORT", "The TCP port of an iWARP listener there", options.port,
+           [](const std::string& text) {
+             return static_cast<uint16_t>(config::ParseNumber(text, 1, UINT16_MAX));
+           })
+      ->needs(peer);
+}
+
 using Commands = std::map<std::string, int (*)(const Options&)>;
 
 // A command of two words is declared as one, so that neither word can be taken for a program.
@@ -173,10 +185,10 @@ Commands DeclareCommands(CLI::App& app, Options& options, char** argv_end) {
   CLI::App* status = add("status", Status, "Show the daemon's devices, workers and limits.");
   CLI::App* res = add("res", Res, "List the objects that programs hold.");
   CLI::App* counters = add("counters", Counters, "Show each device's and port's counters.");
-  CLI::App* top = add("top", Top, "Show rates and worker load as they change.");
+  CLI::App* top = add("top", Top, "Show rates, worker load and the busiest QPs as they change.");
   CLI::App* capture = add("capture", Capture, "Write a device's packets as pcapng, for Wireshark.");
   CLI::App* debug = add("debug", Debug, "Trace the packets, states and completions of QPs.");
-  CLI::App* doctor = add("doctor", Doctor, "Check the set-up, and name remedies.");
+  CLI::App* doctor = add("doctor", Doctor, "Explain recent trouble, check the set-up, and name remedies.");
 
   DeclareTestCommands(add, options, argv_end);
   DeclarePrivateDaemon(run, options);
@@ -189,6 +201,7 @@ Commands DeclareCommands(CLI::App& app, Options& options, char** argv_end) {
   AddValue(capture, "DEVICE", "", "The device to capture", options.device)->required();
   AddValue(capture, "-w", "FILE", "Default: standard output", options.output, ParseOutput);
   AddValue(capture, "--snaplen", "BYTES", "Truncate packets", options.snap_length, ParsePositive);
+  DeclareDoctor(doctor, options);
   for (CLI::App* command : {res, debug}) {
     AddValue(command, "--device", "NAME", "Only this device", options.device);
   }

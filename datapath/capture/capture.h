@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "datapath/capture/capture_ring.h"
+#include "protocol/counters.h"
 
 namespace verbsd::datapath {
 
@@ -37,6 +38,22 @@ class Capture {
     Capture& capture_;
   };
 
+  // This exists while a datagram is being delivered to a QP. Its record waits until the QP has
+  // dropped it, or has done anything else, so that it says which.
+  class Arrival {
+   public:
+    Arrival(Capture& capture, const Subject& qp, Bytes headers, Bytes payload) : capture_(capture) {
+      if (capture_.is_on()) capture_.arriving_ = {qp, headers, payload};
+    }
+    Arrival(Arrival&&) = delete;
+    ~Arrival() {
+      if (capture_.arriving_) capture_.RecordArrival(Kind::kReceived);
+    }
+
+   private:
+    Capture& capture_;
+  };
+
   void Add(CaptureRing& ring, const CaptureFilter& filter) { readers_.push_back({&ring, filter}); }
   void Remove(const CaptureRing& ring);
   bool is_on() const { return !readers_.empty(); }
@@ -45,11 +62,18 @@ class Capture {
     if (is_on()) RecordForDevice(device, Kind::kSent, datagram);
     if (current_qp_) RecordForQp(*current_qp_, Kind::kSent, datagram);
   }
-  // A datagram has reached a device that did not send it. `kind` is kReceived or kDropped.
-  void OnArrival(uint16_t device, Kind kind, Bytes headers, Bytes payload = {}) {
-    if (is_on()) RecordForDevice(device, kind, headers, payload);
+  // A datagram has reached a device that did not send it.
+  void OnReceived(uint16_t device, Bytes headers, Bytes payload) {
+    if (is_on()) RecordForDevice(device, Kind::kReceived, headers, payload);
   }
-  // A datagram has reached a QP, or something else has happened to the QP.
+  // The device has dropped a datagram before any QP had it.
+  void OnDropped(uint16_t device, PortCounter reason, Bytes headers, Bytes payload, bool has_icrc);
+  // The QP has dropped the datagram of the Arrival. With no reason, an injected fault has.
+  void OnArrivalDropped(std::optional<PortCounter> reason) {
+    if (!arriving_) return;
+    RecordArrival(Kind::kDropped, reason ? static_cast<uint8_t>(*reason) : CaptureRecord::kInjected);
+  }
+  // Something else has happened to a QP.
   void OnQp(const Subject& qp, Kind kind, Bytes head, Bytes rest = {}) {
     if (is_on()) RecordForQp(qp, kind, head, rest);
   }
@@ -63,11 +87,18 @@ class Capture {
     CaptureFilter filter;
   };
 
+  struct Datagram {
+    Subject qp;
+    Bytes headers, payload;
+  };
+
   void RecordForDevice(uint16_t device, Kind kind, Bytes head, Bytes rest = {});
-  void RecordForQp(const Subject& qp, Kind kind, Bytes head, Bytes rest = {});
+  void RecordForQp(const Subject& qp, Kind kind, Bytes head, Bytes rest = {}, uint8_t reason = 0);
+  void RecordArrival(Kind kind, uint8_t reason = 0);
 
   std::vector<Reader> readers_;
   std::optional<Subject> current_qp_;
+  std::optional<Datagram> arriving_;
 };
 
 }  // namespace verbsd::datapath

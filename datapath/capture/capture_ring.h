@@ -16,6 +16,7 @@ struct CaptureRecord {
     // The body is a RoCE datagram. Its ICRC is left out: local traffic never has one.
     kSent,
     kReceived,
+    kUnsent,   // An injected fault has dropped it on its way out.
     kDropped,  // The body is whatever came, from the IP header on.
     // The body is a StreamPosition, and bytes of an iWARP stream.
     kSegmentSent,
@@ -26,6 +27,8 @@ struct CaptureRecord {
     kFailure,     // The reason, in words.
   };
 
+  static constexpr uint8_t kInjected = UINT8_MAX;
+
   int64_t unix_time_ns;
   uint32_t size;       // The size of the body that follows.
   uint32_t full_size;  // The body's size before truncation.
@@ -33,7 +36,8 @@ struct CaptureRecord {
   int32_t pid;
   uint16_t device;
   Kind kind;
-  std::array<uint8_t, 5> padding{};
+  uint8_t reason = 0;  // For kDropped, a PortCounter or kInjected.
+  std::array<uint8_t, 4> padding{};
 };
 
 // An iWARP connection, and how many bytes have gone each way on it.
@@ -105,8 +109,9 @@ struct CaptureFilter {
   uint32_t snap_length = kAny;  // The most bytes to keep of a packet.
   uint32_t trace = 0;           // Nonzero adds states, events, completions and failures.
 
+  bool selects_qps() const { return uid != kAny || pid != kAny || qp != kAny; }
   // A reader that follows no QPs sees all of a device's traffic, even what belongs to no QP.
-  bool follows_qps() const { return trace != 0 || uid != kAny || pid != kAny || qp != kAny; }
+  bool follows_qps() const { return trace != 0 || selects_qps(); }
 };
 
 }  // namespace verbsd::datapath

@@ -102,17 +102,29 @@ verbs::Fate QpFaults::OnFpdu(Time now, Direction direction, Traffic traffic, siz
 }
 
 QpFaults::Verdict QpFaults::OnPacket(Time now, const Packet& packet) {
+  constexpr double kSilencingLoss = 0.3;
+  constexpr Duration kLongDelay = std::chrono::milliseconds(10);
   Verdict verdict{{.due = now}};
   for (Binding& binding : bindings_) {
     if (verdict.lost || !Meets(binding, packet)) continue;
-    if (binding.fault->spec().is_outage()) {
+    const FaultSpec& spec = binding.fault->spec();
+    if (spec.is_outage()) {
       Hit(*binding.fault, DeviceCounter::kFaultPartitioned);
       verdict.lost = true;
     } else if (TakeTurn(*binding.fault)) {
       Impair(binding, packet, verdict);
     }
+    const bool can_silence = spec.is_outage() || spec.drop + spec.corrupt >= kSilencingLoss;
+    if (can_silence && (verdict.lost || verdict.corrupted)) silenced_at_ = now;
   }
+  if (verdict.due - now > kLongDelay) held_up_at_ = now;
   return verdict;
+}
+
+void QpFaults::AddTo(Evidence& evidence) const {
+  if (evidence.evident) return;
+  if (silenced_at_ >= evidence.since) evidence.evident = Cause::kInjected;
+  if (held_up_at_ >= evidence.since) evidence.by_elimination = Cause::kInjected;
 }
 
 // An outage's opcode says only which WR starts it.

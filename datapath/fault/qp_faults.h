@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "datapath/fault/fault.h"
+#include "protocol/evidence.h"
 #include "protocol/counters.h"
 
 namespace verbsd::datapath {
@@ -49,6 +50,8 @@ class QpFaults final : public verbs::FaultInjector {
   verbs::Fate OnFpdu(Time now, verbs::Direction direction, verbs::Traffic traffic,
                      size_t size) override;
   Verdict OnPacket(Time now, const Packet& packet);
+  // Adds what the faults have done to a QP that is waiting for its peer.
+  void AddTo(Evidence& evidence) const;
 
  private:
   // One fault, with this QP's random choices for each direction.
@@ -81,6 +84,9 @@ class QpFaults final : public verbs::FaultInjector {
   DeviceCounters& counters_;
   std::list<Binding> bindings_;
   std::optional<Plan> next_send_;
+  // When a fault that could silence a peer last took a packet, and when one was long delayed.
+  Time silenced_at_{};
+  Time held_up_at_{};
 };
 
 }  // namespace verbsd::datapath

@@ -6,6 +6,7 @@
 
 #include <absl/container/flat_hash_set.h>
 
+#include "datapath/incident/incident_desk.h"
 #include "datapath/link/ethernet_queue.h"
 #include "datapath/net/neighbour_cache.h"
 #include "datapath/os/event_loop.h"
@@ -104,6 +105,7 @@ struct WorkerDevice {
   DeviceId id;
   WorkerInterface& interface;
   Counters& counters;
+  IncidentDesk& incidents;
 };
 
 // All of one worker's interfaces, as its poll loop sees them.

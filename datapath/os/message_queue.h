@@ -27,12 +27,13 @@ class MessageQueue {
     return true;
   }
 
- private:
+  // Returns the messages that the handler has not had, and now never will.
   std::vector<Message> TakeAll() {
     const std::lock_guard lock(mutex_);
     return std::exchange(messages_, {});
   }
 
+ private:
   std::mutex mutex_;
   std::vector<Message> messages_;
   UniqueFd ready_ = MakeEventFd();

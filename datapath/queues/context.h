@@ -53,10 +53,7 @@ class Context : public ListHook<Context>, public ListHook<Runnable>, public List
     Capture& capture;
     Staging& staging;
   };
-  struct Client {
-    pid_t pid;
-    uid_t uid;
-    std::string name;                  // The device and the process, for the log.
+  struct Client : Process {
     std::shared_ptr<Witness> witness;  // It may be null.
   };
 
@@ -72,6 +69,7 @@ class Context : public ListHook<Context>, public ListHook<Runnable>, public List
   }
   const WorkerDevice& device() const { return device_; }
   const Client& client() const { return client_; }
+  IncidentDesk& incidents() const { return device_.incidents; }
   Arena& arena() const { return arena_; }
   ClientMemory& memory() { return memory_; }
   verbs::KeyTable& keys() { return keys_; }

@@ -2,7 +2,6 @@
 
 #include <rdma/ib_user_verbs.h>
 
-#include "datapath/os/log.h"
 #include "datapath/queues/scheduler.h"
 #include "protocol/failure.h"
 
@@ -53,7 +52,10 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
   if (produced_ - consumed_ >= capacity && Unpolled() >= capacity) {
     context_.Count(DeviceCounter::kCqOverruns);
     Fail();
-    Log(Severity::kWarning, context_.client().name, ": a CQ of ", capacity, " entries overflowed");
+    context_.incidents().File({.kind = Incident::Kind::kQp,
+                               .cause = Cause::kCqOverflow,
+                               .process = context_.client(),
+                               .finding = absl::StrCat("a CQ of ", capacity, " entries overflowed")});
     return false;
   }
   context_.capture().OnQp(context_.SubjectOf(wire::QpNumber{completion.qp_num}),

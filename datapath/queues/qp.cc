@@ -1,6 +1,5 @@
 #include "datapath/queues/qp.h"
 
-#include "datapath/os/log.h"
 #include "datapath/queues/scheduler.h"
 #include "datapath/queues/srq.h"
 #include "protocol/verbs/names.h"
@@ -76,6 +75,21 @@ verbs::QpParts Qp::Parts() {
           .receive_cq = cq(spec_.receive_cq),
           .owner = *this,
           .counters = context_->device().counters.port};
+}
+
+const RingReader* Qp::receives() const {
+  if (receive_ring_) return &receive_ring_->reader();
+  return spec_.srq != nullptr ? &spec_.srq->receives() : nullptr;
+}
+
+std::string Qp::Name() const {
+  std::string name = absl::StrCat("QP 0x", absl::Hex(ToInteger(spec_.number)));
+  if (peer().empty()) return name;
+  absl::StrAppend(&name, " to ", peer());
+  if (const uint32_t peer_qp = state_machine_->attributes().dest_qp_num) {
+    absl::StrAppend(&name, " QP 0x", absl::Hex(peer_qp));
+  }
+  return name;
 }
 
 // Whoever is capturing wants to see packets, and faults need them too.
@@ -230,6 +244,7 @@ void Qp::AfterActivity() {
   }
   // A message whose completion was lost must still be placed before the program frees its buffer.
   context_->memory().payloads().Publish(abi::PayloadRing::kNoCompletion);
+  watch_.AfterActivity(context_->loop().now(), requests().released(), requests().is_idle());
   if (context_->is_stalled()) return Suspend(/*interrupted=*/true);
   context_->ReportRemoteWrites();
   context_->loop().timers().ArmBy(*this, std::min(state_machine_->deadline(), resumes_at_));
@@ -252,20 +267,16 @@ void Qp::OnEvent(ibv_event_type event) {
   context_->RaiseAsyncEvent(events_, event);
 }
 
-void Qp::OnFailure(ibv_wc_status status, const char* why) {
+void Qp::OnFailure(ibv_wc_status status, const verbs::Explanation& explanation) {
+  const char* why = explanation.why;
   context_->capture().OnQp(subject(), Capture::Kind::kFailure,
                            {reinterpret_cast<const uint8_t*>(why), strlen(why)});
-  std::string to = peer();
-  const uint32_t peer_qp = state_machine_->attributes().dest_qp_num;
-  if (!to.empty() && peer_qp != 0) absl::StrAppend(&to, " QP 0x", absl::Hex(peer_qp));
-  Log(Severity::kWarning, context_->client().name, ": QP 0x", absl::Hex(ToInteger(spec_.number)),
-      to.empty() ? "" : " to ", to, ": ", verbs::StatusName(status), ": ", why);
+  watch_.OnFailure(status, explanation);
   // Only the responder can tell a wrong rkey, so the shim's checker cannot.
   if (status != IBV_WC_REM_ACCESS_ERR || std::string_view(why) == verbs::kInjectedFault) return;
   context_->ReportMisuse(
       abi::Finding::kKey,
-      absl::StrCat("ibv_post_send: a remote access between QP 0x",
-                   absl::Hex(ToInteger(spec_.number)), " and ", to, " was refused (", why,
+      absl::StrCat("ibv_post_send: a remote access on ", Name(), " was refused (", why,
                    "): use the rkey, not the lkey, of an MR that is still registered, covers the "
                    "range and grants that access"));
 }

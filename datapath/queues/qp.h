@@ -9,6 +9,7 @@
 
 #include "datapath/fault/qp_faults.h"
 #include "datapath/queues/context.h"
+#include "datapath/queues/qp_watch.h"
 #include "datapath/queues/work_rings.h"
 #include "protocol/verbs/queue_pair.h"
 
@@ -50,6 +51,11 @@ class Qp : public verbs::QpOwner,
   const Arena::Block& block() const { return *block_; }
   const EventSource& events() const { return events_; }
   const RingReader& requests() const { return send_ring_.reader(); }
+  // Returns the QP's own receive queue or its SRQ's, or null if it has neither.
+  const RingReader* receives() const;
+  QpWatch& watch() { return watch_; }
+  // Returns null unless the QP has ever had an injected fault.
+  const QpFaults* faults() const { return faults_.get(); }
   bool HasRequestUsing(verbs::MemoryKey key) { return send_ring_.HasRequestUsing(key); }
   Capture::Subject subject() const { return context_->SubjectOf(spec_.number); }
 
@@ -58,6 +64,11 @@ class Qp : public verbs::QpOwner,
   // Returns the peer's address, or an empty string if the QP has no peer.
   virtual std::string peer() const = 0;
   virtual Ends ends() const = 0;
+  virtual wire::IpAddress local_address() const = 0;
+  // Returns the most payload that one of its packets or TCP segments can have, or zero.
+  virtual uint32_t mtu() const = 0;
+  // Names the QP and its peer, for the log.
+  std::string Name() const;
 
   // Gives the QP these injected faults, in place of any others.
   void SetFaults(const Faults& faults);
@@ -84,7 +95,9 @@ class Qp : public verbs::QpOwner,
   void Wake() override;
   void OnStateChange(ibv_qp_state state) override;
   void OnEvent(ibv_event_type event) override;
-  void OnFailure(ibv_wc_status status, const char* why) override;
+  void OnFailure(ibv_wc_status status, const verbs::Explanation& explanation) override;
+  void OnRetrying() override { watch_.OnRetrying(); }
+  void OnPeerRepeating() override { watch_.OnPeerRepeating(); }
   void OnFirstSuccess() override;
 
  protected:
@@ -128,6 +141,7 @@ class Qp : public verbs::QpOwner,
   std::optional<ReceiveRing> receive_ring_;
   std::unique_ptr<QpFaults> faults_;  // It is null until the first fault.
   std::unique_ptr<verbs::QueuePair> state_machine_;
+  QpWatch watch_{*this};
   bool interrupted_ = false;
   bool moved_into_stall_ = false;  // So it was not this QP that the stall interrupted.
   bool stalled_peer_ = false;      // The peer's stall began in this QP's direct transfer.

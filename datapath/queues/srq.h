@@ -26,6 +26,7 @@ class Srq final : public verbs::ReceiveQueue {
   uint32_t max_sge() const { return max_sge_; }
   const abi::RingLayout& layout() const { return layout_; }
   const Arena::Block& block() const { return *block_; }
+  const RingReader& receives() const { return ring_.reader(); }
   const EventSource& events() const { return events_; }
 
  private:

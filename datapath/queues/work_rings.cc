@@ -1,6 +1,5 @@
 #include "datapath/queues/work_rings.h"
 
-#include "datapath/os/log.h"
 
 namespace verbsd::datapath {
 namespace {
@@ -36,8 +35,10 @@ uint32_t RingReader::Available() {
     corrupt_ = true;
     posted_ = fetched_;
     context_->Count(DeviceCounter::kCorruptRings);
-    Log(Severity::kWarning, context_->client().name,
-        ": a work queue's producer index is impossible");
+    context_->incidents().File({.kind = Incident::Kind::kQp,
+                                .cause = Cause::kMisuse,
+                                .process = context_->client(),
+                                .finding = "a work queue's producer index is impossible"});
     return 0;
   }
   if (std::exchange(posted_, posted) != posted) context_->memory().ForgetReadAhead();

@@ -27,9 +27,15 @@ class RingReader {
   bool corrupt() const { return corrupt_; }
   uint32_t posted() const { return posted_; }
   uint32_t fetched() const { return fetched_; }
+  uint32_t released() const { return released_; }
   uint32_t unreleased() const { return fetched_ - released_; }
   // Returns whether every entry that it has seen posted has been released.
   bool is_idle() const { return released_ == posted_; }
+
+  // Returns how many slots are in use. This is only for show, so the index is not checked.
+  uint32_t Depth() const {
+    return std::min(ring_.header().producer.load() - released_, ring_.slots());
+  }
 
   // Reads the producer index, and returns how many entries are posted and not fetched.
   uint32_t Available();
@@ -89,6 +95,7 @@ class ReceiveRing final : public verbs::ReceiveQueue {
   void Discard() override { reader_.Discard(); }
 
   RingReader& reader() { return reader_; }
+  const RingReader& reader() const { return reader_; }
 
  private:
   RingReader reader_;

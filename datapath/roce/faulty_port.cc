@@ -83,7 +83,7 @@ void FaultyPort::Admit(verbs::Direction direction, Passenger passenger, verbs::T
   const bool is_ecn_capable = wire::EcnOf(flow.traffic_class) != wire::Ecn::kNotEct;
   const QpFaults::Verdict verdict = faults_.OnPacket(
       loop.now(), {direction, traffic, flow.header_size() + size, ends, is_ecn_capable, false});
-  if (verdict.lost) return;
+  if (verdict.lost) return RecordLoss(direction, passenger);
   if (verdict.marked) flow.traffic_class = wire::WithEcn(flow.traffic_class, wire::Ecn::kCe);
   passenger.corrupted = verdict.corrupted;
 
@@ -104,8 +104,19 @@ void FaultyPort::Admit(verbs::Direction direction, Passenger passenger, verbs::T
       loop.timers().ArmBy(*this, due);
     } else {
       qp_.context().Count(DeviceCounter::kFaultDropped);
+      RecordLoss(direction, passenger);
     }
   }
+}
+
+void FaultyPort::RecordLoss(verbs::Direction direction, const Passenger& passenger) const {
+  Capture& capture = qp_.context().capture();
+  if (!capture.is_on()) return;
+  if (direction == verbs::Direction::kIn) return capture.OnArrivalDropped(std::nullopt);
+  const Bytes payload = passenger.packet.payload;
+  wire::HeaderBuffer headers;
+  capture.OnQp(qp_.subject(), Capture::Kind::kUnsent,
+               wire::EmitDatagramHeaders(passenger.envelope.flow, payload.size(), headers), payload);
 }
 
 // The port has checked the ICRC of a packet that is coming in, so this stands in for that check.
@@ -113,7 +124,8 @@ void FaultyPort::Pass(verbs::Direction direction, const Passenger& passenger) {
   if (direction == verbs::Direction::kOut) {
     port_.SendBuilt(passenger.envelope.flow, passenger.packet.payload, passenger.corrupted);
   } else if (passenger.corrupted) {
-    port_.counters().Add(PortCounter::kDropBadIcrc);
+    qp_.sender_ = passenger.envelope.flow.source;
+    qp_.roce().CountDrop(PortCounter::kDropBadIcrc);
   } else {
     qp_.Deliver(passenger.envelope, passenger.packet);
   }

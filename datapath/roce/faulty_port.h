@@ -66,6 +66,7 @@ class FaultyPort final : public roce::Port, private roce::PacketSink, private Ti
 
   void Admit(verbs::Direction direction, Passenger passenger, verbs::Traffic traffic,
              const Ends& ends);
+  void RecordLoss(verbs::Direction direction, const Passenger& passenger) const;
   void Pass(verbs::Direction direction, const Passenger& passenger);
   // Returns whether any packet was due.
   bool Release(verbs::Direction direction, Time until);

@@ -2,6 +2,7 @@
 
 #include "datapath/queues/scheduler.h"
 #include "datapath/roce/roce_qp.h"
+#include "protocol/roce/peer/path_probe.h"
 #include "protocol/wire/icrc.h"
 
 namespace verbsd::datapath {
@@ -30,7 +31,8 @@ RocePort::RocePort(RoceDemux& demux, const WorkerDevice& device, const Options& 
       counters_(device.counters.port),
       options_(options),
       peers_(peers),
-      mads_(mads) {
+      mads_(mads),
+      drop_runs_(demux.loop_, device.incidents) {
   mailbox_.Add(id_, *this);
   demux_.ports_.push_back(*this);
   interface_.protocols().push_front(*this);
@@ -122,9 +124,9 @@ void RocePort::SendDetour(bool corrupted) {
       ForwardToAllWorkers(headers, payload);
     }
     if (interface_.link() == nullptr) return;
-  } else if (const RocePort* local = LocalPortOf(flow.destination)) {
+  } else if (RocePort* local = LocalPortOf(flow.destination)) {
     counters_.Add(PortCounter::kLocalPkts);
-    if (corrupted) return local->counters_.Add(PortCounter::kDropBadIcrc);
+    if (corrupted) return local->Discard({flow, headers}, payload, PortCounter::kDropBadIcrc);
     Bytes bth = payload;
     const size_t worker = WorkerOfQp(Take<wire::Bth>(bth).destination_qp, mailbox_.worker_count());
     return mailbox_.Post(worker, local->id_, ToInteger(flow.source_qp), datagram);
@@ -168,8 +170,7 @@ bool RocePort::OnRun(const PacketRun& run) {
       drop = IsUncutProbe(packet) ? PortCounter::kDropUncutProbe : PortCounter::kDropBadIcrc;
     }
     if (drop) {
-      counters_.Add(*drop);
-      demux_.capture_.OnArrival(id_, Capture::Kind::kDropped, run.headers, payload);
+      if (!roce::PathProbe::IsKnock(payload)) Discard(run, payload, *drop);
     } else if (run.flow.destination.is_multicast()) {
       ForwardToAllWorkers(run.headers, payload);
     } else if (RoceQp* qp = FindQp(packet.destination_qp)) {
@@ -177,6 +178,7 @@ bool RocePort::OnRun(const PacketRun& run) {
         wire::ExtendTrain(packet, left, followers_, has_good_icrc);
       }
       CountArrival(run, payload, packet.count());
+      RecordArrival(run, payload);
       demux_.BatchFor(*qp).Receive(run, payload, packet);
     } else {
       Steer(run, payload, packet);
@@ -189,8 +191,7 @@ bool RocePort::OnRun(const PacketRun& run) {
 // A link that shares its NIC lets only RoCE through, so there this is a damaged packet of ours.
 bool RocePort::OnOtherDatagram(Bytes ip, PortCounter drop, bool /*l4_checksum_verified*/) {
   if (interface_.ethernet()->owns_nic()) return false;
-  counters_.Add(drop);
-  demux_.capture_.OnArrival(id_, Capture::Kind::kDropped, ip);
+  Discard({}, ip, drop);
   return true;
 }
 
@@ -244,13 +245,16 @@ void RocePort::Deliver(const wire::Envelope& envelope, Bytes udp_payload,
   // No counter includes a GSO probe or its reply, which are the link's own business.
   if (!IsProbeReply(envelope.flow, packet)) CountArrival(envelope, udp_payload);
   if (packet.destination_qp == wire::kGeneralServicesQp) {
-    if (const Drop drop = DeliverMad(envelope.flow, packet)) counters_.Add(*drop);
+    const Drop drop = DeliverMad(envelope.flow, packet);
+    drop ? Discard(envelope, udp_payload, *drop) : RecordArrival(envelope, udp_payload);
   } else if (RoceQp* qp = FindQp(packet.destination_qp)) {
+    RecordArrival(envelope, udp_payload);
     demux_.BatchFor(*qp).Receive(envelope, udp_payload, packet);
   } else if (time_wait_.Answer(demux_.loop_.now(), envelope.flow, packet, *this)) {
+    RecordArrival(envelope, udp_payload);
     counters_.Add(PortCounter::kDuplicateRequest);
   } else {
-    counters_.Add(PortCounter::kDropUnknownQp);
+    Discard(envelope, udp_payload, PortCounter::kDropUnknownQp, packet.destination_qp);
   }
 }
 
@@ -261,7 +265,8 @@ void RocePort::DeliverMulticast(const wire::Datagram& datagram, const wire::Pack
       packet.destination_qp == wire::kMulticastQp && interface_.state().groups.contains(group);
   if (mailbox_.worker() == 0) {
     CountArrival(datagram, datagram.payload);
-    if (!wanted) counters_.Add(PortCounter::kDropUnknownQp);
+    wanted ? RecordArrival(datagram, datagram.payload)
+           : Discard(datagram, datagram.payload, PortCounter::kDropUnknownQp, packet.destination_qp);
   }
   const auto members = members_.find(group);
   if (!wanted || members == members_.end()) return;
@@ -283,9 +288,22 @@ Drop RocePort::DeliverMad(const wire::Flow& flow, const wire::Packet& packet) {
 void RocePort::CountArrival(const wire::Envelope& envelope, Bytes udp_payload, uint32_t packets) {
   counters_.Add(PortCounter::kRcvdPkts, packets);
   counters_.Add(PortCounter::kRcvdBytes, packets * (envelope.headers.size() + udp_payload.size()));
+}
+
+// A capture has had the device's own packets already, as they were sent.
+void RocePort::RecordArrival(const wire::Envelope& envelope, Bytes udp_payload) {
   Capture& capture = demux_.capture_;
   if (!capture.is_on() || Owns(envelope.flow.source)) return;
-  capture.OnArrival(id_, Capture::Kind::kReceived, envelope.headers, udp_payload);
+  capture.OnReceived(id_, envelope.headers, udp_payload);
+}
+
+[[gnu::noinline]] void RocePort::Discard(const wire::Envelope& envelope, Bytes udp_payload,
+                                         PortCounter reason, std::optional<wire::QpNumber> qp) {
+  counters_.Add(reason);
+  drop_runs_.Add({envelope.flow.source, reason, qp}, 1);
+  // The ICRC of the daemon's own packets was never written, and its place has stale bytes.
+  const bool has_icrc = LocalPortOf(envelope.flow.source) == nullptr;
+  demux_.capture_.OnDropped(id_, reason, envelope.headers, udp_payload, has_icrc);
 }
 
 // A link-local address such as fe80::1 may be ours on one link and a neighbour's on another. One

@@ -7,6 +7,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "datapath/capture/capture.h"
+#include "datapath/incident/drop_runs.h"
 #include "datapath/net/mailbox.h"
 #include "datapath/os/message_queue.h"
 #include "protocol/roce/base/port.h"
@@ -48,6 +49,7 @@ class RocePort final : public roce::Port,
   RocePort* LocalPortOf(const wire::IpAddress& address);
   bool has_link() const { return interface_.link() != nullptr; }
   PortCounters& counters() override { return counters_; }
+  DropRuns& drop_runs() { return drop_runs_; }
 
   void Add(RoceQp& qp);
   void Remove(RoceQp& qp);
@@ -90,6 +92,9 @@ class RocePort final : public roce::Port,
   void DeliverMulticast(const wire::Datagram& datagram, const wire::Packet& packet);
   Drop DeliverMad(const wire::Flow& flow, const wire::Packet& packet);
   void CountArrival(const wire::Envelope& envelope, Bytes udp_payload, uint32_t packets = 1);
+  void RecordArrival(const wire::Envelope& envelope, Bytes udp_payload);
+  void Discard(const wire::Envelope& envelope, Bytes udp_payload, PortCounter reason,
+               std::optional<wire::QpNumber> qp = {});
 
   RoceDemux& demux_;
   Mailbox& mailbox_;
@@ -105,6 +110,7 @@ class RocePort final : public roce::Port,
   absl::flat_hash_map<wire::IpAddress, std::vector<RoceQp*>> members_;
   roce::TimeWait time_wait_;
   roce::bulk::Pool bulk_pool_;
+  DropRuns drop_runs_;
 
   std::optional<wire::IpAddress> known_remote_;  // Addresses change only between bursts.
   std::array<Bytes, kBurst> followers_;          // This lists the payloads of a received train.

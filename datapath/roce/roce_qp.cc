@@ -14,6 +14,7 @@ RoceQp::~RoceQp() {
   const Capture::QpScope scope(context().capture(), subject());
   if (in_batch_) roce_.WithholdAcks();  // The batch's writes have stalled, and are dropped.
   roce_.SendHeldAck();
+  watch().Finish();
   faulty_port_.reset();
   TakeHeld();
   port_.Remove(*this);
@@ -22,6 +23,17 @@ RoceQp::~RoceQp() {
 std::string RoceQp::peer() const {
   const wire::IpAddress& address = roce_.flow().destination;
   return address.is_unspecified() ? "" : address.ToString();
+}
+
+uint32_t RoceQp::mtu() const {
+  if (spec().type == IBV_QPT_UD) return port_.active_mtu();
+  return roce_.attributes().path_mtu >= IBV_MTU_256 ? roce_.mtu() : 0;
+}
+
+void RoceQp::OnDrop(PortCounter reason, uint32_t packets) {
+  context().capture().OnArrivalDropped(reason);
+  watch().OnDrop(sender_, reason, packets);
+  port_.drop_runs().Add({sender_, reason, spec().number}, packets, &context().client());
 }
 
 Qp* RoceQp::LocalPeer() const {
@@ -41,11 +53,15 @@ void RoceQp::HurryDelayed() {
 
 void RoceQp::Receive(const wire::Envelope& envelope, Bytes udp_payload,
                      const wire::Packet& packet) {
-  context().capture().OnQp(subject(), Capture::Kind::kReceived, envelope.headers, udp_payload);
+  const Capture::Arrival arrival(context().capture(), subject(), envelope.headers, udp_payload);
+  roce_.own_counters().Add(PortCounter::kRcvdPkts, packet.count());
+  roce_.own_counters().Add(PortCounter::kRcvdBytes,
+                           packet.count() * (envelope.headers.size() + udp_payload.size()));
   faulty_port_ ? faulty_port_->Receive(envelope, packet) : Deliver(envelope, packet);
 }
 
 void RoceQp::Deliver(const wire::Envelope& envelope, const wire::Packet& packet) {
+  sender_ = envelope.flow.source;
   if (packet.has_xrceth()) PrepareFor(packet.xrceth.srq);
   if (!takes_packets()) return Hold(envelope, packet);
   const Capture::QpScope scope(context().capture(), subject());
@@ -69,7 +85,7 @@ void RoceQp::EndReceiveBatch() {
   if (context().is_stalled()) Suspend(/*interrupted=*/false);
   for (uint32_t i = 0; i < train.count(); ++i) {
     if (context().held_bytes() >= kMaxHeldBytes) {
-      return roce_.Count(PortCounter::kDropClientStalled, train.count() - i);
+      return roce_.CountDrop(PortCounter::kDropClientStalled, train.count() - i);
     }
     HeldPacket& held = held_.emplace_back(HeldPacket{envelope.flow, train.Single(i)});
     Append(held.bytes, envelope.headers);

@@ -23,7 +23,10 @@ class RoceQp : public Qp {
   }
   std::string peer() const override;
   Ends ends() const override { return {roce_.flow().destination}; }
+  wire::IpAddress local_address() const override { return roce_.flow().source; }
+  uint32_t mtu() const override;
   void HurryDelayed() override;
+  void OnDrop(PortCounter reason, uint32_t packets) override;
 
   // The payloads of consecutive packets are written to memory together, and share one ACK. So
   // EndReceiveBatch must follow Receive before any other QP of the worker runs or receives.
@@ -59,6 +62,7 @@ class RoceQp : public Qp {
   RocePort& port_;
   roce::QueuePair& roce_;
   bool in_batch_ = false;
+  wire::IpAddress sender_;  // That of the packet that is being delivered.
   std::vector<HeldPacket> held_;
   std::unique_ptr<FaultyPort> faulty_port_;
 };

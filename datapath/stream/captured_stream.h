@@ -25,6 +25,7 @@ class CapturedStream final : public Stream {
   void Abort() override { stream_->Abort(); }
   Condition condition() const override { return stream_->condition(); }
   int error() const override { return stream_->error(); }
+  Statistics statistics() const override { return stream_->statistics(); }
   size_t segment_size() const override { return stream_->segment_size(); }
   bool preserves_write_boundaries() const override { return stream_->preserves_write_boundaries(); }
   void EndSegmentsWithWrites() override { stream_->EndSegmentsWithWrites(); }

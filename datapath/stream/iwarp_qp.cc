@@ -15,16 +15,18 @@ IwarpQp::IwarpQp(Context& context, const Spec& spec, iwarp::Scratch& scratch,
 }
 
 IwarpQp::~IwarpQp() {
+  watch().Finish();
   ReleaseStream();
   Disconnect();
 }
 
 void IwarpQp::Connect(std::unique_ptr<Stream> stream, const iwarp::NegotiatedParams& agreement,
-                      const wire::IpAddress& peer, uint16_t peer_port,
+                      const wire::IpAddress& local, const wire::IpAddress& peer, uint16_t peer_port,
                       const Connection& connection) {
   ReleaseStream();
   peer_end_.reset();
   stream->HandTo(*this);
+  local_ = local;
   peer_ = peer;
   peer_port_ = peer_port;
   connection_ = connection;

@@ -30,10 +30,12 @@ class IwarpQp final : public Qp {
   }
   std::string peer() const override;
   Ends ends() const override;
+  wire::IpAddress local_address() const override { return local_; }
+  uint32_t mtu() const override { return iwarp_.segment_size(); }
 
   // Takes an idle QP to RTS, on a stream that has been through MPA's startup.
   void Connect(std::unique_ptr<Stream> stream, const iwarp::NegotiatedParams& agreement,
-               const wire::IpAddress& peer, uint16_t peer_port, const Connection& connection);
+               const wire::IpAddress& local, const wire::IpAddress& peer, uint16_t peer_port, const Connection& connection);
   void OnStreamReady();
   // The stream says so if its other end is in this daemon too.
   void SetPeerEnd(LocalEnd end) { peer_end_ = end; }
@@ -47,6 +49,7 @@ class IwarpQp final : public Qp {
   KernelSockets& sockets_;
   OrphanedStreams& orphans_;
   Connection connection_;
+  wire::IpAddress local_;
   wire::IpAddress peer_;
   uint16_t peer_port_ = 0;
   std::optional<LocalEnd> peer_end_;

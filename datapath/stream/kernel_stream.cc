@@ -1,8 +1,8 @@
 #include "datapath/stream/kernel_stream.h"
 
 #include <linux/sockios.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/ioctl.h>
 
 #include <climits>
@@ -93,6 +93,20 @@ void KernelStream::Abort() {
   setsockopt(socket_.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
   condition_ = Condition::kBroken;
   error_ = ECONNABORTED;
+}
+
+// A socket keeps these after it has timed out. Linux counts the SYN as an acknowledged byte.
+ByteStream::Statistics KernelStream::statistics() const {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  const uint64_t sent = info.tcpi_bytes_sent - info.tcpi_bytes_retrans;
+  return {.acknowledged = info.tcpi_bytes_acked,
+          .in_flight = sent - std::min<uint64_t>(sent, info.tcpi_bytes_acked),
+          .has_unsent = info.tcpi_notsent_bytes != 0,
+          .is_window_closed = size > offsetof(tcp_info, tcpi_snd_wnd) && info.tcpi_snd_wnd < info.tcpi_snd_mss,
+          .segments = info.tcpi_segs_out,
+          .retransmissions = info.tcpi_total_retrans};
 }
 
 // The size changes with the path's MTU and the peer's window, which matters only to alignment.

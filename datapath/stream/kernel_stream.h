@@ -50,6 +50,7 @@ class KernelStream final : public Stream {
   void Abort() override;
   Condition condition() const override { return condition_; }
   int error() const override { return error_; }
+  Statistics statistics() const override;
   size_t segment_size() const override;
   void EndSegmentsWithWrites() override { ends_segments_ = is_tcp_; }
 

@@ -69,7 +69,7 @@ void Connection::OnDeadline(Time now) {
   } else if (guard_.is_opening() && guard_.has_waited(now, options_.timeout)) {
     FailConnection("the peer never answered a first READ of no bytes", true);
   } else if (now >= close_deadline_) {
-    FailConnection("the peer did not close the connection in time", true);
+    FailConnection({"the peer did not close the connection in time", Cause::kPeerNotReading}, true);
   }
   qp_.owner().Wake();
 }

@@ -18,13 +18,15 @@
 namespace verbsd::iwarp {
 
 // One RDMAP stream in MPA's Full Operation phase (RFC 5044 7.1). connection.cc has the data
-// transfer, connection_end.cc the teardown, and connection_faults.cc the injected faults.
+// transfer, connection_end.cc the teardown, connection_faults.cc the injected faults, and
+// connection_report.cc what the QP tells of the stream.
 class Connection {
  public:
   Connection(verbs::QueuePair& qp, std::unique_ptr<ByteStream> stream, Scratch& scratch,
              const NegotiatedParams& negotiated);
 
   Requester& requester() { return requester_; }
+  size_t segment_size() const { return stream_->segment_size(); }
 
   // Returns whether the send queue must still wait for a word from the peer.
   bool is_opening() const { return first_fpdu_deadline_ != kNever || guard_.is_opening(); }
@@ -45,6 +47,8 @@ class Connection {
   }
   void OnDeadline(Time now);
   void HurryDelayed();
+  void UpdateCounters();
+  verbs::Observation Observe(Time now);
 
   // Reports an error to the application and the peer. `ulpdu` is the failed segment, if any.
   void Terminate(const Fault& fault, Bytes ulpdu = {});
@@ -83,7 +87,7 @@ class Connection {
   void SendTerminate(wire::TermError error, Bytes ulpdu);
   void OnTerminate(const wire::Terminate& terminate);
   void OnStreamEnd();
-  void FailConnection(const char* why, bool timed_out);
+  void FailConnection(const verbs::Explanation& explanation, bool timed_out);
   bool is_drained() const;
 
   verbs::QueuePair& qp_;
@@ -114,6 +118,15 @@ class Connection {
   std::optional<uint64_t> moved_;
   Time moved_at_{};
   std::vector<uint8_t> terminate_;  // The Terminate that the Closer is to send, or empty.
+
+  // What the QP's counters include so far.
+  struct {
+    uint64_t fpdus = 0;
+    uint64_t bytes = 0;
+    ByteStream::Statistics tcp;
+  } counted_;
+  uint64_t observed_progress_ = 0;
+  Time progress_observed_at_{};
 };
 
 }  // namespace verbsd::iwarp

@@ -38,6 +38,12 @@ VerbsError ToVerbsError(wire::TermError error) {
   }
 }
 
+std::optional<Cause> CauseOf(wire::TermError error, Cause lack_of_receives) {
+  if (error == wire::TermError::kUntaggedNoBuffer) return lack_of_receives;
+  if (error == wire::TermError::kMpaCrc) return Cause::kCorruption;
+  return std::nullopt;
+}
+
 std::string Describe(wire::TermError error) {
   const auto number = static_cast<unsigned>(error);
   return absl::StrCat("TERMINATE ", number >> 12, "/", number >> 8 & 0xf, "/0x",
@@ -51,10 +57,10 @@ void Connection::Terminate(const Fault& fault, Bytes ulpdu) {
   const VerbsError verbs_error = ToVerbsError(fault.error);
   const bool has_receive = fault.receive_status != IBV_WC_WR_FLUSH_ERR;
   if (verbs_error.at_responder) qp_.Count(*verbs_error.at_responder);
+  const std::string why = absl::StrCat(shut_down_ ? "closed too soon to send " : "sent ",
+                                       Describe(fault.error), ": ", fault.why);
   qp_.owner().OnFailure(has_receive ? fault.receive_status : verbs_error.status,
-                        absl::StrCat(shut_down_ ? "closed too soon to send " : "sent ",
-                                     Describe(fault.error), ": ", fault.why)
-                            .c_str());
+                        {why.c_str(), CauseOf(fault.error, Cause::kNoReceives)});
   SendTerminate(fault.error, ulpdu);
   qp_.Fail(fault.receive_status);
   if (!has_receive) qp_.owner().OnEvent(verbs_error.event);
@@ -78,8 +84,9 @@ void Connection::OnTerminate(const wire::Terminate& terminate) {
   const VerbsError verbs_error = ToVerbsError(terminate.error);
   qp_.Count(wire::InfoOf(terminate.error).received);
   if (verbs_error.at_requester) qp_.Count(*verbs_error.at_requester);
+  const std::string why = absl::StrCat("the peer sent ", Describe(terminate.error));
   qp_.owner().OnFailure(verbs_error.status,
-                        absl::StrCat("the peer sent ", Describe(terminate.error)).c_str());
+                        {why.c_str(), CauseOf(terminate.error, Cause::kPeerHasNoReceives)});
   if (!qp_.domain().memory.Flush().failed()) requester_.Complete();
   const bool wr_failed =
       terminate.segment && requester_.FailMatchingRequest(*terminate.segment, verbs_error.status);
@@ -100,16 +107,16 @@ void Connection::OnStreamEnd() {
   if (ended) {
     return FailConnection("the peer closed the connection in the middle of a message", false);
   }
-  const bool reset = stream_->error() == ECONNRESET || stream_->error() == EPIPE;
-  FailConnection(
-      reset ? "the peer reset the connection" : "the peer does not answer: is its host still up?",
-      !reset);
+  if (stream_->error() == ECONNRESET || stream_->error() == EPIPE) {
+    return FailConnection("the peer reset the connection", false);
+  }
+  FailConnection({"the peer does not answer", Cause::kUnanswered}, true);
 }
 
-void Connection::FailConnection(const char* why, bool timed_out) {
+void Connection::FailConnection(const verbs::Explanation& explanation, bool timed_out) {
   const ibv_wc_status status = timed_out ? IBV_WC_RETRY_EXC_ERR : IBV_WC_WR_FLUSH_ERR;
   qp_.Count(PortCounter::kConnectionsLost);
-  qp_.owner().OnFailure(status, why);
+  qp_.owner().OnFailure(status, explanation);
   const bool wr_failed = timed_out && requester_.FailOldestRequest(status);
   stream_->Abort();
   phase_ = Phase::kEnded;
@@ -155,6 +162,7 @@ void Connection::Stop() {
 }
 
 std::unique_ptr<Closer> Connection::Leave(Time now) {
+  UpdateCounters();
   if (phase_ == Phase::kEnded) return nullptr;
   writer_.UseTransit(nullptr);
   return std::make_unique<Closer>(

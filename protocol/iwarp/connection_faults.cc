@@ -18,7 +18,7 @@ namespace verbsd::iwarp {
   faults_->incoming.Advance(now);
   const Duration silence = std::max(faults_->outgoing.silence(), faults_->incoming.silence());
   if (phase_ == Phase::kOpen && silence >= options_.timeout) {
-    FailConnection("injected faults have kept the stream from moving", true);
+    FailConnection({"injected faults have kept the stream from moving", Cause::kInjected}, true);
   }
 }
 

@@ -57,6 +57,7 @@ void FpduWriter::FinishFpdu(const wire::Segment& header, size_t payload_size) {
   }
   staged_ += size;
   added_ += size;
+  ++fpdus_;
   VERBSD_ASSERT(staged_ <= scratch_.outgoing.size());
   counters_.Add(PortCounter::kSentPkts);
   counters_.Add(PortCounter::kSentBytes, size);

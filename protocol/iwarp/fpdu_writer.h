@@ -44,6 +44,7 @@ class FpduWriter {
   // These count the bytes framed, and those that the stream has accepted, with the preamble.
   uint64_t added() const { return added_; }
   uint64_t written() const { return added_ - staged_ - backlog_.size(); }
+  uint64_t fpdus() const { return fpdus_; }
   // Returns the size of the FPDUs alone.
   uint64_t position() const { return added_ - preamble_size_; }
 
@@ -90,6 +91,7 @@ class FpduWriter {
   size_t segment_size_ = 0;
   size_t max_ulpdu_ = 0;
   uint64_t added_;
+  uint64_t fpdus_ = 0;
   uint64_t turn_end_ = 0;
   size_t staged_ = 0;  // The number of bytes in the scratch buffer.
   std::vector<uint8_t> backlog_;

@@ -107,6 +107,18 @@ void QueuePair::HurryDelayed() {
   if (connection_) connection_->HurryDelayed();
 }
 
+uint32_t QueuePair::segment_size() const {
+  return connection_ ? static_cast<uint32_t>(connection_->segment_size()) : 0;
+}
+
+void QueuePair::UpdateCounters() {
+  if (connection_) connection_->UpdateCounters();
+}
+
+verbs::Observation QueuePair::Observe(Time now) {
+  return connection_ ? connection_->Observe(now) : verbs::Observation{};
+}
+
 bool QueuePair::has_sends_in_progress() const {
   return connection_ && !connection_->requester().is_idle();
 }

@@ -24,6 +24,8 @@ class QueuePair final : public verbs::QueuePair {
   void Modify(const ibv_qp_attr& changes, unsigned mask);
 
   bool is_idle() const { return state() < IBV_QPS_RTS; }
+  // Returns zero if the QP is not connected.
+  uint32_t segment_size() const;
   // Moves an idle QP to RTS. The owner must then call Transmit whenever the stream is ready.
   void Connect(Time now, std::unique_ptr<ByteStream> stream, const NegotiatedParams& negotiated);
   // Finishes the messages in progress, half-closes, and waits briefly for the peer to close.
@@ -37,6 +39,8 @@ class QueuePair final : public verbs::QueuePair {
   Time deadline() const override;
   void OnTimer(Time now) override;
   void HurryDelayed() override;
+  void UpdateCounters() override;
+  verbs::Observation Observe(Time now) override;
   bool has_sends_in_progress() const override;
   bool MayAsk(const verbs::QueuePair& peer, unsigned access) const override;
 

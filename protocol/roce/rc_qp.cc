@@ -25,12 +25,14 @@ bool RcQp::Expects(const wire::Packet& train) const {
 
 void RcQp::OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) {
   batch_time_ = now;
+  const bool is_answer = packet.is(wire::kResponse) || packet.opcode == wire::Opcode::kBulkStatus;
+  (is_answer ? answered_at_ : heard_at_) = now;
   if (wire::EcnOf(envelope.flow.traffic_class) == wire::Ecn::kCe && packet.is(wire::kHasPayload) &&
       !packet.is(wire::kBulkControl)) {
     OnCongestionMark(now, packet.count());
   }
   if (!packet.on_bulk_leg()) return OnStandardPacket(now, packet);
-  if (const Drop drop = path_.OnLegPacket(now, packet)) return Count(*drop);
+  if (const Drop drop = path_.OnLegPacket(now, packet)) return CountDrop(*drop);
   OnLegPacket(now, packet);
 }
 
@@ -56,7 +58,18 @@ void RcQp::Deliver(Time now, const wire::Packet& packet) {
     stalled_atomic_ = std::make_unique<wire::Packet>(packet);
   } else {
     ack_hold_.OnNoReply();  // The peer is probing, or has lost something.
+    if (wire::RestorePsn(packet.psn, expected) < expected) OnRepeat(now);
   }
+}
+
+// Repeats that come together may all have left before our answer did, so they count as one.
+[[gnu::noinline]] void RcQp::OnRepeat(Time now) {
+  constexpr Duration kTimeToAnswer = std::chrono::milliseconds(10);
+  constexpr uint32_t kSuspiciousRepeats = 5;
+  if (repeats_.expected != responder_.expected_psn()) repeats_ = {responder_.expected_psn()};
+  if (now - repeats_.at < kTimeToAnswer) return;
+  repeats_.at = now;
+  if (++repeats_.count == kSuspiciousRepeats) owner().OnPeerRepeating();
 }
 
 // The requester and the responder each flush before the other writes, so that a memory fault is
@@ -76,6 +89,7 @@ void RcQp::OnLegPacket(Time now, const wire::Packet& packet) {
       responder_.Flush();
       return requester_.OnPeerExecuted(now, packet.psn);
     case wire::Opcode::kBulkResync:
+      OnRepeat(now);
       leg_receiver()->OnResync(packet);
       return DeliverHeld(now);
     default:
@@ -264,6 +278,17 @@ ibv_qp_attr RcQp::Query() const {
   if (state() >= IBV_QPS_RTR) current.rq_psn = wire::WirePsn(responder_.expected_psn());
   if (state() >= IBV_QPS_RTS) current.sq_psn = wire::WirePsn(requester_.next_psn());
   return current;
+}
+
+// What came early in the wait may have been sent before the trouble began.
+verbs::Observation RcQp::Observe(Time now) {
+  std::optional<Evidence> evidence = requester_.DescribeWait(now);
+  if (evidence) {
+    const Time late = evidence->since + (now - evidence->since) / 3;
+    evidence->hears_peer = heard_at_ > late;
+    evidence->is_answered = answered_at_ > late;
+  }
+  return {wire::WirePsn(requester_.unacked_psn()), evidence};
 }
 
 std::optional<TimeWait::Entry> RcQp::time_wait_entry() const {

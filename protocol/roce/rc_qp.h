@@ -25,6 +25,7 @@ class RcQp final : public QueuePair {
   Time deadline() const override;
   void OnTimer(Time now) override;
   ibv_qp_attr Query() const override;
+  verbs::Observation Observe(Time now) override;
   std::optional<TimeWait::Entry> time_wait_entry() const override;
   bool MayAsk(const verbs::QueuePair& peer, unsigned access) const override;
 
@@ -44,6 +45,7 @@ class RcQp final : public QueuePair {
   void OnLegPacket(Time now, const wire::Packet& packet);
   void OnLegData(Time now, const wire::Packet& packet);
   void DeliverHeld(Time now);
+  void OnRepeat(Time now);
   void FlushOtherHalf(const wire::Packet& packet);
   void OnCongestionMark(Time now, uint32_t packets);
   uint32_t Repair(uint32_t budget);
@@ -61,6 +63,15 @@ class RcQp final : public QueuePair {
   AckHold ack_hold_;
   uint32_t batch_requests_ = 0;  // New requests since EndReceiveBatch.
   Time batch_time_{};
+  // When the peer last sent a request of its own, and an answer to one of ours.
+  Time heard_at_{};
+  Time answered_at_{};
+  // The times running that the peer has asked again for what the responder had answered.
+  struct {
+    wire::Psn expected;
+    Time at{};
+    uint32_t count = 0;
+  } repeats_;
 };
 
 }  // namespace verbsd::roce

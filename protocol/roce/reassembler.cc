@@ -14,7 +14,7 @@ RequestFault BadReceive(uint32_t psn) {
 
 bool Reassembler::ClaimReceiveFor(const wire::Packet& packet) {
   if (!packet.is(wire::kSend | wire::kHasImmediate) || qp_.ClaimReceive()) return true;
-  qp_.Count(PortCounter::kOutOfBuffer);
+  qp_.CountDrop(PortCounter::kOutOfBuffer);
   return false;
 }
 

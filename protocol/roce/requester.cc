@@ -25,11 +25,34 @@ void PushBack(boost::circular_buffer<T>& buffer, const T& value) {
   buffer.push_back(value);
 }
 
+// One NAK code covers several errors, but only some can apply to a request.
+const char* ExplainInvalidRequest(const QueuePair& qp, const verbs::SendRequest& request) {
+  if (qp.type() == IBV_QPT_XRC_SEND) {
+    return "the peer's XRC domain lacks the SRQ, or its QP or receive cannot take the request";
+  }
+  // A message that is no longer than the smallest MTU is one packet whatever the peer's MTU is.
+  const bool mtu_matters = request.length > verbs::MtuBytes(IBV_MTU_256);
+  if (request.is_send()) {
+    return mtu_matters ? "the peer's receive is shorter than the SEND, or its path MTU differs"
+                       : "the peer's receive is shorter than the SEND";
+  }
+  if (request.is_write()) {
+    return mtu_matters ? "the peer's QP lacks IBV_ACCESS_REMOTE_WRITE, or its path MTU differs"
+                       : "the peer's QP lacks IBV_ACCESS_REMOTE_WRITE";
+  }
+  if (request.is_atomic() && request.remote.address % sizeof(uint64_t) != 0) {
+    return "the address of an atomic is not aligned to 8 bytes";
+  }
+  return "the access flags or the max_dest_rd_atomic of the peer's QP forbid the request";
+}
+
 }  // namespace
 
 void Requester::Start(wire::Psn first_psn) {
   unacked_ = next_ = unsent_ = unassigned_ = peer_executed_psn_ = first_psn;
   retries_ = rnr_retries_ = 0;
+  longest_acknowledged_.reset();
+  peer_expects_other_psn_ = false;
   path_.StartRequests(first_psn);
 }
 
@@ -50,6 +73,7 @@ void Requester::Stop(absl::FunctionRef<void(const verbs::SendRequest&)> flush) {
 [[gnu::flatten]] uint32_t Requester::Transmit(Time now, uint32_t budget) {
   now_ = now;
   if (!awaits_ack()) ack_timer_start_ = now;
+  if (unacked_ == unsent_) waiting_since_ = now;
   // A probe or a retransmission on the leg may have failed.
   if (!idle() && wqes_.front().request.status != IBV_WC_SUCCESS) CompleteFinished();
   uint32_t sent = 0;
@@ -215,11 +239,18 @@ bool Requester::Expects(const wire::Packet& train) const {
 [[gnu::flatten]] void Requester::OnResponse(Time now, const wire::Packet& packet) {
   now_ = now;
   const wire::Psn psn = wire::RestorePsn(packet.psn, unacked_);
-  if (psn < unacked_ || psn >= unsent_) return qp_.Count(PortCounter::kDropStaleResponse);
+  if (psn < unacked_ || psn >= unsent_) return OnStaleResponse(psn, packet);
   qp_.owner().Wake();
   if (packet.opcode == Opcode::kAcknowledge) return OnAcknowledge(psn, packet.aeth);
   if (AcknowledgeBefore(psn)) OnReadOrAtomicResponse(packet);
   AcknowledgeExecuted();
+}
+
+// Until its first acknowledgement, a responder can name only our first PSN or the one before it.
+[[gnu::noinline]] void Requester::OnStaleResponse(wire::Psn psn, const wire::Packet& packet) {
+  qp_.CountDrop(PortCounter::kDropStaleResponse);
+  if (packet.opcode != Opcode::kAcknowledge || longest_acknowledged_) return;
+  peer_expects_other_psn_ |= psn + 1 != unacked_ || packet.aeth.kind() != wire::Aeth::Kind::kAck;
 }
 
 void Requester::OnPeerExecuted(Time now, uint32_t before_psn) {
@@ -251,7 +282,7 @@ bool Requester::PlaceOutOfOrder(const wire::Packet& packet) {
 
 void Requester::OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth) {
   using enum wire::Aeth::Kind;
-  if (aeth.kind() == kReserved) return qp_.Count(PortCounter::kDropBadOpcode);
+  if (aeth.kind() == kReserved) return qp_.CountDrop(PortCounter::kDropBadOpcode);
   // A NAK acknowledges the packets before the one it names.
   if (!AcknowledgeBefore(aeth.kind() == kAck ? psn + 1 : psn) || aeth.kind() == kAck) return;
   if (aeth.kind() == kRnrNak) return OnRnrNak(aeth);
@@ -263,14 +294,7 @@ void Requester::OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth) {
       return;
     case NakCode::kInvalidRequest:
       qp_.Count(PortCounter::kReqRemoteInvalidRequest);
-      if (qp_.type() == IBV_QPT_XRC_SEND) {
-        return FailOldest(IBV_WC_REM_INV_REQ_ERR,
-                          "the peer's XRC domain lacks the SRQ, its receive is too short, its QP's "
-                          "attributes forbid the request, or its path MTU differs");
-      }
-      return FailOldest(IBV_WC_REM_INV_REQ_ERR,
-                        "the peer's receive is too short, its QP's access flags or "
-                        "max_dest_rd_atomic forbid the request, or its path MTU differs");
+      return FailOldest(IBV_WC_REM_INV_REQ_ERR, ExplainInvalidRequest(qp_, wqes_.front().request));
     case NakCode::kRemoteAccessError:
       qp_.Count(PortCounter::kReqRemoteAccessErrors);
       return FailOldest(IBV_WC_REM_ACCESS_ERR, "the rkey does not allow that access to that range");
@@ -293,6 +317,7 @@ void Requester::OnRnrNak(const wire::Aeth& aeth) {
     return FailOldest(IBV_WC_RNR_RETRY_EXC_ERR, "the peer has no receive posted");
   }
   retries_ = 0;
+  waiting_since_ = now_;
   rnr_since_ = std::min(rnr_since_, now_);
   const Duration backoff =
       limit == kRetryForever ? std::min((now_ - rnr_since_) / 8, kMaxRnrBackoff) : Duration{};
@@ -366,9 +391,11 @@ void Requester::AdvanceUnacked(wire::Psn psn) {
   VERBSD_ASSERT(unacked_ <= psn && psn <= unsent_);
   path_.OnAcknowledged(now_, psn);
   while (!read_ends_.empty() && read_ends_.front() <= psn) read_ends_.pop_front();
+  longest_acknowledged_ = std::max(longest_acknowledged_.value_or(0),
+                                   std::min(wqes_.front().request.length, qp_.mtu()));
   unacked_ = psn;
   next_ = std::max(next_, psn);
-  ack_timer_start_ = now_;
+  ack_timer_start_ = waiting_since_ = now_;
   rnr_until_ = rnr_since_ = kNever;
   retries_ = rnr_retries_ = 0;
   retransmitting_ = false;
@@ -415,9 +442,7 @@ void Requester::Probe() {
 [[gnu::noinline]] void Requester::Retry(Path::Rewind cause) {
   if (retries_++ < qp_.attributes().retry_cnt) return RewindToUnacked(cause);
   qp_.Count(PortCounter::kReqTransportRetriesExceeded);
-  FailOldest(IBV_WC_RETRY_EXC_ERR,
-             "the peer does not answer: it is gone or unreachable, its QP is not ready, "
-             "or the two ends disagree on GID, QP number or PSN");
+  FailOldest(IBV_WC_RETRY_EXC_ERR, {"the peer does not answer", Cause::kUnanswered});
 }
 
 void Requester::RewindToUnacked(Path::Rewind cause) {
@@ -428,10 +453,10 @@ void Requester::RewindToUnacked(Path::Rewind cause) {
   ack_timer_start_ = now_;
 }
 
-[[gnu::noinline]] void Requester::FailOldest(ibv_wc_status status, const char* why) {
+[[gnu::noinline]] void Requester::FailOldest(ibv_wc_status status, const verbs::Explanation& explanation) {
   EndReceiveBatch();
   if (idle()) return;
-  qp_.Reject(wqes_.front().request, status, why);
+  qp_.Reject(wqes_.front().request, status, explanation);
   CompleteFinished();
 }
 
@@ -463,7 +488,29 @@ void Requester::OnTimer(Time now) {
   qp_.owner().Wake();
   if (std::exchange(rnr_until_, kNever) != kNever) return;
   qp_.Count(PortCounter::kLocalAckTimeoutErr);
+  if (retries_ == 1) qp_.owner().OnRetrying();
   Retry(Path::Rewind::kTimeout);
+}
+
+std::optional<Evidence> Requester::DescribeWait(Time now) const {
+  constexpr Duration kLongestRnrWait = std::chrono::seconds(1);
+  if (unacked_ == unsent_) return std::nullopt;
+  const auto datagram_size = [&](uint32_t payload) {
+    return static_cast<uint32_t>(
+        qp_.flow().header_size() +
+        wire::PacketSize(qp_.NewPacket(Opcode::kSendOnly, unacked_), std::min(payload, qp_.mtu())));
+  };
+  Evidence evidence{
+      .by_elimination = Cause::kPeerQp,
+      .since = waiting_since_,
+      .waiting_size = datagram_size(wqes_.front().request.length),
+      .longest_passed = longest_acknowledged_ ? datagram_size(*longest_acknowledged_) : 0};
+  if (rnr_since_ != kNever && retries_ == 0 && now - waiting_since_ < kLongestRnrWait) {
+    evidence.evident = Cause::kPeerHasNoReceives;
+  } else if (peer_expects_other_psn_ && !longest_acknowledged_) {
+    evidence.evident = Cause::kWrongPsn;
+  }
+  return evidence;
 }
 
 }  // namespace verbsd::roce

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include <absl/functional/function_ref.h>
@@ -49,6 +50,9 @@ class Requester {
   // Returns whether a train is the next responses to the oldest WQE, and does not end it.
   bool Expects(const wire::Packet& train) const;
 
+  // Returns nothing unless a request has been sent and is not yet acknowledged.
+  std::optional<Evidence> DescribeWait(Time now) const;
+
   bool idle() const { return wqes_.empty(); }
   wire::Psn unacked_psn() const { return unacked_; }
   wire::Psn next_psn() const { return next_; }
@@ -71,6 +75,7 @@ class Requester {
                             const Allowance& allowance);
 
   void OnAcknowledge(wire::Psn psn, const wire::Aeth& aeth);
+  void OnStaleResponse(wire::Psn psn, const wire::Packet& packet);
   void OnRnrNak(const wire::Aeth& aeth);
   void OnReadOrAtomicResponse(const wire::Packet& packet);
   bool AcknowledgeBefore(wire::Psn psn);
@@ -79,7 +84,7 @@ class Requester {
   void CompleteFinished();
   void Retry(Path::Rewind cause);
   void RewindToUnacked(Path::Rewind cause);
-  void FailOldest(ibv_wc_status status, const char* why);
+  void FailOldest(ibv_wc_status status, const verbs::Explanation& explanation);
 
   uint32_t in_flight() const { return static_cast<uint32_t>(next_ - unacked_); }
   bool awaits_ack() const;
@@ -104,6 +109,9 @@ class Requester {
   Time ack_timer_start_{};
   Time rnr_until_ = kNever;
   Time rnr_since_ = kNever;  // When the first RNR NAK for `unacked_` came.
+  Time waiting_since_{};     // When the peer last acknowledged anything, or sent an RNR NAK.
+  std::optional<uint32_t> longest_acknowledged_;  // The payload of one packet.
+  bool peer_expects_other_psn_ = false;
   uint8_t retries_ = 0;
   uint8_t rnr_retries_ = 0;
   bool retransmitting_ = false;  // NAKs for `unacked_` are ignored until it is acknowledged.

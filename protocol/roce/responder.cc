@@ -51,11 +51,11 @@ void Responder::Stop() {
 
 // Compares the PSN with the ePSN: a request is new, duplicate or out of sequence (IBTA 9.7.4.1.2).
 [[gnu::flatten]] void Responder::OnRequest(const wire::Packet& packet) {
-  if (fault_) return qp_.Count(PortCounter::kDropQpState);
+  if (fault_) return qp_.CountDrop(PortCounter::kDropQpState);
   const wire::Psn psn = wire::RestorePsn(packet.psn, expected_);
   if (psn < expected_) return OnDuplicate(psn, packet);
   if (psn > expected_) {
-    qp_.Count(PortCounter::kOutOfSequence);
+    qp_.CountDrop(PortCounter::kOutOfSequence);
     if (!nak_outstanding_) pending_syndrome_ = Aeth::Nak(NakCode::kSequenceError);
     nak_outstanding_ = true;
     return;

@@ -50,7 +50,7 @@ void UcQp::OnPacket(Time /*now*/, const wire::Envelope& /*envelope*/, const wire
   if (packet.is(wire::kFirst)) {
     reassembler_.AbandonMessage();
   } else if (!reassembler_.in_message()) {
-    return Count(PortCounter::kDropUcBrokenMessage);
+    return CountDrop(PortCounter::kDropUcBrokenMessage);
   }
   if (!reassembler_.ClaimReceiveFor(packet)) return reassembler_.AbandonMessage();
   if (const auto fault = reassembler_.Place(packet)) OnFault(*fault);

@@ -61,20 +61,19 @@ void UdQp::Send(verbs::SendRequest& request) {
                  .source_qp = number()};
   packet.immediate = request.immediate_or_key;
   verbs::Gather data(domain(), request, 0, request.length);
-  if (!port().Send(flow, packet, request.length, [&](auto out) { return data.CopyTo(out); }) &&
+  if (!OpenFlow(flow, request.length).Send(packet, request.length, [&](auto out) { return data.CopyTo(out); }) &&
       !is_stalled()) {
     Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
   }
 }
 
 void UdQp::OnPacket(Time /*now*/, const wire::Envelope& envelope, const wire::Packet& packet) {
-  if (packet.deth.qkey != attributes().qkey) return Count(PortCounter::kDropBadQkey);
-  if (!ClaimReceive()) return Count(PortCounter::kOutOfBuffer);
+  if (packet.deth.qkey != attributes().qkey) return CountDrop(PortCounter::kDropBadQkey);
+  if (!ClaimReceive()) return CountDrop(PortCounter::kOutOfBuffer);
   // Any host can send a datagram that is too long, so the receive waits for the next, as on rxe.
   // That of an SRQ fails instead, because the SRQ's other QPs could no longer use it.
   if (sizeof(ibv_grh) + packet.payload.size() > receive_capacity() && !shares_receive_queue()) {
-    owner().OnFailure(IBV_WC_LOC_LEN_ERR, "a datagram is longer than its receive, and is dropped");
-    return Count(PortCounter::kDropShortReceive);
+    return CountDrop(PortCounter::kDropShortReceive);
   }
 
   // The IP header replaces the GRH. An IPv4 header fills its last 20 bytes (IBTA A17.4.5.2).

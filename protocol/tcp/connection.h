@@ -69,6 +69,9 @@ class Connection {
   int error() const { return error_; }
   size_t readable() const { return receiver_ ? receiver_->readable() : 0; }
   bool peer_has_closed() const { return receiver_ && receiver_->ended(); }
+  ByteStream::Statistics statistics() const {
+    return sender_ ? sender_->statistics() : ByteStream::Statistics{};
+  }
   size_t segment_size() const { return sender_ ? sender_->smss() : kDefaultMss; }
 
   void set_traffic_class(uint8_t traffic_class) { spec_.traffic_class = traffic_class; }

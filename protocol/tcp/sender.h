@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "protocol/byte_stream.h"
 #include "protocol/tcp/congestion.h"
 #include "protocol/tcp/host.h"
 #include "protocol/tcp/ring.h"
@@ -51,6 +52,13 @@ class Sender {
   int64_t smss() const { return smss_; }
   bool idle() const { return una_ >= end_ + fin_queued_; }
   bool fin_acknowledged() const { return una_ > end_; }
+
+  ByteStream::Statistics statistics() const {
+    return {.acknowledged = static_cast<uint64_t>(una_),
+            .in_flight = static_cast<uint64_t>(flight_size()),
+            .has_unsent = nxt_ < end_,
+            .is_window_closed = window_end_ - una_ < smss_};
+  }
 
   void ShrinkToFit();
   void set_host(Host& host);

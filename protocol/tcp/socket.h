@@ -23,6 +23,7 @@ class Socket final : public ByteStream {
 
   Condition condition() const override { return condition_; }
   int error() const override { return connection().error(); }
+  Statistics statistics() const override { return connection().statistics(); }
   size_t segment_size() const override { return connection().segment_size(); }
   bool preserves_write_boundaries() const override { return true; }
 

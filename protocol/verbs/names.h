@@ -25,14 +25,17 @@ inline std::string StateName(ibv_qp_state state) {
   return NameIn(std::array{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"}, state);
 }
 
-// The name includes the number, which is all that most programs print.
-inline std::string StatusName(ibv_wc_status status) {
+inline std::string BareStatusName(ibv_wc_status status) {
   static constexpr std::array kNames{
       "SUCCESS",        "LOC_LEN_ERR", "LOC_QP_OP_ERR", "LOC_EEC_OP_ERR",   "LOC_PROT_ERR",
       "WR_FLUSH_ERR",   "MW_BIND_ERR", "BAD_RESP_ERR",  "LOC_ACCESS_ERR",   "REM_INV_REQ_ERR",
       "REM_ACCESS_ERR", "REM_OP_ERR",  "RETRY_EXC_ERR", "RNR_RETRY_EXC_ERR"};
-  return absl::StrCat(status < kNames.size() ? kNames[status] : "GENERAL_ERR", " (status ", status,
-                      ")");
+  return status < kNames.size() ? kNames[status] : "GENERAL_ERR";
+}
+
+// The name includes the number, which is all that most programs print.
+inline std::string StatusName(ibv_wc_status status) {
+  return absl::StrCat(BareStatusName(status), " (status ", status, ")");
 }
 
 inline std::string OpcodeName(ibv_wc_opcode opcode) {

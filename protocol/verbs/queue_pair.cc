@@ -43,7 +43,7 @@ ibv_wc_opcode CompletionOpcode(Operation operation) {
 
 uint32_t QueuePair::Transmit(Time now, uint32_t budget) {
   if (cq_overflowed_ && state() != IBV_QPS_ERR) {
-    owner().OnFailure(IBV_WC_GENERAL_ERR, "its CQ overflowed: poll it sooner or make it larger");
+    owner().OnFailure(IBV_WC_GENERAL_ERR, {"its CQ overflowed", Cause::kCqOverflow});
     owner().OnEvent(IBV_EVENT_QP_FATAL);
     Fail();
   }
@@ -204,9 +204,14 @@ bool QueuePair::FetchSend(SendRequest& out) {
   if (failure) Reject(request, IBV_WC_MW_BIND_ERR, *failure);
 }
 
-void QueuePair::Reject(SendRequest& request, ibv_wc_status status, const char* why) {
+void QueuePair::Reject(SendRequest& request, ibv_wc_status status, const Explanation& explanation) {
   request.status = status;
-  owner().OnFailure(status, why);
+  owner().OnFailure(status, explanation);
+}
+
+[[gnu::noinline]] void QueuePair::CountDrop(PortCounter reason, uint32_t packets) {
+  Count(reason, packets);
+  owner().OnDrop(reason, packets);
 }
 
 void QueuePair::CompleteSend(const SendRequest& request) {
@@ -292,7 +297,8 @@ void QueuePair::CompleteReceive(ibv_wc completion, bool solicited) {
   if (!has_succeeded_ && completion.status == IBV_WC_SUCCESS) NoteSuccess();
   completion.wr_id = receive_.wr_id;
   completion.qp_num = ToInteger(number());
-  Count(completion.status == IBV_WC_SUCCESS ? PortCounter::kRdmaRecvs : PortCounter::kRespCqeError);
+  completion.status == IBV_WC_SUCCESS ? Count(PortCounter::kRdmaRecvs)
+                                      : Count(PortCounter::kRespCqeError);
   if (completion.status == IBV_WC_WR_FLUSH_ERR) Count(PortCounter::kRespCqeFlushError);
   if (completion.status == IBV_WC_LOC_LEN_ERR) Count(PortCounter::kRespLocalLengthError);
   Push(parts_.receive_cq, completion, solicited);

@@ -6,8 +6,10 @@
 #include <functional>
 
 #include "protocol/counters.h"
+#include "protocol/evidence.h"
 #include "protocol/time.h"
 #include "protocol/verbs/fault_injector.h"
+#include "protocol/verbs/qp_counters.h"
 #include "protocol/verbs/queues.h"
 #include "protocol/verbs/scatter_gather.h"
 #include "protocol/verbs/work_request.h"
@@ -22,6 +24,20 @@ struct XrcSrq {
   CompletionQueue& cq;
 };
 
+// Says in words why a WR or a QP has failed. With no `cause`, the status implies it.
+struct Explanation {
+  Explanation(const char* words, std::optional<Cause> known = {}) : why(words), cause(known) {}
+
+  const char* why;
+  std::optional<Cause> cause;
+};
+
+// How a QP's sends are faring.
+struct Observation {
+  uint64_t progress = 0;  // This changes whenever the peer has taken something.
+  std::optional<Evidence> waiting;
+};
+
 // The worker or simulator that runs a QP. These methods must not call back into the QP.
 class QpOwner {
  public:
@@ -32,7 +48,13 @@ class QpOwner {
   virtual void OnStateChange(ibv_qp_state state) = 0;
   virtual void OnEvent(ibv_event_type event) = 0;
   // Explains an error completion or event, for the log.
-  virtual void OnFailure(ibv_wc_status status, const char* why) = 0;
+  virtual void OnFailure(ibv_wc_status status, const Explanation& explanation) = 0;
+  // The QP has dropped what is being delivered to it, and has counted that.
+  virtual void OnDrop(PortCounter /*reason*/, uint32_t /*packets*/) {}
+  // The ACK timeout has expired twice running, so the QP may soon fail.
+  virtual void OnRetrying() {}
+  // The peer keeps repeating what the QP has acknowledged.
+  virtual void OnPeerRepeating() {}
   // Precedes the completion of the first WR that has moved a message, even an unsignalled one.
   virtual void OnFirstSuccess() {}
   // An XRC target is about to use this SRQ's memory. Returns null if its XRC domain lacks the SRQ.
@@ -100,6 +122,10 @@ class QueuePair {
   // Implements ibv_query_qp. RC reports its current PSNs.
   virtual ibv_qp_attr Query() const { return attributes_; }
 
+  // These two are too slow for each turn. Observe also updates the counters.
+  virtual void UpdateCounters() {}
+  virtual Observation Observe(Time /*now*/) { return {}; }
+
   // These are for an XRC target, which must have no unflushed writes in the memory that it leaves.
   void UseDomain(const Domain& domain);
   // Makes the SRQ's memory the QP's domain. Returns null if there is no such SRQ.
@@ -124,7 +150,12 @@ class QueuePair {
   FaultInjector* faults() const { return faults_; }
   uint32_t send_queue_depth() const { return parts_.send_queue.depth(); }
   PortCounters& counters() const { return parts_.counters; }
-  void Count(PortCounter counter, uint64_t amount = 1) { parts_.counters.Add(counter, amount); }
+  QpCounters& own_counters() { return own_counters_; }
+  void Count(PortCounter counter, uint64_t amount = 1) {
+    parts_.counters.Add(counter, amount);
+    own_counters_.Add(counter, amount);
+  }
+  void CountDrop(PortCounter reason, uint32_t packets = 1);
 
   // Fetches the next send WR, if the state allows one to start.
   bool FetchSend(SendRequest& out);
@@ -133,7 +164,7 @@ class QueuePair {
   // Binds or invalidates a window, and sets the request's status.
   void ExecuteLocal(SendRequest& request);
   // Marks a WR as failed. The QP fails once all earlier WRs have completed.
-  void Reject(SendRequest& request, ibv_wc_status status, const char* why);
+  void Reject(SendRequest& request, ibv_wc_status status, const Explanation& explanation);
   // Completes the oldest request with its status. An error flushes the rest.
   void CompleteSend(const SendRequest& request);
 
@@ -196,6 +227,7 @@ class QueuePair {
   bool has_succeeded_ = false;
   bool holds_receive_ = false;
   FaultInjector* faults_ = nullptr;
+  QpCounters own_counters_;
   ReceiveRequest receive_;
 };
 

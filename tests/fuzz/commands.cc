@@ -454,7 +454,7 @@ class CommandsRun {
   void SendArbitraryRequest() {
     const abi::Request request{
         input_.Near(abi::kVersion),
-        abi::Call(input_.Below(static_cast<size_t>(abi::Call::kReportFinding) + 2)),
+        abi::Call(input_.Below(static_cast<size_t>(abi::Call::kProbePeer) + 2)),
         input_.Near<uint64_t>(input_.Below(4))};
     const UniqueFd pages = MakePages(4096), event = MakeEventFd();
     std::vector<int> fds(input_.Below(abi::kMaxDescriptors + 1));

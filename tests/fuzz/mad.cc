@@ -41,7 +41,10 @@ struct CmNode final : cm::Manager::Host {
   uint32_t Random() override { return rng_state += 2; }
   void WakeBy(Time deadline) override { EXPECT_LE(manager.deadline(), deadline); }
   ibv_mtu active_mtu() const override { return mtu; }
-  void OnMtuTooLarge(const cm::Path& path) override { EXPECT_GT(path.mtu, mtu); }
+  void OnInvalidRequest(const cm::Connection& connection, wire::RejectReason reason) override {
+    if (reason != wire::RejectReason::kInvalidPathMtu) return;
+    EXPECT_TRUE(connection.path().mtu > mtu || connection.path().mtu < IBV_MTU_256);
+  }
   Verdict OnRequest(cm::Connection& connection) override {
     if (!listening || busy) return {.busy = busy};
     CmUser& user = *users.emplace_back(std::make_unique<CmUser>());

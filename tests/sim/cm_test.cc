@@ -64,7 +64,9 @@ class Node final : public cm::Manager::Host {
   uint32_t Random() override { return static_cast<uint32_t>(host.network.rng.Bits()); }
   void WakeBy(Time deadline) override { wake_times.push_back(deadline); }
   ibv_mtu active_mtu() const override { return mtu; }
-  void OnMtuTooLarge(const cm::Path& path) override { refused_mtus.push_back(path.mtu); }
+  void OnInvalidRequest(const cm::Connection& connection, wire::RejectReason reason) override {
+    if (reason == wire::RejectReason::kInvalidPathMtu) refused_mtus.push_back(connection.path().mtu);
+  }
   Verdict OnRequest(cm::Connection& connection) override {
     if (!listening) return {};
     applications.emplace_back().connection = &connection;

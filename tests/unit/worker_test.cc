@@ -39,7 +39,8 @@ struct FailedQp {
   MessageQueue<ReceivedMad> mads{control, nullptr};
   WorkerInterface netdev{parts.interfaces, neighbour_requests};
   Counters counters;
-  WorkerDevice device{7, netdev, counters};
+  IncidentDesk incidents{"test", control, nullptr};
+  WorkerDevice device{7, netdev, counters, incidents};
   roce::PeerTable peers{1};
   RocePort port{parts.roce, device, {}, peers, mads};
   Arena arena;

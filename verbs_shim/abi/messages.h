@@ -17,7 +17,7 @@ namespace verbsd::abi {
 
 // The version of everything in abi/, on which the shim and the daemon must agree exactly. It stays
 // the first field of a Request and of a Reply, so that any two versions can detect a mismatch.
-inline constexpr uint32_t kVersion = 6;
+inline constexpr uint32_t kVersion = 7;
 
 inline constexpr size_t kMaxBody = 2048;
 inline constexpr size_t kMaxDescriptors = 3;
@@ -77,6 +77,10 @@ enum class Call : uint32_t {
   kClearFaults,    // `argument` is a fault's number, or zero for all of the user's.
   kAskAboutCall,   // `argument` is a FastCall, which is to fail if this does.
   kReportFinding,  // `argument` is a Finding, and the body is its text.
+
+  // For `verbsctl doctor --peer`. The body is a sockaddr_in6 that holds either family. Each later
+  // request gets an empty reply until the probe is done, and then its findings as JSON.
+  kProbePeer,
 };
 
 enum class Topic : uint8_t {

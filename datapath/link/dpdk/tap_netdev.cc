@@ -7,6 +7,8 @@
 
 #include <stdexcept>
 
+#include <tuple>
+
 #include "datapath/link/drop_in.h"
 
 namespace verbsd::datapath {

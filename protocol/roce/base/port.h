@@ -9,6 +9,7 @@
 #include "protocol/assert.h"
 #include "protocol/bytes.h"
 #include "protocol/roce/peer/peer.h"
+#include "protocol/verbs/qp_counters.h"
 #include "protocol/wire/cm_mad.h"
 #include "protocol/wire/icrc.h"
 #include "protocol/wire/packet.h"
@@ -45,6 +46,8 @@ class PacketWriter {
  public:
   PacketWriter(PacketSink& sink, const wire::Flow& flow, PortCounters& counters)
       : sink_(sink), counters_(counters), header_size_(flow.header_size()) {}
+
+  void AlsoCountIn(verbs::QpCounters& own) { own_counters_ = &own; }
 
   // `fill` writes the payload, or returns false to cancel the packet.
   bool Send(const wire::Packet& packet, size_t payload_size, auto fill) {
@@ -87,10 +90,14 @@ class PacketWriter {
   void Count(uint32_t packets, size_t size) {
     counters_.Add(PortCounter::kSentPkts, packets);
     counters_.Add(PortCounter::kSentBytes, packets * (header_size_ + size));
+    if (own_counters_ == nullptr) return;
+    own_counters_->Add(PortCounter::kSentPkts, packets);
+    own_counters_->Add(PortCounter::kSentBytes, packets * (header_size_ + size));
   }
 
   PacketSink& sink_;
   PortCounters& counters_;
+  verbs::QpCounters* own_counters_ = nullptr;
   size_t header_size_;
 };
 
@@ -103,10 +110,6 @@ class Port {
   // until the next call, or the end of the QP's turn. Only RC gives its `peer`, which allows GSO,
   // since no other service would detect that GSO had stopped working.
   virtual PacketWriter Open(const wire::Flow& flow, Peer* peer, size_t max_payload) = 0;
-
-  bool Send(const wire::Flow& flow, const wire::Packet& packet, size_t payload_size, auto fill) {
-    return Open(flow, nullptr, payload_size).Send(packet, payload_size, fill);
-  }
 
   void Send(const wire::Flow& flow, const wire::Packet& packet, Bytes payload = {}) {
     Open(flow, nullptr, payload.size()).Send(packet, payload);

@@ -36,7 +36,7 @@ void QueuePair::UsePort(Port& port) {
 }
 
 void QueuePair::Receive(Time now, const wire::Envelope& envelope, const wire::Packet& packet) {
-  if (const Drop drop = Admit(envelope.flow, packet)) return Count(*drop, packet.count());
+  if (const Drop drop = Admit(envelope.flow, packet)) return CountDrop(*drop, packet.count());
   if (packet.count() > 1 && !Expects(packet)) {
     for (uint32_t i = 0; i < packet.count(); ++i) Receive(now, envelope, packet.Single(i));
     return;

@@ -40,7 +40,12 @@ class QueuePair : public verbs::QueuePair {
   Port& port() const { return *port_; }
   const wire::Flow& flow() const { return flow_; }
   const std::shared_ptr<Peer>& peer() const { return peer_; }  // Null for UC and UD.
-  PacketWriter OpenFlow() const { return port_->Open(flow_, peer_.get(), mtu()); }
+  PacketWriter OpenFlow() { return OpenFlow(flow_, mtu()); }
+  PacketWriter OpenFlow(const wire::Flow& flow, size_t max_payload) {
+    PacketWriter writer = port_->Open(flow, peer_.get(), max_payload);
+    writer.AlsoCountIn(own_counters());
+    return writer;
+  }
   wire::QpNumber destination_qp() const { return wire::QpNumber{attributes().dest_qp_num}; }
   uint32_t mtu() const { return verbs::MtuBytes(attributes().path_mtu); }
   // A zero-length message still takes one packet.

@@ -19,7 +19,7 @@ Receiver::Arrival Receiver::OnData(Time now, const wire::Packet& packet) {
   // A status is sent at once when a gap opens or closes.
   status_due_ |= packet.ack_request || bsn != received_end_;
   if (bsn >= expected_ + max_span()) {
-    qp_.Count(PortCounter::kDropBulkNoRoom);
+    qp_.CountDrop(PortCounter::kDropBulkNoRoom);
     return Arrival::kDiscarded;
   }
   echo_ = Echo::kData;
@@ -38,7 +38,7 @@ Receiver::Arrival Receiver::OnData(Time now, const wire::Packet& packet) {
 
 void Receiver::Hold(const wire::Packet& packet, bool placed) {
   Pool::BufferPtr held = pool_.Take(peer_->buffers_held[qp_.port().worker()]);
-  if (held == nullptr) return qp_.Count(PortCounter::kDropBulkNoRoom);
+  if (held == nullptr) return qp_.CountDrop(PortCounter::kDropBulkNoRoom);
   qp_.Count(placed ? PortCounter::kBulkPlacedPkts : PortCounter::kBulkHeldPkts);
   const size_t size = packet.payload.size();
   if (held->bytes.size() < size) held->bytes.resize(size);

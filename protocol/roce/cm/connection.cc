@@ -78,6 +78,8 @@ void Connection::Send(const auto& message, uint32_t modifier) {
 }
 
 void Connection::SendUntilAnswered(Time now, State state, const auto& message, uint32_t modifier) {
+  first_sent_at_ = now;
+  peer_has_repeated_ = false;
   retries_ = 0;
   extended_until_.reset();
   Enter(state, now + RetryInterval(0));
@@ -227,6 +229,14 @@ unsigned Connection::QpAttributes(ibv_qp_state state, ibv_qp_attr& out) const {
   return MaskFor(qp_type_, state);
 }
 
+// An MRA shows that the peer's CM has the message, and is waiting for its program.
+Evidence Connection::DescribeWait() const {
+  return {.evident = extended_until_ ? std::optional(Cause::kNotAccepted) : std::nullopt,
+          .by_elimination = Cause::kNotAccepted,
+          .since = first_sent_at_,
+          .hears_peer = peer_has_repeated_};
+}
+
 // Messages from the peer (IBTA 12.9.7).
 
 void Connection::OnRequest(const wire::Mad& mad) {
@@ -244,6 +254,7 @@ void Connection::OnRequest(const wire::Mad& mad) {
 
 // Either our answer was lost, or the user has not answered yet, which an MRA tells the peer.
 void Connection::OnDuplicateRequest() {
+  peer_has_repeated_ = true;
   const CmAttribute answer = last_sent_.attribute();
   if (state_ == kRepSent || answer == CmAttribute::kRej || answer == CmAttribute::kSidrRep) {
     Transmit(last_sent_);

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "protocol/evidence.h"
 #include "protocol/time.h"
 #include "protocol/verbs/fault_injector.h"
 #include "protocol/wire/cm_mad.h"
@@ -97,6 +98,8 @@ class Connection {
   uint64_t service_id() const { return service_id_; }
   const Path& path() const { return path_; }
   const Terms& peer_terms() const { return peer_; }
+  // Describes the wait for an answer to the last REQ or REP.
+  Evidence DescribeWait() const;
 
   void Accept(Time now, const Terms& terms);
   void Confirm();
@@ -155,6 +158,8 @@ class Connection {
   uint32_t send_psn_ = 0;
 
   wire::Mad last_sent_;
+  Time first_sent_at_{};
+  bool peer_has_repeated_ = false;  // It has sent its REQ again since then.
   unsigned retries_ = 0;
   std::optional<Time> extended_until_;  // An MRA has asked us to wait this long for the answer.
   Time deadline_ = kNever;

@@ -95,7 +95,9 @@ void Manager::OnRequest(Time now, const wire::Flow& reply_flow, const wire::Mad&
                                              QpTypeFor(req).value_or(IBV_QPT_RC));
   connection.OnRequest(mad);
   Failure<RejectReason> reason = Validate(now, mad, connection);
-  if (!reason) {
+  if (reason) {
+    host_.OnInvalidRequest(connection, *reason);
+  } else {
     const Host::Verdict verdict = host_.OnRequest(connection);
     if (verdict.user != nullptr) {
       connection.user_ = verdict.user;
@@ -119,10 +121,7 @@ Failure<RejectReason> Manager::Validate(Time now, const wire::Mad& mad,
   if (!QpTypeFor(mad.As<wire::Req>())) return RejectReason::kInvalidTransport;
   if (path.mtu < IBV_MTU_256 || path.mtu > IBV_MTU_4096) return RejectReason::kInvalidPathMtu;
   // A REP cannot lower the MTU. Linux accepts regardless, and then loses every full packet.
-  if (path.mtu > host_.active_mtu()) {
-    host_.OnMtuTooLarge(path);
-    return RejectReason::kInvalidPathMtu;
-  }
+  if (path.mtu > host_.active_mtu()) return RejectReason::kInvalidPathMtu;
 
   // A REQ from a QP that is already connected shows that the old connection is stale.
   // Departure from IBTA 12.9.8.3.1: REPs are not checked, as only passive connections are indexed.

@@ -28,8 +28,8 @@ class Manager {
     // Asks for OnTimer at `deadline` or sooner. After OnTimer, the next is due at deadline().
     virtual void WakeBy(Time deadline) = 0;
     virtual ibv_mtu active_mtu() const = 0;
-    // A request has been rejected, because its path's MTU is above the active one.
-    virtual void OnMtuTooLarge(const Path& path) = 0;
+    // A request is about to be rejected, whether or not anything listens for it.
+    virtual void OnInvalidRequest(const Connection& connection, wire::RejectReason reason) = 0;
     // Finds a listener. The connection stays until its user releases it.
     virtual Verdict OnRequest(Connection& connection) = 0;
   };

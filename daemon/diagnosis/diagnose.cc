@@ -1,0 +1,45 @@
+#include <algorithm>
+
+#include "daemon/diagnosis/path_facts.h"
+
+namespace verbsd::daemon {
+namespace {
+
+// IPv6 requires this of every link (RFC 8200 5), and IPv4's links are hardly ever smaller.
+constexpr uint32_t kSafeSize = 1280;
+
+// The peer's host has not answered the probe on the transport's own port.
+Cause DiagnoseSilence(const Evidence& evidence, const PathFacts& facts) {
+  const PortReply reply = facts.tried_roce ? facts.roce : facts.tcp;
+  if (reply == PortReply::kBlockedHere) return Cause::kLocalFirewall;
+  if (evidence.hears_peer) return Cause::kOneWay;
+  if (reply == PortReply::kRefused) return Cause::kNoDaemon;
+  if (reply == PortReply::kProhibited) return Cause::kProhibited;
+  if (facts.tcp_is_answered()) return Cause::kRocePortFiltered;
+  const bool is_unreachable =
+      reply == PortReply::kUnreachable || facts.tcp == PortReply::kUnreachable;
+  return is_unreachable ? Cause::kUnreachable : Cause::kHostSilent;
+}
+
+}  // namespace
+
+Cause Diagnose(const Evidence& evidence, const PathFacts& facts) {
+  if (evidence.evident) return *evidence.evident;
+  const bool is_reached = facts.tried_roce ? facts.roce == PortReply::kOpen : facts.tcp_is_answered();
+  if (!is_reached) return DiagnoseSilence(evidence, facts);
+
+  const uint32_t size = evidence.waiting_size;
+  const auto& [longest_passed, shortest_lost] = facts.sizes;
+  if (facts.loses_many()) return Cause::kLoss;
+  if (shortest_lost != 0 && size >= shortest_lost) return Cause::kPathMtu;
+  // A host that sends no ICMP errors cannot be measured, which leaves what the QP itself has seen.
+  if (size > std::max({longest_passed, evidence.longest_passed, kSafeSize})) {
+    const bool short_ones_pass = evidence.is_answered || evidence.longest_passed != 0;
+    return short_ones_pass ? Cause::kPathMtu : Cause::kPathMtuOrPeerQp;
+  }
+  if (evidence.by_elimination != Cause::kPeerQp) return evidence.by_elimination;
+  if (evidence.is_answered) return Cause::kLoss;
+  return evidence.hears_peer ? Cause::kDeafQp : Cause::kPeerQp;
+}
+
+}  // namespace verbsd::daemon
