@@ -68,6 +68,7 @@ int Serve(const config::Settings& settings, std::span<const std::string_view> ar
     throw std::runtime_error("another daemon serves " + dir.string() +
                              ": stop it, or set VERBSD_RUNTIME_DIR to run a second");
   }
+  StartLogRotation(dir);
   const auto read_again = [arguments] { return config::ParseCommandLine(arguments).settings; };
   WriteScope(dir, settings.is_private);
   std::make_unique<Daemon>(settings, read_again, dir, signals.get())->Run();

@@ -4,7 +4,10 @@
 
 #include <fstream>
 
+#include <absl/time/time.h>
+
 #include "daemon/verbsctl/installation.h"
+#include "datapath/os/log_file.h"
 #include "verbs_shim/abi/runtime_dir.h"
 
 namespace verbsd::verbsctl {
@@ -31,16 +34,24 @@ DaemonLauncher::DaemonLauncher()
     : program_(FindDaemon()), needs_library_path_(NeedsLibraryPath(program_)) {}
 
 UniqueFd DaemonLauncher::OpenLog(const std::filesystem::path& runtime_dir) {
-  return UniqueFd(CheckCall(open((runtime_dir / "verbsd.log").c_str(),
-                                 O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0600),
-                            "starting a daemon"));
+  const std::string path = runtime_dir / kLogFileName;
+  return UniqueFd(CheckCall(OpenLogFile(path), "opening " + path));
+}
+
+// An empty log stays, since it may belong to another run's daemon that has yet to take the lock.
+void DaemonLauncher::RotateLog(const std::filesystem::path& runtime_dir) {
+  RotateLogFile(runtime_dir / kLogFileName, 1);
 }
 
 std::string DaemonLauncher::LastLogLine(const std::filesystem::path& runtime_dir) {
-  std::ifstream file(runtime_dir / "verbsd.log");
+  std::ifstream file(runtime_dir / kLogFileName);
   std::string last;
   for (std::string line; std::getline(file, line);) last = line;
-  return last;
+  // A line from the dynamic loader has no time.
+  const size_t space = last.find(' ');
+  absl::Time time;
+  const bool has_time = absl::ParseTime(absl::RFC3339_full, last.substr(0, space), &time, nullptr);
+  return has_time ? last.substr(space + 1) : last;
 }
 
 void DaemonLauncher::Execute(const std::filesystem::path& runtime_dir,
@@ -59,6 +70,7 @@ void DaemonLauncher::Execute(const std::filesystem::path& runtime_dir,
   }
   if (!needs_library_path_) unsetenv("LD_LIBRARY_PATH");
   setenv("VERBSD_RUNTIME_DIR", runtime_dir.c_str(), 1);
+  setenv(kLogFileVariable, "1", 1);
   if (chdir("/") == 0) execv(program_.c_str(), const_cast<char**>(words.data()));
   std::perror(program_.c_str());
   _exit(1);

@@ -15,6 +15,9 @@ class DaemonLauncher {
   DaemonLauncher();
 
   static UniqueFd OpenLog(const std::filesystem::path& runtime_dir);
+  // Keeps the last daemon's log under another name. The caller holds the directory's lock.
+  static void RotateLog(const std::filesystem::path& runtime_dir);
+  // The line is without its time.
   static std::string LastLogLine(const std::filesystem::path& runtime_dir);
 
   // Call this in a child. `input` becomes the daemon's standard input.

@@ -27,6 +27,8 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr Duration kStartTimeout = 30s;
+// A new daemon exits if another run is testing the lock just then.
+constexpr int kStartTries = 3;
 // This is long enough for systemd to restart the host's daemon.
 constexpr Duration kRestartTimeout = 5s;
 
@@ -84,16 +86,19 @@ fs::path LeasePrivateDaemon(const std::vector<std::string>& names) {
   const auto choose = [] { return fs::absolute(abi::PrivateRuntimeDir().data()); };
   fs::path dir;
   UniqueFd starting;
-  int tries_left = 3;  // A new daemon exits if another run is testing the lock just then.
+  int tries = 0;
   for (const Time deadline = Now() + kStartTimeout; Now() < deadline;
        std::this_thread::sleep_for(10ms)) {
     dir = choose();
     if (TakeLease(dir) && dir == choose()) return dir;
     if (char none = 0; starting && read(starting.get(), &none, 1) != 0) continue;
     starting = {};
-    if (!daemon::LockRuntimeDir(dir, true)) continue;
-    if (tries_left == 0) break;
-    --tries_left;
+    UniqueFd lock = daemon::LockRuntimeDir(dir, true);
+    if (!lock) continue;
+    if (++tries > kStartTries) break;
+    // The tries share a log, so that their failures do not displace the last daemon's.
+    if (tries == 1) DaemonLauncher::RotateLog(dir);
+    lock = {};
     starting = SpawnPrivateDaemon(dir, names);
   }
   // A daemon cannot log that it has no room for its log.

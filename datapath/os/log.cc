@@ -8,13 +8,16 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_format.h>
+#include <absl/time/clock.h>
 
+#include "datapath/os/log_file.h"
 #include "datapath/os/log_output.h"
 
 namespace verbsd {
 namespace {
 
 constexpr unsigned kWarningsPerSecond = 20;
+constexpr off_t kMaxLogFileSize = 4 << 20;
 
 std::atomic<int> threshold = LOG_INFO;
 
@@ -43,13 +46,23 @@ bool WritesToJournal() {
          stream == absl::StrCat(status.st_dev, ":", status.st_ino);
 }
 
+bool WritesToLogFile() { return std::getenv(kLogFileVariable) != nullptr; }
+
+// The time is one word, in the format of RFC 3339.
+std::string TimePrefix() {
+  static const absl::TimeZone zone = absl::LocalTimeZone();
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3S%Ez ", absl::Now(), zone);
+}
+
 // The journal takes a line's priority from a prefix such as "<3>": see sd-daemon(3).
 std::string LinePrefix(Severity severity) {
   static const bool to_journal = WritesToJournal();
   if (to_journal) return absl::StrCat("<", static_cast<int>(severity), ">");
-  if (severity == Severity::kError) return "verbsd: error: ";
-  if (severity == Severity::kWarning) return "verbsd: warning: ";
-  return severity == Severity::kDebug ? "verbsd: debug: " : "verbsd: ";
+  static const bool to_file = WritesToLogFile();
+  const std::string start = (to_file ? TimePrefix() : "") + "verbsd: ";
+  if (severity == Severity::kError) return start + "error: ";
+  if (severity == Severity::kWarning) return start + "warning: ";
+  return severity == Severity::kDebug ? start + "debug: " : start;
 }
 
 // Escaping keeps quoted text from forging a log line, or sending commands to a terminal.
@@ -66,11 +79,28 @@ std::string FormatLine(Severity severity, const std::string& text) {
   return (LinePrefix(severity) + EscapeControlCharacters(text)).substr(0, PIPE_BUF - 1) + '\n';
 }
 
+// Makes `path` the standard streams again, if their file has been renamed or removed.
+void FollowLogFile(const std::string& path) {
+  struct stat named {};
+  struct stat held {};
+  if (lstat(path.c_str(), &named) == 0 && fstat(STDERR_FILENO, &held) == 0 &&
+      named.st_dev == held.st_dev && named.st_ino == held.st_ino) {
+    return;
+  }
+  const UniqueFd file(OpenLogFile(path));
+  if (!file) return;
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) dup2(file.get(), stream);
+}
+
 // Writes lines in order, and marks each gap with a line that says how many are missing.
 class LineWriter {
  public:
   void Write(const std::string& line) {
     const std::lock_guard lock(mutex_);
+    if (!file_.empty()) {
+      RotateLogFile(file_, kMaxLogFileSize);
+      FollowLogFile(file_);
+    }
     if (ReportGap() && output_.Write(line)) return;
     if (gap_++ == 0) cause_ = errno;
     ++lost_;
@@ -79,6 +109,11 @@ class LineWriter {
   void Flush() {
     const std::lock_guard lock(mutex_);
     if (output_.Flush()) ReportGap();
+  }
+
+  void StartRotation(const std::string& file) {
+    const std::lock_guard lock(mutex_);
+    file_ = file;
   }
 
   uint64_t lost() const { return lost_; }
@@ -95,6 +130,7 @@ class LineWriter {
 
   std::mutex mutex_;
   LogOutput output_{STDERR_FILENO};
+  std::string file_;  // It is empty unless the log is rotated.
   uint64_t gap_ = 0;
   int cause_ = 0;  // The errno for the first line of the gap.
   std::atomic<uint64_t> lost_ = 0;
@@ -109,6 +145,10 @@ LineWriter& StandardError() {
 }  // namespace
 
 void SetLogThreshold(int priority) { threshold = priority; }
+
+void StartLogRotation(const std::string& runtime_dir) {
+  if (WritesToLogFile()) StandardError().StartRotation(runtime_dir + "/" + kLogFileName);
+}
 
 bool ShouldLog(Severity severity) {
   if (static_cast<int>(severity) > threshold) return false;

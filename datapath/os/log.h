@@ -18,6 +18,9 @@ enum class Severity : uint8_t {
 
 // Drops the lines that are less severe than this syslog priority.
 void SetLogThreshold(int priority);
+// If verbsctl has made the log file in this directory standard error, bounds its size from now on.
+// The caller holds the directory's lock.
+void StartLogRotation(const std::string& runtime_dir);
 bool ShouldLog(Severity severity);
 // Reports the lines that were suppressed or lost, without waiting for another line to be logged.
 void FlushLog();

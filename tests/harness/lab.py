@@ -328,7 +328,7 @@ class Lab:
             if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
                 faults.append(f"a private daemon gave status {status}")
         logs = "".join(log.read_text(errors="replace") for directory in directories
-                       for log in directory.glob("*/verbsd.log") if log.is_file())
+                       for log in directory.glob("*/verbsd.log*") if log.is_file())
         assert not faults and not re.search(SANITIZER_REPORT, logs), "\n".join([*faults, logs])
 
     def __enter__(self):
