@@ -108,7 +108,7 @@ void Daemon::Reload() {
   sd_notify(0, "RELOADING=1");
   try {
     const std::vector<std::string> unapplied = config::Reload(settings_, read_again_());
-    SetLogThreshold(settings_.log_level);
+    ApplyLogLevel();
     quotas_.set_limits(ResolveLimits(settings_, MeasureCapacity()));
     last_reload_succeeded_ = true;
     Log(Severity::kInfo, "reloaded the log level and the limits");
@@ -175,7 +175,7 @@ std::unique_ptr<Session> Daemon::Open(Exchange& exchange, Client client) {
       return std::make_unique<nldev::NetlinkSession>(
           loop_, devices_, [this, client] { return server_->ListFor(client); }, client, exchange);
     case abi::Call::kLease:
-      AddLease(exchange.TakeDescriptor());
+      AddLease(exchange.TakeDescriptor(), exchange.request.argument);
       exchange.reply.token = client.run ? exchange.request.run : 0;
       return nullptr;
     case abi::Call::kReport:
@@ -253,12 +253,31 @@ Overview Daemon::MakeOverview() {
           .last_reload_succeeded = last_reload_succeeded_};
 }
 
-void Daemon::AddLease(UniqueFd holder) {
+void Daemon::AddLease(UniqueFd holder, uint64_t log_level) {
   if (!settings_.is_private) return;
+  if (log_level != 0) {
+    if (std::ranges::count(config::kLogLevels, log_level) == 0) Refuse(EINVAL, "no such log level");
+    default_log_level_ = config::Settings().log_level;  // This run may have set the daemon's flag.
+  }
+  const int level = log_level != 0 ? static_cast<int>(log_level) : default_log_level_;
   was_leased_ = true;
   const int fd = holder.get();
-  const auto end = [this, fd] { leases_.erase(fd); };
-  leases_[fd] = std::unique_ptr<Lease>(new Lease{std::move(holder), {loop_, fd, EPOLLIN, end}});
+  const auto end = [this, fd] { EndLease(fd); };
+  leases_[fd].reset(new Lease{std::move(holder), {loop_, fd, EPOLLIN, end}, level});
+  ApplyLogLevel();
+}
+
+void Daemon::EndLease(int fd) {
+  leases_.erase(fd);
+  ApplyLogLevel();
+}
+
+// The most verbose lease decides. The last one's level stays, for the processes that outlive it.
+void Daemon::ApplyLogLevel() {
+  int wanted = 0;
+  for (const auto& [fd, lease] : leases_) wanted = std::max(wanted, lease->log_level);
+  if (wanted != 0) settings_.log_level = wanted;
+  SetLogThreshold(settings_.log_level);
 }
 
 }  // namespace verbsd::daemon

@@ -34,6 +34,7 @@ class Daemon {
   struct Lease {
     UniqueFd holder;
     EventLoop::Watch ended;
+    int log_level;
   };
 
   void OnSignal(int signals);
@@ -46,7 +47,9 @@ class Daemon {
   std::unique_ptr<Session> Report(Exchange& exchange, const Client& client);
   std::unique_ptr<Session> ProbePeer(Exchange& exchange, const Client& client);
   Overview MakeOverview();
-  void AddLease(UniqueFd holder);
+  void AddLease(UniqueFd holder, uint64_t log_level);
+  void EndLease(int fd);
+  void ApplyLogLevel();
   bool IsUsed() const;
   void StopIfUnused();
 
@@ -56,6 +59,7 @@ class Daemon {
   const std::time_t started_ = std::time(nullptr);
   bool stopping_ = false;
   bool was_leased_ = false;
+  int default_log_level_ = settings_.log_level;  // It is for a lease that names none.
   Quotas quotas_{ResolveLimits(settings_, MeasureCapacity())};
 
   EventLoop loop_;

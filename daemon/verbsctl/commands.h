@@ -20,7 +20,7 @@ struct Options {
   uint32_t ignored_findings = 0;  // It has a bit for each abi::Finding.
   unsigned hosts = 0;
   std::string host;
-  std::optional<std::string> device;
+  std::optional<std::string> device, log_level;
   std::string kind;
   std::optional<std::string> peer;
   uint16_t port = 0;

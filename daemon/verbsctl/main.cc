@@ -108,6 +108,8 @@ void DeclarePrivateDaemon(CLI::App* run, Options& options) {
   run->add_option("--name", options.names, "Have the private daemon rename roce_lo, or DEVICE")
       ->type_name("[DEVICE=]NAME")
       ->allow_extra_args(false);
+  AddValue(run, "--log-level", "LEVEL", "Have the private daemon log at this level",
+           options.log_level);
 }
 
 void DeclareDoctor(CLI::App* doctor, Options& options) {

@@ -9,6 +9,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
+#include "config/settings.h"
 #include "config/values.h"
 #include "daemon/control/runtime_dir.h"
 #include "daemon/verbsctl/commands.h"
@@ -32,12 +33,30 @@ constexpr int kStartTries = 3;
 // This is long enough for systemd to restart the host's daemon.
 constexpr Duration kRestartTimeout = 5s;
 
+// What a run asks of a private daemon.
+struct DaemonOptions {
+  std::vector<std::string> names;
+  int log_level = 0;  // It is a syslog priority, or zero if the run names none.
+};
+
+int ParseLogLevel(const std::string& text) {
+  int level = 0;
+  config::WithFlagName("--log-level", [&] {
+    level = config::kLogLevels[config::ParseChoice(text, config::kLogLevelNames)];
+  });
+  return level;
+}
+
 // Forks twice, because the program that this process executes may wait for all of its children.
 // Returns a pipe that hangs up when the daemon exits.
-UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>& names) {
+UniqueFd SpawnPrivateDaemon(const fs::path& dir, const DaemonOptions& wanted) {
   const DaemonLauncher launcher;
   std::vector<std::string> flags{"--private"};
-  for (const std::string& name : names) flags.insert(flags.end(), {"--name", name});
+  for (const std::string& name : wanted.names) flags.insert(flags.end(), {"--name", name});
+  // The lease sets the level too, but only once the daemon has started.
+  if (wanted.log_level != 0) {
+    flags.insert(flags.end(), {"--log-level", config::LogLevelName(wanted.log_level)});
+  }
   const std::string doing = "starting a daemon";
   const UniqueFd log = DaemonLauncher::OpenLog(dir);
   std::array<int, 2> ends{};
@@ -63,14 +82,15 @@ UniqueFd SpawnPrivateDaemon(const fs::path& dir, const std::vector<std::string>&
 
 // A lease keeps a private daemon running until this process exits, since the program may be slow to
 // open a device. Returns false if no daemon answers, and throws if one refuses.
-bool TakeLease(const fs::path& dir) {
+bool TakeLease(const fs::path& dir, uint64_t log_level) {
   const UniqueFd connection(abi::Connect(dir.c_str()));
   if (!connection) return false;
   UniqueFd holder(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
   // On a kernel without pidfds, the daemon watches a pipe whose write end the program inherits.
   if (std::array<int, 2> ends{}; !holder && pipe(ends.data()) == 0) holder = UniqueFd(ends[0]);
   try {
-    const abi::Request lease{.call = abi::Call::kLease, .run = EnclosingRun()};
+    const abi::Request lease{
+        .call = abi::Call::kLease, .argument = log_level, .run = EnclosingRun()};
     if (Call(connection, lease, {}, std::array{holder.get()}).token != lease.run) {
       LeaveEnclosingRun("the daemon in " + dir.string());
     }
@@ -82,7 +102,7 @@ bool TakeLease(const fs::path& dir) {
 
 // A daemon that exits at once has either failed, or found the directory locked by another. That one
 // may serve another network namespace, so each attempt chooses the directory again.
-fs::path LeasePrivateDaemon(const std::vector<std::string>& names) {
+fs::path LeasePrivateDaemon(const DaemonOptions& wanted) {
   const auto choose = [] { return fs::absolute(abi::PrivateRuntimeDir().data()); };
   fs::path dir;
   UniqueFd starting;
@@ -90,7 +110,7 @@ fs::path LeasePrivateDaemon(const std::vector<std::string>& names) {
   for (const Time deadline = Now() + kStartTimeout; Now() < deadline;
        std::this_thread::sleep_for(10ms)) {
     dir = choose();
-    if (TakeLease(dir) && dir == choose()) return dir;
+    if (TakeLease(dir, wanted.log_level) && dir == choose()) return dir;
     if (char none = 0; starting && read(starting.get(), &none, 1) != 0) continue;
     starting = {};
     UniqueFd lock = daemon::LockRuntimeDir(dir, true);
@@ -99,7 +119,7 @@ fs::path LeasePrivateDaemon(const std::vector<std::string>& names) {
     // The tries share a log, so that their failures do not displace the last daemon's.
     if (tries == 1) DaemonLauncher::RotateLog(dir);
     lock = {};
-    starting = SpawnPrivateDaemon(dir, names);
+    starting = SpawnPrivateDaemon(dir, wanted);
   }
   // A daemon cannot log that it has no room for its log.
   const fs::space_info space = fs::space(dir);
@@ -111,16 +131,16 @@ fs::path LeasePrivateDaemon(const std::vector<std::string>& names) {
 
 // A private daemon never stands in for the host's. Its devices would have the same names, and no
 // other host could reach the program.
-fs::path LeaseDaemon(const std::vector<std::string>& names) {
+fs::path LeaseDaemon(const DaemonOptions& wanted) {
   if (const std::string why = ExplainAccessDenied(); !why.empty()) {
     if (abi::Setting("VERBSD_RUNTIME_DIR") != nullptr) throw std::runtime_error(why);
     std::cerr << "verbsctl: using a private daemon, since " << why << '\n';
   }
   for (const Time deadline = Now() + kRestartTimeout;; std::this_thread::sleep_for(20ms)) {
     const abi::DirName found = abi::FindRuntimeDir();
-    if (!abi::IsHostsDir(found)) return LeasePrivateDaemon(names);
+    if (!abi::IsHostsDir(found)) return LeasePrivateDaemon(wanted);
     fs::path dir = fs::absolute(found.data());
-    if (TakeLease(dir)) return dir;
+    if (TakeLease(dir, wanted.log_level)) return dir;
     if (Now() < deadline) continue;
     throw std::runtime_error(
         "the host's daemon does not answer in " + dir.string() +
@@ -140,6 +160,20 @@ void CheckDevices(const fs::path& dir, const std::string& wanted, const char* ad
     }
     throw std::runtime_error(message + advice);
   }
+}
+
+// A log level does not change what the program does, so the run goes on without it.
+void WarnOfOtherLogLevel(const fs::path& dir, int wanted) {
+  const UniqueFd connection = ConnectTo(dir);
+  const Mapping report = MapReport(connection, abi::Topic::kOverview);
+  const Json status = Json::parse(report.bytes().begin(), report.bytes().end()).at("status");
+  const std::string level = status.at("log_level");
+  if (level == config::LogLevelName(wanted)) return;
+  std::cerr << (status.at("private").get<bool>()
+                    ? "verbsctl: the private daemon logs at " + level +
+                          " while another run needs that: set VERBSD_RUNTIME_DIR to start another\n"
+                    : "verbsctl: --log-level does not reach the host's daemon, which logs at " +
+                          level + ": change its logging.level, or add --private\n");
 }
 
 // The shim goes last in LD_PRELOAD, so that librspreload or a sanitizer keeps its precedence.
@@ -164,14 +198,16 @@ int Run(const Options& options) {
     const std::string name = value.substr(value.find('=') + 1);
     config::WithFlagName("--name", [&] { new_names += config::ParseDeviceName(name) + ","; });
   }
+  const DaemonOptions wanted{options.names,
+                             options.log_level ? ParseLogLevel(*options.log_level) : 0};
 
   Preload(FindPreloadableShim());
-  const fs::path dir =
-      options.is_private ? LeasePrivateDaemon(options.names) : LeaseDaemon(options.names);
+  const fs::path dir = options.is_private ? LeasePrivateDaemon(wanted) : LeaseDaemon(wanted);
   CheckDevices(dir, new_names,
                "\n--name counts only when this run starts the daemon: wait until it has left, or "
                "set VERBSD_RUNTIME_DIR to start another");
   CheckDevices(dir, devices);
+  if (wanted.log_level != 0) WarnOfOtherLogLevel(dir, wanted.log_level);
   if (options.share_pages) setenv("VERBSD_SHARE_PAGES", "1", 1);
   setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
   if (!devices.empty()) setenv("VERBSD_DEVICES", devices.c_str(), 1);

@@ -32,7 +32,8 @@ enum class Call : uint32_t {
   // The body is VERBSD_DEVICES. The reply carries the event channel's descriptor and its `token`.
   kOpenCm,
   // Keeps a private daemon alive until the descriptor it carries becomes readable. The reply's
-  // `token` repeats `run` if the daemon has that run.
+  // `token` repeats `run` if the daemon has that run. `argument` is zero, or the syslog priority
+  // down to which a private daemon is to log meanwhile.
   kLease,
   // For verbsctl. `argument` is a Topic, and the reply carries a memfd. The daemon empties it when
   // the client closes the connection.
