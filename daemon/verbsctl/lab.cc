@@ -12,6 +12,7 @@
 #include "daemon/verbsctl/installation.h"
 #include "daemon/verbsctl/lab_namespaces.h"
 #include "daemon/verbsctl/lab_network.h"
+#include "daemon/verbsctl/run.h"
 #include "daemon/verbsctl/supervisor.h"
 #include "daemon/verbsctl/trial.h"
 #include "verbs_shim/abi/runtime_dir.h"
@@ -171,7 +172,7 @@ int LabExec(const Options& options) {
   std::array<const char*, 4> shell{"/bin/sh", "-c", script.c_str(), nullptr};
   Options with_shell = options;
   with_shell.program = const_cast<char**>(shell.data());
-  return Run(with_shell);
+  return RunUnderShim(with_shell, script.substr(0, script.find_first_of(" \t\n;&|<>")));
 }
 
 }  // namespace verbsd::verbsctl

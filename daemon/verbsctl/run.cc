@@ -1,3 +1,5 @@
+#include "daemon/verbsctl/run.h"
+
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
@@ -16,6 +18,7 @@
 #include "daemon/verbsctl/connection.h"
 #include "daemon/verbsctl/daemon_launcher.h"
 #include "daemon/verbsctl/installation.h"
+#include "daemon/verbsctl/shim_reach.h"
 #include "daemon/verbsctl/supervisor.h"
 #include "daemon/verbsctl/trial.h"
 #include "verbs_shim/abi/runtime_dir.h"
@@ -191,7 +194,9 @@ void Preload(const fs::path& shim) {
 
 }  // namespace
 
-int Run(const Options& options) {
+int Run(const Options& options) { return RunUnderShim(options, *options.program); }
+
+int RunUnderShim(const Options& options, const std::string& subject) {
   const std::string devices = absl::StrJoin(options.visible_devices, ",");
   std::string new_names;
   for (const std::string& value : options.names) {
@@ -201,7 +206,8 @@ int Run(const Options& options) {
   const DaemonOptions wanted{options.names,
                              options.log_level ? ParseLogLevel(*options.log_level) : 0};
 
-  Preload(FindPreloadableShim());
+  const fs::path shim = FindPreloadableShim();
+  Preload(shim);
   const fs::path dir = options.is_private ? LeasePrivateDaemon(wanted) : LeaseDaemon(wanted);
   CheckDevices(dir, new_names,
                "\n--name counts only when this run starts the daemon: wait until it has left, or "
@@ -212,6 +218,7 @@ int Run(const Options& options) {
   setenv("VERBSD_RUNTIME_DIR", dir.c_str(), 1);
   if (!devices.empty()) setenv("VERBSD_DEVICES", devices.c_str(), 1);
 
+  WarnIfShimCannotReach(subject, shim);
   if (options.is_trial()) return RunTrial(options, {dir}, Supervisor());
   // There is no fork, so signals and the exit status pass directly between program and caller.
   return Execute(options.program);

@@ -6,12 +6,14 @@
 
 #include <iostream>
 
+#include <absl/strings/escaping.h>
+
 namespace verbsd::verbsctl {
 
 int Execute(char** program) {
   execvp(program[0], program);
   const int error = errno;
-  std::cerr << "verbsctl: " << program[0] << ": " << std::strerror(error) << '\n';
+  std::cerr << "verbsctl: " << absl::CHexEscape(program[0]) << ": " << std::strerror(error) << '\n';
   return error == ENOENT ? 127 : 126;
 }
 
