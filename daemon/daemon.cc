@@ -221,7 +221,8 @@ std::unique_ptr<Session> Daemon::Report(Exchange& exchange, const Client& client
   Refuse(EINVAL, "there is no such report");
 }
 
-// The probe goes the way that rdma_resolve_addr would choose. A RoCE device can try both transports.
+// The probe goes the way that rdma_resolve_addr would choose. A RoCE device can try both
+// transports.
 std::unique_ptr<Session> Daemon::ProbePeer(Exchange& exchange, const Client& client) {
   const auto peer = SocketAddress::From(exchange.Read<sockaddr_in6>());
   if (!peer || peer->ip.is_unspecified() || peer->ip.is_multicast()) {
@@ -235,7 +236,8 @@ std::unique_ptr<Session> Daemon::ProbePeer(Exchange& exchange, const Client& cli
       chosen = device.get();
     }
   }
-  if (!chosen->reaches_other_hosts()) Refuse(ENETUNREACH, chosen->name(), " reaches only this host");
+  if (!chosen->reaches_other_hosts())
+    Refuse(ENETUNREACH, chosen->name(), " reaches only this host");
   return StartProbe(*chosen, source.gid, *peer, client);
 }
 

@@ -22,6 +22,7 @@ datapath = declare_dependency(
     'incident/causes.cc',
     'incident/drop_runs.cc',
     'incident/incident.cc',
+    'incident/incident_desk.cc',
     'incident/incident_log.cc',
     'link/dpdk/af_packet_link.cc',
     'link/dpdk/dpdk_link.cc',

@@ -93,6 +93,7 @@ foreach name, source : {
   'checked-traffic': 'programs/checked_traffic.cc',
   'cm-peer': 'programs/cm_peer.cc',
   'many-connections': 'programs/many_connections.cc',
+  'one-qp': 'programs/one_qp.cc',
   'survivor': 'programs/survivor.cc',
 }
   executable(name, source,

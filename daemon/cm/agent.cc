@@ -119,7 +119,8 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
   // Returns nothing if the listener can take the request.
   std::optional<Verdict> TurnAway(const CmId& listener, const roce::cm::Connection& request,
                                   const SocketAddress& peer) {
-    const auto report = std::bind_front(&CmId::ReportTurnedAway, &listener, std::ref(device_), peer);
+    const auto report =
+        std::bind_front(&CmId::ReportTurnedAway, &listener, std::ref(device_), peer);
     const Client& client = listener.channel().client();
     if (!listener.ListensOn(device_)) {
       report(Cause::kIncompatible, "the listener does not use this device", Severity::kWarning);

@@ -42,8 +42,9 @@ int Handshake::error() const {
 
 // A stream takes the MPA frame only once TCP has connected.
 Evidence Handshake::DescribeWait() const {
-  return {.by_elimination = startup_.has_sent_frame() ? Cause::kNotAccepted : Cause::kTcpPortFiltered,
-          .since = started_};
+  return {
+      .by_elimination = startup_.has_sent_frame() ? Cause::kNotAccepted : Cause::kTcpPortFiltered,
+      .since = started_};
 }
 
 std::string Handshake::failure() const {

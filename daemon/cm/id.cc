@@ -213,7 +213,8 @@ void CmId::CheckResolution() {
   if (status == kPending && Now() < resolve_deadline_) return resolving_->ArmBy(resolve_deadline_);
   resolving_.reset();
   if (status != kResolved) {
-    ReportUnresolved(Cause::kUnreachable, "the next hop does not answer ARP or neighbour discovery");
+    ReportUnresolved(Cause::kUnreachable,
+                     "the next hop does not answer ARP or neighbour discovery");
     return FailResolution(ETIMEDOUT);
   }
   state_ = State::kAddressResolved;

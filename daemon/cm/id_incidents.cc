@@ -40,7 +40,7 @@ void CmId::WatchForAnswer() {
   constexpr Duration kPatience = std::chrono::seconds(3);
   overdue_.emplace(service_.loop(), Now() + kPatience, [this] {
     const auto evidence = connection_ != nullptr ? connection_->DescribeWait() : std::nullopt;
-    if (evidence) Investigate(Inquiry::Purpose::kWarnOfBadPath, "no answer for 3 s", *evidence);
+    if (evidence) Investigate(Inquiry::Purpose::kExplainDelay, "no answer for 3 s", *evidence);
   });
 }
 

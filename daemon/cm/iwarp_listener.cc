@@ -136,10 +136,9 @@ void IwarpListener::OnHandshakeDone(PendingList::iterator pending) {
   device.Count(PortCounter::kMpaStartupErrors);
   // Health checks and port scanners connect, and close without a word.
   const bool said_nothing = pending->handshake->startup().state() == iwarp::Startup::State::kClosed;
-  id_.ReportTurnedAway(device, pending->peer,
-                       said_nothing ? Cause::kPeerClosed : Cause::kIncompatible,
-                       pending->handshake->failure(),
-                       said_nothing ? Severity::kInfo : Severity::kWarning);
+  id_.ReportTurnedAway(
+      device, pending->peer, said_nothing ? Cause::kPeerClosed : Cause::kIncompatible,
+      pending->handshake->failure(), said_nothing ? Severity::kInfo : Severity::kWarning);
   awaiting_request_.erase(pending);
 }
 

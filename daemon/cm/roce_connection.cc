@@ -209,9 +209,9 @@ void RoceConnection::ReportFailure(const roce::cm::Event& event) const {
     default:
       incident.finding = "the peer's CM does not accept its parameters";
   }
-  incident.event = absl::StrCat(
-      event.kind == roce::cm::Event::Kind::kRejected ? "REJECTED" : "UNREACHABLE", " (status ",
-      event.status, ")");
+  incident.event =
+      absl::StrCat(event.kind == roce::cm::Event::Kind::kRejected ? "REJECTED" : "UNREACHABLE",
+                   " (status ", event.status, ")");
   id().Report(std::move(incident));
 }
 

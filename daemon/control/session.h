@@ -54,7 +54,8 @@ struct Constant {
 // A QP's own counters. Those that are zero are left out.
 using CounterValues = std::vector<std::pair<PortCounter, uint64_t>>;
 
-using FieldValue = std::variant<uint64_t, bool, std::string, Constant, SocketAddress, CounterValues>;
+using FieldValue =
+    std::variant<uint64_t, bool, std::string, Constant, SocketAddress, CounterValues>;
 // One object, as `verbsctl res` and `rdma resource` show it.
 using Row = std::vector<std::pair<const char*, FieldValue>>;
 

@@ -25,7 +25,8 @@ Cause DiagnoseSilence(const Evidence& evidence, const PathFacts& facts) {
 
 Cause Diagnose(const Evidence& evidence, const PathFacts& facts) {
   if (evidence.evident) return *evidence.evident;
-  const bool is_reached = facts.tried_roce ? facts.roce == PortReply::kOpen : facts.tcp_is_answered();
+  const bool is_reached =
+      facts.tried_roce ? facts.roce == PortReply::kOpen : facts.tcp_is_answered();
   if (!is_reached) return DiagnoseSilence(evidence, facts);
 
   const uint32_t size = evidence.waiting_size;

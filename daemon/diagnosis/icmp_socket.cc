@@ -6,7 +6,6 @@
 namespace verbsd::daemon {
 namespace {
 
-
 UniqueFd OpenErrorSocket(SocketAddress source, int interface) {
   constexpr const char* kDoing = "opening a socket for probes";
   UniqueFd udp(

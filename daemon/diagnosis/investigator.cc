@@ -40,7 +40,8 @@ std::optional<Cause> Investigator::FindLocalCause(const Evidence& evidence, bool
   return std::nullopt;
 }
 
-// What a probe found before the wait began says nothing of it. Returns null if too many are running.
+// What a probe found before the wait began says nothing of it. Returns null if too many are
+// running.
 Investigator::Case* Investigator::CaseFor(const datapath::Inquiry& inquiry) {
   const wire::IpAddress& peer = inquiry.incident.peer;
   std::erase_if(cases_, [&](const Case& each) {

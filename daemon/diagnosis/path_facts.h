@@ -33,7 +33,9 @@ struct PathFacts {
   PathSizes sizes;
 
   bool tcp_is_answered() const { return tcp == PortReply::kOpen || tcp == PortReply::kRefused; }
-  bool loses_many() const { return roce == PortReply::kOpen && 4 * roce_replies <= 3 * roce_requests; }
+  bool loses_many() const {
+    return roce == PortReply::kOpen && 4 * roce_replies <= 3 * roce_requests;
+  }
 };
 
 // Names the one cause that the evidence and the facts support.

@@ -55,7 +55,8 @@ class FaultTable {
              std::optional<verbs::Direction> direction = {});
 
  private:
-  datapath::Fault* FindOutage(const Client& client, const Device& device, const wire::IpAddress& peer,
+  datapath::Fault* FindOutage(const Client& client, const Device& device,
+                              const wire::IpAddress& peer,
                               std::optional<verbs::Direction> direction) const;
 
   using State = datapath::Fault::State;

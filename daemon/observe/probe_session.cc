@@ -75,8 +75,9 @@ class ProbeSession final : public Session {
                       {"round_trip_us", facts.round_trip / std::chrono::microseconds(1)}};
     if (facts.roce == PortReply::kOpen) return report;
     const datapath::CauseText text = datapath::TextOf(Diagnose({}, facts));
-    report["roce"].update(
-        {{"cause", text.name}, {"finding", text.finding}, {"remedy", text.RemedyFor(spec_.peer.ip)}});
+    report["roce"].update({{"cause", text.name},
+                           {"finding", text.finding},
+                           {"remedy", text.RemedyFor(spec_.peer.ip)}});
     return report;
   }
 

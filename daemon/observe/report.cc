@@ -149,7 +149,10 @@ std::string WriteReport(const Overview& overview, const Client& reader) {
                                 {"ports", {{"1", Values(*device, totals.port)}}}};
     incidents[device->name()] = Incidents(*device, reader);
   }
-  return AsText({{"status", status}, {"counters", counters}, {"incidents", incidents}, {"seconds_since_rise", last_rose}});
+  return AsText({{"status", status},
+                 {"counters", counters},
+                 {"incidents", incidents},
+                 {"seconds_since_rise", last_rose}});
 }
 
 std::string WriteReport(const Listing& listing) {

@@ -23,7 +23,8 @@ namespace fs = std::filesystem;
 class RecentRises {
  public:
   RecentRises(const Json& report, Duration since)
-      : ages_(report["seconds_since_rise"]), seconds_(std::chrono::duration<double>(since).count()) {}
+      : ages_(report["seconds_since_rise"]),
+        seconds_(std::chrono::duration<double>(since).count()) {}
 
   bool Covers(double seconds_ago) const { return seconds_ago <= seconds_; }
   bool Has(const std::string& total) const { return ages_.contains(total) && Covers(ages_[total]); }
@@ -160,9 +161,11 @@ void CheckIncidents(Findings& findings, const std::string& device, const Json& i
       ++hidden;
       continue;
     }
-    const std::string times = incident["count"] == 1 ? "" : incident["count"].dump() + " times, last ";
+    const std::string times =
+        incident["count"] == 1 ? "" : incident["count"].dump() + " times, last ";
     const std::string age = absl::FormatDuration(absl::Seconds(std::ceil(seconds_ago)));
-    findings.Warn(device, absl::StrCat(incident["finding"].get<std::string>(), " (", times, age, " ago)"),
+    findings.Warn(device,
+                  absl::StrCat(incident["finding"].get<std::string>(), " (", times, age, " ago)"),
                   incident["remedy"], incident["cause"]);
   }
   if (hidden == 0) return;

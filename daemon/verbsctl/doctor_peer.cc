@@ -59,9 +59,10 @@ void JudgeIwarp(Findings& findings, const daemon::SocketAddress& peer, const Jso
                     "firewall");
   }
   if (peer.port == 0) {
-    return findings.Ok(kCheck, absl::StrCat("TCP reaches ", host,
-                                            facts["has_mapper"] ? ", whose port mapper answers" : "",
-                                            "; --port tries a listener"));
+    return findings.Ok(
+        kCheck,
+        absl::StrCat("TCP reaches ", host, facts["has_mapper"] ? ", whose port mapper answers" : "",
+                     "; --port tries a listener"));
   }
   if (reply == "open") return findings.Ok(kCheck, port + " accepts connections");
   complain("nothing listens on " + port, "start the server, on the peer's iWARP device",
@@ -74,19 +75,18 @@ void JudgeSize(Findings& findings, const std::string& host, const Json& facts, c
   const unsigned passed = facts["longest_passed"], mtu = facts["mtu"];
   const std::string netdev = device["netdev"];
   if (passed == mtu) {
-    return findings.Ok(kCheck, absl::StrCat("packets of ", mtu, " bytes, the MTU of ", netdev,
-                                            ", reach ", host));
+    return findings.Ok(
+        kCheck, absl::StrCat("packets of ", mtu, " bytes, the MTU of ", netdev, ", reach ", host));
   }
   if (facts["shortest_lost"] == 0) {
     return findings.Warn(kCheck, "the largest packet that reaches " + host + " is unknown",
                          "to measure it, let UDP port 33434 reach that host, and its ICMP errors "
                          "come back");
   }
-  const std::string finding = absl::StrCat("the largest packet that reaches ", host, " has ", passed,
-                                           " bytes, and the MTU of ", netdev, " is ", mtu);
-  const std::string remedy = absl::StrCat(
-      "raise the MTU of each hop, or run `sudo ip link set ", netdev, " mtu ", passed,
-      "` and do likewise on ", host);
+  const std::string finding = absl::StrCat("the largest packet that reaches ", host, " has ",
+                                           passed, " bytes, and the MTU of ", netdev, " is ", mtu);
+  const std::string remedy = absl::StrCat("raise the MTU of each hop, or run `sudo ip link set ",
+                                          netdev, " mtu ", passed, "` and do likewise on ", host);
   const bool roce_fits = passed >= device["mtu"].get<unsigned>() + wire::kMaxOverhead;
   roce_fits ? findings.Warn(kCheck, finding, remedy, "path-mtu")
             : findings.Fail(kCheck, finding, remedy, "path-mtu");
@@ -119,7 +119,8 @@ void CheckPeer(Findings& findings, const daemon::SocketAddress& peer, const Json
   const auto device = std::find_if(devices.begin(), devices.end(), [&](const Json& each) {
     return each["number"] == facts["device"];
   });
-  if (device == devices.end()) return findings.Fail("peer", "the devices have changed", "try again");
+  if (device == devices.end())
+    return findings.Fail("peer", "the devices have changed", "try again");
 
   const std::string host = peer.ip.ToString();
   const bool has_roce = facts.contains("roce") && !facts["roce"].contains("cause");

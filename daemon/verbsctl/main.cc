@@ -190,7 +190,8 @@ Commands DeclareCommands(CLI::App& app, Options& options, char** argv_end) {
   CLI::App* top = add("top", Top, "Show rates, worker load and the busiest QPs as they change.");
   CLI::App* capture = add("capture", Capture, "Write a device's packets as pcapng, for Wireshark.");
   CLI::App* debug = add("debug", Debug, "Trace the packets, states and completions of QPs.");
-  CLI::App* doctor = add("doctor", Doctor, "Explain recent trouble, check the set-up, and name remedies.");
+  CLI::App* doctor =
+      add("doctor", Doctor, "Explain recent trouble, check the set-up, and name remedies.");
 
   DeclareTestCommands(add, options, argv_end);
   DeclarePrivateDaemon(run, options);

@@ -32,7 +32,8 @@ Json Rates(const Json& before, const Json& after, double seconds) {
          {"rx_mbit/s", rate("rcvd_bytes") * 8e-6},
          {"tx_pkts/s", rounded("sent_pkts")},
          {"rx_pkts/s", rounded("rcvd_pkts")},
-         {"resent/s", rounded("retransmitted_pkts") + rounded("bulk_retransmitted_pkts") + rounded("tcp_retrans_segs")},
+         {"resent/s", rounded("retransmitted_pkts") + rounded("bulk_retransmitted_pkts") +
+                          rounded("tcp_retrans_segs")},
          {"drops/s", rounded("drop_")},
          {"errors/s", rounded("req_cqe_error") + rounded("resp_cqe_error")}});
   }

@@ -71,7 +71,8 @@ class Capture {
   // The QP has dropped the datagram of the Arrival. With no reason, an injected fault has.
   void OnArrivalDropped(std::optional<PortCounter> reason) {
     if (!arriving_) return;
-    RecordArrival(Kind::kDropped, reason ? static_cast<uint8_t>(*reason) : CaptureRecord::kInjected);
+    RecordArrival(Kind::kDropped,
+                  reason ? static_cast<uint8_t>(*reason) : CaptureRecord::kInjected);
   }
   // Something else has happened to a QP.
   void OnQp(const Subject& qp, Kind kind, Bytes head, Bytes rest = {}) {

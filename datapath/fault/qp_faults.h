@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "datapath/fault/fault.h"
-#include "protocol/evidence.h"
 #include "protocol/counters.h"
+#include "protocol/evidence.h"
 
 namespace verbsd::datapath {
 

@@ -7,7 +7,8 @@
 namespace verbsd::datapath {
 
 std::string CauseText::RemedyFor(const wire::IpAddress& peer) const {
-  return absl::StrReplaceAll(remedy, {{"ADDRESS", peer.is_unspecified() ? "PEER" : peer.ToString()}});
+  return absl::StrReplaceAll(remedy,
+                             {{"ADDRESS", peer.is_unspecified() ? "PEER" : peer.ToString()}});
 }
 
 CauseText TextOf(Cause cause) {
@@ -113,7 +114,7 @@ CauseText TextOf(Cause cause) {
               "check the rkey, the range and the access flags of the MR and the QP"};
     case kInvalidRequest:
       return {"invalid-request", "the request is invalid",
-              "the responder's log has the exact reason"};
+              "if this end sent the request, the peer's log has the exact reason"};
     case kCqOverflow:
       return {"cq-overflow", "a CQ overflowed", "poll it sooner, or make it larger"};
     case kStalledMemory:
@@ -134,6 +135,7 @@ Cause CauseOf(ibv_wc_status status) {
       return Cause::kIncompatible;
     case IBV_WC_RNR_RETRY_EXC_ERR:
       return Cause::kPeerHasNoReceives;
+    case IBV_WC_LOC_ACCESS_ERR:
     case IBV_WC_REM_ACCESS_ERR:
       return Cause::kAccess;
     case IBV_WC_REM_INV_REQ_ERR:

@@ -44,8 +44,8 @@ struct Inquiry {
   enum class Purpose : uint8_t {
     kExplain,
     kPrepare,          // The probe only starts early, so that a failure need not wait for it.
-    kWarnOfBadPath,    // If the path is sound, the incident is logged for information.
-    kIgnoreSoundPath,  // If the path is sound, there is no incident.
+    kExplainDelay,   // Nothing has failed yet, so a program that is only slow is no warning.
+    kConfirmOneWay,  // There is no incident unless the probe shows that the peer cannot hear us.
   };
 
   Purpose purpose = Purpose::kExplain;

@@ -12,16 +12,9 @@ class IncidentDesk {
  public:
   // `investigate` runs on `control`, and must file each inquiry's incident in the end.
   IncidentDesk(const std::string& device, EventLoop& control,
-               std::function<void(const Inquiry&)> investigate)
-      : log_([device](Severity severity, const std::string& line) {
-          Log(severity, device, ": ", line);
-        }),
-        inquiries_(control, std::move(investigate)) {}
+               std::function<void(const Inquiry&)> investigate);
   IncidentDesk(IncidentDesk&&) = delete;
-  ~IncidentDesk() {
-    for (const Inquiry& inquiry : inquiries_.TakeAll()) FileUnprobed(inquiry);
-    log_.Flush(kNever);
-  }
+  ~IncidentDesk();
 
   IncidentLog& log() { return log_; }
   // The QPs whose oldest WR has made no progress for some seconds.
@@ -29,22 +22,10 @@ class IncidentDesk {
 
   void File(Incident incident) { log_.File(Now(), std::move(incident)); }
 
-  void Investigate(const Inquiry& inquiry) {
-    constexpr size_t kMaxWaiting = 1024;
-    if (inquiry.evidence.evident || !inquiries_.Post(inquiry, kMaxWaiting)) FileUnprobed(inquiry);
-  }
-  void FileUnprobed(const Inquiry& inquiry) {
-    Conclude(inquiry, inquiry.evidence.evident.value_or(Cause::kUnanswered));
-  }
-  void Conclude(const Inquiry& inquiry, Cause cause) {
-    using enum Inquiry::Purpose;
-    const bool is_sound = cause == inquiry.evidence.by_elimination || cause == Cause::kUnanswered;
-    if (inquiry.purpose == kPrepare || (inquiry.purpose == kIgnoreSoundPath && is_sound)) return;
-    Incident incident = inquiry.incident;
-    incident.cause = cause;
-    if (inquiry.purpose == kWarnOfBadPath && is_sound) incident.severity = Severity::kInfo;
-    File(std::move(incident));
-  }
+  void Investigate(const Inquiry& inquiry);
+  // These file the inquiry's incident, if its purpose calls for that.
+  void Conclude(const Inquiry& inquiry, Cause cause);
+  void FileUnprobed(const Inquiry& inquiry);
 
  private:
   IncidentLog log_;

@@ -36,7 +36,8 @@ IncidentLog::Ledger& IncidentLog::LedgerFor(const Incident& incident) {
 
 void IncidentLog::File(Time now, Incident incident) {
   const std::lock_guard lock(mutex_);
-  if (incident.severity <= Severity::kWarning) ++warning_counts_[static_cast<size_t>(incident.kind)];
+  if (incident.severity <= Severity::kWarning)
+    ++warning_counts_[static_cast<size_t>(incident.kind)];
   Ledger& ledger = LedgerFor(incident);
   std::list<Entry>& entries = ledger.entries;
   const auto known = std::ranges::find_if(
@@ -78,10 +79,10 @@ void IncidentLog::Flush(Time now) {
   const std::lock_guard lock(mutex_);
   for (auto& [key, ledger] : ledgers_) {
     if (ledger.left_out != 0 && ledger.TrySpendLine(now)) {
-      output_(Severity::kWarning, absl::StrCat(std::exchange(ledger.left_out, 0),
-                                               " more incidents of the kind '",
-                                               Incident::kKindNames[static_cast<size_t>(key.second)],
-                                               "' were left out of this log"));
+      output_(Severity::kWarning,
+              absl::StrCat(std::exchange(ledger.left_out, 0), " more incidents of the kind '",
+                           Incident::kKindNames[static_cast<size_t>(key.second)],
+                           "' were left out of this log"));
     }
     for (Entry& entry : ledger.entries) WriteIfDue(now, ledger, entry);
     ledger.entries.remove_if([&](const Entry& entry) { return now - entry.last > kMemory; });

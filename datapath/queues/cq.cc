@@ -52,10 +52,11 @@ bool Cq::Push(const ibv_wc& completion, bool solicited) {
   if (produced_ - consumed_ >= capacity && Unpolled() >= capacity) {
     context_.Count(DeviceCounter::kCqOverruns);
     Fail();
-    context_.incidents().File({.kind = Incident::Kind::kQp,
-                               .cause = Cause::kCqOverflow,
-                               .process = context_.client(),
-                               .finding = absl::StrCat("a CQ of ", capacity, " entries overflowed")});
+    context_.incidents().File(
+        {.kind = Incident::Kind::kQp,
+         .cause = Cause::kCqOverflow,
+         .process = context_.client(),
+         .finding = absl::StrCat("a CQ of ", capacity, " entries overflowed")});
     return false;
   }
   context_.capture().OnQp(context_.SubjectOf(wire::QpNumber{completion.qp_num}),

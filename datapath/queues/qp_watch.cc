@@ -63,11 +63,10 @@ void QpWatch::OnRetrying() {
 
 // The path's MTU is for the requester to judge, since only it knows what is missing.
 void QpWatch::OnPeerRepeating() {
-  Investigate(Inquiry::Purpose::kIgnoreSoundPath,
-              NewIncident(Incident::Kind::kLoss, "the peer repeats what has been acknowledged"),
-              {.by_elimination = Cause::kDeafQp,
-               .since = qp_.context().loop().now(),
-               .hears_peer = true});
+  Investigate(
+      Inquiry::Purpose::kConfirmOneWay,
+      NewIncident(Incident::Kind::kLoss, "the peer repeats what has been acknowledged"),
+      {.since = qp_.context().loop().now(), .hears_peer = true});
 }
 
 void QpWatch::OnDrop(const wire::IpAddress& sender, PortCounter reason, uint32_t packets) {
@@ -138,7 +137,8 @@ void QpWatch::CheckLoss(bool is_waiting) {
   incident.cause = Cause::kLoss;
   absl::StrAppend(&incident.subject, " has retransmitted ", resent, " of its last ", sent,
                   " packets");
-  if (qp_.faults() != nullptr) incident.remedy = "it has injected faults: see `verbsctl fault list`";
+  if (qp_.faults() != nullptr)
+    incident.remedy = "it has injected faults: see `verbsctl fault list`";
   qp_.context().incidents().File(std::move(incident));
 }
 

@@ -1,6 +1,5 @@
 #include "datapath/queues/work_rings.h"
 
-
 namespace verbsd::datapath {
 namespace {
 

@@ -116,7 +116,8 @@ void FaultyPort::RecordLoss(verbs::Direction direction, const Passenger& passeng
   const Bytes payload = passenger.packet.payload;
   wire::HeaderBuffer headers;
   capture.OnQp(qp_.subject(), Capture::Kind::kUnsent,
-               wire::EmitDatagramHeaders(passenger.envelope.flow, payload.size(), headers), payload);
+               wire::EmitDatagramHeaders(passenger.envelope.flow, payload.size(), headers),
+               payload);
 }
 
 // The port has checked the ICRC of a packet that is coming in, so this stands in for that check.

@@ -265,8 +265,9 @@ void RocePort::DeliverMulticast(const wire::Datagram& datagram, const wire::Pack
       packet.destination_qp == wire::kMulticastQp && interface_.state().groups.contains(group);
   if (mailbox_.worker() == 0) {
     CountArrival(datagram, datagram.payload);
-    wanted ? RecordArrival(datagram, datagram.payload)
-           : Discard(datagram, datagram.payload, PortCounter::kDropUnknownQp, packet.destination_qp);
+    wanted
+        ? RecordArrival(datagram, datagram.payload)
+        : Discard(datagram, datagram.payload, PortCounter::kDropUnknownQp, packet.destination_qp);
   }
   const auto members = members_.find(group);
   if (!wanted || members == members_.end()) return;

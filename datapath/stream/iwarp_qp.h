@@ -35,7 +35,8 @@ class IwarpQp final : public Qp {
 
   // Takes an idle QP to RTS, on a stream that has been through MPA's startup.
   void Connect(std::unique_ptr<Stream> stream, const iwarp::NegotiatedParams& agreement,
-               const wire::IpAddress& local, const wire::IpAddress& peer, uint16_t peer_port, const Connection& connection);
+               const wire::IpAddress& local, const wire::IpAddress& peer, uint16_t peer_port,
+               const Connection& connection);
   void OnStreamReady();
   // The stream says so if its other end is in this daemon too.
   void SetPeerEnd(LocalEnd end) { peer_end_ = end; }

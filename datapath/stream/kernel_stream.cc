@@ -104,7 +104,8 @@ ByteStream::Statistics KernelStream::statistics() const {
   return {.acknowledged = info.tcpi_bytes_acked,
           .in_flight = sent - std::min<uint64_t>(sent, info.tcpi_bytes_acked),
           .has_unsent = info.tcpi_notsent_bytes != 0,
-          .is_window_closed = size > offsetof(tcp_info, tcpi_snd_wnd) && info.tcpi_snd_wnd < info.tcpi_snd_mss,
+          .is_window_closed =
+              size > offsetof(tcp_info, tcpi_snd_wnd) && info.tcpi_snd_wnd < info.tcpi_snd_mss,
           .segments = info.tcpi_segs_out,
           .retransmissions = info.tcpi_total_retrans};
 }

@@ -453,7 +453,8 @@ void Requester::RewindToUnacked(Path::Rewind cause) {
   ack_timer_start_ = now_;
 }
 
-[[gnu::noinline]] void Requester::FailOldest(ibv_wc_status status, const verbs::Explanation& explanation) {
+[[gnu::noinline]] void Requester::FailOldest(ibv_wc_status status,
+                                             const verbs::Explanation& explanation) {
   EndReceiveBatch();
   if (idle()) return;
   qp_.Reject(wqes_.front().request, status, explanation);

@@ -61,7 +61,8 @@ void UdQp::Send(verbs::SendRequest& request) {
                  .source_qp = number()};
   packet.immediate = request.immediate_or_key;
   verbs::Gather data(domain(), request, 0, request.length);
-  if (!OpenFlow(flow, request.length).Send(packet, request.length, [&](auto out) { return data.CopyTo(out); }) &&
+  if (!OpenFlow(flow, request.length)
+           .Send(packet, request.length, [&](auto out) { return data.CopyTo(out); }) &&
       !is_stalled()) {
     Reject(request, IBV_WC_LOC_PROT_ERR, verbs::kBadGatherList);
   }

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.harness import gtest
 from tests.harness.iwarp import OnIwarp
 from tests.harness.lab import Host, run_pair, start_server, until_released
 from tests.harness.raw_client import OPEN_CM, RawClient
@@ -172,7 +173,7 @@ def test_a_request_with_a_larger_mtu_is_counted_and_explained(lab):
     rping = f"rping -a {server.ipv4} -C1 -V -S 9000"
     run_pair(server, client, f"{rping} -s", f"{rping} -c")
     assert server.counters()["cm_mtu_rejects"] == 1
-    assert f"from {client.ipv4} with a path MTU of 4096, since the port's is 1024" \
+    assert f"from {client.ipv4} to port 7174: it asks for a path MTU of 4096, and the port's is 1024" \
         in server.daemon.output
 
 
@@ -193,8 +194,10 @@ def test_a_rejection_at_an_mtu_that_linux_halves_is_explained(lab, mtu, explaine
     for end in (client, server):
         end.ip(f"link set {end.netdev} mtu {mtu}")
         end.start_daemon()
-    client.start_rdma("rping", "-c", "-a", server.ipv4).finish(255)
-    client.stop_daemon()
+    start_server(server, gtest.program("cm-peer"), "serve", server.ipv4)
+    client.start_rdma(gtest.program("cm-peer"), "reject", server.ipv4).finish()
+    for end in (client, server):
+        assert "[rejected]" in end.daemon.output
     assert ("give both interfaces an MTU of 4192" in client.daemon.output) == explained
 
 

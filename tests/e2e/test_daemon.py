@@ -90,8 +90,9 @@ def test_a_killed_client_leaves_nothing_and_its_peer_is_told_why(own_hosts):
     wait_for(lambda: all(now <= then for now, then in zip(usage(), idle)),
              "descriptors and mappings to go")
     assert server.resources() == {}
+    client.daemon.until_it_says("RETRY_EXC_ERR")
     line = next(line for line in client.daemon.output.splitlines() if "RETRY_EXC_ERR" in line)
-    assert "QP 0x" in line and server.ipv4 in line and "does not answer" in line
+    assert "QP 0x" in line and server.ipv4 in line and "[peer-qp]" in line
     assert result_rows(run_tool(server, client, "ib_write_bw -x 1 -F -n 10"))
 
 

@@ -138,8 +138,8 @@ def test_a_peer_that_vanishes_in_the_middle_of_a_write(lab):
     lost = server.counters()["connections_lost"]
     switch.ip("link set port2 nomaster")
     writer.until_it_says("Failed status 12")
-    assert f"to {server.ipv4} port 18515: RETRY_EXC_ERR (status 12): the peer does not answer" \
-        in client.daemon.output
+    client.daemon.until_it_says(
+        f"to {server.ipv4} port 18515: RETRY_EXC_ERR (status 12): the peer does not answer")
     wait_for(lambda: server.counters()["connections_lost"] > lost,
              "keep-alive at the end that is silent")
 

@@ -155,7 +155,7 @@ def test_debug_follows_one_qp_to_its_failure_and_top_shows_its_traffic(own_hosts
                   "completion wr_id 0x0 RDMA_WRITE", "failure: .*does not answer", "state ERR",
                   r"completion wr_id 0x0 RETRY_EXC_ERR \(status 12\)"):
         assert re.search(f"roce_wire1 pid {sending.pid} QP {qp['lqpn']:#x} {words}", trace.output)
-    assert "a peer stopped answering" in verbsctl(client, "doctor")
+    wait_for(lambda: "[no-daemon]" in verbsctl(client, "doctor"), "the cause")
 
 
 def test_a_clients_name_stays_plain_text(host):

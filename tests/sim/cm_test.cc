@@ -65,7 +65,8 @@ class Node final : public cm::Manager::Host {
   void WakeBy(Time deadline) override { wake_times.push_back(deadline); }
   ibv_mtu active_mtu() const override { return mtu; }
   void OnInvalidRequest(const cm::Connection& connection, wire::RejectReason reason) override {
-    if (reason == wire::RejectReason::kInvalidPathMtu) refused_mtus.push_back(connection.path().mtu);
+    if (reason == wire::RejectReason::kInvalidPathMtu)
+      refused_mtus.push_back(connection.path().mtu);
   }
   Verdict OnRequest(cm::Connection& connection) override {
     if (!listening) return {};

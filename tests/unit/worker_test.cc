@@ -127,6 +127,8 @@ class BusyQp : public Qp {
   void Modify(const ibv_qp_attr&, unsigned, const wire::Flow&) override {}
   std::string peer() const override { return ""; }
   Ends ends() const override { return {}; }
+  wire::IpAddress local_address() const override { return {}; }
+  uint32_t mtu() const override { return 0; }
   Qp* LocalPeer() const override { return nullptr; }
 };
 

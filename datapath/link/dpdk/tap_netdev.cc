@@ -6,7 +6,6 @@
 #include <sys/ioctl.h>
 
 #include <stdexcept>
-
 #include <tuple>
 
 #include "datapath/link/drop_in.h"

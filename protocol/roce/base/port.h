@@ -111,6 +111,10 @@ class Port {
   // since no other service would detect that GSO had stopped working.
   virtual PacketWriter Open(const wire::Flow& flow, Peer* peer, size_t max_payload) = 0;
 
+  bool Send(const wire::Flow& flow, const wire::Packet& packet, size_t payload_size, auto fill) {
+    return Open(flow, nullptr, payload_size).Send(packet, payload_size, fill);
+  }
+
   void Send(const wire::Flow& flow, const wire::Packet& packet, Bytes payload = {}) {
     Open(flow, nullptr, payload.size()).Send(packet, payload);
   }

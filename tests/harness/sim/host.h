@@ -73,7 +73,9 @@ class Application : public verbs::QpOwner {
   void Wake() override;
   void OnStateChange(ibv_qp_state /*state*/) override {}
   void OnEvent(ibv_event_type event) override { events.push_back(event); }
-  void OnFailure(ibv_wc_status /*status*/, const verbs::Explanation& explanation) override { failure = explanation.why; }
+  void OnFailure(ibv_wc_status /*status*/, const verbs::Explanation& explanation) override {
+    failure = explanation.why;
+  }
   // An XRC domain has the SRQs 0 and 1, both of which are `receives`.
   const verbs::XrcSrq* SelectSrq(uint32_t number) override { return number < 2 ? &srq_ : nullptr; }
   void ArmTimer();
