@@ -51,6 +51,8 @@ CmId::CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t spa
       path_{.flow = {.hop_limit = wire::kDefaultHopLimit}, .ack_timeout = kDefaultAckTimeout} {}
 
 CmId::~CmId() {
+  const bool is_unanswered = is_passive_ && connection_state_ == nullptr && !overdue_;
+  if (is_unanswered && connection_ != nullptr) ReportRejection("it was closed without an answer");
   for (const auto& [number, join] : joins_) service_.members().erase(number);
   service_.ports().Unbind(binding_);
   connection_.reset();
@@ -357,7 +359,7 @@ CmConnection& CmId::connection() const {
   return *connection_;
 }
 
-void CmId::Connect(const rdma_ucm_conn_param& parameters) {
+void CmId::Connect(const rdma_ucm_conn_param& parameters) try {
   Require(state_ == State::kRouteResolved && parameters.valid);
   CheckDepths(parameters);
   if (qp_type_ == IBV_QPT_XRC_RECV) Refuse(EINVAL, "with XRC, it is the sender that connects");
@@ -367,6 +369,9 @@ void CmId::Connect(const rdma_ucm_conn_param& parameters) {
   state_ = State::kHasConnection;
   local_.device->Count(DeviceCounter::kCmConnects);
   WatchForAnswer();
+} catch (const std::system_error& refusal) {
+  ReportRefusal("the call", refusal);
+  throw;
 }
 
 void CmId::PostConnectRequest(const LocalAddress& local, const SocketAddress& peer,
@@ -392,12 +397,15 @@ void CmId::PostConnectRequest(const LocalAddress& local, const SocketAddress& pe
 }
 
 // librdmacm also sends ACCEPT, without parameters, when the QP of the active side is ready.
-void CmId::Accept(const rdma_ucm_conn_param& parameters) {
+void CmId::Accept(const rdma_ucm_conn_param& parameters) try {
   if (!parameters.valid) return connection().Confirm();
   CheckDepths(parameters);
   connection().Accept(parameters);
   if (connection_state_ == nullptr) WatchForAnswer();
   if (datagram()) RecordConnectionState(kEstablished);
+} catch (const std::system_error& refusal) {
+  ReportRefusal("rdma_accept", refusal);
+  throw;
 }
 
 void CmId::Reject(uint8_t reason, Bytes private_data) {
@@ -405,7 +413,7 @@ void CmId::Reject(uint8_t reason, Bytes private_data) {
   const auto why = reason == 0 ? kConsumer : static_cast<wire::RejectReason>(reason);
   if (why != kConsumer && why != kVendorOption) Refuse(EINVAL, "only the CM gives that reason");
   connection().Reject(static_cast<uint8_t>(why), private_data);
-  ReportRejection(/*by_peer=*/false);
+  ReportRejection("the program rejected it");
   connection_state_ = "REJECTED";
   half_open_ = {};
 }

@@ -114,7 +114,10 @@ class CmId {
   // These tell the log and `verbsctl doctor` why a connection fails. See id_incidents.cc.
   datapath::Incident NewIncident(Cause cause, std::string finding = "") const;
   void Report(datapath::Incident incident) const;
-  void ReportRejection(bool by_peer) const;
+  // With no `finding`, it is the peer's program that has rejected.
+  void ReportRejection(std::string finding = "") const;
+  // rdma_connect or rdma_accept has failed at once.
+  void ReportRefusal(const char* call, const std::system_error& refusal) const;
   void ReportTimeout(const Evidence& evidence) const;
   // A listener has given a request no id.
   void ReportTurnedAway(Device& device, const SocketAddress& peer, Cause cause,

@@ -45,9 +45,18 @@ void CmId::WatchForAnswer() {
 }
 
 // Programs reject on purpose, as when two of them connect to each other at once.
-void CmId::ReportRejection(bool by_peer) const {
-  Incident incident = NewIncident(Cause::kRejected, by_peer ? "" : "the program rejected it");
+void CmId::ReportRejection(std::string finding) const {
+  Incident incident = NewIncident(Cause::kRejected, std::move(finding));
   incident.severity = Severity::kInfo;
+  Report(std::move(incident));
+}
+
+// A call on a connection that has already failed only echoes that failure.
+void CmId::ReportRefusal(const char* call, const std::system_error& refusal) const {
+  if (!peer_ || local_.device == nullptr || connection_state_ != nullptr) return;
+  Incident incident = NewIncident(Cause::kMisuse, refusal.what());
+  if (dynamic_cast<const LimitReached*>(&refusal) != nullptr) incident.cause = Cause::kLimit;
+  incident.event = absl::StrCat(call, " was refused");
   Report(std::move(incident));
 }
 

@@ -100,7 +100,7 @@ void IwarpConnection::OnDialled() {
       return Fail({failure.code().value(), failure.what()});
     }
   } else {
-    id().ReportRejection(/*by_peer=*/true);
+    id().ReportRejection();
   }
   dialer_.reset();
   ended_ = event.event != kEstablished;

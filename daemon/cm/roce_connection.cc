@@ -192,7 +192,7 @@ void RoceConnection::ReportFailure(const roce::cm::Event& event) const {
     case kConsumer:
     case kVendorOption:
       incident.remedy = RemedyForLinuxMtu(*id().local().device, connection_->path());
-      if (!incident.remedy) return id().ReportRejection(/*by_peer=*/true);
+      if (!incident.remedy) return id().ReportRejection();
       incident.cause = Cause::kRejected;
       break;
     case kInvalidServiceId:

@@ -7,6 +7,7 @@ struct Symptom {
   PortCounter counter;
   Cause cause;
   const char* finding = "";
+  std::optional<const char*> remedy;
 };
 
 constexpr auto kSymptoms = std::to_array<Symptom>({
@@ -14,10 +15,10 @@ constexpr auto kSymptoms = std::to_array<Symptom>({
     {PortCounter::kDropQueueFull, Cause::kOverrun},
     {PortCounter::kDropNoBuffer, Cause::kOverrun},
     {PortCounter::kDropTxFailed, Cause::kUnsent},
-    {PortCounter::kDropNoNeighbour, Cause::kUnreachable, "their next hop did not answer"},
+    {PortCounter::kDropNoNeighbour, Cause::kUnreachable, "their next hop did not answer", "ping the peer, and see `ip neigh`"},
     {PortCounter::kDropTcpChecksum, Cause::kCorruption},
     {PortCounter::kDropTcpBacklog, Cause::kNotAccepted, "a listener's backlog was full"},
-    {PortCounter::kDropBadPortMapping, Cause::kStrayPackets, "the port mapper cannot read them"},
+    {PortCounter::kDropBadPortMapping, Cause::kStrayPackets, "the port mapper cannot read them", "see who sends to UDP port 3935"},
 });
 
 }  // namespace
@@ -27,7 +28,7 @@ void ReviewCounters(const datapath::Counters& before, const datapath::Counters& 
                     datapath::IncidentDesk& desk) {
   constexpr uint64_t kWorryingPercent = 5;
   const auto rise = [&](PortCounter counter) { return after.port[counter] - before.port[counter]; };
-  for (const auto& [counter, cause, finding] : kSymptoms) {
+  for (const auto& [counter, cause, finding, remedy] : kSymptoms) {
     const uint64_t dropped = rise(counter);
     if (dropped == 0) continue;
     const bool is_slight = cause == Cause::kOverrun &&
@@ -37,7 +38,8 @@ void ReviewCounters(const datapath::Counters& before, const datapath::Counters& 
                .severity = is_slight ? Severity::kInfo : Severity::kWarning,
                .subject = absl::StrCat("dropped ", dropped, dropped == 1 ? " packet" : " packets"),
                .event = std::string(NameOf(counter)),
-               .finding = finding});
+               .finding = finding,
+ .remedy = remedy});
   }
 }
 

@@ -16,6 +16,7 @@ Cause DiagnoseSilence(const Evidence& evidence, const PathFacts& facts) {
   if (reply == PortReply::kRefused) return Cause::kNoDaemon;
   if (reply == PortReply::kProhibited) return Cause::kProhibited;
   if (facts.tcp_is_answered()) return Cause::kRocePortFiltered;
+  if (facts.tcp == PortReply::kUntried) return Cause::kUnanswered;
   const bool is_unreachable =
       reply == PortReply::kUnreachable || facts.tcp == PortReply::kUnreachable;
   return is_unreachable ? Cause::kUnreachable : Cause::kHostSilent;

@@ -118,7 +118,10 @@ void PeerProbe::ConnectTcp() {
   const sockaddr_in6 from = SocketAddress{spec_.source.ip, 0, spec_.source.scope}.ToSockaddr();
   const sockaddr_in6 to = spec_.peer.ToSockaddr();
   setsockopt(tcp_.get(), SOL_SOCKET, SO_BINDTOIFINDEX, &spec_.interface, sizeof spec_.interface);
-  if (bind(tcp_.get(), reinterpret_cast<const sockaddr*>(&from), sizeof from) != 0) return;
+  if (bind(tcp_.get(), reinterpret_cast<const sockaddr*>(&from), sizeof from) != 0) {
+    facts_.tcp = PortReply::kUntried;
+    return;
+  }
   if (connect(tcp_.get(), reinterpret_cast<const sockaddr*>(&to), sizeof to) != 0 &&
       errno != EINPROGRESS) {
     return OnTcpResult(errno);

@@ -9,7 +9,7 @@ namespace {
 
 const char* NameOf(PortReply reply) {
   static constexpr std::array kNames{"none",       "open",        "refused",
-                                     "prohibited", "unreachable", "blocked"};
+                                     "prohibited", "unreachable", "untried", "blocked"};
   return kNames.at(static_cast<size_t>(reply));
 }
 

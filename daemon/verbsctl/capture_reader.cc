@@ -103,7 +103,9 @@ bool CaptureReader::VisitNext(const Visitor& visit) {
   oldest->Take(body_);
 
   using enum CaptureRecord::Kind;
-  if (record.kind <= kDropped && record.size + wire::kIcrcSize == record.full_size) {
+  // What the port has dropped may be malformed, and is shown as it came.
+  const bool is_well_formed = record.kind < kDropped || (record.kind == kDropped && record.qp != 0);
+  if (is_well_formed && record.size + wire::kIcrcSize == record.full_size) {
     body_.resize(record.full_size);
     wire::SealIcrc(body_);
   }

@@ -176,8 +176,6 @@ void CheckIncidents(Findings& findings, const std::string& device, const Json& i
 }  // namespace
 
 int Doctor(const Options& options) {
-  std::optional<daemon::SocketAddress> peer;
-  if (options.peer) peer = ResolvePeer(*options.peer, options.port);
   Findings findings;
   CheckHost(findings);
   Json report;
@@ -196,7 +194,7 @@ int Doctor(const Options& options) {
     CheckDevice(findings, name, device, recent);
     CheckIncidents(findings, name, report["incidents"][name], recent);
   }
-  if (peer) CheckPeer(findings, *peer, status["devices"]);
+  if (options.peer) CheckPeer(findings, *options.peer, options.port, status["devices"]);
   return findings.Print(options.json);
 }
 

@@ -6,7 +6,7 @@
 
 #include <absl/strings/escaping.h>
 
-#include "config/values.h"
+#include "daemon/net/socket_address.h"
 #include "protocol/wire/packet.h"
 
 namespace verbsd::verbsctl {
@@ -46,6 +46,7 @@ void JudgeIwarp(Findings& findings, const daemon::SocketAddress& peer, const Jso
     return has_roce && peer.port == 0 ? findings.Warn(kCheck, finding, remedy, cause)
                                       : findings.Fail(kCheck, finding, remedy, cause);
   };
+  if (reply == "untried") return complain("no TCP socket could be opened", "see `verbsctl status`", "");
   if (reply != "open" && reply != "refused") {
     const bool is_up = has_roce || facts["has_mapper"] || facts["longest_passed"] != 0;
     if (!is_up) {
@@ -92,13 +93,11 @@ void JudgeSize(Findings& findings, const std::string& host, const Json& facts, c
             : findings.Fail(kCheck, finding, remedy, "path-mtu");
 }
 
-}  // namespace
-
 daemon::SocketAddress ResolvePeer(const std::string& host, uint16_t port) {
   const addrinfo hints{.ai_socktype = SOCK_DGRAM};
   addrinfo* found = nullptr;
   if (const int error = getaddrinfo(host.c_str(), nullptr, &hints, &found)) {
-    throw config::UsageError(
+    throw std::runtime_error(
         absl::StrCat("--peer '", absl::CHexEscape(host), "': ", gai_strerror(error)));
   }
   sockaddr_in6 any{};
@@ -109,9 +108,13 @@ daemon::SocketAddress ResolvePeer(const std::string& host, uint16_t port) {
   return address;
 }
 
-void CheckPeer(Findings& findings, const daemon::SocketAddress& peer, const Json& devices) {
+}  // namespace
+
+void CheckPeer(Findings& findings, const std::string& name, uint16_t port, const Json& devices) {
+  daemon::SocketAddress peer;
   Json facts;
   try {
+    peer = ResolvePeer(name, port);
     facts = Probe(peer);
   } catch (const std::exception& failure) {
     return findings.Fail("peer", failure.what(), "");

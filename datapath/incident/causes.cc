@@ -123,7 +123,7 @@ CauseText TextOf(Cause cause) {
     case kMisuse:
       return {"misuse", "the program misuses the verbs", ""};
     case kLimit:
-      return {"limit", "a limit of the listener's user is reached",
+      return {"limit", "a limit of the program's user is reached",
               "see `verbsctl status`, and raise it in [limits.per_user]"};
   }
   return {"unanswered", "the peer does not answer", "run `verbsctl doctor --peer ADDRESS`"};

@@ -15,6 +15,7 @@ struct DropReason {
   const char* finding;
   // A few such packets are left over whenever a connection ends, or a burst overflows a buffer.
   bool is_often_harmless = false;
+  std::optional<const char*> remedy;
 };
 
 // The reasons that are missing here are a normal part of recovery, or are a QpWatch's to report.
@@ -34,7 +35,9 @@ const DropReason* FindDropReason(PortCounter counter) {
       {kDropWrongPeer, kStrayPackets, "the QP is connected to another GID or QP"},
       {kDropShortReceive, kMisuse, "they are longer than the receive, less 40 bytes for the GRH"},
       {kDropBadMad, kStrayPackets, "they are MADs that the CM does not know", true},
-      {kDropForeignAddress, kStrayPackets, "this interface does not have their address", true},
+      {kDropForeignAddress, kStrayPackets, "this interface does not have their address", false,
+       "if another interface has it, run `sudo sysctl net.ipv4.conf.all.arp_ignore=1 "
+       "net.ipv4.conf.all.arp_announce=2`"},
       {kDropUnknownQp, kStrayPackets, "there is no such QP", true},
       {kDropQpState, kStrayPackets, "the QP has not reached RTR, or has failed", true},
       {kDropUcBrokenMessage, kLoss, "the UC messages that they belong to were incomplete", true},
@@ -86,7 +89,8 @@ void DropRuns::Report() {
                 .peer = sender,
                 .subject = subject,
                 .event = std::string(NameOf(counter)),
-                .finding = reason.finding});
+                .finding = reason.finding,
+ .remedy = reason.remedy});
   }
 }
 

@@ -2,11 +2,10 @@
 
 namespace verbsd::datapath {
 
-IncidentDesk::IncidentDesk(const std::string& device, EventLoop& control,
+IncidentDesk::IncidentDesk(std::string device, EventLoop& control,
                            std::function<void(const Inquiry&)> investigate)
-    : log_([device](Severity severity, const std::string& line) {
-        Log(severity, device, ": ", line);
-      }),
+    : device_(std::move(device)),
+      log_([this](Severity severity, const std::string& line) { Log(severity, device_, ": ", line); }),
       inquiries_(control, std::move(investigate)) {}
 
 IncidentDesk::~IncidentDesk() {

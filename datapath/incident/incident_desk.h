@@ -11,11 +11,12 @@ namespace verbsd::datapath {
 class IncidentDesk {
  public:
   // `investigate` runs on `control`, and must file each inquiry's incident in the end.
-  IncidentDesk(const std::string& device, EventLoop& control,
+  IncidentDesk(std::string device, EventLoop& control,
                std::function<void(const Inquiry&)> investigate);
   IncidentDesk(IncidentDesk&&) = delete;
   ~IncidentDesk();
 
+  const std::string& device() const { return device_; }
   IncidentLog& log() { return log_; }
   // The QPs whose oldest WR has made no progress for some seconds.
   std::atomic<uint32_t>& stalled_qps() { return stalled_qps_; }
@@ -28,6 +29,7 @@ class IncidentDesk {
   void FileUnprobed(const Inquiry& inquiry);
 
  private:
+  const std::string device_;
   IncidentLog log_;
   MessageQueue<Inquiry> inquiries_;
   std::atomic<uint32_t> stalled_qps_ = 0;

@@ -42,7 +42,9 @@ Context::~Context() {
 }
 
 void Context::ReportMisuse(abi::Finding finding, const std::string& text) const {
-  if (!client_.witness || !client_.witness->OnFinding(finding, client_.name + ": " + text)) return;
+  if (!client_.witness) return;
+  const std::string line = absl::StrCat(incidents().device(), ": ", client_.name, ": ", text);
+  if (!client_.witness->OnFinding(finding, line)) return;
   if (finding != abi::Finding::kNote) Count(DeviceCounter::kCheckFindings);
 }
 

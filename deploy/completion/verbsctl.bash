@@ -22,7 +22,7 @@ _verbsctl() {
     --device) choices=$(_verbsctl_devices) ;;
     --ignore) choices='buffer receive unsignalled memlock cq events capacity key attributes note' ;;
     --log-level) choices='error warning info debug' ;;
-    --fault | --hosts | --set) return ;;
+    --fault | --hosts | --set | --peer | --port | --since) return ;;
     -w) compopt -o default && return ;;
     --name | --qp | --pid | --count | --duration | --interval | --snaplen) return ;;
     esac

@@ -15,24 +15,29 @@ see their own. With *--json*, a command prints JSON in place of its tables.
 
 # COMMANDS
 
-*run* [*--device* _NAME_]... [*--private*] [*--name* [_DEVICE_=]_NAME_]... [*--share-pages*] [_TEST_]... -- _PROGRAM_...
+*run* [*--device* _NAME_]... [*--private*] [*--name* [_DEVICE_=]_NAME_]... [*--log-level* _LEVEL_] [*--share-pages*] [_TEST_]... -- _PROGRAM_...
 	Execute the program with verbsd's devices, or only those named. If the host's
 	daemon is down, wait 5 seconds for it and then fail. If the host has none, or
 	with *--private*, start a private one that reaches only this host and exits
 	when unused; *--name* has that daemon rename roce_lo, or _DEVICE_.
 	*--share-pages* moves memory regions (MRs) to pages that the daemon maps too.
+	*--log-level* has a private daemon log at error, warning, info or debug. If
+	the shim cannot reach the program, as when it is static or setuid, say so on
+	standard error, and execute it all the same.
 
 *status* [*--json*]
 	Show the daemon's devices, GIDs, workers and limits.
 
 *res* [qp|cq|mr|cm_id] [*--device* _NAME_] [*--pid* _PID_] [*--json*]
-	List the objects that programs hold.
+	List the objects that programs hold. A QP has its queue depths, MTU, counters,
+	last error, and the age of its oldest work request.
 
 *counters* [_DEVICE_] [*--nonzero*] [*--json*]
 	Show each device's and each port's counters.
 
 *top* [*--interval* _TIME_] [*--count* _N_] [*--json*]
-	Show rates and worker load, every second unless told otherwise.
+	Show rates, worker load, and the stalled and busiest QPs, every second unless
+	told otherwise.
 
 *capture* _DEVICE_ [*-w* _FILE_] [*--snaplen* _BYTES_] [_FILTER_]...
 	Write the device's packets as pcapng, to the file or to standard output.
@@ -40,11 +45,14 @@ see their own. With *--json*, a command prints JSON in place of its tables.
 	that connection.
 
 *debug* [*--device* _NAME_] [_FILTER_]...
-	Print a line for each packet, change of state, event and completion of QPs.
+	Print a line for each packet, change of state, event and completion of QPs. A
+	packet that is dropped is shown with the reason.
 
-*doctor* [*--json*]
-	Check the set-up, and name a remedy for each fault. The exit status is 1 if a
-	check failed.
+*doctor* [*--since* _TIME_] [*--peer* _ADDRESS_ [*--port* _PORT_]] [*--json*]
+	Check the set-up, explain the failures of the last 5 minutes or of _TIME_, and
+	name a remedy for each. *--peer* also tries the path to that host on each
+	transport, and measures the largest packet that passes. *--port* names an iWARP
+	listener there. The exit status is 1 if a check failed.
 
 *fault add* _SPEC_, *fault list* [*--json*], *fault clear* [_ID_]
 	Inject a fault into your programs on a running daemon, and print its _ID_;

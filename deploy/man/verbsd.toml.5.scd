@@ -120,7 +120,7 @@ and three quarters.
 	Connection requests that have reached a listener and are not yet established.
 
 *taps*
-	Runs of *verbsctl capture* and *verbsctl debug*.
+	Runs of *verbsctl capture*, *debug* and *doctor --peer*.
 
 *memberships*
 	Attachments of QPs to multicast groups, and joins through the RDMA CM.

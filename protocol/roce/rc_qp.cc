@@ -25,8 +25,13 @@ bool RcQp::Expects(const wire::Packet& train) const {
 
 void RcQp::OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) {
   batch_time_ = now;
-  const bool is_answer = packet.is(wire::kResponse) || packet.opcode == wire::Opcode::kBulkStatus;
-  (is_answer ? answered_at_ : heard_at_) = now;
+  if (packet.opcode == wire::Opcode::kBulkStatus) {
+    answered_at_ = now;
+  } else if (!packet.is(wire::kResponse)) {
+    heard_at_ = now;
+  } else if (wire::RestorePsn(packet.psn, requester_.unacked_psn()) >= requester_.unacked_psn()) {
+    answered_at_ = now;  // An old ACK may come from a QP that is gone: see TimeWait.
+  }
   if (wire::EcnOf(envelope.flow.traffic_class) == wire::Ecn::kCe && packet.is(wire::kHasPayload) &&
       !packet.is(wire::kBulkControl)) {
     OnCongestionMark(now, packet.count());

@@ -173,8 +173,8 @@ def test_a_request_with_a_larger_mtu_is_counted_and_explained(lab):
     rping = f"rping -a {server.ipv4} -C1 -V -S 9000"
     run_pair(server, client, f"{rping} -s", f"{rping} -c")
     assert server.counters()["cm_mtu_rejects"] == 1
-    assert f"from {client.ipv4} to port 7174: it asks for a path MTU of 4096, and the port's is 1024" \
-        in server.daemon.output
+    assert (f"from {client.ipv4} to port 7174: it asks for a path MTU of 4096, and the port's is "
+            "1024") in server.daemon.output
 
 
 def test_a_capped_mtu_is_not_rejected(lab):

@@ -191,11 +191,10 @@ def test_doctor_tries_the_path_to_a_peer(paths, path):
     assert "warning" not in peers_log
 
 
-@pytest.mark.parametrize("address, status, says", [
-    ("192.0.2.1", 1, "own address"), ("224.0.0.1", 1, "one host"), ("198.51.100.1", 1, "no route"),
-    ("", 2, "--peer")])
-def test_doctor_refuses_what_is_no_peer(pair, address, status, says):
-    assert says in verbsctl(pair[0], "doctor", "--peer", address, status=status)
+@pytest.mark.parametrize("address, says", [("192.0.2.1", "own address"), ("224.0.0.1", "one host"),
+                                           ("198.51.100.1", "no route"), ("", "--peer '':")])
+def test_doctor_refuses_what_is_no_peer(pair, address, says):
+    assert says in verbsctl(pair[0], "doctor", "--peer", address, status=1)
 
 
 def test_a_private_daemon_sends_no_probe(user):

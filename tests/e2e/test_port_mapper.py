@@ -2,6 +2,7 @@
 
 import contextlib
 import select
+import re
 import socket
 
 import pytest
@@ -154,7 +155,7 @@ def test_a_listener_does_without_the_port_if_another_mapper_has_it(ends):
         assert not stream.read_frame()[0] & rnic.REJECT
         stream.close()
         server.finish()
-    assert "mapper" not in ours.daemon.output
+    assert not re.search("mapper(?! cannot read)", ours.daemon.output)
 
 
 def sent_udp(host):

@@ -67,7 +67,7 @@ def test_packets_may_not_arrive_on_an_interface_in_another_subnet(lab):
     serve([server], "--netdev", "private0")
     inject(client, client.netdev, frame(client, server, ip={"dst": "198.51.100.2"}))
     wait_for(lambda: server.counters()["drop_foreign_address"] == 1, "the drop")
-    assert "arp_ignore=1" in verbsctl(server, "doctor")
+    wait_for(lambda: "arp_ignore=1" in verbsctl(server, "doctor"), "the remedy")
 
 
 def test_an_unserved_interface_in_the_same_subnet_is_named_with_the_remedy(lab):

@@ -101,10 +101,11 @@ void Serve(rdma_cm_id* listener, bool once) {
   for (rdma_cm_id* id = nullptr;; rdma_destroy_ep(id)) {
     Check(rdma_get_request(listener, &id) == 0, "rdma_get_request");
     const rdma_conn_param& request = id->event->param.conn;
-    const std::string option(static_cast<const char*>(request.private_data),
-                             request.private_data_len);
+    // RoCE pads private data with zeros.
+    const auto* text = static_cast<const char*>(request.private_data);
+    const std::string option(text, std::find(text, text + request.private_data_len, '\0'));
     if (option == "reject") {
-      Check(rdma_reject(id, option.data(), request.private_data_len) == 0, "rdma_reject");
+      Check(rdma_reject(id, text, request.private_data_len) == 0, "rdma_reject");
       continue;
     }
     const Endpoint end(id);
