@@ -1,9 +1,16 @@
-# Alerts for verbsd. VerbsdDown expects the scrape job to be named verbsd.
+# Alerts for verbsd.
 groups:
   - name: verbsd
     rules:
+      # A target is a daemon if it has lately answered as one, or if its job is named verbsd. ALERTS
+      # keeps that known through a long outage. The last part finds a target that has vanished.
       - alert: VerbsdDown
-        expr: up{job="verbsd"} == 0
+        expr: >-
+          up{job=~"(.*/)?verbsd"} == 0
+          or (up == 0 and on (job, instance)
+              (last_over_time(verbsd_build_info[1h]) or ALERTS{alertname="VerbsdDown"}))
+          or (group without (version) (last_over_time(verbsd_build_info[1h]))
+              unless on (job, instance) up)
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -42,14 +49,65 @@ groups:
           or increase(verbsd_connections_lost_total[10m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Connections on {{ $labels.device }} lost their peer: the log names it"
+          summary: "Connections on {{ $labels.device }} lost their peer: see `verbsctl doctor`"
 
+      - alert: VerbsdConnectionsFailing
+        expr: increase(verbsd_incidents_total{kind="connection"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Connections on {{ $labels.device }} could not be made: see `verbsctl doctor`"
+
+      - alert: VerbsdQpsStalled
+        expr: verbsd_stalled_qps > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "QPs on {{ $labels.device }} make no progress: see `verbsctl doctor` and `verbsctl res qp`"
+
+      # No packet is in both of RoCE's counters. Go-back-N also follows an RNR NAK, which is no loss,
+      # so it is left out while those are its main cause.
       - alert: VerbsdRetransmitting
-        expr: rate(verbsd_retransmitted_pkts_total[5m]) / rate(verbsd_sent_pkts_total[5m]) > 0.05
+        expr: >-
+          (
+            increase(verbsd_bulk_retransmitted_pkts_total[5m])
+            + increase(verbsd_retransmitted_pkts_total[5m]) * (
+              increase(verbsd_rnr_nak_retry_err_total[5m]) <= bool
+                increase(verbsd_packet_seq_err_total[5m])
+                + increase(verbsd_implied_nak_seq_err_total[5m])
+                + increase(verbsd_local_ack_timeout_err_total[5m])
+            ) > 100
+          ) / increase(verbsd_sent_pkts_total[5m]) > 0.05
+          or (increase(verbsd_tcp_retrans_segs_total[5m]) > 100)
+            / increase(verbsd_tcp_out_segs_total[5m]) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.device }} sends {{ $value | humanizePercentage }} of its packets again"
+          summary: "{{ $labels.device }} sends {{ $value | humanizePercentage }} of its packets again: see `verbsctl doctor --peer ADDRESS`"
+
+      # Only the receiver can tell of loss on UC, or from a sender that is not verbsd. Both counters
+      # also take in the packets behind a message that found no receive, so those silence the rule.
+      - alert: VerbsdMissingPackets
+        expr: >-
+          (
+            increase(verbsd_out_of_sequence_total[5m])
+            + ignoring (reason) increase(verbsd_drops_total{reason="uc_broken_message"}[5m]) > 100
+          ) / increase(verbsd_rcvd_pkts_total[5m]) > 0.05
+          unless increase(verbsd_out_of_buffer_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the packets that reach {{ $labels.device }} follow a lost one: see `verbsctl doctor --peer ADDRESS`"
+
+      # Nothing else reports a datagram that is dropped. Other reasons are left out, because they
+      # are usual while connections start and end.
+      - alert: VerbsdDropping
+        expr: >-
+          increase(verbsd_drops_total{reason=~"tx_failed|no_neighbour|bad_pkey|bad_qkey|short_receive"}[5m])
+          > 100
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} drops packets as {{ $labels.reason }}: see `verbsctl doctor`"
 
       - alert: VerbsdCorruptData
         expr: >-

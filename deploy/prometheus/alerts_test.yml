@@ -1,4 +1,4 @@
-# For `promtool test rules`. After an hour, each alert fires for the instance "bad" alone.
+# For `promtool test rules`. In the end, each alert fires for the instances named "bad" alone.
 rule_files: [alerts.yml]
 tests:
   - interval: 1m
@@ -12,6 +12,38 @@ tests:
         eval_time: 1h
         exp_alerts:
           - exp_labels: {instance: bad, severity: critical, job: verbsd}
+            exp_annotations:
+              summary: "verbsd does not answer: see `systemctl status verbsd`"
+
+  # Under any job name, an outage lasts until it ends, and a vanished target for an hour.
+  - interval: 1m
+    input_series:
+      - series: 'up{job="rdma", instance="bad"}'
+        values: 1 0x120
+      - series: 'verbsd_build_info{job="rdma", instance="bad", version="1"}'
+        values: 1 stale
+      - series: 'up{job="rdma", instance="bad-vanished"}'
+        values: 1x100 stale
+      - series: 'verbsd_build_info{job="rdma", instance="bad-vanished", version="1"}'
+        values: 1x100 stale
+      - series: 'up{job="rdma", instance="good-retired"}'
+        values: 1x30 stale
+      - series: 'verbsd_build_info{job="rdma", instance="good-retired", version="1"}'
+        values: 1x30 stale
+      - series: 'up{job="rdma", instance="good"}'
+        values: 1x10 0x10 1x100
+      - series: 'verbsd_build_info{job="rdma", instance="good", version="1"}'
+        values: 1x10 stale _x10 1x100
+      - series: 'up{job="node", instance="good"}'
+        values: 0x120
+    alert_rule_test:
+      - alertname: VerbsdDown
+        eval_time: 2h
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical, job: rdma}
+            exp_annotations:
+              summary: "verbsd does not answer: see `systemctl status verbsd`"
+          - exp_labels: {instance: bad-vanished, severity: critical, job: rdma}
             exp_annotations:
               summary: "verbsd does not answer: see `systemctl status verbsd`"
 
@@ -83,17 +115,81 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning, device: d}
             exp_annotations:
-              summary: "Connections on d lost their peer: the log names it"
+              summary: "Connections on d lost their peer: see `verbsctl doctor`"
+
+  - interval: 1m
+    input_series:
+      - series: 'verbsd_incidents_total{instance="bad", device="d", kind="connection"}'
+        values: 0x55 1x5
+      - series: 'verbsd_incidents_total{instance="good", device="d", kind="connection"}'
+        values: 0x45 1x15
+      - series: 'verbsd_incidents_total{instance="good", device="d", kind="call"}'
+        values: 0x55 1x5
+    alert_rule_test:
+      - alertname: VerbsdConnectionsFailing
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning, device: d, kind: connection}
+            exp_annotations:
+              summary: "Connections on d could not be made: see `verbsctl doctor`"
+
+  - interval: 1m
+    input_series:
+      - series: 'verbsd_stalled_qps{instance="bad", device="d"}'
+        values: 0x57 1x2
+      - series: 'verbsd_stalled_qps{instance="good", device="d"}'
+        values: 0x58 1 1
+    alert_rule_test:
+      - alertname: VerbsdQpsStalled
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning, device: d}
+            exp_annotations:
+              summary: "QPs on d make no progress: see `verbsctl doctor` and `verbsctl res qp`"
 
   - interval: 1m
     input_series:
       - series: 'verbsd_sent_pkts_total{instance="bad", device="d"}'
         values: 0+1000x60
+      - series: 'verbsd_bulk_retransmitted_pkts_total{instance="bad", device="d"}'
+        values: 0+60x60
       - series: 'verbsd_retransmitted_pkts_total{instance="bad", device="d"}'
-        values: 0+100x60
-      - series: 'verbsd_sent_pkts_total{instance="good", device="d"}'
+        values: 0+40x60
+      - series: 'verbsd_rnr_nak_retry_err_total{instance="bad", device="d"}'
+        values: 0+1x60
+      - series: 'verbsd_packet_seq_err_total{instance="bad", device="d"}'
+        values: 0+5x60
+      - series: 'verbsd_implied_nak_seq_err_total{instance="bad", device="d"}'
         values: 0x60
-      - series: 'verbsd_retransmitted_pkts_total{instance="good", device="d"}'
+      - series: 'verbsd_local_ack_timeout_err_total{instance="bad", device="d"}'
+        values: 0x60
+      - series: 'verbsd_sent_pkts_total{instance="good-rnr", device="d"}'
+        values: 0+1000x60
+      - series: 'verbsd_bulk_retransmitted_pkts_total{instance="good-rnr", device="d"}'
+        values: 0x60
+      - series: 'verbsd_retransmitted_pkts_total{instance="good-rnr", device="d"}'
+        values: 0+900x60
+      - series: 'verbsd_rnr_nak_retry_err_total{instance="good-rnr", device="d"}'
+        values: 0+5x60
+      - series: 'verbsd_packet_seq_err_total{instance="good-rnr", device="d"}'
+        values: 0+1x60
+      - series: 'verbsd_implied_nak_seq_err_total{instance="good-rnr", device="d"}'
+        values: 0x60
+      - series: 'verbsd_local_ack_timeout_err_total{instance="good-rnr", device="d"}'
+        values: 0x60
+      - series: 'verbsd_sent_pkts_total{instance="good-few", device="d"}'
+        values: 0+100x60
+      - series: 'verbsd_bulk_retransmitted_pkts_total{instance="good-few", device="d"}'
+        values: 0+5x60
+      - series: 'verbsd_retransmitted_pkts_total{instance="good-few", device="d"}'
+        values: 0+5x60
+      - series: 'verbsd_rnr_nak_retry_err_total{instance="good-few", device="d"}'
+        values: 0x60
+      - series: 'verbsd_packet_seq_err_total{instance="good-few", device="d"}'
+        values: 0+1x60
+      - series: 'verbsd_implied_nak_seq_err_total{instance="good-few", device="d"}'
+        values: 0x60
+      - series: 'verbsd_local_ack_timeout_err_total{instance="good-few", device="d"}'
         values: 0x60
     alert_rule_test:
       - alertname: VerbsdRetransmitting
@@ -101,7 +197,87 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning, device: d}
             exp_annotations:
-              summary: "d sends 10% of its packets again"
+              summary: "d sends 10% of its packets again: see `verbsctl doctor --peer ADDRESS`"
+
+  - interval: 1m
+    input_series:
+      - series: 'verbsd_tcp_out_segs_total{instance="bad", device="d"}'
+        values: 0+1000x60
+      - series: 'verbsd_tcp_retrans_segs_total{instance="bad", device="d"}'
+        values: 0+100x60
+      - series: 'verbsd_tcp_out_segs_total{instance="good", device="d"}'
+        values: 0+1000x60
+      - series: 'verbsd_tcp_retrans_segs_total{instance="good", device="d"}'
+        values: 0+40x60
+      - series: 'verbsd_tcp_out_segs_total{instance="good-idle", device="d"}'
+        values: 0x60
+      - series: 'verbsd_tcp_retrans_segs_total{instance="good-idle", device="d"}'
+        values: 0x60
+      - series: 'verbsd_tcp_out_segs_total{instance="good-few", device="d"}'
+        values: 0+100x60
+      - series: 'verbsd_tcp_retrans_segs_total{instance="good-few", device="d"}'
+        values: 0+10x60
+      - series: 'verbsd_tcp_out_segs_total{instance="good-brief", device="d"}'
+        values: 0+1000x60
+      - series: 'verbsd_tcp_retrans_segs_total{instance="good-brief", device="d"}'
+        values: 0x52 500+500x7
+    alert_rule_test:
+      - alertname: VerbsdRetransmitting
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning, device: d}
+            exp_annotations:
+              summary: "d sends 10% of its packets again: see `verbsctl doctor --peer ADDRESS`"
+
+  - interval: 1m
+    input_series:
+      - series: 'verbsd_rcvd_pkts_total{instance="bad", device="d"}'
+        values: 0+1000x60
+      - series: 'verbsd_out_of_sequence_total{instance="bad", device="d"}'
+        values: 0+20x60
+      - series: 'verbsd_drops_total{instance="bad", device="d", reason="uc_broken_message"}'
+        values: 0+80x60
+      - series: 'verbsd_out_of_buffer_total{instance="bad", device="d"}'
+        values: 0x60
+      - series: 'verbsd_rcvd_pkts_total{instance="good-rnr", device="d"}'
+        values: 0+1000x60
+      - series: 'verbsd_out_of_sequence_total{instance="good-rnr", device="d"}'
+        values: 0+900x60
+      - series: 'verbsd_drops_total{instance="good-rnr", device="d", reason="uc_broken_message"}'
+        values: 0x60
+      - series: 'verbsd_out_of_buffer_total{instance="good-rnr", device="d"}'
+        values: 0+5x60
+      - series: 'verbsd_rcvd_pkts_total{instance="good-few", device="d"}'
+        values: 0+100x60
+      - series: 'verbsd_out_of_sequence_total{instance="good-few", device="d"}'
+        values: 0+10x60
+      - series: 'verbsd_drops_total{instance="good-few", device="d", reason="uc_broken_message"}'
+        values: 0x60
+      - series: 'verbsd_out_of_buffer_total{instance="good-few", device="d"}'
+        values: 0x60
+    alert_rule_test:
+      - alertname: VerbsdMissingPackets
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning, device: d}
+            exp_annotations:
+              summary: "10% of the packets that reach d follow a lost one: see `verbsctl doctor --peer ADDRESS`"
+
+  - interval: 1m
+    input_series:
+      - series: 'verbsd_drops_total{instance="bad", device="d", reason="no_neighbour"}'
+        values: 0+100x60
+      - series: 'verbsd_drops_total{instance="good", device="d", reason="no_neighbour"}'
+        values: 0+10x60
+      - series: 'verbsd_drops_total{instance="good", device="d", reason="unknown_qp"}'
+        values: 0+100x60
+    alert_rule_test:
+      - alertname: VerbsdDropping
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning, device: d, reason: no_neighbour}
+            exp_annotations:
+              summary: "d drops packets as no_neighbour: see `verbsctl doctor`"
 
   - interval: 1m
     input_series:
