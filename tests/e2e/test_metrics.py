@@ -3,40 +3,20 @@
 import json
 import re
 import subprocess
-import urllib.parse
-import urllib.request
 
 import pytest
 
 from tests.harness.capture import capturing, rows_of
 from tests.harness.daemon_tools import loopback_host, tool
 from tests.harness.lab import ROOT, serve, start_pair, wait_for
+from tests.harness.prometheus import ALERTS, get, query
 
 DEPLOY = ROOT / "deploy"
-ALERTS = DEPLOY / "prometheus/alerts.yml"
-
-
-def get(host, port, path="metrics", address="127.0.0.1"):
-    """Returns the page, or an empty string if the server is not ready yet."""
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with host.entered(), direct.open(f"http://{address}:{port}/{path}", timeout=30) as page:
-            return page.read().decode()
-    except urllib.error.HTTPError as error:
-        assert error.code == 503, error.read()
-    except urllib.error.URLError:
-        pass
-    return ""
 
 
 def samples(text):
     return {line.rsplit(" ", 1)[0]: float(line.rsplit(" ", 1)[1])
             for line in text.splitlines() if not line.startswith("#")}
-
-
-def query(host, expression):
-    page = get(host, 9090, "api/v1/query?" + urllib.parse.urlencode({"query": expression}))
-    return [float(row["value"][1]) for row in json.loads(page)["data"]["result"]] if page else []
 
 
 @pytest.fixture(scope="module")
@@ -59,13 +39,6 @@ def network(shared_lab):
 def test_promtool_accepts_the_metrics(network):
     subprocess.run([tool("promtool"), "check", "metrics"], input=get(network[1], 9791), text=True,
                    check=True)
-
-
-def test_each_alert_fires_when_it_should():
-    tests = DEPLOY / "prometheus/alerts_test.yml"
-    subprocess.run([tool("promtool"), "test", "rules", tests], check=True)
-    assert re.findall(r"alert: (\w+)", ALERTS.read_text()) \
-        == re.findall(r"alertname: (\w+)", tests.read_text())
 
 
 def test_the_endpoint_is_on_loopback_unless_told_otherwise(network, lab):
