@@ -141,14 +141,14 @@ def tcp_loses_segments(host, peer, switch, **_):
 
 @case("VerbsdMissingPackets", peer="")
 def uc_loses_parts_of_messages(host, peer, **_):
-    inject_fault([peer], "drop=2%")
-    write(peer, host, "-c UC -s 65536 -n 10")
+    inject_fault([peer], "drop=5%")
+    write(peer, host, "-c UC -s 65536 -n 15")
 
 
 @case("VerbsdMissingPackets", peer="")
 def uc_loses_whole_messages(host, peer, **_):
     inject_fault([peer], "drop=25%")
-    write(peer, host, "-c UC -s 64 -n 800")
+    write(peer, host, "-c UC -s 64 -n 1500")
 
 
 @case("VerbsdDropping", peer="")
@@ -212,7 +212,7 @@ def a_receiver_is_slow(host, peer, **_):
 def hurried(rules):
     """Shortens each `for`, and the one range that a short failure cannot fill. The other ranges
     keep their length, so that a failure stays in them however late the rules run."""
-    rules = re.sub(r"for: (\d+)m", lambda found: f"for: {50 * int(found[1])}ms", rules)
+    rules = re.sub(r"for: (\d+)m", lambda found: f"for: {20 * int(found[1])}ms", rules)
     return rules.replace("busy_seconds_total[5m]", "busy_seconds_total[4s]")
 
 

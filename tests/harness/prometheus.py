@@ -11,13 +11,13 @@ from tests.harness.lab import ROOT, wait_for
 ALERTS = ROOT / "deploy/prometheus/alerts.yml"
 METRICS = "--metrics=0.0.0.0:9791"  # A daemon needs this option to be scraped from another host.
 SCRAPE_SECONDS = 1
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def get(host, port, path="metrics", address="127.0.0.1"):
     """Returns the page, or an empty string if the server is not ready yet."""
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with host.entered(), direct.open(f"http://{address}:{port}/{path}", timeout=30) as page:
+        with host.entered(), DIRECT.open(f"http://{address}:{port}/{path}", timeout=30) as page:
             return page.read().decode()
     except urllib.error.HTTPError as error:
         assert error.code == 503, error.read()
