@@ -133,9 +133,11 @@ def standard_rc_loses_packets(host, peer, **_):
 def tcp_loses_segments(host, peer, switch, **_):
     # The switch would drop each GSO burst as a whole.
     host.ip(f"link set {host.netdev} gso_max_segs 1")
-    lose_packets(switch, 10, f"ip saddr {host.ipv4} ip daddr {peer.ipv4} ip length > 1000")
+    # Random loss could hit one segment so often that its QP stalls.
+    lose_packets(switch, 100, f"ip saddr {host.ipv4} ip daddr {peer.ipv4} ip length > 1000 "
+                 "numgen inc mod 8 == 0")
     # TCP spends most of its time in timeouts, which several connections can do at once.
-    for connection in [Connection(host, peer, "iwarp", rounds=8) for _ in range(6)]:
+    for connection in [Connection(host, peer, "iwarp", rounds=40) for _ in range(6)]:
         connection.finish()
 
 
