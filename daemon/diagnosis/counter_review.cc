@@ -15,10 +15,12 @@ constexpr auto kSymptoms = std::to_array<Symptom>({
     {PortCounter::kDropQueueFull, Cause::kOverrun},
     {PortCounter::kDropNoBuffer, Cause::kOverrun},
     {PortCounter::kDropTxFailed, Cause::kUnsent},
-    {PortCounter::kDropNoNeighbour, Cause::kUnreachable, "their next hop did not answer", "ping the peer, and see `ip neigh`"},
+    {PortCounter::kDropNoNeighbour, Cause::kUnreachable, "their next hop did not answer",
+     "ping the peer, and see `ip neigh`"},
     {PortCounter::kDropTcpChecksum, Cause::kCorruption},
     {PortCounter::kDropTcpBacklog, Cause::kNotAccepted, "a listener's backlog was full"},
-    {PortCounter::kDropBadPortMapping, Cause::kStrayPackets, "the port mapper cannot read them", "see who sends to UDP port 3935"},
+    {PortCounter::kDropBadPortMapping, Cause::kStrayPackets, "the port mapper cannot read them",
+     "see who sends to UDP port 3935"},
 });
 
 }  // namespace
@@ -39,7 +41,7 @@ void ReviewCounters(const datapath::Counters& before, const datapath::Counters& 
                .subject = absl::StrCat("dropped ", dropped, dropped == 1 ? " packet" : " packets"),
                .event = std::string(NameOf(counter)),
                .finding = finding,
- .remedy = remedy});
+               .remedy = remedy});
   }
 }
 

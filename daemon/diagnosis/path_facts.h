@@ -13,7 +13,7 @@ enum class PortReply : uint8_t {
   kRefused,      // The host says that nothing has the port.
   kProhibited,   // A firewall says that it rejects them.
   kUnreachable,  // There is no route, or the last hop gets no answer to ARP.
-  kUntried,  // The daemon could not open a socket.
+  kUntried,      // The daemon could not open a socket.
   kBlockedHere,  // This host's firewall did not let them out.
 };
 

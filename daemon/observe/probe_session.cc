@@ -8,8 +8,8 @@ namespace verbsd::daemon {
 namespace {
 
 const char* NameOf(PortReply reply) {
-  static constexpr std::array kNames{"none",       "open",        "refused",
-                                     "prohibited", "unreachable", "untried", "blocked"};
+  static constexpr std::array kNames{"none",        "open",    "refused", "prohibited",
+                                     "unreachable", "untried", "blocked"};
   return kNames.at(static_cast<size_t>(reply));
 }
 

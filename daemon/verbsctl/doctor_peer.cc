@@ -46,7 +46,8 @@ void JudgeIwarp(Findings& findings, const daemon::SocketAddress& peer, const Jso
     return has_roce && peer.port == 0 ? findings.Warn(kCheck, finding, remedy, cause)
                                       : findings.Fail(kCheck, finding, remedy, cause);
   };
-  if (reply == "untried") return complain("no TCP socket could be opened", "see `verbsctl status`", "");
+  if (reply == "untried")
+    return complain("no TCP socket could be opened", "see `verbsctl status`", "");
   if (reply != "open" && reply != "refused") {
     const bool is_up = has_roce || facts["has_mapper"] || facts["longest_passed"] != 0;
     if (!is_up) {

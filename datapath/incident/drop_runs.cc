@@ -90,7 +90,7 @@ void DropRuns::Report() {
                 .subject = subject,
                 .event = std::string(NameOf(counter)),
                 .finding = reason.finding,
- .remedy = reason.remedy});
+                .remedy = reason.remedy});
   }
 }
 

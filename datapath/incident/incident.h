@@ -43,7 +43,7 @@ struct Incident {
 struct Inquiry {
   enum class Purpose : uint8_t {
     kExplain,
-    kPrepare,          // The probe only starts early, so that a failure need not wait for it.
+    kPrepare,        // The probe only starts early, so that a failure need not wait for it.
     kExplainDelay,   // Nothing has failed yet, so a program that is only slow is no warning.
     kConfirmOneWay,  // There is no incident unless the probe shows that the peer cannot hear us.
   };

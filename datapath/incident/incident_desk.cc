@@ -5,7 +5,9 @@ namespace verbsd::datapath {
 IncidentDesk::IncidentDesk(std::string device, EventLoop& control,
                            std::function<void(const Inquiry&)> investigate)
     : device_(std::move(device)),
-      log_([this](Severity severity, const std::string& line) { Log(severity, device_, ": ", line); }),
+      log_([this](Severity severity, const std::string& line) {
+        Log(severity, device_, ": ", line);
+      }),
       inquiries_(control, std::move(investigate)) {}
 
 IncidentDesk::~IncidentDesk() {

@@ -51,6 +51,7 @@ void QpWatch::OnFailure(ibv_wc_status status, const verbs::Explanation& explanat
   const bool is_injected = std::string_view(explanation.why) == verbs::kInjectedFault;
   incident.cause = explanation.cause.value_or(is_injected ? Cause::kInjected : CauseOf(status));
   incident.finding = explanation.why;
+  if (explanation.is_after_close) incident.severity = Severity::kInfo;
   cause_ = incident.cause;
   qp_.context().incidents().File(std::move(incident));
 }
@@ -63,10 +64,9 @@ void QpWatch::OnRetrying() {
 
 // The path's MTU is for the requester to judge, since only it knows what is missing.
 void QpWatch::OnPeerRepeating() {
-  Investigate(
-      Inquiry::Purpose::kConfirmOneWay,
-      NewIncident(Incident::Kind::kLoss, "the peer repeats what has been acknowledged"),
-      {.since = qp_.context().loop().now(), .hears_peer = true});
+  Investigate(Inquiry::Purpose::kConfirmOneWay,
+              NewIncident(Incident::Kind::kLoss, "the peer repeats what has been acknowledged"),
+              {.since = qp_.context().loop().now(), .hears_peer = true});
 }
 
 void QpWatch::OnDrop(const wire::IpAddress& sender, PortCounter reason, uint32_t packets) {

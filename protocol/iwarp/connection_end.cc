@@ -59,8 +59,9 @@ void Connection::Terminate(const Fault& fault, Bytes ulpdu) {
   if (verbs_error.at_responder) qp_.Count(*verbs_error.at_responder);
   const std::string why = absl::StrCat(shut_down_ ? "closed too soon to send " : "sent ",
                                        Describe(fault.error), ": ", fault.why);
-  qp_.owner().OnFailure(has_receive ? fault.receive_status : verbs_error.status,
-                        {why.c_str(), CauseOf(fault.error, Cause::kNoReceives)});
+  verbs::Explanation explanation(why.c_str(), CauseOf(fault.error, Cause::kNoReceives));
+  explanation.is_after_close = shut_down_;
+  qp_.owner().OnFailure(has_receive ? fault.receive_status : verbs_error.status, explanation);
   SendTerminate(fault.error, ulpdu);
   qp_.Fail(fault.receive_status);
   if (!has_receive) qp_.owner().OnEvent(verbs_error.event);

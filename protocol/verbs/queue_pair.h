@@ -30,6 +30,7 @@ struct Explanation {
 
   const char* why;
   std::optional<Cause> cause;
+  bool is_after_close = false;  // The program had disconnected, and may have freed its memory.
 };
 
 // How a QP's sends are faring.

@@ -218,12 +218,6 @@ def hurried(rules):
     return rules.replace("busy_seconds_total[5m]", "busy_seconds_total[4s]")
 
 
-def has_listener(host):
-    """Replaces Host.is_listening, which would take the metrics endpoint for a program's server."""
-    sockets = subprocess.check_output(["ss", "-N", host.name, "-Hltn", "sport != 9791"])
-    return bool(sockets or host.resources().get("cm_listeners"))
-
-
 @pytest.fixture(scope="module")
 def outcome(shared_lab):
     """Causes every failure. Gives the Prometheus, and each case's hosts and future."""
@@ -233,7 +227,6 @@ def outcome(shared_lab):
 
     def new_host(options):
         host = shared_lab.host_on(switch, next(numbers))
-        host.is_listening = lambda: has_listener(host)
         if options is not None:
             (shared_lab.dir / f"{host.name}.toml").touch()
             served[host] = options

@@ -10,7 +10,13 @@ import pytest
 from tests.harness import applications as app
 from tests.harness.applications import ends_on, expect_traffic
 from tests.harness.checked_traffic import TRANSPORTS
-from tests.harness.lab import MIB, run_pair, start_server, wait_for
+from tests.harness.lab import MIB, assert_no_warnings, run_pair, start_server, wait_for
+
+
+@pytest.fixture(scope="module", autouse=True)
+def the_network_is_healthy_so_nothing_is_a_warning(pair):
+    yield
+    assert_no_warnings(pair)
 
 
 @pytest.fixture(autouse=True)

@@ -52,7 +52,8 @@ EPILOGUE = """
 for n in 1 2; do tail -n +1 -f -s 0.05 $LAB/host$n/verbsd.log | sed -u "s/^/log $n: /" & done
 read -r _ || true
 for n in 1 2; do
-    [ ! -e $LAB/host$n/control.sock ] || echo "doctor $n:$(on $n verbsctl doctor --json | tr -d '\\n')"
+    [ -e $LAB/host$n/control.sock ] || continue
+    echo "doctor $n:$(on $n verbsctl doctor --json | tr -d '\\n')"
 done
 """
 WRITE, READ = "opcode=0", "opcode=4"
@@ -150,7 +151,8 @@ CASES = {
         f"on 1 {RPING_CLIENT} &", "no-listener", "no-listener",
         says="a connection from 192.0.2.1 to port 7174"),
     "a listener on the other transport": Case(
-        f"iwarp 2 {RPING_SERVER} & listening; on 1 {RPING_CLIENT} &", "no-listener", "incompatible"),
+        f"iwarp 2 {RPING_SERVER} & listening; on 1 {RPING_CLIENT} &", "no-listener",
+        "incompatible"),
     "no listener, on iWARP": Case(f"iwarp 1 {RPING_CLIENT} &", "no-listener"),
     "a firewall, on iWARP": Case(
         f"firewall 2 input 'tcp dport 7174 drop'; iwarp 2 {RPING_SERVER} & listening; "

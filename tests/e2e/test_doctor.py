@@ -57,7 +57,8 @@ def test_an_iwarp_qp_has_counters_too(own_hosts):
     command, env = f"rping -a {server.ipv4} -S 5000".split(), "VERBSD_DEVICES=iwarp_wire{}".format
     start_server(server, "env", env(2), *command, "-s")
     client.start_rdma("env", env(1), *command, "-c")
-    (qp,) = wait_for(lambda: [qp for qp in client.report("res qp")["qp"] if qp["wrs"] > 10], "pings")
+    (qp,) = wait_for(lambda: [qp for qp in client.report("res qp")["qp"] if qp["wrs"] > 10],
+                     "pings")
     assert 500 < qp["mtu"] < 1500 and min(qp["tx_pkts"], qp["rx_pkts"]) > 10
     assert 10 < qp["counters"]["tcp_out_segs"] <= client.counters("iwarp_wire1")["tcp_out_segs"]
 
@@ -80,8 +81,10 @@ def test_debug_shows_each_kind_of_drop(own_hosts):
     traces = [start_capture(host, "debug") for host in own_hosts]
     strangers = start_capture(server, "debug", user=STRANGER)
     for ours, theirs, line in [
-            ("ud=1 count=1 wrong_qkey=1", "ud=1", r"QP 0x\w+ rx SEND_ONLY .* dropped: drop_bad_qkey"),
-            ("count=1 rnr_retry=0", "receives=0", r"QP 0x\w+ rx SEND_ONLY .* dropped: out_of_buffer"),
+            ("ud=1 count=1 wrong_qkey=1", "ud=1",
+             r"QP 0x\w+ rx SEND_ONLY .* dropped: drop_bad_qkey"),
+            ("count=1 rnr_retry=0", "receives=0",
+             r"QP 0x\w+ rx SEND_ONLY .* dropped: out_of_buffer"),
             ("count=1 wrong_qp=256", "",
              r"wire2 rx SEND_ONLY .* from 192.0.2.1 for QP 0x\w+ dropped: drop_unknown_qp")]:
         connect(own_hosts, ours, theirs)[1]()
@@ -95,8 +98,8 @@ def test_debug_shows_each_kind_of_drop(own_hosts):
     go()
     sender.until_it_says("status 0")
     for trace, way in zip(traces, ("tx", "rx")):
-        trace.until(lambda: re.search(f"{way} SEND_ONLY .* dropped: an injected fault", trace.output),
-                    "the fault's drop")
+        line = f"{way} SEND_ONLY .* dropped: an injected fault"
+        trace.until(lambda: re.search(line, trace.output), line)
     strangers.stop()
     assert "SEND_ONLY" not in strangers.output
 
@@ -119,7 +122,8 @@ def test_a_flood_of_bad_packets_and_failed_connections_is_a_few_lines(own_hosts)
 
 
 def firewall(host, rule):
-    host.run("nft", "add table inet t; add chain inet t input { type filter hook input priority 0; }; "
+    host.run("nft", "add table inet t; "
+             "add chain inet t input { type filter hook input priority 0; }; "
              f"add rule inet t input {rule}")
 
 
@@ -136,7 +140,8 @@ OK = ("ok", "")
 PATHS = {
     "healthy": (None, "192.0.2.2", {"roce": OK, "iwarp": OK, "mtu": OK}),
     "healthy IPv6": (None, "fd00::2", {"roce": OK, "iwarp": OK, "mtu": OK}),
-    "small hop": (shrink_hop, "192.0.2.2", {"roce": OK, "iwarp": OK, "mtu": ("failed", "path-mtu")}),
+    "small hop": (shrink_hop, "192.0.2.2",
+                  {"roce": OK, "iwarp": OK, "mtu": ("failed", "path-mtu")}),
     "small IPv6 hop": (shrink_hop, "fd00::2", {"roce": OK, "iwarp": OK,
                                                "mtu": ("failed", "path-mtu")}),
     "no daemon": (lambda _, server: server.stop_daemon(), "192.0.2.2",

@@ -4,10 +4,16 @@ import re
 
 import pytest
 
-from tests.harness.lab import FAMILIES, MIB, result_rows, run_pair, run_tool
+from tests.harness.lab import FAMILIES, MIB, assert_no_warnings, result_rows, run_pair, run_tool
 from tests.harness.stock_tools import CMTIME_USES_TCP, check_every_size, mckey
 
 GID = {"ipv4": 1, "ipv6": 2}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def the_network_is_healthy_so_nothing_is_a_warning(hosts):
+    yield
+    assert_no_warnings(hosts)
 
 
 @pytest.fixture(autouse=True)

@@ -216,7 +216,7 @@ def test_the_man_page_and_the_completion_know_every_flag(lab, program, page):
     assert flags == set(re.findall(r"--[a-z][a-z-]+", manual))
     offered = host.run("bash", "-c", f"""
         . {ROOT}/deploy/completion/{program}.bash
-        for command in '' run res counters top capture debug lab; do
+        for command in '' run res counters top capture debug doctor lab; do
             COMP_WORDS=({path} $command --) COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
             _{program} {path} -- "$command"
             echo "${{COMPREPLY[@]}}"

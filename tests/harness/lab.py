@@ -46,6 +46,8 @@ def wait_for(condition, what, seconds=30):
 
 def result_rows(output):
     """Returns the rows of numbers in perftest's table."""
+    # This goes to standard error, so it can land within a row.
+    output = re.sub(r"Correlation coefficient r\^2: .*\n", "", output)
     rows = [line.split() for line in output.splitlines()]
     return [[float(word) for word in row] for row in rows
             if len(row) >= 5 and all(re.fullmatch(r"[\d.]+|inf|-?nan", word) for word in row)]
@@ -283,8 +285,9 @@ class Host:
         return counters["device"] | counters["ports"]["1"]
 
     def is_listening(self):
-        """Whether the host has a TCP or an RDMA CM listener."""
-        sockets = subprocess.run(["ss", "-N", self.name, "-Hltn"], stdout=subprocess.PIPE).stdout
+        """Whether the host has a TCP or an RDMA CM listener, other than those for metrics."""
+        sockets = subprocess.run(["ss", "-N", self.name, "-Hltn", "sport != 9791 sport != 9090"],
+                                 stdout=subprocess.PIPE).stdout
         return bool(sockets or (self.daemon and self.resources().get("cm_listeners")))
 
 
@@ -394,6 +397,13 @@ def serve_with_setup(hosts, setup):
         host.stop_daemon()
 
 
+def assert_no_warnings(hosts):
+    """Stops the daemons, which makes them log all that they have yet to, and checks their logs."""
+    for host in hosts:
+        host.stop_daemon()
+        host.daemon.assert_never_prints("verbsd: (warning|error): ")
+
+
 def until_released(*hosts):
     for host in hosts:
         wait_for(lambda: not host.resources(), "the daemon to release what was left")
@@ -435,17 +445,17 @@ def start_server(host, *command, **options):
     return server
 
 
-def start_pair(server, client, server_command, client_command, is_listening=None):
+def start_pair(server, client, server_command, client_command, is_listening=None, prefix=()):
     """Starts the two ends of an RDMA program. The client connects only when the server listens."""
     runs_ahead = re.search(r"\bib_\w+ (.* )?-R\b|\bqperf .*-cm1", client_command)
-    prefix = preloading("hold") if runs_ahead else []
-    serving = server.start_rdma(*prefix, *server_command.split())
+    serving = server.start_rdma(*(preloading("hold") if runs_ahead else []), *prefix,
+                                *server_command.split())
     serving.until(is_listening or server.is_listening, "listening", TIMEOUT)
     if not runs_ahead:
-        return serving, client.start_rdma(*client_command.split())
+        return serving, client.start_rdma(*prefix, *client_command.split())
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(serving.stop)
-        calling, release = start_gated(client, *client_command.split())
+        calling, release = start_gated(client, *prefix, *client_command.split())
         calling.until(lambda: "ready for the gated client" in serving.output, "its server listened",
                       TIMEOUT)
         release()

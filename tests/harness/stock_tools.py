@@ -5,7 +5,8 @@ import subprocess
 from itertools import product
 
 from tests.harness import gtest
-from tests.harness.lab import result_rows, run_pair, run_tool, start_pair, start_server, wait_for
+from tests.harness.lab import (preloading, result_rows, run_pair, run_tool, start_pair,
+                               start_server, wait_for)
 
 # Debian 13's cmtime also listens with TCP on its port, on IPv4 alone, and connects QPs that do not
 # exist. So it runs on neither IPv6 nor iWARP.
@@ -37,7 +38,7 @@ def mckey(sender, receiver, family, group):
 
 
 def check_every_size(server, client, options):
-    """Runs six perftest programs at once, since each spends 10 seconds timing the CPU clock."""
+    """Runs six perftest programs at once."""
     def listening(port):
         ids = json.dumps(server.report("res")) if "-R" in options else server.run("ss", "-Hltn")
         return f":{port}" in ids
@@ -47,9 +48,10 @@ def check_every_size(server, client, options):
     for port, (operation, kind) in enumerate(tests, 7100):
         command = f"ib_{operation}_{kind} {options} -F -u 17 -a -n 5 -p {port}"
         running.append(start_pair(server, client, command, f"{command} {server.ipv4}",
-                                  lambda: listening(port)))
+                                  lambda: listening(port), preloading("quick-clock")))
     for serving, calling in running:
-        assert [row[0] for row in result_rows(calling.finish())] == [2 ** n for n in range(1, 24)]
+        sizes = [row[0] for row in result_rows(calling.finish())]
+        assert sizes == [2 ** n for n in range(1, 24)], calling.output
         serving.finish()
 
 

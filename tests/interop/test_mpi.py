@@ -10,7 +10,8 @@ import pytest
 
 from tests.harness import guide
 from tests.harness.applications import conda_forge, ends_on, expect_traffic, findings_of
-from tests.harness.lab import MIB, ROOT, Host
+from tests.harness.lab import MIB, ROOT, Host, assert_no_warnings, serve
+from tests.harness.prometheus import METRICS, watch
 
 OPEN_MPI = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "4"]
 
@@ -20,6 +21,16 @@ def debian():
 
 
 open_mpi_5, mpich = (functools.partial(conda_forge, name) for name in ("openmpi", "mpich"))
+
+
+@pytest.fixture(scope="module")
+def pair(shared_lab):
+    """The network is healthy, so no job may cause a warning or an alert."""
+    hosts = serve(shared_lab.cabled_hosts(), METRICS)
+    assert_no_alerts = watch(*hosts)
+    yield hosts
+    assert_no_alerts()
+    assert_no_warnings(hosts)
 
 
 def build(lab, prefix):
