@@ -20,7 +20,7 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
   RoceAgent(CmService& service, RoceDevice& device) : service_(service), device_(device) {
     device_.SetMadHandler([this](const datapath::ReceivedMad& received) {
       if (const Drop drop = manager_.Receive(Now(), received.flow, received.mad)) {
-        device_.Count(*drop);
+        OnDrop(received.flow.source, *drop);
       }
     });
   }
@@ -46,6 +46,19 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
   uint32_t Random() override { return verbsd::Random(); }
   ibv_mtu active_mtu() const override { return device_.active_mtu(); }
 
+  // Tools that expect InfiniBand send MADs of other classes, so these are no warning.
+  void OnDrop(const wire::IpAddress& sender, PortCounter reason) {
+    device_.Count(reason);
+    if (reason != PortCounter::kDropBadMad) return;
+    device_.incidents().File({.kind = datapath::Incident::Kind::kDrops,
+                              .cause = Cause::kStrayPackets,
+                              .severity = Severity::kInfo,
+                              .peer = sender,
+                              .subject = "dropped a packet from " + sender.ToString(),
+                              .event = std::string(NameOf(reason)),
+                              .finding = "it is a MAD that the CM does not know"});
+  }
+
   void OnInvalidRequest(const roce::cm::Connection& request, wire::RejectReason reason) override {
     datapath::Incident incident = IncidentFor(request, Cause::kIncompatible);
     const ibv_mtu mtu = request.path().mtu;
@@ -55,6 +68,7 @@ class RoceAgent final : public CmAgent, private roce::cm::Manager::Host {
     } else if (reason == wire::RejectReason::kInvalidPathMtu && mtu > active_mtu() &&
                mtu <= IBV_MTU_4096) {
       device_.Count(PortCounter::kCmMtuRejects);
+      incident.kind = datapath::Incident::Kind::kCall;  // The connection may yet succeed.
       incident.finding = absl::StrCat("it asks for a path MTU of ", verbs::MtuBytes(mtu),
                                       ", and the port's is ", verbs::MtuBytes(active_mtu()));
       incident.remedy =

@@ -51,8 +51,7 @@ CmId::CmId(CmService& service, CmChannel& channel, uint32_t number, uint16_t spa
       path_{.flow = {.hop_limit = wire::kDefaultHopLimit}, .ack_timeout = kDefaultAckTimeout} {}
 
 CmId::~CmId() {
-  const bool is_unanswered = is_passive_ && connection_state_ == nullptr && !overdue_;
-  if (is_unanswered && connection_ != nullptr) ReportRejection("it was closed without an answer");
+  if (connection_ != nullptr && connection_state_ == nullptr) ReportAbandoned();
   for (const auto& [number, join] : joins_) service_.members().erase(number);
   service_.ports().Unbind(binding_);
   connection_.reset();
@@ -368,6 +367,7 @@ void CmId::Connect(const rdma_ucm_conn_param& parameters) try {
   connection_ = service_.AgentOf(*local_.device).Connect(*this, path_, parameters);
   state_ = State::kHasConnection;
   local_.device->Count(DeviceCounter::kCmConnects);
+  connecting_since_ = Now();
   WatchForAnswer();
 } catch (const std::system_error& refusal) {
   ReportRefusal("the call", refusal);
@@ -381,6 +381,7 @@ void CmId::PostConnectRequest(const LocalAddress& local, const SocketAddress& pe
   child.half_open_ = std::move(half_open);
   child.reported_ = false;
   child.is_passive_ = true;
+  child.connecting_since_ = Now();
   child.state_ = State::kHasConnection;
   child.binding_.address = {local.ip, binding_.address.port};
   child.local_ = local;

@@ -118,6 +118,8 @@ class CmId {
   void ReportRejection(std::string finding = "") const;
   // rdma_connect or rdma_accept has failed at once.
   void ReportRefusal(const char* call, const std::system_error& refusal) const;
+  // Returns whether the connection has taken so long that a timeout may be why an end gives up.
+  bool is_overdue() const;
   void ReportTimeout(const Evidence& evidence) const;
   // A listener has given a request no id.
   void ReportTurnedAway(Device& device, const SocketAddress& peer, Cause cause,
@@ -155,6 +157,7 @@ class CmId {
   void FailResolution(int error);
   void RecordConnectionState(uint32_t event);
   void WatchForAnswer();
+  void ReportAbandoned() const;
   void Investigate(datapath::Inquiry::Purpose purpose, const char* event, Evidence evidence) const;
   void ReportUnresolved(Cause cause, std::string finding) const;
 
@@ -182,6 +185,7 @@ class CmId {
   roce::cm::Ece ece_;
   Time resolve_deadline_{};
   std::optional<NextHops::Waiter> resolving_;
+  Time connecting_since_{};
   std::optional<EventLoop::Timeout> overdue_;
   uint32_t backlog_ = 0;
   uint32_t unreported_requests_ = 0;

@@ -8,6 +8,8 @@ namespace verbsd::daemon {
 using datapath::Incident;
 using datapath::Inquiry;
 
+constexpr Duration kAnswerPatience = std::chrono::seconds(3);
+
 Incident CmId::NewIncident(Cause cause, std::string finding) const {
   const std::string peer = destination().ToString();
   return {.kind = Incident::Kind::kConnection,
@@ -37,11 +39,24 @@ void CmId::ReportTimeout(const Evidence& evidence) const {
 
 // The CM goes on trying for up to a minute, and most programs and people give up sooner.
 void CmId::WatchForAnswer() {
-  constexpr Duration kPatience = std::chrono::seconds(3);
-  overdue_.emplace(service_.loop(), Now() + kPatience, [this] {
+  overdue_.emplace(service_.loop(), Now() + kAnswerPatience, [this] {
     const auto evidence = connection_ != nullptr ? connection_->DescribeWait() : std::nullopt;
     if (evidence) Investigate(Inquiry::Purpose::kExplainDelay, "no answer for 3 s", *evidence);
   });
+}
+
+bool CmId::is_overdue() const { return Now() - connecting_since_ >= kAnswerPatience; }
+
+// A program that closes an id at once has changed its mind, and one that waits first has timed out.
+void CmId::ReportAbandoned() const {
+  constexpr Duration kShortestTimeout = std::chrono::milliseconds(400);
+  const std::optional<Evidence> evidence = connection_->DescribeWait();
+  if (!evidence) {
+    if (is_passive_) ReportRejection("it was closed without an answer");
+  } else if (Now() - evidence->since >= kShortestTimeout) {
+    Investigate(is_overdue() ? Inquiry::Purpose::kExplain : Inquiry::Purpose::kExplainDelay,
+                "given up", *evidence);
+  }
 }
 
 // Programs reject on purpose, as when two of them connect to each other at once.

@@ -2,6 +2,7 @@
 
 #include "daemon/cm/channel.h"
 #include "daemon/cm/service.h"
+#include "daemon/control/capacity.h"
 #include "verbs_shim/abi/cm_events.h"
 
 namespace verbsd::daemon {
@@ -122,6 +123,10 @@ void IwarpConnection::Fail(const Dialer::Error& error) {
         "under `verbsctl run --device iwarp_IF`";
   } else if (error.number == ECONNRESET) {
     incident.remedy = "check that what has that TCP port is an iWARP listener, and see its log";
+  } else if (error.number == EACCES || error.number == EPERM) {
+    incident = id().NewIncident(Cause::kProhibited);
+  } else if (error.number != EPROTO) {
+    incident.cause = IsShortage(error.number) ? Cause::kLimit : Cause::kMisuse;
   }
   incident.event = event == kRejected ? "REJECTED" : "CONNECT_ERROR";
   event == kUnreachable ? id().ReportTimeout(error.evidence) : id().Report(std::move(incident));

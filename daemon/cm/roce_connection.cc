@@ -201,6 +201,7 @@ void RoceConnection::ReportFailure(const roce::cm::Event& event) const {
     case kTimeout:
     case kInvalidCommunicationId:
       incident.cause = Cause::kPeerClosed;
+      if (!id().is_overdue()) incident.severity = Severity::kInfo;
       break;
     case kStaleConnection:
       incident.finding = "the peer still had a connection to this QP, and has ended it";

@@ -14,6 +14,11 @@ Cause DiagnoseSilence(const Evidence& evidence, const PathFacts& facts) {
   if (reply == PortReply::kBlockedHere) return Cause::kLocalFirewall;
   if (evidence.hears_peer) return Cause::kOneWay;
   if (reply == PortReply::kRefused) return Cause::kNoDaemon;
+  // A firewall may let in the connection's TCP port alone, so the probe's silence proves little.
+  if (!facts.tried_roce && reply != PortReply::kUnreachable) {
+    if (evidence.by_elimination == Cause::kNotAccepted) return Cause::kNotAccepted;
+    if (evidence.by_elimination == Cause::kPeerNotReading) return Cause::kUnanswered;
+  }
   if (reply == PortReply::kProhibited) return Cause::kProhibited;
   if (facts.tcp_is_answered()) return Cause::kRocePortFiltered;
   if (facts.tcp == PortReply::kUntried) return Cause::kUnanswered;
@@ -26,9 +31,7 @@ Cause DiagnoseSilence(const Evidence& evidence, const PathFacts& facts) {
 
 Cause Diagnose(const Evidence& evidence, const PathFacts& facts) {
   if (evidence.evident) return *evidence.evident;
-  const bool is_reached =
-      facts.tried_roce ? facts.roce == PortReply::kOpen : facts.tcp_is_answered();
-  if (!is_reached) return DiagnoseSilence(evidence, facts);
+  if (!facts.is_reached()) return DiagnoseSilence(evidence, facts);
 
   const uint32_t size = evidence.waiting_size;
   const auto& [longest_passed, shortest_lost] = facts.sizes;
@@ -36,7 +39,8 @@ Cause Diagnose(const Evidence& evidence, const PathFacts& facts) {
   if (shortest_lost != 0 && size >= shortest_lost) return Cause::kPathMtu;
   // A host that sends no ICMP errors cannot be measured, which leaves what the QP itself has seen.
   if (size > std::max({longest_passed, evidence.longest_passed, kSafeSize})) {
-    const bool short_ones_pass = evidence.is_answered || evidence.longest_passed != 0;
+    const bool short_ones_pass =
+        evidence.is_answered || evidence.longest_passed != 0 || shortest_lost != 0;
     return short_ones_pass ? Cause::kPathMtu : Cause::kPathMtuOrPeerQp;
   }
   if (evidence.by_elimination != Cause::kPeerQp) return evidence.by_elimination;

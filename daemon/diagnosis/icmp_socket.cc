@@ -13,11 +13,10 @@ UniqueFd OpenErrorSocket(SocketAddress source, int interface) {
   const auto set = [&](int level, int option, int value) {
     CheckCall(setsockopt(udp.get(), level, option, &value, sizeof value), kDoing);
   };
+  CheckCall(QueueIcmpErrors(udp, source.ip) ? 0 : -1, kDoing);
   if (source.ip.is_v4()) {
-    set(IPPROTO_IP, IP_RECVERR, 1);
     set(IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_PROBE);
   } else {
-    set(IPPROTO_IPV6, IPV6_RECVERR, 1);
     set(IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_PROBE);
     set(IPPROTO_IPV6, IPV6_DONTFRAG, 1);
   }
@@ -41,8 +40,30 @@ PortReply ReplyFor(const sock_extended_err& error) {
 
 }  // namespace
 
+bool QueueIcmpErrors(const UniqueFd& socket, const wire::IpAddress& peer) {
+  const int on = 1;
+  return (peer.is_v4() ? setsockopt(socket.get(), IPPROTO_IP, IP_RECVERR, &on, sizeof on)
+                       : setsockopt(socket.get(), IPPROTO_IPV6, IPV6_RECVERR, &on, sizeof on)) == 0;
+}
+
+std::optional<IcmpError> TakeIcmpError(const UniqueFd& socket) {
+  sockaddr_in6 destination{};
+  uint32_t word = 0;
+  iovec vector{&word, sizeof word};
+  alignas(cmsghdr) std::array<uint8_t, 128> control{};
+  msghdr message{&destination, sizeof destination, &vector, 1, control.data(), control.size()};
+  const ssize_t size = recvmsg(socket.get(), &message, MSG_ERRQUEUE);
+  if (size < 0) return std::nullopt;
+  // The socket has asked for no other control message, so the error is the first.
+  Bytes data = Bytes(control).subspan(CMSG_LEN(0));
+  const PortReply reply = ReplyFor(Take<sock_extended_err>(data));
+  const auto sender = SocketAddress::From(Take<sockaddr_in6>(data)).value_or(SocketAddress{});
+  return IcmpError{ntohs(destination.sin6_port), reply, sender.ip,
+                   size == sizeof word ? std::optional(word) : std::nullopt};
+}
+
 IcmpSocket::IcmpSocket(EventLoop& loop, const SocketAddress& source, const SocketAddress& peer,
-                       int interface, std::function<void(const Notice&)> handler)
+                       int interface, std::function<void(const IcmpError&)> handler)
     : peer_(peer),
       handler_(std::move(handler)),
       socket_(OpenErrorSocket(source, interface)),
@@ -61,21 +82,7 @@ void IcmpSocket::Send(uint16_t port, Bytes payload) {
 }
 
 void IcmpSocket::ReadErrors() {
-  for (;;) {
-    sockaddr_in6 destination{};
-    std::array<uint8_t, 8> quoted{};
-    iovec vector{quoted.data(), quoted.size()};
-    alignas(cmsghdr) std::array<uint8_t, 128> control{};
-    msghdr message{&destination, sizeof destination, &vector, 1, control.data(), control.size()};
-    const ssize_t size = recvmsg(socket_.get(), &message, MSG_ERRQUEUE);
-    if (size < 0) break;
-    // The socket has asked for no other control message, so the error is the first.
-    Bytes data = Bytes(control).subspan(CMSG_LEN(0));
-    const auto error = Take<sock_extended_err>(data);
-    const auto offender = SocketAddress::From(Take<sockaddr_in6>(data));
-    handler_({ntohs(destination.sin6_port), ReplyFor(error), offender && offender->ip == peer_.ip,
-              Bytes(quoted).first(size)});
-  }
+  while (const std::optional<IcmpError> error = TakeIcmpError(socket_)) handler_(*error);
   // An error for which the queue had no room would otherwise keep the socket ready.
   int pending = 0;
   socklen_t size = sizeof pending;

@@ -9,20 +9,25 @@
 
 namespace verbsd::daemon {
 
+// An ICMP error that a socket has received.
+struct IcmpError {
+  uint16_t port;  // The destination of the packet that provoked it.
+  PortReply reply;
+  wire::IpAddress sender;
+  std::optional<uint32_t> first_word;  // The start of that packet's payload, if it is quoted.
+};
+
+// Has the kernel queue the socket's ICMP errors for TakeIcmpError. Returns false on failure.
+bool QueueIcmpErrors(const UniqueFd& socket, const wire::IpAddress& peer);
+std::optional<IcmpError> TakeIcmpError(const UniqueFd& socket);
+
 // Sends UDP datagrams that may not be fragmented to one host, and reports the ICMP errors that
 // they provoke, as tracepath does. It needs no privilege.
 class IcmpSocket {
  public:
-  struct Notice {
-    uint16_t port;  // The datagram's destination.
-    PortReply reply;
-    bool is_from_peer;
-    Bytes quoted;  // As much of the start of its payload as has come back.
-  };
-
   // With an `interface` of zero, the route may use any. The handler must not destroy this object.
   IcmpSocket(EventLoop& loop, const SocketAddress& source, const SocketAddress& peer, int interface,
-             std::function<void(const Notice&)> handler);
+             std::function<void(const IcmpError&)> handler);
 
   size_t header_size() const { return peer_.ip.is_v4() ? 28 : 48; }
   void Send(uint16_t port, Bytes payload);
@@ -31,7 +36,7 @@ class IcmpSocket {
   void ReadErrors();
 
   const SocketAddress peer_;
-  const std::function<void(const Notice&)> handler_;
+  const std::function<void(const IcmpError&)> handler_;
   UniqueFd socket_;
   EventLoop::Watch watch_;
 };

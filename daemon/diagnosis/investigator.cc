@@ -8,6 +8,13 @@ constexpr size_t kMaxInquiriesPerCase = 4096;
 // A probe's facts serve the inquiries that come this soon after it.
 constexpr Duration kFactsLifetime = std::chrono::seconds(4);
 
+// A datagram that is hardly longer than the probe's own needs no test.
+uint32_t SizeToTest(const Evidence& evidence, uint32_t interface_mtu) {
+  constexpr uint32_t kSmallestWorthTesting = 512;
+  const uint32_t size = std::min(evidence.waiting_size, interface_mtu);
+  return size >= kSmallestWorthTesting ? size : 0;
+}
+
 }  // namespace
 
 // A daemon that is stopping cannot wait for its probes.
@@ -47,16 +54,14 @@ Investigator::Case* Investigator::CaseFor(const datapath::Inquiry& inquiry) {
   std::erase_if(cases_, [&](const Case& each) {
     if (!each.probe->is_done()) return false;
     if (each.peer != peer) return cases_.size() == kMaxCases;
-    return each.probe->started() < inquiry.evidence.since || Now() - each.finished > kFactsLifetime;
+    return !Covers(*each.probe, inquiry.evidence) ||
+           each.probe->started() < inquiry.evidence.since || Now() - each.finished > kFactsLifetime;
   });
   if (const auto known = std::ranges::find(cases_, peer, &Case::peer); known != cases_.end()) {
     return &*known;
   }
   if (cases_.size() == kMaxCases || peer.is_unspecified() || peer.is_multicast()) return nullptr;
 
-  // A datagram that is no longer than the probe's own needs no test.
-  constexpr uint32_t kSmallestWorthTesting = 512;
-  const uint32_t size = std::min(inquiry.evidence.waiting_size, interface_.state().mtu);
   const auto scope = static_cast<uint32_t>(interface_.index());
   Case& fresh = cases_.emplace_back(Case{peer});
   fresh.probe = std::make_unique<PeerProbe>(
@@ -64,16 +69,30 @@ Investigator::Case* Investigator::CaseFor(const datapath::Inquiry& inquiry) {
       PeerProbe::Spec{.source = {inquiry.source, 0, scope},
                       .peer = {peer, wire::kRocePort, scope},
                       .interface = roce_ != nullptr ? interface_.index() : 0,
-                      .size = size >= kSmallestWorthTesting ? size : 0},
+                      .size = SizeToTest(inquiry.evidence, interface_.state().mtu)},
       roce_, [this, &fresh] { Close(fresh); });
   return &fresh;
 }
 
+bool Investigator::Covers(const PeerProbe& probe, const Evidence& evidence) const {
+  return !probe.facts().is_reached() ||
+         probe.size() >= SizeToTest(evidence, interface_.state().mtu);
+}
+
+// Those that wait for a longer packet than was tested share a new probe, which replaces this case.
 void Investigator::Close(Case& finished) {
   finished.finished = Now();
-  for (const datapath::Inquiry& inquiry : std::exchange(finished.inquiries, {})) {
-    Conclude(inquiry, Diagnose(inquiry.evidence, finished.probe->facts()));
+  std::vector<datapath::Inquiry> uncovered;
+  for (datapath::Inquiry& inquiry : std::exchange(finished.inquiries, {})) {
+    if (Covers(*finished.probe, inquiry.evidence)) {
+      Conclude(inquiry, Diagnose(inquiry.evidence, finished.probe->facts()));
+    } else {
+      uncovered.push_back(std::move(inquiry));
+    }
   }
+  std::ranges::sort(uncovered, std::greater(),
+                    [](const datapath::Inquiry& each) { return each.evidence.waiting_size; });
+  for (const datapath::Inquiry& inquiry : uncovered) Investigate(inquiry, /*is_local=*/false);
 }
 
 void Investigator::Conclude(const datapath::Inquiry& inquiry, Cause cause) {

@@ -36,6 +36,7 @@ class Investigator {
 
   std::optional<Cause> FindLocalCause(const Evidence& evidence, bool is_local) const;
   Case* CaseFor(const datapath::Inquiry& inquiry);
+  bool Covers(const PeerProbe& probe, const Evidence& evidence) const;
   void Close(Case& finished);
   void Conclude(const datapath::Inquiry& inquiry, Cause cause);
 

@@ -34,6 +34,8 @@ struct PathFacts {
   PathSizes sizes;
 
   bool tcp_is_answered() const { return tcp == PortReply::kOpen || tcp == PortReply::kRefused; }
+  // The host has answered on the transport that is in question.
+  bool is_reached() const { return tried_roce ? roce == PortReply::kOpen : tcp_is_answered(); }
   bool loses_many() const {
     return roce == PortReply::kOpen && 4 * roce_replies <= 3 * roce_requests;
   }

@@ -34,7 +34,7 @@ PeerProbe::PeerProbe(EventLoop& loop, const Spec& spec, ProbePort* port,
   }
   try {
     udp_.emplace(loop, spec.source, spec.peer, spec.interface,
-                 std::bind_front(&PeerProbe::OnNotice, this));
+                 std::bind_front(&PeerProbe::OnUdpError, this));
   } catch (const std::system_error& failure) {
     Log(Severity::kDebug, failure.what());
   }
@@ -97,18 +97,17 @@ bool PeerProbe::OnMad(const wire::IpAddress& host, const wire::Mad& mad) {
   return true;
 }
 
-void PeerProbe::OnNotice(const IcmpSocket::Notice& notice) {
-  if (notice.port == wire::kRocePort) {
-    const bool applies = notice.reply != PortReply::kBlockedHere || port_->is_kernel_socket;
-    if (applies && facts_.roce == PortReply::kNone) facts_.roce = notice.reply;
+void PeerProbe::OnUdpError(const IcmpError& error) {
+  if (error.port == wire::kRocePort) {
+    const bool applies = error.reply != PortReply::kBlockedHere || port_->is_kernel_socket;
+    if (applies && facts_.roce == PortReply::kNone) facts_.roce = error.reply;
     return;
   }
-  Bytes quoted = notice.quoted;
-  if (!search_ || !notice.is_from_peer || notice.reply == PortReply::kNone ||
-      quoted.size() < sizeof(uint32_t)) {
+  if (!search_ || error.sender != spec_.peer.ip || error.reply == PortReply::kNone ||
+      !error.first_word) {
     return;
   }
-  search_->OnArrived(Take<uint32_t>(quoted));
+  search_->OnArrived(*error.first_word);
   if (search_->is_settled()) timer_.ArmBy(Now());
 }
 
@@ -122,6 +121,7 @@ void PeerProbe::ConnectTcp() {
     facts_.tcp = PortReply::kUntried;
     return;
   }
+  QueueIcmpErrors(tcp_, spec_.peer.ip);
   if (connect(tcp_.get(), reinterpret_cast<const sockaddr*>(&to), sizeof to) != 0 &&
       errno != EINPROGRESS) {
     return OnTcpResult(errno);
@@ -134,13 +134,18 @@ void PeerProbe::ConnectTcp() {
   });
 }
 
-// TCP gives one errno for a host that is down and for a filter's ICMP error.
+// TCP has one errno for a host that is down and for a filter, so the ICMP error decides. A siw
+// listener closes its own socket if a connection ends before siw has accepted it, so ours waits.
 void PeerProbe::OnTcpResult(int error) {
-  facts_.tcp = error == 0              ? PortReply::kOpen
-               : error == ECONNREFUSED ? PortReply::kRefused
-                                       : PortReply::kUnreachable;
   tcp_watch_.reset();
-  tcp_ = {};
+  if (error == 0) {
+    facts_.tcp = PortReply::kOpen;
+    keeps_tcp_until_ = Now() + 1s;
+  } else if (const std::optional<IcmpError> icmp = TakeIcmpError(tcp_)) {
+    facts_.tcp = icmp->reply;
+  } else {
+    facts_.tcp = error == ECONNREFUSED ? PortReply::kRefused : PortReply::kUnreachable;
+  }
 }
 
 // Each datagram starts with its own size, which the ICMP error quotes.
@@ -160,6 +165,7 @@ void PeerProbe::SendSizes() {
 }
 
 void PeerProbe::Finish() {
+  if (Now() < keeps_tcp_until_) return timer_.ArmBy(keeps_tcp_until_);
   if (search_) facts_.sizes = search_->result();
   udp_.reset();
   tcp_watch_.reset();

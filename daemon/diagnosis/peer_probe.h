@@ -40,6 +40,7 @@ class PeerProbe : public ListHook<PeerProbe> {
   PeerProbe(EventLoop& loop, const Spec& spec, ProbePort* port, std::function<void()> on_done);
 
   const PathFacts& facts() const { return facts_; }
+  uint32_t size() const { return spec_.size; }
   Time started() const { return started_; }
   bool is_done() const { return !on_done_; }
 
@@ -52,7 +53,7 @@ class PeerProbe : public ListHook<PeerProbe> {
   void ConnectTcp();
   void OnTcpResult(int error);
   void SendSizes();
-  void OnNotice(const IcmpSocket::Notice& notice);
+  void OnUdpError(const IcmpError& error);
   bool OnMad(const wire::IpAddress& host, const wire::Mad& mad);
   void Finish();
 
@@ -71,6 +72,7 @@ class PeerProbe : public ListHook<PeerProbe> {
   std::optional<IcmpSocket> udp_;
   bool has_tried_tcp_ = false;
   UniqueFd tcp_;
+  Time keeps_tcp_until_{};
   std::optional<EventLoop::Watch> tcp_watch_;
   std::optional<SizeSearch> search_;
   bool is_lingering_ = false;  // The last sizes have been sent, and their answers may yet come.

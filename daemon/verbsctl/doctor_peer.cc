@@ -49,7 +49,8 @@ void JudgeIwarp(Findings& findings, const daemon::SocketAddress& peer, const Jso
   if (reply == "untried")
     return complain("no TCP socket could be opened", "see `verbsctl status`", "");
   if (reply != "open" && reply != "refused") {
-    const bool is_up = has_roce || facts["has_mapper"] || facts["longest_passed"] != 0;
+    const bool is_up =
+        has_roce || reply == "prohibited" || facts["has_mapper"] || facts["longest_passed"] != 0;
     if (!is_up) {
       return complain(port + " does not answer",
                       "check that the host is up, and that its firewall lets that port through",

@@ -34,7 +34,7 @@ const DropReason* FindDropReason(PortCounter counter) {
       {kDropWrongService, kStrayPackets, "they come from a QP of another type"},
       {kDropWrongPeer, kStrayPackets, "the QP is connected to another GID or QP"},
       {kDropShortReceive, kMisuse, "they are longer than the receive, less 40 bytes for the GRH"},
-      {kDropBadMad, kStrayPackets, "they are MADs that the CM does not know", true},
+      {kDropBadMad, kStrayPackets, "they are for QP 1, and not of the size of a MAD", true},
       {kDropForeignAddress, kStrayPackets, "this interface does not have their address", false,
        "if another interface has it, run `sudo sysctl net.ipv4.conf.all.arp_ignore=1 "
        "net.ipv4.conf.all.arp_announce=2`"},
@@ -73,8 +73,8 @@ void DropRuns::Report() {
   for (const Run& run : std::exchange(runs_, {})) {
     const auto& [sender, counter, qp] = run.key;
     const DropReason& reason = *FindDropReason(counter);
-    const bool persists =
-        run.packets >= kPersistentPackets && run.last - run.first >= kPersistentTime;
+    const bool persists = !sender.is_unspecified() && run.packets >= kPersistentPackets &&
+                          run.last - run.first >= kPersistentTime;
     const bool is_warning = persists || !reason.is_often_harmless;
     if (!is_warning && run.packets < kNotablePackets) continue;
 

@@ -13,7 +13,7 @@ namespace verbsd::datapath {
 class DropRuns {
  public:
   struct Key {
-    wire::IpAddress sender;  // It is unspecified if the packet was too damaged to tell.
+    wire::IpAddress sender;  // It is unspecified for damaged packets, and for a mix of senders.
     PortCounter reason;
     std::optional<wire::QpNumber> qp;
 

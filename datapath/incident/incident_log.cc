@@ -12,8 +12,8 @@ constexpr Duration kLongestSummaryInterval = std::chrono::minutes(10);
 
 bool IsRepeat(const Incident& a, const Incident& b) {
   const auto pid = [](const Incident& of) { return of.process ? of.process->pid : 0; };
-  return pid(a) == pid(b) && a.peer == b.peer && a.cause == b.cause && a.severity == b.severity &&
-         a.event == b.event && a.finding == b.finding;
+  return pid(a) == pid(b) && a.peer == b.peer && a.cause == b.cause && a.event == b.event &&
+         a.finding == b.finding;
 }
 
 }  // namespace
@@ -29,8 +29,8 @@ bool IncidentLog::Ledger::TrySpendLine(Time now) {
 
 IncidentLog::Ledger& IncidentLog::LedgerFor(const Incident& incident) {
   LedgerKey key{incident.process ? std::optional(incident.process->uid) : std::nullopt,
-                incident.kind};
-  if (ledgers_.size() >= kMaxLedgers && !ledgers_.contains(key)) key.first.reset();
+                incident.kind, incident.severity};
+  if (ledgers_.size() >= kMaxLedgers && !ledgers_.contains(key)) std::get<0>(key).reset();
   return ledgers_[key];
 }
 
@@ -78,10 +78,11 @@ void IncidentLog::WriteIfDue(Time now, Ledger& ledger, Entry& entry) {
 void IncidentLog::Flush(Time now) {
   const std::lock_guard lock(mutex_);
   for (auto& [key, ledger] : ledgers_) {
+    const auto& [uid, kind, severity] = key;
     if (ledger.left_out != 0 && ledger.TrySpendLine(now)) {
-      output_(Severity::kWarning,
+      output_(severity,
               absl::StrCat(std::exchange(ledger.left_out, 0), " more incidents of the kind '",
-                           Incident::kKindNames[static_cast<size_t>(key.second)],
+                           Incident::kKindNames[static_cast<size_t>(kind)],
                            "' were left out of this log"));
     }
     for (Entry& entry : ledger.entries) WriteIfDue(now, ledger, entry);

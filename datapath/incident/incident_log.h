@@ -43,7 +43,7 @@ class IncidentLog {
   uint64_t warning_count(Incident::Kind kind) const;
 
  private:
-  // One user's incidents of one kind. Those that concern no process have a ledger too.
+  // One user's incidents of one kind and severity. Those of no process count as a user's.
   struct Ledger {
     std::list<Entry> entries;  // The one that has happened last is at the end.
     Time spent_until{};        // The budget is whole again by then.
@@ -51,7 +51,7 @@ class IncidentLog {
 
     bool TrySpendLine(Time now);
   };
-  using LedgerKey = std::pair<std::optional<uid_t>, Incident::Kind>;
+  using LedgerKey = std::tuple<std::optional<uid_t>, Incident::Kind, Severity>;
 
   Ledger& LedgerFor(const Incident& incident);
   void WriteIfDue(Time now, Ledger& ledger, Entry& entry);

@@ -301,7 +301,10 @@ void RocePort::RecordArrival(const wire::Envelope& envelope, Bytes udp_payload) 
 [[gnu::noinline]] void RocePort::Discard(const wire::Envelope& envelope, Bytes udp_payload,
                                          PortCounter reason, std::optional<wire::QpNumber> qp) {
   counters_.Add(reason);
-  drop_runs_.Add({envelope.flow.source, reason, qp}, 1);
+  // A group's packets go on arriving for a while after the last member has left.
+  const bool is_for_old_group =
+      reason == PortCounter::kDropForeignAddress && envelope.flow.destination.is_multicast();
+  if (!is_for_old_group) drop_runs_.Add({envelope.flow.source, reason, qp}, 1);
   // The ICRC of the daemon's own packets was never written, and its place has stale bytes.
   const bool has_icrc = LocalPortOf(envelope.flow.source) == nullptr;
   demux_.capture_.OnDropped(id_, reason, envelope.headers, udp_payload, has_icrc);

@@ -40,9 +40,12 @@ verbs::Observation Connection::Observe(Time now) {
                     .since = progress_observed_at_,
                     .waiting_size = datagram_size(tcp.in_flight),
                     .longest_passed = datagram_size(tcp.acknowledged)};
-  if (tcp_waits ? tcp.is_window_closed : !is_broken) {
+  if (tcp_waits && tcp.is_window_closed) evidence.evident = Cause::kPeerNotReading;
+  // The peer has all that we sent, so what is missing is its response, which may be in full
+  // segments.
+  if (!tcp_waits && !is_broken) {
     evidence.by_elimination = Cause::kPeerNotReading;
-    evidence.waiting_size = 0;
+    evidence.waiting_size = evidence.longest_passed = datagram_size(segment_size);
   }
   if (faults_ && (faults_->outgoing.is_blocked() || faults_->incoming.is_blocked())) {
     evidence.evident = Cause::kInjected;

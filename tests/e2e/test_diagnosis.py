@@ -157,9 +157,21 @@ CASES = {
     "a firewall, on iWARP": Case(
         f"firewall 2 input 'tcp dport 7174 drop'; iwarp 2 {RPING_SERVER} & listening; "
         f"iwarp 1 {RPING_CLIENT} &", "firewall"),
+    "a firewall that rejects, on iWARP": Case(
+        "firewall 2 input 'meta l4proto tcp reject with icmpx admin-prohibited'; "
+        f"iwarp 1 {RPING_CLIENT} &", "firewall", says="prohibited"),
+    "a server that does not accept, behind a firewall that lets only its port in": Case(
+        f"firewall 2 input 'tcp dport != 7174 drop'; iwarp 2 {RPING_SERVER} & listening; "
+        f"kill -STOP $(pid_of 2 'res cm_id'); iwarp 1 timeout 4 {RPING_CLIENT} &", "not-accepted"),
+    "a client that gives up before its daemon would": Case(
+        f"stop_daemon; on 1 timeout 2 {RPING_CLIENT} &", "no-daemon", says="given up"),
+    "a small hop that a short message meets first": Case(
+        "small_hop; connect 'count=1 timeout=13 wrong_qp=256' ''; rm $TMPDIR/[12] $TMPDIR/said?; "
+        "connect 'count=1 size=4096 timeout=14' ''; go", "peer-qp path-mtu",
+        may_add="stray-packets"),
     "a hop with a smaller MTU, on iWARP": Case(
         f"small_hop; iwarp 2 {RPING_SERVER} -S 20000 & listening; "
-        f"iwarp 1 {RPING_CLIENT} -S 20000 &", "path-mtu", may_add="no-receives"),
+        f"iwarp 1 {RPING_CLIENT} -S 20000 &", "path-mtu", "path-mtu"),
     "a receiver that posts nothing, on iWARP": Case(
         "iwarp 2 $CM_PEER serve 192.0.2.2 & listening; iwarp 1 $CM_PEER no-receive 192.0.2.2 &",
         "no-receives", "no-receives"),

@@ -56,6 +56,8 @@ def test_an_rxe_program_that_has_gone(rxe):
 def test_a_small_hop_on_the_way_to_rxe(rxe):
     switch, ours, guest = rxe
     switch.ip(f"link set kp-{guest.name} mtu 1000")
+    # A bridge would pass a GSO burst whole.
+    ours.run("ethtool", "-K", "wire1", "tx-udp-segmentation", "off", "gso", "off")
     try:
         findings = try_peer(ours, guest.ipv4, status=1)
         assert results(findings) == {"roce": OK, "iwarp": OK, "mtu": ("failed", "path-mtu")}

@@ -29,8 +29,10 @@ def pair(shared_lab):
     hosts = serve(shared_lab.cabled_hosts(), METRICS)
     assert_no_alerts = watch(*hosts)
     yield hosts
-    assert_no_alerts()
-    assert_no_warnings(hosts)
+    try:
+        assert_no_alerts()
+    finally:
+        assert_no_warnings(hosts)
 
 
 def build(lab, prefix):

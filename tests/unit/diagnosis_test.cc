@@ -23,7 +23,11 @@ class Incidents : public testing::Test {
 
   Time now{24h};
   std::vector<std::string> lines;
-  IncidentLog log{[this](Severity, const std::string& line) { lines.push_back(line); }};
+  int warnings = 0;
+  IncidentLog log{[this](Severity severity, const std::string& line) {
+    lines.push_back(line);
+    if (severity == Severity::kWarning) ++warnings;
+  }};
 };
 
 TEST_F(Incidents, TheFirstIsLoggedAtOnceAndItsRepeatsAreSummedUp) {
@@ -61,6 +65,18 @@ TEST_F(Incidents, AFloodHidesNoOtherUserAndNoOtherKind) {
     log.File(now, other);
     EXPECT_THAT(lines.back(), HasSubstr(other.process->name));
   }
+}
+
+TEST_F(Incidents, AFloodOfInformationIsNoWarningAndErasesNone) {
+  log.File(now, Failure(1));
+  for (pid_t pid = 2; pid < 500; ++pid) {
+    Incident harmless = Failure(pid);
+    harmless.severity = Severity::kInfo;
+    log.File(now, harmless);
+  }
+  EXPECT_EQ(log.Warnings().size(), 1);
+  log.Flush(kNever);
+  EXPECT_EQ(warnings, 1);
 }
 
 TEST_F(Incidents, OldOnesAreForgottenButStayCounted) {
