@@ -77,7 +77,7 @@ Json QpRates(const Json& before, const Json& after, double seconds) {
   }
   std::ranges::stable_sort(rows, std::greater(), [](const Json& row) {
     const auto number = [&](const char* field) { return row[field].get<int64_t>(); };
-    return std::tuple(number("oldest_ms") / 1000, row["cause"] != "",
+    return std::tuple(number("oldest_ms") / 1000, !row["cause"].get<std::string>().empty(),
                       number("wrs/s") + number("tx_pkts/s") + number("rx_pkts/s"));
   });
   return rows;

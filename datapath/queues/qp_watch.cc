@@ -125,13 +125,16 @@ void QpWatch::CheckLoss(bool is_waiting) {
   using enum PortCounter;
   const verbs::QpCounters& counters = qp_.state_machine().own_counters();
   const LossSample sample{counters[kTcpOutSegs] != 0 ? counters[kTcpOutSegs] : counters[kSentPkts],
-                          counters.retransmissions(), counters[kRnrNakRetryErr]};
+                          counters.retransmissions(), counters[kDropStaleResponse],
+                          counters[kRnrNakRetryErr]};
   const uint64_t sent = sample.sent - loss_sample_.sent;
   const uint64_t resent = sample.resent - loss_sample_.resent;
+  // A packet that is answered twice was only late.
+  const uint64_t lost = resent - std::min(resent, sample.needless - loss_sample_.needless);
   const bool is_misleading = is_waiting || sample.rnr_naks != loss_sample_.rnr_naks;
   if (!is_misleading && sent < kEnoughPackets) return;
   loss_sample_ = sample;
-  if (is_misleading || 100 * resent <= kWorryingPercent * sent) return;
+  if (is_misleading || 100 * lost <= kWorryingPercent * sent) return;
 
   Incident incident = NewIncident(Incident::Kind::kLoss, "");
   incident.cause = Cause::kLoss;

@@ -70,7 +70,7 @@ class QpWatch final : public Timer {
 
   // The counters when the loss was last judged.
   struct LossSample {
-    uint64_t sent = 0, resent = 0, rnr_naks = 0;
+    uint64_t sent = 0, resent = 0, needless = 0, rnr_naks = 0;
   } loss_sample_;
 
   uint64_t unreceived_ = 0;  // The messages since the last check that have found no receive.

@@ -125,7 +125,7 @@ void FaultyPort::Pass(verbs::Direction direction, const Passenger& passenger) {
   if (direction == verbs::Direction::kOut) {
     port_.SendBuilt(passenger.envelope.flow, passenger.packet.payload, passenger.corrupted);
   } else if (passenger.corrupted) {
-    qp_.sender_ = passenger.envelope.flow.source;
+    qp_.arriving_ = AddressPair::Of(passenger.envelope.flow);
     qp_.roce().CountDrop(PortCounter::kDropBadIcrc);
   } else {
     qp_.Deliver(passenger.envelope, passenger.packet);

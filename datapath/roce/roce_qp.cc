@@ -32,8 +32,10 @@ uint32_t RoceQp::mtu() const {
 
 void RoceQp::OnDrop(PortCounter reason, uint32_t packets) {
   context().capture().OnArrivalDropped(reason);
-  watch().OnDrop(sender_, reason, packets);
-  port_.drop_runs().Add({sender_, reason, spec().number}, packets, &context().client());
+  // A member that only sends to a group posts no receives for its own datagrams.
+  if (arriving_.destination.is_multicast() && port_.Owns(arriving_.source)) return;
+  watch().OnDrop(arriving_.source, reason, packets);
+  port_.drop_runs().Add({arriving_.source, reason, spec().number}, packets, &context().client());
 }
 
 Qp* RoceQp::LocalPeer() const {
@@ -61,7 +63,7 @@ void RoceQp::Receive(const wire::Envelope& envelope, Bytes udp_payload,
 }
 
 void RoceQp::Deliver(const wire::Envelope& envelope, const wire::Packet& packet) {
-  sender_ = envelope.flow.source;
+  arriving_ = AddressPair::Of(envelope.flow);
   if (packet.has_xrceth()) PrepareFor(packet.xrceth.srq);
   if (!takes_packets()) return Hold(envelope, packet);
   const Capture::QpScope scope(context().capture(), subject());

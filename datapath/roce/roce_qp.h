@@ -62,7 +62,7 @@ class RoceQp : public Qp {
   RocePort& port_;
   roce::QueuePair& roce_;
   bool in_batch_ = false;
-  wire::IpAddress sender_;  // That of the packet that is being delivered.
+  AddressPair arriving_;  // The addresses of the packet that is being delivered.
   std::vector<HeldPacket> held_;
   std::unique_ptr<FaultyPort> faulty_port_;
 };

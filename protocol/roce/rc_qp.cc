@@ -25,13 +25,7 @@ bool RcQp::Expects(const wire::Packet& train) const {
 
 void RcQp::OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet& packet) {
   batch_time_ = now;
-  if (packet.opcode == wire::Opcode::kBulkStatus) {
-    answered_at_ = now;
-  } else if (!packet.is(wire::kResponse)) {
-    heard_at_ = now;
-  } else if (wire::RestorePsn(packet.psn, requester_.unacked_psn()) >= requester_.unacked_psn()) {
-    answered_at_ = now;  // An old ACK may come from a QP that is gone: see TimeWait.
-  }
+  NoteArrival(now, packet);
   if (wire::EcnOf(envelope.flow.traffic_class) == wire::Ecn::kCe && packet.is(wire::kHasPayload) &&
       !packet.is(wire::kBulkControl)) {
     OnCongestionMark(now, packet.count());
@@ -39,6 +33,17 @@ void RcQp::OnPacket(Time now, const wire::Envelope& envelope, const wire::Packet
   if (!packet.on_bulk_leg()) return OnStandardPacket(now, packet);
   if (const Drop drop = path_.OnLegPacket(now, packet)) return CountDrop(*drop);
   OnLegPacket(now, packet);
+}
+
+// An old ACK is no sign of life, since it may come from a QP that is gone: see TimeWait.
+void RcQp::NoteArrival(Time now, const wire::Packet& packet) {
+  const bool is_status = packet.opcode == wire::Opcode::kBulkStatus;
+  const wire::Psn unacked = requester_.unacked_psn();
+  if (!is_status && !packet.is(wire::kResponse)) {
+    heard_at_ = now;
+  } else if (is_status || wire::RestorePsn(packet.psn, unacked) >= unacked) {
+    answered_at_ = now;
+  }
 }
 
 // READs are executed in order (IBTA 10.8.3.3). A standard response may be that of a retry, and so

@@ -40,6 +40,7 @@ class RcQp final : public QueuePair {
   void Abandon() override;
   bool has_sends_in_progress() const override { return !requester_.idle(); }
 
+  void NoteArrival(Time now, const wire::Packet& packet);
   void OnStandardPacket(Time now, const wire::Packet& packet);
   void Deliver(Time now, const wire::Packet& packet);
   void OnLegPacket(Time now, const wire::Packet& packet);

@@ -17,7 +17,8 @@ class QpCounters {
       kSentPkts, kSentBytes, kRcvdPkts, kRcvdBytes, kRdmaSends, kRdmaRecvs,
       kRxWriteRequests, kRxReadRequests, kRxAtomicRequests, kOutOfBuffer,
       kRetransmittedPkts, kBulkRetransmittedPkts, kDuplicateRequest, kOutOfSequence,
-      kPacketSeqErr, kLocalAckTimeoutErr, kRnrNakRetryErr, kTcpOutSegs, kTcpRetransSegs};
+      kPacketSeqErr, kLocalAckTimeoutErr, kRnrNakRetryErr, kDropStaleResponse,
+      kTcpOutSegs, kTcpRetransSegs};
   // clang-format on
 
   // Callers name the counter as a constant, so the compiler removes the lookup.

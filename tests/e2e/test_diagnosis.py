@@ -230,6 +230,6 @@ def test_the_right_cause_is_named(outputs, failure):
 
 
 def test_the_manual_explains_every_cause():
-    names = re.findall(r'return {"([a-z-]+)",', (ROOT / "datapath/incident/causes.cc").read_text())
+    names = re.findall(r'{"([a-z-]+)",', (ROOT / "datapath/incident/causes.cc").read_text())
     rows = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
     assert len(names) > 30 and set(names) == set(rows)

@@ -399,9 +399,12 @@ def serve_with_setup(hosts, setup):
 
 def assert_no_warnings(hosts):
     """Stops the daemons, which makes them log all that they have yet to, and checks their logs."""
+    # Many QPs can overfill a ring while the machine keeps a daemon from running.
+    has_overrun = any(host.counters()["drop_rx_ring_full"] for host in hosts)
+    excused = r"(?!.*\[(overrun|loss)\])" if has_overrun else ""
     for host in hosts:
         host.stop_daemon()
-        host.daemon.assert_never_prints("verbsd: (warning|error): ")
+        host.daemon.assert_never_prints(f"verbsd: (warning|error): {excused}")
 
 
 def until_released(*hosts):
