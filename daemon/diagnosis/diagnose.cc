@@ -5,7 +5,7 @@
 namespace verbsd::daemon {
 namespace {
 
-// IPv6 requires this of every link (RFC 8200 5), and IPv4's links are hardly ever smaller.
+// IPv6 requires this of every link, and IPv4's links are hardly ever smaller.
 constexpr uint32_t kSafeSize = 1280;
 
 // The peer's host has not answered the probe on the transport's own port.

@@ -27,7 +27,7 @@ UniqueFd OpenErrorSocket(SocketAddress source, int interface) {
   return udp;
 }
 
-// IPv4's codes for a filter share their errno with an unreachable host (RFC 1812 5.2.7.1).
+// IPv4's codes for a filter share their errno with an unreachable host.
 PortReply ReplyFor(const sock_extended_err& error) {
   const bool is_filtered = error.ee_origin == SO_EE_ORIGIN_ICMP &&
                            error.ee_type == ICMP_DEST_UNREACH &&
