@@ -38,7 +38,7 @@ void ReviewCounters(const datapath::Counters& before, const datapath::Counters& 
     desk.File({.kind = datapath::Incident::Kind::kDrops,
                .cause = cause,
                .severity = is_slight ? Severity::kInfo : Severity::kWarning,
-               .subject = absl::StrCat("dropped ", dropped, dropped == 1 ? " packet" : " packets"),
+               .subject = datapath::DropSubject(dropped),
                .event = std::string(NameOf(counter)),
                .finding = finding,
                .remedy = remedy});

@@ -52,7 +52,8 @@ void PeerProbe::OnTick() {
   search_ ? SendSizes() : Finish();
 }
 
-// Each packet to a closed port uses up one of the peer's ICMP errors, so the knock goes first.
+// Each packet to a closed port uses up one of the peer's ICMP errors, so the kernel socket, which
+// can read them, sends first.
 void PeerProbe::TryPorts(Time now) {
   constexpr uint32_t kTicksPerKnock = 5, kTicksPerRetry = 25, kTicksBeforeTcp = 10;
   const uint32_t tick = ticks_++;

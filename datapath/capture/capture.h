@@ -74,7 +74,8 @@ class Capture {
     RecordArrival(Kind::kDropped,
                   reason ? static_cast<uint8_t>(*reason) : CaptureRecord::kInjected);
   }
-  // Something else has happened to a QP.
+  // A QP has changed its state, completed a WR, had an event or failed, or lost a packet to a
+  // fault.
   void OnQp(const Subject& qp, Kind kind, Bytes head, Bytes rest = {}) {
     if (is_on()) RecordForQp(qp, kind, head, rest);
   }

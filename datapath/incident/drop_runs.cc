@@ -78,16 +78,12 @@ void DropRuns::Report() {
     const bool is_warning = persists || !reason.is_often_harmless;
     if (!is_warning && run.packets < kNotablePackets) continue;
 
-    std::string subject =
-        absl::StrCat("dropped ", run.packets, run.packets == 1 ? " packet" : " packets", " from ",
-                     sender.is_unspecified() ? "other senders" : sender.ToString());
-    if (qp) absl::StrAppend(&subject, " for QP 0x", absl::Hex(ToInteger(*qp)));
     desk_.File({.kind = Incident::Kind::kDrops,
                 .cause = reason.cause,
                 .severity = is_warning ? Severity::kWarning : Severity::kInfo,
                 .process = run.owner,
                 .peer = sender,
-                .subject = subject,
+                .subject = DropSubject(run.packets, sender, qp),
                 .event = std::string(NameOf(counter)),
                 .finding = reason.finding,
                 .remedy = reason.remedy});

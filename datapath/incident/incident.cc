@@ -17,4 +17,13 @@ std::string Incident::Describe() const {
 
 std::string Incident::Remedy() const { return remedy ? *remedy : TextOf(cause).RemedyFor(peer); }
 
+std::string DropSubject(uint64_t packets, const std::optional<wire::IpAddress>& sender,
+                        std::optional<wire::QpNumber> qp) {
+  std::string subject = absl::StrCat("dropped ", packets, packets == 1 ? " packet" : " packets");
+  if (sender)
+    subject += " from " + (sender->is_unspecified() ? "other senders" : sender->ToString());
+  if (qp) absl::StrAppend(&subject, " for QP 0x", absl::Hex(ToInteger(*qp)));
+  return subject;
+}
+
 }  // namespace verbsd::datapath

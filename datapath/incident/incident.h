@@ -39,6 +39,11 @@ struct Incident {
   std::string Remedy() const;
 };
 
+// Returns the subject of an incident of drops, as in "dropped 3 packets from 192.0.2.1 for QP
+// 0x11". An unspecified `sender` stands for several.
+std::string DropSubject(uint64_t packets, const std::optional<wire::IpAddress>& sender = {},
+                        std::optional<wire::QpNumber> qp = {});
+
 // Asks the control thread to find out why a peer does not answer, and then to log the incident.
 struct Inquiry {
   enum class Purpose : uint8_t {

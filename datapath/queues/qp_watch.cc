@@ -164,9 +164,7 @@ void QpWatch::CheckReceives() {
        .severity = is_warning ? Severity::kWarning : Severity::kInfo,
        .process = qp_.context().client(),
        .peer = starved_sender_,
-       .subject = absl::StrCat("dropped ", unreceived, unreceived == 1 ? " packet" : " packets",
-                               " from ", starved_sender_.ToString(), " for QP 0x",
-                               absl::Hex(ToInteger(qp_.spec().number))),
+       .subject = DropSubject(unreceived, starved_sender_, qp_.spec().number),
        .event = std::string(NameOf(PortCounter::kOutOfBuffer))});
 }
 

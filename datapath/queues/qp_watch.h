@@ -66,7 +66,7 @@ class QpWatch final : public Timer {
   std::optional<Cause> cause_;
 
   uint64_t progress_ = 0;
-  uint32_t still_checks_ = 0;  // The checks running that have found the QP waiting where it was.
+  uint32_t still_checks_ = 0;  // The consecutive checks that have found no progress.
 
   // The counters when the loss was last judged.
   struct LossSample {

@@ -67,7 +67,7 @@ class RcQp final : public QueuePair {
   // When the peer last sent a request of its own, and an answer to one of ours.
   Time heard_at_{};
   Time answered_at_{};
-  // The times running that the peer has asked again for what the responder had answered.
+  // The consecutive times that the peer has asked again for what the responder had answered.
   struct {
     wire::Psn expected;
     Time at{};

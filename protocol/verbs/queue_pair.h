@@ -52,7 +52,7 @@ class QpOwner {
   virtual void OnFailure(ibv_wc_status status, const Explanation& explanation) = 0;
   // The QP has dropped what is being delivered to it, and has counted that.
   virtual void OnDrop(PortCounter /*reason*/, uint32_t /*packets*/) {}
-  // The ACK timeout has expired twice running, so the QP may soon fail.
+  // The ACK timeout has expired twice in a row, so the QP may soon fail.
   virtual void OnRetrying() {}
   // The peer keeps repeating what the QP has acknowledged.
   virtual void OnPeerRepeating() {}
